@@ -1,0 +1,3 @@
+from etude.cli import app
+
+app(prog_name="etude")

@@ -1,0 +1,63 @@
+"""`etude check`: what a run would do, with no weights loaded and nothing written."""
+
+from collections.abc import Iterator
+
+import tomli_w
+
+from etude.episode import Task
+from etude.plan import Plan
+from etude.run.config import Config
+
+_ROWS_SHOWN = 2
+_ROWS_MEASURED = 64
+_CHARACTERS_SHOWN = 1500
+
+
+def check(config: Config) -> Iterator[str]:
+    plan = Plan(config)
+    yield "== Settings"
+    yield tomli_w.dumps(plan.resolved.tables())
+    yield "== Data"
+    yield from plan.notes()
+    resumed = f", resuming from step {plan.steps_done:,}" if plan.steps_done else ""
+    yield f"{plan.steps:,} steps of {plan.settings.sample.prompts} rows{resumed}."
+    tasks = [plan.train.task(n, n) for n in range(min(len(plan.train), _ROWS_MEASURED))]
+    for number, task in enumerate(tasks[:_ROWS_SHOWN], 1):
+        yield f"\n== Row {number}"
+        yield from _show(plan, task)
+    yield "\n== Memory"
+    yield _memory(plan, tasks)
+
+
+def _show(plan: Plan, task: Task) -> Iterator[str]:
+    tokenizer = plan.policy.template.tokenizer
+    parts = [("the model reads", tokenizer, task.prompt_ids)]
+    if teacher := plan.teacher and plan.teacher.template:
+        parts.append(("the teacher reads", teacher.tokenizer, teacher.prompt_ids(task)))
+    if task.reply_ids:
+        parts.append(("it is trained to write", tokenizer, task.reply_ids))
+    for label, reader, ids in parts:
+        text, half = reader.decode(ids), _CHARACTERS_SHOWN // 2
+        yield f"-- {label} ({len(ids)} tokens)"
+        yield text if len(text) <= _CHARACTERS_SHOWN else f"{text[:half]}\n[…]\n{text[-half:]}"
+    if task.answer is not None and plan.rewards:
+        yield f"-- the answer is {task.answer:.200}"
+
+
+def _memory(plan: Plan, tasks: list[Task]) -> str:
+    sample, hardware = plan.settings.sample, plan.hardware
+    prompt = max(len(task.prompt_ids) for task in tasks)
+    if plan.method.samples:
+        completion, size = sample.max_new_tokens, sample.group_size
+    else:
+        completion, size = max(len(task.reply_ids) for task in tasks), 1
+    batch = sample.prompts * (prompt + size * completion)
+    micro_batch = min(batch, prompt + max(plan.token_budget, completion))
+    peak = plan.memory.peak(micro_batch, min(batch, plan.kv_budget) if plan.method.samples else 0)
+    total = hardware.total_memory()
+    advice = " That is unlikely to fit: try lora.rank or optim.activation_checkpointing."
+    return (
+        f"About {peak / 1e9:.1f} GB of the {total / 1e9:.1f} GB on {hardware.device.type}, in "
+        f"{hardware.precision}, training {plan.memory.policy.trained:,} parameters in "
+        f"micro-batches of {plan.token_budget:,} tokens." + advice * (peak > total)
+    )

@@ -1,0 +1,93 @@
+"""The commands. They parse and print, and import the rest late so that mistakes answer at once."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from etude.errors import InputError, TrainingError
+from etude.run.config import Config, parse_words
+from etude.run.display import printable
+
+BAD_INPUT = 2
+RESUMABLE = 75
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Words = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[CONFIG] [KEY=VALUE]...",
+        help="A TOML or YAML file or a recipe's name (quickstart), and settings that override it.",
+        show_default=False,
+    ),
+]
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except (InputError, TrainingError) as error:
+        typer.echo(f"error: {printable(str(error))}", err=True)
+        raise typer.Exit(BAD_INPUT if isinstance(error, InputError) else 1) from None
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"etude {version('etude')}")
+        raise typer.Exit
+
+
+@app.callback()
+def main(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Post-train language models on their own samples."""
+
+
+@app.command()
+def train(words: Words = None) -> None:
+    """Train a model. The same command again resumes the run."""
+    with _explained():
+        config = Config.read(*parse_words(words or []))
+        from etude.training import train_from
+
+        if train_from(config).model is None:
+            raise typer.Exit(RESUMABLE)
+
+
+@app.command()
+def check(words: Words = None) -> None:
+    """Show a run's settings, data and memory, without loading weights."""
+    with _explained():
+        config = Config.read(*parse_words(words or []))
+        from etude import checking
+
+        for text in checking.check(config):
+            typer.echo(printable(text))
+
+
+@app.command()
+def grade(
+    file: Annotated[str, typer.Argument(help="Rows with a 'completion' column.")],
+    reward: Annotated[
+        list[str], typer.Option(help="'math' or 'my_file.py:function'. Several are summed.")
+    ],
+) -> None:
+    """Score saved completions, printing one JSON line per row."""
+    with _explained():
+        from etude import grading
+
+        for row in grading.grade(file, reward):
+            typer.echo(json.dumps(row))

@@ -1,0 +1,1 @@
+"""From files and hub sets to Tasks, and from Tasks to token ids."""

@@ -1,0 +1,159 @@
+"""Find the rows that a setting names: a file, folder, glob, hub name, generated task or object."""
+
+import glob
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from etude.data.generated import GENERATED
+from etude.data.textfiles import Rows, read_csv, read_json
+from etude.errors import InputError, did_you_mean, first_line
+
+_JSON, _CSV = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv")
+_SUFFIXES = (*_JSON, *_CSV, ".parquet")
+_SPLITS = ("train", "validation", "valid", "val", "dev", "test")
+_NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+
+
+@dataclass(frozen=True)
+class DataSource:
+    key: str  # the setting that names it
+    given: Any
+    split: str | None = None
+    subset: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.given if isinstance(self.given, str) else self.key
+
+    def rows(self, known: Collection[str]) -> Rows:
+        """`known` are the column names by which a CSV file's header is recognised."""
+        given = self.given
+        if not isinstance(given, str):
+            return self._object_rows(given)
+        path = Path(given).expanduser()
+        if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
+            return self._object_rows(self._through_datasets("load_from_disk", str(path)))
+        if path.is_dir():
+            files = self._files_of_split(path)
+        elif path.exists() or any(character in given for character in "*?["):
+            self._refuse_choice()
+            matches = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))
+            files = sorted(file for file in matches if not file.is_dir())
+        elif given in GENERATED:
+            return self._object_rows(GENERATED[given]())
+        elif re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", given) and not _looks_local(path):
+            return self._hub_rows(given)
+        else:
+            raise InputError(f"{self.key}: '{given}' does not exist. {_nearest(path)}".strip())
+        if not files:
+            raise InputError(f"{self.key}: '{given}' has no {', '.join(_SUFFIXES)} files.")
+        return (row for file in files for row in read_file(file, known))
+
+    def _setting(self, name: str) -> str:
+        return f"data.eval_{name}" if self.key == "data.eval" else f"data.{name}"
+
+    def _refuse_choice(self, names: Iterable[str] = ("split", "subset")) -> None:
+        for name in names:
+            if getattr(self, name):
+                raise InputError(f"{self._setting(name)} is set, but {self.name} has no {name}s.")
+
+    def _choose_split(self, present: Collection[str]) -> str:
+        wanted = (
+            [self.split] if self.split else _SPLITS[1:] if self.key == "data.eval" else ["train"]
+        )
+        for name in wanted:
+            if name in present:
+                return name
+        if len(present) == 1 and not self.split:
+            return next(iter(present))
+        raise InputError(
+            f"{self.name} has the splits {', '.join(present)}. "
+            f"Set {self._setting('split')} to one of them."
+        )
+
+    def _files_of_split(self, folder: Path) -> list[Path]:
+        """A folder with train and test files in it must not be read as one set."""
+        if self.subset and not (folder := folder / self.subset).is_dir():
+            raise InputError(f"{self._setting('subset')}: there is no folder {folder}.")
+        by_split: dict[str | None, list[Path]] = {}
+        for file in sorted(folder.rglob("*")):
+            parts = file.relative_to(folder).parts
+            hidden = any(part.startswith(".") for part in parts) or file.name in _NOT_DATA
+            if file.suffix.lower() in _SUFFIXES and file.is_file() and not hidden:
+                words = re.split(r"[^a-z]+", "/".join(parts).lower())
+                names = [name for name in (self.split, *_SPLITS) if name in words]
+                by_split.setdefault(names[0] if names else None, []).append(file)
+        unnamed = by_split.pop(None, [])
+        if not by_split:
+            self._refuse_choice(["split"])
+            return unnamed
+        if unnamed:
+            raise InputError(
+                f"{self.key}: {unnamed[0]} names no split, unlike other files in its folder. "
+                f"Choose the files with a glob, such as '{folder}/train*'."
+            )
+        return by_split[self._choose_split([*filter(None, by_split)])]
+
+    def _hub_rows(self, name: str) -> Rows:
+        # A named split may be a slice, such as "train[:1000]", which only `datasets` can read.
+        loaded = self._through_datasets("load_dataset", name, self.subset, split=self.split)
+        return _numbered(name, loaded if self.split else loaded[self._choose_split(loaded)])
+
+    def _object_rows(self, rows: Any) -> Rows:
+        self._refuse_choice(["subset"])
+        if isinstance(rows, Mapping) and all(hasattr(v, "column_names") for v in rows.values()):
+            rows = rows[self._choose_split(rows)]
+        else:
+            self._refuse_choice(["split"])
+        if isinstance(rows, Mapping) or not isinstance(rows, Iterable):
+            raise InputError(f"{self.key} must be a path, a name, a Dataset or a list of rows.")
+        return _numbered(self.name, rows)
+
+    def _through_datasets(self, function: str, *arguments: Any, **keywords: Any) -> Any:
+        import datasets
+
+        try:
+            return getattr(datasets, function)(*arguments, **keywords)
+        except Exception as error:  # the hub, the network and each format have their own
+            raise InputError(
+                f"{self.key}: '{self.given}' is neither a file nor a data set that loads. Check "
+                f"the name, {self._setting('subset')} and {self._setting('split')}.\n"
+                f"({first_line(error)})"
+            ) from error
+
+
+def read_file(path: Path, known: Collection[str]) -> Rows:
+    suffix = path.suffix.lower()
+    if suffix not in _SUFFIXES:
+        raise InputError(f"{path}: etude reads {', '.join(_SUFFIXES)}. Save it as one of those.")
+    if suffix in _JSON:
+        return read_json(path)
+    return read_csv(path, known) if suffix in _CSV else _numbered(str(path), _parquet_rows(path))
+
+
+def _parquet_rows(path: Path) -> Iterable[Any]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        for batch in pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=512):
+            yield from batch.to_pylist()
+    except (pyarrow.ArrowException, OSError) as error:
+        raise InputError(f"{path} is not a whole Parquet file. ({first_line(error)})") from error
+
+
+def _numbered(name: str, rows: Iterable[Any]) -> Rows:
+    return ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
+
+
+def _looks_local(path: Path) -> bool:
+    return path.suffix.lower() in _SUFFIXES
+
+
+def _nearest(path: Path) -> str:
+    files = [str(file) for file in path.parent.glob("*") if _looks_local(file)]
+    advice = did_you_mean(str(path), [*files, *GENERATED])
+    return advice if advice.startswith("Did") else "Paths start from the current folder."

@@ -1,0 +1,117 @@
+"""A data set as checked tasks in a temporary file, with only their offsets in memory."""
+
+import copy
+import hashlib
+import pickle
+import tempfile
+import weakref
+from array import array
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from etude.data.layouts import Layout
+from etude.data.lengths import Encoder
+from etude.data.sources import DataSource
+from etude.episode import Task
+from etude.errors import InputError
+
+
+def _hash(*parts: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())
+
+
+class _Spool:
+    """A nameless file that only this process can reach, so its pickles are its own."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._end = 0
+        weakref.finalize(self, self._file.close)
+
+    def write(self, task: Task) -> int:
+        start = self._end
+        self._end += self._file.write(pickle.dumps(task))
+        return start
+
+    def read(self, offset: int) -> Task:
+        self._file.seek(offset)
+        task: Task = pickle.load(self._file)
+        return task
+
+
+class TaskSet:
+    def __init__(self, source: DataSource, layout: Layout, encoder: Encoder) -> None:
+        self.name, self.encoder = source.name, encoder
+        self.verdicts: Counter[str] = Counter()
+        self.columns: dict[str, None] = {}
+        self.first_unanswered: str | None = None  # its origin
+        self.answered = 0
+        self._spool = _Spool()
+
+        index = array("Q")
+        for origin, row in source.rows(layout.known_columns):
+            tasks = layout.tasks(origin, row)
+            prompts = [_hash(task.messages, task.tools) for task in tasks]
+            for task, prompt in zip(tasks, prompts, strict=True):
+                self.verdicts[verdict := encoder.judge(task)] += 1
+                if verdict == "dropped":
+                    continue
+                content = _hash(prompt, task.reply, task.answer)
+                index.extend((self._spool.write(task), prompt, prompts[-1], content))
+                self.columns |= dict.fromkeys(task.columns)
+                self.answered += task.answer is not None
+                if task.answer is None and self.first_unanswered is None:
+                    self.first_unanswered = origin
+        if not index and self.verdicts:
+            raise InputError(f"Every row of {self.name} is longer than data.max_length. Raise it.")
+        if not index:
+            raise InputError(f"{source.key}: {self.name} has no rows.")
+        # Per task: its offset, and hashes of its prompt, its row's last prompt, and its content.
+        self._index = np.frombuffer(index, dtype=np.uint64).reshape(-1, 4)
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def task(self, number: int, position: int) -> Task:
+        task = self._spool.read(int(self._index[number, 0]))
+        return replace(self.encoder.encode(task), position=position)
+
+    def _subset(self, rows: NDArray[np.bool_] | slice) -> "TaskSet":
+        subset = copy.copy(self)
+        subset._index = self._index[rows]
+        return subset
+
+    def first(self, count: int | None) -> "TaskSet":
+        return self._subset(slice(count))
+
+    def hold_out(self, amount: float) -> tuple["TaskSet", "TaskSet"]:
+        """Split by prompt, by its hash alone: every seed and method holds out the same ones."""
+        _, prompts, rows, _ = self._index.T
+        distinct = np.unique(rows)
+        count = int(amount) if amount >= 1 else max(1, round(amount * len(distinct)))
+        held = np.isin(rows, distinct[:count])
+        kept = ~np.isin(prompts, prompts[held])
+        if not kept.any():
+            raise InputError(
+                f"data.holdout leaves nothing to train on: {self.name} has {len(distinct)} "
+                "distinct prompts. Lower it."
+            )
+        validation = self._subset(held)
+        # In hash order, so that the first few are a fair sample.
+        validation._index = validation._index[np.argsort(rows[held], kind="stable")]
+        return self._subset(kept), validation
+
+    @property
+    def duplicates(self) -> int:
+        return len(self) - len(np.unique(self._index[:, 3]))
+
+    def prompts_also_in(self, other: "TaskSet") -> int:
+        return int(np.isin(self._index[:, 1], other._index[:, 1]).sum())
+
+    @property
+    def digest(self) -> str:
+        """Of the prompts, replies and answers, in order."""
+        return hashlib.blake2b(self._index[:, 3].astype("<u8").tobytes(), digest_size=8).hexdigest()

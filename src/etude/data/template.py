@@ -1,0 +1,164 @@
+"""One model's view of a task: its chat template, its token ids and its end tokens."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from etude.episode import Message, Task
+from etude.errors import InputError, first_line
+from etude.replies import THINK_CLOSE, THINK_OPEN, split_thinking
+
+_MARK = "ETUDEREPLY"  # stands in for a reply, to show what a template puts after one
+
+
+class Template:
+    def __init__(
+        self,
+        name: str,
+        tokenizer: Any,
+        *,
+        chat: bool = True,
+        options: Mapping[str, Any] | None = None,
+        end_ids: Iterable[int] = (),
+        context: int | None = None,
+    ) -> None:
+        self.name, self.tokenizer, self.context = name, tokenizer, context
+        self.chat = chat and bool(tokenizer.chat_template)
+        self._options = dict(options or {})
+        added = tokenizer.added_tokens_decoder
+        special = {i for i, token in added.items() if token.special} | {*tokenizer.all_special_ids}
+        self._hidden_ids = special - {
+            i for i, token in added.items() if token.content in (THINK_OPEN, THINK_CLOSE)
+        }
+        ends = [self._end_of_turn(), tokenizer.eos_token_id, *end_ids]
+        ends = [token for token in ends if token is not None]
+        if not ends:
+            raise InputError(f"{name} has no end token. Set its tokenizer's eos_token.")
+        self.end_id: int = ends[0]  # what closes a reply
+        self.stop_ids: frozenset[int] = frozenset(ends)
+
+    def mentions(self, word: str) -> bool:
+        """Whether the chat template reads a variable or a field."""
+        return self.chat and word in str(self.tokenizer.chat_template)
+
+    def _end_of_turn(self) -> int | None:
+        """The special token that the template puts after a reply; configs often leave it out."""
+        if not self.chat:
+            return None
+        task = Task("Hello", origin=f"The chat template of {self.name}")
+        after = self._apply(task, {"role": "assistant", "content": _MARK}).partition(_MARK)[2]
+        return next((token for token in self._ids(after) if token in self._hidden_ids), None)
+
+    def _ids(self, text: str, *, special: bool = False) -> list[int]:
+        ids: list[int] = self.tokenizer.encode(text, add_special_tokens=special, verbose=False)
+        return ids
+
+    def _apply(self, task: Task, reply: Message | None = None) -> str:
+        try:
+            text: str = self.tokenizer.apply_chat_template(
+                [*task.messages, reply] if reply else task.messages,
+                tools=task.tools,
+                add_generation_prompt=reply is None,
+                tokenize=False,
+                **self._options,
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise InputError(
+                f"{task.origin}: the chat template of {self.name} refuses this conversation. "
+                f"({first_line(error)})"
+            ) from error
+        return text
+
+    def prompt_text(self, task: Task) -> str:
+        calls = any("tool_calls" in m for m in (*task.messages, task.reply or {}))
+        for word, used in (("tools", task.tools), ("tool_calls", calls)):
+            if used and not self.mentions(word):
+                raise InputError(
+                    f"{task.origin}: the row has {word}, which {self.name} would never see. "
+                    "Use a model whose chat template supports them, or set data.chat_template."
+                )
+        if self.chat:
+            return self._apply(task)
+        if [m["role"] for m in task.messages] not in (["user"], ["system", "user"]):
+            raise InputError(
+                f"{task.origin}: a conversation of several turns needs a chat template, and "
+                f"{self.name} is used without one. Set data.chat_template to a chat model's name."
+            )
+        return "\n\n".join(message["content"] for message in task.messages)
+
+    def prompt_ids(self, task: Task) -> tuple[int, ...]:
+        return self._prompt_ids(self.prompt_text(task))
+
+    def _prompt_ids(self, text: str) -> tuple[int, ...]:
+        # A template writes its own BOS.
+        return tuple(self._ids(text, special=not self.chat))
+
+    def reply_text(self, task: Task, prompt: str) -> tuple[str, bool]:
+        """What the model should write after `prompt`, and whether an end token follows it."""
+        assert task.reply is not None
+        reply = dict(task.reply)
+        apart = [reply.pop(key, None) for key in ("reasoning_content", "reasoning", "thinking")]
+        written = reply["content"]
+        if reasoning := next(filter(None, apart), None):
+            written = f"{THINK_OPEN}\n{reasoning}\n{THINK_CLOSE}\n\n{written}"
+        thinking, answer = split_thinking(written)
+        if not self.chat:
+            return written, answer is not None
+        if thinking.strip() and prompt.rstrip().endswith(THINK_CLOSE):
+            raise InputError(
+                f"{task.origin}: the reply has thinking, but data.template_options turn it off."
+            )
+
+        # The template's own rendering is best, but only if it keeps the prompt and the thinking.
+        whole, end = self._apply(task, task.reply), self.tokenizer.decode([self.end_id])
+        if answer is not None and whole.startswith(prompt):
+            own, found, _ = whole[len(prompt) :].rpartition(end)
+            if (
+                found
+                and thinking.strip() in own
+                and split_thinking(_opening(prompt) + own)[1] is not None
+            ):
+                return own, True
+
+        thought = answer is None or THINK_CLOSE in written
+        if _opening(prompt) and thought:
+            written = written.lstrip().removeprefix(THINK_OPEN).lstrip("\n")
+        elif _opening(prompt):
+            written = f"{THINK_CLOSE}\n\n{written}"
+        elif thought and THINK_OPEN not in written:
+            written = f"{THINK_OPEN}\n{written}"
+        if "tool_calls" in reply:
+            written += self._tool_calls(task, reply, prompt).rpartition(end)[0]
+        # A trace that was cut short gets no end token, or the model would learn to quit.
+        return written, answer is not None
+
+    def _tool_calls(self, task: Task, reply: Message, prompt: str) -> str:
+        whole = self._apply(task, {**reply, "content": _MARK})
+        if _MARK in whole:
+            return whole.partition(_MARK)[2]
+        return whole[len(os.path.commonprefix([whole, prompt])) :]  # noqa: RUF071
+
+    def encode(self, task: Task, *, with_reply: bool) -> Task:
+        prompt = self.prompt_text(task)
+        prompt_ids, reply_ids = self._prompt_ids(prompt), []
+        if with_reply:
+            reply, ends = self.reply_text(task, prompt)
+            # Encoded in place where that leaves the prompt's ids alone: some tokenizers treat the
+            # start of a text specially.
+            joint = self._prompt_ids(prompt + reply)
+            clean = joint[: len(prompt_ids)] == prompt_ids
+            reply_ids = [*joint[len(prompt_ids) :]] if clean else self._ids(reply)
+            if ends and reply_ids[-1:] != [self.end_id]:
+                reply_ids.append(self.end_id)
+        opening = _opening(prompt) if self.chat else ""
+        return replace(task, prompt_ids=prompt_ids, reply_ids=tuple(reply_ids), opening=opening)
+
+    def decode(self, task: Task, ids: Sequence[int]) -> str:
+        """A completion as rewards and people read it. Nothing is ever encoded from this."""
+        shown = [i for i in ids if i not in self._hidden_ids and i not in self.stop_ids]
+        return task.opening + str(self.tokenizer.decode(shown))
+
+
+def _opening(prompt: str) -> str:
+    return prompt[prompt.rfind(THINK_OPEN) :] if prompt.rstrip().endswith(THINK_OPEN) else ""

@@ -1,0 +1,1 @@
+"""Models, batches, sampling and updates. Knows no method."""

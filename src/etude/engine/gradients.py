@@ -1,0 +1,134 @@
+"""Accumulate the gradient of some losses over episodes, however they are cut and spread."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from etude.engine import ranks
+from etude.engine.batch import Batch, Notes, slice_spans
+from etude.engine.model import IDLE_LINE, Model
+from etude.engine.recompute import lean_activations
+from etude.engine.tree import Line, cut
+from etude.episode import Episode, Group, flatten
+from etude.metrics import Metrics
+
+Unit = Literal["token", "episode", "group"]
+
+
+def _token_count(episode: Episode) -> float:
+    return episode.token_count
+
+
+@dataclass(frozen=True)
+class Loss:
+    """`total` returns a sum, which is divided by `count` summed over the update and all ranks."""
+
+    total: Callable[[Batch], Tensor]
+    count: Callable[[Episode], float] = _token_count
+    name: str | None = None  # also logged apart, as loss/<name>
+
+
+@dataclass(frozen=True)
+class Objective:
+    losses: Sequence[Loss]
+    temperature: float = 1.0
+    unit: Unit = "token"  # what a loss must see whole
+    # An episode whose loss is identically 0 is counted, but not run.
+    has_signal: Callable[[Episode], bool] = lambda _: True
+
+
+def accumulate(
+    model: Model, objective: Objective, groups: Sequence[Group], metrics: Metrics
+) -> bool:
+    """Add the losses' gradient to the parameters, or just measure them under `no_grad`.
+
+    Returns whether any rank had anything to run.
+    """
+    episodes = [episode for episode in flatten(groups) if episode.token_count]
+    local = [sum(map(loss.count, episodes)) for loss in objective.losses]
+    counts = [sum(column) for column in zip(*ranks.gather(local), strict=True)]
+    terms = [(loss, count) for loss, count in zip(objective.losses, counts, strict=True) if count]
+
+    units = groups if objective.unit == "group" else [[episode] for episode in episodes]
+    units = [
+        u for u in units if terms and any(e.token_count and objective.has_signal(e) for e in u)
+    ]
+    lines = [[_line(episode) for episode in unit] for unit in units]
+    batches = ranks.equalize(cut(lines, model.token_budget, padded=model.path.padded))
+
+    notes = Notes()
+    for numbers in batches:
+        _run(model, objective, terms, flatten([units[n] for n in numbers]), notes)
+    _apply(notes, metrics)
+    for name in {name for loss in objective.losses for name in _metric_names(loss)}:
+        metrics.add(name, 0, 1 / ranks.world_size())  # a mean over updates, a sum over ranks
+    return bool(batches)
+
+
+def _line(episode: Episode) -> Line:
+    return Line.predicting(episode.task.prompt_ids, episode.completion_ids)
+
+
+def _run(
+    model: Model,
+    objective: Objective,
+    terms: Sequence[tuple[Loss, float]],
+    episodes: list[Episode],
+    notes: Notes,
+) -> None:
+    """Forward and backward on one micro-batch."""
+    masks = [torch.tensor(episode.trainable, dtype=torch.bool) for episode in episodes]
+    spans = [(e, mask.nonzero().squeeze(1)) for e, mask in zip(episodes, masks, strict=True)]
+
+    def evaluate(rows: slice | None, hidden: Tensor, projected: Tensor | None) -> Tensor:
+        covered = spans if rows is None else slice_spans(spans, rows)
+        batch = Batch(covered, hidden, model.head, objective.temperature, notes, projected)
+        values = [loss.total(batch) / count for loss, count in terms]
+        for (loss, _), value in zip(terms, values, strict=True):
+            notes.means += [(name, value.detach(), 0) for name in _metric_names(loss)]
+        if "old_logprobs" in vars(batch):  # a loss read them, and the next update will again
+            batch.store(_old_logprobs, batch.old_logprobs)
+        return torch.stack(values).sum()
+
+    def forward() -> Tensor:
+        with lean_activations():
+            hidden = model.forward([_line(episode) for episode in episodes] or [IDLE_LINE])
+        if not episodes:
+            return model.head.project(hidden).sum() * 0
+        if not (mask := torch.cat(masks)).all():
+            hidden = hidden[mask.to(hidden.device)]
+        if objective.unit != "token":
+            return evaluate(None, hidden, None)
+        if torch.is_grad_enabled():
+            return model.head.sum_over_chunks(hidden, evaluate)
+        chunks = model.head.chunks(len(hidden))
+        values = [evaluate(rows, hidden[rows], model.head.project(hidden[rows])) for rows in chunks]
+        return torch.stack(values).sum()
+
+    total = model.run(forward)
+    if total.requires_grad:
+        total.backward()
+
+
+def _metric_names(loss: Loss) -> list[str]:
+    return ["loss", f"loss/{loss.name}"] if loss.name else ["loss"]
+
+
+def _old_logprobs(episode: Episode) -> Tensor:
+    if episode.old_logprobs is None:
+        episode.old_logprobs = torch.zeros(len(episode.completion_ids))
+    return episode.old_logprobs
+
+
+def _apply(notes: Notes, metrics: Metrics) -> None:
+    if notes.means:  # one transfer from the device for all of them
+        totals = torch.stack([total.float() for _, total, _ in notes.means]).tolist()
+        for (name, _, count), total in zip(notes.means, totals, strict=True):
+            metrics.add(name, total, count)
+    for target, episode, tokens, values in notes.stored:
+        tensor = target(episode)
+        assert isinstance(tensor, Tensor), "store() writes into a tensor that the episode has"
+        tensor[tokens] = values.to(tensor)

@@ -1,0 +1,77 @@
+"""Where to compute and in what precision, chosen by capability and never by a timing."""
+
+import logging
+import sys
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from etude.errors import InputError
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    dtype: torch.dtype
+
+    @classmethod
+    def choose(cls, device: str = "auto", precision: str = "auto") -> "Hardware":
+        present = {
+            "cuda": torch.cuda.is_available(),
+            "mps": torch.backends.mps.is_available(),
+            "cpu": True,
+        }
+        if device == "auto":
+            device = next(name for name, available in present.items() if available)
+        elif not present[device]:
+            raise InputError(f"device is '{device}', but torch sees none. Use device=auto.")
+        fast = _has_fast_bf16(device)
+        if precision == "bf16" and not fast:
+            log.warning("This %s has no fast bf16; precision=fp32 would be quicker.", device)
+        bf16 = fast if precision == "auto" else precision == "bf16"
+        return cls(torch.device(device), torch.bfloat16 if bf16 else torch.float32)
+
+    @property
+    def precision(self) -> str:
+        return "bf16" if self.dtype == torch.bfloat16 else "fp32"
+
+    def autocast(self) -> AbstractContextManager[object]:
+        if self.dtype == torch.float32:
+            return nullcontext()
+        # A cached cast would outlive the CUDA graph or the FSDP2 gather that it came from.
+        return torch.autocast(self.device.type, self.dtype, cache_enabled=False)
+
+    def total_memory(self) -> int:
+        """Total, not free: what is free changes from run to run, and the results would too."""
+        if self.device.type == "cuda":
+            return int(torch.cuda.get_device_properties(self.device).total_memory)
+        if self.device.type == "mps":
+            return torch.mps.recommended_max_memory()
+        total = psutil.virtual_memory().total
+        container = Path("/sys/fs/cgroup/memory.max")
+        if container.exists() and (limit := container.read_text().strip()).isdigit():
+            return min(total, int(limit))
+        return total
+
+    def peak_memory(self) -> int:
+        """Bytes: allocated on a GPU, resident otherwise."""
+        if self.device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self.device)
+        if sys.platform == "win32":
+            return int(psutil.Process().memory_info().peak_wset)
+        import resource
+
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return peak if sys.platform == "darwin" else peak * 1024
+
+
+def _has_fast_bf16(device: str) -> bool:
+    if device == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    # A virtual machine may list AMX and still refuse its use, which `_init_amx` finds out.
+    return device == "cpu" and torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()

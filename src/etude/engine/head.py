@@ -1,0 +1,136 @@
+"""The output head, run on a few tokens at a time so that logits never exist whole."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from etude.engine.hardware import Hardware
+
+# Logits in one chunk: enough rows to keep a matrix product efficient, and no more.
+CHUNK_LOGITS = {"cuda": 1 << 28, "mps": 1 << 25, "cpu": 1 << 23}
+
+
+@dataclass(frozen=True)
+class Head:
+    hardware: Hardware
+    # None when the model's head cannot be run apart: its "hidden states" are then its logits.
+    linear: nn.Linear | None
+    vocabulary: int  # the tokenizer's; a head may have padding rows beyond it
+    scale: float = 1.0
+    softcap: float | None = None
+    swap: tuple[int, int] | None = None  # two ids that trade places
+
+    @property
+    def chunk_rows(self) -> int:
+        return max(1, CHUNK_LOGITS[self.hardware.device.type] // self.vocabulary)
+
+    def chunks(self, rows: int) -> list[slice]:
+        """Slices of near-equal size; a small remainder would cost a full read of the weights."""
+        count = max(1, -(-rows // self.chunk_rows))
+        return [slice(rows * i // count, rows * (i + 1) // count) for i in range(count)]
+
+    def project(self, hidden: Tensor) -> Tensor:
+        with self.hardware.autocast():
+            return hidden if self.linear is None else self.linear.forward(hidden)
+
+    def normalize(self, projected: Tensor, temperature: float) -> Tensor:
+        """[tokens, head width] → fp32 log-probs, [tokens, vocabulary]."""
+        if projected.shape[-1] > self.vocabulary:
+            projected = projected[:, : self.vocabulary]
+        logits, scale = projected.float(), self.scale
+        if self.softcap:
+            logits, scale = (logits * (scale / self.softcap)).tanh(), self.softcap
+        if scale != temperature:
+            logits = logits * (scale / temperature)
+        if self.swap:
+            ids = torch.tensor(self.swap, device=logits.device)
+            logits = logits.index_copy(1, ids, logits[:, ids.flip(0)])
+        return logits.log_softmax(-1)
+
+    def distribution(self, hidden: Tensor, temperature: float) -> Tensor:
+        return self.normalize(self.project(hidden), temperature)
+
+    def sum_over_chunks(
+        self, hidden: Tensor, loss: Callable[[slice, Tensor, Tensor], Tensor]
+    ) -> Tensor:
+        """Σ loss(rows, their hidden states, their projection), for a loss that sums over tokens.
+
+        Each chunk's gradient is taken while its logits exist, which saves computing them twice.
+        The result must be the final loss: call `backward()` on it as it is.
+        """
+        weight, bias = (
+            (None, None) if self.linear is None else (self.linear.weight, self.linear.bias)
+        )
+        total: Tensor = _SumOverChunks.apply(hidden, weight, bias, self, loss)
+        return total
+
+
+class _SumOverChunks(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        head: Head,
+        loss: Callable[[slice, Tensor, Tensor], Tensor],
+    ) -> Tensor:
+        dtype = head.hardware.dtype
+        ctx.gradients = hidden_gradient, weight_gradient, bias_gradient = [
+            torch.zeros_like(tensor) if tensor is not None and tensor.requires_grad else None
+            for tensor in (hidden, weight, bias)
+        ]
+        assert hidden_gradient is not None
+        weight, bias = (None if x is None else x.to(dtype) for x in (weight, bias))
+        total = hidden.new_zeros((), dtype=torch.float32)
+        for rows in head.chunks(len(hidden)):
+            own = hidden[rows].detach().requires_grad_()
+            inputs = own.detach().to(dtype)
+            projected = own if weight is None else F.linear(inputs, weight, bias).requires_grad_()
+            with torch.enable_grad():
+                value = loss(rows, own, projected)
+                if value.requires_grad:
+                    value.backward()
+            total += value
+            if own.grad is not None:
+                hidden_gradient[rows] = own.grad
+            if weight is None or projected.grad is None:
+                continue
+            hidden_gradient[rows] += projected.grad @ weight
+            if weight_gradient is not None and weight_gradient.dtype == dtype:
+                weight_gradient.addmm_(projected.grad.T, inputs)
+            elif weight_gradient is not None:
+                weight_gradient += projected.grad.T @ inputs
+            if bias_gradient is not None:
+                bias_gradient += projected.grad.sum(0)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, _one: Tensor) -> Any:
+        gradients, ctx.gradients = ctx.gradients, None
+        return *gradients, None, None
+
+
+def measure_head(model: nn.Module, linear: nn.Linear) -> tuple[float, float | None] | None:
+    """The scale and soft cap that a model applies after its head, or None if it does more.
+
+    Each architecture names these differently in its config, so this feeds known logits through.
+    """
+    probe = torch.tensor([2.0**-20, 2.0**40, -3.0, 17.0], device=linear.weight.device)
+
+    def replace(_module: nn.Module, _inputs: object, logits: Tensor) -> Tensor:
+        return F.pad(probe, (0, logits.shape[-1] - len(probe))).expand(logits.shape).clone()
+
+    ids = torch.zeros((1, 2), dtype=torch.long, device=probe.device)
+    with torch.no_grad(), linear.register_forward_hook(replace):
+        seen = model(input_ids=ids, use_cache=False).logits[0, -1, : len(probe)].float()
+    scale, ceiling = float(f"{seen[0] / probe[0]:.6g}"), float(seen[1])
+    if scale <= 0:
+        return None
+    softcap = ceiling if ceiling < 2.0**20 else None
+    expected = (probe * scale / softcap).tanh() * softcap if softcap else probe * scale
+    return (scale, softcap) if torch.allclose(seen, expected, rtol=1e-4) else None

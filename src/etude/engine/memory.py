@@ -1,0 +1,103 @@
+"""Memory arithmetic: the token budgets, and the estimate that `etude check` shows."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from etude.engine.hardware import Hardware
+from etude.engine.head import CHUNK_LOGITS
+
+# Micro-batches larger than this are no faster.
+_FULL_SPEED_TOKENS = {"cuda": 32768, "mps": 4096, "cpu": 1024}
+_RUNTIME = 600 << 20  # Python, torch and the tokenizer, or the CUDA context
+_CHUNK_COPIES = 8  # fp32 tensors of a chunk's size that a divergence and its gradient hold
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    parameters: int
+    trained: int
+    layers: int
+    width: int
+    mlp_width: int  # of the experts that one token uses, in a mixture
+    query_width: int
+    key_width: int
+
+    @classmethod
+    def of(cls, module: Any) -> "ModelSize":
+        """`module` may be on the meta device."""
+        config = module.config.get_text_config()
+
+        def read(*names: str, default: int) -> int:
+            values = (getattr(config, name, None) for name in names)
+            return next((value for value in values if isinstance(value, int) and value), default)
+
+        width, heads = read("hidden_size", default=1024), read("num_attention_heads", default=1)
+        head_dim = read("head_dim", default=width // heads)
+        mlp = read("moe_intermediate_size", "intermediate_size", "n_inner", default=4 * width)
+        return cls(
+            parameters=sum(p.numel() for p in module.parameters()),
+            trained=sum(p.numel() for p in module.parameters() if p.requires_grad),
+            layers=read("num_hidden_layers", default=1),
+            width=width,
+            mlp_width=mlp * read("num_experts_per_tok", default=1),
+            query_width=heads * head_dim,
+            key_width=read("num_key_value_heads", default=heads) * head_dim,
+        )
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """It depends only on the settings, the models and total memory, so it never varies by run."""
+
+    hardware: Hardware
+    policy: ModelSize
+    frozen_parameters: int  # of the teacher and the reference
+    checkpointing: bool
+
+    @property
+    def _item(self) -> int:
+        return self.hardware.dtype.itemsize
+
+    @property
+    def resident(self) -> int:
+        """Weights, gradients and Adam's moments: 16 bytes a trained parameter."""
+        frozen = self.policy.parameters - self.policy.trained + self.frozen_parameters
+        return _RUNTIME + 16 * self.policy.trained + self._item * frozen
+
+    @property
+    def _update_overhead(self) -> int:
+        chunk = 4 * _CHUNK_COPIES * CHUNK_LOGITS[self.hardware.device.type]
+        # Autocast keeps a bf16 copy of each trained weight for the backward.
+        casts = self.hardware.dtype == torch.bfloat16 and not self.checkpointing
+        return chunk + 2 * self.policy.trained * casts
+
+    @property
+    def _per_training_token(self) -> int:
+        size = self.policy
+        matrices = 2 * size.mlp_width + 2 * size.query_width + 2 * size.key_width
+        layer = 8 * size.width + self._item * matrices
+        if self.hardware.dtype == torch.bfloat16:  # each projection keeps its own cast input
+            layer += 10 * size.width + 4 * (size.query_width + size.key_width)
+        kept = 4 * size.width if self.checkpointing else layer
+        return size.layers * kept + 4 * layer
+
+    @property
+    def _per_cached_token(self) -> int:
+        return 2 * self.policy.layers * self.policy.key_width * self._item
+
+    def _spare(self) -> int:
+        return int(0.85 * self.hardware.total_memory()) - self.resident
+
+    def token_budget(self) -> int:
+        fits = int(0.8 * (self._spare() - self._update_overhead)) // self._per_training_token
+        return max(256, min(_FULL_SPEED_TOKENS[self.hardware.device.type], fits // 256 * 256))
+
+    def kv_budget(self) -> int:
+        share = 0.8 if self.hardware.device.type == "cuda" else 0.25  # a CPU has other users
+        return max(4096, int(share * self._spare()) // self._per_cached_token)
+
+    def peak(self, micro_batch_tokens: int, cached_tokens: int) -> int:
+        update = self._update_overhead + micro_batch_tokens * self._per_training_token
+        return self.resident + max(update, cached_tokens * self._per_cached_token)

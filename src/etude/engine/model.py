@@ -1,0 +1,211 @@
+"""A transformers model, run on etude's fast path or, where that cannot serve it, a padded one."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from etude.engine import attention, ranks
+from etude.engine.hardware import Hardware
+from etude.engine.head import Head, measure_head
+from etude.engine.tree import Line, Tree, cut
+from etude.engine.tree_attention import TreeAttention
+from etude.episode import Episode
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Path:
+    """How a model is run."""
+
+    attention: Literal["flash", "sdpa", "padded"]
+    graph: bool = False  # decode steps are replayed from a CUDA graph
+    packed: bool = True  # decode steps use rearranged copies of the weights
+    pad_prompts: bool = True  # on the padded path, unequal prompts can be sampled together
+
+    @property
+    def padded(self) -> bool:
+        return self.attention == "padded"
+
+    def __str__(self) -> str:
+        if self.padded:
+            return "padded batches"
+        kernel = "FlashAttention" if self.attention == "flash" else "SDPA"
+        return f"prefix tree, {kernel}" + (", CUDA graph" if self.graph else "")
+
+
+class _Root(nn.Module):
+    """What FSDP2 wraps. Its forward spans the body and the head, which may share weights."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, work: Callable[[], T]) -> T:
+        return work()
+
+
+class Model:
+    def __init__(self, module: Any, hardware: Hardware, vocabulary: int, token_budget: int) -> None:
+        self.module = module.eval()  # for good: dropout would make the first ratio differ from 1
+        self.root = _Root(module)
+        self.hardware = hardware
+        self.token_budget = token_budget
+        self.version = 0  # optimiser steps taken
+        self.path = Path("padded")
+        # Wrapped around every forward: how a LoRA policy doubles as its own reference.
+        self.mode: Callable[[], AbstractContextManager[object]] = nullcontext
+        self._plain_attention = module.config._attn_implementation
+        self._windows: list[int | None] = []
+
+        linear = module.get_output_embeddings()
+        with hardware.autocast():
+            transform = measure_head(module, linear) if type(linear) is nn.Linear else None
+        self.head = Head(hardware, linear if transform else None, vocabulary, *(transform or ()))
+
+    def take(self, path: Path) -> None:
+        if not path.padded:
+            self._windows = attention.read_windows(self.module)
+        name = self._plain_attention if path.padded else attention.NAME
+        self.module.config.get_text_config()._attn_implementation = name
+        self.path = path
+
+    def map_end_token(self, own: int, other: int) -> None:
+        """Report the probability of this model's end token as that of another model's."""
+        self.head = replace(self.head, swap=(own, other))
+
+    def run(self, work: Callable[[], T]) -> T:
+        """Call `work`, which may use the body and the head, as one forward of the root."""
+        with self.mode():
+            result: T = self.root(work)
+        return result
+
+    def body(self, **inputs: Any) -> Tensor:
+        """The input of the head, [rows, tokens, width]. Call it inside `run`."""
+        captured = []
+
+        def intercept(_module: nn.Module, arguments: tuple[Tensor]) -> tuple[Tensor]:
+            captured.append(arguments[0])
+            return (arguments[0].detach()[:, :0],)
+
+        # The whole model is called, not its decoder, as some change the states before the head.
+        with ExitStack() as stack:
+            stack.enter_context(self.hardware.autocast())
+            if self.head.linear is not None:
+                stack.enter_context(self.head.linear.register_forward_pre_hook(intercept))
+            logits: Tensor = self.module(**inputs, use_cache=False).logits
+        return captured[0] if captured else logits
+
+    def flat_body(self, tokens: Tensor, positions: Tensor, layout: attention.Layout) -> Tensor:
+        """[tokens] → [tokens, width], with `layout` saying who attends to whom."""
+        return self.body(
+            input_ids=tokens[None],
+            position_ids=positions[None],
+            etude_layout=layout,
+            etude_windows=self._windows,
+        ).squeeze(0)
+
+    def tensor(self, values: Sequence[Any]) -> Tensor:
+        return torch.tensor(values, dtype=torch.long, device=self.hardware.device)
+
+    def tree_attention(self, tree: Tree) -> TreeAttention:
+        return TreeAttention(tree, self.hardware.device, self.path.attention == "flash")
+
+    def forward(self, lines: Sequence[Line]) -> Tensor:
+        """Hidden states of every line's branch, end to end. Call it inside `run`."""
+        if not self.path.padded:
+            tree = Tree(lines)
+            inputs = self.tensor(tree.tokens), self.tensor(tree.positions)
+            hidden = self.flat_body(*inputs, self.tree_attention(tree))
+            return hidden.index_select(0, self.tensor(tree.branch_indices()))
+        # Padding goes on the right, where no causal layer, recurrent or not, can see it.
+        width = max(map(len, lines))
+        rows = [[*line.context, *line.branch] + [0] * (width - len(line)) for line in lines]
+        ids = self.tensor(rows)
+        hidden = self.body(input_ids=ids, attention_mask=torch.ones_like(ids)).flatten(0, 1)
+        wanted = [
+            row * width + column
+            for row, line in enumerate(lines)
+            for column in range(len(line.context), len(line))
+        ]
+        return hidden.index_select(0, self.tensor(wanted))
+
+    def hidden_states(
+        self, episodes: Sequence[Episode], prompts: Sequence[Sequence[int]] | None = None
+    ) -> list[Tensor]:
+        """Per episode, the states that predict its tokens: [tokens, width], with no gradient.
+
+        `prompts` puts the completions after other prompts than their tasks' own.
+        """
+        return self._infer(episodes, prompts, lambda hidden, _: hidden.to(self.hardware.dtype))
+
+    def logprobs(
+        self,
+        episodes: Sequence[Episode],
+        temperature: float,
+        prompts: Sequence[Sequence[int]] | None = None,
+    ) -> list[Tensor]:
+        """Per episode, the log-prob of each of its tokens, with no gradient."""
+
+        def score(hidden: Tensor, ids: Tensor) -> Tensor:
+            return torch.cat(
+                [
+                    pick(self.head.distribution(hidden[rows], temperature), ids[rows])
+                    for rows in self.head.chunks(len(ids))
+                ]
+            )
+
+        return self._infer(episodes, prompts, score)
+
+    @torch.no_grad()
+    def _infer(
+        self,
+        episodes: Sequence[Episode],
+        prompts: Sequence[Sequence[int]] | None,
+        finish: Callable[[Tensor, Tensor], Tensor],
+    ) -> list[Tensor]:
+        prompts = prompts or [episode.task.prompt_ids for episode in episodes]
+        completions = [episode.completion_ids for episode in episodes]
+        lines = [Line.predicting(*pair) for pair in zip(prompts, completions, strict=True)]
+        results: list[Tensor] = []
+
+        def work(numbers: list[int]) -> None:
+            hidden = self.forward([lines[n] for n in numbers] or [IDLE_LINE])
+            if numbers:
+                ids = self.tensor([token for n in numbers for token in completions[n]])
+                results.extend(
+                    finish(hidden, ids).cpu().split([len(completions[n]) for n in numbers])
+                )
+
+        batches = cut([[line] for line in lines], self.inference_budget, padded=self.path.padded)
+        for numbers in ranks.equalize(batches) if ranks.is_sharded(self.root) else batches:
+            self.run(partial(work, numbers))
+        return results
+
+    @property
+    def inference_budget(self) -> int:
+        """Without a backward only one layer's activations are alive, unless logits are whole."""
+        return self.token_budget * (1 if self.head.linear is None else 2)
+
+
+@contextmanager
+def heads_at_hand(models: Sequence[Model]) -> Iterator[None]:
+    """Gather sharded heads once, for use outside their own models' forwards."""
+    with ExitStack() as stack:
+        for model in models:
+            stack.enter_context(ranks.gathered(model.root))
+        yield
+
+
+# What a rank with no work runs, so that it takes part in the others' collectives.
+IDLE_LINE = Line((0,), (0,))
+
+
+def pick(distribution: Tensor, ids: Tensor) -> Tensor:
+    """[tokens, vocabulary], [tokens] → each token's own entry."""
+    return distribution.gather(-1, ids[:, None]).squeeze(-1)

@@ -1,0 +1,49 @@
+"""The sampler: extends episodes with tokens from the policy, on whichever path it takes."""
+
+from collections.abc import Collection, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import torch
+
+from etude.engine.decode_weights import decode_weights
+from etude.engine.decoder import Decoder, plan_cache
+from etude.engine.draw import Sampling
+from etude.engine.model import Model
+from etude.engine.padded_decoder import decode_padded
+from etude.engine.request import Request
+from etude.episode import Episode
+
+# Beyond this many rows a step is no faster per row, and its logits keep growing.
+_MAX_ROWS = {"cuda": 512, "mps": 128, "cpu": 128}
+
+
+@dataclass(frozen=True)
+class Sampler:
+    model: Model
+    stop_ids: Collection[int]
+    kv_budget: int  # tokens in the cache
+    context: int | None = None  # the model's longest sequence
+
+    @torch.no_grad()
+    def extend(self, episodes: Sequence[Episode], sampling: Sampling) -> None:
+        """Sample each episode on from where it stands, to an end token or the limit."""
+        model = self.model
+        by_prompt: dict[tuple[int, ...], list[Request]] = {}
+        for episode in episodes:
+            if not episode.token_count:
+                episode.policy_version = model.version
+            request = Request(episode, sampling, self.stop_ids, self.context)
+            if not request.done:
+                by_prompt.setdefault(request.prompt, []).append(request)
+        # Rows of one prompt wait side by side, so that its slot is freed when they are done.
+        requests = [request for group in by_prompt.values() for request in group]
+        if not requests:
+            return
+        limits = self.kv_budget, _MAX_ROWS[model.hardware.device.type]
+        weights = decode_weights(model.module, model.hardware)
+        with model.mode(), weights if model.path.packed else nullcontext():
+            if model.path.padded:
+                decode_padded(model, requests, sampling, *limits)
+            else:
+                Decoder(model, requests, sampling, plan_cache(requests, *limits)).run()

@@ -1,0 +1,136 @@
+"""The start-up check: a model takes the fastest path that agrees with a plain forward."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from etude.engine import flash
+from etude.engine.attention import UnsupportedModelError
+from etude.engine.draw import Sampling
+from etude.engine.gradients import Loss, Objective, accumulate
+from etude.engine.model import Model, Path, pick
+from etude.engine.sampler import Sampler
+from etude.engine.source import Source
+from etude.episode import Episode, Task
+from etude.errors import InputError, first_line
+from etude.metrics import Metrics
+
+log = logging.getLogger(__name__)
+
+# Mean log-prob error, and relative gradient error. A wrong mask or position gives far more.
+_TOLERANCE = {torch.float32: (2e-3, 2e-2), torch.bfloat16: (0.15, 0.35)}
+_DECODE_STEPS = 6
+# Natural text, because on random tokens a real model's rounding is far larger than in use.
+_TEXT = (
+    "A baker made twelve loaves of bread in the morning and sold seven of them before noon. "
+    "In the evening she counted the loaves that were left on the shelf, and there were five."
+)
+
+
+class _MismatchError(Exception):
+    pass
+
+
+def choose_path(model: Model, source: Source, *, trains: bool) -> None:
+    name, text = source.name, source.tokenizer.encode(_TEXT)
+    if model.head.linear is None:
+        log.warning("%s has a head that cannot be run in chunks, so it needs more memory.", name)
+    reasons = []
+    for path in _candidates(model, trains):
+        try:
+            model.take(path)
+            _compare(model, text, trains)
+        except UnsupportedModelError as error:
+            reasons.append(str(error))
+        except _MismatchError as error:
+            reasons.append(f"with {path}, {error}")
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # a kernel may fail in any way, and the next path may not
+            reasons.append(f"{path} failed with {first_line(error)}")
+        else:
+            if reasons:
+                log.warning("%s runs on a slower path (%s): %s.", name, path, reasons[0])
+            return
+    raise InputError(f"etude cannot run {name} correctly: {reasons[-1]}. Try precision=fp32.")
+
+
+def _candidates(model: Model, trains: bool) -> Iterator[Path]:
+    graph = trains and model.hardware.device.type == "cuda"
+    for attention in ("flash", "sdpa"):
+        if attention == "sdpa" or flash.available(model.hardware):
+            if graph:
+                yield Path(attention, graph=True)
+            yield Path(attention)
+    if trains:
+        yield Path("sdpa", packed=False)
+    yield Path("padded")
+    if trains:
+        yield Path("padded", packed=False, pad_prompts=False)
+
+
+def _compare(model: Model, text: Sequence[int], trains: bool) -> None:
+    # Two rows on one prompt, and a shorter prompt that shares its start.
+    episodes = [Episode(Task("", prompt_ids=tuple(text[:n])), i) for i, n in enumerate((16, 16, 9))]
+    if trains:
+        Sampler(model, (), kv_budget=1024).extend(episodes, Sampling(_DECODE_STEPS))
+    else:
+        for episode, start in zip(episodes, (16, 22, 9), strict=True):
+            episode.append(text[start : start + _DECODE_STEPS], trainable=True)
+    logprob_limit, gradient_limit = _TOLERANCE[model.hardware.dtype]
+
+    with _few_trained(model.module) as watched, torch.set_grad_enabled(trains):
+        expected = _plain_logprobs(model, episodes)
+        results = {"log-probs": torch.cat(model.logprobs(episodes, 1.0))}
+        if trains:
+            results["sampled log-probs"] = torch.tensor([e.sampler_logprobs for e in episodes])
+        for what, found in results.items():
+            error = float((found.flatten() - expected.detach().cpu()).abs().mean())
+            if not error <= logprob_limit:
+                raise _MismatchError(f"its {what} are off by {error:.2g}")
+        if trains:
+            wanted = _flat(torch.autograd.grad(expected.mean(), watched, materialize_grads=True))
+            objective = Objective([Loss(lambda batch: batch.logprobs.sum())])
+            accumulate(model, objective, [episodes], Metrics())
+            got = _flat([torch.zeros_like(p) if p.grad is None else p.grad for p in watched])
+            error = float((got - wanted).norm() / wanted.norm().clamp(min=1e-12))
+            if not error <= gradient_limit:
+                raise _MismatchError(f"its gradient is off by {error:.0%}")
+
+
+def _plain_logprobs(model: Model, episodes: Sequence[Episode]) -> Tensor:
+    """transformers' own forward and head, one sequence at a time."""
+    path, results = model.path, []
+    model.take(Path("padded"))
+    with model.hardware.autocast():
+        for episode in episodes:
+            ids = model.tensor([[*episode.task.prompt_ids, *episode.completion_ids]])
+            logits = model.module(input_ids=ids, use_cache=False).logits[0]
+            start = len(episode.task.prompt_ids)
+            logits = logits[start - 1 : -1, : model.head.vocabulary].float()
+            results.append(pick(logits.log_softmax(-1), ids[0, start:]))
+    model.take(path)
+    return torch.cat(results)
+
+
+@contextmanager
+def _few_trained(module: nn.Module) -> Iterator[list[nn.Parameter]]:
+    """Train only some early weights, whose gradient has passed through every layer."""
+    trained = [p for p in module.parameters() if p.requires_grad]
+    embeddings = {id(m.weight) for m in module.modules() if isinstance(m, nn.Embedding)}
+    watched = [p for p in trained if id(p) not in embeddings][:8] or trained
+    try:
+        for parameter in trained:
+            parameter.requires_grad_(any(parameter is other for other in watched))
+        yield watched
+    finally:
+        for parameter in trained:
+            parameter.requires_grad_()
+            parameter.grad = None
+
+
+def _flat(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([tensor.flatten() for tensor in tensors])

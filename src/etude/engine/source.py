@@ -1,0 +1,154 @@
+"""Where a model comes from, and all that can be known of it without loading its weights."""
+
+import copy
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from etude.errors import InputError, first_line
+
+_ADAPTER_CONFIG = "adapter_config.json"
+
+
+@dataclass(frozen=True)
+class Source:
+    key: str  # the setting that names it
+    model: Any  # a hub name, a folder, or a transformers model
+    config: Any
+    tokenizer: Any
+    end_ids: tuple[int, ...]  # from its config and its generation config
+
+    @classmethod
+    def find(cls, key: str, model: Any, tokenizer: Any = None) -> "Source":
+        if isinstance(model, str):
+            config, generation = _read_configs(key, model)
+        elif isinstance(model, transformers.PreTrainedModel) and model.can_generate():
+            config, generation = model.config, model.generation_config
+        else:
+            raise InputError(
+                f"{key} must be a name, a folder or a transformers causal language model, not "
+                f"{type(model).__name__}. Merge a peft model first, with merge_and_unload()."
+            )
+        if (
+            type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+            or config.is_encoder_decoder
+        ):
+            raise InputError(f"{key} is a {config.model_type}, not a causal language model.")
+        ends = []
+        for holder in (generation, config.get_text_config()):
+            given = getattr(holder, "eos_token_id", None)
+            ends += [given] if isinstance(given, int) else given or []
+        origin = model if isinstance(model, str) else model.name_or_path
+        tokenizer = find_tokenizer(key, origin if tokenizer is None else tokenizer)
+        return cls(key, model, config, tokenizer, tuple(ends))
+
+    @property
+    def name(self) -> str:
+        return self.model if isinstance(self.model, str) else type(self.model).__name__
+
+    @property
+    def context(self) -> int | None:
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+
+    @property
+    def vocabulary(self) -> int:
+        """The ids that both the tokenizer and the head have."""
+        ids: int = max(self.tokenizer.get_vocab().values()) + 1
+        return min(ids, int(self.config.get_text_config().vocab_size))
+
+    def skeleton(self) -> Any:
+        """The architecture with no weights."""
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(copy.deepcopy(self.config))
+
+    def load(self, dtype: torch.dtype, device: torch.device) -> Any:
+        """A module of etude's own: a user's object is copied, never changed."""
+        if isinstance(self.model, str):
+            with _explained(f"{self.key}: cannot load the weights of '{self.model}'"):
+                module = _load(self.model, dtype)
+        else:
+            module = _cast(copy.deepcopy(self.model), dtype)
+        if getattr(self.config.get_text_config(), "attn_logit_softcapping", None):
+            module.set_attn_implementation("eager")  # the only plain attention that can soft-cap
+        return module.to(device)
+
+
+def find_tokenizer(key: str, given: Any) -> Any:
+    if isinstance(given, transformers.PreTrainedTokenizerBase):
+        return copy.deepcopy(given)
+    setting = key.replace("model", "tokenizer")
+    if not (given and isinstance(given, str)):
+        raise InputError(f"{key} has no tokenizer to load. Set {setting} to one, or to its name.")
+    with _explained(f"{key}: found no tokenizer at '{given}'", f"Name one with {setting}."):
+        tokenizer: Any = AutoTokenizer.from_pretrained(given)
+        if not tokenizer.encode("a", add_special_tokens=False):
+            raise ValueError("it has no vocabulary")
+        return tokenizer
+
+
+def fingerprint(module: torch.nn.Module) -> str:
+    """Tells one model object from another, from a sample of each of its tensors."""
+    digest = hashlib.blake2b(digest_size=8)
+    for parameter in module.parameters():
+        values = parameter.detach().flatten()
+        digest.update(values[:: len(values) // 1021 + 1].float().cpu().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def _adapter_base(name: str) -> str | None:
+    """The model that an adapter folder applies to."""
+    file = Path(name) / _ADAPTER_CONFIG
+    if not file.is_file():
+        return None
+    base: str | None = json.loads(file.read_bytes()).get("base_model_name_or_path")
+    if not base:
+        raise InputError(f"{name} is an adapter for a model object. Name the run's model/ instead.")
+    return base
+
+
+def _read_configs(key: str, name: str) -> tuple[Any, Any]:
+    fix = "Give a model's name on huggingface.co, a model folder, a run folder or a checkpoint."
+    with _explained(f"{key}: cannot find the model '{name}'", fix):
+        base = _adapter_base(name)
+        config = AutoConfig.from_pretrained(name) if base is None else _read_configs(key, base)[0]
+    with suppress(OSError):  # many models have none
+        return config, GenerationConfig.from_pretrained(name)
+    return config, None
+
+
+def _load(name: str, dtype: torch.dtype) -> Any:
+    if base := _adapter_base(name):
+        from peft import PeftModel
+
+        merged = PeftModel.from_pretrained(_load(base, torch.float32), name).merge_and_unload()
+        return _cast(merged, dtype)
+    loaded: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, output_loading_info=True)
+    module, report = loaded
+    if missing := sorted(report["missing_keys"]):  # transformers would fill them at random
+        raise ValueError(f"it lacks {len(missing)} tensors, such as {missing[0]}")
+    return module
+
+
+def _cast(module: Any, dtype: torch.dtype) -> Any:
+    """Not `module.to(dtype)`, which would round the rotary frequencies too."""
+    for parameter in module.parameters():
+        parameter.data = parameter.data.to(dtype)
+    return module
+
+
+@contextmanager
+def _explained(problem: str, fix: str = "") -> Iterator[None]:
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # the hub and each file format have their own exceptions
+        raise InputError(f"{problem}. {fix}\n({first_line(error)})") from error

@@ -1,0 +1,99 @@
+"""The vocabulary: a Task is sampled into a Group of Episodes, which rewards give Scores."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Task:
+    """One prompt from the data, with whatever its row says about a good reply."""
+
+    prompt: str | Sequence[Message]
+    system: str | None = None
+    tools: Sequence[Mapping[str, Any]] | None = None
+    reply: Message | None = None  # what SFT trains on
+    answer: str | None = None  # what a verifier compares with
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    origin: str = ""  # file and line, for messages
+
+    # Set when the task is drawn from the stream, through the policy's template.
+    prompt_ids: tuple[int, ...] = ()
+    reply_ids: tuple[int, ...] = ()
+    opening: str = ""  # a think tag that the template has already opened
+    position: int = 0  # in the stream; keys the random draws
+
+    @property
+    def messages(self) -> list[Message]:
+        """The prompt as a conversation, with the system prompt unless it has its own."""
+        text = isinstance(self.prompt, str)
+        messages: list[Any] = [{"role": "user", "content": self.prompt}] if text else [*self.prompt]
+        if self.system and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": self.system})
+        return messages
+
+
+@dataclass(frozen=True)
+class Score:
+    """One reward's verdict. `value` is None if the reward does not apply, or if it crashed."""
+
+    value: float | None
+    feedback: str = ""
+    crashed: bool = False
+
+
+@dataclass(eq=False)
+class Episode:
+    """One completion of a task.
+
+    Every list and tensor has one entry per completion token, and tensors live on the CPU.
+    """
+
+    task: Task
+    sample: int = 0  # its number within the group
+    completion_ids: list[int] = field(default_factory=list)
+    trainable: list[bool] = field(default_factory=list)
+    sampler_logprobs: list[float] = field(default_factory=list)  # 0 where not sampled
+    policy_version: int = 0  # optimiser steps taken when its first token was sampled
+    entropy: float = 0.0  # summed over the sampled tokens
+    truncated: bool = False  # stopped by a length limit, not by an end token
+    text: str = ""  # starts with the task's opening
+
+    scores: dict[str, Score] = field(default_factory=dict)
+    reward: float | None = None  # the weighted sum of the scores; None if unscored
+    logged: dict[str, Any] = field(default_factory=dict)  # saved with the sample
+
+    # Filled in by methods, and by the update.
+    advantages: Tensor | None = None
+    old_logprobs: Tensor | None = None
+    reference_logprobs: Tensor | None = None
+    teacher_logprobs: Tensor | None = None
+    teacher_hidden: Tensor | None = None
+    extras: dict[str, Any] = field(default_factory=dict)  # for a method of your own
+
+    def append(
+        self, ids: Sequence[int], *, trainable: bool, logprobs: Sequence[float] | None = None
+    ) -> None:
+        """Add tokens: sampled ones with their log-probs, a target, or a tool's output."""
+        self.completion_ids += ids
+        self.trainable += [trainable] * len(ids)
+        self.sampler_logprobs += [0.0] * len(ids) if logprobs is None else logprobs
+
+    @property
+    def token_count(self) -> int:
+        """The number of trainable tokens."""
+        return sum(self.trainable)
+
+
+Group = list[Episode]
+
+
+def flatten(groups: Sequence[Group]) -> list[Episode]:
+    return [episode for group in groups for episode in group]

@@ -1,0 +1,27 @@
+"""The failures that etude explains in words, with no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A setting, file or model that cannot be used. The message names it and the fix."""
+
+
+class TrainingError(RuntimeError):
+    """A run that cannot usefully go on."""
+
+
+def did_you_mean(word: str, choices: Iterable[str], prefix: str = "") -> str:
+    """A sentence that names the nearest choice, or all of them when none is near."""
+    choices = sorted(choices)
+    nearest = difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.65)
+    if nearest:
+        return f"Did you mean '{prefix}{nearest[0]}'?"
+    return f"Choose from: {', '.join(choices)}." if choices else ""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's exception, short enough to quote in a message."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__

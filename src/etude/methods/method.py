@@ -1,0 +1,93 @@
+"""The interface that every method, built in or not, is written against."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from etude.engine.batch import Batch
+from etude.engine.gradients import Loss, Unit
+from etude.episode import Episode, Group, Task
+from etude.methods.run import Run
+from etude.objectives.policy import truncated_importance
+from etude.section import Section
+from etude.settings import Settings as RunSettings
+
+
+class Method:
+    """The loop calls `collect`, `credit`, the updates on `losses`, then `after_batch`."""
+
+    name: ClassVar[str]  # of its table in the config; by default, the class's in lower case
+    Settings: ClassVar[type[Section]] = Section
+
+    samples = True  # False when episodes are the data's own replies
+    uses_rewards = False
+    uses_teacher = False
+    uses_reference = False
+    unit: Unit = "token"  # what a loss must see whole: "token", "episode" or "group"
+
+    run: Run  # there from `setup` on
+
+    def __init_subclass__(cls) -> None:
+        if not hasattr(cls, "name"):
+            cls.name = cls.__name__.lower()
+
+    def __init__(self, options: Any, settings: RunSettings) -> None:
+        """Called before any model loads: the place to raise InputError."""
+        self.options, self.settings = options, settings
+
+    def unused(self) -> dict[str, str]:
+        """Dotted keys that would have no effect, and why. Setting one is refused."""
+        return {}
+
+    def setup(self) -> None:
+        """Create the method's own models and state."""
+
+    def parameter_groups(self) -> Sequence[dict[str, Any]]:
+        """The method's own parameters, as torch optimiser groups, to train with the policy's."""
+        return []
+
+    def collect(self, tasks: Sequence[Task]) -> list[Group]:
+        groups = self.run.sample(tasks)
+        self.run.score(groups)
+        return groups
+
+    def credit(self, groups: list[Group]) -> list[Group]:
+        """Annotate episodes with what the losses need, and return those to train on."""
+        return groups
+
+    def losses(self) -> Sequence[Loss]:
+        raise NotImplementedError(f"{type(self).__name__} must define losses().")
+
+    def has_signal(self, episode: Episode) -> bool:
+        """False when the episode's loss is identically 0. It then counts, but is not run."""
+        return True
+
+    def after_update(self) -> bool:
+        """Return False to skip the batch's remaining updates."""
+        return True
+
+    def after_batch(self, groups: list[Group]) -> None:
+        """Act once the batch's updates are done."""
+
+    def validate(self, tasks: Sequence[Task], groups: list[Group]) -> None:
+        """Add to `run.metrics` for some validation tasks and their samples, if there are any."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors and JSON values, nested at will, to keep in checkpoints."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what `state_dict` gave."""
+
+    def importance_weights(self, batch: Batch) -> Tensor:
+        """The correction for a sampler that differs from the trainer. Logs the difference."""
+        sampled = batch.gather(lambda episode: episode.sampler_logprobs)
+        batch.log("sampling/sampling_logp_difference/mean", (batch.old_logprobs - sampled).abs())
+        cap = self.settings.sample.importance_cap
+        return (
+            truncated_importance(batch.old_logprobs, sampled, cap)
+            if cap
+            else torch.ones_like(sampled)
+        )

@@ -1,0 +1,99 @@
+"""What a method can use of the run that it is in."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from etude.data.stream import TaskStream
+from etude.data.template import Template
+from etude.engine import ranks
+from etude.engine.batch import Batch
+from etude.engine.draw import Sampling
+from etude.engine.gradients import Loss, Objective, accumulate
+from etude.engine.model import Model, heads_at_hand
+from etude.engine.policy import Policy, load_frozen
+from etude.engine.sampler import Sampler
+from etude.engine.source import Source
+from etude.episode import Episode, Group, Task, flatten
+from etude.methods.teacher import Teacher
+from etude.metrics import Metrics
+from etude.rewards.reward import Call, TrainerState
+from etude.rewards.weighted import Rewards
+from etude.settings import Settings
+
+T = TypeVar("T")
+
+
+@dataclass
+class Run:
+    settings: Settings
+    steps: int
+    policy: Policy
+    template: Template
+    sampler: Sampler
+    rewards: Rewards
+    stream: TaskStream
+
+    teacher: Teacher = field(init=False)  # if the method says `uses_teacher`
+    reference: Model = field(init=False)  # if it says `uses_reference`
+    frozen: list[Model] = field(default_factory=list)
+    step: int = 0  # steps finished
+    metrics: Metrics = field(default_factory=Metrics)  # of the step or validation under way
+    stop_reason: str | None = None
+
+    def sample(
+        self, tasks: Sequence[Task], size: int | None = None, sampling: Sampling | None = None
+    ) -> list[Group]:
+        """A group for each task, under the training settings unless others are given."""
+        size = size or self.settings.sample.group_size
+        groups = [[Episode(task, sample) for sample in range(size)] for task in tasks]
+        self.extend(flatten(groups), sampling)
+        return groups
+
+    def extend(self, episodes: Sequence[Episode], sampling: Sampling | None = None) -> None:
+        """Sample on from where each episode stands, such as after a tool's output."""
+        own = self.settings.sample
+        sampling = sampling or Sampling(
+            own.max_new_tokens, own.temperature, seed=self.settings.seed
+        )
+        with self.metrics.timing("sample"):
+            self.sampler.extend(episodes, sampling)
+            for episode in episodes:
+                episode.text = self.template.decode(episode.task, episode.completion_ids)
+
+    def score(self, groups: Sequence[Group]) -> None:
+        """Set each episode's `scores` and `reward`."""
+        state = TrainerState(self.step, self.steps, self.stream.epoch)
+        with self.metrics.timing("score"):
+            self.rewards.score(groups, Call(state, self.metrics))
+
+    @torch.no_grad()
+    def measure(
+        self, name: str, per_token: Callable[[Batch], Tensor], groups: Sequence[Group]
+    ) -> None:
+        """Log the token mean of a function of the policy at temperature 1, without training."""
+        own = Metrics()
+        with heads_at_hand(self.frozen):
+            accumulate(self.policy, Objective([Loss(lambda b: per_token(b).sum())]), groups, own)
+        tokens = sum(episode.token_count for episode in flatten(groups))
+        mean = Metrics.merged(ranks.gather(own)).values()["loss"]
+        self.metrics.add(name, mean * tokens, tokens)
+
+    def load(self, model: Any, tokenizer: Any = None) -> Model:
+        """A frozen model with the policy's vocabulary, on the fast path."""
+        source = model if isinstance(model, Source) else Source.find("model", model, tokenizer)
+        policy = self.policy
+        loaded = load_frozen(source, policy.hardware, policy.head.vocabulary, policy.token_budget)
+        self.frozen.append(loaded)
+        return loaded
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value."""
+        return ranks.gather(value)
+
+    def stop(self, reason: str) -> None:
+        """Finish the run after this step."""
+        self.stop_reason = reason

@@ -1,0 +1,23 @@
+"""Supervised fine-tuning: cross-entropy on the reply, its thinking and its end token."""
+
+from collections.abc import Sequence
+
+from etude.engine.gradients import Loss
+from etude.episode import Episode, Group, Task
+from etude.methods.method import Method
+
+
+class SFT(Method):
+    samples = False
+
+    def collect(self, tasks: Sequence[Task]) -> list[Group]:
+        episodes = [Episode(task) for task in tasks]
+        for episode in episodes:
+            episode.append(episode.task.reply_ids, trainable=True)
+        return [[episode] for episode in episodes]
+
+    def losses(self) -> Sequence[Loss]:
+        return [Loss(lambda batch: -batch.logprobs.sum())]
+
+    def validate(self, tasks: Sequence[Task], groups: list[Group]) -> None:
+        self.run.measure("loss", lambda batch: -batch.logprobs, self.collect(tasks))

@@ -1,0 +1,38 @@
+"""Divergences between a student p and a teacher q. GKD, arXiv 2306.13649.
+
+Arguments are log-probs, [tokens, vocabulary]. Divergences are [tokens].
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def kl(p: Tensor, q: Tensor) -> Tensor:
+    """KL(p‖q) = Σ p·(log p − log q)."""
+    return (p.exp() * (p - q)).sum(-1)
+
+
+def jsd(p: Tensor, q: Tensor, beta: float) -> Tensor:
+    """β·KL(q‖m) + (1 − β)·KL(p‖m) with m = (1 − β)·p + β·q, for 0 < β < 1."""
+    mixture = torch.logaddexp(p + math.log1p(-beta), q + math.log(beta))
+    return beta * kl(q, mixture) + (1 - beta) * kl(p, mixture)
+
+
+def keep_with_tail(logprobs: Tensor, ids: Tensor) -> Tensor:
+    """The entries at `ids` ([tokens, k]) and one bucket for all others. arXiv 2601.20802."""
+    kept = logprobs.gather(-1, ids)
+    mass = kept.logsumexp(-1, keepdim=True).clamp(max=-1e-7)
+    return torch.cat([kept, (-mass.expm1()).log()], dim=-1)
+
+
+def divergence(name: str, p: Tensor, q: Tensor, *, beta: float = 0.5, top_k: int = 0) -> Tensor:
+    """`reverse_kl`, `forward_kl` or `jsd`, over every token or over the top k and a tail."""
+    if 0 < top_k < p.shape[-1]:
+        # The top k of the distribution that weights the sum.
+        ids = (q if name == "forward_kl" else p).detach().topk(top_k).indices
+        p, q = keep_with_tail(p, ids), keep_with_tail(q, ids)
+    if name == "jsd":
+        return jsd(p, q, beta)
+    return kl(*{"reverse_kl": (p, q), "forward_kl": (q, p)}[name])

@@ -1,0 +1,237 @@
+"""Everything about a run that can be known, and refused, before any weights load."""
+
+import math
+import os
+import pkgutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from etude.data.layouts import Layout
+from etude.data.lengths import Encoder
+from etude.data.messages import read_tools
+from etude.data.sources import DataSource
+from etude.data.tasks import TaskSet
+from etude.data.template import Template
+from etude.data.textfiles import open_text, read_json
+from etude.engine.hardware import Hardware
+from etude.engine.memory import MemoryPlan, ModelSize
+from etude.engine.policy import add_adapter, layers_of
+from etude.engine.source import Source, find_tokenizer
+from etude.errors import InputError
+from etude.methods import BUILT_IN
+from etude.methods.method import Method
+from etude.methods.teacher import check_vocabulary
+from etude.plugins import load_plugin
+from etude.rewards.weighted import Rewards
+from etude.run.config import Config
+from etude.run.folder import RunFolder, model_location
+from etude.run.resolved import Resolved
+from etude.run.state import load_state
+from etude.settings import DataSettings, Settings
+
+
+@dataclass(frozen=True)
+class Participant:
+    """A model, and the way in which it is prompted."""
+
+    source: Source
+    template: Template
+
+
+class Plan:
+    def __init__(self, config: Config) -> None:
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            raise InputError("etude trains in one process so far. Start it without torchrun.")
+        self.settings = settings = config.settings
+        self.method = method = _make_method(config)
+        self.resolved = Resolved(method)
+        self.folder = RunFolder(settings.out)
+        self._refuse_another_run()
+        self.hardware = Hardware.choose(settings.device, settings.precision)
+        self.rewards = Rewards(settings.rewards)
+
+        data = settings.data
+        self.policy = _participant("model", settings.model, settings.tokenizer, data)
+        self.teacher = self._find_teacher() if method.uses_teacher else None
+        templates = [who.template for who in (self.policy, self.teacher) if who]
+        for option in data.template_options:
+            if not any(template.mentions(option) for template in templates):
+                raise InputError(
+                    f"data.template_options.{option} would have no effect: no chat template of "
+                    "this run's models reads it. Remove it."
+                )
+        self.memory = self._plan_memory()
+
+        self.train, self.validation = self._read_data()
+        self._check_rewards()
+        epochs = settings.epochs or 1
+        self.steps = settings.steps or math.ceil(epochs * len(self.train) / settings.sample.prompts)
+        self.checkpoint: Path | None = next(reversed(self.folder.checkpoints()), None)
+        self.steps_done = self._steps_done()
+
+    def _refuse_another_run(self) -> None:
+        stored = self.folder.stored_config()
+        if stored and (differences := self.resolved.differences(stored)):
+            raise InputError(
+                f"out: {self.folder.path} holds a different run. Choose another out.\n  "
+                + "\n  ".join(differences[:8])
+            )
+
+    def _find_teacher(self) -> Participant:
+        own, policy = self.settings.teacher, self.policy
+        teacher = _participant("teacher.model", own.model, own.tokenizer, self.settings.data)
+        sizes = policy.source.vocabulary, teacher.source.vocabulary
+        check_vocabulary(policy.template, teacher.template, *sizes)
+        return teacher
+
+    def _plan_memory(self) -> MemoryPlan:
+        settings, skeleton = self.settings, self.policy.source.skeleton()
+        checkpointing = settings.optim.activation_checkpointing
+        if checkpointing and not layers_of(skeleton):
+            raise InputError(
+                "optim.activation_checkpointing: this model has no layers that allow it."
+            )
+        frozen = ModelSize.of(self.teacher.source.skeleton()).parameters if self.teacher else 0
+        if settings.lora.rank:
+            add_adapter(skeleton, settings.lora, settings.seed)
+        elif self.method.uses_reference:
+            frozen += ModelSize.of(skeleton).parameters
+        return MemoryPlan(self.hardware, ModelSize.of(skeleton), frozen, checkpointing)
+
+    def _read_data(self) -> tuple[TaskSet, TaskSet | None]:
+        settings, data, samples = self.settings, self.settings.data, self.method.samples
+        tools = data.tools
+        if isinstance(tools, str):
+            tools = [tool for _, tool in read_json(Path(tools))]
+        layout = Layout(data.columns, data.system, read_tools(tools), data.turns == "all")
+        in_training = settings.sample.max_new_tokens if samples else 0
+        in_validation = settings.eval_max_new_tokens if samples or self.rewards else 0
+
+        def read(source: DataSource, new_tokens: int) -> TaskSet:
+            teacher = self.teacher and self.teacher.template
+            limit = data.max_length, data.overlong == "truncate"
+            encoder = Encoder(self.policy.template, teacher, not samples, new_tokens, *limit)
+            return TaskSet(source, layout, encoder)
+
+        source = DataSource("data.train", data.train, data.split, data.subset)
+        train = read(source, max(in_training, in_validation if data.holdout else 0))
+        if not data.validates:
+            return train, None
+        if data.holdout:
+            train, validation = train.hold_out(data.holdout)
+        else:
+            given = data.train if data.eval is None else data.eval
+            same = isinstance(given, str) and given == data.train
+            subset = data.eval_subset or (data.subset if same else None)
+            validation = read(
+                DataSource("data.eval", given, data.eval_split, subset), in_validation
+            )
+        return train, validation.first(settings.eval.prompts)
+
+    def _check_rewards(self) -> None:
+        scored = [self.train] if self.method.samples else []
+        scored += [self.validation] if self.validation else []
+        for tasks in scored:
+            self.rewards.check(tasks.columns)
+        needing = self.rewards.needing_answers
+        if not needing:
+            return
+        # Rows may lack answers where another reward covers them, or where none is trained on.
+        strict = self.method.uses_rewards and len(needing) == len(self.rewards)
+        for tasks in scored if self.method.uses_rewards else scored[-1:]:
+            if tasks.first_unanswered and (strict or not tasks.answered):
+                raise InputError(
+                    f"{tasks.first_unanswered}: the row has no answer for the reward {needing[0]}. "
+                    "Give it an 'answer', or set data.columns.answer."
+                )
+
+    def _steps_done(self) -> int:
+        if self.checkpoint is None:
+            return 0
+        state = load_state(self.checkpoint, tensors=False)
+        if state["data"] != self.train.digest:
+            raise InputError(
+                f"out: {self.folder.path} holds a different run: the rows of data.train have "
+                "changed. Choose another out."
+            )
+        if state["step"] > self.steps:
+            raise InputError(
+                f"out: the run in {self.folder.path} is at step {state['step']}, past steps="
+                f"{self.steps}. Raise steps, or choose another out."
+            )
+        return int(state["step"])
+
+    @property
+    def token_budget(self) -> int:
+        return self.settings.optim.token_budget or self.memory.token_budget()
+
+    @property
+    def kv_budget(self) -> int:
+        return self.settings.sample.kv_budget or self.memory.kv_budget()
+
+    def notes(self) -> list[str]:
+        """The row counts, and whatever was done to the data or is odd about it."""
+        held = f", {len(self.validation):,} to validate on" if self.validation else ""
+        notes = [f"{len(self.train):,} rows to train on{held}."]
+        separate = self.validation and not self.settings.data.holdout
+        for tasks in (self.train, self.validation) if separate else (self.train,):
+            for verdict in ("dropped", "truncated"):
+                if tasks and (count := tasks.verdicts[verdict]):
+                    notes.append(
+                        f"{count:,} rows of {tasks.name} are over data.max_length: {verdict}."
+                    )
+        if count := self.train.duplicates:
+            notes.append(f"{count:,} training rows repeat another one.")
+        if self.validation and (count := self.validation.prompts_also_in(self.train)):
+            notes.append(f"{count:,} validation prompts are also in the training data.")
+        return notes
+
+
+def _make_method(config: Config) -> Method:
+    settings, kind = config.settings, config.settings.method
+    if isinstance(kind, str):
+        kind = pkgutil.resolve_name(BUILT_IN[kind]) if kind in BUILT_IN else load_plugin(kind)
+    if not (isinstance(kind, type) and issubclass(kind, Method)):
+        raise InputError(f"method: {settings.method} is not a subclass of etude.Method.")
+    if kind.name in Settings.model_fields:
+        raise InputError(f"method: the name '{kind.name}' is taken by a setting. Choose another.")
+    method = kind(config.options(kind.name, kind.Settings), settings)
+    if method.uses_teacher and settings.teacher.model is None:
+        raise InputError(f"{method.name} needs a teacher. Set teacher.model.")
+    if method.uses_rewards and not any(reward.weight for reward in settings.rewards):
+        raise InputError(
+            f"{method.name} needs a reward with a weight. Set rewards, as in rewards=math."
+        )
+    whole = method.unit == "group" or not method.samples
+    units = settings.sample.prompts * (1 if whole else settings.sample.group_size)
+    if settings.optim.minibatches > units:
+        raise InputError(
+            f"optim.minibatches is more than the {units} that a batch can be cut into."
+        )
+    return method
+
+
+def _participant(key: str, model: Any, tokenizer: Any, data: DataSettings) -> Participant:
+    source = Source.find(key, model_location(key, model), model_location(key, tokenizer))
+    if key == "model" and data.chat_template:
+        source.tokenizer.chat_template = _read_chat_template(data.chat_template)
+    template = Template(
+        source.name,
+        source.tokenizer,
+        chat=data.chat,
+        options=data.template_options,
+        end_ids=source.end_ids,
+        context=source.context,
+    )
+    return Participant(source, template)
+
+
+def _read_chat_template(name: str) -> Any:
+    if name.endswith((".jinja", ".j2")) or Path(name).is_file():
+        with open_text(Path(name)) as file:
+            return file.read()
+    key = "data.chat_template"
+    if template := find_tokenizer(key, model_location(key, name)).chat_template:
+        return template
+    raise InputError(f"{key}: {name} has no chat template. Name a chat model or a .jinja file.")

@@ -1,0 +1,1 @@
+"""What scores an episode: built-in verifiers and users' functions."""

@@ -1,0 +1,66 @@
+"""Find a reply's final answer and compare it, with math-verify. Runs in a worker process."""
+
+import logging
+import re
+from typing import Any
+
+import math_verify
+
+from etude.replies import boxed_answer, hashed_answer, split_thinking
+from etude.rewards.workers import serve
+
+_LABEL = re.compile(r"\banswer(?: is)?[*_ ]*:[*_\s]*(\S.*)", re.IGNORECASE)
+_NUMBER = re.compile(r"-?\$?[\d,]*\.?\d+")
+_GUESSES = re.compile(r"\d\W*\s(?:or|maybe)\s\W*\d[\d.,]*\W*$")
+# Plain numbers with an operator between them. Fractions and powers are ways to write a number.
+_UNFINISHED = re.compile(r"[\d\s().,$]*\d[\s)]*(?:[-+*×÷]|\\times|\\cdot|\\div)[^^]*\d[\s).$]*")
+_WORDS = re.compile(r"(?<![\\{a-zA-Z])[a-zA-Z]{3,}")
+
+
+def judge(completion: str, answer: str) -> tuple[float, str]:
+    """The score and the feedback, which never gives the answer away."""
+    final = split_thinking(completion)[1]
+    if final is None:
+        return 0.0, "The thinking never ends, so there is no final answer."
+    labelled = _LABEL.findall(final)
+    marked = boxed_answer(final)
+    if marked is None:
+        marked = hashed_answer(final) or (labelled[-1] if labelled else None)
+        marked = marked and marked.strip("*_. \t")
+        if _GUESSES.search(marked or final[-80:]):
+            return 0.0, "The reply gives several answers."
+    if marked and _plain(marked) == _plain(answer):
+        return 1.0, ""
+    found = _parse(final) if marked is None else _parse_marked(marked)
+    if not found:
+        return 0.0, "The reply has no final answer."
+    written = str(found[-1])
+    # Otherwise "What is 55 + 65?" could be answered by repeating it.
+    if _NUMBER.fullmatch(answer) and _UNFINISHED.fullmatch(written.rpartition("=")[2]):
+        return 0.0, f"The final answer, {written:.80}, is not worked out."
+    if math_verify.verify(_parse_marked(answer), found, timeout_seconds=None):
+        return 1.0, ""
+    return 0.0, f"The final answer, {written:.80}, is wrong."
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"\\text\{(.*)\}", r"\1", text).strip().lower()
+
+
+def _parse(text: str) -> list[Any]:
+    # The pool keeps the time.
+    found: list[Any] = math_verify.parse(text, parsing_timeout=None)
+    return found
+
+
+def _parse_marked(text: str) -> list[Any]:
+    """As LaTeX, unless it is a phrase such as "72 clips", whose letters would be multiplied."""
+    text = re.sub(r"^(-?[\d.]+)[eE]\+?(-?\d+)$", r"\1 \\times 10^{\2}", text)
+    phrase = " " in text and _WORDS.search(re.sub(r"\\[a-z]+\{[^{}]*\}", "", text))
+    return _parse(text if phrase else f"\\boxed{{{text}}}")
+
+
+if __name__ == "__main__":
+    logging.getLogger("math_verify").setLevel(logging.ERROR)
+    judge("1 + 1 is $2$", "\\frac{4}{2}")  # sympy's first use is slow, and is not the job's time
+    serve(judge)

@@ -1,0 +1,53 @@
+"""Write a file or folder so that a crash leaves either the old one or the whole new one."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """Yields a temporary path to create. It is then synced and renamed to `target`."""
+    partial = target.with_name(f".{target.name}.partial")
+    _delete(partial)
+    try:
+        yield partial
+        for path in [*partial.rglob("*"), partial] if partial.is_dir() else [partial]:
+            _sync(path)
+        if target.is_dir():
+            remove(target)
+        partial.replace(target)
+        _sync(target.parent)
+    finally:
+        _delete(partial)
+
+
+def remove(folder: Path) -> None:
+    """Renamed first, so that a half-deleted folder is never taken for a whole one."""
+    doomed = folder.with_name(f".{folder.name}.removed")
+    _delete(doomed)
+    _delete(folder.rename(doomed))
+
+
+def sweep(folder: Path) -> None:
+    """Delete what a killed process left half-written or half-deleted."""
+    for path in [*folder.glob(".*.partial"), *folder.glob(".*.removed")]:
+        _delete(path)
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _sync(path: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,131 @@
+"""From a config file, a recipe, `key=value` words and Python keywords to validated settings."""
+
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from etude.data.textfiles import open_text
+from etude.errors import InputError, did_you_mean, first_line
+from etude.methods import BUILT_IN
+from etude.plugins import is_plugin
+from etude.section import Section, keys_of, unknown_key, validated
+from etude.settings import Settings
+
+_RECIPES = Path(str(files("etude") / "recipes"))
+# Tables whose values pydantic has no type for, and so cannot convert from text.
+_UNTYPED = "data.template_options."
+
+
+@dataclass(frozen=True)
+class Config:
+    settings: Settings
+    tables: Mapping[str, Any]  # the rest, which only the method can judge
+
+    @classmethod
+    def read(cls, file: str | os.PathLike[str] | None, overrides: Mapping[str, Any]) -> "Config":
+        """`overrides` may be nested or dotted; None removes a key."""
+        values: dict[str, Any] = {}
+        if file is not None:
+            _merge(values, _read_file(os.fspath(file)))
+        for one, other in (("steps", "epochs"), ("epochs", "steps")):
+            if overrides.get(one) is not None:
+                values.pop(other, None)
+        _merge(values, overrides)
+
+        tables = {key: values.pop(key) for key in [*values] if key not in Settings.model_fields}
+        method = values.get("method")
+        own = isinstance(method, type) or (isinstance(method, str) and is_plugin(method))
+        for key, value in tables.items():
+            if not (isinstance(value, dict) and (own or key in BUILT_IN)):
+                raise InputError(unknown_key(key, [*keys_of(Settings), *BUILT_IN]))
+        settings = validated(Settings, values)
+        if not own and str(method) not in BUILT_IN:
+            raise InputError(
+                f"There is no method '{method}'. {did_you_mean(str(method), BUILT_IN)} "
+                "Name your own as 'my_file.py:MyMethod'."
+            )
+        return cls(settings, tables)
+
+    def options(self, name: str, kind: type[Section]) -> Section:
+        """The method's own table."""
+        for other in self.tables.keys() - {name}:
+            if other in BUILT_IN:
+                raise InputError(
+                    f"[{other}] would have no effect: the method is {name}. Remove it."
+                )
+            raise InputError(unknown_key(other, [*keys_of(Settings), name]))
+        return validated(kind, self.tables.get(name, {}), name)
+
+
+def parse_words(words: Iterable[str]) -> tuple[str | None, dict[str, Any]]:
+    """The command line: at most one CONFIG, and `key=value` words. `key=` removes a key."""
+    configs, overrides = [], {}
+    for word in words:
+        key, equals, text = word.partition("=")
+        if equals and not Path(word[:255]).is_file():
+            overrides[key.strip()] = _parse_value(key, text)
+        else:
+            configs.append(word)
+    if len(configs) > 1:
+        raise InputError(
+            f"'{configs[1]}' is neither the config nor a key=value. Write settings with no "
+            "spaces around '=', and quote values that have spaces."
+        )
+    return (configs[0] if configs else None), overrides
+
+
+def _parse_value(key: str, text: str) -> Any:
+    """Text stays text, for the setting's own type to convert, unless it is a list or a table."""
+    if text.startswith(("[", "{", '"')) or key.startswith(_UNTYPED):
+        with suppress(tomllib.TOMLDecodeError, RecursionError):
+            return tomllib.loads(f"value = {text}")["value"]
+        with suppress(yaml.YAMLError, RecursionError):  # also reads JSON, and [a, b] unquoted
+            return text if key == "data.system" else yaml.safe_load(text)
+    return text or None
+
+
+def _read_file(name: str) -> Mapping[str, Any]:
+    recipes = {recipe.stem: recipe for recipe in _RECIPES.glob("*.toml")}
+    path = Path(name) if Path(name).is_file() else recipes.get(name)
+    if path is None:
+        raise InputError(
+            f"'{name}' is neither a config file nor a recipe. {did_you_mean(name, recipes)}"
+        )
+    if path.suffix.lower() not in (".toml", ".yaml", ".yml"):
+        raise InputError(
+            f"{path}: a config is a .toml or .yaml file. For data, write data.train={name}."
+        )
+    with open_text(path) as file:
+        text = file.read()
+    try:
+        values = tomllib.loads(text) if path.suffix.lower() == ".toml" else yaml.safe_load(text)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(f"{path}, line {line}: {error.problem}.") from error
+    except (tomllib.TOMLDecodeError, yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{path} cannot be read. {first_line(error)}") from error
+    if not isinstance(values, dict) or not values:
+        raise InputError(f"{path} holds no settings.")
+    return values
+
+
+def _merge(target: dict[str, Any], source: Mapping[Any, Any]) -> None:
+    for key, value in source.items():
+        head, dot, rest = str(key).partition(".")
+        value = {rest: value} if dot else value
+        # Exactly dict: a DatasetDict is a value, not a table.
+        if type(value) is dict:
+            if not isinstance(target.get(head), dict):
+                target[head] = {}
+            _merge(target[head], value)
+        elif value is None:
+            target.pop(head, None)
+        else:
+            target[head] = value

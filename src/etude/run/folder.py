@@ -1,0 +1,157 @@
+"""The run folder: `config.toml`, `metrics.jsonl`, `samples/`, `checkpoints/` and `model/`."""
+
+import json
+import math
+import os
+import re
+import tomllib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from etude.episode import Episode
+from etude.errors import InputError, TrainingError, first_line
+from etude.run import atomic
+from etude.settings import FORMAT
+
+SAMPLES_KEPT = 64  # per step and per validation
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.model = self.path / "model"
+        self._config = self.path / "config.toml"
+        self._metrics = self.path / "metrics.jsonl"
+        self._samples = self.path / "samples"
+        self._checkpoints = self.path / "checkpoints"
+
+    def stored_config(self) -> dict[str, Any] | None:
+        """The config of the run that is here, or None if the place is free."""
+        if not self.path.exists():
+            return None
+        if self.path.is_dir() and all(p.name.startswith(".") for p in self.path.iterdir()):
+            return None
+        stored: dict[str, Any] = {}
+        with suppress(OSError, ValueError):
+            stored = tomllib.loads(self._config.read_text(encoding="utf-8"))
+        if "format" not in stored:
+            raise InputError(f"out: {self.path} exists and is not a run folder. Choose another.")
+        if stored["format"] != FORMAT:
+            raise InputError(
+                f"{self.path} has format {stored['format']}, but this etude reads {FORMAT}. "
+                "Upgrade it."
+            )
+        return stored
+
+    def checkpoints(self) -> list[Path]:
+        found = [p for p in self._checkpoints.glob("*") if re.fullmatch(r"step-\d+", p.name)]
+        return sorted(found, key=_step_of)
+
+    def begin(self, config: Mapping[str, Any], step: int) -> None:
+        """Claim the folder, and forget what was written after `step`, which will be run again."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            with atomic.replacing(self._config) as file:
+                file.write_text(tomli_w.dumps(config), encoding="utf-8")
+        except OSError as error:
+            raise InputError(f"out: cannot write to {self.path}: {error.strerror}.") from error
+        for folder in (self.path, self._samples, self._checkpoints):
+            folder.mkdir(exist_ok=True)
+            atomic.sweep(folder)
+        rows = [row for row in self.metrics() if step and row["step"] <= step]
+        with atomic.replacing(self._metrics) as file:
+            file.write_text("".join(map(json_line, rows)), encoding="utf-8")
+        for file in self._samples.glob("*-[0-9]*.jsonl"):
+            if _step_of(file) > step:
+                file.unlink()
+        if self.model.exists():  # it says that the run has finished
+            atomic.remove(self.model)
+
+    def metrics(self) -> Iterator[dict[str, Any]]:
+        with suppress(FileNotFoundError), self._metrics.open(encoding="utf-8") as file:
+            # A killed process may have left half a line.
+            yield from (json.loads(line) for line in file if line.strip() and line.endswith("\n"))
+
+    def log(self, row: Mapping[str, float]) -> None:
+        with self._metrics.open("a", encoding="utf-8") as file:
+            file.write(json_line(row))
+            file.flush()
+            os.fsync(file.fileno())
+
+    def save_samples(self, kind: str, step: int, episodes: Sequence[Episode]) -> None:
+        lines = (json_line(_sample_row(step, episode)) for episode in episodes[:SAMPLES_KEPT])
+        self._sample_file(kind, step).write_text("".join(lines), encoding="utf-8", errors="replace")
+
+    def samples(self, kind: str, step: int) -> list[dict[str, Any]]:
+        with suppress(FileNotFoundError), self._sample_file(kind, step).open("rb") as file:
+            return [json.loads(line) for line in file]
+        return []
+
+    def _sample_file(self, kind: str, step: int) -> Path:
+        return self._samples / f"{kind}-{step:06d}.jsonl"
+
+    def save_checkpoint(self, step: int, write: Callable[[Path], None], keep: int) -> None:
+        self._save(self._checkpoints / f"step-{step:06d}", write)
+        for old in self.checkpoints()[:-keep]:  # only now that the new one is whole
+            atomic.remove(old)
+
+    def save_model(self, write: Callable[[Path], None]) -> None:
+        self._save(self.model, write)
+
+    def _save(self, target: Path, write: Callable[[Path], None]) -> None:
+        from safetensors import SafetensorError
+
+        try:
+            with atomic.replacing(target) as folder:
+                folder.mkdir()
+                write(folder)
+        except (OSError, SafetensorError) as error:
+            raise TrainingError(
+                f"Cannot save {target}; earlier checkpoints are whole. ({first_line(error)})"
+            ) from error
+
+
+def model_location(key: str, model: Any) -> Any:
+    """A run folder stands for its `model/`. Anything else stands for itself."""
+    if not isinstance(model, str):
+        return model
+    folder = RunFolder(model)
+    if not (folder.path / "metrics.jsonl").is_file() or (folder.path / "config.json").is_file():
+        return str(folder.path) if folder.path.exists() else model
+    if not folder.model.is_dir():
+        latest = "".join(f", or name its checkpoint {path}" for path in folder.checkpoints()[-1:])
+        raise InputError(f"{key}: the run in {model} has not finished. Resume it{latest}.")
+    return str(folder.model)
+
+
+def json_line(row: Mapping[str, Any]) -> str:
+    """JSON has no NaN, so a number that is not finite is written as null."""
+    finite = {
+        k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()
+    }
+    return json.dumps(finite, ensure_ascii=False, default=str) + "\n"
+
+
+def _step_of(path: Path) -> int:
+    return int(path.stem.rpartition("-")[2])
+
+
+def _sample_row(step: int, episode: Episode) -> dict[str, Any]:
+    return {
+        **episode.logged,
+        "step": step,
+        "group": episode.task.position,
+        "sample": episode.sample,
+        "prompt": episode.task.prompt,
+        "completion": episode.text,
+        "answer": episode.task.answer,
+        "tokens": episode.token_count,
+        "truncated": episode.truncated,
+        "reward": episode.reward,
+        "scores": {name: score.value for name, score in episode.scores.items()},
+        "feedback": {name: s.feedback for name, s in episode.scores.items() if s.feedback},
+    }

@@ -1,0 +1,112 @@
+"""The settings as a run uses them: every default filled in, and nothing that has no effect."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import nn
+
+from etude.engine.source import fingerprint
+from etude.errors import InputError
+from etude.methods.method import Method
+from etude.section import Section
+
+# What may change when a run is continued. The rest makes it another run.
+_FREE = (
+    "out", "steps", "epochs", "device", "eval", "checkpoint", "sample.kv_budget",
+    "optim.token_budget", "optim.activation_checkpointing",
+)  # fmt: skip
+
+
+def _within(key: str, *tables: str) -> bool:
+    return any(f"{key}.".startswith(f"{table}.") for table in tables)
+
+
+def _walk(section: Section, prefix: str = "") -> Iterator[tuple[str, Section, str]]:
+    """Each setting's dotted key, with its section and its name there."""
+    for name, value in section:
+        if isinstance(value, Section):
+            yield from _walk(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, section, name
+
+
+def _unused(method: Method) -> dict[str, str]:
+    settings, name = method.settings, method.name
+    samples_to_validate = method.samples or settings.rewards
+    unused = method.unused()
+    if not method.uses_teacher:
+        unused["teacher"] = f"{name} has no teacher"
+    if method.samples:
+        if settings.data.overlong == "truncate":
+            unused["data.overlong"] = "only SFT replies are truncated; a prompt is never cut"
+    else:
+        keys = ["group_size", "max_new_tokens", "temperature", "importance_cap"]
+        unused |= {f"sample.{key}": f"{name} does not sample (see [eval])" for key in keys}
+    if not settings.data.validates:
+        reason = "there is no validation data (data.eval or data.holdout)"
+        unused["eval"] = reason
+        if not method.samples:
+            unused |= dict.fromkeys(["rewards", "sample.kv_budget"], reason)
+    elif not samples_to_validate:
+        keys = ["samples", "max_new_tokens", "temperature", "top_p", "top_k"]
+        keys = [*(f"eval.{key}" for key in keys), "sample.kv_budget"]
+        unused |= dict.fromkeys(keys, f"with no rewards, {name} does not sample to validate")
+    return unused
+
+
+def _plain(value: Any) -> Any:
+    """A value that TOML can hold. Objects are described, well enough to tell two runs apart."""
+    if isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Section) or type(value) is dict:
+        return {str(key): _plain(item) for key, item in dict(value).items() if item is not None}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value if item is not None]
+    if isinstance(value, nn.Module):
+        return f"<{type(value).__name__} {fingerprint(value)}>"
+    return f"<{getattr(value, '__qualname__', type(value).__name__)}>"
+
+
+class Resolved:
+    def __init__(self, method: Method) -> None:
+        """Refuses any setting that was given and would have no effect."""
+        unused = _unused(method)
+        self._values: dict[str, Any] = {}
+        self._given: set[str] = set()
+        walk = [*_walk(method.settings), *_walk(method.options, f"{method.name}.")]
+        for key, section, name in walk:
+            value = getattr(section, name)
+            reasons = [why for table, why in unused.items() if _within(key, table)]
+            reason = reasons[0] if reasons else section.unused().get(name)
+            if name in section.model_fields_set and value != []:
+                if reason:
+                    raise InputError(f"{key} would have no effect: {reason}. Remove it.")
+                self._given.add(key)
+            if not reason and value is not None:
+                rows = key in ("data.train", "data.eval") and not isinstance(value, str)
+                self._values[key] = "<rows>" if rows else _plain(value)
+
+    def tables(self) -> dict[str, Any]:
+        tables: dict[str, Any] = {}
+        for key, value in self._values.items():
+            *path, name = key.split(".")
+            table = tables
+            for part in path:
+                table = table.setdefault(part, {})
+            table[name] = value
+        return tables
+
+    def differences(self, stored: Mapping[str, Any]) -> list[str]:
+        """The settings that make this another run than the one that stored its config."""
+        flat = dict(self._flatten(stored))
+        # A key that the stored config lacks and the user did not set is a later release's.
+        keys = sorted(key for key in flat.keys() | self._given if not _within(key, *_FREE))
+        pairs = [(key, flat.get(key, "unset"), self._values.get(key, "unset")) for key in keys]
+        return [f"{key} was {old!r:.80}, now {new!r:.80}" for key, old, new in pairs if old != new]
+
+    def _flatten(self, table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+        for name, value in table.items():
+            if isinstance(value, dict) and prefix + name not in self._values:
+                yield from self._flatten(value, f"{prefix}{name}.")
+            else:
+                yield prefix + name, value

@@ -1,0 +1,78 @@
+"""A table of settings, and the messages for a bad one."""
+
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from etude.errors import InputError, did_you_mean
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+Text = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
+# A name or a path or, from Python, the object itself.
+Named = Annotated[Any, BeforeValidator(_path_as_text)]
+
+
+class Section(BaseModel):
+    """One table of a config. Unknown keys are errors."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    def unused(self) -> dict[str, str]:
+        """The keys that have no effect, given the others, and why. Setting one is refused."""
+        return {}
+
+
+S = TypeVar("S", bound=Section)
+
+
+def validated(kind: type[S], values: Any, table: str = "") -> S:
+    """Validate, with pydantic's errors put as a user would want them."""
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        # An unknown key comes first: it is often the missing one, misspelt.
+        problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        lines = {problem["loc"][:2]: _explain(kind, problem, table) for problem in problems[::-1]}
+        raise InputError("\n".join(reversed(lines.values()))) from None
+
+
+def keys_of(kind: type[Section], prefix: str = "") -> list[str]:
+    keys = []
+    for name, field in kind.model_fields.items():
+        keys.append(prefix + name)
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            keys += keys_of(field.annotation, f"{prefix}{name}.")
+    return keys
+
+
+def unknown_key(key: str, keys: list[str]) -> str:
+    table, _, name = key.rpartition(".")
+    # The right name in the wrong table is as common as a wrong name.
+    if elsewhere := [other for other in keys if other.rpartition(".")[2] == name]:
+        return f"Unknown key '{key}'. Did you mean " + " or ".join(map(repr, elsewhere)) + "?"
+    siblings = [other.rpartition(".")[2] for other in keys if other.rpartition(".")[0] == table]
+    return f"Unknown key '{key}'. {did_you_mean(name, siblings, prefix=key.removesuffix(name))}"
+
+
+def _explain(kind: type[Section], problem: Mapping[str, Any], table: str) -> str:
+    prefix = f"{table}." if table else ""
+    keys, key = keys_of(kind, prefix), prefix + ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden":
+        return unknown_key(key, keys)
+    if problem["type"] == "missing" and key in keys:
+        key = "data.train" if key == "data" else key
+        return f"'{key}' is required. Put it in the config, or add {key}=… to the command."
+    if problem["type"] == "value_error":
+        return f"{problem['ctx']['error']}."
+    # Beyond the setting's own name, the location holds pydantic's names for types.
+    key = max(
+        (known for known in keys if f"{key}.".startswith(f"{known}.")), key=len, default=table
+    )
+    wanted = "Input should be a table" if problem["type"] == "model_type" else problem["msg"]
+    return f"{key}: {problem['input']!r:.60} is not allowed. {wanted.replace('Input', 'It')}."

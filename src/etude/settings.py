@@ -1,0 +1,188 @@
+"""The settings that every method shares. A method's own sit in its file.
+
+They are all here, not beside the engine, so that a mistyped key is refused before torch loads.
+"""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+
+from etude.section import Named, Section, Text
+
+FORMAT = 1
+
+
+class DataSettings(Section):
+    train: Named
+    eval: Named = None
+    split: Text | None = None
+    subset: Text | None = None
+    eval_split: Text | None = None
+    eval_subset: Text | None = None
+    holdout: float = Field(0, ge=0)
+    columns: dict[Literal["prompt", "completion", "answer", "system", "tools"], Text] = {}
+    system: str | None = None
+    tools: list[dict[str, Any]] | Text | None = None
+    chat: bool = True
+    chat_template: Text | None = None
+    template_options: dict[str, Any] = {}
+    turns: Literal["last", "all"] = "last"
+    max_length: int | None = Field(None, ge=2)
+    overlong: Literal["drop", "truncate"] = "drop"
+    shuffle: bool = True
+
+    @model_validator(mode="after")
+    def _one_source_of_validation(self) -> "DataSettings":
+        if self.holdout and (self.eval is not None or self.eval_split):
+            raise ValueError("data.holdout and data.eval both give validation rows; set only one")
+        if self.holdout > 1 and self.holdout % 1:
+            raise ValueError("data.holdout is a fraction below 1, or a whole number of prompts")
+        return self
+
+    @property
+    def validates(self) -> bool:
+        return bool(self.eval is not None or self.eval_split or self.holdout)
+
+    def unused(self) -> dict[str, str]:
+        unused = {}
+        if self.max_length is None:
+            unused["overlong"] = "data.max_length is not set"
+        if self.eval is None and not self.eval_split:
+            unused["eval_subset"] = "neither data.eval nor data.eval_split is set"
+        if not self.chat:
+            keys = ["tools", "chat_template", "template_options"]
+            unused |= dict.fromkeys(keys, "data.chat is false")
+        return unused
+
+
+class SampleSettings(Section):
+    prompts: int = Field(8, ge=1)
+    group_size: int = Field(8, ge=1)
+    max_new_tokens: int = Field(512, ge=1)
+    temperature: float = Field(1.0, gt=0)
+    importance_cap: float = Field(2.0, ge=0)
+    kv_budget: int | None = Field(None, ge=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _whole_distribution(cls, values: Any) -> Any:
+        for key in ("top_p", "top_k"):
+            if isinstance(values, dict) and key in values:
+                raise ValueError(
+                    f"training does not support sample.{key} yet, as the loss is taken over the "
+                    f"whole distribution. Remove it; eval.{key} serves validation"
+                )
+        return values
+
+    @model_validator(mode="after")
+    def _cap_spares_exact_samples(self) -> "SampleSettings":
+        if 0 < self.importance_cap < 1:
+            raise ValueError("sample.importance_cap is at least 1, or 0 to turn the correction off")
+        return self
+
+
+class TeacherSettings(Section):
+    model: Named = None
+    tokenizer: Named = None
+    temperature: float | None = Field(None, gt=0)
+
+
+class OptimSettings(Section):
+    lr: float = Field(1e-5, gt=0)
+    betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (
+        0.9,
+        0.999,
+    )
+    eps: float = Field(1e-8, gt=0)
+    weight_decay: float = Field(0.0, ge=0)
+    warmup_steps: int = Field(0, ge=0)
+    decay: Literal["constant", "linear", "cosine"] = "constant"
+    max_grad_norm: float = Field(1.0, ge=0)
+    minibatches: int = Field(1, ge=1)
+    passes: int = Field(1, ge=1)
+    activation_checkpointing: bool = False
+    token_budget: int | None = Field(None, ge=1)
+
+
+class LoraSettings(Section):
+    rank: int = Field(0, ge=0)
+    alpha: float = Field(32.0, gt=0)
+    targets: Literal["all-linear"] | Annotated[list[Text], Field(min_length=1)] = "all-linear"
+
+    def unused(self) -> dict[str, str]:
+        return {} if self.rank else dict.fromkeys(["alpha", "targets"], "lora.rank is 0")
+
+
+class EvalSettings(Section):
+    every: int = Field(50, ge=0)
+    prompts: int | None = Field(None, ge=1)
+    samples: int = Field(1, ge=1)
+    max_new_tokens: int | None = Field(None, ge=1)
+    temperature: float = Field(1.0, ge=0)
+    top_p: float = Field(1.0, gt=0, le=1)
+    top_k: int = Field(0, ge=0)
+
+    def unused(self) -> dict[str, str]:
+        keys = [] if self.temperature else ["samples", "top_p", "top_k"]
+        return dict.fromkeys(keys, "eval.temperature is 0, so there is one possible sample")
+
+
+class CheckpointSettings(Section):
+    every: int = Field(50, ge=0)
+    keep: int = Field(2, ge=1)
+
+
+class RewardSettings(Section):
+    """One entry of `rewards`. Its other keys are the reward's options."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: Text | None = None
+    function: Named = None
+    weight: float = 1.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short_form(cls, value: Any) -> Any:
+        if isinstance(value, dict):
+            if value.get("name") is None and value.get("function") is None:
+                raise ValueError("a table in rewards needs a name, such as name = 'math'")
+            return value
+        return {"function": value} if callable(value) else {"name": value}
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+class Settings(Section):
+    format: int = FORMAT
+    method: Named
+    model: Named
+    tokenizer: Named = None
+    out: Text
+    steps: int | None = Field(None, ge=1)
+    epochs: float | None = Field(None, gt=0)
+    seed: int = Field(0, ge=0, lt=2**63)
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    rewards: Annotated[list[RewardSettings], BeforeValidator(_as_list)] = []
+    data: DataSettings
+    sample: SampleSettings = SampleSettings()
+    teacher: TeacherSettings = TeacherSettings()
+    optim: OptimSettings = OptimSettings()
+    lora: LoraSettings = LoraSettings()
+    eval: EvalSettings = EvalSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Settings":
+        if self.format != FORMAT:
+            raise ValueError(f"format is {self.format}, but this etude reads {FORMAT}; upgrade it")
+        if self.steps and self.epochs:
+            raise ValueError("steps and epochs both give the run's length; set only one")
+        return self
+
+    @property
+    def eval_max_new_tokens(self) -> int:
+        return self.eval.max_new_tokens or self.sample.max_new_tokens

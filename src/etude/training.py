@@ -1,0 +1,112 @@
+"""`etude train` and `etude.train()`: load what a plan names, and run the loop."""
+
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from etude.data.stream import TaskStream
+from etude.engine.optimizer import Optimizer
+from etude.engine.policy import Policy
+from etude.engine.sampler import Sampler
+from etude.loop import Loop
+from etude.methods.run import Run
+from etude.methods.teacher import Teacher
+from etude.plan import Plan
+from etude.run.config import Config
+from etude.run.display import Display
+
+
+@dataclass(frozen=True)
+class Result:
+    out: Path
+    model: Path | None  # a transformers model folder; None if the run was interrupted
+    metrics: list[dict[str, Any]]  # the rows of metrics.jsonl
+
+
+def train(config: str | os.PathLike[str] | None = None, /, **settings: Any) -> Result:
+    """Train, or resume. Takes a config file or recipe name, and settings that override it.
+
+    Tables are dicts. Models, tokenizers, data sets, reward functions and method classes may be
+    given as objects, which are left unchanged. Raises InputError for bad input.
+    """
+    return train_from(Config.read(config, settings))
+
+
+def train_from(config: Config) -> Result:
+    display = Display()
+    with _no_progress_bars_for_weights():
+        plan = Plan(config)
+        for note in plan.notes():
+            display.say(note)
+        folder = plan.folder
+        finished = plan.steps_done == plan.steps and folder.model.is_dir()
+        if finished:
+            display.say(f"This run has done its {plan.steps} steps. Raise steps to continue it.")
+        else:
+            with closing(plan.rewards):
+                loop = assemble(plan, display)
+                folder.begin(plan.resolved.tables(), loop.run.step)
+                finished = loop.train()
+            if loop.run.stop_reason:
+                display.say(f"The method ended the run: {loop.run.stop_reason}")
+    if finished:
+        display.summarize(folder)
+    else:
+        display.say("Stopped and saved. The same command resumes the run.")
+    return Result(folder.path, folder.model if finished else None, [*folder.metrics()])
+
+
+def assemble(plan: Plan, display: Display) -> Loop:
+    """Load the models, and the last checkpoint if there is one."""
+    settings, method, template = plan.settings, plan.method, plan.policy.template
+    policy = Policy(
+        plan.policy.source,
+        plan.hardware,
+        plan.token_budget,
+        settings.lora,
+        settings.seed,
+        settings.optim.activation_checkpointing,
+    )
+    display.say(
+        f"{method.name} on {plan.policy.source.name} for {plan.steps:,} steps: "
+        f"{plan.hardware.device.type}, {plan.hardware.precision}, {policy.path}."
+    )
+    sampler = Sampler(policy, template.stop_ids, plan.kv_budget, template.context)
+    stream = TaskStream(plan.train, settings.seed, settings.data.shuffle)
+    method.run = run = Run(settings, plan.steps, policy, template, sampler, plan.rewards, stream)
+    if plan.teacher:
+        temperature = settings.teacher.temperature or settings.sample.temperature
+        run.teacher = Teacher(run.load(plan.teacher.source), plan.teacher.template, temperature)
+        run.teacher.align_ending(template)
+    if method.uses_reference:
+        run.reference = policy.reference()
+    with torch.random.fork_rng(devices=[]):  # a method's own layers start alike for one seed
+        torch.default_generator.manual_seed(settings.seed)
+        method.setup()
+
+    optimizer = Optimizer(policy, settings.optim, method.parameter_groups(), run.frozen)
+    loop = Loop(method, run, optimizer, plan.train.digest, plan.validation, plan.folder, display)
+    if plan.checkpoint:
+        loop.restore(plan.checkpoint)
+        display.say(f"Resuming from step {run.step}.")
+    return loop
+
+
+@contextmanager
+def _no_progress_bars_for_weights() -> Iterator[None]:
+    """transformers would draw one at each load and save. Downloads keep theirs."""
+
+    def hidden(factory: Any, arguments: Any, keywords: Any) -> Any:
+        return factory(*arguments, **{**keywords, "disable": True})
+
+    usual = transformers.logging.set_tqdm_hook(hidden)
+    try:
+        yield
+    finally:
+        transformers.logging.set_tqdm_hook(usual)
