@@ -40,7 +40,11 @@ def tokenizer(template=CHAT, eos="<end>", reverse=False):
     core.post_processor = processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", BOS)])
     core.add_special_tokens(SPECIAL)
     return PreTrainedTokenizerFast(
-        tokenizer_object=core, bos_token="<bos>", eos_token=eos, pad_token=eos, chat_template=template
+        tokenizer_object=core,
+        bos_token="<bos>",
+        eos_token=eos,
+        pad_token=eos,
+        chat_template=template,
     )
 
 
@@ -95,7 +99,13 @@ PADDED_MODELS = {
         "linear_num_value_heads": 2,
     },
     # Attention sinks.
-    "gpt_oss": {**_COMMON, **_MIXED, "head_dim": 8, "num_local_experts": 2, "num_experts_per_tok": 1},
+    "gpt_oss": {
+        **_COMMON,
+        **_MIXED,
+        "head_dim": 8,
+        "num_local_experts": 2,
+        "num_experts_per_tok": 1,
+    },
 }
 MODELS = TREE_MODELS | PADDED_MODELS
 

@@ -109,7 +109,7 @@ class Plan:
         in_validation = settings.eval_max_new_tokens if samples or self.rewards else 0
 
         def read(source: DataSource, new_tokens: int) -> TaskSet:
-            teacher = self.teacher and self.teacher.template
+            teacher = self.teacher.template if self.teacher else None
             limit = data.max_length, data.overlong == "truncate"
             encoder = Encoder(self.policy.template, teacher, not samples, new_tokens, *limit)
             return TaskSet(source, layout, encoder)

@@ -39,13 +39,17 @@ def test_flash_equals_sdpa_over_a_tree(window):
     groups = tiny.groups(prompts=(300, 13, 1), lengths=(140, 1, 9))
     tree = Tree([Line.predicting(e.task.prompt_ids, e.completion_ids) for e in flatten(groups)])
     torch.manual_seed(0)
-    inputs = [torch.randn(len(tree.tokens), heads, 64, device=CUDA).bfloat16() for heads in (6, 2, 2, 6)]
+    inputs = [
+        torch.randn(len(tree.tokens), heads, 64, device=CUDA).bfloat16() for heads in (6, 2, 2, 6)
+    ]
     results = []
     for use_flash, dtype in ((True, torch.bfloat16), (False, torch.float32)):
         *qkv, gradient = (x.to(dtype).clone().requires_grad_() for x in inputs)
         output = TreeAttention(tree, CUDA, use_flash).attend(Layer(0, 0.2, window, None), *qkv)
         # With a window of one, queries and keys have no gradient to compare.
-        results.append([output.detach(), *torch.autograd.grad(output, qkv[2 * (window == 1) :], gradient)])
+        results.append(
+            [output.detach(), *torch.autograd.grad(output, qkv[2 * (window == 1) :], gradient)]
+        )
     assert max(map(relative_error, *results)) < 0.01
 
 
@@ -58,8 +62,12 @@ def test_flash_equals_plain_attention_in_a_decode_step(window, heads):
     cache.allocate(layer, key, value)
     for tensor in (*cache.prompts[0], *cache.rows[0]):
         tensor.normal_()
-    state = torch.tensor([[2, 0, 2, 1], [0, 0, 1, 0], [300, 0, 300, 5], [149, 3, 0, 6]], device=CUDA)
-    found, expected = (DecodeStep(cache, state, f, None).attend(layer, query, key, value) for f in (True, False))
+    state = torch.tensor(
+        [[2, 0, 2, 1], [0, 0, 1, 0], [300, 0, 300, 5], [149, 3, 0, 6]], device=CUDA
+    )
+    found, expected = (
+        DecodeStep(cache, state, f, None).attend(layer, query, key, value) for f in (True, False)
+    )
     assert relative_error(found, expected.float()) < 0.015
 
 

@@ -62,7 +62,9 @@ def test_logprobs_and_gradients_equal_a_plain_forward(kind):
 def test_the_test_batch_runs_past_the_window(kind):
     episode = tiny.groups()[0][0]
     windowed, unlimited = tiny.model(kind), tiny.model(kind, sliding_window=500)
-    assert (oracle.logprobs(windowed, episode) - oracle.logprobs(unlimited, episode)).abs().max() > 0.01
+    assert (
+        oracle.logprobs(windowed, episode) - oracle.logprobs(unlimited, episode)
+    ).abs().max() > 0.01
 
 
 @pytest.mark.parametrize("kind", ["llama", "lfm2"])
@@ -82,7 +84,9 @@ def test_gradients_do_not_depend_on_the_budget(kind, unit):
 def test_a_prompt_is_computed_once():
     policy, groups = tiny.policy(tiny.model()), tiny.groups(prompts=(30, 25))
     seen = []
-    policy.module.get_input_embeddings().register_forward_hook(lambda _, x, y: seen.append(x[0].shape))
+    policy.module.get_input_embeddings().register_forward_hook(
+        lambda _, x, y: seen.append(x[0].shape)
+    )
     engine_gradients(policy, groups)
     # Both prompts but for their last tokens, less the ten tokens that they share.
     assert seen == [(1, 29 + 24 - 10 + 2 * (14 + 1 + 9))]
@@ -97,15 +101,14 @@ def test_logits_never_exist_whole(unit):
     class Watch(torch.utils._python_dispatch.TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             result = function(*args, **kwargs or {})
-            transposed_weight = function is torch.ops.aten.t.default
-            if torch.is_tensor(result) and result.shape[-1:] == (tiny.VOCABULARY,) and not transposed_weight:
+            if torch.is_tensor(result) and result.shape[-1:] == (tiny.VOCABULARY,):
                 rows.append(result.numel() // tiny.VOCABULARY)
             return result
 
     with Watch():
         engine_gradients(policy, groups, unit)
         policy.logprobs(flatten(groups), 1.0)
-    assert max(rows) in (9, 10)
+    assert max(set(rows) - {32}) in (9, 10)  # 32 is the head's own weight, transposed
 
 
 def kept_bytes(run):
@@ -123,7 +126,11 @@ def test_activation_checkpointing_saves_memory_and_keeps_the_gradient(kind):
     plain = tiny.model(kind, num_hidden_layers=8, **depth)
     groups = tiny.groups(lengths=(80, 70, 60))
     usual, lean = tiny.policy(plain), tiny.policy(plain, checkpointing=True)
-    assert oracle.gradient_error(engine_gradients(lean, groups), engine_gradients(usual, groups)) < 1e-6
+    assert lean.path == usual.path
+    assert (
+        oracle.gradient_error(engine_gradients(lean, groups), engine_gradients(usual, groups))
+        < 1e-6
+    )
     peaks = [kept_bytes(lambda p=p: engine_gradients(p, groups)) for p in (lean, usual)]
     assert peaks[0] < 0.8 * peaks[1]
 
@@ -134,7 +141,9 @@ def test_lora_equals_plain_peft_and_its_reference_is_the_base(kind, checkpointin
     base, groups = tiny.model(kind), tiny.groups()
     policy = tiny.policy(base, lora={"rank": 4, "alpha": 6}, checkpointing=checkpointing)
     assert policy.path.attention == "sdpa"
-    config = peft.LoraConfig(r=4, lora_alpha=6, target_modules="all-linear", fan_in_fan_out=kind == "gpt2")
+    config = peft.LoraConfig(
+        r=4, lora_alpha=6, target_modules="all-linear", fan_in_fan_out=kind == "gpt2"
+    )
     plain = peft.get_peft_model(copy.deepcopy(base), config).get_base_model().eval()
     for name, parameter in plain.named_parameters():
         if "lora_" in name:
@@ -151,7 +160,10 @@ def test_lora_equals_plain_peft_and_its_reference_is_the_base(kind, checkpointin
 
 
 def test_padding_rows_of_the_head_take_no_part():
-    plain, groups = tiny.model(vocab_size=tiny.VOCABULARY + 58), tiny.groups(prompts=(5,), lengths=(9,))
+    plain, groups = (
+        tiny.model(vocab_size=tiny.VOCABULARY + 58),
+        tiny.groups(prompts=(5,), lengths=(9,)),
+    )
     episode = groups[0][0]
     real = (oracle.logits(plain, episode)[:, : tiny.VOCABULARY] / TEMPERATURE).log_softmax(-1)
     (real[range(9), episode.completion_ids] * weights(episode)).mean().backward()

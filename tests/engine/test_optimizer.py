@@ -27,7 +27,9 @@ def weights(module):
 def test_updates_equal_plain_adamw_with_clipping():
     plain, groups = tiny.model(), tiny.groups()
     policy, metrics = tiny.policy(plain), Metrics()
-    settings = OptimSettings(lr=0.01, betas=(0.8, 0.9), eps=1e-3, weight_decay=0.1, max_grad_norm=0.5, warmup_steps=2)
+    settings = OptimSettings(
+        lr=0.01, betas=(0.8, 0.9), eps=1e-3, weight_decay=0.1, max_grad_norm=0.5, warmup_steps=2
+    )
     optimizer = Optimizer(policy, settings)
     decay = [{"params": [p], "weight_decay": 0.1 * (p.dim() > 1)} for p in plain.parameters()]
     adamw, norms = torch.optim.AdamW(decay, betas=(0.8, 0.9), eps=1e-3), []
@@ -47,11 +49,17 @@ def test_updates_equal_plain_adamw_with_clipping():
 
 @pytest.mark.parametrize(
     ("decay", "expected"),
-    [("constant", [1, 1, 1, 1]), ("linear", [1, 0.75, 0.5, 0.25]), ("cosine", [1, 0.85355, 0.5, 0.14645])],
+    [
+        ("constant", [1, 1, 1, 1]),
+        ("linear", [1, 0.75, 0.5, 0.25]),
+        ("cosine", [1, 0.85355, 0.5, 0.14645]),
+    ],
 )
 def test_schedules(decay, expected):
     settings = OptimSettings(warmup_steps=2, decay=decay)
-    assert [schedule(settings, n, 6) for n in range(6)] == pytest.approx([0.5, 1, *expected], abs=1e-5)
+    assert [schedule(settings, n, 6) for n in range(6)] == pytest.approx(
+        [0.5, 1, *expected], abs=1e-5
+    )
 
 
 def test_a_batch_without_signal_takes_no_step_even_with_momentum():
@@ -59,7 +67,9 @@ def test_a_batch_without_signal_takes_no_step_even_with_momentum():
     optimizer = Optimizer(policy, OptimSettings(lr=0.01))
     optimizer.update(LIKELIHOOD, tiny.groups(), Metrics())
     before = weights(policy.module)
-    optimizer.update(Objective(LIKELIHOOD.losses, has_signal=lambda _: False), tiny.groups(), metrics)
+    optimizer.update(
+        Objective(LIKELIHOOD.losses, has_signal=lambda _: False), tiny.groups(), metrics
+    )
     assert torch.equal(weights(policy.module), before)
     assert (policy.version, metrics.values()["updates/no_signal"]) == (1, 1)
 
@@ -80,7 +90,10 @@ def test_non_finite_updates_are_skipped_and_counted_and_a_run_of_them_stops():
 
 
 def test_out_of_memory_halves_the_budget_and_redoes_the_whole_update():
-    groups, policy = tiny.groups(prompts=(21, 13, 17, 12)), tiny.policy(tiny.model(), token_budget=64)
+    groups, policy = (
+        tiny.groups(prompts=(21, 13, 17, 12)),
+        tiny.policy(tiny.model(), token_budget=64),
+    )
     optimizer, clean, retried = Optimizer(policy, OptimSettings()), Metrics(), Metrics()
     optimizer.compute_gradients(LIKELIHOOD, groups, clean)
     expected, forwards = oracle.gradients(policy.module), []

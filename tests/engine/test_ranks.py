@@ -35,7 +35,9 @@ def run_rank(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     for model in (loop.run.policy, loop.run.teacher.model):
         ranks.shard(model.root, layers_of(model.module), torch.device("cpu"))
-    loop.optimizer = type(loop.optimizer)(loop.run.policy, loop.run.settings.optim, (), loop.run.frozen)
+    loop.optimizer = type(loop.optimizer)(
+        loop.run.policy, loop.run.settings.optim, (), loop.run.frozen
+    )
     results = []
     for share in SHARES:
         gradients, metrics = update(loop, share[rank])

@@ -40,7 +40,9 @@ def test_greedy_samples_equal_generate_and_logprobs_equal_a_plain_forward(kind):
     assert max(len(e.completion_ids) for e in episodes) > tiny.WINDOW
     for episode in episodes:
         expected = oracle.logprobs(plain, episode, 0.7)
-        torch.testing.assert_close(torch.tensor(episode.sampler_logprobs), expected, atol=1e-4, rtol=0)
+        torch.testing.assert_close(
+            torch.tensor(episode.sampler_logprobs), expected, atol=1e-4, rtol=0
+        )
 
 
 def test_samples_do_not_depend_on_the_batch_or_the_cache_budget():
@@ -92,7 +94,9 @@ def test_draws_are_independent_and_reproducible():
     assert len({one(), one(seed=1), one(stream=1), one(position=1), one(sample=1)}) == 5
 
 
-@pytest.mark.parametrize(("temperature", "top_k", "top_p"), [(1, 0, 1), (0.6, 0, 0.8), (1.5, 5, 0.9)])
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p"), [(1, 0, 1), (0.6, 0, 0.8), (1.5, 5, 0.9)]
+)
 def test_tokens_follow_the_distribution_that_their_logprobs_report(temperature, top_k, top_p):
     torch.manual_seed(0)
     logits, rows = torch.randn(1, 600) * 3, 20_000
@@ -103,7 +107,9 @@ def test_tokens_follow_the_distribution_that_their_logprobs_report(temperature, 
 
     sampling = Sampling(rows, temperature, top_p, top_k)
     uniforms = torch.from_numpy(sampling.uniforms(Episode(Task("")), rows))
-    tokens, logprobs, entropy = draw(Head(tiny.CPU, None, 600), logits.expand(rows, -1), uniforms, sampling).T
+    tokens, logprobs, entropy = draw(
+        Head(tiny.CPU, None, 600), logits.expand(rows, -1), uniforms, sampling
+    ).T
     counts = tokens.long().bincount(minlength=600)
     assert not counts[expected == 0].any()
     assert ((counts - rows * expected).abs() <= 4.5 * (rows * expected).sqrt() + 2).all()
@@ -135,7 +141,9 @@ def test_the_models_generation_config_changes_nothing(kind):
 @pytest.mark.parametrize("kind", ["llama", "lfm2"])
 def test_any_end_token_stops_a_sample_but_only_when_sampled(kind):
     task = Task("", prompt_ids=(40, 10, 41, 11))
-    episodes = sampled(tiny.policy(tiny.model(kind)), Sampling(10), [Episode(task, n) for n in range(24)])
+    episodes = sampled(
+        tiny.policy(tiny.model(kind)), Sampling(10), [Episode(task, n) for n in range(24)]
+    )
     for episode in episodes:
         assert not STOPS & set(episode.completion_ids[:-1])
         assert episode.truncated == (episode.completion_ids[-1] not in STOPS)
@@ -148,7 +156,11 @@ def test_any_end_token_stops_a_sample_but_only_when_sampled(kind):
 def test_sampling_stops_at_the_context():
     policy, episodes = tiny.policy(tiny.model("gpt2", n_positions=24)), fresh(1, (21, 24, 2))
     Sampler(policy, (), 1000, context=24).extend(episodes, Sampling(10))
-    assert [(len(e.completion_ids), e.truncated) for e in episodes] == [(3, True), (0, True), (10, True)]
+    assert [(len(e.completion_ids), e.truncated) for e in episodes] == [
+        (3, True),
+        (0, True),
+        (10, True),
+    ]
 
 
 def test_a_broken_model_is_reported_and_not_sampled():

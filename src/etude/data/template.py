@@ -31,8 +31,8 @@ class Template:
         self._hidden_ids = special - {
             i for i, token in added.items() if token.content in (THINK_OPEN, THINK_CLOSE)
         }
-        ends = [self._end_of_turn(), tokenizer.eos_token_id, *end_ids]
-        ends = [token for token in ends if token is not None]
+        candidates = [self._end_of_turn(), tokenizer.eos_token_id, *end_ids]
+        ends = [token for token in candidates if token is not None]
         if not ends:
             raise InputError(f"{name} has no end token. Set its tokenizer's eos_token.")
         self.end_id: int = ends[0]  # what closes a reply
@@ -114,11 +114,11 @@ class Template:
         whole, end = self._apply(task, task.reply), self.tokenizer.decode([self.end_id])
         if answer is not None and whole.startswith(prompt):
             own, found, _ = whole[len(prompt) :].rpartition(end)
-            if (
-                found
-                and thinking.strip() in own
-                and split_thinking(_opening(prompt) + own)[1] is not None
-            ):
+            # Counted, as a short thought may also be part of the answer.
+            kept = not thinking.strip() or own.count(thinking.strip()) >= written.count(
+                thinking.strip()
+            )
+            if found and kept and split_thinking(_opening(prompt) + own)[1] is not None:
                 return own, True
 
         thought = answer is None or THINK_CLOSE in written

@@ -47,7 +47,7 @@ class Gather:
 def attend_gathered(
     layer: Layer, query: Tensor, key: Tensor, value: Tensor, gather: Gather
 ) -> Tensor:
-    output: Tensor = _Gathered.apply(query.contiguous(), key, value, layer, gather)
+    output: Tensor = _Gathered.apply(query.contiguous(), key, value, layer, gather)  # type: ignore[no-untyped-call]
     return output
 
 
@@ -105,14 +105,14 @@ class Spans:
 
 
 def attend_cached(
-    layer: Layer, query: Tensor, keys: Tensor, values: Tensor, spans: Spans
+    layer: Layer, query: Tensor, cache: list[Tensor], spans: Spans
 ) -> tuple[Tensor, Tensor]:
     """One decode step. Returns the output, [rows, heads, head_dim], and its log-sum-exp.
 
     Each (row, key head) is a sequence of its own, whose queries are the heads that share the
     key head, so that the cache is read once.
     """
-    width = query.shape[-1]
+    (keys, values), width = cache, query.shape[-1]
     output, logsumexp, *_ = torch.ops.aten._flash_attention_forward(
         query.reshape(-1, 1, width), keys.view(-1, 1, width), values.view(-1, 1, width),
         spans.query_offsets, spans.starts, query.shape[1] // keys.shape[1], keys.shape[2],

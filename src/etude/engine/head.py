@@ -65,7 +65,7 @@ class Head:
         weight, bias = (
             (None, None) if self.linear is None else (self.linear.weight, self.linear.bias)
         )
-        total: Tensor = _SumOverChunks.apply(hidden, weight, bias, self, loss)
+        total: Tensor = _SumOverChunks.apply(hidden, weight, bias, self, loss)  # type: ignore[no-untyped-call]
         return total
 
 

@@ -113,8 +113,8 @@ class DecodeStep:
                 flash.Spans.of(self._row, *in_row, rows[0], repeats),
             )
         query = query.contiguous()
-        shared, shared_mass = flash.attend_cached(layer, query, *prompts[:2], self._memo[key][0])
-        own, own_mass = flash.attend_cached(layer, query, *rows[:2], self._memo[key][1])
+        shared, shared_mass = flash.attend_cached(layer, query, prompts, self._memo[key][0])
+        own, own_mass = flash.attend_cached(layer, query, rows, self._memo[key][1])
         return torch.lerp(own, shared, (shared_mass - own_mass).sigmoid().to(own.dtype))
 
     def _plain(
@@ -127,7 +127,8 @@ class DecodeStep:
         scores = torch.cat([self._by_prompt(query, prompt_keys.mT), query @ row_keys.mT], dim=-1)
         scores = layer.cap(scores.float() * layer.scale) + self._bias(layer.window)
         shared, own = scores.softmax(-1).to(query.dtype).split([prompt_tokens, row_tokens], dim=-1)
-        return (self._by_prompt(shared, prompt_values) + own @ row_values).flatten(1, 2)
+        output: Tensor = self._by_prompt(shared, prompt_values) + own @ row_values
+        return output.flatten(1, 2)
 
     def _by_prompt(self, per_row: Tensor, per_prompt: Tensor) -> Tensor:
         """Each row's matrix times its prompt's, with one read of a prompt for all its rows."""

@@ -41,7 +41,7 @@ class Optimizer:
         """`extra_groups` are a method's own parameters; losses may use the heads of `frozen`."""
         self._policy, self._settings, self._frozen = policy, settings, frozen
         trained = [p for p in policy.module.parameters() if p.requires_grad]
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [p for p in trained if p.dim() > 1]},
             {"params": [p for p in trained if p.dim() <= 1], "weight_decay": 0.0},
             *extra_groups,

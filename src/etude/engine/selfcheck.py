@@ -82,38 +82,42 @@ def _compare(model: Model, text: Sequence[int], trains: bool) -> None:
             episode.append(text[start : start + _DECODE_STEPS], trainable=True)
     logprob_limit, gradient_limit = _TOLERANCE[model.hardware.dtype]
 
-    with _few_trained(model.module) as watched, torch.set_grad_enabled(trains):
-        expected = _plain_logprobs(model, episodes)
+    with _few_trained(model.module) as watched:
+        expected, expected_gradient = _plain(model, episodes, watched)
         results = {"log-probs": torch.cat(model.logprobs(episodes, 1.0))}
         if trains:
             results["sampled log-probs"] = torch.tensor([e.sampler_logprobs for e in episodes])
         for what, found in results.items():
-            error = float((found.flatten() - expected.detach().cpu()).abs().mean())
+            error = float((found.flatten() - expected).abs().mean())
             if not error <= logprob_limit:
                 raise _MismatchError(f"its {what} are off by {error:.2g}")
         if trains:
-            wanted = _flat(torch.autograd.grad(expected.mean(), watched, materialize_grads=True))
             objective = Objective([Loss(lambda batch: batch.logprobs.sum())])
             accumulate(model, objective, [episodes], Metrics())
-            got = _flat([torch.zeros_like(p) if p.grad is None else p.grad for p in watched])
-            error = float((got - wanted).norm() / wanted.norm().clamp(min=1e-12))
+            difference = _take_gradient(watched) - expected_gradient
+            error = float(difference.norm() / expected_gradient.norm().clamp(min=1e-12))
             if not error <= gradient_limit:
                 raise _MismatchError(f"its gradient is off by {error:.0%}")
 
 
-def _plain_logprobs(model: Model, episodes: Sequence[Episode]) -> Tensor:
-    """transformers' own forward and head, one sequence at a time."""
+def _plain(
+    model: Model, episodes: Sequence[Episode], watched: list[nn.Parameter]
+) -> tuple[Tensor, Tensor]:
+    """Log-probs, and their mean's gradient, from transformers alone, one sequence at a time."""
     path, results = model.path, []
     model.take(Path("padded"))
-    with model.hardware.autocast():
-        for episode in episodes:
-            ids = model.tensor([[*episode.task.prompt_ids, *episode.completion_ids]])
+    for episode in episodes:
+        ids = model.tensor([[*episode.task.prompt_ids, *episode.completion_ids]])
+        with model.hardware.autocast():
             logits = model.module(input_ids=ids, use_cache=False).logits[0]
-            start = len(episode.task.prompt_ids)
-            logits = logits[start - 1 : -1, : model.head.vocabulary].float()
-            results.append(pick(logits.log_softmax(-1), ids[0, start:]))
+        start = len(episode.task.prompt_ids)
+        logits = logits[start - 1 : -1, : model.head.vocabulary].float()
+        logprobs = pick(logits.log_softmax(-1), ids[0, start:])
+        if watched:
+            (logprobs.mean() / len(episodes)).backward()
+        results.append(logprobs.detach().cpu())
     model.take(path)
-    return torch.cat(results)
+    return torch.cat(results), _take_gradient(watched)
 
 
 @contextmanager
@@ -132,5 +136,8 @@ def _few_trained(module: nn.Module) -> Iterator[list[nn.Parameter]]:
             parameter.grad = None
 
 
-def _flat(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.cat([tensor.flatten() for tensor in tensors])
+def _take_gradient(parameters: Sequence[nn.Parameter]) -> Tensor:
+    parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+    for parameter in parameters:
+        parameter.grad = None
+    return torch.cat([part.flatten() for part in parts] or [torch.zeros(0)])

@@ -42,7 +42,7 @@ class Source:
             or config.is_encoder_decoder
         ):
             raise InputError(f"{key} is a {config.model_type}, not a causal language model.")
-        ends = []
+        ends: list[int] = []
         for holder in (generation, config.get_text_config()):
             given = getattr(holder, "eos_token_id", None)
             ends += [given] if isinstance(given, int) else given or []

@@ -94,9 +94,8 @@ class OPD(Method):
             return torch.stack([loss, reverse_kl, pick(teacher, ids)], dim=-1)
 
         hidden = batch.gather(lambda episode: episode.teacher_hidden)
-        loss, reverse_kl, teacher_logprobs = batch.over_vocabulary(
-            compare, hidden, batch.token_ids
-        ).T
+        results = batch.over_vocabulary(compare, hidden, batch.token_ids)
+        loss, reverse_kl, teacher_logprobs = results.unbind(-1)
         batch.log("teacher_kl", reverse_kl)
         batch.store(lambda episode: episode.teacher_logprobs, teacher_logprobs)
         return loss

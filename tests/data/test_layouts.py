@@ -1,0 +1,105 @@
+import pytest
+
+from etude.data.layouts import Layout
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text):
+    return {"role": "assistant", "content": text}
+
+
+SYSTEM = {"role": "system", "content": "S"}
+
+# The row, then its messages, reply and answer.
+LAYOUTS = {
+    "GSM8K": (
+        {"question": "Q", "answer": "So 9.\n#### 1,009"},
+        [user("Q")],
+        "So 9.\n#### 1,009",
+        "1,009",
+    ),
+    "MATH": (
+        {"problem": "Q", "solution": r"\boxed{1} is wrong; it is \boxed{\frac{1}{2}}."},
+        [user("Q")],
+        r"\boxed{1} is wrong; it is \boxed{\frac{1}{2}}.",
+        r"\frac{1}{2}",
+    ),
+    "MATH with answer": ({"problem": "Q", "solution": "W", "answer": 0}, [user("Q")], "W", "0"),
+    "DeepMath": ({"question": "Q", "final_answer": "x^2"}, [user("Q")], "x^2", "x^2"),
+    "TRL text": ({"prompt": "Q", "completion": "R"}, [user("Q")], "R", None),
+    "TRL solution": ({"prompt": [user("Q")], "solution": "4"}, [user("Q")], "4", "4"),
+    "TRL messages": (
+        {"prompt": [user("Q")], "completion": [assistant("R")]},
+        [user("Q")],
+        "R",
+        None,
+    ),
+    "verl": (
+        {"data_source": "d", "prompt": [user("Q")], "reward_model": {"ground_truth": "7"}},
+        [user("Q")],
+        None,
+        "7",
+    ),
+    "ShareGPT": (
+        {
+            "conversations": [
+                {"from": "human", "value": "Q"},
+                {"from": "gpt", "value": r"\boxed{3}"},
+            ]
+        },
+        [user("Q")],
+        r"\boxed{3}",
+        "3",
+    ),
+    "chat": ({"messages": [SYSTEM, user("Q"), assistant("R")]}, [SYSTEM, user("Q")], "R", None),
+    "chat in a cell": ({"messages": '[{"role": "user", "content": "Q"}]'}, [user("Q")], None, None),
+    "Alpaca": ({"instruction": "Q", "input": "I", "output": "R"}, [user("Q\n\nI")], "R", None),
+    "Alpaca, no input": ({"instruction": "Q", "input": "", "output": "R"}, [user("Q")], "R", None),
+    "science": ({"prompt": "Q", "system": "S", "answer": "B"}, [SYSTEM, user("Q")], "B", "B"),
+    "small number": ({"prompt": "Q", "answer": 1e-5}, [user("Q")], "0.00001", "0.00001"),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_layouts_need_no_mapping(name):
+    row, messages, reply, answer = LAYOUTS[name]
+    [task] = Layout().tasks("", row)
+    assert (task.messages, task.reply and task.reply["content"], task.answer) == (
+        messages,
+        reply,
+        answer,
+    )
+
+
+def test_every_assistant_turn_or_only_the_last_is_a_task():
+    turns = [user("1"), assistant("2"), user("3"), assistant("4")]
+    every = Layout(every_turn=True).tasks("", {"messages": turns})
+    assert [(task.messages, task.reply) for task in every] == [
+        (turns[:1], turns[1]),
+        (turns[:3], turns[3]),
+    ]
+    assert Layout().tasks("", {"messages": turns}) == every[1:]
+
+
+def test_the_system_prompt_yields_to_a_rows_own():
+    layout = Layout(system="default")
+    rows = [{"prompt": "Q"}, {"prompt": "Q", "system": "S"}, {"prompt": [SYSTEM, user("Q")]}]
+    found = [[m["content"] for m in layout.tasks("", row)[0].messages] for row in rows]
+    assert found == [["default", "Q"], ["S", "Q"], ["S", "Q"]]
+
+
+def test_tool_calls_reach_templates_as_objects_and_other_columns_are_untouched():
+    call = {"type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
+    turns = [
+        {**user("Q"), "tool_calls": None},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+    ]
+    [task] = Layout().tasks(
+        "", {"messages": turns, "tools": '[{"name": "add"}]', "Level": [1, None]}
+    )
+    assert (task.messages, task.tools) == ([user("Q")], [{"name": "add"}])
+    assert task.reply["tool_calls"][0]["function"]["arguments"] == {"a": 1}
+    assert task.columns["Level"] == [1, None]

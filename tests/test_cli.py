@@ -1,0 +1,173 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from etude.cli import app
+from etude.engine.source import Source
+
+import tiny
+
+BASE = "model=student data.train=rows.jsonl out=run steps=2 device=cpu sample.prompts=2"
+SFT = f"method=sft {BASE}"
+OPD = f"method=opd {BASE} teacher.model=teacher sample.max_new_tokens=6"
+GRPO = f"method=grpo {BASE} rewards=mine.py:length sample.max_new_tokens=6"
+
+
+@pytest.fixture(autouse=True)
+def workspace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tiny.save(tmp_path / "student", tiny.model())
+    tiny.save(tmp_path / "teacher", tiny.model(seed=1), tiny.tokenizer("TEACHER" + tiny.CHAT))
+    tiny.save(tmp_path / "foreign", tiny.model(), tiny.tokenizer(reverse=True))
+    tiny.write_rows(tmp_path / "rows.jsonl", tiny.ROWS)
+    tiny.write_rows(tmp_path / "prompts.jsonl", [{"prompt": "a"}, {"prompt": "b" * 2000}])
+    (tmp_path / "empty.jsonl").touch()
+    (tmp_path / "broken.toml").write_text("method = 'sft'\nsteps = = 3\n")
+    (tmp_path / "mine.py").write_text(
+        "import os, signal\n"
+        "def length(completions, **_):\n"
+        "    return [len(text) for text in completions]\n"
+        "def preempted(completions, **_):\n"
+        "    os.kill(os.getpid(), signal.SIGTERM)\n"
+        "    return length(completions)\n"
+    )
+
+
+def etude(command, *more):
+    return CliRunner().invoke(app, [*command.split(), *more], catch_exceptions=False)
+
+
+BAD = [
+    (f"{SFT} setps=3", "Unknown key 'setps'. Did you mean 'steps'?"),
+    (f"{SFT} lr=1", "Did you mean 'optim.lr'?"),
+    (f"{SFT} optim.weigth_decay=1", "Did you mean 'optim.weight_decay'?"),
+    (f"{SFT} optin.lr=1", "Did you mean 'optim'?"),
+    (f"{OPD} opd.divergense=jsd", "Did you mean 'opd.divergence'?"),
+    (f"{SFT} method=gpro", "Did you mean 'grpo'?"),
+    (f"{GRPO} rewards=maths", "Did you mean 'math'?"),
+    (f"{GRPO} rewards=mine.py:lenght", "Did you mean 'length'?"),
+    (f"{GRPO} rewards=theirs.py:f", "theirs.py does not exist"),
+    (f"{SFT} optim.lr=-1", "optim.lr: '-1' is not allowed. It should be greater than 0."),
+    (f"{SFT} optim.lr=nan", "finite"),
+    (f"{SFT} steps=many", "steps: 'many' is not allowed"),
+    (f"{SFT} epochs=1", "set only one"),
+    (f"{SFT} teacher=big", "teacher: 'big' is not allowed. It should be a table."),
+    (f"{SFT} format=2", "upgrade"),
+    (f"{OPD} opd.divergence=kl", "'reverse_kl'"),
+    ("method=sft model=student out=run", "'data.train' is required"),
+    (f"{GRPO} sample.top_p=0.9", "eval.top_p serves validation"),
+    (f"{GRPO} sample.top_k=9", "eval.top_k serves validation"),
+    (f"{GRPO} sample.group_size=1", "at least 2"),
+    (f"{GRPO} optim.minibatches=17", "more than the 16"),
+    (f"{GRPO} rewards=", "grpo needs a reward"),
+    (f"{OPD} teacher.model=", "opd needs a teacher"),
+    (f"{SFT} sample.temperature=0.5", "sample.temperature would have no effect"),
+    (f"{SFT} rewards=math", "rewards would have no effect"),
+    (f"{GRPO} teacher.model=teacher", "teacher.model would have no effect"),
+    (f"{GRPO} opd.top_k=3", "[opd] would have no effect"),
+    (f"{GRPO} grpo.clip_high=0.3", "grpo.clip_high would have no effect"),
+    (f"{GRPO} eval.every=3", "no validation data"),
+    (f"{OPD} opd.jsd_beta=0.3", "opd.jsd_beta would have no effect"),
+    (f"{OPD} data.max_length=9 data.overlong=truncate", "a prompt is never cut"),
+    (f"{SFT} lora.alpha=3", "lora.rank is 0"),
+    (f"{SFT} lora.rank=2 lora.targets=[q_proj,z_proj]", "no layer is named 'z_proj'"),
+    (f"{SFT} data.template_options.enable_thinking=false", "no chat template of this run"),
+    (f"{SFT} data.train=row.jsonl", "Did you mean 'rows.jsonl'?"),
+    (f"{SFT} data.train=empty.jsonl", "empty.jsonl has no rows"),
+    (f"{SFT} data.train=prompts.jsonl", "prompts.jsonl, line 1: the row has no reply"),
+    (f"{GRPO} data.train=prompts.jsonl", "line 2: a prompt of 2020 tokens"),
+    (
+        f"{GRPO} data.train=prompts.jsonl data.max_length=99 rewards=math",
+        "line 1: the row has no answer",
+    ),
+    (f"{SFT} model=./no/such/model", "cannot find the model './no/such/model'"),
+    (f"{OPD} teacher.model=foreign", "another vocabulary"),
+    (f"{SFT} out=student", "exists and is not a run folder"),
+    (f"{SFT} out=rows.jsonl", "exists and is not a run folder"),
+    ("broken.toml", "line 2"),
+    ("quickstrat", "Did you mean 'quickstart'?"),
+    (f"quickstart {SFT} seed 3", "neither the config nor a key=value"),
+]
+
+
+@pytest.mark.parametrize(("words", "message"), BAD, ids=[message for _, message in BAD])
+def test_bad_input_exits_2_before_weights_load_and_writes_nothing(
+    words, message, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(Source, "load", lambda *_: pytest.fail("weights were loaded"))
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    before = sorted(tmp_path.rglob("*"))
+    result = etude(f"train {words}")
+    assert result.exit_code == 2
+    assert message in result.stderr
+    assert len(result.stderr) < 400
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_training_prints_plain_lines_and_its_stored_config_runs_again(tmp_path):
+    result = etude(f"train {GRPO} data.holdout=2", "data.system=[bold] is 5 = five")
+    assert result.exit_code == 0
+    assert all(
+        text in result.stderr for text in ("step 1/2", "ETA", "held-out at step 2", "before")
+    )
+    assert "\x1b" not in result.stderr
+    assert etude("train run/config.toml out=again").exit_code == 0
+    first, second = (
+        (tmp_path / name / "model/model.safetensors").read_bytes() for name in ("run", "again")
+    )
+    assert first == second
+    assert '"[bold] is 5 = five"' in (tmp_path / "again/config.toml").read_text()
+
+
+def test_a_terminal_gets_a_live_bar(monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    output = etude(f"train {SFT}").stderr
+    assert "━" in output
+    assert "step 2/2" in output
+
+
+def test_sigterm_exits_75_and_the_same_command_finishes(tmp_path):
+    command = f"train {GRPO} rewards=mine.py:preempted"
+    assert etude(command).exit_code == 75
+    assert not (tmp_path / "run/model").exists()
+    assert etude(command).exit_code == 0
+    assert (tmp_path / "run/model/config.json").is_file()
+
+
+def test_check_shows_both_prompts_and_loads_and_writes_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(Source, "load", lambda *_: pytest.fail("weights were loaded"))
+    (tmp_path / "run.yaml").write_text("method: opd\noptim:\n  lr: 3e-4\nsteps: 9\n", "utf-16")
+    output = etude(f"check run.yaml {OPD} rewards=math").stdout
+    for text in ("lr = 0.0003", "steps = 2", "12 rows to train on", "the answer is 1", " GB "):
+        assert text in output
+    assert "\n<bos><turn>user\n0+1?<end>" in output
+    assert "\nTEACHER<bos><turn>user\n0+1?<end>" in output
+    assert not (tmp_path / "run").exists()
+
+
+def test_grade_prints_a_line_per_row(tmp_path):
+    (tmp_path / "saved.csv").write_text("Completion;Answer\nIt is 7.;7\nIt is 8.;7\n;7\n")
+    result = etude("grade saved.csv --reward math")
+    rows = [json.loads(line) for line in result.stdout.splitlines()]
+    assert [row["score"] for row in rows] == [1, 0, 0]
+    assert "8" in rows[1]["feedback"]
+    own = etude("grade saved.csv --reward mine.py:length").stdout.splitlines()
+    assert json.loads(own[0]) == {"score": 8, "feedback": ""}
+    missing = etude("grade rows.jsonl --reward math")
+    assert (missing.exit_code, missing.stdout) == (2, "")
+    assert "line 1: there is no 'completion' column" in missing.stderr
+
+
+@pytest.mark.parametrize(("words", "status"), [("--help", 0), (f"train {SFT} setps=3", 2)])
+def test_help_and_a_mistyped_key_do_not_import_torch(words, status):
+    command = [sys.executable, "-m", "etude", *words.split()]
+    environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    result = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
+    assert result.returncode == status
+    assert "pydantic" in result.stderr
+    assert "torch" not in result.stderr
