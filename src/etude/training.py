@@ -95,6 +95,7 @@ def assemble(plan: Plan, display: Display) -> Loop:
     if plan.checkpoint:
         loop.restore(plan.checkpoint)
         display.say(f"Resuming from step {run.step}.")
+    plan.hardware.keep_freed_memory()
     return loop
 
 

@@ -78,7 +78,7 @@ def test_prompts_are_prefilled_once_and_finished_rows_make_room(monkeypatch):
     assert steps[0] == max(steps) == 5
     assert steps.count(5) > 20  # more steps than one row lasts, so it was refilled
     held = [store[0][0].shape for store in (caches[0].prompts, caches[0].rows)]
-    assert sum(shape[0] * shape[2] for shape in held) <= 160
+    assert sum(shape[0] * shape[1] for shape in held) <= 160 * 2  # key heads
 
 
 def test_draws_are_independent_and_reproducible():

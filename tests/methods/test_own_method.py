@@ -1,4 +1,4 @@
-"""A method from outside the package, using the parts of the interface that the built-in ones skip."""
+"""A method from outside the package, using the parts of the interface that built-in ones skip."""
 
 import pytest
 import torch

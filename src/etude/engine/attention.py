@@ -6,12 +6,15 @@ batch's shape, a prefix tree or the sampler's cache, and attends accordingly.
 
 from dataclasses import dataclass
 from typing import Any, Protocol
+from weakref import WeakSet
 
-import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
 NAME = "etude"
+
+# Layers whose arguments have been checked, which is too slow to repeat at every decode step.
+_SERVED: WeakSet[nn.Module] = WeakSet()
 
 
 class UnsupportedModelError(Exception):
@@ -69,7 +72,20 @@ def _attention(
 ) -> tuple[Tensor, None]:
     """query, key, value: [1, heads, tokens, head_dim]. Returns [1, tokens, heads, head_dim]."""
     number: Any = module.layer_idx
-    window = etude_windows[number]
+    layer = Layer(number, scaling or query.shape[-1] ** -0.5, etude_windows[number], softcap)
+    if module not in _SERVED:
+        _refuse_the_unknown(module, layer.window, attention_mask, others)
+        _SERVED.add(module)
+    query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
+    # Under autocast the rotary embedding leaves queries and keys in fp32.
+    if query.dtype != value.dtype:
+        query, key = query.to(value.dtype), key.to(value.dtype)
+    return etude_layout.attend(layer, query, key, value).unsqueeze(0), None
+
+
+def _refuse_the_unknown(
+    module: nn.Module, window: int | None, attention_mask: Tensor | None, others: dict[str, Any]
+) -> None:
     # The start-up check is too short to reach a real window, so the two sources must agree.
     config: Any = getattr(module, "config", None)
     unstated = window if getattr(config, "layer_types", None) else None
@@ -79,12 +95,6 @@ def _attention(
     extras = [name for name, given in others.items() if isinstance(given, Tensor)]
     if attention_mask is not None or extras:
         raise UnsupportedModelError(f"its attention takes {', '.join(extras) or 'its own mask'}")
-
-    layer = Layer(number, scaling or query.shape[-1] ** -0.5, window, softcap)
-    # Under autocast the rotary embedding leaves queries and keys in fp32.
-    query, key, value = (x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value))
-    with torch.autocast(query.device.type, enabled=False):
-        return etude_layout.attend(layer, query, key, value).unsqueeze(0), None
 
 
 AttentionInterface.register(NAME, _attention)

@@ -40,15 +40,12 @@ def _linear(weight: Tensor, bias: Tensor | None, hardware: Hardware) -> Callable
     if not _has_onednn(hardware):
         return lambda x: F.linear(x, weight, bias)
     packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TYPICAL_ROWS)
-    width = len(weight)
+    width, product = len(weight), torch.ops.mkldnn._linear_pointwise.default
 
-    def forward(x: Tensor) -> Tensor:
+    def forward(x: Tensor) -> Any:
         if not x.numel():
             return x.new_empty((*x.shape[:-1], width), dtype=dtype)
-        output: Tensor = torch.ops.mkldnn._linear_pointwise(
-            x.to(dtype), packed, bias, "none", [], ""
-        )
-        return output
+        return product(x if x.dtype == dtype else x.to(dtype), packed, bias, "none", [], "")
 
     return forward
 

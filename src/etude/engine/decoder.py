@@ -137,7 +137,7 @@ class Decoder:
         while size >= 64 and size // 2 >= len(state):
             size //= 2
         idle = size - len(state)
-        state_now = torch.tensor(state + [(0, 0, self._cache.shape.seats, 0, 0)] * idle)
+        state_now = torch.tensor(state + [(0, 0, -1, 0, 0)] * idle)
         uniforms_now = torch.from_numpy(np.pad(uniforms, ((0, idle), (0, 0)), constant_values=1))
         if size not in self._graphs:
             inputs = state_now.cuda(), uniforms_now.cuda()

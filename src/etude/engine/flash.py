@@ -92,32 +92,26 @@ class Spans:
     lengths: Tensor
 
     @classmethod
-    def of(cls, slots: Tensor, first: Tensor, end: Tensor, cache: Tensor, repeats: int) -> "Spans":
-        """slots, first, end: [rows]. cache: [slots, key heads, capacity, head_dim]."""
-        _, heads, capacity, _ = cache.shape
-        blocks = slots[:, None] * heads + torch.arange(heads, device=slots.device)
-        starts = (blocks * capacity + first[:, None]).flatten().int()
-        return cls(
-            torch.arange(len(starts) + 1, device=slots.device, dtype=torch.int32) * repeats,
-            torch.cat([starts, starts[-1:]]),
-            (end - first)[:, None].expand(-1, heads).flatten().int().contiguous(),
-        )
+    def of(cls, starts: Tensor, lengths: Tensor, repeats: int) -> "Spans":
+        """starts, lengths: [rows × key heads], in the flattened cache."""
+        offsets = torch.arange(len(starts) + 1, device=starts.device, dtype=torch.int32) * repeats
+        return cls(offsets, torch.cat([starts, starts[-1:]]).int(), lengths.int().contiguous())
 
 
 def attend_cached(
     layer: Layer, query: Tensor, cache: list[Tensor], spans: Spans
 ) -> tuple[Tensor, Tensor]:
-    """One decode step. Returns the output, [rows, heads, head_dim], and its log-sum-exp.
+    """One decode step. query: [rows × key heads, repeats, head_dim].
 
     Each (row, key head) is a sequence of its own, whose queries are the heads that share the
-    key head, so that the cache is read once.
+    key head, so that the cache is read once. Returns the output and its log-sum-exp.
     """
-    (keys, values), width = cache, query.shape[-1]
+    _, repeats, width = query.shape
+    flat = [x.contiguous().view(-1, 1, width) for x in (query, *cache)]
     output, logsumexp, *_ = torch.ops.aten._flash_attention_forward(
-        query.reshape(-1, 1, width), keys.view(-1, 1, width), values.view(-1, 1, width),
-        spans.query_offsets, spans.starts, query.shape[1] // keys.shape[1], keys.shape[2],
-        0.0, False, False, scale=layer.scale, seqused_k=spans.lengths,
+        *flat, spans.query_offsets, spans.starts, repeats, cache[0].shape[1], 0.0, False, False,
+        scale=layer.scale, seqused_k=spans.lengths,
     )  # fmt: skip
     # The kernel reports +inf for an empty span.
-    logsumexp = logsumexp.view(*query.shape[:2], 1).nan_to_num(posinf=-torch.inf)
+    logsumexp = logsumexp.view(-1, repeats, 1).nan_to_num(posinf=-torch.inf)
     return output.view(query.shape), logsumexp

@@ -103,7 +103,8 @@ def _run(
         if objective.unit != "token":
             return evaluate(None, hidden, None)
         if torch.is_grad_enabled():
-            return model.head.sum_over_chunks(hidden, evaluate)
+            # Not the loss itself, but a number with its gradient.
+            return (hidden * model.head.backward_by_chunks(hidden, evaluate)).sum()
         chunks = model.head.chunks(len(hidden))
         values = [evaluate(rows, hidden[rows], model.head.project(hidden[rows])) for rows in chunks]
         return torch.stack(values).sum()

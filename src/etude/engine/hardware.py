@@ -1,6 +1,8 @@
 """Where to compute and in what precision, chosen by capability and never by a timing."""
 
+import ctypes
 import logging
+import platform
 import sys
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -45,6 +47,16 @@ class Hardware:
             return nullcontext()
         # A cached cast would outlive the CUDA graph or the FSDP2 gather that it came from.
         return torch.autocast(self.device.type, self.dtype, cache_enabled=False)
+
+    def keep_freed_memory(self) -> None:
+        """Stop glibc from returning freed memory, for the rest of the process.
+
+        Otherwise a tenth of an update on a CPU goes on faulting the same pages in again.
+        """
+        if self.device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+            trim_threshold, mmap_threshold = -1, -3
+            ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)  # above the size of a head chunk
+            ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
 
     def total_memory(self) -> int:
         """Total, not free: what is free changes from run to run, and the results would too."""

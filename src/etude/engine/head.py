@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from etude.engine.hardware import Hardware
 
 # Logits in one chunk: enough rows to keep a matrix product efficient, and no more.
-CHUNK_LOGITS = {"cuda": 1 << 28, "mps": 1 << 25, "cpu": 1 << 23}
+CHUNK_LOGITS = {"cuda": 1 << 28, "mps": 1 << 25, "cpu": 15 << 19}
 
 
 @dataclass(frozen=True)
@@ -54,65 +53,44 @@ class Head:
     def distribution(self, hidden: Tensor, temperature: float) -> Tensor:
         return self.normalize(self.project(hidden), temperature)
 
-    def sum_over_chunks(
+    @torch.no_grad()
+    def backward_by_chunks(
         self, hidden: Tensor, loss: Callable[[slice, Tensor, Tensor], Tensor]
     ) -> Tensor:
-        """Σ loss(rows, their hidden states, their projection), for a loss that sums over tokens.
+        """Differentiate Σ loss(rows, their hidden states, their projection), a sum over tokens.
 
         Each chunk's gradient is taken while its logits exist, which saves computing them twice.
-        The result must be the final loss: call `backward()` on it as it is.
+        The head's gradient is added to its parameters in place. That of `hidden` is returned.
         """
-        weight, bias = (
-            (None, None) if self.linear is None else (self.linear.weight, self.linear.bias)
-        )
-        total: Tensor = _SumOverChunks.apply(hidden, weight, bias, self, loss)  # type: ignore[no-untyped-call]
-        return total
-
-
-class _SumOverChunks(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        head: Head,
-        loss: Callable[[slice, Tensor, Tensor], Tensor],
-    ) -> Tensor:
-        dtype = head.hardware.dtype
-        ctx.gradients = hidden_gradient, weight_gradient, bias_gradient = [
-            torch.zeros_like(tensor) if tensor is not None and tensor.requires_grad else None
-            for tensor in (hidden, weight, bias)
-        ]
-        assert hidden_gradient is not None
-        weight, bias = (None if x is None else x.to(dtype) for x in (weight, bias))
-        total = hidden.new_zeros((), dtype=torch.float32)
-        for rows in head.chunks(len(hidden)):
+        dtype, linear = self.hardware.dtype, self.linear
+        gradient = torch.zeros_like(hidden)
+        weight = None if linear is None else linear.weight.to(dtype)
+        bias = None if linear is None or linear.bias is None else linear.bias.to(dtype)
+        for rows in self.chunks(len(hidden)):
             own = hidden[rows].detach().requires_grad_()
             inputs = own.detach().to(dtype)
             projected = own if weight is None else F.linear(inputs, weight, bias).requires_grad_()
             with torch.enable_grad():
-                value = loss(rows, own, projected)
-                if value.requires_grad:
+                if (value := loss(rows, own, projected)).requires_grad:
                     value.backward()
-            total += value
             if own.grad is not None:
-                hidden_gradient[rows] = own.grad
-            if weight is None or projected.grad is None:
+                gradient[rows] = own.grad
+            if linear is None or weight is None or projected.grad is None:
                 continue
-            hidden_gradient[rows] += projected.grad @ weight
-            if weight_gradient is not None and weight_gradient.dtype == dtype:
-                weight_gradient.addmm_(projected.grad.T, inputs)
-            elif weight_gradient is not None:
-                weight_gradient += projected.grad.T @ inputs
-            if bias_gradient is not None:
-                bias_gradient += projected.grad.sum(0)
-        return total
+            gradient[rows] += projected.grad @ weight
+            if linear.weight.requires_grad and linear.weight.dtype == dtype:
+                _gradient_of(linear.weight).addmm_(projected.grad.T, inputs)
+            elif linear.weight.requires_grad:
+                _gradient_of(linear.weight).add_(projected.grad.T @ inputs)
+            if bias is not None and linear.bias.requires_grad:
+                _gradient_of(linear.bias).add_(projected.grad.sum(0))
+        return gradient
 
-    @staticmethod
-    def backward(ctx: Any, _one: Tensor) -> Any:
-        gradients, ctx.gradients = ctx.gradients, None
-        return *gradients, None, None
+
+def _gradient_of(parameter: Tensor) -> Tensor:
+    if parameter.grad is None:
+        parameter.grad = torch.zeros_like(parameter)
+    return parameter.grad
 
 
 def measure_head(model: nn.Module, linear: nn.Linear) -> tuple[float, float | None] | None:

@@ -1,14 +1,16 @@
 """The sampler's keys and values: one copy of each prompt's, and each row's own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from etude.engine import flash
 from etude.engine.attention import Layer, Layout
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class CacheShape:
 
 
 class KVCache:
-    """Per layer, a (keys, values) pair of [slots, key heads, capacity, head_dim]."""
+    """Per layer, a (keys, values) pair of [slots × key heads, capacity, head_dim]."""
 
     def __init__(self, shape: CacheShape) -> None:
         self.shape = shape
@@ -38,12 +40,14 @@ class KVCache:
         ):
             # Zeros, as a masked entry is still multiplied by its weight of 0.
             store[layer.number] = [
-                x.new_zeros((slots, x.shape[1], tokens, x.shape[2])) for x in (key, value)
+                x.new_zeros((slots * x.shape[1], tokens, x.shape[2])) for x in (key, value)
             ]
 
     def move_row(self, source: int, target: int, tokens: int) -> None:
-        tensors = [tensor[:, :, :tokens] for pair in self.rows.values() for tensor in pair]
-        torch._foreach_copy_([x[target] for x in tensors], [x[source] for x in tensors])
+        stores = [
+            x.unflatten(0, (self.shape.rows, -1)) for pair in self.rows.values() for x in pair
+        ]
+        torch._foreach_copy_(*([x[row, :, :tokens] for x in stores] for row in (target, source)))
 
 
 @dataclass(frozen=True)
@@ -59,12 +63,17 @@ class Prefill:
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         self.cache.allocate(layer, key, value)
         for store, new in zip(self.cache.prompts[layer.number], (key, value), strict=True):
-            store[self.slots, :, self.positions] = new[self.sources]
+            store.unflatten(0, (-1, new.shape[1]))[self.slots, :, self.positions] = new[
+                self.sources
+            ]
         return self.tree.attend(layer, query, key, value)
 
 
 class DecodeStep:
-    """One new token for each of the first rows, attending to its prompt and to its own past."""
+    """One new token for each of the first rows, attending to its prompt and to its own past.
+
+    A step is hundreds of tiny operations, so whatever layers have in common is worked out once.
+    """
 
     def __init__(
         self,
@@ -76,22 +85,41 @@ class DecodeStep:
         """state: [4, rows]. `extent` is the prompt slots, prompt tokens and row tokens in use.
 
         Without an extent the whole cache is read, so that the step's shapes never change.
+        An idle row, which only rounds a CUDA graph's batch up, has a negative seat.
         """
         self._cache, self._use_flash = cache, use_flash
         self._slot, self._seat, self._prompt_length, self._length = state
         self._row = torch.arange(state.shape[1], device=state.device)
         shape = cache.shape
         self._extent = extent or (shape.prompts, shape.prompt_tokens, shape.row_tokens)
-        self._memo: dict[object, Any] = {}  # what layers with the same window have in common
+        self._memo: dict[object, Any] = {}
+
+    def _once(self, method: Callable[..., T], *arguments: Hashable) -> T:
+        key = (method.__name__, arguments)
+        if key not in self._memo:
+            self._memo[key] = method(*arguments)
+        result: T = self._memo[key]
+        return result
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         self._cache.allocate(layer, key, value)
         prompts, rows = self._cache.prompts[layer.number], self._cache.rows[layer.number]
+        heads = key.shape[1]
+        places = self._once(self._write_places, heads)
         for store, new in zip(rows, (key, value), strict=True):
-            store[self._row, :, self._length] = new
-        if self._use_flash and flash.serves(layer, key, value):
-            return self._flash(layer, query, prompts, rows)
-        return self._plain(layer, query, prompts, rows)
+            store.view(-1, new.shape[-1]).index_copy_(0, places, new.flatten(0, 1))
+        # [rows × key heads, the query heads that share each, head_dim]
+        folded = query.reshape(len(places), -1, query.shape[-1])
+        kernel = self._flash if self._use_flash and flash.serves(layer, key, value) else self._plain
+        return kernel(layer, heads, folded, prompts, rows).view(*query.shape[:2], -1)
+
+    def _blocks(self, slots: Tensor, heads: int) -> Tensor:
+        """[rows] → [rows, heads]: where each key head of a slot lies in a cache."""
+        return slots[:, None] * heads + torch.arange(heads, device=slots.device)
+
+    def _write_places(self, heads: int) -> Tensor:
+        starts = self._blocks(self._row, heads) * self._cache.shape.row_tokens
+        return (starts + self._length[:, None]).flatten()
 
     def _visible(self, window: int | None) -> Sequence[tuple[Tensor, Tensor]]:
         """Each row's [first, end) in its prompt's cache and in its own."""
@@ -102,50 +130,58 @@ class DecodeStep:
         return (in_prompt, self._prompt_length), (hidden - in_prompt, end)
 
     def _flash(
-        self, layer: Layer, query: Tensor, prompts: list[Tensor], rows: list[Tensor]
+        self, layer: Layer, heads: int, query: Tensor, prompts: list[Tensor], rows: list[Tensor]
     ) -> Tensor:
-        repeats = query.shape[1] // rows[0].shape[1]
-        key = (layer.window, query.shape[1], repeats)
-        if key not in self._memo:
-            in_prompt, in_row = self._visible(layer.window)
-            self._memo[key] = (
-                flash.Spans.of(self._slot, *in_prompt, prompts[0], repeats),
-                flash.Spans.of(self._row, *in_row, rows[0], repeats),
-            )
-        query = query.contiguous()
-        shared, shared_mass = flash.attend_cached(layer, query, prompts, self._memo[key][0])
-        own, own_mass = flash.attend_cached(layer, query, rows, self._memo[key][1])
+        in_prompt, in_row = self._once(self._spans, layer.window, heads, query.shape[1])
+        shared, shared_mass = flash.attend_cached(layer, query, prompts, in_prompt)
+        own, own_mass = flash.attend_cached(layer, query, rows, in_row)
         return torch.lerp(own, shared, (shared_mass - own_mass).sigmoid().to(own.dtype))
 
+    def _spans(self, window: int | None, heads: int, repeats: int) -> list[flash.Spans]:
+        shape = self._cache.shape
+        caches = (self._slot, shape.prompt_tokens), (self._row, shape.row_tokens)
+        return [
+            flash.Spans.of(
+                (self._blocks(slots, heads) * capacity + first[:, None]).flatten(),
+                (end - first)[:, None].expand(-1, heads).flatten(),
+                repeats,
+            )
+            for (slots, capacity), (first, end) in zip(caches, self._visible(window), strict=True)
+        ]
+
     def _plain(
-        self, layer: Layer, query: Tensor, prompts: list[Tensor], rows: list[Tensor]
+        self, layer: Layer, heads: int, query: Tensor, prompts: list[Tensor], rows: list[Tensor]
     ) -> Tensor:
         slots, prompt_tokens, row_tokens = self._extent
-        prompt_keys, prompt_values = (x[:slots, :, :prompt_tokens] for x in prompts)
-        row_keys, row_values = (x[: len(query), :, :row_tokens] for x in rows)
-        query = query.unflatten(1, (row_keys.shape[1], -1))  # [rows, key heads, repeats, head_dim]
-        scores = torch.cat([self._by_prompt(query, prompt_keys.mT), query @ row_keys.mT], dim=-1)
-        scores = layer.cap(scores.float() * layer.scale) + self._bias(layer.window)
-        shared, own = scores.softmax(-1).to(query.dtype).split([prompt_tokens, row_tokens], dim=-1)
-        output: Tensor = self._by_prompt(shared, prompt_values) + own @ row_values
-        return output.flatten(1, 2)
+        prompt_keys, prompt_values = (x[: slots * heads, :prompt_tokens] for x in prompts)
+        row_keys, row_values = (x[: len(query), :row_tokens] for x in rows)
+        on_prompt = self._by_prompt(query, prompt_keys.mT, heads)
+        scores = torch.cat([on_prompt, torch.bmm(query, row_keys.mT)], dim=-1)
+        scores = layer.cap(scores.float().mul_(layer.scale))
+        weights = scores.add_(self._once(self._bias, layer.window, heads)).softmax(-1)
+        shared, own = weights.to(query.dtype).split_with_sizes([prompt_tokens, row_tokens], -1)
+        return self._by_prompt(shared, prompt_values, heads).add_(torch.bmm(own, row_values))
 
-    def _by_prompt(self, per_row: Tensor, per_prompt: Tensor) -> Tensor:
+    def _by_prompt(self, per_row: Tensor, per_prompt: Tensor, heads: int) -> Tensor:
         """Each row's matrix times its prompt's, with one read of a prompt for all its rows."""
-        _, heads, repeats, width = per_row.shape
-        # The spare seat is for the idle rows that round a CUDA graph's batch up.
-        seats = self._cache.shape.seats + (per_row.device.type == "cuda")
-        grid = per_row.new_zeros((len(per_prompt), heads, seats, repeats, width))
-        grid[self._slot, :, self._seat] = per_row
-        product: Tensor = (grid.flatten(2, 3) @ per_prompt).unflatten(2, (seats, repeats))
-        return product[self._slot, :, self._seat]
+        occupants, seats = self._once(self._seating, heads)
+        grid = per_row.index_select(0, occupants).view(len(per_prompt), -1, per_row.shape[-1])
+        product = torch.bmm(grid, per_prompt).view(len(occupants), per_row.shape[1], -1)
+        return product.index_select(0, seats)
 
-    def _bias(self, window: int | None) -> Tensor:
-        if window not in self._memo:
-            seen = []
-            for (first, end), tokens in zip(self._visible(window), self._extent[1:], strict=True):
-                places = torch.arange(tokens, device=first.device)
-                seen.append((first[:, None] <= places) & (places < end[:, None]))
-            self._memo[window] = torch.where(torch.cat(seen, -1), 0.0, -torch.inf)[:, None, None]
-        bias: Tensor = self._memo[window]
-        return bias
+    def _seating(self, heads: int) -> tuple[Tensor, Tensor]:
+        """Who sits in each seat of a [slots, heads, seats] grid, and each (row, head)'s seat."""
+        size = self._extent[0] * heads * self._cache.shape.seats
+        seats = self._blocks(self._slot, heads) * self._cache.shape.seats + self._seat[:, None]
+        seats = seats.masked_fill(self._seat[:, None] < 0, size).flatten()
+        occupants = seats.new_zeros(size + 1)  # empty seats repeat the first row, harmlessly
+        occupants.scatter_(0, seats, torch.arange(len(seats), device=seats.device))
+        return occupants[:size], seats % size
+
+    def _bias(self, window: int | None, heads: int) -> Tensor:
+        seen = []
+        for (first, end), tokens in zip(self._visible(window), self._extent[1:], strict=True):
+            places = torch.arange(tokens, device=first.device)
+            seen.append((first[:, None] <= places) & (places < end[:, None]))
+        bias = torch.where(torch.cat(seen, -1), 0.0, -torch.inf)
+        return bias[:, None].expand(-1, heads, -1).flatten(0, 1)[:, None]

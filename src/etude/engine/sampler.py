@@ -25,7 +25,7 @@ class Sampler:
     kv_budget: int  # tokens in the cache
     context: int | None = None  # the model's longest sequence
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def extend(self, episodes: Sequence[Episode], sampling: Sampling) -> None:
         """Sample each episode on from where it stands, to an end token or the limit."""
         model = self.model

@@ -4,14 +4,36 @@ Arguments are log-probs, [tokens, vocabulary]. Divergences are [tokens].
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 
+class _KL(torch.autograd.Function):
+    """Autograd's own backward takes twice the passes over the vocabulary, and twice the memory."""
+
+    @staticmethod
+    def forward(ctx: Any, p: Tensor, q: Tensor) -> Tensor:
+        probabilities = p.exp()
+        terms = (p - q).mul_(probabilities)
+        ctx.save_for_backward(probabilities, terms)
+        return terms.sum(-1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        (probabilities, terms), gradient = ctx.saved_tensors, gradient.unsqueeze(-1)
+        for_p, for_q = ctx.needs_input_grad
+        return (
+            (terms + probabilities).mul_(gradient) if for_p else None,
+            probabilities * -gradient if for_q else None,
+        )
+
+
 def kl(p: Tensor, q: Tensor) -> Tensor:
     """KL(p‖q) = Σ p·(log p − log q)."""
-    return (p.exp() * (p - q)).sum(-1)
+    value: Tensor = _KL.apply(p, q)  # type: ignore[no-untyped-call]
+    return value
 
 
 def jsd(p: Tensor, q: Tensor, beta: float) -> Tensor:

@@ -1,0 +1,122 @@
+"""Run etude and TRL in turn on the same work, on the CPU in fp32, and print a table.
+
+Each run is a process of its own. etude runs before and after TRL, so that a drift in the
+machine's speed falls on both. Given several micro-batches, TRL's fastest is the one compared.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from workloads import STUDENT, TEACHER, WORKLOADS, rows
+
+# The best of 1, 2, 4 and 8 on two cores; where two were close, both.
+TRL_MICRO_BATCHES = {"grpo": [4], "opd": [2, 4], "grpo-4shot": [1], "sft": [2]}
+
+
+def run(script, *arguments):
+    command = [sys.executable, Path(__file__).with_name(script), *map(str, arguments)]
+    finished = subprocess.run(command, capture_output=True, text=True, check=False)
+    if finished.returncode:
+        sys.exit(finished.stderr)
+    line = finished.stdout.splitlines()[-1]
+    print(script, *arguments, line, file=sys.stderr, flush=True)
+    return json.loads(line)
+
+
+def total(results, key):
+    return sum(step[key] for result in results for step in result["steps"])
+
+
+def pace(results):
+    return total(results, "seconds") / total(results, "tokens")
+
+
+def matmul_rate():
+    """FLOP/s of the best of several large products."""
+    a, best = torch.randn(2048, 2048), float("inf")
+    for _ in range(20):
+        start = time.perf_counter()
+        a @ a
+        best = min(best, time.perf_counter() - start)
+    return 2 * 2048**3 / best
+
+
+def weights(name):
+    """How many weights a token meets in the body, and in the head."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name))
+    linear = sum(m.weight.numel() for m in model.modules() if isinstance(m, torch.nn.Linear))
+    return linear - model.lm_head.weight.numel(), model.lm_head.weight.numel()
+
+
+def least_flop(work, data, tokens):
+    """The linear layers' work, with each distinct prompt prefix in a step computed once."""
+    tokenizer, prefixes = AutoTokenizer.from_pretrained(STUDENT), set()
+    for number, row in enumerate(data):
+        ids = tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)["input_ids"]
+        prefixes |= {(number // work.prompts, *ids[:end]) for end in range(1, len(ids))}
+
+    def forward(name):
+        body, head = weights(name)
+        return 2 * (body * (len(prefixes) + tokens) + head * tokens)
+
+    passes = 3 if work.method == "sft" else 4  # sampling, then a forward and a backward of two
+    return passes * forward(STUDENT) + (forward(TEACHER) if work.method == "opd" else 0)
+
+
+def compare(name, gsm8k, steps, micro_batches):
+    work, rate = WORKLOADS[name], matmul_rate()
+    ours = [run("run_etude.py", name, gsm8k, steps)]
+    peers = {size: run("run_trl.py", name, gsm8k, steps, size) for size in micro_batches}
+    ours.append(run("run_etude.py", name, gsm8k, steps))
+    rate = max(rate, matmul_rate())
+
+    size = min(peers, key=lambda size: pace([peers[size]]))
+    memory, peer_memory = max(result["peak_memory"] for result in ours), peers[size]["peak_memory"]
+    seconds = total(ours, "seconds")
+    shares = [
+        sum(step["phases"].get(phase, 0) for result in ours for step in result["steps"]) / seconds
+        for phase in ("sample", "credit", "update")
+    ]
+    floor = 2 * least_flop(work, rows(work, gsm8k, steps), total(ours, "tokens") / 2) / rate
+    return [
+        name,
+        f"{1000 * pace(ours):.1f}",
+        f"{1000 * pace([peers[size]]):.1f} ({size})",
+        f"{pace([peers[size]]) / pace(ours):.2f}×",
+        f"{memory / 1e9:.2f}",
+        f"{peer_memory / 1e9:.2f}",
+        f"{memory / peer_memory:.2f}×",
+        " / ".join(f"{share:.0%}" for share in shares),
+        f"{seconds / floor:.1f}× ({rate / 1e9:.0f} GFLOP/s)",
+    ]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("gsm8k", type=Path, help="GSM8K's train.jsonl")
+    parser.add_argument("--rows", nargs="+", choices=WORKLOADS, default=[*WORKLOADS])
+    parser.add_argument(
+        "--steps", type=int, default=2, help="2 or more, so that Adam's state counts"
+    )
+    parser.add_argument("--micro-batches", nargs="+", type=int, help="for TRL to try")
+    args = parser.parse_args()
+
+    header = ["work", "etude, ms/token", "TRL, ms/token (micro-batch)", "speed", "etude, GB"]
+    header += ["TRL, GB", "memory", "sample / teacher / update", "time over the matmul limit"]
+    print("|", " | ".join(header), "|")
+    print("|---" * len(header) + "|")
+    for name in args.rows:
+        sizes = args.micro_batches or TRL_MICRO_BATCHES[name]
+        print("|", " | ".join(compare(name, args.gsm8k, args.steps, sizes)), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()
