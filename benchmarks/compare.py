@@ -1,12 +1,11 @@
 """Run etude and TRL in turn on the same work, on the CPU in fp32, and print a table.
 
-Each run is a process of its own. etude runs before and after TRL, so that a drift in the
-machine's speed falls on both. Given several micro-batches, TRL's fastest is the one compared.
+Each is a process of its own, and the two take turns on the cores. Given several micro-batches,
+the one at which TRL does best against etude is reported.
 """
 
 import argparse
 import json
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -14,28 +13,36 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from turns import take_turns
 from workloads import STUDENT, TEACHER, WORKLOADS, rows
 
 # The best of 1, 2, 4 and 8 on two cores; where two were close, both.
 TRL_MICRO_BATCHES = {"grpo": [4], "opd": [2, 4], "grpo-4shot": [1], "sft": [2]}
 
 
-def run(script, *arguments):
-    command = [sys.executable, Path(__file__).with_name(script), *map(str, arguments)]
-    finished = subprocess.run(command, capture_output=True, text=True, check=False)
-    if finished.returncode:
-        sys.exit(finished.stderr)
-    line = finished.stdout.splitlines()[-1]
-    print(script, *arguments, line, file=sys.stderr, flush=True)
-    return json.loads(line)
+# Seconds of TRL to a second of etude, so that the two end at about the same time.
+TRL_TURN = {"grpo": 2, "opd": 2.4, "grpo-4shot": 8, "sft": 2}
 
 
-def total(results, key):
-    return sum(step[key] for result in results for step in result["steps"])
+def race(name, gsm8k, steps, micro_batch):
+    """etude's report, TRL's, and TRL's micro-batch."""
+    here, arguments = Path(__file__).parent, [name, gsm8k, str(steps)]
+    commands = [
+        [sys.executable, here / "run_etude.py", *arguments],
+        [sys.executable, here / "run_trl.py", *arguments, str(micro_batch)],
+    ]
+    outputs = take_turns(commands, [1, TRL_TURN[name]])
+    lines = [next(x for x in output.splitlines() if x.startswith('{"steps"')) for output in outputs]
+    print(name, micro_batch, *lines, sep="\n", file=sys.stderr, flush=True)
+    return *map(json.loads, lines), micro_batch
 
 
-def pace(results):
-    return total(results, "seconds") / total(results, "tokens")
+def total(report, key):
+    return sum(step[key] for step in report["steps"])
+
+
+def pace(report):
+    return total(report, "seconds") / total(report, "tokens")
 
 
 def matmul_rate():
@@ -73,24 +80,21 @@ def least_flop(work, data, tokens):
 
 def compare(name, gsm8k, steps, micro_batches):
     work, rate = WORKLOADS[name], matmul_rate()
-    ours = [run("run_etude.py", name, gsm8k, steps)]
-    peers = {size: run("run_trl.py", name, gsm8k, steps, size) for size in micro_batches}
-    ours.append(run("run_etude.py", name, gsm8k, steps))
+    races = [race(name, gsm8k, steps, size) for size in micro_batches]
+    ours, peer, size = min(races, key=lambda pair: pace(pair[1]) / pace(pair[0]))
     rate = max(rate, matmul_rate())
 
-    size = min(peers, key=lambda size: pace([peers[size]]))
-    memory, peer_memory = max(result["peak_memory"] for result in ours), peers[size]["peak_memory"]
-    seconds = total(ours, "seconds")
+    memory, peer_memory, seconds = ours["peak_memory"], peer["peak_memory"], total(ours, "seconds")
     shares = [
-        sum(step["phases"].get(phase, 0) for result in ours for step in result["steps"]) / seconds
+        sum(step["phases"].get(phase, 0) for step in ours["steps"]) / seconds
         for phase in ("sample", "credit", "update")
     ]
-    floor = 2 * least_flop(work, rows(work, gsm8k, steps), total(ours, "tokens") / 2) / rate
+    floor = least_flop(work, rows(work, gsm8k, steps), total(ours, "tokens")) / rate
     return [
         name,
         f"{1000 * pace(ours):.1f}",
-        f"{1000 * pace([peers[size]]):.1f} ({size})",
-        f"{pace([peers[size]]) / pace(ours):.2f}×",
+        f"{1000 * pace(peer):.1f} ({size})",
+        f"{pace(peer) / pace(ours):.2f}×",
         f"{memory / 1e9:.2f}",
         f"{peer_memory / 1e9:.2f}",
         f"{memory / peer_memory:.2f}×",

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import etude
 
+from turns import use_own_clock
 from workloads import LEARNING_RATE, STUDENT, TEACHER, WORKLOADS, report, rows, varied_reward
 
 
@@ -17,6 +18,7 @@ def main():
     parser.add_argument("steps", type=int)
     parser.add_argument("--options", type=json.loads, default={}, help="more settings, as JSON")
     args = parser.parse_args()
+    use_own_clock()
 
     work = WORKLOADS[args.workload]
     sampling = {"sample.group_size": work.group_size, "sample.max_new_tokens": work.max_new_tokens}

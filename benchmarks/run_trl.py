@@ -11,6 +11,7 @@ import trl
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
+from turns import use_own_clock
 from workloads import LEARNING_RATE, STUDENT, TEACHER, WORKLOADS, report, rows, varied_reward
 
 
@@ -56,6 +57,7 @@ def main():
     parser.add_argument("micro_batch", type=int)
     parser.add_argument("--options", type=json.loads, default={}, help="more TRL settings, as JSON")
     args = parser.parse_args()
+    use_own_clock()
 
     work = WORKLOADS[args.workload]
     data = rows(work, args.gsm8k, args.steps)

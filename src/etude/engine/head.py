@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from etude.engine.hardware import Hardware
 
 # Logits in one chunk: enough rows to keep a matrix product efficient, and no more.
-CHUNK_LOGITS = {"cuda": 1 << 28, "mps": 1 << 25, "cpu": 15 << 19}
+CHUNK_LOGITS = {"cuda": 1 << 28, "mps": 1 << 25, "cpu": 9 << 19}
 
 
 @dataclass(frozen=True)
