@@ -106,6 +106,12 @@ def test_a_run_folder_names_its_model(tmp_path):
     assert abs(train("opd", tmp_path / "opd", **both).metrics[0]["teacher_kl"]) < 1e-5
 
 
+def test_a_generation_config_that_transformers_would_not_save_does_not_end_the_run(tmp_path):
+    model = tiny.model()
+    model.generation_config.temperature = 0.6
+    assert (train("sft", tmp_path, model=model).model / "generation_config.json").is_file()
+
+
 def test_a_model_object_is_left_unchanged(tmp_path):
     model = tiny.model()
     train("sft", tmp_path, model=model)

@@ -19,7 +19,7 @@ class DataSettings(Section):
     subset: Text | None = None
     eval_split: Text | None = None
     eval_subset: Text | None = None
-    holdout: float = Field(0, ge=0)
+    holdout: int | float = Field(0, ge=0)
     columns: dict[Literal["prompt", "completion", "answer", "system", "tools"], Text] = {}
     system: str | None = None
     tools: list[dict[str, Any]] | Text | None = None

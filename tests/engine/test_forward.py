@@ -5,6 +5,7 @@ import copy
 import peft
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, Gemma3Config
 
 from etude.engine import head, tree_attention
 from etude.engine.gradients import Loss, Objective, accumulate
@@ -169,6 +170,28 @@ def test_padding_rows_of_the_head_take_no_part():
     (real[range(9), episode.completion_ids] * weights(episode)).mean().backward()
     found = engine_gradients(tiny.policy(plain), groups)
     assert oracle.gradient_error(found, oracle.gradients(plain)) < 1e-4
+
+
+def test_a_model_with_a_vision_tower_trains_its_text_side_on_the_tree():
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 2, "image_size": 8, "patch_size": 4}
+    text = tiny.model("gemma3_text").config.to_dict()
+    config = Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    plain, groups = AutoModelForCausalLM.from_config(config).eval(), tiny.groups()
+    policy = tiny.policy(plain)
+    assert policy.path.attention == "sdpa"
+    found = engine_gradients(policy, groups)
+    assert oracle.gradient_error(found, plain_gradients(plain, groups)) < 1e-4
+
+
+def test_a_frozen_model_published_in_bf16_stays_that_size_and_computes_in_fp32():
+    plain, episode = tiny.model(), tiny.groups()[0][0]
+    for parameter in plain.parameters():
+        parameter.data = parameter.data.bfloat16().float()
+    frozen = tiny.policy(plain).reference()
+    assert frozen.module.model.layers[0].mlp.up_proj.weight.dtype == torch.bfloat16
+    [found] = frozen.logprobs([episode], 1.0)
+    torch.testing.assert_close(found, oracle.logprobs(plain, episode), atol=1e-4, rtol=0)
 
 
 def test_dropout_is_off_even_for_a_model_in_training_mode():

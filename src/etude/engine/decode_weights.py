@@ -24,14 +24,17 @@ _TYPICAL_ROWS = 32
 @contextmanager
 def decode_weights(module: nn.Module, hardware: Hardware) -> Iterator[None]:
     layers: list[Any] = [m for m in module.modules() if type(m) in (nn.Linear, Conv1D)]
+    usual = [vars(layer).get("forward") for layer in layers]
     try:
         for layer in layers:
             weight = layer.weight.T if type(layer) is Conv1D else layer.weight
             layer.forward = _linear(weight.detach(), layer.bias, hardware)
         yield
     finally:
-        for layer in layers:
+        for layer, forward in zip(layers, usual, strict=True):
             vars(layer).pop("forward", None)
+            if forward:
+                layer.forward = forward
 
 
 def _linear(weight: Tensor, bias: Tensor | None, hardware: Hardware) -> Callable[[Tensor], Tensor]:

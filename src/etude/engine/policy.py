@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from transformers import GenerationConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
@@ -98,6 +99,7 @@ class Policy(Model):
     ) -> None:
         module = source.load(hardware.dtype if lora.rank else torch.float32, hardware.device)
         module.requires_grad_()
+        module.generation_config = _saveable(module.generation_config)
         self._source = source
         self._adapter = add_adapter(module, lora, seed) if lora.rank else None
         super().__init__(module, hardware, source.vocabulary, token_budget)
@@ -157,6 +159,17 @@ class Policy(Model):
 
             weights = load_file(folder / "adapter_model.safetensors")
             peft.set_peft_model_state_dict(self._adapter, weights)
+
+
+def _saveable(generation: Any) -> Any:
+    """transformers loads some generation configs that it refuses to save, such as one with a
+    temperature and no `do_sample`. That must not end a run at its first checkpoint."""
+    try:
+        generation.validate(strict=True)
+    except ValueError:
+        ids = ("bos_token_id", "eos_token_id")
+        return GenerationConfig(**{name: getattr(generation, name) for name in ids})
+    return generation
 
 
 def _checkpointed(layer: nn.Module, *arguments: Any, **keywords: Any) -> Any:

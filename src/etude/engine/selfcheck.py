@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -121,11 +122,13 @@ def _plain(
 
 
 @contextmanager
-def _few_trained(module: nn.Module) -> Iterator[list[nn.Parameter]]:
+def _few_trained(module: Any) -> Iterator[list[nn.Parameter]]:
     """Train only some early weights, whose gradient has passed through every layer."""
     trained = [p for p in module.parameters() if p.requires_grad]
     embeddings = {id(m.weight) for m in module.modules() if isinstance(m, nn.Embedding)}
-    watched = [p for p in trained if id(p) not in embeddings][:8] or trained
+    # The decoder's, as a model may start with a vision tower that text never reaches.
+    early = [p for p in module.get_decoder().parameters() if p.requires_grad]
+    watched = [p for p in early if id(p) not in embeddings][:8] or trained
     try:
         for parameter in trained:
             parameter.requires_grad_(any(parameter is other for other in watched))

@@ -80,7 +80,7 @@ class Rewards:
                 episode.scores[entry.name] = score
         for episode in episodes:
             scores = [(entry.weight, episode.scores[entry.name]) for entry in self._entries]
-            terms = [weight * score.value for weight, score in scores if score.value is not None]
+            terms = [weight * s.value for weight, s in scores if weight and s.value is not None]
             crashed = any(score.crashed for _, score in scores)
             episode.reward = sum(terms) if terms and not crashed else None
 
