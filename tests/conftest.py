@@ -4,6 +4,10 @@ import pytest
 import torch
 from hypothesis import settings
 
+from etude.engine import head, tree_attention
+
+import tiny
+
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)  # tiny models gain nothing from more, and workers share the cores
@@ -15,3 +19,11 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("needs ../shared/data, which is outside the project")
     return folder
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    """Several head chunks and query blocks, even at this size."""
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 10 * tiny.VOCABULARY)
+    monkeypatch.setitem(head._PIECE_LOGITS, "cpu", 4 * tiny.VOCABULARY)
+    monkeypatch.setattr(tree_attention, "_BLOCK", 6)

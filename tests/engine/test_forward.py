@@ -7,7 +7,6 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, Gemma3Config
 
-from etude.engine import head, tree_attention
 from etude.engine.gradients import Loss, Objective, accumulate
 from etude.episode import flatten
 from etude.metrics import Metrics
@@ -33,13 +32,6 @@ def plain_gradients(module, groups):
     total = sum((oracle.logprobs(module, e, TEMPERATURE) * weights(e)).sum() for e in episodes)
     (total / sum(e.token_count for e in episodes)).backward()
     return oracle.gradients(module)
-
-
-@pytest.fixture
-def small_pieces(monkeypatch):
-    """Several head chunks and query blocks, even at this size."""
-    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 10 * tiny.VOCABULARY)
-    monkeypatch.setattr(tree_attention, "_BLOCK", 6)
 
 
 @pytest.mark.usefixtures("small_pieces")

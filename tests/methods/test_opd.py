@@ -50,12 +50,15 @@ def teacher_logprobs(teacher, episode, temperature=TEMPERATURE):
         ({"divergence": "jsd", "top_k": 5}, 0.5),
     ],
 )
-def test_divergence_gradients_equal_trls(options, beta, tmp_path):
+@pytest.mark.parametrize("unit", ["token", "episode"])
+@pytest.mark.usefixtures("small_pieces")
+def test_divergence_gradients_equal_trls(options, beta, unit, tmp_path):
     pytest.importorskip("trl")
     from trl.experimental.gkd import GKDTrainer
     from trl.experimental.sdpo.loss_utils import compute_topk_self_distillation_loss
 
     loop, groups, student, teacher = setup(tmp_path, opd=options)
+    loop.method.unit = unit
     episodes = flatten(groups)
     ours = torch.cat([oracle.logits(student, e) for e in episodes]) / TEMPERATURE
     theirs = torch.cat([teacher_logits(teacher, e) for e in episodes]) / TEMPERATURE

@@ -98,7 +98,7 @@ class Decoder:
         model = self._model
         prompts = [prompt for prompt in prompts if len(prompt) > 1]
         lines = [Line(prompt[:-1]) for prompt in prompts]
-        for numbers in cut([[line] for line in lines], model.inference_budget, padded=False):
+        for numbers in cut([[line] for line in lines], model.token_budget, padded=False):
             tree = Tree([lines[n] for n in numbers])
             layout = Prefill(
                 self._cache,

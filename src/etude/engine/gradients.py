@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from etude.engine import ranks
-from etude.engine.batch import Batch, Notes, slice_spans
+from etude.engine.batch import Batch, Notes, Piece, Tokens
 from etude.engine.model import IDLE_LINE, Model
 from etude.engine.recompute import lean_activations
 from etude.engine.tree import Line, cut
@@ -83,9 +84,17 @@ def _run(
     masks = [torch.tensor(episode.trainable, dtype=torch.bool) for episode in episodes]
     spans = [(e, mask.nonzero().squeeze(1)) for e, mask in zip(episodes, masks, strict=True)]
 
-    def evaluate(rows: slice | None, hidden: Tensor, projected: Tensor | None) -> Tensor:
-        covered = spans if rows is None else slice_spans(spans, rows)
-        batch = Batch(covered, hidden, model.head, objective.temperature, notes, projected)
+    tokens = Tokens(spans, model.hardware.device)
+
+    @lru_cache(maxsize=1)  # so that a chunk's pieces share other models' projections
+    def chunk(start: int, stop: int) -> Tokens:
+        return tokens[start:stop]
+
+    def evaluate_piece(rows: slice, piece: slice, hidden: Tensor, projected: Tensor) -> Tensor:
+        return evaluate(Piece(chunk(rows.start, rows.stop), piece, projected), hidden)
+
+    def evaluate(covered: Tokens | Piece, hidden: Tensor) -> Tensor:
+        batch = Batch(covered, hidden, model.head, objective.temperature, notes)
         values = [loss.total(batch) / count for loss, count in terms]
         for (loss, _), value in zip(terms, values, strict=True):
             notes.means += [(name, value.detach(), 0) for name in _metric_names(loss)]
@@ -101,13 +110,9 @@ def _run(
         if not (mask := torch.cat(masks)).all():
             hidden = hidden[mask.to(hidden.device)]
         if objective.unit != "token":
-            return evaluate(None, hidden, None)
-        if torch.is_grad_enabled():
-            # Not the loss itself, but a number with its gradient.
-            return (hidden * model.head.backward_by_chunks(hidden, evaluate)).sum()
-        chunks = model.head.chunks(len(hidden))
-        values = [evaluate(rows, hidden[rows], model.head.project(hidden[rows])) for rows in chunks]
-        return torch.stack(values).sum()
+            return evaluate(tokens, hidden)
+        # Not the loss itself, but a number with its gradient.
+        return (hidden * model.head.sum_by_chunks(hidden, evaluate_piece)).sum()
 
     total = model.run(forward)
     if total.requires_grad:

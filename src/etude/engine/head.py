@@ -1,6 +1,6 @@
 """The output head, run on a few tokens at a time so that logits never exist whole."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from etude.engine.hardware import Hardware
 
 # Logits in one chunk: enough rows to keep a matrix product efficient, and no more.
-CHUNK_LOGITS = {"cuda": 1 << 28, "mps": 1 << 25, "cpu": 9 << 19}
+CHUNK_LOGITS = {"cuda": 1 << 28, "mps": 1 << 25, "cpu": 15 << 19}
+# A loss passes over its logits a dozen times, so on a CPU it takes pieces that stay in cache.
+_PIECE_LOGITS = CHUNK_LOGITS | {"cpu": 1 << 19}
 
 
 @dataclass(frozen=True)
@@ -23,13 +25,10 @@ class Head:
     softcap: float | None = None
     swap: tuple[int, int] | None = None  # two ids that trade places
 
-    @property
-    def chunk_rows(self) -> int:
-        return max(1, CHUNK_LOGITS[self.hardware.device.type] // self.vocabulary)
-
-    def chunks(self, rows: int) -> list[slice]:
+    def chunks(self, rows: int, logits: Mapping[str, int] = CHUNK_LOGITS) -> list[slice]:
         """Slices of near-equal size; a small remainder would cost a full read of the weights."""
-        count = max(1, -(-rows // self.chunk_rows))
+        size = max(1, logits[self.hardware.device.type] // self.vocabulary)
+        count = max(1, -(-rows // size))
         return [slice(rows * i // count, rows * (i + 1) // count) for i in range(count)]
 
     def project(self, hidden: Tensor) -> Tensor:
@@ -54,36 +53,43 @@ class Head:
         return self.normalize(self.project(hidden), temperature)
 
     @torch.no_grad()
-    def backward_by_chunks(
-        self, hidden: Tensor, loss: Callable[[slice, Tensor, Tensor], Tensor]
+    def sum_by_chunks(
+        self, hidden: Tensor, loss: Callable[[slice, slice, Tensor, Tensor], Tensor]
     ) -> Tensor:
-        """Differentiate Σ loss(rows, their hidden states, their projection), a sum over tokens.
+        """Evaluate a loss that sums over tokens and, if `hidden` needs it, differentiate it.
 
-        Each chunk's gradient is taken while its logits exist, which saves computing them twice.
-        The head's gradient is added to its parameters in place. That of `hidden` is returned.
+        `loss` gets a chunk's rows, a piece's rows within them, and that piece's hidden states and
+        projection. Its gradient is taken while the logits exist, which saves computing them
+        twice. The head's gradient is added to its parameters; that of `hidden` is returned.
         """
-        dtype, linear = self.hardware.dtype, self.linear
-        gradient = torch.zeros_like(hidden)
+        dtype, linear, learning = self.hardware.dtype, self.linear, hidden.requires_grad
+        hidden, gradient = hidden.detach(), torch.zeros_like(hidden)
         weight = None if linear is None else linear.weight.to(dtype)
         bias = None if linear is None or linear.bias is None else linear.bias.to(dtype)
         for rows in self.chunks(len(hidden)):
-            own = hidden[rows].detach().requires_grad_()
-            inputs = own.detach().to(dtype)
-            projected = own if weight is None else F.linear(inputs, weight, bias).requires_grad_()
-            with torch.enable_grad():
-                if (value := loss(rows, own, projected)).requires_grad:
-                    value.backward()
-            if own.grad is not None:
-                gradient[rows] = own.grad
-            if linear is None or weight is None or projected.grad is None:
+            inputs = hidden[rows].to(dtype)
+            logits = inputs.clone() if weight is None else F.linear(inputs, weight, bias)
+            for piece in self.chunks(len(inputs), _PIECE_LOGITS):
+                own, projected = (
+                    x[piece].detach().requires_grad_() for x in (hidden[rows], logits)
+                )
+                with torch.set_grad_enabled(learning):
+                    if (value := loss(rows, piece, own, projected)).requires_grad:
+                        value.backward()
+                if own.grad is not None:
+                    gradient[rows][piece] = own.grad
+                # The logits have served, and their gradient takes their place.
+                logits[piece] = 0 if projected.grad is None else projected.grad
+            if not learning:
                 continue
-            gradient[rows] += projected.grad @ weight
-            if linear.weight.requires_grad and linear.weight.dtype == dtype:
-                _gradient_of(linear.weight).addmm_(projected.grad.T, inputs)
-            elif linear.weight.requires_grad:
-                _gradient_of(linear.weight).add_(projected.grad.T @ inputs)
-            if bias is not None and linear.bias.requires_grad:
-                _gradient_of(linear.bias).add_(projected.grad.sum(0))
+            gradient[rows] += logits if weight is None else logits @ weight
+            if linear is not None and linear.weight.requires_grad:
+                if linear.weight.dtype == dtype:
+                    _gradient_of(linear.weight).addmm_(logits.T, inputs)
+                else:
+                    _gradient_of(linear.weight).add_(logits.T @ inputs)
+                if bias is not None:
+                    _gradient_of(linear.bias).add_(logits.sum(0))
         return gradient
 
 

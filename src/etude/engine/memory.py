@@ -11,7 +11,7 @@ from etude.engine.head import CHUNK_LOGITS
 # Micro-batches larger than this are no faster.
 _FULL_SPEED_TOKENS = {"cuda": 32768, "mps": 4096, "cpu": 768}
 _RUNTIME = 600 << 20  # Python, torch and the tokenizer, or the CUDA context
-_CHUNK_COPIES = 8  # fp32 tensors of a chunk's size that a divergence and its gradient hold
+_CHUNK_COPIES = 7  # fp32 tensors of a chunk's size that a divergence and its gradient may hold
 
 
 @dataclass(frozen=True)

@@ -182,15 +182,10 @@ class Model:
                     finish(hidden, ids).cpu().split([len(completions[n]) for n in numbers])
                 )
 
-        batches = cut([[line] for line in lines], self.inference_budget, padded=self.path.padded)
+        batches = cut([[line] for line in lines], self.token_budget, padded=self.path.padded)
         for numbers in ranks.equalize(batches) if ranks.is_sharded(self.root) else batches:
             self.run(partial(work, numbers))
         return results
-
-    @property
-    def inference_budget(self) -> int:
-        """Without a backward only one layer's activations are alive, unless logits are whole."""
-        return self.token_budget * (1 if self.head.linear is None else 2)
 
 
 @contextmanager

@@ -84,8 +84,7 @@ class OPD(Method):
     def _whole(self, batch: Batch) -> Tensor:
         options = self.options
 
-        def compare(student: Tensor, hidden: Tensor, ids: Tensor) -> Tensor:
-            teacher = self.run.teacher.distribution(hidden)
+        def compare(student: Tensor, teacher: Tensor, ids: Tensor) -> Tensor:
             loss = divergence(
                 options.divergence, student, teacher, beta=options.jsd_beta, top_k=options.top_k
             )
@@ -93,8 +92,7 @@ class OPD(Method):
             reverse_kl = loss.detach() if exact else kl(student.detach(), teacher)
             return torch.stack([loss, reverse_kl, pick(teacher, ids)], dim=-1)
 
-        hidden = batch.gather(lambda episode: episode.teacher_hidden)
-        results = batch.over_vocabulary(compare, hidden, batch.token_ids)
+        results = batch.over_vocabulary(compare, self.run.teacher.distribution(), batch.token_ids)
         loss, reverse_kl, teacher_logprobs = results.unbind(-1)
         batch.log("teacher_kl", reverse_kl)
         batch.store(lambda episode: episode.teacher_logprobs, teacher_logprobs)
@@ -102,10 +100,7 @@ class OPD(Method):
 
     def validate(self, tasks: Sequence[Task], groups: list[Group]) -> None:
         def reverse_kl(batch: Batch) -> Tensor:
-            return batch.over_vocabulary(
-                lambda student, hidden: kl(student, self.run.teacher.distribution(hidden, 1.0)),
-                batch.gather(lambda episode: episode.teacher_hidden),
-            )
+            return batch.over_vocabulary(kl, self.run.teacher.distribution(temperature=1.0))
 
         self._keep_teacher_states(flatten(groups))
         self.run.measure("teacher_kl", reverse_kl, groups)

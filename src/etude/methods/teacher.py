@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from etude.data.template import Template
+from etude.engine.batch import Distribution
 from etude.engine.model import Model
 from etude.episode import Episode
 from etude.errors import InputError
@@ -58,6 +59,10 @@ class Teacher:
     def hidden_states(self, episodes: Sequence[Episode]) -> list[Tensor]:
         return self.model.hidden_states(episodes, self._prompts(episodes))
 
-    def distribution(self, hidden: Tensor, temperature: float | None = None) -> Tensor:
-        """Log-probs over the student's vocabulary, from rows of `hidden_states`."""
-        return self.model.head.distribution(hidden, temperature or self.temperature)
+    def distribution(self, temperature: float | None = None) -> Distribution:
+        """For `Batch.over_vocabulary`, once episodes hold `hidden_states` as `teacher_hidden`."""
+        return Distribution(self.model.head, _teacher_hidden, temperature or self.temperature)
+
+
+def _teacher_hidden(episode: Episode) -> Tensor | None:
+    return episode.teacher_hidden
