@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import json
 import pickle
 import tempfile
 import weakref
@@ -21,6 +22,16 @@ from etude.errors import InputError
 
 def _hash(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())
+
+
+def _hash_of_prompt(task: Task) -> int:
+    """Without the system prompt: under another one, it is still the same question."""
+    return _hash([(m["role"], m["content"]) for m in task.messages if m["role"] != "system"])
+
+
+def _kind(value: object) -> str:
+    """An object's own text may hold its address, which would differ when the run resumes."""
+    return type(value).__name__
 
 
 class _Spool:
@@ -51,15 +62,19 @@ class TaskSet:
         self.answered = 0
         self._spool = _Spool()
 
-        index = array("Q")
+        index, rows, digest = array("Q"), array("Q"), hashlib.blake2b(digest_size=8)
         for origin, row in source.rows(layout.known_columns):
             tasks = layout.tasks(origin, row)
-            prompts = [_hash(task.messages, task.tools) for task in tasks]
+            prompts = [_hash_of_prompt(task) for task in tasks]
+            rows.extend(prompts[-1:])
             for task, prompt in zip(tasks, prompts, strict=True):
                 self.verdicts[verdict := encoder.judge(task)] += 1
                 if verdict == "dropped":
                     continue
-                content = _hash(prompt, task.reply, task.answer)
+                content = _hash(task.messages, task.tools, task.reply, task.answer)
+                digest.update(
+                    json.dumps([content, task.columns], skipkeys=True, default=_kind).encode()
+                )
                 index.extend((self._spool.write(task), prompt, prompts[-1], content))
                 self.columns |= dict.fromkeys(task.columns)
                 self.answered += task.answer is not None
@@ -71,6 +86,9 @@ class TaskSet:
             raise InputError(f"{source.key}: {self.name} has no rows.")
         # Per task: its offset, and hashes of its prompt, its row's last prompt, and its content.
         self._index = np.frombuffer(index, dtype=np.uint64).reshape(-1, 4)
+        self.digest = digest.hexdigest()  # of every row's content, in order
+        # Dropped rows too, so that a length limit does not move the hold-out.
+        self._distinct = np.unique(np.frombuffer(rows, dtype=np.uint64))
 
     def __len__(self) -> int:
         return len(self._index)
@@ -90,10 +108,14 @@ class TaskSet:
     def hold_out(self, amount: float) -> tuple["TaskSet", "TaskSet"]:
         """Split by prompt, by its hash alone: every seed and method holds out the same ones."""
         _, prompts, rows, _ = self._index.T
-        distinct = np.unique(rows)
+        distinct = self._distinct
         count = int(amount) if amount >= 1 else max(1, round(amount * len(distinct)))
         held = np.isin(rows, distinct[:count])
         kept = ~np.isin(prompts, prompts[held])
+        if not held.any():
+            raise InputError(
+                "Every held-out row is over data.max_length. Raise it, or data.holdout."
+            )
         if not kept.any():
             raise InputError(
                 f"data.holdout leaves nothing to train on: {self.name} has {len(distinct)} "
@@ -110,8 +132,3 @@ class TaskSet:
 
     def prompts_also_in(self, other: "TaskSet") -> int:
         return int(np.isin(self._index[:, 1], other._index[:, 1]).sum())
-
-    @property
-    def digest(self) -> str:
-        """Of the prompts, replies and answers, in order."""
-        return hashlib.blake2b(self._index[:, 3].astype("<u8").tobytes(), digest_size=8).hexdigest()

@@ -8,6 +8,7 @@ which do not exist while sampling.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from etude.engine.hardware import Hardware
 
 # The layout suits any row count; oneDNN only takes this as a hint.
 _TYPICAL_ROWS = 32
+_SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
 @contextmanager
@@ -26,15 +28,49 @@ def decode_weights(module: nn.Module, hardware: Hardware) -> Iterator[None]:
     layers: list[Any] = [m for m in module.modules() if type(m) in (nn.Linear, Conv1D)]
     usual = [vars(layer).get("forward") for layer in layers]
     try:
+        fused = set()
+        for siblings in _siblings(module):
+            product = _Fused(siblings, hardware)
+            for number, layer in enumerate(siblings):
+                layer.forward = partial(product.part, number)
+                fused.add(layer)
         for layer in layers:
-            weight = layer.weight.T if type(layer) is Conv1D else layer.weight
-            layer.forward = _linear(weight.detach(), layer.bias, hardware)
+            if layer not in fused:
+                weight = layer.weight.T if type(layer) is Conv1D else layer.weight
+                layer.forward = _linear(weight.detach(), layer.bias, hardware)
         yield
     finally:
         for layer, forward in zip(layers, usual, strict=True):
             vars(layer).pop("forward", None)
             if forward:
                 layer.forward = forward
+
+
+def _siblings(module: nn.Module) -> Iterator[list[Any]]:
+    for parent in module.modules():
+        for names in _SAME_INPUT:
+            layers: list[Any] = [getattr(parent, name, None) for name in names]
+            plain = all(type(layer) is nn.Linear for layer in layers)
+            if plain and len({(layer.in_features, layer.bias is None) for layer in layers}) == 1:
+                yield layers
+
+
+class _Fused:
+    """One product for layers that are called on the same input, as each call has a fixed cost."""
+
+    def __init__(self, layers: list[Any], hardware: Hardware) -> None:
+        bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+        self._linear = _linear(torch.cat([layer.weight for layer in layers]), bias, hardware)
+        self._widths = [layer.out_features for layer in layers]
+        self._input: Tensor | None = None
+        self._parts: dict[int, Tensor] = {}
+
+    def part(self, number: int, x: Tensor) -> Tensor:
+        if x is not self._input or number not in self._parts:
+            self._parts = dict(enumerate(self._linear(x).split_with_sizes(self._widths, -1)))
+        part = self._parts.pop(number)
+        self._input = x if self._parts else None
+        return part
 
 
 def _linear(weight: Tensor, bias: Tensor | None, hardware: Hardware) -> Callable[[Tensor], Tensor]:

@@ -182,7 +182,9 @@ class Model:
                     finish(hidden, ids).cpu().split([len(completions[n]) for n in numbers])
                 )
 
-        batches = cut([[line] for line in lines], self.token_budget, padded=self.path.padded)
+        # With no backward, only one layer's activations are alive at a time.
+        budget = self.token_budget * (1 if self.head.linear is None else 2)
+        batches = cut([[line] for line in lines], budget, padded=self.path.padded)
         for numbers in ranks.equalize(batches) if ranks.is_sharded(self.root) else batches:
             self.run(partial(work, numbers))
         return results
