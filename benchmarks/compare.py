@@ -1,7 +1,7 @@
 """Run etude and TRL in turn on the same work, on the CPU in fp32, and print a table.
 
-Each is a process of its own, and the two take turns on the cores. Given several micro-batches,
-the one at which TRL does best against etude is reported.
+Each is a process of its own, and the two take turns on the cores. There is a row for each
+micro-batch that TRL is given.
 """
 
 import argparse
@@ -16,8 +16,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from turns import take_turns
 from workloads import STUDENT, TEACHER, WORKLOADS, rows
 
-# The best of 1, 2, 4 and 8 on two cores; where two were close, both.
-TRL_MICRO_BATCHES = {"grpo": [4], "opd": [2, 4], "grpo-4shot": [1], "sft": [2]}
+# The fastest of those tried on two cores; where two tie, both.
+TRL_MICRO_BATCHES = {"grpo": [4], "opd": [4, 2], "grpo-4shot": [1], "sft": [2]}
 
 
 # Seconds of TRL to a second of etude, so that the two end at about the same time.
@@ -25,7 +25,7 @@ TRL_TURN = {"grpo": 2, "opd": 2.4, "grpo-4shot": 8, "sft": 2}
 
 
 def race(name, gsm8k, steps, micro_batch):
-    """etude's report, TRL's, and TRL's micro-batch."""
+    """etude's report and TRL's."""
     here, arguments = Path(__file__).parent, [name, gsm8k, str(steps)]
     commands = [
         [sys.executable, here / "run_etude.py", *arguments],
@@ -34,7 +34,7 @@ def race(name, gsm8k, steps, micro_batch):
     outputs = take_turns(commands, [1, TRL_TURN[name]])
     lines = [next(x for x in output.splitlines() if x.startswith('{"steps"')) for output in outputs]
     print(name, micro_batch, *lines, sep="\n", file=sys.stderr, flush=True)
-    return *map(json.loads, lines), micro_batch
+    return map(json.loads, lines)
 
 
 def total(report, key):
@@ -78,10 +78,9 @@ def least_flop(work, data, tokens):
     return passes * forward(STUDENT) + (forward(TEACHER) if work.method == "opd" else 0)
 
 
-def compare(name, gsm8k, steps, micro_batches):
+def compare(name, gsm8k, steps, size):
     work, rate = WORKLOADS[name], matmul_rate()
-    races = [race(name, gsm8k, steps, size) for size in micro_batches]
-    ours, peer, size = min(races, key=lambda pair: pace(pair[1]) / pace(pair[0]))
+    ours, peer = race(name, gsm8k, steps, size)
     rate = max(rate, matmul_rate())
 
     memory, peer_memory, seconds = ours["peak_memory"], peer["peak_memory"], total(ours, "seconds")
@@ -108,7 +107,7 @@ def main():
     parser.add_argument("gsm8k", type=Path, help="GSM8K's train.jsonl")
     parser.add_argument("--rows", nargs="+", choices=WORKLOADS, default=[*WORKLOADS])
     parser.add_argument(
-        "--steps", type=int, default=2, help="2 or more, so that Adam's state counts"
+        "--steps", type=int, default=2, help="Adam's state is in memory from the second"
     )
     parser.add_argument("--micro-batches", nargs="+", type=int, help="for TRL to try")
     args = parser.parse_args()
@@ -118,8 +117,8 @@ def main():
     print("|", " | ".join(header), "|")
     print("|---" * len(header) + "|")
     for name in args.rows:
-        sizes = args.micro_batches or TRL_MICRO_BATCHES[name]
-        print("|", " | ".join(compare(name, args.gsm8k, args.steps, sizes)), "|", flush=True)
+        for size in args.micro_batches or TRL_MICRO_BATCHES[name]:
+            print("|", " | ".join(compare(name, args.gsm8k, args.steps, size)), "|", flush=True)
 
 
 if __name__ == "__main__":

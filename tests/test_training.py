@@ -185,6 +185,28 @@ def test_another_run_in_the_same_folder_is_refused(changes, message, tmp_path):
     assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
 
 
+@pytest.mark.parametrize(("key", "changes"), [("teacher.model", {}), ("model", {"lora.rank": 2})])
+def test_resuming_notices_that_a_frozen_model_has_changed(key, changes, tmp_path):
+    changes = {key: tiny.save(tmp_path / "named", tiny.model(seed=2)), **changes}
+    train("opd", tmp_path / "run", **changes)
+    tiny.save(tmp_path / "named", tiny.model(seed=3))
+    with pytest.raises(etude.InputError, match="have changed since it began"):
+        train("opd", tmp_path / "run", steps=3, **changes)
+    assert (tmp_path / "run/model").is_dir()
+
+
+def test_a_run_that_never_took_a_step_does_not_hold_its_folder(tmp_path):
+    with pytest.raises(etude.TrainingError, match="failed on every sample"):
+        train("grpo", tmp_path, rewards=lambda completions: 1 / 0)
+    assert train("grpo", tmp_path).model
+
+
+def test_a_run_with_nothing_to_learn_from_says_so(tmp_path, caplog, capsys):
+    train("grpo", tmp_path, rewards=lambda solution_str: None)
+    assert "Does one return None?" in caplog.text
+    assert "the model is unchanged" in capsys.readouterr().err
+
+
 def test_sft_then_opd_on_gsm8k(shared_data, tmp_path):
     """Real rows, through the layouts, the length limit and the math reward, on tiny models."""
     data = {"train": shared_data / "gsm8k/test.jsonl", "holdout": 4, "max_length": 400}

@@ -13,6 +13,7 @@ from etude.engine.draw import Sampling
 from etude.engine.gradients import Objective
 from etude.engine.optimizer import Optimizer
 from etude.episode import Episode, Group, flatten
+from etude.errors import InputError
 from etude.methods.method import Method
 from etude.methods.run import Run
 from etude.metrics import Metrics
@@ -29,7 +30,8 @@ class Loop:
     method: Method
     run: Run
     optimizer: Optimizer
-    train_digest: str
+    data_digest: str
+    frozen_digest: str  # of the weights that checkpoints leave out
     validation: TaskSet | None
     folder: RunFolder
     display: Display
@@ -169,7 +171,8 @@ class Loop:
         state = {
             "step": run.step,
             "position": run.stream.position,
-            "data": self.train_digest,
+            "data": self.data_digest,
+            "frozen": self.frozen_digest,
             "stop_reason": run.stop_reason,
             "optimizer": self.optimizer.state_dict(),
             "method": self.method.state_dict(),
@@ -178,6 +181,11 @@ class Loop:
 
     def restore(self, folder: Path) -> None:
         run, state = self.run, load_state(folder)
+        if state["frozen"] != self.frozen_digest:
+            raise InputError(
+                f"out: {self.folder.path} holds a different run: the weights of model or "
+                "teacher.model have changed since it began. Choose another out."
+            )
         run.policy.restore(folder)
         run.step, run.stream.position = state["step"], state["position"]
         run.stop_reason = state["stop_reason"]

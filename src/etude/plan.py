@@ -18,10 +18,10 @@ from etude.engine.hardware import Hardware
 from etude.engine.memory import MemoryPlan, ModelSize
 from etude.engine.policy import add_adapter, layers_of
 from etude.engine.source import Source, find_tokenizer
-from etude.errors import InputError
+from etude.errors import InputError, did_you_mean
 from etude.methods import BUILT_IN
 from etude.methods.method import Method
-from etude.methods.teacher import check_vocabulary
+from etude.methods.teacher import check_thinking, check_vocabulary
 from etude.plugins import load_plugin
 from etude.rewards.weighted import Rewards
 from etude.run.config import Config
@@ -54,17 +54,13 @@ class Plan:
         data = settings.data
         self.policy = _participant("model", settings.model, settings.tokenizer, data)
         self.teacher = self._find_teacher() if method.uses_teacher else None
-        templates = [who.template for who in (self.policy, self.teacher) if who]
-        for option in data.template_options:
-            if not any(template.mentions(option) for template in templates):
-                raise InputError(
-                    f"data.template_options.{option} would have no effect: no chat template of "
-                    "this run's models reads it. Remove it."
-                )
+        self._check_template_options()
         self.memory = self._plan_memory()
 
         self.train, self.validation = self._read_data()
         self._check_rewards()
+        if self.teacher:
+            check_thinking(self.policy.template, self.teacher.template, self.train.task(0, 0))
         epochs = settings.epochs or 1
         self.steps = settings.steps or math.ceil(epochs * len(self.train) / settings.sample.prompts)
         self.checkpoint: Path | None = next(reversed(self.folder.checkpoints()), None)
@@ -72,10 +68,22 @@ class Plan:
 
     def _refuse_another_run(self) -> None:
         stored = self.folder.stored_config()
-        if stored and (differences := self.resolved.differences(stored)):
+        # A run that failed before its first step holds nothing, and its fix is often a setting.
+        begun = self.folder.checkpoints() or any(row["step"] for row in self.folder.metrics())
+        if stored and begun and (differences := self.resolved.differences(stored)):
             raise InputError(
                 f"out: {self.folder.path} holds a different run. Choose another out.\n  "
                 + "\n  ".join(differences[:8])
+            )
+
+    def _check_template_options(self) -> None:
+        templates = [who.template for who in (self.policy, self.teacher) if who]
+        known = {name for template in templates for name in template.variables()}
+        for option in self.settings.data.template_options.keys() - known:
+            near = [name for name in known if option in name]
+            raise InputError(
+                f"data.template_options.{option} would have no effect: no chat template of this "
+                f"run's models reads it. {did_you_mean(option, near) or 'Remove it.'}"
             )
 
     def _find_teacher(self) -> Participant:
@@ -104,7 +112,9 @@ class Plan:
         tools = data.tools
         if isinstance(tools, str):
             tools = [tool for _, tool in read_json(Path(tools))]
-        layout = Layout(data.columns, data.system, read_tools(tools), data.turns == "all")
+        layout = Layout(
+            data.columns, data.system, read_tools(tools), data.turns == "all", not samples
+        )
         in_training = settings.sample.max_new_tokens if samples else 0
         in_validation = settings.eval_max_new_tokens if samples or self.rewards else 0
 
@@ -171,7 +181,7 @@ class Plan:
         return self.settings.sample.kv_budget or self.memory.kv_budget()
 
     def notes(self) -> list[str]:
-        """The row counts, and whatever was done to the data or is odd about it."""
+        """The row counts, and whatever else the user should know before the run."""
         held = f", {len(self.validation):,} to validate on" if self.validation else ""
         notes = [f"{len(self.train):,} rows to train on{held}."]
         separate = self.validation and not self.settings.data.holdout
@@ -181,6 +191,11 @@ class Plan:
                     notes.append(
                         f"{count:,} rows of {tasks.name} are over data.max_length: {verdict}."
                     )
+        if self.memory.resident > self.hardware.total_memory():
+            notes.append(
+                f"The weights and the optimiser need {self.memory.resident / 1e9:.0f} GB, more "
+                "than this device has. Set lora.rank, or use smaller models."
+            )
         if count := self.train.duplicates:
             notes.append(f"{count:,} training rows repeat another one.")
         if self.validation and (count := self.validation.prompts_also_in(self.train)):

@@ -5,6 +5,7 @@ import re
 THINK_OPEN = "<think>"
 THINK_CLOSE = "</think>"
 
+_OPENS = re.compile(rf"^[ \t]*{THINK_OPEN}", re.MULTILINE)  # within a line, it is only mentioned
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 # What may stand between boxes that offer one answer together.
@@ -15,7 +16,7 @@ _HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*(\S.*)")
 def split_thinking(text: str) -> tuple[str, str | None]:
     """Return (thinking, the rest). The rest is None when the thinking never closes."""
     thinking, _, rest = text.rpartition(THINK_CLOSE)
-    if THINK_OPEN in rest:
+    if _OPENS.search(rest):
         return text.replace(THINK_OPEN, "", 1), None
     return thinking.replace(THINK_OPEN, "", 1), rest
 

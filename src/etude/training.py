@@ -14,6 +14,8 @@ from etude.data.stream import TaskStream
 from etude.engine.optimizer import Optimizer
 from etude.engine.policy import Policy
 from etude.engine.sampler import Sampler
+from etude.engine.source import fingerprint
+from etude.errors import TrainingError
 from etude.loop import Loop
 from etude.methods.run import Run
 from etude.methods.teacher import Teacher
@@ -49,10 +51,12 @@ def train_from(config: Config) -> Result:
         if finished:
             display.say(f"This run has done its {plan.steps} steps. Raise steps to continue it.")
         else:
-            with closing(plan.rewards):
+            with closing(plan.rewards), _out_of_memory_explained():
                 loop = assemble(plan, display)
                 folder.begin(plan.resolved.tables(), loop.run.step)
                 finished = loop.train()
+            if not loop.run.policy.version:
+                display.say("No batch had any signal to learn from, so the model is unchanged.")
             if loop.run.stop_reason:
                 display.say(f"The method ended the run: {loop.run.stop_reason}")
     if finished:
@@ -91,12 +95,27 @@ def assemble(plan: Plan, display: Display) -> Loop:
         method.setup()
 
     optimizer = Optimizer(policy, settings.optim, method.parameter_groups(), run.frozen)
-    loop = Loop(method, run, optimizer, plan.train.digest, plan.validation, plan.folder, display)
+    models = [policy, *run.frozen, *([run.reference] if method.uses_reference else [])]
+    frozen = (p for model in models for p in model.module.parameters() if not p.requires_grad)
+    # Rounded, so that it is the same in either precision.
+    digests = plan.train.digest, fingerprint(frozen, torch.bfloat16)
+    loop = Loop(method, run, optimizer, *digests, plan.validation, plan.folder, display)
     if plan.checkpoint:
         loop.restore(plan.checkpoint)
         display.say(f"Resuming from step {run.step}.")
     plan.hardware.keep_freed_memory()
     return loop
+
+
+@contextmanager
+def _out_of_memory_explained() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise TrainingError(
+            "The device is out of memory. Lower sample.kv_budget or optim.token_budget, or set "
+            "lora.rank. `etude check` estimates what a run needs."
+        ) from error
 
 
 @contextmanager

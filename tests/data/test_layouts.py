@@ -1,6 +1,7 @@
 import pytest
 
 from etude.data.layouts import Layout
+from etude.errors import InputError
 
 
 def user(text):
@@ -59,6 +60,7 @@ LAYOUTS = {
     "Alpaca": ({"instruction": "Q", "input": "I", "output": "R"}, [user("Q\n\nI")], "R", None),
     "Alpaca, no input": ({"instruction": "Q", "input": "", "output": "R"}, [user("Q")], "R", None),
     "science": ({"prompt": "Q", "system": "S", "answer": "B"}, [SYSTEM, user("Q")], "B", "B"),
+    "JSON answer": ({"prompt": "Q", "ground_truth": '["15"]'}, [user("Q")], None, "15"),
     "small number": ({"prompt": "Q", "answer": 1e-5}, [user("Q")], "0.00001", "0.00001"),
 }
 
@@ -103,3 +105,21 @@ def test_tool_calls_reach_templates_as_objects_and_other_columns_are_untouched()
     assert (task.messages, task.tools) == ([user("Q")], [{"name": "add"}])
     assert task.reply["tool_calls"][0]["function"]["arguments"] == {"a": 1}
     assert task.columns["Level"] == [1, None]
+
+
+def test_a_reply_is_never_guessed():
+    [task] = Layout().tasks("", {"prompt": "Q", "completion": "", "answer": "4"})
+    assert task.reply is None
+    with pytest.raises(InputError, match="cannot continue"):
+        Layout().tasks("", {"prompt": [user("Q"), assistant("The sky is")], "completion": " blue."})
+
+
+def test_sft_uses_a_conversation_up_to_its_last_reply():
+    row = {"messages": [user("1"), assistant("2"), user("3")]}
+    assert [task.reply for task in Layout(needs_reply=True).tasks("", row)] == [assistant("2")]
+    assert [task.messages for task in Layout().tasks("", row)] == [row["messages"]]
+
+
+def test_thinking_may_be_a_column():
+    [task] = Layout().tasks("", {"prompt": "Q", "response": "R", "reasoning_content": "T"})
+    assert task.reply["reasoning_content"] == "T"

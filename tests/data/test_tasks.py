@@ -46,11 +46,16 @@ def test_a_prompt_beyond_either_context_is_refused_until_a_limit_drops_it(who, t
     assert [task.prompt for task in kept] == ["a", "b"]
 
 
-def test_the_hold_out_is_by_prompt_whatever_the_seed_or_order(tmp_path):
+def test_the_hold_out_is_by_prompt_whatever_the_seed_order_or_system_prompt(tmp_path):
     rows = [{"prompt": f"p{n % 10}", "completion": f"r{n}"} for n in range(30)]
     held = []
     for seed, order, amount in ((0, rows, 3), (1, rows[::-1], 0.3)):
-        plan = tiny.plan("sft", tmp_path, seed=seed, data={"train": order, "holdout": amount})
+        plan = tiny.plan(
+            "sft",
+            tmp_path,
+            seed=seed,
+            data={"train": order, "holdout": amount, "system": f"S{seed}"},
+        )
         held.append({task.prompt for task in everything(plan.validation)})
         assert (len(plan.train), len(plan.validation)) == (21, 9)
         assert not held[-1] & {task.prompt for task in everything(plan.train)}

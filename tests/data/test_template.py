@@ -1,3 +1,7 @@
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
 import pytest
 
 from etude.data.template import Template
@@ -50,6 +54,7 @@ def test_chat_can_be_turned_off():
         (DROPS, "<think>R</think>So R", "<think>R</think>So R<end>"),
         (OPENS, "<think>\nT</think>R", "T</think>R<end>"),
         (OPENS, "R", "</think>\n\nR<end>"),
+        (tiny.CHAT, "Use <think> tags.", "Use <think> tags.<end>"),
         (tiny.CHAT, "<think>cut sho", "<think>cut sho"),
         (OPENS, "<think>cut sho", "cut sho"),
         (None, "<think>cut sho", "<think>cut sho"),
@@ -91,7 +96,7 @@ def test_tools_tool_turns_and_options_reach_the_template():
 def test_what_a_template_would_lose_is_refused():
     with pytest.raises(InputError, match="would never see"):
         encoded("{{ messages[-1].content }}<end>", tools=[{"name": "add"}])
-    with pytest.raises(InputError, match="turn it off"):
+    with pytest.raises(InputError, match="enable_thinking=true"):
         encoded(SWITCH, "<think>T</think>R", options={"enable_thinking": False})
     with pytest.raises(InputError, match=r"data\.chat_template"):
         encoded(None, prompt=[{"role": "user", "content": "Q"}] * 2)
@@ -104,3 +109,66 @@ def test_end_tokens_come_from_the_tokenizer_the_generation_config_and_the_templa
     template = tiny.plan("grpo", tmp_path / "run", model=folder, tokenizer=None).policy.template
     assert template.stop_ids == {tiny.EOS, tiny.END, 40, 41, 42}
     assert template.end_id == tiny.END
+
+
+def test_tools_and_options_reach_the_students_and_the_teachers_own_templates(tmp_path):
+    (tmp_path / "tools.json").write_text('[{"name": "add"}]')
+    data = {"train": tiny.ROWS, "tools": tmp_path / "tools.json"}
+    both = {"tokenizer": tiny.tokenizer(SWITCH), "teacher.tokenizer": tiny.tokenizer("T" + SWITCH)}
+    options = {"template_options": {"enable_thinking": False}}
+    plan = tiny.plan("opd", tmp_path / "run", data=data | options, **both)
+    task = plan.train.task(0, 0)
+    student = tiny.tokenizer().decode(task.prompt_ids)
+    assert re.fullmatch(r'.*"name": "add".*<think></think>', student, re.DOTALL)
+    assert tiny.tokenizer().decode(plan.teacher.template.prompt_ids(task)) == "T" + student
+
+    with pytest.raises(InputError, match="enable_thinking"):
+        tiny.plan(
+            "opd", tmp_path / "run", data=data | {"template_options": {"thinking": 0}}, **both
+        )
+
+
+def test_a_teacher_that_would_read_an_answer_as_thinking_is_refused(tmp_path):
+    with pytest.raises(InputError, match="ends inside <think>"):
+        tiny.plan("opd", tmp_path, **{"teacher.tokenizer": tiny.tokenizer(OPENS)})
+
+
+def published(name):
+    """A real model's template, from those that TRL ships, on the tiny tokenizer."""
+    if not (trl := find_spec("trl")):
+        pytest.skip("needs TRL's collection of chat templates")
+    text = (Path(trl.origin).parent / "chat_templates" / f"{name}.jinja").read_text("utf-8")
+    words = tiny.tokenizer(text)
+    marks = re.findall(r"<\|[a-z_]+\|>|<｜[^｜]+｜>|<\w+_of_turn>", text)
+    words.add_tokens(sorted(set(marks)), special_tokens=True)
+    return Template(name, words)
+
+
+def target(template, **reply):
+    task = template.encode(Task("Q", reply={"role": "assistant", **reply}), with_reply=True)
+    return task.opening + template.tokenizer.decode(task.reply_ids)
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern"),
+    [
+        ("qwen2_5", r"<think>\s*WHY\s*</think>\s*THUS<\|im_end\|>"),
+        ("qwen3", r"<think>\s*WHY\s*</think>\s*THUS<\|im_end\|>"),
+        ("qwen3_5_think", r"<think>\s*WHY\s*</think>\s*THUS<\|im_end\|>"),
+        ("deepseek_r1_distill", r"<think>\s*WHY\s*</think>\s*THUS<｜end▁of▁sentence｜>"),
+        ("llama3_1", r"<think>\s*WHY\s*</think>\s*THUS<\|eot_id\|>"),
+        ("gemma3", r"<think>\s*WHY\s*</think>\s*THUS<end_of_turn>"),
+        ("gptoss", r"<\|channel\|>analysis<\|message\|>WHY.*final<\|message\|>THUS<\|return\|>"),
+    ],
+)
+def test_published_templates_train_thinking_in_their_own_form(name, pattern):
+    template = published(name)
+    assert re.fullmatch(pattern, target(template, content="<think>WHY</think>THUS"))
+    assert re.fullmatch(pattern, target(template, content="THUS", reasoning_content="WHY"))
+
+
+def test_published_templates_train_a_tool_call_or_refuse_it():
+    for name in ("qwen2_5", "qwen3", "llama3_1", "gptoss", "glm4moe", "gemma4"):
+        assert "add" in target(published(name), content="", tool_calls=[CALL])
+    with pytest.raises(InputError, match="leaves out the reply's tool call"):
+        target(published("deepseek_r1_distill"), content="", tool_calls=[CALL])

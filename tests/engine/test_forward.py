@@ -5,7 +5,7 @@ import copy
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, Gemma3Config
+from transformers import AutoModelForCausalLM, Gemma3Config, MambaConfig
 
 from etude.engine.gradients import Loss, Objective, accumulate
 from etude.episode import flatten
@@ -183,6 +183,14 @@ def test_a_frozen_model_published_in_bf16_stays_that_size_and_computes_in_fp32()
     frozen = tiny.policy(plain).reference()
     assert frozen.module.model.layers[0].mlp.up_proj.weight.dtype == torch.bfloat16
     [found] = frozen.logprobs([episode], 1.0)
+    torch.testing.assert_close(found, oracle.logprobs(plain, episode), atol=1e-4, rtol=0)
+
+
+def test_a_frozen_model_that_reads_its_weights_directly_is_widened_again():
+    config = MambaConfig(vocab_size=tiny.VOCABULARY, hidden_size=16, num_hidden_layers=1)
+    plain = AutoModelForCausalLM.from_config(config).bfloat16().float().eval()
+    episode = tiny.groups()[0][0]
+    [found] = tiny.policy(plain).reference().logprobs([episode], 1.0)
     torch.testing.assert_close(found, oracle.logprobs(plain, episode), atol=1e-4, rtol=0)
 
 

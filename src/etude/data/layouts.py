@@ -23,6 +23,7 @@ _COLUMNS = {
 }
 _KNOWN = {name for names in _COLUMNS.values() for name in names} | {
     "input",
+    "reasoning_content",
     "reward_model",
     "data_source",
     "extra_info",
@@ -35,6 +36,7 @@ class Layout:
     system: str | None = None
     tools: Sequence[Mapping[str, Any]] | None = None
     every_turn: bool = False
+    needs_reply: bool = False  # so a conversation that ends awaiting one counts up to its last
 
     @property
     def known_columns(self) -> set[str]:
@@ -74,6 +76,8 @@ class Layout:
         for name in _COLUMNS[part]:
             if _present(value := _lookup(row, name) if "." in name else row.get(name)):
                 return name, value
+            if part == "completion" and isinstance(value, str):
+                break  # an empty reply is a fault in the row, and a bare answer is no stand-in
         return "", None
 
     def _prompt(self, row: dict[str, Any]) -> str | list[Message] | None:
@@ -92,11 +96,16 @@ class Layout:
         name, value = self._find(row, "answer")
         if value is None:
             return None
+        if isinstance(value, str) and value.startswith('["'):  # a list of answers, as JSON text
+            value = decoded(value)
         if isinstance(value, list) and not is_conversation(value):
             return ", ".join(_as_text(item, name) for item in value)
         if not isinstance(value, str | int | float | Decimal):
             return None  # a structure for the user's own reward to read
         return _marked_answer(text := _as_text(value)) or text.strip()
+
+    def _is_whole(self, row: dict[str, Any]) -> bool:
+        return self.needs_reply and self._find(row, "prompt")[0] != "prompt"
 
     def _tasks(self, origin: str, row: dict[str, Any]) -> list[Task]:
         prompt = self._prompt(row)
@@ -106,15 +115,22 @@ class Layout:
                 "Name one 'prompt', or set data.columns.prompt."
             )
         turns = Task(prompt).messages
+        if turns[-1]["role"] == "assistant" and self._find(row, "prompt")[0] == "prompt":
+            raise InputError(
+                "'prompt' ends with an assistant message, and etude cannot continue one. "
+                "If that message is the whole reply, name the column 'messages'."
+            )
         name, completion = self._find(row, "completion")
         if completion is not None and turns[-1]["role"] != "assistant":
             if _holds_messages(completion):
                 turns += read_messages(decoded(completion))
             elif name == "completion" or not isinstance(completion, list | Mapping):
                 turns.append({"role": "assistant", "content": _as_text(completion, name)})
+                if _present(row.get("reasoning_content")):
+                    turns[-1]["reasoning_content"] = row["reasoning_content"]
 
         ends = [number for number, turn in enumerate(turns) if turn["role"] == "assistant"]
-        if turns[-1]["role"] != "assistant":
+        if turns[-1]["role"] != "assistant" and not (ends and self._is_whole(row)):
             ends.append(len(turns))  # a prompt that awaits its reply
         ends = [end for end in ends if any(turn["role"] != "system" for turn in turns[:end])]
         if not ends:

@@ -3,13 +3,18 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
+
+import jinja2
 
 from etude.episode import Message, Task
 from etude.errors import InputError, first_line
 from etude.replies import THINK_CLOSE, THINK_OPEN, split_thinking
 
 _MARK = "ETUDEREPLY"  # stands in for a reply, to show what a template puts after one
+_THINKING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_THINKING_READS = ("reasoning_content", "message.thinking")
 
 
 class Template:
@@ -37,10 +42,22 @@ class Template:
             raise InputError(f"{name} has no end token. Set its tokenizer's eos_token.")
         self.end_id: int = ends[0]  # what closes a reply
         self.stop_ids: frozenset[int] = frozenset(ends)
+        self._end_text: str = tokenizer.decode([self.end_id])
 
     def mentions(self, word: str) -> bool:
-        """Whether the chat template reads a variable or a field."""
         return self.chat and word in str(self.tokenizer.chat_template)
+
+    def variables(self) -> set[str]:
+        """The names that the chat template uses, as against its text and its objects' fields."""
+        given = self.tokenizer.chat_template if self.chat else ""
+        source = "".join(given.values()) if isinstance(given, dict) else given
+        tokens = [t[1:] for t in jinja2.Environment().lex(source) if t[1] != "whitespace"]
+        return {
+            text for (_, last), (kind, text) in pairwise(tokens) if kind == "name" and last != "."
+        }
+
+    def opens_thinking(self, task: Task) -> bool:
+        return self.chat and bool(_opening(self.prompt_text(task)))
 
     def _end_of_turn(self) -> int | None:
         """The special token that the template puts after a reply; configs often leave it out."""
@@ -98,46 +115,62 @@ class Template:
         """What the model should write after `prompt`, and whether an end token follows it."""
         assert task.reply is not None
         reply = dict(task.reply)
-        apart = [reply.pop(key, None) for key in ("reasoning_content", "reasoning", "thinking")]
+        apart = [reply.pop(key, None) for key in _THINKING_FIELDS]
         written = reply["content"]
         if reasoning := next(filter(None, apart), None):
             written = f"{THINK_OPEN}\n{reasoning}\n{THINK_CLOSE}\n\n{written}"
         thinking, answer = split_thinking(written)
-        if not self.chat:
-            return written, answer is not None
-        if thinking.strip() and prompt.rstrip().endswith(THINK_CLOSE):
-            raise InputError(
-                f"{task.origin}: the reply has thinking, but data.template_options turn it off."
-            )
-
-        # The template's own rendering is best, but only if it keeps the prompt and the thinking.
-        whole, end = self._apply(task, task.reply), self.tokenizer.decode([self.end_id])
-        if answer is not None and whole.startswith(prompt):
-            own, found, _ = whole[len(prompt) :].rpartition(end)
-            # Counted, as a short thought may also be part of the answer.
-            kept = not thinking.strip() or own.count(thinking.strip()) >= written.count(
-                thinking.strip()
-            )
-            if found and kept and split_thinking(_opening(prompt) + own)[1] is not None:
-                return own, True
-
-        thought = answer is None or THINK_CLOSE in written
-        if _opening(prompt) and thought:
-            written = written.lstrip().removeprefix(THINK_OPEN).lstrip("\n")
-        elif _opening(prompt):
-            written = f"{THINK_CLOSE}\n\n{written}"
-        elif thought and THINK_OPEN not in written:
-            written = f"{THINK_OPEN}\n{written}"
-        if "tool_calls" in reply:
-            written += self._tool_calls(task, reply, prompt).rpartition(end)[0]
+        thinking = thinking.strip()
         # A trace that was cut short gets no end token, or the model would learn to quit.
-        return written, answer is not None
+        ends = answer is not None
+        if not self.chat:
+            return written, ends
+
+        # Some templates mark thinking in a way of their own, and take it only as a field.
+        own_marks = not self.mentions(THINK_CLOSE) and any(map(self.mentions, _THINKING_READS))
+        rendered = task.reply
+        if thinking and own_marks and answer is not None:
+            rendered = (
+                reply | {"content": answer.lstrip()} | dict.fromkeys(_THINKING_FIELDS, thinking)
+            )
+        text = self._as_rendered(task, rendered, prompt) if ends else None
+        # Counted, as a short thought may also be part of the answer.
+        if thinking and text and text.count(thinking) < written.count(thinking):
+            text = None
+        if thinking and (prompt.rstrip().endswith(THINK_CLOSE) or (own_marks and text is None)):
+            raise InputError(
+                f"{task.origin}: the reply has thinking, which the chat template of {self.name} "
+                "leaves no place for. Try data.template_options.enable_thinking=true."
+            )
+        if text is None:
+            text = _with_think_tags(written, prompt) + self._tool_calls(task, reply, prompt)
+        for call in reply.get("tool_calls", []):
+            if str(call["function"].get("name")) not in text:
+                raise InputError(
+                    f"{task.origin}: the chat template of {self.name} leaves out the reply's tool "
+                    "call. Set data.chat_template to one that writes it."
+                )
+        return text, ends
+
+    def _as_rendered(self, task: Task, reply: Message, prompt: str) -> str | None:
+        """The template's own rendering of a reply, if that follows on from the prompt."""
+        whole = self._apply(task, reply)
+        own = whole[len(prompt) :]
+        ended = "tool_calls" in reply or self._end_text in own
+        closed = split_thinking(_opening(prompt) + own)[1] is not None
+        return self._before_end(own) if whole.startswith(prompt) and ended and closed else None
 
     def _tool_calls(self, task: Task, reply: Message, prompt: str) -> str:
+        if "tool_calls" not in reply:
+            return ""
         whole = self._apply(task, {**reply, "content": _MARK})
         if _MARK in whole:
-            return whole.partition(_MARK)[2]
-        return whole[len(os.path.commonprefix([whole, prompt])) :]  # noqa: RUF071
+            return self._before_end(whole.partition(_MARK)[2])
+        return self._before_end(whole[len(os.path.commonprefix([whole, prompt])) :])  # noqa: RUF071
+
+    def _before_end(self, text: str) -> str:
+        """A tool call may close with a token of its own, which stays."""
+        return text.rpartition(self._end_text)[0] if self._end_text in text else text.rstrip()
 
     def encode(self, task: Task, *, with_reply: bool) -> Task:
         prompt = self.prompt_text(task)
@@ -149,7 +182,7 @@ class Template:
             joint = self._prompt_ids(prompt + reply)
             clean = joint[: len(prompt_ids)] == prompt_ids
             reply_ids = [*joint[len(prompt_ids) :]] if clean else self._ids(reply)
-            if ends and reply_ids[-1:] != [self.end_id]:
+            if ends and not self.stop_ids.intersection(reply_ids[-1:]):
                 reply_ids.append(self.end_id)
         opening = _opening(prompt) if self.chat else ""
         return replace(task, prompt_ids=prompt_ids, reply_ids=tuple(reply_ids), opening=opening)
@@ -162,3 +195,13 @@ class Template:
 
 def _opening(prompt: str) -> str:
     return prompt[prompt.rfind(THINK_OPEN) :] if prompt.rstrip().endswith(THINK_OPEN) else ""
+
+
+def _with_think_tags(written: str, prompt: str) -> str:
+    """A reply as it reads after the prompt: its thinking is opened once, and closed."""
+    thought = THINK_CLOSE in written or split_thinking(written)[1] is None
+    if _opening(prompt) and thought:
+        return written.lstrip().removeprefix(THINK_OPEN).lstrip("\n")
+    if _opening(prompt):
+        return f"{THINK_CLOSE}\n\n{written}"
+    return f"{THINK_OPEN}\n{written}" if thought and THINK_OPEN not in written else written

@@ -24,23 +24,29 @@ from etude.settings import LoraSettings
 
 def load_frozen(source: Source, hardware: Hardware, vocabulary: int, token_budget: int) -> Model:
     module = source.load(hardware.dtype, hardware.device).requires_grad_(False)
-    if hardware.dtype == torch.float32:
-        _store_compactly(module)
     model = Model(module, hardware, vocabulary, token_budget)
-    choose_path(model, source, trains=False)
+    narrowed = _store_compactly(module) if hardware.dtype == torch.float32 else []
+    try:
+        choose_path(model, source, trains=False)
+    except InputError:  # some layers, such as Mamba's, read a linear layer's weight directly
+        for layer in narrowed:
+            layer.float()
+        choose_path(model, source, trains=False)
     return model
 
 
-def _store_compactly(module: Any) -> None:
+def _store_compactly(module: Any) -> list[nn.Linear]:
     """Most weights are published in bf16. Widened only while in use, they take half the memory
     and give the same bits. The head, which runs far more often, stays as it is."""
-    head = module.get_output_embeddings()
+    head, narrowed = module.get_output_embeddings(), []
     for layer in module.modules():
         if type(layer) is nn.Linear and layer is not head:
             narrow = layer.weight.bfloat16()
             if torch.equal(narrow.float(), layer.weight):
                 layer.weight.data = narrow
                 layer.forward = partial(_widened, layer)  # type: ignore[method-assign]
+                narrowed.append(layer)
+    return narrowed
 
 
 def _widened(layer: nn.Linear, inputs: torch.Tensor) -> torch.Tensor:

@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -94,12 +94,12 @@ def find_tokenizer(key: str, given: Any) -> Any:
         return tokenizer
 
 
-def fingerprint(module: torch.nn.Module) -> str:
-    """Tells one model object from another, from a sample of each of its tensors."""
+def fingerprint(parameters: Iterable[torch.Tensor], dtype: torch.dtype = torch.float32) -> str:
+    """Tells one model from another, from a sample of each tensor, rounded to `dtype`."""
     digest = hashlib.blake2b(digest_size=8)
-    for parameter in module.parameters():
+    for parameter in parameters:
         values = parameter.detach().flatten()
-        digest.update(values[:: len(values) // 1021 + 1].float().cpu().numpy().tobytes())
+        digest.update(values[:: len(values) // 1021 + 1].to(dtype).float().cpu().numpy().tobytes())
     return digest.hexdigest()
 
 

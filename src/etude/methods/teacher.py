@@ -9,8 +9,9 @@ from torch import Tensor
 from etude.data.template import Template
 from etude.engine.batch import Distribution
 from etude.engine.model import Model
-from etude.episode import Episode
+from etude.episode import Episode, Task
 from etude.errors import InputError
+from etude.replies import THINK_CLOSE, THINK_OPEN
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,23 @@ def check_vocabulary(student: Template, teacher: Template, size: int, teacher_si
         raise InputError(
             f"teacher.model ends its replies with a token that {student.name} lacks. "
             "Use a teacher with the student's tokenizer."
+        )
+
+
+def check_thinking(student: Template, teacher: Template, task: Task) -> None:
+    """A teacher that takes a final answer for the start of a thought teaches never to stop."""
+    if student.opens_thinking(task) != teacher.opens_thinking(task):
+        one, other = (student, teacher) if student.opens_thinking(task) else (teacher, student)
+        raise InputError(
+            f"The prompt of {one.name} ends inside {THINK_OPEN}, and that of {other.name} does "
+            "not. Set data.template_options.enable_thinking, or data.chat_template to the teacher."
+        )
+    thinks = [THINK_OPEN in who.tokenizer.get_vocab() for who in (student, teacher)]
+    if thinks == [False, True] and THINK_CLOSE not in teacher.prompt_text(task):
+        log.warning(
+            "The teacher may want to start with %s, a token that the student lacks. If so, set "
+            "data.template_options.enable_thinking=false.",
+            THINK_OPEN,
         )
 
 

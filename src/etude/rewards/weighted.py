@@ -109,6 +109,9 @@ class Rewards:
                 call.metrics.tally(f"rewards/{entry.name}/failed", len(crashes))
             if absent := len(scores) - len(values) - len(crashes):
                 call.metrics.tally(f"rewards/{entry.name}/not_applicable", absent)
+        if all(episode.reward is None for episode in episodes) and "" not in self._warned:
+            self._warned.add("")
+            log.warning("No reward gave a score to any sample of a batch. Does one return None?")
         _record_totals(groups, call.metrics)
 
     def close(self) -> None:

@@ -63,7 +63,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value if item is not None]
     if isinstance(value, nn.Module):
-        return f"<{type(value).__name__} {fingerprint(value)}>"
+        return f"<{type(value).__name__} {fingerprint(value.parameters())}>"
     return f"<{getattr(value, '__qualname__', type(value).__name__)}>"
 
 
