@@ -29,6 +29,9 @@ CASES = [
     (r"\boxed{\text{Yes}}", "yes", 1),
     (r"\boxed{2.5 \times 10^{3}}", "2500", 1),
     (r"\boxed{0.00001}", "1e-05", 1),
+    ("It is 1234.", "1\xa0234", 1),
+    (r"\boxed{12\,000}", "１２０００", 1),
+    ("It is 1234.", "1.234E+03", 1),
     (r"\boxed{x = 4}", "4", 1),
     (r"\boxed{2+\sqrt{3}}", r"\sqrt{3}+2", 1),
     # Ways to be paid without knowing the answer.

@@ -84,6 +84,6 @@ class Hardware:
 
 def _has_fast_bf16(device: str) -> bool:
     if device == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     # A virtual machine may list AMX and still refuse its use, which `_init_amx` finds out.
     return bool(device == "cpu" and torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx())

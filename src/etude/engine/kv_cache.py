@@ -47,7 +47,8 @@ class KVCache:
         stores = [
             x.unflatten(0, (self.shape.rows, -1)) for pair in self.rows.values() for x in pair
         ]
-        torch._foreach_copy_(*([x[row, :, :tokens] for x in stores] for row in (target, source)))
+        targets, sources = ([x[row, :, :tokens] for x in stores] for row in (target, source))
+        torch._foreach_copy_(targets, sources)
 
 
 @dataclass(frozen=True)
@@ -118,8 +119,8 @@ class DecodeStep:
         return slots[:, None] * heads + torch.arange(heads, device=slots.device)
 
     def _write_places(self, heads: int) -> Tensor:
-        starts = self._blocks(self._row, heads) * self._cache.shape.row_tokens
-        return (starts + self._length[:, None]).flatten()
+        starts: Tensor = self._blocks(self._row, heads) * self._cache.shape.row_tokens
+        return starts.add(self._length[:, None]).flatten()
 
     def _visible(self, window: int | None) -> Sequence[tuple[Tensor, Tensor]]:
         """Each row's [first, end) in its prompt's cache and in its own."""

@@ -19,7 +19,7 @@ _WORDS = re.compile(r"(?<![\\{a-zA-Z])[a-zA-Z]{3,}")
 
 def judge(completion: str, answer: str) -> tuple[float, str]:
     """The score and the feedback, which never gives the answer away."""
-    final = split_thinking(completion)[1]
+    final, answer = split_thinking(completion)[1], _plain_digits(answer)
     if final is None:
         return 0.0, "The thinking never ends, so there is no final answer."
     labelled = _LABEL.findall(final)
@@ -29,6 +29,7 @@ def judge(completion: str, answer: str) -> tuple[float, str]:
         marked = marked and marked.strip("*_. \t")
         if _GUESSES.search(marked or final[-80:]):
             return 0.0, "The reply gives several answers."
+    marked = marked and _plain_digits(marked)
     if marked and _plain(marked) == _plain(answer):
         return 1.0, ""
     found = _parse(final) if marked is None else _parse_marked(marked)
@@ -41,6 +42,13 @@ def judge(completion: str, answer: str) -> tuple[float, str]:
     if math_verify.verify(_parse_marked(answer), found, timeout_seconds=None):
         return 1.0, ""
     return 0.0, f"The final answer, {written:.80}, is wrong."
+
+
+def _plain_digits(text: str) -> str:
+    """Full-width digits, and thousands set off by spaces, which LaTeX would multiply."""
+    text = re.sub(r"\d", lambda digit: str(int(digit[0])), text)
+    spaced = re.fullmatch(r"-?\d{1,3}(?:(?:\s|\\,)\d{3})+(?:\.\d+)?", text)
+    return re.sub(r"\s|\\,", "", text) if spaced else text
 
 
 def _plain(text: str) -> str:
