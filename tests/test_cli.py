@@ -55,7 +55,10 @@ BAD = [
     (f"{SFT} optim.lr=nan", "finite"),
     (f"{SFT} steps=many", "steps: 'many' is not allowed"),
     (f"{SFT} epochs=1", "set only one"),
-    (f"{SFT} teacher=big", "teacher: 'big' is not allowed. It should be a table."),
+    (
+        f"{SFT} teacher=big",
+        "teacher: 'big' is not allowed. It should be a table. Did you mean 'teacher.model'?",
+    ),
     (f"{SFT} format=2", "upgrade"),
     (f"{OPD} opd.divergence=kl", "'reverse_kl'"),
     ("method=sft model=student out=run", "'data.train' is required"),
@@ -84,7 +87,8 @@ BAD = [
         f"{GRPO} data.train=prompts.jsonl data.max_length=99 rewards=math",
         "line 1: the row has no answer",
     ),
-    (f"{SFT} model=./no/such/model", "cannot find the model './no/such/model'"),
+    (f"{SFT} model=./no/such/model", "'./no/such/model' is no folder here"),
+    (f"{SFT} --steps 3", "Write settings as key=value, such as steps="),
     (f"{OPD} teacher.model=foreign", "another vocabulary"),
     (f"{SFT} out=student", "exists and is not a run folder"),
     (f"{SFT} out=rows.jsonl", "exists and is not a run folder"),
@@ -129,6 +133,7 @@ def test_a_terminal_gets_a_live_bar(monkeypatch):
     output = etude(f"train {SFT}").stderr
     assert "━" in output
     assert "step 2/2" in output
+    assert "last step:  loss" in output
 
 
 def test_sigterm_exits_75_and_the_same_command_finishes(tmp_path):

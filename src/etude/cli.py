@@ -22,10 +22,12 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+_FLAGS_AS_WORDS = {"ignore_unknown_options": True}  # so that `--steps 3` gets our advice
+
 Words = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[CONFIG] [KEY=VALUE]...",
+        metavar="CONFIG | KEY=VALUE",
         help="A TOML or YAML file or a recipe's name (quickstart), and settings that override it.",
         show_default=False,
     ),
@@ -56,7 +58,7 @@ def main(
     """Post-train language models on their own samples."""
 
 
-@app.command()
+@app.command(context_settings=_FLAGS_AS_WORDS)
 def train(words: Words = None) -> None:
     """Train a model. The same command again resumes the run."""
     with _explained():
@@ -67,7 +69,7 @@ def train(words: Words = None) -> None:
             raise typer.Exit(RESUMABLE)
 
 
-@app.command()
+@app.command(context_settings=_FLAGS_AS_WORDS)
 def check(words: Words = None) -> None:
     """Show a run's settings, data and memory, without loading weights."""
     with _explained():

@@ -1,6 +1,7 @@
 """The failures that etude explains in words, with no traceback."""
 
 import difflib
+import textwrap
 from collections.abc import Iterable
 
 
@@ -24,4 +25,5 @@ def did_you_mean(word: str, choices: Iterable[str], prefix: str = "") -> str:
 def first_line(error: BaseException) -> str:
     """Another library's exception, short enough to quote in a message."""
     lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+    name = type(error).__name__
+    return f"{name}: {textwrap.shorten(lines[0], 200, placeholder=' …')}" if lines else name

@@ -191,6 +191,11 @@ class Plan:
                     notes.append(
                         f"{count:,} rows of {tasks.name} are over data.max_length: {verdict}."
                     )
+        if self.settings.data.chat and not self.policy.template.chat:
+            notes.append(
+                "The model has no chat template, so prompts are raw text, and a reply follows with "
+                "nothing between. Set data.chat_template to use one."
+            )
         if self.memory.resident > self.hardware.total_memory():
             notes.append(
                 f"The weights and the optimiser need {self.memory.resident / 1e9:.0f} GB, more "

@@ -75,4 +75,6 @@ def _explain(kind: type[Section], problem: Mapping[str, Any], table: str) -> str
         (known for known in keys if f"{key}.".startswith(f"{known}.")), key=len, default=table
     )
     wanted = "Input should be a table" if problem["type"] == "model_type" else problem["msg"]
-    return f"{key}: {problem['input']!r:.60} is not allowed. {wanted.replace('Input', 'It')}."
+    inner = [known for known in keys if known.startswith(f"{key}.")]
+    hint = f" Did you mean '{inner[0]}'?" if inner else ""
+    return f"{key}: {problem['input']!r:.60} is not allowed. {wanted.replace('Input', 'It')}.{hint}"

@@ -74,7 +74,8 @@ def add_adapter(module: Any, lora: LoraSettings, seed: int) -> Any:
         # peft passes over a target that matches nothing, so long as another one matches.
         matches = [name for name in names if f".{name}".endswith(f".{target}")]
         if not matches:
-            known = {n.rpartition(".")[2] for n, m in module.named_modules() if type(m) in _LINEAR}
+            linear = [n for n, m in module.named_modules() if type(m) in _LINEAR and m not in ends]
+            known = {name.rpartition(".")[2] for name in linear}
             raise InputError(
                 f"lora.targets: no layer is named '{target}'. There are {sorted(known)}."
             )

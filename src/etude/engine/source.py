@@ -115,8 +115,11 @@ def _adapter_base(name: str) -> str | None:
 
 
 def _read_configs(key: str, name: str) -> tuple[Any, Any]:
-    fix = "Give a model's name on huggingface.co, a model folder, a run folder or a checkpoint."
-    with _explained(f"{key}: cannot find the model '{name}'", fix):
+    fix = "Give a model's name or folder, a run folder or a checkpoint."
+    problem = f"{key}: the model '{name}' is no folder here, and was not found on huggingface.co"
+    if Path(name).exists():
+        problem = f"{key}: '{name}' holds no model that transformers can read"
+    with _explained(problem, fix):
         base = _adapter_base(name)
         config = AutoConfig.from_pretrained(name) if base is None else _read_configs(key, base)[0]
     with suppress(OSError):  # many models have none

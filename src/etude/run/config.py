@@ -69,6 +69,10 @@ def parse_words(words: Iterable[str]) -> tuple[str | None, dict[str, Any]]:
     configs, overrides = [], {}
     for word in words:
         key, equals, text = word.partition("=")
+        if key.startswith("-"):
+            raise InputError(
+                f"Write settings as key=value, such as {key.lstrip('-')}=…, not {key}."
+            )
         if equals and not Path(word[:255]).is_file():
             overrides[key.strip()] = _parse_value(key, text)
         else:

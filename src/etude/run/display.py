@@ -68,6 +68,8 @@ class Display:
             get_renderable=self._bar, console=self._console, refresh_per_second=2, transient=True
         ):
             yield
+        if self._latest:
+            self.say(f"last step:  {self._latest}")
 
     def _bar(self) -> Group:
         line = Table.grid(padding=(0, 2))
@@ -90,6 +92,8 @@ class Display:
             pace = self._seconds / (self._step - self._first)
             self._eta = f"ETA {_clock(pace * (self._steps - self._step))}"
             self._latest = f"{_key_metrics(row)}  {row['step_time']:.1f} s/step"
+            if "updates/no_signal" in row:
+                self._latest += "  (no signal: update skipped)"
             if not self._console.is_terminal:
                 self.say(f"step {self._step}/{self._steps}  {self._latest}  {self._eta}")
         if held_out := _key_metrics(row, "eval/"):
