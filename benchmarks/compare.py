@@ -16,8 +16,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from turns import take_turns
 from workloads import STUDENT, TEACHER, WORKLOADS, rows
 
-# The fastest of those tried on two cores; where two tie, both.
-TRL_MICRO_BATCHES = {"grpo": [4], "opd": [4, 2], "grpo-4shot": [1], "sft": [2]}
+# The fastest of those tried on two cores; where two are close, both.
+TRL_MICRO_BATCHES = {"grpo": [2, 4], "opd": [2, 4], "grpo-4shot": [1], "sft": [2]}
 
 
 # Seconds of TRL to a second of etude, so that the two end at about the same time.
