@@ -77,6 +77,8 @@ class Plan:
             )
 
     def _check_template_options(self) -> None:
+        if not self.settings.data.template_options:
+            return
         templates = [who.template for who in (self.policy, self.teacher) if who]
         known = {name for template in templates for name in template.variables()}
         for option in self.settings.data.template_options.keys() - known:

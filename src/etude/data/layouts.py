@@ -104,9 +104,6 @@ class Layout:
             return None  # a structure for the user's own reward to read
         return _marked_answer(text := _as_text(value)) or text.strip()
 
-    def _is_whole(self, row: dict[str, Any]) -> bool:
-        return self.needs_reply and self._find(row, "prompt")[0] != "prompt"
-
     def _tasks(self, origin: str, row: dict[str, Any]) -> list[Task]:
         prompt = self._prompt(row)
         if prompt is None:
@@ -115,7 +112,8 @@ class Layout:
                 "Name one 'prompt', or set data.columns.prompt."
             )
         turns = Task(prompt).messages
-        if turns[-1]["role"] == "assistant" and self._find(row, "prompt")[0] == "prompt":
+        prompt_only = self._find(row, "prompt")[0] == "prompt"  # as against a whole conversation
+        if turns[-1]["role"] == "assistant" and prompt_only:
             raise InputError(
                 "'prompt' ends with an assistant message, and etude cannot continue one. "
                 "If that message is the whole reply, name the column 'messages'."
@@ -130,7 +128,7 @@ class Layout:
                     turns[-1]["reasoning_content"] = row["reasoning_content"]
 
         ends = [number for number, turn in enumerate(turns) if turn["role"] == "assistant"]
-        if turns[-1]["role"] != "assistant" and not (ends and self._is_whole(row)):
+        if turns[-1]["role"] != "assistant" and not (ends and self.needs_reply and not prompt_only):
             ends.append(len(turns))  # a prompt that awaits its reply
         ends = [end for end in ends if any(turn["role"] != "system" for turn in turns[:end])]
         if not ends:

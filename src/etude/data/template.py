@@ -56,9 +56,6 @@ class Template:
             text for (_, last), (kind, text) in pairwise(tokens) if kind == "name" and last != "."
         }
 
-    def opens_thinking(self, task: Task) -> bool:
-        return self.chat and bool(_opening(self.prompt_text(task)))
-
     def _end_of_turn(self) -> int | None:
         """The special token that the template puts after a reply; configs often leave it out."""
         if not self.chat:

@@ -38,8 +38,9 @@ def check_vocabulary(student: Template, teacher: Template, size: int, teacher_si
 
 def check_thinking(student: Template, teacher: Template, task: Task) -> None:
     """A teacher that takes a final answer for the start of a thought teaches never to stop."""
-    if student.opens_thinking(task) != teacher.opens_thinking(task):
-        one, other = (student, teacher) if student.opens_thinking(task) else (teacher, student)
+    opens = [bool(who.encode(task, with_reply=False).opening) for who in (student, teacher)]
+    if opens[0] != opens[1]:
+        one, other = (student, teacher) if opens[0] else (teacher, student)
         raise InputError(
             f"The prompt of {one.name} ends inside {THINK_OPEN}, and that of {other.name} does "
             "not. Set data.template_options.enable_thinking, or data.chat_template to the teacher."

@@ -56,6 +56,7 @@ class Rewards:
             name = f"{entry.name}#{taken + 1}" if taken else entry.name
             self._entries.append(_Entry(name, entry.weight, entry.reward))
         self._warned: set[str] = set()
+        self._warned_unscored = False
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -109,8 +110,8 @@ class Rewards:
                 call.metrics.tally(f"rewards/{entry.name}/failed", len(crashes))
             if absent := len(scores) - len(values) - len(crashes):
                 call.metrics.tally(f"rewards/{entry.name}/not_applicable", absent)
-        if all(episode.reward is None for episode in episodes) and "" not in self._warned:
-            self._warned.add("")
+        if all(episode.reward is None for episode in episodes) and not self._warned_unscored:
+            self._warned_unscored = True
             log.warning("No reward gave a score to any sample of a batch. Does one return None?")
         _record_totals(groups, call.metrics)
 
