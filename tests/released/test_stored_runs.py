@@ -1,0 +1,164 @@
+"""Runs that released commits stored open whole. scripts/store-release adds a release's."""
+
+import gzip
+import json
+import re
+import shutil
+import struct
+import tarfile
+import tomllib
+import zlib
+from base64 import b64decode
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+ARCHIVES = {p.name.split(".")[0]: p for p in sorted(Path(__file__).parent.glob("stored/*.tar.xz"))}
+STORED_AT, NEXT = 2, 3
+# What a run has learned from its batch. Other metrics only describe it, and may be mended.
+LEARNING = re.compile(r"loss.*|grad_norm|reward|kl|kl_coef|teacher_kl|learning_rate|epoch|scale")
+
+
+def commands_in(path):
+    with tarfile.open(path) as archive:
+        return json.load(archive.extractfile("./commands.json"))
+
+
+COMMANDS = {release: commands_in(path) for release, path in ARCHIVES.items()}
+every_run = pytest.mark.parametrize(
+    ("release", "name"), [(release, name) for release in COMMANDS for name in COMMANDS[release]]
+)
+
+
+def rows(path):
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+
+
+@pytest.fixture(scope="session")
+def unpacked(tmp_path_factory):
+    """Each release's folder, byte for byte as if its runs had been trained there."""
+    root = tmp_path_factory.mktemp("released")
+    for release, path in ARCHIVES.items():
+        shutil.unpack_archive(path, root / release, filter="data")
+        for file in (root / release).rglob("adapter_config.json"):
+            file.write_text(file.read_text().replace("<here>", str(root / release)))
+            if (sums := file.with_name("checksums.json")).exists():
+                own = {file.name: zlib.crc32(file.read_bytes())}
+                sums.write_text(json.dumps(json.loads(sums.read_text()) | own))
+    return root
+
+
+@pytest.fixture
+def inside(unpacked, release, monkeypatch):
+    monkeypatch.chdir(unpacked / release)
+
+
+@pytest.fixture
+def run(inside, name, tmp_path):
+    """The run's folder, which is put back as it was afterwards."""
+    folder = Path("runs", name)
+    shutil.copytree(folder, tmp_path / "stored")
+    yield folder
+    shutil.rmtree(folder)
+    shutil.copytree(tmp_path / "stored", folder)
+
+
+def test_every_method_and_format_is_stored(unpacked):
+    first = {"sft", "opd", "grpo", "own"}
+    second = first | {"sdpo", "ppo", "ppo-critic", "dpo", "rloo"}
+    for release, version, names in (("3defaee", 1, first), ("f694e2d", 2, second)):
+        assert COMMANDS[release].keys() >= names | {f"{name}-lora" for name in names}
+        states = (unpacked / release).glob("runs/*/checkpoints/*/state.json")
+        assert {json.loads(file.read_text())["format"] for file in states} == {version}
+    assert len([*unpacked.glob("f694e2d/runs/two-ranks/checkpoints/*/state/shard-*")]) == 2
+
+
+@every_run
+def test_its_config_opens_it(command, run):
+    report = command("check", run / "config.toml", f"steps={NEXT}").stdout
+    assert f"resuming from step {STORED_AT}" in report
+
+
+@every_run
+def test_it_exports_the_stored_weights(command, run, tmp_path):
+    command("export", run, exported := tmp_path / "exported")
+    stored = load_file(run / "model/model.safetensors")
+    weights = AutoModelForCausalLM.from_pretrained(exported).state_dict()
+    assert weights.keys() == stored.keys() | {"lm_head.weight"}  # which is tied
+    rounding = 1e-6 if "lora" in run.name else 0  # of the merge
+    for key, value in stored.items():
+        torch.testing.assert_close(weights[key], value, atol=rounding, rtol=0)
+    if "lora" in run.name:
+        adapter = "adapter/adapter_model.safetensors"
+        ours, theirs = load_file(exported / adapter), load_file(run / "model" / adapter)
+        torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+    chat = [{"role": "user", "content": "1+1?"}]
+    ours, theirs = (AutoTokenizer.from_pretrained(folder) for folder in (exported, "base"))
+    assert ours.apply_chat_template(chat) == theirs.apply_chat_template(chat)
+
+
+def leaves(value):
+    """Every key, text and number of the page's data, however it is laid out."""
+    if isinstance(value, dict | list):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from leaves(item)
+        return
+    yield value
+    with suppress(TypeError, ValueError, struct.error):  # a column of doubles
+        yield from (number for (number,) in struct.iter_unpack("<d", b64decode(value)))
+
+
+@pytest.mark.parametrize("release", COMMANDS)
+def test_the_page_holds_their_metrics_and_samples(command, release, inside, tmp_path):
+    runs = [Path("runs", name) for name in COMMANDS[release]]
+    command("view", *runs, "--html", page := tmp_path / "page.html")
+    packed = re.findall(r">(H4sI[A-Za-z0-9+/=]+)<", page.read_text(encoding="utf-8"))
+    shown = {*leaves([json.loads(gzip.decompress(b64decode(text))) for text in packed])}
+    for run in runs:
+        for row in rows(run / "metrics.jsonl"):
+            assert {*row, *row.values()} - shown <= {"step"}, run
+        samples = [row for file in run.glob("samples/*") for row in rows(file)]
+        assert samples or "sft" in run.name
+        assert {row[key] for row in samples for key in ("prompt", "completion")} <= shown, run
+
+
+@every_run
+def test_it_resumes_as_the_release_did(command, release, run, tmp_path):
+    stored, wanted = tmp_path / "stored", Path("next", run.name)
+    command("train", *COMMANDS[release][run.name], f"steps={NEXT}")
+
+    if "sft" not in run.name:
+        keys = ("prompt", "group", "sample", "completion")
+        ours, theirs = (
+            [[row[key] for key in keys] for row in rows(folder / f"samples/train-{NEXT:06}.jsonl")]
+            for folder in (run, wanted)
+        )
+        assert ours == theirs
+
+    *earlier, last = rows(run / "metrics.jsonl")
+    assert earlier == rows(stored / "metrics.jsonl")
+    for file in stored.glob("samples/*"):
+        assert rows(run / "samples" / file.name) == rows(file)
+    theirs = {k: v for k, v in rows(wanted / "metrics.jsonl")[-1].items() if LEARNING.fullmatch(k)}
+    assert theirs["grad_norm"] > 0
+    assert {key: last[key] for key in theirs} == pytest.approx(theirs, rel=1e-3, abs=1e-5)
+
+    # The step that AdamW takes depends on this gradient, and on both of its stored moments.
+    file = "model/adapter/adapter_model" if "lora" in run.name else "model/model"
+    before, ours, theirs = (load_file(at / f"{file}.safetensors") for at in (stored, run, wanted))
+    assert ours.keys() == theirs.keys()
+    for key in theirs:
+        assert (ours[key] - theirs[key]).norm() < 2e-3 * (theirs[key] - before[key]).norm(), key
+
+
+@pytest.mark.parametrize("release", COMMANDS)
+def test_a_stored_run_is_still_told_from_another(command, release, inside):
+    before = Path("runs/grpo/config.toml").read_text()
+    assert tomllib.loads(before)["seed"] == 3
+    result = command("train", *COMMANDS[release]["grpo"], "seed=4", f"steps={NEXT}", status=2)
+    assert "seed" in result.stderr
+    assert Path("runs/grpo/config.toml").read_text() == before
