@@ -8,6 +8,7 @@ import tomli_w
 from etude.episode import Task
 from etude.plan import Plan
 from etude.run.config import Config
+from etude.run.sources import finding_sources
 
 _ROWS_SHOWN = 2
 _ROWS_MEASURED = 64
@@ -15,7 +16,9 @@ _CHARACTERS_SHOWN = 1500
 
 
 def check(config: Config, processes: int = 1) -> Iterator[str]:
-    plan = Plan(config, processes)
+    with finding_sources(config.settings.out):
+        plan = Plan(config, processes)
+        notes = plan.notes()
     yield "== Settings"
     yield tomli_w.dumps(plan.resolved.tables())
     if preset := plan.method.preset:
@@ -27,7 +30,7 @@ def check(config: Config, processes: int = 1) -> Iterator[str]:
             yield f"{plan.method.name}.{key} = {json.dumps(value)}{yours}"
         yield ""
     yield "== Data"
-    yield from plan.notes()
+    yield from notes
     resumed = f", resuming from step {plan.steps_done:,}" if plan.steps_done else ""
     yield f"{plan.steps:,} steps of {plan.settings.sample.prompts} rows{resumed}."
     tasks = [plan.train.task(n, n) for n in range(min(len(plan.train), _ROWS_SHOWN))]

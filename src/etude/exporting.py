@@ -1,18 +1,22 @@
 """`etude export`: any checkpoint as a folder that plain transformers loads."""
 
+import json
 import shutil
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from transformers import GenerationConfig
 
+from etude.engine.location import run_of
 from etude.engine.source import Source
 from etude.engine.state import load_state, on_disk
 from etude.errors import InputError
 from etude.run.card import write_card
 from etude.run.checkpoints import damage, last_whole, write_folder
 from etude.run.folder import RunFolder
+from etude.run.sources import write_base
 
 
 def export(checkpoint: Path, target: Path) -> Path:
@@ -37,6 +41,8 @@ def export(checkpoint: Path, target: Path) -> Path:
             for file in checkpoint.glob("adapter_*"):
                 (folder / "adapter").mkdir(exist_ok=True)
                 shutil.copy(file, folder / "adapter")
+            if source.adapter:
+                _settle_base(source, folder, target.resolve())
             if checkpoint.resolve() in run.checkpoints():
                 with suppress(ValueError):  # the run's config or metrics are gone, or unreadable
                     write_card(folder, run, load_state(checkpoint, "step")["step"])
@@ -45,3 +51,16 @@ def export(checkpoint: Path, target: Path) -> Path:
         target.parent.mkdir(parents=True, exist_ok=True)
     write_folder(target.resolve(), write)
     return checkpoint
+
+
+def _settle_base(source: Source, folder: Path, target: Path) -> None:
+    """An early release's adapter may name as its base another adapter, which peft would skip, or
+    a folder that its run will remove."""
+    assert source.adapter
+    base, under = source.adapter.base, source.adapter.under
+    if under or run_of(Path(base)):
+        write_base(replace(source, model=base, adapter=under), folder / "base")
+        base = str(target / "base")
+    file = folder / "adapter" / "adapter_config.json"
+    config = json.loads(file.read_bytes()) | {"base_model_name_or_path": base}
+    file.write_text(json.dumps(config, indent=2), encoding="utf-8")

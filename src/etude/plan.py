@@ -4,6 +4,7 @@ import copy
 import math
 import pkgutil
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -28,8 +29,9 @@ from etude.run.best import best_step
 from etude.run.checkpoints import last_whole
 from etude.run.config import Config
 from etude.run.folder import RunFolder
-from etude.run.participant import check_template_options, find_policy, template_of
+from etude.run.participant import Participant, check_template_options, find_policy, template_of
 from etude.run.resolved import Resolved
+from etude.run.sources import source_notes
 from etude.run.trackers import check_installed
 from etude.settings import Settings
 from etude.teachers.roster import Teachers
@@ -130,7 +132,8 @@ class Plan:
             teacher = self.teacher.admit if self.teacher else None
             limit = data.max_length, data.overlong == "truncate"
             encoder = Encoder(self.policy.template, teacher, not samples, new_tokens, *limit)
-            return TaskSet(parts, encoder, [*checks, *self._fits_vllm(new_tokens)])
+            tokens = partial(self._check_tokens, encoder)
+            return TaskSet(parts, encoder, [*checks, tokens, *self._fits_vllm(new_tokens)])
 
         parts = training_parts(data, needs_reply=not samples)
         scored = self.method.uses_rewards or bool(data.holdout) or not data.validates
@@ -147,6 +150,12 @@ class Plan:
             )
         coverage.conclude()
         return train, validation.first(settings.eval.prompts)
+
+    def _check_tokens(self, encoder: Encoder, task: Task) -> None:
+        self.policy.check_tokens(encoder.encode, task)
+        if (teacher := self.teacher and self.teacher.of(task)) and teacher.source:
+            encode = partial(teacher.template.encode, with_reply=False)
+            Participant(teacher.source, teacher.template).check_tokens(encode, task)
 
     def _fits_vllm(self, new_tokens: int) -> list[Callable[[Task], Any]]:
         """A check of each row, where vLLM has a shorter context than the model."""
@@ -204,7 +213,10 @@ class Plan:
                     notes.append(
                         f"{count:,} rows of {tasks.name} are over data.max_length: {verdict}."
                     )
-        notes += self.policy.notes(self.settings) + self.method.notes()
+        notes += self.policy.notes(self.settings) + self.method.notes() + source_notes()
+        for one in self.teacher or ():
+            if one.source:
+                notes += Participant(one.source, one.template).prompted_otherwise(self.settings)
         if self._comparing and self.validation and self.settings.eval.samples < 2:
             notes.append(
                 f"The reward {self._comparing[0]} compares the samples of a prompt, so it scores "

@@ -32,6 +32,7 @@ from etude.run.folder import RunFolder
 from etude.run.interrupts import Deadline
 from etude.run.processes import joined
 from etude.run.saving import Saver
+from etude.run.sources import finding_sources, keep_sources
 from etude.run.trackers import tracking
 
 
@@ -58,7 +59,8 @@ def train_from(config: Config, started: float | None = None) -> Result:
     hardware = Hardware.choose(settings.device, "fp32")
     with joined(hardware, settings.parallel.timeout), no_progress_bars_for_weights():
         display = Display(quiet=ranks.rank() > 0)
-        with closing(RunFolder(settings.out, writes=not ranks.rank())) as folder:
+        folder = RunFolder(settings.out, writes=not ranks.rank())
+        with closing(folder), finding_sources(settings.out):
             # A place that is not yet a run's is touched only once the plan is found sound.
             with ranks.together():
                 folder.lock(create=False)
@@ -87,6 +89,7 @@ def _run(plan: Plan, display: Display, started: float) -> bool:
         loop = assemble(plan, display)
         with ranks.together():
             plan.folder.begin(tables, loop.run.step)
+        keep_sources(loop.run.policy, plan.policy.source, lora=bool(plan.settings.lora.rank))
         with tracked as loop.trackers:
             finished = loop.train(Deadline(limit, started, 12 * plan.memory.policy.trained))
     if not loop.run.policy.version:
@@ -113,6 +116,10 @@ def assemble(plan: Plan, display: Display) -> Loop:
         f"{f'{plan.processes} × ' * (plan.processes > 1)}"
         f"{plan.hardware.device.type}, {plan.hardware.precision}, {policy.path}."
     )
+    if settings.lora.rank:
+        any_end = method.samples and not method.uses_teacher
+        for warning in plan.policy.unlearnable(policy, plan.train, any_end=any_end):
+            display.say(f"Warning: {warning}")
     after = settings.sample.after_thinking
     complete = None if after is None else partial(template.past_thinking, after)
     sampler = (

@@ -1,15 +1,19 @@
-"""Put a LoRA adapter into a model."""
+"""Put a LoRA adapter into a model, and find the tokens that it cannot teach."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from etude.errors import InputError, first_line
 from etude.settings import LoraSettings
 
 _LINEAR = (nn.Linear, Conv1D)
+# Of a typical row's distance from the mean. The nearest row to <|im_end|> is 0.02 of that away in
+# SmolLM2-135M, 0.2 in its Instruct model, and 0.9 for an ordinary token.
+_ALIKE = 0.07
 
 
 def add_adapter(module: Any, lora: LoraSettings, seed: int) -> Any:
@@ -47,3 +51,21 @@ def add_adapter(module: Any, lora: LoraSettings, seed: int) -> Any:
             if isinstance(layer, peft.tuners.lora.LoraLayer):
                 layer.reset_lora_parameters("default", True)
     return wrapper
+
+
+def untrained_rows(head: Tensor, ids: Iterable[int]) -> list[int]:
+    """Those of `ids` whose row in the head was never trained, which no adapter can make up for.
+
+    Tokens that never occur get the same gradients, so their rows end up together, and share
+    whatever probability one of them is given. A row that was added later is zero, or the mean.
+    """
+    some = head[:: len(head) // 1024 + 1].float()
+    parts = head.split(4096)
+    mean = torch.stack([part.float().sum(0) for part in parts]).sum(0) / len(head)
+    limit = _ALIKE * (some - mean).norm(dim=1).median()
+    blank = torch.stack([mean, torch.zeros_like(mean)])
+    ids = sorted(ids)
+    rows = head[ids].float()
+    near = [torch.cdist(rows, part.float()) < limit for part in (blank, *parts)]
+    counts = torch.cat(near, 1).sum(1).tolist()
+    return [token for token, count in zip(ids, counts, strict=True) if count > 1]  # one is itself

@@ -39,6 +39,9 @@ class Policy(Model):
         dtype, sharded = hardware.dtype if lora.rank else torch.float32, hardware.shards > 1
         self._source = source
         self._whole: Model | None = None
+        self.base = source.model if isinstance(source.model, str) else None  # that adapters name
+        if self.base and Path(self.base).exists():
+            self.base = str(Path(self.base).resolve())
         with sharding.in_turn(hardware, sharded and source.copied):
             module = source.map(dtype) if sharded else source.load(dtype, hardware.device)
             module.requires_grad_()
@@ -105,12 +108,9 @@ class Policy(Model):
 
     def save_adapter(self, folder: Path) -> None:
         adapter: Any = self._twin.adapter if self._twin else self._adapter
-        base = self._source.model if isinstance(self._source.model, str) else None
-        if base and Path(base).exists():
-            base = str(Path(base).resolve())
         adapter.save_pretrained(folder, save_embedding_layers=False)
         config = copy.copy(adapter.peft_config["default"])
-        config.base_model_name_or_path = base
+        config.base_model_name_or_path = self.base
         config.save_pretrained(folder)
 
     def export(self, folder: Path, stop_ids: Collection[int]) -> None:

@@ -1,6 +1,7 @@
 """The model that a command names, and how it is prompted: for training, sampling and evaluating."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -8,17 +9,28 @@ from typing import Any
 
 import torch
 
+from etude.data.tasks import TaskSet
 from etude.data.template import Template
 from etude.data.textfiles import open_text
 from etude.engine.hardware import Hardware
-from etude.engine.location import model_location
+from etude.engine.location import model_location, run_of
+from etude.engine.lora import untrained_rows
 from etude.engine.memory import MemoryPlan, ModelSize
 from etude.engine.model import Model
+from etude.engine.policy import Policy
 from etude.engine.sampler import Sampler
 from etude.engine.selfcheck import choose_path
 from etude.engine.source import Source, find_tokenizer
+from etude.episode import Task
 from etude.errors import InputError, did_you_mean
+from etude.run.folder import RunFolder
 from etude.settings import Settings
+
+_ROWS_READ = 256  # to find the added tokens that replies hold
+_PROMPTING = (
+    *(("data", name) for name in ("system", "chat", "template_options", "tools")),
+    ("sample", "opening"),
+)
 
 
 @dataclass(frozen=True)
@@ -29,11 +41,62 @@ class Participant:
     template: Template
 
     def notes(self, settings: Settings) -> list[str]:
-        if self.template.chat or not settings.data.chat:
+        source, template = self.source, self.template
+        notes = [*self.prompted_otherwise(settings)]
+        if settings.data.chat and not template.chat:
+            notes.append(
+                f"The {source.key.partition('.')[0]} has no chat template, so prompts are raw "
+                "text, and a reply follows with nothing between. Set data.chat_template to use one."
+            )
+        if template.end_id in source.lacking:
+            notes.append(
+                f"{source.name} has no row for the end token "
+                f"{source.tokenizer.convert_ids_to_tokens(template.end_id)!r}, so it can never "
+                "write it. Use the model's own tokenizer and chat template."
+            )
+        return notes
+
+    def prompted_otherwise(self, settings: Settings) -> Iterator[str]:
+        """A model that was trained under a system prompt, say, may do far worse without it."""
+        model, stored = self.source.model, {}
+        if isinstance(model, str) and (run := run_of(Path(model))):
+            with suppress(InputError):  # its model is whole all the same
+                stored = RunFolder(run).stored_config() or {}
+        for table, name in _PROMPTING:
+            theirs, ours = stored.get(table, {}).get(name), getattr(getattr(settings, table), name)
+            if theirs not in (None, "", {}, ours):
+                yield (
+                    f"{run} was trained with {table}.{name} = {theirs!r:.80}, which is not used "
+                    "here."
+                )
+
+    def check_tokens(self, encode: Callable[[Task], Task], task: Task) -> None:
+        """Refuse a row in which the tokenizer finds a token that the model lacks."""
+        if self.source.lacking:
+            task = encode(task)
+            self.source.check_ids(task.prompt_ids, f"{task.origin}: the prompt")
+            self.source.check_ids(task.reply_ids, f"{task.origin}: the reply")
+
+    def unlearnable(self, policy: Policy, tasks: TaskSet, *, any_end: bool) -> list[str]:
+        """A collective, for LoRA. With `any_end`, a reply may close with any of the end tokens."""
+        template, tokenizer = self.template, self.source.tokenizer
+        numbers = range(0, len(tasks), len(tasks) // _ROWS_READ + 1)
+        written = {token for number in numbers for token in tasks.task(number, number).reply_ids}
+        ends = template.stop_ids if any_end else {template.end_id}
+        ends = {token for token in ends if token < self.source.vocabulary}
+        with policy.whole() as model:
+            head = model.module.get_output_embeddings().weight.detach()
+            found = untrained_rows(head, ends | (written & {*tokenizer.added_tokens_decoder}))
+        if not ends <= {*found}:
+            found = [token for token in found if token not in ends or token in written]
+        if not found:
             return []
+        names = ", ".join(tokenizer.convert_ids_to_tokens(found))
         return [
-            f"The {self.source.key.partition('.')[0]} has no chat template, so prompts are raw "
-            "text, and a reply follows with nothing between. Set data.chat_template to use one."
+            f"The head of {self.source.name} was never trained for {names}, and LoRA leaves the "
+            f"head as it is, so the model will not learn to write {'them' if found[1:] else 'it'}"
+            f"{', or to end its replies' * bool(ends & {*found})}. Set lora.rank=0, or start from "
+            "a model that was trained with this chat template."
         ]
 
     def load_sampler(

@@ -1,0 +1,169 @@
+"""A run that starts from another's work, and tokens that a model cannot read or learn."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from adapting import assert_same, by_peft
+from typer.testing import CliRunner
+
+import etude
+from etude.cli import app
+
+import tiny
+
+ROWS = [{"prompt": f"{n}+1?", "completion": str(n + 1), "continuation": " so"} for n in range(3)]
+
+
+def train(out, method="sft", **changes):
+    changes = {"tokenizer": None, "steps": 1, "data.train": ROWS} | changes
+    return etude.train(**tiny.settings(method, out, **changes))
+
+
+@pytest.fixture
+def base(tmp_path):
+    return tiny.save(tmp_path / "base", tiny.model())
+
+
+USES = {
+    "model": lambda name: {"model": name},
+    "lora": lambda name: {"model": name, "lora.rank": 2},
+    "teacher": lambda name: {"method": "opd", "teacher.model": name, "teacher.tokenizer": None},
+    "scorer": lambda name: {"method": "grpo", "rewards": [{"name": "logprob", "model": name}]},
+}
+
+
+@pytest.mark.parametrize(
+    ("use", "part", "rank"),
+    [
+        *((use, "checkpoints/step-000001", 0) for use in USES),
+        ("lora", "", 0),
+        ("lora", "checkpoints/step-000001", 2),
+        ("model", "model/adapter", 2),
+    ],
+)
+def test_a_run_resumes_after_the_one_that_it_began_from_goes_on(use, part, rank, base, tmp_path):
+    first = {"model": base, "checkpoint.keep": 1, "lora.rank": rank, "optim.lr": 1e-2}
+    name = str(train(tmp_path / "first", **first).out / part)
+    changes = {"model": base} | USES[use](name)
+    unbroken = train(tmp_path / "unbroken", steps=2, **changes)
+    train(tmp_path / "run", **changes)
+    train(tmp_path / "first", steps=2, **first)
+    assert not (tmp_path / "first/checkpoints/step-000001").exists()
+    result = train(tmp_path / "run", steps=2, **changes)
+    assert_same(result.model, unbroken.model)
+    shutil.rmtree(tmp_path / "first")
+    assert train(tmp_path / "run", steps=3, **changes).metrics[-1]["step"] == 3
+    if use == "lora":
+        assert_same(by_peft(result.model / "adapter"), result.model)
+
+
+def test_a_later_format_of_sources_is_refused(base, tmp_path):
+    name = str(train(tmp_path / "first", model=base).out)
+    file = train(tmp_path / "run", model=name).out / "sources/sources.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format": 2}))
+    with pytest.raises(etude.InputError, match="has format 2"):
+        train(tmp_path / "run", model=name, steps=2)
+
+
+def test_a_run_says_which_prompting_of_its_model_it_leaves_out(tmp_path):
+    words = tiny.tokenizer("{{ mood }}" + tiny.CHAT)
+    own = {
+        "data.system": "Be brief.",
+        "data.template_options": {"mood": "calm"},
+        "data.tools": [{"name": "add"}],
+        "sample.opening": "So",
+    }
+    first = train(tmp_path / "first", "grpo", tokenizer=words, **own).out
+
+    def notes(method, **changes):
+        found = tiny.plan(method, tmp_path / "run", tokenizer=words, **changes).notes()
+        return [note.split()[4] for note in found if "which is not used here" in note]
+
+    assert notes("grpo", model=str(first)) == [*own]
+    assert notes("grpo", model=str(first / "checkpoints/step-000001"), **own) == []
+    assert notes("grpo", model=str(first), **own | {"data.system": "Go on."}) == ["data.system"]
+    assert notes("opd", **{"teacher.model": str(first)}) == [*own]
+    raw = train(tmp_path / "raw", tokenizer=words, **{"data.chat": False}).out
+    assert notes("grpo", model=str(raw)) == ["data.chat"]
+
+
+def extended(template=tiny.CHAT, special=False):
+    words = tiny.tokenizer(template)
+    words.add_tokens(["<new>"], special_tokens=special)
+    return words
+
+
+@pytest.mark.parametrize(
+    ("method", "changes", "place"),
+    [
+        ("sft", {"data.train": [*ROWS, {"prompt": "<new>", "completion": "a"}]}, "4: the prompt"),
+        ("sft", {"data.train": [*ROWS, {"prompt": "a", "completion": "<new>"}]}, "4: the reply"),
+        ("grpo", {"data.eval": [{"prompt": "<new>"}]}, "the prompt"),
+        ("grpo", {"tokenizer": extended("<new>" + tiny.CHAT, True)}, "the prompt"),
+        ("sft", {"tokenizer": extended(tiny.CHAT.replace("<end>", "<new>"), True)}, ""),
+        (
+            "opd",
+            {
+                "data.train": [{"prompt": "<new>"}],
+                "tokenizer": tiny.tokenizer(),
+                "teacher.tokenizer": extended(),
+            },
+            "the prompt",
+        ),
+    ],
+)
+def test_a_token_with_no_embedding_is_named_before_weights_load(method, changes, place, tmp_path):
+    changes = {"tokenizer": extended(), "data.train": ROWS} | changes
+    key = "teacher.model" if method == "opd" else "model"
+    with pytest.raises(etude.InputError, match=rf"{place} has .*'<new>' .* of {key} have only 262"):
+        tiny.plan(method, tmp_path, **changes)
+
+
+def test_a_token_with_no_embedding_is_harmless_unless_it_occurs(tmp_path):
+    rows = [{"prompt": "Special tokens in data, like <new>, are text.", "completion": "<new>"}]
+    assert train(tmp_path / "a", tokenizer=extended(special=True), **{"data.train": rows}).model
+    ends = extended()
+    ends.eos_token, ends.chat_template = "<new>", None
+    notes = tiny.plan("grpo", tmp_path / "b", tokenizer=ends).notes()
+    assert any("no row for the end token '<new>'" in note for note in notes)
+
+
+@pytest.mark.parametrize(
+    "line", ["eval data.eval=rows.jsonl rewards=exact out=out", "sample data.train=rows.jsonl"]
+)
+def test_eval_and_sample_name_a_token_with_no_embedding(line, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tiny.save("m", tiny.model(max_position_embeddings=4096), extended())
+    tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "<new>", "answer": "1"}])
+    out = ["out=out.jsonl"] * ("out=" not in line)
+    result = CliRunner().invoke(app, [*line.split(), *out, "model=m", "device=cpu"])
+    assert result.exit_code == 2
+    assert "'<new>' (id 262)" in " ".join(result.stderr.split())
+
+
+@pytest.mark.parametrize(
+    ("rows", "changes", "named"),
+    [
+        ("alike", {}, "for <end>, <think>, and"),
+        ("zero", {}, "for <end>, and"),
+        ("mean", {}, "for <end>, and"),
+        ("zero", {"method": "grpo"}, "for <end>, and"),
+        ("zero", {"method": "grpo", "tokenizer": tiny.tokenizer(eos="<eos>")}, None),
+        ("alike", {"lora.rank": 0}, None),
+        ("trained", {}, None),
+    ],
+)
+def test_lora_warns_of_tokens_whose_rows_were_never_trained(rows, changes, named, tmp_path, capsys):
+    module = tiny.model("qwen2")
+    head = module.lm_head.weight.data
+    if rows == "alike":  # as in a published base model, where they are close and not equal
+        head[2:5] = head[2] + 0.004 * torch.randn(3, 32)
+    elif rows != "trained":
+        head[tiny.END] = head.mean(0) * (rows == "mean")
+    data = {"data.train": [{"prompt": "1+2?", "completion": "<think>Add.</think>3"}]}
+    own = {"model": module, "tokenizer": tiny.tokenizer(), "lora.rank": 2}
+    train(tmp_path, **own | data | changes)
+    said = " ".join(capsys.readouterr().err.split())
+    assert (f"never trained {named}" in said) if named else ("never trained" not in said)
