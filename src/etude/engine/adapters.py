@@ -48,8 +48,13 @@ class Adapter:
         base = surviving(base, adapter=Path(name))
         if base in (above := (*above, name)):
             raise InputError(f"{name} is its own base. Correct base_model_name_or_path in {file}.")
-        if config.get("revision") and not (old or os.path.exists(base)):
-            base = snapshot_download(base, revision=config["revision"])
+        if (revision := config.get("revision")) and not (old or os.path.exists(base)):
+            try:
+                base = snapshot_download(base, revision=revision, ignore_patterns="*/*")
+            except OSError:  # some trainers write their own name there
+                log.warning(
+                    "Warning: %s has no revision %s, so its latest is used.", base, revision
+                )
         # Only those releases wrote an adapter whose base is another.
         written = run_of(Path(name)) is not None or (Path(name) / "state.json").is_file()
         return cls(name, base, cls.find(base, above, old or written), old)

@@ -58,7 +58,7 @@ class Source:
         for holder in (generation, config.get_text_config()):
             given = getattr(holder, "eos_token_id", None)
             ends += [given] if isinstance(given, int) else given or []
-        origin = _with_tokenizer(model, adapter) if isinstance(model, str) else model.name_or_path
+        origin = with_tokenizer(model, adapter) if isinstance(model, str) else model.name_or_path
         tokenizer = find_tokenizer(key, origin if tokenizer is None else tokenizer)
         return cls(key, model, config, tokenizer, tuple(ends), adapter, plain)
 
@@ -88,12 +88,7 @@ class Source:
 
     def check_ids(self, ids: Iterable[int], where: str) -> None:
         for token in filter(self.lacking.__contains__, ids):
-            raise InputError(
-                f"{where} has the token {self.tokenizer.convert_ids_to_tokens(token)!r} (id "
-                f"{token}), but the embeddings of {self.key} have only {self.lacking.start} rows. "
-                "Use the model's own tokenizer, or save the model after "
-                "resize_token_embeddings(len(tokenizer))."
-            )
+            raise no_embedding(where, self.tokenizer, token, self.key, self.lacking.start)
 
     def skeleton(self) -> Any:
         """The architecture with no weights."""
@@ -112,7 +107,7 @@ class Source:
             if not self.adapter:
                 return _load(self.model, dtype)
             module = _load(self.adapter.chain[-1].base, torch.float32)
-        module = _applied(self.key, self.adapter, module)
+        module = applied(self.key, self.adapter, module)
         for each in reversed(self.adapter.chain):
             with suppress(OSError):
                 module.generation_config = GenerationConfig.from_pretrained(each.name)
@@ -169,6 +164,14 @@ def find_tokenizer(key: str, given: Any) -> Any:
         return tokenizer
 
 
+def no_embedding(where: str, tokenizer: Any, token: int, key: str, rows: int) -> InputError:
+    return InputError(
+        f"{where} has the token {tokenizer.convert_ids_to_tokens(token)!r} (id {token}), but the "
+        f"embeddings of {key} have only {rows} rows. Use the model's own tokenizer, or save the "
+        "model after resize_token_embeddings(len(tokenizer))."
+    )
+
+
 def weight_sample(parameters: Iterable[torch.Tensor], dtype: torch.dtype = torch.bfloat16) -> bytes:
     """Enough of each tensor to tell models apart. Rounded, it is the same in either precision."""
     flat = (parameter.detach().flatten() for parameter in parameters)
@@ -207,7 +210,7 @@ def _unreadable(key: str, name: str) -> str:
     return f"{key}: the model '{name}' is no folder here, and was not found on huggingface.co"
 
 
-def _with_tokenizer(name: str, adapter: Adapter | None) -> str:
+def with_tokenizer(name: str, adapter: Adapter | None) -> str:
     """An adapter that has no tokenizer of its own has its base's."""
     for each in adapter.chain if adapter else ():
         for file in ("tokenizer_config.json", "tokenizer.json"):
@@ -218,7 +221,7 @@ def _with_tokenizer(name: str, adapter: Adapter | None) -> str:
     return name
 
 
-def _applied(key: str, adapter: Adapter, module: Any, *, check: bool = False) -> Any:
+def applied(key: str, adapter: Adapter, module: Any, *, check: bool = False) -> Any:
     for each in reversed(adapter.chain):
         try:
             module = each.merge_into(module, check=check)
@@ -236,13 +239,13 @@ def _applied(key: str, adapter: Adapter, module: Any, *, check: bool = False) ->
 def _merged_config(key: str, adapter: Adapter, config: Any) -> Any:
     """An adapter may untie the head, or change the number of tokens."""
     try:
-        return _applied(key, adapter, _skeleton(config), check=True).config
+        return applied(key, adapter, _skeleton(config), check=True).config
     except InputError as error:
         if "meta tensor" not in str(error.__cause__):  # a few kinds cannot do without the weights
             raise
     with _explained(f"{key}: cannot load the weights of '{adapter.chain[-1].base}'"):
         base = _load(adapter.chain[-1].base, torch.float32)
-    return _applied(key, adapter, base, check=True).config
+    return applied(key, adapter, base, check=True).config
 
 
 def _skeleton(config: Any) -> Any:

@@ -66,8 +66,8 @@ class Participant:
             theirs, ours = stored.get(table, {}).get(name), getattr(getattr(settings, table), name)
             if theirs not in (None, "", {}, ours):
                 yield (
-                    f"{run} was trained with {table}.{name} = {theirs!r:.80}, which is not used "
-                    "here."
+                    f"{model.removesuffix('/model')} was trained with {table}.{name} = "
+                    f"{theirs!r:.80}, which is not used here."
                 )
 
     def check_tokens(self, encode: Callable[[Task], Task], task: Task) -> None:
