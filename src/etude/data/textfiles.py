@@ -1,182 +1,116 @@
-"""Rows from JSON Lines, JSON and CSV files, read as a stream, each with its line number."""
+"""Text files, compressed or not, and the rows of those that hold JSON."""
 
-import csv
-import itertools
+import io
 import json
+import lzma
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-from etude.errors import InputError
+from etude.errors import InputError, first_line
 
 Rows = Iterator[tuple[str, Any]]  # (origin, row)
 
+COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
 MAX_ROW_CHARACTERS = 32_000_000
-_TOO_LARGE = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Split it."
-_HEADER_WITHIN = 30  # lines
-_BLANK = re.compile(r"[\s\ufeff]*")
+TOO_LARGE = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Split it."
+_BETWEEN_ROWS = re.compile(r"[\s\ufeff,]*")
+
+
+def format_of(path: Path) -> str:
+    """The suffix that says what a file holds: `.csv` for `a.CSV.gz`."""
+    return Path(path.stem if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
+
+
+def _open_bytes(path: Path) -> Any:
+    if not (compression := COMPRESSIONS.get(path.suffix.lower())):
+        return path.open("rb")
+    import pyarrow
+
+    return lzma.open(path) if compression == "xz" else pyarrow.input_stream(path, compression)
 
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
     """UTF-8, UTF-16 or UTF-32, with any line endings."""
     try:
-        with path.open("rb") as binary:
+        with _open_bytes(path) as binary:
             encoding = json.detect_encoding(binary.read(4))
-        with path.open(encoding=encoding) as file:
+        with io.TextIOWrapper(_open_bytes(path), encoding) as file:
             yield file
     except UnicodeError as error:
         raise InputError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from error
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except (OSError, EOFError, lzma.LZMAError) as error:
+        damaged = f"it is not a whole {path.suffix} file ({first_line(error)})"
+        reason = getattr(error, "strerror", None) or damaged
+        raise InputError(f"Cannot read {path}: {reason}.") from error
 
 
-class _JsonStream:
-    """One JSON value after another, holding no more of the file than the current one needs."""
+class _Written(float):
+    """A number that prints as its file has it, such as 1.50."""
 
-    def __init__(self, path: Path, file: TextIO) -> None:
-        self._path, self._file = path, file
-        self._text, self._at, self._line = "", 0, 1
-        self._decoder = json.JSONDecoder()
+    text: str
 
-    @property
-    def origin(self) -> str:
-        return f"{self._path}, line {self._line}"
+    def __str__(self) -> str:
+        return self.text
 
-    def _read_more(self) -> bool:
-        rest = self._text[self._at :]
-        if len(rest) > MAX_ROW_CHARACTERS:
-            raise InputError(f"{self.origin}: {_TOO_LARGE}")
-        more = self._file.read(min(max(1 << 20, len(rest)), MAX_ROW_CHARACTERS + 1 - len(rest)))
-        if more:
-            self._text, self._at = rest + more, 0
-        return bool(more)
 
-    def _advance(self, to: int) -> None:
-        self._line += self._text.count("\n", self._at, to)
-        self._at = to
-
-    def peek(self) -> str:
-        """The next character that is not blank; empty at the end."""
-        while True:
-            blank = _BLANK.match(self._text, self._at)
-            self._advance(blank.end() if blank else self._at)
-            if self._at < len(self._text) or not self._read_more():
-                return self._text[self._at : self._at + 1]
-
-    def skip(self, character: str) -> bool:
-        if found := self.peek() == character:
-            self._at += 1
-        return found
-
-    def value(self) -> Any:
-        while True:
-            try:
-                value, end = self._decoder.raw_decode(self._text, self._at)
-            except json.JSONDecodeError as error:
-                # No token spans lines, so a fault before the last line is not for want of text.
-                if self._text.find("\n", error.pos) < 0 and self._read_more():
-                    continue
-                raise InputError(
-                    f"{self.origin}: the row is not valid JSON "
-                    f"({error.msg.removesuffix(' at')}). Fix or remove it."
-                ) from error
-            except RecursionError as error:
-                raise InputError(f"{self.origin}: the row is nested too deeply.") from error
-            except ValueError as error:
-                raise InputError(f"{self.origin}: a number is too long. Quote it.") from error
-            self._advance(end)
-            return value
+def _number(text: str) -> float:
+    if repr(plain := float(text)) == text:
+        return plain
+    number = _Written(text)
+    number.text = text
+    return number
 
 
 def read_json(path: Path) -> Rows:
-    """An array of rows, or rows one after another, whichever the file's name suggests."""
+    """An array of rows, or rows one after another, holding only what the current one needs."""
+    decode = json.JSONDecoder(parse_float=_number).raw_decode
+    text, at, end, line = "", 0, 0, 1
+    shape = ""  # the file's outer brackets so far, with a "." for rows outside them
     with open_text(path) as file:
-        stream = _JsonStream(path, file)
-        in_array = stream.skip("[")
-        while (next_character := stream.peek()) and not (in_array and next_character == "]"):
-            yield stream.origin, stream.value()
-            stream.skip(",")
-        if in_array and not (stream.skip("]") and not stream.peek()):
-            raise InputError(
-                f"{stream.origin}: expected one array of rows, closed by ']', or one "
-                '{"column": …} object a line.'
-            )
-
-
-def read_csv(path: Path, known: Collection[str]) -> Rows:
-    """The header is the early line, under any usual separator, that names most `known` columns."""
-    csv.field_size_limit(MAX_ROW_CHARACTERS)
-    with open_text(path) as file:
-        lines = _bounded_lines(path, file)
-        opening = [*itertools.islice(lines, _HEADER_WITHIN)]
-        if not any(line.strip() for line in opening):
-            return
-        skipped, separator = _find_header(path, opening, known)
-        lines = itertools.chain(opening[skipped:], lines)
-        reader = csv.reader(lines, delimiter=separator, strict=True)
-        header: list[str] = []
         while True:
-            origin = f"{path}, line {skipped + reader.line_num + 1}"
+            end = gap.end() if (gap := _BETWEEN_ROWS.match(text, end)) else end
+            at, line = end, line + text.count("\n", at, end)
+            origin = f"{path}, line {line}"
+            if at < len(text) and shape + text[at] in ("[", "[]"):
+                shape, end = shape + text[at], at + 1
+                continue
             try:
-                cells = next(reader, None)
-            except csv.Error as error:
-                raise InputError(f"{origin}: check the row's quotes ({error}).") from error
-            if cells is None:
-                return
-            if not header:
-                header = _read_header(origin, cells)
-            elif any(cell.strip() for cell in cells) and [*map(str.strip, cells)] != header:
-                yield origin, _read_row(origin, header, cells, separator)
-
-
-def _bounded_lines(path: Path, file: TextIO) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
-        if len(line) > MAX_ROW_CHARACTERS:
-            raise InputError(f"{path}, line {number}: {_TOO_LARGE}")
-        yield line
-
-
-def _find_header(path: Path, lines: list[str], known: Collection[str]) -> tuple[int, str]:
-    def merit(candidate: tuple[int, str]) -> int:
-        cells = lines[candidate[0]].split(candidate[1])
-        return len({cell.strip().strip('"').strip().lower() for cell in cells}.intersection(known))
-
-    separators = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
-    best = max(itertools.product(range(len(lines)), separators), key=merit)
-    if not merit(best):
-        first = next(line.strip() for line in lines if line.strip())
+                row, end = decode(text, at)
+            except json.JSONDecodeError as error:
+                if (held := len(text) - at) > MAX_ROW_CHARACTERS:
+                    raise InputError(f"{origin}: {TOO_LARGE}") from error
+                size = min(max(1 << 20, held), MAX_ROW_CHARACTERS + 1 - held)
+                # No token spans lines, so a fault before the last line is not for want of text.
+                if text.find("\n", error.pos) < 0 and (more := file.read(size)):
+                    text, at, end = text[at:] + more, 0, 0
+                    continue
+                if not held:
+                    break
+                raise InputError(
+                    f"{origin}: the row is not valid JSON "
+                    f"({error.msg.removesuffix(' at')}). Fix or remove it."
+                ) from error
+            except RecursionError as error:
+                raise InputError(f"{origin}: the row is nested too deeply.") from error
+            except ValueError as error:
+                raise InputError(f"{origin}: a number is too long. Quote it.") from error
+            if not shape and _is_by_column(row):
+                raise InputError(f'{path} holds columns, not rows. Save it with orient="records".')
+            if (shape := "." + shape if shape in ("", "[]") else shape) == ".[]":
+                break
+            yield origin, row
+    if shape in ("[", ".[]"):
         raise InputError(
-            f"{path}: found no header with a prompt column; the file starts '{first[:120]}'. "
-            "Name a column 'prompt', or set data.columns.prompt to its name."
+            f"{origin}: expected one array of rows, closed by ']', or one "
+            '{"column": …} object a line.'
         )
-    # Where the header has a single known column, its separator is the one that splits it.
-    number = best[0]
-    return number, max(separators, key=lambda s: (merit((number, s)), s in lines[number]))
 
 
-def _read_header(origin: str, cells: list[str]) -> list[str]:
-    header = [cell.strip() for cell in cells]
-    for name in filter(None, header):
-        if header.count(name) > 1:
-            raise InputError(f"{origin}: two columns are named '{name}'. Rename one.")
-    return header
-
-
-def _read_row(origin: str, header: list[str], cells: list[str], separator: str) -> dict[str, str]:
-    named = max(number for number, name in enumerate(header, 1) if name)
-    if len(cells) < named or any(cell.strip() for cell in cells[named:]):
-        raise InputError(
-            f"{origin}: the row has {len(cells)} cells, but the header has {named}. "
-            f"Put quotes around text that contains {separator!r} or a line break."
-        )
-    row = {name: cell for name, cell in zip(header, cells, strict=False) if name}
-    for name, cell in row.items() if separator == ";" else ():
-        if name.lower().endswith("answer") and re.fullmatch(r"\s*-?[\d.]+,\d+\s*", cell):
-            raise InputError(
-                f"{origin}: the comma in the answer '{cell}' may mark decimals or thousands. "
-                "Write the number with a decimal point and no separators."
-            )
-    return row
+def _is_by_column(row: Any) -> bool:
+    """As pandas' `to_json` writes by default: each column maps row numbers to cells."""
+    columns = row.values() if isinstance(row, dict) and row else [None]
+    return all(isinstance(cells, dict) and "".join(cells).isdecimal() for cells in columns)
