@@ -31,6 +31,8 @@ class Task:
     opening: str = ""  # the start of the reply that the prompt already holds, such as a think tag
     position: int = 0  # in the stream; keys the random draws
 
+    aliases: tuple[str, ...] = ()  # the items of an answer that is a list; `answer` joins them
+
     @property
     def messages(self) -> list[Message]:
         """The prompt as a conversation, with the system prompt unless it has its own."""

@@ -23,7 +23,7 @@ from etude.errors import InputError
 from etude.methods import BUILT_IN
 from etude.methods.method import Method
 from etude.plugins import load_plugin
-from etude.rewards.coverage import Coverage
+from etude.rewards.coverage import Coverage, readers
 from etude.rewards.weighted import Rewards
 from etude.run.best import best_step
 from etude.run.checkpoints import last_whole
@@ -135,7 +135,8 @@ class Plan:
             tokens = partial(self._check_tokens, encoder)
             return TaskSet(parts, encoder, [*checks, tokens, *self._fits_vllm(new_tokens)])
 
-        parts = training_parts(data, needs_reply=not samples)
+        withheld = self._method_columns()
+        parts = training_parts(data, needs_reply=not samples, withheld=withheld)
         scored = self.method.uses_rewards or bool(data.holdout) or not data.validates
         checks = [self.method.check_task, *[coverage.see] * scored]
         train = read(parts, max(in_training, in_validation if data.holdout else 0), *checks)
@@ -145,9 +146,8 @@ class Plan:
         if data.holdout:
             train, validation = train.hold_out(data.holdout)
         else:
-            validation = read(
-                validation_parts(data, needs_reply=not samples), in_validation, coverage.see
-            )
+            parts = validation_parts(data, needs_reply=not samples, withheld=withheld)
+            validation = read(parts, in_validation, coverage.see)
         coverage.conclude()
         return train, validation.first(settings.eval.prompts)
 
@@ -156,6 +156,9 @@ class Plan:
         if (teacher := self.teacher and self.teacher.of(task)) and teacher.source:
             encode = partial(teacher.template.encode, with_reply=False)
             Participant(teacher.source, teacher.template).check_tokens(encode, task)
+
+    def _method_columns(self) -> list[str]:
+        return [c for each in (self.method, *self.method.included) for c in each.columns_read()]
 
     def _fits_vllm(self, new_tokens: int) -> list[Callable[[Task], Any]]:
         """A check of each row, where vLLM has a shorter context than the model."""
@@ -217,6 +220,12 @@ class Plan:
         for one in self.teacher or ():
             if one.source:
                 notes += Participant(one.source, one.template).prompted_otherwise(self.settings)
+
+        others = readers(self.rewards.by_name)
+        others[f"the method {self.method.name}"] = self._method_columns()
+        notes += self.train.notes(others, training=True)
+        notes += self.validation.notes(others) if self.validation and separate else []
+        notes += self.policy.notes(self.settings) + self.method.notes()
         if self._comparing and self.validation and self.settings.eval.samples < 2:
             notes.append(
                 f"The reward {self._comparing[0]} compares the samples of a prompt, so it scores "

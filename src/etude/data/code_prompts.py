@@ -16,9 +16,6 @@ _FUNCTION = re.compile(r'"fn_name"\s*:\s*"(\w+)"')  # the tests may be too long 
 
 def _texts(value: Any) -> list[str]:
     value = decoded(value)
-    if isinstance(value, str) and value.startswith("["):
-        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            value = ast.literal_eval(value)  # as pandas writes a list to a CSV cell
     items = value if isinstance(value, list) else [value]
     return [text.strip() for text in items if isinstance(text, str) and text.strip()]
 

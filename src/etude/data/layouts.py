@@ -1,19 +1,33 @@
 """From a row, in any of the usual layouts, to its Tasks."""
 
-import math
-from collections.abc import Mapping, Sequence
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
-from functools import partial
+from numbers import Real
 from typing import Any
 
 from etude.data import code_prompts
-from etude.data.messages import decoded, is_conversation, read_messages, read_tools
+from etude.data.masks import is_masked, row_weights, weights
+from etude.data.messages import (
+    decoded,
+    holds_messages,
+    in_python_notation,
+    is_conversation,
+    read_history,
+    read_messages,
+    read_tools,
+    says_nothing,
+)
 from etude.episode import Message, Task
 from etude.errors import InputError, did_you_mean
 from etude.replies import boxed_answer, hashed_answer, split_thinking
 
 MAX_NESTING = 64
+ANY_COLUMN = "*"  # among the columns that a reward or a method reads: it may read any
+_SCALAR = str | Real | Decimal
 
 # For each part of a task, the columns that may hold it, best first.
 _COLUMNS = {
@@ -35,6 +49,26 @@ _KNOWN = {name for names in _COLUMNS.values() for name in names} | {
 }
 # Those of programming problems. They keep their case, as other data has columns of these names.
 _CODE = {"test_list", "input_output", "public_test_cases", "canonical_solution"}
+_IN_A_TABLE = re.compile(r"\.(csv|tsv|xlsx)(\.\w+)?, ", re.IGNORECASE)  # of a row's origin
+
+
+@dataclass
+class Reading:
+    """One row: its tasks, and what became of the rest of it."""
+
+    origin: str
+    row: dict[str, Any]
+    tasks: list[Task] = field(default_factory=list)
+    used: set[str] = field(default_factory=set)  # columns, as `column_of` spells them
+    counts: Counter[str] = field(default_factory=Counter)  # by the kinds that `Survey` words
+    marks: list[str] = field(default_factory=list)  # the columns that say to skip it
+    # Whether to skip it, and not refuse it, if it does not suit the model. Stored runs have trained
+    # on such rows without the part that may be at fault, and must still resume.
+    optional: bool = False
+
+    def take(self, name: str) -> Any:
+        self.used.add(column_of(name))
+        return lookup(self.row, name)
 
 
 @dataclass(frozen=True)
@@ -44,18 +78,23 @@ class Layout:
     tools: Sequence[Mapping[str, Any]] | None = None
     every_turn: bool = False
     needs_reply: bool = False  # so a conversation that ends awaiting one counts up to its last
+    withheld: Collection[str] = ()  # columns that the method reads, such as a teacher's hint
 
     @property
     def known_columns(self) -> set[str]:
         return _KNOWN | _CODE | {"tests"} | {name.lower() for name in self.columns.values()}
 
     def tasks(self, origin: str, row: Any) -> list[Task]:
-        """One task, or one for each assistant turn. None for an empty row."""
+        """One task, or one for each assistant turn. None for a row that is empty or masked."""
+        return self.read(origin, row).tasks
+
+    def read(self, origin: str, row: Any) -> Reading:
         try:
-            row = _tidy(row)
-            if not any(map(present, row.values())):
-                return []
-            return self._tasks(origin, self._with_tests(row))
+            reading = Reading(origin, _tidy(row))
+            if any(map(present, reading.row.values())):
+                reading.row = self._with_tests(reading.row)
+                reading.tasks = self._tasks(reading)
+            return reading
         except InputError as error:
             raise InputError(f"{origin}: {error}") from error
 
@@ -66,12 +105,12 @@ class Layout:
             completion = lookup(row, self.columns.get("completion", "completion"))
             if completion is None:
                 raise InputError(f"there is no 'completion' column among {_names(row)}.")
-            if _holds_messages(completion):
+            if holds_messages(completion):
                 completion = read_messages(decoded(completion))[-1]["content"]
-            task = Task(
-                self._prompt(row) or "", answer=self._answer(row), columns=row, origin=origin
-            )
-            return task, _as_text(completion)
+            reading = Reading(origin, row)
+            prompt, (answer, aliases) = self._prompt(reading) or "", self._answer(reading)
+            task = Task(prompt, answer=answer, columns=row, origin=origin, aliases=aliases)
+            return task, as_text(completion)
         except InputError as error:
             raise InputError(f"{origin}: {error}") from error
 
@@ -94,83 +133,200 @@ class Layout:
                 return "", None  # an empty reply is a fault, and a bare answer is no stand-in
         if part == "prompt" and present(lookup(row, "test_list")):
             return "text", text if present(text := lookup(row, "text")) else None
-        if part == "completion" and _is_code(row):
-            return "solution", code_prompts.solution(partial(lookup, row))
         return "", None
 
-    def _prompt(self, row: dict[str, Any]) -> str | list[Message] | None:
-        name, value = self._find(row, "prompt")
+    def _spare(self, row: dict[str, Any]) -> dict[str, Any]:
+        """The columns that have no other purpose, by their names in lower case."""
+        taken = {*map(column_of, (*self.columns.values(), *self.withheld))} | _KNOWN
+        named = ((key.strip().lower(), value) for key, value in row.items())
+        return {name: value for name, value in named if name not in taken and present(value)}
+
+    def _messages(self, reading: Reading, value: Any) -> list[Message]:
+        turns = decoded(value)
+        reading.optional |= in_python_notation(value) or any(t.get("function_call") for t in turns)
+        return read_messages(turns)
+
+    def _prompt(self, reading: Reading) -> str | list[Message] | None:
+        name, value = self._find(row := reading.row, "prompt")
         if value is None:
             return None
-        if _holds_messages(value):
-            return read_messages(decoded(value))
+        reading.take(name)
+        if holds_messages(value):
+            return self._messages(reading, value)
         if name in ("messages", "conversations"):
             raise InputError(f"'{name}' must be a list of messages with a role and a content.")
+        texts = [as_text(value, name)]
         if name == "instruction" and present(row.get("input")):
-            return f"{_as_text(value, name)}\n\n{_as_text(row['input'], 'input')}"
-        text = _as_text(value, name)
-        return code_prompts.posed(text, name, partial(lookup, row)) if _is_code(row) else text
+            texts.append(as_text(reading.take("input"), "input"))
+        elif _is_code(row):
+            return code_prompts.posed(texts[0], name, reading.take)
+        if name == "instruction" and isinstance(self._spare(row).get("context"), str | Real):
+            texts.append(as_text(reading.take("context")))
+            reading.optional = True
+        return "\n\n".join(texts)
 
-    def _answer(self, row: dict[str, Any]) -> str | None:
-        name, value = self._find(row, "answer")
-        if value is None:
-            return None
-        if isinstance(value, str) and value.startswith('["'):  # a list of answers, as JSON text
-            value = decoded(value)
+    def _answer(self, reading: Reading) -> tuple[str | None, tuple[str, ...]]:
+        """The answer and, if it is a list, its items."""
+        name, value = self._find(reading.row, "answer")
+        # Outside a table, whose cells are all text, Python's notation is itself the answer.
+        starts = ('["', "['") if _IN_A_TABLE.search(reading.origin) else '["'
+        if isinstance(value, str) and value.startswith(starts):
+            items = decoded(value)
+            if isinstance(items, list) and all(isinstance(item, _SCALAR) for item in items):
+                value = items
         if isinstance(value, list) and not is_conversation(value):
-            return ", ".join(_as_text(item, name) for item in value)
-        if not isinstance(value, str | int | float | Decimal):
-            return None  # a structure for the user's own reward to read
-        return _marked_answer(text := _as_text(value)) or text.strip()
+            reading.take(name)
+            aliases = tuple(as_text(item, name) for item in value)
+            return ", ".join(aliases), aliases
+        if not isinstance(value, _SCALAR):
+            return None, ()  # or a structure for the user's own reward to read
+        reading.take(name)
+        return _marked_answer(text := as_text(value)) or text.strip(), ()
 
-    def _tasks(self, origin: str, row: dict[str, Any]) -> list[Task]:
-        prompt = self._prompt(row)
+    def _reply(self, reading: Reading, name: str, completion: Any) -> list[Message]:
+        row = reading.row
+        blank = any(isinstance(row.get(column), str) for column in _COLUMNS["completion"])
+        if not name and not blank and _is_code(row):
+            completion = code_prompts.solution(reading.take)
+        if holds_messages(completion):
+            reading.take(name)
+            return self._messages(reading, completion)
+        if completion is None or (name != "completion" and isinstance(completion, list | Mapping)):
+            return []
+        reading.take(name)
+        reply = {"role": "assistant", "content": as_text(completion, name)}
+        if present(thinking := reading.take("reasoning_content")):
+            reply["reasoning_content"] = thinking
+        return [reply]
+
+    def _system(self, reading: Reading, spare: dict[str, Any], first: Message) -> str | None:
+        name, value = self._find(reading.row, "system")
+        if not name and isinstance(spare.get("system_prompt"), str):
+            name, value, reading.optional = "system_prompt", spare["system_prompt"], True
+        if value is None:
+            return self.system
+        if first["role"] != "system" or first["content"] == value:  # a conversation's own wins
+            reading.take(name)
+        return as_text(value, "system")
+
+    def _tools(self, reading: Reading, spare: dict[str, Any]) -> Sequence[Mapping[str, Any]] | None:
+        name, value = self._find(reading.row, "tools")
+        tools = read_tools(reading.take(name)) if present(value) else None
+        if not tools and "functions" in spare:
+            with suppress(InputError):  # the column may hold something else
+                functions = read_tools(spare["functions"]) or []
+                if all("name" in own or "function" in own for own in functions):
+                    reading.take("functions")
+                    reading.optional |= bool(functions)
+                    tools = [
+                        own if "function" in own else {"type": "function", "function": own}
+                        for own in functions
+                    ]
+        return tools or self.tools
+
+    def _tasks(self, reading: Reading) -> list[Task]:
+        row, prompt = reading.row, self._prompt(reading)
         if prompt is None:
             raise InputError(
                 f"the row has no prompt, or an empty one. Its columns are {_names(row)}. "
                 "Name one 'prompt', or set data.columns.prompt."
             )
-        turns = Task(prompt).messages
+        spare = self._spare(row)
+        history = read_history(spare.get("history")) if isinstance(prompt, str) else None
+        if history is not None:
+            reading.take("history")
+            reading.optional |= bool(history)
+        turns = [*(history or ()), *Task(prompt).messages]
         prompt_only = self._find(row, "prompt")[0] == "prompt"  # as against a whole conversation
-        if turns[-1]["role"] == "assistant" and prompt_only:
+        completion = self._find(row, "completion")
+        if turns[-1]["role"] != "assistant":
+            turns += self._reply(reading, *completion)
+        elif prompt_only:
             raise InputError(
                 "'prompt' ends with an assistant message, and etude cannot continue one. "
                 "If that message is the whole reply, name the column 'messages'."
             )
-        name, completion = self._find(row, "completion")
-        if completion is not None and turns[-1]["role"] != "assistant":
-            if _holds_messages(completion):
-                turns += read_messages(decoded(completion))
-            elif name == "completion" or not isinstance(completion, list | Mapping):
-                turns.append({"role": "assistant", "content": _as_text(completion, name)})
-                if present(row.get("reasoning_content")):
-                    turns[-1]["reasoning_content"] = row["reasoning_content"]
 
         ends = [number for number, turn in enumerate(turns) if turn["role"] == "assistant"]
-        if turns[-1]["role"] != "assistant" and not (ends and self.needs_reply and not prompt_only):
+        whole = self.needs_reply and not prompt_only and not history
+        if turns[-1]["role"] != "assistant" and not (ends and whole):
             ends.append(len(turns))  # a prompt that awaits its reply
         ends = [end for end in ends if any(turn["role"] != "system" for turn in turns[:end])]
+        if history and not self.needs_reply:
+            ends = ends[-1:]  # the others have no answer to be scored by
         if not ends:
             raise InputError("the conversation has no user message to reply to.")
 
-        system, answer = self._find(row, "system")[1], self._answer(row)
+        system, tools = self._system(reading, spare, turns[0]), self._tools(reading, spare)
+        (answer, aliases), source = self._answer(reading), reading.take("data_source")
+        for part in self.columns.keys() & {"tests", "hidden_tests"}:
+            if column_of(self.columns[part]) != part:  # it is read, or not, under its usual name
+                reading.take(self.columns[part])
+        # A user's own method may learn from bad replies too.
+        if (
+            self.needs_reply
+            and spare
+            and ANY_COLUMN not in self.withheld
+            and _masks_row(reading, spare)
+        ):
+            return []
         tasks = []
-        for end in ends if self.every_turn else ends[-1:]:
-            reply = turns[end] if end < len(turns) else None
+        for end in self._chosen(reading, turns, ends, answered=bool(answer)):
+            reply = turns[end] if end < len(turns) and not is_masked(turns[end]) else None
             own_answer = answer if end == ends[-1] else None
             tasks.append(
                 Task(
-                    prompt if isinstance(prompt, str) and end == 1 else turns[:end],
-                    system=self.system if system is None else _as_text(system, "system"),
-                    tools=read_tools(self._find(row, "tools")[1]) or self.tools,
+                    prompt if isinstance(prompt, str) and end == 1 and not history else turns[:end],
+                    system=system,
+                    tools=tools,
                     reply=reply,
                     answer=own_answer or (reply and _marked_answer(reply["content"])) or None,
                     columns=row,
-                    origin=origin,
-                    source=str(row["data_source"]) if present(row.get("data_source")) else None,
+                    origin=reading.origin,
+                    source=str(source) if present(source) else None,
+                    aliases=aliases if own_answer else (),
                 )
             )
         return tasks
+
+    def _chosen(
+        self, reading: Reading, turns: list[Message], ends: list[int], *, answered: bool
+    ) -> list[int]:
+        """Of the places where a reply starts, those that become tasks."""
+        counts, sft = reading.counts, self.needs_reply
+        replies = {end: turns[end] if end < len(turns) else {} for end in ends}
+        usable = []
+        for end, reply in replies.items():
+            # A method that samples needs no reply, where the row has an answer of its own.
+            if is_masked(reply) and (sft or not answered or end != ends[-1]):
+                counts["masked turns"] += 1
+            elif sft and len(reply) > 2 and says_nothing(reply):  # a bare one is refused later
+                counts["empty turns"] += 1
+            else:
+                usable.append(end)
+        chosen = usable
+        if not self.every_turn:
+            chosen = [end for end in usable[-1:] if sft or end == ends[-1]]
+            earlier = [replies[end] for end in usable if end not in chosen]
+            calls = sum(len(reply.get("tool_calls", ())) for reply in earlier)
+            if earlier and (sft or calls):
+                counts.update({"earlier turns": len(earlier), "earlier calls": calls})
+        if sft and any(len(turn) > 2 for turn in turns):  # most have only a role and a content
+            counts["weighted"] += sum(bool({*weights(replies[e]).values()} - {1}) for e in chosen)
+            others = (turn for turn in turns if turn["role"] != "assistant")
+            counts["other roles"] += sum(bool(weights(t)) and not is_masked(t) for t in others)
+        return chosen
+
+
+def _masks_row(reading: Reading, spare: dict[str, Any]) -> bool:
+    found = row_weights(spare)
+    reading.used |= found.keys()
+    reading.marks = [name for name, weight in found.items() if weight <= 0]
+    if reading.marks:
+        reading.counts["masked rows"] += 1
+    elif {*found.values()} - {1}:
+        reading.counts["weighted"] += 1
+    return bool(reading.marks)
 
 
 def _tidy(row: Any) -> dict[str, Any]:
@@ -198,6 +354,11 @@ def _is_code(row: Mapping[str, Any]) -> bool:
     return not _CODE.isdisjoint(key.strip().lower() for key in row)
 
 
+def column_of(name: str) -> str:
+    """The column that a name, or a dotted path, refers to in any case."""
+    return name.partition(".")[0].strip().lower()
+
+
 def lookup(row: Mapping[str, Any], name: str) -> Any:
     """A column by name in any case, or a field of one by a dotted path."""
     if name in row:
@@ -211,24 +372,24 @@ def lookup(row: Mapping[str, Any], name: str) -> Any:
 
 
 def present(value: Any) -> bool:
+    if value is None:
+        return False
     if isinstance(value, str):
         return bool(value.strip())
-    if isinstance(value, float):
-        return not math.isnan(value)
-    return bool(value) if isinstance(value, list) else value is not None
+    if isinstance(value, Real):
+        return bool(value == value)  # NaN is how pandas writes a missing value
+    return not isinstance(value, list) or bool(value)
 
 
-def _holds_messages(value: Any) -> bool:
-    turns = decoded(value)
-    return is_conversation(turns) and (turns is value or bool({"role", "from"} & turns[0].keys()))
-
-
-def _as_text(value: Any, column: str = "completion") -> str:
-    if isinstance(value, float | Decimal):  # 72.0 is how 72 comes back from a column of floats
-        return format(Decimal(str(value)).normalize(), "f")
-    if not isinstance(value, str | int):
+def as_text(value: Any, column: str = "completion") -> str:
+    """Text, or a number or a boolean as the file has it."""
+    if not isinstance(value, _SCALAR):
         raise InputError(f"'{column}' must be text or a list of messages, not {value!r:.40}.")
-    return str(value)
+    text = str(value).lower() if isinstance(value, bool) else str(value)
+    # 72.0 is how 72 comes back from a column of floats, and 1e-05 is how 0.00001 does.
+    if not isinstance(value, str) and re.fullmatch(r"-?(\d+\.0|[\d.]+[eE].\d{0,3}|inf)", text):
+        return format(Decimal(text).normalize(), "f")
+    return text
 
 
 def _marked_answer(text: str) -> str | None:

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from etude.data.template import Template
+from etude.data.messages import says_nothing
+from etude.data.template import MARGIN, Template
 from etude.episode import Task
 from etude.errors import InputError
 
@@ -23,14 +24,14 @@ class Encoder:
     truncate: bool = False
 
     def encode(self, task: Task) -> Task:
-        task = self.policy.encode(task, with_reply=self.with_reply)
+        task = self.policy.encode(task, with_reply=self.with_reply, limit=self.max_length)
         if self.max_length is None:
             return task
         # The end token is the last, so a reply that is cut loses it.
         return replace(task, reply_ids=task.reply_ids[: self.max_length - len(task.prompt_ids)])
 
     def judge(self, task: Task) -> Literal["fits", "truncated", "dropped"]:
-        if self.with_reply and not (task.reply and (task.reply["content"] or len(task.reply) > 2)):
+        if self.with_reply and says_nothing(task.reply or {}):
             raise InputError(
                 f"{task.origin}: the row has no reply to train on. Give it a 'completion' or a "
                 "last assistant message, or set data.columns.completion."
@@ -39,7 +40,8 @@ class Encoder:
         for template in self._readers(task):
             if self._surely_fits(template, task):
                 continue
-            encoded = template.encode(task, with_reply=self.with_reply)
+            limit = (template is self.policy and self.max_length) or template.context
+            encoded = template.encode(task, with_reply=self.with_reply, limit=limit)
             prompt, reply = len(encoded.prompt_ids), len(encoded.reply_ids)
             if template is self.policy and self.max_length and prompt + reply > self.max_length:
                 if not self.truncate or prompt >= self.max_length:
@@ -72,13 +74,17 @@ class Encoder:
 
     def _too_long(self, task: Task, template: Template, prompt: int, reply: int) -> str:
         assert template.context is not None
+        counted = template.context + MARGIN
+        prompt_size, reply_size = (
+            n if n <= counted else f"over {counted}" for n in (prompt, reply)
+        )
         if reply > self.new_tokens:
-            rest, fix = f"a reply of {reply}", f"Set data.max_length={template.context}"
+            rest, fix = f"a reply of {reply_size}", f"Set data.max_length={template.context}"
         else:
             rest, room = f"{self.new_tokens} new tokens", template.context - self.new_tokens
             fix = "Lower max_new_tokens" + (f", or set data.max_length={room}" if room > 1 else "")
         return (
-            f"{task.origin}: a prompt of {prompt} tokens and {rest} do not fit in the "
+            f"{task.origin}: a prompt of {prompt_size} tokens and {rest} do not fit in the "
             f"{template.context}-token context of {template.name}. {fix}"
             + (" to leave such rows out." if "max_length" in fix else ".")
         )

@@ -1,11 +1,11 @@
 """From the `[data]` settings to the data sets that they name, each with its layout."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from etude.data.layouts import Layout
+from etude.data.layouts import Layout, Reading
 from etude.data.messages import read_tools
 from etude.data.plaintext import cut
 from etude.data.sources import DataSource
@@ -26,33 +26,46 @@ class Part:
 
     def tasks(self) -> Iterator[list[Task]]:
         """Each row's tasks."""
+        return (reading.tasks for reading in self.readings())
+
+    def readings(self) -> Iterator[Reading]:
         if self.text:
             source = replace(self.source, documents=True)
             rows = cut(source.rows([self.text.column.lower()]), self.text)
         else:
             rows = self.source.rows(self.layout.known_columns)
         for origin, row in rows:
-            tasks = self.layout.tasks(origin, row)
-            yield [replace(task, source=self.name) for task in tasks] if self.name else tasks
+            reading = self.layout.read(origin, row)
+            if self.name:
+                reading.tasks = [replace(task, source=self.name) for task in reading.tasks]
+            yield reading
 
 
-def training_parts(data: DataSettings, *, needs_reply: bool) -> list[Part]:
+def training_parts(
+    data: DataSettings, *, needs_reply: bool, withheld: Collection[str] = ()
+) -> list[Part]:
     source = DataSource("data.train", data.train, data.split, data.subset)
-    return _parts(source, data, needs_reply)
+    return _parts(source, data, needs_reply, withheld)
 
 
-def validation_parts(data: DataSettings, *, needs_reply: bool) -> list[Part]:
+def validation_parts(
+    data: DataSettings, *, needs_reply: bool, withheld: Collection[str] = ()
+) -> list[Part]:
     given = data.train if data.eval is None else data.eval
     same = isinstance(given, str) and given == data.train
     subset = data.eval_subset or (data.subset if same else None)
-    return _parts(DataSource("data.eval", given, data.eval_split, subset), data, needs_reply)
+    source = DataSource("data.eval", given, data.eval_split, subset)
+    return _parts(source, data, needs_reply, withheld)
 
 
-def _parts(source: DataSource, data: DataSettings, needs_reply: bool) -> list[Part]:
+def _parts(
+    source: DataSource, data: DataSettings, needs_reply: bool, withheld: Collection[str]
+) -> list[Part]:
     tools: Any = data.tools
     if isinstance(tools, str):
         tools = [tool for _, tool in read_json(Path(tools))]
-    layout = Layout(data.columns, data.system, read_tools(tools), data.turns == "all", needs_reply)
+    every_turn = data.turns == "all"
+    layout = Layout(data.columns, data.system, read_tools(tools), every_turn, needs_reply, withheld)
     if type(source.given) is not dict:
         return [Part(source, layout, text=data.text)]
     return [

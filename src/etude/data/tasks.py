@@ -8,14 +8,17 @@ import tempfile
 import weakref
 from array import array
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from typing import IO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from etude.data.lengths import Encoder
 from etude.data.reading import Part
+from etude.data.survey import Readers, Survey
 from etude.episode import Task
 from etude.errors import InputError
 
@@ -34,18 +37,40 @@ def _kind(value: object) -> str:
     return type(value).__name__
 
 
+@contextmanager
+def _needing_room() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"Cannot keep the rows in the temporary folder {tempfile.tempdir or 'of this system'}: "
+            f"{error.strerror}. Make room there, or set TMPDIR to a folder that has some."
+        ) from error
+
+
+def _discard(file: IO[bytes]) -> None:
+    with suppress(OSError):  # closing tries once more to write what had no room
+        file.close()
+
+
 class _Spool:
     """A nameless file that only this process can reach, so its pickles are its own."""
 
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        with _needing_room():
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._end = 0
-        weakref.finalize(self, self._file.close)
+        weakref.finalize(self, _discard, self._file)
 
     def write(self, task: Task) -> int:
-        start = self._end
-        self._end += self._file.write(pickle.dumps(task))
+        start, pickled = self._end, pickle.dumps(task)
+        with _needing_room():
+            self._end += self._file.write(pickled)
         return start
+
+    def flush(self) -> None:
+        with _needing_room():
+            self._file.flush()
 
     def read(self, offset: int) -> Task:
         self._file.seek(offset)
@@ -67,15 +92,16 @@ class TaskSet:
         self.sources: dict[str | None, str] = {}  # each `Task.source`, with its first row's origin
         self.with_special_text = 0
         self._parts, self._spool = parts, _Spool()
+        self._surveys = [Survey(part, encoder.policy) for part in parts]
 
         index, rows, digest = array("Q"), array("Q"), hashlib.blake2b(digest_size=8)
         for number, part in enumerate(parts):
             kept, seen = len(index), len(rows)
-            for tasks in part.tasks():
-                prompts = [_hash_of_prompt(task) for task in tasks]
-                rows.extend(prompts[-1:])
-                for task, prompt in zip(tasks, prompts, strict=True):
-                    self.verdicts[verdict := encoder.judge(task)] += 1
+            for judged in self._surveys[number].rows(encoder.judge):
+                prompts = [_hash_of_prompt(task) for task, _ in judged]
+                rows.append(prompts[-1])
+                for (task, verdict), prompt in zip(judged, prompts, strict=True):
+                    self.verdicts[verdict] += 1
                     if verdict == "dropped":
                         continue
                     content = _hash(task.messages, task.tools, task.reply, task.answer)
@@ -95,6 +121,7 @@ class TaskSet:
                 raise InputError(
                     f"Every row of {source.name} is longer than data.max_length. Raise it."
                 )
+        self._spool.flush()
         # Per task: its offset; hashes of its prompt, row's last prompt and content; its part.
         self._index = np.frombuffer(index, dtype=np.uint64).reshape(-1, 5)
         self.digest = digest.hexdigest()  # of every row's content, in order
@@ -103,6 +130,10 @@ class TaskSet:
 
     def __len__(self) -> int:
         return len(self._index)
+
+    def notes(self, readers: Readers, *, training: bool = False) -> list[str]:
+        """What was skipped, and what nothing reads."""
+        return [note for each in self._surveys for note in each.notes(readers, training=training)]
 
     def task(self, number: int, position: int) -> Task:
         task = self._spool.read(int(self._index[number, 0]))

@@ -9,14 +9,15 @@ from typing import Any
 
 import jinja2
 
+from etude.data.messages import THINKING_FIELDS
 from etude.data.special import SpecialText
 from etude.episode import Episode, Message, Task
 from etude.errors import InputError, first_line
 from etude.replies import THINK_CLOSE, THINK_OPEN, split_thinking
 
 _MARK = "ETUDEREPLY"  # stands in for a reply, to show what a template puts after one
-_THINKING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _THINKING_READS = ("reasoning_content", "message.thinking")
+MARGIN = 4096  # tokens; cutting a text changes none that lie so far before the cut
 
 
 class Template:
@@ -81,6 +82,19 @@ class Template:
         texts = [message["content"] for message in (*task.messages, task.reply) if message]
         return bool(self._special.escape(texts) != texts)
 
+    def ignores(self, task: Task, role: str, field: str) -> bool:
+        """Whether a task reads the same without a field of that role's messages."""
+
+        def without(message: Message) -> Message:
+            return {k: v for k, v in message.items() if (message["role"], k) != (role, field)}
+
+        bare = replace(task, prompt=[*map(without, task.messages)])
+        try:
+            reply = task.reply and without(task.reply)
+            return not self.chat or self._apply(bare, reply) == self._apply(task, task.reply)
+        except InputError:  # it insists on the field
+            return False
+
     def count(self, text: str) -> int:
         """The tokens in a text from the data."""
         return len(self._special.encode(self._special.escape(text)))
@@ -144,7 +158,7 @@ class Template:
         """What the model should write after `prompt`, and whether an end token follows it."""
         assert task.reply is not None
         reply = dict(task.reply)
-        apart = [reply.pop(key, None) for key in _THINKING_FIELDS]
+        apart = [reply.pop(key, None) for key in THINKING_FIELDS]
         written = reply["content"]
         if reasoning := next(filter(None, apart), None):
             written = f"{THINK_OPEN}\n{reasoning}\n{THINK_CLOSE}\n\n{written}"
@@ -160,7 +174,7 @@ class Template:
         rendered = task.reply
         if thinking and own_marks and answer is not None:
             rendered = (
-                reply | {"content": answer.lstrip()} | dict.fromkeys(_THINKING_FIELDS, thinking)
+                reply | {"content": answer.lstrip()} | dict.fromkeys(THINKING_FIELDS, thinking)
             )
         text = self._as_rendered(task, rendered, prompt) if ends else None
         # Counted, as a short thought may also be part of the answer.
@@ -201,12 +215,24 @@ class Template:
         """A tool call may close with a token of its own, which stays."""
         return text.rpartition(self._end_text)[0] if self._end_text in text else text.rstrip()
 
-    def encode(self, task: Task, *, with_reply: bool) -> Task:
+    def _start_of(self, text: str, limit: int | None) -> str:
+        """Enough of a text to pass `limit`, as tokenizing takes over 100 bytes a character."""
+        size = 8 * ((limit or 0) + MARGIN)
+        while limit and size < len(text):
+            if len(self._special.encode(text[:size])) > limit + MARGIN:
+                return text[:size]
+            size *= 2
+        return text
+
+    def encode(self, task: Task, *, with_reply: bool, limit: int | None = None) -> Task:
+        """A prompt or a reply of over `limit + MARGIN` tokens may be encoded only that far."""
         escaped = self._escaped(task)
-        prompt, opening = self._opened(escaped)
+        whole, opening = self._opened(escaped)
+        prompt = self._start_of(whole, limit)
         prompt_ids, reply_ids = self._prompt_ids(prompt), []
         if with_reply:
-            reply, ends = self.reply_text(escaped, prompt)
+            reply, ends = self.reply_text(escaped, whole)
+            reply = self._start_of(reply, limit)
             # Encoded in place where that leaves the prompt's ids alone: some tokenizers treat the
             # start of a text specially.
             joint = self._prompt_ids(prompt + reply)

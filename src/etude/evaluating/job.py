@@ -115,6 +115,8 @@ class _Job:
         """Unlike a run's saved samples, it is never shortened, so that it can be graded again."""
         task = episode.task
         row = described(episode) | {"origin": task.origin, "passed": self.passing.verdict(episode)}
+        if len(task.aliases) > 1:  # grading reads this column before `answer`, which joins them
+            row["final_answer"] = task.aliases
         return row | ({"data_source": task.source} if task.source else {})
 
     @contextmanager

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from etude.data.layouts import ANY_COLUMN
 from etude.errors import InputError
 from etude.evaluating.settings import DOES_NOT_TRAIN, EvaluationSettings
 from etude.methods import BUILT_IN
@@ -34,6 +35,7 @@ class Request:
     own_rows: bool  # they are a training config's, and are read as its method reads them
     own_rewards: bool  # so are the rewards, which then need not suit every row
     notes: list[str]
+    withheld: tuple[str, ...] = ()  # the columns that the config's method reads
 
     @classmethod
     def read(cls, file: str | None, overrides: Mapping[str, Any]) -> "Request":
@@ -43,6 +45,7 @@ class Request:
             overrides = {**overrides, "baseline": {"model": short}}
         values, typed = read_values(file, {}), read_values(None, overrides)
         training, held = "method" in values, _get(values, "data.holdout")
+        withheld = tuple(_method_columns(values))
         if training:
             assert file is not None
             _keep_validation(values, typed, Path(file))
@@ -71,7 +74,15 @@ class Request:
             notes.append("The run samples with vLLM. This uses the built-in sampler's draws.")
         other_rows = any(_get(typed, f"data.{key}") is not None for key in ("train", "eval"))
         own_rows = training and not other_rows
-        return cls(settings, own_rows, own_rows and "rewards" not in typed, notes)
+        return cls(settings, own_rows, own_rows and "rewards" not in typed, notes, withheld)
+
+
+def _method_columns(values: Mapping[str, Any]) -> Iterator[str]:
+    """As `Method.columns_read`, so that rows read as in training without the method being made."""
+    if isinstance(hint := _get(values, "sdpo.context"), str):
+        yield hint
+    if "method" in values and str(values["method"]) not in BUILT_IN:
+        yield ANY_COLUMN
 
 
 def _is_run(folder: Path) -> bool:

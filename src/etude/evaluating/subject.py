@@ -10,7 +10,7 @@ from etude.evaluating.request import Request
 from etude.evaluating.settings import EvaluationSettings
 from etude.paths import user_path
 from etude.plan import method_class
-from etude.rewards.coverage import Coverage
+from etude.rewards.coverage import Coverage, readers
 from etude.rewards.weighted import Rewards
 from etude.run.checkpoints import damage
 from etude.run.participant import Participant, check_template_options, find_policy
@@ -59,11 +59,10 @@ def _find(role: str, settings: EvaluationSettings, request: Request, rewards: Re
     replies = request.own_rows and not _samples(settings.method)
     limit = data.max_length, replies and data.overlong == "truncate"
     encoder = Encoder(policy.template, None, replies, settings.eval_max_new_tokens, *limit)
+    parts = training_parts if data.holdout else validation_parts
+    tasks = TaskSet(parts(data, needs_reply=replies, withheld=request.withheld), encoder)
     if data.holdout:
-        whole = TaskSet(training_parts(data, needs_reply=replies), encoder)
-        tasks = whole.hold_out(data.holdout)[1]
-    else:
-        tasks = TaskSet(validation_parts(data, needs_reply=replies), encoder)
+        tasks = tasks.hold_out(data.holdout)[1]
 
     if not request.own_rewards:
         coverage = Coverage(rewards.by_name, strict=True)
@@ -75,6 +74,7 @@ def _find(role: str, settings: EvaluationSettings, request: Request, rewards: Re
     chosen, notes = tasks.first(settings.eval.prompts), policy.notes(settings)
     if dropped := tasks.verdicts["dropped"]:
         notes.append(f"{dropped:,} rows of {tasks.name} are over data.max_length: dropped.")
+    notes += tasks.notes(readers(rewards.by_name))
     if len(chosen) < len(tasks):
         notes.append(f"eval.prompts keeps the first {len(chosen):,} of {len(tasks):,} rows.")
     return Subject(role, settings, policy, chosen, notes)

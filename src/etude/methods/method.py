@@ -1,11 +1,12 @@
 """The interface that every method, built in or not, is written against."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from etude.data.layouts import ANY_COLUMN
 from etude.data.tasks import TaskSet
 from etude.engine.batch import Batch
 from etude.engine.gradients import Loss, Unit, check_unit
@@ -75,6 +76,10 @@ class Method:
 
     def check_data(self, train: TaskSet) -> None:
         """Likewise, for the training rows as a whole."""
+
+    def columns_read(self) -> Collection[str]:
+        """The data's columns that it reads itself. Unless it says, a user's method may read any."""
+        return () if type(self).__module__.startswith("etude.") else (ANY_COLUMN,)
 
     def notes(self) -> list[str]:
         """What the user should know before the run."""

@@ -1,10 +1,15 @@
 """Find the rows that no reward can score, and the rewards that can score no row."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from etude.episode import Task
 from etude.errors import InputError, did_you_mean
 from etude.rewards.reward import Reward
+
+
+def readers(rewards: Mapping[str, Reward]) -> dict[str, Collection[str]]:
+    """The columns that each reward reads, under the name that a note gives it."""
+    return {f"the reward {name}": reward.columns_read() for name, reward in rewards.items()}
 
 
 class Coverage:

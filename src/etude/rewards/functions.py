@@ -6,6 +6,7 @@ import math
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import Any
 
+from etude.data.layouts import ANY_COLUMN
 from etude.episode import Episode, Group, Score, flatten
 from etude.errors import EndpointError, InputError, first_line
 from etude.eventloop import EventLoop
@@ -29,6 +30,15 @@ class FunctionReward(Reward):
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         if not self._takes_any and (unknown := options.keys() - self._named):
             raise InputError(f"rewards: {name} takes no option '{min(unknown)}'. Remove it.")
+
+    def columns_read(self) -> Collection[str]:
+        if not self._single:
+            return (self._named - self._options.keys()) | (
+                {ANY_COLUMN} if self._takes_any else set()
+            )
+        # A row without `extra_info` is passed whole in its place.
+        whole = self._takes_any or "extra_info" in self._named
+        return ["reward_model", "ground_truth", *["extra_info", ANY_COLUMN] * whole]
 
     def check(self, columns: Collection[str]) -> None:
         self._columns |= dict.fromkeys(columns)

@@ -1,7 +1,8 @@
 """The `judge` reward: a chat model's verdict on the text that follows a reply's thinking."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from itertools import islice, permutations
 from statistics import fmean
 from typing import Any, Literal
@@ -65,6 +66,9 @@ class JudgeReward(Reward):
         self.compares_samples = settings.mode == "pairwise"
         self._replies = ["reply_a", "reply_b"] if self.compares_samples else ["reply"]
         self._refers = settings.mode in ("reference", "continuation")
+
+    def columns_read(self) -> Collection[str]:
+        return [*re.findall(r"\{(\w+)\}", self._rubric), *[self._settings.mode] * self._refers]
 
     def lacks(self, task: Task) -> str | None:
         if self._refers and not self._reference(task):

@@ -6,7 +6,7 @@ the reward is `f`, `f − f0` or `100·(f − f0)/|f0|`.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 
 from etude.engine.frozen import load_frozen
@@ -54,6 +54,9 @@ class LogprobReward(Reward):
     def load(self, device: str, precision: str) -> None:
         source, hardware = self._source, Hardware.choose(device, precision)
         self._model = load_frozen(source, hardware, source.vocabulary, self._settings.token_budget)
+
+    def columns_read(self) -> Collection[str]:
+        return "continuation", "reason_start_wrap", "reason_end_wrap"
 
     def lacks(self, task: Task) -> str | None:
         own, passage = self._settings, Passage.of(task)

@@ -2,10 +2,10 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from etude.data.layouts import lookup, present
+from etude.data.layouts import as_text, lookup, present
 from etude.data.messages import decoded
 from etude.episode import Episode, Score, Task
 from etude.errors import InputError
@@ -89,6 +89,9 @@ class ChoiceReward(Rule):
     def __init__(self, settings: Section) -> None:
         pass
 
+    def columns_read(self) -> Collection[str]:
+        return "choices", "options"
+
     def lacks(self, task: Task) -> str | None:
         if task.answer is None or self._right(task):
             return lacks_answer(task, "choice")
@@ -97,7 +100,7 @@ class ChoiceReward(Rule):
     def check_task(self, task: Task) -> None:
         if task.reply is None and lookup(task.columns, "completion") is not None:
             return  # a saved sample, whose model was prompted elsewhere
-        for column in ("choices", "options"):
+        for column in self.columns_read():
             if not (options := _options(decoded(lookup(task.columns, column)))):
                 continue
             prompt = _bare(" ".join(message["content"] for message in task.messages))
@@ -110,8 +113,8 @@ class ChoiceReward(Rule):
                 )
 
     def _right(self, task: Task) -> str | None:
-        answer = task.answer or ""
-        letters = _letters((_marked(answer) or [answer])[-1])
+        answers = task.aliases or [task.answer or ""]
+        letters = {x for answer in answers for x in _letters((_marked(answer) or [answer])[-1])}
         return letters.pop() if len(letters) == 1 else None
 
     def rate(self, episode: Episode) -> Score:
@@ -159,6 +162,9 @@ class ExactReward(Rule):
     def __init__(self, settings: ExactSettings) -> None:
         self._settings = settings
 
+    def columns_read(self) -> Collection[str]:
+        return [self._settings.aliases] if self._settings.aliases else []
+
     def lacks(self, task: Task) -> str | None:
         if (column := self._settings.aliases) and lookup(task.columns, column) is None:
             return f"the row has no '{column}', which rewards.exact.aliases names."
@@ -167,9 +173,15 @@ class ExactReward(Rule):
     def _accepted(self, task: Task) -> Sequence[str]:
         column = self._settings.aliases
         others = decoded(lookup(task.columns, column)) if column else []
-        answers = [task.answer, *(others if isinstance(others, list) else [others])]
+        own = task.aliases or (task.answer or "",)
+        answers = [*own, *(others if isinstance(others, list) else [others])]
+        answers += [
+            as_text(answer)
+            for answer in answers
+            if isinstance(answer, float | bool) and present(answer)
+        ]
         if self._settings.extract:
-            answers += _TAGGED.findall(task.answer or "")
+            answers += [tagged for answer in own for tagged in _TAGGED.findall(answer)]
         return [self._plain(str(answer)) for answer in answers if present(answer)]
 
     def _plain(self, text: str) -> str:

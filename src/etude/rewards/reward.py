@@ -36,6 +36,10 @@ class Reward:
     def covers(self, task: Task) -> bool:
         return self.sources is None or task.source in self.sources
 
+    def columns_read(self) -> Collection[str]:
+        """Those that it reads itself, and not through a task's fields. Perhaps `ANY_COLUMN`."""
+        return ()
+
     def lacks(self, task: Task) -> str | None:
         """Why this reward cannot score a row, and the fix. Raises InputError for a broken row."""
         return None

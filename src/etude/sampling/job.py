@@ -10,12 +10,14 @@ from fnmatch import fnmatch
 from itertools import islice
 from typing import TYPE_CHECKING
 
+from etude.data.masks import row_weights
 from etude.data.reading import training_parts
+from etude.data.survey import Survey
 from etude.episode import Episode, Task, flatten
 from etude.errors import InputError, ScoringError
 from etude.paths import user_path
 from etude.replies import split_thinking
-from etude.rewards.coverage import Coverage
+from etude.rewards.coverage import Coverage, readers
 from etude.rewards.passing import Passing
 from etude.rewards.reward import Call
 from etude.rewards.weighted import Rewards
@@ -38,6 +40,7 @@ _LEFT_OUT = {
 }
 _PATIENCE = 3  # batches in a row in which every reply is refused or unscored
 _STRAYS = 2  # so few prompts at the very end may all fail through faults of their own
+_READERS = 1  # the version of how rows are read
 _REPLACED = ("messages", "conversations", "completion", "reasoning_content", "tools")
 
 
@@ -98,9 +101,8 @@ class _Job:
             output.claim("weights", {"the model": self.writer.load()})
             self.rewards.load(settings.device, settings.precision)
         with output.opened():
-            self._write(
-                islice(enumerate(filter(self.writer.fits, self._tasks())), done, total), total
-            )
+            fitting = (task for task, fits in self._tasks(self._surveys()) if fits)
+            self._write(islice(enumerate(fitting), done, total), total)
         counts = output.counts
         gone = [f"{counts[key]:,} {what}" for key, what in _LEFT_OUT.items() if counts[key]]
         left_out = f" Left out: {', '.join(gone)}." if gone else ""
@@ -109,10 +111,12 @@ class _Job:
             self.display.say("Stopped. The same command continues.")
         return counts["prompts"] >= total
 
-    def _tasks(self) -> Iterator[Task]:
-        for part in training_parts(self.settings.data, needs_reply=False):
-            for tasks in part.tasks():
-                yield from tasks
+    def _surveys(self) -> list[Survey]:
+        return [*map(Survey, training_parts(self.settings.data, needs_reply=False))]
+
+    def _tasks(self, surveys: Sequence[Survey]) -> Iterator[tuple[Task, bool]]:
+        """Each task, and whether it fits."""
+        return (pair for each in surveys for row in each.rows(self.writer.fits) for pair in row)
 
     def _check_data(self) -> int:
         out = self.output.path.resolve()
@@ -126,8 +130,8 @@ class _Job:
         )
         columns: dict[str, None] = {}
         fit: Counter[bool] = Counter()
-        for task in self._tasks():
-            fit[fits := self.writer.fits(task)] += 1
+        for task, fits in self._tasks(surveys := self._surveys()):
+            fit[fits] += 1
             if fits:
                 coverage.see(task)
                 columns |= dict.fromkeys(task.columns)
@@ -141,8 +145,21 @@ class _Job:
             self.display.say(f"{fit[False]:,} rows are over data.max_length: dropped.")
         coverage.conclude()
         self.rewards.check(columns)
-        self.output.claim("data", {"the checksum of data.train": digest.hexdigest()})
+        for survey in surveys:
+            for note in survey.notes(readers(self.rewards.by_name), training=False):
+                self.display.say(note)
+        self._claim_data({"the checksum of data.train": digest.hexdigest()})
         return fit[True]
+
+    def _claim_data(self, checksum: dict[str, str]) -> None:
+        if self.output.lacks("readers") and self.output.withdraw("data", checksum):
+            self.display.say(
+                "The rows of data.train have changed, or read differently than under the etude "
+                f"that began {self.output.path}. Sampling goes on after the first "
+                f"{self.output.counts['prompts']:,} prompts; to start again, choose another out."
+            )
+        self.output.claim("readers", {"the version": _READERS})
+        self.output.claim("data", checksum)
 
     def _write(self, numbered: Iterator[tuple[int, Task]], total: int) -> None:
         """Batches that fail whole are held back, so that a lasting fault skips no prompt."""
@@ -202,8 +219,10 @@ def _line(episode: Episode) -> str:
     task = episode.task
     reply = {"role": "assistant", "content": episode.text, **episode.extras}
     added = {"tools": task.tools, "data_source": task.source, "reward": episode.reward}
+    # A verdict on the row's own reply says nothing of the new one.
+    replaced = {*_REPLACED, *(row_weights(task.columns) if task.reply else ())}
     return json_line(
         {"messages": [*task.messages, reply]}
-        | {name: value for name, value in task.columns.items() if name not in _REPLACED}
+        | {name: value for name, value in task.columns.items() if name not in replaced}
         | {name: value for name, value in added.items() if value is not None}
     )

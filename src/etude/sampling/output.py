@@ -65,6 +65,14 @@ class Output:
         if len(self._missing) != short or zlib.crc32(self._missing, crc) != stored["crc"]:
             raise InputError(f"out: {self.path} was edited after sampling. Choose another out.")
 
+    def lacks(self, topic: str) -> bool:
+        """Whether it holds replies from an etude that made no claim on this topic."""
+        return bool(self.counts) and topic not in self._state["identity"]
+
+    def withdraw(self, topic: str, values: Mapping[str, Any]) -> bool:
+        """Forget a claim. Returns whether it differed from `values`."""
+        return bool(self._state["identity"].pop(topic, values) != values)
+
     def claim(self, topic: str, values: Mapping[str, Any]) -> None:
         """Refuse to add to replies that were made in another way."""
         old = self._state["identity"].get(topic, values) if self.counts else values

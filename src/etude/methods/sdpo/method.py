@@ -1,6 +1,6 @@
 """The student samples, and the same model, told more, grades every token."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from itertools import chain
 from typing import Any
@@ -58,6 +58,9 @@ class SDPO(Method):
                 "learns from. Remove it."
             )
         self._hints = Hints(self.options, self.settings, rewards)
+
+    def columns_read(self) -> Collection[str]:
+        return [*super().columns_read(), *filter(None, [self.options.context])]
 
     def check_data(self, train: TaskSet) -> None:
         self._hints.check_data(train)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
@@ -11,7 +11,7 @@ from etude.errors import InputError
 from etude.replies import split_thinking
 from etude.rewards.code.extraction import extract, readings
 from etude.rewards.code.inside.wording import clipped
-from etude.rewards.code.rows import Suite, read_suite
+from etude.rewards.code.rows import COLUMNS, Suite, read_suite
 from etude.rewards.code.running import Outcome, run
 from etude.rewards.code.sandbox import Sandbox, SandboxError
 from etude.rewards.code.settings import CodeSettings
@@ -41,6 +41,9 @@ class CodeReward(Reward):
                 "the row has only hidden tests, and train_on is 'visible'. Add 'tests'."
             )
         return suite and suite.hiding(self._settings.hidden)
+
+    def columns_read(self) -> Collection[str]:
+        return COLUMNS
 
     def lacks(self, task: Task) -> str | None:
         if self._suite(task):

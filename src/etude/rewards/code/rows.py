@@ -18,6 +18,8 @@ from etude.rewards.code.scripts import Script, read_script
 _VISIBLE = ("tests", "test_list", "test", "public_test_cases", "input_output")
 _HIDDEN = ("hidden_tests", "challenge_test_list", "private_test_cases")
 _GROUND_TRUTH = "reward_model.ground_truth"
+_HELPING = ("entry_point", "test_imports", "test_setup_code", "fn_name", "func_name", "metadata")
+COLUMNS = (*_VISIBLE, *_HIDDEN, _GROUND_TRUTH, *_HELPING)
 _PACKED = re.compile(r"e[AFJN][A-Za-z0-9+/]{14,}={0,2}\s*")  # base64 of zlib's header
 _MAX_UNPACKED = 2**30
 _PICKLE_FRAMING = {"PROTO", "FRAME", "MEMOIZE", "PUT", "BINPUT", "STOP"}
