@@ -85,6 +85,8 @@ class Episode:
     teacher_logprobs: Tensor | None = None
     teacher_hidden: Tensor | None = None
     extras: dict[str, Any] = field(default_factory=dict)  # for a method of your own
+    # Where a pass of their own found the old log-probs: the policy's version, and what it found.
+    _measured: tuple[int, Tensor] | None = field(default=None, init=False, repr=False)
 
     def append(
         self, ids: Sequence[int], *, trainable: bool, logprobs: Sequence[float] | None = None
@@ -93,6 +95,15 @@ class Episode:
         self.completion_ids += ids
         self.trainable += [trainable] * len(ids)
         self.sampler_logprobs += [0.0] * len(ids) if logprobs is None else logprobs
+
+    def keep_old_logprobs(self, sampled: Tensor, full: Tensor, version: int) -> None:
+        self.old_logprobs, self.old_full_logprobs = sampled, full
+        self._measured = version, sampled
+
+    def measured_by(self, version: int | None) -> bool:
+        """Whether the old log-probs are that policy's, and not ones that a method has set."""
+        own = self._measured
+        return own is not None and own[0] == version and own[1] is self.old_logprobs
 
     def penalize(self, kl_penalty: float) -> None:
         """Take a KL penalty off the reward. The two parts are logged apart."""

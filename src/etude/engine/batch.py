@@ -21,6 +21,7 @@ PerToken = Callable[[Episode], Tensor | Sequence[float] | float | None]
 class Notes:
     """What losses log and store. It takes effect only once their whole update has succeeded."""
 
+    version: int | None = None  # of the weights that are being trained
     means: list[tuple[str, Tensor, int]] = field(default_factory=list)
     stored: list[tuple[PerToken, Episode, Tensor, Tensor]] = field(default_factory=list)
     had_gradient: set[bool] = field(default_factory=set)  # of each batch that is trained on
@@ -155,14 +156,22 @@ class Batch:
         return self._old("old_full_logprobs", self.full_logprobs)
 
     def _old(self, name: str, now: Tensor) -> Tensor:
-        """The first update finds them itself, and leaves them on the episodes for the next."""
+        """The first update finds them itself, and leaves them on the episodes for the next.
+
+        It does so even if another pass has found them. That pass rounds differently, which in
+        bf16 would give ratios far enough from 1 to be clipped.
+        """
+
+        def kept(episode: Episode) -> Tensor | float:
+            own = getattr(episode, name)
+            return torch.nan if own is None or episode.measured_by(self._notes.version) else own
 
         def target(episode: Episode) -> Tensor:
             if getattr(episode, name) is None:
                 setattr(episode, name, torch.zeros(len(episode.completion_ids)))
             return torch.as_tensor(getattr(episode, name))
 
-        known = self.gather(lambda e: torch.nan if getattr(e, name) is None else getattr(e, name))
+        known = self.gather(kept)
         self.store(target, old := torch.where(known.isnan(), now.detach(), known))
         return old
 

@@ -76,7 +76,7 @@ def accumulate(
     lines = [[_line(episode) for episode in unit] for unit in units]
     batches = ranks.equalize(cut(lines, model.token_budget, padded=model.path.padded))
 
-    notes = Notes()
+    notes = Notes(model.version if torch.is_grad_enabled() else None)
     for numbers in batches:
         _run(model, objective, terms, flatten([units[n] for n in numbers]), notes)
     if torch.is_grad_enabled() and {*ranks.pooled([*notes.had_gradient])} == {False}:

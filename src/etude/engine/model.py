@@ -191,7 +191,7 @@ class Model:
 
         found = self.infer(episodes, score)
         for episode, rows in zip(episodes, found, strict=True):
-            episode.old_logprobs, episode.old_full_logprobs = rows[:, 0].clone(), rows[:, 1].clone()
+            episode.keep_old_logprobs(rows[:, 0].clone(), rows[:, 1].clone(), self.version)
         return [rows[:, 2] for rows in found]
 
     def _over_vocabulary(

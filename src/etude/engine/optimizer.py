@@ -83,7 +83,7 @@ class Optimizer:
         """Fill every `.grad` and return their norm, or None if no rank had any signal."""
         while True:
             try:
-                with heads_at_hand(self._frozen):
+                with heads_at_hand(self._frozen), torch.enable_grad():  # users' code may not
                     ran = accumulate(self._policy, objective, groups, metrics)
                 return sharding.total_gradient_norm(self._parameters) if ran else None
             except torch.OutOfMemoryError:
@@ -97,10 +97,7 @@ class Optimizer:
         if ranks.world_size() > 1:
             raise TrainingError(f"Out of memory. Resume with optim.token_budget={max(half, 1)}.")
         if half < 16:
-            raise TrainingError(
-                "Out of memory on a single episode. Set optim.activation_checkpointing=true, "
-                "train a LoRA adapter (lora.rank), or shorten the episodes."
-            )
+            raise torch.OutOfMemoryError("A single episode does not fit.")
         log.warning("Out of memory; redoing the update with a token budget of %d.", half)
         self._policy.token_budget = half
 
@@ -115,9 +112,10 @@ class Optimizer:
         self._non_finite += 1
         log.warning("The gradient is not finite, so this update is skipped.")
         if self._non_finite >= MAX_NON_FINITE_IN_A_ROW:
+            wider = ", or use precision=fp32" * (self._policy.hardware.precision != "fp32")
             raise TrainingError(
                 f"The gradient was not finite in {self._non_finite} updates in a row. "
-                "Lower optim.lr, or use precision=fp32."
+                f"Lower optim.lr{wider}."
             )
 
     def state_dict(self) -> dict[str, Any]:

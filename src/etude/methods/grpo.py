@@ -149,8 +149,8 @@ class GRPO(Anchored):
 
     def _sequence_ratio(self, batch: Batch) -> Tensor:
         lengths = batch.gather(lambda episode: episode.token_count)
-        moved = (batch.logprobs - batch.old_logprobs).detach()
-        if self.unit == "episode":
+        moved = (batch.logprobs - batch.old_logprobs).detach()  # 0, with one update a batch
+        if self.updates_per_batch > 1:
             counts = moved.new_tensor([e.token_count for e in batch.episodes], dtype=torch.long)
             moved = batch.sum_per_episode(moved).repeat_interleave(counts) / lengths
         power = lengths if self.options.ratio == "sequence" else 1

@@ -49,6 +49,7 @@ class Critic:
 
     def estimate(self, episodes: Sequence[Episode]) -> list[Tensor]:
         """Each token's value. On the policy, one pass gives the old log-probs too."""
+        self._estimated_by = self._model.version
         if self._optimizer:
             return self._model.infer(episodes, lambda hidden, _: self._values(hidden))
         temperature = self._run.settings.sample.temperature
@@ -56,7 +57,9 @@ class Critic:
 
     def _loss(self, batch: Batch) -> Tensor:
         values = self._values(batch.hidden)
-        old = batch.gather(lambda episode: episode.extras["values"])
+        old = values.detach()  # until they move: the estimates differ from these by rounding
+        if self._model.version != self._estimated_by:
+            old = batch.gather(lambda episode: episode.extras["values"])
         returns = batch.gather(lambda episode: episode.extras["returns"])
         loss = value_loss(values, old, returns, self._options.value_clip)
         batch.log("clip_ratio/value", loss > value_loss(values, old, returns, 0))
