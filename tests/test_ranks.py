@@ -13,7 +13,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import etude
-from etude.engine import ranks, sharding
+from etude.engine import hardware, ranks, sharding
+from etude.engine.tree_attention import TreeAttention
 from etude.methods import BUILT_IN
 from etude.metrics import Metrics
 
@@ -58,6 +59,7 @@ CASES = {name: (name, {}) for name in BUILT_IN} | {
     "ppo, critic model": ("ppo", {"model": "qwen3", "ppo.critic": "copy", "sample.prompts": 1}),
     "dpo, one pair": ("dpo", {**LONELY, "rewards": [LONELY["rewards"]], "data.holdout": None}),
 }
+FAULTS = ["crashes", "is wrong"]
 RESUMED = ["sft, experts", "grpo, lora", "sdpo", "ppo, critic model"]
 
 
@@ -98,6 +100,25 @@ def held_bytes(folder, out):
     return sum((t.to_local() if sharding.is_shard(t) else t).nbytes for t in tensors)
 
 
+def paths_when_one_rank_is_faulty(folder, fault):
+    """The policy's and the sharded teacher's, and whether the ranks then train in step."""
+    attend = TreeAttention.attend
+
+    def faulty(*arguments):
+        if fault == "crashes":
+            raise RuntimeError("no kernel image")
+        return 1.1 * attend(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if ranks.rank() == 1:
+            patch.setattr(TreeAttention, "attend", faulty)
+        patch.setattr(hardware, "_has_fast_bf16", lambda _: ranks.rank() == 0)
+        keywords = settings("opd", folder, fault, precision="auto")
+        loop = tiny.loop(keywords.pop("method"), keywords.pop("out"), **keywords)
+        models = loop.run.policy, loop.run.teacher.model
+        return [(m.path.attention, m.hardware.precision) for m in models], loop.step()["grad_norm"]
+
+
 def run_rank(rank, size, folder):
     dist.init_process_group("gloo", f"file://{folder}/store{size}", rank=rank, world_size=size)
     if size == 4:  # two copies of two shards
@@ -110,6 +131,7 @@ def run_rank(rank, size, folder):
         return
     results = {case: first_gradients(case, folder, "gradients") for case in CASES}
     results["bytes"] = held_bytes(folder, "bytes")
+    results |= {fault: paths_when_one_rank_is_faulty(folder, fault) for fault in FAULTS}
     for case in CASES:
         etude.train(**settings(case, folder, "two"))
     for case in RESUMED:
@@ -203,6 +225,15 @@ def test_a_sharded_checkpoint_exports_as_the_model(case, folder):
     torch.testing.assert_close(found.state_dict(), expected.state_dict(), atol=1e-7, rtol=0)
     assert found.generation_config.eos_token_id == expected.generation_config.eos_token_id
     assert (target / "adapter").is_dir() == (run / "model/adapter").is_dir() == ("lora" in case)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_ranks_agree_on_a_path_and_a_precision_that_all_can_take(fault, folder):
+    expected = etude.train(**settings("opd", folder, f"{fault}-one", steps=1)).metrics[-1]
+    for rank in range(2):
+        paths, norm = torch.load(folder / f"{rank}.pt")[fault]
+        assert paths == [("padded", "fp32")] * 2
+        assert norm == pytest.approx(expected["grad_norm"], rel=1e-4)
 
 
 def test_each_of_two_ranks_holds_half(folder):

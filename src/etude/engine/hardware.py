@@ -4,8 +4,9 @@ import ctypes
 import logging
 import os
 import platform
+import subprocess
 import sys
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
@@ -13,6 +14,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from etude.engine import ranks
 from etude.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -27,6 +29,7 @@ class Hardware:
 
     @classmethod
     def choose(cls, device: str = "auto", precision: str = "auto") -> "Hardware":
+        """A collective, as ranks on unlike machines must still compute alike."""
         present = {
             "cuda": torch.cuda.is_available(),
             "mps": torch.backends.mps.is_available(),
@@ -35,8 +38,9 @@ class Hardware:
         if device == "auto":
             device = next(name for name, available in present.items() if available)
         elif not present[device]:
-            raise InputError(f"device is '{device}', but torch sees none. Use device=auto.")
-        fast = _has_fast_bf16(device)
+            why = device == "cuda" and _unusable_gpu()
+            raise InputError(why or f"device is '{device}', but torch sees none. Use device=auto.")
+        fast = all(ranks.gather(_has_fast_bf16(device)))
         if precision == "bf16" and not fast:
             log.warning("This %s has no fast bf16; precision=fp32 may be quicker.", device)
         bf16 = fast if precision == "auto" else precision == "bf16"
@@ -102,6 +106,32 @@ class Hardware:
 
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         return peak if sys.platform == "darwin" else peak * 1024
+
+
+def idle_gpu(device: str) -> str | None:
+    """The warning for a `device` setting that falls to the CPU beside a GPU."""
+    why = device == "auto" and not torch.cuda.is_available() and _unusable_gpu()
+    return f"{why} Until then this runs on the CPU; device=cpu says that is meant." if why else None
+
+
+def _unusable_gpu() -> str | None:
+    """What to say, given that torch has no CUDA, if the machine has a GPU that is not hidden."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    with suppress(OSError, subprocess.TimeoutExpired):
+        query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+        found = subprocess.run(query, capture_output=True, text=True, timeout=20, check=False)
+        if "mismatch" in found.stdout:
+            return "This machine's GPU driver has been updated since it started. Restart it."
+        if not found.returncode and (gpus := found.stdout.splitlines()):
+            name, _, driver = gpus[0].rpartition(", ")
+            build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
+            return (
+                f"torch {torch.__version__}, built with {build}, cannot use this machine's {name} "
+                f"(driver {driver}). Install the build that fits the driver: "
+                "uv pip install --reinstall-package torch --torch-backend auto torch."
+            )
+    return None
 
 
 def _has_fast_bf16(device: str) -> bool:

@@ -1,7 +1,7 @@
 """The start-up check: a model takes the fastest path that agrees with a plain forward."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from etude.engine import flash, ranks
+from etude.engine import flash, ranks, sharding
 from etude.engine.attention import UnsupportedModelError
 from etude.engine.draw import Sampling
 from etude.engine.gradients import Loss, Objective, accumulate
@@ -38,34 +38,26 @@ class _MismatchError(Exception):
 
 
 def choose_path(model: Model, source: Source, *, trains: bool) -> None:
+    """A collective. Ranks on different paths would not match each other's collectives."""
     name, text = source.name, source.tokenizer.encode(_TEXT)
     if model.head.linear is None:
         log.warning("%s has a head that cannot be run in chunks, so it needs more memory.", name)
     reasons = []
     for path in _candidates(model, trains):
-        try:
-            model.take(path)
-            with ranks.alone():  # every rank runs the same, so a sharded model stays in step
-                _compare(model, text, trains)
-        except UnsupportedModelError as error:
-            reasons.append(str(error))
-        except _MismatchError as error:
-            reasons.append(f"with {path}, {error}")
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # a kernel may fail in any way, and the next path may not
-            reasons.append(f"{path} failed with {first_line(error)}")
-        else:
-            if reasons:
-                log.warning("%s runs on a slower path (%s): %s.", name, path, reasons[0])
-            return
-    raise InputError(f"etude cannot run {name} correctly: {reasons[-1]}. Try precision=fp32.")
+        if reason := next(filter(None, ranks.gather(_fault(model, path, text, trains))), None):
+            reasons.append(reason)
+            continue
+        if reasons:
+            log.warning("%s runs on a slower path (%s): %s.", name, path, reasons[0])
+        return
+    wider = " Try precision=fp32." * (model.hardware.precision != "fp32")
+    raise InputError(f"etude cannot run {name} correctly: {reasons[-1]}.{wider}")
 
 
 def _candidates(model: Model, trains: bool) -> Iterator[Path]:
     graph = trains and model.hardware.device.type == "cuda"
     for attention in ("flash", "sdpa"):
-        if attention == "sdpa" or flash.available(model.hardware):
+        if attention == "sdpa" or all(ranks.gather(flash.available(model.hardware))):
             if graph:
                 yield Path(attention, graph=True)
             yield Path(attention)
@@ -74,6 +66,51 @@ def _candidates(model: Model, trains: bool) -> Iterator[Path]:
     yield Path("padded")
     if trains:
         yield Path("padded", packed=False, pad_prompts=False)
+
+
+def _fault(model: Model, path: Path, text: Sequence[int], trains: bool) -> str | None:
+    """Why this rank cannot take the path, if it cannot."""
+    try:
+        model.take(path)
+        # Every rank runs the same, so a sharded model stays in step.
+        with ranks.alone(), torch.enable_grad(), _failures_deferred(model):
+            _compare(model, text, trains)
+    except UnsupportedModelError as error:
+        return str(error)
+    except _MismatchError as error:
+        return f"with {path}, {error}"
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # a kernel may fail in any way, and the next path may not
+        return f"{path} failed with {first_line(error)}"
+    return None
+
+
+@contextmanager
+def _failures_deferred(model: Model) -> Iterator[None]:
+    """A sharded layer that fails is skipped, so that this rank still helps to gather the rest."""
+    failures: list[Exception] = []
+    tails: list[tuple[Any, ...] | None] = []  # what layers return beside their states, if anything
+
+    def guarded(forward: Callable[..., Any], hidden: Tensor, *rest: Any, **keywords: Any) -> Any:
+        try:
+            output = forward(hidden, *rest, **keywords)
+        except Exception as error:
+            failures.append(error)
+            return hidden if not tails or tails[0] is None else (hidden, *tails[0])
+        tails.append(output[1:] if isinstance(output, tuple) else None)
+        return output
+
+    layers = sharding.layers_of(model.module) if sharding.is_sharded(model.root) else []
+    for layer in layers:
+        layer.forward = partial(guarded, layer.forward)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del layer.forward
+        if failures:
+            raise failures[0]
 
 
 def _compare(model: Model, text: Sequence[int], trains: bool) -> None:
