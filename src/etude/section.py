@@ -9,6 +9,9 @@ from typing import Annotated, Any, Self, TypeVar, get_args
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from etude.errors import InputError, did_you_mean
+from etude.foreign_keys import advice_for
+
+_MOST_LISTED = 20  # keys, in the message for an unknown one
 
 
 def _path_as_text(value: Any) -> Any:
@@ -73,13 +76,18 @@ def keys_of(kind: type[Section], prefix: str = "") -> list[str]:
 
 
 def unknown_key(key: str, keys: list[str]) -> str:
+    if advice := advice_for(key, keys):
+        return f"Unknown key '{key}'. {advice}"
     table, _, name = key.rpartition(".")
     # The right name in the wrong table is as common as a wrong name.
     elsewhere = [other for other in keys if other.rpartition(".")[2] == name]
     if elsewhere and f"{key}s" not in keys:  # eval.sample means eval.samples, not [sample]
         return f"Unknown key '{key}'. Did you mean " + " or ".join(map(repr, elsewhere)) + "?"
     siblings = [other.rpartition(".")[2] for other in keys if other.rpartition(".")[0] == table]
-    return f"Unknown key '{key}'. {did_you_mean(name, siblings, prefix=key.removesuffix(name))}"
+    advice = did_you_mean(name, siblings, prefix=key.removesuffix(name))
+    if not advice.startswith("Did") and len(siblings) > _MOST_LISTED:
+        advice = "etude has no such setting. docs/settings.md lists those that it has."
+    return f"Unknown key '{key}'. {advice}"
 
 
 def _explain(kind: type[Section], problem: Mapping[str, Any], table: str) -> str:

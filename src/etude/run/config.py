@@ -14,11 +14,12 @@ import yaml
 
 from etude.data.textfiles import open_text
 from etude.errors import InputError, did_you_mean, first_line
+from etude.foreign_keys import advice_for
 from etude.methods import BUILT_IN
 from etude.plugins import is_plugin
 from etude.rewards import BUILT_IN as REWARDS
 from etude.run.recipes import shipped
-from etude.section import Section, keys_of, unknown_key, validated
+from etude.section import Section, dotted, keys_of, unknown_key, validated
 from etude.settings import RewardSettings, Settings
 
 DESCRIBED = re.compile(r"<[^<>]+>")  # how a run's config.toml stands in for an object or rows
@@ -50,9 +51,13 @@ class Config:
         tables = {key: values.pop(key) for key in [*values] if key not in Settings.model_fields}
         method = values.get("method")
         own = isinstance(method, type) or (isinstance(method, str) and is_plugin(method))
+        known, unknown = [*keys_of(Settings), *BUILT_IN], []
         for key, value in tables.items():
             if not (isinstance(value, dict) and (own or key in BUILT_IN)):
-                raise InputError(unknown_key(key, [*keys_of(Settings), *BUILT_IN]))
+                foreign = [inner for inner in dotted({key: value}) if advice_for(inner, known)]
+                unknown += [unknown_key(each, known) for each in foreign or [key]]
+        if unknown:
+            raise InputError("\n".join(unknown))
         settings = validated(Settings, values)
         if not own and str(method) not in BUILT_IN:
             raise InputError(
@@ -125,8 +130,12 @@ def parse_words(words: Iterable[str]) -> tuple[str | None, dict[str, Any]]:
     for word in words:
         key, equals, text = word.partition("=")
         if key.startswith("-"):
+            name = key.lstrip("-").replace("-", "_")
+            advice = advice_for(name, [*keys_of(Settings), *BUILT_IN])
             raise InputError(
-                f"Write settings as key=value, such as {key.lstrip('-')}=…, not {key}."
+                f"Write settings as key=value, not {key}. {advice}"
+                if advice
+                else f"Write settings as key=value, such as {name}=…, not {key}."
             )
         if equals and not Path(word[:255]).is_file():
             overrides[key.strip()] = parse_value(key, text)
