@@ -24,6 +24,9 @@ import os, pathlib, time
 def varied(completion_ids, **_):
     if pathlib.Path("slow").exists():
         time.sleep(2)
+    if pathlib.Path("stall").exists() and os.environ["RANK"] == "0":
+        pathlib.Path("stalled").touch()
+        time.sleep(600)
     if pathlib.Path("fail").exists():
         raise SystemError("the verifier is unwell")
     return [sum(ids) % 101 for ids in completion_ids]
@@ -103,7 +106,10 @@ def test_a_signal_saves_and_stops_every_rank(name, tmp_path):
     if name == "SIGHUP" and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
         pytest.skip("under nohup, a run goes on ignoring SIGHUP")
     with running(tmp_path, *ETUDE, "--nproc", "2") as process:
-        # A scheduler may signal one rank alone.
+        if name == "SIGUSR1":  # a scheduler may signal one rank alone, while another is stuck
+            (tmp_path / "stall").touch()
+            while not (tmp_path / "stalled").exists():
+                time.sleep(0.1)
         target = psutil.Process(process.pid).children()[1] if name == "SIGUSR1" else process
         target.send_signal(getattr(signal, name))
         assert process.wait(120) == 75

@@ -31,7 +31,8 @@ def check(config: Config, processes: int = 1) -> Iterator[str]:
         yield ""
     yield "== Data"
     yield from notes
-    resumed = f", resuming from step {plan.steps_done:,}" if plan.steps_done else ""
+    yield from (f"Warning: {text}" for text in plan.warnings())
+    resumed = f", resuming from step {done:,}" if (done := plan.resumption.step) else ""
     yield f"{plan.steps:,} steps of {plan.settings.sample.prompts} rows{resumed}."
     tasks = [plan.train.task(n, n) for n in range(min(len(plan.train), _ROWS_SHOWN))]
     for number, task in enumerate(tasks, 1):
@@ -83,7 +84,7 @@ def estimate(plan: Plan) -> int:
 def _memory(plan: Plan) -> str:
     peak, hardware = estimate(plan), plan.hardware
     total = hardware.total_memory()
-    advice = " That is unlikely to fit: try lora.rank or optim.activation_checkpointing."
+    advice = f" That is unlikely to fit. {plan.ways_to_save_memory()}"
     return (
         f"About {peak / 1e9:.1f} GB{' a process' * (plan.processes > 1)} "
         f"of the {total / 1e9:.1f} GB on {hardware.device.type}, in "

@@ -1,10 +1,12 @@
 """The commands. They parse and print, and import the rest late so that mistakes answer at once."""
 
+import errno
 import json
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
@@ -16,6 +18,7 @@ from etude.paths import user_path
 from etude.run.config import Config, parse_words, read_values
 from etude.run.display import printable
 from etude.run.interrupts import stop_at_once
+from etude.run.output import output_guarded
 from etude.run.recipes import copy_out, descriptions
 from etude.section import validated
 from etude.signals import handling
@@ -44,15 +47,23 @@ _STARTED = time.time()  # before torch's import, which max_time must count too
 
 @contextmanager
 def _explained(*, resumable: bool = False) -> Iterator[None]:
-    try:
-        yield
-    except (InputError, TrainingError) as error:
-        typer.echo(f"error: {printable(str(error))}", err=True)
-        if isinstance(error, EndpointError):
-            if not resumable:
-                raise typer.Exit(1) from None
-            typer.echo("Once the server is back, the same command continues.", err=True)
-        raise typer.Exit(exit_status(error)) from None
+    """Work that can be resumed also goes on if its output is closed."""
+    with output_guarded() if resumable else nullcontext():
+        try:
+            yield
+        except (InputError, TrainingError) as error:
+            typer.echo(f"error: {printable(str(error))}", err=True)
+            if isinstance(error, EndpointError):
+                if not resumable:
+                    raise typer.Exit(1) from None
+                typer.echo("Once the server is back, the same command continues.", err=True)
+            raise typer.Exit(exit_status(error)) from None
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            where = error.filename or f"TMPDIR ({tempfile.gettempdir()}) or the output's folder"
+            typer.echo(f"error: There is no space left for {where}. Free some.", err=True)
+            raise typer.Exit(1) from None
 
 
 def _show_version(asked: bool) -> None:
@@ -110,7 +121,7 @@ def evaluate(
     etude eval RUN baseline=MODEL  and a paired comparison with another
     """
     # Only the result goes to stdout, whatever a reward function prints.
-    with _explained(), redirect_stdout(sys.stderr):
+    with _explained(), output_guarded(), redirect_stdout(sys.stderr):
         from etude.evaluating.request import Request
 
         request = Request.read(*parse_words(words or []))

@@ -25,13 +25,17 @@ class EndpointError(ScoringError):
         self.status = status  # HTTP's, or 0
 
 
+class StoppedError(ScoringError):
+    """The run was asked to stop, and what it was waiting for did not come."""
+
+
 RESUMABLE = 75  # the exit status of a run that stopped early
 
 
 def exit_status(error: BaseException) -> int:
-    return (
-        2 if isinstance(error, InputError) else RESUMABLE if isinstance(error, EndpointError) else 1
-    )
+    if isinstance(error, EndpointError | StoppedError):
+        return RESUMABLE
+    return 2 if isinstance(error, InputError) else 1
 
 
 def did_you_mean(word: str, choices: Iterable[str], prefix: str = "") -> str:

@@ -4,9 +4,10 @@ Every rank runs all of it, each on its own share of the episodes.
 """
 
 import logging
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager, suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,12 +17,12 @@ from etude.engine import ranks
 from etude.engine.gradients import Objective
 from etude.engine.optimizer import Optimizer
 from etude.episode import Episode, Group, flatten
-from etude.errors import ScoringError
+from etude.errors import ScoringError, StoppedError
 from etude.methods.method import Method
 from etude.methods.run import Run
 from etude.metrics import Metrics
 from etude.rewards.passing import Passing
-from etude.run.best import best_step
+from etude.run.best import SETUP, best_steps, setup_of
 from etude.run.display import Display
 from etude.run.folder import RunFolder
 from etude.run.interrupts import Deadline, stop_requests
@@ -45,12 +46,18 @@ class Loop:
     folder: RunFolder
     display: Display
     trackers: Sequence[Callable[[Row], None]] = ()
+    setup: int = 0  # which of the run's ways of validating this is
 
     def train(self, deadline: Deadline | None = None) -> bool:
         """Returns whether the run finished, as against being stopped early."""
-        run, settings, first = self.run, self.run.settings, self.run.step
         self._deadline = deadline or Deadline(None, 0)
         self._recall()
+        with suppress(StoppedError):
+            return self._train()
+        return False
+
+    def _train(self) -> bool:
+        run, settings, first = self.run, self.run.settings, self.run.step
         with stop_requests() as interrupted, self.display.training(run.step, run.steps):
             if self._validation_owed:
                 self._record(self.validate())
@@ -67,7 +74,7 @@ class Loop:
                     with self._saved_if_scoring_fails(row):
                         row |= self.validate()
                 self._record(row)
-                due = _due(run.step, settings.checkpoint.every) or self._best == run.step
+                due = _due(run.step, settings.checkpoint.every) or run.step in self._best
                 if self._finished or due:
                     self._checkpoint()
             if self._validation_owed:
@@ -81,14 +88,15 @@ class Loop:
         learning_rate = self.optimizer.set_step(run.step, run.steps)
 
         self.display.doing("sampling" if method.samples else "reading")
-        collected = _rebalanced(method.collect(run.take(run.settings.sample.prompts)))
+        with chdir(os.curdir):  # and back, if a method's own code leaves
+            collected = _rebalanced(method.collect(run.take(run.settings.sample.prompts)))
 
-        self.display.doing("updating")
-        with run.metrics.timing("credit"):
-            groups = method.credit([[*group] for group in collected])
-        with run.metrics.timing("update"):
-            self._update(groups)
-            method.after_batch(groups)
+            self.display.doing("updating")
+            with run.metrics.timing("credit"):
+                groups = method.credit([[*group] for group in collected])
+            with run.metrics.timing("update"):
+                self._update(groups)
+                method.after_batch(groups)
 
         run.step += 1
         run.stop_reason = next(filter(None, ranks.gather(run.stop_reason)), run.stop_reason)
@@ -150,13 +158,15 @@ class Loop:
         self.display.doing("validating")
         run.metrics, started = Metrics(), time.perf_counter()
         kept: list[Episode] = []
-        for groups in validate(run, self.validation, self.method):
-            kept += flatten(groups)[: SAMPLES_KEPT - len(kept)]
-            passing.log(groups, run.metrics)
+        with chdir(os.curdir):
+            for groups in validate(run, self.validation, self.method):
+                kept += flatten(groups)[: SAMPLES_KEPT - len(kept)]
+                passing.log(groups, run.metrics)
         if self.method.samples or run.rewards:
             self._save_samples("eval", kept)
         values = self._reduced_metrics().items()
         row = {f"eval/{name}": value for name, value in values if not name.startswith("time/")}
+        row |= {SETUP: self.setup} if self.setup else {}
         return {**row, "time/eval": time.perf_counter() - started}
 
     def _save_samples(self, kind: str, episodes: Sequence[Episode]) -> None:
@@ -172,7 +182,7 @@ class Loop:
         run = self.run
         self._warnings = Warnings(self.method, run.steps, len(self.validation or ()))
         self._validations: list[Row] = []
-        self._best: int | None = None
+        self._best: set[int] = set()
         for row in ranks.gather([] if ranks.rank() else [*self.folder.metrics()])[0]:
             self._absorb(row)
 
@@ -182,7 +192,7 @@ class Loop:
         self._deadline.note("validation", row.get("time/eval", 0))
         if "time/eval" in row:
             self._validations.append(row)
-            self._best = best_step(self._validations, self.run.settings.checkpoint.best)
+            self._best = best_steps(self._validations, self.run.settings.checkpoint.best)
         warnings = self._warnings.see(row)
         for text in warnings:
             self.folder.warn(row["step"], text)
@@ -209,9 +219,10 @@ class Loop:
 
     @property
     def _validation_owed(self) -> bool:
-        """At the start, and where a signal or a failed server kept the last from being made."""
-        done = [row["step"] for row in self._validations]
-        return self._validates(self.run.step) and self.run.step not in done
+        """As the first of its setup, or where a signal or a failure kept it from being made."""
+        done = [row["step"] for row in self._validations if setup_of(row) == self.setup]
+        due = self._validates(self.run.step) or bool(self.validation and not done)
+        return due and self.run.step not in done
 
     def _out_of_time(self) -> bool:
         step = self.run.step + 1
@@ -223,10 +234,12 @@ class Loop:
     @contextmanager
     def _saved_if_scoring_fails(self, row: Row | None = None) -> Iterator[None]:
         """Scoring comes before any update, so the run is as the last step left it."""
-        position = self.run.stream.position
+        position, version = self.run.stream.position, self.run.policy.version
         try:
             yield
         except ScoringError as error:
+            if self.run.policy.version != version:  # a method of the user's own scored later
+                raise
             self.run.stream.position = position
             if row:
                 self._record(row)

@@ -12,11 +12,10 @@ from etude.data.lengths import Encoder
 from etude.data.reading import Part, training_parts, validation_parts
 from etude.data.tasks import TaskSet
 from etude.engine import ranks
-from etude.engine.hardware import Hardware
+from etude.engine.hardware import Hardware, idle_gpu
 from etude.engine.lora import add_adapter
 from etude.engine.memory import MemoryPlan, ModelSize
 from etude.engine.sharding import layers_of
-from etude.engine.state import load_state
 from etude.engine.vllm.start import VllmSetup
 from etude.episode import Task
 from etude.errors import InputError
@@ -25,12 +24,11 @@ from etude.methods.method import Method
 from etude.plugins import load_plugin
 from etude.rewards.coverage import Coverage, readers
 from etude.rewards.weighted import Rewards
-from etude.run.best import best_step
-from etude.run.checkpoints import last_whole
 from etude.run.config import Config
 from etude.run.folder import RunFolder
 from etude.run.participant import Participant, check_template_options, find_policy, template_of
 from etude.run.resolved import Resolved
+from etude.run.resuming import Resumption
 from etude.run.sources import source_notes
 from etude.run.trackers import check_installed
 from etude.settings import Settings
@@ -49,7 +47,7 @@ class Plan:
         self.teacher = self._find_teachers() if method.uses_teacher else None
         self.resolved = Resolved(method)
         self.folder = RunFolder(settings.out, writes=not ranks.rank())
-        self._refuse_another_run()
+        self.resumption = Resumption(self.folder, self.resolved, self.policy.template)
         self.hardware = Hardware.choose(settings.device, settings.precision).spread(
             self.processes, settings.parallel.shard_size, settings.parallel.timeout
         )
@@ -73,19 +71,8 @@ class Plan:
         if self.teacher:
             self.teacher.check_sources(self.train.sources | (self.validation or self.train).sources)
         epochs = settings.epochs or 1
-        self.steps = settings.steps or math.ceil(epochs * len(self.train) / settings.sample.prompts)
-        self.checkpoint = last_whole(self.folder.checkpoints())
-        self.steps_done = self._steps_done()
-
-    def _refuse_another_run(self) -> None:
-        stored = self.folder.stored_config()
-        # A run that failed before its first step holds nothing, and its fix is often a setting.
-        begun = self.folder.checkpoints() or any(row["step"] for row in self.folder.metrics())
-        if stored and begun and (differences := self.resolved.differences(stored)):
-            raise InputError(
-                f"out: {self.folder.path} holds a different run. Choose another out.\n  "
-                + "\n  ".join(differences[:8])
-            )
+        steps = settings.steps or math.ceil(epochs * len(self.train) / settings.sample.prompts)
+        self.steps = self.resumption.settle(self.train, self.validation, steps)
 
     def _check_frozen(self) -> None:
         frozen = self.settings.frozen
@@ -175,28 +162,6 @@ class Plan:
             self.rewards.check(tasks.columns)
         self.rewards.probe()
 
-    def _steps_done(self) -> int:
-        if self.checkpoint is None and self.folder.model.is_dir():
-            raise InputError(
-                f"out: the run in {self.folder.path} has finished, and has no checkpoint to go on "
-                "from. Choose another out; to train its result further, give it as model."
-            )
-        if self.checkpoint is None:
-            return 0
-        best_step(self.folder.metrics(), self.settings.checkpoint.best)  # refuses an unknown name
-        state = load_state(self.checkpoint, "data", "step")
-        if state["data"] != self.train.digest:
-            raise InputError(
-                f"out: {self.folder.path} holds a different run: the rows of data.train have "
-                "changed. Choose another out."
-            )
-        if state["step"] > self.steps:
-            raise InputError(
-                f"out: the run in {self.folder.path} is at step {state['step']}, past steps="
-                f"{self.steps}. Raise steps, or choose another out."
-            )
-        return int(state["step"])
-
     @property
     def token_budget(self) -> int:
         return self.settings.optim.token_budget or self.memory.token_budget()
@@ -204,6 +169,28 @@ class Plan:
     @property
     def kv_budget(self) -> int:
         return self.settings.sample.kv_budget or self.memory.kv_budget()
+
+    def ways_to_save_memory(self, *, activations: bool = True) -> str:
+        """Only those that this run can take and has not."""
+        own, frozen = self.settings, self.memory.frozen_parameters
+        cached = activations and self.method.samples and not self.vllm
+        ways = {
+            "set lora.rank": not own.lora.rank,
+            "set optim.activation_checkpointing=true": activations
+            and not own.optim.activation_checkpointing,
+            "set frozen.four_bit=true": frozen and not (own.frozen.four_bit or own.frozen.offload),
+            "lower optim.token_budget": activations and self.token_budget > 256,
+            "lower sample.kv_budget": cached,
+            "use more processes": self.hardware.device.type == "cuda",
+            "shorten the episodes": activations,
+        }
+        listed = "".join(f"{way}, " for way, possible in ways.items() if possible)
+        return f"To need less, {listed}{'or ' * bool(listed)}use a smaller model."
+
+    def warnings(self) -> list[str]:
+        """What should stay with the run, for whoever reads its results."""
+        gpus = [*filter(None, ranks.gather(idle_gpu(self.settings.device)))]
+        return self.resumption.warnings + gpus[:1]
 
     def notes(self) -> list[str]:
         """The row counts, and whatever else the user should know before the run."""
@@ -234,7 +221,7 @@ class Plan:
         if self.memory.resident > self.hardware.total_memory():
             notes.append(
                 f"The weights and the optimiser need {self.memory.resident / 1e9:.0f} GB, more "
-                "than this device has. Set lora.rank, or use smaller models."
+                f"than this device has. {self.ways_to_save_memory(activations=False)}"
             )
         if count := self.train.with_special_text:
             notes.append(

@@ -1,26 +1,77 @@
 """The signals that ask a run to stop."""
 
+import math
+import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from etude.errors import StoppedError
 
 STOP_SIGNALS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")]
+GRACE = 5.0  # seconds for a wait to end by itself; a scheduler allows about 30 for everything
+
+
+@dataclass
+class _Stop:
+    requested: threading.Event = field(default_factory=threading.Event)
+    cutoff: float = math.inf  # the `time.monotonic()` at which every wait must end
+
+    def forget(self) -> None:
+        self.requested.clear()
+        self.cutoff = math.inf
+
+
+STOP = _Stop()  # one for the process, as signals are
+_replaced: list[dict[signal.Signals, Any]] = []  # by each `handling` that is under way
+_forking = threading.local()
+
+
+def _restore(handlers: dict[signal.Signals, Any]) -> None:
+    for number, before in handlers.items():
+        signal.signal(number, signal.SIG_DFL if before is None else before)
 
 
 @contextmanager
 def handling(handler: Callable[[int], None]) -> Iterator[None]:
     """Does nothing off the main thread, where Python allows no handler."""
-    on_main = threading.current_thread() is threading.main_thread()
-    usual = {number: signal.getsignal(number) for number in STOP_SIGNALS if on_main}
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    _replaced.append(usual := {number: signal.getsignal(number) for number in STOP_SIGNALS})
     for number, before in usual.items():
         if not (number.name == "SIGHUP" and before == signal.SIG_IGN):  # as under nohup
             signal.signal(number, lambda number, _: handler(number))
     try:
         yield
     finally:
-        for number, before in usual.items():
-            signal.signal(number, signal.SIG_DFL if before is None else before)
+        _restore(usual)
+        del _replaced[-1:]
+
+
+def _before_fork() -> None:
+    # Held back, as one that reached the child before its handlers were restored would be lost.
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS if _replaced else ())
+
+
+def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _in_child() -> None:
+    """A reward's `multiprocessing` child must die of SIGTERM, not wait to save a run."""
+    while _replaced:
+        _restore(_replaced.pop())
+    STOP.forget()
+    _after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)
 
 
 def shield() -> None:
@@ -31,3 +82,47 @@ def shield() -> None:
     """
     if hasattr(signal, "pthread_sigmask"):
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+
+
+class _GivenUp(BaseException):
+    """No Exception, so that the code which is waited for does not swallow it."""
+
+
+@contextmanager
+def abandonable() -> Iterator[None]:
+    """Around a wait for a reward or a server. It raises StoppedError if it outlasts a stop."""
+    main = threading.main_thread()
+    if threading.current_thread() is not main or not _replaced or os.name != "posix":
+        yield
+        return
+    done, late, armed = threading.Event(), threading.Event(), True
+
+    def interrupt(*_: object) -> None:
+        if armed and late.is_set():
+            raise _GivenUp
+
+    def watch() -> None:
+        limit = STOP.cutoff
+        while not done.wait(1 if late.is_set() else 0.1):  # again, in case of a bare except
+            if STOP.requested.is_set():
+                limit = min(limit, time.monotonic() + GRACE)
+            if time.monotonic() >= limit:
+                late.set()
+                signal.pthread_kill(main.ident or 0, signal.SIGURG)
+
+    usual = {signal.SIGURG: signal.signal(signal.SIGURG, interrupt)}
+    watcher = threading.Thread(target=watch, daemon=True)
+    try:
+        try:
+            watcher.start()
+            yield
+        finally:
+            armed = False
+    except _GivenUp:
+        pass
+    finally:
+        done.set()
+        watcher.join()
+        _restore(usual)
+    if late.is_set():
+        raise StoppedError("Stopped while waiting for a reward or a server.")

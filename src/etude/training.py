@@ -1,9 +1,10 @@
 """`etude train` and `etude.train()`: load what a plan names, and run the loop."""
 
+import logging
 import os
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import chdir, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -25,15 +26,17 @@ from etude.errors import TrainingError
 from etude.loop import Loop
 from etude.methods.run import Run
 from etude.plan import Plan
-from etude.run.best import best_step
 from etude.run.config import Config
 from etude.run.display import Display
 from etude.run.folder import RunFolder
 from etude.run.interrupts import Deadline
+from etude.run.output import output_guarded
 from etude.run.processes import joined
 from etude.run.saving import Saver
 from etude.run.sources import finding_sources, keep_sources
 from etude.run.trackers import tracking
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,8 @@ def train(config: str | os.PathLike[str] | None = None, /, **settings: Any) -> R
     return train_from(Config.read(config, settings))
 
 
+@output_guarded()
+@torch.inference_mode(False)  # which also turns gradients on, whatever the caller has
 def train_from(config: Config, started: float | None = None) -> Result:
     """`max_time` counts from `started`, a `time.time()`, or else from now."""
     settings = config.settings
@@ -69,7 +74,7 @@ def train_from(config: Config, started: float | None = None) -> Result:
                 folder.lock()
             finished = _run(plan, display, started)
     if finished:
-        display.summarize(folder, best_step(folder.metrics(), plan.settings.checkpoint.best))
+        display.summarize(folder, plan.settings.checkpoint.best)
     else:
         display.say("Stopped and saved. The same command resumes the run.")
     return Result(folder.path, folder.model if finished else None, [*folder.metrics()])
@@ -81,14 +86,21 @@ def _run(plan: Plan, display: Display, started: float) -> bool:
     tracked = tracking(plan.settings.trackers, plan.folder, tables, limit and started + limit)
     for note in plan.notes():
         display.say(note)
-    if ranks.gather(plan.steps_done == plan.steps and plan.folder.model.is_dir())[0]:
+    for text in (warnings := plan.warnings()):
+        log.warning("Warning: %s", text)
+    if plan.resumption.finished:
+        for text in plan.resumption.warnings:
+            plan.folder.warn(plan.steps, text, lasting=True)
         display.say(f"This run has done its {plan.steps} steps. Raise steps to continue it.")
         with tracked:  # a tracker may be new, or behind
             return True
-    with closing(plan.rewards), plan.vllm or nullcontext(), _out_of_memory_explained():
-        loop = assemble(plan, display)
+    with closing(plan.rewards), plan.vllm or nullcontext(), _out_of_memory_explained(plan):
+        with chdir(os.curdir):  # and back, if a method's own code leaves
+            loop = assemble(plan, display)
         with ranks.together():
-            plan.folder.begin(tables, loop.run.step)
+            plan.folder.begin(tables, loop.run.step, plan.resumption.inputs)
+            for text in warnings:
+                plan.folder.warn(loop.run.step, text, lasting=True)
         keep_sources(loop.run.policy, plan.policy.source, lora=bool(plan.settings.lora.rank))
         with tracked as loop.trackers:
             finished = loop.train(Deadline(limit, started, 12 * plan.memory.policy.trained))
@@ -150,19 +162,20 @@ def assemble(plan: Plan, display: Display) -> Loop:
     frozen = fingerprint(b"".join(model.frozen_sample for model in models))
     saver = Saver(method, optimizer, plan.folder, plan.train.digest, frozen)
     loop = Loop(method, run, optimizer, saver, plan.validation, plan.folder, display)
-    if plan.checkpoint:
-        saver.restore(plan.checkpoint)
+    loop.setup = plan.resumption.setup
+    if checkpoint := plan.resumption.checkpoint:
+        saver.restore(checkpoint)
         display.say(f"Resuming from step {run.step}.")
     plan.hardware.keep_freed_memory()
     return loop
 
 
 @contextmanager
-def _out_of_memory_explained() -> Iterator[None]:
+def _out_of_memory_explained(plan: Plan) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:
         raise TrainingError(
-            "The device is out of memory. Lower sample.kv_budget or optim.token_budget, or set "
-            "lora.rank. `etude check` estimates what a run needs."
+            f"The device is out of memory. {plan.ways_to_save_memory()} `etude check` estimates "
+            "what a run needs."
         ) from error

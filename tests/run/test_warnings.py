@@ -21,7 +21,7 @@ HEALTHY = {
 
 
 def said(out, later, method="grpo", steps=12):
-    own = {"grpo.kl_coef": 0.1} if method == "grpo" else {}
+    own = {"grpo.kl_coef": 0.1, "precision": "auto"} if method == "grpo" else {}
     warnings = Warnings(tiny.plan(method, out, **own).method, 100, 400)
     first = HEALTHY | {"eval/reward": 0.5, "eval/reward_std": 0.5}
     rows = [HEALTHY] * 5 + [first] + [HEALTHY | later] * steps
@@ -36,6 +36,8 @@ def said(out, later, method="grpo", steps=12):
         ({"completions/clipped_ratio": 0.8}, "length limit", "sample.max_new_tokens"),
         ({"entropy": 0.1}, "collapsed", "grpo.entropy_coef"),
         ({"sampling/sampling_logp_difference/mean": 0.3}, "differ from the trainer", "precision"),
+        ({"entropy": 8}, "shot up", "optim.lr"),
+        ({"grad_norm": 0}, "exactly 0", "trained"),
         ({"kl": 3}, "run away", "grpo.kl_coef"),
         ({"teacher_kl": 3}, "run away", "optim.lr"),
         ({"eval/reward": 0.3, "reward": 0.9}, "while the training reward rose", "steps"),
@@ -78,5 +80,19 @@ def test_which_way_is_best():
     ]
     choices = ["auto", "eval/entropy", "-eval/entropy", "none"]
     assert [best_step(rows, metric) for metric in choices] == [2, 3, 1, None]
-    with pytest.raises(etude.InputError, match="Did you mean 'eval/loss'"):
-        best_step(rows, "eval/los")
+
+
+@pytest.mark.parametrize(
+    ("method", "changes", "words"),
+    [
+        ("sft", {"steps": 2}, "The loss has risen from"),
+        ("sft", {"steps": 8}, "The loss has risen from"),
+        ("sft", {"steps": 1, "data.holdout": 2}, "eval/loss has risen from"),
+        ("opd", {"steps": 4, "opd.divergence": "forward_kl"}, "Lower optim.lr"),
+        ("grpo", {"steps": 8}, "Entropy has collapsed"),
+    ],
+)
+def test_a_run_that_diverges_at_once_ends_with_a_warning(method, changes, words, tmp_path, capsys):
+    etude.train(**tiny.settings(method, tmp_path, **changes, **{"optim.lr": 10}))
+    assert words in (tmp_path / "warnings.jsonl").read_text()
+    assert "Finished, with" in capsys.readouterr().err.splitlines()[-1]

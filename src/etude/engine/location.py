@@ -11,6 +11,7 @@ from typing import Any
 from etude.errors import InputError
 from etude.paths import user_path
 
+CONTINUED = ".continued"  # in a run folder whose `model/` is of an earlier step than its last
 SOURCES = "sources"  # the folder in which a run keeps the models that it depends on
 
 
@@ -28,9 +29,13 @@ class Origins:
 ORIGINS: ContextVar[Origins | None] = ContextVar("origins", default=None)
 
 
+def is_finished(run: Path) -> bool:
+    return (run / "model").is_dir() and not (run / CONTINUED).exists()
+
+
 def checkpoints_in(run: Path) -> list[Path]:
     """The whole ones, oldest first."""
-    found = [p for p in (run / "checkpoints").glob("*") if re.fullmatch(r"step-\d+", p.name)]
+    found = [p for p in run.glob("checkpoints/*/") if re.fullmatch(r"step-\d+", p.name)]
     return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
 
 
@@ -76,7 +81,7 @@ def model_location(key: str, model: Any) -> Any:
             return found
     if not is_run:
         return str(path) if path.exists() else model
-    if not (path / "model").is_dir():
+    if not is_finished(path):
         latest = "".join(f", or name its checkpoint {last}" for last in checkpoints_in(path)[-1:])
         raise InputError(f"{key}: the run in {model} has not finished. Resume it{latest}.")
     return str(path / "model")

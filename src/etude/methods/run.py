@@ -4,7 +4,8 @@ Whatever runs a model or a reward is a collective: every rank calls it, if only 
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -30,9 +31,16 @@ from etude.replies import split_thinking
 from etude.rewards.reward import Call, TrainerState
 from etude.rewards.weighted import Rewards, record_totals
 from etude.settings import MAX_KEPT, Settings
+from etude.signals import abandonable
 from etude.teachers.roster import Teachers
 
 T = TypeVar("T")
+
+
+@contextmanager
+def _together() -> Iterator[None]:
+    with ranks.together(), abandonable():
+        yield
 
 
 class _NotLoaded(TrainingError, AttributeError):
@@ -106,7 +114,7 @@ class Run:
         """Set each episode's `scores` and `reward`."""
         state = TrainerState(self.step, self.steps, self.stream.epoch)
         with self.metrics.timing("score"):
-            self.rewards.score(groups, Call(state, self.metrics), ranks.together, ranks.pooled)
+            self.rewards.score(groups, Call(state, self.metrics), _together, ranks.pooled)
 
     def keep_old_logprobs(self, episodes: Sequence[Episode]) -> None:
         """Find the policy's log-probs now, for the episodes that lack them."""

@@ -11,12 +11,13 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from queue import LifoQueue
 from typing import Any
 
 from etude.errors import first_line
-from etude.rewards.watchdog import map_on_threads
+from etude.signals import shield
 
 _MAX_WORKERS = 8
 
@@ -93,7 +94,8 @@ class WorkerPool:
             finally:
                 self._idle.put(worker)
 
-        return map_on_threads(run, jobs, len(self._workers))
+        with ThreadPoolExecutor(len(self._workers), initializer=shield) as threads:
+            return [*threads.map(run, jobs)]
 
     def close(self) -> None:
         for worker in self._workers:

@@ -14,17 +14,19 @@ def partial(target: Path) -> Path:
 @contextmanager
 def replacing(target: Path) -> Iterator[Path]:
     """Yields a temporary path to create. It is then synced and renamed to `target`."""
-    temporary = partial(target)
+    temporary, replaced = partial(target), target.with_name(f".{target.name}.replaced")
     _delete(temporary)
     try:
         yield temporary
         for path in [*temporary.rglob("*"), temporary] if temporary.is_dir() else [temporary]:
             _sync(path)
-        if target.is_dir():
-            remove(target)
+        if target.is_dir():  # no system renames a folder onto a full one
+            _delete(replaced)
+            target.rename(replaced)
         temporary.replace(target)
         _sync(target.parent)
     finally:
+        _settle(replaced)
         _delete(temporary)
 
 
@@ -37,19 +39,29 @@ def remove(folder: Path) -> None:
 
 def sweep(folder: Path) -> None:
     """Delete what a killed process left half-written or half-deleted."""
+    for path in folder.glob(".*.replaced"):
+        _settle(path)
     for path in [*folder.glob(".*.partial"), *folder.glob(".*.removed")]:
         _delete(path)
 
 
+def _settle(replaced: Path) -> None:
+    """An old folder goes if the new one is in its place, and otherwise comes back."""
+    target = replaced.with_name(replaced.stem.removeprefix("."))
+    if replaced.exists() and not target.exists():
+        replaced.rename(target)
+    _delete(replaced)
+
+
 def _delete(path: Path) -> None:
-    if path.is_dir():
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
 
 
 def _sync(path: Path) -> None:
-    if os.name == "posix":
+    if os.name == "posix" and not path.is_symlink():
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)

@@ -1,25 +1,49 @@
-"""Which checkpoint validated best. A run may collapse late, so that one is kept."""
+"""Which validations can be compared, and which was best. A run may collapse late, so it is kept."""
 
 from collections.abc import Iterable, Mapping
 
 from etude.errors import InputError, did_you_mean
 
+Row = Mapping[str, float]
+
+# In a validation's row, once the rows, settings or rewards of validation are not the run's first.
+SETUP = "eval/setup"
 _USUAL = ("eval/score", "eval/reward", "eval/teacher_kl", "eval/loss")
 
 
-def best_step(rows: Iterable[Mapping[str, float]], metric: str) -> int | None:
-    """`metric` is `checkpoint.best`. Step 0 is the initial model, which needs no checkpoint."""
+def setup_of(row: Row) -> int:
+    return int(row.get(SETUP, 0))
+
+
+def comparable(rows: Iterable[Row]) -> list[Row]:
+    """The last validation, and those before it that measured the same."""
+    validations = [row for row in rows if _names([row])]
+    return [row for row in validations if setup_of(row) == setup_of(validations[-1])]
+
+
+def best_steps(rows: Iterable[Row], metric: str) -> set[int]:
+    """The best of each setup. Neither can be said to be better than another's, so all are kept."""
     validations = [row for row in rows if "time/eval" in row]
-    if metric == "none" or not validations:
-        return None
-    names = {name for row in validations for name in row if name.startswith("eval/")}
-    name = metric.removeprefix("-")
+    setups = {*map(setup_of, validations)}
+    alike = ([row for row in validations if setup_of(row) == setup] for setup in setups)
+    if metric not in ("auto", "none") and validations:
+        name, names = metric.removeprefix("-"), _names(validations)
+        if name not in names:
+            raise InputError(
+                f"checkpoint.best: validation has no '{name}'. {did_you_mean(name, names)}"
+            )
+    return {step for own in alike if (step := best_step(own, metric))}
+
+
+def best_step(rows: Iterable[Row], metric: str) -> int | None:
+    """`metric` is `checkpoint.best`. Step 0 is the initial model, which needs no checkpoint."""
+    validations, name = comparable(rows), metric.removeprefix("-")
     if metric == "auto":
-        name = next((usual for usual in _USUAL if usual in names), "")
-    elif name not in names:
-        raise InputError(
-            f"checkpoint.best: validation has no '{name}'. {did_you_mean(name, names)}"
-        )
+        name = next((usual for usual in _USUAL if usual in _names(validations)), "")
     sign = -1 if metric.startswith("-") or name.endswith(("loss", "kl")) else 1
     ranked = [(sign * row[name], row["step"]) for row in validations if row.get(name) is not None]
     return int(max((pair for pair in ranked if pair[1]), default=(0, 0))[1]) or None
+
+
+def _names(validations: Iterable[Row]) -> set[str]:
+    return {name for row in validations for name in row if name.startswith("eval/")}

@@ -12,6 +12,7 @@ import yaml
 from huggingface_hub import try_to_load_from_cache
 
 from etude.methods import BUILT_IN
+from etude.run.best import comparable
 from etude.run.folder import RunFolder
 from etude.run.shareable import HIDDEN, shareable
 
@@ -42,7 +43,7 @@ def _blocks(name: str, settings: dict[str, Any], rows: Rows, step: int) -> Itera
         + merged
         * bool(settings.get("lora", {}).get("rank"))
     )
-    held_out = [{"step": row["step"]} | _held_out(row) for row in rows if _held_out(row)]
+    held_out = [{"step": row["step"]} | _held_out(row) for row in comparable(rows)]
     yield "## Held-out results"
     yield _table(held_out) if held_out else "The run had no validation data."
     if trained := [row for row in rows if "step_time" in row]:

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import zlib
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,10 +12,9 @@ from etude.engine import ranks
 from etude.engine.state import on_disk, stored_format
 from etude.errors import InputError, TrainingError
 from etude.run import atomic
+from etude.run.ownership import CHECKSUMS, checksum
 
 log = logging.getLogger(__name__)
-
-_CHECKSUMS = "checksums.json"
 
 
 def write_folder(target: Path, write: Callable[[Path], None]) -> None:
@@ -36,24 +34,16 @@ def write_folder(target: Path, write: Callable[[Path], None]) -> None:
         ) from error
 
 
-def _checksum(file: Path) -> int:
-    total = 0
-    with file.open("rb") as stream:
-        while block := stream.read(1 << 24):
-            total = zlib.crc32(block, total)
-    return total
-
-
 def seal(folder: Path) -> None:
     """A collective. safetensors notices a short file, but not a changed byte."""
     names = [str(path.relative_to(folder)) for path in sorted(folder.rglob("*")) if path.is_file()]
     names = ranks.gather(names)[0]  # a network file system may show each rank another list
     with on_disk():
-        own = [(name, _checksum(folder / name)) for name in ranks.share(names)]
+        own = [(name, checksum(folder / name)) for name in ranks.share(names)]
     checksums = dict(ranks.pooled(own))
     with on_disk():
         if not ranks.rank():
-            (folder / _CHECKSUMS).write_text(json.dumps(checksums), encoding="utf-8")
+            (folder / CHECKSUMS).write_text(json.dumps(checksums), encoding="utf-8")
 
 
 def damage(folder: Path) -> str | None:
@@ -67,10 +57,10 @@ def damage(folder: Path) -> str | None:
             }:
                 safe_open(folder / name, "pt")
         else:
-            name = _CHECKSUMS
+            name = CHECKSUMS
             checksums = json.loads((folder / name).read_bytes())
             for name in ranks.share(sorted(checksums)):
-                if _checksum(folder / name) != checksums[name]:
+                if checksum(folder / name) != checksums[name]:
                     problem = f"{name} has changed since it was written"
     except InputError:
         raise

@@ -13,6 +13,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from etude.run.best import best_step, comparable
 from etude.run.folder import RunFolder
 
 # The metrics worth a glance, with their short names.
@@ -28,6 +29,7 @@ _KEY = {
     "grad_norm": "grad_norm",
 }
 _EXAMPLES = 4
+_SHOWN = {"sample", "prompt", "completion", "reward", "truncated"}  # of a sample
 
 
 def printable(text: str) -> str:
@@ -111,18 +113,24 @@ class Display:
         if held_out := _key_metrics(row, "eval/"):
             self.say(f"held-out at step {self._step}:  {held_out}")
 
-    def summarize(self, folder: RunFolder, best: int | None = None) -> None:
-        rows = [row for row in folder.metrics() if any(key.startswith("eval/") for key in row)]
+    def summarize(self, folder: RunFolder, metric: str) -> None:
+        """`metric` is `checkpoint.best`."""
+        rows = comparable(folder.metrics())
+        best = best_step(rows, metric)
         if len(rows) > 1:
             self._compare(rows[0], rows[-1])
             self._examples(*(folder.samples("eval", row["step"]) for row in (rows[0], rows[-1])))
         for path in folder.checkpoints()[:-1]:
             if path.name == f"step-{best or 0:06d}":
                 self.say(f"Validation was best at step {best}, which is kept in {path}")
-        self.say(f"Finished. The model is in {folder.model}")
+        for row in (warnings := folder.warnings()):  # which have scrolled out of sight by now
+            self.say(f"Warning at step {row['step']}: {row['text']}")
+        count = f", with {len(warnings)} warning{'s' * (len(warnings) > 1)}" * bool(warnings)
+        self.say(f"Finished{count}. The model is in {folder.model}")
 
     def _compare(self, before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
-        table = Table("held-out", "before", f"after {after['step']} steps", box=None)
+        start = f"at step {before['step']}" if before["step"] else "before"
+        table = Table("held-out", start, f"after {after['step']} steps", box=None)
         names = {f"eval/{name}": short for name, short in _key_names(after).items()}
         rewards = {key: key[13:-5] for key in after if re.fullmatch("eval/rewards/.*/mean", key)}
         if len(rewards) == 1:
@@ -135,7 +143,8 @@ class Display:
     def _examples(self, before: Sequence[Any], after: Sequence[Any]) -> None:
         """The first prompts, not the best ones."""
         firsts = (
-            [row for row in rows if not row["sample"]][:_EXAMPLES] for rows in (before, after)
+            [row for row in rows if row.keys() >= _SHOWN and not row["sample"]][:_EXAMPLES]
+            for rows in (before, after)
         )
         for old, new in zip(*firsts, strict=False):
             prompt = new["prompt"]

@@ -5,7 +5,7 @@ import math
 import os
 import re
 import tomllib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
@@ -14,11 +14,15 @@ from typing import Any
 import tomli_w
 from filelock import BaseFileLock, FileLock, Timeout
 
-from etude.engine.location import checkpoints_in
-from etude.errors import InputError, TrainingError
+from etude.engine.location import CONTINUED, checkpoints_in, is_finished
+from etude.errors import InputError, TrainingError, first_line
 from etude.paths import user_path
 from etude.run import atomic
+from etude.run.ownership import set_aside
 from etude.settings import FORMAT
+
+KINDS = ("train", "eval")  # of samples
+_INPUTS_FORMAT = 1
 
 # However long a run is, each kind of sample keeps the latest files, and one for each stretch.
 _LATEST_FILES = 16
@@ -37,21 +41,46 @@ class RunFolder:
         self._config = self.path / "config.toml"
         self._metrics = self.path / "metrics.jsonl"
         self._warnings = self.path / "warnings.jsonl"
+        self._inputs = self.path / "inputs.json"
         self._samples = self.path / "samples"
         self._checkpoints = self.path / "checkpoints"
 
     def exists(self) -> bool:
-        return "format" in self._stored()
+        """Whether a run has been here, even if its config.toml is damaged or gone."""
+        with suppress(InputError):
+            if "format" in self._stored():
+                return True
+        parts = self._metrics.is_file() and self._checkpoints.is_dir() and self._samples.is_dir()
+        return parts or any((path / "state.json").is_file() for path in self.checkpoints())
+
+    @property
+    def finished(self) -> bool:
+        return is_finished(self.path)
 
     def _stored(self) -> dict[str, Any]:
-        with suppress(OSError, ValueError):
-            return tomllib.loads(self._config.read_text(encoding="utf-8"))
-        return {}
+        try:
+            return tomllib.loads(self._config.read_text(encoding="utf-8-sig"))
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        except (OSError, ValueError) as error:
+            raise self._damaged_config(first_line(error)) from error
+
+    def _damaged_config(self, problem: str) -> InputError:
+        return InputError(
+            f"{self._config} is damaged ({problem}). Mend it, or delete it and repeat the command "
+            "that trained the run, which writes it again."
+        )
 
     def changed(self) -> tuple[int, ...]:
         """Differs once the run has written anything that a reader would see."""
         stamps: list[int] = []
-        for path in (self._config, self._metrics, self._warnings, self.model):
+        for path in (
+            self._config,
+            self._metrics,
+            self._warnings,
+            self.model,
+            self.path / CONTINUED,
+        ):
             with suppress(OSError):
                 stamps += [(status := path.stat()).st_mtime_ns, status.st_size]
         return tuple(stamps)
@@ -62,8 +91,12 @@ class RunFolder:
             return None
         if self.path.is_dir() and all(p.name.startswith(".") for p in self.path.iterdir()):
             return None
-        if "format" not in (stored := self._stored()):
+        if not self.exists():
             raise InputError(f"out: {self.path} exists and is not a run folder. Choose another.")
+        if not self._config.exists():
+            return None
+        if "format" not in (stored := self._stored()):
+            raise self._damaged_config("it has no format")
         if stored["format"] != FORMAT:
             raise InputError(
                 f"{self.path} has format {stored['format']}, but this etude reads {FORMAT}. "
@@ -95,36 +128,76 @@ class RunFolder:
             self._lock = None
             lock.release()
 
-    def begin(self, config: Mapping[str, Any], step: int) -> None:
+    def inputs(self) -> dict[str, Any]:
+        """What the run last started with. Folders from before that was recorded have nothing."""
+        if not self._inputs.exists():
+            return {}
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            inputs: dict[str, Any] = json.loads(self._inputs.read_bytes())
+            if inputs["format"] <= _INPUTS_FORMAT:
+                return inputs
+        raise InputError(
+            f"{self._inputs} is damaged, or from a later etude. Delete it: the run then resumes "
+            "without noticing edits to its code."
+        )
+
+    def begin(
+        self, config: Mapping[str, Any], step: int, inputs: Mapping[str, Any] | None = None
+    ) -> None:
         """Claim the folder, and forget what was written after `step`, which will be run again."""
         if not self._writes:
             return
+        rows = [row for row in self.metrics() if step and row["step"] <= step]
+        # The metrics give rise to the other warnings again.
+        lasting = [w for w in self.warnings() if step and w["step"] <= step and w.get("lasting")]
+        texts = {
+            self._config: tomli_w.dumps(config),
+            self._metrics: "".join(map(json_line, rows)),
+            self._warnings: "".join(map(json_line, lasting)),
+            self._inputs: json.dumps({"format": _INPUTS_FORMAT, **(inputs or {})}, indent=1),
+        }
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             for folder in filter(Path.is_dir, (self.path, self._samples, self._checkpoints)):
                 atomic.sweep(folder)  # first, as a killed save may have filled the disk
-            with atomic.replacing(self._config) as file:
-                file.write_text(tomli_w.dumps(config), encoding="utf-8")
+            if self.model.exists():  # it stays until the next is whole
+                (self.path / CONTINUED).touch()
+            for path, text in texts.items():
+                with atomic.replacing(path) as file:
+                    file.write_text(text, encoding="utf-8", errors="replace")
+            if not lasting:
+                self._warnings.unlink()
+            for folder in (self._samples, self._checkpoints):
+                folder.mkdir(exist_ok=True)
+            self._forget_after(step)
         except OSError as error:
-            raise InputError(f"out: cannot write to {self.path}: {error.strerror}.") from error
-        for folder in (self._samples, self._checkpoints):
-            folder.mkdir(exist_ok=True)
-        rows = [row for row in self.metrics() if step and row["step"] <= step]
-        with atomic.replacing(self._metrics) as file:
-            file.write_text("".join(map(json_line, rows)), encoding="utf-8")
-        self._warnings.unlink(missing_ok=True)  # those metrics give rise to them again
-        for file in self._samples.glob("*-[0-9]*.jsonl"):
-            if _step_of(file) > step:
-                file.unlink()
+            where = error.filename or self.path
+            raise InputError(f"out: cannot write to {where}: {error.strerror}.") from error
+
+    def _forget_after(self, step: int) -> None:
+        for kind in KINDS:
+            for number in self.sample_steps(kind):
+                if number > step:
+                    self._sample_file(kind, number).unlink()
         for later in self.checkpoints():
             if _step_of(later) > step:  # it is damaged, but may be all that is left of something
                 with atomic.replacing(later.with_suffix(".damaged")) as aside:
                     later.rename(aside)
-        if self.model.exists():  # it says that the run has finished
-            atomic.remove(self.model)
+
+    def finish(self) -> None:
+        if self._writes:
+            (self.path / CONTINUED).unlink(missing_ok=True)
 
     def metrics(self) -> Iterator[dict[str, Any]]:
-        return _read(self._metrics)
+        for number, row in _read(self._metrics):
+            where = f"{self._metrics}, line {number},"
+            if row is None:
+                raise InputError(f"{where} is not a JSON object. Remove that line.")
+            if not isinstance(row.get("step"), int):
+                raise InputError(f"{where} is a row with no step. Remove that line.")
+            if not all(isinstance(value, int | float | None) for value in row.values()):
+                raise InputError(f"{where} has a value that is no number. Remove that line.")
+            yield row
 
     def log(self, row: Mapping[str, float]) -> None:
         self._write(self._metrics, "a", [row])
@@ -134,12 +207,15 @@ class RunFolder:
         for old in _thinned_out(self.sample_steps(kind), step) if self._writes else ():
             self._sample_file(kind, old).unlink(missing_ok=True)
 
-    def warn(self, step: float, text: str) -> None:
-        if self._metrics.exists():  # else the folder is not yet a run's
-            self._write(self._warnings, "a", [{"step": step, "text": text}])
+    def warn(self, step: float, text: str, *, lasting: bool = False) -> None:
+        """A `lasting` one is not from the metrics, so it is kept through a resume."""
+        row = {"step": step, "text": text} | ({"lasting": True} if lasting else {})
+        if self._metrics.exists() and row not in self.warnings():  # else it is not yet a run's
+            self._write(self._warnings, "a", [row])
 
     def warnings(self) -> list[dict[str, Any]]:
-        return [*_read(self._warnings)]
+        rows = (row for _, row in _read(self._warnings) if row and "text" in row)
+        return [row for row in rows if isinstance(row.get("step"), int | float)]
 
     def _write(self, path: Path, mode: str, rows: Iterable[Mapping[str, Any]]) -> None:
         if not self._writes:
@@ -156,11 +232,13 @@ class RunFolder:
             ) from error
 
     def samples(self, kind: str, step: int) -> list[dict[str, Any]]:
-        return [*_read(self._sample_file(kind, step))]
+        """Nothing depends on them, so a damaged line is left out."""
+        return [row for _, row in _read(self._sample_file(kind, step)) if row]
 
     def sample_steps(self, kind: str) -> list[int]:
-        files = self._samples.glob(f"{kind}-*.jsonl")
-        return sorted(_step_of(f) for f in files if re.fullmatch(rf"{kind}-[0-9]+", f.stem))
+        files = [file for file in self._samples.glob(f"{kind}-*.jsonl") if file.is_file()]
+        own = (f for f in files if re.fullmatch(rf"{kind}-([0-9]{{6}}|[1-9][0-9]{{6,}})", f.stem))
+        return sorted(map(_step_of, own))
 
     def _sample_file(self, kind: str, step: int) -> Path:
         return self._samples / f"{kind}-{step:06d}.jsonl"
@@ -168,9 +246,10 @@ class RunFolder:
     def checkpoint(self, step: int) -> Path:
         return self._checkpoints / f"step-{step:06d}"
 
-    def prune(self, keep: int, best: int | None) -> None:
+    def prune(self, keep: int, best: Collection[int]) -> None:
         for old in self.checkpoints()[:-keep] if self._writes else ():
-            if _step_of(old) != best:
+            if _step_of(old) not in best:
+                set_aside(old, old.with_suffix(".kept"))
                 atomic.remove(old)
 
 
@@ -182,22 +261,23 @@ def json_line(row: Mapping[str, Any]) -> str:
     return json.dumps(finite, ensure_ascii=False, default=str) + "\n"
 
 
-def _read(path: Path) -> Iterator[dict[str, Any]]:
+def _read(path: Path) -> Iterator[tuple[int, dict[str, Any] | None]]:
+    """Each line's number and its object, or None if it is damaged."""
     try:
         with suppress(FileNotFoundError), path.open("rb") as file:
             for number, line in enumerate(file, 1):
                 # A process that was killed, or is still writing, may have left half a line.
                 if line.strip() and line.endswith(b"\n"):
-                    yield _parsed(line, path, number)
+                    yield number, _parsed(line)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def _parsed(line: bytes, path: Path, number: int) -> dict[str, Any]:
-    with suppress(ValueError):
-        if isinstance(row := _DECODER.decode(line.decode()), dict):
+def _parsed(line: bytes) -> dict[str, Any] | None:
+    with suppress(ValueError, RecursionError):
+        if isinstance(row := _DECODER.decode(line.decode("utf-8-sig")), dict):
             return row
-    raise InputError(f"{path}, line {number}, is not a JSON object. Remove that line.")
+    return None
 
 
 def _thinned_out(steps: list[int], now: int) -> list[int]:

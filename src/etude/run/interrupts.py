@@ -1,15 +1,17 @@
 """What asks a run to save and stop: a signal, or the approach of `max_time`."""
 
 import logging
+import math
 import os
 import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from time import monotonic
 
 from etude.errors import RESUMABLE
-from etude.signals import handling
+from etude.signals import STOP, handling
 
 log = logging.getLogger(__name__)
 
@@ -20,25 +22,27 @@ _DISK_RATE = 500e6  # bytes a second, until a save has been timed
 @contextmanager
 def stop_requests() -> Iterator[threading.Event]:
     """Only a second Ctrl-C stops at once: a scheduler and a launcher may each send the others."""
-    requested, terminals = threading.Event(), [*filter(os.isatty, (1, 2))]
 
     def request(number: int) -> None:
         if number == signal.SIGINT:
             signal.signal(number, signal.default_int_handler)
-        elif signal.Signals(number).name == "SIGHUP":  # writing to its terminal would now fail
-            for stream in terminals:
-                os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-        if not requested.is_set():
+        asked = STOP.requested.is_set()
+        STOP.requested.set()
+        if not asked:
             log.warning("Saving and stopping after this step. Ctrl-C again stops at once.")
-        requested.set()
 
-    with handling(request):
-        yield requested
+    STOP.forget()
+    try:
+        with handling(request):
+            yield STOP.requested
+    finally:
+        STOP.forget()
 
 
 def stop_at_once(_: int) -> None:
     """Before the loop and after it, nothing is unsaved."""
-    os.write(2, b"Stopped. The same command resumes the run.\n")
+    with suppress(OSError):
+        os.write(2, b"Stopped. The same command resumes the run.\n")
     os._exit(RESUMABLE)  # an exception could be taken for a library's failure
 
 
@@ -63,4 +67,7 @@ class Deadline:
         step, validation, save = self._longest.values()
         save = save or max(step, self._writing) + 2
         needed = step + validation * validates + save * (2 if finishes else 1)
-        return self._end is not None and time.time() + _MARGIN * needed + 2 > self._end
+        left = math.inf if self._end is None else self._end - time.time() - 2
+        # A judge that stalls must not take the time that the save needs.
+        STOP.cutoff = monotonic() + left - _MARGIN * save
+        return _MARGIN * needed > left

@@ -18,6 +18,7 @@ import torch.distributed as dist
 from etude.engine import ranks
 from etude.engine.hardware import Hardware
 from etude.errors import InputError, TrainingError, exit_status, first_line
+from etude.signals import STOP
 
 _POLL = 0.5  # seconds
 _GRACE = 4.0  # for a rank to meet another's failure by itself, or for its own to be read
@@ -52,6 +53,7 @@ class _Watch:
             while not self._read():
                 if self._done.wait(_POLL):
                     return
+                self._share_a_stop()
                 self._store.add(f"beats/{self._rank}", 1)
                 if beats != (beats := self._store.add(f"beats/{neighbour}", 0)):
                     heard = time.monotonic()
@@ -65,6 +67,11 @@ class _Watch:
             rank, status, message = self._failure
             print(f"error: rank {rank} failed: {message}", file=sys.stderr, flush=True)
             os._exit(status)
+
+    def _share_a_stop(self) -> None:
+        """So that a rank which waits for a stalled judge hears of a signal to another."""
+        if self._store.add("stop", STOP.requested.is_set()):
+            STOP.requested.set()
 
     def report(self, error: BaseException) -> BaseException:
         """Tell the others, and return what to raise: the error of whichever failed first."""
@@ -105,7 +112,8 @@ def joined(hardware: Hardware, timeout: float) -> Iterator[None]:
     except (ValueError, RuntimeError) as error:
         raise InputError(
             "WORLD_SIZE is set, but this process cannot join the others. Start it with torchrun "
-            f"or `etude train --nproc N`. ({first_line(error)})"
+            "or `etude train --nproc N`. Across nodes, GLOO_SOCKET_IFNAME may need to name their "
+            f"network. ({first_line(error)})"
         ) from error
     # gloo's threads need the GIL to free a collective's tensors, and abort the process if Python is
     # shutting down by then (pytorch/pytorch#190489). They cannot be joined while a mesh lives.

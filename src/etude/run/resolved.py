@@ -16,7 +16,8 @@ from etude.section import Section
 _FREE = (
     "out", "steps", "epochs", "device", "eval", "checkpoint", "sample.kv_budget",
     "optim.token_budget", "optim.activation_checkpointing", "max_time", "parallel",
-    "frozen.offload", "sample.engine", "vllm", "trackers",
+    "frozen.offload", "sample.engine", "vllm", "trackers", "data.eval", "data.eval_split",
+    "data.eval_subset",
 )  # fmt: skip
 _ACCESS = (*EndpointSettings.model_fields, "time_limit", "thread")
 _DATA = ("data.train", "data.eval")
@@ -104,18 +105,22 @@ def _rows(value: Any) -> Any:
     return value if isinstance(value, str) else "<rows>"
 
 
-def _defining(value: Any) -> Any:
-    """Without the keys that say only how a server or a reward is reached and waited for."""
-    if isinstance(value, dict):
-        return {key: _defining(item) for key, item in value.items() if key not in _ACCESS}
-    return [*map(_defining, value)] if isinstance(value, list) else value
+def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """What nested tables and lists hold, by dotted key. A list's entries are numbered from 1."""
+    if isinstance(value, Section | dict | list | tuple):
+        items = enumerate(value, 1) if isinstance(value, list | tuple) else dict(value).items()
+        for name, item in items:
+            yield from leaves(item, f"{key}.{name}" if key else name)
+    elif value is not None:
+        yield key, value
 
 
 class Resolved:
     def __init__(self, method: Method) -> None:
         """Refuses any setting that was given and would have no effect."""
-        unused = _unused(method)
+        self.settings, unused = method.settings, _unused(method)
         self._values: dict[str, Any] = {}
+        self._raw: dict[str, Any] = {}
         self._given: set[str] = set()
         walk = [*_walk(method.settings)]
         walk += [x for m in (method, *method.included) for x in _walk(m.options, f"{m.name}.")]
@@ -129,6 +134,7 @@ class Resolved:
                 self._given.add(key)
             if not reason and value is not None:
                 self._values[key] = (_rows if key in _DATA else _plain)(value)
+                self._raw[key] = None if key in _DATA else value
 
     def tables(self) -> dict[str, Any]:
         tables: dict[str, Any] = {}
@@ -140,17 +146,20 @@ class Resolved:
             table[name] = value
         return tables
 
-    def differences(self, stored: Mapping[str, Any]) -> list[str]:
-        """The settings that make this another run than the one that stored its config."""
+    def named(self) -> Iterator[tuple[str, Any]]:
+        """The defining settings as they were given, objects too, but for the rows."""
+        return (pair for pair in leaves(self._raw) if not _within(pair[0], *_FREE))
+
+    def differences(self, stored: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
+        """Each defining key whose value is not the stored config's, with the old and the new."""
         flat = dict(self._flatten(stored))
         # A key that the stored config lacks and the user did not set is a later release's.
-        keys = sorted(key for key in flat.keys() | self._given if not _within(key, *_FREE))
-        pairs = [
-            (key, *(_defining(values.get(key, "unset")) for values in (flat, self._values)))
-            for key in keys
-            if key.rpartition(".")[2] not in _ACCESS
-        ]
-        return [f"{key} was {old!r:.80}, now {new!r:.80}" for key, old, new in pairs if old != new]
+        for setting in sorted(flat.keys() | self._given):
+            old, new = (dict(leaves(own.get(setting), setting)) for own in (flat, self._values))
+            for key in old | new:
+                free = _within(key, *_FREE) or key.rpartition(".")[2] in _ACCESS
+                if not free and old.get(key) != new.get(key):
+                    yield key, old.get(key, "unset"), new.get(key, "unset")
 
     def _flatten(self, table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
         for name, value in table.items():

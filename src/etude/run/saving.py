@@ -1,5 +1,6 @@
 """What a checkpoint holds: everything that the next step depends on."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,11 @@ from etude.methods.method import Method
 from etude.run.card import write_card
 from etude.run.checkpoints import seal, write_folder
 from etude.run.folder import RunFolder
+from etude.run.ownership import carry_over
+
+# Raise it when the same file may give other tasks than before. A run that was stored under an
+# earlier one then resumes with a warning if its rows differ, where it would be refused.
+READING = 2
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,7 @@ class Saver:
             "step": run.step,
             "position": run.stream.position,
             "data": self.data_digest,
+            "reading": READING,
             "frozen": self.frozen_digest,
             "stop_reason": run.stop_reason,
             "policy": run.policy.shards,
@@ -37,7 +44,7 @@ class Saver:
             "method": self.method.state_dict(),
         }
 
-    def checkpoint(self, best: int | None) -> None:
+    def checkpoint(self, best: Collection[int]) -> None:
         """Save this step, and only then remove older ones, except the `best`."""
         run = self.method.run
 
@@ -51,7 +58,8 @@ class Saver:
 
         if not ranks.gather((target := self.folder.checkpoint(run.step)).exists())[0]:
             write_folder(target, write)
-        self.folder.prune(run.settings.checkpoint.keep, best)
+        with on_disk():
+            self.folder.prune(run.settings.checkpoint.keep, best)
 
     def model(self) -> None:
         run = self.method.run
@@ -61,8 +69,14 @@ class Saver:
                 run.policy.export(folder, run.template.stop_ids)
                 if not ranks.rank():
                     write_card(folder, self.folder, run.step)
+            seal(folder)
+            with on_disk():
+                if not ranks.rank() and self.folder.model.is_dir():
+                    carry_over(self.folder.model, folder)
 
         write_folder(self.folder.model, write)
+        with on_disk():
+            self.folder.finish()
 
     def restore(self, folder: Path) -> None:
         run = self.method.run

@@ -138,7 +138,7 @@ def tracking(
         outcome: Outcome = "failed"
         try:
             yield trackers
-            outcome = "finished" if folder.model.is_dir() else "stopped"
+            outcome = "finished" if folder.finished else "stopped"
         finally:
             for tracker in trackers:
                 tracker.end(outcome)

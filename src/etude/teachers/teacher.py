@@ -18,6 +18,7 @@ from etude.engine.source import Source, find_tokenizer
 from etude.episode import Episode
 from etude.errors import InputError
 from etude.settings import TeacherSettings
+from etude.signals import abandonable
 from etude.teachers.alignment import Aligner, Piece
 from etude.teachers.fit import vocabulary_difference
 from etude.teachers.server import Server
@@ -123,7 +124,7 @@ class Teacher:
         cuts = [self._pieces(e, len(prompt)) for e, prompt in zip(episodes, prompts, strict=True)]
         read = [[token for piece in pieces for token in piece.ids] for pieces in cuts]
         if self._server:
-            with ranks.together():
+            with ranks.together(), abandonable():
                 found = self._server.logprobs(prompts, read)
         else:
             copies = [replace(e, completion_ids=ids) for e, ids in zip(episodes, read, strict=True)]

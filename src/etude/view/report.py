@@ -56,7 +56,7 @@ def _overview(name: str, folder: RunFolder) -> dict[str, Any]:
     names = sorted({name for row in rows for name in row} - {"step"})
     return {
         "name": name,
-        "finished": folder.model.is_dir(),
+        "finished": folder.finished,
         "settings": dotted_text(folder.stored_config() or {}),
         "warnings": folder.warnings(),
         "steps": steps,

@@ -14,6 +14,7 @@ from etude.engine.vllm.sync import Sync
 from etude.episode import Episode
 from etude.errors import ScoringError
 from etude.metrics import Metrics
+from etude.signals import abandonable
 
 
 class Progress(Protocol):
@@ -99,7 +100,7 @@ class VllmSampler:
             self._held.step = self.run.step
         if self._pending:
             (jobs, future), self._pending = self._pending, None
-            with ranks.together():
+            with ranks.together(), abandonable():
                 for job, completion in zip(jobs, future.result(), strict=True):
                     self._ready[job] = completion, self._held
 

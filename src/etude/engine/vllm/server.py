@@ -16,6 +16,7 @@ from etude.engine import ranks
 from etude.engine.vllm.backend import Completion, Dialect, Job, Weights
 from etude.errors import EndpointError, ScoringError, first_line
 from etude.settings import VllmSettings
+from etude.signals import abandonable
 
 _FILE_BYTES = 2 << 30  # of weights held in host memory at once
 
@@ -139,7 +140,8 @@ class Server:
     def _complete(self, bodies: list[dict[str, Any]]) -> list[Any]:
         if not bodies:
             return []
-        replies = self._routes.map("completions", [{"model": self._model} | b for b in bodies])
+        with abandonable():
+            replies = self._routes.map("completions", [{"model": self._model} | b for b in bodies])
         for refusal in (reply for reply in replies if isinstance(reply, EndpointError)):
             raise refusal
         with self._routes.reading():

@@ -1,0 +1,68 @@
+"""Which files of a model or a checkpoint etude wrote. The others are the user's, and are kept."""
+
+import json
+import os
+import re
+import shutil
+import zlib
+from contextlib import suppress
+from pathlib import Path
+
+CHECKSUMS = "checksums.json"
+# Where there are no checksums to say so, these are still etude's.
+_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+
+
+def checksum(file: Path) -> int:
+    total = 0
+    with file.open("rb") as stream:
+        while block := stream.read(1 << 24):
+            total = zlib.crc32(block, total)
+    return total
+
+
+def _written(folder: Path) -> dict[str, int] | None:
+    with suppress(OSError, ValueError, TypeError):
+        return {CHECKSUMS: 0} | dict(json.loads((folder / CHECKSUMS).read_bytes()))
+    return None
+
+
+def _link(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # not every file system has links
+        shutil.copy2(source, target)
+
+
+def carry_over(old: Path, new: Path) -> None:
+    """Put the user's files from `old` in `new`. One whose name is taken becomes NAME.yours."""
+    written = _written(old)
+
+    def carry(source: str, target: str) -> None:
+        name, file = os.path.relpath(source, old), Path(target)
+        if written is None:
+            own = file.exists() or bool(_WEIGHTS.fullmatch(name))
+        else:
+            own = name == CHECKSUMS or (name in written and written[name] == checksum(Path(source)))
+        while not own and file.exists():
+            file = file.with_name(f"{file.name}.yours")
+        if not own:
+            _link(Path(source), file)
+
+    def taken(folder: str, names: list[str]) -> list[str]:
+        """Links that would replace a new file."""
+        links = (Path(folder, name) for name in names if Path(folder, name).is_symlink())
+        return [link.name for link in links if (new / link.relative_to(old)).exists()]
+
+    shutil.copytree(old, new, True, taken, carry, dirs_exist_ok=True)
+
+
+def set_aside(folder: Path, target: Path) -> None:
+    """Move the files that were added to a checkpoint, which is about to be removed."""
+    if (written := _written(folder)) is None:
+        return
+    for path in [*folder.rglob("*")]:
+        name = str(path.relative_to(folder))
+        if name not in written and not (path.is_dir() or path.name.startswith(".")):
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            path.replace(target / name)
