@@ -10,6 +10,8 @@ def chat(reply, models=("wise",)):
         if path == "/v1/models":
             return {"data": [{"id": model} for model in models]} if models else (404, "")
         assert path == "/v1/chat/completions"
+        if models and body["model"] not in models:
+            return 404, "no such model"
         message = reply(body["messages"][-1]["content"], body)
         if isinstance(message, tuple):
             return message

@@ -8,16 +8,20 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 @contextmanager
 def serve(answer):
-    """Yields the /v1 url. `answer(path, body, headers)` gives a reply, or (status, reply)."""
+    """Yields the /v1 url. `answer(path, body, headers)` gives a reply, or (status, reply),
+    or (status, reply, headers).
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             reply = answer(self.path, json.loads(sent) if sent else None, self.headers)
-            status, reply = reply if isinstance(reply, tuple) else (200, reply)
+            status, reply, *headers = reply if isinstance(reply, tuple) else (200, reply)
             content = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
             self.send_response(status)
             self.send_header("Content-Length", str(len(content)))
+            for name, value in dict(*headers).items():
+                self.send_header(name, value)
             self.end_headers()
             self.wfile.write(content)
 

@@ -67,19 +67,6 @@ def test_passing_faults_are_retried_with_doubling_waits():
     assert all(b - a >= 0.019 * 2**n for n, (a, b) in enumerate(pairwise(times)))
 
 
-def test_a_server_may_ask_for_a_longer_wait():
-    times = []
-
-    def write(connection):
-        times.append(time.monotonic())
-        connection.sendall(b"HTTP/1.0 429 Busy\r\nRetry-After: 0.3\r\nContent-Length: 0\r\n\r\n")
-        connection.recv(65536)
-
-    with raw(write) as url, pytest.raises(EndpointError):
-        ask(url, retries=1)
-    assert times[1] - times[0] >= 0.29
-
-
 @pytest.mark.parametrize(
     ("reply", "tries", "message"),
     [

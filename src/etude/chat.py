@@ -1,12 +1,16 @@
 """Replies from an OpenAI-compatible chat endpoint."""
 
+import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from etude.endpoint import Endpoint, EndpointSettings
-from etude.errors import EndpointError, InputError, did_you_mean
+from etude.errors import EndpointError, InputError
 from etude.replies import THINK_CLOSE, THINK_OPEN
+
+log = logging.getLogger(__name__)
 
 _PATH = "chat/completions"
 _CUT_SHORT = ("length", "content_filter", "abort", "error")
@@ -26,44 +30,51 @@ class Chat:
     ) -> None:
         """`extra` is added to every request."""
         self._endpoint, self.model, self._extra = Endpoint(key, settings), model, extra
-        self._limit_name = "max_tokens"
+        self._renamed: dict[str, str | None] = {}  # for this server; None leaves a field out
         for name in sorted(extra.keys() & {"messages", "model", "n", "stream"}):
             raise InputError(f"{self._endpoint.prefix}extra_body cannot set '{name}'. Remove it.")
 
     def probe(self, body: Mapping[str, Any]) -> Reply:
-        """Settle the model's name, and send one request."""
-        self._find_model()
-        [reply] = self.map([body])
-        if isinstance(reply, EndpointError) and "max_completion_tokens" in str(reply):
-            self._limit_name = "max_completion_tokens"  # some know only this, some only the other
+        """Settle the model's name and the fields that the server takes, with one request."""
+        listed = self._find_model()
+        with self._endpoint.trial(str(self.model), listed):
             [reply] = self.map([body])
-        if isinstance(reply, EndpointError):
-            raise reply
+            while isinstance(reply, EndpointError):
+                if not (reply.status and self._adapt(str(reply))):
+                    raise reply
+                [reply] = self.map([body])
+        if "seed" in self._renamed:
+            log.warning("%s takes no seed, so its replies may not repeat.", self._endpoint.url)
         return reply
 
-    def _find_model(self) -> None:
-        try:
-            listed = [str(model["id"]) for model in self._endpoint.request("models")["data"]]
-        except (KeyError, TypeError, EndpointError) as error:
-            if isinstance(error, EndpointError) and error.status not in (400, 404, 405):
-                raise
-            listed = []  # not every server has a list
-        key, url = f"{self._endpoint.prefix}model", self._endpoint.url
+    def _adapt(self, refusal: str) -> bool:
+        """Returns whether there was anything left to try."""
+        if "max_completion_tokens" in refusal and "max_tokens" not in self._renamed:
+            self._renamed["max_tokens"] = "max_completion_tokens"  # some know only one of them
+        elif "seed" not in self._renamed:
+            self._renamed["seed"] = None  # not every refusal names the field
+        else:
+            return False
+        return True
+
+    def _find_model(self) -> list[str]:
+        listing, listed = self._endpoint.listing(), []
+        with suppress(KeyError, TypeError):  # not every server has a list
+            listed = [str(model["id"]) for model in listing["data"]]
         if self.model is None and len(listed) != 1:
+            key, url = f"{self._endpoint.prefix}model", self._endpoint.url
             choices = f"Choose from: {', '.join(listed):.200}" if listed else "Check the url too."
-            raise InputError(f"{key} is required, as {url} lists {len(listed)} models. {choices}")
+            why = f"\n{listing}" if isinstance(listing, EndpointError) else ""
+            raise InputError(
+                f"{key} is required, as {url} lists {len(listed)} models. {choices}{why}"
+            )
         self.model = self.model or listed[0]
-        if listed and not {self.model, f"{self.model}:latest", f"models/{self.model}"} & {*listed}:
-            advice = did_you_mean(self.model, listed)
-            raise InputError(f"{key}: {url} does not serve '{self.model}'. {advice:.200}")
+        return listed
 
     def map(self, bodies: Sequence[Mapping[str, Any]]) -> list[Reply | EndpointError]:
         """An error in the list has status 0 for a malformed reply, and HTTP's for a refusal."""
-        names = {"max_tokens": self._limit_name}
-        sent = [
-            {"model": self.model, **{names.get(k, k): v for k, v in body.items()}, **self._extra}
-            for body in bodies
-        ]
+        own = [{n: v for k, v in b.items() if (n := self._renamed.get(k, k))} for b in bodies]
+        sent = [{"model": self.model, **body, **self._extra} for body in own]
         found = self._endpoint.map(_PATH, sent)
         return [one if isinstance(one, EndpointError) else self._read(one) for one in found]
 

@@ -5,16 +5,39 @@ It lasts from call to call, as async clients stay bound to the loop that they we
 
 import asyncio
 import threading
-from collections.abc import Coroutine
-from concurrent.futures import wait
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 
+class _Daemons(ThreadPoolExecutor):
+    """For `asyncio.to_thread`. The process's exit would wait for a usual executor's threads."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._slots = threading.Semaphore(self._max_workers)
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        future: Future[T] = Future()
+
+        def run() -> None:
+            with self._slots:
+                if future.set_running_or_notify_cancel():
+                    try:
+                        future.set_result(fn(*args, **kwargs))
+                    except BaseException as error:
+                        future.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        return future
+
+
 class EventLoop:
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
+        self._loop.set_default_executor(_Daemons())
         threading.Thread(target=self._serve, daemon=True).start()
 
     def _serve(self) -> None:

@@ -408,3 +408,13 @@ def test_a_full_temporary_folder_is_named(count, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "TemporaryFile", lambda: open("/dev/full", "w+b"))  # noqa: SIM115
     with pytest.raises(InputError, match=rf"{tmp_path}: No space left.*set TMPDIR"):
         planned(tmp_path, [PLAIN] * count)
+
+
+def test_answers_in_files_are_as_written(tmp_path):
+    written = {"1.50": "1.50", "true": "true", "72.0": "72", "1e-05": "0.00001"}
+    lines = (f'{{"prompt": "Q", "answer": {text}}}\n' for text in written)
+    (tmp_path / "a.jsonl").write_text("".join(lines))
+    single = {"prompt": ["Q"], "answer": pyarrow.array([0.1], "float32")}
+    pyarrow.table(single).to_pandas().to_parquet(tmp_path / "b.parquet")
+    train = planned(tmp_path, str(tmp_path)).train
+    assert [train.task(n, n).answer for n in range(5)] == [*written.values(), "0.1"]

@@ -239,3 +239,11 @@ def test_vllm_itself_gives_the_local_teachers_logprobs(other, tmp_path):
     found = loop.run.teacher.logprobs(episodes)
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
     assert loop.step()["grad_norm"] > 0
+
+
+@pytest.mark.parametrize("listing", [(401, ""), (403, ""), {"data": [{"id": "other"}]}])
+def test_a_server_that_does_not_list_its_model_still_teaches(listing, tmp_path):
+    with serve(scorer := Scorer()) as url:
+        expected = tiny.loop("opd", tmp_path / "listed", **remote(url)).step()["teacher_kl"]
+        scorer.spoil = lambda path, reply: listing if path == "/v1/models" else reply
+        assert tiny.loop("opd", tmp_path / "not", **remote(url)).step()["teacher_kl"] == expected

@@ -9,7 +9,7 @@ from functools import partial
 from etude.episode import Group, Score, flatten
 from etude.errors import InputError, did_you_mean
 from etude.metrics import Metrics
-from etude.plugins import is_plugin, load_plugin
+from etude.plugins import is_plugin, load_apart
 from etude.rewards import BUILT_IN
 from etude.rewards.functions import FunctionReward
 from etude.rewards.reward import Call, Reward, TrainerState
@@ -45,12 +45,12 @@ class Entry:
             refuse_unused(own, f"rewards.{spec}.")
             name, reward, limit, threaded = label or spec, kind(own), _BUILT_IN_LIMIT, True
         else:
-            function = load_plugin(spec) if isinstance(spec, str) else spec
+            function, state = load_apart(spec) if isinstance(spec, str) else (spec, {})
             if not callable(function):
                 raise InputError(f"rewards: {spec!r:.60} is not a function.")
             inner = getattr(function, "func", function)  # of a functools.partial
             name = label or getattr(inner, "__name__", type(inner).__name__).strip("<>")
-            reward = FunctionReward(name, function, options)
+            reward = FunctionReward(name, function, options, state)
             limit, threaded = _FUNCTION_LIMIT, reward.is_async
         if threaded and settings.thread is not None:
             raise InputError(

@@ -1,23 +1,32 @@
 """Users' reward functions, written as for TRL (batched) or as for verl (one at a time)."""
 
 import asyncio
+import copy
 import inspect
-import math
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from etude.data.layouts import ANY_COLUMN
 from etude.episode import Episode, Group, Score, flatten
-from etude.errors import EndpointError, InputError, first_line
+from etude.errors import EndpointError, InputError
 from etude.eventloop import EventLoop
+from etude.plugins import located
+from etude.plugins.state import State, contained
+from etude.rewards.logbook import Logbook, finite, plain
 from etude.rewards.reward import Call, Reward
 
 _BATCHED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 _SINGLE = ("data_source", "solution_str", "ground_truth", "extra_info")
+_ATOMS = {str, int, float, bool, type(None)}
 
 
 class FunctionReward(Reward):
-    def __init__(self, name: str, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, name: str, function: Callable[..., Any], options: Mapping[str, Any], state: State
+    ) -> None:
+        """`state` is what its file changed in the process on import, which it may count on."""
+        self._state = state
+        self._warned: set[str] = set()
         self._name, self._function, self._options = name, function, options
         parameters = inspect.signature(function).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
@@ -52,22 +61,25 @@ class FunctionReward(Reward):
 
     def score(self, groups: Sequence[Group], call: Call) -> list[Score]:
         episodes = flatten(groups)
+        book = Logbook(call.name, len(episodes), self._warned)
         if self._single:
             results = self._call_all([self._single_keywords(episode) for episode in episodes])
-            return [self._read(result, call) for result in results]
-
-        [results] = self._call_all([self._batched_keywords(episodes, call)])
-        if not isinstance(results, BaseException):
-            results = results.tolist() if hasattr(results, "tolist") else results
-            if isinstance(results, list | tuple) and len(results) == len(episodes):
-                return [self._read(result, call) for result in results]
-            wrong = f"it returned {results!r:.40}, not a list of {len(episodes)} scores"
-            return [Score(None, wrong, crashed=True)] * len(episodes)
-        if len(episodes) == 1:
-            return [self._read(results, call)]
-        # Find the episodes that it crashes on. Groups stay whole for as long as they can.
-        parts = groups if len(groups) > 1 else [[episode] for episode in episodes]
-        return [score for part in parts for score in self.score([part], call)]
+        else:
+            [results] = self._call_all([self._batched_keywords(episodes, call, book)])
+            if not isinstance(results, BaseException):
+                results = plain(results)
+                if not (isinstance(results, list | tuple) and len(results) == len(episodes)):
+                    wrong = f"it returned {results!r:.40}, not a list of {len(episodes)} scores"
+                    return [Score(None, wrong, crashed=True)] * len(episodes)
+            elif len(episodes) == 1:
+                results = [results]
+            else:
+                # Find the episodes that it crashes on. Groups stay whole for as long as they can.
+                parts = groups if len(groups) > 1 else [[episode] for episode in episodes]
+                return [score for part in parts for score in self.score([part], call)]
+        scores = [book.noted(n, _read(result), result) for n, result in enumerate(results)]
+        call.metrics.absorb(book.metrics)
+        return scores
 
     def _single_keywords(self, episode: Episode) -> dict[str, Any]:
         columns = episode.task.columns
@@ -79,11 +91,9 @@ class FunctionReward(Reward):
         values = (columns.get("data_source"), episode.text, truth, extra)
         return dict(zip(_SINGLE, values, strict=True))
 
-    def _batched_keywords(self, episodes: Sequence[Episode], call: Call) -> dict[str, Any]:
-        def log_extra(column: str, values: Sequence[Any]) -> None:
-            for episode, value in zip(episodes, values, strict=True):
-                episode.logged[column] = value
-
+    def _batched_keywords(
+        self, episodes: Sequence[Episode], call: Call, book: Logbook
+    ) -> dict[str, Any]:
         tasks = [episode.task for episode in episodes]
         names = self._columns | {name: None for task in tasks for name in task.columns}
         return {
@@ -95,10 +105,10 @@ class FunctionReward(Reward):
                 else [{"role": "assistant", "content": e.text}]
                 for e in episodes
             ],
-            "completion_ids": [[*episode.completion_ids] for episode in episodes],
+            "completion_ids": [episode.completion_ids for episode in episodes],
             "trainer_state": call.state,
-            "log_metric": lambda name, value: call.metrics.add(name, float(value)),
-            "log_extra": log_extra,
+            "log_metric": book.log_metric,
+            "log_extra": book.log_extra,
         }
 
     def _call_all(self, calls: Sequence[dict[str, Any]]) -> list[Any]:
@@ -106,8 +116,11 @@ class FunctionReward(Reward):
         results: list[Any] = []
         for keywords in calls:
             taken = {k: v for k, v in keywords.items() if self._takes_any or k in self._named}
+            # An array among the options may be a model's worth of weights.
+            given = _copied(taken, arrays=True) | _copied({**self._options}, arrays=False)
             try:
-                results.append(self._function(**{**taken, **self._options}))
+                with contained(self._state):
+                    results.append(self._function(**given))
             except (Exception, SystemExit) as error:  # it may run a sample's call of exit()
                 results.append(error)
         waiting = [n for n, result in enumerate(results) if inspect.isawaitable(result)]
@@ -127,30 +140,38 @@ class FunctionReward(Reward):
                 return error
 
         async def together() -> list[Any]:
-            return await asyncio.gather(*map(one, awaitables), return_exceptions=True)
+            with contained(self._state):
+                return await asyncio.gather(*map(one, awaitables), return_exceptions=True)
 
         self._loop = self._loop or EventLoop()
         return self._loop.run(together())
-
-    def _read(self, result: Any, call: Call) -> Score:
-        if isinstance(result, BaseException):
-            return Score(None, first_line(result), crashed=True)
-        value, feedback = result, ""
-        if isinstance(result, Mapping) and "score" in result:
-            value, feedback = result["score"], str(result.get("feedback") or "")
-            for key, extra in result.items():
-                if key != "score" and isinstance(extra, int | float):
-                    call.metrics.add(f"rewards/{call.name}/{key}", extra)
-        if value is None:
-            return Score(None, feedback)
-        try:
-            if not isinstance(value, str) and math.isfinite(number := float(value)):
-                return Score(number, feedback)
-        except (TypeError, ValueError, OverflowError):
-            pass
-        return Score(None, f"it returned {result!r:.40}, not a finite number", crashed=True)
 
     def close(self) -> None:
         if loop := self._loop:
             self._loop = None
             loop.close()
+
+
+def _read(result: Any) -> Score:
+    if isinstance(result, BaseException):
+        return Score(None, located(result), crashed=True)
+    value, feedback = result, ""
+    if isinstance(result, Mapping) and "score" in result:
+        value, feedback = result["score"], str(plain(result.get("feedback")) or "")
+    if value is None:
+        return Score(None, feedback)
+    if not isinstance(value, str) and (number := finite(value)) is not None:
+        return Score(number, feedback)
+    return Score(None, f"it returned {result!r:.40}, not a finite number", crashed=True)
+
+
+def _copied(value: Any, *, arrays: bool) -> Any:
+    """Data, down to its last list. Other objects, such as a model or a client, are shared.
+
+    Unlike `deepcopy`, it parts a group's samples, which all hold one prompt.
+    """
+    if (kind := type(value)) is dict:
+        return dict(zip(value, _copied([*value.values()], arrays=arrays), strict=True))
+    if kind in (list, tuple, set):
+        return kind(x if type(x) in _ATOMS else _copied(x, arrays=arrays) for x in value)
+    return copy.deepcopy(value) if arrays and hasattr(value, "__array__") else value

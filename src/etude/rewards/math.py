@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pydantic import Field
 
 from etude.episode import Group, Score, Task, flatten
+from etude.rewards.math_notation import cues
 from etude.rewards.reward import Call, Reward, lacks_answer
 from etude.rewards.workers import WorkerPool
 from etude.section import Section
@@ -27,7 +28,7 @@ class MathReward(Reward):
         return lacks_answer(task, "math")
 
     def score(self, groups: Sequence[Group], call: Call) -> list[Score]:
-        pairs = [(episode.text, episode.task.answer) for episode in flatten(groups)]
+        pairs = [(e.text, e.task.answer, cues(str(e.task.prompt))) for e in flatten(groups)]
         jobs = [pair for pair in dict.fromkeys(pairs) if pair[1] is not None]
         scores = {}
         for job, result in zip(jobs, self._pool.map(jobs, self._timeout), strict=True):

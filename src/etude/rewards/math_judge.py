@@ -2,11 +2,14 @@
 
 import logging
 import re
+from collections.abc import Collection
 from typing import Any
 
 import math_verify
 
 from etude.replies import boxed_answer, hashed_answer, split_thinking
+from etude.rewards import math_notation as notation
+from etude.rewards.math_numbers import equal
 from etude.rewards.workers import serve
 
 _LABEL = re.compile(r"\banswer(?: is)?[*_ ]*:[*_\s]*(\S.*)", re.IGNORECASE)
@@ -20,11 +23,21 @@ _RESTATED = re.compile(
     r"(?=[\s:*$]*[-\d\\])",
     re.IGNORECASE,
 )
-_WORDS = re.compile(r"(?<![\\{a-zA-Z])[a-zA-Z]{3,}")
+_WORDS = re.compile(r"(?<![\\{a-zA-Z])(?!and\b)[a-zA-Z]{3,}")
+_UNIT = re.compile(r"(?: (?!percent)[a-zA-Z]{3,})+$")
 
 
-def judge(completion: str, answer: str) -> tuple[float, str]:
+def judge(completion: str, answer: str, cues: Collection[str] = ()) -> tuple[float, str]:
     """The score and the feedback, which never gives the answer away."""
+    # To "How many dozen?", 7 dozen is 7 as well as 84.
+    counted = [re.sub(rf"(?i)\b{cue}s?\b", "", completion) for cue in cues if cue != "ratio"]
+    verdicts = [
+        _judge(text, answer, "ratio" in cues) for text in dict.fromkeys([completion, *counted])
+    ]
+    return max(verdicts, key=lambda verdict: verdict[0])
+
+
+def _judge(completion: str, answer: str, asks_for_ratio: bool) -> tuple[float, str]:
     final, answer = split_thinking(completion)[1], _plain_digits(answer)
     if final is None:
         return 0.0, "The thinking never ends, so there is no final answer."
@@ -39,21 +52,32 @@ def judge(completion: str, answer: str) -> tuple[float, str]:
     marked = marked and _plain_digits(marked)
     if marked and _plain(marked) == _plain(answer):
         return 1.0, ""
-    found = _parse(final) if marked is None else _parse_marked(marked)
+    if not asks_for_ratio and (wanted := notation.times(answer, only=True)):
+        given = notation.times(marked) if marked else notation.times(final)[-len(wanted) :]
+        if len(given) == len(wanted) and all(map(notation.same_time, given, wanted)):
+            return 1.0, ""
+        if given or len(wanted) > 1 or wanted[0][0] % 3600:
+            return 0.0, "The final answer is not the right time."
+        answer = str(wanted[0][0] // 3600)  # a full hour may be given as a number
+    final = notation.without_scale_words(final)
+    if lists := notation.as_list(answer, marked or final):
+        answer, marked = lists[0], lists[1] or marked
+    found = _parse_prose(final) if marked is None else _parse_marked(marked)
     if not found:
         return 0.0, "The reply has no final answer."
     written = str(found[-1])
     # Otherwise "What is 55 + 65?" could be answered by repeating it.
     if _NUMBER.fullmatch(answer) and _UNFINISHED.fullmatch(written.rpartition("=")[2]):
         return 0.0, f"The final answer, {written:.80}, is not worked out."
-    if math_verify.verify(_parse_marked(answer), found, timeout_seconds=None):
+    if equal(_parse_marked(answer), found):
         return 1.0, ""
     return 0.0, f"The final answer, {written:.80}, is wrong."
 
 
 def _plain_digits(text: str) -> str:
-    """Full-width digits, and thousands set off by spaces, which LaTeX would multiply."""
+    """Full-width digits, `7 million`, and thousands set off by spaces, which LaTeX multiplies."""
     text = re.sub(r"\d", lambda digit: str(int(digit[0])), text)
+    text = notation.without_scale_words(text)
     spaced = re.fullmatch(r"-?\d{1,3}(?:(?:\s|\\,)\d{3})+(?:\.\d+)?", text)
     return re.sub(r"\s|\\,", "", text) if spaced else text
 
@@ -68,11 +92,18 @@ def _parse(text: str) -> list[Any]:
     return found
 
 
+def _parse_prose(text: str) -> list[Any]:
+    found = _parse(notation.without_exponents(text))
+    whole = notation.whole_of(str(found[-1]), text) if found else None
+    return _parse_marked(whole) if whole else found
+
+
 def _parse_marked(text: str) -> list[Any]:
     """As LaTeX, unless it is a phrase such as "72 clips", whose letters would be multiplied."""
     text = re.sub(r"^(-?[\d.]+)[eE]\+?(-?\d+)$", r"\1 \\times 10^{\2}", text)
+    text = notation.ratio_as_tuple(_UNIT.sub("", text) if re.search(r"[\\^]", text) else text)
     phrase = " " in text and _WORDS.search(re.sub(r"\\[a-z]+\{[^{}]*\}", "", text))
-    return _parse(text if phrase else f"\\boxed{{{text}}}")
+    return _parse_prose(text) if phrase else _parse(f"\\boxed{{{text}}}")
 
 
 if __name__ == "__main__":

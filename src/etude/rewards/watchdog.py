@@ -1,11 +1,16 @@
 """Time limits on Python code, on a thread of its own or on the calling one."""
 
 import ctypes
+import math
 import signal
 import threading
 import time
-from collections.abc import Callable
-from typing import Generic, TypeVar
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+from etude.plugins.state import keep_own_folder
+from etude.signals import shield
 
 T = TypeVar("T")
 
@@ -20,19 +25,25 @@ class Job(Generic[T]):
     def __init__(self, work: Callable[[], T], limit: float) -> None:
         self._deadline = time.monotonic() + limit
         self._outcome: list[tuple[T] | BaseException] = []
+        self._ready = threading.Event()
         self._thread = threading.Thread(target=self._run, args=[work], daemon=True)
         self._thread.start()
+        self._ready.wait()
 
     def _run(self, work: Callable[[], T]) -> None:
         try:
+            keep_own_folder()
+            self._ready.set()
             result = work()
             # It is late even if its caller, busy with another reward, was later still.
             self._outcome.append((result,) if time.monotonic() <= self._deadline else Overdue())
         except BaseException as error:
             self._outcome.append(error)
+            self._ready.set()
 
     def result(self) -> T:
-        self._thread.join(max(0.0, self._deadline - time.monotonic()))
+        while self._thread.is_alive() and (left := self._deadline - time.monotonic()) > 0:
+            self._thread.join(min(left, 0.1))  # only between waits can this thread be abandoned
         outcome = self._outcome[0] if self._outcome else Overdue()
         self.abandon()
         if isinstance(outcome, BaseException):
@@ -45,6 +56,27 @@ class Job(Generic[T]):
             self._outcome.append(Overdue())
             thread = ctypes.c_ulong(self._thread.ident or 0)
             ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(Overdue))
+
+
+def map_on_threads(function: Callable[[Any], T], items: Sequence[Any], threads: int) -> list[T]:
+    """Unlike with an executor, neither an interruption nor the exit waits for what has begun."""
+    waiting, results = deque(enumerate(items)), {}
+
+    def work() -> None:
+        shield()
+        while True:
+            try:
+                number, item = waiting.popleft()
+            except IndexError:
+                return
+            results[number] = function(item)
+
+    try:
+        for job in [Job(work, math.inf) for _ in items[:threads]]:
+            job.result()
+    finally:
+        waiting.clear()
+    return [results[number] for number in range(len(items))]
 
 
 def run_here(work: Callable[[], T], limit: float) -> T:

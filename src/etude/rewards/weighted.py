@@ -11,13 +11,16 @@ from typing import Any
 from etude.episode import Group, Score, differs, flatten
 from etude.errors import EndpointError, InputError, ScoringError
 from etude.metrics import Metrics
+from etude.plugins.state import contained
 from etude.rewards.entry import Entry
+from etude.rewards.logbook import save_columns
 from etude.rewards.reward import Call, Reward
 from etude.settings import RewardSettings
 
 log = logging.getLogger(__name__)
 
 _PATIENCE = 3  # batches in a row on which a reward fails and gives no score
+_RECORDED = ("mean", "failed", "not_applicable")
 
 
 class Rewards:
@@ -63,7 +66,8 @@ class Rewards:
         it would push the rest of its group up.
         """
         episodes = flatten(groups)
-        with ExitStack() as cleanup:
+        # Each call undoes its own changes too, but calls overlap, and may be abandoned.
+        with contained(), ExitStack() as cleanup:
             # Threads start first and are waited for last, so that the rest overlaps with them.
             started = [(e, e.start(groups, call.state, cleanup)) for e in self._entries]
             started.sort(key=lambda pair: pair[0].threaded)
@@ -71,9 +75,11 @@ class Rewards:
         for entry in self._entries:
             found, metrics = results[entry.name]
             call.metrics.absorb(metrics)
+            call.metrics.reserved |= {f"rewards/{entry.name}/{name}" for name in _RECORDED}
             for episode, score in zip(episodes, found, strict=True):
                 episode.scores[entry.name] = score
         for episode in episodes:
+            save_columns(episode)
             scores = [(entry.weight, episode.scores[entry.name]) for entry in self._entries]
             terms = [weight * s.value for weight, s in scores if weight and s.value is not None]
             crashed = any(weight and score.crashed for weight, score in scores)

@@ -11,13 +11,12 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from queue import LifoQueue
 from typing import Any
 
 from etude.errors import first_line
-from etude.signals import shield
+from etude.rewards.watchdog import map_on_threads
 
 _MAX_WORKERS = 8
 
@@ -94,8 +93,7 @@ class WorkerPool:
             finally:
                 self._idle.put(worker)
 
-        with ThreadPoolExecutor(len(self._workers), initializer=shield) as threads:
-            return [*threads.map(run, jobs)]
+        return map_on_threads(run, jobs, len(self._workers))
 
     def close(self) -> None:
         for worker in self._workers:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from etude.data.template import Template
 from etude.endpoint import Endpoint
-from etude.errors import EndpointError, InputError, did_you_mean
+from etude.errors import EndpointError, InputError
 from etude.settings import TeacherSettings
 
 # JSON has no −∞, so vLLM sends −9999. As an advantage, one of those would be the whole gradient.
@@ -19,6 +19,7 @@ _SENT_IF_IMPOSSIBLE, _IMPOSSIBLE = -9999.0, -50.0
 _ROUNDING = 1e-3  # how far above 0 a log-prob may be
 _PROBE = "Étude no. 12345 isn't  easy:\n\tdef f(x): return x**2  # 练习曲 🎹"
 _PROBED_IDS = 96
+_PIECE = 16  # ids at a time, for a server that does not say how many it takes
 
 
 class Server:
@@ -29,17 +30,16 @@ class Server:
         self._key, self._model, self._endpoint = key, settings.model, Endpoint(key, settings)
         weakref.finalize(self, self._endpoint.close)
         with _at_the_start():
-            listing = self._endpoint.request("models")
+            listing = self._endpoint.listing()
             try:
-                cards = {str(card["id"]): card for card in listing["data"]}
+                listed = [] if isinstance(listing, EndpointError) else listing["data"]
+                cards = {str(card["id"]): card for card in listed}
             except (LookupError, TypeError):
                 raise self._fault("its /models is not a list of models") from None
-        if self._model not in cards:
-            raise InputError(
-                f"{key}.model: {self._endpoint.url} does not serve '{self._model}'. "
-                f"{did_you_mean(self._model, cards)}"
-            )
-        card = cards[self._model]  # an adapter's has no length, but names the model that has
+            if self._model not in cards:
+                with self._endpoint.trial(self._model, cards):
+                    self._entries([[0, 1]])
+        card = cards.get(self._model, {})  # an adapter's has no length, but its parent's has
         length = card.get("max_model_len") or cards.get(card.get("parent"), {}).get("max_model_len")
         # A request must generate a token, which needs a place too.
         self.context = length - 1 if isinstance(length, int) else None
@@ -55,7 +55,9 @@ class Server:
             theirs = self._tokenize(_PROBE)
             if theirs not in (None, text):
                 raise self._another_tokenizer("it cuts a test sentence into other ids")
-            [entries] = self._entries([ids])
+            step = len(ids) if self.context else _PIECE
+            pieces = [ids[n : n + step + 1] for n in range(0, len(ids), step)]
+            entries = [entry for piece in self._entries(pieces) for entry in piece]
         compared = False
         for token, entry in zip(ids[1:], entries, strict=True):
             # Releases differ on a token's leading space, and on parts of a character.

@@ -42,7 +42,8 @@ def bubblewrap(program: str, packages: Sequence[str], megabytes: int) -> list[st
     for mount in ("/proc", "/dev", "/"):
         command += ["--remount-ro", mount]
     command += ["--setenv", "LD_LIBRARY_PATH", str(own), "--setenv", "PYTHONPATH", _PACKAGES]
-    return [*command, "--chdir", "/tmp", python, "-S"]
+    # With -P, the tests cannot import a file that the code has written.
+    return [*command, "--chdir", "/tmp", python, "-S", "-P"]
 
 
 def _private(folders: Sequence[Path], python: Path) -> list[Path]:

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
 from etude.episode import Episode, Group, Score, Task, flatten
@@ -16,7 +15,7 @@ from etude.rewards.code.running import Outcome, run
 from etude.rewards.code.sandbox import Sandbox, SandboxError
 from etude.rewards.code.settings import CodeSettings
 from etude.rewards.reward import Call, Reward
-from etude.signals import shield
+from etude.rewards.watchdog import map_on_threads
 
 _MAX_WORKERS = 8
 _MAX_FEEDBACK = 1500  # characters
@@ -81,8 +80,7 @@ class CodeReward(Reward):
         jobs = [_job(e, suite) if (suite := suites[id(e.task)]) else None for e in episodes]
         distinct = [job for job in dict.fromkeys(jobs) if job]
         workers = self._settings.workers or min(_cores(), _MAX_WORKERS)
-        with ThreadPoolExecutor(workers, initializer=shield) as threads:
-            outcomes = dict(zip(distinct, threads.map(self._run, distinct), strict=True))
+        outcomes = dict(zip(distinct, map_on_threads(self._run, distinct, workers), strict=True))
         return [
             self._score(job[1], outcomes[job], call)
             if job

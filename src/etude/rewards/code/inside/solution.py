@@ -13,7 +13,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, NoReturn
 
-_FILE = "<solution>"
+_FILE = "solution.py"
 _RECURSION = 50_000  # as on contest judges, for tests given as inputs and outputs
 # Contest sites' starter code uses these with no import.
 CONTEST_IMPORTS = """
@@ -34,9 +34,11 @@ import bisect, collections, copy, functools, heapq, itertools, math, operator, r
 class Solution(Peer):
     def run(self, job: dict[str, Any], test: dict[str, Any]) -> NoReturn:
         self._job, self._source = job, ""
+        self._path = os.path.abspath(_FILE)
+        sys.path.insert(0, os.path.dirname(self._path))  # as for a script
         sys.stdin = open(0, encoding="utf-8", closefd=False)  # noqa: SIM115
         sys.stdout = open(1, "w", encoding="utf-8", closefd=False)  # noqa: SIM115
-        vars(sys).update(__stdin__=sys.stdin, __stdout__=sys.stdout, argv=["solution.py"])
+        vars(sys).update(__stdin__=sys.stdin, __stdout__=sys.stdout, argv=[_FILE])
         vars(builtins).update(exit=sys.exit, quit=sys.exit)
         if job["kind"] != "asserts":
             sys.setrecursionlimit(_RECURSION)
@@ -64,17 +66,23 @@ class Solution(Peer):
 
     def _load(self, name: str) -> dict[str, Any]:
         module = sys.modules[name] = type(sys)(name)
+        vars(module).update(__file__=self._path, __builtins__=builtins)
         if self._job["kind"] == "calls":
             exec(CONTEST_IMPORTS, vars(module))
         exec(self._job["preamble"], vars(module))
         errors = []
         for source in self._job["readings"]:
             try:
-                program = compile(source, _FILE, "exec", dont_inherit=True)
+                program = compile(source, self._path, "exec", dont_inherit=True)
             except SyntaxError as error:
                 errors.append(error)
                 continue
             self._source = source
+            try:  # a program may read itself; a user's sandbox may have a file of this name
+                with open(self._path, "x", encoding="utf-8") as file:
+                    file.write(source)
+            except OSError:
+                pass
             if "random" in source:
                 __import__("random").seed(1)  # so that a run repeats
             exec(program, vars(module))
@@ -102,7 +110,7 @@ class Solution(Peer):
             return f"{type(error).__name__}: {error.msg}, in: {(error.text or '').strip()}"
         number, trace = 0, error.__traceback__
         while trace:
-            number = trace.tb_lineno if trace.tb_frame.f_code.co_filename == _FILE else number
+            number = trace.tb_lineno if trace.tb_frame.f_code.co_filename == self._path else number
             trace = trace.tb_next
         line = "".join(self._source.split("\n")[number - 1 : number]).strip() if number else ""
         return f"{type(error).__name__}: {str(error)[:200]}" + (f", in: {line}" if line else "")

@@ -1,0 +1,66 @@
+"""When two parsed answers are equal.
+
+math-verify takes tuples, sets, intervals, matrices and equations apart. Its test of the numbers in
+them is absolute, so that all tiny numbers are equal, and is replaced here.
+"""
+
+from decimal import Decimal
+from typing import Any
+from unittest.mock import patch
+
+import sympy  # type: ignore[import-untyped]
+from math_verify import grader
+
+_ORIGINAL = grader.sympy_numeric_eq
+_DIGITS = 6
+_HALF = sympy.Rational(1, 2)
+
+
+def equal(expected: list[Any], given: list[Any]) -> bool:
+    with patch.object(grader, "sympy_numeric_eq", _same_number):
+        return bool(grader.verify(expected, given, timeout_seconds=None))
+
+
+def _same_number(a: Any, b: Any, *precision: int) -> bool:
+    """After a False, math-verify still tries to simplify the difference to 0."""
+    if not all(isinstance(x, sympy.Expr) and not x.is_Matrix for x in (a, b)):
+        return bool(_ORIGINAL(a, b, *precision))
+    written = [x.has(sympy.Float) for x in (a, b)]
+    if not any(written) and any(grader.is_atomic_or_pct_atomic(x, sympy.Number) for x in (a, b)):
+        return bool(_ORIGINAL(a, b, *precision))  # which is exact here, and lets 9% stand for 9
+    a, b = _exact(a), _exact(b)
+    if a.free_symbols:  # an equation arrives as the difference of its sides
+        (a, rest), (b, other_rest) = a.as_coeff_Add(), b.as_coeff_Add()
+        if rest != other_rest:
+            return False
+    if a == b or not all(x.is_number and x.is_finite for x in (a, b)):
+        return bool(a == b)
+    gap, size = abs((a - b).evalf(maxn=300)), max(abs(a.evalf()), abs(b.evalf()))
+    if not any(written):  # some identities, as of roots or cosines, are beyond simplifying
+        return not (a.is_Rational or b.is_Rational) and bool(gap < size / 10**200)
+    # Six places, where they hold five digits or more. Below that, six digits.
+    if gap <= (_HALF if size >= 0.01 else 5 * size) / 10**_DIGITS:
+        return True
+    pairs = zip(written, (a, b), (b, a), strict=True)
+    return any(decimal and _rounds(x, other, gap) for decimal, x, other in pairs)
+
+
+def _exact(value: Any) -> Any:
+    decimals = {x: sympy.Rational(str(x)) for x in value.atoms(sympy.Float)}
+    return grader.safe_sympy_doit(value.xreplace(decimals))
+
+
+def _rounds(decimal: Any, other: Any, gap: Any) -> bool:
+    """Whether it is right to its last digit, and has enough, for a number whose digits never end.
+
+    A relative error alone would let 1000000.01 pass for 1000000.02.
+    """
+    if not _ends(decimal) or _ends(other):
+        return False
+    digits = (Decimal(decimal.p) / decimal.q).normalize()
+    last = min(int(digits.as_tuple().exponent), digits.adjusted() + 1 - _DIGITS)
+    return bool(decimal and gap <= _HALF * sympy.Integer(10) ** last)
+
+
+def _ends(number: Any) -> bool:
+    return bool(number.is_Rational and pow(10, number.q.bit_length(), number.q) == 0)
