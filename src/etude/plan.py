@@ -212,7 +212,6 @@ class Plan:
         others[f"the method {self.method.name}"] = self._method_columns()
         notes += self.train.notes(others, training=True)
         notes += self.validation.notes(others) if self.validation and separate else []
-        notes += self.policy.notes(self.settings) + self.method.notes()
         if self._comparing and self.validation and self.settings.eval.samples < 2:
             notes.append(
                 f"The reward {self._comparing[0]} compares the samples of a prompt, so it scores "

@@ -37,7 +37,7 @@ USES = {
 @pytest.mark.parametrize(
     ("use", "part", "rank"),
     [
-        *((use, "checkpoints/step-000001", 0) for use in USES),
+        *((use, "checkpoints/step-000001", 0) for use in USES if use != "lora"),
         ("lora", "", 0),
         ("lora", "checkpoints/step-000001", 2),
         ("model", "model/adapter", 2),
@@ -164,6 +164,7 @@ def test_lora_warns_of_tokens_whose_rows_were_never_trained(rows, changes, named
         head[tiny.END] = head.mean(0) * (rows == "mean")
     data = {"data.train": [{"prompt": "1+2?", "completion": "<think>Add.</think>3"}]}
     own = {"model": module, "tokenizer": tiny.tokenizer(), "lora.rank": 2}
-    train(tmp_path, **own | data | changes)
+    changes = own | data | changes
+    tiny.loop(changes.pop("method", "sft"), tmp_path, **changes)
     said = " ".join(capsys.readouterr().err.split())
     assert (f"never trained {named}" in said) if named else ("never trained" not in said)

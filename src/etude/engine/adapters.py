@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from huggingface_hub import snapshot_download
 from torch import Tensor, nn
-from transformers.utils import find_adapter_config_file
+from transformers.utils.peft_utils import find_adapter_config_file
 
 from etude.engine.location import ORIGINS, run_of, surviving
 from etude.errors import InputError
@@ -68,7 +68,7 @@ class Adapter:
         """`module` is the base. With no weights, it still gets the merged model's architecture."""
         import peft
 
-        config = peft.PeftConfig.from_pretrained(self.name)
+        config: Any = peft.PeftConfig.from_pretrained(self.name)
         _refuse_unmergeable(self.name, config)
         if os.path.isdir(self.name) and not any(Path(self.name).glob("adapter_model.*")):
             raise InputError(f"The adapter {self.name} has no adapter_model.safetensors.")
@@ -130,7 +130,7 @@ def merged(model: Any, *, untie: bool = True) -> Any:
 
     for config in model.peft_config.values():
         _refuse_unmergeable("that was given", config)
-    module = model.get_base_model() if isinstance(model, peft.PeftModel) else model
+    module: Any = model.get_base_model() if isinstance(model, peft.PeftModel) else model
     for layer in _shared_apart(module) if untie else ():
         layer.weight = nn.Parameter(layer.weight.detach().clone())
     _fold(module)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
-from transformers.utils import cached_file
+from transformers.utils.hub import cached_file
 
 from etude.engine.adapters import Adapter, has_adapter, merged
 from etude.engine.state import load_state
