@@ -7,7 +7,6 @@ import shutil
 import struct
 import tarfile
 import tomllib
-import zlib
 from base64 import b64decode
 from contextlib import suppress
 from pathlib import Path
@@ -36,20 +35,6 @@ every_run = pytest.mark.parametrize(
 
 def rows(path):
     return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
-
-
-@pytest.fixture(scope="session")
-def unpacked(tmp_path_factory):
-    """Each release's folder, byte for byte as if its runs had been trained there."""
-    root = tmp_path_factory.mktemp("released")
-    for release, path in ARCHIVES.items():
-        shutil.unpack_archive(path, root / release, filter="data")
-        for file in (root / release).rglob("adapter_config.json"):
-            file.write_text(file.read_text().replace("<here>", str(root / release)))
-            if (sums := file.with_name("checksums.json")).exists():
-                own = {file.name: zlib.crc32(file.read_bytes())}
-                sums.write_text(json.dumps(json.loads(sums.read_text()) | own))
-    return root
 
 
 @pytest.fixture

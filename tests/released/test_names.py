@@ -1,0 +1,163 @@
+"""The released names of the package, and the reward functions that it calls."""
+
+import json
+from pathlib import Path
+
+import pytest
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import etude
+
+pytestmark = pytest.mark.usefixtures("workplace")
+
+QUICK = {
+    "method": "grpo",
+    "model": "base",
+    "out": "run",
+    "steps": 1,
+    "sample": {"prompts": 2, "group_size": 2, "max_new_tokens": 3},
+}
+CHAT = [{"role": "user", "content": "2+2?"}]
+
+
+def rows(path):
+    return [json.loads(line) for line in Path(path).read_text(encoding="utf-8").splitlines()]
+
+
+def test_every_name_is_there():
+    names = "Batch Episode InputError Loss Method Result Section Task TrainingError train".split()  # noqa: SIM905
+    assert {*names} <= {*etude.__all__}
+    assert [getattr(etude, name).__name__ for name in names] == names
+    assert issubclass(etude.InputError, ValueError)
+    assert issubclass(etude.TrainingError, RuntimeError)
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields"),
+    [
+        ("Result", "out model metrics"),
+        ("Loss", "total count name"),
+        (
+            "Task",
+            "prompt system tools reply answer columns origin source prompt_ids reply_ids opening "
+            "position",
+        ),
+        (
+            "Episode",
+            "task sample completion_ids trainable sampler_logprobs kept_ids policy_version entropy "
+            "truncated text scores reward score kl_penalty logged advantages old_logprobs "
+            "old_full_logprobs reference_logprobs teacher_logprobs teacher_hidden extras",
+        ),
+    ],
+)
+def test_fields_go_by_name_and_by_position(kind, fields):
+    given = {name: f"my {name}" for name in fields.split()}
+    for made in (getattr(etude, kind)(**given), getattr(etude, kind)(*given.values())):
+        assert {name: getattr(made, name) for name in given} == given
+
+
+def test_tasks_episodes_and_losses():
+    task = etude.Task("2+2?", system="Be brief.")
+    assert task.messages == [{"role": "system", "content": "Be brief."}, *CHAT]
+    episode = etude.Episode(task, reward=1.0)
+    episode.append([4, 5], trainable=True, logprobs=[-1.0, -2.0])
+    episode.append(ids=[6], trainable=False)
+    assert (episode.completion_ids, episode.trainable) == ([4, 5, 6], [True, True, False])
+    assert episode.sampler_logprobs[:2] == [-1.0, -2.0]
+    episode.penalize(kl_penalty=0.25)
+    assert (episode.reward, episode.score, episode.kl_penalty) == (0.75, 1.0, 0.25)
+    assert (episode.unpenalized, episode.token_count) == (1.0, 2)
+    loss = etude.Loss(lambda batch: 3).scaled(weight=2, name="twice")
+    assert (loss.total(None), loss.count(episode), loss.name) == (6, 2, "twice")
+
+
+def test_a_section_has_defaults_and_refuses_unknown_keys():
+    class Options(etude.Section):
+        one: int = 1
+        two: int = 2
+
+    options = Options(one="5").with_defaults(one=0, two=0)
+    assert (options.one, options.two, options.unused()) == (5, 0, {})
+    with pytest.raises(ValueError, match="three"):
+        Options(three=3)
+
+
+def test_train_takes_a_config_and_objects():
+    Path("config.yaml").write_text("method: sft\nsteps: 9\noptim: {lr: 0.125}\n")
+    model = AutoModelForCausalLM.from_pretrained("base")
+    result = etude.train(
+        Path("config.yaml"),
+        model=model,
+        tokenizer=AutoTokenizer.from_pretrained("base"),
+        out=Path("run"),
+        steps=1,
+        data={"train": Dataset.from_list(rows("rows.jsonl"))},
+        **{"sample.prompts": 7},
+    )
+    assert isinstance(result, etude.Result)
+    assert (result.out.resolve(), result.model) == (Path("run").resolve(), result.out / "model")
+    assert result.metrics == rows("run/metrics.jsonl")
+    assert [(row["learning_rate"], row["epoch"]) for row in result.metrics] == [(0.125, 1)]
+    trained, initial = map(AutoModelForCausalLM.from_pretrained, (result.model, "base"))
+    assert model.lm_head.weight.equal(initial.lm_head.weight)
+    assert not trained.lm_head.weight.equal(initial.lm_head.weight)
+
+
+def test_train_raises_the_released_errors():
+    def broken(**_):
+        raise KeyError
+
+    with pytest.raises(etude.InputError, match=r"absent\.jsonl"):
+        etude.train(**QUICK, data={"train": "absent.jsonl"}, rewards=[broken])
+    with pytest.raises(etude.TrainingError, match="broken"):
+        etude.train(**QUICK, data={"train": "rows.jsonl"}, rewards=[broken])
+
+
+@pytest.mark.parametrize("prompt", ["2+2?", CHAT], ids=["text", "messages"])
+def test_reward_functions_get_every_released_keyword(prompt):
+    seen = {}
+
+    def as_for_trl(
+        prompts, completions, completion_ids, trainer_state, log_metric, log_extra, level, bonus
+    ):
+        state = trainer_state.global_step, trainer_state.max_steps, trainer_state.epoch
+        seen["trl"] = prompts, completions, completion_ids, state, level
+        log_metric("mine", 5)
+        log_extra("note", ["a", "b", "c", "d"])
+        return [bonus + n for n in range(4)]
+
+    def as_for_verl(data_source, solution_str, ground_truth, extra_info, bonus=0):
+        seen.setdefault("verl", []).append((data_source, solution_str, ground_truth, extra_info))
+        return {"score": bonus, "feedback": "Try again.", "parts": 3}
+
+    async def waiting(completions, **keywords):
+        seen["keywords"] = {*keywords}
+        return [None] * len(completions)
+
+    row = {"prompt": prompt, "level": 7, "data_source": "sums", "extra_info": {"index": 1}}
+    row["reward_model"] = {"ground_truth": "4"}
+    rewards = [
+        {"function": as_for_trl, "name": "trl", "weight": 0.5, "bonus": 10, "thread": True},
+        {"function": as_for_verl, "bonus": 2, "sources": ["sums"], "time_limit": 100},
+        waiting,
+    ]
+    [metrics] = etude.train(**QUICK, data={"train": [row] * 4}, rewards=rewards).metrics
+
+    samples = rows("run/samples/train-000001.jsonl")
+    texts = [sample["completion"] for sample in samples]
+    prompts, completions, ids, state, level = seen["trl"]
+    assert (prompts, state, level) == ([prompt] * 4, (0, 1, 0.5), [7] * 4)
+    messages = [[{"role": "assistant", "content": text}] for text in texts]
+    assert completions == (messages if prompt == CHAT else texts)
+    assert [*map(len, ids)] == [sample["tokens"] for sample in samples]
+    assert seen["verl"] == [("sums", text, "4", {"index": 1}) for text in texts]
+    batched = {"prompts", "completion_ids", "trainer_state", "log_metric", "log_extra"}
+    assert seen["keywords"] >= batched | row.keys() - {"prompt"}
+
+    assert [sample["reward"] for sample in samples] == [7, 7.5, 8, 8.5]
+    assert [sample["note"] for sample in samples] == ["a", "b", "c", "d"]
+    assert samples[0]["feedback"] == {"as_for_verl": "Try again."}
+    wanted = {"mine": 5, "rewards/trl/mean": 11.5, "rewards/as_for_verl/parts": 3}
+    wanted |= {"rewards/waiting/not_applicable": 4, "sources/sums/reward": 7.75}
+    assert {key: metrics[key] for key in wanted} == wanted
