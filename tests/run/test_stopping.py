@@ -98,6 +98,20 @@ def test_a_rewards_child_processes_can_be_terminated(thread, tmp_path):
     assert ends == [-signal.SIGTERM] * 5
 
 
+def test_a_reward_file_can_use_workers_that_start_afresh(tmp_path):
+    (tmp_path / "spawning.py").write_text(
+        "import multiprocessing\n"
+        "from concurrent.futures import ProcessPoolExecutor as Pool\n"
+        "def total(ids): return sum(ids)\n"
+        "def reward(completion_ids, **_):\n"
+        "    with Pool(1, multiprocessing.get_context('spawn')) as pool:\n"
+        "        return [*pool.map(total, completion_ids)]\n"
+    )
+    rewards = f"{tmp_path}/spawning.py:reward"
+    [row] = etude.train(**tiny.settings("grpo", tmp_path / "run", rewards=rewards, steps=1)).metrics
+    assert row["reward"] > 0
+
+
 def test_a_closed_output_never_ends_a_run(tmp_path):
     """As under `| head`, and then as when Ctrl-C has ended `tee` too."""
     tiny.save(tmp_path / "model", tiny.model())

@@ -10,7 +10,7 @@ from typing import Any, cast
 import torch
 
 from etude.data.stream import TaskStream
-from etude.engine.hardware import Hardware
+from etude.engine.hardware import Hardware, idle_gpu
 from etude.engine.policy import Policy
 from etude.engine.progress import no_progress_bars_for_weights
 from etude.episode import Episode
@@ -43,6 +43,7 @@ def evaluate(request: Request) -> dict[str, Any]:
         subjects = find_subjects(request, rewards)
         rewards.probe()
         notes = [*dict.fromkeys(request.notes + [n for each in subjects for n in each.notes])]
+        notes += filter(None, [idle_gpu(settings.device)])
         for note in notes:
             display.say(note)
         passing = Passing.of(settings, rewards, settings.min_score)
@@ -115,8 +116,6 @@ class _Job:
         """Unlike a run's saved samples, it is never shortened, so that it can be graded again."""
         task = episode.task
         row = described(episode) | {"origin": task.origin, "passed": self.passing.verdict(episode)}
-        if len(task.aliases) > 1:  # grading reads this column before `answer`, which joins them
-            row["final_answer"] = task.aliases
         return row | ({"data_source": task.source} if task.source else {})
 
     @contextmanager

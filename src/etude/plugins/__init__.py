@@ -1,10 +1,10 @@
 """Load what a user names as "my_file.py:name"."""
 
-import importlib.util
 import sys
 import sysconfig
 import traceback
 import zlib
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,7 +15,7 @@ from etude.plugins.state import State, apply, contained
 
 _LIBRARIES = (sysconfig.get_path("stdlib"), "<")  # and code that has no file
 _ETUDE = Path(__file__).parents[1]
-_left_by_import: dict[str, State] = {}
+_imported: dict[str, tuple[ModuleType, State]] = {}  # each with what it changed in the process
 
 
 def is_plugin(spec: str) -> bool:
@@ -34,11 +34,11 @@ def load_apart(spec: str) -> tuple[Any, State]:
     if spec.endswith(".py"):
         raise InputError(f"'{spec}' names only a file. Write '{spec}:NAME'.")
     file, _, name = spec.rpartition(":")
-    module = _import(user_path(file))
+    module, state = _import(user_path(file))
     if not hasattr(module, name):
         names = [key for key, value in vars(module).items() if callable(value)]
         raise InputError(f"{file} defines no '{name}'. {did_you_mean(name, names)}")
-    return getattr(module, name), _left_by_import.get(module.__name__, {})
+    return getattr(module, name), state
 
 
 def located(error: BaseException) -> str:
@@ -54,22 +54,28 @@ def located(error: BaseException) -> str:
     return first_line(error)
 
 
-def _import(path: Path) -> ModuleType:
+def _import(path: Path) -> tuple[ModuleType, State]:
     if not path.is_file():
         raise InputError(f"{path} does not exist. Paths start from the current folder.")
     # Keyed by content, so that functions from one file share its state and an edit is seen.
-    name = f"_etude_{path.stem}_{zlib.crc32(bytes(path.resolve()) + path.read_bytes()):x}"
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path.absolute())
-        assert spec is not None
-        assert spec.loader is not None
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        # As for a script, the file can import its neighbours.
-        sys.path.append(str(path.resolve().parent))
+    source, file = path.read_bytes(), path.resolve()
+    if (key := f"_etude_{path.stem}_{zlib.crc32(bytes(file) + source):x}") not in _imported:
+        sys.path.append(str(file.parent))  # as for a script, the file can import its neighbours
+        module = ModuleType(name := path.stem if _importable(file) else key)
+        module.__file__, sys.modules[name] = str(path.absolute()), module
         try:
-            with contained() as _left_by_import[name]:
-                spec.loader.exec_module(sys.modules[name])
+            with contained() as state:
+                exec(compile(source, module.__file__, "exec"), vars(module))
         except (Exception, SystemExit) as error:  # a script may parse the command's arguments
             del sys.modules[name]
             raise InputError(f"{path} failed to import. {located(error)}") from error
-    return sys.modules[name]
+        _imported[key] = module, state
+    return _imported[key]
+
+
+def _importable(file: Path) -> bool:
+    """Whether it can have its own name, by which a worker that starts afresh will look for it."""
+    holder, found = sys.modules.get(file.stem), PathFinder.find_spec(file.stem)
+    free = holder is None or any(holder is module for module, _ in _imported.values())
+    first = found is not None and Path(found.origin or "").resolve() == file
+    return free and first and file.stem not in sys.builtin_module_names

@@ -119,7 +119,9 @@ class Display:
         best = best_step(rows, metric)
         if len(rows) > 1:
             self._compare(rows[0], rows[-1])
-            self._examples(*(folder.samples("eval", row["step"]) for row in (rows[0], rows[-1])))
+            self._examples(
+                *(folder.samples("eval", int(row["step"])) for row in (rows[0], rows[-1]))
+            )
         for path in folder.checkpoints()[:-1]:
             if path.name == f"step-{best or 0:06d}":
                 self.say(f"Validation was best at step {best}, which is kept in {path}")

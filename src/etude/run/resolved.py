@@ -110,7 +110,7 @@ def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(value, Section | dict | list | tuple):
         items = enumerate(value, 1) if isinstance(value, list | tuple) else dict(value).items()
         for name, item in items:
-            yield from leaves(item, f"{key}.{name}" if key else name)
+            yield from leaves(item, f"{key}.{name}" if key else str(name))
     elif value is not None:
         yield key, value
 

@@ -49,6 +49,8 @@ def described(episode: Episode) -> dict[str, Any]:
         **({"system": episode.task.system} if episode.task.system else {}),
         "completion": episode.text,
         "answer": episode.task.answer,
+        # Grading reads this before `answer`, which joins them.
+        **({"final_answer": episode.task.aliases} if len(episode.task.aliases) > 1 else {}),
         "tokens": episode.token_count,
         "truncated": episode.truncated,
         **(

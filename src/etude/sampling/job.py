@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from itertools import islice
@@ -14,7 +14,7 @@ from etude.data.masks import row_weights
 from etude.data.reading import training_parts
 from etude.data.survey import Survey
 from etude.episode import Episode, Task, flatten
-from etude.errors import InputError, ScoringError
+from etude.errors import InputError, ScoringError, StoppedError
 from etude.paths import user_path
 from etude.replies import split_thinking
 from etude.rewards.coverage import Coverage, readers
@@ -27,6 +27,7 @@ from etude.run.interrupts import stop_requests
 from etude.sampling.output import Output
 from etude.sampling.remote import RemoteWriter
 from etude.sampling.settings import SamplingSettings
+from etude.signals import abandonable
 
 if TYPE_CHECKING:
     from etude.sampling.local import LocalWriter
@@ -100,7 +101,7 @@ class _Job:
             self.rewards.probe()
             output.claim("weights", {"the model": self.writer.load()})
             self.rewards.load(settings.device, settings.precision)
-        with output.opened():
+        with output.opened(), suppress(StoppedError):
             fitting = (task for task, fits in self._tasks(self._surveys()) if fits)
             self._write(islice(enumerate(fitting), done, total), total)
         counts = output.counts
@@ -189,7 +190,8 @@ class _Job:
         tasks = [replace(self.writer.prepare(task), position=number) for number, task in some]
         groups = [[Episode(t, n) for n in range(self.settings.sample.group_size)] for t in tasks]
         self.writer.write(episodes := flatten(groups))
-        self.rewards.assign([[e for e in group if not _flaw(e)] for group in groups], Call())
+        with abandonable():
+            self.rewards.assign([[e for e in group if not _flaw(e)] for group in groups], Call())
         return episodes, [_flaw(episode) or self._verdict(episode) for episode in episodes]
 
     def _verdict(self, episode: Episode) -> str:

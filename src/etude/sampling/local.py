@@ -1,15 +1,18 @@
 """Replies from a model in this process."""
 
+import logging
 from collections.abc import Sequence
 
 from etude.data.lengths import Encoder
 from etude.engine.draw import Sampling
-from etude.engine.hardware import Hardware
+from etude.engine.hardware import Hardware, idle_gpu
 from etude.engine.source import fingerprint, weight_sample
 from etude.episode import Episode, Task
 from etude.run.participant import check_template_options, find_policy
 from etude.sampling.settings import SamplingSettings
 from etude.settings import Settings
+
+log = logging.getLogger(__name__)
 
 
 class LocalWriter:
@@ -34,6 +37,8 @@ class LocalWriter:
 
     def load(self) -> str:
         """Returns what tells this model from another."""
+        if warning := idle_gpu(self._settings.device):
+            log.warning("Warning: %s", warning)
         self._sampler = self._policy.load_sampler(self._in_training, self._hardware, self._others)
         return fingerprint(weight_sample(self._sampler.model.module.parameters()))
 

@@ -10,6 +10,7 @@ from etude.data.messages import read_messages
 from etude.episode import Episode, Message, Task
 from etude.errors import EndpointError, InputError
 from etude.sampling.settings import SamplingSettings
+from etude.signals import abandonable
 
 
 class RemoteWriter:
@@ -32,7 +33,8 @@ class RemoteWriter:
         return str(self._chat.model)
 
     def write(self, episodes: Sequence[Episode]) -> None:
-        replies = self._chat.map([*map(self._request, episodes)])
+        with abandonable():
+            replies = self._chat.map([*map(self._request, episodes)])
         for episode, reply in zip(episodes, replies, strict=True):
             if isinstance(reply, EndpointError):
                 if not reply.status:  # no fault of the row's, which must not be skipped

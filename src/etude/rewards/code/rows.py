@@ -12,6 +12,7 @@ from decimal import Decimal
 from typing import Any
 
 from etude.data.layouts import lookup, present
+from etude.data.literals import python_literal
 from etude.errors import InputError
 from etude.rewards.code.scripts import Script, read_script
 
@@ -119,8 +120,10 @@ def _decoded(value: Any) -> Any:
     try:
         return parsed(value)
     except (ValueError, RecursionError) as error:
+        if not isinstance(literal := python_literal(value), str):
+            return literal
         try:
-            return ast.literal_eval(value.strip())  # as pandas writes a list to a CSV cell
+            return ast.literal_eval(value.strip())  # one that starts with a number or a tuple
         except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             raise InputError(f"is not valid JSON: {error}.") from error
 
