@@ -97,6 +97,9 @@ def _run(plan: Plan, display: Display, started: float) -> bool:
     with closing(plan.rewards), plan.vllm or nullcontext(), _out_of_memory_explained(plan):
         with chdir(os.curdir):  # and back, if a method's own code leaves
             loop = assemble(plan, display)
+        for text in _unlearnable(plan, loop.run.policy):
+            log.warning("Warning: %s", text)
+            warnings.append(text)
         with ranks.together():
             plan.folder.begin(tables, loop.run.step, plan.resumption.inputs)
             for text in warnings:
@@ -109,6 +112,12 @@ def _run(plan: Plan, display: Display, started: float) -> bool:
     if loop.run.stop_reason:
         display.say(f"The method ended the run: {loop.run.stop_reason}")
     return finished
+
+
+def _unlearnable(plan: Plan, policy: Policy) -> list[str]:
+    any_end = plan.method.samples and not plan.method.uses_teacher
+    adapts = plan.settings.lora.rank
+    return plan.policy.unlearnable(policy, plan.train, any_end=any_end) if adapts else []
 
 
 def assemble(plan: Plan, display: Display) -> Loop:
@@ -128,10 +137,6 @@ def assemble(plan: Plan, display: Display) -> Loop:
         f"{f'{plan.processes} × ' * (plan.processes > 1)}"
         f"{plan.hardware.device.type}, {plan.hardware.precision}, {policy.path}."
     )
-    if settings.lora.rank:
-        any_end = method.samples and not method.uses_teacher
-        for warning in plan.policy.unlearnable(policy, plan.train, any_end=any_end):
-            display.say(f"Warning: {warning}")
     after = settings.sample.after_thinking
     complete = None if after is None else partial(template.past_thinking, after)
     sampler = (

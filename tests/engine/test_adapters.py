@@ -9,7 +9,7 @@ import pytest
 import torch
 from adapting import adapter, assert_same, by_peft, logits
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, GenerationConfig
 from typer.testing import CliRunner
 
 import etude
@@ -230,6 +230,23 @@ def test_an_adapter_as_teacher_reference_scorer_and_critic(bases, tmp_path):
     for model in (run.teacher.model, loop.run.reference, loop.method._critic._model, scorer):
         model.module.set_attn_implementation("eager")
         assert_same(model.module, expected)
+
+
+@pytest.mark.parametrize("given", ["folder", "PeftModel", "no head"])
+def test_an_adapter_as_a_reward_model(given, bases, tmp_path):
+    base = AutoModelForSequenceClassification.from_pretrained(bases["llama"], num_labels=3)
+    config = peft.LoraConfig(task_type="SEQ_CLS", init_lora_weights=False)
+    expected = peft.get_peft_model(base, config)
+    expected.save_pretrained(folder := tmp_path / "adapter")
+    if given == "no head":
+        adapter(folder, bases["llama"])
+    reward = {"name": "model", "model": expected if given == "PeftModel" else folder, "label": 2}
+    if given == "no head":
+        with pytest.raises(etude.InputError, match="no classification head"):
+            tiny.plan("grpo", tmp_path / "run", rewards=[reward])
+        return
+    rewards = tiny.loop("grpo", tmp_path / "run", rewards=[reward]).run.rewards
+    assert_same(rewards.by_name["model"]._model._module, expected)
 
 
 @pytest.mark.parametrize("command", ["eval", "sample"])

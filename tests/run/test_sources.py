@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 from adapting import assert_same, by_peft
+from transformers import AutoModelForSequenceClassification
 from typer.testing import CliRunner
 
 import etude
@@ -89,6 +90,15 @@ def test_a_run_says_which_prompting_of_its_model_it_leaves_out(tmp_path):
     assert notes("grpo", model=str(raw)) == ["data.chat"]
 
 
+def test_sampling_a_run_says_that_its_system_prompt_is_left_out(base, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    train("first", model=base, **{"data.system": "Be brief."})
+    tiny.write_rows(tmp_path / "rows.jsonl", ROWS)
+    line = "sample model=first data.train=rows.jsonl out=out.jsonl sample.max_new_tokens=1"
+    said = CliRunner().invoke(app, line.split()).stderr
+    assert "first was trained with data.system = 'Be brief.'" in said
+
+
 def extended(template=tiny.CHAT, special=False):
     words = tiny.tokenizer(template)
     words.add_tokens(["<new>"], special_tokens=special)
@@ -121,6 +131,18 @@ def test_a_token_with_no_embedding_is_named_before_weights_load(method, changes,
         tiny.plan(method, tmp_path, **changes)
 
 
+@pytest.mark.parametrize("name", ["logprob", "model"])
+def test_a_scorer_names_a_token_with_no_embedding(name, tmp_path):
+    scorer = tiny.model()
+    if name == "model":
+        scorer.config.num_labels = 1
+        scorer = AutoModelForSequenceClassification.from_config(scorer.config)
+    rewards = [{"name": name, "model": scorer, "tokenizer": extended()}]
+    rows = {"data.train": [{"prompt": "a <new>", "continuation": " b"}]}
+    with pytest.raises(etude.InputError, match=f"row 1.*'<new>' .* of rewards.{name}.model"):
+        tiny.plan("grpo", tmp_path, rewards=rewards, **rows)
+
+
 def test_a_token_with_no_embedding_is_harmless_unless_it_occurs(tmp_path):
     rows = [{"prompt": "Special tokens in data, like <new>, are text.", "completion": "<new>"}]
     assert train(tmp_path / "a", tokenizer=extended(special=True), **{"data.train": rows}).model
@@ -137,6 +159,7 @@ def test_eval_and_sample_name_a_token_with_no_embedding(line, tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
     tiny.save("m", tiny.model(max_position_embeddings=4096), extended())
     tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "<new>", "answer": "1"}])
+    (tmp_path / "m/model.safetensors").unlink()
     out = ["out=out.jsonl"] * ("out=" not in line)
     result = CliRunner().invoke(app, [*line.split(), *out, "model=m", "device=cpu"])
     assert result.exit_code == 2

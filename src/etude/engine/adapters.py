@@ -64,6 +64,13 @@ class Adapter:
         """From this one down to the one on a whole model."""
         return [self, *(self.under.chain if self.under else ())]
 
+    def whole_tensors(self) -> dict[str, Tensor]:
+        """Its tensors, under the base's names where they replace the base's own."""
+        import peft
+
+        weights = peft.load_peft_weights(self.name, device="cpu")
+        return {key.removeprefix("base_model.model."): value for key, value in weights.items()}
+
     def merge_into(self, module: Any, *, check: bool) -> Any:
         """`module` is the base. With no weights, it still gets the merged model's architecture."""
         import peft

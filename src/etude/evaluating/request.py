@@ -26,7 +26,6 @@ _DISPLACES = {
     "eval_split": ("holdout",),
     "holdout": ("eval", "eval_split", "eval_subset"),
 }
-_PROMPTING = ("data.system", "data.chat", "data.template_options", "data.tools", "sample.opening")
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,7 @@ class Request:
         check_reward_keys(settings.rewards)
         refuse_described(settings, ["train" if settings.data.eval is None else "eval"])
 
-        notes = [] if training else [*_other_prompts(settings)]
+        notes = []
         if training and settings.data.holdout not in (0, held):
             notes.append(
                 "data.holdout is not the config's, so a model that it trained may have seen "
@@ -139,17 +138,6 @@ def _make_way(values: dict[str, Any], typed: Mapping[str, Any]) -> None:
             merge(values, {"data": dict.fromkeys(others)})
     if re.fullmatch(r"0*\.?0*", str(_get(typed, "eval.temperature"))):
         merge(values, {"eval.samples": None})
-
-
-def _other_prompts(settings: EvaluationSettings) -> Iterator[str]:
-    """A model that was trained under a system prompt, say, may do far worse without it."""
-    ours = settings.model_dump(include={"data", "sample"}, exclude={"data": {"train", "eval"}})
-    for name in (settings.model, *([settings.baseline.model] if settings.baseline else [])):
-        if run := _run_of(user_path(name)):
-            stored = read_values(run / "config.toml", {})
-            for key in _PROMPTING:
-                if (theirs := _get(stored, key)) is not None and theirs != _get(ours, key):
-                    yield f"{name} was trained with {key} = {theirs!r:.80}, which is not used here."
 
 
 def _get(values: Any, key: str) -> Any:

@@ -64,6 +64,8 @@ def _find(role: str, settings: EvaluationSettings, request: Request, rewards: Re
     if data.holdout:
         tasks = tasks.hold_out(data.holdout)[1]
 
+    for number in range(len(tasks)) if policy.source.lacking else ():
+        policy.check_tokens(encoder.encode, tasks.task(number, number))
     if not request.own_rewards:
         coverage = Coverage(rewards.by_name, strict=True)
         for number in range(len(tasks)):

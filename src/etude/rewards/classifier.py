@@ -84,7 +84,8 @@ class ClassifierReward(Reward):
         self._model.load(Hardware.choose(device, precision), self._settings.token_budget, example)
 
     def lacks(self, task: Task) -> str | None:
-        fault = self._too_long(self._encode(task, ""))
+        self._model.check(text := self._encode(task, ""))
+        fault = self._too_long(text)
         if fault and self._settings.overlong == "skip":
             raise InputError(f"even with no reply, {fault}")
         return None

@@ -70,7 +70,7 @@ class LogprobReward(Reward):
         # A token is at least a byte, which spares most rows from being tokenized here.
         thought = passage.thought("", tags=own.tags)
         bound = len((passage.prefix + thought).encode(errors="replace")) + own.tokens + _SLACK
-        if not own.skip and not self._too_long(bound):
+        if not (own.skip or self._source.lacking or self._too_long(bound)):
             return None
         target = self._reader.target(passage)
         if not target.scored:
@@ -81,6 +81,7 @@ class LogprobReward(Reward):
         contexts = [self._reader.with_reasoning(passage, target, thought)]
         if own.form != "absolute":
             contexts.append(self._reader.without_reasoning(passage, target))
+        self._source.check_ids((*contexts[0], *target.scored), "the text")
         if fault := self._too_long(max(map(len, contexts)) + len(target.scored)):
             raise InputError(
                 f"even with no reasoning, {fault} Shorten the prefix, or lower "

@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,15 +13,17 @@ import transformers
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
+from etude.engine.adapters import Adapter, has_adapter, merged
 from etude.engine.hardware import Hardware
 from etude.engine.location import model_location
-from etude.engine.source import find_tokenizer
+from etude.engine.source import applied, find_tokenizer, no_embedding, with_tokenizer
 from etude.errors import InputError, first_line
 
 log = logging.getLogger(__name__)
 
 _KEY = "rewards.model.model"
 _FIX = "Name a trained sequence classifier or reward model."
+_HEADS = ("score.weight", "classifier.weight", "classifier.out_proj.weight")
 _TOLERANCE = {torch.float32: 2e-3, torch.bfloat16: 0.1}  # of a logit, when padding is added
 _UNLIMITED = 10**9  # a tokenizer with no limit states a far larger one
 
@@ -35,8 +37,12 @@ class Encoded:
 class SequenceModel:
     def __init__(self, model: Any, tokenizer: Any) -> None:
         """Reads the config and the tokenizer, but no weights."""
-        self._given = model = model_location(_KEY, model)
-        if isinstance(model, str):
+        model = model_location(_KEY, model)
+        self._given = model = merged(copy.deepcopy(model)) if has_adapter(model) else model
+        self._adapter = adapter = Adapter.find(model) if isinstance(model, str) else None
+        if adapter:
+            self.name, self.config, kinds = model, _adapted_config(adapter), []
+        elif isinstance(model, str):
             self.name, self.config = model, _read_config(model)
             kinds = self.config.architectures
         elif isinstance(model, transformers.PreTrainedModel):
@@ -45,7 +51,7 @@ class SequenceModel:
         else:
             raise InputError(
                 f"{_KEY} must be a name, a folder or a transformers sequence classifier, not "
-                f"{type(model).__name__}. Merge a peft model first, with merge_and_unload()."
+                f"{type(model).__name__}."
             )
         # transformers would put a random head on any model.
         if kinds and not any("SequenceClassification" in kind for kind in kinds):
@@ -53,7 +59,8 @@ class SequenceModel:
         if type(self.config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
             raise InputError(f"{_KEY}: transformers has no {self.config.model_type} classifier.")
         if tokenizer is None:
-            tokenizer = model if isinstance(model, str) else model.name_or_path
+            named = isinstance(model, str)
+            tokenizer = with_tokenizer(model, adapter) if named else model.name_or_path
         try:
             self.tokenizer = find_tokenizer(_KEY, model_location(_KEY, tokenizer))
         except InputError as error:
@@ -66,6 +73,11 @@ class SequenceModel:
     def skeleton(self) -> Any:
         with torch.device("meta"):
             return AutoModelForSequenceClassification.from_config(copy.deepcopy(self.config))
+
+    def check(self, text: Encoded) -> None:
+        rows = len(self.skeleton.get_input_embeddings().weight)
+        if (token := max(text.ids)) >= rows:
+            raise no_embedding("the text", self.tokenizer, token, _KEY, rows)
 
     @cached_property
     def context(self) -> int | None:
@@ -82,10 +94,10 @@ class SequenceModel:
 
     def load(self, hardware: Hardware, token_budget: int, example: Encoded) -> None:
         """`example` is used to find out whether padding changes this model's output."""
-        if isinstance(self._given, str):
+        if isinstance(self._given, str) and not self._adapter:
             module = _load(self._given, hardware.dtype)
         else:
-            module = copy.deepcopy(self._given)
+            module = self._merged(self._adapter) if self._adapter else copy.deepcopy(self._given)
             for parameter in module.parameters():  # not the buffers, which hold rotary frequencies
                 parameter.data = parameter.data.to(hardware.dtype)
         if getattr(self.config.get_text_config(), "attn_logit_softcapping", None):
@@ -96,6 +108,11 @@ class SequenceModel:
         if not self._can_pad(example):
             log.warning("Padding changes what %s gives, so it reads one text at a time.", self.name)
             self._budget = 0
+
+    def _merged(self, adapter: Adapter) -> Any:
+        own, labels = adapter.whole_tensors(), self.config.num_labels
+        base = _load(adapter.chain[-1].base, torch.float32, own, num_labels=labels)
+        return applied(_KEY, adapter, base)
 
     def _can_pad(self, short: Encoded) -> bool:
         try:
@@ -110,6 +127,8 @@ class SequenceModel:
 
     def logits(self, texts: Sequence[Encoded]) -> Tensor:
         """[texts, labels], in fp32. Texts of like length are run together."""
+        for text in texts:
+            self.check(text)
         order = sorted(range(len(texts)), key=lambda n: -len(texts[n].ids))
         result = torch.empty(len(texts), self.config.num_labels)
         while order:
@@ -158,14 +177,27 @@ def _read_config(name: str) -> Any:
         ) from error
 
 
-def _load(name: str, dtype: torch.dtype) -> Any:
+def _adapted_config(adapter: Adapter) -> Any:
+    config, saved = _read_config(adapter.chain[-1].base), adapter.whole_tensors()
+    heads = [saved[name] for name in _HEADS if name in saved]
+    if heads:
+        config.num_labels = len(heads[0])
+    elif not any("SequenceClassification" in kind for kind in config.architectures or ()):
+        raise InputError(f"{_KEY}: the adapter {adapter.name} has no classification head. {_FIX}")
+    with torch.device("meta"):
+        skeleton = AutoModelForSequenceClassification.from_config(config)
+    return applied(_KEY, adapter, skeleton, check=True).config
+
+
+def _load(name: str, dtype: torch.dtype, later: Iterable[str] = (), **options: Any) -> Any:
+    """An adapter brings the tensors named in `later`."""
     try:
         loaded: Any = AutoModelForSequenceClassification.from_pretrained(
-            name, dtype=dtype, output_loading_info=True
+            name, dtype=dtype, output_loading_info=True, **options
         )
     except Exception as error:
         raise InputError(f"{_KEY}: cannot load '{name}'. ({first_line(error)})") from error
     module, report = loaded
-    if missing := sorted(report["missing_keys"]):
+    if missing := sorted({*report["missing_keys"]} - {*later}):
         raise InputError(f"{_KEY}: '{name}' lacks {missing[0]}, which would be random. {_FIX}")
     return module

@@ -210,7 +210,8 @@ class RunFolder:
     def warn(self, step: float, text: str, *, lasting: bool = False) -> None:
         """A `lasting` one is not from the metrics, so it is kept through a resume."""
         row = {"step": step, "text": text} | ({"lasting": True} if lasting else {})
-        if self._metrics.exists() and row not in self.warnings():  # else it is not yet a run's
+        new = all(text != said["text"] for said in self.warnings())
+        if new and self._metrics.exists():  # else the folder is not yet a run's
             self._write(self._warnings, "a", [row])
 
     def warnings(self) -> list[dict[str, Any]]:

@@ -8,6 +8,7 @@ from etude.engine.draw import Sampling
 from etude.engine.hardware import Hardware, idle_gpu
 from etude.engine.source import fingerprint, weight_sample
 from etude.episode import Episode, Task
+from etude.run.display import Display
 from etude.run.participant import check_template_options, find_policy
 from etude.sampling.settings import SamplingSettings
 from etude.settings import Settings
@@ -28,9 +29,13 @@ class LocalWriter:
             policy.template, new_tokens=own.max_new_tokens, max_length=settings.data.max_length
         )
         check_template_options(settings.data.template_options, [policy.template])
+        for note in policy.notes(self._in_training):
+            Display().say(note)
 
     def fits(self, task: Task) -> bool:
-        return self._encoder.judge(task) != "dropped"
+        if fits := self._encoder.judge(task) != "dropped":
+            self._policy.check_tokens(self._encoder.encode, task)
+        return fits
 
     def prepare(self, task: Task) -> Task:
         return self._encoder.encode(task)
