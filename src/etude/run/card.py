@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,8 @@ from huggingface_hub import try_to_load_from_cache
 from etude.methods import BUILT_IN
 from etude.run.best import comparable
 from etude.run.folder import RunFolder
-from etude.run.shareable import HIDDEN, shareable
+from etude.run.hiding import HIDDEN, Hider
+from etude.run.shareable import secrets_of, shareable
 
 _TRAINING = re.compile(
     r"loss|reward|score|kl_penalty|kl|teacher_kl|entropy|rewards/.*/mean"
@@ -28,6 +30,9 @@ def write_card(target: Path, run: RunFolder, step: int) -> None:
     """Describe the weights that `run` had after `step`."""
     if stored := run.stored_config():
         rows = [row for row in run.metrics() if row["step"] <= step]
+        # A metric may be named after a setting.
+        hide = cache(Hider(secrets_of(stored)))
+        rows = [{hide(name): value for name, value in row.items()} for row in rows]
         text = "\n\n".join(_blocks(run.path.resolve().name, shareable(stored), rows, step))
         (target / "README.md").write_text(f"{text}\n", encoding="utf-8", errors="replace")
 

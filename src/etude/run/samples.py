@@ -16,6 +16,7 @@ from etude.episode import Episode
 from etude.methods.run import Run
 from etude.methods.watching import SAMPLES_KEPT, comparison, detailed, kept_count, kept_ends, place
 from etude.replies import THINK_CLOSE
+from etude.run.hiding import Hider, environment_secrets
 
 __all__ = ["SAMPLES_KEPT", "described", "sample_rows"]
 
@@ -29,13 +30,14 @@ def sample_rows(run: Run, episodes: Sequence[Episode]) -> list[dict[str, Any]]:
     offered = [(place(episode), me, n, kept_count(episode)) for n, episode in enumerate(own)]
     chosen = sorted(ranks.pooled(offered))[:SAMPLES_KEPT]
     with_tokens = detailed([count for *_, count in chosen])
-    rows = {}
+    # Whoever views the run may not have these keys, and so could not hide them.
+    rows, hide = {}, Hider(environment_secrets(), ())
     for number, (_, rank, n, _) in enumerate(chosen):
         if rank == me:
-            row = {**described(own[n]), "step": run.step}
+            row = hide({**described(own[n]), "step": run.step})
             rows[number] = {key: _bounded(value) for key, value in row.items()}
             if number < with_tokens:
-                rows[number]["per_token"] = _per_token(run.template, own[n])
+                rows[number]["per_token"] = hide.tokens(_per_token(run.template, own[n]))
     return [row for _, row in sorted(ranks.pooled([*rows.items()]))]
 
 
