@@ -8,13 +8,9 @@ from playwright.sync_api import expect
 import etude
 from etude.run.folder import RunFolder
 from etude.view import document
-from etude.view.command import view
 
 import tiny
-from browsing import CHROMIUM, chromium, served
-
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
-expect.set_options(timeout=30_000)
+from browsing import as_file, chart, drawn, served
 
 TOKENS = {
     "text": ["<think>", "Hm", "</think>", " Two", " and", " two", ":", " five", "<end>"],
@@ -27,52 +23,6 @@ TOKENS = {
     "teacher_probs": [[0.75, 0.125]] * 9,
 }
 THOUGHTFUL = {"completion": "".join(TOKENS["text"][:-1]), "per_token": TOKENS}
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as own:
-        yield own
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens the page. In the end it has raised no error, and asked nothing of anyone else."""
-    page, trouble = browser.new_page(viewport={"width": 1440, "height": 900}), []
-    page.on("pageerror", trouble.append)
-    page.on("console", lambda m: "Content Security Policy" in m.text and trouble.append(m.text))
-
-    def go(url):
-        def refuse(route):
-            trouble.append(route.request.url)
-            route.abort()
-
-        page.route(re.compile(f"^(?!{re.escape(url)})"), refuse)
-        page.goto(url)
-        expect(page.locator("body[data-ready]")).to_be_visible()
-        return page
-
-    yield go
-    page.close()
-    assert not trouble
-
-
-def as_file(*folders):
-    view([folder.path for folder in folders], file := folders[0].path / "page.html", 0, False)
-    return file.as_uri()
-
-
-def chart(page, title):
-    return page.locator("figure", has=page.get_by_text(title, exact=True)).locator(".chart")
-
-
-def drawn(page, title, kind):
-    """The columns of each line or area that the chart library shows, by name."""
-    layers = chart(page, title).evaluate(
-        "node => node.chart.plot.renderers.map(r => [r.visible, r.name, r.data_source.data])"
-    )
-    own = [(name, columns) for shown, name, columns in layers if shown and name.startswith(kind)]
-    return {name.removeprefix(f"{kind} "): columns for name, columns in own}
 
 
 def background(token):
@@ -137,7 +87,7 @@ def test_whatever_a_run_holds_stays_text(offline, visit, write_run):
 
 def test_tokens_are_coloured_and_explained_by_mouse_and_keyboard(visit, write_run):
     long = TOKENS | {"left_out": [5, 1005], "thinking": 0}
-    rows = [THOUGHTFUL, {"sample": 1, "per_token": long}]
+    rows = [THOUGHTFUL, THOUGHTFUL | {"sample": 1, "per_token": long}]
     page = visit(as_file(write_run("run", samples={("train", 3): rows})))
     token, tip = page.locator(".token").nth, page.locator("#tip")
     expect(page.locator("#legend")).to_contain_text("≥ 2 nats")

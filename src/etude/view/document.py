@@ -11,11 +11,12 @@ from typing import Any
 
 from bokeh.util.paths import static_path
 
-from etude.view.report import KINDS, Report
+from etude.run.folder import KINDS
+from etude.view.report import Report
 
 SAMPLE_BYTES = 16_000_000  # in a single file, packed
 
-_SCRIPTS = ("dom", "source", "chart", "curves", "tokens", "cards", "samples", "main")
+_SCRIPTS = ("dom", "source", "chart", "curves", "tokens", "cards", "search", "samples", "main")
 
 
 def _part(name: str) -> str:
@@ -48,22 +49,21 @@ def single_file(report: Report) -> tuple[bytes, int]:
     overview, room = report.overview(), SAMPLE_BYTES
     queues = [
         [(number, kind, step) for step in _spread(run["samples"][kind])]
-        for number, run in enumerate(overview)
+        for number, run in enumerate(overview["runs"])
         for kind in KINDS
     ]
     packed = {}
     for number, kind, step in (one for turn in zip_longest(*queues) for one in turn if one):
-        text = _packed(report.folders[number].samples(kind, step))
+        text = _packed(report.samples(number, kind, step))
         if (room := room - len(text)) < 0:
             break
         packed[f"samples/{number}/{kind}/{step}"] = text
-    for number, run in enumerate(overview):
+    for number, run in enumerate(overview["runs"]):
         for kind, steps in run["samples"].items():
             run["samples"][kind] = [n for n in steps if f"samples/{number}/{kind}/{n}" in packed]
     left_out = sum(map(len, queues)) - len(packed)
-    return document(
-        packed | {"overview": _packed({"runs": overview, "left_out": left_out})}
-    ), left_out
+    packed["overview"] = _packed(overview | {"left_out": left_out})
+    return document(packed), left_out
 
 
 def _spread(steps: Sequence[int]) -> Iterator[int]:

@@ -8,8 +8,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
 from etude.errors import InputError
+from etude.run.folder import KINDS
 from etude.view.document import document, encoded
-from etude.view.report import KINDS, Report
+from etude.view.report import Report
 
 # Another site can point its own name at loopback, and would then send that name. Any port is
 # allowed, for the sake of tunnels.
@@ -32,7 +33,7 @@ class Server(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}/"
 
     def _overview(self, version: str) -> bytes:
-        return encoded({"runs": self.report.overview(), "version": version})
+        return encoded(self.report.overview() | {"version": version})
 
     def answer(self, path: str) -> bytes | None:
         if path == "/version":
@@ -40,7 +41,7 @@ class Server(ThreadingHTTPServer):
         if path == "/overview":
             return self.overview(self.report.version())
         if (match := _SAMPLES.fullmatch(path)) and int(match[1]) < len(self.report.folders):
-            return encoded(self.report.folders[int(match[1])].samples(match[2], int(match[3])))
+            return encoded(self.report.samples(int(match[1]), match[2], int(match[3])))
         return None
 
 

@@ -7,12 +7,21 @@ const KNOWN = new Set([
 const HINTS = { demonstration: "a right answer", feedback: "the feedback", context: "the context" };
 
 const textBlock = (...parts) => el("div.text", {}, parts);
-const fact = (name, value) => el("span", { title: value.length > 60 ? value : "" }, `${name} `, el("b", {}, value));
+const fact = (name, value) => el("span", {}, `${name} `, el("b", {}, value));
+
+/** What a reward or a method logged with a sample, as [name, text] pairs. */
+function loggedOf(row) {
+  const own = Object.entries(row).filter(([name, value]) => !KNOWN.has(name) && value != null);
+  return own.map(([name, value]) => [name, isNumber(value) ? figures(value) : asText(value)]);
+}
+const isLong = ([name, text]) => name.length + text.length > 40 || text.includes("\n");
 
 function messagesOf(prompt) {
   return (Array.isArray(prompt) ? prompt : [{ role: "user", content: prompt }]).map((message) => {
-    const parts = [message?.content ?? "", ...(message?.tool_calls ? [message.tool_calls] : [])];
-    return { role: asText(message?.role ?? ""), text: parts.map(asText).join("\n").trim() };
+    const { role, content, ...rest } = message?.constructor === Object ? message : { content: message };
+    // Such as tool calls and thinking.
+    const others = Object.entries(rest).filter(([, value]) => value != null).map(([key, value]) => `${key}: ${asText(value)}`);
+    return { role: asText(role), text: [asText(content), ...others].join("\n").trim() };
   });
 }
 
@@ -26,10 +35,13 @@ function promptOf(row) {
 /** All that a search looks through. */
 function searchable(row) {
   const messages = [...promptOf(row), ...messagesOf(row.teacher_prompt ?? "")].map((message) => message.text);
-  return [row.completion, ...messages, row.answer ?? "", ...Object.values(row.feedback ?? {})].map(asText).join("\n");
+  const logged = Object.entries(row).filter(([name]) => !KNOWN.has(name)).map(([, value]) => value);
+  // Where a long reply's text was shortened, its tokens may hold more of it.
+  const tokens = row.per_token?.left_out && row.per_token.text.toSpliced(row.per_token.left_out[0], 0, "\n").join("");
+  return [row.completion, tokens, ...messages, row.answer, ...Object.values(row.feedback ?? {}), ...logged].map(asText).join("\n");
 }
 
-function promptHead(title, row, action) {
+function promptHead(title, row) {
   const messages = promptOf(row);
   const last = messages.pop();
   const earlier = messages.map(({ role, text }) => [el("div.role", {}, role), textBlock(text)]);
@@ -40,7 +52,6 @@ function promptHead(title, row, action) {
       textBlock(last?.text),
     ),
     row.answer != null && el("p.text.faint", {}, fact("answer", asText(row.answer))),
-    action,
   );
 }
 
@@ -60,11 +71,12 @@ function teacherPrompt(row) {
 }
 
 function beside(row) {
-  const feedback = Object.entries(row.feedback ?? {});
-  if (!feedback.length && !row.teacher_prompt) return null;
+  const feedback = Object.entries(row.feedback ?? {}).map(([name, text]) => [`Feedback from ${name}`, text]);
+  const notes = [...feedback, ...loggedOf(row).filter(isLong)];
+  if (!notes.length && !row.teacher_prompt) return null;
   const hint = Object.hasOwn(HINTS, row.teacher_hint) ? `, with ${HINTS[row.teacher_hint]}` : "";
   return el("aside", {},
-    feedback.map(([name, text]) => [el("h4", {}, `Feedback from ${name}`), textBlock(asText(text))]),
+    notes.map(([title, text]) => [el("h4", {}, title), textBlock(asText(text))]),
     row.teacher_prompt && [el("h4", {}, `Teacher's prompt${hint}`), teacherPrompt(row)],
   );
 }
@@ -86,13 +98,15 @@ function reply(row, palette) {
   return el("div.reply", {},
     split > 0 && el("details.thinking", { open: state.unfold }, summary, part(0, split)),
     split < length && part(split, length),
+    Boolean(tokens?.middle) && el("p.note", {},
+      `Tokens ${whole(tokens.left_out[0] + 1)} to ${whole(tokens.left_out[1])} are underlined: only their text was saved.`),
     !length && el("p.note", {}, "An empty reply."),
     palette.limit && !valuesOf(row, palette.name) &&
       el("p.note", {}, tokens ? `Not coloured: this sample has no ${palette.label}.` : "Only the text of this sample was saved."),
   );
 }
 
-function sampleCard(title, row, palette) {
+function sampleCard(title, row, palette, action) {
   const scores = Object.entries(row.scores ?? {});
   const advantages = [...new Set(row.per_token?.advantage?.filter(isNumber))];
   const numbers = [
@@ -101,13 +115,17 @@ function sampleCard(title, row, palette) {
     ["advantage", advantages.length === 1 ? advantages[0] : null],
     ["teacher KL", mean(row.per_token?.teacher_kl ?? [])], ["tokens", row.tokens],
   ].filter(([, value]) => isNumber(value));
-  const logged = Object.entries(row).filter(([name, value]) => !KNOWN.has(name) && value != null);
+  const silent = scores.filter(([, value]) => !isNumber(value)).map(([name]) => name);
+  const unscored = scores.length > 0 && !isNumber(row.reward);
   return el("article.sample", {},
     el("div.facts", {},
       el("b", {}, title),
       numbers.map(([name, value]) => fact(name, figures(value))),
-      logged.map(([name, value]) => fact(name, isNumber(value) ? figures(value) : asText(value))),
+      scores.length > 1 && silent.map((name) => fact(name, "no score")),
+      loggedOf(row).filter((own) => !isLong(own)).map(([name, text]) => el("span", {}, `${name} `, el("b.text", {}, text))),
+      unscored && el("span.flag", {}, "not scored"),
       row.truncated && el("span.flag", {}, "cut off"),
+      action,
     ),
     reply(row, palette),
     beside(row),

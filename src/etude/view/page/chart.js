@@ -52,8 +52,17 @@ function reading({ y, low, high, from, to }, n) {
   return { steps, value: value === least && value === most ? value : `${value} (${raw})` };
 }
 
+/** From the origin to a line through some points. */
+function distanceToLine(points) {
+  return Math.min(...points.map(([x, y], n) => {
+    const [dx, dy] = [(points[n + 1]?.[0] ?? x) - x, (points[n + 1]?.[1] ?? y) - y];
+    const along = Math.max(0, Math.min(1, -(x * dx + y * dy) / (dx * dx + dy * dy) || 0));
+    return Math.hypot(x + along * dx, y + along * dy);
+  }));
+}
+
 class Chart {
-  /** `onZoom` gets a range of steps, or null; `onChoose` gets the point nearest a click on each trace. */
+  /** `onZoom` gets a range of steps, or null; `onChoose` gets the traces nearest a click, and its step. */
   constructor(node, onZoom, onChoose) {
     const axis = (ticker) => new Bokeh.LinearAxis({
       ticker: new Bokeh.BasicTicker({ num_minor_ticks: 0, ...ticker }), formatter: new ShortNumbers(),
@@ -77,13 +86,19 @@ class Chart {
     Object.assign(this, { node, plot, steps, values, grid, marker, cursor, traces: [], layers: new Map() });
     plot.on_event("selectiongeometry", ({ geometry: { x0, x1 }, final }) => final && x1 - x0 >= 1 && onZoom([x0, x1]));
     let click; // waits, as it may be the first of two
-    plot.on_event("tap", ({ x }) => (click = setTimeout(() => onChoose(this.nearest(x)), 300)));
+    plot.on_event("tap", ({ x, sx, sy }) => {
+      this.point(x); // a finger cannot hover
+      const traces = this.under(sx, sy);
+      clearTimeout(click);
+      click = setTimeout(() => onChoose(traces, x), 300);
+    });
     plot.on_event("doubletap", () => {
       clearTimeout(click);
       onZoom(null);
     });
     plot.on_event("mousemove", ({ x }) => this.point(x));
-    node.onmouseleave = () => {
+    node.onpointerleave = ({ pointerType }) => {
+      if (pointerType === "touch") return;
       cursor.location = null;
       hideTip();
     };
@@ -108,7 +123,7 @@ class Chart {
     }));
     for (const layer of this.layers.values()) layer.visible = wanted.includes(layer);
     this.plot.renderers = [...this.layers.values()];
-    return (this.shown ??= Bokeh.Plotting.show(this.plot, this.node));
+    return (this.shown ??= Bokeh.Plotting.show(this.plot, this.node).then((view) => (this.view = view)));
   }
 
   /** Layers are reused, as Bokeh does not free all of a removed one, and a live page redraws for days. */
@@ -127,9 +142,18 @@ class Chart {
     this.marker.location = step;
   }
 
+  /** The traces that pass nearest to a place on the screen: several, where they overlap. */
+  under(sx, sy) {
+    const { x_scale, y_scale } = this.view.frame;
+    const distances = this.traces.map(({ x, y }) => {
+      return distanceToLine(x.map((step, n) => [x_scale.compute(step) - sx, y_scale.compute(y[n]) - sy]));
+    });
+    return this.traces.filter((_, n) => distances[n] < Math.min(...distances) + 0.5);
+  }
+
   nearest(step) {
     return this.traces.map((trace) => {
-      const n = trace.x.reduce((best, x, n) => (Math.abs(x - step) < Math.abs(trace.x[best] - step) ? n : best), 0);
+      const n = trace.x.indexOf(closest(trace.x, step));
       return { trace, step: trace.x[n], ...reading(trace, n) };
     }).sort((a, b) => Math.abs(a.step - step) - Math.abs(b.step - step));
   }

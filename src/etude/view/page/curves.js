@@ -73,7 +73,7 @@ function binned({ x, y }, [from, to], smooth) {
 function linesOf(panel) {
   const several = report.runs.length > 1;
   return report.runs.flatMap((run, number) => {
-    if (state.hidden.includes(number) || curve(run, panel.unless).x.length) return [];
+    if (isHidden(number) || curve(run, panel.unless).x.length) return [];
     return Object.entries(panel.series).flatMap(([metric, label], place) => {
       const own = curve(run, metric);
       if (!own.x.length || (metric === "thinking/mean_length" && !own.y.some(Boolean))) return [];
@@ -104,14 +104,18 @@ function tracesOf(panel, lines, range) {
     return {
       ...bins, floor, dash, colour: cssValue(colour), dotted: bins.x.length < (sparse ? 40 : 2),
       name: [several && run.name, label].filter(Boolean).join(", ") || metric,
-      run: number, kind: sparse ? "eval" : "train",
+      run: number, kind: sparse || metric === "time/eval" ? "eval" : "train",
     };
   });
 }
 
-function readAt(points) {
-  const { trace: { run, kind }, step } = points.find(({ trace }) => trace.run === state.run) ?? points[0];
-  chooseSamples({ run, kind, step, latest: false, follow: null });
+function readAt(traces, clicked) {
+  const { run, kind, x, from, to } = traces.find((trace) => trace.run === state.run) ?? traces[0];
+  const n = x.indexOf(closest(x, clicked));
+  // A point may be the mean of several steps, and any of those will do.
+  const within = report.runs[run].samples[kind].filter((step) => from[n] <= step && step <= to[n]);
+  const step = within.length ? closest(within, clicked) : x[n];
+  chooseSamples({ run, kind, step, latest: false, follow: null, everywhere: false });
 }
 
 function chartFor(panel) {
@@ -142,7 +146,7 @@ function caption(chart, panel, lines) {
 
 /** A line on each chart at the step whose samples are shown. */
 function markStep() {
-  for (const { plot } of charts.values()) plot.mark(state.follow ? null : state.step);
+  for (const { plot } of charts.values()) plot.mark(overAllSteps() ? null : state.step);
 }
 
 async function drawCurves() {
@@ -167,7 +171,7 @@ async function drawCurves() {
   offer($("more-metrics"), [["", "Add a metric…"], ...others], "");
   $("unzoom").hidden = !zoomed;
   $("smooth").value = state.smooth;
-  const empty = state.hidden.length ? "Click a run's name to show its curves." : "There are no metrics to show yet.";
+  const empty = report.runs.some((_, number) => isHidden(number)) ? "Click a run's name to show its curves." : "There are no metrics to show yet.";
   $("curves-note").textContent = panels.length ? "Drag to zoom. Click a curve to read that step's samples." : empty;
 
   markStep();
@@ -176,9 +180,12 @@ async function drawCurves() {
 
 function chooseCurves(changes) {
   remember(changes);
-  drawCurves();
+  return drawCurves();
 }
 
 $("unzoom").onclick = () => chooseCurves({ zoom: null });
 $("smooth").onchange = (event) => chooseCurves({ smooth: Number(event.target.value) });
-$("more-metrics").onchange = (event) => chooseCurves({ metrics: [...state.metrics, event.target.value] });
+$("more-metrics").onchange = async ({ target: { value } }) => {
+  await chooseCurves({ metrics: [...state.metrics, value] });
+  charts.get(value)?.figure.scrollIntoView({ block: "nearest" });
+};

@@ -28,17 +28,28 @@ function offer(select, choices, value) {
 function placeTip(node, ...children) {
   const tip = $("tip");
   tip.replaceChildren(...children);
-  tip.hidden = false;
-  const box = node.getBoundingClientRect();
+  Object.assign(tip, { hidden: false, node });
+  moveTip();
+}
+
+/** Keep the tooltip beside its node, for as long as that is in view. */
+function moveTip() {
+  const tip = $("tip");
+  if (tip.hidden) return;
+  const box = tip.node.getBoundingClientRect();
+  if (!tip.node.isConnected || box.bottom < 0 || box.top > innerHeight) return hideTip();
   const below = box.bottom + tip.offsetHeight + 12 < innerHeight;
   tip.style.left = `${Math.max(4, Math.min(box.left, innerWidth - tip.offsetWidth - 20))}px`;
   tip.style.top = `${below ? box.bottom + 6 : box.top - tip.offsetHeight - 6}px`;
 }
 
 const hideTip = () => void ($("tip").hidden = true);
+addEventListener("scroll", moveTip, true);
+// A finger does not leave what it pointed at: it lands elsewhere.
+addEventListener("pointerdown", (event) => event.pointerType === "touch" && hideTip(), true);
 
 const isNumber = Number.isFinite;
-const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value ?? ""));
+const asText = (value) => (value == null || typeof value === "string" ? (value ?? "") : JSON.stringify(value));
 const whole = (count) => count.toLocaleString("en");
 const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
 
@@ -53,6 +64,9 @@ function mean(values) {
   const known = values.filter(isNumber);
   return known.length ? known.reduce((sum, value) => sum + value) / known.length : null;
 }
+
+/** The earliest of the numbers that are nearest to one. */
+const closest = (all, to) => all.reduce((best, own) => (Math.abs(own - to) < Math.abs(best - to) ? own : best));
 
 const cssValue = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
 const hue = (number) => `--c${number % 7}`;

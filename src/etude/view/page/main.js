@@ -20,7 +20,7 @@ function drawRuns() {
   }));
   [...$("runs").children].forEach((chip, number) => {
     [chip.querySelector("b").textContent, chip.lastChild.textContent] = about[number];
-    if (about.length > 1) chip.ariaPressed = String(!state.hidden.includes(number));
+    if (about.length > 1) chip.ariaPressed = String(!isHidden(number));
   });
   document.title = `${report.runs.map((run) => run.name).join(", ")} · etude`;
 }
@@ -37,7 +37,7 @@ function drawSettings() {
   const { runs } = report;
   const keys = [...new Set(runs.flatMap((run) => Object.keys(run.settings)))];
   const rows = keys.map((key) => [key, ...runs.map((run) => run.settings[key] ?? "–")]);
-  const differing = rows.filter(([key, ...values]) => key !== "out" && new Set(values).size > 1);
+  const differing = rows.filter(([key]) => report.differing.includes(key));
   const table = (some) => el("table", {},
     runs.length > 1 && el("thead", {}, el("tr", {}, el("th"), runs.map((run, n) => el("th", {}, dot(n), run.name)))),
     el("tbody", {}, some.map(([key, ...values]) => el("tr", {}, el("th", {}, key), values.map((v) => el("td", {}, v))))),
@@ -49,15 +49,33 @@ function drawSettings() {
 }
 
 async function readRuns() {
-  Object.assign(report, await load("overview"), { files: new Map() });
+  Object.assign(report, await load("overview"));
   drawRuns();
   drawWarnings();
   drawSettings();
 }
 
+const moment = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "short" });
+
+/** What to say of a run that is not going on, or else nothing. */
+function stoppage(run) {
+  const since = moment.format(1000 * run.written);
+  if (run.state === "stopped") return `has been stopped since ${since}`;
+  if (run.state === "running" || !live) return null;
+  // Its lock cannot be seen from here, so it is given time for a few of its slowest steps.
+  const [step, validation] = ["step_time", "time/eval"].map((name) => curve(run, name).y.reduce((a, b) => Math.max(a, b), 0));
+  const patience = 60 + 3 * ((step || 600) + validation);
+  return Date.now() / 1000 - run.written > patience ? `has probably stopped: it has written nothing since ${since}` : null;
+}
+
 function showStatus() {
-  const missing = report.left_out ? `This file leaves out the samples of ${counted(report.left_out, "step")}.` : "";
-  $("status").textContent = live && report.runs.some((run) => !run.finished) ? "Watching for new steps" : missing;
+  const going = report.runs.filter((run) => !run.finished);
+  const subject = (run) => (report.runs.length > 1 ? run.name : "The run");
+  $("status").textContent = [
+    ...going.filter(stoppage).map((run) => `${subject(run)} ${stoppage(run)}.`),
+    live && !going.every(stoppage) && "Watching for new steps",
+    report.left_out && `This file leaves out the samples of ${counted(report.left_out, "step")}.`,
+  ].filter(Boolean).join("\n");
 }
 
 async function keepUp() {
@@ -77,26 +95,51 @@ async function keepUp() {
   setTimeout(keepUp, Math.max(POLL, 5 * (performance.now() - started)));
 }
 
+// A served page has another port each time, and only cookies span ports. A file has no cookies.
+function chosenTheme(choice) {
+  try {
+    if (choice && live) document.cookie = `etude-theme=${choice}; max-age=31536000; samesite=strict`;
+    else if (choice) localStorage.setItem("etude-theme", choice);
+    return live ? document.cookie.match(/etude-theme=(\w+)/)?.[1] : localStorage.getItem("etude-theme");
+  } catch {
+    return null; // the browser keeps nothing
+  }
+}
+
 function setTheme(dark) {
   document.documentElement.dataset.theme = dark ? "dark" : "light";
   $("theme").textContent = dark ? "Light" : "Dark";
-  $("theme").onclick = () => setTheme(!dark);
+  $("theme").onclick = () => {
+    chosenTheme(dark ? "light" : "dark");
+    setTheme(!dark);
+  };
   if (charts.size) drawCurves();
+}
+
+/** Show what the address asks for. */
+function drawView() {
+  drawRuns();
+  settle();
+  return Promise.all([drawSamples(), drawCurves()]);
 }
 
 async function start() {
   const system = matchMedia("(prefers-color-scheme: dark)");
-  system.onchange = () => setTheme(system.matches);
-  setTheme(system.matches);
+  system.onchange = () => setTheme(chosenTheme() ? chosenTheme() === "dark" : system.matches);
+  system.onchange();
   recall();
+  onhashchange = () => {
+    recall();
+    if (report.runs.length) drawView();
+  };
   await readRuns();
-  settle();
-  await Promise.all([drawSamples(), drawCurves()]);
+  await drawView();
   showStatus();
   document.body.dataset.ready = Math.round(performance.now());
 
-  for (const name of ["pointerdown", "pointerup", "pointermove"]) {
-    addEventListener(name, (event) => (report.pressed = event.buttons > 0), true);
+  // A touch that turns into scrolling is cancelled, and never comes up.
+  for (const name of ["pointerdown", "pointerup", "pointermove", "pointercancel"]) {
+    addEventListener(name, (event) => (report.pressed = event.buttons > 0 && name !== "pointercancel"), true);
   }
   if (live) setTimeout(keepUp, POLL);
 }

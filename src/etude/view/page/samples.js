@@ -1,29 +1,41 @@
 // The list of samples: one step's, a search's over all steps, or one prompt's through training.
 
 const PAGE = 8; // samples added at a time, as the end of the list comes near
-const listing = { number: 0, items: null };
+// `read` has the files that the list was made from, since the run `began` or last resumed.
+const listing = { number: 0, items: null, read: [], began: null };
 
 const savedSteps = (kind = state.kind) => report.runs[state.run].samples[kind];
-const rowsAt = (step) => loadSamples(state.run, state.kind, step);
-const overAllSteps = () => Boolean(state.follow || (state.search && state.everywhere));
-const searchPattern = () => new RegExp(state.search.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"), "i");
+const searchesAll = () => Boolean(state.search && state.everywhere && !state.follow);
+const overAllSteps = () => Boolean(state.follow) || searchesAll();
 
-/** Move the choice to the nearest that exists. */
+function rowsOf(file) {
+  listing.read.push(file);
+  return loadSamples(file);
+}
+const rowsAt = (step) => rowsOf(fileAt(state.run, state.kind, step));
+
+/** Move the choice to the nearest that exists, and say so if that is not the one asked for. */
 function settle() {
   if (!report.runs[state.run]) state.run = 0;
-  const kinds = ["train", "eval"].filter((kind) => savedSteps(kind).length);
+  const asked = { kind: state.kind, step: state.latest ? null : state.step };
+  const kinds = Object.keys(KINDS).filter((kind) => savedSteps(kind).length);
   if (!kinds.includes(state.kind)) state.kind = kinds[0] ?? "train";
   if (state.kind !== "eval") state.follow = null;
-  const wanted = state.latest || !isNumber(state.step) ? Number.MAX_SAFE_INTEGER : state.step;
-  const nearer = (best, step) => (Math.abs(step - wanted) < Math.abs(best - wanted) ? step : best);
-  remember({ step: savedSteps().length ? savedSteps().reduce(nearer) : null });
+  const steps = savedSteps();
+  remember({ step: steps.length && isNumber(asked.step) ? closest(steps, asked.step) : (steps.at(-1) ?? null) });
+  const moved = steps.length && isNumber(asked.step) && (state.step !== asked.step || state.kind !== asked.kind);
+  $("instead").hidden = !moved || overAllSteps();
+  $("instead").textContent = !moved ? "" :
+    `Step ${whole(asked.step)} has no saved ${KINDS[asked.kind] ?? "such"} samples. `
+    + `These are the nearest: the ${KINDS[state.kind]} samples of step ${whole(state.step)}.`;
 }
 
 function drawControls() {
   const steps = savedSteps();
   offer($("run"), report.runs.map((run, number) => [number, run.name]), state.run);
   $("run").hidden = report.runs.length < 2;
-  for (const kind of ["train", "eval"]) {
+  $("kinds").hidden = searchesAll();
+  for (const kind of Object.keys(KINDS)) {
     Object.assign($(kind), { ariaPressed: String(kind === state.kind), disabled: !savedSteps(kind).length });
   }
   const name = isNumber(state.step) ? `step ${whole(state.step)}` : "";
@@ -38,28 +50,37 @@ function drawControls() {
   $("group").hidden = overAllSteps();
   $("unfollow").hidden = !state.follow;
   for (const id of ["latest", "everywhere", "unfold"]) $(id).checked = state[id];
-  if (document.activeElement !== $("search")) $("search").value = state.search;
+  $("found").hidden = !state.search || $("filters").hidden;
 }
 
-function groupOf(rows, palette) {
+function groupOf(rows, { kind, step }, palette) {
   const [first] = rows;
-  const follow = () => chooseSamples({ follow: { group: first.group, sample: first.sample }, search: "" });
-  const action = state.kind === "eval" && el("button", { onclick: follow }, "Follow through training");
-  const title = `${overAllSteps() ? `Step ${whole(first.step)}, group` : "Group"} ${first.group}`;
-  const cards = rows.map((row) => sampleCard(`Sample ${row.sample}`, row, palette));
-  return el("section.group", {}, promptHead(title, first, action), cards);
+  const place = searchesAll() ? `${kind === "eval" ? "Validation at step" : "Step"} ${whole(step)}, group` : "Group";
+  const cards = rows.map((row) => {
+    const onclick = () => chooseSamples({ kind, step, follow: { group: row.group, sample: row.sample } });
+    const follow = kind === "eval" && el("button", { onclick }, "Follow through training");
+    return sampleCard(`Sample ${row.sample}`, row, palette, follow);
+  });
+  return el("section.group", {}, promptHead(`${place} ${first.group}`, first), cards);
 }
 
-// These two yield [a group to show, the samples that it adds, the step that has been read].
+// These yield [a group to show, the samples that it adds, the step that has been read], or [] for
+// the end, until the run saves more.
 
-async function* groups(steps, palette) {
-  const pattern = searchPattern();
-  for (const step of steps) {
-    const rows = (await rowsAt(step)).filter((row) => !state.search || pattern.test(searchable(row)));
-    for (const [group, own] of Map.groupBy(rows, (row) => row.group)) {
-      if (overAllSteps() || state.group === null || state.group === group) yield [groupOf(own, palette), own.length];
-    }
-    yield [null, 0, step];
+async function* groups(file, palette) {
+  const rows = matching(await rowsOf(file), searchPattern());
+  for (const [group, own] of Map.groupBy(rows, (row) => row.group)) {
+    if (overAllSteps() || state.group === null || state.group === group) yield [groupOf(own, file, palette), own.length];
+  }
+}
+
+async function* everyMatch(palette) {
+  const [pattern, seen] = [searchPattern(), new Set()];
+  for (;;) {
+    const file = filesOf(state.run).find(({ key }) => !seen.has(key));
+    if (file && (await matchesIn(file, pattern).catch(() => 0))) yield* groups(file, palette);
+    seen.add(file?.key);
+    yield file ? [null, 0, file.step] : [];
   }
 }
 
@@ -67,11 +88,11 @@ async function* story(palette) {
   const isFollowed = (row) => row.group === state.follow.group && row.sample === state.follow.sample;
   const anchor = (await rowsAt(state.step)).find(isFollowed);
   if (!anchor) return;
-  const section = el("section.group", {}, promptHead(`Group ${anchor.group}, at each validation`, anchor));
+  const section = el("section.group", {}, promptHead(`Group ${anchor.group}, sample ${anchor.sample}, at each validation`, anchor));
   for (let step = -1; ; ) {
     const next = savedSteps().find((own) => own > step);
     if (next === undefined) {
-      yield []; // the end, until the run validates again
+      yield [];
       continue;
     }
     step = next;
@@ -103,7 +124,7 @@ async function extend(stale, wanted = PAGE) {
     const { value: [node, count, step] = [] } = await listing.items.next();
     if (stale()) return;
     if (count === undefined) {
-      const nothing = state.search ? "No sample matches." : "No samples were saved here.";
+      const nothing = state.search && !state.follow ? "No sample matches." : "No samples were saved here.";
       $("samples-note").textContent = $("samples").firstChild ? "" : nothing;
       return;
     }
@@ -121,7 +142,8 @@ async function extend(stale, wanted = PAGE) {
 
 /** `inPlace` keeps the reader where they are in the list. */
 function drawSamples(inPlace = false) {
-  listing.number++;
+  clearTimeout(listing.typing);
+  Object.assign(listing, { number: listing.number + 1, read: [], began: report.runs[state.run].began });
   drawControls();
   return loading(async (stale) => {
     const steps = savedSteps();
@@ -134,46 +156,70 @@ function drawSamples(inPlace = false) {
     offer($("group"), [["", `All ${counted(heads.length, "group")}`], ...named], state.group ?? "");
     const palette = paletteFor(rows, first);
     drawLegend(palette);
-    hideTip();
     CSS.highlights.set("found", new Highlight());
     const [shown, top] = inPlace ? [$("samples").querySelectorAll(".sample").length, $("right").scrollTop] : [0, 0];
     $("samples").replaceChildren();
-    const searched = overAllSteps() ? steps.toReversed() : steps.filter((step) => step === state.step);
-    listing.items = state.follow ? story(palette) : groups(searched, palette);
+    moveTip();
+    if (searchesAll()) {
+      fill($("found"), "counting", () => ["Counting…"]);
+      countEverywhere(stale);
+      listing.items = everyMatch(palette);
+    } else if (state.follow) {
+      listing.items = story(palette);
+    } else {
+      if (state.search) countInStep(rows);
+      listing.items = steps.length ? groups(fileAt(state.run, state.kind, state.step), palette) : [].values();
+    }
     await extend(stale, Math.max(PAGE, shown));
-    if (!stale()) $("right").scrollTop = top;
+    if (stale()) return;
+    $("right").scrollTop = top;
+    // On a narrow screen it is the page that scrolls.
+    if (!inPlace && $("right").getBoundingClientRect().top < 0) $("right").scrollIntoView();
   });
 }
 
-async function chooseSamples(changes) {
+async function chooseSamples(changes, inPlace = false) {
   Object.assign(state, changes);
+  if (!report.runs.length) return; // the page is still loading, and will show this
   settle();
-  await drawSamples("colour" in changes || "unfold" in changes);
+  await drawSamples(inPlace);
   markStep();
 }
 
-/** After new metrics: what is being read stays as it is. */
+/** Whether the run has written a file again, or gone back on it. To thin it out is neither. */
+function isDiscarded({ run, kind, step, key }) {
+  const { samples, steps, began } = report.runs[run];
+  if (samples[kind].includes(step)) return fileAt(run, kind, step).key !== key;
+  return began !== listing.began || !(step <= steps.at(-1));
+}
+
+/** After new metrics: what is being read stays as it is, if it is still the run's. */
 function updateSamples() {
+  if (!report.runs[state.run]) return chooseSamples({}); // another server has taken the port
   const behind = state.latest && !overAllSteps() && state.step !== savedSteps().at(-1);
   if (behind || !isNumber(state.step)) return chooseSamples({});
+  if (listing.read.some(isDiscarded)) return chooseSamples({}, true);
   drawControls();
-  if (state.follow && $("more").hidden && $("samples").ariaBusy === "false") return loading(extend);
+  const { number } = listing;
+  if (searchesAll()) countEverywhere(() => number !== listing.number);
+  if (overAllSteps() && $("more").hidden && $("samples").ariaBusy === "false") return loading(extend);
 }
 
 const goTo = (step) => chooseSamples({ step, latest: false });
 $("run").onchange = (event) => chooseSamples({ run: Number(event.target.value) });
-for (const kind of ["train", "eval"]) $(kind).onclick = () => chooseSamples({ kind, follow: null });
+for (const kind of Object.keys(KINDS)) $(kind).onclick = () => chooseSamples({ kind, follow: null });
 $("step").oninput = (event) => ($("step-name").textContent = `step ${whole(savedSteps()[event.target.value])}`);
 $("step").onchange = (event) => goTo(savedSteps()[event.target.value]);
 $("earlier").onclick = () => goTo(savedSteps().findLast((step) => step < state.step));
 $("later").onclick = () => goTo(savedSteps().find((step) => step > state.step));
 $("group").onchange = ({ target }) => chooseSamples({ group: target.value ? Number(target.value) : null });
-$("colour").onchange = (event) => chooseSamples({ colour: event.target.value });
+$("colour").onchange = (event) => chooseSamples({ colour: event.target.value }, true);
 $("unfollow").onclick = () => chooseSamples({ follow: null });
-for (const id of ["latest", "everywhere", "unfold"]) $(id).onchange = () => chooseSamples({ [id]: $(id).checked });
+for (const id of ["latest", "everywhere", "unfold"]) $(id).onchange = () => chooseSamples({ [id]: $(id).checked }, id === "unfold");
 $("search").oninput = () => {
+  state.search = $("search").value; // at once, as a click may come before the pause
   clearTimeout(listing.typing);
-  listing.typing = setTimeout(() => chooseSamples({ search: $("search").value }), 200);
+  listing.typing = setTimeout(() => chooseSamples({}), 200);
 };
 $("more").onclick = () => loading(extend);
 const nearTheEnd = new IntersectionObserver(

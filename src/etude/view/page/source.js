@@ -23,12 +23,18 @@ async function load(path) {
 
 const report = { runs: [], files: new Map() };
 
-/** One step's samples. The last few are remembered, so that typing a search loads nothing. */
-async function loadSamples(run, kind, step) {
-  const path = `samples/${run}/${kind}/${step}`;
-  const rows = report.files.get(path) ?? (await load(path));
-  report.files.delete(path);
-  report.files.set(path, rows);
+const KINDS = { train: "training", eval: "validation" };
+
+/** A step's samples as last written. A resumed run may write others, which get another `key`. */
+function fileAt(run, kind, step) {
+  return { run, kind, step, key: [run, kind, step, report.runs[run].stamps[`${kind}/${step}`]].join("/") };
+}
+
+/** The last few files are remembered, so that typing a search loads nothing. */
+async function loadSamples({ run, kind, step, key }) {
+  const rows = report.files.get(key) ?? (await load(`samples/${run}/${kind}/${step}`));
+  report.files.delete(key);
+  report.files.set(key, rows);
   if (report.files.size > 16) report.files.delete(report.files.keys().next().value);
   return rows;
 }
@@ -41,6 +47,7 @@ const DEFAULTS = {
 const state = { ...DEFAULTS };
 
 function recall() {
+  Object.assign(state, DEFAULTS);
   for (const [key, text] of new URLSearchParams(location.hash.slice(1))) {
     try {
       const [value, usual] = [JSON.parse(text), DEFAULTS[key]];
@@ -49,7 +56,11 @@ function recall() {
       // A mangled address shows the default.
     }
   }
+  $("search").value = state.search;
 }
+
+/** A run on its own has no button that would show it again. */
+const isHidden = (run) => report.runs.length > 1 && state.hidden.includes(run);
 
 function remember(changes) {
   Object.assign(state, changes);

@@ -68,20 +68,29 @@ function placeOf(tokens, n) {
   return n < start ? n : n + stop - start;
 }
 
+/** The text between the saved tokens, in two: up to the end of the thinking, and after it. */
+function middleOf({ middle = "", thinking, left_out }) {
+  const closed = middle.lastIndexOf("</think>");
+  const end = closed >= 0 ? closed + "</think>".length : thinking > left_out?.[0] ? middle.length : 0;
+  return [middle.slice(0, end), middle.slice(end)];
+}
+
 /** The saved tokens from `start` up to `stop`. Tab reaches them, and the arrow keys walk them. */
 function tokenRun(row, start, stop, palette) {
   const tokens = row.per_token;
   const values = palette.limit && valuesOf(row, palette.name);
   const block = el("div.text", { tokens }, !start && tokens.opening && el("span.faint", {}, tokens.opening));
+  const [cut, [thought, said]] = [tokens.left_out?.[0], middleOf(tokens)];
+  if (start === cut && said) block.append(el("span.middle", {}, said));
   for (let n = start; n < stop; n++) {
     const text = asText(tokens.text[n]);
     const token = el("span.token", { textContent: text, number: n, tabIndex: n === start ? 0 : -1 });
     if (/^\r?\n/.test(text)) token.classList.add("newline");
     if (tokens.logprob?.[n] === null) token.classList.add("untrained");
     block.append(painted(token, values?.[n], palette));
-    if (n + 1 === tokens.left_out?.[0]) {
-      block.append(el("span.gap", {}, `${counted(tokens.left_out[1] - n - 1, "token")} left out`));
-    }
+    if (n + 1 !== cut) continue;
+    if (tokens.middle) block.append(el("span.middle", {}, stop === cut ? thought : tokens.middle));
+    else block.append(el("span.gap", {}, `${counted(tokens.left_out[1] - cut, "token")} left out`));
   }
   return block;
 }
@@ -116,10 +125,14 @@ function showTip(token) {
 const pointAt = (node) => (node?.matches(".token") ? showTip(node) : hideTip());
 
 $("samples").onmousemove = (event) => pointAt(event.target);
-$("samples").onmouseleave = hideTip;
+$("samples").onpointerleave = (event) => event.pointerType === "touch" || hideTip();
 $("samples").addEventListener("focusin", (event) => pointAt(event.target));
-$("samples").addEventListener("focusout", hideTip);
-addEventListener("scroll", () => pointAt(document.querySelector(".token:focus-visible")), true);
+// A tap on a chart shows its numbers before it takes the focus.
+$("samples").addEventListener("focusout", (event) => $("tip").node === event.target && hideTip());
+addEventListener("scroll", () => {
+  const token = document.querySelector(".token:focus-visible");
+  if (token) showTip(token); // it may only now have come into view
+}, true);
 $("samples").onkeydown = (event) => {
   const token = event.target;
   if (!token.matches(".token") || event.altKey || event.metaKey) return;

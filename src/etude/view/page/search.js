@@ -1,0 +1,59 @@
+// Which samples a search matches, and how many.
+
+const searchPattern = () => new RegExp(state.search.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"), "i");
+const matching = (rows, pattern) => rows.filter((row) => !state.search || pattern.test(searchable(row)));
+
+/** A run's files of samples, of both kinds, by step. */
+function filesOf(run) {
+  const files = Object.keys(KINDS).flatMap((kind) => report.runs[run].samples[kind].map((step) => fileAt(run, kind, step)));
+  return files.sort((a, b) => a.step - b.step);
+}
+
+// By a file's key, the promise of its samples' texts. They are far smaller than the samples.
+const searchables = new Map();
+
+async function matchesIn(file, pattern) {
+  if (!searchables.has(file.key)) {
+    const texts = loadSamples(file).then((rows) => rows.map(searchable));
+    searchables.set(file.key, texts);
+    texts.catch(() => searchables.delete(file.key)); // to be tried again
+  }
+  return (await searchables.get(file.key)).filter((text) => pattern.test(text)).length;
+}
+
+const matchCount = (count) => `${counted(count, "sample")} ${count === 1 ? "matches" : "match"}`;
+
+function countInStep(rows) {
+  const found = matching(rows, searchPattern());
+  const others = found.filter((row) => state.group !== null && row.group !== state.group).length;
+  const everywhere = el("button", { onclick: () => chooseSamples({ everywhere: true }) }, "Look everywhere");
+  const text = `${matchCount(found.length)} at this step${others ? `, ${whole(others)} of them in other groups` : ""}.`;
+  fill($("found"), text, () => [text, everywhere]);
+}
+
+/** Count in every file of every run. A later count, or `stale()`, ends it. */
+async function countEverywhere(stale) {
+  const [pattern, runs, found] = [searchPattern(), report.runs, []];
+  const files = runs.flatMap((_, run) => filesOf(run));
+  const keys = new Set(files.map((file) => file.key));
+  for (const key of searchables.keys()) if (!keys.has(key)) searchables.delete(key);
+  for (const file of files) {
+    const count = await matchesIn(file, pattern).catch(() => NaN);
+    if (stale() || runs !== report.runs) return;
+    found.push({ ...file, count });
+  }
+  const total = (wanted) => found.filter((file) => file.count && wanted(file)).reduce((sum, file) => sum + file.count, 0);
+  const isOwn = (file) => file.run === state.run;
+  const kinds = Object.entries(KINDS).map(([kind, name]) => `${whole(total((file) => isOwn(file) && file.kind === kind))} in ${name}`);
+  const unread = found.filter((file) => Number.isNaN(file.count)).length + (report.left_out ?? 0);
+  const first = found.find((file) => file.count && isOwn(file));
+  const text = `${matchCount(total(isOwn))}${first ? `: ${kinds.join(", ")}` : ""}.`
+    + (unread ? ` The samples of ${counted(unread, "step")} could not be searched.` : "");
+  const others = runs.map((_, run) => (run === state.run ? 0 : total((file) => file.run === run)));
+  const go = () => chooseSamples({ kind: first.kind, step: first.step, group: null, latest: false, everywhere: false });
+  fill($("found"), [text, first, others], () => [
+    text,
+    first && el("button", { onclick: go }, `Go to the first, at step ${whole(first.step)}`),
+    ...others.map((count, run) => count && el("button", { onclick: () => chooseSamples({ run }) }, `${whole(count)} in ${runs[run].name}`)),
+  ].filter(Boolean));
+}
