@@ -18,7 +18,7 @@ from dataclasses import dataclass, replace
 import torch
 
 import etude
-from etude.engine.hardware import Hardware
+from etude.engine.device.hardware import Hardware
 
 from shapes import make_model, make_tokenizer
 from workloads import LEARNING_RATE, varied_reward

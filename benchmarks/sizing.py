@@ -10,11 +10,11 @@ from unittest.mock import patch
 
 import torch
 
-from etude.checking import estimate
-from etude.engine.hardware import Hardware
-from etude.plan import Plan
-from etude.run.config import Config
-from etude.run.folder import RunFolder
+from etude.commands.check import estimate
+from etude.config.reading import Config
+from etude.engine.device.hardware import Hardware
+from etude.runs.folder import RunFolder
+from etude.trainer.plan import Plan
 
 from shapes import make_config, make_tokenizer
 from workloads import varied_reward

@@ -12,10 +12,10 @@ import torch
 import trl
 from datasets import Dataset
 
+from etude.config.reading import Config
 from etude.data.stream import TaskStream
-from etude.plan import Plan
-from etude.rewards.math_judge import judge
-from etude.run.config import Config
+from etude.rewards.rules.math_judge import judge
+from etude.trainer.plan import Plan
 
 
 def math(completions, answer, **_):

@@ -14,9 +14,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from etude.run.folder import RunFolder, json_line
-from etude.settings import FORMAT
-from etude.view.command import view
+from etude.commands.view.command import view
+from etude.config.tables import FORMAT
+from etude.runs.folder import RunFolder, json_line
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from browsing import chromium, served

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 from playwright.sync_api import sync_playwright
 
-from etude.view.command import view
-from etude.view.report import Report
-from etude.view.server import Server
+from etude.commands.view.command import view
+from etude.commands.view.report import Report
+from etude.commands.view.server import Server
 
 CHROMIUM = shutil.which("chromium")
 FIREFOX = shutil.which("firefox-esr") or shutil.which("firefox")

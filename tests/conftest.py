@@ -4,7 +4,8 @@ import pytest
 import torch
 from hypothesis import settings
 
-from etude.engine import head, tree_attention
+from etude.engine.attention import tree_attention
+from etude.engine.device import sizes
 
 import tiny
 
@@ -24,6 +25,6 @@ def shared_data():
 @pytest.fixture
 def small_pieces(monkeypatch):
     """Several head chunks and query blocks, even at this size."""
-    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 10 * tiny.VOCABULARY)
-    monkeypatch.setitem(head._PIECE_LOGITS, "cpu", 4 * tiny.VOCABULARY)
+    monkeypatch.setitem(sizes.CHUNK_LOGITS, "cpu", 10 * tiny.VOCABULARY)
+    monkeypatch.setitem(sizes.PIECE_LOGITS, "cpu", 4 * tiny.VOCABULARY)
     monkeypatch.setattr(tree_attention, "_BLOCK", 6)

@@ -21,7 +21,7 @@ from pathlib import Path
 import torch
 
 import etude
-from etude.methods import BUILT_IN
+from etude.config.catalog import METHODS
 
 import tiny
 
@@ -42,7 +42,7 @@ def start(method, out):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
         [
-            "etude.training",
+            "etude.commands.train",
             "torch.distributed.checkpoint",
             "transformers.models.llama.modeling_llama",
         ]
@@ -116,5 +116,5 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        where = torment([*BUILT_IN], args.kills, Path(scratch), args.seed)
+        where = torment([*METHODS], args.kills, Path(scratch), args.seed)
     print(f"Killed {dict(where)}. Every run ended with the same weights, metrics and samples.")

@@ -22,9 +22,9 @@ from transformers import AutoModelForSequenceClassification
 from typer.testing import CliRunner
 
 from etude.cli import app
-from etude.data.generated import GENERATED
-from etude.rewards import math
-from etude.rewards.workers import WorkerPool
+from etude.data.read.generated import GENERATED
+from etude.rewards.rules import math
+from etude.rewards.rules.workers import WorkerPool
 
 import coding
 import tiny
@@ -108,7 +108,7 @@ class _KeptPool(WorkerPool):
 
 @contextmanager
 def offline():
-    pool = _KeptPool("etude.rewards.math_judge", 1)
+    pool = _KeptPool("etude.rewards.rules.math_judge", 1)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(socket.socket, "connect", lambda _, to: pytest.fail(f"It called {to}."))
         patch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)

@@ -2,7 +2,7 @@
 
 import torch
 
-from etude.engine.gradients import Objective
+from etude.engine.update.gradients import Objective
 
 
 def logits(module, episode, prompt_ids=None):

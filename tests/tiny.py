@@ -7,15 +7,15 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from etude.engine.hardware import Hardware
-from etude.engine.policy import Policy
-from etude.engine.source import Source
+from etude.commands.train import assemble
+from etude.config.reading import Config
+from etude.config.tables import LoraSettings
+from etude.engine.device.hardware import Hardware
+from etude.engine.load.policy import Policy
+from etude.engine.load.source import Source
 from etude.episode import Episode, Task
-from etude.plan import Plan
-from etude.run.config import Config
-from etude.run.display import Display
-from etude.settings import LoraSettings
-from etude.training import assemble
+from etude.runs.display import Display
+from etude.trainer.plan import Plan
 
 SPECIAL = ["<eos>", "<bos>", "<turn>", "<end>", "<think>", "</think>"]
 EOS, BOS, TURN, END = range(4)

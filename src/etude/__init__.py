@@ -7,13 +7,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from etude.engine.batch import Batch
-    from etude.engine.gradients import Loss
+    from etude.commands.train import Result, train
+    from etude.config.section import Section
+    from etude.engine.update.batch import Batch
+    from etude.engine.update.gradients import Loss
     from etude.episode import Episode, Task
     from etude.errors import InputError, TrainingError
     from etude.methods.method import Method
-    from etude.section import Section
-    from etude.training import Result, train
 
 __all__ = [
     "Batch",
@@ -28,7 +28,10 @@ __all__ = [
     "train",
 ]
 
-_HOMES = ("errors", "episode", "section", "engine.gradients", "methods.method", "training")
+_HOMES = (
+    "errors", "episode", "config.section", "engine.update.gradients", "methods.method",
+    "commands.train",
+)  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:

@@ -13,15 +13,15 @@ from typing import Annotated
 
 import typer
 
+from etude.config.reading import Config, parse_words, read_values
+from etude.config.recipes import copy_out, descriptions
+from etude.config.section import validated
 from etude.errors import RESUMABLE, EndpointError, InputError, TrainingError, exit_status
-from etude.paths import user_path
-from etude.run.config import Config, parse_words, read_values
-from etude.run.display import printable
-from etude.run.interrupts import stop_at_once
-from etude.run.output import output_guarded
-from etude.run.recipes import copy_out, descriptions
-from etude.section import validated
-from etude.signals import handling
+from etude.runs.display import printable
+from etude.system.files import user_path
+from etude.system.output import output_guarded
+from etude.system.signals import handling
+from etude.trainer.interrupts import stop_at_once
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -87,11 +87,11 @@ def train(words: Words = None, nproc: Processes = 1) -> None:
     with _explained(resumable=True):
         config = Config.read(*parse_words(words or []))
         if nproc > 1:
-            from etude.launch import launch
+            from etude.commands.launch import launch
 
             raise typer.Exit(launch(words or [], nproc))
         with handling(stop_at_once):
-            from etude.training import train_from
+            from etude.commands.train import train_from
 
             if train_from(config, _STARTED).model is None:
                 raise typer.Exit(RESUMABLE)
@@ -102,9 +102,9 @@ def check(words: Words = None, nproc: Processes = 1) -> None:
     """Show a run's settings, data and memory, without loading weights."""
     with _explained():
         config = Config.read(*parse_words(words or []))
-        from etude import checking
+        from etude.commands.check import report
 
-        for text in checking.check(config, nproc):
+        for text in report(config, nproc):
             typer.echo(printable(text))
 
 
@@ -122,10 +122,10 @@ def evaluate(
     """
     # Only the result goes to stdout, whatever a reward function prints.
     with _explained(), output_guarded(), redirect_stdout(sys.stderr):
-        from etude.evaluating.request import Request
+        from etude.commands.evaluate.request import Evaluation
 
-        request = Request.read(*parse_words(words or []))
-        from etude.evaluating import job, report
+        request = Evaluation.read(*parse_words(words or []))
+        from etude.commands.evaluate import job, report
 
         result = job.evaluate(request)
     typer.echo(json.dumps(result) if as_json else printable("\n".join(report.report(result))))
@@ -152,10 +152,10 @@ def recipes(
 def sample(words: Words = None) -> None:
     """Write a model's or a chat endpoint's replies as SFT data. The same command resumes."""
     with _explained(resumable=True):
-        from etude.sampling.settings import SamplingSettings
+        from etude.commands.sample.settings import SamplingSettings
 
         settings = validated(SamplingSettings, read_values(*parse_words(words or [])))
-        from etude.sampling import job
+        from etude.commands.sample import job
 
         if not job.sample(settings):
             raise typer.Exit(RESUMABLE)
@@ -168,9 +168,9 @@ def export(
 ) -> None:
     """Write a checkpoint as a transformers model folder."""
     with _explained():
-        from etude import exporting
+        from etude.commands.export import export
 
-        used = exporting.export(user_path(checkpoint), user_path(folder))
+        used = export(user_path(checkpoint), user_path(folder))
         typer.echo(printable(f"Wrote {used} to {folder}"), err=True)
 
 
@@ -183,7 +183,7 @@ def view(
 ) -> None:
     """Show curves and samples on one page, live during a run."""
     with _explained():
-        from etude.view import command
+        from etude.commands.view import command
 
         command.view(runs, html, port, browser)
 
@@ -201,7 +201,7 @@ def grade(
 ) -> None:
     """Score saved completions, printing one JSON line per row."""
     with _explained():
-        from etude import grading
+        from etude.commands.grade import grade
 
-        for row in grading.grade(file, reward):
+        for row in grade(file, reward):
             typer.echo(json.dumps(row))

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from etude.data.generated import addition
+from etude.data.read.generated import addition
 from etude.data.stream import TaskStream
 from etude.errors import InputError
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import etude
-from etude import checking
+from etude.commands import check
+from etude.config.reading import Config
 from etude.episode import flatten
-from etude.run.config import Config
 
 import oracle
 import peers
@@ -176,7 +176,7 @@ def test_a_refreshed_reference_is_the_policy_again_and_survives_a_resume(rank, t
 
 def test_check_shows_what_a_preset_sets(tmp_path):
     config = Config.read(None, tiny.settings("dapo", tmp_path, grpo={"resample": 3}))
-    shown = [*checking.check(config)]
+    shown = [*check.report(config)]
     assert {'grpo.average = "token"', "grpo.resample = 10 (you set 3)"} < {*shown}
 
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from etude.engine.draw import Sampling
+from etude.config.catalog import METHODS
+from etude.engine.decode.draw import Sampling
 from etude.episode import flatten
-from etude.methods import BUILT_IN
 
 import tiny
 
@@ -67,7 +67,7 @@ def flip(method):
 
 
 @pytest.mark.parametrize("flipped", [False, True], ids=["as it is", "flipped"])
-@pytest.mark.parametrize("method", BUILT_IN)
+@pytest.mark.parametrize("method", METHODS)
 def test_it_learns_to_write_low_ids(method, flipped, tmp_path):
     torch.manual_seed(0)
     changes = {"optim.lr": 0.01, "sample.prompts": 6, "steps": STEPS, **changes_for(method)}

@@ -7,7 +7,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import etude
-from etude.methods import BUILT_IN
+from etude.config.catalog import METHODS
 
 import tiny
 
@@ -21,7 +21,7 @@ def logits(completion_ids, **_):
     return [6 * score - 3 for score in tiny.varied(completion_ids)]
 
 
-CASES = {name: (name, {}) for name in BUILT_IN} | {
+CASES = {name: (name, {}) for name in METHODS} | {
     "rloo, lora": ("rloo", {"lora.rank": 4}),
     "rloo, top-p": ("rloo", {"sample.top_p": 0.9}),
     "gspo, KL in the reward": ("gspo", {"grpo.kl_reward_coef": 0.01}),

@@ -7,9 +7,9 @@ import torch
 from trl.experimental.sdpo import loss_utils
 
 import etude
-from etude import checking
+from etude.commands import check
+from etude.config.reading import Config
 from etude.episode import Score, flatten
-from etude.run.config import Config
 
 import oracle
 import tiny
@@ -247,7 +247,7 @@ def test_a_context_column_is_distilled_from_the_frozen_model(tmp_path, place):
     result = etude.train(**tiny.settings("sdpo", tmp_path, **changes))
     assert 'teacher = "frozen"' in (result.out / "config.toml").read_text()
     assert result.metrics[-1]["eval/teacher_kl"] < 0.9 * result.metrics[0]["eval/teacher_kl"]
-    shown = "\n".join(checking.check(Config.read(None, tiny.settings("sdpo", tmp_path, **changes))))
+    shown = "\n".join(check.report(Config.read(None, tiny.settings("sdpo", tmp_path, **changes))))
     assert f"<turn>{place}\nabout " in shown
 
 

@@ -4,14 +4,14 @@ import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
+from etude.config.catalog import METHODS
 from etude.episode import flatten
-from etude.methods import BUILT_IN
 
 import oracle
 import tiny
 
 
-@pytest.mark.parametrize("method", [name for name in BUILT_IN if name != "sft"])
+@pytest.mark.parametrize("method", [name for name in METHODS if name != "sft"])
 def test_the_first_importance_ratio_is_one(method, tmp_path):
     own = {"opd": {"divergence": "sampled", "discount": 0.5}} if method == "opd" else {}
     sample = {"sample.top_p": 0.6, "sample.temperature": 0.8, "optim.minibatches": 2}
@@ -56,7 +56,7 @@ def test_ratios_use_the_ids_that_were_kept_and_the_kl_uses_them_all(kind, tmp_pa
 
 
 def test_a_nucleus_is_cut_at_the_ids_that_can_be_remembered(tmp_path, monkeypatch):
-    monkeypatch.setattr("etude.methods.run.MAX_KEPT", 20)
+    monkeypatch.setattr("etude.methods.state.MAX_KEPT", 20)
     loop = tiny.loop("grpo", tmp_path, **{"sample.top_p": 0.99})
     episodes = flatten(loop.run.sample(loop.run.stream.take(1)))
     assert {len(ids) for episode in episodes for ids in episode.kept_ids} == {20}

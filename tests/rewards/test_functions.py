@@ -4,12 +4,12 @@ from contextlib import closing
 import pytest
 import torch
 
-from etude.data.layouts import Layout
+from etude.config.tables import RewardSettings
+from etude.data.read.layouts import RowLayout
 from etude.episode import Episode, flatten
 from etude.errors import InputError, TrainingError
 from etude.rewards.reward import Call, TrainerState
 from etude.rewards.weighted import Rewards, record_totals
-from etude.settings import RewardSettings
 
 ROWS = [
     {"prompt": "Q", "answer": "w #### 3", "level": 1},
@@ -30,7 +30,7 @@ def run(*entries):
     """The episodes' texts are "0" and "1", then "2" and "3"."""
     groups = [
         [
-            Episode(Layout().tasks("", row)[0], completion_ids=[n], text=str(n))
+            Episode(RowLayout().tasks("", row)[0], completion_ids=[n], text=str(n))
             for n in (2 * g, 2 * g + 1)
         ]
         for g, row in enumerate(ROWS)

@@ -14,13 +14,13 @@ import numpy as np
 import pytest
 import torch
 
+from etude.config.tables import RewardSettings
 from etude.episode import Episode, Task
 from etude.errors import InputError
 from etude.metrics import Metrics
 from etude.rewards.reward import Call
 from etude.rewards.weighted import Rewards
-from etude.run.samples import described
-from etude.settings import RewardSettings
+from etude.runs.samples import described
 
 import tiny
 

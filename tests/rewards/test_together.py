@@ -8,12 +8,12 @@ from contextlib import closing
 
 import pytest
 
+from etude.config.tables import RewardSettings
 from etude.episode import Episode, Task
 from etude.errors import EndpointError, InputError, ScoringError
 from etude.rewards.coverage import Coverage
 from etude.rewards.reward import Call
 from etude.rewards.weighted import Rewards
-from etude.settings import RewardSettings
 
 
 def build(*entries):

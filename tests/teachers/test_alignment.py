@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import etude
-from etude.data.template import Template
+from etude.data.chat.template import Template
 from etude.episode import Episode, Task, flatten
 from etude.teachers.alignment import Aligner
 from etude.teachers.spelling import Spelling

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 import etude
-from etude.checking import check
+from etude.commands.check import report
+from etude.config.reading import Config
 from etude.episode import flatten
-from etude.run.config import Config
 
 import oracle
 import tiny
@@ -125,7 +125,7 @@ def test_a_mix_names_the_sources_and_its_run_resumes_only_with_the_same_teachers
 
 
 def test_check_shows_each_teachers_view_of_a_row(tmp_path):
-    output = "\n".join(check(Config.read(None, settings(tmp_path, teachers()))))
+    output = "\n".join(report(Config.read(None, settings(tmp_path, teachers()))))
     for n, (label, source) in enumerate([("math ", "math"), ("coder ", "code"), ("", "chat")]):
         view = output.partition(f"-- the teacher {label}reads")[2].splitlines()
         assert view[1:3] == [f"{source}<bos><turn>user", f"{n}+{n + 1}?<end>"]

@@ -16,9 +16,9 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
-from etude.data.lengths import Encoder
-from etude.data.reading import Part
-from etude.data.survey import Readers, Survey
+from etude.data.chat.lengths import Encoder
+from etude.data.read.parts import Part
+from etude.data.read.survey import Readers, Survey
 from etude.episode import Task
 from etude.errors import InputError
 

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from etude.engine.batch import Batch
-from etude.engine.gradients import Loss
-from etude.engine.memory import ModelSize
-from etude.engine.shadow import Shadow
+from etude.config.tables import Settings as RunSettings
+from etude.engine.device.memory import ModelSize
+from etude.engine.model.ema import EmaWeights
+from etude.engine.update.batch import Batch
+from etude.engine.update.gradients import Loss
 from etude.episode import Episode, Group
 from etude.methods.method import Method
 from etude.methods.tables import AnchorSettings
 from etude.objectives.divergences import entropy
-from etude.settings import Settings as RunSettings
 
 
 class Anchored(Method):
@@ -30,7 +30,7 @@ class Anchored(Method):
         return 4 * policy.trained * self._refreshes
 
     def setup(self) -> None:
-        self._refreshed = Shadow(self.run.policy) if self._refreshes else None
+        self._refreshed = EmaWeights(self.run.policy) if self._refreshes else None
 
     @staticmethod
     def scored(groups: Sequence[Group]) -> list[Group]:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from etude.engine.batch import Batch
-from etude.engine.gradients import Loss
+from etude.engine.update.batch import Batch
+from etude.engine.update.gradients import Loss
 from etude.episode import Episode, Group, Task, differs, flatten
 from etude.methods.anchor import Anchored
 from etude.methods.tables import DPOSettings

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from etude.engine.batch import Batch
-from etude.engine.gradients import Loss
+from etude.config.tables import Settings as RunSettings
+from etude.engine.update.batch import Batch
+from etude.engine.update.gradients import Loss
 from etude.episode import Episode, Group, Task, differs, flatten
 from etude.errors import InputError, ScoringError
 from etude.methods.anchor import Anchored
@@ -19,7 +20,6 @@ from etude.objectives.policy import (
     probability_ratio,
     sequence_ratio,
 )
-from etude.settings import Settings as RunSettings
 
 
 class GRPO(Anchored):

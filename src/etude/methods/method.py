@@ -6,19 +6,19 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from etude.data.layouts import ANY_COLUMN
+from etude.config.section import Section
+from etude.config.tables import Settings as RunSettings
+from etude.data.read.layouts import ANY_COLUMN
 from etude.data.tasks import TaskSet
-from etude.engine.batch import Batch
-from etude.engine.gradients import Loss, Unit, check_unit
-from etude.engine.memory import ModelSize
-from etude.engine.source import Source
+from etude.engine.device.memory import ModelSize
+from etude.engine.load.source import Source
+from etude.engine.update.batch import Batch
+from etude.engine.update.gradients import Loss, Unit, check_unit
 from etude.episode import Episode, Group, Task
 from etude.errors import InputError
-from etude.methods.run import Run
+from etude.methods.state import RunState
 from etude.objectives.policy import masked_importance, truncated_importance
 from etude.rewards.reward import Reward
-from etude.section import Section
-from etude.settings import Settings as RunSettings
 from etude.teachers.roster import Teachers
 
 
@@ -38,7 +38,7 @@ class Method:
     includes: Sequence[type["Method"]] = ()  # methods that it calls on, each with its own table
 
     included: Sequence["Method"] = ()  # those, once `__init__` has run
-    run: Run  # there from `setup` on
+    run: RunState  # there from `setup` on
 
     def __init_subclass__(cls) -> None:
         if not hasattr(cls, "name"):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from etude.engine.gradients import Loss
+from etude.engine.update.gradients import Loss
 from etude.episode import Episode, Group, Task
 from etude.methods.method import Method
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from etude.section import Section
+from etude.config.section import Section
 
 
 class AnchorSettings(Section):

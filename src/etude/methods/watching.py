@@ -7,8 +7,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from etude.engine.batch import Batch, Other
-from etude.engine.picking import pick
+from etude.engine.model.picking import pick
+from etude.engine.update.batch import Batch, Other
 from etude.episode import Episode
 from etude.objectives.divergences import kl
 

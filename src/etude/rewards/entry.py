@@ -6,16 +6,16 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
+from etude.config.catalog import REWARDS
+from etude.config.section import refuse_unused, validated
+from etude.config.tables import RewardSettings
 from etude.episode import Group, Score, flatten
 from etude.errors import InputError, did_you_mean
 from etude.metrics import Metrics
-from etude.plugins import is_plugin, load_apart
-from etude.rewards import BUILT_IN
 from etude.rewards.functions import FunctionReward
 from etude.rewards.reward import Call, Reward, TrainerState
-from etude.rewards.watchdog import Job, Overdue, run_here
-from etude.section import refuse_unused, validated
-from etude.settings import RewardSettings
+from etude.rewards.watchdog import Overdue, TimedWork, run_here
+from etude.system.plugins import is_plugin, load_apart
 
 # Seconds for a batch. A built-in reward also limits each of its own checks.
 _FUNCTION_LIMIT, _BUILT_IN_LIMIT = 600.0, 3600.0
@@ -35,12 +35,12 @@ class Entry:
         label = None if settings.function is None else settings.name
         options = settings.model_extra or {}
         if isinstance(spec, str) and not is_plugin(spec):
-            if spec not in BUILT_IN:
+            if spec not in REWARDS:
                 raise InputError(
-                    f"rewards: there is no reward '{spec}'. {did_you_mean(spec, BUILT_IN)} "
+                    f"rewards: there is no reward '{spec}'. {did_you_mean(spec, REWARDS)} "
                     "Name your own as 'my_file.py:function'."
                 )
-            kind = pkgutil.resolve_name(BUILT_IN[spec])
+            kind = pkgutil.resolve_name(REWARDS[spec])
             own = validated(kind.Settings, options, f"rewards.{spec}")
             refuse_unused(own, f"rewards.{spec}.")
             name, reward, limit, threaded = label or spec, kind(own), _BUILT_IN_LIMIT, True
@@ -78,7 +78,7 @@ class Entry:
 
         wait: Callable[[], list[Score]] = partial(run_here, work, self.time_limit)
         if self.threaded:
-            job = Job(work, self.time_limit)
+            job = TimedWork(work, self.time_limit)
             cleanup.callback(job.abandon)
             wait = job.result
 

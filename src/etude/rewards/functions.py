@@ -6,14 +6,14 @@ import inspect
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from etude.data.layouts import ANY_COLUMN
+from etude.data.read.layouts import ANY_COLUMN
 from etude.episode import Episode, Group, Score, flatten
 from etude.errors import EndpointError, InputError
-from etude.eventloop import EventLoop
-from etude.plugins import located
-from etude.plugins.state import State, contained
 from etude.rewards.logbook import Logbook, finite, plain
 from etude.rewards.reward import Call, Reward
+from etude.system.eventloop import EventLoop
+from etude.system.isolation import State, contained
+from etude.system.plugins import located
 
 _BATCHED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 _SINGLE = ("data_source", "solution_str", "ground_truth", "extra_info")

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from etude.config.tables import RewardSettings
 from etude.episode import Episode, Group
 from etude.metrics import Metrics
 from etude.rewards.weighted import Rewards
-from etude.settings import RewardSettings
 
 
 class _Settings(Protocol):

@@ -9,8 +9,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
-from etude.plugins.state import keep_own_folder
-from etude.signals import shield
+from etude.system.isolation import keep_own_folder
+from etude.system.signals import shield
 
 T = TypeVar("T")
 
@@ -19,7 +19,7 @@ class Overdue(BaseException):
     """The time is up. It is no Exception, so that the code at fault does not swallow it."""
 
 
-class Job(Generic[T]):
+class TimedWork(Generic[T]):
     """Work that starts at once, on a thread that cannot keep the process alive."""
 
     def __init__(self, work: Callable[[], T], limit: float) -> None:
@@ -72,7 +72,7 @@ def map_on_threads(function: Callable[[Any], T], items: Sequence[Any], threads: 
             results[number] = function(item)
 
     try:
-        for job in [Job(work, math.inf) for _ in items[:threads]]:
+        for job in [TimedWork(work, math.inf) for _ in items[:threads]]:
             job.result()
     finally:
         waiting.clear()
@@ -83,7 +83,7 @@ def run_here(work: Callable[[], T], limit: float) -> T:
     """On the main thread, where the work's own signals function, if the caller is on it."""
     main = threading.main_thread()
     if threading.current_thread() is not main or not hasattr(signal, "pthread_kill"):
-        return Job(work, limit).result()
+        return TimedWork(work, limit).result()
     done, late, armed = threading.Event(), threading.Event(), True
 
     def interrupt(*_: object) -> None:

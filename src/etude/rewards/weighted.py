@@ -8,14 +8,14 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any
 
+from etude.config.tables import RewardSettings
 from etude.episode import Group, Score, differs, flatten
 from etude.errors import EndpointError, InputError, ScoringError
 from etude.metrics import Metrics
-from etude.plugins.state import contained
 from etude.rewards.entry import Entry
 from etude.rewards.logbook import save_columns
 from etude.rewards.reward import Call, Reward
-from etude.settings import RewardSettings
+from etude.system.isolation import contained
 
 log = logging.getLogger(__name__)
 

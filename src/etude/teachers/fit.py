@@ -2,10 +2,10 @@
 
 import logging
 
-from etude.data.template import Template
+from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN
+from etude.data.chat.template import Template
 from etude.episode import Task
 from etude.errors import InputError
-from etude.replies import THINK_CLOSE, THINK_OPEN
 
 log = logging.getLogger(__name__)
 

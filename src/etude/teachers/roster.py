@@ -6,14 +6,14 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from etude.data.template import Template
-from etude.engine.batch import Batch, ByEpisode
-from etude.engine.memory import ModelSize
-from etude.engine.model import Model
-from etude.engine.source import Source
+from etude.config.tables import Settings
+from etude.data.chat.template import Template
+from etude.engine.device.memory import ModelSize
+from etude.engine.load.source import Source
+from etude.engine.model.forward import Model
+from etude.engine.update.batch import Batch, ByEpisode
 from etude.episode import Episode, Task
 from etude.errors import InputError, did_you_mean
-from etude.settings import Settings
 from etude.teachers.fit import check_thinking
 from etude.teachers.teacher import Grade, Student, Teacher
 

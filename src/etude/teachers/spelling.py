@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer, pre_tokenizers
 
-from etude.data.template import Template
+from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN
+from etude.data.chat.template import Template
 from etude.episode import Task
 from etude.errors import InputError
-from etude.replies import THINK_CLOSE, THINK_OPEN
 
 _SPACE = "▁"  # SentencePiece's
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")

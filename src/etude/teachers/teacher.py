@@ -9,19 +9,19 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from etude.data.template import Template
+from etude.config.tables import TeacherSettings
+from etude.data.chat.template import Template
 from etude.engine import ranks
-from etude.engine.batch import Distribution
-from etude.engine.location import model_location
-from etude.engine.model import Model
-from etude.engine.source import Source, find_tokenizer
+from etude.engine.load.location import model_location
+from etude.engine.load.source import Source, find_tokenizer
+from etude.engine.model.forward import Model
+from etude.engine.update.batch import Distribution
 from etude.episode import Episode
 from etude.errors import InputError
-from etude.settings import TeacherSettings
-from etude.signals import abandonable
+from etude.system.signals import abandonable
 from etude.teachers.alignment import Aligner, Piece
 from etude.teachers.fit import vocabulary_difference
-from etude.teachers.server import Server
+from etude.teachers.remote import TeacherServer
 from etude.teachers.spelling import Spelling
 
 log = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ class Teacher:
         self.key = key = "teacher" if name is None else f"teachers.{name}"
         self.temperature = settings.temperature or student.temperature
         self.source: Source | None = None
-        self._server: Server | None = None
+        self._server: TeacherServer | None = None
         self._warned_of_context = False
         self.template, size = self._connect(settings) if settings.url else self._find(settings)
 
@@ -93,7 +93,7 @@ class Teacher:
                 f"{self.temperature}. Leave sample.temperature and {self.key}.temperature at 1; "
                 f"to sample at another all the same, set {self.key}.temperature=1."
             )
-        self._server = Server(self.key, settings)
+        self._server = TeacherServer(self.key, settings)
         given = settings.model if settings.tokenizer is None else settings.tokenizer
         tokenizer = find_tokenizer(key, model_location(key, given))
         template = student.make_template(settings.model, tokenizer, context=self._server.context)

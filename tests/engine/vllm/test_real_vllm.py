@@ -11,11 +11,11 @@ import httpx2
 import pytest
 import torch
 
-from etude.engine.draw import Sampling
+from etude.commands.train import assemble
+from etude.engine.decode.draw import Sampling
 from etude.episode import flatten
 from etude.errors import ScoringError
-from etude.run.display import Display
-from etude.training import assemble
+from etude.runs.display import Display
 
 import oracle
 import serving

@@ -6,13 +6,13 @@ from contextlib import ExitStack
 import pytest
 import torch
 
-from etude.engine.draw import Sampling
+from etude.commands.train import assemble
+from etude.engine.decode.draw import Sampling
 from etude.engine.vllm import local, server, start
-from etude.engine.vllm.backend import Job
+from etude.engine.vllm.backend import VllmJob
 from etude.episode import Episode, flatten
 from etude.errors import EndpointError, ScoringError
-from etude.run.display import Display
-from etude.training import assemble
+from etude.runs.display import Display
 
 import oracle
 import tiny
@@ -178,7 +178,7 @@ def test_draws_are_keyed_and_the_padding_is_never_drawn(where, started):
 @both
 @pytest.mark.parametrize(("top_k", "top_p"), [(5, 1.0), (0, 0.5), (20, 0.7)])
 def test_kept_ids_and_entropy_are_the_built_in_sampler_s(where, top_k, top_p, started):
-    from etude.engine.draw import _truncate
+    from etude.engine.decode.draw import _truncate
 
     loop, _ = started(where, **{"sample.top_k": top_k, "sample.top_p": top_p})
     for episode in flatten(loop.run.sample(loop.run.take(1))):
@@ -217,7 +217,9 @@ def test_end_tokens_the_context_and_going_on_after_a_tool(started):
 def test_ranks_that_share_an_engine_ask_for_all_and_keep_their_own(started, monkeypatch):
     loop, engine = started("process")
     backend = loop.run.sampler._backend
-    shares = [[Job((9, 10), 3, 10 * rank + n, Sampling(3)) for n in range(2)] for rank in range(4)]
+    shares = [
+        [VllmJob((9, 10), 3, 10 * rank + n, Sampling(3)) for n in range(2)] for rank in range(4)
+    ]
     expected = backend.generate(shares[3])
     engine.generated.clear()
     with monkeypatch.context() as patch:

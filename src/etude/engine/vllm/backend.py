@@ -11,9 +11,9 @@ from typing import Any, Protocol
 import numpy as np
 from torch import Tensor
 
-from etude.engine.draw import Sampling
-from etude.engine.request import Request
-from etude.settings import MAX_KEPT
+from etude.config.tables import MAX_KEPT
+from etude.engine.decode.draw import Sampling
+from etude.engine.decode.request import Request
 
 Weights = Iterator[tuple[str, Tensor]]
 
@@ -23,7 +23,7 @@ _IMPOSSIBLE = -9999.0  # how a server writes −∞
 
 
 @dataclass(frozen=True)
-class Job:
+class VllmJob:
     """One sample. Equal jobs are the same draw, but for the weights."""
 
     prompt: tuple[int, ...]
@@ -32,7 +32,7 @@ class Job:
     sampling: Sampling
 
     @classmethod
-    def of(cls, request: Request, sampling: Sampling) -> "Job":
+    def of(cls, request: Request, sampling: Sampling) -> "VllmJob":
         episode = request.episode
         key = (sampling.stream, episode.task.position, episode.sample, len(episode.completion_ids))
         [bits] = np.random.SeedSequence(sampling.seed, spawn_key=key).generate_state(1, np.uint64)
@@ -66,7 +66,7 @@ class Dialect:
         remembers = bool(sampling.remember and sampling.temperature)
         return remembers * candidates(sampling.top_k, sampling.top_p, self.vocabulary)
 
-    def parameters(self, job: Job) -> dict[str, Any]:
+    def parameters(self, job: VllmJob) -> dict[str, Any]:
         """Keys that `SamplingParams` and the completions route share. None is left to a default
         that a model's generation config could set."""
         count = self._candidates(job.sampling)
@@ -87,7 +87,7 @@ class Dialect:
         }
 
     def completion(
-        self, job: Job, tokens: Sequence[int], tops: Iterable[Mapping[int, float]]
+        self, job: VllmJob, tokens: Sequence[int], tops: Iterable[Mapping[int, float]]
     ) -> Completion:
         """`tops` has, for each token, its own log-prob and those of the candidates."""
         logprobs, entropies = array("d"), array("d")
@@ -124,6 +124,6 @@ class Backend(Protocol):
         """The log-prob of each id but the first, over the whole head; or None, if another rank
         asks for all."""
 
-    def generate(self, jobs: Sequence[Job]) -> list[Completion]: ...
+    def generate(self, jobs: Sequence[VllmJob]) -> list[Completion]: ...
 
     def close(self) -> None: ...

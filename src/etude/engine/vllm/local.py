@@ -10,12 +10,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from etude.config.tables import MAX_KEPT, VllmSettings
 from etude.engine import ranks
-from etude.engine.hardware import Hardware
-from etude.engine.source import Source
-from etude.engine.vllm.backend import Completion, Dialect, Job, Weights
+from etude.engine.device.hardware import Hardware
+from etude.engine.load.source import Source
+from etude.engine.vllm.backend import Completion, Dialect, VllmJob, Weights
 from etude.errors import InputError, ScoringError, first_line
-from etude.settings import MAX_KEPT, VllmSettings
 
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the sizes that vLLM has kernels for
 SLEEPS_ON = ("cuda",)
@@ -42,7 +42,7 @@ def fixed_arguments(settings: VllmSettings, hardware: Hardware, adapter: int) ->
     }
 
 
-class Local:
+class LocalVllm:
     shared = False
 
     def __init__(
@@ -127,7 +127,7 @@ class Local:
         pairs = zip(ids[1:], reply.prompt_logprobs[1:], strict=True)
         return [entry[token].logprob for token, entry in pairs]
 
-    def generate(self, jobs: Sequence[Job]) -> list[Completion]:
+    def generate(self, jobs: Sequence[VllmJob]) -> list[Completion]:
         """The ranks that share one engine must all give it the same requests."""
         shares, place = [jobs], ranks.rank() % self._group
         if self._group > 1:

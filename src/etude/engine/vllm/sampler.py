@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from etude.engine import ranks
-from etude.engine.draw import Sampling
-from etude.engine.model import Model
-from etude.engine.request import Request
-from etude.engine.vllm.backend import Backend, Completion, Dialect, Job
+from etude.engine.decode.draw import Sampling
+from etude.engine.decode.request import Request
+from etude.engine.model.forward import Model
+from etude.engine.vllm.backend import Backend, Completion, Dialect, VllmJob
 from etude.engine.vllm.sync import Sync
 from etude.episode import Episode
 from etude.errors import ScoringError
 from etude.metrics import Metrics
-from etude.signals import abandonable
+from etude.system.signals import abandonable
 
 
 class Progress(Protocol):
@@ -47,8 +47,8 @@ class VllmSampler:
         self._policy, self._backend, self._sync, self._dialect = policy, backend, sync, dialect
         self._context, self._complete, self._bound = context, complete, staleness
         self._held = _Held(policy.version, 0)
-        self._ready: dict[Job, tuple[Completion, _Held]] = {}
-        self._pending: tuple[list[Job], Future[list[Completion]]] | None = None
+        self._ready: dict[VllmJob, tuple[Completion, _Held]] = {}
+        self._pending: tuple[list[VllmJob], Future[list[Completion]]] | None = None
         self._thread = ThreadPoolExecutor(1)
         with backend.awake():
             sync.send()
@@ -89,10 +89,14 @@ class VllmSampler:
         due = [job for job in jobs if job not in self._ready]
         self._pending = due, self._thread.submit(self._backend.generate, due)
 
-    def _jobs(self, episodes: Sequence[Episode], sampling: Sampling) -> list[tuple[Request, Job]]:
+    def _jobs(
+        self, episodes: Sequence[Episode], sampling: Sampling
+    ) -> list[tuple[Request, VllmJob]]:
         limits = self._dialect.stop_ids, self._context, self._complete
         requests = [Request(episode, sampling, *limits) for episode in episodes]
-        return [(request, Job.of(request, sampling)) for request in requests if not request.done]
+        return [
+            (request, VllmJob.of(request, sampling)) for request in requests if not request.done
+        ]
 
     def _settle(self) -> None:
         """Wait for every rank's samples, so that weights never change under one."""

@@ -11,12 +11,12 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from etude.endpoint import Endpoint
+from etude.config.tables import VllmSettings
 from etude.engine import ranks
-from etude.engine.vllm.backend import Completion, Dialect, Job, Weights
+from etude.engine.vllm.backend import Completion, Dialect, VllmJob, Weights
 from etude.errors import EndpointError, ScoringError, first_line
-from etude.settings import VllmSettings
-from etude.signals import abandonable
+from etude.remote.endpoint import Endpoint
+from etude.system.signals import abandonable
 
 _FILE_BYTES = 2 << 30  # of weights held in host memory at once
 
@@ -60,7 +60,7 @@ class Routes(Endpoint):
             return [card for card in self.request("models")["data"] if not card.get("parent")][0]  # noqa: RUF015
 
 
-class Server:
+class VllmServer:
     shared = True
 
     def __init__(self, settings: VllmSettings, dialect: Dialect, folder: Path) -> None:
@@ -124,7 +124,7 @@ class Server:
             pairs = zip(ids[1:], choice["prompt_logprobs"][1:], strict=True)
             return [float(entry[str(token)]["logprob"]) for token, entry in pairs]
 
-    def generate(self, jobs: Sequence[Job]) -> list[Completion]:
+    def generate(self, jobs: Sequence[VllmJob]) -> list[Completion]:
         as_ids = {"return_token_ids": True, "return_tokens_as_token_ids": True}
         bodies = [{"prompt": job.prompt, **self._dialect.parameters(job), **as_ids} for job in jobs]
         completions = []

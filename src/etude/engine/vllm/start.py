@@ -11,18 +11,18 @@ from typing import Any
 
 import torch
 
-from etude.engine.hardware import Hardware
-from etude.engine.policy import Policy
-from etude.engine.source import Source
+from etude.config.tables import Settings
+from etude.engine.device.hardware import Hardware
+from etude.engine.load.policy import Policy
+from etude.engine.load.source import Source
 from etude.engine.vllm.backend import MAX_PADDING, Backend, Dialect, candidates
-from etude.engine.vllm.local import LORA_RANKS, SLEEPS_ON, Local, fixed_arguments
+from etude.engine.vllm.local import LORA_RANKS, SLEEPS_ON, LocalVllm, fixed_arguments
 from etude.engine.vllm.sampler import VllmSampler
-from etude.engine.vllm.server import Routes, Server
+from etude.engine.vllm.server import Routes, VllmServer
 from etude.engine.vllm.sync import Sync
 from etude.episode import Episode
 from etude.errors import EndpointError, InputError, did_you_mean
-from etude.paths import user_path
-from etude.settings import Settings
+from etude.system.files import user_path
 
 _TEMPERATURES = 0.01, 2.0  # vLLM raises a lower one unasked, and refuses a higher one
 _READ_SAFETENSORS = "auto", "hf", "safetensors"  # a server reloads as it first loaded
@@ -149,10 +149,10 @@ class VllmSetup(ExitStack):
             out = user_path(self._settings.out).resolve()
             name = f".vllm-{hashlib.blake2b(bytes(out), digest_size=4).hexdigest()}"
             folder = user_path(own.folder or out).resolve() / name
-            backend = Server(own, dialect, folder)
+            backend = VllmServer(own, dialect, folder)
         else:
             folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="etude-vllm-")))
-            backend = Local(
+            backend = LocalVllm(
                 own, dialect, source, hardware, self._adapter, folder / "config", self._untied
             )
             folder /= "adapters"

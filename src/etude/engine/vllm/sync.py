@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from etude.engine import ranks
-from etude.engine.picking import pick
-from etude.engine.policy import Policy
-from etude.engine.source import Source
+from etude.engine.load.policy import Policy
+from etude.engine.load.source import Source
+from etude.engine.model.picking import pick
 from etude.engine.vllm.backend import Backend, Weights
 from etude.engine.vllm.server import writing
 from etude.episode import Episode, Task

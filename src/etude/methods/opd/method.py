@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from etude.engine.batch import Batch
-from etude.engine.gradients import Loss
-from etude.engine.picking import pick
+from etude.config.tables import Settings as RunSettings
+from etude.engine.model.picking import pick
+from etude.engine.update.batch import Batch
+from etude.engine.update.gradients import Loss
 from etude.episode import Episode, Group, Task, flatten
 from etude.errors import InputError
 from etude.methods.method import Method
@@ -16,7 +17,6 @@ from etude.methods.watching import compare, watch
 from etude.objectives.advantages import discounted_sums, distillation_advantages, group_advantages
 from etude.objectives.divergences import divergence, kl
 from etude.objectives.policy import probability_ratio
-from etude.settings import Settings as RunSettings
 from etude.teachers.roster import Teachers
 from etude.teachers.teacher import Grade
 

@@ -5,15 +5,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from etude.engine import sharding
-from etude.engine.batch import Batch
-from etude.engine.gradients import Loss, Objective
-from etude.engine.optimizer import Optimizer
-from etude.engine.policy import Policy
-from etude.engine.source import Source
+from etude.engine.load.policy import Policy
+from etude.engine.load.source import Source
+from etude.engine.parallel import sharding
+from etude.engine.update.batch import Batch
+from etude.engine.update.gradients import Loss, Objective
+from etude.engine.update.optimizer import Optimizer
 from etude.episode import Episode, Group
 from etude.methods.ppo.settings import PPOSettings
-from etude.methods.run import Run
+from etude.methods.state import RunState
 from etude.metrics import Metrics
 from etude.objectives.policy import value_loss
 
@@ -21,7 +21,7 @@ from etude.objectives.policy import value_loss
 class Critic:
     """A token's value is read from the state that predicts it, before the token is chosen."""
 
-    def __init__(self, options: PPOSettings, run: Run, source: Source | None) -> None:
+    def __init__(self, options: PPOSettings, run: RunState, source: Source | None) -> None:
         self._options, self._run = options, run
         self._model = policy = run.policy
         optim, lora = run.settings.optim, run.settings.lora

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from etude.engine.batch import Batch
-from etude.engine.gradients import Loss
-from etude.engine.location import model_location
-from etude.engine.memory import ModelSize
-from etude.engine.source import Source
+from etude.config.tables import Settings as RunSettings
+from etude.engine.device.memory import ModelSize
+from etude.engine.load.location import model_location
+from etude.engine.load.source import Source
+from etude.engine.update.batch import Batch
+from etude.engine.update.gradients import Loss
 from etude.episode import Episode, Group, Task, flatten
 from etude.errors import InputError
 from etude.methods.anchor import Anchored
@@ -20,7 +21,6 @@ from etude.methods.ppo.settings import PPOSettings
 from etude.objectives.advantages import generalized_advantages, whitened
 from etude.objectives.policy import adapted_kl_coef, clipped_loss, kl_estimate, probability_ratio
 from etude.rewards.reward import Reward
-from etude.settings import Settings as RunSettings
 
 
 class PPO(Anchored):

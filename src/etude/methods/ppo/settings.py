@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import Field
 
+from etude.config.section import Named
 from etude.methods.tables import AnchorSettings
-from etude.section import Named
 
 
 class PPOSettings(AnchorSettings):

@@ -6,18 +6,18 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from etude.data.layouts import lookup
-from etude.data.messages import is_conversation
+from etude.config.fields import fill
+from etude.config.tables import Settings
+from etude.data.chat.replies import split_thinking
+from etude.data.chat.template import Template
+from etude.data.read.layouts import lookup
+from etude.data.read.messages import is_conversation
 from etude.data.tasks import TaskSet
-from etude.data.template import Template
 from etude.episode import Episode, Group, Task
 from etude.errors import InputError, did_you_mean
 from etude.methods.sdpo.settings import Hint, SDPOSettings
-from etude.replies import split_thinking
 from etude.rewards.functions import FunctionReward
 from etude.rewards.reward import Reward
-from etude.settings import Settings
-from etude.wording import fill
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
+from etude.config.tables import Settings as RunSettings
 from etude.data.tasks import TaskSet
-from etude.engine.batch import Batch
-from etude.engine.gradients import Loss
-from etude.engine.memory import ModelSize
-from etude.engine.picking import pick
-from etude.engine.source import Source
+from etude.engine.device.memory import ModelSize
+from etude.engine.load.source import Source
+from etude.engine.model.picking import pick
+from etude.engine.update.batch import Batch
+from etude.engine.update.gradients import Loss
 from etude.episode import Episode, Group, Task, flatten
 from etude.errors import InputError
 from etude.methods.grpo import GRPO
@@ -25,7 +26,6 @@ from etude.objectives.advantages import distillation_advantages
 from etude.objectives.divergences import divergence, kl
 from etude.objectives.policy import truncated_importance
 from etude.rewards.reward import Reward
-from etude.settings import Settings as RunSettings
 
 
 def _active(episode: Episode) -> bool:

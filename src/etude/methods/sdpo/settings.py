@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from etude.section import Section, Text, as_list
-from etude.wording import check_fields
+from etude.config.fields import check_fields
+from etude.config.section import Section, Text, as_list
 
 Hint = Literal["demonstration", "feedback", "context"]
 HINTS: tuple[Hint, ...] = ("demonstration", "feedback", "context")

@@ -7,19 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from etude.engine.batch import Batch, Distribution
-from etude.engine.shadow import Shadow
+from etude.engine.model.ema import EmaWeights
+from etude.engine.update.batch import Batch, Distribution
 from etude.episode import Episode
-from etude.methods.run import Run
 from etude.methods.sdpo.settings import SDPOSettings
+from etude.methods.state import RunState
 from etude.methods.watching import Measures, compare, reverse_kl
 from etude.objectives.divergences import geometric_mixture
 
 
 class SelfTeacher:
-    def __init__(self, options: SDPOSettings, run: Run) -> None:
+    def __init__(self, options: SDPOSettings, run: RunState) -> None:
         self._rate, self._policy = options.teacher_rate, run.policy
-        self._average = Shadow(run.policy) if options.teacher == "ema" else None
+        self._average = EmaWeights(run.policy) if options.teacher == "ema" else None
         self._models = [self._average.model] if self._average else []
         self._models += [run.reference] if options.teacher in ("frozen", "trust_region") else []
         self._models += [run.policy] if options.teacher in ("live", "trust_region") else []

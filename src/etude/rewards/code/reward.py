@@ -5,9 +5,9 @@ import re
 from collections.abc import Collection, Sequence
 from functools import cached_property
 
+from etude.data.chat.replies import split_thinking
 from etude.episode import Episode, Group, Score, Task, flatten
 from etude.errors import InputError
-from etude.replies import split_thinking
 from etude.rewards.code.extraction import extract, readings
 from etude.rewards.code.inside.wording import clipped
 from etude.rewards.code.rows import COLUMNS, Suite, read_suite

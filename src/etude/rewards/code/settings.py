@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from etude.section import Section, Text
+from etude.config.section import Section, Text
 
 
 class CodeSettings(Section):

@@ -1,0 +1,70 @@
+"""What is measured of a model's samples, prompt by prompt."""
+
+import json
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from etude.commands.evaluate.intervals import Estimate, difference, estimate
+from etude.episode import Group
+from etude.rewards.passing import Passing
+
+_ORDER = ("avg@", "pass@", "rewards/", "sources/", "truncated", "tokens")
+
+
+@dataclass
+class Figures:
+    passing: Passing
+    samples: int = 0
+    unscored: int = 0
+    passed: int = 0
+    _values: dict[str, dict[Hashable, list[float]]] = field(
+        default_factory=lambda: defaultdict(lambda: defaultdict(list))
+    )
+
+    def add(self, group: Group) -> None:
+        task = group[0].task
+        # Rows that repeat a prompt are more samples of it, and must not narrow the intervals.
+        prompt = hash(json.dumps([task.messages, task.tools], default=str))
+        found: list[tuple[str, float | None]] = [*self.passing.rates(group).items()]
+        for episode in group:
+            verdict = self.passing.verdict(episode)
+            self.samples += 1
+            self.unscored += verdict is None
+            self.passed += bool(verdict)
+            # With no verdict, a sum holds only the rewards for form, and would read as a failure.
+            reward = None if verdict is None else episode.reward
+            found.append((f"avg@{len(group)}", reward))
+            found += [("truncated", episode.truncated), ("tokens", episode.token_count)]
+            found += [(f"rewards/{name}", score.value) for name, score in episode.scores.items()]
+            found += [(f"sources/{task.source}", reward)] if task.source else []
+        for name, value in found:
+            if value is not None:
+                self._values[name][prompt].append(float(value))
+
+    def is_rate(self, name: str) -> bool:
+        values = self._values.get(name, {}).values()
+        return name != "tokens" and all(0 <= value <= 1 for own in values for value in own)
+
+    def estimates(self) -> dict[str, Estimate]:
+        return {
+            name: estimate(self._values[name], rate=self.is_rate(name))
+            for name in sorted(self._values, key=place)
+        }
+
+    def minus(self, other: "Figures") -> dict[str, Estimate]:
+        found = {
+            name: difference(
+                self._values[name],
+                other._values[name],
+                rate=self.is_rate(name) and other.is_rate(name),
+            )
+            for name in sorted(self._values.keys() & other._values.keys(), key=place)
+        }
+        return {name: each for name, each in found.items() if each}
+
+
+def place(name: str) -> tuple[int, int, str]:
+    """Where a figure comes in a report."""
+    kind = next(number for number, start in enumerate(_ORDER) if name.startswith(start))
+    return kind, int(name.removeprefix("pass@")) if name.startswith("pass@") else 0, name

@@ -1,0 +1,157 @@
+"""Validate each model as training would, keep every sample, and work out the result."""
+
+import gc
+import re
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import asdict, dataclass
+from typing import Any, cast
+
+import torch
+
+from etude.commands.evaluate.figures import Figures
+from etude.commands.evaluate.intervals import CONFIDENCE, Estimate
+from etude.commands.evaluate.output import ResultFolder
+from etude.commands.evaluate.request import Evaluation
+from etude.commands.evaluate.settings import EvaluationSettings
+from etude.commands.evaluate.subject import Subject, find_subjects
+from etude.data.stream import TaskStream
+from etude.engine.device.hardware import Hardware, idle_gpu
+from etude.engine.load.policy import Policy
+from etude.engine.load.progress import no_progress_bars_for_weights
+from etude.episode import Episode
+from etude.errors import ScoringError, TrainingError
+from etude.methods.state import RunState
+from etude.rewards.passing import Passing
+from etude.rewards.weighted import Rewards
+from etude.runs.display import Display
+from etude.runs.folder import RunFolder
+from etude.runs.samples import described
+from etude.system.files import user_path
+from etude.trainer.validation import validate
+
+FORMAT = 1
+_FILES = {"model": "samples.jsonl", "baseline": "baseline.jsonl"}
+
+
+def evaluate(request: Evaluation) -> dict[str, Any]:
+    """Returns what `result.json` holds."""
+    settings, display = request.settings, Display()
+    output = ResultFolder(settings.out, settings.model)
+    hardware = Hardware.choose(settings.device, settings.precision)
+    with closing(Rewards(settings.rewards)) as rewards:
+        subjects = find_subjects(request, rewards)
+        rewards.probe()
+        notes = [*dict.fromkeys(request.notes + [n for each in subjects for n in each.notes])]
+        notes += filter(None, [idle_gpu(settings.device)])
+        for note in notes:
+            display.say(note)
+        passing = Passing.of(settings, rewards, settings.min_score)
+        job = _Measuring(hardware, rewards, passing, output, display, _step_of(settings.model))
+        output.create()
+        with job.failures_explained(), no_progress_bars_for_weights():
+            rewards.load(settings.device, settings.precision)
+            hardware.keep_freed_memory()
+            measured = [job.measure(subject) for subject in subjects]
+    result = {
+        "format": FORMAT,
+        "out": str(output.path),
+        "rows": len(subjects[0].tasks),
+        "confidence": CONFIDENCE,
+        "pass": {"rewards": [*passing.rewards], "min_score": passing.min_score},
+        "settings": _defining(settings, hardware),
+        "notes": notes,
+    }
+    for subject, (figures, metrics) in zip(subjects, measured, strict=True):
+        counts = {name: getattr(figures, name) for name in ("samples", "passed", "unscored")}
+        own = {"figures": _plain(figures.estimates()), "metrics": metrics}
+        result[subject.role] = {"name": subject.settings.model, **counts, **own}
+    if len(measured) > 1:
+        result["difference"] = _plain(measured[0][0].minus(measured[1][0]))
+    output.finish(result)
+    return result
+
+
+@dataclass
+class _Measuring:
+    hardware: Hardware
+    rewards: Rewards
+    passing: Passing
+    output: ResultFolder
+    display: Display
+    step: int  # what rewards are told, the same for both models
+
+    def measure(self, subject: Subject) -> tuple[Figures, dict[str, float]]:
+        """The figures, and the metrics that validation and the rewards log."""
+        run, figures, total = self._load(subject), Figures(self.passing), len(subject.tasks)
+        for groups in validate(run, subject.tasks):
+            for group in groups:
+                figures.add(group)
+                self.output.add(_FILES[subject.role], map(self._row, group))
+            self.display.say(f"{groups[-1][0].task.position + 1:,}/{total:,} rows")
+        if figures.unscored == figures.samples:
+            raise ScoringError(
+                f"No sample of {subject.settings.model} was scored, so there is no result. "
+                "Does the reward suit these rows?"
+            )
+        metrics = sorted(run.metrics.values().items())
+        return figures, {name: value for name, value in metrics if not name.startswith("time/")}
+
+    def _load(self, subject: Subject) -> RunState:
+        gc.collect()  # the last model, which is in cycles
+        settings, others = subject.settings, self.rewards.parameter_count()
+        # Held as the run held them, the weights give its samples in bf16 too.
+        as_trained = bool(settings.method and not settings.lora.rank)
+        sampler = subject.policy.load_sampler(settings, self.hardware, others, fp32=as_trained)
+        self.display.say(
+            f"Evaluating {settings.model}: {self.hardware.device.type}, "
+            f"{self.hardware.precision}, {sampler.model.path}."
+        )
+        policy = cast(Policy, sampler.model)  # only a method would need more than a Model
+        steps, stream = settings.steps or self.step, TaskStream(subject.tasks, settings.seed)
+        template = subject.policy.template
+        return RunState(
+            settings, steps, policy, template, sampler, self.rewards, stream, step=self.step
+        )
+
+    def _row(self, episode: Episode) -> dict[str, Any]:
+        """Unlike a run's saved samples, it is never shortened, so that it can be graded again."""
+        task = episode.task
+        row = described(episode) | {"origin": task.origin, "passed": self.passing.verdict(episode)}
+        return row | ({"data_source": task.source} if task.source else {})
+
+    @contextmanager
+    def failures_explained(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            raise TrainingError("The device is out of memory. Lower sample.kv_budget.") from error
+        finally:
+            self.output.discard_if_empty()
+
+
+def _step_of(model: str) -> int:
+    """The steps that a run or a checkpoint has taken, which a reward function may read."""
+    path = user_path(model)
+    if found := re.fullmatch(r"step-(\d+)", path.name):
+        return int(found[1])
+    rows = RunFolder(path).metrics() if (path / "config.toml").is_file() else ()
+    return max((int(row["step"]) for row in rows), default=0)
+
+
+def _plain(estimates: dict[str, Estimate]) -> dict[str, Any]:
+    return {name: asdict(estimate) for name, estimate in estimates.items()}
+
+
+def _defining(settings: EvaluationSettings, hardware: Hardware) -> dict[str, Any]:
+    """The settings that the figures depend on."""
+    kept: dict[str, Any] = dict.fromkeys(["tokenizer", "data", "rewards"], True)
+    kept["sample"] = {"opening", "after_thinking"}
+    values = settings.model_dump(mode="json", include=kept, exclude_defaults=True)
+    drawn = settings.eval.model_dump(exclude={"every"})
+    return {key: value for key, value in values.items() if value} | {
+        "seed": settings.seed,
+        "device": hardware.device.type,
+        "precision": hardware.precision,
+        "eval": drawn | {"max_new_tokens": settings.eval_max_new_tokens},
+    }

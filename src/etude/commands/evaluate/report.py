@@ -1,0 +1,86 @@
+"""An evaluation's result as text: a table, and what is needed to read it."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from etude.commands.evaluate.figures import place
+
+_OFTEN_TRUNCATED = 0.05
+
+
+def report(result: Mapping[str, Any]) -> Iterator[str]:
+    sides = {role: result[role] for role in ("model", "baseline") if role in result}
+    drawn, rule = result["settings"]["eval"], result["pass"]
+    for role, side in sides.items():
+        yield f"{role}: {side['name']}"
+    how = f"at temperature {drawn['temperature']:g}" if drawn["temperature"] else "greedy"
+    yield (
+        f"{result['rows']:,} row{'s' * (result['rows'] > 1)} × {drawn['samples']}, {how}, up to "
+        f"{drawn['max_new_tokens']:,} tokens\n"
+    )
+    yield from _table(result, sides)
+    yield (
+        f"\nIn brackets: {result['confidence']:.0%} confidence intervals over prompts. "
+        f"avg@{drawn['samples']} is the mean reward."
+    )
+    each = f"each of {' and '.join(rule['rewards'])} that applies"
+    yield (
+        f"A sample passes when {each if rule['rewards'][1:] else rule['rewards'][0]} gives at "
+        f"least {rule['min_score']:g} (min_score)."
+    )
+    for side in sides.values():
+        yield from _cautions(side)
+    gap = result.get("difference", {}).get(name := f"avg@{drawn['samples']}")
+    if gap and gap["low"] is not None:
+        ahead = "model" if gap["low"] > 0 else "baseline" if gap["high"] < 0 else None
+        yield (
+            f"On {name} the {ahead} is ahead: the paired interval excludes 0."
+            if ahead
+            else f"On {name} these prompts do not tell the two apart: the interval includes 0."
+        )
+    yield f"The samples and result.json are in {result['out']}"
+
+
+def _table(result: Mapping[str, Any], sides: Mapping[str, Any]) -> Iterator[str]:
+    columns = {role: side["figures"] for role, side in sides.items()}
+    if "difference" in result:
+        columns["difference"] = result["difference"]
+    names = sorted({name for figures in columns.values() for name in figures}, key=place)
+    for kind in ("rewards/", "sources/"):  # one alone would repeat the average
+        if len(own := [name for name in names if name.startswith(kind)]) == 1:
+            names.remove(own[0])
+    prompts = result["model"]["figures"]["tokens"]["prompts"]
+    rows = [["", *columns]] if len(columns) > 1 else []
+    for name in names:
+        cells = (_cell(name, own.get(name), key, prompts) for key, own in columns.items())
+        rows.append([name, *cells])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "   ".join(map(str.ljust, row, widths)).rstrip()
+
+
+def _cell(name: str, figure: Mapping[str, Any] | None, column: str, prompts: int) -> str:
+    if figure is None:
+        return "-"
+    percent = name.startswith("pass@") or name == "truncated"
+    style = "+" * (column == "difference") + (
+        ".1%" if percent else ".1f" if name == "tokens" else ".4f"
+    )
+    text = f"{figure['mean']:{style}}"
+    if figure["low"] is not None:
+        text += f" [{figure['low']:{style}}, {figure['high']:{style}}]"
+    return f"{text} on {figure['prompts']:,} prompts" if figure["prompts"] < prompts else text
+
+
+def _cautions(side: Mapping[str, Any]) -> Iterator[str]:
+    name, samples = side["name"], side["samples"]
+    if side["unscored"]:
+        yield (
+            f"{side['unscored']:,} of the {samples:,} samples of {name} are unscored, and are left "
+            f"out. Counting them as failures, {side['passed'] / samples:.1%} of samples pass."
+        )
+    if (cut := side["figures"]["truncated"]["mean"]) >= _OFTEN_TRUNCATED:
+        yield (
+            f"{cut:.0%} of the samples of {name} were cut off, and are scored as they stand. "
+            "Raise eval.max_new_tokens to let them finish."
+        )

@@ -1,0 +1,146 @@
+"""From the command's words to what is to be evaluated. It needs no torch.
+
+A config that names a method is a run's: its validation is what is evaluated, and its other keys
+are passed over. Any key that is typed, or is in another kind of config, must have an effect.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from etude.commands.evaluate.settings import DOES_NOT_TRAIN, EvaluationSettings
+from etude.config.catalog import METHODS
+from etude.config.reading import DESCRIBED, check_reward_keys, merge, read_values, refuse_described
+from etude.config.recipes import shipped
+from etude.config.section import dotted, validated
+from etude.data.read.layouts import ANY_COLUMN
+from etude.errors import InputError
+from etude.system.files import user_path
+from etude.system.plugins import is_plugin
+
+# Typing one of these chooses the rows anew, so the config's values for the others are dropped.
+_DISPLACES = {
+    "eval": ("holdout", "eval_split", "eval_subset"),
+    "eval_split": ("holdout",),
+    "holdout": ("eval", "eval_split", "eval_subset"),
+}
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    settings: EvaluationSettings
+    own_rows: bool  # they are a training config's, and are read as its method reads them
+    own_rewards: bool  # so are the rewards, which then need not suit every row
+    notes: list[str]
+    withheld: tuple[str, ...] = ()  # the columns that the config's method reads
+
+    @classmethod
+    def read(cls, file: str | None, overrides: Mapping[str, Any]) -> "Evaluation":
+        if file is not None and (folder := user_path(file)).is_dir():
+            file, overrides = _from_folder(file, folder, overrides)
+        if isinstance(short := overrides.get("baseline"), str):  # so that its other keys merge
+            overrides = {**overrides, "baseline": {"model": short}}
+        values, typed = read_values(file, {}), read_values(None, overrides)
+        training, held = "method" in values, _get(values, "data.holdout")
+        withheld = tuple(_method_columns(values))
+        if training:
+            assert file is not None
+            _keep_validation(values, typed, Path(file))
+        given = [*dotted(typed), *(() if training else dotted(values))]
+        for key in filter(lambda key: key.partition(".")[0] in METHODS, given):
+            raise InputError(f"{key} would have no effect: {DOES_NOT_TRAIN}")
+        _make_way(values, typed)
+        merge(values, overrides)
+
+        settings = validated(EvaluationSettings, values)
+        for table, why in settings.unused().items():
+            for key in given:
+                if f"{key}.".startswith(f"{table}.") and _get(values, key) is not None:
+                    raise InputError(f"{key} would have no effect: {why}. Remove it.")
+        settings.check()
+        check_reward_keys(settings.rewards)
+        refuse_described(settings, ["train" if settings.data.eval is None else "eval"])
+
+        notes = []
+        if training and settings.data.holdout not in (0, held):
+            notes.append(
+                "data.holdout is not the config's, so a model that it trained may have seen "
+                "some of these rows."
+            )
+        if settings.sample.engine != "builtin":
+            notes.append("The run samples with vLLM. This uses the built-in sampler's draws.")
+        other_rows = any(_get(typed, f"data.{key}") is not None for key in ("train", "eval"))
+        own_rows = training and not other_rows
+        return cls(settings, own_rows, own_rows and "rewards" not in typed, notes, withheld)
+
+
+def _method_columns(values: Mapping[str, Any]) -> Iterator[str]:
+    """As `Method.columns_read`, so that rows read as in training without the method being made."""
+    if isinstance(hint := _get(values, "sdpo.context"), str):
+        yield hint
+    if "method" in values and str(values["method"]) not in METHODS:
+        yield ANY_COLUMN
+
+
+def _is_run(folder: Path) -> bool:
+    return all((folder / name).exists() for name in ("config.toml", "metrics.jsonl"))
+
+
+def _run_of(folder: Path) -> Path | None:
+    """The run that a folder is, or is the model or a checkpoint of."""
+    return next(filter(_is_run, (folder, *folder.parents[:2])), None) if folder.is_dir() else None
+
+
+def _from_folder(
+    name: str, folder: Path, overrides: Mapping[str, Any]
+) -> tuple[str, Mapping[str, Any]]:
+    """A run stands for its config. So does its checkpoint, which is also the model."""
+    if name in shipped() and not _is_run(folder):
+        return name, overrides
+    if (run := _run_of(folder)) is None:
+        raise InputError(f"{name} is not a run folder. For a model, write model={name}.")
+    if run != folder:
+        if "model" in overrides:
+            raise InputError(f"{name} and model both name the model. To compare, set baseline.")
+        overrides = {**overrides, "model": name}
+    return str(run / "config.toml"), overrides
+
+
+def _keep_validation(values: dict[str, Any], typed: Mapping[str, Any], file: Path) -> None:
+    """Leave a training config's method tables and `out`, and settle which model is meant."""
+    own = is_plugin(method := str(values["method"])) or DESCRIBED.fullmatch(method)
+    for key in values.keys() - EvaluationSettings.model_fields.keys():
+        if isinstance(values[key], dict) and (own or key in METHODS):
+            del values[key]
+    start, out = values.get("model"), user_path(str(values.pop("out", "")))
+    if "model" not in typed:
+        if file.name == "config.toml" and _is_run(file.parent):
+            values["model"] = str(file.parent)
+        elif out.name and _is_run(out):
+            raise InputError(
+                f"Which model? Add model={out} for the trained one, or model={start} for the one "
+                "that it started from."
+            )
+    # The config's tokenizer goes with the config's model. A run has saved its own.
+    if tokenizer := values.pop("tokenizer", None):
+        if typed.get("model", values.get("model")) == start:
+            values["tokenizer"] = tokenizer
+        if start is not None and _get(typed, "baseline.model") == start:
+            values["baseline"] = {"tokenizer": tokenizer}
+
+
+def _make_way(values: dict[str, Any], typed: Mapping[str, Any]) -> None:
+    """Drop what the config says, where a typed key replaces it or leaves it no meaning."""
+    for key, others in _DISPLACES.items():
+        if _get(typed, f"data.{key}") is not None:
+            merge(values, {"data": dict.fromkeys(others)})
+    if re.fullmatch(r"0*\.?0*", str(_get(typed, "eval.temperature"))):
+        merge(values, {"eval.samples": None})
+
+
+def _get(values: Any, key: str) -> Any:
+    for part in key.split("."):
+        values = values.get(part) if isinstance(values, dict) else None
+    return values

@@ -1,0 +1,98 @@
+"""The settings of `etude eval`. They are training's, so that a run's config can be evaluated."""
+
+from typing import Any
+
+from pydantic import model_validator
+
+from etude.config.section import Named, Section, Text
+from etude.config.tables import DataSettings, Settings
+from etude.errors import InputError
+
+_ONLY_TRAINING = (
+    "method", "steps", "epochs", "max_time", "teacher", "teachers", "optim", "lora", "checkpoint",
+    "parallel", "frozen", "eval.every", "data.shuffle", "data.overlong", "sample.importance_cap",
+    "sample.importance_level", "sample.importance_mode", "trackers",
+)  # fmt: skip
+_INSTEAD = {
+    "sample.prompts": "eval.prompts",
+    "sample.group_size": "eval.samples",
+    "sample.temperature": "eval.temperature",
+    "sample.top_p": "eval.top_p",
+    "sample.top_k": "eval.top_k",
+}
+DOES_NOT_TRAIN = "etude eval does not train. For a run's own validation, use: etude eval RUN"
+
+
+class BaselineSettings(Section):
+    model: Text
+    tokenizer: Text | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short_form(cls, value: Any) -> Any:
+        return {"model": value} if isinstance(value, str) else value
+
+
+class _DataSettings(DataSettings):
+    train: Named = None
+
+
+class EvaluationSettings(Settings):
+    method: Named = None
+    model: Text
+    out: Text = ""
+    baseline: BaselineSettings | None = None
+    min_score: float = 1.0
+    data: _DataSettings = _DataSettings()
+
+    def unused(self) -> dict[str, str]:
+        """By dotted key. A table stands for its keys."""
+        data = self.data
+        unused = dict.fromkeys(_ONLY_TRAINING, DOES_NOT_TRAIN)
+        unused |= {key: f"etude eval reads {other}" for key, other in _INSTEAD.items()}
+        unused["vllm"] = unused["sample.engine"] = "etude eval uses the built-in sampler"
+        unused |= {f"eval.{key}": why for key, why in self.eval.unused().items()}
+        if self.eval.samples == 1:
+            unused.pop("eval.samples", None)
+        if self.eval.max_new_tokens:
+            unused["sample.max_new_tokens"] = "eval.max_new_tokens is set"
+        if data.eval is not None:
+            unused["data.train"] = "the rows are those of data.eval"
+        if not data.holdout:
+            unused["data.split"] = "etude eval reads data.eval_split"
+        if data.eval_subset or data.eval not in (None, data.train):
+            unused["data.subset"] = "etude eval reads data.eval_subset"
+        for prefix, table in (("data", data), ("data.text", data.text)):
+            for key, why in table.unused().items() if table else ():
+                unused.setdefault(f"{prefix}.{key}", why)
+        return unused
+
+    def check(self) -> None:
+        """Refuse what is missing."""
+        if not self.data.validates:
+            if self.method:
+                raise InputError(
+                    "There are no rows to evaluate on: the config has no validation data. Name "
+                    "some with data.eval=FILE."
+                )
+            held = " or hold some of data.train out with data.holdout=N," * bool(self.data.train)
+            raise InputError(
+                f"There are no rows to evaluate on. Name them with data.eval=FILE,{held} or use a "
+                "run's own validation: etude eval RUN"
+            )
+        if self.data.eval is None and self.data.train is None:
+            if self.data.holdout:
+                raise InputError("data.holdout takes its rows from data.train. Set that too.")
+            raise InputError("data.eval_split is a split of data.eval. Set that too.")
+        if not any(reward.weight > 0 for reward in self.rewards):
+            raise InputError(
+                "etude eval needs a reward with a positive weight. Set rewards, as in rewards=math."
+            )
+        if self.eval.samples > 1 and not self.eval.temperature:
+            raise InputError(
+                "At eval.temperature=0 there is one possible sample. Raise it, or set "
+                "eval.samples=1."
+            )
+        same = self.baseline and self.baseline.tokenizer == self.tokenizer
+        if same and self.baseline and self.baseline.model == self.model:
+            raise InputError(f"model and baseline are both {self.model}. Name another for one.")

@@ -1,0 +1,111 @@
+"""`etude grade`: score saved completions with a run's rewards."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from etude.config.reading import parse_value
+from etude.config.section import as_list, validated
+from etude.config.tables import RewardSettings
+from etude.data.read.files.sources import DataSource
+from etude.data.read.layouts import RowLayout, lookup, present
+from etude.data.read.messages import decoded
+from etude.episode import Episode, Group
+from etude.errors import InputError
+from etude.rewards.coverage import Coverage
+from etude.rewards.reward import Call
+from etude.rewards.weighted import Rewards
+from etude.system.plugins import is_plugin
+
+_ROWS_AT_ONCE = 256
+
+
+def grade(file: str, options: Sequence[str]) -> Iterator[dict[str, Any]]:
+    with closing(Rewards([entry for text in options for entry in _entries(text)])) as rewards:
+        last_rows = _check(file, rewards)
+        rewards.probe()
+        rewards.load("auto", "auto")
+
+        rows: list[Episode] = []
+        groups: dict[int, Group] = {}
+        end, final = 0, max(last_rows.values())
+        for number, (key, episode) in enumerate(_episodes(file)):
+            rows.append(episode)
+            groups.setdefault(key, []).append(episode)
+            end = max(end, last_rows[key])  # a group is scored whole, wherever its rows lie
+            if number == end and (len(rows) >= _ROWS_AT_ONCE or number == final):
+                rewards.assign([*groups.values()], Call())
+                yield from map(_result, rows)
+                rows, groups = [], {}
+
+
+def _entries(text: str) -> list[RewardSettings]:
+    """What `rewards=` takes, or names with commas between."""
+    given = parse_value("rewards", text.strip())
+    if isinstance(given, str) and not given.startswith(("{", "[")):
+        given = given if is_plugin(given) else [name.strip() for name in given.split(",")]
+    elif isinstance(given, str) or not given or "=" in "".join(map(str, _keys(given))):
+        raise InputError(
+            f"--reward: {text!r:.80} cannot be read. Give a name, or a table in single quotes: "
+            """--reward '{name="length", limit=50}'"""
+        )
+    return [validated(RewardSettings, entry, "--reward") for entry in as_list(given)]
+
+
+def _keys(given: Any) -> list[Any]:
+    """Once a shell has removed its quotes, a table is read as YAML, with "name=…" for a key."""
+    return [key for entry in as_list(given) if isinstance(entry, dict) for key in entry]
+
+
+def _check(file: str, rewards: Rewards) -> dict[int, int]:
+    """Each group's last row. A bad row is found now, and leaves no half-finished output."""
+    columns: dict[str, None] = {}
+    last_rows, coverage = {}, Coverage(rewards.by_name, strict=True)
+    for number, (key, episode) in enumerate(_episodes(file)):
+        task, last_rows[key] = episode.task, number
+        columns |= dict.fromkeys(task.columns)
+        coverage.see(task)
+        for name, reward in rewards.by_name.items():
+            if (
+                reward.counts_tokens
+                and reward.covers(task)
+                and episode.text
+                and not episode.token_count
+            ):
+                raise InputError(
+                    f"{task.origin}: the reward {name} counts tokens, and the row has neither "
+                    """'tokens' nor 'completion_ids'. Give the reward unit="words"."""
+                )
+    if not columns:
+        raise InputError(f"{file} has no rows.")
+    coverage.conclude()
+    rewards.check(columns)
+    return last_rows
+
+
+def _episodes(file: str) -> Iterator[tuple[int, Episode]]:
+    """Each row, with a key that it shares with the rest of its group."""
+    layout = RowLayout()
+    for origin, row in DataSource("FILE", file).rows(layout.known_columns):
+        task, completion = layout.graded(origin, row)
+        source, step, group, ids, tokens = (
+            lookup(task.columns, name)
+            for name in ("data_source", "step", "group", "completion_ids", "tokens")
+        )
+        task = replace(task, source=str(source) if present(source) else None)
+        episode = Episode(task, text=completion)
+        if isinstance(ids := decoded(ids), list):
+            episode.append(ids, trainable=True)
+        elif (count := str(tokens).strip().removesuffix(".0")).isdecimal() and len(count) < 8:
+            episode.trainable = [True] * int(count)
+        alone = not task.prompt and not present(group)
+        yield hash(origin if alone else repr((source, step, group, task.prompt))), episode
+
+
+def _result(episode: Episode) -> dict[str, Any]:
+    feedback = " ".join(score.feedback for score in episode.scores.values() if score.feedback)
+    apart = {name: score.value for name, score in episode.scores.items()}
+    return {"score": episode.reward, "feedback": feedback} | (
+        {"scores": apart} if len(apart) > 1 else {}
+    )

@@ -1,0 +1,55 @@
+"""`etude train --nproc N`: one process for each device of this machine.
+
+torchrun does the same, but turns every exit status into 1, and 75 must reach the caller.
+"""
+
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+
+from etude.errors import RESUMABLE
+from etude.system.signals import STOP_SIGNALS, handling
+
+
+def launch(words: Sequence[str], count: int) -> int:
+    """Returns the run's exit status."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    threads = {"OMP_NUM_THREADS": max(1, (os.cpu_count() or 1) // count)}
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    shared |= {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
+    processes = []
+    for rank in range(count):
+        variables = {**threads, **os.environ, **shared, "RANK": rank, "LOCAL_RANK": rank}
+        processes.append(
+            subprocess.Popen(
+                [sys.executable, "-P", "-m", "etude", "train", *words],
+                env={name: str(value) for name, value in variables.items()},
+                start_new_session=True,  # so that Ctrl-C reaches each of them once, from here
+            )
+        )
+
+    def forward(number: int) -> None:
+        for process in processes:
+            process.send_signal(number)
+
+    with handling(forward):
+        status = _first_failure(processes)
+    return RESUMABLE if -status in STOP_SIGNALS else 1 if status < 0 else status
+
+
+def _first_failure(processes: Sequence["subprocess.Popen[bytes]"]) -> int:
+    """Waits for them all. 0 if none fails."""
+    while all(process.poll() is None for process in processes):
+        with suppress(subprocess.TimeoutExpired):
+            processes[0].wait(0.2)
+    statuses = [process.returncode for process in processes if process.returncode]
+    for process in processes:
+        try:
+            process.wait(30 if statuses else None)
+        except subprocess.TimeoutExpired:  # it was still waiting for the dead one to join
+            process.kill()
+    return next(filter(None, statuses + [process.wait() for process in processes]), 0)

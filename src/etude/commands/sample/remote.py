@@ -1,0 +1,82 @@
+"""Replies from a chat endpoint. It needs no tokenizer, and no torch."""
+
+import json
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from etude.commands.sample.settings import SamplingSettings
+from etude.data.read.messages import read_messages
+from etude.episode import Episode, Message, Task
+from etude.errors import EndpointError, InputError
+from etude.remote.chat import Chat
+from etude.system.signals import abandonable
+
+
+class RemoteWriter:
+    def __init__(self, settings: SamplingSettings) -> None:
+        self._settings = settings
+        self._chat = Chat("", settings, settings.model, settings.extra_body)
+
+    def fits(self, task: Task) -> bool:
+        return True
+
+    def prepare(self, task: Task) -> Task:
+        return task
+
+    def load(self) -> str:
+        """Returns what tells this model from another."""
+        try:
+            self._chat.probe(self._request(Episode(Task("Say hello."))) | {"max_tokens": 16})
+        except EndpointError as error:
+            raise InputError(str(error)) from error
+        return str(self._chat.model)
+
+    def write(self, episodes: Sequence[Episode]) -> None:
+        with abandonable():
+            replies = self._chat.map([*map(self._request, episodes)])
+        for episode, reply in zip(episodes, replies, strict=True):
+            if isinstance(reply, EndpointError):
+                if not reply.status:  # no fault of the row's, which must not be skipped
+                    raise reply
+                episode.extras["refusal"] = reply
+                continue
+            episode.text, episode.truncated = reply.text, reply.truncated
+            episode.trainable = [True] * min(reply.tokens, 10**7)
+            if reply.tool_calls:
+                message = {"role": "assistant", "tool_calls": reply.tool_calls}
+                episode.extras["tool_calls"] = read_messages([message])[0]["tool_calls"]
+
+    def _request(self, episode: Episode) -> dict[str, Any]:
+        settings, own, task = self._settings, self._settings.sample, episode.task
+        tools = [
+            t if "function" in t else {"type": "function", "function": t} for t in task.tools or ()
+        ]
+        optional = {"tools": tools, "chat_template_kwargs": settings.data.template_options}
+        return {
+            "messages": [*_on_the_wire(task.messages)],
+            "max_tokens": own.max_new_tokens,
+            "temperature": own.temperature,
+            "seed": zlib.crc32(repr((settings.seed, task.position, episode.sample)).encode()) >> 1,
+            **own.cuts(),
+        } | {key: value for key, value in optional.items() if value}
+
+    def close(self) -> None:
+        self._chat.close()
+
+
+def _on_the_wire(messages: Sequence[Message]) -> Iterator[Message]:
+    """Unlike chat templates, the API takes arguments as JSON text, and needs ids for tool calls."""
+    waiting: list[str] = []
+    for turn, message in enumerate(messages):
+        if "tool_calls" in message:
+            calls = [
+                {"id": f"call{turn:03}{n:02}"} | c for n, c in enumerate(message["tool_calls"])
+            ]
+            for call in calls:
+                if not isinstance(arguments := call["function"]["arguments"], str):
+                    call["function"] = call["function"] | {"arguments": json.dumps(arguments)}
+            message, waiting = message | {"tool_calls": calls}, [call["id"] for call in calls]
+        elif message["role"] == "tool" and waiting:
+            message = {"tool_call_id": waiting.pop(0)} | message
+        yield message

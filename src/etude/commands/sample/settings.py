@@ -1,0 +1,94 @@
+"""The settings of `etude sample`. Those that training also has keep its names."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from etude.config.section import Section, Text, as_list, refuse_unused
+from etude.config.tables import DataSettings, RewardSettings
+from etude.config.tables.endpoint import EndpointSettings
+from etude.errors import InputError
+
+_ACCESS = {*EndpointSettings.model_fields}
+_LOCAL = (
+    "tokenizer", "device", "precision", "sample.opening", "sample.kv_budget", "data.chat",
+    "data.chat_template", "data.max_length", "data.special_tokens",
+)  # fmt: skip
+
+
+class DrawSettings(Section):
+    prompts: int = Field(64, ge=1)
+    group_size: int = Field(1, ge=1)
+    max_new_tokens: int = Field(512, ge=1)
+    temperature: float = Field(1.0, ge=0)
+    top_p: float = Field(1.0, gt=0, le=1)
+    top_k: int = Field(0, ge=0)
+    opening: str = ""
+    kv_budget: int | None = Field(None, ge=1)
+
+    def cuts(self) -> dict[str, Any]:
+        """Top-p and top-k, where they are set. An endpoint has defaults of its own."""
+        return self.model_dump(include={"top_p", "top_k"}, exclude_unset=True)
+
+    def unused(self) -> dict[str, str]:
+        keys = (
+            [] if self.temperature else ["top_p", "top_k", *["group_size"] * (self.group_size > 1)]
+        )
+        return dict.fromkeys(keys, "sample.temperature is 0, so there is one possible sample")
+
+
+class SamplingSettings(EndpointSettings):
+    model: Text | None = None
+    tokenizer: Text | None = None
+    out: Text
+    seed: int = Field(0, ge=0, lt=2**63)
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    limit: int | None = Field(None, ge=1)
+    rewards: Annotated[list[RewardSettings], BeforeValidator(as_list)] = []
+    min_score: float = 1.0
+    extra_body: dict[str, Any] = {}
+    data: DataSettings
+    sample: DrawSettings = DrawSettings()
+
+    def check(self) -> None:
+        """Refuse what is missing, and what would have no effect."""
+        if self.model is None and self.url is None:
+            raise InputError("Set model to a model's name, or url to a chat endpoint.")
+        if not self.out.lower().endswith(".jsonl"):
+            raise InputError(f"out is the file to write, such as replies.jsonl, not {self.out}.")
+        keys = ["eval", "eval_split", "eval_subset", "holdout", "shuffle", "overlong"]
+        unused = {f"data.{key}": "each row of data.train is sampled, in order" for key in keys}
+        if self.url:
+            unused |= dict.fromkeys(_LOCAL, "the model is behind a url")
+        else:
+            unused |= dict.fromkeys([*_ACCESS, "extra_body"], "url is not set")
+        if not self.rewards:
+            unused["min_score"] = "there are no rewards"
+        given = {*self.model_fields_set}
+        for name, table in (("data", self.data), ("sample", self.sample)):
+            given |= {f"{name}.{key}" for key in table.model_fields_set}
+        for name, part in self.data.train.items() if type(self.data.train) is dict else ():
+            if part.weight:
+                given.add(key := f"data.train.{name}.weight")
+                unused[key] = "each row is sampled once"
+        for key in sorted(given & unused.keys()):
+            raise InputError(f"{key} would have no effect: {unused[key]}. Remove it.")
+        refuse_unused(self.data, "data.")
+        refuse_unused(self.sample, "sample.")
+        if self.data.text:
+            refuse_unused(self.data.text, "data.text.")
+        if self.rewards and not any(reward.weight for reward in self.rewards):
+            raise InputError("rewards would have no effect: each has a weight of 0.")
+
+    def defining(self) -> dict[str, Any]:
+        """The settings that decide what is written. Defaults are left out, as new ones may come."""
+        free: dict[str, Any] = dict.fromkeys([*_ACCESS, "out", "device", "limit"], True)
+        free["sample"] = {"prompts", "kv_budget"}
+        free["rewards"] = {"__all__": {*_ACCESS, "time_limit", "thread"}}
+        values = self.model_dump(mode="json", exclude=free, exclude_defaults=True)
+        if self.url:
+            values["sample"] = values.get("sample", {}) | self.sample.cuts()
+        for name in ("data", "sample"):
+            values |= {f"{name}.{key}": value for key, value in values.pop(name, {}).items()}
+        return values

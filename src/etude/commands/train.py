@@ -1,0 +1,186 @@
+"""`etude train` and `etude.train()`: load what a plan names, and run the loop."""
+
+import logging
+import os
+import time
+from collections.abc import Iterator
+from contextlib import chdir, closing, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from etude.config.reading import Config
+from etude.data.stream import TaskStream
+from etude.engine import ranks
+from etude.engine.decode.sampler import Sampler
+from etude.engine.device.hardware import Hardware
+from etude.engine.load.policy import Policy
+from etude.engine.load.progress import no_progress_bars_for_weights
+from etude.engine.load.source import fingerprint
+from etude.engine.parallel.state import check_storable
+from etude.engine.update.optimizer import Optimizer
+from etude.engine.vllm.sampler import VllmSampler
+from etude.errors import TrainingError
+from etude.methods.state import RunState
+from etude.runs.display import Display
+from etude.runs.folder import RunFolder
+from etude.runs.sources import finding_sources, keep_sources
+from etude.runs.trackers.tracking import tracking
+from etude.system.output import output_guarded
+from etude.trainer.driver import Driver
+from etude.trainer.interrupts import Deadline
+from etude.trainer.plan import Plan
+from etude.trainer.processes import joined
+from etude.trainer.saving import Saver
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Result:
+    out: Path
+    model: Path | None  # a transformers model folder; None if the run was interrupted
+    metrics: list[dict[str, Any]]  # the rows of metrics.jsonl
+
+
+def train(config: str | os.PathLike[str] | None = None, /, **settings: Any) -> Result:
+    """Train, or resume. Takes a config file or recipe name, and settings that override it.
+
+    Tables are dicts. Models, tokenizers, data sets, reward functions and method classes may be
+    given as objects, which are left unchanged. Raises InputError for bad input.
+    """
+    return train_from(Config.read(config, settings))
+
+
+@output_guarded()
+@torch.inference_mode(False)  # which also turns gradients on, whatever the caller has
+def train_from(config: Config, started: float | None = None) -> Result:
+    """`max_time` counts from `started`, a `time.time()`, or else from now."""
+    settings = config.settings
+    started = started or time.time()
+    hardware = Hardware.choose(settings.device, "fp32")
+    with joined(hardware, settings.parallel.timeout), no_progress_bars_for_weights():
+        display = Display(quiet=ranks.rank() > 0)
+        folder = RunFolder(settings.out, writes=not ranks.rank())
+        with closing(folder), finding_sources(settings.out):
+            # A place that is not yet a run's is touched only once the plan is found sound.
+            with ranks.together():
+                folder.lock(create=False)
+            plan = Plan(config)
+            with ranks.together():
+                folder.lock()
+            finished = _run(plan, display, started)
+    if finished:
+        display.summarize(folder, plan.settings.checkpoint.best)
+    else:
+        display.say("Stopped and saved. The same command resumes the run.")
+    return Result(folder.path, folder.model if finished else None, [*folder.metrics()])
+
+
+def _run(plan: Plan, display: Display, started: float) -> bool:
+    """Returns whether the run has finished."""
+    limit, tables = plan.settings.max_time, plan.resolved.tables()
+    tracked = tracking(plan.settings.trackers, plan.folder, tables, limit and started + limit)
+    for note in plan.notes():
+        display.say(note)
+    for text in (warnings := plan.warnings()):
+        log.warning("Warning: %s", text)
+    if plan.resumption.finished:
+        for text in plan.resumption.warnings:
+            plan.folder.warn(plan.steps, text, lasting=True)
+        display.say(f"This run has done its {plan.steps} steps. Raise steps to continue it.")
+        with tracked:  # a tracker may be new, or behind
+            return True
+    with closing(plan.rewards), plan.vllm or nullcontext(), _out_of_memory_explained(plan):
+        with chdir(os.curdir):  # and back, if a method's own code leaves
+            loop = assemble(plan, display)
+        for text in _unlearnable(plan, loop.run.policy):
+            log.warning("Warning: %s", text)
+            warnings.append(text)
+        with ranks.together():
+            plan.folder.begin(tables, loop.run.step, plan.resumption.inputs)
+            for text in warnings:
+                plan.folder.warn(loop.run.step, text, lasting=True)
+        keep_sources(loop.run.policy, plan.policy.source, lora=bool(plan.settings.lora.rank))
+        with tracked as loop.trackers:
+            finished = loop.train(Deadline(limit, started, 12 * plan.memory.policy.trained))
+    if not loop.run.policy.version:
+        display.say("No batch had any signal to learn from, so the model is unchanged.")
+    if loop.run.stop_reason:
+        display.say(f"The method ended the run: {loop.run.stop_reason}")
+    return finished
+
+
+def _unlearnable(plan: Plan, policy: Policy) -> list[str]:
+    any_end = plan.method.samples and not plan.method.uses_teacher
+    adapts = plan.settings.lora.rank
+    return plan.policy.unlearnable(policy, plan.train, any_end=any_end) if adapts else []
+
+
+def assemble(plan: Plan, display: Display) -> Driver:
+    """Load the models, and the last checkpoint if there is one."""
+    settings, method, template = plan.settings, plan.method, plan.policy.template
+    policy = Policy(
+        plan.policy.source,
+        plan.hardware,
+        plan.token_budget,
+        settings.lora,
+        settings.seed,
+        settings.optim.activation_checkpointing,
+    )
+    name = settings.method if method.preset else method.name
+    display.say(
+        f"{name} on {plan.policy.source.name} for {plan.steps:,} steps: "
+        f"{f'{plan.processes} × ' * (plan.processes > 1)}"
+        f"{plan.hardware.device.type}, {plan.hardware.precision}, {policy.path}."
+    )
+    after = settings.sample.after_thinking
+    complete = None if after is None else partial(template.past_thinking, after)
+    sampler = (
+        plan.vllm.start(policy, template.stop_ids, complete)
+        if plan.vllm
+        else Sampler(policy, template.stop_ids, plan.kv_budget, template.context, complete)
+    )
+    stream = TaskStream(plan.train, settings.seed, settings.data.shuffle)
+    run = RunState(settings, plan.steps, policy, template, sampler, plan.rewards, stream)
+    if isinstance(sampler, VllmSampler):
+        sampler.run = run
+    if plan.teacher:
+        run.teacher = plan.teacher
+        run.teacher.load(run.load)
+    plan.rewards.load(settings.device, settings.precision)
+    if method.uses_reference:
+        run.reference = policy.reference(settings.frozen)
+    with torch.random.fork_rng(devices=[]):  # a method's own layers start alike for one seed
+        torch.default_generator.manual_seed(settings.seed)
+        for each in (*method.included, method):
+            each.run = run
+            each.setup()
+    check_storable(method.state_dict(), f"{type(method).__name__}.state_dict()")
+
+    optimizer = Optimizer(policy, settings.optim, method.parameter_groups(), run.frozen)
+    models = [policy, *run.frozen]
+    models += [run.reference] if method.uses_reference and run.reference not in models else []
+    frozen = fingerprint(b"".join(model.frozen_sample for model in models))
+    saver = Saver(method, optimizer, plan.folder, plan.train.digest, frozen)
+    loop = Driver(method, run, optimizer, saver, plan.validation, plan.folder, display)
+    loop.setup = plan.resumption.setup
+    if checkpoint := plan.resumption.checkpoint:
+        saver.restore(checkpoint)
+        display.say(f"Resuming from step {run.step}.")
+    plan.hardware.keep_freed_memory()
+    return loop
+
+
+@contextmanager
+def _out_of_memory_explained(plan: Plan) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise TrainingError(
+            f"The device is out of memory. {plan.ways_to_save_memory()} `etude check` estimates "
+            "what a run needs."
+        ) from error

@@ -1,0 +1,131 @@
+"""What the page shows of some run folders, as JSON values with no secret in them."""
+
+import math
+import os
+import re
+import struct
+from base64 import b64encode
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from etude.commands.view.activity import Activity
+from etude.commands.view.rows import hider, shown_rows
+from etude.config.section import dotted_text
+from etude.errors import InputError
+from etude.runs.folder import KINDS, RunFolder
+from etude.runs.shareable import shareable
+
+# Counts that a run logs only when they are not 0.
+_COUNT = re.compile(r"(?:eval/)?(?:(rewards/.*/)(?:failed|not_applicable)|updates/.*)", re.DOTALL)
+
+Rows = Sequence[Mapping[str, Any]]
+
+
+class Report:
+    def __init__(self, paths: Sequence[Path]) -> None:
+        found = {folder.path.resolve(): folder for folder in map(_run_folder, paths)}
+        self.folders = [*found.values()]
+        self._activities = [*map(Activity, self.folders)]
+        self._names = [path.name for path in found]
+        if len({*self._names}) < len(found):
+            self._names = [os.path.relpath(path, os.path.commonpath([*found])) for path in found]
+
+    def version(self) -> str:
+        """Changes whenever `overview` would."""
+        states = [activity.state() for activity in self._activities]
+        return f"{hash((*states, *(folder.changed() for folder in self.folders))):x}"
+
+    def overview(self) -> dict[str, Any]:
+        """Each run but for its samples, and the settings that differ, be they hidden or not."""
+        configs = self._configs()
+        hide, rows = hider(configs), [[*folder.metrics()] for folder in self.folders]
+        names = {name for own in rows for row in own for name in row} - {"step"}
+        runs = [
+            {
+                "name": self._names[n],
+                "settings": dotted_text(hide(shareable(configs[n]))),
+                "warnings": hide(folder.warnings()),
+                "steps": [row["step"] for row in rows[n]],
+                "metrics": {hide(name): column for name, column in _columns(rows[n], names)},
+                **_progress(folder, rows[n], self._activities[n].state()),
+            }
+            for n, folder in enumerate(self.folders)
+        ]
+        texts = [*map(dotted_text, configs)]
+        keys = {key for own in texts for key in own} - {"out"}
+        differing = [key for key in keys if len({own.get(key) for own in texts}) > 1]
+        return {"runs": runs, "differing": sorted(hide(differing))}
+
+    def samples(self, run: int, kind: str, step: int) -> list[dict[str, Any]]:
+        return shown_rows(self.folders[run].samples(kind, step), self._configs())
+
+    def _configs(self) -> list[dict[str, Any]]:
+        return [folder.stored_config() or {} for folder in self.folders]
+
+
+def _run_folder(path: Path) -> RunFolder:
+    folder = RunFolder(path, writes=False)
+    try:
+        if folder.exists():
+            return folder
+        if not folder.path.exists():
+            raise InputError(f"{path} does not exist. Name a run's folder: its `out` setting.")
+        around = [*folder.path.resolve().parents[:2], *sorted(folder.path.glob("*/"))]
+        near = [str(other) for other in around if RunFolder(other).exists()]
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    advice = f"Did you mean {' '.join(near[:4])}?" if near else "Name a run's `out`, once it began."
+    raise InputError(f"{path} is not a run folder: it has no config.toml with a format. {advice}")
+
+
+def _progress(folder: RunFolder, rows: Rows, state: str) -> dict[str, Any]:
+    """`stamps` are the times at which files were written, which tell the page of a new one."""
+    last = rows[-1]["step"] if rows else -1
+    # A step's metrics are written last, so later samples may be half there.
+    samples = {kind: [n for n in folder.sample_steps(kind) if n <= last] for kind in KINDS}
+    stamps = {
+        f"{kind}/{step}": _written(folder.path / "samples" / f"{kind}-{step:06d}.jsonl")
+        for kind in KINDS
+        for step in samples[kind]
+    }
+    began, logged = (_written(folder.path / name) for name in ("config.toml", "metrics.jsonl"))
+    return {
+        "finished": folder.finished,
+        "state": state,
+        "began": began,
+        "written": max(began, logged),
+        "samples": samples,
+        "stamps": stamps,
+    }
+
+
+def _written(path: Path) -> float:
+    with suppress(OSError):  # the run may just have removed it
+        return path.stat().st_mtime
+    return 0
+
+
+def _columns(rows: Rows, names: Collection[str]) -> Iterator[tuple[str, str]]:
+    """Those of `names` that a run has. It has a count even if that was always 0."""
+    own = {name for row in rows for name in row}
+    for name in sorted(names):
+        count = _COUNT.fullmatch(name)
+        if count and any((count[1] or "") in other for other in own):
+            validation = name.startswith("eval/")
+            yield name, _column([row.get(name, _zero(row, validation)) for row in rows])
+        elif name in own:
+            yield name, _column([row.get(name) for row in rows])
+
+
+def _zero(row: Mapping[str, Any], validation: bool) -> int | None:
+    """0 if a row tells of a validation, or of a step of training, whichever is asked for."""
+    kinds = (name.startswith("eval/") for name in row if name not in ("step", "time/eval"))
+    return 0 if validation in kinds else None
+
+
+def _column(values: Sequence[Any]) -> str:
+    """Doubles in base64, NaN where there is none: a long run's would be slow as JSON."""
+    numbers = [value if isinstance(value, (float, int)) else math.nan for value in values]
+    return b64encode(struct.pack(f"<{len(numbers)}d", *numbers)).decode()

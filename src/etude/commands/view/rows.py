@@ -1,0 +1,44 @@
+"""Saved samples, as the page shows them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from etude.runs.hiding import CREDENTIALS, Hider
+from etude.runs.shareable import secrets_of
+
+Table = Mapping[str, Any]
+
+# What the model read and wrote loses only keys: it keeps its URLs' other queries, for instance.
+_MODELS_TEXT = ("prompt", "system", "completion", "answer")
+
+
+def hider(configs: Sequence[Table]) -> Hider:
+    return Hider({secret for config in configs for secret in secrets_of(config)})
+
+
+def shown_rows(rows: Iterable[Table], configs: Sequence[Table]) -> list[dict[str, Any]]:
+    keys = {secret for config in configs for secret in secrets_of(config, words=False)}
+    strict, lenient = hider(configs), Hider(keys, CREDENTIALS)
+
+    def shown(key: str, row: Table) -> Any:
+        if key == "per_token" and (tokens := row[key]):
+            middle = {"middle": _middle(row["completion"], tokens)} if "left_out" in tokens else {}
+            return lenient.tokens(tokens | middle)
+        return (lenient if key in _MODELS_TEXT else strict)(row[key])
+
+    return [{strict(key): shown(key, row) for key in row} for row in rows]
+
+
+def _middle(completion: str, tokens: Table) -> str:
+    """The text between a long completion's first saved tokens and its last.
+
+    Special tokens are among those, but not in the text, so a token that does not fit is passed.
+    """
+    cut, text = tokens["left_out"][0], completion.removeprefix(tokens.get("opening", ""))
+    first, *head = tokens["text"][:cut]
+    # Some tokenizers drop the space at the start of a text.
+    for piece in [first if text.startswith(first) else first.lstrip(" "), *head]:
+        text = text.removeprefix(piece)
+    for piece in reversed(tokens["text"][cut:]):
+        text = text.removesuffix(piece)
+    return text

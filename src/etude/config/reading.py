@@ -1,0 +1,198 @@
+"""From a config file, a recipe, `key=value` words and Python keywords to validated settings."""
+
+import os
+import pkgutil
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from etude.config.catalog import METHODS, REWARDS
+from etude.config.foreign_keys import advice_for
+from etude.config.recipes import shipped
+from etude.config.section import Section, dotted, keys_of, unknown_key, validated
+from etude.config.tables import RewardSettings, Settings
+from etude.errors import InputError, did_you_mean, first_line
+from etude.system.files import open_text
+from etude.system.plugins import is_plugin
+
+DESCRIBED = re.compile(r"<[^<>]+>")  # how a run's config.toml stands in for an object or rows
+# Tables whose values pydantic has no type for, and so cannot convert from text.
+_UNTYPED = ("data.template_options.", "extra_body.")
+# The options of the rewards that import torch.
+_SCORERS = {
+    "logprob": "etude.rewards.models.settings:LogprobSettings",
+    "model": "etude.rewards.models.settings:ClassifierSettings",
+}
+# The methods' tables, which are checked before torch loads.
+_TABLES = {
+    "opd": "etude.methods.opd.settings:OPDSettings",
+    "sdpo": "etude.methods.sdpo.settings:SDPOSettings",
+    "grpo": "etude.methods.tables:GRPOSettings",
+    "ppo": "etude.methods.ppo.settings:PPOSettings",
+    "dpo": "etude.methods.tables:DPOSettings",
+}
+
+
+@dataclass(frozen=True)
+class Config:
+    settings: Settings
+    tables: Mapping[str, Any]  # the rest, which only the method can judge
+
+    @classmethod
+    def read(cls, file: str | os.PathLike[str] | None, overrides: Mapping[str, Any]) -> "Config":
+        values = read_values(file, overrides)
+        tables = {key: values.pop(key) for key in [*values] if key not in Settings.model_fields}
+        method = values.get("method")
+        own = isinstance(method, type) or (isinstance(method, str) and is_plugin(method))
+        known, unknown = [*keys_of(Settings), *METHODS], []
+        for key, value in tables.items():
+            if not (isinstance(value, dict) and (own or key in METHODS)):
+                foreign = [inner for inner in dotted({key: value}) if advice_for(inner, known)]
+                unknown += [unknown_key(each, known) for each in foreign or [key]]
+        if unknown:
+            raise InputError("\n".join(unknown))
+        settings = validated(Settings, values)
+        if not own and str(method) not in METHODS:
+            raise InputError(
+                f"There is no method '{method}'. {did_you_mean(str(method), METHODS)} "
+                "Name your own as 'my_file.py:MyMethod'."
+            )
+        for name in () if own else sorted(tables.keys() & _TABLES.keys()):
+            validated(pkgutil.resolve_name(_TABLES[name]), tables[name], name)
+        check_reward_keys(settings.rewards)
+        refuse_described(settings, ["train", "eval"])
+        return cls(settings, tables)
+
+    def options(self, name: str, kind: type[Section]) -> Section:
+        """A method's own table."""
+        return validated(kind, self.tables.get(name, {}), name)
+
+    def refuse_tables_besides(self, name: str, *more: str) -> None:
+        for other in self.tables.keys() - {name, *more}:
+            if other in METHODS:
+                why = "sdpo.grpo_weight is 0" if (name, other) == ("sdpo", "grpo") else ""
+                why = f"its settings go in [{name}]" if other == self.settings.method else why
+                why = why or f"the method is {name}"
+                raise InputError(f"[{other}] would have no effect: {why}. Remove it.")
+            raise InputError(unknown_key(other, [*keys_of(Settings), name]))
+
+
+def check_reward_keys(rewards: Iterable[RewardSettings]) -> None:
+    """Now, as by the time that the rewards are built torch has loaded."""
+    for own in rewards:
+        if own.function is None and own.name in REWARDS and own.model_extra:
+            kind = pkgutil.resolve_name(_SCORERS.get(own.name) or f"{REWARDS[own.name]}.Settings")
+            validated(kind, own.model_extra, f"rewards.{own.name}")
+
+
+def refuse_described(settings: Settings, data_keys: Iterable[str]) -> None:
+    """`data_keys` are those of `[data]` whose rows will be read."""
+    named = [("model", settings.model), *(("rewards", own.function) for own in settings.rewards)]
+    for name in data_keys:
+        rows = getattr(settings.data, name)
+        if type(rows) is dict:
+            named += [(f"data.{name}.{own}.path", part.path) for own, part in rows.items()]
+        else:
+            named.append((f"data.{name}", rows))
+    for key, value in named:
+        if isinstance(value, str) and DESCRIBED.fullmatch(value):
+            inline = "as rows written in its config, or " * key.startswith("data.")
+            raise InputError(
+                f"The run got {key} {inline}as a Python object, which its config.toml does not "
+                f"keep. Add {key}=… to the command, or use the config or script that began it."
+            )
+
+
+def read_values(
+    file: str | os.PathLike[str] | None, overrides: Mapping[str, Any]
+) -> dict[str, Any]:
+    """`overrides` may be nested or dotted; None removes a key."""
+    values: dict[str, Any] = {}
+    if file is not None:
+        merge(values, _read_file(os.fspath(file)))
+    for one, other in (("steps", "epochs"), ("epochs", "steps")):
+        if overrides.get(one) is not None:
+            values.pop(other, None)
+    merge(values, overrides)
+    return values
+
+
+def parse_words(words: Iterable[str]) -> tuple[str | None, dict[str, Any]]:
+    """The command line: at most one CONFIG, and `key=value` words. `key=` removes a key."""
+    configs, overrides = [], {}
+    for word in words:
+        key, equals, text = word.partition("=")
+        if key.startswith("-"):
+            name = key.lstrip("-").replace("-", "_")
+            advice = advice_for(name, [*keys_of(Settings), *METHODS])
+            raise InputError(
+                f"Write settings as key=value, not {key}. {advice}"
+                if advice
+                else f"Write settings as key=value, such as {name}=…, not {key}."
+            )
+        if equals and not Path(word[:255]).is_file():
+            overrides[key.strip()] = parse_value(key, text)
+        else:
+            configs.append(word)
+    if len(configs) > 1:
+        raise InputError(
+            f"'{configs[1]}' is neither the config nor a key=value. Write settings with no "
+            "spaces around '=', and quote values that have spaces."
+        )
+    return (configs[0] if configs else None), overrides
+
+
+def parse_value(key: str, text: str) -> Any:
+    """Text stays text, for the setting's own type to convert, unless it is a list or a table."""
+    if text.startswith(("[", "{", '"')) or key.startswith(_UNTYPED):
+        with suppress(tomllib.TOMLDecodeError, RecursionError):
+            return tomllib.loads(f"value = {text}")["value"]
+        with suppress(yaml.YAMLError, RecursionError):  # also reads JSON, and [a, b] unquoted
+            return text if key == "data.system" else yaml.safe_load(text)
+    return text or None
+
+
+def _read_file(name: str) -> Mapping[str, Any]:
+    recipes = shipped()
+    path = Path(name) if Path(name).is_file() else recipes.get(name)
+    if path is None:
+        raise InputError(
+            f"'{name}' is neither a config file nor a recipe. {did_you_mean(name, recipes)}"
+        )
+    if path.suffix.lower() not in (".toml", ".yaml", ".yml"):
+        raise InputError(
+            f"{path}: a config is a .toml or .yaml file. For data, write data.train={name}."
+        )
+    with open_text(path) as file:
+        text = file.read()
+    try:
+        values = tomllib.loads(text) if path.suffix.lower() == ".toml" else yaml.safe_load(text)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(f"{path}, line {line}: {error.problem}.") from error
+    except (tomllib.TOMLDecodeError, yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{path} cannot be read. {first_line(error)}") from error
+    if not isinstance(values, dict) or not values:
+        raise InputError(f"{path} holds no settings.")
+    return values
+
+
+def merge(target: dict[str, Any], source: Mapping[Any, Any]) -> None:
+    for key, value in source.items():
+        head, dot, rest = str(key).partition(".")
+        value = {rest: value} if dot else value
+        # Exactly dict: a DatasetDict is a value, not a table.
+        if type(value) is dict:
+            if not isinstance(target.get(head), dict):
+                target[head] = {}
+            merge(target[head], value)
+        elif value is None:
+            target.pop(head, None)
+        else:
+            target[head] = value

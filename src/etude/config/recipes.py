@@ -1,0 +1,41 @@
+"""The configs that ship in the package. The first line of each is a comment that describes it."""
+
+from importlib.resources import files
+from pathlib import Path
+
+from etude.errors import InputError, did_you_mean
+from etude.system.files import user_path
+
+
+def shipped() -> dict[str, Path]:
+    found = Path(str(files("etude") / "recipes")).glob("*.toml")
+    return dict(sorted((path.stem, path) for path in found))
+
+
+def descriptions() -> dict[str, str]:
+    return {
+        name: path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("#").strip()
+        for name, path in shipped().items()
+    }
+
+
+def copy_out(name: str, target: Path | None) -> Path:
+    """Returns the new file: by default, and in a folder, NAME.toml."""
+    recipes = shipped()
+    if (recipe := recipes.get(name.removesuffix(".toml"))) is None:
+        raise InputError(f"There is no recipe '{name}'. {did_you_mean(name, recipes)}")
+    target = user_path(target or ".")
+    try:
+        if target.is_dir():
+            target /= recipe.name
+        if target.suffix.lower() != ".toml":
+            raise InputError(f"{target}: a recipe is TOML. Give a name that ends in .toml.")
+        with target.open("xb") as file:
+            file.write(recipe.read_bytes())
+    except FileExistsError:
+        raise InputError(
+            f"{target} exists. Name another file: etude recipes {recipe.stem} FILE"
+        ) from None
+    except OSError as error:
+        raise InputError(f"Cannot write {target}: {error.strerror}.") from error
+    return target

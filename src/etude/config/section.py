@@ -1,0 +1,125 @@
+"""A table of settings, and the messages for a bad one."""
+
+import json
+import os
+from collections.abc import Mapping
+from types import UnionType
+from typing import Annotated, Any, Self, TypeVar, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from etude.config.foreign_keys import advice_for
+from etude.errors import InputError, did_you_mean
+
+_MOST_LISTED = 20  # keys, in the message for an unknown one
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Text = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
+# A name or a path or, from Python, the object itself.
+Named = Annotated[Any, BeforeValidator(_path_as_text)]
+
+
+class Section(BaseModel):
+    """One table of a config. Unknown keys are errors."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    def unused(self) -> dict[str, str]:
+        """The keys that have no effect, given the others, and why. Setting one is refused."""
+        return {}
+
+    def with_defaults(self, **defaults: Any) -> Self:
+        """A copy with other defaults, for the keys that the user did not set."""
+        unset = {key: value for key, value in defaults.items() if key not in self.model_fields_set}
+        copy = self.model_copy(update=unset)
+        copy.model_fields_set.difference_update(unset)
+        return copy
+
+
+S = TypeVar("S", bound=Section)
+
+
+def validated(kind: type[S], values: Any, table: str = "") -> S:
+    """Validate, with pydantic's errors put as a user would want them."""
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        # An unknown key comes first: it is often the missing one, misspelt.
+        problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        lines = {problem["loc"][:2]: _explain(kind, problem, table) for problem in problems[::-1]}
+        raise InputError("\n".join(reversed(lines.values()))) from None
+
+
+def refuse_unused(section: Section, prefix: str) -> None:
+    for key, reason in section.unused().items():
+        if key in section.model_fields_set:
+            raise InputError(f"{prefix}{key} would have no effect: {reason}. Remove it.")
+
+
+def keys_of(kind: type[Section], prefix: str = "") -> list[str]:
+    keys = []
+    for name, field in kind.model_fields.items():
+        keys.append(prefix + name)
+        optional = isinstance(field.annotation, UnionType)
+        for inner in get_args(field.annotation) if optional else [field.annotation]:
+            if isinstance(inner, type) and issubclass(inner, Section):
+                keys += keys_of(inner, f"{prefix}{name}.")
+    return keys
+
+
+def unknown_key(key: str, keys: list[str]) -> str:
+    if advice := advice_for(key, keys):
+        return f"Unknown key '{key}'. {advice}"
+    table, _, name = key.rpartition(".")
+    # The right name in the wrong table is as common as a wrong name.
+    elsewhere = [other for other in keys if other.rpartition(".")[2] == name]
+    if elsewhere and f"{key}s" not in keys:  # eval.sample means eval.samples, not [sample]
+        return f"Unknown key '{key}'. Did you mean " + " or ".join(map(repr, elsewhere)) + "?"
+    siblings = [other.rpartition(".")[2] for other in keys if other.rpartition(".")[0] == table]
+    advice = did_you_mean(name, siblings, prefix=key.removesuffix(name))
+    if not advice.startswith("Did") and len(siblings) > _MOST_LISTED:
+        advice = "etude has no such setting. docs/settings.md lists those that it has."
+    return f"Unknown key '{key}'. {advice}"
+
+
+def _explain(kind: type[Section], problem: Mapping[str, Any], table: str) -> str:
+    prefix = f"{table}." if table else ""
+    keys, key = keys_of(kind, prefix), prefix + ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden":
+        return unknown_key(key, keys)
+    if problem["type"] == "missing" and key in keys:
+        key = "data.train" if key == "data" else key
+        return f"'{key}' is required. Put it in the config, or add {key}=… to the command."
+    if problem["type"] == "value_error":
+        return f"{problem['ctx']['error']}".removesuffix(".") + "."
+    # Beyond the setting's own name, the location holds pydantic's names for types.
+    key = max(
+        (known for known in keys if f"{key}.".startswith(f"{known}.")), key=len, default=table
+    )
+    wanted = "Input should be a table" if problem["type"] == "model_type" else problem["msg"]
+    inner = [known for known in keys if known.startswith(f"{key}.")]
+    inner.sort(key=lambda known: not known.endswith(".model"))
+    hint = f" Did you mean '{inner[0]}'?" if inner else ""
+    return f"{key}: {problem['input']!r:.60} is not allowed. {wanted.replace('Input', 'It')}.{hint}"
+
+
+def dotted(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The values of nested tables, by dotted key."""
+    flat: dict[str, Any] = {}
+    for name, value in table.items():
+        key = prefix + name
+        flat |= dotted(value, f"{key}.") if isinstance(value, dict) else {key: value}
+    return flat
+
+
+def dotted_text(table: Mapping[str, Any]) -> dict[str, str]:
+    items = dotted(table).items()
+    return {key: v if isinstance(v, str) else json.dumps(v, default=str) for key, v in items}

@@ -1,0 +1,39 @@
+"""The settings that every method shares. A method's or a reward's own sit beside it.
+
+They are all here, not beside the engine, so that a mistyped key is refused before torch loads.
+
+The string under a setting is its entry in the manual, which scripts/settings-page writes. If it
+ends in "Default: ….", that stands for the default.
+"""
+
+from etude.config.tables.data import DataSettings, MixSettings, PlainTextSettings
+from etude.config.tables.models import (
+    FrozenSettings,
+    LoraSettings,
+    NamedTeacherSettings,
+    TeacherSettings,
+)
+from etude.config.tables.rewards import RewardSettings
+from etude.config.tables.sampling import MAX_KEPT, EvalSettings, SampleSettings, VllmSettings
+from etude.config.tables.top import FORMAT, Settings
+from etude.config.tables.training import CheckpointSettings, OptimSettings, ParallelSettings
+
+__all__ = [
+    "FORMAT",
+    "MAX_KEPT",
+    "CheckpointSettings",
+    "DataSettings",
+    "EvalSettings",
+    "FrozenSettings",
+    "LoraSettings",
+    "MixSettings",
+    "NamedTeacherSettings",
+    "OptimSettings",
+    "ParallelSettings",
+    "PlainTextSettings",
+    "RewardSettings",
+    "SampleSettings",
+    "Settings",
+    "TeacherSettings",
+    "VllmSettings",
+]

@@ -1,0 +1,165 @@
+"""The `[data]` table."""
+
+from typing import Any, Literal
+
+from pydantic import (
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from etude.config.section import Named, Section, Text, validated
+
+Columns = dict[
+    Literal["prompt", "completion", "answer", "system", "tools", "tests", "hidden_tests"], Text
+]
+
+
+class MixSettings(Section):
+    """One data set of several, as `[data.train.NAME]` or `[data.eval.NAME]`."""
+
+    path: Named
+    """Any source that `data.train` takes."""
+    weight: float | None = Field(None, gt=0)
+    """This set's share of training, relative to the others. Give each set a weight, or none."""
+    split: Text | None = None
+    """As `data.split`, for this set."""
+    subset: Text | None = None
+    """As `data.subset`, for this set."""
+    columns: Columns = {}
+    """As `data.columns`, for this set."""
+    system: str | None = None
+    """As `data.system`, for this set."""
+
+
+class PlainTextSettings(Section):
+    """How documents are cut into a prefix and its continuation."""
+
+    column: Text = "text"
+    """The column that holds the document."""
+    prefix_words: int = Field(128, ge=1)
+    """Words in the prefix, which becomes the row's prompt."""
+    continuation_words: int = Field(96, ge=1)
+    """Words in the continuation, which becomes the row's completion."""
+    stride: int | None = Field(None, ge=1)
+    """Words from one window's start to the next. Windows that overlap rule out `data.holdout`.
+    Default: a whole window."""
+    per_document: int | None = Field(None, ge=1)
+    """Keep only the first so many windows of each document. Default: all."""
+
+    @property
+    def overlaps(self) -> bool:
+        size = self.prefix_words + self.continuation_words
+        return self.per_document != 1 and (self.stride or size) < size
+
+    def unused(self) -> dict[str, str]:
+        return {"stride": "data.text.per_document is 1"} if self.per_document == 1 else {}
+
+
+class DataSettings(Section):
+    train: Named
+    """The training rows: a file, glob, folder, hub name or generated task, or a table of
+    several."""
+    eval: Named = None
+    """The validation rows, named in the same ways."""
+    split: Text | None = None
+    """The split of `train`. A hub split may be a slice, such as `train[:1000]`. Default:
+    `train`."""
+    subset: Text | None = None
+    """The subset of `train`, such as `main`."""
+    eval_split: Text | None = None
+    """The split of `eval`. Alone, it takes that split of `train`'s source. Default: the validation
+    split, or `test`."""
+    eval_subset: Text | None = None
+    """The subset of `eval`."""
+    holdout: int | float = Field(0, ge=0)
+    """Validate on this many of `train`'s prompts, or on this fraction if below 1."""
+    columns: Columns = {}
+    """The column, or dotted path, for `prompt`, `completion`, `answer`, `system`, `tools`, `tests`
+    or `hidden_tests`."""
+    system: str | None = None
+    """The system prompt for rows without their own."""
+    tools: list[dict[str, Any]] | Text | None = None
+    """Tool definitions for rows without their own: a list, or a JSON file."""
+    chat: bool = True
+    """False leaves prompts raw, even when the model has a chat template."""
+    chat_template: Text | None = None
+    """A `.jinja` file, or a model to take the template from. It is saved with the result. Default:
+    the model's."""
+    template_options: dict[str, Any] = {}
+    """Passed to chat templates, as in `data.template_options.enable_thinking=false`."""
+    turns: Literal["last", "all"] = "last"
+    """Which assistant turns of a conversation become tasks."""
+    max_length: int | None = Field(None, ge=2)
+    """The most tokens in a prompt; in SFT, in a prompt and its reply."""
+    overlong: Literal["drop", "truncate"] = "drop"
+    """For a row over `max_length`. In SFT, `truncate` cuts the reply and gives it no end token."""
+    shuffle: bool = True
+    """False keeps the file's order."""
+    special_tokens: bool = False
+    """True reads text such as `<|im_end|>` in the data as that token, for prompts that are already
+    templated."""
+    text: PlainTextSettings | None = None
+    """True, or a `[data.text]` table, cuts documents into a prefix and its continuation."""
+
+    @field_validator("text", mode="before")
+    @classmethod
+    def _switch(cls, given: Any) -> Any:
+        return {"true": {}, "false": None}.get(str(given).lower(), given)
+
+    @field_validator("train", "eval")
+    @classmethod
+    def _mix(cls, given: Any, field: ValidationInfo) -> Any:
+        if type(given) is not dict:
+            return given
+        key, mix = f"data.{field.field_name}", {}
+        for name, part in given.items():
+            table = part if type(part) is dict else {"path": part}
+            mix[name] = validated(MixSettings, table, f"{key}.{name}")
+        if not mix or mix.keys() & MixSettings.model_fields.keys():
+            raise ValueError(f"as a table, {key} names each data set: {key}.NAME.path=FILE")
+        unweighted = [name for name, part in mix.items() if part.weight is None]
+        if len(unweighted) < len(mix) and (key == "data.eval" or len(mix) == 1):
+            raise ValueError(f"a weight in {key} would have no effect, as each row is used once")
+        if 0 < len(unweighted) < len(mix):
+            raise ValueError(f"{key}.{unweighted[0]} needs a weight, as others have one")
+        return mix
+
+    @model_validator(mode="after")
+    def _one_source_of_validation(self) -> "DataSettings":
+        if self.holdout and (self.eval is not None or self.eval_split):
+            raise ValueError("data.holdout and data.eval both give validation rows; set only one")
+        if type(self.train) is dict and self.eval_split and self.eval is None:
+            raise ValueError("with several data sets, give each its own data.eval.NAME.split")
+        if self.holdout > 1 and self.holdout % 1:
+            raise ValueError("data.holdout is a fraction below 1, or a whole number of prompts")
+        if self.holdout and self.text and self.text.overlaps:
+            raise ValueError(
+                "data.text.stride makes windows overlap, so the text in data.holdout would also be "
+                "trained on. Remove the stride, or validate on other documents with data.eval"
+            )
+        return self
+
+    @property
+    def validates(self) -> bool:
+        return bool(self.eval is not None or self.eval_split or self.holdout)
+
+    def unused(self) -> dict[str, str]:
+        unused = {}
+        if self.max_length is None:
+            unused["overlong"] = "data.max_length is not set"
+        if self.eval is None and not self.eval_split:
+            unused["eval_subset"] = "neither data.eval nor data.eval_split is set"
+        for mix, keys in (
+            (self.train, ["split", "subset"]),
+            (self.eval, ["eval_split", "eval_subset"]),
+        ):
+            if type(mix) is dict:
+                unused |= dict.fromkeys(keys, "each data set of a mix has its own")
+        if self.text:
+            unused |= dict.fromkeys(["columns", "turns"], "data.text makes the rows")
+        if not self.chat:
+            keys = ["tools", "chat_template", "template_options"]
+            unused |= dict.fromkeys(keys, "data.chat is false")
+        return unused

@@ -1,0 +1,65 @@
+"""The policy's adapter, and the models that do not train."""
+
+from typing import Annotated, Literal
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+)
+
+from etude.config.section import Named, Section, Text, as_list
+from etude.config.tables.endpoint import EndpointSettings
+
+
+class LoraSettings(Section):
+    rank: int = Field(0, ge=0)
+    """The adapter's rank. 0 trains every weight."""
+    alpha: float = Field(32.0, gt=0)
+    """The adapter is scaled by `alpha / rank`."""
+    targets: Literal["all-linear"] | Annotated[list[Text], Field(min_length=1)] = "all-linear"
+    """The names of the layers to adapt. The embeddings and the head cannot be targets."""
+
+    def unused(self) -> dict[str, str]:
+        return {} if self.rank else dict.fromkeys(["alpha", "targets"], "lora.rank is 0")
+
+
+class _ModelSettings(Section):
+    """A base of its own, so that these keys come first in configs and suggestions."""
+
+    model: Named = None
+    """Named as the top-level `model` is; with `url`, the name that the server gives it."""
+    tokenizer: Named = None
+    """Another tokenizer's name, or the object. Default: that of `model`."""
+
+
+class TeacherSettings(EndpointSettings, _ModelSettings):
+    temperature: float | None = Field(None, gt=0)
+    """The teacher's own temperature. Default: `sample.temperature`."""
+    align: Literal["auto", "bytes"] = "auto"
+    """`auto` aligns tokens by their bytes if the vocabularies differ; `bytes` always does."""
+
+    def unused(self) -> dict[str, str]:
+        if self.model is None:
+            return dict.fromkeys(type(self).model_fields, "teacher.model is not set")
+        keys = [] if self.url else EndpointSettings.model_fields
+        return dict.fromkeys(keys, "the teacher has no url")
+
+
+class NamedTeacherSettings(TeacherSettings):
+    """One teacher of several, as `[teachers.NAME]`."""
+
+    model: Named
+    """As `teacher.model`."""
+    sources: Annotated[list[Text], BeforeValidator(as_list), Field(min_length=1)]
+    """The rows that it grades, by their data set's name in a mix or their `data_source`. Default:
+    NAME."""
+
+
+class FrozenSettings(Section):
+    offload: bool = False
+    """On CUDA: keep the teachers' and the reference's weights in CPU memory until a layer runs."""
+    four_bit: bool = False
+    """Hold their linear layers, except the head, in 4-bit NF4. It needs bitsandbytes."""
+
+    def unused(self) -> dict[str, str]:
+        return {"offload": "4-bit weights stay on the device"} if self.four_bit else {}

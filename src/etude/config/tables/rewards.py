@@ -1,0 +1,43 @@
+"""One entry of `rewards`. A built-in reward's options sit in its file."""
+
+from typing import Any
+
+from pydantic import (
+    ConfigDict,
+    Field,
+    model_validator,
+)
+
+from etude.config.section import Named, Section, Text
+
+
+class RewardSettings(Section):
+    """One entry of `rewards`. Its other keys are the reward's options."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: Text | None = None
+    """Alone, a built-in reward or `my_file.py:function`; beside `function`, the label in
+    metrics."""
+    function: Named = None
+    """A built-in reward or a function, when `name` labels it."""
+    weight: float = 1.0
+    """Its weight in the sum. With 0, the reward is only logged."""
+    sources: list[Text] | None = Field(None, min_length=1)
+    """The rows that it scores, by their data set's name in a mix or their `data_source`. Default:
+    all."""
+    time_limit: float | None = Field(None, gt=0, le=1e6)
+    """Seconds for one batch. Default: 600; for a built-in, 3600."""
+    thread: bool | None = None
+    """Run a plain function on a thread of its own. Default: `false`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short_form(cls, value: Any) -> Any:
+        if isinstance(value, dict):
+            if isinstance(value.get("sources"), str):
+                value = value | {"sources": [value["sources"]]}
+            if value.get("name") is None and value.get("function") is None:
+                raise ValueError("a table in rewards needs a name, such as name = 'math'")
+            return value
+        return {"function": value} if callable(value) else {"name": value}

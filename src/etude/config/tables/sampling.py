@@ -1,0 +1,116 @@
+"""How samples are drawn, in training and in validation."""
+
+from typing import Any, Literal
+
+from pydantic import (
+    Field,
+    model_validator,
+)
+
+from etude.config.section import Section, Text
+from etude.config.tables.endpoint import EndpointSettings
+
+MAX_KEPT = 512  # under top-p or top-k, the ids that training remembers for each token
+
+
+class SampleSettings(Section):
+    prompts: int = Field(8, ge=1)
+    """Prompts per step, over all processes; in SFT, rows per step."""
+    group_size: int = Field(8, ge=1)
+    """Samples per prompt."""
+    max_new_tokens: int = Field(512, ge=1)
+    """The longest sample."""
+    temperature: float = Field(1.0, gt=0)
+    """For sampling, and for the policy's, teacher's and reference's log-probs."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Draw from the likeliest tokens that hold this much probability, at most 512 of them. Ratios
+    are then taken among those tokens; divergences, KL terms and DPO's sums use all."""
+    top_k: int = Field(0, ge=0, le=MAX_KEPT)
+    """Draw from this many tokens, with ratios as under `top_p`. 0 draws from all."""
+    opening: str = ""
+    """Text that every reply starts with, such as `<think>`. The policy, teachers and rewards read
+    it, and it is not trained."""
+    after_thinking: int | None = Field(None, ge=0)
+    """Stop a sample this many tokens after its `</think>`. It does not count as truncated."""
+    importance_cap: float = Field(2.0, ge=0)
+    """Each token's loss is weighted by `min(p_trainer / p_sampler, cap)`. 0 turns this off."""
+    importance_level: Literal["token", "sequence"] = "token"
+    """`sequence` takes that ratio over a whole sample, at the cost of one more forward pass."""
+    importance_mode: Literal["truncate", "mask"] = "truncate"
+    """`mask` gives a ratio above the cap the weight 0."""
+    kv_budget: int | None = Field(None, ge=1)
+    """Tokens that the built-in sampler's cache may hold. Default: from total memory."""
+    engine: Literal["builtin", "vllm"] = "builtin"
+    """What draws the samples. `vllm` reads `[vllm]`."""
+
+    @model_validator(mode="after")
+    def _leaves_something_to_learn_from(self) -> "SampleSettings":
+        if 0 < self.importance_cap < 1:
+            raise ValueError("sample.importance_cap is at least 1, or 0 to turn the correction off")
+        if self.top_k == 1:
+            raise ValueError("sample.top_k=1 leaves one possible sample, which teaches nothing")
+        if self.importance_mode == "mask" and self.importance_cap == 1:
+            raise ValueError("a mask at sample.importance_cap=1 drops samples for rounding alone")
+        return self
+
+    def unused(self) -> dict[str, str]:
+        keys = [] if self.importance_cap else ["importance_level", "importance_mode"]
+        return dict.fromkeys(keys, "sample.importance_cap is 0")
+
+
+class VllmSettings(EndpointSettings):
+    """With a url, a server; without, an engine in each of the trainer's processes."""
+
+    timeout: float = Field(900.0, gt=0)
+    """Seconds for one request, which is a whole sample and may wait its turn."""
+    concurrency: int = Field(256, ge=1, le=1024)
+    """Requests at a time."""
+    folder: Text | None = None
+    """For a server: where new weights are written, which it must be able to read. Default: the run
+    folder."""
+    ahead: bool = False
+    """For a server: sample the next step's batch during this step's update, from older weights."""
+    staleness: int = Field(1, ge=1)
+    """With `ahead`: the most steps by which a sample's weights may lag the policy."""
+    tensor_parallel: int = Field(1, ge=1)
+    """With no server: the processes that share one engine. It must divide their number."""
+    memory: float = Field(0.3, gt=0, lt=1)
+    """With no server: the share of the device's memory that vLLM takes."""
+    sleep: bool = True
+    """With no server, on a GPU: vLLM gives its memory back during updates."""
+    options: dict[str, Any] = {}
+    """With no server: more arguments for `vllm.LLM`, such as `max_model_len`."""
+    merge_lora: bool = False
+    """Send merged weights in place of the LoRA adapter."""
+    tolerance: float | None = Field(None, gt=0)
+    """The most by which vLLM's log-probs may differ from the trainer's, per token, after weights
+    are sent. Default: 0.01 in fp32, 0.1 in bf16."""
+
+    def unused(self) -> dict[str, str]:
+        if not self.url:
+            keys = [*EndpointSettings.model_fields, "folder", "ahead", "staleness"]
+            return dict.fromkeys(keys, "it is for a server, and vllm.url is not set")
+        keys = ["tensor_parallel", "memory", "sleep", "options"]
+        unused = dict.fromkeys(keys, "a server takes that from its own command line")
+        return unused if self.ahead else unused | {"staleness": "vllm.ahead is false"}
+
+
+class EvalSettings(Section):
+    every: int = Field(50, ge=0)
+    """Steps between validations, besides those at the start and the end. 0 leaves only those."""
+    prompts: int | None = Field(None, ge=1)
+    """Validate on the first so many rows. Default: all."""
+    samples: int = Field(1, ge=1)
+    """Samples per prompt."""
+    max_new_tokens: int | None = Field(None, ge=1)
+    """The longest sample. Default: `sample.max_new_tokens`."""
+    temperature: float = Field(1.0, ge=0)
+    """0 is greedy."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Draw from the likeliest tokens that hold this much probability."""
+    top_k: int = Field(0, ge=0)
+    """Draw from this many tokens. 0 draws from all."""
+
+    def unused(self) -> dict[str, str]:
+        keys = [] if self.temperature else ["samples", "top_p", "top_k"]
+        return dict.fromkeys(keys, "eval.temperature is 0, so there is one possible sample")

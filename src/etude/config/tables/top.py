@@ -1,0 +1,126 @@
+"""The top level of a run's config."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    field_validator,
+    model_validator,
+)
+
+from etude.config.section import Named, Section, Text, as_list, validated
+from etude.config.tables.data import DataSettings
+from etude.config.tables.models import (
+    FrozenSettings,
+    LoraSettings,
+    NamedTeacherSettings,
+    TeacherSettings,
+)
+from etude.config.tables.rewards import RewardSettings
+from etude.config.tables.sampling import EvalSettings, SampleSettings, VllmSettings
+from etude.config.tables.training import CheckpointSettings, OptimSettings, ParallelSettings
+
+FORMAT = 1
+
+
+def _seconds(given: Any) -> Any:
+    """From "90m", "1h30m", or Slurm's "1:30:00" and "2-12:00:00"."""
+    text = given.strip().lower() if isinstance(given, str) else ""
+    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", text):
+        text = "{}d{}h{}m{}s".format(*clock.groups("0"))
+    if re.fullmatch(r"(\d+(\.\d+)? ?[dhms] ?)+", text):
+        units = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+        return sum(float(n) * units[unit] for n, unit in re.findall(r"([\d.]+) ?(\w)", text))
+    if text and not re.fullmatch(r"-?[\d.]+", text):
+        raise ValueError(f"max_time '{given}' is not a time. Write seconds, or 90m, 4h or 3:50:00")
+    return given
+
+
+class Settings(Section):
+    format: int = FORMAT
+    """The version of the config's format."""
+    method: Named
+    """`sft`, `opd`, `sdpo`, `grpo` or a preset of it, `ppo`, `dpo`, or `my_file.py:MyMethod`."""
+    model: Named
+    """A name on huggingface.co, a model folder, a finished run's folder or a checkpoint."""
+    tokenizer: Named = None
+    """Another tokenizer's name, or the object. Default: the model's."""
+    out: Text
+    """The run folder."""
+    steps: int | None = Field(None, ge=1)
+    """The length of the run, in batches of prompts. Set this or `epochs`."""
+    epochs: float | None = Field(None, gt=0)
+    """The length of the run, in passes over the data. Default: 1."""
+    max_time: Annotated[float | None, BeforeValidator(_seconds)] = Field(None, gt=0)
+    """Save and stop, with exit status 75, before the command has taken this long: seconds, `90m`,
+    `4h` or `3:50:00`."""
+    seed: int = Field(0, ge=0, lt=2**63)
+    """Keys the data order, every sampled token and LoRA's initial weights."""
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    """`auto` takes the first of CUDA, MPS and the CPU that is present."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """`auto` is bf16 on a GPU or CPU (AMX) that is fast at it."""
+    rewards: Annotated[list[RewardSettings], BeforeValidator(as_list)] = []
+    """Built-in rewards' names, functions, or tables that add weights and options."""
+    trackers: Annotated[
+        list[Literal["tensorboard", "wandb", "mlflow"]], BeforeValidator(as_list)
+    ] = []
+    """Where the metrics are also sent."""
+    data: DataSettings
+    """The rows, and how they become prompts."""
+    sample: SampleSettings = SampleSettings()
+    """How a step's samples are drawn. A model's `generation_config` gives only its end tokens."""
+    vllm: VllmSettings = VllmSettings()
+    """For `sample.engine=vllm`: a server if `url` is set, or else an engine in each process."""
+    teacher: TeacherSettings = TeacherSettings()
+    """The model that grades tokens in OPD."""
+    teachers: dict[str, NamedTeacherSettings] = {}
+    """One of several teachers. It also takes every key of `[teacher]`."""
+    optim: OptimSettings = OptimSettings()
+    """The optimiser, and how a batch becomes updates."""
+    lora: LoraSettings = LoraSettings()
+    """Train an adapter in place of the weights."""
+    eval: EvalSettings = EvalSettings()
+    """Validation, which needs `data.eval`, `data.eval_split` or `data.holdout`."""
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    """When the run is saved, and what is kept."""
+    parallel: ParallelSettings = ParallelSettings()
+    """For a run in several processes. One process accepts these keys too."""
+    frozen: FrozenSettings = FrozenSettings()
+    """Save memory on the models that do not train: teachers and the reference."""
+
+    @field_validator("teachers", mode="before")
+    @classmethod
+    def _one_teacher_a_source(cls, given: Any) -> Any:
+        if type(given) is not dict or any(type(table) is not dict for table in given.values()):
+            raise ValueError("teachers holds a table for each teacher: teachers.NAME.model=MODEL")
+        teachers, claims = {}, dict[str, str]()
+        for name, table in given.items():
+            key = f"teachers.{name}"
+            teachers[name] = validated(NamedTeacherSettings, {"sources": name} | table, key)
+            for source in teachers[name].sources:
+                if claims.setdefault(source, key) != key:
+                    raise ValueError(
+                        f"{claims[source]} and {key} both take the source '{source}'. Keep it in "
+                        "the sources of one"
+                    )
+        return teachers
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Settings":
+        if self.format != FORMAT:
+            raise ValueError(f"format is {self.format}, but this etude reads {FORMAT}; upgrade it")
+        if self.steps and self.epochs:
+            raise ValueError("steps and epochs both give the run's length; set only one")
+        if self.vllm.ahead and not self.sample.importance_cap:
+            raise ValueError(
+                "vllm.ahead trains on older weights' samples, which needs the correction that "
+                "sample.importance_cap=0 turns off"
+            )
+        return self
+
+    @property
+    def eval_max_new_tokens(self) -> int:
+        return self.eval.max_new_tokens or self.sample.max_new_tokens

@@ -1,0 +1,59 @@
+"""How the weights are updated, spread over processes and saved."""
+
+from typing import Annotated, Literal
+
+from pydantic import (
+    Field,
+)
+
+from etude.config.section import Section, Text
+
+
+class OptimSettings(Section):
+    lr: float = Field(1e-5, gt=0)
+    """AdamW's peak learning rate. LoRA usually wants about ten times that of full training."""
+    betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (
+        0.9,
+        0.999,
+    )
+    """AdamW's decay rates for its two moments."""
+    eps: float = Field(1e-8, gt=0)
+    """The term that AdamW adds to its denominator."""
+    weight_decay: float = Field(0.0, ge=0)
+    """Applies to matrices, not to norms and biases."""
+    warmup_steps: int = Field(0, ge=0)
+    """Steps of linear warm-up."""
+    decay: Literal["constant", "linear", "cosine"] = "constant"
+    """How the learning rate falls towards 0 at the end of the run."""
+    max_grad_norm: float = Field(1.0, ge=0)
+    """The gradient is clipped to this norm. 0 turns clipping off."""
+    minibatches: int = Field(1, ge=1)
+    """Updates that each batch is split into."""
+    passes: int = Field(1, ge=1)
+    """Times that each batch is gone through. Default: 1; in PPO, 4."""
+    activation_checkpointing: bool = False
+    """Recompute each layer in backward, to save memory."""
+    token_budget: int | None = Field(None, ge=1)
+    """Tokens per micro-batch beyond its first prompt. It changes only speed, memory and rounding.
+    Default: from total memory."""
+
+
+class ParallelSettings(Section):
+    """Accepted in a single process too, so that one config serves at any size."""
+
+    shard_size: int | None = Field(None, ge=1)
+    """The processes that one copy of the weights is sharded over. It must divide their number; 1
+    gives each a whole copy. Default: all."""
+    timeout: float = Field(3600.0, ge=1)
+    """Seconds that a process waits for the others."""
+
+
+class CheckpointSettings(Section):
+    every: int = Field(50, ge=0)
+    """Steps between checkpoints, besides the one at the end. 0 leaves only that."""
+    keep: int = Field(2, ge=1)
+    """How many of the latest to keep."""
+    best: Text = "auto"
+    """Also keep the step that is best by this `eval/` metric. `auto` is the score, or else the
+    teacher's KL or the loss; `none` turns it off. Names that end in `loss` or `kl`, or are given a
+    `-` in front, are minimised."""

@@ -1,0 +1,1 @@
+"""From rows, in any of the usual layouts, to tasks."""

@@ -1,0 +1,1 @@
+"""From files, folders, hub names and objects to rows."""

@@ -1,0 +1,91 @@
+"""Plain text as rows: each document is cut into windows of a prefix and its continuation."""
+
+import logging
+import re
+from collections import deque
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from etude.config.tables import PlainTextSettings
+from etude.data.read.files.textfiles import Rows
+from etude.errors import InputError, did_you_mean
+from etude.system.files import open_text
+
+log = logging.getLogger(__name__)
+
+TEXT_SUFFIXES = (".txt", ".md")
+
+# Scripts written without spaces: Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han.
+_UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
+# There, a word is one character with the marks and punctuation after it. Elsewhere, it ends at a
+# space or at a length that no real word has, so that a window's size is bounded.
+WORD = re.compile(rf"[{_UNSPACED}][^\w\s]{{0,63}}|[^\s{_UNSPACED}]{{1,64}}")
+# Columns that would be read in place of the window, or as a part of it.
+_REPLACED = {
+    "prompt", "completion", "continuation", "messages", "conversations", "reasoning_content"
+}  # fmt: skip
+
+
+def read_text(path: Path) -> Rows:
+    """A file as one document, in the column `text`."""
+    with open_text(path) as file:
+        text = file.read()
+    yield str(path), {"text": text}
+
+
+def cut(rows: Rows, settings: PlainTextSettings) -> Rows:
+    """Each window is a row with a `prompt`, a `completion`, and its document's other columns."""
+    size = settings.prefix_words + settings.continuation_words
+    documents, short, longest = 0, 0, (0, "")
+    for origin, row in rows:
+        text, others = _document(origin, row, settings.column)
+        number = 0
+        windows = islice(_windows(text, settings), settings.per_document)
+        for number, (prefix, continuation) in enumerate(windows, 1):
+            window = {"prompt": prefix, "completion": continuation}
+            yield f"{origin}, window {number}", window | others
+        documents += 1
+        if not number:
+            short += 1
+            longest = max(longest, (len(WORD.findall(text)), origin))
+    if short and short == documents:
+        raise InputError(
+            f"No document has the {size} words of one window; the longest ({longest[1]}) has "
+            f"{longest[0]}. Lower data.text.prefix_words or data.text.continuation_words."
+        )
+    if short:
+        log.warning("%d of %d documents have under %d words: skipped.", short, documents, size)
+
+
+def _document(origin: str, row: Any, column: str) -> tuple[str, dict[str, Any]]:
+    """A row's text, and the columns that its windows keep."""
+    if isinstance(row, str):
+        return row, {}
+    if not isinstance(row, Mapping):
+        raise InputError(f'{origin}: a row must be text or {{"{column}": …}}, not {row!r:.40}.')
+    names = {key: str(key).strip().lower() for key in row}
+    found = [column] if column in row else [key for key in row if names[key] == column.lower()]
+    if row and not found:
+        raise InputError(
+            f"{origin}: the row has no column '{column}'. Set data.text.column to the one that "
+            f"holds the document. {did_you_mean(column, map(str, row))}"
+        )
+    text = row[found[0]] if row else None
+    if not isinstance(text, str | None):
+        raise InputError(f"{origin}: '{column}' must be text, not {text!r:.40}.")
+    # Without the document, or each window would carry a copy of it.
+    kept = {key: row[key] for key in row if key not in found and names[key] not in _REPLACED}
+    return text or "", kept
+
+
+def _windows(text: str, settings: PlainTextSettings) -> Iterator[tuple[str, str]]:
+    """The whitespace at the cut goes to the continuation, as tokenizers join it to a word."""
+    size = settings.prefix_words + settings.continuation_words
+    spans: deque[tuple[int, int]] = deque(maxlen=size)
+    for seen, word in enumerate(WORD.finditer(text), 1):
+        spans.append(word.span())
+        if seen >= size and (seen - size) % (settings.stride or size) == 0:
+            middle = spans[settings.prefix_words - 1][1]
+            yield text[spans[0][0] : middle], text[middle : word.end()]

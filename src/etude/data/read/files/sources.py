@@ -1,0 +1,189 @@
+"""Find the rows that a setting names: a file, folder, glob, hub name, generated task or object."""
+
+import glob
+import logging
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from etude.data.read.files.arrow import object_rows, parquet_rows
+from etude.data.read.files.plaintext import TEXT_SUFFIXES, read_text
+from etude.data.read.files.tables import read_csv
+from etude.data.read.files.textfiles import Rows, read_json
+from etude.data.read.files.workbooks import read_sheets
+from etude.data.read.generated import GENERATED
+from etude.errors import InputError, did_you_mean, first_line
+from etude.system.files import COMPRESSIONS, format_of, user_path
+
+log = logging.getLogger(__name__)
+
+_JSON, _CSV = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv")
+_SUFFIXES = (*_JSON, *_CSV, ".parquet", ".xlsx")
+_SPLITS = ("train", "validation", "valid", "val", "dev", "test")
+_NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+_ABOUT_DATA = re.compile(r"readme|licen[cs]e|_success", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class DataSource:
+    key: str  # the setting that names it
+    given: Any
+    split: str | None = None
+    subset: str | None = None
+    documents: bool = False  # so a file of plain text is a row
+
+    @property
+    def _suffixes(self) -> tuple[str, ...]:
+        return _SUFFIXES + TEXT_SUFFIXES * self.documents
+
+    @property
+    def name(self) -> str:
+        return self.given if isinstance(self.given, str) else self.key
+
+    def rows(self, known: Collection[str]) -> Rows:
+        """`known` are the column names by which a CSV file's header is recognised."""
+        given = self.given
+        if not isinstance(given, str):
+            return self._object_rows(given)
+        path = user_path(given)
+        if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
+            return self._object_rows(self._through_datasets("load_from_disk", str(path)))
+        if path.is_dir():
+            files = self._files_of_split(path)
+        elif path.exists() or any(character in given for character in "*?["):
+            self._refuse_choice(["subset"] if format_of(path) == ".xlsx" else ["split", "subset"])
+            matches = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))
+            files = sorted(file for file in matches if not file.is_dir())
+        elif given in GENERATED:
+            return self._object_rows(GENERATED[given]())
+        elif re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", given) and not _looks_local(path):
+            return self._hub_rows(given)
+        else:
+            raise InputError(f"{self.key}: '{given}' does not exist. {_nearest(path)}".strip())
+        if not files:
+            raise InputError(f"{self.key}: '{given}' has no {', '.join(self._suffixes)} files.")
+        return (row for file in files for row in self._read(file, known, path.is_dir()))
+
+    def _read(self, file: Path, known: Collection[str], in_folder: bool) -> Rows:
+        if (kind := format_of(file)) in _JSON:
+            return read_json(file)
+        if kind in _CSV:
+            return read_csv(file, known)
+        if file.suffix.lower() == ".parquet":
+            return _numbered(str(file), parquet_rows(file))
+        if file.suffix.lower() == ".xlsx":
+            sheets = read_sheets(file, known, in_folder)
+            if len(sheets) > 1 or (sheets and not in_folder):
+                return sheets[self._choose_split(sheets, f"{file} has the sheets")]
+            return next(iter(sheets.values()), iter(()))
+        if kind not in TEXT_SUFFIXES:
+            raise InputError(
+                f"{file}: etude reads {', '.join(_SUFFIXES)}, and text files compressed as "
+                f"{', '.join(COMPRESSIONS)}. Save it as one of those."
+            )
+        if not self.documents:
+            raise InputError(
+                f"{file} is plain text. To cut it into prefixes and continuations, set "
+                f"data.text=true. Otherwise save its rows as one of {', '.join(_SUFFIXES)}."
+            )
+        return read_text(file)
+
+    def _setting(self, name: str) -> str:
+        prefix = {"data.train": "data.", "data.eval": "data.eval_"}.get(self.key, f"{self.key}.")
+        return prefix + name
+
+    def _refuse_choice(self, names: Iterable[str]) -> None:
+        for name in names:
+            if getattr(self, name):
+                raise InputError(f"{self._setting(name)} is set, but {self.name} has no {name}s.")
+
+    def _choose_split(self, present: Collection[str], whose: str = "") -> str:
+        usual = _SPLITS[1:] if self.key.startswith("data.eval") else _SPLITS[:1]
+        for name in [self.split] if self.split else usual:
+            if name in present:
+                return name
+        if len(present) == 1 and not self.split:
+            return next(iter(present))
+        has_setting = self.key.startswith("data.")
+        fix = f"Set {self._setting('split')} to" if has_setting else "Give a file with only"
+        whose = whose or f"{self.name} has the splits"
+        raise InputError(f"{whose} {', '.join(present)}. {fix} one of them.")
+
+    def _files_of_split(self, folder: Path) -> list[Path]:
+        """A folder with train and test files in it must not be read as one set."""
+        if self.subset and not (folder := folder / self.subset).is_dir():
+            raise InputError(f"{self._setting('subset')}: there is no folder {folder}.")
+        by_split: dict[str | None, list[Path]] = {}
+        skipped = []
+        for file in sorted(folder.rglob("*")):
+            parts = file.relative_to(folder).parts
+            hidden = any(part.startswith((".", "~$")) for part in parts) or file.name in _NOT_DATA
+            if hidden or file.is_dir():
+                continue
+            if format_of(file) in self._suffixes:
+                words = re.split(r"[^a-z]+", "/".join(parts).lower())
+                names = [name for name in (self.split, *_SPLITS) if name in words]
+                by_split.setdefault(names[0] if names else None, []).append(file)
+            elif not _ABOUT_DATA.match(file.name):
+                skipped.append(file)
+        unnamed = by_split.pop(None, [])
+        # Beside the splits, a workbook or an archive is a summary or a download.
+        if by_split and all(f.suffix.lower() in (".xlsx", *COMPRESSIONS) for f in unnamed):
+            skipped, unnamed = skipped + unnamed, []
+        if skipped:
+            listed = ", ".join(file.name for file in skipped[:5]) + ", …" * (len(skipped) > 5)
+            log.warning("%s: %d of its files are not read: %s", folder, len(skipped), listed)
+        if not by_split:
+            self._refuse_choice(["split"])
+            return unnamed
+        if unnamed:
+            raise InputError(
+                f"{self.key}: {unnamed[0]} names no split, unlike other files in its folder. "
+                f"Choose the files with a glob, such as '{folder}/train*'."
+            )
+        return by_split[self._choose_split([*filter(None, by_split)])]
+
+    def _hub_rows(self, name: str) -> Rows:
+        # A named split may be a slice, such as "train[:1000]", which only `datasets` can read.
+        loaded = self._through_datasets("load_dataset", name, self.subset, split=self.split)
+        rows = loaded if self.split else loaded[self._choose_split(loaded)]
+        return _numbered(name, object_rows(name, rows))
+
+    def _object_rows(self, rows: Any) -> Rows:
+        self._refuse_choice(["subset"])
+        if isinstance(rows, Mapping) and all(hasattr(v, "column_names") for v in rows.values()):
+            rows = rows[self._choose_split(rows)]
+        else:
+            self._refuse_choice(["split"])
+        is_table = hasattr(rows, "__arrow_c_stream__")
+        if isinstance(rows, Mapping) or not (is_table or isinstance(rows, Iterable)):
+            raise InputError(f"{self.key} must be a path, a name, a Dataset or a list of rows.")
+        return _numbered(self.name, object_rows(self.name, rows))
+
+    def _through_datasets(self, function: str, *arguments: Any, **keywords: Any) -> Any:
+        import datasets
+
+        try:
+            return getattr(datasets, function)(*arguments, **keywords)
+        except Exception as error:  # the hub, the network and each format have their own
+            raise InputError(
+                f"{self.key}: '{self.given}' is neither a file nor a data set that loads. Check "
+                f"the name, {self._setting('subset')} and {self._setting('split')}.\n"
+                f"({first_line(error)})"
+            ) from error
+
+
+def _numbered(name: str, rows: Iterable[Any]) -> Rows:
+    return ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
+
+
+def _looks_local(path: Path) -> bool:
+    return format_of(path) in (*_SUFFIXES, *TEXT_SUFFIXES)
+
+
+def _nearest(path: Path) -> str:
+    files = [str(file) for file in path.parent.glob("*") if _looks_local(file)]
+    advice = did_you_mean(str(path), [*files, *GENERATED])
+    return advice if advice.startswith("Did") else "Paths start from the current folder."

@@ -1,0 +1,173 @@
+"""Rows under a header, which may have titles above it: CSV, TSV and a workbook's sheets."""
+
+import csv
+import logging
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from etude.data.read.files.textfiles import MAX_ROW_CHARACTERS, TOO_LARGE, Rows
+from etude.errors import InputError
+from etude.system.files import format_of, open_text
+
+log = logging.getLogger(__name__)
+
+Record = tuple[int, list[str]]  # a row that is not blank: its line, and its cells
+
+HEADER_WITHIN = 30  # records
+# Columns that are no use without a prompt, so that `System,Linux` above a table is a title.
+_MINOR = {"system", "input", "output", "answer", "solution", "tools", "tests", "context", "label"}
+
+
+class Header(NamedTuple):
+    line: int
+    separator: str
+    names: list[str]
+    below: list[Record]
+
+    @property
+    def width(self) -> int:
+        return sum(map(bool, self.names))
+
+    def fits(self, cells: list[str]) -> bool:
+        named = max(number for number, name in enumerate(self.names, 1) if name)
+        return len(cells) >= named and not "".join(cells[named:]).strip()
+
+
+def find_header(name: str, openings: Mapping[str, list[Record]], known: Collection[str]) -> Header:
+    """The first record, under any separator, that names a `known` column and is not a title."""
+
+    def merit(cells: list[str]) -> int:
+        return len({cell.lower() for cell in _names(cells)}.intersection(known))
+
+    headers = [
+        Header(line, separator, _names(cells), records[number:])
+        for separator, records in openings.items()
+        for number, (line, cells) in enumerate(records, 1)
+        if merit(cells)
+    ]
+    if not headers:
+        separator, records = next(iter(openings.items()))
+        raise InputError(
+            f"{name}: found no header with a prompt column; it starts "
+            f"'{separator.join(records[0][1]):.120}'. "
+            "Name a column 'prompt', or set data.columns.prompt to its name."
+        )
+    first, *later = sorted(headers, key=lambda header: (header.line, -header.width))
+    # A title may name a column too. The header is then a whole row that cannot be data under it.
+    weak = len(first.names) == 1 or not merit([n for n in first.names if n.lower() not in _MINOR])
+    for header in later:
+        cells = dict(first.below).get(header.line)
+        stands_out = cells and (weak or not first.fits(cells))
+        heads_a_table = {header.fits(row) for _, row in header.below} == {True}
+        if stands_out and heads_a_table and merit(header.names) > 1:
+            log.warning("%s: what is above line %d is taken for a title.", name, header.line)
+            return header
+    return first
+
+
+def _names(cells: list[str]) -> list[str]:
+    names = (cell.strip().lstrip("\ufeff") for cell in cells)
+    return [name[1:-1].strip() if name[:1] == name[-1:] == '"' else name for name in names]
+
+
+def rows_under(header: Header, records: Iterable[Record], place: str) -> Rows:
+    """`place` and a record's number make its origin."""
+    for name in filter(None, header.names):
+        if header.names.count(name) > 1:
+            raise InputError(f"{place} {header.line}: two columns are named '{name}'. Rename one.")
+    repeats = []
+    for line, cells in records:
+        if not header.fits(cells):
+            advice = f"Put quotes around text that contains {header.separator!r} or a line break."
+            raise InputError(
+                f"{place} {line}: the row has {len(cells)} cells, but the header has "
+                f"{header.width}. {advice if header.separator else 'Name every column.'}"
+            )
+        if _names(cells) == header.names:  # as in files that were joined
+            repeats.append(line)
+        else:
+            pairs = zip(header.names, cells, strict=False)
+            yield f"{place} {line}", {name: cell for name, cell in pairs if name}
+    if repeats:
+        log.warning(
+            "%s %d repeats the header: skipped (%d in all).", place, repeats[0], len(repeats)
+        )
+
+
+def read_csv(path: Path, known: Collection[str]) -> Rows:
+    separators = "\t,;|" if format_of(path) == ".tsv" else ",;\t|"
+    openings = {s: [*islice(_records(path, s, strict=False), HEADER_WITHIN)] for s in separators}
+    if not openings[separators[0]]:
+        return
+    header = find_header(str(path), openings, known)
+    quote = '"' if header.separator != "\t" or _is_quoted(path, header) else None
+    spaced = {cell[:1] for cell in dict(openings[header.separator])[header.line][1:]} == {" "}
+    records = _records(
+        path, header.separator, header.line, quotechar=quote, skipinitialspace=spaced
+    )
+    for origin, row in rows_under(header, islice(records, 1, None), f"{path}, line"):
+        for name, cell in row.items() if header.separator == ";" else ():
+            if name.lower().endswith("answer") and re.fullmatch(r"\s*-?[\d.]+,\d+\s*", cell):
+                raise InputError(
+                    f"{origin}: the comma in the answer '{cell}' may mark decimals or thousands. "
+                    "Write the number with a decimal point and no separators."
+                )
+        yield origin, row
+
+
+def _records(
+    path: Path, separator: str, start: int = 1, *, strict: bool = True, **dialect: Any
+) -> Iterator[Record]:
+    def lines() -> Iterator[str]:
+        for number, text in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+            if len(text) > MAX_ROW_CHARACTERS:
+                raise InputError(f"{path}, line {number}: {TOO_LARGE}")
+            if number >= start:
+                yield text
+
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    with open_text(path) as file:
+        line = start
+        reader = csv.reader(lines(), delimiter=separator, strict=strict, **dialect)
+        try:
+            for cells in reader:
+                if "".join(cells).strip():
+                    yield line, cells
+                line = start + reader.line_num
+        except csv.Error as error:
+            if strict:
+                raise InputError(
+                    f"{path}, line {line}: check the row's quotes ({error})."
+                ) from error
+
+
+def _is_quoted(path: Path, header: Header) -> bool:
+    """Whether quotes between tabs are a spreadsheet's, or are part of the text."""
+    opened, bare, needed = 0, False, False  # `opened` is the first line where one opens a cell
+    for line, cells in _records(path, "\t", header.line, quotechar=None):
+        for cell in (cell for cell in cells if '"' in cell):
+            opened, bare = opened or line * (cell[0] == '"'), bare or cell[0] != '"'
+            needed = needed or "," in cell or '""' in cell  # so a spreadsheet would quote it
+        if opened and (line == header.line or not header.fits(cells)):
+            return True
+    merged = 0  # the first line of a row that would span several
+    try:
+        for line, cells in _records(path, "\t", header.line) if opened else ():
+            if not header.fits(cells):
+                return False
+            merged = merged or line * ("\n" in "".join(cells))
+    except InputError:  # no spreadsheet leaves a quote open, or text after a closed one
+        return False
+    if merged and header.width > 1:
+        raise InputError(
+            f"{path}, line {merged}: the quote may be text, or may open a cell of several lines. "
+            "Save the file as CSV or JSON Lines."
+        )
+    quoted = bool(merged) or (needed and not bare)
+    if merged or (opened and not bare):
+        choice = "taken off" if quoted else "kept as text"
+        log.warning("%s: quotes around a cell, as on line %d, are %s.", path, opened, choice)
+    return quoted

@@ -1,0 +1,401 @@
+"""From a row, in any of the usual layouts, to its Tasks."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from decimal import Decimal
+from numbers import Real
+from typing import Any
+
+from etude.data.chat.replies import boxed_answer, hashed_answer, split_thinking
+from etude.data.read import code_prompts
+from etude.data.read.masks import is_masked, row_weights, weights
+from etude.data.read.messages import (
+    decoded,
+    holds_messages,
+    in_python_notation,
+    is_conversation,
+    read_history,
+    read_messages,
+    read_tools,
+    says_nothing,
+)
+from etude.episode import Message, Task
+from etude.errors import InputError, did_you_mean
+
+MAX_NESTING = 64
+ANY_COLUMN = "*"  # among the columns that a reward or a method reads: it may read any
+_SCALAR = str | Real | Decimal
+
+# For each part of a task, the columns that may hold it, best first.
+_COLUMNS = {
+    "prompt": (
+        *("messages", "conversations", "prompt", "question", "problem", "instruction"),
+        "question_content",
+    ),
+    "completion": ("completion", "solution", "output", "response", "answer", "final_answer"),
+    "answer": ("reward_model.ground_truth", "final_answer", "answer", "ground_truth", "solution"),
+    "system": ("system",),
+    "tools": ("tools",),
+}
+_KNOWN = {name for names in _COLUMNS.values() for name in names} | {
+    "input",
+    "reasoning_content",
+    "reward_model",
+    "data_source",
+    "extra_info",
+}
+# Those of programming problems. They keep their case, as other data has columns of these names.
+_CODE = {"test_list", "input_output", "public_test_cases", "canonical_solution"}
+_IN_A_TABLE = re.compile(r"\.(csv|tsv|xlsx)(\.\w+)?, ", re.IGNORECASE)  # of a row's origin
+
+
+@dataclass
+class Reading:
+    """One row: its tasks, and what became of the rest of it."""
+
+    origin: str
+    row: dict[str, Any]
+    tasks: list[Task] = field(default_factory=list)
+    used: set[str] = field(default_factory=set)  # columns, as `column_of` spells them
+    counts: Counter[str] = field(default_factory=Counter)  # by the kinds that `Survey` words
+    marks: list[str] = field(default_factory=list)  # the columns that say to skip it
+    # Whether to skip it, and not refuse it, if it does not suit the model. Stored runs have trained
+    # on such rows without the part that may be at fault, and must still resume.
+    optional: bool = False
+
+    def take(self, name: str) -> Any:
+        self.used.add(column_of(name))
+        return lookup(self.row, name)
+
+
+@dataclass(frozen=True)
+class RowLayout:
+    columns: Mapping[Any, str] = field(default_factory=dict)  # the user's mapping
+    system: str | None = None
+    tools: Sequence[Mapping[str, Any]] | None = None
+    every_turn: bool = False
+    needs_reply: bool = False  # so a conversation that ends awaiting one counts up to its last
+    withheld: Collection[str] = ()  # columns that the method reads, such as a teacher's hint
+
+    @property
+    def known_columns(self) -> set[str]:
+        return _KNOWN | _CODE | {"tests"} | {name.lower() for name in self.columns.values()}
+
+    def tasks(self, origin: str, row: Any) -> list[Task]:
+        """One task, or one for each assistant turn. None for a row that is empty or masked."""
+        return self.read(origin, row).tasks
+
+    def read(self, origin: str, row: Any) -> Reading:
+        try:
+            reading = Reading(origin, _tidy(row))
+            if any(map(present, reading.row.values())):
+                reading.row = self._with_tests(reading.row)
+                reading.tasks = self._tasks(reading)
+            return reading
+        except InputError as error:
+            raise InputError(f"{origin}: {error}") from error
+
+    def graded(self, origin: str, row: Any) -> tuple[Task, str]:
+        """A saved sample: its task, whose prompt may be missing, and its completion."""
+        try:
+            row = self._with_tests(_tidy(row))
+            completion = lookup(row, self.columns.get("completion", "completion"))
+            if completion is None:
+                raise InputError(f"there is no 'completion' column among {_names(row)}.")
+            if holds_messages(completion):
+                completion = read_messages(decoded(completion))[-1]["content"]
+            reading = Reading(origin, row)
+            prompt, (answer, aliases) = self._prompt(reading) or "", self._answer(reading)
+            task = Task(prompt, answer=answer, columns=row, origin=origin, aliases=aliases)
+            return task, as_text(completion)
+        except InputError as error:
+            raise InputError(f"{origin}: {error}") from error
+
+    def _with_tests(self, row: dict[str, Any]) -> dict[str, Any]:
+        """Mapped tests go by their usual names, under which the code reward looks for them."""
+        mapped = [part for part in ("tests", "hidden_tests") if part in self.columns]
+        return row | {part: self._find(row, part)[1] for part in mapped} if mapped else row
+
+    def _find(self, row: dict[str, Any], part: str) -> tuple[str, Any]:
+        """The column that holds a part, and its value; ("", None) if there is none."""
+        if name := self.columns.get(part):
+            if name.partition(".")[0].lower() not in {key.partition(".")[0].lower() for key in row}:
+                advice = did_you_mean(name, row)
+                raise InputError(f"data.columns.{part} is '{name}', which the row lacks. {advice}")
+            return name, lookup(row, name) if present(lookup(row, name)) else None
+        for name in _COLUMNS[part]:
+            if present(value := lookup(row, name) if "." in name else row.get(name)):
+                return name, value
+            if part == "completion" and isinstance(value, str):
+                return "", None  # an empty reply is a fault, and a bare answer is no stand-in
+        if part == "prompt" and present(lookup(row, "test_list")):
+            return "text", text if present(text := lookup(row, "text")) else None
+        return "", None
+
+    def _spare(self, row: dict[str, Any]) -> dict[str, Any]:
+        """The columns that have no other purpose, by their names in lower case."""
+        taken = {*map(column_of, (*self.columns.values(), *self.withheld))} | _KNOWN
+        named = ((key.strip().lower(), value) for key, value in row.items())
+        return {name: value for name, value in named if name not in taken and present(value)}
+
+    def _messages(self, reading: Reading, value: Any) -> list[Message]:
+        turns = decoded(value)
+        reading.optional |= in_python_notation(value) or any(t.get("function_call") for t in turns)
+        return read_messages(turns)
+
+    def _prompt(self, reading: Reading) -> str | list[Message] | None:
+        name, value = self._find(row := reading.row, "prompt")
+        if value is None:
+            return None
+        reading.take(name)
+        if holds_messages(value):
+            return self._messages(reading, value)
+        if name in ("messages", "conversations"):
+            raise InputError(f"'{name}' must be a list of messages with a role and a content.")
+        texts = [as_text(value, name)]
+        if name == "instruction" and present(row.get("input")):
+            texts.append(as_text(reading.take("input"), "input"))
+        elif _is_code(row):
+            return code_prompts.posed(texts[0], name, reading.take)
+        if name == "instruction" and isinstance(self._spare(row).get("context"), str | Real):
+            texts.append(as_text(reading.take("context")))
+            reading.optional = True
+        return "\n\n".join(texts)
+
+    def _answer(self, reading: Reading) -> tuple[str | None, tuple[str, ...]]:
+        """The answer and, if it is a list, its items."""
+        name, value = self._find(reading.row, "answer")
+        # Outside a table, whose cells are all text, Python's notation is itself the answer.
+        starts = ('["', "['") if _IN_A_TABLE.search(reading.origin) else '["'
+        if isinstance(value, str) and value.startswith(starts):
+            items = decoded(value)
+            if isinstance(items, list) and all(isinstance(item, _SCALAR) for item in items):
+                value = items
+        if isinstance(value, list) and not is_conversation(value):
+            reading.take(name)
+            aliases = tuple(as_text(item, name) for item in value)
+            return ", ".join(aliases), aliases
+        if not isinstance(value, _SCALAR):
+            return None, ()  # or a structure for the user's own reward to read
+        reading.take(name)
+        return _marked_answer(text := as_text(value)) or text.strip(), ()
+
+    def _reply(self, reading: Reading, name: str, completion: Any) -> list[Message]:
+        row = reading.row
+        blank = any(isinstance(row.get(column), str) for column in _COLUMNS["completion"])
+        if not name and not blank and _is_code(row):
+            completion = code_prompts.solution(reading.take)
+        if holds_messages(completion):
+            reading.take(name)
+            return self._messages(reading, completion)
+        if completion is None or (name != "completion" and isinstance(completion, list | Mapping)):
+            return []
+        reading.take(name)
+        reply = {"role": "assistant", "content": as_text(completion, name)}
+        if present(thinking := reading.take("reasoning_content")):
+            reply["reasoning_content"] = thinking
+        return [reply]
+
+    def _system(self, reading: Reading, spare: dict[str, Any], first: Message) -> str | None:
+        name, value = self._find(reading.row, "system")
+        if not name and isinstance(spare.get("system_prompt"), str):
+            name, value, reading.optional = "system_prompt", spare["system_prompt"], True
+        if value is None:
+            return self.system
+        if first["role"] != "system" or first["content"] == value:  # a conversation's own wins
+            reading.take(name)
+        return as_text(value, "system")
+
+    def _tools(self, reading: Reading, spare: dict[str, Any]) -> Sequence[Mapping[str, Any]] | None:
+        name, value = self._find(reading.row, "tools")
+        tools = read_tools(reading.take(name)) if present(value) else None
+        if not tools and "functions" in spare:
+            with suppress(InputError):  # the column may hold something else
+                functions = read_tools(spare["functions"]) or []
+                if all("name" in own or "function" in own for own in functions):
+                    reading.take("functions")
+                    reading.optional |= bool(functions)
+                    tools = [
+                        own if "function" in own else {"type": "function", "function": own}
+                        for own in functions
+                    ]
+        return tools or self.tools
+
+    def _tasks(self, reading: Reading) -> list[Task]:
+        row, prompt = reading.row, self._prompt(reading)
+        if prompt is None:
+            raise InputError(
+                f"the row has no prompt, or an empty one. Its columns are {_names(row)}. "
+                "Name one 'prompt', or set data.columns.prompt."
+            )
+        spare = self._spare(row)
+        history = read_history(spare.get("history")) if isinstance(prompt, str) else None
+        if history is not None:
+            reading.take("history")
+            reading.optional |= bool(history)
+        turns = [*(history or ()), *Task(prompt).messages]
+        prompt_only = self._find(row, "prompt")[0] == "prompt"  # as against a whole conversation
+        completion = self._find(row, "completion")
+        if turns[-1]["role"] != "assistant":
+            turns += self._reply(reading, *completion)
+        elif prompt_only:
+            raise InputError(
+                "'prompt' ends with an assistant message, and etude cannot continue one. "
+                "If that message is the whole reply, name the column 'messages'."
+            )
+
+        ends = [number for number, turn in enumerate(turns) if turn["role"] == "assistant"]
+        whole = self.needs_reply and not prompt_only and not history
+        if turns[-1]["role"] != "assistant" and not (ends and whole):
+            ends.append(len(turns))  # a prompt that awaits its reply
+        ends = [end for end in ends if any(turn["role"] != "system" for turn in turns[:end])]
+        if history and not self.needs_reply:
+            ends = ends[-1:]  # the others have no answer to be scored by
+        if not ends:
+            raise InputError("the conversation has no user message to reply to.")
+
+        system, tools = self._system(reading, spare, turns[0]), self._tools(reading, spare)
+        (answer, aliases), source = self._answer(reading), reading.take("data_source")
+        for part in self.columns.keys() & {"tests", "hidden_tests"}:
+            if column_of(self.columns[part]) != part:  # it is read, or not, under its usual name
+                reading.take(self.columns[part])
+        # A user's own method may learn from bad replies too.
+        if (
+            self.needs_reply
+            and spare
+            and ANY_COLUMN not in self.withheld
+            and _masks_row(reading, spare)
+        ):
+            return []
+        tasks = []
+        for end in self._chosen(reading, turns, ends, answered=bool(answer)):
+            reply = turns[end] if end < len(turns) and not is_masked(turns[end]) else None
+            own_answer = answer if end == ends[-1] else None
+            tasks.append(
+                Task(
+                    prompt if isinstance(prompt, str) and end == 1 and not history else turns[:end],
+                    system=system,
+                    tools=tools,
+                    reply=reply,
+                    answer=own_answer or (reply and _marked_answer(reply["content"])) or None,
+                    columns=row,
+                    origin=reading.origin,
+                    source=str(source) if present(source) else None,
+                    aliases=aliases if own_answer else (),
+                )
+            )
+        return tasks
+
+    def _chosen(
+        self, reading: Reading, turns: list[Message], ends: list[int], *, answered: bool
+    ) -> list[int]:
+        """Of the places where a reply starts, those that become tasks."""
+        counts, sft = reading.counts, self.needs_reply
+        replies = {end: turns[end] if end < len(turns) else {} for end in ends}
+        usable = []
+        for end, reply in replies.items():
+            # A method that samples needs no reply, where the row has an answer of its own.
+            if is_masked(reply) and (sft or not answered or end != ends[-1]):
+                counts["masked turns"] += 1
+            elif sft and len(reply) > 2 and says_nothing(reply):  # a bare one is refused later
+                counts["empty turns"] += 1
+            else:
+                usable.append(end)
+        chosen = usable
+        if not self.every_turn:
+            chosen = [end for end in usable[-1:] if sft or end == ends[-1]]
+            earlier = [replies[end] for end in usable if end not in chosen]
+            calls = sum(len(reply.get("tool_calls", ())) for reply in earlier)
+            if earlier and (sft or calls):
+                counts.update({"earlier turns": len(earlier), "earlier calls": calls})
+        if sft and any(len(turn) > 2 for turn in turns):  # most have only a role and a content
+            counts["weighted"] += sum(bool({*weights(replies[e]).values()} - {1}) for e in chosen)
+            others = (turn for turn in turns if turn["role"] != "assistant")
+            counts["other roles"] += sum(bool(weights(t)) and not is_masked(t) for t in others)
+        return chosen
+
+
+def _masks_row(reading: Reading, spare: dict[str, Any]) -> bool:
+    found = row_weights(spare)
+    reading.used |= found.keys()
+    reading.marks = [name for name, weight in found.items() if weight <= 0]
+    if reading.marks:
+        reading.counts["masked rows"] += 1
+    elif {*found.values()} - {1}:
+        reading.counts["weighted"] += 1
+    return bool(reading.marks)
+
+
+def _tidy(row: Any) -> dict[str, Any]:
+    """The row with its known columns in lower case. Other columns stay as they are."""
+    if not isinstance(row, Mapping):
+        raise InputError(f'a row must be an object such as {{"prompt": …}}, not {row!r:.40}.')
+    level = [value for value in row.values() if isinstance(value, dict | list)]
+    for _ in range(MAX_NESTING):
+        if not level:
+            break
+        children = (c for v in level for c in (v.values() if isinstance(v, dict) else v))
+        level = [child for child in children if isinstance(child, dict | list)]
+    if level:
+        raise InputError(f"the row is nested too deeply; the limit is {MAX_NESTING} levels.")
+    tidy = {}
+    for key, value in row.items():
+        name = plain if (plain := str(key).strip().lower()) in _KNOWN else str(key)
+        if name in tidy:
+            raise InputError(f"two columns are named '{name}', apart from case. Rename one.")
+        tidy[name] = value
+    return tidy
+
+
+def _is_code(row: Mapping[str, Any]) -> bool:
+    return not _CODE.isdisjoint(key.strip().lower() for key in row)
+
+
+def column_of(name: str) -> str:
+    """The column that a name, or a dotted path, refers to in any case."""
+    return name.partition(".")[0].strip().lower()
+
+
+def lookup(row: Mapping[str, Any], name: str) -> Any:
+    """A column by name in any case, or a field of one by a dotted path."""
+    if name in row:
+        return row[name]
+    for key, value in row.items():
+        if key.strip().lower() == name.lower():
+            return value
+    column, dot, rest = name.partition(".")
+    inner = decoded(lookup(row, column)) if dot else None
+    return lookup(inner, rest) if isinstance(inner, Mapping) else None
+
+
+def present(value: Any) -> bool:
+    if value is None:
+        return False
+    if isinstance(value, str):
+        return bool(value.strip())
+    if isinstance(value, Real):
+        return bool(value == value)  # NaN is how pandas writes a missing value
+    return not isinstance(value, list) or bool(value)
+
+
+def as_text(value: Any, column: str = "completion") -> str:
+    """Text, or a number or a boolean as the file has it."""
+    if not isinstance(value, _SCALAR):
+        raise InputError(f"'{column}' must be text or a list of messages, not {value!r:.40}.")
+    text = str(value).lower() if isinstance(value, bool) else str(value)
+    # 72.0 is how 72 comes back from a column of floats, and 1e-05 is how 0.00001 does.
+    if not isinstance(value, str) and re.fullmatch(r"-?(\d+\.0|[\d.]+[eE].\d{0,3}|inf)", text):
+        return format(Decimal(text).normalize(), "f")
+    return text
+
+
+def _marked_answer(text: str) -> str | None:
+    final = split_thinking(text)[1] or ""
+    return boxed_answer(final) or hashed_answer(final)
+
+
+def _names(row: Mapping[str, Any]) -> str:
+    return ", ".join(f"'{name}'" for name in [*row][:20])

@@ -1,0 +1,125 @@
+"""Read a data set, and keep account of whatever in it is not used as it stands."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, TypeVar
+
+from etude.data.read.layouts import ANY_COLUMN, Reading, column_of, present
+from etude.data.read.masks import weights
+from etude.data.read.messages import THINKING_FIELDS
+from etude.data.read.parts import Part
+from etude.episode import Task
+from etude.errors import InputError
+
+if TYPE_CHECKING:
+    from etude.data.chat.template import Template
+
+Verdict = TypeVar("Verdict")
+Readers = Mapping[str, Collection[str]]  # who reads columns besides the layout, and which
+
+_NAMES_SHOWN = 20
+# Those that etude reads itself, and ids, which say nothing to learn.
+_OWN_FIELDS = {"role", "content", "tool_calls", "tool_call_id", *THINKING_FIELDS}
+_LEFT_OUT = {
+    "masked rows": "{n:,} rows of {name} are marked as not to be trained on, by {marks}: skipped. "
+    "If that is not what the column means, rename it.",
+    "masked turns": "{n:,} assistant turns of {name} are marked as not to be trained on, and are "
+    "no more than context.",
+    "empty turns": "{n:,} assistant turns of {name} have no text, thinking or tool call: skipped.",
+}
+_IN_TRAINING = {
+    "earlier turns": "{n:,} earlier assistant turns of {name}, with {calls:,} tool calls, are not "
+    "trained. To train on every turn, set data.turns=all.",
+    "weighted": "{n:,} replies of {name} have a weight other than 0 or 1, and count as 1.",
+    "other roles": "{n:,} messages of {name} are marked to be trained on, but only the assistant's "
+    "are trained.",
+}
+_UNSUPPORTED = {
+    "etude does not train on stored pairs of replies.": {"chosen", "rejected"},
+    "The model is given text only.": {"image", "images", "video", "videos", "audio", "audios"},
+}
+
+
+class Survey:
+    def __init__(self, part: Part, template: "Template | None" = None) -> None:
+        """With a `template`, it also finds the fields of messages that this ignores."""
+        self._part, self._template, self._name = part, template, part.source.name
+        self._rows = 0
+        self._counts: Counter[str] = Counter()
+        self._unread: Counter[str] = Counter()
+        self._marks: dict[str, None] = {}
+        self._ignored: dict[tuple[str, str], bool] = {}  # by role and field
+        self._unfit = ""  # why the first row that does not suit the model was skipped
+
+    def rows(self, judge: Callable[[Task], Verdict]) -> Iterator[list[tuple[Task, Verdict]]]:
+        """The tasks of each row that has any, with what `judge` says of them."""
+        kept = False
+        for reading in self._part.readings():
+            try:
+                judged = [(task, judge(task)) for task in reading.tasks]
+            except InputError as error:
+                if not reading.optional:
+                    raise
+                self._counts["unfit"] += 1
+                self._unfit = self._unfit or str(error)
+                continue
+            self._count(reading)
+            if judged:
+                kept = True
+                yield judged
+        if not kept and (reasons := self._unfit or " ".join(self._counted(_LEFT_OUT))):
+            raise InputError(f"{self._part.source.key}: no row is left. {reasons}")
+
+    def _count(self, reading: Reading) -> None:
+        self._counts.update(reading.counts)
+        self._marks |= dict.fromkeys(reading.marks)
+        if not reading.tasks:
+            return
+        self._rows += 1
+        for key, value in reading.row.items():
+            if column_of(key) not in reading.used and present(value):
+                self._unread[key] += 1
+        last = reading.tasks[-1]
+        for message in (*last.messages, last.reply or {}) if self._template else ():
+            for field in message.keys() - _OWN_FIELDS:
+                place = message["role"], field
+                if self._template and place not in self._ignored and field not in weights(message):
+                    self._ignored[place] = self._template.ignores(last, *place)
+
+    def _counted(self, wordings: Mapping[str, str]) -> list[str]:
+        marks, calls = _listed(map(repr, self._marks)), self._counts["earlier calls"]
+        return [
+            wording.format(n=count, name=self._name, marks=marks, calls=calls)
+            for kind, wording in wordings.items()
+            if (count := self._counts[kind])
+        ]
+
+    def notes(self, readers: Readers, *, training: bool) -> list[str]:
+        notes = self._counted(_LEFT_OUT | _IN_TRAINING if training else _LEFT_OUT)
+        if count := self._counts["unfit"]:
+            notes.append(f"{count:,} rows of {self._name} are skipped. The first: {self._unfit}")
+        if fields := sorted({repr(f) for (_, f), ignored in self._ignored.items() if ignored}):
+            notes.append(f"Nothing reads these message fields of {self._name}: {_listed(fields)}.")
+        return notes + self._unread_columns(readers)
+
+    def _unread_columns(self, readers: Readers) -> list[str]:
+        read = {column_of(name) for names in readers.values() for name in names}
+        unread = {key: n for key, n in self._unread.items() if column_of(key) not in read}
+        if not unread:
+            return []
+        names = _listed(
+            repr(key) + f" (in {count:,} rows)" * (count < self._rows)
+            for key, count in unread.items()
+        )
+        note = f"Nothing reads these columns of {self._name}"
+        if maybe := [who for who, columns in readers.items() if ANY_COLUMN in columns]:
+            note += f", unless {' or '.join(maybe)} does"
+        found = {*map(column_of, unread)}
+        remarks = [remark for remark, columns in _UNSUPPORTED.items() if columns & found]
+        return [" ".join([f"{note}: {names}.", *remarks])]
+
+
+def _listed(names: Iterable[str]) -> str:
+    every = [*names]
+    rest = len(every) - _NAMES_SHOWN
+    return ", ".join(every[:_NAMES_SHOWN]) + f" and {rest:,} more" * (rest > 0)

@@ -1,0 +1,1 @@
+"""Who attends to whom: in a prefix tree, and in the sampler's cache."""

@@ -1,0 +1,188 @@
+"""The sampler's keys and values: one copy of each prompt's, and each row's own."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from etude.engine.attention.interface import Layer, Layout
+from etude.engine.device import flash
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    prompts: int
+    prompt_tokens: int
+    rows: int
+    row_tokens: int
+    seats: int  # the most rows that share one prompt
+
+
+class KVCache:
+    """Per layer, a (keys, values) pair of [slots × key heads, capacity, head_dim]."""
+
+    def __init__(self, shape: CacheShape) -> None:
+        self.shape = shape
+        self.prompts: dict[int, list[Tensor]] = {}
+        self.rows: dict[int, list[Tensor]] = {}
+
+    def allocate(self, layer: Layer, key: Tensor, value: Tensor) -> None:
+        """On first use, when the layer has shown its own head count and widths."""
+        if layer.number in self.rows:
+            return
+        for store, slots, tokens in (
+            (self.prompts, self.shape.prompts, self.shape.prompt_tokens),
+            (self.rows, self.shape.rows, self.shape.row_tokens),
+        ):
+            # Zeros, as a masked entry is still multiplied by its weight of 0.
+            store[layer.number] = [
+                x.new_zeros((slots * x.shape[1], tokens, x.shape[2])) for x in (key, value)
+            ]
+
+    def move_row(self, source: int, target: int, tokens: int) -> None:
+        stores = [
+            x.unflatten(0, (self.shape.rows, -1)) for pair in self.rows.values() for x in pair
+        ]
+        targets, sources = ([x[row, :, :tokens] for x in stores] for row in (target, source))
+        torch._foreach_copy_(targets, sources)
+
+
+@dataclass(frozen=True)
+class Prefill:
+    """Attends over a tree of prompts, and keeps each prompt's keys and values in its slot."""
+
+    cache: KVCache
+    tree: Layout
+    sources: Tensor  # for each token to keep: its place in the tree,
+    slots: Tensor  # its prompt's slot,
+    positions: Tensor  # and its place in that prompt
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        self.cache.allocate(layer, key, value)
+        for store, new in zip(self.cache.prompts[layer.number], (key, value), strict=True):
+            store.unflatten(0, (-1, new.shape[1]))[self.slots, :, self.positions] = new[
+                self.sources
+            ]
+        return self.tree.attend(layer, query, key, value)
+
+
+class DecodeStep:
+    """One new token for each of the first rows, attending to its prompt and to its own past.
+
+    A step is hundreds of tiny operations, so whatever layers have in common is worked out once.
+    """
+
+    def __init__(
+        self,
+        cache: KVCache,
+        state: Tensor,
+        use_flash: bool,
+        extent: tuple[int, int, int] | None,
+    ) -> None:
+        """state: [4, rows]. `extent` is the prompt slots, prompt tokens and row tokens in use.
+
+        Without an extent the whole cache is read, so that the step's shapes never change.
+        An idle row, which only rounds a CUDA graph's batch up, has a negative seat.
+        """
+        self._cache, self._use_flash = cache, use_flash
+        self._slot, self._seat, self._prompt_length, self._length = state
+        self._row = torch.arange(state.shape[1], device=state.device)
+        shape = cache.shape
+        self._extent = extent or (shape.prompts, shape.prompt_tokens, shape.row_tokens)
+        self._memo: dict[object, Any] = {}
+
+    def _once(self, method: Callable[..., T], *arguments: Hashable) -> T:
+        key = (method.__name__, arguments)
+        if key not in self._memo:
+            self._memo[key] = method(*arguments)
+        result: T = self._memo[key]
+        return result
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        self._cache.allocate(layer, key, value)
+        prompts, rows = self._cache.prompts[layer.number], self._cache.rows[layer.number]
+        heads = key.shape[1]
+        places = self._once(self._write_places, heads)
+        for store, new in zip(rows, (key, value), strict=True):
+            store.view(-1, new.shape[-1]).index_copy_(0, places, new.flatten(0, 1))
+        # [rows × key heads, the query heads that share each, head_dim]
+        folded = query.reshape(len(places), -1, query.shape[-1])
+        kernel = self._flash if self._use_flash and flash.serves(layer, key, value) else self._plain
+        return kernel(layer, heads, folded, prompts, rows).view(*query.shape[:2], -1)
+
+    def _blocks(self, slots: Tensor, heads: int) -> Tensor:
+        """[rows] → [rows, heads]: where each key head of a slot lies in a cache."""
+        return slots[:, None] * heads + torch.arange(heads, device=slots.device)
+
+    def _write_places(self, heads: int) -> Tensor:
+        starts: Tensor = self._blocks(self._row, heads) * self._cache.shape.row_tokens
+        return starts.add(self._length[:, None]).flatten()
+
+    def _visible(self, window: int | None) -> Sequence[tuple[Tensor, Tensor]]:
+        """Each row's [first, end) in its prompt's cache and in its own."""
+        end = self._length + 1
+        total = self._prompt_length + end
+        hidden = (total - window).clamp(min=0) if window else torch.zeros_like(end)
+        in_prompt = torch.minimum(hidden, self._prompt_length)
+        return (in_prompt, self._prompt_length), (hidden - in_prompt, end)
+
+    def _flash(
+        self, layer: Layer, heads: int, query: Tensor, prompts: list[Tensor], rows: list[Tensor]
+    ) -> Tensor:
+        in_prompt, in_row = self._once(self._spans, layer.window, heads, query.shape[1])
+        shared, shared_mass = flash.attend_cached(layer, query, prompts, in_prompt)
+        own, own_mass = flash.attend_cached(layer, query, rows, in_row)
+        return torch.lerp(own, shared, (shared_mass - own_mass).sigmoid().to(own.dtype))
+
+    def _spans(self, window: int | None, heads: int, repeats: int) -> list[flash.Spans]:
+        shape = self._cache.shape
+        caches = (self._slot, shape.prompt_tokens), (self._row, shape.row_tokens)
+        return [
+            flash.Spans.of(
+                (self._blocks(slots, heads) * capacity + first[:, None]).flatten(),
+                (end - first)[:, None].expand(-1, heads).flatten(),
+                repeats,
+            )
+            for (slots, capacity), (first, end) in zip(caches, self._visible(window), strict=True)
+        ]
+
+    def _plain(
+        self, layer: Layer, heads: int, query: Tensor, prompts: list[Tensor], rows: list[Tensor]
+    ) -> Tensor:
+        slots, prompt_tokens, row_tokens = self._extent
+        prompt_keys, prompt_values = (x[: slots * heads, :prompt_tokens] for x in prompts)
+        row_keys, row_values = (x[: len(query), :row_tokens] for x in rows)
+        on_prompt = self._by_prompt(query, prompt_keys.mT, heads)
+        scores = torch.cat([on_prompt, torch.bmm(query, row_keys.mT)], dim=-1)
+        scores = layer.cap(scores.float().mul_(layer.scale))
+        weights = scores.add_(self._once(self._bias, layer.window, heads)).softmax(-1)
+        shared, own = weights.to(query.dtype).split_with_sizes([prompt_tokens, row_tokens], -1)
+        return self._by_prompt(shared, prompt_values, heads).add_(torch.bmm(own, row_values))
+
+    def _by_prompt(self, per_row: Tensor, per_prompt: Tensor, heads: int) -> Tensor:
+        """Each row's matrix times its prompt's, with one read of a prompt for all its rows."""
+        occupants, seats = self._once(self._seating, heads)
+        grid = per_row.index_select(0, occupants).view(len(per_prompt), -1, per_row.shape[-1])
+        product = torch.bmm(grid, per_prompt).view(len(occupants), per_row.shape[1], -1)
+        return product.index_select(0, seats)
+
+    def _seating(self, heads: int) -> tuple[Tensor, Tensor]:
+        """Who sits in each seat of a [slots, heads, seats] grid, and each (row, head)'s seat."""
+        size = self._extent[0] * heads * self._cache.shape.seats
+        seats = self._blocks(self._slot, heads) * self._cache.shape.seats + self._seat[:, None]
+        seats = seats.masked_fill(self._seat[:, None] < 0, size).flatten()
+        occupants = seats.new_zeros(size + 1)  # empty seats repeat the first row, harmlessly
+        occupants.scatter_(0, seats, torch.arange(len(seats), device=seats.device))
+        return occupants[:size], seats % size
+
+    def _bias(self, window: int | None, heads: int) -> Tensor:
+        seen = []
+        for (first, end), tokens in zip(self._visible(window), self._extent[1:], strict=True):
+            places = torch.arange(tokens, device=first.device)
+            seen.append((first[:, None] <= places) & (places < end[:, None]))
+        bias = torch.where(torch.cat(seen, -1), 0.0, -torch.inf)
+        return bias[:, None].expand(-1, heads, -1).flatten(0, 1)[:, None]

@@ -1,0 +1,1 @@
+"""All that depends on the device: precision, sizes, kernels and graphs."""

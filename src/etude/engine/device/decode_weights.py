@@ -1,0 +1,101 @@
+"""Copies of the linear layers' weights, laid out for decoding and dropped afterwards.
+
+A decode step multiplies a few rows by every weight, so it is bound by how the weights are read.
+On a CPU, oneDNN's blocked layout doubles the speed of such products. Elsewhere the gain is to
+cast fp32 weights to bf16 once, not at every token. The copies take the place of the gradients,
+which do not exist while sampling.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from etude.engine.device.hardware import Hardware
+
+# The layout suits any row count; oneDNN only takes this as a hint.
+_TYPICAL_ROWS = 32
+# In wider models a call's fixed cost no longer matters, and a fused copy would crowd out the cache.
+WIDEST_FUSED = 2560
+_SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+
+
+@contextmanager
+def decode_weights(module: nn.Module, hardware: Hardware) -> Iterator[None]:
+    layers: list[Any] = [m for m in module.modules() if type(m) in (nn.Linear, Conv1D)]
+    usual = [vars(layer).get("forward") for layer in layers]
+    try:
+        fused = set()
+        for siblings in _siblings(module):
+            product = _Fused(siblings, hardware)
+            for number, layer in enumerate(siblings):
+                layer.forward = partial(product.part, number)
+                fused.add(layer)
+        for layer in layers:
+            if layer not in fused:
+                weight = layer.weight.T if type(layer) is Conv1D else layer.weight
+                layer.forward = _linear(weight.detach(), layer.bias, hardware)
+        yield
+    finally:
+        for layer, forward in zip(layers, usual, strict=True):
+            vars(layer).pop("forward", None)
+            if forward:
+                layer.forward = forward
+
+
+def _siblings(module: nn.Module) -> Iterator[list[Any]]:
+    for parent in module.modules():
+        for names in _SAME_INPUT:
+            layers: list[Any] = [getattr(parent, name, None) for name in names]
+            plain = all(type(layer) is nn.Linear for layer in layers)
+            narrow = plain and layers[0].in_features <= WIDEST_FUSED
+            if narrow and len({(layer.in_features, layer.bias is None) for layer in layers}) == 1:
+                yield layers
+
+
+class _Fused:
+    """One product for layers that are called on the same input, as each call has a fixed cost."""
+
+    def __init__(self, layers: list[Any], hardware: Hardware) -> None:
+        bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+        self._linear = _linear(torch.cat([layer.weight for layer in layers]), bias, hardware)
+        self._widths = [layer.out_features for layer in layers]
+        self._input: Tensor | None = None
+        self._parts: dict[int, Tensor] = {}
+
+    def part(self, number: int, x: Tensor) -> Tensor:
+        if x is not self._input or number not in self._parts:
+            self._parts = dict(enumerate(self._linear(x).split_with_sizes(self._widths, -1)))
+        part = self._parts.pop(number)
+        self._input = x if self._parts else None
+        return part
+
+
+def _linear(weight: Tensor, bias: Tensor | None, hardware: Hardware) -> Callable[[Tensor], Tensor]:
+    dtype = hardware.dtype
+    weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+    if not _has_onednn(hardware):
+        return lambda x: F.linear(x, weight, bias)
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TYPICAL_ROWS)
+    width, product = len(weight), torch.ops.mkldnn._linear_pointwise.default
+
+    def forward(x: Tensor) -> Any:
+        if not x.numel():
+            return x.new_empty((*x.shape[:-1], width), dtype=dtype)
+        return product(x if x.dtype == dtype else x.to(dtype), packed, bias, "none", [], "")
+
+    return forward
+
+
+def _has_onednn(hardware: Hardware) -> bool:
+    return (
+        hardware.device.type == "cpu"
+        and torch.backends.mkldnn.is_available()
+        and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+        and (hardware.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    )

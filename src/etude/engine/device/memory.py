@@ -1,0 +1,151 @@
+"""Memory arithmetic: the token budgets, and the estimate that `etude check` shows."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from etude.config.tables import FrozenSettings
+from etude.engine.device.decode_weights import WIDEST_FUSED
+from etude.engine.device.hardware import Hardware
+from etude.engine.device.sizes import CHUNK_LOGITS, FULL_SPEED_TOKENS
+
+_RUNTIME = 600 << 20  # Python, torch and the tokenizer, or the CUDA context
+_CHUNK_COPIES = 7  # fp32 tensors of a chunk's size that a divergence and its gradient may hold
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    parameters: int
+    trained: int
+    layers: int
+    width: int
+    mlp_width: int  # of the experts that one token uses, in a mixture
+    query_width: int
+    key_width: int
+    outer: int  # the parameters of the embeddings and the head
+
+    @classmethod
+    def of(cls, module: Any) -> "ModelSize":
+        """`module` may be on the meta device."""
+        config = module.config.get_text_config()
+
+        def read(*names: str, default: int) -> int:
+            values = (getattr(config, name, None) for name in names)
+            return next((value for value in values if isinstance(value, int) and value), default)
+
+        width, heads = read("hidden_size", default=1024), read("num_attention_heads", default=1)
+        head_dim = read("head_dim", default=width // heads)
+        mlp = read("moe_intermediate_size", "intermediate_size", "n_inner", default=4 * width)
+        ends = module.get_input_embeddings(), module.get_output_embeddings()
+        return cls(
+            parameters=sum(p.numel() for p in module.parameters()),
+            trained=sum(p.numel() for p in module.parameters() if p.requires_grad),
+            layers=read("num_hidden_layers", default=1),
+            width=width,
+            mlp_width=mlp * read("num_experts_per_tok", default=1),
+            query_width=heads * head_dim,
+            key_width=read("num_key_value_heads", default=heads) * head_dim,
+            outer=sum(weight.numel() for weight in {end.weight for end in ends if end}),
+        )
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """It depends only on the settings, the models and total memory, so it never varies by run."""
+
+    hardware: Hardware
+    policy: ModelSize
+    frozen_parameters: int  # of the teachers and the reference
+    checkpointing: bool
+    extra: int = 0  # bytes that the method holds, such as a critic or a moving average
+    frozen: FrozenSettings = field(default_factory=FrozenSettings)
+    unsharded: int = 0  # bytes that every rank holds whole: reward models, and vLLM's share
+
+    @property
+    def _item(self) -> int:
+        return self.hardware.dtype.itemsize
+
+    @property
+    def resident(self) -> int:
+        """Weights, gradients and Adam's moments: 16 bytes a trained parameter."""
+        base = self._item * (self.policy.parameters - self.policy.trained)
+        own = 4 * self._gradients + (self.extra + base) // self.hardware.shards
+        return _RUNTIME + own + self._frozen + self.unsharded
+
+    @property
+    def _gradients(self) -> int:
+        adapter = self.policy.trained < self.policy.parameters  # which is never sharded
+        return 4 * self.policy.trained // (1 if adapter else self.hardware.shards)
+
+    @property
+    def _frozen(self) -> int:
+        if self.frozen.four_bit:  # half a byte, its scales, and embeddings that stay as they are
+            return int(0.8 * self.frozen_parameters)
+        spread = self._item * self.frozen_parameters // self.hardware.shards
+        return 0 if self.frozen.offload else spread
+
+    @property
+    def _gathered(self) -> int:
+        """What FSDP2 holds whole in an update: the embeddings, the head and two layers.
+
+        A frozen model's embeddings and head too, taken to be of the policy's size.
+        """
+        size = self.policy
+        whole = size.outer + 2 * (size.parameters - size.outer) // size.layers
+        each = self._item if size.trained < size.parameters else 12  # with a gradient and its copy
+        frozen = self._item * size.outer * bool(self.frozen_parameters)
+        return (each * whole + frozen) * (self.hardware.shards > 1)
+
+    @property
+    def _sampling_overhead(self) -> int:
+        """The sampler's copies of the weights, which take the place of the gradients."""
+        size, hardware = self.policy, self.hardware
+        rearranged = hardware.device.type == "cpu" or size.width <= WIDEST_FUSED
+        if hardware.shards > 1:  # gathered, and already cast
+            copies = 1 + rearranged
+        else:
+            copies = rearranged or size.trained == size.parameters
+        return copies * self._item * size.parameters - self._gradients
+
+    @property
+    def _update_overhead(self) -> int:
+        chunk = 4 * _CHUNK_COPIES * CHUNK_LOGITS[self.hardware.device.type]
+        # Autocast keeps a bf16 copy of each trained weight for the backward.
+        casts = self.hardware.dtype == torch.bfloat16 and not self.checkpointing
+        return chunk + 2 * self.policy.trained * casts + self._gathered
+
+    @property
+    def _per_training_token(self) -> int:
+        size = self.policy
+        matrices = 2 * size.mlp_width + 2 * size.query_width + 2 * size.key_width
+        layer = 8 * size.width + self._item * matrices
+        if self.hardware.dtype == torch.bfloat16:  # each projection keeps its own cast input
+            layer += 10 * size.width + 4 * (size.query_width + size.key_width)
+        kept = 4 * size.width if self.checkpointing else layer
+        return size.layers * kept + 4 * layer
+
+    @property
+    def _per_cached_token(self) -> int:
+        return 2 * self.policy.layers * self.policy.key_width * self._item
+
+    def _spare(self) -> int:
+        return int(0.85 * self.hardware.total_memory()) - self.resident
+
+    def token_budget(self) -> int:
+        fits = int(0.8 * (self._spare() - self._update_overhead)) // self._per_training_token
+        return max(256, min(FULL_SPEED_TOKENS[self.hardware.device.type], fits // 256 * 256))
+
+    def kv_budget(self) -> int:
+        share = 0.8 if self.hardware.device.type == "cuda" else 0.25  # a CPU has other users
+        return max(
+            4096, int(share * (self._spare() - self._sampling_overhead)) // self._per_cached_token
+        )
+
+    def peak(self, micro_batch_tokens: int, cached_tokens: int) -> int:
+        update = self._update_overhead + micro_batch_tokens * self._per_training_token
+        sampling = self._sampling_overhead + cached_tokens * self._per_cached_token
+        if cached_tokens and self.hardware.device.type == "cpu" and self.hardware.shards > 1:
+            # The gathered weights leave holes among the shards, which the heap keeps.
+            return self.resident + self._gradients + sampling + update
+        return self.resident + max(update, sampling if cached_tokens else 0)

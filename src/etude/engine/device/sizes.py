@@ -1,0 +1,10 @@
+"""How much work to do at once, on each kind of device."""
+
+# Logits in one chunk: enough rows to keep a matrix product efficient, and no more.
+CHUNK_LOGITS = {"cuda": 1 << 28, "mps": 1 << 25, "cpu": 15 << 19}
+# A loss passes over its logits a dozen times, so on a CPU it takes pieces that stay in cache.
+PIECE_LOGITS = CHUNK_LOGITS | {"cpu": 1 << 19}
+# Micro-batches larger than this are no faster.
+FULL_SPEED_TOKENS = {"cuda": 32768, "mps": 4096, "cpu": 768}
+# Beyond this many rows a decoding step is no faster per row, and its logits keep growing.
+MAX_ROWS = {"cuda": 512, "mps": 128, "cpu": 128}

@@ -1,0 +1,217 @@
+"""Merge a peft adapter into its base, so that the plain model computes what peft's wrapper does."""
+
+import json
+import logging
+import os
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from torch import Tensor, nn
+from transformers.utils.peft_utils import find_adapter_config_file
+
+from etude.engine.load.location import ORIGINS, run_of, surviving
+from etude.errors import InputError
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Adapter:
+    name: str  # a folder or a hub name
+    base: str
+    under: "Adapter | None"  # the base, if that is an adapter too
+    # Early releases let peft merge into tied weights, and checked no key. What was trained on
+    # such a model only makes sense on it.
+    unchecked: bool
+
+    @classmethod
+    def find(cls, name: str, above: tuple[str, ...] = (), old: bool = False) -> "Adapter | None":
+        file = None
+        with suppress(OSError):  # reading it as a model says what is wrong
+            file = find_adapter_config_file(name)
+        if file is None:
+            return None
+        config = json.loads(Path(file).read_bytes())
+        if not (base := config.get("base_model_name_or_path")):
+            raise InputError(
+                f"{name} is an adapter for a model object. Name the run's model/ instead, or set "
+                f"base_model_name_or_path in {file}."
+            )
+        if origins := ORIGINS.get():
+            origins.adapters = True
+            old |= origins.unchecked
+        base = surviving(base, adapter=Path(name))
+        if base in (above := (*above, name)):
+            raise InputError(f"{name} is its own base. Correct base_model_name_or_path in {file}.")
+        if (revision := config.get("revision")) and not (old or os.path.exists(base)):
+            try:
+                base = snapshot_download(base, revision=revision, ignore_patterns="*/*")
+            except OSError:  # some trainers write their own name there
+                log.warning(
+                    "Warning: %s has no revision %s, so its latest is used.", base, revision
+                )
+        # Only those releases wrote an adapter whose base is another.
+        written = run_of(Path(name)) is not None or (Path(name) / "state.json").is_file()
+        return cls(name, base, cls.find(base, above, old or written), old)
+
+    @property
+    def chain(self) -> list["Adapter"]:
+        """From this one down to the one on a whole model."""
+        return [self, *(self.under.chain if self.under else ())]
+
+    def whole_tensors(self) -> dict[str, Tensor]:
+        """Its tensors, under the base's names where they replace the base's own."""
+        import peft
+
+        weights = peft.load_peft_weights(self.name, device="cpu")
+        return {key.removeprefix("base_model.model."): value for key, value in weights.items()}
+
+    def merge_into(self, module: Any, *, check: bool) -> Any:
+        """`module` is the base. With no weights, it still gets the merged model's architecture."""
+        import peft
+
+        config: Any = peft.PeftConfig.from_pretrained(self.name)
+        _refuse_unmergeable(self.name, config)
+        if os.path.isdir(self.name) and not any(Path(self.name).glob("adapter_model.*")):
+            raise InputError(f"The adapter {self.name} has no adapter_model.safetensors.")
+        weights = peft.load_peft_weights(self.name, device="cpu")
+        with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
+            warnings.simplefilter("ignore")  # peft's are about what is dealt with here
+            _resize(module, config, weights)
+            start = getattr(config, "init_lora_weights", True)
+            if module.device.type == "meta" and isinstance(start, str):
+                config.init_lora_weights = True  # PiSSA and its kin read the base's values
+            wrapper = peft.PeftModel(module, config)
+            renames = getattr(module, "_checkpoint_conversion_mapping", None)
+            report = wrapper.load_adapter(
+                self.name, "default", torch_device="cpu", key_mapping=renames
+            )
+            if check:
+                self._check_keys(
+                    report.missing_keys, report.unexpected_keys, not (start and weights)
+                )
+            if check and self.unchecked and _shared_apart(module):
+                log.warning(
+                    "Warning: an earlier etude merged the adapter %s into both the head and the "
+                    "embeddings, unlike peft. What was trained on that model stays on it. To "
+                    "start from peft's, train again with another out.",
+                    self.name,
+                )
+            return merged(wrapper, untie=not self.unchecked)
+
+    def _check_keys(self, missing: list[str], unused: list[str], all_needed: bool) -> None:
+        faults = [
+            f"{len(keys)} of {what}, such as {min(keys)}"
+            for keys, what in (
+                (unused, f"its tensors fit no layer of {self.base}"),
+                (missing, "the tensors that its config asks for are not in it"),
+            )
+            if keys
+        ]
+        problem = f"The adapter {self.name} does not match its base: {'; '.join(faults)}."
+        if missing and (unused or all_needed) and not self.unchecked:
+            raise InputError(
+                f"{problem} Correct base_model_name_or_path in its adapter_config.json, or merge "
+                "it in the program that trained it."
+            )
+        if faults:
+            log.warning("Warning: %s The rest is applied.", problem)
+
+
+def has_adapter(model: Any) -> bool:
+    return isinstance(model, nn.Module) and bool(getattr(model, "peft_config", None))
+
+
+def merged(model: Any, *, untie: bool = True) -> Any:
+    """The plain model inside one that has an adapter, which it is changed to include.
+
+    Not peft's `merge_and_unload`, which writes a change of the head or of the embeddings into
+    both where they are tied, and which a model from transformers' `load_adapter` lacks.
+    """
+    import peft
+
+    for config in model.peft_config.values():
+        _refuse_unmergeable("that was given", config)
+    module: Any = model.get_base_model() if isinstance(model, peft.PeftModel) else model
+    for layer in _shared_apart(module) if untie else ():
+        layer.weight = nn.Parameter(layer.weight.detach().clone())
+    _fold(module)
+    del module.peft_config
+    if getattr(module, "_hf_peft_config_loaded", False):  # it would be saved under peft's names
+        module._hf_peft_config_loaded, module._weight_conversions = False, None
+    head = module.get_output_embeddings()
+    if head is not None and head.weight is not module.get_input_embeddings().weight:
+        module.config.tie_word_embeddings = False
+        module.config.get_text_config().tie_word_embeddings = False
+        module.all_tied_weights_keys = module.get_expanded_tied_weights_keys(all_submodels=True)
+    return module
+
+
+def _fold(parent: Any) -> None:
+    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils.other import AuxiliaryTrainingWrapper
+
+    for name, child in [*parent.named_children()]:
+        layer: Any = child
+        while isinstance(layer, BaseTunerLayer | AuxiliaryTrainingWrapper):
+            merge = not layer.disable_adapters
+            if own_way := getattr(layer, "unload_and_optionally_merge_module", None):
+                layer = own_way(merge=merge, safe_merge=False, adapter_names=None)
+                continue
+            if merge and not layer.merged:
+                layer.merge()
+            layer = layer.get_base_layer()
+        setattr(parent, name, layer)
+        _fold(layer)
+
+
+def _shared_apart(module: Any) -> list[Any]:
+    """The head's layers that share the embeddings' weight, if the adapter changes the two apart."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    table, head = module.get_input_embeddings(), module.get_output_embeddings()
+    if head is None:
+        return []
+    tuned = [m for end in (table, head) for m in end.modules() if isinstance(m, BaseTunerLayer)]
+    if not tuned or any(getattr(layer, "tied_adapter", None) for layer in tuned):
+        return []
+    shared = {*table.parameters()}
+    return [m for m in head.modules() if isinstance(m, nn.Linear) and m.weight in shared]
+
+
+def _refuse_unmergeable(name: str, config: Any) -> None:
+    kinds = ("is_prompt_learning", "is_adaption_prompt", "layer_replication")
+    if any(getattr(config, kind, None) for kind in kinds):
+        raise InputError(
+            f"The adapter {name} ({config.peft_type.value}) adds prompts or layers to its base, so "
+            "it cannot be merged into the weights. Name its base, or an adapter that can be."
+        )
+
+
+def _resize(module: Any, config: Any, weights: dict[str, Tensor]) -> None:
+    """Give the embeddings as many rows as the adapter was trained with."""
+    ends = module.get_input_embeddings(), module.get_output_embeddings()
+    names = [name for name, layer in module.named_modules() if layer in ends]
+    axes = {"weight": 0, "base_layer.weight": 0, "lora_B.weight": 0, "lora_embedding_A": 1}
+    saved = [
+        weights[key].shape[axis]
+        for name in names
+        for part, axis in axes.items()
+        if (key := f"base_model.model.{name}.{part}") in weights
+    ]
+    given = getattr(config, "trainable_token_indices", None) or []
+    tokens = [n for own in (given.values() if isinstance(given, dict) else [given]) for n in own]
+    old = len(ends[0].weight)
+    rows = saved[0] if saved else max([old, *(token + 1 for token in tokens)])
+    if rows != old:
+        module.resize_token_embeddings(rows, mean_resizing=False)
+        # Rows that the adapter does not bring are the others' mean, as in transformers, but with
+        # no noise, so that every load gives the same model.
+        for end in filter(None, (module.get_input_embeddings(), module.get_output_embeddings())):
+            for parameter in end.parameters():
+                parameter.data[old:] = parameter.data[:old].mean(0)

@@ -1,0 +1,71 @@
+"""Put a LoRA adapter into a model, and find the tokens that it cannot teach."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from etude.config.tables import LoraSettings
+from etude.errors import InputError, first_line
+
+_LINEAR = (nn.Linear, Conv1D)
+# Of a typical row's distance from the mean. The nearest row to <|im_end|> is 0.02 of that away in
+# SmolLM2-135M, 0.2 in its Instruct model, and 0.9 for an ordinary token.
+_ALIKE = 0.07
+
+
+def add_adapter(module: Any, lora: LoraSettings, seed: int) -> Any:
+    """Freeze `module`, put LoRA layers into it, and return peft's wrapper around it."""
+    import peft
+
+    config = peft.LoraConfig(
+        r=lora.rank,
+        lora_alpha=lora.alpha,  # type: ignore[arg-type]
+        target_modules=lora.targets,
+        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in module.modules()),
+        task_type="CAUSAL_LM",
+    )
+    names = [name for name, _ in module.named_modules()]
+    ends = (module.get_input_embeddings(), module.get_output_embeddings())
+    for target in [] if isinstance(lora.targets, str) else lora.targets:
+        # peft passes over a target that matches nothing, so long as another one matches.
+        matches = [name for name in names if f".{name}".endswith(f".{target}")]
+        if not matches:
+            linear = [n for n, m in module.named_modules() if type(m) in _LINEAR and m not in ends]
+            known = {name.rpartition(".")[2] for name in linear}
+            raise InputError(
+                f"lora.targets: no layer is named '{target}'. There are {sorted(known)}."
+            )
+        if any(module.get_submodule(name) in ends for name in matches):
+            raise InputError(f"lora.targets: '{target}' cannot take an adapter. Use lora.rank=0.")
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        try:
+            wrapper = peft.get_peft_model(module, config)
+        except ValueError as error:
+            raise InputError(f"lora.targets do not suit this model. {first_line(error)}") from error
+        # peft rounds its first draw to the base's precision, which depends on how that is loaded.
+        for layer in module.modules():
+            if isinstance(layer, peft.tuners.lora.LoraLayer):
+                layer.reset_lora_parameters("default", True)
+    return wrapper
+
+
+def untrained_rows(head: Tensor, ids: Iterable[int]) -> list[int]:
+    """Those of `ids` whose row in the head was never trained, which no adapter can make up for.
+
+    Tokens that never occur get the same gradients, so their rows end up together, and share
+    whatever probability one of them is given. A row that was added later is zero, or the mean.
+    """
+    some = head[:: len(head) // 1024 + 1].float()
+    parts = head.split(4096)
+    mean = torch.stack([part.float().sum(0) for part in parts]).sum(0) / len(head)
+    limit = _ALIKE * (some - mean).norm(dim=1).median()
+    blank = torch.stack([mean, torch.zeros_like(mean)])
+    ids = sorted(ids)
+    rows = head[ids].float()
+    near = [torch.cdist(rows, part.float()) < limit for part in (blank, *parts)]
+    counts = torch.cat(near, 1).sum(1).tolist()
+    return [token for token, count in zip(ids, counts, strict=True) if count > 1]  # one is itself

@@ -1,0 +1,183 @@
+"""The model that trains: loading it, having it whole, and saving it."""
+
+import copy
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import GenerationConfig
+
+from etude.config.tables import FrozenSettings, LoraSettings
+from etude.engine import ranks
+from etude.engine.device.hardware import Hardware
+from etude.engine.load.frozen import load_frozen
+from etude.engine.load.lora import add_adapter
+from etude.engine.load.selfcheck import choose_path
+from etude.engine.load.source import Source, weight_sample
+from etude.engine.model.forward import Model
+from etude.engine.parallel import sharding
+from etude.engine.parallel.gathered import GatheredCopy
+
+
+class Policy(Model):
+    """Trained weights are fp32, since bf16 would round small updates away. A LoRA base is not."""
+
+    def __init__(
+        self,
+        source: Source,
+        hardware: Hardware,
+        token_budget: int,
+        lora: LoraSettings,
+        seed: int = 0,
+        checkpointing: bool = False,
+    ) -> None:
+        dtype, sharded = hardware.dtype if lora.rank else torch.float32, hardware.shards > 1
+        self._source = source
+        self._whole: Model | None = None
+        self.base = source.model if isinstance(source.model, str) else None  # that adapters name
+        if self.base and Path(self.base).exists():
+            self.base = str(Path(self.base).resolve())
+        with sharding.in_turn(hardware, sharded and source.copied):
+            module = source.map(dtype) if sharded else source.load(dtype, hardware.device)
+            module.requires_grad_()
+            module.generation_config = _saveable(module.generation_config)
+            self._adapter = add_adapter(module, lora, seed) if lora.rank else None
+            sample = weight_sample(p for p in module.parameters() if not p.requires_grad)
+            # An adapter is small, and stays whole on every rank.
+            adapter = [p for p in module.parameters() if p.requires_grad and lora.rank]
+            self._gathered = (
+                GatheredCopy(module, self._adapter, adapter, hardware) if sharded else None
+            )
+            root = sharding.shard(module, hardware, dtype, adapter) if sharded else None
+        super().__init__(module, hardware, source.vocabulary, token_budget, root)
+        self.frozen_sample = sample
+        # Not transformers' switch, which works only in training mode, with dropout on.
+        for layer in sharding.layers_of(module) if checkpointing else []:
+            layer.forward = partial(_checkpointed, layer)
+        with self.whole() as model:
+            choose_path(model, source, trains=True)
+            self.take(model.path)
+
+    @contextmanager
+    def whole(self) -> Iterator[Model]:
+        if self._gathered is None:
+            yield self
+            return
+        with self._gathered.for_sampling(self.module):
+            sizes = self.head.vocabulary, self.token_budget
+            self._whole = self._whole or Model(self._gathered.module, self.hardware, *sizes)
+            yield self._whole
+
+    def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """A collective: each weight under the plain model's name, with any adapter merged in."""
+        for name, parameter in self.module.named_parameters():
+            if self._adapter and parameter.requires_grad:
+                continue
+            weight = sharding.whole(parameter)
+            if name.endswith(".base_layer.weight"):
+                layer = self.module.get_submodule(name.removesuffix(".base_layer.weight"))
+                weight = weight.float() + layer.get_delta_weight("default").detach()
+            yield name.replace(".base_layer", ""), weight
+
+    def reference(self, settings: FrozenSettings | None = None) -> Model:
+        """The policy as it was at the start of the run."""
+        if self._adapter is None:
+            size, budget = self.head.vocabulary, self.token_budget
+            return load_frozen(self._source, self.hardware, size, budget, settings)
+        view = copy.copy(self)
+        view.mode = self._adapter.disable_adapter
+        return view
+
+    @property
+    def shards(self) -> dict[str, Tensor] | None:
+        """The trained weights, if they are spread over the ranks, and so are not for `save`."""
+        return (
+            dict(self.module.named_parameters()) if self._gathered and not self._adapter else None
+        )
+
+    def save(self, folder: Path, stop_ids: Collection[int]) -> None:
+        """What was trained: a transformers model folder, or a peft adapter folder."""
+        if self._adapter:
+            self.save_adapter(folder)
+        elif self._gathered:
+            self._gathered.module.config.save_pretrained(folder)
+        else:
+            self.module.save_pretrained(folder)
+        self._save_text_side(folder, stop_ids)
+
+    def save_adapter(self, folder: Path) -> None:
+        adapter: Any = self._gathered.adapter if self._gathered else self._adapter
+        adapter.save_pretrained(folder, save_embedding_layers=False)
+        config = copy.copy(adapter.peft_config["default"])
+        config.base_model_name_or_path = self.base
+        config.save_pretrained(folder)
+
+    def export(self, folder: Path, stop_ids: Collection[int]) -> None:
+        """A folder for plain transformers. An adapter is merged into a copy, and kept beside it.
+
+        A collective, after which rank 0 writes.
+        """
+        gathered = self._gathered
+        with gathered.for_saving(self.module) if gathered else nullcontext():
+            if ranks.rank():
+                return
+            module, adapter = (
+                (gathered.module, gathered.adapter) if gathered else (self.module, self._adapter)
+            )
+            if adapter:
+                self.save(folder / "adapter", stop_ids)
+                # In fp32, where a small change survives; on the CPU, where there is room.
+                copies = {
+                    id(p): nn.Parameter(p.to("cpu", torch.float32, copy=True))
+                    for p in module.parameters()
+                }
+                module = copy.deepcopy(adapter, copies).merge_and_unload()
+            module.save_pretrained(folder)
+            self._save_text_side(folder, stop_ids)
+
+    def _save_text_side(self, folder: Path, stop_ids: Collection[int]) -> None:
+        self._source.tokenizer.save_pretrained(folder)
+        generation = copy.deepcopy(self.module.generation_config)
+        generation.eos_token_id = sorted(stop_ids)
+        generation._from_model_config = False
+        generation.save_pretrained(folder)
+
+    def restore(self, folder: Path, shards: dict[str, Tensor] | None = None) -> None:
+        """Load what `save` wrote or, if there were any, the `shards`."""
+        if self._adapter:
+            import peft
+
+            weights = load_file(folder / "adapter_model.safetensors")
+            peft.set_peft_model_state_dict(
+                self._gathered.adapter if self._gathered else self._adapter, weights
+            )
+            return
+        if shards is None:
+            saved = Source.find("checkpoint", str(folder), self._source.tokenizer)
+            shards = saved.load(torch.float32, torch.device("cpu")).state_dict()
+        for name, parameter in self.module.named_parameters():
+            sharding.assign(parameter, shards[name])
+
+
+def _saveable(generation: Any) -> Any:
+    """transformers loads some generation configs that it refuses to save, such as one with a
+    temperature and no `do_sample`. That must not end a run at its first checkpoint."""
+    try:
+        generation.validate(strict=True)
+    except ValueError:
+        ids = ("bos_token_id", "eos_token_id")
+        return GenerationConfig(**{name: getattr(generation, name) for name in ids})
+    return generation
+
+
+def _checkpointed(layer: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+    forward = partial(type(layer).forward, layer, **keywords)
+    if not torch.is_grad_enabled():
+        return forward(*arguments)
+    return checkpoint(forward, *arguments, use_reentrant=False, preserve_rng_state=False)

@@ -1,0 +1,293 @@
+"""Where a model comes from, and all that can be known of it without loading its weights."""
+
+import copy
+import hashlib
+import re
+import textwrap
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers.utils.hub import cached_file
+
+from etude.engine.load.adapters import Adapter, has_adapter, merged
+from etude.engine.parallel.state import load_state
+from etude.errors import InputError, first_line
+
+
+@dataclass(frozen=True)
+class Source:
+    key: str  # the setting that names it
+    model: Any  # a hub name, a folder, or a transformers model
+    config: Any
+    tokenizer: Any
+    end_ids: tuple[int, ...]  # from its config and its generation config
+    adapter: Adapter | None = None  # if `model` names one
+    plain: bool = True  # whether its user can load it with transformers alone
+
+    @classmethod
+    def find(cls, key: str, model: Any, tokenizer: Any = None) -> "Source":
+        adapter, plain = None, not has_adapter(model)
+        if not plain:
+            with _explained(f"{key}: cannot merge the adapter into the model"):
+                model = merged(copy.deepcopy(model))
+        if isinstance(model, str):
+            adapter, config, generation = _read(key, model)
+            plain = not adapter and not _in_shards(model)
+        elif isinstance(model, transformers.PreTrainedModel) and model.can_generate():
+            config, generation = model.config, model.generation_config
+        else:
+            raise InputError(
+                f"{key} must be a name, a folder or a transformers causal language model, not "
+                f"{type(model).__name__}."
+            )
+        if (
+            type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+            or config.is_encoder_decoder
+        ):
+            raise InputError(f"{key} is a {config.model_type}, not a causal language model.")
+        if adapter:
+            config = _merged_config(key, adapter, config)
+        ends: list[int] = []
+        for holder in (generation, config.get_text_config()):
+            given = getattr(holder, "eos_token_id", None)
+            ends += [given] if isinstance(given, int) else given or []
+        origin = with_tokenizer(model, adapter) if isinstance(model, str) else model.name_or_path
+        tokenizer = find_tokenizer(key, origin if tokenizer is None else tokenizer)
+        return cls(key, model, config, tokenizer, tuple(ends), adapter, plain)
+
+    @property
+    def name(self) -> str:
+        return self.model if isinstance(self.model, str) else type(self.model).__name__
+
+    @property
+    def context(self) -> int | None:
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+
+    @property
+    def vocabulary(self) -> int:
+        """The ids that both the tokenizer and the head have."""
+        return min(self._token_ids, int(self.config.get_text_config().vocab_size))
+
+    @cached_property
+    def _token_ids(self) -> int:
+        return int(max(self.tokenizer.get_vocab().values())) + 1
+
+    @cached_property
+    def lacking(self) -> range:
+        """The tokenizer's ids that have no embedding. They do no harm unless they occur."""
+        if self.vocabulary == self._token_ids:
+            return range(0)
+        return range(len(self.skeleton().get_input_embeddings().weight), self._token_ids)
+
+    def check_ids(self, ids: Iterable[int], where: str) -> None:
+        for token in filter(self.lacking.__contains__, ids):
+            raise no_embedding(where, self.tokenizer, token, self.key, self.lacking.start)
+
+    def skeleton(self) -> Any:
+        """The architecture with no weights."""
+        return _skeleton(self.config)
+
+    def load(self, dtype: torch.dtype, device: torch.device) -> Any:
+        """A module of etude's own: a user's object is copied, never changed."""
+        if isinstance(self.model, str):
+            module = self._named(dtype)
+        else:
+            module = _cast(copy.deepcopy(self.model), dtype)
+        return self._adjusted(module).to(device)
+
+    def _named(self, dtype: Any) -> Any:
+        with _explained(f"{self.key}: cannot load the weights of '{self.model}'"):
+            if not self.adapter:
+                return _load(self.model, dtype)
+            module = _load(self.adapter.chain[-1].base, torch.float32)
+        module = applied(self.key, self.adapter, module)
+        for each in reversed(self.adapter.chain):
+            with suppress(OSError):
+                module.generation_config = GenerationConfig.from_pretrained(each.name)
+        return module if dtype == "auto" else _cast(module, dtype)
+
+    @property
+    def copied(self) -> bool:
+        """Whether `map` must make the weights anew: to merge an adapter, to join the shards of a
+        checkpoint, or to stack experts."""
+        if not isinstance(self.model, str):
+            return True
+        return not self.plain or any(p.dim() > 2 for p in self.skeleton().parameters())
+
+    def map(self, dtype: torch.dtype) -> Any:
+        """On the CPU, with its weights as stored, to be cast to `dtype` a layer at a time.
+
+        They then stay mapped from their files, in memory that a machine's ranks share.
+        """
+        from accelerate import init_empty_weights
+
+        if not isinstance(self.model, str):
+            return self.load(dtype, torch.device("cpu"))
+        module = self._named("auto")
+        # Some constants, such as Gemma's embedding scale, are rounded to the precision of a load.
+        with init_empty_weights(include_buffers=False):
+            fresh = AutoModelForCausalLM.from_config(copy.deepcopy(self.config), dtype=dtype)
+        stored = module.state_dict().keys()
+        for name, buffer in fresh.named_buffers():
+            if name not in stored:
+                module.get_buffer(name).data = buffer
+        module.config.dtype = dtype
+        return self._adjusted(module)
+
+    def _adjusted(self, module: Any) -> Any:
+        if getattr(self.config.get_text_config(), "attn_logit_softcapping", None):
+            module.set_attn_implementation("eager")  # the only plain attention that can soft-cap
+        if self.lacking:  # for text that is only made as the run goes
+            module.get_input_embeddings().register_forward_pre_hook(
+                lambda _, inputs: _refuse_lacking(self, inputs)
+            )
+        return module
+
+
+def find_tokenizer(key: str, given: Any) -> Any:
+    if isinstance(given, transformers.PreTrainedTokenizerBase):
+        return copy.deepcopy(given)
+    setting = re.sub("model$", "tokenizer", key)
+    if not (given and isinstance(given, str)):
+        raise InputError(f"{key} has no tokenizer to load. Set {setting} to one, or to its name.")
+    with _explained(f"{key}: found no tokenizer at '{given}'", f"Name one with {setting}."):
+        tokenizer: Any = AutoTokenizer.from_pretrained(given)
+        if not tokenizer.encode("a", add_special_tokens=False):
+            raise ValueError("it has no vocabulary")
+        return tokenizer
+
+
+def no_embedding(where: str, tokenizer: Any, token: int, key: str, rows: int) -> InputError:
+    return InputError(
+        f"{where} has the token {tokenizer.convert_ids_to_tokens(token)!r} (id {token}), but the "
+        f"embeddings of {key} have only {rows} rows. Use the model's own tokenizer, or save the "
+        "model after resize_token_embeddings(len(tokenizer))."
+    )
+
+
+def weight_sample(parameters: Iterable[torch.Tensor], dtype: torch.dtype = torch.bfloat16) -> bytes:
+    """Enough of each tensor to tell models apart. Rounded, it is the same in either precision."""
+    flat = (parameter.detach().flatten() for parameter in parameters)
+    samples = (values[:: len(values) // 1021 + 1].to(dtype).float().cpu() for values in flat)
+    return b"".join(sample.numpy().tobytes() for sample in samples)
+
+
+def fingerprint(sample: bytes) -> str:
+    return hashlib.blake2b(sample, digest_size=8).hexdigest()
+
+
+def _read(key: str, name: str) -> tuple[Adapter | None, Any, Any]:
+    """A named model's adapter, config and generation config."""
+    fix = "Give a model's name or folder, a run folder or a checkpoint."
+    with _explained(_unreadable(key, name), fix):
+        adapter = Adapter.find(name)
+    chain = adapter.chain if adapter else []
+    places = [name, *(each.base for each in chain)]
+    if chain:
+        key = f"{key}, the base of the adapter {chain[-1].name}"
+        fix = (
+            "Correct base_model_name_or_path in its adapter_config.json. A relative path there is "
+            "read from the working folder."
+        )
+    with _explained(_unreadable(key, places[-1]), fix):
+        config = AutoConfig.from_pretrained(places[-1])
+    for place in places:
+        with suppress(OSError):  # many models have none
+            return adapter, config, GenerationConfig.from_pretrained(place)
+    return adapter, config, None
+
+
+def _unreadable(key: str, name: str) -> str:
+    if Path(name).exists():
+        return f"{key}: '{name}' holds no model that transformers can read"
+    return f"{key}: the model '{name}' is no folder here, and was not found on huggingface.co"
+
+
+def with_tokenizer(name: str, adapter: Adapter | None) -> str:
+    """An adapter that has no tokenizer of its own has its base's."""
+    for each in adapter.chain if adapter else ():
+        for file in ("tokenizer_config.json", "tokenizer.json"):
+            with suppress(OSError):
+                if cached_file(each.name, file):
+                    return name
+        name = each.base
+    return name
+
+
+def applied(key: str, adapter: Adapter, module: Any, *, check: bool = False) -> Any:
+    for each in reversed(adapter.chain):
+        try:
+            module = each.merge_into(module, check=check)
+        except (InputError, MemoryError):
+            raise
+        except Exception as error:  # each kind of adapter has its own exceptions
+            # torch gives the reason for a failed load on its second line.
+            reason = textwrap.shorten(f"{type(error).__name__}: {error}", 400)
+            raise InputError(
+                f"{key}: cannot merge the adapter {each.name} into {each.base}. ({reason})"
+            ) from error
+    return module
+
+
+def _merged_config(key: str, adapter: Adapter, config: Any) -> Any:
+    """An adapter may untie the head, or change the number of tokens."""
+    try:
+        return applied(key, adapter, _skeleton(config), check=True).config
+    except InputError as error:
+        if "meta tensor" not in str(error.__cause__):  # a few kinds cannot do without the weights
+            raise
+    with _explained(f"{key}: cannot load the weights of '{adapter.chain[-1].base}'"):
+        base = _load(adapter.chain[-1].base, torch.float32)
+    return applied(key, adapter, base, check=True).config
+
+
+def _skeleton(config: Any) -> Any:
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(copy.deepcopy(config))
+
+
+def _refuse_lacking(source: Source, inputs: tuple[torch.Tensor, ...]) -> None:
+    if inputs and not (inputs[0].is_cuda and torch.cuda.is_current_stream_capturing()):
+        source.check_ids(inputs[0].flatten().tolist(), "The text")
+
+
+def _in_shards(name: str) -> bool:
+    """Whether it is a checkpoint that several ranks wrote."""
+    return (Path(name) / "state").is_dir() and not any(Path(name).glob("*.safetensors"))
+
+
+def _load(name: str, dtype: Any) -> Any:
+    kind: Any = AutoModelForCausalLM
+    arguments: dict[str, Any] = {"pretrained_model_name_or_path": name}
+    if _in_shards(name) and (shards := load_state(Path(name), "policy")["policy"]):
+        config = AutoConfig.from_pretrained(name)
+        kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        arguments = {"pretrained_model_name_or_path": None, "config": config, "state_dict": shards}
+    module, report = kind.from_pretrained(**arguments, dtype=dtype, output_loading_info=True)
+    if missing := sorted(report["missing_keys"]):  # transformers would fill them at random
+        raise ValueError(f"it lacks {len(missing)} tensors, such as {missing[0]}")
+    return module
+
+
+def _cast(module: Any, dtype: torch.dtype) -> Any:
+    """Not `module.to(dtype)`, which would round the rotary frequencies too."""
+    for parameter in module.parameters():
+        parameter.data = parameter.data.to(dtype)
+    return module
+
+
+@contextmanager
+def _explained(problem: str, fix: str = "") -> Iterator[None]:
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # the hub and each file format have their own exceptions
+        raise InputError(f"{problem}. {fix}\n({first_line(error)})") from error

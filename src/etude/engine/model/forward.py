@@ -1,0 +1,251 @@
+"""A transformers model, run on etude's fast path or, where that cannot serve it, a padded one."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from etude.engine import ranks
+from etude.engine.attention import interface
+from etude.engine.attention.tree import Line, Tree, cut
+from etude.engine.attention.tree_attention import TreeAttention
+from etude.engine.device.hardware import Hardware
+from etude.engine.model.head import Head, measure_head
+from etude.engine.model.picking import kept_for, padded_ids, pick, pick_both
+from etude.engine.parallel import sharding
+from etude.episode import Episode
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class ComputePath:
+    """How a model is run."""
+
+    attention: Literal["flash", "sdpa", "padded"]
+    graph: bool = False  # decode steps are replayed from a CUDA graph
+    packed: bool = True  # decode steps use rearranged copies of the weights
+    pad_prompts: bool = True  # on the padded path, unequal prompts can be sampled together
+
+    @property
+    def padded(self) -> bool:
+        return self.attention == "padded"
+
+    def __str__(self) -> str:
+        if self.padded:
+            return "padded batches"
+        kernel = "FlashAttention" if self.attention == "flash" else "SDPA"
+        return f"prefix tree, {kernel}" + (", CUDA graph" if self.graph else "")
+
+
+class Model:
+    def __init__(
+        self,
+        module: Any,
+        hardware: Hardware,
+        vocabulary: int,
+        token_budget: int,
+        root: sharding.Root | None = None,
+    ) -> None:
+        """`root` is given if the module is sharded."""
+        self.frozen_sample = b""  # of the weights that do not train, to tell a resumed run's by
+        self.module = module.eval()  # for good: dropout would make the first ratio differ from 1
+        self.root = root or sharding.Root(module)
+        self.hardware = hardware
+        self.token_budget = token_budget
+        self.version = 0  # optimiser steps taken
+        self.path = ComputePath("padded")
+        # Wrapped around every forward: how a LoRA policy doubles as its own reference.
+        self.mode: Callable[[], AbstractContextManager[object]] = nullcontext
+        self._plain_attention = module.config._attn_implementation
+        self._windows: list[int | None] = []
+
+        self._output = linear = module.get_output_embeddings()
+        with hardware.autocast():
+            plain = type(linear) is nn.Linear
+            with torch.no_grad():
+                transform = self.run(partial(measure_head, module, linear)) if plain else None
+        self.head = Head(hardware, linear if transform else None, vocabulary, *(transform or ()))
+
+    @property
+    def width(self) -> int:
+        """Of the hidden states."""
+        if self.head.linear is None:
+            return int(self.module.config.get_text_config().vocab_size)
+        return self.head.linear.in_features
+
+    @contextmanager
+    def whole(self) -> Iterator["Model"]:
+        """A collective: this model with all its weights on this rank."""
+        yield self
+
+    def take(self, path: ComputePath) -> None:
+        if not path.padded:
+            self._windows = interface.read_windows(self.module)
+        name = self._plain_attention if path.padded else interface.NAME
+        self.module.config.get_text_config()._attn_implementation = name
+        self.path = path
+
+    def map_end_token(self, own: int, other: int) -> None:
+        """Report the probability of this model's end token as that of another model's."""
+        self.head = replace(self.head, swap=(own, other))
+
+    def run(self, work: Callable[[], T]) -> T:
+        """Call `work`, which may use the body and the head, as one forward of the root."""
+        with self.mode():
+            result: T = self.root(work)
+            if sharding.is_sharded(self.root) and not torch.is_grad_enabled():
+                self.root.reshard()  # type: ignore[operator]  # as no backward will
+        return result
+
+    def body(self, **inputs: Any) -> Tensor:
+        """The input of the head, [rows, tokens, width]. Call it inside `run`."""
+        captured = []
+
+        def intercept(_module: nn.Module, arguments: tuple[Tensor]) -> tuple[Tensor]:
+            captured.append(arguments[0])
+            return (arguments[0].detach()[:, :0],)
+
+        # The whole model is called, not its decoder, as some change the states before the head.
+        with ExitStack() as stack:
+            stack.enter_context(self.hardware.autocast())
+            if self.head.linear is not None:
+                stack.enter_context(self._output.register_forward_pre_hook(intercept))
+            logits: Tensor = self.module(**inputs, use_cache=False).logits
+        return captured[0] if captured else logits
+
+    def flat_body(self, tokens: Tensor, positions: Tensor, layout: interface.Layout) -> Tensor:
+        """[tokens] → [tokens, width], with `layout` saying who attends to whom."""
+        return self.body(
+            input_ids=tokens[None],
+            position_ids=positions[None],
+            etude_layout=layout,
+            etude_windows=self._windows,
+        ).squeeze(0)
+
+    def tensor(self, values: Sequence[Any]) -> Tensor:
+        return torch.tensor(values, dtype=torch.long, device=self.hardware.device)
+
+    def tree_attention(self, tree: Tree) -> TreeAttention:
+        return TreeAttention(tree, self.hardware.device, self.path.attention == "flash")
+
+    def forward(self, lines: Sequence[Line]) -> Tensor:
+        """Hidden states of every line's branch, end to end. Call it inside `run`."""
+        if not self.path.padded:
+            tree = Tree(lines)
+            inputs = self.tensor(tree.tokens), self.tensor(tree.positions)
+            hidden = self.flat_body(*inputs, self.tree_attention(tree))
+            return hidden.index_select(0, self.tensor(tree.branch_indices()))
+        # Padding goes on the right, where no causal layer, recurrent or not, can see it.
+        width = max(map(len, lines))
+        rows = [[*line.context, *line.branch] + [0] * (width - len(line)) for line in lines]
+        ids = self.tensor(rows)
+        hidden = self.body(input_ids=ids, attention_mask=torch.ones_like(ids)).flatten(0, 1)
+        wanted = [
+            row * width + column
+            for row, line in enumerate(lines)
+            for column in range(len(line.context), len(line))
+        ]
+        return hidden.index_select(0, self.tensor(wanted))
+
+    def hidden_states(
+        self, episodes: Sequence[Episode], prompts: Sequence[Sequence[int]] | None = None
+    ) -> list[Tensor]:
+        """Per episode, the states that predict its tokens: [tokens, width], with no gradient.
+
+        `prompts` puts the completions after other prompts than their tasks' own.
+        """
+        return self.infer(episodes, lambda hidden, _: hidden.to(self.hardware.dtype), prompts)
+
+    def logprobs(
+        self,
+        episodes: Sequence[Episode],
+        temperature: float,
+        prompts: Sequence[Sequence[int]] | None = None,
+    ) -> list[Tensor]:
+        """Per episode, the log-prob of each of its tokens, with no gradient."""
+
+        def score(hidden: Tensor, some: Sequence[Episode]) -> Tensor:
+            return self._over_vocabulary(hidden, some, temperature, lambda d, ids, _: pick(d, ids))
+
+        return self.infer(episodes, score, prompts)
+
+    def keep_old_logprobs(
+        self,
+        episodes: Sequence[Episode],
+        temperature: float,
+        also: Callable[[Tensor], Tensor] = lambda hidden: hidden[:, 0].float(),
+    ) -> list[Tensor]:
+        """Set each episode's old log-probs. Returns `also(its hidden states)`, a number a token."""
+
+        def score(hidden: Tensor, some: Sequence[Episode]) -> Tensor:
+            kept = [ids for e in some for ids in kept_for(e, range(len(e.completion_ids)))]
+
+            def both(distribution: Tensor, ids: Tensor, rows: slice) -> Tensor:
+                return pick_both(distribution, ids, padded_ids(kept[rows], ids.device))
+
+            logprobs = self._over_vocabulary(hidden, some, temperature, both)
+            return torch.cat([logprobs, also(hidden)[:, None]], -1)
+
+        found = self.infer(episodes, score)
+        for episode, rows in zip(episodes, found, strict=True):
+            episode.keep_old_logprobs(rows[:, 0].clone(), rows[:, 1].clone(), self.version)
+        return [rows[:, 2] for rows in found]
+
+    def _over_vocabulary(
+        self,
+        hidden: Tensor,
+        episodes: Sequence[Episode],
+        temperature: float,
+        function: Callable[[Tensor, Tensor, slice], Tensor],
+    ) -> Tensor:
+        ids = self.tensor([token for episode in episodes for token in episode.completion_ids])
+        return torch.cat(
+            [
+                function(self.head.distribution(hidden[rows], temperature), ids[rows], rows)
+                for rows in self.head.chunks(len(ids))
+            ]
+        )
+
+    @torch.no_grad()
+    def infer(
+        self,
+        episodes: Sequence[Episode],
+        finish: Callable[[Tensor, Sequence[Episode]], Tensor],
+        prompts: Sequence[Sequence[int]] | None = None,
+    ) -> list[Tensor]:
+        """Per episode, its rows of `finish(a micro-batch's hidden states, its episodes)`."""
+        prompts = prompts or [episode.task.prompt_ids for episode in episodes]
+        completions = [episode.completion_ids for episode in episodes]
+        lines = [Line.predicting(*pair) for pair in zip(prompts, completions, strict=True)]
+        results: list[Tensor] = []
+
+        def work(numbers: list[int]) -> None:
+            hidden = self.forward([lines[n] for n in numbers] or [IDLE_LINE])
+            if numbers:
+                rows = finish(hidden, [episodes[n] for n in numbers]).cpu()
+                results.extend(rows.split([len(completions[n]) for n in numbers]))
+
+        # With no backward, only one layer's activations are alive at a time.
+        budget = self.token_budget * (1 if self.head.linear is None else 2)
+        batches = cut([[line] for line in lines], budget, padded=self.path.padded)
+        for numbers in ranks.equalize(batches) if sharding.is_sharded(self.root) else batches:
+            self.run(partial(work, numbers))
+        return results
+
+
+@contextmanager
+def heads_at_hand(models: Sequence[Model]) -> Iterator[None]:
+    """Gather sharded heads once, for use outside their own models' forwards."""
+    with ExitStack() as stack:
+        for model in models:
+            stack.enter_context(sharding.gathered(model.root))
+        yield
+
+
+# What a rank with no work runs, so that it takes part in the others' collectives.
+IDLE_LINE = Line((0,), (0,))

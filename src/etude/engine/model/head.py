@@ -1,0 +1,142 @@
+"""The output head, run on a few tokens at a time so that logits never exist whole."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from etude.engine.device.hardware import Hardware
+from etude.engine.device.sizes import CHUNK_LOGITS, PIECE_LOGITS
+
+
+@dataclass(frozen=True)
+class Head:
+    hardware: Hardware
+    # None when the model's head cannot be run apart: its "hidden states" are then its logits.
+    linear: nn.Linear | None
+    vocabulary: int  # the tokenizer's; a head may have padding rows beyond it
+    scale: float = 1.0
+    softcap: float | None = None
+    swap: tuple[int, int] | None = None  # two ids that trade places
+
+    def chunks(self, rows: int, logits: Mapping[str, int] = CHUNK_LOGITS) -> list[slice]:
+        """Slices of near-equal size; a small remainder would cost a full read of the weights."""
+        size = max(1, logits[self.hardware.device.type] // self.vocabulary)
+        count = max(1, -(-rows // size))
+        return [slice(rows * i // count, rows * (i + 1) // count) for i in range(count)]
+
+    def project(self, hidden: Tensor) -> Tensor:
+        with self.hardware.autocast():
+            return hidden if self.linear is None else self.linear.forward(hidden)
+
+    def normalize(self, projected: Tensor, temperature: float) -> Tensor:
+        """[tokens, head width] → fp32 log-probs, [tokens, vocabulary]."""
+        if projected.shape[-1] > self.vocabulary:
+            projected = projected[:, : self.vocabulary]
+        logits, scale = projected.float(), self.scale
+        if self.softcap:
+            logits, scale = (logits * (scale / self.softcap)).tanh(), self.softcap
+        if scale != temperature:
+            logits = logits * (scale / temperature)
+        if self.swap:
+            ids = torch.tensor(self.swap, device=logits.device)
+            logits = logits.index_copy(1, ids, logits[:, ids.flip(0)])
+        return logits.log_softmax(-1)
+
+    def distribution(self, hidden: Tensor, temperature: float) -> Tensor:
+        if self.linear is None or not hidden.requires_grad:
+            return self.normalize(self.project(hidden), temperature)
+        projected = _Projection.apply(hidden, self)  # type: ignore[no-untyped-call]
+        return self.normalize(projected, temperature)
+
+    @torch.no_grad()
+    def sum_by_chunks(
+        self, hidden: Tensor, loss: Callable[[slice, slice, Tensor, Tensor], Tensor]
+    ) -> Tensor:
+        """Evaluate a loss that sums over tokens and, if `hidden` needs it, differentiate it.
+
+        `loss` gets a chunk's rows, a piece's rows within them, and that piece's hidden states and
+        projection. Its gradient is taken while the logits exist, which saves computing them
+        twice. The head's gradient is added to its parameters; that of `hidden` is returned.
+        """
+        dtype, linear, learning = self.hardware.dtype, self.linear, hidden.requires_grad
+        hidden, gradient = hidden.detach(), torch.zeros_like(hidden)
+        weight = None if linear is None else linear.weight.to(dtype)
+        bias = None if linear is None or linear.bias is None else linear.bias.to(dtype)
+        for rows in self.chunks(len(hidden)):
+            inputs = hidden[rows].to(dtype)
+            logits = inputs.clone() if weight is None else F.linear(inputs, weight, bias)
+            for piece in self.chunks(len(inputs), PIECE_LOGITS):
+                own, projected = (
+                    x[piece].detach().requires_grad_() for x in (hidden[rows], logits)
+                )
+                with torch.set_grad_enabled(learning):
+                    if (value := loss(rows, piece, own, projected)).requires_grad:
+                        value.backward()
+                if own.grad is not None:
+                    gradient[rows][piece] = own.grad
+                # The logits have served, and their gradient takes their place.
+                logits[piece] = 0 if projected.grad is None else projected.grad
+            if learning:
+                gradient[rows] += self.pull_back(logits, inputs, weight)
+        return gradient
+
+    def pull_back(self, gradient: Tensor, inputs: Tensor, weight: Tensor | None) -> Tensor:
+        """From the projection's gradient, add to the head's own, and return that of `inputs`."""
+        if (linear := self.linear) is None or weight is None:
+            return gradient
+        if linear.weight.requires_grad:
+            if linear.weight.dtype == gradient.dtype:
+                _gradient_of(linear.weight).addmm_(gradient.T, inputs)
+            else:
+                _gradient_of(linear.weight).add_(gradient.T @ inputs)
+            if linear.bias is not None:
+                _gradient_of(linear.bias).add_(gradient.sum(0))
+        return gradient @ weight
+
+
+class _Projection(torch.autograd.Function):
+    """Autograd's own backward would make a new gradient of the head's size for every chunk."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, head: Head) -> Tensor:
+        ctx.head = head
+        ctx.save_for_backward(hidden)
+        return head.project(hidden)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        inputs, weight = (
+            x.to(gradient.dtype) for x in (*ctx.saved_tensors, ctx.head.linear.weight)
+        )
+        return ctx.head.pull_back(gradient, inputs, weight), None
+
+
+def _gradient_of(parameter: Tensor) -> Tensor:
+    if parameter.grad is None:
+        parameter.grad = torch.zeros_like(parameter)
+    return parameter.grad
+
+
+def measure_head(model: nn.Module, linear: nn.Linear) -> tuple[float, float | None] | None:
+    """The scale and soft cap that a model applies after its head, or None if it does more.
+
+    Each architecture names these differently in its config, so this feeds known logits through.
+    """
+    probe = torch.tensor([2.0**-20, 2.0**40, -3.0, 17.0], device=linear.weight.device)
+
+    def replace(_module: nn.Module, _inputs: object, logits: Tensor) -> Tensor:
+        return F.pad(probe, (0, logits.shape[-1] - len(probe))).expand(logits.shape).clone()
+
+    ids = torch.zeros((1, 2), dtype=torch.long, device=probe.device)
+    with torch.no_grad(), linear.register_forward_hook(replace):
+        seen = model(input_ids=ids, use_cache=False).logits[0, -1, : len(probe)].float()
+    scale, ceiling = float(f"{seen[0] / probe[0]:.6g}"), float(seen[1])
+    if scale <= 0:
+        return None
+    softcap = ceiling if ceiling < 2.0**20 else None
+    expected = (probe * scale / softcap).tanh() * softcap if softcap else probe * scale
+    return (scale, softcap) if torch.allclose(seen, expected, rtol=1e-4) else None

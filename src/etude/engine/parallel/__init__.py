@@ -1,0 +1,1 @@
+"""Weights and state that are spread over several processes."""

@@ -1,0 +1,151 @@
+"""Put a model where it runs: on one device, or in shards over several, with FSDP2."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from etude.engine import ranks
+from etude.engine.device.hardware import Hardware
+
+T = TypeVar("T")
+
+_meshes: dict[tuple[Any, Hardware], Any] = {}  # each makes communicators, so models share one
+
+
+class Root(nn.Module):
+    """What FSDP2 wraps. Its forward spans the body and the head, which may share weights."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, work: Callable[[], T]) -> T:
+        return work()
+
+
+def layers_of(module: nn.Module) -> list[nn.Module]:
+    return [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
+
+
+def _mesh(hardware: Hardware) -> Any:
+    from torch.distributed.device_mesh import DeviceMesh
+
+    if not dist.is_initialized():  # offloading, in a single process
+        dist.init_process_group(hardware.backend, store=dist.HashStore(), rank=0, world_size=1)
+    if (key := (dist.group.WORLD, hardware)) not in _meshes:
+        grid = torch.arange(ranks.world_size()).view(-1, hardware.shards)
+        kind = hardware.device.type
+        if len(grid) == 1:
+            _meshes[key] = DeviceMesh(kind, grid[0], mesh_dim_names=("shard",))
+        else:  # groups that the mesh made itself would have torch's default timeout
+            groups = [
+                dist.new_subgroups_by_enumeration(members.tolist(), hardware.timeout)[0]
+                for members in (grid.T, grid)
+            ]
+            names = ("replicate", "shard")
+            _meshes[key] = DeviceMesh.from_group(groups, kind, grid, mesh_dim_names=names)
+    return _meshes[key]
+
+
+@contextmanager
+def in_turn(hardware: Hardware, needed: bool) -> Iterator[None]:
+    """Around loading and sharding, so that a machine holds one whole copy at a time."""
+    if not (needed and hardware.shards > 1):
+        yield
+        return
+    _mesh(hardware)  # the only collective in sharding
+    own = int(os.environ.get("LOCAL_RANK", ranks.rank()))
+    for turn in range(max(ranks.gather(own)) + 1):
+        with ranks.together():
+            if turn == own:
+                yield
+
+
+def shard(
+    module: nn.Module,
+    hardware: Hardware,
+    dtype: torch.dtype,
+    kept_whole: Iterable[nn.Parameter] = (),
+    offload: bool = False,
+) -> Root:
+    """Shard each layer, and the rest (embeddings, final norm, head) as the root's one group.
+
+    Weights are cast and moved a layer at a time, so one that is mapped from its file is never
+    in memory whole. With `offload`, the shards wait in host memory.
+    """
+    from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+
+    root, whole = Root(module), {*kept_whole}
+    policy = CPUOffloadPolicy(hardware.device.type == "cuda") if offload else OffloadPolicy()
+    for parameter in whole:
+        parameter.data = parameter.data.to(hardware.device)
+    for part in [*reversed(layers_of(module)), root]:
+        for parameter in part.parameters():
+            if parameter not in whole and not is_shard(parameter):
+                parameter.data = parameter.data.to(dtype)
+        sharded: Any = fully_shard(
+            part,
+            mesh=_mesh(hardware),
+            reshard_after_forward=part is not root,
+            offload_policy=policy,
+            ignored_params=whole,
+        )
+        # Losses are already divided by a count over all ranks, so gradients add. FSDP2 averages.
+        sharded.set_gradient_divide_factor(1.0)
+        sharded.set_force_sum_reduction_for_comms(True)
+    return root
+
+
+def is_sharded(root: nn.Module) -> bool:
+    return hasattr(root, "unshard")
+
+
+def is_shard(tensor: Tensor) -> bool:
+    return hasattr(tensor, "full_tensor")
+
+
+def whole(tensor: Any) -> Tensor:
+    """A collective, if the tensor is a shard."""
+    result: Tensor = tensor.detach().full_tensor() if is_shard(tensor) else tensor.detach()
+    return result
+
+
+@torch.no_grad()
+def assign(target: Any, value: Tensor) -> None:
+    """Copy into a tensor. If that is a shard and `value` is not, copy this rank's part of it."""
+    if is_shard(target) and not is_shard(value):
+        from torch.distributed.tensor import distribute_tensor
+
+        value = distribute_tensor(value, target.device_mesh, target.placements, src_data_rank=None)
+    target.copy_(value)
+
+
+@contextmanager
+def gathered(root: Any) -> Iterator[None]:
+    """Hold the root's own group whole."""
+    if is_sharded(root):
+        root.unshard()
+    yield
+    if is_sharded(root):
+        root.reshard()
+
+
+def total_gradient_norm(parameters: list[nn.Parameter]) -> Tensor:
+    """Sum over ranks the gradients that FSDP2 has not summed, and return the norm of them all."""
+    unsharded = [p for p in parameters if not is_shard(p)]
+    if ranks.world_size() > 1:
+        for parameter in unsharded:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            dist.all_reduce(parameter.grad)
+    norm = torch.nn.utils.get_total_norm([p.grad for p in unsharded if p.grad is not None])
+    if shards := [p.grad for p in parameters if is_shard(p) and p.grad is not None]:
+        of_shards = whole(torch.nn.utils.get_total_norm(shards))
+        norm = torch.hypot(of_shards, norm.to(of_shards.device))
+    return norm

@@ -1,0 +1,134 @@
+"""Nested state as JSON and safetensors, so that loading never unpickles.
+
+Tensors go through `torch.distributed.checkpoint`: each rank writes its own shards, and any number
+of ranks can read them. Format 1 had them all in one file, `state.safetensors`.
+"""
+
+import json
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from etude.engine import ranks
+from etude.engine.parallel.sharding import is_shard
+from etude.errors import InputError, TrainingError, first_line
+
+FORMAT = 2
+_FILE_BYTES = 64 << 20  # a rank holds a file's tensors twice while it writes them
+
+
+@contextmanager
+def on_disk() -> Iterator[None]:
+    """Around writing with no collective in it. If one rank's disk fails, every rank says so."""
+    with ranks.together():
+        try:
+            yield
+        except (OSError, SafetensorError) as error:
+            raise TrainingError(first_line(error)) from error
+
+
+def check_storable(state: Any, name: str) -> None:
+    def refuse(value: Any) -> None:
+        if not isinstance(value, Tensor):
+            raise InputError(
+                f"{name} holds a {type(value).__name__}, which a checkpoint cannot store. Use "
+                "tensors, numbers, text, lists and dicts."
+            )
+
+    json.dumps(state, default=refuse)
+
+
+def save_state(state: Any, folder: Path) -> None:
+    """A collective. Whatever is not sharded must be the same on every rank."""
+    import torch.distributed.checkpoint as dcp
+
+    tensors: dict[str, Tensor] = {}
+    files: dict[str, int] = {}
+    storages: set[int] = set()
+    size = 0
+
+    def encode(value: Any) -> Any:
+        nonlocal size
+        if isinstance(value, Tensor):
+            tensor = value.detach().contiguous()
+            if not is_shard(tensor):  # safetensors refuses tensors that share memory
+                shared = tensor.untyped_storage().data_ptr() in storages
+                storages.add(tensor.untyped_storage().data_ptr())
+                tensor = tensor.clone() if shared else tensor
+            tensors[name := str(len(tensors))] = tensor
+            files[name] = 1 + size // (_FILE_BYTES * ranks.world_size())
+            size += tensor.numel() * tensor.element_size()
+            kind = str(tensor.dtype).removeprefix("torch.")
+            return {"tensor": name, "shape": [*tensor.shape], "dtype": kind}
+        if isinstance(value, dict):  # as pairs, because JSON would turn integer keys into text
+            return {"items": [[key, encode(item)] for key, item in value.items()]}
+        return [encode(item) for item in value] if isinstance(value, list | tuple) else value
+
+    text = json.dumps({"format": FORMAT, "state": encode(state)})
+    writer = dcp.HuggingFaceStorageWriter(str(folder / "state"), files, save_distributed=True)
+    with _explained():
+        dcp.save(tensors, storage_writer=writer, no_dist=ranks.world_size() == 1)
+    with on_disk():  # which also keeps the others from reading it half written
+        if not ranks.rank():
+            (folder / "state.json").write_text(text, encoding="utf-8")
+
+
+def stored_format(folder: Path) -> int:
+    version = int(json.loads((folder / "state.json").read_bytes())["format"])
+    if version > FORMAT:
+        raise InputError(
+            f"{folder} has format {version}, but this etude reads {FORMAT}. Upgrade it."
+        )
+    return version
+
+
+def load_state(folder: Path, *keys: str, like: Any = None) -> dict[str, Any]:
+    """The state, or some `keys` of it. Where `like` has a shard, it is filled and used."""
+    import torch.distributed.checkpoint as dcp
+
+    wanted: dict[str, Tensor] = {}
+    old = load_file(folder / "state.safetensors") if stored_format(folder) == 1 else None
+
+    def decode(value: Any, own: Any) -> Any:
+        if isinstance(value, list):
+            owns = own if isinstance(own, list | tuple) and len(own) == len(value) else None
+            return [decode(item, owns and owns[n]) for n, item in enumerate(value)]
+        if not isinstance(value, dict):
+            return value
+        if "items" in value:
+            own = own if isinstance(own, dict) else {}
+            return {key: decode(item, own.get(key)) for key, item in value["items"]}
+        if old is not None:
+            return old[value["tensor"]].clone()
+        if not (isinstance(own, Tensor) and is_shard(own)):
+            own = torch.empty(value["shape"], dtype=getattr(torch, value["dtype"]))
+        wanted[value["tensor"]] = own.detach()
+        return own
+
+    items = json.loads((folder / "state.json").read_bytes())["state"]["items"]
+    state = decode({"items": [pair for pair in items if pair[0] in keys or not keys]}, like)
+    if wanted:
+        reader = dcp.HuggingFaceStorageReader(str(folder / "state"))
+        with _explained():
+            dcp.load(wanted, storage_reader=reader, no_dist=True)
+    return dict(state)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    from torch.distributed.checkpoint import CheckpointException
+
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+            yield
+    except CheckpointException as error:  # which every rank raises
+        cause, _ = next(iter(error.failures.values()))
+        raise TrainingError(first_line(cause)) from error

@@ -1,0 +1,1 @@
+"""From episodes and losses to gradients, and an optimiser step."""

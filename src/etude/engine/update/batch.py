@@ -1,0 +1,243 @@
+"""What a loss sees: the trainable tokens of some episodes, flat, with the policy's view of them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from itertools import groupby
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from etude.engine.model.head import Head
+from etude.engine.model.picking import kept_for, padded_ids, pick_both
+from etude.episode import Episode
+from etude.errors import TrainingError
+
+PerToken = Callable[[Episode], Tensor | Sequence[float] | float | None]
+
+
+@dataclass
+class Notes:
+    """What losses log and store. It takes effect only once their whole update has succeeded."""
+
+    version: int | None = None  # of the weights that are being trained
+    means: list[tuple[str, Tensor, int]] = field(default_factory=list)
+    stored: list[tuple[PerToken, Episode, Tensor, Tensor]] = field(default_factory=list)
+    had_gradient: set[bool] = field(default_factory=set)  # of each batch that is trained on
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """Another model's log-probs over the vocabulary, worked out only as they are needed."""
+
+    head: Head
+    hidden: PerToken
+    temperature: float
+
+    def of(self, episode: Episode) -> "Distribution":
+        return self
+
+
+@dataclass(frozen=True)
+class ByEpisode:
+    """Several models' distributions as one, where each episode has its own."""
+
+    options: tuple[Distribution, ...]
+    number: Callable[[Episode], int]
+
+    def of(self, episode: Episode) -> Distribution:
+        return self.options[self.number(episode)]
+
+
+Other = Distribution | ByEpisode
+
+
+class Tokens:
+    """Some tokens of some episodes: each episode, with the numbers of those that are meant."""
+
+    def __init__(self, spans: Sequence[tuple[Episode, Tensor]], device: torch.device) -> None:
+        self.spans, self._device = spans, device
+        self._projections: dict[Other, list[tuple[Distribution, Tensor]]] = {}
+
+    def __getitem__(self, rows: slice) -> "Tokens":
+        covered, start = [], 0
+        for episode, tokens in self.spans:
+            if start < rows.stop and rows.start < start + len(tokens):
+                covered.append((episode, tokens[max(0, rows.start - start) : rows.stop - start]))
+            start += len(tokens)
+        return Tokens(covered, self._device)
+
+    def gather(self, read: PerToken) -> Tensor:
+        parts = []
+        for episode, tokens in self.spans:
+            if (value := read(episode)) is None:
+                raise TrainingError(
+                    "batch.gather read None from an episode. Have credit() set what the loss "
+                    "reads, such as episode.advantages, on every episode that it returns."
+                )
+            if isinstance(value, list):  # converting it whole for each few tokens is quadratic
+                parts.append(torch.tensor([value[n] for n in tokens.tolist()]))
+            else:
+                value = torch.as_tensor(value)
+                parts.append(value[tokens] if value.dim() else value.expand(len(tokens)))
+        return torch.cat(parts).to(self._device)
+
+    @torch.no_grad()  # the head may be the policy's own
+    def distribution(self, other: Other, rows: slice) -> Tensor:
+        """Some rows' log-probs. All the rows are projected at once, for later calls to share."""
+        if other not in self._projections:
+            self._projections[other] = [
+                (one, one.head.project(Tokens([*spans], self._device).gather(one.hidden)))
+                for one, spans in groupby(self.spans, lambda span: other.of(span[0]))
+            ]
+        parts, start = [], 0
+        for one, projected in self._projections[other]:
+            if len(part := projected[max(0, rows.start - start) : max(0, rows.stop - start)]):
+                parts.append(one.head.normalize(part, one.temperature))
+            start += len(projected)
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+@dataclass(frozen=True)
+class ChunkRows:
+    """Some rows of a chunk whose logits exist."""
+
+    chunk: Tokens
+    rows: slice
+    projected: Tensor  # the policy's, for these rows
+
+
+class Batch:
+    """Every tensor here has one row per trainable token, episode after episode."""
+
+    def __init__(
+        self,
+        tokens: Tokens | ChunkRows,
+        hidden: Tensor,
+        head: Head,
+        temperature: float,
+        notes: Notes,
+    ) -> None:
+        self._piece = tokens if isinstance(tokens, ChunkRows) else None
+        self._tokens = tokens.chunk[tokens.rows] if isinstance(tokens, ChunkRows) else tokens
+        self._head, self._temperature, self._notes = head, temperature, notes
+        self.episodes = [episode for episode, _ in self._tokens.spans]
+        self.hidden = hidden
+
+    @cached_property
+    def _own_distribution(self) -> Tensor:
+        assert self._piece is not None
+        return self._head.normalize(self._piece.projected, self._temperature)
+
+    @cached_property
+    def token_ids(self) -> Tensor:
+        return self.gather(lambda episode: episode.completion_ids)
+
+    @cached_property
+    def _both(self) -> Tensor:
+        kept = [ids for e, tokens in self._tokens.spans for ids in kept_for(e, tokens.tolist())]
+        ids = self.token_ids, padded_ids(kept, self.hidden.device)
+        # Picking holds only the log-probs, so three chunks take less than one of a divergence.
+        return self._by_chunks(pick_both, ids, held=3)
+
+    @cached_property
+    def logprobs(self) -> Tensor:
+        """The policy's log-prob of each token, with gradient, under any top-p and top-k."""
+        return self._both[:, 0]
+
+    @cached_property
+    def full_logprobs(self) -> Tensor:
+        """The same in the whole distribution: what compares with a teacher's or a reference's."""
+        return self._both[:, 1]
+
+    @cached_property
+    def old_logprobs(self) -> Tensor:
+        """The policy's log-probs before this batch's first update."""
+        return self._old("old_logprobs", self.logprobs)
+
+    @cached_property
+    def old_full_logprobs(self) -> Tensor:
+        return self._old("old_full_logprobs", self.full_logprobs)
+
+    def _old(self, name: str, now: Tensor) -> Tensor:
+        """The first update finds them itself, and leaves them on the episodes for the next.
+
+        It does so even if another pass has found them. That pass rounds differently, which in
+        bf16 would give ratios far enough from 1 to be clipped.
+        """
+
+        def kept(episode: Episode) -> Tensor | float:
+            own = getattr(episode, name)
+            return torch.nan if own is None or episode.measured_by(self._notes.version) else own
+
+        def target(episode: Episode) -> Tensor:
+            if getattr(episode, name) is None:
+                setattr(episode, name, torch.zeros(len(episode.completion_ids)))
+            return torch.as_tensor(getattr(episode, name))
+
+        known = self.gather(kept)
+        self.store(target, old := torch.where(known.isnan(), now.detach(), known))
+        return old
+
+    def gather(self, read: PerToken) -> Tensor:
+        """Line up what `read` takes from each episode: an entry per token, or one number."""
+        return self._tokens.gather(read)
+
+    def over_vocabulary(self, function: Callable[..., Tensor], *others: Tensor | Other) -> Tensor:
+        """`function(the policy's log-probs over the vocabulary, *others)`, a few rows at a time."""
+        return self._by_chunks(function, others, held=0)
+
+    def _by_chunks(
+        self, function: Callable[..., Tensor], others: Sequence[Tensor | Other], held: int
+    ) -> Tensor:
+        """The backward computes each chunk again, but for `held` of them."""
+
+        def call(own: Tensor, tokens: Tokens, rows: slice, *parts: Tensor | Other) -> Tensor:
+            return function(
+                own, *(x if isinstance(x, Tensor) else tokens.distribution(x, rows) for x in parts)
+            )
+
+        if piece := self._piece:
+            return call(self._own_distribution, piece.chunk, piece.rows, *others)
+
+        def run(rows: slice, hidden: Tensor, *parts: Tensor | Other) -> Tensor:
+            own = self._head.distribution(hidden, self._temperature)
+            return call(own, self._tokens[rows], slice(0, len(hidden)), *parts)
+
+        slices = self._head.chunks(len(self.hidden))
+        sizes = [rows.stop - rows.start for rows in slices]
+        columns: list[Sequence[Tensor | Other]] = [
+            x.split(sizes) if isinstance(x, Tensor) else [x] * len(sizes)
+            for x in (self.hidden, *others)
+        ]
+        again = partial(checkpoint, run, use_reentrant=False)
+        chunks = enumerate(zip(slices, *columns, strict=True))
+        return torch.cat([run(*chunk) if n < held else again(*chunk) for n, chunk in chunks])
+
+    def sum_per_episode(self, values: Tensor) -> Tensor:
+        """[tokens] → [episodes]."""
+        if self._piece:
+            raise RuntimeError('Summing over an episode needs unit = "episode" or "group".')
+        return torch.stack([part.sum() for part in self._split(values)])
+
+    def log(self, name: str, values: Tensor) -> None:
+        """Report the mean of `values` over the whole step."""
+        self._notes.means.append((name, values.detach().float().sum(), values.numel()))
+
+    def store(self, target: PerToken, values: Tensor, where: Tensor | None = None) -> None:
+        """Write `values` into the per-token tensor that `target` takes from each episode.
+
+        `where` picks the tokens to write, and an episode with none needs no such tensor.
+        """
+        parts = self._split(values.detach())
+        masks = [None] * len(parts) if where is None else self._split(where.cpu())
+        for (episode, tokens), part, mask in zip(self._tokens.spans, parts, masks, strict=True):
+            if mask is None or mask.all():
+                self._notes.stored.append((target, episode, tokens, part))
+            elif mask.any():
+                self._notes.stored.append((target, episode, tokens[mask], part[mask]))
+
+    def _split(self, values: Tensor) -> Sequence[Tensor]:
+        parts: Sequence[Tensor] = values.split([len(tokens) for _, tokens in self._tokens.spans])
+        return parts

@@ -1,0 +1,165 @@
+"""Accumulate the gradient of some losses over episodes, however they are cut and spread."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor
+
+from etude.engine import ranks
+from etude.engine.attention.recompute import lean_activations
+from etude.engine.attention.tree import Line, cut
+from etude.engine.model.forward import IDLE_LINE, Model
+from etude.engine.update.batch import Batch, ChunkRows, Notes, Tokens
+from etude.episode import Episode, Group, flatten
+from etude.errors import InputError, TrainingError
+from etude.metrics import Metrics
+
+Unit = Literal["token", "episode", "group"]
+
+
+def check_unit(unit: str) -> None:
+    if unit not in get_args(Unit):
+        raise InputError(f"A method's unit is 'token', 'episode' or 'group', not {unit!r}.")
+
+
+def _token_count(episode: Episode) -> float:
+    return episode.token_count
+
+
+@dataclass(frozen=True)
+class Loss:
+    """`total` returns a sum, which is divided by `count` summed over the update and all ranks."""
+
+    total: Callable[[Batch], Tensor]
+    count: Callable[[Episode], float] = _token_count
+    name: str | None = None  # also logged apart, as loss/<name>
+
+    def scaled(self, weight: float, name: str | None = None) -> "Loss":
+        return Loss(lambda batch: weight * self.total(batch), self.count, name or self.name)
+
+
+@dataclass(frozen=True)
+class Objective:
+    losses: Sequence[Loss]
+    temperature: float = 1.0
+    unit: Unit = "token"  # what a loss must see whole
+    # An episode whose loss is identically 0 is counted, but not run.
+    has_signal: Callable[[Episode], bool] = lambda _: True
+
+    def __post_init__(self) -> None:
+        check_unit(self.unit)
+        if not (
+            isinstance(self.losses, Sequence) and all(isinstance(x, Loss) for x in self.losses)
+        ):
+            raise TrainingError("losses() must return a list, as in [etude.Loss(total)].")
+
+
+def accumulate(
+    model: Model, objective: Objective, groups: Sequence[Group], metrics: Metrics
+) -> bool:
+    """Add the losses' gradient to the parameters, or just measure them under `no_grad`.
+
+    Returns whether any rank had anything to run.
+    """
+    episodes = [episode for episode in flatten(groups) if episode.token_count]
+    local = [sum(map(loss.count, episodes)) for loss in objective.losses]
+    counts = [sum(column) for column in zip(*ranks.gather(local), strict=True)]
+    terms = [(loss, count) for loss, count in zip(objective.losses, counts, strict=True) if count]
+
+    units = groups if objective.unit == "group" else [[episode] for episode in episodes]
+    units = [
+        u for u in units if terms and any(e.token_count and objective.has_signal(e) for e in u)
+    ]
+    lines = [[_line(episode) for episode in unit] for unit in units]
+    batches = ranks.equalize(cut(lines, model.token_budget, padded=model.path.padded))
+
+    notes = Notes(model.version if torch.is_grad_enabled() else None)
+    for numbers in batches:
+        _run(model, objective, terms, flatten([units[n] for n in numbers]), notes)
+    if torch.is_grad_enabled() and {*ranks.pooled([*notes.had_gradient])} == {False}:
+        raise TrainingError(
+            "The loss has no gradient. Build it from batch.logprobs, full_logprobs, hidden or "
+            "over_vocabulary, without detaching them; old_logprobs has none."
+        )
+    _apply(notes, metrics)
+    for name in {name for loss in objective.losses for name in _metric_names(loss)}:
+        metrics.add(name, 0, 1 / ranks.world_size())  # a mean over updates, a sum over ranks
+    return bool(batches)
+
+
+def _line(episode: Episode) -> Line:
+    return Line.predicting(episode.task.prompt_ids, episode.completion_ids)
+
+
+def _run(
+    model: Model,
+    objective: Objective,
+    terms: Sequence[tuple[Loss, float]],
+    episodes: list[Episode],
+    notes: Notes,
+) -> None:
+    """Forward and backward on one micro-batch."""
+    masks = [torch.tensor(episode.trainable, dtype=torch.bool) for episode in episodes]
+    spans = [(e, mask.nonzero().squeeze(1)) for e, mask in zip(episodes, masks, strict=True)]
+
+    tokens = Tokens(spans, model.hardware.device)
+
+    @lru_cache(maxsize=1)  # so that a chunk's pieces share other models' projections
+    def chunk(start: int, stop: int) -> Tokens:
+        return tokens[start:stop]
+
+    def evaluate_piece(rows: slice, piece: slice, hidden: Tensor, projected: Tensor) -> Tensor:
+        return evaluate(ChunkRows(chunk(rows.start, rows.stop), piece, projected), hidden)
+
+    def evaluate(covered: Tokens | ChunkRows, hidden: Tensor) -> Tensor:
+        batch = Batch(covered, hidden, model.head, objective.temperature, notes)
+        values = [_total(loss, batch) / count for loss, count in terms]
+        for (loss, _), value in zip(terms, values, strict=True):
+            notes.means += [(name, value.detach(), 0) for name in _metric_names(loss)]
+        if torch.is_grad_enabled() and hidden.requires_grad:
+            notes.had_gradient.add(any(value.requires_grad for value in values))
+        return torch.stack(values).sum()
+
+    def forward() -> Tensor:
+        with lean_activations():
+            hidden = model.forward([_line(episode) for episode in episodes] or [IDLE_LINE])
+        if not episodes:
+            return model.head.project(hidden).sum() * 0
+        if not (mask := torch.cat(masks)).all():
+            hidden = hidden[mask.to(hidden.device)]
+        if objective.unit != "token":
+            return evaluate(tokens, hidden)
+        # Not the loss itself, but a number with its gradient.
+        return (hidden * model.head.sum_by_chunks(hidden, evaluate_piece)).sum()
+
+    total = model.run(forward)
+    if total.requires_grad:
+        total.backward()
+
+
+def _total(loss: Loss, batch: Batch) -> Tensor:
+    total = loss.total(batch)
+    if not isinstance(total, Tensor) or total.dim():
+        found = f"shape {[*total.shape]}" if isinstance(total, Tensor) else type(total).__name__
+        raise TrainingError(
+            f"A loss must return a tensor of one number, not {found}. End it with .sum()."
+        )
+    return total
+
+
+def _metric_names(loss: Loss) -> list[str]:
+    return ["loss", f"loss/{loss.name}"] if loss.name else ["loss"]
+
+
+def _apply(notes: Notes, metrics: Metrics) -> None:
+    if notes.means:  # one transfer from the device for all of them
+        totals = torch.stack([total.float() for _, total, _ in notes.means]).tolist()
+        for (name, _, count), total in zip(notes.means, totals, strict=True):
+            metrics.add(name, total, count)
+    for target, episode, tokens, values in notes.stored:
+        tensor = target(episode)
+        assert isinstance(tensor, Tensor), "store() writes into a tensor that the episode has"
+        tensor[tokens] = values.to(tensor)

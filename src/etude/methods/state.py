@@ -1,0 +1,172 @@
+"""What a method can use of the run that it is in.
+
+Whatever runs a model or a reward is a collective: every rank calls it, if only with no episodes.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from etude.config.tables import MAX_KEPT, Settings
+from etude.data.chat.replies import split_thinking
+from etude.data.chat.template import Template
+from etude.data.stream import TaskStream
+from etude.engine import ranks
+from etude.engine.decode.draw import Sampling
+from etude.engine.decode.sampler import Sampler
+from etude.engine.load.frozen import load_frozen
+from etude.engine.load.policy import Policy
+from etude.engine.load.source import Source
+from etude.engine.model.forward import Model, heads_at_hand
+from etude.engine.update.batch import Batch
+from etude.engine.update.gradients import Loss, Objective, accumulate
+from etude.engine.vllm.sampler import VllmSampler
+from etude.episode import Episode, Group, Task, flatten
+from etude.errors import TrainingError
+from etude.metrics import Metrics
+from etude.rewards.reward import Call, TrainerState
+from etude.rewards.weighted import Rewards, record_totals
+from etude.system.signals import abandonable
+from etude.teachers.roster import Teachers
+
+T = TypeVar("T")
+
+
+@contextmanager
+def _together() -> Iterator[None]:
+    with ranks.together(), abandonable():
+        yield
+
+
+class _NotLoaded(TrainingError, AttributeError):
+    """Explained in words, while `hasattr` still works."""
+
+
+@dataclass
+class RunState:
+    settings: Settings
+    steps: int
+    policy: Policy
+    template: Template
+    sampler: Sampler | VllmSampler
+    rewards: Rewards
+    stream: TaskStream
+
+    teacher: Teachers = field(init=False)  # if the method says `uses_teacher`
+    reference: Model = field(init=False)  # if it says `uses_reference`
+    frozen: list[Model] = field(default_factory=list)
+    step: int = 0  # steps finished
+    metrics: Metrics = field(default_factory=Metrics)  # of the step or validation under way
+    stop_reason: str | None = None
+
+    if not TYPE_CHECKING:  # or a type checker would accept any name
+
+        def __getattr__(self, name: str) -> Any:
+            if name in ("teacher", "reference"):
+                raise _NotLoaded(f"run.{name} is not loaded. Give the method uses_{name} = True.")
+            return object.__getattribute__(self, name)
+
+    def take(self, count: int) -> list[Task]:
+        """This rank's share of the next tasks."""
+        return ranks.balanced(self.stream.take(count), lambda t: len(t.prompt_ids + t.reply_ids))
+
+    def peek(self, count: int) -> list[Task]:
+        """What `take` would give."""
+        tasks = self.take(count)
+        self.stream.position -= count
+        return tasks
+
+    def sample(
+        self, tasks: Sequence[Task], size: int | None = None, sampling: Sampling | None = None
+    ) -> list[Group]:
+        """A group for each task, under the training settings unless others are given."""
+        own = self.settings.sample
+        size = size or own.group_size
+        groups = [[Episode(task, sample) for sample in range(size)] for task in tasks]
+        self.extend(flatten(groups), sampling)
+        ahead = self.settings.vllm.ahead and not sampling and self.step + 1 < self.steps
+        if ahead and isinstance(self.sampler, VllmSampler):
+            coming = [Episode(task, n) for task in self.peek(own.prompts) for n in range(size)]
+            with self.metrics.timing("sample"):
+                self.sampler.begin(coming, self._sampling)
+        return groups
+
+    @property
+    def _sampling(self) -> Sampling:
+        own, seed = self.settings.sample, self.settings.seed
+        return Sampling(
+            own.max_new_tokens, own.temperature, own.top_p, own.top_k, seed, remember=MAX_KEPT
+        )
+
+    def extend(self, episodes: Sequence[Episode], sampling: Sampling | None = None) -> None:
+        """Sample on from where each episode stands, such as after a tool's output."""
+        with self.metrics.timing("sample"):
+            self.sampler.extend(episodes, sampling or self._sampling)
+            for episode in episodes:
+                episode.text = self.template.decode(episode.task, episode.completion_ids)
+
+    def score(self, groups: Sequence[Group]) -> None:
+        """Set each episode's `scores` and `reward`."""
+        state = TrainerState(self.step, self.steps, self.stream.epoch)
+        with self.metrics.timing("score"):
+            self.rewards.score(groups, Call(state, self.metrics), _together, ranks.pooled)
+
+    def keep_old_logprobs(self, episodes: Sequence[Episode]) -> None:
+        """Find the policy's log-probs now, for the episodes that lack them."""
+        due = [episode for episode in episodes if episode.old_logprobs is None]
+        self.policy.keep_old_logprobs(due, self.settings.sample.temperature)
+
+    def describe(self, groups: Sequence[Group], *, sampled: bool) -> None:
+        """Log what the episodes are like, once credit has put any penalty into their rewards."""
+        add = self.metrics.add
+        record_totals(groups, self.metrics, ranks.pooled)
+        for episode in flatten(groups):
+            add("completions/mean_length", episode.token_count)
+            if episode.task.source and episode.reward is not None:
+                add(f"sources/{episode.task.source}/reward", episode.reward)
+            if sampled:
+                add("completions/clipped_ratio", episode.truncated)
+                if not math.isnan(episode.entropy):  # which vLLM's greedy samples do not show
+                    add("entropy", episode.entropy, episode.token_count)
+                add("thinking/mean_length", length := self.template.thinking_length(episode))
+                closed = split_thinking(episode.text)[1] is not None
+                add("thinking/closed_ratio", closed and length > 0, length > 0)
+
+    @torch.no_grad()
+    def measure(
+        self, name: str, per_token: Callable[[Batch], Tensor], groups: Sequence[Group], *also: str
+    ) -> None:
+        """Log the token mean of a function of the policy at temperature 1, without training.
+
+        It counts towards the means named in `also` too.
+        """
+        own = Metrics()
+        with heads_at_hand(self.frozen):
+            accumulate(self.policy, Objective([Loss(lambda b: per_token(b).sum())]), groups, own)
+        tokens = sum(episode.token_count for episode in flatten(groups))
+        mean = Metrics.merged(ranks.gather(own)).values()["loss"]
+        for each in (name, *also) if tokens else ():
+            self.metrics.add(each, mean * tokens, tokens)
+
+    def load(self, model: Any, tokenizer: Any = None, vocabulary: int | None = None) -> Model:
+        """A frozen model on the fast path, with the policy's vocabulary unless given another."""
+        source = model if isinstance(model, Source) else Source.find("model", model, tokenizer)
+        policy, vocabulary = self.policy, vocabulary or self.policy.head.vocabulary
+        loaded = load_frozen(
+            source, policy.hardware, vocabulary, policy.token_budget, self.settings.frozen
+        )
+        self.frozen.append(loaded)
+        return loaded
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value."""
+        return ranks.gather(value)
+
+    def stop(self, reason: str) -> None:
+        """Finish the run after this step."""
+        self.stop_reason = reason

@@ -1,0 +1,102 @@
+"""Replies from an OpenAI-compatible chat endpoint."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from etude.config.tables.endpoint import EndpointSettings
+from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN
+from etude.errors import EndpointError, InputError
+from etude.remote.endpoint import Endpoint
+
+log = logging.getLogger(__name__)
+
+_PATH = "chat/completions"
+_CUT_SHORT = ("length", "content_filter", "abort", "error")
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str  # with any thinking, in think tags
+    truncated: bool
+    tokens: int  # 0 if the server does not say
+    tool_calls: Sequence[Any]
+
+
+class Chat:
+    def __init__(
+        self, key: str, settings: EndpointSettings, model: str | None, extra: Mapping[str, Any]
+    ) -> None:
+        """`extra` is added to every request."""
+        self._endpoint, self.model, self._extra = Endpoint(key, settings), model, extra
+        self._renamed: dict[str, str | None] = {}  # for this server; None leaves a field out
+        for name in sorted(extra.keys() & {"messages", "model", "n", "stream"}):
+            raise InputError(f"{self._endpoint.prefix}extra_body cannot set '{name}'. Remove it.")
+
+    def probe(self, body: Mapping[str, Any]) -> Reply:
+        """Settle the model's name and the fields that the server takes, with one request."""
+        listed = self._find_model()
+        with self._endpoint.trial(str(self.model), listed):
+            [reply] = self.map([body])
+            while isinstance(reply, EndpointError):
+                if not (reply.status and self._adapt(str(reply))):
+                    raise reply
+                [reply] = self.map([body])
+        if "seed" in self._renamed:
+            log.warning("%s takes no seed, so its replies may not repeat.", self._endpoint.url)
+        return reply
+
+    def _adapt(self, refusal: str) -> bool:
+        """Returns whether there was anything left to try."""
+        if "max_completion_tokens" in refusal and "max_tokens" not in self._renamed:
+            self._renamed["max_tokens"] = "max_completion_tokens"  # some know only one of them
+        elif "seed" not in self._renamed:
+            self._renamed["seed"] = None  # not every refusal names the field
+        else:
+            return False
+        return True
+
+    def _find_model(self) -> list[str]:
+        listing, listed = self._endpoint.listing(), []
+        with suppress(KeyError, TypeError):  # not every server has a list
+            listed = [str(model["id"]) for model in listing["data"]]
+        if self.model is None and len(listed) != 1:
+            key, url = f"{self._endpoint.prefix}model", self._endpoint.url
+            choices = f"Choose from: {', '.join(listed):.200}" if listed else "Check the url too."
+            why = f"\n{listing}" if isinstance(listing, EndpointError) else ""
+            raise InputError(
+                f"{key} is required, as {url} lists {len(listed)} models. {choices}{why}"
+            )
+        self.model = self.model or listed[0]
+        return listed
+
+    def map(self, bodies: Sequence[Mapping[str, Any]]) -> list[Reply | EndpointError]:
+        """An error in the list has status 0 for a malformed reply, and HTTP's for a refusal."""
+        own = [{n: v for k, v in b.items() if (n := self._renamed.get(k, k))} for b in bodies]
+        sent = [{"model": self.model, **body, **self._extra} for body in own]
+        found = self._endpoint.map(_PATH, sent)
+        return [one if isinstance(one, EndpointError) else self._read(one) for one in found]
+
+    def _read(self, reply: Any) -> Reply | EndpointError:
+        try:
+            choice = reply["choices"][0]
+            message = choice["message"]
+            text = message.get("content") or ""
+            if not isinstance(text, str):
+                text = "".join(part["text"] for part in text if part["type"] == "text")
+            thinking = message.get("reasoning_content") or message.get("reasoning")
+            if thinking and not text.lstrip().startswith(THINK_OPEN):
+                text = f"{THINK_OPEN}\n{thinking.strip()}\n{THINK_CLOSE}\n\n{text.lstrip()}"
+            elif THINK_CLOSE in text and THINK_OPEN not in text:  # its template opened the tag
+                text = f"{THINK_OPEN}\n{text}"
+            tokens = int((reply.get("usage") or {}).get("completion_tokens") or 0)
+            cut = choice.get("finish_reason") in _CUT_SHORT
+            return Reply(text, cut, tokens, message.get("tool_calls") or [])
+        except (LookupError, TypeError, AttributeError, ValueError):
+            url = f"{self._endpoint.url}/{_PATH}"
+            return self._endpoint.error(url, "gave a reply that is no chat completion", str(reply))
+
+    def close(self) -> None:
+        self._endpoint.close()

@@ -1,0 +1,1 @@
+"""The reward that asks a chat endpoint."""

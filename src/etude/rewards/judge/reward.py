@@ -1,0 +1,206 @@
+"""The `judge` reward: a chat model's verdict on the text that follows a reply's thinking."""
+
+import json
+import re
+from collections.abc import Collection, Sequence
+from itertools import islice, permutations
+from statistics import fmean
+from typing import Any, Literal
+
+from pydantic import Field
+
+from etude.config.fields import check_fields
+from etude.config.section import Text
+from etude.config.tables.endpoint import EndpointSettings
+from etude.data.chat.replies import split_thinking
+from etude.data.read.files.plaintext import WORD
+from etude.data.read.layouts import lookup, present
+from etude.episode import Episode, Group, Message, Score, Task, flatten
+from etude.errors import EndpointError, InputError
+from etude.remote.chat import Chat, Reply
+from etude.rewards.judge.rubric import CRITERIA, question, read_score, read_winner
+from etude.rewards.reward import Call, Reward
+
+_KEY = "rewards.judge"
+_FEEDBACK_LENGTH = 1000
+_NO_ANSWER = "The reply is empty, or its thinking never ends, so there is nothing to judge."
+
+
+class JudgeSettings(EndpointSettings):
+    model: Text | None = None
+    """The judge's name on the server at `url`, which is required. Default: its only model."""
+    mode: Literal["pointwise", "pairwise", "reference", "continuation"] = "pointwise"
+    """Grade a reply alone; against each other reply of its group; against the row's reference; or
+    against the text's true continuation."""
+    rubric: Text | None = None
+    """What to judge by. It may use the data's columns as fields. Default: one for each mode."""
+    scale: int = Field(10, ge=1, le=1000)
+    """The top grade. The lowest is 0."""
+    words: int = Field(50, ge=1)
+    """For `continuation`: how many words of the reply and of the true text are compared."""
+    verdicts: int = Field(1, ge=1, le=64)
+    """How many are asked for. The readable ones are averaged."""
+    temperature: float | None = Field(None, ge=0)
+    """The judge's own temperature. Default: 0; with several verdicts, 1."""
+    max_new_tokens: int = Field(2048, ge=1)
+    """The longest verdict, with the judge's thinking."""
+    extra_body: dict[str, Any] = {}
+    """Added to each request."""
+
+    def unused(self) -> dict[str, str]:
+        unused = {} if self.mode == "continuation" else {"words": "mode is not continuation"}
+        if self.mode == "pairwise":
+            unused["scale"] = "a pairwise judge names a winner"
+        if self.temperature == 0 and self.verdicts > 1:
+            unused["verdicts"] = "temperature is 0, so there is one possible verdict"
+        return unused
+
+
+class JudgeReward(Reward):
+    Settings = JudgeSettings
+    best_score = 1.0
+
+    def __init__(self, settings: JudgeSettings) -> None:
+        self._settings, self._rubric = settings, settings.rubric or CRITERIA[settings.mode]
+        self._chat = Chat(_KEY, settings, settings.model, settings.extra_body)
+        self.compares_samples = settings.mode == "pairwise"
+        self._replies = ["reply_a", "reply_b"] if self.compares_samples else ["reply"]
+        self._refers = settings.mode in ("reference", "continuation")
+
+    def columns_read(self) -> Collection[str]:
+        return [*re.findall(r"\{(\w+)\}", self._rubric), *[self._settings.mode] * self._refers]
+
+    def lacks(self, task: Task) -> str | None:
+        if self._refers and not self._reference(task):
+            mode = self._settings.mode
+            return f"the row has no {mode} for the judge. Give it a '{mode}' column."
+        fields = ["prompt", *self._replies, *["reference"] * self._refers]
+        fields += [name for name, value in task.columns.items() if present(value)]
+        try:
+            check_fields(f"{_KEY}.rubric", self._rubric, fields, ())
+        except InputError as error:
+            return str(error)
+        return None
+
+    def probe(self) -> None:
+        task = Task("What is 2 + 2?", columns={"reference": "4", "continuation": "4"})
+        asked = self._question(task, *["4", "5"][: len(self._replies)])
+        replies: list[Reply | EndpointError] = [self._chat.probe(self._request(asked, 0))]
+        if self._read(replies[0]).crashed:  # even a good judge strays now and then
+            replies = self._chat.map([self._request(asked, seed) for seed in (1, 2)])
+        if all(self._read(reply).crashed for reply in replies):
+            raise InputError(f"{_KEY}: on a trial question, {self._read(replies[0]).feedback}")
+
+    def score(self, groups: Sequence[Group], call: Call) -> list[Score]:
+        texts = {e: self._opening(split_thinking(e.text)[1] or "") for e in flatten(groups)}
+        unfit = {e: why for e in texts if (why := self.lacks(e.task))}
+        questions = {
+            shown: self._question(shown[0].task, *(texts[e] for e in shown))
+            for group in groups
+            for shown in permutations([e for e in group if texts[e]], len(self._replies))
+            if shown[0] not in unfit and len({texts[e] for e in shown}) == len(shown)
+        }
+        answers = self._ask([*dict.fromkeys(questions.values())], call)
+        verdicts = {shown: answers[asked] for shown, asked in questions.items()}
+
+        def score(episode: Episode, group: Group) -> Score:
+            if episode in unfit:
+                return Score(None, unfit[episode])
+            if not self.compares_samples:
+                return verdicts.get((episode,), Score(0.0, _NO_ANSWER))
+            rivals = [other for other in group if other is not episode]
+            return _win_rate([duel(episode, other) for other in rivals])
+
+        def duel(own: Episode, other: Episode) -> Score:
+            if (own, other) not in verdicts:  # they are the same, or one has no answer
+                lead = bool(texts[own]) - bool(texts[other])
+                return Score(0.5 + lead / 2, "" if texts[own] else _NO_ANSWER)
+            first, second = verdicts[own, other], verdicts[other, own]
+            if first.value is None or second.value is None:  # one order alone would be biased
+                return first if first.crashed else second
+            feedback = f"Compared with another reply, this one being A: {first.feedback}"
+            return Score((first.value + 1 - second.value) / 2, feedback)
+
+        return [score(episode, group) for group in groups for episode in group]
+
+    def _ask(self, questions: Sequence[str], call: Call) -> dict[str, Score]:
+        """Each question's mean verdict, with the reasons of the verdict nearest to it."""
+        count, answers = self._settings.verdicts, {}
+        bodies = [self._request(asked, seed) for asked in questions for seed in range(count)]
+        verdicts = map(self._read, self._chat.map(bodies))
+        for asked in questions:
+            own = [*islice(verdicts, count)]
+            read = [(v.value, v.feedback) for v in own if v.value is not None]
+            call.metrics.add(f"rewards/{call.name}/unreadable", count - len(read), count)
+            answers[asked] = own[0]
+            if read:
+                mean = fmean(value for value, _ in read)
+                answers[asked] = Score(mean, min((abs(v - mean), why) for v, why in read)[1])
+        return answers
+
+    def _request(self, asked: str, seed: int) -> dict[str, Any]:
+        own = self._settings
+        return {
+            "messages": [{"role": "user", "content": asked}],
+            "max_tokens": own.max_new_tokens,
+            "temperature": float(own.verdicts > 1) if own.temperature is None else own.temperature,
+            "seed": seed,
+        }
+
+    def _read(self, reply: Reply | EndpointError) -> Score:
+        """No verdict counts as a crash: merely left out of a sum, it would act as 0."""
+        if isinstance(reply, EndpointError):
+            return Score(None, str(reply), crashed=True)
+        text = split_thinking(reply.text)[1]
+        if text is None or reply.truncated:
+            why = "the judge was cut off before its verdict. Raise its max_new_tokens."
+            return Score(None, why, crashed=True)
+        scale = self._settings.scale
+        value = read_winner(text) if self.compares_samples else read_score(text, scale)
+        if value is None:
+            why = f"the judge's reply ends in no readable verdict: {text.strip()[-120:]!r}"
+            return Score(None, why, crashed=True)
+        reasons = text.strip()
+        return Score(value, reasons[:_FEEDBACK_LENGTH] + "…" * (len(reasons) > _FEEDBACK_LENGTH))
+
+    def _question(self, task: Task, *replies: str) -> str:
+        texts = {"prompt": _transcript(task.messages)} if task.prompt else {"prompt": ""}
+        texts |= {"reference": self._reference(task)} if self._refers else {}
+        texts |= dict(zip(self._replies, replies, strict=True))
+        columns = {k: _as_text(v) for k, v in task.columns.items() if f"{{{k}}}" in self._rubric}
+        return question(self._rubric, texts, columns, self._settings.scale)
+
+    def _reference(self, task: Task) -> str:
+        reply = task.reply and split_thinking(task.reply["content"])[1]
+        given = filter(present, (lookup(task.columns, self._settings.mode), reply, task.answer))
+        return self._opening(_as_text(next(given, "")))
+
+    def _opening(self, text: str) -> str:
+        """Both are cut to a fixed length: cut to the reply's, one safe word would score best."""
+        if self._settings.mode == "continuation":
+            words = [*islice(WORD.finditer(text), self._settings.words)]
+            text = text[: words[-1].end()] if words else ""
+        return text.strip()
+
+    def close(self) -> None:
+        self._chat.close()
+
+
+def _win_rate(duels: Sequence[Score]) -> Score:
+    """With the reasons for its worst result, which has the most to teach."""
+    if not duels:
+        return Score(None, "There is no other reply to this prompt to compare it with.")
+    read = [(duel.value, duel.feedback) for duel in duels if duel.value is not None]
+    return Score(fmean(value for value, _ in read), min(read)[1]) if read else duels[0]
+
+
+def _transcript(messages: Sequence[Message]) -> str:
+    if len(messages) == 1:
+        return str(messages[0]["content"])
+    return "\n\n".join(
+        f"{m['role']}: {m['content']}{_as_text(m.get('tool_calls', ''))}" for m in messages
+    )
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)

@@ -1,0 +1,1 @@
+"""Rewards that run a model in this process."""

@@ -1,0 +1,1 @@
+"""Rewards that follow a rule: math, exact answers, choices, format and length."""

@@ -1,0 +1,112 @@
+"""Find a reply's final answer and compare it, with math-verify. Runs in a worker process."""
+
+import logging
+import re
+from collections.abc import Collection
+from typing import Any
+
+import math_verify
+
+from etude.data.chat.replies import boxed_answer, hashed_answer, split_thinking
+from etude.rewards.rules import math_notation as notation
+from etude.rewards.rules.math_numbers import equal
+from etude.rewards.rules.workers import serve
+
+_LABEL = re.compile(r"\banswer(?: is)?[*_ ]*:[*_\s]*(\S.*)", re.IGNORECASE)
+_NUMBER = re.compile(r"-?\$?[\d,]*\.?\d+")
+_GUESSES = re.compile(r"\d\W*\s(?:or|maybe)\s\W*\d[\d.,]*\W*$")
+# Plain numbers with an operator between them. Fractions and powers are ways to write a number.
+_UNFINISHED = re.compile(r"[\d\s().,$]*\d[\s)]*(?:[-+*×÷]|\\times|\\cdot|\\div)[^^]*\d[\s).$]*")
+# "The answer to 35 + 70 is 105": math-verify would take the first number after "answer".
+_RESTATED = re.compile(
+    r"\banswer (?:to|for|of) (?:(?!\.\s).){1,100}?(?<!what) (?:is equal to|is|equals)"
+    r"(?=[\s:*$]*[-\d\\])",
+    re.IGNORECASE,
+)
+_WORDS = re.compile(r"(?<![\\{a-zA-Z])(?!and\b)[a-zA-Z]{3,}")
+_UNIT = re.compile(r"(?: (?!percent)[a-zA-Z]{3,})+$")
+
+
+def judge(completion: str, answer: str, cues: Collection[str] = ()) -> tuple[float, str]:
+    """The score and the feedback, which never gives the answer away."""
+    # To "How many dozen?", 7 dozen is 7 as well as 84.
+    counted = [re.sub(rf"(?i)\b{cue}s?\b", "", completion) for cue in cues if cue != "ratio"]
+    verdicts = [
+        _judge(text, answer, "ratio" in cues) for text in dict.fromkeys([completion, *counted])
+    ]
+    return max(verdicts, key=lambda verdict: verdict[0])
+
+
+def _judge(completion: str, answer: str, asks_for_ratio: bool) -> tuple[float, str]:
+    final, answer = split_thinking(completion)[1], _plain_digits(answer)
+    if final is None:
+        return 0.0, "The thinking never ends, so there is no final answer."
+    marked = boxed_answer(final)
+    if marked is None:
+        final = _RESTATED.sub("answer is", final)
+        labelled = _LABEL.findall(final)
+        marked = hashed_answer(final) or (labelled[-1] if labelled else None)
+        marked = marked and marked.strip("*_. \t")
+        if _GUESSES.search(marked or final[-80:]):
+            return 0.0, "The reply gives several answers."
+    marked = marked and _plain_digits(marked)
+    if marked and _plain(marked) == _plain(answer):
+        return 1.0, ""
+    if not asks_for_ratio and (wanted := notation.times(answer, only=True)):
+        given = notation.times(marked) if marked else notation.times(final)[-len(wanted) :]
+        if len(given) == len(wanted) and all(map(notation.same_time, given, wanted)):
+            return 1.0, ""
+        if given or len(wanted) > 1 or wanted[0][0] % 3600:
+            return 0.0, "The final answer is not the right time."
+        answer = str(wanted[0][0] // 3600)  # a full hour may be given as a number
+    final = notation.without_scale_words(final)
+    if lists := notation.as_list(answer, marked or final):
+        answer, marked = lists[0], lists[1] or marked
+    found = _parse_prose(final) if marked is None else _parse_marked(marked)
+    if not found:
+        return 0.0, "The reply has no final answer."
+    written = str(found[-1])
+    # Otherwise "What is 55 + 65?" could be answered by repeating it.
+    if _NUMBER.fullmatch(answer) and _UNFINISHED.fullmatch(written.rpartition("=")[2]):
+        return 0.0, f"The final answer, {written:.80}, is not worked out."
+    if equal(_parse_marked(answer), found):
+        return 1.0, ""
+    return 0.0, f"The final answer, {written:.80}, is wrong."
+
+
+def _plain_digits(text: str) -> str:
+    """Full-width digits, `7 million`, and thousands set off by spaces, which LaTeX multiplies."""
+    text = re.sub(r"\d", lambda digit: str(int(digit[0])), text)
+    text = notation.without_scale_words(text)
+    spaced = re.fullmatch(r"-?\d{1,3}(?:(?:\s|\\,)\d{3})+(?:\.\d+)?", text)
+    return re.sub(r"\s|\\,", "", text) if spaced else text
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"\\text\{(.*)\}", r"\1", text).strip().lower()
+
+
+def _parse(text: str) -> list[Any]:
+    # The pool keeps the time.
+    found: list[Any] = math_verify.parse(text, parsing_timeout=None)
+    return found
+
+
+def _parse_prose(text: str) -> list[Any]:
+    found = _parse(notation.without_exponents(text))
+    whole = notation.whole_of(str(found[-1]), text) if found else None
+    return _parse_marked(whole) if whole else found
+
+
+def _parse_marked(text: str) -> list[Any]:
+    """As LaTeX, unless it is a phrase such as "72 clips", whose letters would be multiplied."""
+    text = re.sub(r"^(-?[\d.]+)[eE]\+?(-?\d+)$", r"\1 \\times 10^{\2}", text)
+    text = notation.ratio_as_tuple(_UNIT.sub("", text) if re.search(r"[\\^]", text) else text)
+    phrase = " " in text and _WORDS.search(re.sub(r"\\[a-z]+\{[^{}]*\}", "", text))
+    return _parse_prose(text) if phrase else _parse(f"\\boxed{{{text}}}")
+
+
+if __name__ == "__main__":
+    logging.getLogger("math_verify").setLevel(logging.ERROR)
+    judge("1 + 1 is $2$", "\\frac{4}{2}")  # sympy's first use is slow, and is not the job's time
+    serve(judge)

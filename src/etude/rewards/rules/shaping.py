@@ -1,0 +1,92 @@
+"""The `format` and `length` rewards, which rate a reply's form."""
+
+from typing import Literal
+
+from pydantic import Field, model_validator
+
+from etude.config.section import Section
+from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN, split_thinking
+from etude.data.read.files.plaintext import WORD
+from etude.episode import Episode, Score
+from etude.rewards.reward import Rule
+
+
+class FormatReward(Rule):
+    Settings = Section
+    shaping = True
+    best_score = 1.0
+
+    def __init__(self, settings: Section) -> None:
+        pass
+
+    def rate(self, episode: Episode) -> Score:
+        text = episode.text.strip()
+        if not text.startswith(THINK_OPEN):
+            fault = f"does not start with {THINK_OPEN}"
+        elif text.count(THINK_OPEN) > 1 or text.count(THINK_CLOSE) > 1:
+            fault = "has a think tag more than once"
+        elif THINK_CLOSE not in text:
+            fault = "never closes its thinking"
+        elif text.endswith(THINK_CLOSE):
+            fault = "has no answer after its thinking"
+        else:
+            return Score(1.0)
+        advice = f"Think once, between {THINK_OPEN} and {THINK_CLOSE}, and then answer."
+        return Score(0.0, f"The reply {fault}. {advice}")
+
+
+class LengthSettings(Section):
+    limit: int | None = Field(None, ge=0)
+    """The longest reply that scores 1."""
+    target: int | None = Field(None, ge=1)
+    """In place of `limit`: the one length that scores 1, with a fall on both sides."""
+    margin: int | None = Field(None, ge=0)
+    """The distance at which the score reaches 0; with 0, all or nothing. Default: the limit or
+    target."""
+    unit: Literal["tokens", "words", "characters"] = "tokens"
+    """Tokens are the sampled ones. In scripts without spaces, a character is a word."""
+    part: Literal["whole", "thinking", "answer"] = "whole"
+    """What is counted. `thinking` and `answer` need words or characters."""
+
+    @model_validator(mode="after")
+    def _one_aim(self) -> "LengthSettings":
+        if (self.limit is None) == (self.target is None):
+            raise ValueError(
+                'the reward length takes either a limit or a target: {name="length", limit=200}'
+            )
+        if self.part != "whole" and self.unit == "tokens":
+            raise ValueError(f'the reward length counts the {self.part} only with unit="words"')
+        return self
+
+
+class LengthReward(Rule):
+    """1 at the target or within the limit, falling in a line to 0 at `margin` beyond."""
+
+    Settings = LengthSettings
+    shaping = True
+    best_score = 1.0
+
+    def __init__(self, settings: LengthSettings) -> None:
+        self._settings, self.counts_tokens = settings, settings.unit == "tokens"
+
+    def rate(self, episode: Episode) -> Score:
+        own = self._settings
+        if self.counts_tokens and episode.text and not episode.token_count:
+            return Score(None, 'the number of tokens is not known; set unit="words"', crashed=True)
+        thinking, answer = split_thinking(episode.text)
+        text = {"whole": episode.text, "thinking": thinking, "answer": answer or ""}[own.part]
+        length = {
+            "tokens": episode.token_count,
+            "words": len(WORD.findall(text)),
+            "characters": len(text.strip()),
+        }[own.unit]
+        aim = own.target or own.limit or 0
+        miss = abs(length - aim) if own.target else max(0, length - aim)
+        if not miss:
+            return Score(1.0)
+        margin = aim if own.margin is None else own.margin
+        return Score(
+            1 - miss / margin if miss < margin else 0.0,
+            f"The {'reply' if own.part == 'whole' else own.part} has {length} {own.unit}. "
+            f"{'Aim for' if own.target else 'Use at most'} {aim}.",
+        )

@@ -1,0 +1,1 @@
+"""The run folder: checkpoints, samples, metrics, and how they are shown."""

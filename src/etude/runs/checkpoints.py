@@ -1,0 +1,84 @@
+"""Write a folder from every rank, whole or not at all, and find the last whole checkpoint."""
+
+import json
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from etude.engine import ranks
+from etude.engine.parallel.state import on_disk, stored_format
+from etude.errors import InputError, TrainingError
+from etude.runs.ownership import CHECKSUMS, checksum
+from etude.system import atomic
+
+log = logging.getLogger(__name__)
+
+
+def write_folder(target: Path, write: Callable[[Path], None]) -> None:
+    """A collective. `write` fills a temporary folder, which rank 0 then syncs and renames."""
+    try:
+        with ExitStack() as renaming:
+            with on_disk():
+                if not ranks.rank():
+                    renaming.enter_context(atomic.replacing(target)).mkdir()
+            write(atomic.partial(target))
+            with on_disk():
+                renaming.close()
+    except TrainingError as error:
+        raise TrainingError(
+            f"Cannot save {target}; earlier checkpoints are whole. Free some disk space, and the "
+            f"same command resumes from the last. ({error})"
+        ) from error
+
+
+def seal(folder: Path) -> None:
+    """A collective. safetensors notices a short file, but not a changed byte."""
+    names = [str(path.relative_to(folder)) for path in sorted(folder.rglob("*")) if path.is_file()]
+    names = ranks.gather(names)[0]  # a network file system may show each rank another list
+    with on_disk():
+        own = [(name, checksum(folder / name)) for name in ranks.share(names)]
+    checksums = dict(ranks.pooled(own))
+    with on_disk():
+        if not ranks.rank():
+            (folder / CHECKSUMS).write_text(json.dumps(checksums), encoding="utf-8")
+
+
+def damage(folder: Path) -> str | None:
+    """A collective: what is wrong with a checkpoint, if anything."""
+    problem, name = None, "state.json"
+    try:
+        if stored_format(folder) == 1:  # which has no checksums
+            for name in {
+                "state.safetensors",
+                *(file.name for file in folder.glob("*.safetensors")),
+            }:
+                safe_open(folder / name, "pt")
+        else:
+            name = CHECKSUMS
+            checksums = json.loads((folder / name).read_bytes())
+            for name in ranks.share(sorted(checksums)):
+                if checksum(folder / name) != checksums[name]:
+                    problem = f"{name} has changed since it was written"
+    except InputError:
+        raise
+    except (OSError, SafetensorError, ValueError, LookupError, TypeError):
+        problem = f"{name} is missing or unreadable"
+    return next(filter(None, ranks.gather(problem)), None)
+
+
+def last_whole(checkpoints: list[Path]) -> Path | None:
+    """A collective. None only if there are no checkpoints at all."""
+    checkpoints = ranks.gather(checkpoints)[0]
+    for folder in reversed(checkpoints):
+        if not (problem := damage(folder)):
+            return folder
+        if folder == checkpoints[0]:
+            raise InputError(
+                f"The checkpoint {folder} is damaged ({problem}), and there is no whole one. "
+                f"Restore it, or remove {folder.parent} to start again."
+            )
+        log.warning("The checkpoint %s is damaged (%s). Using the one before.", folder, problem)
+    return None

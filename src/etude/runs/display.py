@@ -1,0 +1,164 @@
+"""What a run shows: a live bar on a terminal, plain lines elsewhere, and a closing summary."""
+
+import re
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from etude.runs.best import best_step, comparable
+from etude.runs.folder import RunFolder
+
+# The metrics worth a glance, with their short names.
+_KEY = {
+    "loss": "loss",
+    "score": "score",
+    "kl_penalty": "kl_penalty",
+    "reward": "reward",
+    "teacher_kl": "teacher_kl",
+    "kl": "kl",
+    "completions/mean_length": "length",
+    "completions/clipped_ratio": "truncated",
+    "grad_norm": "grad_norm",
+}
+_EXAMPLES = 4
+_SHOWN = {"sample", "prompt", "completion", "reward", "truncated"}  # of a sample
+
+
+def printable(text: str) -> str:
+    """Data and model output must not steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda m: repr(m[0])[1:-1], text)
+
+
+def _number(name: str, value: float | None) -> str:
+    if value is None:
+        return "-"
+    if re.fullmatch(r"(eval/)?pass@\d+", name):
+        return f"{value:.1%}"
+    return f"{value:.0%}" if name.endswith("clipped_ratio") else f"{value:.4g}"
+
+
+def _key_names(row: Mapping[str, float]) -> dict[str, str]:
+    """With the widest pass@k, if the row has any."""
+    sizes = [int(found[1]) for key in row if (found := re.fullmatch(r"eval/pass@(\d+)", key))]
+    return _KEY | {f"pass@{k}": f"pass@{k}" for k in sorted(sizes)[-1:]}
+
+
+def _key_metrics(row: Mapping[str, float], prefix: str = "") -> str:
+    shown = [(name, short) for name, short in _key_names(row).items() if prefix + name in row]
+    return "  ".join(f"{short} {_number(name, row[prefix + name])}" for name, short in shown)
+
+
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+class Display:
+    def __init__(self, *, quiet: bool = False) -> None:
+        self._console = Console(
+            stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False
+        )
+        self._steps = self._step = self._first = 0
+        self._started, self._seconds = time.monotonic(), 0.0
+        self._eta = self._latest = self._activity = ""
+
+    def say(self, text: str) -> None:
+        self._console.print(printable(text), soft_wrap=True)
+
+    @contextmanager
+    def training(self, step: int, steps: int) -> Iterator[None]:
+        self._first, self._step, self._steps = step, step, steps
+        if self._console.quiet or not self._console.is_terminal:
+            yield
+            return
+        with Live(
+            get_renderable=self._bar, console=self._console, refresh_per_second=2, transient=True
+        ):
+            yield
+        if self._latest:
+            self.say(f"last step:  {self._latest}")
+
+    def _bar(self) -> Group:
+        line = Table.grid(padding=(0, 2))
+        line.add_row(
+            f"step {self._step}/{self._steps}",
+            ProgressBar(self._steps, self._step, width=30),
+            _clock(time.monotonic() - self._started),
+            self._eta,
+            Text(self._activity, style="dim"),
+        )
+        return Group(line, Text(self._latest))
+
+    def doing(self, activity: str) -> None:
+        self._activity = activity
+
+    def show(self, row: Mapping[str, float]) -> None:
+        self._step = int(row["step"])
+        if "step_time" in row:
+            self._seconds += row["step_time"]
+            pace = self._seconds / (self._step - self._first)
+            self._eta = f"ETA {_clock(pace * (self._steps - self._step))}"
+            self._latest = f"{_key_metrics(row)}  {row['step_time']:.1f} s/step"
+            if "updates/no_signal" in row:
+                self._latest += "  (no signal: update skipped)"
+            if not self._console.is_terminal:
+                self.say(f"step {self._step}/{self._steps}  {self._latest}  {self._eta}")
+        if held_out := _key_metrics(row, "eval/"):
+            self.say(f"held-out at step {self._step}:  {held_out}")
+
+    def summarize(self, folder: RunFolder, metric: str) -> None:
+        """`metric` is `checkpoint.best`."""
+        rows = comparable(folder.metrics())
+        best = best_step(rows, metric)
+        if len(rows) > 1:
+            self._compare(rows[0], rows[-1])
+            self._examples(
+                *(folder.samples("eval", int(row["step"])) for row in (rows[0], rows[-1]))
+            )
+        for path in folder.checkpoints()[:-1]:
+            if path.name == f"step-{best or 0:06d}":
+                self.say(f"Validation was best at step {best}, which is kept in {path}")
+        for row in (warnings := folder.warnings()):  # which have scrolled out of sight by now
+            self.say(f"Warning at step {row['step']}: {row['text']}")
+        count = f", with {len(warnings)} warning{'s' * (len(warnings) > 1)}" * bool(warnings)
+        self.say(f"Finished{count}. The model is in {folder.model}")
+
+    def _compare(self, before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
+        start = f"at step {before['step']}" if before["step"] else "before"
+        table = Table("held-out", start, f"after {after['step']} steps", box=None)
+        names = {f"eval/{name}": short for name, short in _key_names(after).items()}
+        rewards = {key: key[13:-5] for key in after if re.fullmatch("eval/rewards/.*/mean", key)}
+        if len(rewards) == 1:
+            del names["eval/score" if "eval/score" in after else "eval/reward"]
+        for key, short in (rewards | names).items():
+            if key in after:
+                table.add_row(Text(short), *(_number(key, row.get(key)) for row in (before, after)))
+        self._console.print("", table, "", sep="\n")
+
+    def _examples(self, before: Sequence[Any], after: Sequence[Any]) -> None:
+        """The first prompts, not the best ones."""
+        firsts = (
+            [row for row in rows if row.keys() >= _SHOWN and not row["sample"]][:_EXAMPLES]
+            for rows in (before, after)
+        )
+        for old, new in zip(*firsts, strict=False):
+            prompt = new["prompt"]
+            self.say(_excerpt(prompt if isinstance(prompt, str) else prompt[-1]["content"]))
+            for label, row in (("before", old), ("after ", new)):
+                score = "" if row["reward"] is None else f" [{row.get('score', row['reward']):.3g}]"
+                cut = " (cut off)" if row["truncated"] else ""
+                self.say(f"  {label}{score}: {_excerpt(row['completion'])}{cut}")
+        if after:
+            self.say("")
+
+
+def _excerpt(text: str) -> str:
+    text = " ".join(text.split())
+    return text if len(text) <= 240 else f"{text[:140]} … {text[-90:]}"

@@ -1,0 +1,292 @@
+"""The run folder: its config, metrics, warnings, `samples/`, `checkpoints/` and `model/`."""
+
+import json
+import math
+import os
+import re
+import tomllib
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from filelock import BaseFileLock, FileLock, Timeout
+
+from etude.config.tables import FORMAT
+from etude.engine.load.location import CONTINUED, checkpoints_in, is_finished
+from etude.errors import InputError, TrainingError, first_line
+from etude.runs.ownership import set_aside
+from etude.system import atomic
+from etude.system.files import user_path
+
+KINDS = ("train", "eval")  # of samples
+_INPUTS_FORMAT = 1
+
+# However long a run is, each kind of sample keeps the latest files, and one for each stretch.
+_LATEST_FILES = 16
+_STRETCHES = 128
+
+_DECODER = json.JSONDecoder(parse_constant=lambda _: None)  # NaN, within a logged value
+
+
+class RunFolder:
+    def __init__(self, path: str | Path, *, writes: bool = True) -> None:
+        """Of a run's processes, only the first `writes`."""
+        self._writes = writes
+        self._lock: BaseFileLock | None = None
+        self.path = user_path(path)
+        self.model = self.path / "model"
+        self._config = self.path / "config.toml"
+        self._metrics = self.path / "metrics.jsonl"
+        self._warnings = self.path / "warnings.jsonl"
+        self._inputs = self.path / "inputs.json"
+        self._samples = self.path / "samples"
+        self._checkpoints = self.path / "checkpoints"
+
+    def exists(self) -> bool:
+        """Whether a run has been here, even if its config.toml is damaged or gone."""
+        with suppress(InputError):
+            if "format" in self._stored():
+                return True
+        parts = self._metrics.is_file() and self._checkpoints.is_dir() and self._samples.is_dir()
+        return parts or any((path / "state.json").is_file() for path in self.checkpoints())
+
+    @property
+    def finished(self) -> bool:
+        return is_finished(self.path)
+
+    def _stored(self) -> dict[str, Any]:
+        try:
+            return tomllib.loads(self._config.read_text(encoding="utf-8-sig"))
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        except (OSError, ValueError) as error:
+            raise self._damaged_config(first_line(error)) from error
+
+    def _damaged_config(self, problem: str) -> InputError:
+        return InputError(
+            f"{self._config} is damaged ({problem}). Mend it, or delete it and repeat the command "
+            "that trained the run, which writes it again."
+        )
+
+    def changed(self) -> tuple[int, ...]:
+        """Differs once the run has written anything that a reader would see."""
+        stamps: list[int] = []
+        for path in (
+            self._config,
+            self._metrics,
+            self._warnings,
+            self.model,
+            self.path / CONTINUED,
+        ):
+            with suppress(OSError):
+                stamps += [(status := path.stat()).st_mtime_ns, status.st_size]
+        return tuple(stamps)
+
+    def stored_config(self) -> dict[str, Any] | None:
+        """The config of the run that is here, or None if the place is free."""
+        if not self.path.exists():
+            return None
+        if self.path.is_dir() and all(p.name.startswith(".") for p in self.path.iterdir()):
+            return None
+        if not self.exists():
+            raise InputError(f"out: {self.path} exists and is not a run folder. Choose another.")
+        if not self._config.exists():
+            return None
+        if "format" not in (stored := self._stored()):
+            raise self._damaged_config("it has no format")
+        if stored["format"] != FORMAT:
+            raise InputError(
+                f"{self.path} has format {stored['format']}, but this etude reads {FORMAT}. "
+                "Upgrade it."
+            )
+        return stored
+
+    def checkpoints(self) -> list[Path]:
+        return checkpoints_in(self.path)
+
+    def lock(self, *, create: bool = True) -> None:
+        """Keep other runs out. The system lets go of the lock when this process ends, however."""
+        file = self.path / ".lock"
+        if self._lock or not self._writes or not (create or file.exists()):
+            return
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            (lock := FileLock(file, thread_local=False)).acquire(blocking=False)
+        except Timeout:
+            raise InputError(
+                f"out: another process is training in {self.path}. Stop it, or choose another out."
+            ) from None
+        except OSError as error:
+            raise InputError(f"out: cannot write to {self.path}: {error.strerror}.") from error
+        self._lock = lock
+
+    def close(self) -> None:
+        if lock := self._lock:
+            self._lock = None
+            lock.release()
+
+    def inputs(self) -> dict[str, Any]:
+        """What the run last started with. Folders from before that was recorded have nothing."""
+        if not self._inputs.exists():
+            return {}
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            inputs: dict[str, Any] = json.loads(self._inputs.read_bytes())
+            if inputs["format"] <= _INPUTS_FORMAT:
+                return inputs
+        raise InputError(
+            f"{self._inputs} is damaged, or from a later etude. Delete it: the run then resumes "
+            "without noticing edits to its code."
+        )
+
+    def begin(
+        self, config: Mapping[str, Any], step: int, inputs: Mapping[str, Any] | None = None
+    ) -> None:
+        """Claim the folder, and forget what was written after `step`, which will be run again."""
+        if not self._writes:
+            return
+        rows = [row for row in self.metrics() if step and row["step"] <= step]
+        # The metrics give rise to the other warnings again.
+        lasting = [w for w in self.warnings() if step and w["step"] <= step and w.get("lasting")]
+        texts = {
+            self._config: tomli_w.dumps(config),
+            self._metrics: "".join(map(json_line, rows)),
+            self._warnings: "".join(map(json_line, lasting)),
+            self._inputs: json.dumps({"format": _INPUTS_FORMAT, **(inputs or {})}, indent=1),
+        }
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            for folder in filter(Path.is_dir, (self.path, self._samples, self._checkpoints)):
+                atomic.sweep(folder)  # first, as a killed save may have filled the disk
+            if self.model.exists():  # it stays until the next is whole
+                (self.path / CONTINUED).touch()
+            for path, text in texts.items():
+                with atomic.replacing(path) as file:
+                    file.write_text(text, encoding="utf-8", errors="replace")
+            if not lasting:
+                self._warnings.unlink()
+            for folder in (self._samples, self._checkpoints):
+                folder.mkdir(exist_ok=True)
+            self._forget_after(step)
+        except OSError as error:
+            where = error.filename or self.path
+            raise InputError(f"out: cannot write to {where}: {error.strerror}.") from error
+
+    def _forget_after(self, step: int) -> None:
+        for kind in KINDS:
+            for number in self.sample_steps(kind):
+                if number > step:
+                    self._sample_file(kind, number).unlink()
+        for later in self.checkpoints():
+            if _step_of(later) > step:  # it is damaged, but may be all that is left of something
+                with atomic.replacing(later.with_suffix(".damaged")) as aside:
+                    later.rename(aside)
+
+    def finish(self) -> None:
+        if self._writes:
+            (self.path / CONTINUED).unlink(missing_ok=True)
+
+    def metrics(self) -> Iterator[dict[str, Any]]:
+        for number, row in _read(self._metrics):
+            where = f"{self._metrics}, line {number},"
+            if row is None:
+                raise InputError(f"{where} is not a JSON object. Remove that line.")
+            if not isinstance(row.get("step"), int):
+                raise InputError(f"{where} is a row with no step. Remove that line.")
+            if not all(isinstance(value, int | float | None) for value in row.values()):
+                raise InputError(f"{where} has a value that is no number. Remove that line.")
+            yield row
+
+    def log(self, row: Mapping[str, float]) -> None:
+        self._write(self._metrics, "a", [row])
+
+    def save_samples(self, kind: str, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
+        self._write(self._sample_file(kind, step), "w", rows)
+        for old in _thinned_out(self.sample_steps(kind), step) if self._writes else ():
+            self._sample_file(kind, old).unlink(missing_ok=True)
+
+    def warn(self, step: float, text: str, *, lasting: bool = False) -> None:
+        """A `lasting` one is not from the metrics, so it is kept through a resume."""
+        row = {"step": step, "text": text} | ({"lasting": True} if lasting else {})
+        new = all(text != said["text"] for said in self.warnings())
+        if new and self._metrics.exists():  # else the folder is not yet a run's
+            self._write(self._warnings, "a", [row])
+
+    def warnings(self) -> list[dict[str, Any]]:
+        rows = (row for _, row in _read(self._warnings) if row and "text" in row)
+        return [row for row in rows if isinstance(row.get("step"), int | float)]
+
+    def _write(self, path: Path, mode: str, rows: Iterable[Mapping[str, Any]]) -> None:
+        if not self._writes:
+            return
+        try:
+            with path.open(mode, encoding="utf-8", errors="replace") as file:
+                file.writelines(map(json_line, rows))
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            raise TrainingError(
+                f"Cannot write {path}: {error.strerror}. The checkpoints are whole, and the same "
+                "command resumes from the last."
+            ) from error
+
+    def samples(self, kind: str, step: int) -> list[dict[str, Any]]:
+        """Nothing depends on them, so a damaged line is left out."""
+        return [row for _, row in _read(self._sample_file(kind, step)) if row]
+
+    def sample_steps(self, kind: str) -> list[int]:
+        files = [file for file in self._samples.glob(f"{kind}-*.jsonl") if file.is_file()]
+        own = (f for f in files if re.fullmatch(rf"{kind}-([0-9]{{6}}|[1-9][0-9]{{6,}})", f.stem))
+        return sorted(map(_step_of, own))
+
+    def _sample_file(self, kind: str, step: int) -> Path:
+        return self._samples / f"{kind}-{step:06d}.jsonl"
+
+    def checkpoint(self, step: int) -> Path:
+        return self._checkpoints / f"step-{step:06d}"
+
+    def prune(self, keep: int, best: Collection[int]) -> None:
+        for old in self.checkpoints()[:-keep] if self._writes else ():
+            if _step_of(old) not in best:
+                set_aside(old, old.with_suffix(".kept"))
+                atomic.remove(old)
+
+
+def json_line(row: Mapping[str, Any]) -> str:
+    """JSON has no NaN, so a number that is not finite is written as null."""
+    finite = {
+        k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()
+    }
+    return json.dumps(finite, ensure_ascii=False, default=str) + "\n"
+
+
+def _read(path: Path) -> Iterator[tuple[int, dict[str, Any] | None]]:
+    """Each line's number and its object, or None if it is damaged."""
+    try:
+        with suppress(FileNotFoundError), path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                # A process that was killed, or is still writing, may have left half a line.
+                if line.strip() and line.endswith(b"\n"):
+                    yield number, _parsed(line)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def _parsed(line: bytes) -> dict[str, Any] | None:
+    with suppress(ValueError, RecursionError):
+        if isinstance(row := _DECODER.decode(line.decode("utf-8-sig")), dict):
+            return row
+    return None
+
+
+def _thinned_out(steps: list[int], now: int) -> list[int]:
+    """Stretches only ever double, so a resumed run ends with the files of an unbroken one."""
+    width = 1 << (now // _STRETCHES).bit_length()
+    older = pairwise(steps[:-_LATEST_FILES])
+    return [step for before, step in older if before // width == step // width]
+
+
+def _step_of(path: Path) -> int:
+    return int(path.stem.rpartition("-")[2])

@@ -1,0 +1,143 @@
+"""The samples that a run saves: which ones, and what of each. docs/view.md has the format."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from etude.data.chat.pieces import pieces_of
+from etude.data.chat.replies import THINK_CLOSE
+from etude.data.chat.template import Template
+from etude.data.read.messages import is_conversation
+from etude.engine import ranks
+from etude.episode import Episode
+from etude.methods.state import RunState
+from etude.methods.watching import SAMPLES_KEPT, comparison, detailed, kept_count, kept_ends, place
+from etude.runs.hiding import Hider, environment_secrets
+
+__all__ = ["SAMPLES_KEPT", "described", "sample_rows"]
+
+_CHARACTERS = 8_000  # of any one text or conversation
+_END_MESSAGES = 4  # of a long conversation, at each end
+
+
+def sample_rows(run: RunState, episodes: Sequence[Episode]) -> list[dict[str, Any]]:
+    """The rows of the first episodes over all ranks, each of which calls this."""
+    own, me = sorted(episodes, key=place)[:SAMPLES_KEPT], ranks.rank()
+    offered = [(place(episode), me, n, kept_count(episode)) for n, episode in enumerate(own)]
+    chosen = sorted(ranks.pooled(offered))[:SAMPLES_KEPT]
+    with_tokens = detailed([count for *_, count in chosen])
+    # Whoever views the run may not have these keys, and so could not hide them.
+    rows, hide = {}, Hider(environment_secrets(), ())
+    for number, (_, rank, n, _) in enumerate(chosen):
+        if rank == me:
+            row = hide({**described(own[n]), "step": run.step})
+            rows[number] = {key: _bounded(value) for key, value in row.items()}
+            if number < with_tokens:
+                rows[number]["per_token"] = hide.tokens(_per_token(run.template, own[n]))
+    return [row for _, row in sorted(ranks.pooled([*rows.items()]))]
+
+
+def described(episode: Episode) -> dict[str, Any]:
+    """A sample in full, but for its tokens."""
+    return {
+        **episode.logged,
+        "group": episode.task.position,
+        "sample": episode.sample,
+        "prompt": episode.task.prompt,
+        **({"system": episode.task.system} if episode.task.system else {}),
+        "completion": episode.text,
+        "answer": episode.task.answer,
+        # Grading reads this before `answer`, which joins them.
+        **({"final_answer": episode.task.aliases} if len(episode.task.aliases) > 1 else {}),
+        "tokens": episode.token_count,
+        "truncated": episode.truncated,
+        **(
+            {}
+            if episode.score is None
+            else {"score": episode.score, "kl_penalty": episode.kl_penalty}
+        ),
+        "reward": episode.reward,
+        "scores": {name: score.value for name, score in episode.scores.items()},
+        "feedback": {name: s.feedback for name, s in episode.scores.items() if s.feedback},
+    }
+
+
+def _per_token(template: Template, episode: Episode) -> dict[str, Any]:
+    ends, pieces = kept_ends(episode), pieces_of(template)
+    tokens = [n for end in ends for n in end]
+    trainable = torch.tensor([episode.trainable[n] for n in tokens], dtype=torch.bool)
+    saved: dict[str, Any] = {
+        "text": [p for e in ends for p in pieces.split(episode.completion_ids[e.start : e.stop])],
+        "opening": _bounded(episode.task.opening),
+        "thinking": template.thinking_length(episode),
+    }
+    if len(ends) > 1:
+        saved["left_out"] = [ends[0].stop, ends[1].start]
+
+    sampled = torch.tensor(episode.sampler_logprobs)
+    known = (episode.old_full_logprobs, episode.old_logprobs, sampled)
+    given = {
+        "logprob": next(logprobs for logprobs in known if logprobs is not None),
+        "advantage": episode.advantages,
+        "teacher_logprob": episode.teacher_logprobs,
+    }
+    # A method of the user's own may keep one advantage for a whole episode.
+    columns = {
+        name: torch.as_tensor(values).detach().cpu().broadcast_to(sampled.shape)[tokens]
+        for name, values in given.items()
+        if values is not None
+    }
+    if (compared := comparison(episode)) and not compared.table.isnan().all():
+        kl, own, teachers, top, ids = compared.columns(tokens)
+        columns |= {"logprob": own, "teacher_logprob": teachers, "teacher_kl": kl}
+        seen = top.isfinite().all(-1).tolist()
+        texts = [[*map(pieces.text, row)] for row in ids.nan_to_num().long().tolist()]
+        for name, rows in (("teacher_tokens", texts), ("teacher_probs", _rounded(top.exp()))):
+            saved[name] = [row if ok else [] for row, ok in zip(rows, seen, strict=True)]
+    elif "teacher_logprob" in columns:
+        columns["teacher_kl"] = columns["logprob"] - columns["teacher_logprob"]
+        saved["estimated"] = True
+    for name, values in columns.items():
+        numbers = _rounded(values.where(trainable, torch.nan))
+        saved[name] = [x if math.isfinite(x) else None for x in numbers]
+    return saved
+
+
+def _rounded(values: Tensor) -> list[Any]:
+    return values.double().round(decimals=4).tolist()
+
+
+def _bounded(value: Any, limit: int = _CHARACTERS) -> Any:
+    """A long value keeps its start and its end, and says what it left out."""
+    if isinstance(value, str):
+        return _shortened(value, limit)
+    if len(text := json.dumps(value, ensure_ascii=False, default=str)) <= limit:
+        return value
+    if is_conversation(value) and limit == _CHARACTERS:
+        if (extra := len(value) - 2 * _END_MESSAGES) > 1:
+            note = {"role": "system", "content": f"[… {extra:,} messages left out …]"}
+            value = [*value[:_END_MESSAGES], note, *value[-_END_MESSAGES:]]
+        return _shared(value, limit)
+    if isinstance(value, Mapping) and 0 < len(value) <= 16:
+        return dict(zip(value, _shared([*value.values()], limit), strict=True))
+    return _shortened(text, limit)
+
+
+def _shared(values: Sequence[Any], limit: int) -> list[Any]:
+    """The short values stay whole, and the long ones share what room is left."""
+    sizes = sorted(len(json.dumps(value, ensure_ascii=False, default=str)) for value in values)
+    each = max((limit - sum(sizes[:n])) // (len(sizes) - n) for n in range(len(sizes)))
+    return [_bounded(value, min(each, limit - 1)) for value in values]
+
+
+def _shortened(text: str, limit: int) -> str:
+    if len(text) <= limit:
+        return text
+    start, stop = limit // 2, len(text) - limit // 2
+    # Without its closing tag, the whole of a reply would read as thinking.
+    tag = THINK_CLOSE * (text.count(THINK_CLOSE) > (text[:start] + text[stop:]).count(THINK_CLOSE))
+    return f"{text[:start]}\n[… {stop - start:,} characters left out …]{tag}\n{text[stop:]}"

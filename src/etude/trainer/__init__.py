@@ -1,0 +1,1 @@
+"""Training: the plan, the step, and the driver that repeats, validates and saves it."""

@@ -1,0 +1,274 @@
+"""The loop. Every method is the same step: tasks → sample → score → credit → update.
+
+Every rank runs all of it, each on its own share of the episodes.
+"""
+
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import chdir, contextmanager, suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from etude.data.tasks import TaskSet
+from etude.engine import ranks
+from etude.engine.update.gradients import Objective
+from etude.engine.update.optimizer import Optimizer
+from etude.episode import Episode, Group, flatten
+from etude.errors import ScoringError, StoppedError
+from etude.methods.method import Method
+from etude.methods.state import RunState
+from etude.metrics import Metrics
+from etude.rewards.passing import Passing
+from etude.runs.best import SETUP, best_steps, setup_of
+from etude.runs.display import Display
+from etude.runs.folder import RunFolder
+from etude.runs.samples import SAMPLES_KEPT, sample_rows
+from etude.trainer.interrupts import Deadline, stop_requests
+from etude.trainer.saving import Saver
+from etude.trainer.validation import validate
+from etude.trainer.warnings import Warnings
+
+log = logging.getLogger(__name__)
+
+Row = dict[str, float]
+
+
+@dataclass
+class Driver:
+    method: Method
+    run: RunState
+    optimizer: Optimizer
+    saver: Saver
+    validation: TaskSet | None
+    folder: RunFolder
+    display: Display
+    trackers: Sequence[Callable[[Row], None]] = ()
+    setup: int = 0  # which of the run's ways of validating this is
+
+    def train(self, deadline: Deadline | None = None) -> bool:
+        """Returns whether the run finished, as against being stopped early."""
+        self._deadline = deadline or Deadline(None, 0)
+        self._recall()
+        with suppress(StoppedError):
+            return self._train()
+        return False
+
+    def _train(self) -> bool:
+        run, settings, first = self.run, self.run.settings, self.run.step
+        with stop_requests() as interrupted, self.display.training(run.step, run.steps):
+            if self._validation_owed:
+                self._record(self.validate())
+            while not self._finished:
+                # Each start takes a step, so that a job that requeues cannot do so for ever.
+                late = run.step > first and self._out_of_time()
+                if any(ranks.gather(interrupted.is_set() or late)):
+                    self._checkpoint()
+                    return False
+                with self._saved_if_scoring_fails():
+                    row = self.step()
+                # After a signal there may be only seconds left, so validation waits for the resume.
+                if self._validates(run.step) and not any(ranks.gather(interrupted.is_set())):
+                    with self._saved_if_scoring_fails(row):
+                        row |= self.validate()
+                self._record(row)
+                due = _due(run.step, settings.checkpoint.every) or run.step in self._best
+                if self._finished or due:
+                    self._checkpoint()
+            if self._validation_owed:
+                return False
+            self.saver.model()
+        return True
+
+    def step(self) -> Row:
+        run, method, started = self.run, self.method, time.perf_counter()
+        run.metrics = Metrics()
+        learning_rate = self.optimizer.set_step(run.step, run.steps)
+
+        self.display.doing("sampling" if method.samples else "reading")
+        with chdir(os.curdir):  # and back, if a method's own code leaves
+            collected = _rebalanced(method.collect(run.take(run.settings.sample.prompts)))
+
+            self.display.doing("updating")
+            with run.metrics.timing("credit"):
+                groups = method.credit([[*group] for group in collected])
+            with run.metrics.timing("update"):
+                self._update(groups)
+                method.after_batch(groups)
+
+        run.step += 1
+        run.stop_reason = next(filter(None, ranks.gather(run.stop_reason)), run.stop_reason)
+        run.describe(collected, sampled=method.samples)
+        if method.samples:
+            self._save_samples("train", flatten(collected))
+        return {
+            **self._reduced_metrics(),
+            "learning_rate": learning_rate,
+            "epoch": run.stream.epoch,
+            "step_time": time.perf_counter() - started,
+            "peak_memory": max(ranks.gather(run.policy.hardware.peak_memory())),
+        }
+
+    def _update(self, groups: list[Group]) -> None:
+        run, method = self.run, self.method
+        temperature = run.settings.sample.temperature
+        objective = Objective(method.losses(), temperature, method.unit, method.has_signal)
+        minibatches = [*self._minibatches(groups)]
+
+        # The first update finds its own old log-probs, unless it needs a whole episode's at once.
+        first = int(run.settings.sample.importance_level == "token")
+        if method.samples and (later := minibatches[first : run.settings.optim.minibatches]):
+            episodes = flatten([group for minibatch in later for group in minibatch])
+            run.keep_old_logprobs([*filter(method.has_signal, episodes)])
+
+        for minibatch in minibatches:
+            method.before_update(minibatch)
+            self.optimizer.update(objective, minibatch, run.metrics)
+            if not all(ranks.gather(method.after_update())):
+                break
+
+    def _minibatches(self, groups: list[Group]) -> Iterator[list[Group]]:
+        """Groups are shuffled but kept together, so that their prompts are still shared.
+
+        The cut is made over all ranks' groups, so it does not depend on how many ranks there are.
+        """
+        settings, me = self.run.settings, ranks.rank()
+        count, whole = settings.optim.minibatches, self.method.unit == "group"
+        units = [[group] if whole else [[episode] for episode in group] for group in groups]
+        own = [(_order(g[0]), me, n, len(units[n])) for n, g in enumerate(groups) if g]
+        everyone = sorted(ranks.pooled(own))
+        generator = np.random.default_rng([settings.seed, self.run.step, count])
+        for _ in range(settings.optim.passes):
+            order = [everyone[n] for n in generator.permutation(len(everyone))]
+            places = [
+                units[number][part] if rank == me else None
+                for _, rank, number, size in (order if count > 1 else everyone)
+                for part in range(size)
+            ]
+            for n in range(count):
+                yield [
+                    *filter(None, places[len(places) * n // count : len(places) * (n + 1) // count])
+                ]
+
+    def validate(self) -> Row:
+        run, passing = self.run, Passing.of(self.run.settings, self.run.rewards)
+        assert self.validation is not None
+        self.display.doing("validating")
+        run.metrics, started = Metrics(), time.perf_counter()
+        kept: list[Episode] = []
+        with chdir(os.curdir):
+            for groups in validate(run, self.validation, self.method):
+                kept += flatten(groups)[: SAMPLES_KEPT - len(kept)]
+                passing.log(groups, run.metrics)
+        if self.method.samples or run.rewards:
+            self._save_samples("eval", kept)
+        values = self._reduced_metrics().items()
+        row = {f"eval/{name}": value for name, value in values if not name.startswith("time/")}
+        row |= {SETUP: self.setup} if self.setup else {}
+        return {**row, "time/eval": time.perf_counter() - started}
+
+    def _save_samples(self, kind: str, episodes: Sequence[Episode]) -> None:
+        self.folder.save_samples(kind, self.run.step, sample_rows(self.run, episodes))
+
+    def _reduced_metrics(self) -> Row:
+        values = Metrics.merged(ranks.gather(self.run.metrics)).values()
+        alike = ("time/", "updates/")  # every rank has tallied these
+        return {k: v / ranks.world_size() if k.startswith(alike) else v for k, v in values.items()}
+
+    def _recall(self) -> None:
+        """Take up what the metrics so far imply. Only rank 0 is sure to see their file as it is."""
+        run = self.run
+        self._warnings = Warnings(self.method, run.steps, len(self.validation or ()))
+        self._validations: list[Row] = []
+        self._best: set[int] = set()
+        for row in ranks.gather([] if ranks.rank() else [*self.folder.metrics()])[0]:
+            self._absorb(row)
+
+    def _absorb(self, row: Row) -> list[str]:
+        """Returns the warnings that a row of metrics gives rise to."""
+        self._deadline.note("step", row.get("step_time", 0))
+        self._deadline.note("validation", row.get("time/eval", 0))
+        if "time/eval" in row:
+            self._validations.append(row)
+            self._best = best_steps(self._validations, self.run.settings.checkpoint.best)
+        warnings = self._warnings.see(row)
+        for text in warnings:
+            self.folder.warn(row["step"], text)
+        return warnings
+
+    def _record(self, row: Row) -> None:
+        row = {"step": self.run.step, **dict(sorted(row.items()))}
+        self.folder.log(row)
+        self.display.show(row)
+        for tracker in self.trackers:
+            tracker(row)
+        for warning in self._absorb(row):
+            log.warning("Warning: %s", warning)
+
+    @property
+    def _finished(self) -> bool:
+        return self.run.step >= self.run.steps or self.run.stop_reason is not None
+
+    def _validates(self, step: int) -> bool:
+        last = step >= self.run.steps or self._finished
+        return bool(self.validation) and (
+            last or not step or _due(step, self.run.settings.eval.every)
+        )
+
+    @property
+    def _validation_owed(self) -> bool:
+        """As the first of its setup, or where a signal or a failure kept it from being made."""
+        done = [row["step"] for row in self._validations if setup_of(row) == self.setup]
+        due = self._validates(self.run.step) or bool(self.validation and not done)
+        return due and self.run.step not in done
+
+    def _out_of_time(self) -> bool:
+        step = self.run.step + 1
+        near = self._deadline.near(validates=self._validates(step), finishes=step >= self.run.steps)
+        if near:
+            self.display.say("Another step might run past max_time.")
+        return near
+
+    @contextmanager
+    def _saved_if_scoring_fails(self, row: Row | None = None) -> Iterator[None]:
+        """Scoring comes before any update, so the run is as the last step left it."""
+        position, version = self.run.stream.position, self.run.policy.version
+        try:
+            yield
+        except ScoringError as error:
+            if self.run.policy.version != version:  # a method of the user's own scored later
+                raise
+            self.run.stream.position = position
+            if row:
+                self._record(row)
+            self._checkpoint()
+            if self.run.step:
+                error.args = (f"{error}\nStep {self.run.step} is saved; the same command resumes.",)
+            raise
+
+    def _checkpoint(self) -> None:
+        if not self.run.step:
+            return
+        self.display.doing("saving")
+        with self._deadline.timing("save"):
+            self.saver.checkpoint(self._best)
+
+
+def _due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0
+
+
+def _order(episode: Episode) -> tuple[int, int]:
+    return episode.task.position, episode.sample
+
+
+def _rebalanced(groups: list[Group]) -> list[Group]:
+    """Now that their lengths are known, deal the groups out again, by their tokens."""
+
+    def tokens(group: Group) -> int:
+        return len(group[0].task.prompt_ids) + sum(len(e.completion_ids) for e in group)
+
+    everyone = sorted(filter(None, ranks.pooled(groups)), key=lambda group: _order(group[0]))
+    return ranks.balanced(everyone, tokens)

@@ -1,0 +1,161 @@
+"""The model that a command names, and how it is prompted: for training, sampling and evaluating."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from etude.config.tables import Settings
+from etude.data.chat.template import Template
+from etude.data.tasks import TaskSet
+from etude.engine.decode.sampler import Sampler
+from etude.engine.device.hardware import Hardware
+from etude.engine.device.memory import MemoryPlan, ModelSize
+from etude.engine.load.location import model_location, run_of
+from etude.engine.load.lora import untrained_rows
+from etude.engine.load.policy import Policy
+from etude.engine.load.selfcheck import choose_path
+from etude.engine.load.source import Source, find_tokenizer
+from etude.engine.model.forward import Model
+from etude.episode import Task
+from etude.errors import InputError, did_you_mean
+from etude.runs.folder import RunFolder
+from etude.system.files import open_text
+
+_ROWS_READ = 256  # to find the added tokens that replies hold
+_PROMPTING = (
+    *(("data", name) for name in ("system", "chat", "template_options", "tools")),
+    ("sample", "opening"),
+)
+
+
+@dataclass(frozen=True)
+class PromptedModel:
+    """A model, and the way in which it is prompted."""
+
+    source: Source
+    template: Template
+
+    def notes(self, settings: Settings) -> list[str]:
+        source, template = self.source, self.template
+        notes = [*self.prompted_otherwise(settings)]
+        if settings.data.chat and not template.chat:
+            notes.append(
+                f"The {source.key.partition('.')[0]} has no chat template, so prompts are raw "
+                "text, and a reply follows with nothing between. Set data.chat_template to use one."
+            )
+        if template.end_id in source.lacking:
+            notes.append(
+                f"{source.name} has no row for the end token "
+                f"{source.tokenizer.convert_ids_to_tokens(template.end_id)!r}, so it can never "
+                "write it. Use the model's own tokenizer and chat template."
+            )
+        return notes
+
+    def prompted_otherwise(self, settings: Settings) -> Iterator[str]:
+        """A model that was trained under a system prompt, say, may do far worse without it."""
+        model, stored = self.source.model, {}
+        if isinstance(model, str) and (run := run_of(Path(model))):
+            with suppress(InputError):  # its model is whole all the same
+                stored = RunFolder(run).stored_config() or {}
+        for table, name in _PROMPTING:
+            theirs, ours = stored.get(table, {}).get(name), getattr(getattr(settings, table), name)
+            if theirs not in (None, "", {}, ours):
+                yield (
+                    f"{model.removesuffix('/model')} was trained with {table}.{name} = "
+                    f"{theirs!r:.80}, which is not used here."
+                )
+
+    def check_tokens(self, encode: Callable[[Task], Task], task: Task) -> None:
+        """Refuse a row in which the tokenizer finds a token that the model lacks."""
+        if self.source.lacking:
+            task = encode(task)
+            self.source.check_ids(task.prompt_ids, f"{task.origin}: the prompt")
+            self.source.check_ids(task.reply_ids, f"{task.origin}: the reply")
+
+    def unlearnable(self, policy: Policy, tasks: TaskSet, *, any_end: bool) -> list[str]:
+        """A collective, for LoRA. With `any_end`, a reply may close with any of the end tokens."""
+        template, tokenizer = self.template, self.source.tokenizer
+        numbers = range(0, len(tasks), len(tasks) // _ROWS_READ + 1)
+        written = {token for number in numbers for token in tasks.task(number, number).reply_ids}
+        ends = template.stop_ids if any_end else {template.end_id}
+        ends = {token for token in ends if token < self.source.vocabulary}
+        with policy.whole() as model:
+            head = model.module.get_output_embeddings().weight.detach()
+            found = untrained_rows(head, ends | (written & {*tokenizer.added_tokens_decoder}))
+        if not ends <= {*found}:
+            found = [token for token in found if token not in ends or token in written]
+        if not found:
+            return []
+        names = ", ".join(tokenizer.convert_ids_to_tokens(found))
+        return [
+            f"The head of {self.source.name} was never trained for {names}, and LoRA leaves the "
+            f"head as it is, so the model will not learn to write {'them' if found[1:] else 'it'}"
+            f"{', or to end its replies' * bool(ends & {*found})}. Set lora.rank=0, or start from "
+            "a model that was trained with this chat template."
+        ]
+
+    def load_sampler(
+        self, settings: Settings, hardware: Hardware, others: int, *, fp32: bool = False
+    ) -> Sampler:
+        """The model, loaded only to be sampled from, beside `others` parameters of other models.
+
+        With `fp32` its weights are held as trained ones are, whatever precision it computes in.
+        """
+        source, template, after = self.source, self.template, settings.sample.after_thinking
+        size = replace(ModelSize.of(source.skeleton()), trained=0)
+        wider = 4 * size.parameters * (fp32 and hardware.dtype != torch.float32)
+        memory = MemoryPlan(hardware, size, others, False, wider)
+        module = source.load(torch.float32 if fp32 else hardware.dtype, hardware.device)
+        model = Model(module.requires_grad_(), hardware, source.vocabulary, memory.token_budget())
+        choose_path(model, source, trains=True)  # only that check covers decoding
+        module.requires_grad_(False)
+        complete = None if after is None else partial(template.past_thinking, after)
+        budget = settings.sample.kv_budget or memory.kv_budget()
+        return Sampler(model, template.stop_ids, budget, template.context, complete)
+
+
+def find_policy(settings: Settings, key: str = "model") -> PromptedModel:
+    """`key` is the setting that messages name."""
+    places = (model_location(key, given) for given in (settings.model, settings.tokenizer))
+    source = Source.find(key, *places)
+    if settings.data.chat_template:
+        source.tokenizer.chat_template = _read_chat_template(settings.data.chat_template)
+    limits = {"end_ids": source.end_ids, "context": source.context}
+    return PromptedModel(source, template_of(settings)(source.name, source.tokenizer, **limits))
+
+
+def template_of(settings: Settings) -> Callable[..., Template]:
+    return partial(
+        Template,
+        chat=settings.data.chat,
+        options=settings.data.template_options,
+        opening=settings.sample.opening,
+        special_tokens=settings.data.special_tokens,
+    )
+
+
+def check_template_options(options: Iterable[str], templates: Iterable[Template]) -> None:
+    if not options:
+        return
+    known = {name for template in templates for name in template.variables()}
+    for option in {*options} - known:
+        near = [name for name in known if option in name]
+        raise InputError(
+            f"data.template_options.{option} would have no effect: no chat template of this "
+            f"run's models reads it. {did_you_mean(option, near) or 'Remove it.'}"
+        )
+
+
+def _read_chat_template(name: str) -> Any:
+    if name.endswith((".jinja", ".j2")) or Path(name).is_file():
+        with open_text(Path(name)) as file:
+            return file.read()
+    key = "data.chat_template"
+    if template := find_tokenizer(key, model_location(key, name)).chat_template:
+        return template
+    raise InputError(f"{key}: {name} has no chat template. Name a chat model or a .jinja file.")

@@ -1,0 +1,93 @@
+"""What a checkpoint holds: everything that the next step depends on."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from etude.engine import ranks
+from etude.engine.parallel.state import load_state, on_disk, save_state
+from etude.engine.update.optimizer import Optimizer
+from etude.errors import InputError
+from etude.methods.method import Method
+from etude.runs.card import write_card
+from etude.runs.checkpoints import seal, write_folder
+from etude.runs.folder import RunFolder
+from etude.runs.ownership import carry_over
+
+# Raise it when the same file may give other tasks than before. A run that was stored under an
+# earlier one then resumes with a warning if its rows differ, where it would be refused.
+READING = 2
+
+
+@dataclass(frozen=True)
+class Saver:
+    """Each of its methods is a collective."""
+
+    method: Method
+    optimizer: Optimizer
+    folder: RunFolder
+    data_digest: str
+    frozen_digest: str  # of the weights that checkpoints leave out
+
+    def _state(self) -> dict[str, Any]:
+        run = self.method.run
+        return {
+            "step": run.step,
+            "position": run.stream.position,
+            "data": self.data_digest,
+            "reading": READING,
+            "frozen": self.frozen_digest,
+            "stop_reason": run.stop_reason,
+            "policy": run.policy.shards,
+            "optimizer": self.optimizer.state_dict(),
+            "method": self.method.state_dict(),
+        }
+
+    def checkpoint(self, best: Collection[int]) -> None:
+        """Save this step, and only then remove older ones, except the `best`."""
+        run = self.method.run
+
+        def write(folder: Path) -> None:
+            with on_disk():
+                if not ranks.rank():
+                    with ranks.alone():
+                        run.policy.save(folder, run.template.stop_ids)
+            save_state(self._state(), folder)
+            seal(folder)
+
+        if not ranks.gather((target := self.folder.checkpoint(run.step)).exists())[0]:
+            write_folder(target, write)
+        with on_disk():
+            self.folder.prune(run.settings.checkpoint.keep, best)
+
+    def model(self) -> None:
+        run = self.method.run
+
+        def write(folder: Path) -> None:
+            with on_disk():  # only rank 0 can fail, and only after the weights are gathered
+                run.policy.export(folder, run.template.stop_ids)
+                if not ranks.rank():
+                    write_card(folder, self.folder, run.step)
+            seal(folder)
+            with on_disk():
+                if not ranks.rank() and self.folder.model.is_dir():
+                    carry_over(self.folder.model, folder)
+
+        write_folder(self.folder.model, write)
+        with on_disk():
+            self.folder.finish()
+
+    def restore(self, folder: Path) -> None:
+        run = self.method.run
+        if load_state(folder, "frozen")["frozen"] != self.frozen_digest:
+            raise InputError(
+                f"out: {self.folder.path} holds a different run: the weights of model or "
+                "teacher.model have changed since it began. Choose another out."
+            )
+        state = load_state(folder, like=self._state() if run.policy.hardware.shards > 1 else None)
+        run.policy.restore(folder, state.get("policy"))
+        run.step, run.stream.position = state["step"], state["position"]
+        run.stop_reason = state["stop_reason"]
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.method.load_state_dict(state["method"])
