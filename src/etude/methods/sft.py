@@ -3,18 +3,16 @@
 from collections.abc import Sequence
 
 from etude.engine.update.gradients import Loss
-from etude.episode import Episode, Group, Task
+from etude.episode import Group, Task
 from etude.methods.method import Method
+from etude.rollouts.data import from_data
 
 
 class SFT(Method):
     samples = False
 
     def collect(self, tasks: Sequence[Task]) -> list[Group]:
-        episodes = [Episode(task) for task in tasks]
-        for episode in episodes:
-            episode.append(episode.task.reply_ids, trainable=True)
-        return [[episode] for episode in episodes]
+        return from_data(tasks)
 
     def losses(self) -> Sequence[Loss]:
         return [Loss(lambda batch: -batch.logprobs.sum())]

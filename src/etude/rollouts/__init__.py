@@ -1,0 +1,1 @@
+"""Rollouts make episodes: from the data, or by sampling."""
