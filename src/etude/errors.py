@@ -2,7 +2,8 @@
 
 import difflib
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class InputError(ValueError):
@@ -53,3 +54,23 @@ def first_line(error: BaseException) -> str:
     lines = str(error).strip().splitlines()
     name = type(error).__name__
     return f"{name}: {textwrap.shorten(lines[0], 200, placeholder=' …')}" if lines else name
+
+
+@contextmanager
+def explained(problem: str, kinds: tuple[type[Exception], ...] = (Exception,)) -> Iterator[None]:
+    """Around a library's work. An exception of these `kinds` is quoted under `problem`."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except kinds as error:
+        raise InputError(f"{problem}\n({first_line(error)})") from error
+
+
+@contextmanager
+def os_explained(problem: str, fix: str = "", kind: type[Exception] = InputError) -> Iterator[None]:
+    """Around work with files or ports. The system's reason goes between `problem` and `fix`."""
+    try:
+        yield
+    except OSError as error:
+        raise kind(f"{problem}: {error.strerror}. {fix}".strip()) from error

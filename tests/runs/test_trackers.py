@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -135,9 +136,9 @@ def test_a_run_that_starts_over_replaces_its_curves_and_nan_is_kept(tmp_path):
     folder = RunFolder(tmp_path)
     for losses in ([1.0, 2.0, 3.0], [4.0, math.nan]):
         folder.begin({}, 0)
-        with trackers.tracking(["tensorboard"], folder, {}) as [tracker]:
+        with trackers.tracking(["tensorboard"], folder, {}):
             for step, loss in enumerate(losses, 1):
-                tracker({"step": step, "loss": loss})
+                folder.log({"step": step, "loss": loss})
     assert in_tensorboard(tmp_path) == [
         (1, "loss", 4),
         (2, "loss", pytest.approx(math.nan, nan_ok=True)),
@@ -186,7 +187,7 @@ def test_a_failure_is_said_once_and_stops_nothing(when, stand_in, tmp_path, capl
         ({"start": "input('Your key? ')"}, "EOFError"),
         ({"start": "time.sleep(600)"}, "did not finish in time"),
         ({"finish": "time.sleep(600)"}, "did not finish in time"),
-        # It keeps the interpreter's lock, so that nothing reads the pipe, which fills.
+        # It keeps the interpreter's lock, so that it never hears of the run's end.
         ({"log": "import ctypes; ctypes.PyDLL(None).sleep(600)"}, "did not finish in time"),
     ],
 )
@@ -197,9 +198,10 @@ def test_a_client_that_dies_or_hangs_is_left_behind(
     if "time" in problem:
         monkeypatch.setattr(trackers, "PATIENCE", 0.5)
     before = {*psutil.Process().children()}
-    with trackers.tracking(["wandb"], RunFolder(tmp_path), {}) as [tracker]:
+    (folder := RunFolder(tmp_path)).begin({}, 0)
+    with trackers.tracking(["wandb"], folder, {}):
         for step in range(300):
-            tracker({"step": step, "x" * 2000: 1.0})
+            folder.log({"step": step, "x" * 2000: 1.0})
     [said] = failures(caplog)
     assert problem in said
     assert {*psutil.Process().children()} <= before
@@ -214,6 +216,18 @@ def test_the_rows_that_a_failed_tracker_missed_are_sent_later(stand_in, tmp_path
     assert seen.read_text().split() == ["1", "2", "3"]
 
 
+def test_a_row_is_sent_while_the_run_goes_on_and_only_when_whole(stand_in, tmp_path, caplog):
+    seen = tmp_path / "seen"
+    stand_in(log=f"print(row['step'], file=open({str(seen)!r}, 'a'))")
+    (folder := RunFolder(tmp_path)).begin({}, 0)
+    with trackers.tracking(["wandb"], folder, {}), (tmp_path / "metrics.jsonl").open("a") as file:
+        print('{"step": 1}\n\n{"step": 2', end="", file=file, flush=True)
+        while not (seen.exists() or failures(caplog)):
+            time.sleep(0.05)
+        print("3}", file=file)
+    assert seen.read_text().split() == ["1", "23"]
+
+
 def test_a_run_that_fails_is_marked_so(stand_in, tmp_path):
     seen = tmp_path / "seen"
     stand_in(finish=f"print(exit_code, file=open({str(seen)!r}, 'w'))")
@@ -224,8 +238,9 @@ def test_a_run_that_fails_is_marked_so(stand_in, tmp_path):
 
 def test_only_the_first_rank_reports(tmp_path, monkeypatch):
     monkeypatch.setattr(trackers.ranks, "rank", lambda: 1)
-    with trackers.tracking(["tensorboard"], RunFolder(tmp_path), {}) as started:
-        assert started == []
+    before = {*psutil.Process().children()}
+    with trackers.tracking(["tensorboard"], RunFolder(tmp_path), {}):
+        assert {*psutil.Process().children()} <= before
     assert [*tmp_path.iterdir()] == []
 
 

@@ -105,7 +105,7 @@ def _run(plan: Plan, display: Display, started: float) -> bool:
             for text in warnings:
                 plan.folder.warn(loop.run.step, text, lasting=True)
         keep_sources(loop.run.policy, plan.policy.source, lora=bool(plan.settings.lora.rank))
-        with tracked as loop.trackers:
+        with tracked:
             finished = loop.train(Deadline(limit, started, 12 * plan.memory.policy.trained))
     if not loop.run.policy.version:
         display.say("No batch had any signal to learn from, so the model is unchanged.")

@@ -30,6 +30,11 @@ def replacing(target: Path) -> Iterator[Path]:
         _delete(temporary)
 
 
+def write_text(target: Path, text: str) -> None:
+    with replacing(target) as file:
+        file.write_text(text, encoding="utf-8", errors="replace")
+
+
 def remove(folder: Path) -> None:
     """Renamed first, so that a half-deleted folder is never taken for a whole one."""
     doomed = folder.with_name(f".{folder.name}.removed")

@@ -6,7 +6,7 @@ Every rank runs all of it, each on its own share of the episodes.
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import chdir, contextmanager, suppress
 from dataclasses import dataclass
 
@@ -45,7 +45,6 @@ class Driver:
     validation: TaskSet | None
     folder: RunFolder
     display: Display
-    trackers: Sequence[Callable[[Row], None]] = ()
     setup: int = 0  # which of the run's ways of validating this is
 
     def train(self, deadline: Deadline | None = None) -> bool:
@@ -202,8 +201,6 @@ class Driver:
         row = {"step": self.run.step, **dict(sorted(row.items()))}
         self.folder.log(row)
         self.display.show(row)
-        for tracker in self.trackers:
-            tracker(row)
         for warning in self._absorb(row):
             log.warning("Warning: %s", warning)
 

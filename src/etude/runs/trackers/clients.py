@@ -4,9 +4,9 @@ import itertools
 import os
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple
 
 from etude.config.section import dotted_text
 
@@ -20,14 +20,6 @@ class Start(NamedTuple):
     id: str | None  # of the tracker's run to continue
     step: int  # the first that it lacks, or that is run again
     sent: int  # the rows that it has been sent, with those that are run again
-
-
-class Client(Protocol):
-    id: str | None
-
-    def log(self, rows: Sequence[Row]) -> None: ...
-
-    def finish(self, outcome: Outcome) -> None: ...
 
 
 class TensorBoard:
@@ -123,7 +115,7 @@ class MLflow:
         mlflow.end_run({"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}[outcome])
 
 
-CLIENTS: dict[str, Callable[[Start], Client]] = {
+CLIENTS: dict[str, type[TensorBoard | WandB | MLflow]] = {
     "tensorboard": TensorBoard,
     "wandb": WandB,
     "mlflow": MLflow,

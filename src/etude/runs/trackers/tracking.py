@@ -12,17 +12,16 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from importlib.util import find_spec
-from typing import IO, Any, cast
+from pathlib import Path
+from typing import Any
 
 from etude.engine import ranks
 from etude.errors import InputError, first_line
-from etude.runs.folder import RunFolder, json_line
+from etude.runs.folder import RunFolder
 from etude.runs.shareable import scrubbed, shareable
-from etude.runs.trackers.clients import Outcome
-from etude.runs.trackers.process import PATIENCE, Opening
+from etude.runs.trackers.process import PATIENCE
 
 log = logging.getLogger(__name__)
 
@@ -45,60 +44,39 @@ def check_installed(names: Sequence[str]) -> None:
         )
 
 
-class Tracker:
-    """Called with each row of metrics. No method raises, and only `wait` waits."""
+class _Tracker:
+    """A client's process, whose failure is a warning as soon as it happens."""
 
-    def __init__(self, name: str, opening: Opening, rows: Sequence[Mapping[str, Any]]) -> None:
-        self._name, self._failed = name, threading.Lock()
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "etude.runs.trackers.process", name],
+    def __init__(self, name: str, out: Path) -> None:
+        self._name, self._late = name, ""
+        self._process: Any = subprocess.Popen(
+            [sys.executable, "-P", "-m", "etude.runs.trackers.process", name, out],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
             start_new_session=True,  # Ctrl-C is for the trainer, which has a step yet to report
+            encoding="utf-8",
         )
-        self._input = cast(IO[bytes], self._process.stdin)
-        self._writer = ThreadPoolExecutor(1)  # a full pipe blocks it, and a broken one is ignored
-        self._listener = threading.Thread(target=self._listen, daemon=True)
-        self._listener.start()
-        for message in (opening, *rows):
-            self(message)
+        self.listener = threading.Thread(target=self._listen, daemon=True)
+        self.listener.start()
 
-    def __call__(self, row: Mapping[str, Any]) -> None:
-        self._send(json_line(row))
-
-    def _send(self, line: str) -> None:
-        def write() -> None:
-            self._input.write(line.encode(errors="replace"))
-            self._input.flush()
-
-        self._writer.submit(write)
+    def tell(self, message: Any) -> None:
+        with suppress(OSError):  # it has died, which the listener says
+            print(json.dumps(message, default=str), file=self._process.stdin, flush=True)
 
     def _listen(self) -> None:
-        with cast(IO[bytes], self._process.stdout) as output:
-            problem = output.readline().decode(errors="replace").strip()
+        with self._process.stdout as output:
+            problem = output.readline().strip()
         if status := self._process.wait():
-            self._fail(problem or f"its process ended with status {status}")
-
-    def _fail(self, problem: str) -> None:
-        if self._failed.acquire(blocking=False):
-            _warn(self._name, problem)
-
-    def end(self, outcome: Outcome) -> None:
-        self._send(json.dumps(outcome) + "\n")
-
-    def wait(self, until: float) -> None:
-        self._listener.join(max(0.0, until - time.time()))
+            _warn(self._name, problem or self._late or f"its process ended with status {status}")
 
     def close(self) -> None:
-        if self._process.poll() is None:
-            self._fail("it did not finish in time")
-            self._process.kill()
-        self._listener.join()
-        self._writer.shutdown(cancel_futures=True)
+        self._late = "it did not finish in time"
+        self._process.kill()
+        self.listener.join()
         with suppress(OSError):
-            self._input.close()
+            self._process.stdin.close()
 
 
 def _warn(name: str, problem: str) -> None:
@@ -113,36 +91,34 @@ def _warn(name: str, problem: str) -> None:
 @contextmanager
 def tracking(
     names: Sequence[str], folder: RunFolder, tables: Mapping[str, Any], until: float | None = None
-) -> Iterator[list[Tracker]]:
-    """The trackers, each sent the rows in `folder` that it lacks. Only rank 0 has any.
+) -> Iterator[None]:
+    """Meanwhile the trackers get the rows in `folder` that they lack, from rank 0 alone.
 
     At the end they get time to finish, but hardly any past `until`, a `time.time()`.
     """
     if ranks.rank():
-        yield []
+        yield
         return
-    rows = [*folder.metrics()]
-    opening = Opening(out=str(folder.path.resolve()), settings=shareable(tables), rows=len(rows))
-    if not rows:  # it starts over, perhaps with other settings, so it is a new run to them
+    if not (rows := sum(1 for _ in folder.metrics())):
+        # It starts over, perhaps with other settings, so it is a new run to them.
         for file in folder.path.glob("trackers/*.json"):
             with suppress(OSError):
                 file.unlink()
-    with ExitStack() as closing:
-        trackers = []
+    with ExitStack() as stack:
+        trackers, outcome = [], "failed"
         for name in dict.fromkeys(names):
             try:
-                trackers.append(Tracker(name, opening, rows))
-                closing.callback(trackers[-1].close)
+                trackers.append(stack.enter_context(closing(_Tracker(name, folder.path.resolve()))))
+                trackers[-1].tell([shareable(tables), rows])
             except OSError as error:
                 _warn(name, first_line(error))
-        outcome: Outcome = "failed"
         try:
-            yield trackers
+            yield
             outcome = "finished" if folder.finished else "stopped"
         finally:
             for tracker in trackers:
-                tracker.end(outcome)
+                tracker.tell(outcome)
             now = time.time()
             limit = now + min(PATIENCE, max(_LEAST_WAIT, until - now) if until else PATIENCE)
             for tracker in trackers:
-                tracker.wait(limit)
+                tracker.listener.join(limit - time.time())
