@@ -210,7 +210,7 @@ def test_a_group_without_signal_is_not_run_and_no_reference_is_loaded(tmp_path):
     embeddings.register_forward_hook(lambda _, ids, __: seen.append(ids[0].numel()))
     groups = peers.scored_groups([[1, 1, 1], [0.1, 0.1, 0.1], [0, 1, 3]])
     oracle.method_gradients(loop, loop.method.credit(groups))
-    assert seen == [3 * 1 + 14 + 1 + 9]
+    assert seen == [2 + 13 + 0 + 8]  # one prompt, and each completion but for its last token
     assert not hasattr(loop.run, "reference")
 
 

@@ -5,35 +5,62 @@ from etude.engine.attention.tree import Line, Tree, cut
 
 # Runs of few distinct tokens, so that prompts often share long starts.
 runs = st.lists(st.sampled_from([(1,) * 9, (2,) * 5, (3,)]), max_size=4).map(lambda r: sum(r, ()))
-lines = st.lists(st.builds(Line, runs, runs), min_size=1, max_size=8)
+
+
+@st.composite
+def a_line(draw):
+    tokens = draw(runs) + draw(runs)
+    places = draw(st.sets(st.integers(0, len(tokens) - 1))) if tokens else ()
+    return Line(tokens, sorted(places))
+
+
+lines = st.lists(a_line(), min_size=1, max_size=8)
 
 
 @given(lines)
 def test_each_path_spells_its_line_at_the_right_positions(lines):
-    tree = Tree(lines)
+    tree, wanted = Tree(lines), []
     for line, path in zip(lines, tree.paths, strict=True):
         indices = tree.indices(path)
-        assert [tree.tokens[i] for i in indices] == [*line.context, *line.branch]
+        assert [tree.tokens[i] for i in indices] == [*line.tokens]
         assert [tree.positions[i] for i in indices] == [*range(len(line))]
-    branches = tree.branch_indices()
-    assert [tree.tokens[i] for i in branches] == [t for line in lines for t in line.branch]
-    assert len(set(branches)) == len(branches)
+        wanted += [indices[place] for place in line.wanted]
+    assert tree.wanted_indices() == wanted
 
 
-@given(lines, st.integers(1, 80))
-def test_padded_micro_batches_keep_the_order_and_the_budget(lines, budget):
-    batches = cut([[line] for line in lines], budget, padded=True)
+@given(lines, st.integers(1, 80), st.booleans())
+def test_micro_batches_keep_the_order_and_the_budget(lines, budget, padded):
+    batches = cut([[line] for line in lines], budget, padded=padded)
     assert [n for batch in batches for n in batch] == [*range(len(lines))]
     for batch in batches:
-        cells = len(batch) * max(len(lines[n]) for n in batch)
-        assert len(batch) == 1 or cells - len(lines[batch[0]].context) <= budget
+        held = [lines[n] for n in batch]
+        size = len(held) * max(map(len, held)) if padded else len(Tree(held).tokens)
+        assert len(held) == 1 or size - min(held[0].wanted, default=len(held[0])) <= budget
 
 
 def test_the_shift_gives_one_output_per_completion_token():
-    assert Line.predicting([1, 2, 3], [4, 5]) == Line((1, 2), (3, 4))
-    assert Line.predicting([1], [4]) == Line((), (1,))
+    assert Line.predicting([1, 2, 3], [4, 5]) == Line((1, 2, 3, 4), range(2, 4))
+    assert Line.predicting([1], [4]) == Line((1,), range(1))
+    only = [True, False, True, False]
+    assert Line.predicting([1, 2], [3, 4, 5, 6], only) == Line((1, 2, 3, 4), (1, 3))
 
 
 def test_a_long_prompt_does_not_use_up_the_budget():
-    group = [[Line((7,) * 1000, (n,) * 10)] for n in range(8)]
+    group = [[Line((7,) * 1000 + (n,) * 10, range(1000, 1010))] for n in range(8)]
     assert cut(group, 40, padded=False) == [[0, 1, 2, 3], [4, 5, 6, 7]]
+
+
+def test_a_fork_is_charged_for_what_differs_from_any_line_before_it():
+    trunk = Line((1,) * 100, range(100))
+    other, fork = Line((2,) * 10, range(10)), Line((1,) * 90 + (3,) * 5, range(95))
+    assert cut([[trunk], [other], [fork]], 115, padded=False) == [[0, 1, 2]]
+    assert cut([[trunk], [other], [fork]], 114, padded=False) == [[0, 1], [2]]
+
+
+def test_samples_that_begin_alike_for_a_few_tokens_keep_a_segment_each():
+    group = [Line.predicting((7,) * 50, (1,) * 2 * n + (2,) * 30) for n in range(8)]
+    assert [segment.depth for segment in Tree(group).segments] == [0] + [50] * 8
+    # So those tokens are computed for each, and charged.
+    size = sum(2 * n + 29 for n in range(8)) + 1
+    assert len(cut([[line] for line in group], size, padded=False)) == 1
+    assert len(cut([[line] for line in group], size - 1, padded=False)) == 2

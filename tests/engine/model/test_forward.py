@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, Gemma3Config, MambaConfig
 
 from etude.engine.update.gradients import Loss, Objective, accumulate
-from etude.episode import flatten
+from etude.episode import Episode, flatten
 from etude.metrics import Metrics
 
 import oracle
@@ -81,8 +81,31 @@ def test_a_prompt_is_computed_once():
         lambda _, x, y: seen.append(x[0].shape)
     )
     engine_gradients(policy, groups)
-    # Both prompts but for their last tokens, less the ten tokens that they share.
-    assert seen == [(1, 29 + 24 - 10 + 2 * (14 + 1 + 9))]
+    # Both prompts, less the ten tokens that they share, and each completion but for its last.
+    assert seen == [(1, 30 + 25 - 10 + 2 * (13 + 0 + 8))]
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "lfm2"])
+@pytest.mark.parametrize("unit", ["token", "group"])
+def test_episodes_that_fork_share_what_both_train_on(kind, unit):
+    plain, [[whole]] = tiny.model(kind), tiny.groups(prompts=(12,), lengths=(90,))
+    ids, group = whole.completion_ids, [Episode(whole.task, sample) for sample in range(4)]
+    owns = [ids, ids[:70] + [6] * 9, ids[:20] + [7] * 5, ids]
+    for episode, own in zip(group, owns, strict=True):
+        episode.append(own[:10], trainable=True)
+        episode.append(own[10:15], trainable=episode.sample == 1)
+        episode.append(own[15:], trainable=True)
+        episode.append([8] * 3, trainable=False)
+    trained = [(oracle.logprobs(plain, e, TEMPERATURE) * weights(e))[e.trainable] for e in group]
+    torch.cat(trained).mean().backward()
+
+    policy, seen = tiny.policy(plain), []
+    policy.module.get_input_embeddings().register_forward_hook(
+        lambda _, x, y: seen.append(x[0].shape)
+    )
+    found = engine_gradients(policy, [group], unit)
+    assert oracle.gradient_error(found, oracle.gradients(plain)) < 1e-4
+    assert seen == [(4, 12 + 89) if policy.path.padded else (1, 12 + 89 + 8 + 4)]
 
 
 @pytest.mark.usefixtures("small_pieces")

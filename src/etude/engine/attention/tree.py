@@ -1,28 +1,43 @@
 """A batch as a flat, unpadded prefix tree: tokens that sequences share are computed once."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, compress, count, pairwise, takewhile
+from operator import ne
 
 # Each segment costs an attention call a layer, so sharing has to save at least this many tokens.
 _WORTH_SHARING = 8
+# More among completions, which often begin alike: each such call would read their whole prompt.
+_WORTH_SHARING_PAST_PROMPTS = 32
 
 
 @dataclass(frozen=True)
 class Line:
-    """A model's input: `context`, which may be shared, then `branch`, whose outputs are wanted."""
+    """A model's input, and the places in it whose outputs are wanted, in order."""
 
-    context: tuple[int, ...]
-    branch: tuple[int, ...] = ()
+    tokens: tuple[int, ...]
+    wanted: Sequence[int] = ()
 
     @classmethod
-    def predicting(cls, prompt: Sequence[int], completion: Sequence[int]) -> "Line":
-        """The next-token shift, made here alone: output i of the branch predicts completion[i]."""
-        return cls(tuple(prompt[:-1]), (prompt[-1], *completion)[:-1])
+    def predicting(
+        cls, prompt: Sequence[int], completion: Sequence[int], only: Sequence[bool] | None = None
+    ) -> "Line":
+        """The next-token shift, made here alone: wanted output i predicts completion[i].
+
+        With `only`, it predicts the i-th of the tokens marked there, and the line ends at the last.
+        """
+        places = range(len(prompt) - 1, len(prompt) - 1 + len(completion))
+        wanted = places if only is None or all(only) else tuple(compress(places, only))
+        return cls((*prompt, *completion)[: wanted[-1] + 1 if wanted else places.start], wanted)
+
+    @property
+    def context(self) -> tuple[int, ...]:
+        """The tokens before the first wanted place: its prompt."""
+        return self.tokens[: self.wanted[0]] if self.wanted else self.tokens
 
     def __len__(self) -> int:
-        return len(self.context) + len(self.branch)
+        return len(self.tokens)
 
 
 @dataclass(frozen=True)
@@ -40,38 +55,43 @@ class Segment:
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))
+    return next(compress(count(), map(ne, first, second)), min(len(first), len(second)))
+
+
+_Fork = tuple[int, int, int, tuple[int, ...]]  # a range of the sorted lines, their depth and path
 
 
 class Tree:
+    """Segments are laid out depth-first, so a segment's descendants follow it in one range."""
+
     def __init__(self, lines: Sequence[Line]) -> None:
         self.lines = lines
         self.tokens: list[int] = []
         self.positions: list[int] = []
         self.segments: list[Segment] = []
         self.paths: list[tuple[int, ...]] = [()] * len(lines)
-        pending: list[tuple[list[int], int, tuple[int, ...]]] = [([*range(len(lines))], 0, ())]
+        # Sorted, lines that begin alike are neighbours, and only neighbours need comparing.
+        self._order = sorted(range(len(lines)), key=lambda number: lines[number].tokens)
+        self._shared = [shared_length(*p) for p in pairwise(lines[n].tokens for n in self._order)]
+        pending: list[_Fork] = [(0, len(lines), 0, ())] if lines else []
         while pending:
             pending += reversed(self._grow(*pending.pop()))
 
-    def _grow(
-        self, members: list[int], depth: int, path: tuple[int, ...]
-    ) -> list[tuple[list[int], int, tuple[int, ...]]]:
-        """Place what the member lines share beyond `depth`, and return their forks."""
-        contexts = [self.lines[member].context for member in members]
-        if len(members) == 1:
-            rest = contexts[0][depth:] + self.lines[members[0]].branch
-            self.paths[members[0]] = self._add(rest, depth, path)
+    def _grow(self, start: int, stop: int, depth: int, path: tuple[int, ...]) -> list[_Fork]:
+        """Place what some of the sorted lines share beyond `depth`, and return their forks."""
+        first = self.lines[self._order[start]]
+        if stop - start == 1:
+            self.paths[self._order[start]] = self._add(first.tokens[depth:], depth, path)
             return []
-        shared = shared_length(min(contexts), max(contexts))
-        if (shared - depth) * (len(members) - 1) >= _WORTH_SHARING:
-            path, depth = self._add(contexts[0][depth:shared], depth, path), shared
-        forks = defaultdict(list)
-        for member, context in zip(members, contexts, strict=True):
-            # Token ids are never negative, so a context that has ended forks alone.
-            forks[context[shared] if shared < len(context) else -1 - member].append(member)
-        return [(fork, depth, path) for fork in forks.values()]
+        shared = min(self._shared[start : stop - 1])
+        splits = [n for n in range(start + 1, stop) if self._shared[n - 1] == shared]
+        members = (self.lines[number] for number in self._order[start:stop])
+        past_prompts = all(line.wanted and line.wanted[0] < depth for line in members)
+        worth = _WORTH_SHARING_PAST_PROMPTS if past_prompts else _WORTH_SHARING
+        # What is not shared here goes to each fork. A line that ends here needs a segment anyway.
+        if (shared - depth) * len(splits) >= worth or shared == len(first):
+            path, depth = self._add(first.tokens[depth:shared], depth, path), shared
+        return [(*fork, depth, path) for fork in pairwise([start, *splits, stop])]
 
     def _add(self, tokens: tuple[int, ...], depth: int, path: tuple[int, ...]) -> tuple[int, ...]:
         if tokens:
@@ -85,12 +105,15 @@ class Tree:
         """The flat positions along a path."""
         return [*chain.from_iterable(self.segments[number].span for number in path)]
 
-    def branch_indices(self) -> list[int]:
-        """The flat positions of every line's branch, in the order of the lines."""
+    def wanted_indices(self) -> list[int]:
+        """The flat positions of every line's wanted places, line by line. Some may repeat."""
         indices: list[int] = []
         for line, path in zip(self.lines, self.paths, strict=True):
-            if line.branch:
-                indices += self.segments[path[-1]].span[-len(line.branch) :]
+            for segment in (self.segments[number] for number in path):
+                start = bisect_left(line.wanted, segment.depth)
+                stop = bisect_left(line.wanted, segment.depth + segment.length)
+                offset = segment.start - segment.depth
+                indices += [place + offset for place in line.wanted[start:stop]]
         return indices
 
 
@@ -101,25 +124,39 @@ def cut(units: Sequence[Sequence[Line]], budget: int, *, padded: bool) -> list[l
     Charging for that prompt would make a long one be computed again for every completion.
     """
     batches: list[list[int]] = []
-    held: list[Line] = []
-    size = 0
-    for number, unit in enumerate(units):
-        size += _added_tokens(held, unit, padded)
-        if held and size <= budget:
-            batches[-1].append(number)
-        else:
-            batches.append([number])
-            held, size = [], _added_tokens([], unit, padded)
-        held += unit
+    start = 0
+    while start < len(units):
+        limit = budget + len(units[start][0].context)
+        rest = (units[number] for number in range(start, len(units)))
+        sizes = [*takewhile(limit.__ge__, (_cells if padded else _distinct_tokens)(rest))]
+        # A tree repeats the runs that are too short to share, which only the whole of it shows.
+        while not padded and len(sizes) > 1:
+            excess = len(Tree([*chain(*units[start : start + len(sizes)])]).tokens) - limit
+            if excess <= 0:
+                break
+            del sizes[bisect_right(sizes, sizes[-1] - excess) :]
+        stop = start + max(1, len(sizes))
+        batches.append([*range(start, stop)])
+        start = stop
     return batches
 
 
-def _added_tokens(held: Sequence[Line], unit: Sequence[Line], padded: bool) -> int:
-    if padded:
-        before = len(held) * max(map(len, held), default=0) if held else len(unit[0].context)
-        return (len(held) + len(unit)) * max(map(len, [*held, *unit])) - before
-    previous = [held[-1] if held else unit[0], *unit]
-    return sum(
-        len(line) - shared_length(line.context, before.context)
-        for line, before in zip(unit, previous, strict=False)
-    )
+def _cells(units: Iterator[Sequence[Line]]) -> Iterator[int]:
+    """The size of a padded batch, as each unit joins it."""
+    rows = width = 0
+    for unit in units:
+        rows, width = rows + len(unit), max(width, *map(len, unit))
+        yield rows * width
+
+
+def _distinct_tokens(units: Iterator[Sequence[Line]]) -> Iterator[int]:
+    """The size of a tree that shares all it can, as each unit joins it."""
+    held: list[tuple[int, ...]] = []  # sorted
+    size = 0
+    for unit in units:
+        for line in unit:
+            place = bisect_left(held, line.tokens)
+            neighbours = held[max(0, place - 1) : place + 1]
+            size += len(line) - max((shared_length(line.tokens, n) for n in neighbours), default=0)
+            held.insert(place, line.tokens)
+        yield size

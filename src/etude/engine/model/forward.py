@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Literal, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from etude.engine import ranks
@@ -134,22 +135,20 @@ class Model:
         return TreeAttention(tree, self.hardware.device, self.path.attention == "flash")
 
     def forward(self, lines: Sequence[Line]) -> Tensor:
-        """Hidden states of every line's branch, end to end. Call it inside `run`."""
+        """Hidden states of every line's wanted places, end to end. Call it inside `run`."""
         if not self.path.padded:
             tree = Tree(lines)
             inputs = self.tensor(tree.tokens), self.tensor(tree.positions)
             hidden = self.flat_body(*inputs, self.tree_attention(tree))
-            return hidden.index_select(0, self.tensor(tree.branch_indices()))
+            # Lines may want the same place. Of the ways to gather, this one adds up their
+            # gradients in a fixed order on both the CPU and CUDA.
+            return F.embedding(self.tensor(tree.wanted_indices()), hidden)
         # Padding goes on the right, where no causal layer, recurrent or not, can see it.
         width = max(map(len, lines))
-        rows = [[*line.context, *line.branch] + [0] * (width - len(line)) for line in lines]
+        rows = [[*line.tokens] + [0] * (width - len(line)) for line in lines]
         ids = self.tensor(rows)
         hidden = self.body(input_ids=ids, attention_mask=torch.ones_like(ids)).flatten(0, 1)
-        wanted = [
-            row * width + column
-            for row, line in enumerate(lines)
-            for column in range(len(line.context), len(line))
-        ]
+        wanted = [row * width + place for row, line in enumerate(lines) for place in line.wanted]
         return hidden.index_select(0, self.tensor(wanted))
 
     def hidden_states(

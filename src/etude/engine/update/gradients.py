@@ -91,7 +91,7 @@ def accumulate(
 
 
 def _line(episode: Episode) -> Line:
-    return Line.predicting(episode.task.prompt_ids, episode.completion_ids)
+    return Line.predicting(episode.task.prompt_ids, episode.completion_ids, episode.trainable)
 
 
 def _run(
@@ -128,8 +128,6 @@ def _run(
             hidden = model.forward([_line(episode) for episode in episodes] or [IDLE_LINE])
         if not episodes:
             return model.head.project(hidden).sum() * 0
-        if not (mask := torch.cat(masks)).all():
-            hidden = hidden[mask.to(hidden.device)]
         if objective.unit != "token":
             return evaluate(tokens, hidden)
         # Not the loss itself, but a number with its gradient.
