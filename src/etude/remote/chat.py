@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,13 +58,12 @@ class Chat:
         return True
 
     def _find_model(self) -> list[str]:
-        listing, listed = self._endpoint.listing(), []
-        with suppress(KeyError, TypeError):  # not every server has a list
-            listed = [str(model["id"]) for model in listing["data"]]
+        cards, refusal = self._endpoint.models()
+        listed = [*(cards or ())]  # not every server has a list
         if self.model is None and len(listed) != 1:
             key, url = f"{self._endpoint.prefix}model", self._endpoint.url
             choices = f"Choose from: {', '.join(listed):.200}" if listed else "Check the url too."
-            why = f"\n{listing}" if isinstance(listing, EndpointError) else ""
+            why = refusal and f"\n{refusal}"
             raise InputError(
                 f"{key} is required, as {url} lists {len(listed)} models. {choices}{why}"
             )

@@ -5,9 +5,8 @@ import json
 import logging
 import os
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from email.utils import mktime_tz, parsedate_tz
 from typing import TYPE_CHECKING, Any, cast
 from urllib.parse import urlsplit
@@ -28,7 +27,7 @@ _FIRST_WAIT, _LONGEST_WAIT = 0.5, 30.0  # seconds
 _LONGEST_ASKED = 3600.0  # beyond it, as for a daily quota, a run had better save and stop
 
 
-class _Passing(Exception):
+class _Transient(Exception):
     """A fault that may be gone at the next try."""
 
     def __init__(self, problem: str, limited: bool = False, asked: float = 0.0) -> None:
@@ -36,8 +35,8 @@ class _Passing(Exception):
         self.limited, self.asked = limited, asked
 
 
-def _fault(state: tenacity.RetryCallState) -> _Passing:
-    return cast(_Passing, state.outcome and state.outcome.exception())
+def _fault(state: tenacity.RetryCallState) -> _Transient:
+    return cast(_Transient, state.outcome and state.outcome.exception())
 
 
 def _seconds(retry_after: str) -> float:
@@ -48,31 +47,18 @@ def _seconds(retry_after: str) -> float:
     return 0.0
 
 
-@dataclass
-class _Patience:
-    """When one request is tried again, and for how long."""
+def _wait(state: tenacity.RetryCallState) -> float:
+    usual = tenacity.wait_exponential(multiplier=_FIRST_WAIT, max=_LONGEST_WAIT)
+    return max(usual(state), _fault(state).asked)
 
-    retries: int
-    served: Callable[[], int]  # how many requests the server has answered
-    faults: int = 0
-    seen: int = 0
-    since: float = 0.0
 
-    def wait(self, state: tenacity.RetryCallState) -> float:
-        usual = tenacity.wait_exponential(multiplier=_FIRST_WAIT, max=_LONGEST_WAIT)
-        return max(usual(state), _fault(state).asked)
-
-    def spent(self, state: tenacity.RetryCallState) -> bool:
-        if (fault := _fault(state)).asked > _LONGEST_ASKED:
-            return True
-        if not fault.limited:
-            self.faults += 1
-            return self.faults > self.retries
-        # Requests compete for a quota, so one may lose for as long as others get through.
-        if self.seen != self.served():
-            self.seen, self.since = self.served(), state.idle_for
-        waited = state.idle_for - self.since
-        return state.attempt_number > self.retries and waited >= self.retries * _LONGEST_WAIT
+@contextmanager
+def at_the_start() -> Iterator[None]:
+    """With no run to save yet, a failing server is bad input."""
+    try:
+        yield
+    except EndpointError as error:
+        raise InputError(str(error)) from error
 
 
 class Endpoint:
@@ -138,11 +124,24 @@ class Endpoint:
     async def _send(
         self, client: "httpx2.AsyncClient", url: str, body: Mapping[str, Any] | None
     ) -> Any:
-        patience = _Patience(self._settings.retries, lambda: self._served)
+        retries, faults, served, since = self._settings.retries, 0, 0, 0.0
+
+        def spent(state: tenacity.RetryCallState) -> bool:
+            nonlocal faults, served, since
+            if (fault := _fault(state)).asked > _LONGEST_ASKED:
+                return True
+            if not fault.limited:
+                return (faults := faults + 1) > retries
+            # Requests compete for a quota, so one may lose for as long as others get through.
+            if served != self._served:
+                served, since = self._served, state.idle_for
+            waited = state.idle_for - since
+            return state.attempt_number > retries and waited >= retries * _LONGEST_WAIT
+
         retrying = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception_type(_Passing),
-            wait=patience.wait,
-            stop=patience.spent,
+            retry=tenacity.retry_if_exception_type(_Transient),
+            wait=_wait,
+            stop=spent,
             before_sleep=self._tell_of_long_wait,
         )
         try:
@@ -165,9 +164,9 @@ class Endpoint:
             async with asyncio.timeout(own.timeout):
                 response = await client.request(method, url, content=content, headers=headers)
         except TimeoutError:
-            raise _Passing(f"timed out after {own.timeout:g} s") from None
+            raise _Transient(f"timed out after {own.timeout:g} s") from None
         except httpx2.HTTPError as error:
-            raise _Passing(first_line(error)) from None
+            raise _Transient(first_line(error)) from None
         self._reached, status = True, response.status_code
         if status == 200:
             with suppress(ValueError, RecursionError):
@@ -183,21 +182,26 @@ class Endpoint:
             raise self.error(url, f"refused. {advice}", problem, status)
         if asked := _seconds(response.headers.get("Retry-After", "")):
             problem = f"it asks for a wait of {asked:,.0f} s. {problem}"
-        raise _Passing(problem, status == 429, asked)
+        raise _Transient(problem, status == 429, asked)
 
     def _tell_of_long_wait(self, state: tenacity.RetryCallState) -> None:
         if state.idle_for > _LONGEST_WAIT and not self._told:
             self._told = True
             log.warning("Waiting to try %s again. (%s)", self.url, _fault(state))
 
-    def listing(self) -> Any:
-        """The reply to /models, or a live server's refusal: many keys may not list the models."""
+    def models(self) -> tuple[dict[str, Any] | None, str]:
+        """The cards in /models by name, or None if it is no such list; and any refusal of it.
+
+        Only a dead server is an error, as many keys may not list the models.
+        """
         try:
-            return self.request("models")
+            return {str(card["id"]): card for card in self.request("models")["data"]}, ""
+        except (LookupError, TypeError):
+            return None, ""
         except EndpointError as error:
             if not self._reached:
                 raise
-            return error
+            return {}, str(error)
 
     @contextmanager
     def trial(self, model: str, listed: Collection[str]) -> Iterator[None]:

@@ -14,8 +14,8 @@ from etude.errors import InputError, did_you_mean
 from etude.metrics import Metrics
 from etude.rewards.functions import FunctionReward
 from etude.rewards.reward import Call, Reward, TrainerState
-from etude.rewards.watchdog import Overdue, TimedWork, run_here
 from etude.system.plugins import is_plugin, load_apart
+from etude.system.threads import Overdue, TimedWork, run_here
 
 # Seconds for a batch. A built-in reward also limits each of its own checks.
 _FUNCTION_LIMIT, _BUILT_IN_LIMIT = 600.0, 3600.0

@@ -3,17 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
-from etude.config.tables import RewardSettings
 from etude.episode import Episode, Group
 from etude.metrics import Metrics
 from etude.rewards.weighted import Rewards
-
-
-class _Settings(Protocol):
-    @property
-    def rewards(self) -> Sequence[RewardSettings]: ...
 
 
 def pass_at(k: int, samples: int, passed: int) -> float:
@@ -35,25 +28,15 @@ class Passing:
     min_score: float = 1.0
 
     @classmethod
-    def of(
-        cls,
-        settings: _Settings,
-        rewards: Rewards,
-        min_score: float = 1.0,
-        *,
-        relative: bool = False,
-    ) -> "Passing":
+    def of(cls, rewards: Rewards, min_score: float = 1.0, *, relative: bool = False) -> "Passing":
         """Of the rewards with a positive weight, those that say whether a reply is right.
 
         With `relative`, also those that compare replies: they can select some, but give no rate.
         """
-        weighted = {
-            name: reward
-            for own, (name, reward) in zip(settings.rewards, rewards.by_name.items(), strict=True)
-            if own.weight > 0 and (relative or not reward.compares_samples)
-        }
-        judging = [name for name, reward in weighted.items() if not reward.shaping]
-        return cls(tuple(judging or weighted), min_score)
+        weighted = [entry for entry in rewards.entries if entry.weight > 0]
+        usable = [entry for entry in weighted if relative or not entry.reward.compares_samples]
+        judging = [entry for entry in usable if not entry.reward.shaping]
+        return cls(tuple(entry.name for entry in judging or usable), min_score)
 
     def verdict(self, episode: Episode) -> bool | None:
         """None if the sample is unscored."""

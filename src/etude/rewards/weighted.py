@@ -10,8 +10,9 @@ from typing import Any
 
 from etude.config.tables import RewardSettings
 from etude.episode import Group, Score, differs, flatten
-from etude.errors import EndpointError, InputError, ScoringError
+from etude.errors import ScoringError
 from etude.metrics import Metrics
+from etude.remote.endpoint import at_the_start
 from etude.rewards.entry import Entry
 from etude.rewards.logbook import save_columns
 from etude.rewards.reward import Call, Reward
@@ -25,38 +26,36 @@ _RECORDED = ("mean", "failed", "not_applicable")
 
 class Rewards:
     def __init__(self, settings: Sequence[RewardSettings]) -> None:
-        self._entries: list[Entry] = []
+        self.entries: list[Entry] = []
         for entry in map(Entry.build, settings):
-            taken = sum(other.name.partition("#")[0] == entry.name for other in self._entries)
+            taken = sum(other.name.partition("#")[0] == entry.name for other in self.entries)
             name = f"{entry.name}#{taken + 1}" if taken else entry.name
-            self._entries.append(replace(entry, name=name))
+            self.entries.append(replace(entry, name=name))
         self._barren: Counter[str] = Counter()
         self._warned: set[str] = set()
         self._warned_unscored = False
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self.entries)
 
     @property
     def by_name(self) -> dict[str, Reward]:
-        return {entry.name: entry.reward for entry in self._entries}
+        return {entry.name: entry.reward for entry in self.entries}
 
+    @at_the_start()
     def probe(self) -> None:
-        for entry in self._entries:
-            try:
-                entry.reward.probe()
-            except EndpointError as error:
-                raise InputError(str(error)) from error
+        for entry in self.entries:
+            entry.reward.probe()
 
     def parameter_count(self) -> int:
-        return sum(entry.reward.parameter_count() for entry in self._entries)
+        return sum(entry.reward.parameter_count() for entry in self.entries)
 
     def load(self, device: str, precision: str) -> None:
-        for entry in self._entries:
+        for entry in self.entries:
             entry.reward.load(device, precision)
 
     def check(self, columns: Collection[str]) -> None:
-        for entry in self._entries:
+        for entry in self.entries:
             entry.reward.check(columns)
 
     def assign(self, groups: Sequence[Group], call: Call) -> None:
@@ -69,10 +68,10 @@ class Rewards:
         # Each call undoes its own changes too, but calls overlap, and may be abandoned.
         with contained(), ExitStack() as cleanup:
             # Threads start first and are waited for last, so that the rest overlaps with them.
-            started = [(e, e.start(groups, call.state, cleanup)) for e in self._entries]
+            started = [(e, e.start(groups, call.state, cleanup)) for e in self.entries]
             started.sort(key=lambda pair: pair[0].threaded)
             results = {entry.name: finish() for entry, finish in started}
-        for entry in self._entries:
+        for entry in self.entries:
             found, metrics = results[entry.name]
             call.metrics.absorb(metrics)
             call.metrics.reserved |= {f"rewards/{entry.name}/{name}" for name in _RECORDED}
@@ -80,7 +79,7 @@ class Rewards:
                 episode.scores[entry.name] = score
         for episode in episodes:
             save_columns(episode)
-            scores = [(entry.weight, episode.scores[entry.name]) for entry in self._entries]
+            scores = [(entry.weight, episode.scores[entry.name]) for entry in self.entries]
             terms = [weight * s.value for weight, s in scores if weight and s.value is not None]
             crashed = any(weight and score.crashed for weight, score in scores)
             episode.reward = sum(terms) if terms and not crashed else None
@@ -97,12 +96,12 @@ class Rewards:
         `together` and `pool` are those of `ranks`: one bad row may be all that one rank has, so
         failures are judged over the whole batch.
         """
-        if not self._entries:
+        if not self.entries:
             return
         with together():
             if episodes := flatten(groups):
                 self.assign(groups, call)
-        for entry in self._entries:
+        for entry in self.entries:
             scores = [episode.scores[entry.name] for episode in episodes]
             _record(entry.name, scores, call.metrics)
             self._judge(entry, pool([s if s.crashed else Score(s.value) for s in scores]))
@@ -128,7 +127,7 @@ class Rewards:
             log.warning("The reward %s failed on %s, which is left out: %s", name, what, why)
 
     def close(self) -> None:
-        for entry in self._entries:
+        for entry in self.entries:
             entry.reward.close()
 
 

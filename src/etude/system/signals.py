@@ -1,4 +1,4 @@
-"""The signals that ask a run to stop."""
+"""The signals that ask a run to stop, and those that end a wait."""
 
 import math
 import os
@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -84,6 +84,45 @@ def shield() -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
 
 
+def interruptible() -> bool:
+    return threading.current_thread() is threading.main_thread() and os.name == "posix"
+
+
+@contextmanager
+def interrupting(
+    number: signal.Signals, error: type[BaseException], due: Callable[[], bool], again: float
+) -> Iterator[None]:
+    """Once `due()`, raise `error` in the main thread by this signal, even in a system call.
+
+    It comes `again` after so many seconds, and at the end, in case a bare `except` caught it.
+    """
+    done, late, armed = threading.Event(), threading.Event(), True
+    main = threading.get_ident()
+
+    def interrupt(*_: object) -> None:
+        if armed and late.is_set():
+            raise error
+
+    def watch() -> None:
+        while not done.wait(again if late.is_set() else 0.05):
+            if due():
+                late.set()
+                signal.pthread_kill(main, number)
+
+    usual = {number: signal.signal(number, interrupt)}
+    watcher = threading.Thread(target=watch, daemon=True)
+    try:
+        watcher.start()
+        yield
+    finally:
+        armed = False
+        done.set()
+        watcher.join()
+        _restore(usual)
+    if late.is_set():
+        raise error
+
+
 class _GivenUp(BaseException):
     """No Exception, so that the code which is waited for does not swallow it."""
 
@@ -91,38 +130,17 @@ class _GivenUp(BaseException):
 @contextmanager
 def abandonable() -> Iterator[None]:
     """Around a wait for a reward or a server. It raises StoppedError if it outlasts a stop."""
-    main = threading.main_thread()
-    if threading.current_thread() is not main or not _replaced or os.name != "posix":
-        yield
-        return
-    done, late, armed = threading.Event(), threading.Event(), True
+    limit = STOP.cutoff
 
-    def interrupt(*_: object) -> None:
-        if armed and late.is_set():
-            raise _GivenUp
+    def due() -> bool:
+        nonlocal limit
+        if STOP.requested.is_set():
+            limit = min(limit, time.monotonic() + GRACE)
+        return time.monotonic() >= limit
 
-    def watch() -> None:
-        limit = STOP.cutoff
-        while not done.wait(1 if late.is_set() else 0.1):  # again, in case of a bare except
-            if STOP.requested.is_set():
-                limit = min(limit, time.monotonic() + GRACE)
-            if time.monotonic() >= limit:
-                late.set()
-                signal.pthread_kill(main.ident or 0, signal.SIGURG)
-
-    usual = {signal.SIGURG: signal.signal(signal.SIGURG, interrupt)}
-    watcher = threading.Thread(target=watch, daemon=True)
+    able = _replaced and interruptible()
     try:
-        try:
-            watcher.start()
+        with interrupting(signal.SIGURG, _GivenUp, due, again=1) if able else nullcontext():
             yield
-        finally:
-            armed = False
     except _GivenUp:
-        pass
-    finally:
-        done.set()
-        watcher.join()
-        _restore(usual)
-    if late.is_set():
-        raise StoppedError("Stopped while waiting for a reward or a server.")
+        raise StoppedError("Stopped while waiting for a reward or a server.") from None

@@ -2,8 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 from etude.config.tables import TeacherSettings
 from etude.data.chat.template import Template
 from etude.errors import EndpointError, InputError
-from etude.remote.endpoint import Endpoint
+from etude.remote.endpoint import Endpoint, at_the_start
 
 # JSON has no −∞, so vLLM sends −9999. As an advantage, one of those would be the whole gradient.
 _SENT_IF_IMPOSSIBLE, _IMPOSSIBLE = -9999.0, -50.0
@@ -29,13 +28,9 @@ class TeacherServer:
             raise InputError(f"With {key}.url, {key}.model is the name that the server gives it.")
         self._key, self._model, self._endpoint = key, settings.model, Endpoint(key, settings)
         weakref.finalize(self, self._endpoint.close)
-        with _at_the_start():
-            listing = self._endpoint.listing()
-            try:
-                listed = [] if isinstance(listing, EndpointError) else listing["data"]
-                cards = {str(card["id"]): card for card in listed}
-            except (LookupError, TypeError):
-                raise self._fault("its /models is not a list of models") from None
+        with at_the_start():
+            if (cards := self._endpoint.models()[0]) is None:
+                raise self._fault("its /models is not a list of models")
             if self._model not in cards:
                 with self._endpoint.trial(self._model, cards):
                     self._entries([[0, 1]])
@@ -51,7 +46,7 @@ class TeacherServer:
         # Not every added token: one that the model has no embedding for can crash the server.
         spread = range(0, tokenizer.vocab_size, max(1, tokenizer.vocab_size // _PROBED_IDS))
         ids = [text[0], template.end_id, *reversed(spread), *text][: self.context]
-        with _at_the_start():
+        with at_the_start():
             theirs = self._tokenize(_PROBE)
             if theirs not in (None, text):
                 raise self._another_tokenizer("it cuts a test sentence into other ids")
@@ -133,12 +128,3 @@ class TeacherServer:
             f"{self._key}: the server at {self._endpoint.url} has another tokenizer than the one "
             f"loaded here: {sign}. Set {self._key}.tokenizer to the server's."
         )
-
-
-@contextmanager
-def _at_the_start() -> Iterator[None]:
-    """With no run to save yet, a failing server is bad input."""
-    try:
-        yield
-    except EndpointError as error:
-        raise InputError(str(error)) from error

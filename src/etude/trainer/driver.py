@@ -152,7 +152,7 @@ class Driver:
                 ]
 
     def validate(self) -> Row:
-        run, passing = self.run, Passing.of(self.run.settings, self.run.rewards)
+        run, passing = self.run, Passing.of(self.run.rewards)
         assert self.validation is not None
         self.display.doing("validating")
         run.metrics, started = Metrics(), time.perf_counter()

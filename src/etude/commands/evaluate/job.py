@@ -46,7 +46,7 @@ def evaluate(request: Evaluation) -> dict[str, Any]:
         notes += filter(None, [idle_gpu(settings.device)])
         for note in notes:
             display.say(note)
-        passing = Passing.of(settings, rewards, settings.min_score)
+        passing = Passing.of(rewards, settings.min_score)
         job = _Measuring(hardware, rewards, passing, output, display, _step_of(settings.model))
         output.create()
         with job.failures_explained(), no_progress_bars_for_weights():

@@ -64,7 +64,7 @@ def sample(settings: SamplingSettings) -> bool:
 
 
 def _passing(settings: SamplingSettings, rewards: Rewards, display: Display) -> Passing:
-    passing = Passing.of(settings, rewards, settings.min_score, relative=True)
+    passing = Passing.of(rewards, settings.min_score, relative=True)
     for own, (name, reward) in zip(settings.rewards, rewards.by_name.items(), strict=True):
         if reward.compares_samples and settings.sample.group_size < 2:
             raise InputError(f"The reward {name} compares replies. Raise sample.group_size.")

@@ -1,6 +1,5 @@
 """From outcomes to scores, feedback and metrics."""
 
-import os
 import re
 from collections.abc import Collection, Sequence
 from functools import cached_property
@@ -15,9 +14,8 @@ from etude.rewards.code.running import Outcome, run
 from etude.rewards.code.sandbox import Sandbox, SandboxError
 from etude.rewards.code.settings import CodeSettings
 from etude.rewards.reward import Call, Reward
-from etude.rewards.watchdog import map_on_threads
+from etude.system.threads import map_on_threads
 
-_MAX_WORKERS = 8
 _MAX_FEEDBACK = 1500  # characters
 _Job = tuple[tuple[str, ...] | str, Suite]  # the code's readings, or why there is no code
 
@@ -79,8 +77,8 @@ class CodeReward(Reward):
         suites = {key: self._suite(task) for key, task in tasks.items()}
         jobs = [_job(e, suite) if (suite := suites[id(e.task)]) else None for e in episodes]
         distinct = [job for job in dict.fromkeys(jobs) if job]
-        workers = self._settings.workers or min(_cores(), _MAX_WORKERS)
-        outcomes = dict(zip(distinct, map_on_threads(self._run, distinct, workers), strict=True))
+        found = map_on_threads(self._run, distinct, self._settings.workers)
+        outcomes = dict(zip(distinct, found, strict=True))
         return [
             self._score(job[1], outcomes[job], call)
             if job
@@ -135,7 +133,3 @@ def _clean(feedback: str) -> str:
     """Bounded, the same in every run, and with no lone surrogate, which a tokenizer refuses."""
     feedback = re.sub(r" at 0x[0-9a-f]+>", ">", feedback)
     return clipped(feedback, _MAX_FEEDBACK - 3).encode(errors="replace").decode()
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

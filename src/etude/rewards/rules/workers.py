@@ -1,7 +1,8 @@
 """A pool of killable processes, for work that may never return.
 
-They are plain subprocesses that exchange JSON lines: signals work only on a main thread, and
-`multiprocessing` would import the user's script again.
+They are plain subprocesses that exchange JSON lines. Signals work only on a main thread, and
+`multiprocessing` would import the user's script again. loky's workers outlive a run that is killed.
+pebble ends a worker by SIGTERM, which these must ignore, as a scheduler sends it to the whole job.
 """
 
 import json
@@ -10,94 +11,71 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from queue import LifoQueue
 from typing import Any
 
 from etude.errors import first_line
-from etude.rewards.watchdog import map_on_threads
-
-_MAX_WORKERS = 8
+from etude.system.threads import map_on_threads
 
 
 class WorkerError(Exception):
     """The job raised an exception, or its process died."""
 
 
-class _Worker:
-    def __init__(self, module: str) -> None:
-        self._module = module
-        self._process: subprocess.Popen[bytes] | None = None
+class WorkerPool:
+    """Runs the function that `module` passes to `serve`. Workers start when first needed."""
 
-    def ask(self, arguments: Sequence[Any], timeout: float) -> Any:
-        """The job's result, a TimeoutError or a WorkerError. The clock starts with the job."""
-        process = self._process or self._start()
-        assert process.stdin is not None
-        assert process.stdout is not None
-        expired = threading.Event()
+    def __init__(self, module: str, size: int | None = None) -> None:
+        self._module, self._size = module, size
+        self._running: dict[int, subprocess.Popen[bytes]] = {}
+        self._idle: list[subprocess.Popen[bytes]] = []
 
-        def expire() -> None:
-            expired.set()
-            process.kill()
+    def map(self, jobs: Sequence[Sequence[Any]], timeout: float) -> list[Any]:
+        """Each job's result, a TimeoutError or a WorkerError. Its clock starts when it does."""
+        return map_on_threads(lambda job: self._ask(job, timeout), jobs, self._size)
 
-        timer = threading.Timer(timeout, expire)
+    def _ask(self, arguments: Sequence[Any], timeout: float) -> Any:
+        worker = self._take()
+        deadline, timer = time.monotonic() + timeout, threading.Timer(timeout, worker.kill)
         timer.start()
         with suppress(BrokenPipeError):
-            process.stdin.write(json.dumps([timeout, arguments]).encode() + b"\n")
-            process.stdin.flush()
-        line = process.stdout.readline()
+            worker.stdin.write(json.dumps([timeout, arguments]).encode() + b"\n")
+            worker.stdin.flush()
+        line = worker.stdout.readline()
         timer.cancel()
         timer.join()
-        if expired.is_set() or not line:
-            self.close()
-            return TimeoutError() if expired.is_set() else WorkerError("the worker process died")
+        if (late := time.monotonic() >= deadline) or not line:
+            self._end(worker.pid)
+            return TimeoutError() if late else WorkerError("the worker process died")
+        self._idle.append(worker)
         reply = json.loads(line)
         return WorkerError(reply["error"]) if "error" in reply else reply["result"]
 
-    def _start(self) -> "subprocess.Popen[bytes]":
-        self._process = subprocess.Popen(
+    def _take(self) -> Any:
+        with suppress(IndexError):
+            return self._idle.pop()
+        worker: Any = subprocess.Popen(
             [sys.executable, "-P", "-m", self._module],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
             start_new_session=True,  # Ctrl-C is for the trainer, which finishes its step
         )
-        assert self._process.stdout is not None
-        self._process.stdout.readline()  # its imports are done
-        return self._process
+        self._running[worker.pid] = worker
+        worker.stdout.readline()  # its imports are done
+        return worker
+
+    def _end(self, pid: int) -> None:
+        if worker := self._running.pop(pid, None):
+            worker.kill()
+            worker.communicate()
 
     def close(self) -> None:
-        if process := self._process:
-            self._process = None
-            process.kill()
-            process.communicate()
-
-
-class WorkerPool:
-    """Runs the function that `module` passes to `serve`. Workers start when first needed."""
-
-    def __init__(self, module: str, size: int | None = None) -> None:
-        self._workers = [
-            _Worker(module) for _ in range(size or min(os.cpu_count() or 1, _MAX_WORKERS))
-        ]
-        self._idle: LifoQueue[_Worker] = LifoQueue()
-        for worker in self._workers:
-            self._idle.put(worker)
-
-    def map(self, jobs: Sequence[Sequence[Any]], timeout: float) -> list[Any]:
-        def run(arguments: Sequence[Any]) -> Any:
-            worker = self._idle.get()
-            try:
-                return worker.ask(arguments, timeout)
-            finally:
-                self._idle.put(worker)
-
-        return map_on_threads(run, jobs, len(self._workers))
-
-    def close(self) -> None:
-        for worker in self._workers:
-            worker.close()
+        self._idle.clear()
+        for pid in [*self._running]:
+            self._end(pid)
 
 
 def serve(function: Callable[..., Any]) -> None:

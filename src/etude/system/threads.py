@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import os
 import signal
 import threading
 import time
@@ -10,9 +11,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 from etude.system.isolation import keep_own_folder
-from etude.system.signals import shield
+from etude.system.signals import interruptible, interrupting, shield
 
 T = TypeVar("T")
+_MOST_THREADS = 8  # by default
 
 
 class Overdue(BaseException):
@@ -58,8 +60,10 @@ class TimedWork(Generic[T]):
             ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(Overdue))
 
 
-def map_on_threads(function: Callable[[Any], T], items: Sequence[Any], threads: int) -> list[T]:
+def map_on_threads(function: Callable[[Any], T], items: Sequence[Any], size: int | None) -> list[T]:
     """Unlike with an executor, neither an interruption nor the exit waits for what has begun."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    threads = size or min(cores or 1, _MOST_THREADS)
     waiting, results = deque(enumerate(items)), {}
 
     def work() -> None:
@@ -81,31 +85,9 @@ def map_on_threads(function: Callable[[Any], T], items: Sequence[Any], threads: 
 
 def run_here(work: Callable[[], T], limit: float) -> T:
     """On the main thread, where the work's own signals function, if the caller is on it."""
-    main = threading.main_thread()
-    if threading.current_thread() is not main or not hasattr(signal, "pthread_kill"):
+    if not interruptible():
         return TimedWork(work, limit).result()
-    done, late, armed = threading.Event(), threading.Event(), True
-
-    def interrupt(*_: object) -> None:
-        if armed:
-            raise Overdue
-
-    def watch() -> None:
-        while not done.wait(0.05 if late.is_set() else limit):  # again, in case of a bare except
-            late.set()
-            signal.pthread_kill(main.ident or 0, signal.SIGVTALRM)
-
+    deadline = time.monotonic() + limit
     # Not SIGALRM, which the work may use, nor SIGUSR1 or 2, which job schedulers do.
-    usual = signal.signal(signal.SIGVTALRM, interrupt)
-    watcher = threading.Thread(target=watch, daemon=True)
-    try:
-        watcher.start()
-        result = work()
-    finally:
-        armed = False
-        done.set()
-        watcher.join()
-        signal.signal(signal.SIGVTALRM, signal.SIG_DFL if usual is None else usual)
-    if late.is_set():  # it caught the interruption, so its result is not to be trusted
-        raise Overdue
-    return result
+    with interrupting(signal.SIGVTALRM, Overdue, lambda: time.monotonic() >= deadline, again=0.05):
+        return work()
