@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import torch
 import transformers
@@ -23,6 +23,11 @@ from etude.errors import InputError, first_line
 
 @dataclass(frozen=True)
 class Source:
+    """A causal language model. A subclass stands for a model with another head."""
+
+    kind: ClassVar[str] = "causal language model"
+    fix: ClassVar[str] = "Give a model's name or folder, a run folder or a checkpoint."
+
     key: str  # the setting that names it
     model: Any  # a hub name, a folder, or a transformers model
     config: Any
@@ -32,35 +37,41 @@ class Source:
     plain: bool = True  # whether its user can load it with transformers alone
 
     @classmethod
-    def find(cls, key: str, model: Any, tokenizer: Any = None) -> "Source":
+    def find(cls, key: str, model: Any, tokenizer: Any = None) -> Self:
         adapter, plain = None, not has_adapter(model)
         if not plain:
             with _explained(f"{key}: cannot merge the adapter into the model"):
                 model = merged(copy.deepcopy(model))
         if isinstance(model, str):
-            adapter, config, generation = _read(key, model)
+            adapter, config, generation = _read(key, model, cls.fix)
             plain = not adapter and not _in_shards(model)
-        elif isinstance(model, transformers.PreTrainedModel) and model.can_generate():
-            config, generation = model.config, model.generation_config
+        elif isinstance(model, transformers.PreTrainedModel) and cls._takes(model):
+            config, generation = model.config, getattr(model, "generation_config", None)
         else:
             raise InputError(
-                f"{key} must be a name, a folder or a transformers causal language model, not "
+                f"{key} must be a name, a folder or a transformers {cls.kind}, not "
                 f"{type(model).__name__}."
             )
-        if (
-            type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-            or config.is_encoder_decoder
-        ):
-            raise InputError(f"{key} is a {config.model_type}, not a causal language model.")
-        if adapter:
-            config = _merged_config(key, adapter, config)
+        config = cls._suited(key, model, config, adapter)
         ends: list[int] = []
         for holder in (generation, config.get_text_config()):
             given = getattr(holder, "eos_token_id", None)
             ends += [given] if isinstance(given, int) else given or []
-        origin = with_tokenizer(model, adapter) if isinstance(model, str) else model.name_or_path
+        origin = _with_tokenizer(model, adapter) if isinstance(model, str) else model.name_or_path
         tokenizer = find_tokenizer(key, origin if tokenizer is None else tokenizer)
         return cls(key, model, config, tokenizer, tuple(ends), adapter, plain)
+
+    @staticmethod
+    def _takes(module: Any) -> bool:
+        return bool(module.can_generate())
+
+    @classmethod
+    def _suited(cls, key: str, model: Any, config: Any, adapter: Adapter | None) -> Any:
+        """The config with the adapter merged in. Refuses a model of another kind."""
+        known = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        if not known or config.is_encoder_decoder:
+            raise InputError(f"{key} is a {config.model_type}, not a {cls.kind}.")
+        return _merged_config(key, adapter, config) if adapter else config
 
     @property
     def name(self) -> str:
@@ -88,7 +99,12 @@ class Source:
 
     def check_ids(self, ids: Iterable[int], where: str) -> None:
         for token in filter(self.lacking.__contains__, ids):
-            raise no_embedding(where, self.tokenizer, token, self.key, self.lacking.start)
+            raise InputError(
+                f"{where} has the token {self.tokenizer.convert_ids_to_tokens(token)!r} (id "
+                f"{token}), but the embeddings of {self.key} have only {self.lacking.start} rows. "
+                "Use the model's own tokenizer, or save the model after "
+                "resize_token_embeddings(len(tokenizer))."
+            )
 
     def skeleton(self) -> Any:
         """The architecture with no weights."""
@@ -105,13 +121,16 @@ class Source:
     def _named(self, dtype: Any) -> Any:
         with _explained(f"{self.key}: cannot load the weights of '{self.model}'"):
             if not self.adapter:
-                return _load(self.model, dtype)
-            module = _load(self.adapter.chain[-1].base, torch.float32)
+                return self._pretrained(self.model, dtype)
+            module = self._pretrained(self.adapter.chain[-1].base, torch.float32)
         module = applied(self.key, self.adapter, module)
         for each in reversed(self.adapter.chain):
             with suppress(OSError):
                 module.generation_config = GenerationConfig.from_pretrained(each.name)
         return module if dtype == "auto" else _cast(module, dtype)
+
+    def _pretrained(self, name: str, dtype: Any) -> Any:
+        return _load(name, dtype)
 
     @property
     def copied(self) -> bool:
@@ -164,14 +183,6 @@ def find_tokenizer(key: str, given: Any) -> Any:
         return tokenizer
 
 
-def no_embedding(where: str, tokenizer: Any, token: int, key: str, rows: int) -> InputError:
-    return InputError(
-        f"{where} has the token {tokenizer.convert_ids_to_tokens(token)!r} (id {token}), but the "
-        f"embeddings of {key} have only {rows} rows. Use the model's own tokenizer, or save the "
-        "model after resize_token_embeddings(len(tokenizer))."
-    )
-
-
 def weight_sample(parameters: Iterable[torch.Tensor], dtype: torch.dtype = torch.bfloat16) -> bytes:
     """Enough of each tensor to tell models apart. Rounded, it is the same in either precision."""
     flat = (parameter.detach().flatten() for parameter in parameters)
@@ -183,9 +194,8 @@ def fingerprint(sample: bytes) -> str:
     return hashlib.blake2b(sample, digest_size=8).hexdigest()
 
 
-def _read(key: str, name: str) -> tuple[Adapter | None, Any, Any]:
+def _read(key: str, name: str, fix: str) -> tuple[Adapter | None, Any, Any]:
     """A named model's adapter, config and generation config."""
-    fix = "Give a model's name or folder, a run folder or a checkpoint."
     with _explained(_unreadable(key, name), fix):
         adapter = Adapter.find(name)
     chain = adapter.chain if adapter else []
@@ -210,7 +220,7 @@ def _unreadable(key: str, name: str) -> str:
     return f"{key}: the model '{name}' is no folder here, and was not found on huggingface.co"
 
 
-def with_tokenizer(name: str, adapter: Adapter | None) -> str:
+def _with_tokenizer(name: str, adapter: Adapter | None) -> str:
     """An adapter that has no tokenizer of its own has its base's."""
     for each in adapter.chain if adapter else ():
         for file in ("tokenizer_config.json", "tokenizer.json"):

@@ -9,46 +9,45 @@ import torch.nn.functional as F
 from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN, split_thinking
 from etude.data.chat.special import SpecialText
 from etude.engine.device.hardware import Hardware
-from etude.episode import Group, Score, Task, flatten
+from etude.episode import Episode, Score, Task
 from etude.errors import InputError, first_line
-from etude.rewards.models.scorer import prompt_text, run_once_each, special_text
-from etude.rewards.models.sequence_model import Encoded, SequenceModel
+from etude.rewards.models.scorer import Scorer, prompt_text, special_text
+from etude.rewards.models.sequence_model import ClassifierSource, Encoded, SequenceModel
 from etude.rewards.models.settings import ClassifierSettings
-from etude.rewards.reward import Call, Reward
+from etude.rewards.reward import Call
 
 log = logging.getLogger(__name__)
 
 _EXAMPLE = Task("How was the bread?"), " It was fresh, and I liked it."
+_TRUNCATE = "Set rewards.model.overlong to 'truncate' to score a text's end."
 
 
-class ClassifierReward(Reward):
+class ClassifierReward(Scorer[Encoded]):
     Settings = ClassifierSettings
+    _settings: ClassifierSettings
+    _key, _kind = "rewards.model.model", ClassifierSource
 
     def __init__(self, settings: ClassifierSettings) -> None:
         self._settings, self._warned = settings, False
         self.best_score = {"probability": 1.0, "logprob": 0.0}.get(settings.output)
 
     @cached_property
-    def _model(self) -> SequenceModel:
-        return SequenceModel(self._settings.model, self._settings.tokenizer)
-
-    @cached_property
     def _special(self) -> SpecialText:
-        return special_text(self._model.tokenizer)
+        return special_text(self._source.tokenizer)
 
     @cached_property
     def _chat(self) -> bool:
-        wanted, able = self._settings.input, bool(self._model.tokenizer.chat_template)
+        wanted, able = self._settings.input, bool(self._source.tokenizer.chat_template)
         if wanted == "chat" and not able:
             raise InputError(
-                f"rewards.model.input is 'chat', but {self._model.name} has no chat template. "
+                f"rewards.model.input is 'chat', but {self._source.name} has no chat template. "
                 "Use text, pair or completion."
             )
         return able and wanted in ("auto", "chat")
 
     @cached_property
     def _label(self) -> int:
-        wanted, names = self._settings.label, self._model.config.id2label
+        wanted, names = self._settings.label, self._source.config.id2label
         if wanted is None and len(names) == 1:
             return 0
         # A name as it is written, then a name in any case or a number.
@@ -60,7 +59,7 @@ class ClassifierReward(Reward):
         fault = f"{len(names)} labels" if wanted is None else f"no label {wanted!r}"
         listed = ", ".join(f"{n} ({name!r})" for n, name in sorted(names.items())[:40])
         raise InputError(
-            f"{self._model.name} has {fault}. Set rewards.model.label to the number or the name "
+            f"{self._source.name} has {fault}. Set rewards.model.label to the number or the name "
             f"of the one to reward: {listed}."
         )
 
@@ -73,35 +72,23 @@ class ClassifierReward(Reward):
             if self._encode(task, one) == self._encode(task, other):
                 raise InputError(
                     f"rewards.model.thinking would have no effect: the chat template of "
-                    f"{self._model.name} drops thinking. Remove it, or set input to 'text'."
+                    f"{self._source.name} drops thinking. Remove it, or set input to 'text'."
                 )
 
-    def parameter_count(self) -> int:
-        return sum(parameter.numel() for parameter in self._model.skeleton.parameters())
-
     def load(self, device: str, precision: str) -> None:
-        example = self._encode(*_EXAMPLE, limit=self._model.context)
-        self._model.load(Hardware.choose(device, precision), self._settings.token_budget, example)
+        hardware, budget = Hardware.choose(device, precision), self._settings.token_budget
+        example = self._encode(*_EXAMPLE, limit=self._source.context)
+        self._model = SequenceModel(self._source, hardware, budget, example)
 
     def lacks(self, task: Task) -> str | None:
-        self._model.check(text := self._encode(task, ""))
-        fault = self._too_long(text)
-        if fault and self._settings.overlong == "skip":
-            raise InputError(f"even with no reply, {fault}")
+        self._source.check_ids(ids := self._encode(task, "").ids, "the text")
+        if self._settings.overlong == "skip" and (fault := self._too_long(len(ids))):
+            raise InputError(f"even with no reply, {fault} {_TRUNCATE}")
         return None
-
-    def _too_long(self, text: Encoded) -> str | None:
-        model = self._model
-        if not model.context or len(text.ids) <= model.context:
-            return None
-        return (
-            f"{len(text.ids)} tokens do not fit in the {model.context}-token context of "
-            f"{model.name}. Set rewards.model.overlong to 'truncate' to score a text's end."
-        )
 
     def _encode(self, task: Task, reply: str, limit: int | None = None) -> Encoded:
         """Under a `limit`, the start is cut, as the end is what the policy wrote."""
-        own, tokenizer = self._settings, self._model.tokenizer
+        own, tokenizer = self._settings, self._source.tokenizer
         if self._chat:
             ids = self._special.encode(self._rendered(task, reply))  # a template writes its BOS
             if limit and len(ids) > limit:
@@ -125,12 +112,12 @@ class ClassifierReward(Reward):
     def _rendered(self, task: Task, reply: str) -> str:
         turns = [*task.messages, {"role": "assistant", "content": reply}]
         try:
-            text: str = self._model.tokenizer.apply_chat_template(
+            text: str = self._source.tokenizer.apply_chat_template(
                 self._special.escape(turns), tools=self._special.escape(task.tools), tokenize=False
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise InputError(
-                f"the chat template of {self._model.name} refuses the conversation. Change it, or "
+                f"the chat template of {self._source.name} refuses the conversation. Change it, or "
                 f"set rewards.model.input to 'text'. ({first_line(error)})"
             ) from error
         return text
@@ -141,32 +128,25 @@ class ClassifierReward(Reward):
             return sample
         return reply.lstrip("\n")
 
-    def score(self, groups: Sequence[Group], call: Call) -> list[Score]:
-        texts = [self._text(e.task, self._reply(e.text), call) for e in flatten(groups)]
-        found = run_once_each((text for text in texts if isinstance(text, Encoded)), self._values)
-        results = (found[text] if isinstance(text, Encoded) else text for text in texts)
-        return [
-            Score(None, result, crashed=True) if isinstance(result, str) else self._verdict(result)
-            for result in results
-        ]
+    def _jobs(self, episodes: Sequence[Episode], call: Call) -> list[list[Encoded] | Score]:
+        return [self._text(e.task, self._reply(e.text), call) for e in episodes]
 
-    def _text(self, task: Task, reply: str, call: Call) -> Encoded | str:
-        """What the model reads, or why it cannot."""
+    def _text(self, task: Task, reply: str, call: Call) -> list[Encoded] | Score:
         try:
             text = self._encode(task, reply)
         except InputError as error:
-            return str(error)
-        fault = self._too_long(text)
+            return Score(None, str(error), crashed=True)
+        fault = self._too_long(len(text.ids))
         if self._settings.overlong == "skip":
-            return fault or text
+            return Score(None, f"{fault} {_TRUNCATE}", crashed=True) if fault else [text]
         call.metrics.tally(f"rewards/{call.name}/truncated", bool(fault))
         if fault and not self._warned:
             self._warned = True
-            log.warning("A text is too long for %s, which reads only its end.", self._model.name)
-        return self._encode(task, reply, self._model.context) if fault else text
+            log.warning("A text is too long for %s, which reads only its end.", self._source.name)
+        return [self._encode(task, reply, self._source.context) if fault else text]
 
     def _values(self, texts: list[Encoded]) -> list[float]:
-        values, config = self._model.logits(texts).double(), self._model.config
+        values, config = self._model.logits(texts).double(), self._source.config
         if self._settings.output != "logit":
             rivals = config.problem_type in (None, "single_label_classification")
             values = (
@@ -176,12 +156,11 @@ class ClassifierReward(Reward):
             values = values.exp()
         return values[:, self._label].tolist()
 
-    def _verdict(self, value: float) -> Score:
-        names, output = self._model.config.id2label, self._settings.output
+    def _verdict(self, values: list[float], call: Call) -> Score:
+        names, output = self._source.config.id2label, self._settings.output
         what = f"the {output} of '{names[self._label]}'" if len(names) > 1 else "its quality"
-        return Score(
-            value, f"A model read the reply and put {what} at {value:.3g}. Higher is better."
-        )
+        feedback = f"A model read the reply and put {what} at {values[0]:.3g}. Higher is better."
+        return Score(values[0], feedback)
 
 
 def _same_name(wanted: object, name: object) -> bool:

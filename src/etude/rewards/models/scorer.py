@@ -1,13 +1,19 @@
 """What the rewards that run a model of their own have in common."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable
-from typing import Any, TypeVar
+from collections.abc import Hashable, Sequence
+from functools import cached_property
+from itertools import filterfalse
+from typing import Any, Generic, TypeVar
 
 from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN
 from etude.data.chat.special import SpecialText
-from etude.episode import Task
+from etude.engine.load.location import model_location
+from etude.engine.load.source import Source
+from etude.episode import Episode, Group, Score, Task, flatten
 from etude.errors import first_line
+from etude.rewards.models.settings import ScorerSettings
+from etude.rewards.reward import Call, Reward
 
 Job = TypeVar("Job", bound=Hashable)
 
@@ -24,19 +30,60 @@ def special_text(tokenizer: Any) -> SpecialText:
     return SpecialText(tokenizer, guarded)
 
 
-def run_once_each(
-    jobs: Iterable[Job], run: Callable[[list[Job]], list[float]]
-) -> dict[Job, float | str]:
-    """Each distinct job's value, or why it has none.
+class Scorer(Reward, Generic[Job]):
+    """Each episode needs some jobs, its model gives each job a number, and those make a score."""
 
-    Run twice, equal samples could differ by rounding, which GRPO would scale up into advantages.
-    """
-    distinct = [*dict.fromkeys(jobs)]
-    try:
-        values = run(distinct) if distinct else []
-    except Exception as error:  # a kernel may fail in any way, and the run should be saved
-        return dict.fromkeys(distinct, first_line(error))
-    return {
-        job: value if math.isfinite(value) else f"its model gave {value}. Try precision=fp32."
-        for job, value in zip(distinct, values, strict=True)
-    }
+    _key: str  # the setting that names the model
+    _kind = Source
+    _settings: ScorerSettings
+
+    @cached_property
+    def _source(self) -> Source:
+        own, key = self._settings, self._key
+        return self._kind.find(key, *(model_location(key, x) for x in (own.model, own.tokenizer)))
+
+    def parameter_count(self) -> int:
+        return sum(parameter.numel() for parameter in self._source.skeleton().parameters())
+
+    def _too_long(self, length: int) -> str | None:
+        source = self._source
+        if not source.context or length <= source.context:
+            return None
+        return f"{length} tokens do not fit in the {source.context}-token context of {source.name}."
+
+    def _jobs(self, episodes: Sequence[Episode], call: Call) -> Sequence[list[Job] | Score]:
+        """For each episode of one task, its jobs, or the score that says why it has none."""
+        raise NotImplementedError
+
+    def _values(self, jobs: list[Job]) -> list[float]:
+        raise NotImplementedError
+
+    def _verdict(self, values: list[float], call: Call) -> Score:
+        raise NotImplementedError
+
+    def score(self, groups: Sequence[Group], call: Call) -> list[Score]:
+        by_task: dict[int, list[Episode]] = {}  # adjacent jobs share their prefix in the tree
+        for episode in flatten(groups):
+            by_task.setdefault(id(episode.task), []).append(episode)
+        needs: dict[Episode, list[Job] | Score] = {}
+        for episodes in by_task.values():
+            needs.update(zip(episodes, self._jobs(episodes, call), strict=True))
+        # Run twice, equal samples could differ by rounding, which GRPO would scale up.
+        jobs = [*dict.fromkeys(j for own in needs.values() if isinstance(own, list) for j in own)]
+        found, failure = {}, ""
+        try:
+            found = dict(zip(jobs, self._values(jobs) if jobs else [], strict=True))
+        except Exception as error:  # a kernel may fail in any way, and the run should be saved
+            failure = first_line(error)
+
+        def score(needed: list[Job] | Score) -> Score:
+            if isinstance(needed, Score):
+                return needed
+            if failure:
+                return Score(None, failure, crashed=True)
+            values = [found[job] for job in needed]
+            for value in filterfalse(math.isfinite, values):
+                return Score(None, f"its model gave {value}. Try precision=fp32.", crashed=True)
+            return self._verdict(values, call)
+
+        return [score(needs[episode]) for episode in flatten(groups)]
