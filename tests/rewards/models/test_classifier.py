@@ -238,6 +238,17 @@ def test_a_value_that_is_not_finite_is_a_failure():
     assert all(score.crashed and score.value is None for score in scores(module))
 
 
+def test_a_model_that_fails_later_fails_the_samples_that_it_was_to_read():
+    rewards = build(classifier("roberta"))
+    rewards.load("cpu", "fp32")
+    rewards.by_name["model"]._model._module.register_forward_hook(lambda *_: 1 / 0)
+    short, long = group = [Episode(TASK, text=text) for text in ("a", "a" * 99)]
+    rewards.assign([group], Call())
+    assert all(episode.scores["model"].crashed for episode in group)
+    assert "ZeroDivisionError" in short.scores["model"].feedback
+    assert "Set rewards.model.overlong to 'truncate'" in long.scores["model"].feedback
+
+
 def test_grpo_trains_on_a_classifier_from_a_folder(tmp_path):
     module = classifier(**LABELS)
     table = {"name": "model", "model": tiny.save(tmp_path / "judge", module), "label": "positive"}
