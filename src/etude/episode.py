@@ -32,6 +32,8 @@ class Task:
     position: int = 0  # in the stream; keys the random draws
 
     aliases: tuple[str, ...] = ()  # the items of an answer that is a list; `answer` joins them
+    # Under data.turns=together, the conversation's earlier turns, which are trained with this one.
+    earlier: tuple[Task, ...] = ()
 
     @property
     def messages(self) -> list[Message]:

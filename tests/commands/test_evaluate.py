@@ -158,6 +158,26 @@ def test_an_sft_run_keeps_the_rows_that_fit_with_their_replies():
     assert evaluate("eval run data.eval=rows.jsonl")["rows"] == 12  # which have no replies
 
 
+def test_a_run_that_trained_turns_together_is_sampled_at_the_last():
+    turns = [{"role": role, "content": role} for role in ["user", "assistant"] * 2]
+    tiny.write_rows(Path("turns.jsonl"), [{"messages": turns}])
+    words = "model=student data.eval=turns.jsonl data.turns=together rewards=mine.py:parity"
+    words += " eval.max_new_tokens=4 device=cpu"
+    assert etude(f"train {words} method=sft data.train=turns.jsonl out=run steps=1").exit_code == 0
+    for rows in ("", "data.eval=turns.jsonl"):
+        found = lines(evaluate(f"eval run {rows}")["out"], "samples.jsonl")
+        assert [row["prompt"] for row in found] == [turns[:3]]
+        assert drawn(found) == drawn(lines("run/samples/eval-000001.jsonl"))
+    for command in (
+        f"eval {words}",
+        "eval run data.eval=turns.jsonl data.turns=together",
+        "sample model=student data.train=turns.jsonl data.turns=together out=a.jsonl",
+    ):
+        result = etude(command)
+        assert (result.exit_code, "data.turns=all" in result.stderr) == (2, True)
+    assert not Path("a.jsonl").exists()
+
+
 def test_two_models_are_each_measured_as_if_alone():
     both = evaluate(f"{PARITY} eval.samples=2 baseline=other out=both")
     alone = evaluate(f"{PARITY} eval.samples=2 model=other")

@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Iterator
+from itertools import groupby
 
 import tomli_w
 
 from etude.config.reading import Config
-from etude.episode import Task
+from etude.episode import Episode, Task, flatten
+from etude.rollouts.data import from_data
 from etude.runs.sources import finding_sources
 from etude.trainer.plan import Plan
 
@@ -49,32 +51,44 @@ def report(config: Config, processes: int = 1) -> Iterator[str]:
 
 
 def _show(plan: Plan, task: Task) -> Iterator[str]:
-    tokenizer = plan.policy.template.tokenizer
+    [group] = from_data([task])
+    for episode in group:
+        if len(group) > 1:
+            yield f"-- fork {episode.sample + 1} of {len(group)}, as the template rewrites turns"
+        yield from _show_episode(plan, episode)
+    if task.answer is not None and plan.rewards:
+        yield f"-- the answer is {task.answer:.200}"
+
+
+def _show_episode(plan: Plan, episode: Episode) -> Iterator[str]:
+    task, tokenizer = episode.task, plan.policy.template.tokenizer
     parts = [("the model reads", tokenizer, task.prompt_ids)]
     if teacher := plan.teacher and plan.teacher.of(task):
         label, template = f"teacher {teacher.name}" if teacher.name else "teacher", teacher.template
         parts.append((f"the {label} reads", template.tokenizer, template.prompt_ids(task)))
     for label, other in plan.method.other_prompts(task).items():
         parts.append((label, tokenizer, plan.policy.template.prompt_ids(other)))
-    if task.reply_ids:
-        parts.append(("it is trained to write", tokenizer, task.reply_ids))
+    marked = zip(episode.completion_ids, episode.trainable, strict=True)
+    for trained, run in groupby(marked, lambda pair: pair[1]):
+        label = "it is trained to write" if trained else "it reads"
+        parts.append((label, tokenizer, tuple(token for token, _ in run)))
     for label, reader, ids in parts:
         text, half = reader.decode(ids), _CHARACTERS_SHOWN // 2
         yield f"-- {label} ({len(ids)} tokens)"
         yield text if len(text) <= _CHARACTERS_SHOWN else f"{text[:half]}\n[…]\n{text[-half:]}"
-    if task.answer is not None and plan.rewards:
-        yield f"-- the answer is {task.answer:.200}"
 
 
 def estimate(plan: Plan) -> int:
     """The peak bytes of a process, if every sample runs to its limit."""
     sample = plan.settings.sample
     tasks = [plan.train.task(n, n) for n in range(min(len(plan.train), _ROWS_MEASURED))]
-    prompt = max(len(task.prompt_ids) for task in tasks)
+    groups = from_data(tasks)
+    prompt = max(len(episode.task.prompt_ids) for episode in flatten(groups))
     if plan.method.samples:
         completion, size = sample.max_new_tokens, sample.group_size
     else:
-        completion, size = max(len(task.reply_ids) for task in tasks), 1
+        completion = max(len(episode.completion_ids) for episode in flatten(groups))
+        size = max(map(len, groups))
     batch = -(-sample.prompts // plan.processes) * (prompt + size * completion)
     micro_batch = min(batch, prompt + max(plan.token_budget, completion))
     cached = min(batch, plan.kv_budget) if plan.method.samples and not plan.vllm else 0

@@ -62,8 +62,8 @@ class _Spool:
         self._end = 0
         weakref.finalize(self, _discard, self._file)
 
-    def write(self, task: Task) -> int:
-        start, pickled = self._end, pickle.dumps(task)
+    def write(self, turns: list[Task]) -> int:
+        start, pickled = self._end, pickle.dumps(turns)
         with _needing_room():
             self._end += self._file.write(pickled)
         return start
@@ -72,10 +72,10 @@ class _Spool:
         with _needing_room():
             self._file.flush()
 
-    def read(self, offset: int) -> Task:
+    def read(self, offset: int) -> list[Task]:
         self._file.seek(offset)
-        task: Task = pickle.load(self._file)
-        return task
+        turns: list[Task] = pickle.load(self._file)
+        return turns
 
 
 class TaskSet:
@@ -85,9 +85,10 @@ class TaskSet:
         encoder: Encoder,
         checks: Sequence[Callable[[Task], None]] = (),
     ) -> None:
-        """`checks` are shown each task that is kept, and may refuse it."""
+        """`checks` are shown each turn that is kept, and may refuse it."""
         self.name, self.encoder = " and ".join(part.source.name for part in parts), encoder
         self.verdicts: Counter[str] = Counter()
+        self.judged = "turns" if parts[0].together else "rows"  # what `verdicts` counts
         self.columns: dict[str, None] = {}
         self.sources: dict[str | None, str] = {}  # each `Task.source`, with its first row's origin
         self.with_special_text = 0
@@ -100,20 +101,19 @@ class TaskSet:
             for judged in self._surveys[number].rows(encoder.judge):
                 prompts = [_hash_of_prompt(task) for task, _ in judged]
                 rows.append(prompts[-1])
-                for (task, verdict), prompt in zip(judged, prompts, strict=True):
-                    self.verdicts[verdict] += 1
-                    if verdict == "dropped":
-                        continue
-                    content = _hash(task.messages, task.tools, task.reply, task.answer)
-                    digest.update(
-                        json.dumps([content, task.columns], skipkeys=True, default=_kind).encode()
-                    )
-                    index.extend((self._spool.write(task), prompt, prompts[-1], content, number))
-                    self.columns |= dict.fromkeys(task.columns)
-                    self.sources.setdefault(task.source, task.origin)
-                    self.with_special_text += encoder.policy.has_special_text(task)
-                    for check in checks:
-                        check(task)
+                self.verdicts.update(verdict for _, verdict in judged)
+                turns = [
+                    (task, prompt)
+                    for (task, verdict), prompt in zip(judged, prompts, strict=True)
+                    if verdict != "dropped"
+                ]
+                for some in [turns] if part.together and turns else [[turn] for turn in turns]:
+                    offset = self._keep([task for task, _ in some], checks)
+                    for task, prompt in some:
+                        content = _hash(task.messages, task.tools, task.reply, task.answer)
+                        described = [content, task.columns]
+                        digest.update(json.dumps(described, skipkeys=True, default=_kind).encode())
+                        index.extend((offset, prompt, prompts[-1], content, number))
             source = part.source
             if len(rows) == seen:
                 raise InputError(f"{source.key}: {source.name} has no rows.")
@@ -122,39 +122,59 @@ class TaskSet:
                     f"Every row of {source.name} is longer than data.max_length. Raise it."
                 )
         self._spool.flush()
-        # Per task: its offset; hashes of its prompt, row's last prompt and content; its part.
-        self._index = np.frombuffer(index, dtype=np.uint64).reshape(-1, 5)
+        self._use(np.frombuffer(index, dtype=np.uint64).reshape(-1, 5))
         self.digest = digest.hexdigest()  # of every row's content, in order
         # Dropped rows too, so that a length limit does not move the hold-out.
         self._distinct = np.unique(np.frombuffer(rows, dtype=np.uint64))
 
+    def _keep(self, turns: list[Task], checks: Sequence[Callable[[Task], None]]) -> int:
+        """Check and store the turns of one task, and return their offset."""
+        last = turns[-1]
+        self.columns |= dict.fromkeys(last.columns)
+        self.sources.setdefault(last.source, last.origin)
+        self.with_special_text += self.encoder.policy.has_special_text(last)
+        for turn in turns:
+            for check in checks:
+                check(turn)
+        return self._spool.write(turns)
+
+    def _use(self, index: NDArray[np.uint64]) -> None:
+        # Per turn: its offset; hashes of its prompt, row's last prompt and content; its part.
+        self._index, offsets = index, index[:, 0]
+        # Where each task's turns start in the index, and where the last one's end.
+        self._bounds = np.flatnonzero(np.r_[True, offsets[1:] != offsets[:-1], True])
+
     def __len__(self) -> int:
-        return len(self._index)
+        return len(self._bounds) - 1
 
     def notes(self, readers: Readers, *, training: bool = False) -> list[str]:
         """What was skipped, and what nothing reads."""
         return [note for each in self._surveys for note in each.notes(readers, training=training)]
 
     def task(self, number: int, position: int) -> Task:
-        task = self._spool.read(int(self._index[number, 0]))
+        own = self._index[self._bounds[number] : self._bounds[number + 1]]
+        turns = self._spool.read(int(own[0, 0]))
+        if len(own) < len(turns):  # the others' prompts are held out
+            turns = [turn for turn in turns if _hash_of_prompt(turn) in own[:, 1].tolist()]
+        task = replace(turns[-1], earlier=tuple(turns[:-1]))
         return replace(self.encoder.encode(task), position=position)
 
     def pools(self) -> list[tuple[float, Sequence[int] | NDArray[np.intp]]]:
         """The tasks' numbers, in pools that each have a weight. Unweighted parts make one pool."""
         weighted: list[tuple[float, Sequence[int] | NDArray[np.intp]]] = [
-            (part.weight, np.flatnonzero(self._index[:, 4] == number))
+            (part.weight, np.flatnonzero(self._index[self._bounds[:-1], 4] == number))
             for number, part in enumerate(self._parts)
             if part.weight
         ]
         return weighted or [(1.0, range(len(self)))]
 
-    def _subset(self, rows: NDArray[np.bool_] | slice) -> "TaskSet":
+    def _subset(self, turns: NDArray[np.bool_] | NDArray[np.intp] | slice) -> "TaskSet":
         subset = copy.copy(self)
-        subset._index = self._index[rows]
+        subset._use(self._index[turns])
         return subset
 
     def first(self, count: int | None) -> "TaskSet":
-        return self._subset(slice(count))
+        return self._subset(slice(self._bounds[min(count or len(self), len(self))]))
 
     def hold_out(self, amount: float) -> tuple["TaskSet", "TaskSet"]:
         """Split by prompt, by its hash alone: every seed and method holds out the same ones."""
@@ -173,14 +193,14 @@ class TaskSet:
                     f"data.holdout leaves nothing to train on: {part.source.name} has "
                     f"{len(np.unique(rows[own]))} distinct prompts. Lower it."
                 )
-        validation = self._subset(held)
         # In hash order, so that the first few are a fair sample.
-        validation._index = validation._index[np.argsort(rows[held], kind="stable")]
-        return self._subset(kept), validation
+        validation = np.flatnonzero(held)[np.argsort(rows[held], kind="stable")]
+        return self._subset(kept), self._subset(validation)
 
     @property
     def duplicates(self) -> int:
-        return len(self) - len(np.unique(self._index[:, 3]))
+        contents = np.add.reduceat(self._index[:, 3], self._bounds[:-1])  # of each task's turns
+        return len(self) - len(np.unique(contents))
 
     def prompts_also_in(self, other: "TaskSet") -> int:
         return int(np.isin(self._index[:, 1], other._index[:, 1]).sum())

@@ -23,6 +23,7 @@ from etude.engine.vllm.start import VllmSetup
 from etude.episode import Task
 from etude.errors import InputError
 from etude.methods.method import Method
+from etude.methods.sft import SFT
 from etude.rewards.coverage import Coverage, readers
 from etude.rewards.weighted import Rewards
 from etude.runs.folder import RunFolder
@@ -201,7 +202,8 @@ class Plan:
             for verdict in ("dropped", "truncated"):
                 if tasks and (count := tasks.verdicts[verdict]):
                     notes.append(
-                        f"{count:,} rows of {tasks.name} are over data.max_length: {verdict}."
+                        f"{count:,} {tasks.judged} of {tasks.name} are over data.max_length: "
+                        f"{verdict}."
                     )
         notes += self.policy.notes(self.settings) + self.method.notes() + source_notes()
         for one in self.teacher or ():
@@ -259,6 +261,12 @@ def _make_method(config: Config) -> Method:
     if settings.sample.group_size < 2:
         for name in (m.name for m in (method, *method.included) if m.compares_samples):
             raise InputError(_needs_a_group(name))
+    own_episodes = not (isinstance(method, SFT) or kind.collect.__module__.startswith("etude."))
+    if settings.data.turns == "together" and own_episodes:
+        raise InputError(
+            f"data.turns=together would have no effect: {method.name} has its own collect(), "
+            "which takes a task as one turn. Set data.turns=all."
+        )
     if method.uses_teacher and settings.teacher.model is None and not settings.teachers:
         raise InputError(f"{method.name} needs a teacher. Set teacher.model.")
     if method.uses_rewards and not any(reward.weight for reward in settings.rewards):

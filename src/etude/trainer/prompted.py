@@ -81,7 +81,8 @@ class PromptedModel:
         """A collective, for LoRA. With `any_end`, a reply may close with any of the end tokens."""
         template, tokenizer = self.template, self.source.tokenizer
         numbers = range(0, len(tasks), len(tasks) // _ROWS_READ + 1)
-        written = {token for number in numbers for token in tasks.task(number, number).reply_ids}
+        drawn = (tasks.task(number, number) for number in numbers)
+        written = {i for task in drawn for turn in (*task.earlier, task) for i in turn.reply_ids}
         ends = template.stop_ids if any_end else {template.end_id}
         ends = {token for token in ends if token < self.source.vocabulary}
         with policy.whole() as model:

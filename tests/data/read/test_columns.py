@@ -197,8 +197,8 @@ def test_turns_that_are_not_trained_are_counted(tmp_path):
         assistant("R"),
     ]
     rows = [{"messages": turns}] * 2
-    for method in ("sft", "grpo"):
-        found = note(planned(tmp_path, rows, method), "data.turns=all")
+    for method, every in (("sft", "together"), ("grpo", "all")):
+        found = note(planned(tmp_path, rows, method), f"data.turns={every}")
         assert found.startswith("2 earlier assistant turns of data.train, with 2 tool calls")
     assert "data.turns" not in str(planned(tmp_path, rows, **{"data.turns": "all"}).notes())
 

@@ -52,6 +52,9 @@ class Evaluation:
         for key in filter(lambda key: key.partition(".")[0] in METHODS, given):
             raise InputError(f"{key} would have no effect: {DOES_NOT_TRAIN}")
         _make_way(values, typed)
+        other_rows = any(_get(typed, f"data.{key}") is not None for key in ("train", "eval"))
+        if training and other_rows and _get(values, "data.turns") == "together":
+            del values["data"]["turns"]  # as in the run's validation, the last turn is sampled
         merge(values, overrides)
 
         settings = validated(EvaluationSettings, values)
@@ -71,7 +74,6 @@ class Evaluation:
             )
         if settings.sample.engine != "builtin":
             notes.append("The run samples with vLLM. This uses the built-in sampler's draws.")
-        other_rows = any(_get(typed, f"data.{key}") is not None for key in ("train", "eval"))
         own_rows = training and not other_rows
         return cls(settings, own_rows, own_rows and "rewards" not in typed, notes, withheld)
 

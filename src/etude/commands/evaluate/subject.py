@@ -58,7 +58,7 @@ def _find(
 
     data = settings.data
     # SFT measures a row with its reply, which decides the rows that are over data.max_length.
-    replies = request.own_rows and not _samples(settings.method)
+    replies = request.own_rows and not _samples(settings)
     limit = data.max_length, replies and data.overlong == "truncate"
     encoder = Encoder(policy.template, None, replies, settings.eval_max_new_tokens, *limit)
     parts = training_parts if data.holdout else validation_parts
@@ -77,16 +77,20 @@ def _find(
 
     chosen, notes = tasks.first(settings.eval.prompts), policy.notes(settings)
     if dropped := tasks.verdicts["dropped"]:
-        notes.append(f"{dropped:,} rows of {tasks.name} are over data.max_length: dropped.")
+        notes.append(
+            f"{dropped:,} {tasks.judged} of {tasks.name} are over data.max_length: dropped."
+        )
     notes += tasks.notes(readers(rewards.by_name))
     if len(chosen) < len(tasks):
         notes.append(f"eval.prompts keeps the first {len(chosen):,} of {len(tasks):,} rows.")
     return Subject(role, settings, policy, chosen, notes)
 
 
-def _samples(method: str) -> bool:
-    """A class that was given from Python is only described, and is taken to sample."""
-    return method.startswith("<") or method_class(method).samples
+def _samples(settings: EvaluationSettings) -> bool:
+    """A class that was given from Python is only described, and is taken to sample if it can."""
+    if settings.method.startswith("<"):
+        return settings.data.turns != "together"
+    return method_class(settings.method).samples
 
 
 def _origins(tasks: TaskSet) -> tuple[str, ...]:

@@ -89,8 +89,9 @@ class DataSettings(Section):
     the model's."""
     template_options: dict[str, Any] = {}
     """Passed to chat templates, as in `data.template_options.enable_thinking=false`."""
-    turns: Literal["last", "all"] = "last"
-    """Which assistant turns of a conversation become tasks."""
+    turns: Literal["last", "all", "together"] = "last"
+    """Which assistant turns of a conversation are used. `all` makes each a task of its own. For
+    SFT, `together` trains on each too, but as one task and in one pass, which is far faster."""
     max_length: int | None = Field(None, ge=2)
     """The most tokens in a prompt; in SFT, in a prompt and its reply."""
     overlong: Literal["drop", "truncate"] = "drop"

@@ -24,6 +24,8 @@ class Encoder:
     truncate: bool = False
 
     def encode(self, task: Task) -> Task:
+        if task.earlier:
+            task = replace(task, earlier=tuple(map(self.encode, task.earlier)))
         task = self.policy.encode(task, with_reply=self.with_reply, limit=self.max_length)
         if self.max_length is None:
             return task

@@ -12,6 +12,7 @@ from etude.data.read.files.textfiles import read_json
 from etude.data.read.layouts import Reading, RowLayout
 from etude.data.read.messages import read_tools
 from etude.episode import Task
+from etude.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Part:
     name: str | None = None
     weight: float | None = None
     text: PlainTextSettings | None = None  # how to cut its rows, if they are documents
+    together: bool = False  # a row's turns are one task
 
     def tasks(self) -> Iterator[list[Task]]:
         """Each row's tasks."""
@@ -64,12 +66,17 @@ def _parts(
     tools: Any = data.tools
     if isinstance(tools, str):
         tools = [tool for _, tool in read_json(Path(tools))]
-    every_turn = data.turns == "all"
+    every_turn, together = data.turns != "last", data.turns == "together"
+    if together and not needs_reply:
+        raise InputError(
+            "data.turns=together is for training on a conversation's own replies, as SFT does. To "
+            "sample a reply at every turn, set data.turns=all."
+        )
     layout = RowLayout(
         data.columns, data.system, read_tools(tools), every_turn, needs_reply, withheld
     )
     if type(source.given) is not dict:
-        return [Part(source, layout, text=data.text)]
+        return [Part(source, layout, text=data.text, together=together)]
     return [
         Part(
             DataSource(f"{source.key}.{name}", own.path, own.split, own.subset),
@@ -81,6 +88,7 @@ def _parts(
             name,
             own.weight,
             data.text,
+            together,
         )
         for name, own in source.given.items()
     ]

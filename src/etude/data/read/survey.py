@@ -29,7 +29,7 @@ _LEFT_OUT = {
 }
 _IN_TRAINING = {
     "earlier turns": "{n:,} earlier assistant turns of {name}, with {calls:,} tool calls, are not "
-    "trained. To train on every turn, set data.turns=all.",
+    "trained. To train on every turn, set data.turns={every}.",
     "weighted": "{n:,} replies of {name} have a weight other than 0 or 1, and count as 1.",
     "other roles": "{n:,} messages of {name} are marked to be trained on, but only the assistant's "
     "are trained.",
@@ -88,8 +88,9 @@ class Survey:
 
     def _counted(self, wordings: Mapping[str, str]) -> list[str]:
         marks, calls = _listed(map(repr, self._marks)), self._counts["earlier calls"]
+        every = "together" if self._part.layout.needs_reply else "all"
         return [
-            wording.format(n=count, name=self._name, marks=marks, calls=calls)
+            wording.format(n=count, name=self._name, marks=marks, calls=calls, every=every)
             for kind, wording in wordings.items()
             if (count := self._counts[kind])
         ]
