@@ -72,14 +72,13 @@ def main():
     if args.only:
         return train(args)
 
-    turns = {"together": 1, "all": 3}  # in seconds, so that the two end at about the same time
+    turns = {"together": 1, "all": 4}  # in seconds, so that the two end at about the same time
     commands = [[sys.executable, *sys.argv, "--only", name] for name in turns]
     print("| data.turns | tokens trained | tokens computed | seconds | ms/trained token |")
     print("|---" * 5 + "|")
     for name, output in zip(turns, take_turns(commands, turns.values(), args.patient), strict=True):
-        steps = json.loads(next(x for x in output.splitlines() if x.startswith('{"steps"')))[
-            "steps"
-        ]
+        line = next(x for x in output.splitlines() if x.startswith('{"steps"'))
+        steps = json.loads(line)["steps"]
         trained, computed, seconds = (
             sum(step[key] for step in steps) for key in ("tokens", "computed", "seconds")
         )

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from etude.data.chat.incremental import IncrementalEncoder
+
 # Between two Unicode noncharacters, which no template changes.
 _STAND_IN = re.compile("\ufdd0([0-9]{1,7})\ufdd1")
 
@@ -14,6 +16,7 @@ def _any_of(words: Iterable[str]) -> re.Pattern[str]:
 
 class SpecialText:
     def __init__(self, tokenizer: Any, guarded: Iterable[int]) -> None:
+        self._incremental = IncrementalEncoder(tokenizer)
         self._tokenizer = tokenizer
         added = {i: token.content for i, token in tokenizer.added_tokens_decoder.items()}
         self._ids = {text: i for i, text in added.items()}
@@ -31,7 +34,7 @@ class SpecialText:
     def encode(self, text: str, *, bos: bool = False) -> list[int]:
         """Stand-ins are spelt out in ordinary tokens. `bos` adds the tokenizer's usual start."""
         if not _STAND_IN.search(text):
-            return [*self._tokenizer.encode(text, add_special_tokens=bos, verbose=False)]
+            return self._incremental.encode(text, bos=bos)
         ids = []
         for number, part in enumerate(self._added.split(text)):
             if number % 2:
