@@ -7,7 +7,6 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from etude.commands.train import assemble
 from etude.config.reading import Config
 from etude.config.tables import LoraSettings
 from etude.engine.device.hardware import Hardware
@@ -15,6 +14,7 @@ from etude.engine.load.policy import Policy
 from etude.engine.load.source import Source
 from etude.episode import Episode, Task
 from etude.runs.display import Display
+from etude.trainer.assemble import assemble
 from etude.trainer.plan import Plan
 
 SPECIAL = ["<eos>", "<bos>", "<turn>", "<end>", "<think>", "</think>"]

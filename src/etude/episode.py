@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -54,9 +55,20 @@ class Score:
     crashed: bool = False
 
 
+@dataclass(frozen=True)
+class Turn:
+    """A stretch of an episode's completion, written by the policy or put before it."""
+
+    tokens: range
+    by_policy: bool
+    # What it says, where a rollout has made it from messages or read it as one.
+    messages: Sequence[Message] = ()
+    opening: str = ""  # of the policy's next turn, where this one holds it
+
+
 @dataclass(eq=False)
 class Episode:
-    """One completion of a task.
+    """One completion of a task, in one turn or in many.
 
     Every list and tensor has one entry per completion token, and tensors live on the CPU.
     """
@@ -71,7 +83,7 @@ class Episode:
     policy_version: int = 0  # optimiser steps taken when its first token was sampled
     entropy: float = 0.0  # summed over the sampled tokens
     truncated: bool = False  # stopped by a length limit, not by an end token
-    text: str = ""  # starts with the task's opening
+    text: str = ""  # the policy's reply, which starts with the task's opening
 
     scores: dict[str, Score] = field(default_factory=dict)
     reward: float | None = None  # the weighted sum of the scores; None if unscored
@@ -87,6 +99,8 @@ class Episode:
     teacher_logprobs: Tensor | None = None
     teacher_hidden: Tensor | None = None
     extras: dict[str, Any] = field(default_factory=dict)  # for a method of your own
+    attempt: int = 0  # how often this step has sampled the same tokens on; keys the draws
+    _spoken: dict[int, Turn] = field(default_factory=dict, init=False, repr=False)  # by first token
     # Where a pass of their own found the old log-probs: the policy's version, and what it found.
     _measured: tuple[int, Tensor] | None = field(default=None, init=False, repr=False)
 
@@ -97,6 +111,22 @@ class Episode:
         self.completion_ids += ids
         self.trainable += [trainable] * len(ids)
         self.sampler_logprobs += [0.0] * len(ids) if logprobs is None else logprobs
+
+    def hear(self, ids: Sequence[int], messages: Sequence[Message], opening: str = "") -> None:
+        """Add a turn of a tool's or a user's, with the template's text around it."""
+        start = len(self.completion_ids)
+        self.append(ids, trainable=False)
+        self._spoken[start] = Turn(range(start, start + len(ids)), False, messages, opening)
+
+    @property
+    def turns(self) -> list[Turn]:
+        """Whoever sets `trainable` decides whose tokens they are, however the episode was made."""
+        turns, start = [], 0
+        for by_policy, run in groupby(self.trainable):
+            tokens = range(start, start := start + len([*run]))
+            known = self._spoken.get(tokens.start)
+            turns.append(replace(known, tokens=tokens) if known else Turn(tokens, by_policy))
+        return turns
 
     def keep_old_logprobs(self, sampled: Tensor, full: Tensor, version: int) -> None:
         self.old_logprobs, self.old_full_logprobs = sampled, full
@@ -128,6 +158,11 @@ Group = list[Episode]
 
 def flatten(groups: Sequence[Group]) -> list[Episode]:
     return [episode for group in groups for episode in group]
+
+
+def place(episode: Episode) -> tuple[int, int]:
+    """Puts episodes in an order that does not depend on the ranks."""
+    return episode.task.position, episode.sample
 
 
 def differs(group: Group, *, penalized: bool = True) -> bool:

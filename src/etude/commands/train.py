@@ -6,35 +6,26 @@ import time
 from collections.abc import Iterator
 from contextlib import chdir, closing, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from etude.config.reading import Config
-from etude.data.stream import TaskStream
 from etude.engine import ranks
-from etude.engine.decode.sampler import Sampler
 from etude.engine.device.hardware import Hardware
 from etude.engine.load.policy import Policy
 from etude.engine.load.progress import no_progress_bars_for_weights
-from etude.engine.load.source import fingerprint
-from etude.engine.parallel.state import check_storable
-from etude.engine.update.optimizer import Optimizer
-from etude.engine.vllm.sampler import VllmSampler
 from etude.errors import TrainingError
-from etude.methods.state import RunState
 from etude.runs.display import Display
 from etude.runs.folder import RunFolder
 from etude.runs.sources import finding_sources, keep_sources
 from etude.runs.trackers.tracking import tracking
 from etude.system.output import output_guarded
-from etude.trainer.driver import Driver
+from etude.trainer.assemble import assemble
 from etude.trainer.interrupts import Deadline
 from etude.trainer.plan import Plan
 from etude.trainer.processes import joined
-from etude.trainer.saving import Saver
 
 log = logging.getLogger(__name__)
 
@@ -118,61 +109,6 @@ def _unlearnable(plan: Plan, policy: Policy) -> list[str]:
     any_end = plan.method.samples and not plan.method.uses_teacher
     adapts = plan.settings.lora.rank
     return plan.policy.unlearnable(policy, plan.train, any_end=any_end) if adapts else []
-
-
-def assemble(plan: Plan, display: Display) -> Driver:
-    """Load the models, and the last checkpoint if there is one."""
-    settings, method, template = plan.settings, plan.method, plan.policy.template
-    policy = Policy(
-        plan.policy.source,
-        plan.hardware,
-        plan.token_budget,
-        settings.lora,
-        settings.seed,
-        settings.optim.activation_checkpointing,
-    )
-    name = settings.method if method.preset else method.name
-    display.say(
-        f"{name} on {plan.policy.source.name} for {plan.steps:,} steps: "
-        f"{f'{plan.processes} × ' * (plan.processes > 1)}"
-        f"{plan.hardware.device.type}, {plan.hardware.precision}, {policy.path}."
-    )
-    after = settings.sample.after_thinking
-    complete = None if after is None else partial(template.past_thinking, after)
-    sampler = (
-        plan.vllm.start(policy, template.stop_ids, complete)
-        if plan.vllm
-        else Sampler(policy, template.stop_ids, plan.kv_budget, template.context, complete)
-    )
-    stream = TaskStream(plan.train, settings.seed, settings.data.shuffle)
-    run = RunState(settings, plan.steps, policy, template, sampler, plan.rewards, stream)
-    if isinstance(sampler, VllmSampler):
-        sampler.run = run
-    if plan.teacher:
-        run.teacher = plan.teacher
-        run.teacher.load(run.load)
-    plan.rewards.load(settings.device, settings.precision)
-    if method.uses_reference:
-        run.reference = policy.reference(settings.frozen)
-    with torch.random.fork_rng(devices=[]):  # a method's own layers start alike for one seed
-        torch.default_generator.manual_seed(settings.seed)
-        for each in (*method.included, method):
-            each.run = run
-            each.setup()
-    check_storable(method.state_dict(), f"{type(method).__name__}.state_dict()")
-
-    optimizer = Optimizer(policy, settings.optim, method.parameter_groups(), run.frozen)
-    models = [policy, *run.frozen]
-    models += [run.reference] if method.uses_reference and run.reference not in models else []
-    frozen = fingerprint(b"".join(model.frozen_sample for model in models))
-    saver = Saver(method, optimizer, plan.folder, plan.train.digest, frozen)
-    loop = Driver(method, run, optimizer, saver, plan.validation, plan.folder, display)
-    loop.setup = plan.resumption.setup
-    if checkpoint := plan.resumption.checkpoint:
-        saver.restore(checkpoint)
-        display.say(f"Resuming from step {run.step}.")
-    plan.hardware.keep_freed_memory()
-    return loop
 
 
 @contextmanager

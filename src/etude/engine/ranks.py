@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import chain
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
@@ -55,14 +55,37 @@ def share(values: Sequence[T]) -> list[T]:
     return [*values[rank() :: world_size()]]
 
 
+def _owners(costs: Sequence[int]) -> list[int]:
+    """A rank for each item, so that the ranks' costs are nearly equal."""
+    loads, owners = [0] * world_size(), [0] * len(costs)
+    for number in sorted(range(len(costs)), key=lambda n: -costs[n]):
+        owners[number] = loads.index(min(loads))
+        loads[owners[number]] += costs[number]
+    return owners
+
+
 def balanced(items: Sequence[T], cost: Callable[[T], int]) -> list[T]:
     """This rank's part of a list that every rank has, in order, and of near-equal cost."""
-    loads, own = [0] * world_size(), []
-    for number in sorted(range(len(items)), key=lambda n: -cost(items[n])):
-        lightest = loads.index(min(loads))
-        loads[lightest] += cost(items[number])
-        own += [number] * (lightest == rank())
-    return [items[number] for number in sorted(own)]
+    owners = _owners([*map(cost, items)])
+    return [item for item, owner in zip(items, owners, strict=True) if owner == rank()]
+
+
+def rebalanced(own: Sequence[T], order: Callable[[T], Any], cost: Callable[[T], int]) -> list[T]:
+    """Likewise, where each rank has some of the items. An item is sent only to its new owner."""
+    everyone = sorted(pooled([(order(x), rank(), n, cost(x)) for n, x in enumerate(own)]))
+    parcels: list[dict[int, T]] = [{} for _ in range(world_size())]
+    senders = set()
+    for place, owner in enumerate(_owners([entry[-1] for entry in everyone])):
+        _, holder, number, _ = everyone[place]
+        senders |= {holder} - {owner}
+        if holder == rank():
+            parcels[owner][place] = own[number]
+    kept, parcels[rank()] = parcels[rank()], {}
+    for sender in sorted(senders):
+        received: list[dict[int, T]] = [{}]
+        dist.scatter_object_list(received, parcels, sender)
+        kept |= received[0]
+    return [kept[place] for place in sorted(kept)]
 
 
 def equalize(batches: list[list[T]]) -> list[list[T]]:

@@ -70,6 +70,8 @@ class GRPO(Anchored):
     def collect(self, tasks: Sequence[Task]) -> list[Group]:
         """With `resample`, new prompts make up for the groups whose rewards are all equal."""
         run, groups = self.run, super().collect(tasks)
+        if run.validating:
+            return groups
         for _ in range(self.options.resample):
             if not (missing := sum(run.gather(len(tasks) - sum(map(differs, groups))))):
                 break
@@ -94,8 +96,9 @@ class GRPO(Anchored):
         options, groups = self.options, self.scored(groups)
         kept = [*filter(differs, groups)] if options.resample else groups
         for episode in flatten(groups) if options.overlong_fraction else []:
+            longest = max((len(t.tokens) for t in episode.turns if t.by_policy), default=0)
             episode.reward = episode.unpenalized - options.overlong_penalty * overlong_penalty(
-                episode.token_count, self.settings.sample.max_new_tokens, options.overlong_fraction
+                longest, self.settings.sample.max_new_tokens, options.overlong_fraction
             )
         if options.kl_reward_coef:
             self.penalize(flatten(groups), options.kl_reward_coef)

@@ -101,6 +101,7 @@ class Method:
         return []
 
     def collect(self, tasks: Sequence[Task]) -> list[Group]:
+        """Scored episodes for some tasks, of training or of validation."""
         groups = self.run.sample(tasks)
         self.run.score(groups)
         return groups
@@ -140,6 +141,7 @@ class Method:
         """The correction for a sampler that differs from the trainer. Logs the difference."""
         own, old = self.settings.sample, batch.old_logprobs
         sampled = batch.gather(lambda episode: episode.sampler_logprobs)
+        sampled = _where_sampled(sampled, old)
         batch.log("sampling/sampling_logp_difference/mean", (old - sampled).abs())
         if not own.importance_cap:
             return torch.ones_like(sampled)
@@ -151,10 +153,16 @@ class Method:
         return weights
 
 
+def _where_sampled(sampler_logprobs: Tensor, old: Tensor) -> Tensor:
+    """A token with a log-prob of 0 came from the data, or was certain: it needs no correction."""
+    return torch.where(sampler_logprobs == 0, old, sampler_logprobs)
+
+
 def _sequence_gap(episode: Episode) -> float:
     """log p_trainer − log p_sampler over a whole episode, of which a batch may hold only a part."""
     if "sequence_gap" not in episode.extras:
         assert episode.old_logprobs is not None
-        gaps = episode.old_logprobs - torch.tensor(episode.sampler_logprobs)
+        old = episode.old_logprobs
+        gaps = old - _where_sampled(torch.tensor(episode.sampler_logprobs), old)
         episode.extras["sequence_gap"] = float(gaps[torch.tensor(episode.trainable)].sum())
     return float(episode.extras["sequence_gap"])

@@ -4,7 +4,8 @@ Whatever runs a model or a reward is a collective: every rank calls it, if only 
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -18,19 +19,19 @@ from etude.data.chat.template import Template
 from etude.data.stream import TaskStream
 from etude.engine import ranks
 from etude.engine.decode.draw import Sampling
-from etude.engine.decode.sampler import Sampler
 from etude.engine.load.frozen import load_frozen
 from etude.engine.load.policy import Policy
 from etude.engine.load.source import Source
 from etude.engine.model.forward import Model, heads_at_hand
 from etude.engine.update.batch import Batch
 from etude.engine.update.gradients import Loss, Objective, accumulate
-from etude.engine.vllm.sampler import VllmSampler
-from etude.episode import Episode, Group, Task, flatten
+from etude.episode import Episode, Group, Task, flatten, place
 from etude.errors import TrainingError
 from etude.metrics import Metrics
 from etude.rewards.reward import Call, TrainerState
 from etude.rewards.weighted import Rewards, record_totals
+from etude.rollouts.player import Player, unplayed
+from etude.rollouts.rollout import Rollout
 from etude.system.signals import abandonable
 from etude.teachers.roster import Teachers
 
@@ -52,8 +53,7 @@ class RunState:
     settings: Settings
     steps: int
     policy: Policy
-    template: Template
-    sampler: Sampler | VllmSampler
+    player: Player
     rewards: Rewards
     stream: TaskStream
 
@@ -63,6 +63,9 @@ class RunState:
     step: int = 0  # steps finished
     metrics: Metrics = field(default_factory=Metrics)  # of the step or validation under way
     stop_reason: str | None = None
+    # During a validation, the episodes of each call that has sampled.
+    _rounds: list[list[Episode]] | None = None
+    _attempts: tuple[int, Counter[Hashable]] = field(default_factory=lambda: (0, Counter()))
 
     if not TYPE_CHECKING:  # or a type checker would accept any name
 
@@ -70,6 +73,25 @@ class RunState:
             if name in ("teacher", "reference"):
                 raise _NotLoaded(f"run.{name} is not loaded. Give the method uses_{name} = True.")
             return object.__getattribute__(self, name)
+
+    @property
+    def template(self) -> Template:
+        return self.player.template
+
+    @property
+    def validating(self) -> bool:
+        return self._rounds is not None
+
+    @contextmanager
+    def validation(self) -> Iterator[list[list[Episode]]]:
+        """Sample under the settings of `[eval]`, and leave the run as it was."""
+        before = self.stream.position, self.stop_reason, self._attempts
+        self._rounds, self._attempts = [], (self.step, Counter())
+        try:
+            yield self._rounds
+        finally:
+            self._rounds = None
+            self.stream.position, self.stop_reason, self._attempts = before
 
     def take(self, count: int) -> list[Task]:
         """This rank's share of the next tasks."""
@@ -84,31 +106,50 @@ class RunState:
     def sample(
         self, tasks: Sequence[Task], size: int | None = None, sampling: Sampling | None = None
     ) -> list[Group]:
-        """A group for each task, under the training settings unless others are given."""
+        """A group for each task, as the run's rollout plays it."""
         own = self.settings.sample
-        size = size or own.group_size
-        groups = [[Episode(task, sample) for sample in range(size)] for task in tasks]
-        self.extend(flatten(groups), sampling)
-        ahead = self.settings.vllm.ahead and not sampling and self.step + 1 < self.steps
-        if ahead and isinstance(self.sampler, VllmSampler):
-            coming = [Episode(task, n) for task in self.peek(own.prompts) for n in range(size)]
+        size = size or (self.settings.eval.samples if self.validating else own.group_size)
+        self._play(flatten(groups := unplayed(tasks, size)), sampling)
+        if not (sampling or self.validating) and self.step + 1 < self.steps:
             with self.metrics.timing("sample"):
-                self.sampler.begin(coming, self._sampling)
+                self.player.sampler.expect(
+                    lambda: flatten(unplayed(self.peek(own.prompts), size)), self._sampling
+                )
         return groups
+
+    def extend(self, episodes: Sequence[Episode], sampling: Sampling | None = None) -> None:
+        """Sample one turn on from where each episode stands, such as after a tool's output."""
+        self._play(episodes, sampling, Rollout())
+
+    def _play(
+        self, episodes: Sequence[Episode], sampling: Sampling | None, rollout: Rollout | None = None
+    ) -> None:
+        sampling = sampling or self._sampling
+        if self._attempts[0] != self.step:
+            self._attempts = self.step, Counter()
+        # Draws are keyed, so asking for the same again would give the same again.
+        attempts = self._attempts[1]
+        for episode in episodes:
+            key = (
+                sampling,
+                place(episode),
+                hash((*episode.task.prompt_ids, *episode.completion_ids)),
+            )
+            episode.attempt = max(episode.attempt, attempts[key])
+            attempts[key] = episode.attempt + 1
+        if self._rounds is not None:
+            self._rounds.append([*episodes])
+        with self.metrics.timing("sample"):
+            self.player.play(episodes, sampling, rollout)
 
     @property
     def _sampling(self) -> Sampling:
-        own, seed = self.settings.sample, self.settings.seed
-        return Sampling(
-            own.max_new_tokens, own.temperature, own.top_p, own.top_k, seed, remember=MAX_KEPT
-        )
-
-    def extend(self, episodes: Sequence[Episode], sampling: Sampling | None = None) -> None:
-        """Sample on from where each episode stands, such as after a tool's output."""
-        with self.metrics.timing("sample"):
-            self.sampler.extend(episodes, sampling or self._sampling)
-            for episode in episodes:
-                episode.text = self.template.decode(episode.task, episode.completion_ids)
+        settings, own = self.settings, self.settings.sample
+        if self.validating:  # the same draws each time, so that a change is the model's
+            drawn = settings.eval.temperature, settings.eval.top_p, settings.eval.top_k
+            return Sampling(settings.eval_max_new_tokens, *drawn, settings.seed, stream=1)
+        drawn = own.temperature, own.top_p, own.top_k
+        return Sampling(own.max_new_tokens, *drawn, settings.seed, remember=MAX_KEPT)
 
     def score(self, groups: Sequence[Group]) -> None:
         """Set each episode's `scores` and `reward`."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from etude.engine.model.picking import pick
 from etude.engine.update.batch import Batch, Other
-from etude.episode import Episode
+from etude.episode import Episode, place
 from etude.objectives.divergences import kl
 
 SAMPLES_KEPT = 64  # per step and per validation
@@ -32,10 +32,6 @@ class Comparison:
     def columns(self, tokens: list[int]) -> Sequence[Tensor]:
         rows = self.table[tokens]
         return [*rows[:, :3].T, *rows[:, 3:].chunk(2, -1)]
-
-
-def place(episode: Episode) -> tuple[int, int]:
-    return episode.task.position, episode.sample
 
 
 def kept_ends(episode: Episode) -> list[range]:

@@ -13,9 +13,9 @@ from etude.data.chat.replies import THINK_CLOSE
 from etude.data.chat.template import Template
 from etude.data.read.messages import is_conversation
 from etude.engine import ranks
-from etude.episode import Episode
+from etude.episode import Episode, place
 from etude.methods.state import RunState
-from etude.methods.watching import SAMPLES_KEPT, comparison, detailed, kept_count, kept_ends, place
+from etude.methods.watching import SAMPLES_KEPT, comparison, detailed, kept_count, kept_ends
 from etude.runs.hiding import Hider, environment_secrets
 
 __all__ = ["SAMPLES_KEPT", "described", "sample_rows"]

@@ -1,7 +1,4 @@
-"""The loop. Every method is the same step: tasks → sample → score → credit → update.
-
-Every rank runs all of it, each on its own share of the episodes.
-"""
+"""What surrounds the step: when to stop, validate, report and save. Every rank runs it."""
 
 import logging
 import os
@@ -10,13 +7,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import chdir, contextmanager, suppress
 from dataclasses import dataclass
 
-import numpy as np
-
 from etude.data.tasks import TaskSet
 from etude.engine import ranks
-from etude.engine.update.gradients import Objective
 from etude.engine.update.optimizer import Optimizer
-from etude.episode import Episode, Group, flatten
+from etude.episode import Episode, flatten
 from etude.errors import ScoringError, StoppedError
 from etude.methods.method import Method
 from etude.methods.state import RunState
@@ -28,6 +22,7 @@ from etude.runs.folder import RunFolder
 from etude.runs.samples import SAMPLES_KEPT, sample_rows
 from etude.trainer.interrupts import Deadline, stop_requests
 from etude.trainer.saving import Saver
+from etude.trainer.step import step
 from etude.trainer.validation import validate
 from etude.trainer.warnings import Warnings
 
@@ -82,22 +77,12 @@ class Driver:
         return True
 
     def step(self) -> Row:
+        """Take a step, and return its metrics."""
         run, method, started = self.run, self.method, time.perf_counter()
         run.metrics = Metrics()
         learning_rate = self.optimizer.set_step(run.step, run.steps)
-
-        self.display.doing("sampling" if method.samples else "reading")
         with chdir(os.curdir):  # and back, if a method's own code leaves
-            collected = _rebalanced(method.collect(run.take(run.settings.sample.prompts)))
-
-            self.display.doing("updating")
-            with run.metrics.timing("credit"):
-                groups = method.credit([[*group] for group in collected])
-            with run.metrics.timing("update"):
-                self._update(groups)
-                method.after_batch(groups)
-
-        run.step += 1
+            collected = step(method, self.optimizer, self.display.doing)
         run.stop_reason = next(filter(None, ranks.gather(run.stop_reason)), run.stop_reason)
         run.describe(collected, sampled=method.samples)
         if method.samples:
@@ -109,47 +94,6 @@ class Driver:
             "step_time": time.perf_counter() - started,
             "peak_memory": max(ranks.gather(run.policy.hardware.peak_memory())),
         }
-
-    def _update(self, groups: list[Group]) -> None:
-        run, method = self.run, self.method
-        temperature = run.settings.sample.temperature
-        objective = Objective(method.losses(), temperature, method.unit, method.has_signal)
-        minibatches = [*self._minibatches(groups)]
-
-        # The first update finds its own old log-probs, unless it needs a whole episode's at once.
-        first = int(run.settings.sample.importance_level == "token")
-        if method.samples and (later := minibatches[first : run.settings.optim.minibatches]):
-            episodes = flatten([group for minibatch in later for group in minibatch])
-            run.keep_old_logprobs([*filter(method.has_signal, episodes)])
-
-        for minibatch in minibatches:
-            method.before_update(minibatch)
-            self.optimizer.update(objective, minibatch, run.metrics)
-            if not all(ranks.gather(method.after_update())):
-                break
-
-    def _minibatches(self, groups: list[Group]) -> Iterator[list[Group]]:
-        """Groups are shuffled but kept together, so that their prompts are still shared.
-
-        The cut is made over all ranks' groups, so it does not depend on how many ranks there are.
-        """
-        settings, me = self.run.settings, ranks.rank()
-        count, whole = settings.optim.minibatches, self.method.unit == "group"
-        units = [[group] if whole else [[episode] for episode in group] for group in groups]
-        own = [(_order(g[0]), me, n, len(units[n])) for n, g in enumerate(groups) if g]
-        everyone = sorted(ranks.pooled(own))
-        generator = np.random.default_rng([settings.seed, self.run.step, count])
-        for _ in range(settings.optim.passes):
-            order = [everyone[n] for n in generator.permutation(len(everyone))]
-            places = [
-                units[number][part] if rank == me else None
-                for _, rank, number, size in (order if count > 1 else everyone)
-                for part in range(size)
-            ]
-            for n in range(count):
-                yield [
-                    *filter(None, places[len(places) * n // count : len(places) * (n + 1) // count])
-                ]
 
     def validate(self) -> Row:
         run, passing = self.run, Passing.of(self.run.rewards)
@@ -255,17 +199,3 @@ class Driver:
 
 def _due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
-
-
-def _order(episode: Episode) -> tuple[int, int]:
-    return episode.task.position, episode.sample
-
-
-def _rebalanced(groups: list[Group]) -> list[Group]:
-    """Now that their lengths are known, deal the groups out again, by their tokens."""
-
-    def tokens(group: Group) -> int:
-        return len(group[0].task.prompt_ids) + sum(len(e.completion_ids) for e in group)
-
-    everyone = sorted(filter(None, ranks.pooled(groups)), key=lambda group: _order(group[0]))
-    return ranks.balanced(everyone, tokens)

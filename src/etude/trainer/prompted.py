@@ -12,7 +12,8 @@ import torch
 from etude.config.tables import Settings
 from etude.data.chat.template import Template
 from etude.data.tasks import TaskSet
-from etude.engine.decode.sampler import Sampler
+from etude.engine.decode.request import Ending
+from etude.engine.decode.sampler import BuiltinSampler
 from etude.engine.device.hardware import Hardware
 from etude.engine.device.memory import MemoryPlan, ModelSize
 from etude.engine.load.location import model_location, run_of
@@ -100,14 +101,19 @@ class PromptedModel:
             "a model that was trained with this chat template."
         ]
 
+    def ending(self, after_thinking: int | None) -> Ending:
+        template, after = self.template, after_thinking
+        complete = None if after is None else partial(template.past_thinking, after)
+        return Ending(template.stop_ids, template.context, complete)
+
     def load_sampler(
         self, settings: Settings, hardware: Hardware, others: int, *, fp32: bool = False
-    ) -> Sampler:
+    ) -> BuiltinSampler:
         """The model, loaded only to be sampled from, beside `others` parameters of other models.
 
         With `fp32` its weights are held as trained ones are, whatever precision it computes in.
         """
-        source, template, after = self.source, self.template, settings.sample.after_thinking
+        source = self.source
         size = replace(ModelSize.of(source.skeleton()), trained=0)
         wider = 4 * size.parameters * (fp32 and hardware.dtype != torch.float32)
         memory = MemoryPlan(hardware, size, others, False, wider)
@@ -115,9 +121,8 @@ class PromptedModel:
         model = Model(module.requires_grad_(), hardware, source.vocabulary, memory.token_budget())
         choose_path(model, source, trains=True)  # only that check covers decoding
         module.requires_grad_(False)
-        complete = None if after is None else partial(template.past_thinking, after)
         budget = settings.sample.kv_budget or memory.kv_budget()
-        return Sampler(model, template.stop_ids, budget, template.context, complete)
+        return BuiltinSampler(model, self.ending(settings.sample.after_thinking), budget)
 
 
 def find_policy(settings: Settings, key: str = "model") -> PromptedModel:

@@ -11,11 +11,11 @@ import httpx2
 import pytest
 import torch
 
-from etude.commands.train import assemble
 from etude.engine.decode.draw import Sampling
 from etude.episode import flatten
 from etude.errors import ScoringError
 from etude.runs.display import Display
+from etude.trainer.assemble import assemble
 
 import oracle
 import serving

@@ -6,13 +6,13 @@ from contextlib import ExitStack
 import pytest
 import torch
 
-from etude.commands.train import assemble
 from etude.engine.decode.draw import Sampling
 from etude.engine.vllm import local, server, start
 from etude.engine.vllm.backend import VllmJob
 from etude.episode import Episode, flatten
 from etude.errors import EndpointError, ScoringError
 from etude.runs.display import Display
+from etude.trainer.assemble import assemble
 
 import oracle
 import tiny

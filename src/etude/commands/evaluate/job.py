@@ -24,6 +24,7 @@ from etude.errors import ScoringError, TrainingError
 from etude.methods.state import RunState
 from etude.rewards.passing import Passing
 from etude.rewards.weighted import Rewards
+from etude.rollouts.player import Player
 from etude.runs.display import Display
 from etude.runs.folder import RunFolder
 from etude.runs.samples import described
@@ -109,10 +110,8 @@ class _Measuring:
         )
         policy = cast(Policy, sampler.model)  # only a method would need more than a Model
         steps, stream = settings.steps or self.step, TaskStream(subject.tasks, settings.seed)
-        template = subject.policy.template
-        return RunState(
-            settings, steps, policy, template, sampler, self.rewards, stream, step=self.step
-        )
+        player = Player(sampler, subject.policy.template)
+        return RunState(settings, steps, policy, player, self.rewards, stream, step=self.step)
 
     def _row(self, episode: Episode) -> dict[str, Any]:
         """Unlike a run's saved samples, it is never shortened, so that it can be graded again."""

@@ -10,6 +10,7 @@ from etude.engine.decode.draw import Sampling
 from etude.engine.device.hardware import Hardware, idle_gpu
 from etude.engine.load.source import fingerprint, weight_sample
 from etude.episode import Episode, Task
+from etude.rollouts.player import Player
 from etude.runs.display import Display
 from etude.trainer.prompted import check_template_options, find_policy
 
@@ -50,9 +51,7 @@ class LocalWriter:
     def write(self, episodes: Sequence[Episode]) -> None:
         own, seed = self._settings.sample, self._settings.seed
         sampling = Sampling(own.max_new_tokens, own.temperature, own.top_p, own.top_k, seed)
-        self._sampler.extend(episodes, sampling)
-        for episode in episodes:
-            episode.text = self._policy.template.decode(episode.task, episode.completion_ids)
+        Player(self._sampler, self._policy.template).play(episodes, sampling)
 
     def close(self) -> None:
         pass

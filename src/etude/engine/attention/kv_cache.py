@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from etude.engine.attention.interface import Layer, Layout
+from etude.engine.attention.tree_attention import Causal
 from etude.engine.device import flash
 
 T = TypeVar("T")
@@ -43,12 +45,31 @@ class KVCache:
                 x.new_zeros((slots * x.shape[1], tokens, x.shape[2])) for x in (key, value)
             ]
 
-    def move_row(self, source: int, target: int, tokens: int) -> None:
+    def move_rows(self, moves: Sequence[tuple[int, int, int]]) -> None:
+        """Each is a source, a target and a number of tokens. Two rows may change places."""
         stores = [
             x.unflatten(0, (self.shape.rows, -1)) for pair in self.rows.values() for x in pair
         ]
-        targets, sources = ([x[row, :, :tokens] for x in stores] for row in (target, source))
-        torch._foreach_copy_(targets, sources)
+        overwritten, targets, sources = {target for _, target, _ in moves}, [], []
+        for source, target, tokens in moves:
+            parts = [x[source, :, :tokens] for x in stores]
+            sources += [part.clone() for part in parts] if source in overwritten else parts
+            targets += [x[target, :, :tokens] for x in stores]
+        if targets:
+            torch._foreach_copy_(targets, sources)
+
+    def resized(self, shape: CacheShape, prompts: list[int], rows: list[int]) -> "KVCache":
+        """A cache that starts with those prompts and rows. This one is emptied, layer by layer."""
+        new, old = KVCache(shape), self.shape
+        for source, target, kept, before, after, tokens in (
+            (self.prompts, new.prompts, prompts, old.prompts, shape.prompts, shape.prompt_tokens),
+            (self.rows, new.rows, rows, old.rows, shape.rows, shape.row_tokens),
+        ):
+            for layer in [*source]:
+                pair = [x.unflatten(0, (before, -1))[kept] for x in source.pop(layer)]
+                padding = (0, 0, 0, tokens - pair[0].shape[2], 0, 0, 0, after - len(kept))
+                target[layer] = [F.pad(x, padding).flatten(0, 1) for x in pair]
+        return new
 
 
 @dataclass(frozen=True)
@@ -68,6 +89,42 @@ class Prefill:
                 self.sources
             ]
         return self.tree.attend(layer, query, key, value)
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Some tokens that one row lacks."""
+
+    slot: int
+    prompt_length: int
+    row: int
+    tokens: range  # their places in the row
+
+
+class CatchUp:
+    """Several tokens for each of some rows, attending to its prompt and to its own past."""
+
+    def __init__(self, cache: KVCache, stretches: Sequence[Stretch], device: torch.device) -> None:
+        self._cache, self._stretches = cache, stretches
+        self._causal = Causal(max(s.prompt_length + s.tokens.stop for s in stretches), device)
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        self._cache.allocate(layer, key, value)
+        prompts, rows = (
+            [x.unflatten(0, (-1, key.shape[1])) for x in store[layer.number]]
+            for store in (self._cache.prompts, self._cache.rows)
+        )
+        lengths, outputs = [len(stretch.tokens) for stretch in self._stretches], []
+        parts = (x.split(lengths) for x in (query, key, value))
+        for stretch, queries, *new in zip(self._stretches, *parts, strict=True):
+            seen = []
+            for prompt, row, fresh in zip(prompts, rows, new, strict=True):
+                own = row[stretch.row, :, : stretch.tokens.stop]
+                own[:, stretch.tokens.start :] = fresh.transpose(0, 1)
+                shared = prompt[stretch.slot, :, : stretch.prompt_length]
+                seen.append(torch.cat([shared, own], 1).transpose(0, 1))
+            outputs += self._causal.attend(layer, queries, *seen)
+        return torch.cat(outputs)
 
 
 class DecodeStep:

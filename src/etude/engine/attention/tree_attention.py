@@ -16,32 +16,23 @@ from etude.engine.device import flash
 _BLOCK = 256
 
 
-class TreeAttention:
-    def __init__(self, tree: Tree, device: torch.device, use_flash: bool) -> None:
-        self._tree, self._device, self._use_flash = tree, device, use_flash
+class Causal:
+    """The last tokens of a sequence, of at most `longest`, attend to all that precedes them."""
+
+    def __init__(self, longest: int, device: torch.device) -> None:
+        self._longest, self._device = longest, device
         self._masks: dict[int | None, Tensor] = {}
 
-    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if self._use_flash and flash.serves(layer, key, value):
-            return flash.attend_gathered(layer, query, key, value, self._gather)
-        segments = self._tree.segments
-        # One split, not many slices: the backward of each slice would be as large as the whole.
-        lengths = [segment.length for segment in segments]
-        queries, keys, values = (x.split(lengths) for x in (query, key, value))
-        outputs = []
-        for segment, own_queries in zip(segments, queries, strict=True):
-            seen_keys = _join([keys[number] for number in segment.path])
-            seen_values = _join([values[number] for number in segment.path])
-            end = segment.depth
-            for block in own_queries.split(_BLOCK):
-                start = max(0, end + 1 - layer.window) if layer.window else 0
-                end += len(block)
-                outputs.append(
-                    self._causal(layer, block, seen_keys[start:end], seen_values[start:end])
-                )
-        return _join(outputs)
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+        """The output, in blocks."""
+        end, outputs = len(key) - len(query), []
+        for block in query.split(_BLOCK):
+            start = max(0, end + 1 - layer.window) if layer.window else 0
+            end += len(block)
+            outputs.append(self._block(layer, block, key[start:end], value[start:end]))
+        return outputs
 
-    def _causal(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def _block(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """The last query lines up with the last key. `is_causal` lines up the first ones."""
         mask = self._mask(layer.window)[-len(query) :, -len(key) :]
         query, key, value = (x.transpose(0, 1).unsqueeze(0) for x in (query, key, value))
@@ -59,13 +50,32 @@ class TreeAttention:
         return output.squeeze(0).transpose(0, 1)
 
     def _mask(self, window: int | None) -> Tensor:
-        """[block, longest line]: every block's mask is its lower right corner."""
+        """[block, longest]: every block's mask is its lower right corner."""
         if window not in self._masks:
-            longest = max(map(len, self._tree.lines))
-            keys = torch.arange(longest, device=self._device)
+            keys = torch.arange(self._longest, device=self._device)
             distance = keys[-_BLOCK:, None] - keys
-            self._masks[window] = (distance >= 0) & (distance < (window or longest))
+            self._masks[window] = (distance >= 0) & (distance < (window or self._longest))
         return self._masks[window]
+
+
+class TreeAttention:
+    def __init__(self, tree: Tree, device: torch.device, use_flash: bool) -> None:
+        self._tree, self._device, self._use_flash = tree, device, use_flash
+        self._causal = Causal(max(map(len, tree.lines)), device)
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if self._use_flash and flash.serves(layer, key, value):
+            return flash.attend_gathered(layer, query, key, value, self._gather)
+        segments = self._tree.segments
+        # One split, not many slices: the backward of each slice would be as large as the whole.
+        lengths = [segment.length for segment in segments]
+        queries, keys, values = (x.split(lengths) for x in (query, key, value))
+        outputs = []
+        for segment, own_queries in zip(segments, queries, strict=True):
+            seen_keys = _join([keys[number] for number in segment.path])
+            seen_values = _join([values[number] for number in segment.path])
+            outputs += self._causal.attend(layer, own_queries, seen_keys, seen_values)
+        return _join(outputs)
 
     @cached_property
     def _gather(self) -> flash.Gather:

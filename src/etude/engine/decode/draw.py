@@ -25,10 +25,14 @@ class Sampling:
     stream: int = 0  # keeps validation's draws apart from training's
     remember: int = 0  # if not 0, top-p and top-k keep at most this many ids, and report them
 
+    def key(self, episode: Episode) -> tuple[int, ...]:
+        again = (episode.attempt,) if episode.attempt else ()
+        return self.stream, episode.task.position, episode.sample, *again
+
     def uniforms(self, episode: Episode, count: int) -> NDArray[np.float32]:
         """[count, 2] numbers in (0, 1] for the episode's next tokens, whatever batch it is in."""
-        key = (self.stream, episode.task.position, episode.sample)
-        generator = np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=key))
+        seeds = np.random.SeedSequence(self.seed, spawn_key=self.key(episode))
+        generator = np.random.default_rng(seeds)
         done = len(episode.completion_ids)
         return np.float32(1) - generator.random((done + count, 2), dtype=np.float32)[done:]
 

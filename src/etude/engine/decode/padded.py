@@ -1,6 +1,8 @@
 """Sampling on the padded path: transformers' `generate` keeps the cache, and etude draws."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Collection
+from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
@@ -10,24 +12,40 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from etude.engine.decode.draw import Sampling, draw
-from etude.engine.decode.request import Request
+from etude.engine.decode.request import Ending, Request
+from etude.engine.decode.session import Session
+from etude.engine.device.sizes import MAX_ROWS
 from etude.engine.model.forward import Model
 
 
-def decode_padded(
-    model: Model, requests: Sequence[Request], sampling: Sampling, kv_budget: int, max_rows: int
-) -> None:
-    batch: list[Request] = []
-    for request in sorted(requests, key=lambda request: len(request.prompt)):
-        tokens = (len(batch) + 1) * (len(request.prompt) + sampling.max_new_tokens)
-        # Unequal limits mean that the context is near its end, which padding would pass.
-        alike = batch and request.limit == batch[0].limit
-        alike = alike and (model.path.pad_prompts or len(request.prompt) == len(batch[0].prompt))
-        if batch and (not alike or tokens > kv_budget or len(batch) == max_rows):
-            _generate(model, batch, sampling)
-            batch = []
-        batch.append(request)
-    _generate(model, batch, sampling)
+class PaddedDecoder(Session):
+    """Turns end a batch at a time, and each reads its episode afresh."""
+
+    def __init__(
+        self, model: Model, sampling: Sampling, ending: Ending, version: int, kv_budget: int
+    ) -> None:
+        super().__init__(sampling, ending, version)
+        self._model, self._kv_budget = model, kv_budget
+        self._queue: deque[Request] = deque()
+
+    def _work(self, new: list[Request], awaited: Collection[Future[Any]]) -> list[Request]:
+        self._queue = deque(sorted([*self._queue, *new], key=lambda request: len(request.prompt)))
+        batch = [self._queue.popleft()]
+        while self._queue and self._fits(batch, self._queue[0]):
+            batch.append(self._queue.popleft())
+        _generate(self._model, batch, self.sampling)
+        return batch
+
+    def _fits(self, batch: list[Request], request: Request) -> bool:
+        model, first = self._model, batch[0]
+        tokens = (len(batch) + 1) * (len(request.prompt) + request.limit)
+        return (
+            tokens <= self._kv_budget
+            and len(batch) < MAX_ROWS[model.hardware.device.type]
+            # Unequal limits may mean that the context is near its end, which padding would pass.
+            and request.limit == first.limit
+            and (model.path.pad_prompts or len(request.prompt) == len(first.prompt))
+        )
 
 
 def _generate(model: Model, requests: list[Request], sampling: Sampling) -> None:

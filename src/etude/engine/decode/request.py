@@ -1,33 +1,40 @@
-"""One episode's sampling in progress: the bookkeeping that every sampler shares."""
+"""One turn's sampling in progress: the bookkeeping that every sampler shares."""
 
 import math
 from array import array
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 
 from etude.engine.decode.draw import Sampling
 from etude.episode import Episode
 from etude.errors import TrainingError
 
 
+@dataclass(frozen=True)
+class Ending:
+    """What ends a turn, besides its limit."""
+
+    stop_ids: Collection[int] = ()
+    context: int | None = None  # the model's longest sequence
+    complete: Callable[[Episode], bool] | None = None  # ends a sample that has no end token
+
+
 class Request:
     def __init__(
-        self,
-        episode: Episode,
-        sampling: Sampling,
-        stop_ids: Collection[int],
-        context: int | None,
-        complete: Callable[[Episode], bool] | None = None,
+        self, episode: Episode, sampling: Sampling, ending: Ending, limit: int | None = None
     ) -> None:
-        self.episode = episode
+        self.episode, self._ending = episode, ending
         # Tokens that the episode already has are prompt to the sampler, and cannot end it.
         self.prompt = (*episode.task.prompt_ids, *episode.completion_ids)
-        room = sampling.max_new_tokens if context is None else context - len(self.prompt)
-        self.limit = min(sampling.max_new_tokens, room)
+        # A group shares all but the last token of its task, which each row feeds as its first.
+        split = len(episode.task.prompt_ids) - 1
+        self.shared, self.own = self.prompt[:split], self.prompt[split:]
+        room = None if ending.context is None else ending.context - len(self.prompt)
+        self.limit = min(n for n in (sampling.max_new_tokens, limit, room) if n is not None)
         self.uniforms = sampling.uniforms(episode, max(self.limit, 0))
         self.drawn = 0
         self.last_token = self.prompt[-1]
         self.done = episode.truncated = self.limit <= 0
-        self._stop_ids, self._complete = stop_ids, complete
 
     def accept(self, token: float, logprob: float, entropy: float, *kept: float) -> None:
         """Take one row of `draw`'s result."""
@@ -44,7 +51,8 @@ class Request:
             own.append(array("i", [int(number) for number in kept if number >= 0]))
         self.episode.append([self.last_token], trainable=True, logprobs=[logprob])
         self.episode.entropy += entropy
-        ended = self.last_token in self._stop_ids
-        ended = ended or bool(self._complete and self._complete(self.episode))
+        ending = self._ending
+        ended = self.last_token in ending.stop_ids
+        ended = ended or bool(ending.complete and ending.complete(self.episode))
         self.done = ended or self.drawn == self.limit
         self.episode.truncated = self.done and not ended

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from etude.engine import ranks
 from etude.engine.attention.interface import UnsupportedModelError
 from etude.engine.decode.draw import Sampling
-from etude.engine.decode.sampler import Sampler
+from etude.engine.decode.request import Ending
+from etude.engine.decode.sampler import BuiltinSampler
 from etude.engine.device import flash
 from etude.engine.load.source import Source
 from etude.engine.model.forward import ComputePath, Model
@@ -119,7 +120,7 @@ def _compare(model: Model, text: Sequence[int], trains: bool) -> None:
     # Two rows on one prompt, and a shorter prompt that shares its start.
     episodes = [Episode(Task("", prompt_ids=tuple(text[:n])), i) for i, n in enumerate((16, 16, 9))]
     if trains:
-        Sampler(model, (), kv_budget=1024).extend(episodes, Sampling(_DECODE_STEPS))
+        BuiltinSampler(model, Ending(), kv_budget=1024).extend(episodes, Sampling(_DECODE_STEPS))
     else:
         for episode, start in zip(episodes, (16, 22, 9), strict=True):
             episode.append(text[start : start + _DECODE_STEPS], trainable=True)

@@ -3,6 +3,7 @@
 import math
 from array import array
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,7 +35,7 @@ class VllmJob:
     @classmethod
     def of(cls, request: Request, sampling: Sampling) -> "VllmJob":
         episode = request.episode
-        key = (sampling.stream, episode.task.position, episode.sample, len(episode.completion_ids))
+        key = (*sampling.key(episode), len(episode.completion_ids))
         [bits] = np.random.SeedSequence(sampling.seed, spawn_key=key).generate_state(1, np.uint64)
         return cls(request.prompt, request.limit, int(bits) >> 1, sampling)
 
@@ -107,7 +108,7 @@ class Dialect:
 
 
 class Backend(Protocol):
-    """Every rank calls each of these in step, except a server's `generate`."""
+    """Every rank calls each of these in step, except `start`."""
 
     shared: bool  # by all ranks, of which the first sends it the weights
 
@@ -124,6 +125,9 @@ class Backend(Protocol):
         """The log-prob of each id but the first, over the whole head; or None, if another rank
         asks for all."""
 
-    def generate(self, jobs: Sequence[VllmJob]) -> list[Completion]: ...
+    def serving(self) -> AbstractContextManager[None]:
+        """Around waiting for jobs, of which each rank may start any number."""
+
+    def start(self, jobs: Sequence[VllmJob]) -> list[Future[Completion]]: ...
 
     def close(self) -> None: ...

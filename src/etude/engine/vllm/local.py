@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -127,19 +128,34 @@ class LocalVllm:
         pairs = zip(ids[1:], reply.prompt_logprobs[1:], strict=True)
         return [entry[token].logprob for token, entry in pairs]
 
-    def generate(self, jobs: Sequence[VllmJob]) -> list[Completion]:
-        """The ranks that share one engine must all give it the same requests."""
-        shares, place = [jobs], ranks.rank() % self._group
-        if self._group > 1:
-            shares = ranks.gather(jobs)[ranks.rank() - place :][: self._group]
-        requests = [(job.prompt, self._dialect.parameters(job)) for one in shares for job in one]
-        replies = self._run(requests)[sum(map(len, shares[:place])) :] if requests else []
-        completions = []
-        for job, reply in zip(jobs, replies, strict=False):
+    @contextmanager
+    def serving(self) -> Iterator[None]:
+        """A rank that shares its engine runs it for the others until they are all done."""
+        try:
+            yield
+        finally:
+            none: Sequence[VllmJob] = ()
+            while self._group > 1 and any(everyone := ranks.gather(none)):
+                self._generate(everyone)
+
+    def start(self, jobs: Sequence[VllmJob]) -> list[Future[Completion]]:
+        """They are done on return, as the engine has no thread of its own."""
+        if not jobs:
+            return []
+        replies = self._generate(ranks.gather(jobs) if self._group > 1 else [jobs])
+        futures: list[Future[Completion]] = [Future() for _ in jobs]
+        for job, future, reply in zip(jobs, futures, replies, strict=False):
             [output] = reply.outputs
             tops = ({n: entry.logprob for n, entry in top.items()} for top in output.logprobs)
-            completions.append(self._dialect.completion(job, output.token_ids, tops))
-        return completions
+            future.set_result(self._dialect.completion(job, output.token_ids, tops))
+        return futures
+
+    def _generate(self, everyone: Sequence[Sequence[VllmJob]]) -> Any:
+        """The replies, from this rank's on. An engine's ranks must give it the same requests."""
+        place = ranks.rank() % self._group
+        shares = everyone[ranks.rank() % len(everyone) - place :][: self._group]
+        requests = [(job.prompt, self._dialect.parameters(job)) for one in shares for job in one]
+        return self._run(requests)[sum(map(len, shares[:place])) :] if requests else []
 
     def close(self) -> None:
         if self._asleep:  # memory cannot be freed while it is unmapped

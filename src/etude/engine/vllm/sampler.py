@@ -1,15 +1,17 @@
-"""Extend episodes with vLLM's tokens, some of which may have been sampled ahead."""
+"""vLLM as the sampler. Some of its samples may have been made ahead, from older weights."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from etude.engine import ranks
 from etude.engine.decode.draw import Sampling
-from etude.engine.decode.request import Request
+from etude.engine.decode.request import Ending, Request
+from etude.engine.decode.session import Sampler, Session, wait_for_any
 from etude.engine.model.forward import Model
-from etude.engine.vllm.backend import Backend, Completion, Dialect, VllmJob
+from etude.engine.vllm.backend import Backend, Completion, VllmJob
 from etude.engine.vllm.sync import Sync
 from etude.episode import Episode
 from etude.errors import ScoringError
@@ -30,99 +32,72 @@ class _Held:
     step: int  # the last at which they are known to have been the policy's
 
 
-class VllmSampler:
-    run: Progress  # set once there is one
+Started = tuple[Future[Completion], _Held]
 
+
+class VllmSampler(Sampler):
     def __init__(
         self,
         policy: Model,
         backend: Backend,
         sync: Sync,
-        dialect: Dialect,
-        context: int | None,
-        complete: Callable[[Episode], bool] | None,
+        ending: Ending,
         staleness: int,
+        progress: Callable[[], Progress],
     ) -> None:
         """A collective. The policy must be as the run first had it, with no checkpoint loaded."""
-        self._policy, self._backend, self._sync, self._dialect = policy, backend, sync, dialect
-        self._context, self._complete, self._bound = context, complete, staleness
+        self._policy, self._backend, self._sync, self._ending = policy, backend, sync, ending
+        self._bound, self._progress = staleness, progress
         self._held = _Held(policy.version, 0)
-        self._ready: dict[VllmJob, tuple[Completion, _Held]] = {}
-        self._pending: tuple[list[VllmJob], Future[list[Completion]]] | None = None
-        self._thread = ThreadPoolExecutor(1)
+        self._ahead: dict[VllmJob, Started] = {}
+        self._settled = True
         with backend.awake():
             sync.send()
 
-    def extend(self, episodes: Sequence[Episode], sampling: Sampling) -> None:
-        """Sample each episode on from where it stands. Every rank calls this in step."""
-        jobs = self._jobs(episodes, sampling)
+    @contextmanager
+    def session(self, sampling: Sampling) -> Iterator[Session]:
         self._settle()
-        found = {job: self._ready.pop(job) for _, job in jobs if job in self._ready}
-        found = {job: one for job, one in found.items() if self._age(one[1]) <= self._bound}
-        missing = [*dict.fromkeys(job for _, job in jobs if job not in found)]
-        if any(ranks.gather(bool(missing))):
-            with self._backend.awake() as woken:
-                if self._sync.version != self._policy.version:
-                    self._send()
-                elif woken:
-                    self._sync.check()
-                with ranks.together():
-                    for job, one in zip(missing, self._backend.generate(missing), strict=True):
-                        found[job] = one, self._held
-        with ranks.together():
-            for request, job in jobs:
-                self._accept(request, *found[job])
-                if not sampling.stream:
-                    self.run.metrics.add("sampling/staleness", self._age(found[job][1]))
+        # Where samples were made ahead, the weights that made them also serve for the rest.
+        recent = not sampling.stream and self._ahead and self._age(self._held) <= self._bound
+        with self._backend.awake() as woken:
+            if self._sync.version != self._policy.version and not any(ranks.gather(bool(recent))):
+                self._send()
+            elif woken:
+                self._sync.check()
+            with ranks.together(), self._backend.serving():
+                yield _VllmSession(self, sampling, self._ending, self._held.version)
 
-    def begin(self, episodes: Sequence[Episode], sampling: Sampling) -> None:
-        """Have a server start on what `extend` will be asked next step. Also called in step."""
-        jobs = [job for _, job in self._jobs(episodes, sampling)]
+    def expect(self, coming: Callable[[], list[Episode]], sampling: Sampling) -> None:
+        if not self._bound:
+            return
+        requests = [Request(episode, sampling, self._ending) for episode in coming()]
+        jobs = [VllmJob.of(request, sampling) for request in requests if not request.done]
         self._settle()
         if self._sync.version is None or self._age(self._held) >= self._bound:
             self._send()
-        self._ready = {
-            job: one
-            for job in jobs
-            if (one := self._ready.get(job)) and self._age(one[1]) < self._bound
+        self._ahead = dict(zip(jobs, self.start(jobs, steps_early=1), strict=True))
+        self._settled = False
+
+    def start(self, jobs: Sequence[VllmJob], steps_early: int = 0) -> list[Started]:
+        """Those that were started ahead, and are still recent enough, are not started again."""
+        found = {job: self._ahead.pop(job) for job in jobs if job in self._ahead}
+        found = {
+            j: one for j, one in found.items() if self._age(one[1]) + steps_early <= self._bound
         }
-        due = [job for job in jobs if job not in self._ready]
-        self._pending = due, self._thread.submit(self._backend.generate, due)
+        missing = [*dict.fromkeys(job for job in jobs if job not in found)]
+        for job, future in zip(missing, self._backend.start(missing), strict=True):
+            found[job] = future, self._held
+        return [found[job] for job in jobs]
 
-    def _jobs(
-        self, episodes: Sequence[Episode], sampling: Sampling
-    ) -> list[tuple[Request, VllmJob]]:
-        limits = self._dialect.stop_ids, self._context, self._complete
-        requests = [Request(episode, sampling, *limits) for episode in episodes]
-        return [
-            (request, VllmJob.of(request, sampling)) for request in requests if not request.done
-        ]
-
-    def _settle(self) -> None:
-        """Wait for every rank's samples, so that weights never change under one."""
-        if self._held.version == self._policy.version:
-            self._held.step = self.run.step
-        if self._pending:
-            (jobs, future), self._pending = self._pending, None
-            with ranks.together(), abandonable():
-                for job, completion in zip(jobs, future.result(), strict=True):
-                    self._ready[job] = completion, self._held
-
-    def _age(self, held: _Held) -> int:
-        return self.run.step - held.step
-
-    def _send(self) -> None:
-        with self.run.metrics.timing("sync"):
-            difference = self._sync.send()
-        self.run.metrics.add("sampling/sync_difference", difference)
-        self._held = _Held(self._policy.version, self.run.step)
-
-    def _accept(self, request: Request, completion: Completion, held: _Held) -> None:
+    def accept(self, request: Request, started: Started, sampling: Sampling) -> None:
+        completion, held = started[0].result(), started[1]
         if not request.episode.token_count:
             request.episode.policy_version = held.version
+        if not sampling.stream:
+            self._progress().metrics.add("sampling/staleness", self._age(held))
         rows = completion.tokens, completion.logprobs, completion.entropies, completion.kept
         for token, logprob, entropy, kept in zip(*rows, strict=True):
-            if token >= self._dialect.vocabulary:
+            if token >= self._policy.head.vocabulary:
                 raise ScoringError(f"vllm sampled the id {token}, which the tokenizer lacks.")
             request.accept(token, logprob, entropy, *kept)
             if request.done:
@@ -131,3 +106,43 @@ class VllmSampler:
             f"vllm cut a sample off after {request.drawn} of {request.limit} tokens, with no end "
             "token. It was aborted, or vLLM has a length limit of its own."
         )
+
+    def _settle(self) -> None:
+        """Wait for every rank's samples, so that weights never change under one."""
+        if self._held.version == self._policy.version:
+            self._held.step = self._progress().step
+        if not self._settled:
+            self._settled = True
+            with ranks.together(), self._backend.serving(), abandonable():
+                for future, _ in self._ahead.values():
+                    future.result()
+
+    def _age(self, held: _Held) -> int:
+        return self._progress().step - held.step
+
+    def _send(self) -> None:
+        run = self._progress()
+        with run.metrics.timing("sync"):
+            difference = self._sync.send()
+        run.metrics.add("sampling/sync_difference", difference)
+        self._held = _Held(self._policy.version, run.step)
+
+
+class _VllmSession(Session):
+    """Between turns, an episode's keys and values are in vLLM's prefix cache."""
+
+    def __init__(
+        self, sampler: VllmSampler, sampling: Sampling, ending: Ending, version: int
+    ) -> None:
+        super().__init__(sampling, ending, version)
+        self._sampler = sampler
+        self._running: dict[Request, Started] = {}
+
+    def _work(self, new: list[Request], awaited: Collection[Future[Any]]) -> list[Request]:
+        jobs = [VllmJob.of(request, self.sampling) for request in new]
+        self._running |= zip(new, self._sampler.start(jobs), strict=True)
+        wait_for_any([*awaited, *(future for future, _ in self._running.values())])
+        finished = [request for request, (future, _) in self._running.items() if future.done()]
+        for request in finished:
+            self._sampler.accept(request, self._running.pop(request), self.sampling)
+        return finished

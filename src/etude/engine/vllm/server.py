@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -67,6 +68,7 @@ class VllmServer:
         self._settings, self._dialect, self._folder = settings, dialect, folder
         self._routes = Routes("vllm", settings)
         self._model = self._base = self._tag = ""
+        self._threads = ThreadPoolExecutor(settings.concurrency)
 
     def awake(self) -> AbstractContextManager[bool]:
         return nullcontext(False)
@@ -119,41 +121,43 @@ class VllmServer:
         if ranks.rank():  # requests that share a batch would change each other's rounding
             return None
         body = {"prompt": [*ids], "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
-        [choice] = self._complete([body])
+        with self.serving(), abandonable():
+            choice = self._complete(body)
         with self._routes.reading():
             pairs = zip(ids[1:], choice["prompt_logprobs"][1:], strict=True)
             return [float(entry[str(token)]["logprob"]) for token, entry in pairs]
 
-    def generate(self, jobs: Sequence[VllmJob]) -> list[Completion]:
-        as_ids = {"return_token_ids": True, "return_tokens_as_token_ids": True}
-        bodies = [{"prompt": job.prompt, **self._dialect.parameters(job), **as_ids} for job in jobs]
-        completions = []
-        for job, choice in zip(jobs, self._complete(bodies), strict=True):
-            with self._routes.reading():
-                tops = (
-                    {int(name.removeprefix("token_id:")): value for name, value in top.items()}
-                    for top in choice["logprobs"]["top_logprobs"]
-                )
-                completions.append(self._dialect.completion(job, choice["token_ids"], tops))
-        return completions
-
-    def _complete(self, bodies: list[dict[str, Any]]) -> list[Any]:
-        if not bodies:
-            return []
-        with abandonable():
-            replies = self._routes.map("completions", [{"model": self._model} | b for b in bodies])
-        for refusal in (reply for reply in replies if isinstance(reply, EndpointError)):
-            raise refusal
-        with self._routes.reading():
-            # Retries bridge a restart, after which the server has its first weights again.
+    @contextmanager
+    def serving(self) -> Iterator[None]:
+        """Retries bridge a restart, after which the server has its first weights again."""
+        yield
+        with abandonable(), self._routes.reading():
             if (held := self._routes.request("../weight_info")["weight_version"]) != self._tag:
                 raise EndpointError(
                     f"vllm: {self._routes.url} holds the weights '{held}', not '{self._tag}'. It "
                     "has restarted, or another run uses it."
                 )
-            return [reply["choices"][0] for reply in replies]
+
+    def start(self, jobs: Sequence[VllmJob]) -> list[Future[Completion]]:
+        return [self._threads.submit(self._generate, job) for job in jobs]
+
+    def _generate(self, job: VllmJob) -> Completion:
+        as_ids = {"return_token_ids": True, "return_tokens_as_token_ids": True}
+        choice = self._complete({"prompt": job.prompt, **self._dialect.parameters(job), **as_ids})
+        with self._routes.reading():
+            tops = (
+                {int(name.removeprefix("token_id:")): value for name, value in top.items()}
+                for top in choice["logprobs"]["top_logprobs"]
+            )
+            return self._dialect.completion(job, choice["token_ids"], tops)
+
+    def _complete(self, body: dict[str, Any]) -> Any:
+        reply = self._routes.request("completions", {"model": self._model} | body)
+        with self._routes.reading():
+            return reply["choices"][0]
 
     def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
         self._routes.close()
 
 

@@ -3,24 +3,24 @@
 import hashlib
 import importlib.util
 import tempfile
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from etude.config.tables import Settings
+from etude.engine.decode.request import Ending
 from etude.engine.device.hardware import Hardware
 from etude.engine.load.policy import Policy
 from etude.engine.load.source import Source
 from etude.engine.vllm.backend import MAX_PADDING, Backend, Dialect, candidates
 from etude.engine.vllm.local import LORA_RANKS, SLEEPS_ON, LocalVllm, fixed_arguments
-from etude.engine.vllm.sampler import VllmSampler
+from etude.engine.vllm.sampler import Progress, VllmSampler
 from etude.engine.vllm.server import Routes, VllmServer
 from etude.engine.vllm.sync import Sync
-from etude.episode import Episode
 from etude.errors import EndpointError, InputError, did_you_mean
 from etude.system.files import user_path
 
@@ -139,10 +139,10 @@ class VllmSetup(ExitStack):
         return [need for need, met in needs.items() if not met]
 
     def start(
-        self, policy: Policy, stop_ids: Collection[int], complete: Callable[[Episode], bool] | None
+        self, policy: Policy, ending: Ending, progress: Callable[[], Progress]
     ) -> VllmSampler:
         own, source, hardware = self._own, self._source, self._hardware
-        dialect = Dialect(stop_ids, source.vocabulary, self._rows)
+        dialect = Dialect(ending.stop_ids, source.vocabulary, self._rows)
         backend: Backend
         if own.url:
             # A folder of this run's own, since it is emptied.
@@ -164,7 +164,8 @@ class VllmSetup(ExitStack):
         self.callback(sync.clear)
         self.callback(backend.close)
         staleness = own.staleness if own.ahead else 0
-        return VllmSampler(policy, backend, sync, dialect, self.context, complete, staleness)
+        ending = replace(ending, context=self.context)
+        return VllmSampler(policy, backend, sync, ending, staleness, progress)
 
 
 def _description(routes: Routes) -> Any:

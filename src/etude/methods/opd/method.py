@@ -77,7 +77,9 @@ class OPD(Method):
         """A piece's log-prob is the sum of its tokens', so each takes its whole advantage."""
         gaps, graded = self._gaps(episode, grade, own), len(grade.pieces)
         totals = torch.zeros(graded).index_add(0, grade.pieces, gaps)
-        totals = self.options.kl_coef * discounted_sums(totals, self.options.discount)
+        # Tokens that the policy did not write, such as a tool's, are no steps.
+        steps = grade.pieces[torch.tensor(episode.trainable[:graded], dtype=torch.bool)].unique()
+        totals[steps] = self.options.kl_coef * discounted_sums(totals[steps], self.options.discount)
         assert episode.advantages is not None
         episode.advantages[:graded] += totals[grade.pieces]
         episode.teacher_logprobs = _where_graded(grade, own)

@@ -1,0 +1,59 @@
+"""The step, which is the same for every method: tasks → rollout → score → credit → update.
+
+Every rank runs all of it, each on its own share of the episodes.
+"""
+
+from collections.abc import Callable
+
+from etude.engine import ranks
+from etude.engine.update.gradients import Objective
+from etude.engine.update.optimizer import Optimizer
+from etude.episode import Group, flatten, place
+from etude.methods.method import Method
+from etude.trainer.minibatches import minibatches
+
+
+def step(method: Method, optimizer: Optimizer, doing: Callable[[str], None]) -> list[Group]:
+    """Train on the next tasks, and return the episodes that were made for them."""
+    run = method.run
+
+    doing("sampling" if method.samples else "reading")
+    tasks = run.take(run.settings.sample.prompts)
+    collected = method.collect(tasks)  # the rollout plays them, and the rewards score them
+
+    # Now that their lengths are known, deal the groups out again by their tokens.
+    collected = ranks.rebalanced([*filter(None, collected)], lambda g: place(g[0]), _tokens)
+
+    doing("updating")
+    with run.metrics.timing("credit"):
+        groups = method.credit([[*group] for group in collected])
+
+    with run.metrics.timing("update"):
+        _update(method, optimizer, groups)
+        method.after_batch(groups)
+
+    run.step += 1
+    return collected
+
+
+def _update(method: Method, optimizer: Optimizer, groups: list[Group]) -> None:
+    run, sample = method.run, method.run.settings.sample
+    objective = Objective(method.losses(), sample.temperature, method.unit, method.has_signal)
+    batches = [*minibatches(groups, run.settings, run.step, whole=method.unit == "group")]
+
+    # Old log-probs are the policy's before any update. The first update finds its own, unless it
+    # needs a whole episode's at once.
+    first = int(sample.importance_level == "token")
+    if method.samples and (later := batches[first : run.settings.optim.minibatches]):
+        episodes = flatten([group for batch in later for group in batch])
+        run.keep_old_logprobs([*filter(method.has_signal, episodes)])
+
+    for batch in batches:
+        method.before_update(batch)
+        optimizer.update(objective, batch, run.metrics)
+        if not all(ranks.gather(method.after_update())):
+            break
+
+
+def _tokens(group: Group) -> int:
+    return len(group[0].task.prompt_ids) + sum(len(e.completion_ids) for e in group)
