@@ -130,12 +130,12 @@ class Episode:
 
     def keep_old_logprobs(self, sampled: Tensor, full: Tensor, version: int) -> None:
         self.old_logprobs, self.old_full_logprobs = sampled, full
-        self._measured = version, sampled
+        self._measured = version, sampled.clone()
 
     def measured_by(self, version: int | None) -> bool:
         """Whether the old log-probs are that policy's, and not ones that a method has set."""
-        own = self._measured
-        return own is not None and own[0] == version and own[1] is self.old_logprobs
+        own, now = self._measured, self.old_logprobs
+        return bool(own and own[0] == version and now is not None and own[1].equal(now))
 
     def penalize(self, kl_penalty: float) -> None:
         """Take a KL penalty off the reward. The two parts are logged apart."""

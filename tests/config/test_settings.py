@@ -45,7 +45,7 @@ def test_a_reward_may_move_to_a_thread_when_a_run_resumes(tmp_path):
 
     def differences(**entry):
         rewards = [{"function": tiny.varied} | entry]
-        return tiny.plan("grpo", tmp_path, rewards=rewards).resolved.differences(stored)
+        return [*tiny.plan("grpo", tmp_path, rewards=rewards).resolved.differences(stored)]
 
     assert differences(thread=True) == []
     assert len(differences(weight=2)) == 1

@@ -8,6 +8,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import etude
 from etude.config.catalog import METHODS
+from etude.engine.decode.request import Ending
 
 import tiny
 
@@ -41,11 +42,14 @@ class Replay:
     """Samples of full length the first time, and the same ones in any later run."""
 
     def __init__(self):
-        self.sampler = self.first = None
+        self.player = self.first = None
 
-    def extend(self, episodes, sampling):
+    def __getattr__(self, name):
+        return getattr(self.player, name)
+
+    def play(self, episodes, sampling, _):
         if self.first is None:
-            replace(self.sampler, stop_ids=()).extend(episodes, sampling)
+            replace(self.sampler, ending=Ending()).extend(episodes, sampling)
             self.first = episodes
             return
         for episode, first in zip(episodes, self.first, strict=True):
@@ -61,7 +65,7 @@ def step(method, out, replay, **changes):
     else:
         own["sample.max_new_tokens"] = LENGTH
     loop, found = tiny.loop(method, out, **own | changes), []
-    replay.sampler, loop.run.sampler = loop.run.sampler, replay
+    replay.player, loop.run.player = loop.run.player, replay
 
     def keep(optimizer, *_):
         parameters = [p for group in optimizer.param_groups for p in group["params"]]

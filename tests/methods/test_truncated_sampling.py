@@ -37,6 +37,7 @@ def test_ratios_use_the_ids_that_were_kept_and_the_kl_uses_them_all(kind, tmp_pa
     for parameter in plain.parameters():
         parameter.data += 0.03 * torch.randn_like(parameter)
     loop.run.policy.module.load_state_dict(plain.state_dict())
+    loop.run.policy.version += 1
     for episode in episodes:
         mask = torch.tensor(episode.trainable)
         ids, then = (

@@ -178,7 +178,7 @@ def test_eval_and_sample_name_a_token_with_no_embedding(line, tmp_path, monkeypa
         ("trained", {}, None),
     ],
 )
-def test_lora_warns_of_tokens_whose_rows_were_never_trained(rows, changes, named, tmp_path, capsys):
+def test_lora_warns_of_tokens_whose_rows_were_never_trained(rows, changes, named, tmp_path, caplog):
     module = tiny.model("qwen2")
     head = module.lm_head.weight.data
     if rows == "alike":  # as in a published base model, where they are close and not equal
@@ -188,6 +188,6 @@ def test_lora_warns_of_tokens_whose_rows_were_never_trained(rows, changes, named
     data = {"data.train": [{"prompt": "1+2?", "completion": "<think>Add.</think>3"}]}
     own = {"model": module, "tokenizer": tiny.tokenizer(), "lora.rank": 2}
     changes = own | data | changes
-    tiny.loop(changes.pop("method", "sft"), tmp_path, **changes)
-    said = " ".join(capsys.readouterr().err.split())
+    etude.train(**tiny.settings(changes.pop("method", "sft"), tmp_path, steps=1, **changes))
+    said = " ".join(caplog.text.split())
     assert (f"never trained {named}" in said) if named else ("never trained" not in said)

@@ -4,7 +4,8 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from etude.engine.decode import decoder
 from etude.engine.decode.draw import Sampling, draw
-from etude.engine.decode.sampler import Sampler
+from etude.engine.decode.request import Ending
+from etude.engine.decode.sampler import BuiltinSampler
 from etude.engine.model.head import Head
 from etude.engine.update.gradients import Loss, Objective, accumulate
 from etude.episode import Episode, Task, flatten
@@ -23,7 +24,7 @@ def fresh(size=3, prompts=(21, 13, 1)):
 
 def sampled(policy, sampling, episodes=None, stops=STOPS, kv_budget=10_000):
     episodes = episodes or fresh()
-    Sampler(policy, stops, kv_budget).extend(episodes, sampling)
+    BuiltinSampler(policy, Ending(stops), kv_budget).extend(episodes, sampling)
     return episodes
 
 
@@ -62,8 +63,8 @@ def test_prompts_are_prefilled_once_and_finished_rows_make_room(monkeypatch):
     step = decoder.Decoder._step
 
     def watched(self):
-        steps.append(len(self._rows))
-        caches.append(self._cache)
+        steps.append(len(self._seating.live))
+        caches.append(self._seating.cache)
         return step(self)
 
     monkeypatch.setattr(decoder.Decoder, "_step", watched)
@@ -155,7 +156,7 @@ def test_any_end_token_stops_a_sample_but_only_when_sampled(kind):
 
 def test_sampling_stops_at_the_context():
     policy, episodes = tiny.policy(tiny.model("gpt2", n_positions=24)), fresh(1, (21, 24, 2))
-    Sampler(policy, (), 1000, context=24).extend(episodes, Sampling(10))
+    BuiltinSampler(policy, Ending(context=24), 1000).extend(episodes, Sampling(10))
     assert [(len(e.completion_ids), e.truncated) for e in episodes] == [
         (3, True),
         (0, True),

@@ -15,7 +15,8 @@ from etude.engine.attention.tree import Line, Tree
 from etude.engine.attention.tree_attention import TreeAttention
 from etude.engine.decode import decoder
 from etude.engine.decode.draw import Sampling
-from etude.engine.decode.sampler import Sampler
+from etude.engine.decode.request import Ending
+from etude.engine.decode.sampler import BuiltinSampler
 from etude.engine.device.hardware import Hardware
 from etude.engine.model.forward import ComputePath
 from etude.engine.update.gradients import Loss, Objective, accumulate
@@ -84,7 +85,7 @@ def test_fp32_equals_a_plain_forward(kind):
     accumulate(policy, LIKELIHOOD, groups, Metrics())
     assert oracle.gradient_error(oracle.gradients(policy.module), oracle.gradients(plain)) < 1e-3
     episodes = flatten(tiny.groups(lengths=(0,) * 4))
-    Sampler(policy, STOPS, 200).extend(episodes, Sampling(20))
+    BuiltinSampler(policy, Ending(STOPS), 200).extend(episodes, Sampling(20))
     for episode in episodes:
         recorded = torch.tensor(episode.sampler_logprobs)
         torch.testing.assert_close(recorded, oracle.logprobs(plain, episode), atol=1e-3, rtol=0)
@@ -99,7 +100,7 @@ def test_bf16_takes_flash_and_a_graph_and_sampler_and_trainer_agree_after_update
     for seed in range(3):
         optimizer.update(LIKELIHOOD, tiny.groups(seed=seed), Metrics())
         episodes = flatten(tiny.groups(lengths=(0,) * 50))  # enough for graphs of three sizes
-        Sampler(policy, STOPS, 10_000).extend(episodes, Sampling(30, seed=seed))
+        BuiltinSampler(policy, Ending(STOPS), 10_000).extend(episodes, Sampling(30, seed=seed))
     recorded = torch.tensor([value for e in episodes for value in e.sampler_logprobs])
     assert (torch.cat(policy.logprobs(episodes, 1.0)) - recorded).abs().mean() < 0.02
 

@@ -5,7 +5,8 @@ import torch
 
 from etude.config.tables import OptimSettings
 from etude.engine.decode.draw import Sampling
-from etude.engine.decode.sampler import Sampler
+from etude.engine.decode.request import Ending
+from etude.engine.decode.sampler import BuiltinSampler
 from etude.engine.device.hardware import Hardware
 from etude.engine.update.gradients import Loss, Objective
 from etude.engine.update.optimizer import MAX_NON_FINITE_IN_A_ROW, Optimizer, schedule
@@ -128,7 +129,7 @@ def test_in_bf16_sampler_and_trainer_agree_after_several_updates(lora):
     optimizer = Optimizer(policy, OptimSettings(lr=0.01))
     for seed in range(5):
         episodes = flatten(tiny.groups(lengths=(0, 0, 0)))
-        Sampler(policy, (), 1000).extend(episodes, Sampling(16, seed=seed))
+        BuiltinSampler(policy, Ending(), 1000).extend(episodes, Sampling(16, seed=seed))
         if seed < 4:
             optimizer.update(LIKELIHOOD, [episodes], Metrics())
     sampler = torch.tensor([episode.sampler_logprobs for episode in episodes])

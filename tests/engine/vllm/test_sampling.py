@@ -124,7 +124,7 @@ def test_a_failed_sync_is_caught_however_small_the_update(where, fault, lora, wo
 def test_in_bf16_rounding_is_no_failed_sync_but_lost_updates_add_up_to_one(started):
     changes = {"model": tiny.model().bfloat16(), "precision": "bf16", "vllm.tolerance": 9}
     loop, _ = started("process", lambda load: "nothing" if load else None, **changes)
-    policy, sync = loop.run.policy, loop.run.sampler._sync
+    policy, sync = loop.run.policy, loop.run.player.sampler._sync
     norms = [weight for weight in policy.module.parameters() if weight.ndim == 1]
 
     def update(size):
@@ -163,11 +163,14 @@ def test_draws_are_keyed_and_the_padding_is_never_drawn(where, started):
     loop, engine = started(where, model=module)
     run, tasks = loop.run, loop.run.take(2)
     episodes = flatten(run.sample(tasks))
+    run.step += 1  # within a step, the same tasks would be drawn afresh
     alone = flatten(run.sample(tasks[1:]))
     assert [e.completion_ids for e in alone] == [e.completion_ids for e in episodes[2:]]
     for sampling in (Sampling(1, stream=1), Sampling(1, seed=1)):
         run.sample(tasks, 2, sampling)
     assert len({given["seed"] for given in engine.generated}) == 12
+    run.sample(tasks[1:])
+    assert len({given["seed"] for given in engine.generated}) == 14
     for episode in episodes:
         own = oracle.logits(module, episode)[:, : tiny.VOCABULARY].log_softmax(-1)
         expected = own[range(len(own)), episode.completion_ids].tolist()
@@ -216,18 +219,24 @@ def test_end_tokens_the_context_and_going_on_after_a_tool(started):
 
 def test_ranks_that_share_an_engine_ask_for_all_and_keep_their_own(started, monkeypatch):
     loop, engine = started("process")
-    backend = loop.run.sampler._backend
+    backend = loop.run.player.sampler._backend
     shares = [
         [VllmJob((9, 10), 3, 10 * rank + n, Sampling(3)) for n in range(2)] for rank in range(4)
     ]
-    expected = backend.generate(shares[3])
+    expected = [future.result() for future in backend.start(shares[3])]
     engine.generated.clear()
     with monkeypatch.context() as patch:
         patch.setattr(backend, "_group", 2)
         patch.setattr(local.ranks, "rank", lambda: 3)
         patch.setattr(local.ranks, "gather", lambda _: shares)
-        assert backend.generate(shares[3]) == expected
-    assert [given["seed"] for given in engine.generated] == [20, 21, 30, 31]
+        assert [future.result() for future in backend.start(shares[3])] == expected
+        # With no turn left of its own, it runs the engine for as long as another rank has one.
+        rounds = iter([[*shares[:3], ()], [shares[0], (), (), ()], [()] * 4])
+        patch.setattr(local.ranks, "gather", lambda _: next(rounds))
+        with backend.serving():
+            pass
+        assert next(rounds, None) is None
+    assert [given["seed"] for given in engine.generated] == [20, 21, 30, 31, 20, 21]
 
 
 def test_greedy_validation_logs_no_entropy(started):
@@ -258,11 +267,12 @@ def test_a_server_that_has_restarted_is_noticed(started):
 
 def test_closing_does_not_wait_for_a_batch_ahead(started):
     loop, engine = started("server", **{"vllm.ahead": True})
-    sampler = loop.run.sampler
+    sampler = loop.run.player.sampler
     with engine.lock:  # so the server answers nothing
-        sampler.begin([Episode(task) for task in loop.run.peek(2)], Sampling(4))
+        sampler.expect(lambda: [Episode(task) for task in loop.run.peek(2)], Sampling(4))
         sampler._backend.close()
-        assert sampler._pending[1].exception(timeout=60)
+        futures = [future for future, _ in sampler._ahead.values()]
+        assert [bool(f.cancelled() or f.exception(timeout=60)) for f in futures] == [True, True]
 
 
 @pytest.mark.parametrize(
