@@ -13,9 +13,10 @@ from typing import Annotated
 
 import typer
 
-from etude.config.reading import Config, parse_words, read_values
+from etude.config.reading import Config, checked, parse_words, read_values
 from etude.config.recipes import copy_out, descriptions
-from etude.config.section import validated
+from etude.config.tables import SamplingSettings
+from etude.config.unused import refuse_unused
 from etude.errors import RESUMABLE, EndpointError, InputError, TrainingError, exit_status
 from etude.runs.display import printable
 from etude.system.files import user_path
@@ -152,9 +153,8 @@ def recipes(
 def sample(words: Words = None) -> None:
     """Write a model's or a chat endpoint's replies as SFT data. The same command resumes."""
     with _explained(resumable=True):
-        from etude.commands.sample.settings import SamplingSettings
-
-        settings = validated(SamplingSettings, read_values(*parse_words(words or [])))
+        settings = checked(SamplingSettings, read_values(*parse_words(words or [])))
+        refuse_unused(settings)
         from etude.commands.sample import job
 
         if not job.sample(settings):

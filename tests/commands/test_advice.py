@@ -1,6 +1,5 @@
 """A message names a setting that exists, and that the run can still change."""
 
-import pkgutil
 import re
 from pathlib import Path
 
@@ -20,7 +19,7 @@ from etude.engine.device.hardware import Hardware
 import tiny
 
 GUIDE = (Path(__file__).parents[2] / "docs/from-trl-and-verl.md").read_text("utf-8")
-TABLES = [pkgutil.resolve_name(name) for name in METHODS.values()]
+TABLES = [each.load() for each in METHODS.values()]
 KEYS = {*keys_of(Settings), *(key for m in TABLES for key in keys_of(m.Settings, f"{m.name}."))}
 
 

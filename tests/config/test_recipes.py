@@ -68,6 +68,6 @@ def test_each_recipe_describes_itself_and_is_in_the_manual():
     assert all(line.startswith("# ") and len(line) <= 100 for line in lines.values())
     assert on_gpu == {name for name, line in lines.items() if "has not been run" in line}
     assert on_cpu == RECIPES.keys() - on_gpu
-    methods = {name for name, where in METHODS.items() if "presets" not in where}
+    methods = {name for name, where in METHODS.items() if "presets" not in where.place}
     assert methods <= {VALUES[name]["method"] for name in on_cpu}
     assert len({values["out"] for values in VALUES.values()}) == len(VALUES)

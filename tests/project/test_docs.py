@@ -1,6 +1,5 @@
 """The settings page is as the code has it, and the manual's example of a method trains."""
 
-import pkgutil
 import re
 import runpy
 from pathlib import Path
@@ -37,7 +36,7 @@ def test_the_settings_page_is_current(script):
     text = (DOCS / "settings.md").read_text("utf-8")
     assert text == script["page"](), "Run scripts/settings-page."
     built_in = [*METHODS.values(), *REWARDS.values()]
-    kinds = [Settings, *(pkgutil.resolve_name(name).Settings for name in built_in)]
+    kinds = [Settings, *(each.load().Settings for each in built_in)]
     names = {key.rpartition(".")[2] for kind in kinds for key in keys_of(kind)}
     assert names <= {*re.findall(r"^(?:\| `|### `\[)(\w+)", text, re.MULTILINE)}
 

@@ -7,7 +7,6 @@ Each code block is found by reading the pages, and runs in a folder of its own, 
 import ast
 import dataclasses
 import importlib
-import pkgutil
 import re
 import shlex
 import shutil
@@ -24,14 +23,12 @@ from pydantic import TypeAdapter
 import etude
 from etude.cli import app
 from etude.commands.evaluate.request import Evaluation
-from etude.commands.sample.settings import SamplingSettings
 from etude.config.catalog import METHODS, REWARDS
-from etude.config.reading import Config, parse_words, read_values
-from etude.config.section import validated
-from etude.config.tables import RewardSettings, Settings
+from etude.config.reading import Config, checked, parse_words, read_values
+from etude.config.tables import RewardSettings, SamplingSettings, Settings
+from etude.config.unused import refuse_unused
 from etude.rewards.weighted import Rewards
-from etude.trainer.plan import _make_method
-from etude.trainer.resolved import Resolved
+from etude.trainer.resolved import Resolved, make_method
 
 import miniature
 import tiny
@@ -163,7 +160,7 @@ class Reader:
         if name in ("train", "check"):
             validate(values)
         elif name == "sample":
-            validated(SamplingSettings, values).check()
+            refuse_unused(checked(SamplingSettings, values))
         elif name == "eval":
             Evaluation.read(config, overrides)
         if needs_more(values):
@@ -203,7 +200,7 @@ def needs_more(values):
 
 def validate(values):
     """Refuses a key that is unknown, out of range or of no effect, at the page's own sizes."""
-    method = _make_method(Config.read(None, values))
+    method = make_method(Config.read(None, values))
     Resolved(method)
     with closing(Rewards(method.settings.rewards)):
         pass
@@ -312,7 +309,7 @@ def comparisons():
 def setting(key):
     table, _, name = key.rpartition(".")
     if table in METHODS:
-        kind = pkgutil.resolve_name(METHODS[table]).Settings
+        kind = METHODS[table].options()
     elif table == "rewards":
         kind = RewardSettings
     else:

@@ -120,7 +120,9 @@ def test_a_mix_names_the_sources_and_its_run_resumes_only_with_the_same_teachers
     again["teachers"] = dict(reversed(again["teachers"].items()))
     assert len(etude.train(**again).metrics) == 2
     swapped = {"teachers.math.sources": "code", "teachers.coder.sources": "math"}
-    with pytest.raises(etude.InputError, match=r"teachers\.coder\.sources\.1 was 'code', now 'math'"):
+    with pytest.raises(
+        etude.InputError, match=r"teachers\.coder\.sources\.1 was 'code', now 'math'"
+    ):
         etude.train(**again, **swapped)
 
 

@@ -13,10 +13,10 @@ from etude.data.read.layouts import RowLayout, lookup, present
 from etude.data.read.messages import decoded
 from etude.episode import Episode, Group
 from etude.errors import InputError
-from etude.rewards.coverage import Coverage
 from etude.rewards.reward import Call
 from etude.rewards.weighted import Rewards
 from etude.system.plugins import is_plugin
+from etude.trainer.inputs import RewardCheck
 
 _ROWS_AT_ONCE = 256
 
@@ -60,12 +60,10 @@ def _keys(given: Any) -> list[Any]:
 
 def _check(file: str, rewards: Rewards) -> dict[int, int]:
     """Each group's last row. A bad row is found now, and leaves no half-finished output."""
-    columns: dict[str, None] = {}
-    last_rows, coverage = {}, Coverage(rewards.by_name, strict=True)
+    last_rows, scoring = {}, RewardCheck(rewards)
     for number, (key, episode) in enumerate(_episodes(file)):
         task, last_rows[key] = episode.task, number
-        columns |= dict.fromkeys(task.columns)
-        coverage.see(task)
+        scoring.see(task)
         for name, reward in rewards.by_name.items():
             if (
                 reward.counts_tokens
@@ -77,10 +75,9 @@ def _check(file: str, rewards: Rewards) -> dict[int, int]:
                     f"{task.origin}: the reward {name} counts tokens, and the row has neither "
                     """'tokens' nor 'completion_ids'. Give the reward unit="words"."""
                 )
-    if not columns:
+    if not last_rows:
         raise InputError(f"{file} has no rows.")
-    coverage.conclude()
-    rewards.check(columns)
+    scoring.conclude()
     return last_rows
 
 

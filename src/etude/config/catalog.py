@@ -1,26 +1,45 @@
 """The built-in methods and rewards: names, not classes, so that no config needs torch."""
 
+import pkgutil
+from typing import Any, NamedTuple
+
+
+class BuiltIn(NamedTuple):
+    place: str
+    table: str | None = None  # its `Settings`, if it has options and its own module imports torch
+
+    def load(self) -> Any:
+        return pkgutil.resolve_name(f"etude.{self.place}")
+
+    def options(self) -> Any:
+        return pkgutil.resolve_name(f"etude.{self.table}") if self.table else self.load().Settings
+
+
 METHODS = {
-    "sft": "etude.methods.sft:SFT",
-    "opd": "etude.methods.opd.method:OPD",
-    "sdpo": "etude.methods.sdpo.method:SDPO",
-    "grpo": "etude.methods.grpo:GRPO",
-    "dr_grpo": "etude.methods.presets:DrGRPO",
-    "dapo": "etude.methods.presets:DAPO",
-    "rloo": "etude.methods.presets:RLOO",
-    "gspo": "etude.methods.presets:GSPO",
-    "cispo": "etude.methods.presets:CISPO",
-    "ppo": "etude.methods.ppo.method:PPO",
-    "dpo": "etude.methods.dpo:DPO",
+    "sft": BuiltIn("methods.sft:SFT"),
+    "opd": BuiltIn("methods.opd.method:OPD", "methods.opd.settings:OPDSettings"),
+    "sdpo": BuiltIn("methods.sdpo.method:SDPO", "methods.sdpo.settings:SDPOSettings"),
+    "grpo": BuiltIn("methods.grpo:GRPO", "methods.tables:GRPOSettings"),
+    "dr_grpo": BuiltIn("methods.presets:DrGRPO"),
+    "dapo": BuiltIn("methods.presets:DAPO"),
+    "rloo": BuiltIn("methods.presets:RLOO"),
+    "gspo": BuiltIn("methods.presets:GSPO"),
+    "cispo": BuiltIn("methods.presets:CISPO"),
+    "ppo": BuiltIn("methods.ppo.method:PPO", "methods.ppo.settings:PPOSettings"),
+    "dpo": BuiltIn("methods.dpo:DPO", "methods.tables:DPOSettings"),
 }
 REWARDS = {
-    "math": "etude.rewards.rules.math:MathReward",
-    "code": "etude.rewards.code:CodeReward",
-    "choice": "etude.rewards.rules.matching:ChoiceReward",
-    "exact": "etude.rewards.rules.matching:ExactReward",
-    "format": "etude.rewards.rules.shaping:FormatReward",
-    "length": "etude.rewards.rules.shaping:LengthReward",
-    "judge": "etude.rewards.judge.reward:JudgeReward",
-    "logprob": "etude.rewards.models.logprob:LogprobReward",
-    "model": "etude.rewards.models.classifier:ClassifierReward",
+    "math": BuiltIn("rewards.rules.math:MathReward"),
+    "code": BuiltIn("rewards.code:CodeReward"),
+    "choice": BuiltIn("rewards.rules.matching:ChoiceReward"),
+    "exact": BuiltIn("rewards.rules.matching:ExactReward"),
+    "format": BuiltIn("rewards.rules.shaping:FormatReward"),
+    "length": BuiltIn("rewards.rules.shaping:LengthReward"),
+    "judge": BuiltIn("rewards.judge.reward:JudgeReward"),
+    "logprob": BuiltIn(
+        "rewards.models.logprob:LogprobReward", "rewards.models.settings:LogprobSettings"
+    ),
+    "model": BuiltIn(
+        "rewards.models.classifier:ClassifierReward", "rewards.models.settings:ClassifierSettings"
+    ),
 }

@@ -1,14 +1,13 @@
 """From a config file, a recipe, `key=value` words and Python keywords to validated settings."""
 
 import os
-import pkgutil
 import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 
@@ -16,7 +15,8 @@ from etude.config.catalog import METHODS, REWARDS
 from etude.config.foreign_keys import advice_for
 from etude.config.recipes import shipped
 from etude.config.section import Section, dotted, keys_of, unknown_key, validated
-from etude.config.tables import RewardSettings, Settings
+from etude.config.tables import CommandSettings, Settings
+from etude.config.unused import no_effect
 from etude.errors import InputError, did_you_mean, first_line
 from etude.system.files import open_text
 from etude.system.plugins import is_plugin
@@ -24,19 +24,8 @@ from etude.system.plugins import is_plugin
 DESCRIBED = re.compile(r"<[^<>]+>")  # how a run's config.toml stands in for an object or rows
 # Tables whose values pydantic has no type for, and so cannot convert from text.
 _UNTYPED = ("data.template_options.", "extra_body.")
-# The options of the rewards that import torch.
-_SCORERS = {
-    "logprob": "etude.rewards.models.settings:LogprobSettings",
-    "model": "etude.rewards.models.settings:ClassifierSettings",
-}
-# The methods' tables, which are checked before torch loads.
-_TABLES = {
-    "opd": "etude.methods.opd.settings:OPDSettings",
-    "sdpo": "etude.methods.sdpo.settings:SDPOSettings",
-    "grpo": "etude.methods.tables:GRPOSettings",
-    "ppo": "etude.methods.ppo.settings:PPOSettings",
-    "dpo": "etude.methods.tables:DPOSettings",
-}
+
+S = TypeVar("S", bound=CommandSettings)
 
 
 @dataclass(frozen=True)
@@ -57,16 +46,15 @@ class Config:
                 unknown += [unknown_key(each, known) for each in foreign or [key]]
         if unknown:
             raise InputError("\n".join(unknown))
-        settings = validated(Settings, values)
+        settings = checked(Settings, values)
         if not own and str(method) not in METHODS:
             raise InputError(
                 f"There is no method '{method}'. {did_you_mean(str(method), METHODS)} "
                 "Name your own as 'my_file.py:MyMethod'."
             )
-        for name in () if own else sorted(tables.keys() & _TABLES.keys()):
-            validated(pkgutil.resolve_name(_TABLES[name]), tables[name], name)
-        check_reward_keys(settings.rewards)
-        refuse_described(settings, ["train", "eval"])
+        for name, built_in in METHODS.items():
+            if name in tables and built_in.table and not own:  # now, before torch loads
+                validated(built_in.options(), tables[name], name)
         return cls(settings, tables)
 
     def options(self, name: str, kind: type[Section]) -> Section:
@@ -78,23 +66,23 @@ class Config:
             if other in METHODS:
                 why = "sdpo.grpo_weight is 0" if (name, other) == ("sdpo", "grpo") else ""
                 why = f"its settings go in [{name}]" if other == self.settings.method else why
-                why = why or f"the method is {name}"
-                raise InputError(f"[{other}] would have no effect: {why}. Remove it.")
+                raise no_effect(f"[{other}]", why or f"the method is {name}")
             raise InputError(unknown_key(other, [*keys_of(Settings), name]))
 
 
-def check_reward_keys(rewards: Iterable[RewardSettings]) -> None:
-    """Now, as by the time that the rewards are built torch has loaded."""
-    for own in rewards:
+def checked(kind: type[S], values: Mapping[str, Any]) -> S:
+    """Any command's settings, with what can be refused before torch loads."""
+    settings = validated(kind, values)
+    for own in settings.rewards:
         if own.function is None and own.name in REWARDS and own.model_extra:
-            kind = pkgutil.resolve_name(_SCORERS.get(own.name) or f"{REWARDS[own.name]}.Settings")
-            validated(kind, own.model_extra, f"rewards.{own.name}")
+            validated(REWARDS[own.name].options(), own.model_extra, f"rewards.{own.name}")
+    _refuse_described(settings)
+    return settings
 
 
-def refuse_described(settings: Settings, data_keys: Iterable[str]) -> None:
-    """`data_keys` are those of `[data]` whose rows will be read."""
+def _refuse_described(settings: CommandSettings) -> None:
     named = [("model", settings.model), *(("rewards", own.function) for own in settings.rewards)]
-    for name in data_keys:
+    for name in (name for name in ("train", "eval") if f"data.{name}" not in settings.unused()):
         rows = getattr(settings.data, name)
         if type(rows) is dict:
             named += [(f"data.{name}.{own}.path", part.path) for own, part in rows.items()]

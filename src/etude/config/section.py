@@ -33,7 +33,10 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     def unused(self) -> dict[str, str]:
-        """The keys that have no effect, given the others, and why. Setting one is refused."""
+        """The keys that have no effect, given the others, and why. Setting one is refused.
+
+        A key may be dotted, and a table stands for all its keys.
+        """
         return {}
 
     def with_defaults(self, **defaults: Any) -> Self:
@@ -56,12 +59,6 @@ def validated(kind: type[S], values: Any, table: str = "") -> S:
         problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         lines = {problem["loc"][:2]: _explain(kind, problem, table) for problem in problems[::-1]}
         raise InputError("\n".join(reversed(lines.values()))) from None
-
-
-def refuse_unused(section: Section, prefix: str) -> None:
-    for key, reason in section.unused().items():
-        if key in section.model_fields_set:
-            raise InputError(f"{prefix}{key} would have no effect: {reason}. Remove it.")
 
 
 def keys_of(kind: type[Section], prefix: str = "") -> list[str]:

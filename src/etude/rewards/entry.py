@@ -1,14 +1,14 @@
 """One entry of `rewards`: built from its settings, and started on a batch."""
 
-import pkgutil
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
 from etude.config.catalog import REWARDS
-from etude.config.section import refuse_unused, validated
+from etude.config.section import validated
 from etude.config.tables import RewardSettings
+from etude.config.unused import no_effect, refuse_unused
 from etude.episode import Group, Score, flatten
 from etude.errors import InputError, did_you_mean
 from etude.metrics import Metrics
@@ -40,7 +40,7 @@ class Entry:
                     f"rewards: there is no reward '{spec}'. {did_you_mean(spec, REWARDS)} "
                     "Name your own as 'my_file.py:function'."
                 )
-            kind = pkgutil.resolve_name(REWARDS[spec])
+            kind = REWARDS[spec].load()
             own = validated(kind.Settings, options, f"rewards.{spec}")
             refuse_unused(own, f"rewards.{spec}.")
             name, reward, limit, threaded = label or spec, kind(own), _BUILT_IN_LIMIT, True
@@ -53,10 +53,8 @@ class Entry:
             reward = FunctionReward(name, function, options, state)
             limit, threaded = _FUNCTION_LIMIT, reward.is_async
         if threaded and settings.thread is not None:
-            raise InputError(
-                f"rewards.{name}.thread would have no effect: built-in and async rewards always "
-                "have a thread of their own. Remove it."
-            )
+            why = "built-in and async rewards always have a thread of their own"
+            raise no_effect(f"rewards.{name}.thread", why)
         reward.sources = settings.sources
         threaded = threaded or bool(settings.thread)
         return cls(name, settings.weight, reward, settings.time_limit or limit, threaded)

@@ -7,6 +7,7 @@ from typing import TypeVar
 from torch import Tensor
 
 from etude.config.tables import Settings
+from etude.config.unused import no_effect
 from etude.data.chat.template import Template
 from etude.engine.device.memory import ModelSize
 from etude.engine.load.source import Source
@@ -84,10 +85,8 @@ class Teachers:
                     + (hint or "A source is a data set's name in a mix, or a row's data_source.")
                 )
         if len(self.examples) < len(self._all):
-            raise InputError(
-                "teacher.model would have no effect: every row has a teacher in [teachers]. "
-                "Remove [teacher]."
-            )
+            why = "every row has a teacher in [teachers]"
+            raise no_effect("teacher.model", why, "Remove [teacher].")
 
     def notes(self) -> list[str]:
         reasons = filter(None, (teacher.why_aligned for teacher in self))

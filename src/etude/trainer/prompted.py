@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from etude.config.tables import Settings
+from etude.config.tables import CommandSettings
+from etude.config.unused import no_effect
 from etude.data.chat.template import Template
 from etude.data.tasks import TaskSet
 from etude.engine.decode.request import Ending
@@ -22,7 +23,6 @@ from etude.engine.load.policy import Policy
 from etude.engine.load.selfcheck import choose_path
 from etude.engine.load.source import Source, find_tokenizer
 from etude.engine.model.forward import Model
-from etude.episode import Task
 from etude.errors import InputError, did_you_mean
 from etude.runs.folder import RunFolder
 from etude.system.files import open_text
@@ -40,11 +40,12 @@ class PromptedModel:
 
     source: Source
     template: Template
+    settings: CommandSettings
 
-    def notes(self, settings: Settings) -> list[str]:
+    def notes(self) -> list[str]:
         source, template = self.source, self.template
-        notes = [*self.prompted_otherwise(settings)]
-        if settings.data.chat and not template.chat:
+        notes = [*self.prompted_otherwise()]
+        if self.settings.data.chat and not template.chat:
             notes.append(
                 f"The {source.key.partition('.')[0]} has no chat template, so prompts are raw "
                 "text, and a reply follows with nothing between. Set data.chat_template to use one."
@@ -57,9 +58,9 @@ class PromptedModel:
             )
         return notes
 
-    def prompted_otherwise(self, settings: Settings) -> Iterator[str]:
+    def prompted_otherwise(self) -> Iterator[str]:
         """A model that was trained under a system prompt, say, may do far worse without it."""
-        model, stored = self.source.model, {}
+        model, settings, stored = self.source.model, self.settings, {}
         if isinstance(model, str) and (run := run_of(Path(model))):
             with suppress(InputError):  # its model is whole all the same
                 stored = RunFolder(run).stored_config() or {}
@@ -70,13 +71,6 @@ class PromptedModel:
                     f"{model.removesuffix('/model')} was trained with {table}.{name} = "
                     f"{theirs!r:.80}, which is not used here."
                 )
-
-    def check_tokens(self, encode: Callable[[Task], Task], task: Task) -> None:
-        """Refuse a row in which the tokenizer finds a token that the model lacks."""
-        if self.source.lacking:
-            task = encode(task)
-            self.source.check_ids(task.prompt_ids, f"{task.origin}: the prompt")
-            self.source.check_ids(task.reply_ids, f"{task.origin}: the reply")
 
     def unlearnable(self, policy: Policy, tasks: TaskSet, *, any_end: bool) -> list[str]:
         """A collective, for LoRA. With `any_end`, a reply may close with any of the end tokens."""
@@ -107,13 +101,13 @@ class PromptedModel:
         return Ending(template.stop_ids, template.context, complete)
 
     def load_sampler(
-        self, settings: Settings, hardware: Hardware, others: int, *, fp32: bool = False
+        self, hardware: Hardware, others: int, *, fp32: bool = False
     ) -> BuiltinSampler:
         """The model, loaded only to be sampled from, beside `others` parameters of other models.
 
         With `fp32` its weights are held as trained ones are, whatever precision it computes in.
         """
-        source = self.source
+        source, settings = self.source, self.settings
         size = replace(ModelSize.of(source.skeleton()), trained=0)
         wider = 4 * size.parameters * (fp32 and hardware.dtype != torch.float32)
         memory = MemoryPlan(hardware, size, others, False, wider)
@@ -125,17 +119,19 @@ class PromptedModel:
         return BuiltinSampler(model, self.ending(settings.sample.after_thinking), budget)
 
 
-def find_policy(settings: Settings, key: str = "model") -> PromptedModel:
-    """`key` is the setting that messages name."""
-    places = (model_location(key, given) for given in (settings.model, settings.tokenizer))
+def find_policy(settings: CommandSettings, key: str = "model", *other: Any) -> PromptedModel:
+    """`key` is the setting that messages name. `other` are its model and tokenizer, if not those
+    at the top level."""
+    places = (model_location(key, given) for given in other or (settings.model, settings.tokenizer))
     source = Source.find(key, *places)
     if settings.data.chat_template:
         source.tokenizer.chat_template = _read_chat_template(settings.data.chat_template)
     limits = {"end_ids": source.end_ids, "context": source.context}
-    return PromptedModel(source, template_of(settings)(source.name, source.tokenizer, **limits))
+    template = template_of(settings)(source.name, source.tokenizer, **limits)
+    return PromptedModel(source, template, settings)
 
 
-def template_of(settings: Settings) -> Callable[..., Template]:
+def template_of(settings: CommandSettings) -> Callable[..., Template]:
     return partial(
         Template,
         chat=settings.data.chat,
@@ -145,16 +141,14 @@ def template_of(settings: Settings) -> Callable[..., Template]:
     )
 
 
-def check_template_options(options: Iterable[str], templates: Iterable[Template]) -> None:
-    if not options:
+def check_template_options(settings: CommandSettings, templates: Iterable[Template]) -> None:
+    if not (options := settings.data.template_options):
         return
     known = {name for template in templates for name in template.variables()}
     for option in {*options} - known:
-        near = [name for name in known if option in name]
-        raise InputError(
-            f"data.template_options.{option} would have no effect: no chat template of this "
-            f"run's models reads it. {did_you_mean(option, near) or 'Remove it.'}"
-        )
+        fix = did_you_mean(option, [name for name in known if option in name]) or "Remove it."
+        why = "no chat template of this run's models reads it"
+        raise no_effect(f"data.template_options.{option}", why, fix)
 
 
 def _read_chat_template(name: str) -> Any:

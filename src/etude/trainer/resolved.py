@@ -1,4 +1,4 @@
-"""The settings as a run uses them: every default filled in, and nothing that has no effect."""
+"""A run's method, and its settings: every default filled in, and nothing that has no effect."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -6,11 +6,18 @@ from typing import Any
 import torch
 from torch import nn
 
+from etude.config.catalog import METHODS
+from etude.config.reading import Config, merge
 from etude.config.section import Section
 from etude.config.tables.endpoint import EndpointSettings
+from etude.config.tables.top import NO_VALIDATION, Settings
+from etude.config.unused import in_effect, no_effect, within
 from etude.engine.load.source import fingerprint, weight_sample
 from etude.errors import InputError
 from etude.methods.method import Method
+from etude.methods.sft import SFT
+from etude.system.plugins import load_plugin
+from etude.trainer.inputs import check_group_size
 
 # What may change when a run is continued. The rest makes it another run.
 _FREE = (
@@ -23,25 +30,49 @@ _ACCESS = (*EndpointSettings.model_fields, "time_limit", "thread")
 _DATA = ("data.train", "data.eval")
 
 
-def _within(key: str, *tables: str) -> bool:
-    return any(f"{key}.".startswith(f"{table}.") for table in tables)
+def method_class(given: Any) -> type[Method]:
+    kind = given
+    if isinstance(kind, str):
+        kind = METHODS[kind].load() if kind in METHODS else load_plugin(kind)
+    if not (isinstance(kind, type) and issubclass(kind, Method)):
+        raise InputError(f"method: {given} is not a subclass of etude.Method.")
+    return kind
 
 
-def _walk(section: Section, prefix: str = "") -> Iterator[tuple[str, Section, str]]:
-    """Each setting's dotted key, with its section and its name there."""
-    for name, value in section:
-        if isinstance(value, Section):
-            yield from _walk(value, f"{prefix}{name}.")
-        elif prefix + name == "teachers":
-            for teacher, table in value.items():
-                yield from _walk(table, f"teachers.{teacher}.")
-        else:
-            yield prefix + name, section, name
+def make_method(config: Config) -> Method:
+    settings, kind = config.settings, method_class(config.settings.method)
+    if kind.name in Settings.model_fields:
+        raise InputError(f"method: the name '{kind.name}' is taken by a setting. Choose another.")
+    method = kind(config.options(kind.name, kind.Settings).with_defaults(**kind.preset), settings)
+    method.included = [k(config.options(k.name, k.Settings), settings) for k in method.includes]
+    config.refuse_tables_besides(*(each.name for each in (method, *method.included)))
+    for other in method.included:
+        method.uses_rewards |= other.uses_rewards
+        method.uses_reference |= other.uses_reference
+        method.unit = other.unit if method.unit == "token" else method.unit
+    check_group_size(settings, [m.name for m in (method, *method.included) if m.compares_samples])
+    own_episodes = not (isinstance(method, SFT) or kind.collect.__module__.startswith("etude."))
+    if settings.data.turns == "together" and own_episodes:
+        why = f"{method.name} has its own collect(), which takes a task as one turn"
+        raise no_effect("data.turns=together", why, "Set data.turns=all.")
+    if method.uses_teacher and settings.teacher.model is None and not settings.teachers:
+        raise InputError(f"{method.name} needs a teacher. Set teacher.model.")
+    if method.uses_rewards and not any(reward.weight for reward in settings.rewards):
+        raise InputError(
+            f"{method.name} needs a reward with a weight. Set rewards, as in rewards=math."
+        )
+    whole = method.unit == "group" or not method.samples
+    units = settings.sample.prompts * (1 if whole else settings.sample.group_size)
+    if settings.optim.minibatches > units:
+        raise InputError(
+            f"optim.minibatches is more than the {units} that a batch can be cut into."
+        )
+    return method
 
 
 def _unused(method: Method) -> dict[str, str]:
+    """What the kind of method leaves with no effect, and what it names itself."""
     settings, name = method.settings, method.name
-    samples_to_validate = method.samples or settings.rewards
     unused = {key: why for m in (method, *method.included) for key, why in m.unused().items()}
     if not method.uses_teacher:
         unused["teacher"] = unused["teachers"] = f"{name} has no teacher"
@@ -51,35 +82,17 @@ def _unused(method: Method) -> dict[str, str]:
     if method.samples:
         if settings.data.overlong == "truncate":
             unused["data.overlong"] = "only SFT replies are truncated; a prompt is never cut"
-    else:
-        keys = ["group_size", "max_new_tokens", "temperature", "importance_cap"]
-        keys += [
-            "opening",
-            "after_thinking",
-            "top_p",
-            "top_k",
-            "importance_level",
-            "importance_mode",
-        ]
-        unused |= {f"sample.{key}": f"{name} does not sample (see [eval])" for key in keys}
-        unused["vllm.ahead"] = unused["vllm.staleness"] = f"{name} does not sample to train"
+        return unused
+    sampler = ["sample.kv_budget", "sample.engine"]  # which validation may use
+    for key in {f"sample.{key}" for key, _ in settings.sample} - {"sample.prompts", *sampler}:
+        unused[key] = f"{name} does not sample (see [eval])"
+    unused["vllm.ahead"] = unused["vllm.staleness"] = f"{name} does not sample to train"
     if not settings.data.validates:
-        reason = "there is no validation data (data.eval or data.holdout)"
-        unused["eval"] = unused["checkpoint.best"] = reason
-        if not method.samples:
-            unused |= dict.fromkeys(["rewards", "sample.kv_budget"], reason)
-    elif not samples_to_validate:
-        keys = ["samples", "max_new_tokens", "temperature", "top_p", "top_k"]
-        keys = [*(f"eval.{key}" for key in keys), "sample.kv_budget"]
-        unused |= dict.fromkeys(keys, f"with no rewards, {name} does not sample to validate")
-    if "sample.kv_budget" in unused:  # nothing is ever sampled
-        unused["sample.engine"] = unused["sample.kv_budget"]
-    if settings.sample.engine == "builtin":
-        unused["vllm"] = "sample.engine is not 'vllm'"
-    else:
-        unused["sample.kv_budget"] = "vLLM sizes its own cache"
-        if not settings.lora.rank:
-            unused["vllm.merge_lora"] = "lora.rank is 0"
+        unused |= dict.fromkeys(["rewards", *sampler], NO_VALIDATION)
+    elif not settings.rewards:
+        draws = {f"eval.{key}" for key, _ in settings.eval} - {"eval.every", "eval.prompts"}
+        why = f"with no rewards, {name} does not sample to validate"
+        unused |= dict.fromkeys([*draws, *sampler], why)
     return unused
 
 
@@ -119,36 +132,21 @@ class Resolved:
     def __init__(self, method: Method) -> None:
         """Refuses any setting that was given and would have no effect."""
         self.settings, unused = method.settings, _unused(method)
-        self._values: dict[str, Any] = {}
-        self._raw: dict[str, Any] = {}
-        self._given: set[str] = set()
-        walk = [*_walk(method.settings)]
-        walk += [x for m in (method, *method.included) for x in _walk(m.options, f"{m.name}.")]
-        for key, section, name in walk:
-            value = getattr(section, name)
-            reasons = [why for table, why in unused.items() if _within(key, table)]
-            reason = reasons[0] if reasons else section.unused().get(name)
-            if name in section.model_fields_set and value != []:
-                if reason:
-                    raise InputError(f"{key} would have no effect: {reason}. Remove it.")
-                self._given.add(key)
-            if not reason and value is not None:
-                self._values[key] = (_rows if key in _DATA else _plain)(value)
-                self._raw[key] = None if key in _DATA else value
+        tables = {"": self.settings} | {f"{m.name}.": m.options for m in (method, *method.included)}
+        found = [each for name, table in tables.items() for each in in_effect(table, name, unused)]
+        self._given = {key for key, _, given in found if given}
+        values = {key: value for key, value, _ in found if value is not None}
+        self._values = {key: (_rows if key in _DATA else _plain)(v) for key, v in values.items()}
+        self._raw = {key: value for key, value in values.items() if key not in _DATA}
 
     def tables(self) -> dict[str, Any]:
         tables: dict[str, Any] = {}
-        for key, value in self._values.items():
-            *path, name = key.split(".")
-            table = tables
-            for part in path:
-                table = table.setdefault(part, {})
-            table[name] = value
+        merge(tables, self._values)
         return tables
 
     def named(self) -> Iterator[tuple[str, Any]]:
         """The defining settings as they were given, objects too, but for the rows."""
-        return (pair for pair in leaves(self._raw) if not _within(pair[0], *_FREE))
+        return (pair for pair in leaves(self._raw) if not within(pair[0], *_FREE))
 
     def differences(self, stored: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
         """Each defining key whose value is not the stored config's, with the old and the new."""
@@ -157,7 +155,7 @@ class Resolved:
         for setting in sorted(flat.keys() | self._given):
             old, new = (dict(leaves(own.get(setting), setting)) for own in (flat, self._values))
             for key in old | new:
-                free = _within(key, *_FREE) or key.rpartition(".")[2] in _ACCESS
+                free = within(key, *_FREE) or key.rpartition(".")[2] in _ACCESS
                 if not free and old.get(key) != new.get(key):
                     yield key, old.get(key, "unset"), new.get(key, "unset")
 

@@ -12,8 +12,8 @@ from etude.engine.parallel.state import load_state
 from etude.errors import InputError
 from etude.runs.best import best_steps, setup_of
 from etude.runs.checkpoints import last_whole
+from etude.runs.fingerprints import CODE, FOLDERS, differ, digest, fingerprint, real_path
 from etude.runs.folder import RunFolder
-from etude.trainer.fingerprints import CODE, FOLDERS, differ, digest, fingerprint, real_path
 from etude.trainer.resolved import Resolved, leaves
 from etude.trainer.saving import READING
 

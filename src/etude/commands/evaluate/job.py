@@ -13,8 +13,8 @@ from etude.commands.evaluate.figures import Figures
 from etude.commands.evaluate.intervals import CONFIDENCE, Estimate
 from etude.commands.evaluate.output import ResultFolder
 from etude.commands.evaluate.request import Evaluation
-from etude.commands.evaluate.settings import EvaluationSettings
 from etude.commands.evaluate.subject import Subject, find_subjects
+from etude.config.tables.evaluating import EvaluationSettings
 from etude.data.stream import TaskStream
 from etude.engine.device.hardware import Hardware, idle_gpu
 from etude.engine.load.policy import Policy
@@ -48,7 +48,8 @@ def evaluate(request: Evaluation) -> dict[str, Any]:
         for note in notes:
             display.say(note)
         passing = Passing.of(rewards, settings.min_score)
-        job = _Measuring(hardware, rewards, passing, output, display, _step_of(settings.model))
+        step = _step_of(settings.model)
+        job = _Measuring(settings, hardware, rewards, passing, output, display, step)
         output.create()
         with job.failures_explained(), no_progress_bars_for_weights():
             rewards.load(settings.device, settings.precision)
@@ -66,7 +67,7 @@ def evaluate(request: Evaluation) -> dict[str, Any]:
     for subject, (figures, metrics) in zip(subjects, measured, strict=True):
         counts = {name: getattr(figures, name) for name in ("samples", "passed", "unscored")}
         own = {"figures": _plain(figures.estimates()), "metrics": metrics}
-        result[subject.role] = {"name": subject.settings.model, **counts, **own}
+        result[subject.role] = {"name": subject.name, **counts, **own}
     if len(measured) > 1:
         result["difference"] = _plain(measured[0][0].minus(measured[1][0]))
     output.finish(result)
@@ -75,6 +76,7 @@ def evaluate(request: Evaluation) -> dict[str, Any]:
 
 @dataclass
 class _Measuring:
+    settings: EvaluationSettings
     hardware: Hardware
     rewards: Rewards
     passing: Passing
@@ -92,7 +94,7 @@ class _Measuring:
             self.display.say(f"{groups[-1][0].task.position + 1:,}/{total:,} rows")
         if figures.unscored == figures.samples:
             raise ScoringError(
-                f"No sample of {subject.settings.model} was scored, so there is no result. "
+                f"No sample of {subject.name} was scored, so there is no result. "
                 "Does the reward suit these rows?"
             )
         metrics = sorted(run.metrics.values().items())
@@ -100,12 +102,12 @@ class _Measuring:
 
     def _load(self, subject: Subject) -> RunState:
         gc.collect()  # the last model, which is in cycles
-        settings, others = subject.settings, self.rewards.parameter_count()
+        settings, others = self.settings, self.rewards.parameter_count()
         # Held as the run held them, the weights give its samples in bf16 too.
         as_trained = bool(settings.method and not settings.lora.rank)
-        sampler = subject.policy.load_sampler(settings, self.hardware, others, fp32=as_trained)
+        sampler = subject.policy.load_sampler(self.hardware, others, fp32=as_trained)
         self.display.say(
-            f"Evaluating {settings.model}: {self.hardware.device.type}, "
+            f"Evaluating {subject.name}: {self.hardware.device.type}, "
             f"{self.hardware.precision}, {sampler.model.path}."
         )
         policy = cast(Policy, sampler.model)  # only a method would need more than a Model

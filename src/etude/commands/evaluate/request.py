@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from etude.commands.evaluate.settings import DOES_NOT_TRAIN, EvaluationSettings
 from etude.config.catalog import METHODS
-from etude.config.reading import DESCRIBED, check_reward_keys, merge, read_values, refuse_described
+from etude.config.reading import DESCRIBED, checked, merge, read_values
 from etude.config.recipes import shipped
-from etude.config.section import dotted, validated
+from etude.config.section import dotted
+from etude.config.tables.evaluating import DOES_NOT_TRAIN, EvaluationSettings
+from etude.config.unused import no_effect, refuse_unused, within
 from etude.data.read.layouts import ANY_COLUMN
 from etude.errors import InputError
 from etude.system.files import user_path
@@ -48,23 +49,20 @@ class Evaluation:
         if training:
             assert file is not None
             _keep_validation(values, typed, Path(file))
-        given = [*dotted(typed), *(() if training else dotted(values))]
-        for key in filter(lambda key: key.partition(".")[0] in METHODS, given):
-            raise InputError(f"{key} would have no effect: {DOES_NOT_TRAIN}")
+        given = {*dotted(typed), *(() if training else dotted(values))}
+        for key in sorted(key for key in given if within(key, *METHODS)):
+            raise no_effect(key, DOES_NOT_TRAIN)
         _make_way(values, typed)
         other_rows = any(_get(typed, f"data.{key}") is not None for key in ("train", "eval"))
         if training and other_rows and _get(values, "data.turns") == "together":
             del values["data"]["turns"]  # as in the run's validation, the last turn is sampled
         merge(values, overrides)
 
-        settings = validated(EvaluationSettings, values)
-        for table, why in settings.unused().items():
-            for key in given:
-                if f"{key}.".startswith(f"{table}.") and _get(values, key) is not None:
-                    raise InputError(f"{key} would have no effect: {why}. Remove it.")
+        settings = checked(EvaluationSettings, values)
+        # One greedy sample may be asked for, and not even a run's config may ask for more.
+        given = given | {"eval.samples"} if settings.eval.samples > 1 else given - {"eval.samples"}
+        refuse_unused(settings, typed=given)
         settings.check()
-        check_reward_keys(settings.rewards)
-        refuse_described(settings, ["train" if settings.data.eval is None else "eval"])
 
         notes = []
         if training and settings.data.holdout not in (0, held):

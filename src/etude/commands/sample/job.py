@@ -5,21 +5,19 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fnmatch import fnmatch
 from itertools import islice
 from typing import TYPE_CHECKING
 
 from etude.commands.sample.output import RepliesFile
 from etude.commands.sample.remote import RemoteWriter
-from etude.commands.sample.settings import SamplingSettings
+from etude.config.tables import SamplingSettings
 from etude.data.chat.replies import split_thinking
 from etude.data.read.masks import row_weights
 from etude.data.read.parts import training_parts
-from etude.data.read.survey import Survey
 from etude.episode import Episode, Task, flatten
 from etude.errors import InputError, ScoringError, StoppedError
-from etude.rewards.coverage import Coverage, readers
 from etude.rewards.passing import Passing
 from etude.rewards.reward import Call
 from etude.rewards.weighted import Rewards
@@ -27,6 +25,7 @@ from etude.runs.display import Display
 from etude.runs.folder import json_line
 from etude.system.files import user_path
 from etude.system.signals import abandonable
+from etude.trainer.inputs import Inputs, RewardCheck, check_group_size, comparing
 from etude.trainer.interrupts import stop_requests
 
 if TYPE_CHECKING:
@@ -47,7 +46,6 @@ _REPLACED = ("messages", "conversations", "completion", "reasoning_content", "to
 
 def sample(settings: SamplingSettings) -> bool:
     """Returns whether it finished, as against being interrupted."""
-    settings.check()
     output = RepliesFile(settings.out)
     output.claim("settings", settings.defining())
     with closing(Rewards(settings.rewards)) as rewards:
@@ -60,14 +58,15 @@ def sample(settings: SamplingSettings) -> bool:
 
             writer = local.LocalWriter(settings, rewards.parameter_count())
         with closing(writer):
-            return _Writing(settings, writer, rewards, passing, output, display).run()
+            inputs = Inputs(settings, RewardCheck(rewards), writer.policy)
+            return _Writing(settings, writer, rewards, passing, output, display).run(inputs)
 
 
 def _passing(settings: SamplingSettings, rewards: Rewards, display: Display) -> Passing:
+    check_group_size(settings, comparing(rewards))
     passing = Passing.of(rewards, settings.min_score, relative=True)
-    for own, (name, reward) in zip(settings.rewards, rewards.by_name.items(), strict=True):
-        if reward.compares_samples and settings.sample.group_size < 2:
-            raise InputError(f"The reward {name} compares replies. Raise sample.group_size.")
+    for own in rewards.entries:
+        name, reward = own.name, own.reward
         if own.weight < 0:
             raise InputError(
                 f"The reward {name} has a negative weight, which would keep no reply out: each "
@@ -93,17 +92,16 @@ class _Writing:
     output: RepliesFile
     display: Display
 
-    def run(self) -> bool:
+    def run(self, inputs: Inputs) -> bool:
         settings, output = self.settings, self.output
-        rows = self._check_data()
+        rows = self._check_data(inputs)
         total, done = min(rows, settings.limit or rows), output.counts["prompts"]
         if done < total:
             self.rewards.probe()
             output.claim("weights", {"the model": self.writer.load()})
             self.rewards.load(settings.device, settings.precision)
         with output.opened(), suppress(StoppedError):
-            fitting = (task for task, fits in self._tasks(self._surveys()) if fits)
-            self._write(islice(enumerate(fitting), done, total), total)
+            self._write(inputs.streamed(done, total), total)
         counts = output.counts
         gone = [f"{counts[key]:,} {what}" for key, what in _LEFT_OUT.items() if counts[key]]
         left_out = f" Left out: {', '.join(gone)}." if gone else ""
@@ -112,47 +110,23 @@ class _Writing:
             self.display.say("Stopped. The same command continues.")
         return counts["prompts"] >= total
 
-    def _surveys(self) -> list[Survey]:
-        return [*map(Survey, training_parts(self.settings.data, needs_reply=False))]
-
-    def _tasks(self, surveys: Sequence[Survey]) -> Iterator[tuple[Task, bool]]:
-        """Each task, and whether it fits."""
-        return (pair for each in surveys for row in each.rows(self.writer.fits) for pair in row)
-
-    def _check_data(self) -> int:
+    def _check_data(self, inputs: Inputs) -> int:
         out = self.output.path.resolve()
         for part in training_parts(self.settings.data, needs_reply=False):
             place = user_path(part.source.name).resolve()
             if out.is_relative_to(place) or fnmatch(str(out), str(place)):
                 raise InputError(f"out would be read as part of {part.source.key}. Choose another.")
-        coverage, digest = (
-            Coverage(self.rewards.by_name, strict=True),
-            hashlib.blake2b(digest_size=8),
-        )
-        columns: dict[str, None] = {}
-        fit: Counter[bool] = Counter()
-        for task, fits in self._tasks(surveys := self._surveys()):
-            fit[fits] += 1
-            if fits:
-                coverage.see(task)
-                columns |= dict.fromkeys(task.columns)
-                content = [task.messages, task.tools, task.columns]
-                digest.update(json.dumps(content, skipkeys=True, default=str).encode())
-        if not fit[True]:
-            raise InputError(
-                "data.train has no rows" + (" within data.max_length." if fit else ".")
-            )
-        if fit[False]:
-            self.display.say(f"{fit[False]:,} rows are over data.max_length: dropped.")
-        coverage.conclude()
-        self.rewards.check(columns)
-        for survey in surveys:
-            for note in survey.notes(readers(self.rewards.by_name), training=False):
-                self.display.say(note)
-        self._claim_data({"the checksum of data.train": digest.hexdigest()})
-        return fit[True]
+        digest, rows = hashlib.blake2b(digest_size=8), 0
+        for task in inputs.stream():
+            rows += 1
+            inputs.scoring.see(task)
+            content = [task.messages, task.tools, task.columns]
+            digest.update(json.dumps(content, skipkeys=True, default=str).encode())
+        inputs.scoring.conclude()
+        for note in inputs.notes:
+            self.display.say(note)
 
-    def _claim_data(self, checksum: dict[str, str]) -> None:
+        checksum = {"the checksum of data.train": digest.hexdigest()}
         if self.output.lacks("readers") and self.output.withdraw("data", checksum):
             self.display.say(
                 "The rows of data.train have changed, or read differently than under the etude "
@@ -161,19 +135,20 @@ class _Writing:
             )
         self.output.claim("readers", {"the version": _READERS})
         self.output.claim("data", checksum)
+        return rows
 
-    def _write(self, numbered: Iterator[tuple[int, Task]], total: int) -> None:
+    def _write(self, tasks: Iterator[Task], total: int) -> None:
         """Batches that fail whole are held back, so that a lasting fault skips no prompt."""
         own, held, barren = self.settings.sample, Counter[str](), 0
         with stop_requests() as interrupted:
-            while not interrupted.is_set() and (some := [*islice(numbered, own.prompts)]):
+            while not interrupted.is_set() and (some := [*islice(tasks, own.prompts)]):
                 episodes, fates = self._batch(some)
                 held += Counter(fates) + Counter(prompts=len(some))
                 faults = [*filter(None, map(_fault, episodes))]
                 if faults:
                     self.display.say(f"{len(faults):,} replies failed. The first: {faults[0]}")
                 barren = barren + 1 if faults and not {"kept", "low"} & {*fates} else 0
-                last = some[-1][0] + 1 == total
+                last = some[-1].position + 1 == total
                 stray = self.output.counts and held["prompts"] <= _STRAYS
                 if barren >= _PATIENCE or (barren and last and not stray):
                     raise ScoringError("Every reply failed. Once that is mended, run this again.")
@@ -185,9 +160,8 @@ class _Writing:
                         f"{counts['prompts']:,}/{total:,} prompts, {counts['kept']:,} replies kept"
                     )
 
-    def _batch(self, some: Sequence[tuple[int, Task]]) -> tuple[list[Episode], list[str]]:
+    def _batch(self, tasks: Sequence[Task]) -> tuple[list[Episode], list[str]]:
         """The replies, and what becomes of each."""
-        tasks = [replace(self.writer.prepare(task), position=number) for number, task in some]
         groups = [[Episode(t, n) for n in range(self.settings.sample.group_size)] for t in tasks]
         self.writer.write(episodes := flatten(groups))
         with abandonable():

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from etude.commands.sample.settings import SamplingSettings
+from etude.config.tables import SamplingSettings
 from etude.data.read.messages import read_messages
 from etude.episode import Episode, Message, Task
 from etude.errors import EndpointError, InputError
@@ -14,15 +14,11 @@ from etude.system.signals import abandonable
 
 
 class RemoteWriter:
+    policy = None
+
     def __init__(self, settings: SamplingSettings) -> None:
         self._settings = settings
         self._chat = Chat("", settings, settings.model, settings.extra_body)
-
-    def fits(self, task: Task) -> bool:
-        return True
-
-    def prepare(self, task: Task) -> Task:
-        return task
 
     def load(self) -> str:
         """Returns what tells this model from another."""

@@ -1,4 +1,4 @@
-"""The settings that every method shares. A method's or a reward's own sit beside it.
+"""The commands' settings. A method's or a reward's own sit beside it.
 
 They are all here, not beside the engine, so that a mistyped key is refused before torch loads.
 
@@ -17,11 +17,16 @@ from etude.config.tables.rewards import RewardSettings
 from etude.config.tables.sampling import MAX_KEPT, EvalSettings, SampleSettings, VllmSettings
 from etude.config.tables.top import FORMAT, Settings
 from etude.config.tables.training import CheckpointSettings, OptimSettings, ParallelSettings
+from etude.config.tables.writing import SamplingSettings
+
+# Those of `etude eval` are a kind of `Settings`.
+CommandSettings = Settings | SamplingSettings
 
 __all__ = [
     "FORMAT",
     "MAX_KEPT",
     "CheckpointSettings",
+    "CommandSettings",
     "DataSettings",
     "EvalSettings",
     "FrozenSettings",
@@ -33,6 +38,7 @@ __all__ = [
     "PlainTextSettings",
     "RewardSettings",
     "SampleSettings",
+    "SamplingSettings",
     "Settings",
     "TeacherSettings",
     "VllmSettings",

@@ -2,10 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-)
+from pydantic import BeforeValidator, Field
 
 from etude.config.section import Named, Section, Text, as_list
 from etude.config.tables.endpoint import EndpointSettings

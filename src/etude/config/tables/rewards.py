@@ -2,11 +2,7 @@
 
 from typing import Any
 
-from pydantic import (
-    ConfigDict,
-    Field,
-    model_validator,
-)
+from pydantic import ConfigDict, Field, model_validator
 
 from etude.config.section import Named, Section, Text
 

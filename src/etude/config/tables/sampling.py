@@ -2,10 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import (
-    Field,
-    model_validator,
-)
+from pydantic import Field, model_validator
 
 from etude.config.section import Section, Text
 from etude.config.tables.endpoint import EndpointSettings

@@ -3,12 +3,7 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    field_validator,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from etude.config.section import Named, Section, Text, as_list, validated
 from etude.config.tables.data import DataSettings
@@ -23,6 +18,7 @@ from etude.config.tables.sampling import EvalSettings, SampleSettings, VllmSetti
 from etude.config.tables.training import CheckpointSettings, OptimSettings, ParallelSettings
 
 FORMAT = 1
+NO_VALIDATION = "there is no validation data (data.eval or data.holdout)"
 
 
 def _seconds(given: Any) -> Any:
@@ -42,7 +38,7 @@ class Settings(Section):
     format: int = FORMAT
     """The version of the config's format."""
     method: Named
-    """`sft`, `opd`, `sdpo`, `grpo` or a preset of it, `ppo`, `dpo`, or `my_file.py:MyMethod`."""
+    """A [built-in method](#methods), or `my_file.py:MyMethod`."""
     model: Named
     """A name on huggingface.co, a model folder, a finished run's folder or a checkpoint."""
     tokenizer: Named = None
@@ -120,6 +116,17 @@ class Settings(Section):
                 "sample.importance_cap=0 turns off"
             )
         return self
+
+    def unused(self) -> dict[str, str]:
+        """Whatever the method is."""
+        unused = {}
+        if not self.data.validates:
+            unused["eval"] = unused["checkpoint.best"] = NO_VALIDATION
+        if self.sample.engine == "builtin":
+            return unused | {"vllm": "sample.engine is not 'vllm'"}
+        if not self.lora.rank:
+            unused["vllm.merge_lora"] = "lora.rank is 0"
+        return unused | {"sample.kv_budget": "vLLM sizes its own cache"}
 
     @property
     def eval_max_new_tokens(self) -> int:

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import torch.nn.functional as F
 
+from etude.config.unused import no_effect
 from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN, split_thinking
 from etude.data.chat.special import SpecialText
 from etude.engine.device.hardware import Hardware
@@ -70,10 +71,8 @@ class ClassifierReward(Scorer[Encoded]):
         if self._settings.thinking:
             one, other = (f"{THINK_OPEN}{word}{THINK_CLOSE}{reply}" for word in ("Yes", "No"))
             if self._encode(task, one) == self._encode(task, other):
-                raise InputError(
-                    f"rewards.model.thinking would have no effect: the chat template of "
-                    f"{self._source.name} drops thinking. Remove it, or set input to 'text'."
-                )
+                why = f"the chat template of {self._source.name} drops thinking"
+                raise no_effect("rewards.model.thinking", why, "Remove it, or set input to 'text'.")
 
     def load(self, device: str, precision: str) -> None:
         hardware, budget = Hardware.choose(device, precision), self._settings.token_budget

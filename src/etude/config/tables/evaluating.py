@@ -5,7 +5,8 @@ from typing import Any
 from pydantic import model_validator
 
 from etude.config.section import Named, Section, Text
-from etude.config.tables import DataSettings, Settings
+from etude.config.tables.data import DataSettings
+from etude.config.tables.top import Settings
 from etude.errors import InputError
 
 _ONLY_TRAINING = (
@@ -46,14 +47,10 @@ class EvaluationSettings(Settings):
     data: _DataSettings = _DataSettings()
 
     def unused(self) -> dict[str, str]:
-        """By dotted key. A table stands for its keys."""
         data = self.data
         unused = dict.fromkeys(_ONLY_TRAINING, DOES_NOT_TRAIN)
         unused |= {key: f"etude eval reads {other}" for key, other in _INSTEAD.items()}
         unused["vllm"] = unused["sample.engine"] = "etude eval uses the built-in sampler"
-        unused |= {f"eval.{key}": why for key, why in self.eval.unused().items()}
-        if self.eval.samples == 1:
-            unused.pop("eval.samples", None)
         if self.eval.max_new_tokens:
             unused["sample.max_new_tokens"] = "eval.max_new_tokens is set"
         if data.eval is not None:
@@ -62,9 +59,6 @@ class EvaluationSettings(Settings):
             unused["data.split"] = "etude eval reads data.eval_split"
         if data.eval_subset or data.eval not in (None, data.train):
             unused["data.subset"] = "etude eval reads data.eval_subset"
-        for prefix, table in (("data", data), ("data.text", data.text)):
-            for key, why in table.unused().items() if table else ():
-                unused.setdefault(f"{prefix}.{key}", why)
         return unused
 
     def check(self) -> None:
@@ -87,11 +81,6 @@ class EvaluationSettings(Settings):
         if not any(reward.weight > 0 for reward in self.rewards):
             raise InputError(
                 "etude eval needs a reward with a positive weight. Set rewards, as in rewards=math."
-            )
-        if self.eval.samples > 1 and not self.eval.temperature:
-            raise InputError(
-                "At eval.temperature=0 there is one possible sample. Raise it, or set "
-                "eval.samples=1."
             )
         same = self.baseline and self.baseline.tokenizer == self.tokenizer
         if same and self.baseline and self.baseline.model == self.model:

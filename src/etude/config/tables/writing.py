@@ -1,12 +1,14 @@
 """The settings of `etude sample`. Those that training also has keep its names."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
-from etude.config.section import Section, Text, as_list, refuse_unused
-from etude.config.tables import DataSettings, RewardSettings
+from etude.config.section import Section, Text, as_list
+from etude.config.tables.data import DataSettings
 from etude.config.tables.endpoint import EndpointSettings
+from etude.config.tables.rewards import RewardSettings
+from etude.config.unused import no_effect
 from etude.errors import InputError
 
 _ACCESS = {*EndpointSettings.model_fields}
@@ -25,6 +27,7 @@ class DrawSettings(Section):
     top_k: int = Field(0, ge=0)
     opening: str = ""
     kv_budget: int | None = Field(None, ge=1)
+    after_thinking: ClassVar[None] = None  # only whole replies are written
 
     def cuts(self) -> dict[str, Any]:
         """Top-p and top-k, where they are set. An endpoint has defaults of its own."""
@@ -51,12 +54,18 @@ class SamplingSettings(EndpointSettings):
     data: DataSettings
     sample: DrawSettings = DrawSettings()
 
-    def check(self) -> None:
-        """Refuse what is missing, and what would have no effect."""
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
         if self.model is None and self.url is None:
             raise InputError("Set model to a model's name, or url to a chat endpoint.")
         if not self.out.lower().endswith(".jsonl"):
             raise InputError(f"out is the file to write, such as replies.jsonl, not {self.out}.")
+        for name, part in self.data.train.items() if type(self.data.train) is dict else ():
+            if part.weight:
+                raise no_effect(f"data.train.{name}.weight", "each row is sampled once")
+        return self
+
+    def unused(self) -> dict[str, str]:
         keys = ["eval", "eval_split", "eval_subset", "holdout", "shuffle", "overlong"]
         unused = {f"data.{key}": "each row of data.train is sampled, in order" for key in keys}
         if self.url:
@@ -65,21 +74,9 @@ class SamplingSettings(EndpointSettings):
             unused |= dict.fromkeys([*_ACCESS, "extra_body"], "url is not set")
         if not self.rewards:
             unused["min_score"] = "there are no rewards"
-        given = {*self.model_fields_set}
-        for name, table in (("data", self.data), ("sample", self.sample)):
-            given |= {f"{name}.{key}" for key in table.model_fields_set}
-        for name, part in self.data.train.items() if type(self.data.train) is dict else ():
-            if part.weight:
-                given.add(key := f"data.train.{name}.weight")
-                unused[key] = "each row is sampled once"
-        for key in sorted(given & unused.keys()):
-            raise InputError(f"{key} would have no effect: {unused[key]}. Remove it.")
-        refuse_unused(self.data, "data.")
-        refuse_unused(self.sample, "sample.")
-        if self.data.text:
-            refuse_unused(self.data.text, "data.text.")
-        if self.rewards and not any(reward.weight for reward in self.rewards):
-            raise InputError("rewards would have no effect: each has a weight of 0.")
+        elif not any(reward.weight for reward in self.rewards):
+            unused["rewards"] = "each has a weight of 0"
+        return unused
 
     def defining(self) -> dict[str, Any]:
         """The settings that decide what is written. Defaults are left out, as new ones may come."""

@@ -1,0 +1,150 @@
+"""Any command's rows, checked against its model and its rewards before any weights load.
+
+It needs no torch, as neither does a command whose model is behind a server.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import TYPE_CHECKING, Any, Literal
+
+from etude.config.tables import CommandSettings
+from etude.data.chat.lengths import Encoder
+from etude.data.read.parts import Part, training_parts, validation_parts
+from etude.data.read.survey import Survey
+from etude.data.tasks import TaskSet
+from etude.episode import Task
+from etude.errors import InputError
+from etude.rewards.coverage import Coverage, readers
+from etude.rewards.weighted import Rewards
+
+if TYPE_CHECKING:
+    from etude.teachers.roster import Teachers
+    from etude.trainer.prompted import PromptedModel
+
+Check = Callable[[Task], Any]
+
+
+def check_group_size(settings: CommandSettings, comparing: Iterable[str]) -> None:
+    for what in comparing if settings.sample.group_size < 2 else ():
+        raise InputError(
+            f"{what} compares the samples of a prompt with each other, so sample.group_size must "
+            "be at least 2."
+        )
+
+
+def comparing(rewards: Rewards) -> list[str]:
+    """Those that have no score for a sample alone, as messages name them."""
+    return [f"The reward {name}" for name, own in rewards.by_name.items() if own.compares_samples]
+
+
+class RewardCheck(Coverage):
+    def __init__(self, rewards: Rewards, rows: Literal["all", "some", "none"] = "all") -> None:
+        """`rows` are those that the rewards must be able to score."""
+        super().__init__({} if rows == "none" else rewards.by_name, strict=rows == "all")
+        self.rewards, self._columns = rewards, dict[str, None]()
+
+    def see(self, task: Task) -> None:
+        super().see(task)
+        self._columns |= dict.fromkeys(task.columns)
+
+    def conclude(self, *sets: TaskSet) -> None:
+        """Each of `sets`, or else the rows that it saw, must have the columns that rewards take."""
+        super().conclude()
+        for columns in [tasks.columns for tasks in sets] or [self._columns]:
+            self.rewards.check(columns)
+
+
+@dataclass
+class Inputs:
+    settings: CommandSettings
+    scoring: RewardCheck
+    policy: "PromptedModel | None"  # None if it is behind a server
+    teachers: "Teachers | None" = None
+    replies: bool = False  # whether a row is read, and measured, with its reply
+    withheld: Collection[str] = ()  # the columns that a method reads
+    method: str | None = None  # the name of the one that trains on the rows, if any does
+    notes: list[str] = field(init=False)  # on the model, and on the rows read so far
+
+    def __post_init__(self) -> None:
+        self.notes = self.policy.notes() if self.policy else []
+
+    def training(self, new_tokens: int, *checks: Check) -> TaskSet:
+        """`new_tokens` will be sampled after each prompt. `checks` are shown each row."""
+        return self._read(training_parts, new_tokens, checks)
+
+    def validation(self, new_tokens: int, *checks: Check) -> TaskSet:
+        """Likewise, and each row is admitted."""
+        if not (amount := self.settings.data.holdout):
+            return self._read(validation_parts, new_tokens, [self.admit, *checks])
+        held = self.training(new_tokens, *checks).hold_out(amount)[1]
+        for number in range(len(held)):
+            self.admit(held.task(number, number))
+        return held
+
+    def admit(self, task: Task) -> None:
+        """Refuse a row that the models cannot read, or the rewards cannot score."""
+        self.scoring.see(task)
+        self.check_tokens(task)
+
+    def check_tokens(self, task: Task) -> None:
+        """Refuse a row in which a tokenizer finds a token that its model lacks."""
+        found = []
+        if self.policy and self.policy.source.lacking:
+            found.append((self.policy.source, self._encoder().encode(task)))
+        teacher = self.teachers and self.teachers.of(task)
+        if teacher and teacher.source and teacher.source.lacking:
+            found.append((teacher.source, teacher.template.encode(task, with_reply=False)))
+        for source, encoded in found:
+            source.check_ids(encoded.prompt_ids, f"{task.origin}: the prompt")
+            source.check_ids(encoded.reply_ids, f"{task.origin}: the reply")
+
+    def _encoder(self, new_tokens: int = 0) -> Encoder:
+        assert self.policy
+        data, teacher = self.settings.data, self.teachers.admit if self.teachers else None
+        limit = data.max_length, self.replies and data.overlong == "truncate"
+        return Encoder(self.policy.template, teacher, self.replies, new_tokens, *limit)
+
+    def _read(
+        self, kind: Callable[..., list[Part]], new_tokens: int, checks: Sequence[Check]
+    ) -> TaskSet:
+        parts = kind(self.settings.data, needs_reply=self.replies, withheld=self.withheld)
+        tasks = TaskSet(parts, self._encoder(new_tokens), checks)
+        trained = bool(self.method) and kind is training_parts
+        self._note(f"{tasks.judged} of {tasks.name}", tasks.verdicts, [tasks], trained=trained)
+        return tasks
+
+    def _note(
+        self, what: str, verdicts: Counter[str], read: Iterable[TaskSet | Survey], *, trained: bool
+    ) -> None:
+        for verdict in filter(verdicts.get, ("dropped", "truncated")):
+            count = verdicts[verdict]
+            self.notes.append(f"{count:,} {what} are over data.max_length: {verdict}.")
+        others = readers(self.scoring.rewards.by_name)
+        others |= {f"the method {self.method}": self.withheld} if self.method else {}
+        self.notes += [note for each in read for note in each.notes(others, training=trained)]
+
+    def stream(self) -> Iterator[Task]:
+        """The rows of `data.train` that fit, in order. Unlike `training`, it keeps none."""
+        parts, verdicts = training_parts(self.settings.data, needs_reply=False), Counter[str]()
+        surveys = [*map(Survey, parts)]
+        for row in (row for survey in surveys for row in survey.rows(self._judge)):
+            verdicts.update(verdict for _, verdict in row)
+            yield from (task for task, verdict in row if verdict == "fits")
+        if not verdicts["fits"]:
+            within = " within data.max_length" * bool(verdicts)
+            raise InputError(f"data.train has no rows{within}.")
+        self._note("rows of data.train", verdicts, surveys, trained=False)
+
+    def _judge(self, task: Task) -> str:
+        if not self.policy:
+            return "fits"
+        if (verdict := self._encoder(self.settings.sample.max_new_tokens).judge(task)) == "fits":
+            self.check_tokens(task)
+        return verdict
+
+    def streamed(self, start: int, stop: int) -> Iterator[Task]:
+        """Those of them at these positions, ready to be sampled for."""
+        for position, task in islice(enumerate(self.stream()), start, stop):
+            yield replace(self._encoder().encode(task) if self.policy else task, position=position)
