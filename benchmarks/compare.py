@@ -12,8 +12,8 @@ from pathlib import Path
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-
 from turns import take_turns
+
 from workloads import STUDENT, TEACHER, WORKLOADS, rows
 
 # The fastest of those tried on two cores.

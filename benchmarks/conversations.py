@@ -11,6 +11,7 @@ import sys
 import tempfile
 
 from turns import take_turns, use_own_clock
+
 from workloads import LEARNING_RATE, STUDENT, report
 
 TURNS = 10

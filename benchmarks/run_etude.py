@@ -2,9 +2,10 @@
 
 import tempfile
 
+from turns import use_own_clock
+
 import etude
 
-from turns import use_own_clock
 from workloads import (
     DEMONSTRATION,
     LEARNING_RATE,

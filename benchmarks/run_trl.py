@@ -7,8 +7,8 @@ import torch
 import trl
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
-
 from turns import use_own_clock
+
 from workloads import (
     DEMONSTRATION,
     LEARNING_RATE,

@@ -1,7 +1,6 @@
 """Every method on two gloo ranks, beside one. This file is also the ranks' program."""
 
 import json
-import subprocess
 import sys
 from functools import partial
 from pathlib import Path
@@ -20,6 +19,7 @@ from etude.engine.device import hardware
 from etude.engine.parallel import sharding
 from etude.metrics import Metrics
 
+import launching
 import oracle
 import tiny
 
@@ -142,19 +142,6 @@ def run_rank(rank, size, folder):
     torch.save(results, folder / f"{rank}.pt")
 
 
-def start(size, folder):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(Path(tiny.__file__).parent), prepend=":")
-        patch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-        commands = [[sys.executable, __file__, str(n), str(size), folder] for n in range(size)]
-        processes = [subprocess.Popen(command) for command in commands]
-    try:
-        assert [process.wait(timeout=900) for process in processes] == [0] * size
-    finally:
-        for process in processes:
-            process.kill()
-
-
 pytestmark = pytest.mark.xdist_group("ranks")
 
 
@@ -165,7 +152,7 @@ def folder(tmp_path_factory):
         tiny.save(folder / kind, tiny.model(kind).bfloat16())
     for case in RESUMED:
         etude.train(**settings(case, folder, "one-two", steps=1))
-    start(2, folder)
+    launching.start(__file__, 2, folder)
     return folder
 
 
@@ -243,7 +230,7 @@ def test_each_of_two_ranks_holds_half(folder):
 
 
 def test_hybrid_sharding_trains_and_resumes(folder):
-    start(4, folder)
+    launching.start(__file__, 4, folder)
     assert_alike(folder / "hybrid" / "sdpo", folder / "two" / "sdpo")
 
 

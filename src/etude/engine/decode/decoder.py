@@ -80,7 +80,7 @@ class Decoder(Session):
                 stretches.append(Stretch(row.slot, shared, row.place or 0, span))
                 tokens += own[span.start : -1]
                 positions += (shared + n for n in span)
-                row.held = [*own[:-1]]
+                row.held = own[:-1]
             layout = CatchUp(self._seating.cache, stretches, model.hardware.device)
             model.flat_body(model.tensor(tokens), model.tensor(positions), layout)
 
@@ -89,7 +89,7 @@ class Decoder(Session):
         rows: list[Row] = []
         size = 0
         for row in self._seating.live:
-            if (lacking := len(row.request.own) - 1 - len(row.held)) > 0:
+            if (lacking := len(row.request.episode.completion_ids) - len(row.held)) > 0:
                 if rows and size + lacking > self._model.token_budget:
                     yield rows
                     rows, size = [], 0

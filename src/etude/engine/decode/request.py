@@ -27,14 +27,18 @@ class Request:
         # Tokens that the episode already has are prompt to the sampler, and cannot end it.
         self.prompt = (*episode.task.prompt_ids, *episode.completion_ids)
         # A group shares all but the last token of its task, which each row feeds as its first.
-        split = len(episode.task.prompt_ids) - 1
-        self.shared, self.own = self.prompt[:split], self.prompt[split:]
+        self.shared = self.prompt[: len(episode.task.prompt_ids) - 1]
         room = None if ending.context is None else ending.context - len(self.prompt)
         self.limit = min(n for n in (sampling.max_new_tokens, limit, room) if n is not None)
         self.uniforms = sampling.uniforms(episode, max(self.limit, 0))
         self.drawn = 0
         self.last_token = self.prompt[-1]
         self.done = episode.truncated = self.limit <= 0
+
+    @property
+    def own(self) -> list[int]:
+        """The tokens so far, after the shared ones."""
+        return [self.episode.task.prompt_ids[-1], *self.episode.completion_ids]
 
     def accept(self, token: float, logprob: float, entropy: float, *kept: float) -> None:
         """Take one row of `draw`'s result."""

@@ -32,7 +32,8 @@ def plan_cache(
     """As many rows as fit in `kv_budget` tokens at the end of the longest turn."""
     sharing = Counter(request.shared for request in requests)
     prompt_tokens = _grown(old.prompt_tokens, max(1, max(map(len, sharing))))
-    row_tokens = _grown(old.row_tokens, max(len(r.own) - 1 + r.limit for r in requests))
+    longest = max(len(r.prompt) - len(r.shared) - 1 + r.limit for r in requests)
+    row_tokens = _grown(old.row_tokens, longest)
     per_prompt = len(requests) // len(sharing)
 
     def prompts(rows: int) -> int:

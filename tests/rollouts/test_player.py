@@ -1,0 +1,173 @@
+"""Episodes of many turns in one session of the sampler."""
+
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from etude.data.chat.template import Template
+from etude.engine.decode import decoder
+from etude.engine.decode.draw import Sampling
+from etude.engine.decode.request import Ending
+from etude.engine.decode.sampler import BuiltinSampler
+from etude.episode import Episode, Task, flatten
+from etude.rollouts.player import Player, reply_text
+from etude.rollouts.rollout import Rollout, Speak
+
+import oracle
+import tiny
+
+TEMPLATE = Template("tiny", tiny.tokenizer())
+TOLD = [{"role": "tool", "content": "…"}]
+
+
+class Delayed(Rollout):
+    """Each episode's tool answers after so many forwards of the model, or once all is idle."""
+
+    def __init__(self, delays, turns=3):
+        self.delays, self.turns, self.clock, self.due = delays, turns, 0, []
+
+    def tick(self, *_, idle=False):
+        self.clock = min(time for time, _ in self.due) if idle else self.clock + 1
+        for time, future in [*self.due]:
+            if time <= self.clock:
+                self.due.remove((time, future))
+                future.set_result(None)
+
+    def script(self, episode):
+        number = 3 * episode.task.position + episode.sample
+        for turn in range(self.turns):
+            if turn != 0 or number % 4 == 3:  # some start late
+                self.due.append((self.clock + self.delays[number % len(self.delays)], Future()))
+                yield self.due[-1][1]
+            if turn:
+                episode.hear(range(50, 50 + 1 + 5 * (number % 3)), TOLD)
+            yield Speak()
+
+
+@cache
+def policy_of(kind):
+    return tiny.policy(tiny.model(kind), token_budget=16)
+
+
+def played(policy, rollout, kv_budget=10_000, prompts=(21, 13, 1)):
+    """The episodes, and how many tokens the model read."""
+    episodes, read = flatten(tiny.groups(prompts, lengths=(0, 0, 0))), []
+    sampler = BuiltinSampler(policy, Ending(range(10, 40)), kv_budget)
+
+    def watch(_, ids, __):
+        read.append(ids[0].numel())
+        rollout.tick()
+
+    table = policy.module.get_input_embeddings()
+    with table.register_forward_hook(watch), pytest.MonkeyPatch.context() as patch:
+        patch.setattr("etude.engine.decode.session.wait_for_any", lambda _: rollout.tick(idle=True))
+        Player(sampler, TEMPLATE, rollout).play(episodes, Sampling(9))
+    return episodes, sum(read)
+
+
+def assert_as_a_plain_forward(episodes, kind):
+    plain = tiny.model(kind)
+    for episode in episodes:
+        assert [turn.by_policy for turn in episode.turns] == [True, False, True, False, True]
+        expected = oracle.logprobs(plain, episode).detach() * torch.tensor(episode.trainable)
+        assert episode.sampler_logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+@cache
+def undisturbed(kind):
+    episodes, _ = played(policy_of(kind), Delayed([0]))
+    assert_as_a_plain_forward(episodes, kind)
+    return [episode.completion_ids for episode in episodes]
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt2", "lfm2"])
+def test_later_turns_are_sampled_as_from_a_plain_forward(kind):
+    episodes, _ = played(policy_of(kind), Delayed([0, 7, 30, 2]))
+    assert_as_a_plain_forward(episodes, kind)
+    assert [episode.completion_ids for episode in episodes] == undisturbed(kind)
+
+
+@settings(max_examples=20, derandomize=True, deadline=None)
+@given(st.lists(st.integers(0, 40), min_size=1, max_size=5), st.integers(1, 700))
+def test_no_delay_and_no_budget_changes_a_draw(delays, kv_budget):
+    episodes, _ = played(policy_of("qwen2"), Delayed(delays), kv_budget)
+    assert [episode.completion_ids for episode in episodes] == undisturbed("qwen2")
+
+
+def test_a_row_that_waits_keeps_its_cache_while_the_others_go_on():
+    rollout = Delayed([1, 1, 1, 1, 1, 500])
+    episodes, read = played(policy_of("llama"), rollout, prompts=(21, 1))
+    assert read == 20 + sum(len(episode.completion_ids) for episode in episodes)
+    assert rollout.clock < 2 * 500 + 50  # the others' turns were taken within its waits
+
+
+def test_rows_that_round_a_graph_up_spoil_no_waiting_row(monkeypatch):
+    class Eager:
+        def replay(self, function, *inputs):
+            function(*inputs)
+            return function(*inputs)
+
+    monkeypatch.setattr(decoder, "Graphs", Eager)
+    monkeypatch.setattr(policy := policy_of("llama"), "path", replace(policy.path, graph=True))
+    assert_as_a_plain_forward(played(policy, Delayed([0, 7, 30, 2]))[0], "llama")
+
+
+def test_a_rewritten_history_is_read_again_from_where_it_differs():
+    class Rewriting(Rollout):
+        def tick(self):
+            pass
+
+        def script(self, episode):
+            yield Speak()
+            episode.hear([60, 61, 62], TOLD)
+            yield Speak(1)
+            episode.completion_ids[-3] = 99
+            episode.trainable[-1], episode.sampler_logprobs[-1] = False, 0.0
+            yield Speak()
+
+    episodes, read = played(policy_of("llama"), Rewriting(), prompts=(21,))
+    assert read == 20 + sum(len(episode.completion_ids) + 2 for episode in episodes)
+    for episode in episodes:
+        expected = oracle.logprobs(tiny.model(), episode)[-1].item()
+        assert episode.sampler_logprobs[-1] == pytest.approx(expected, abs=1e-4)
+
+
+def test_every_script_is_closed_when_one_fails():
+    closed = []
+
+    class Failing(Rollout):
+        def tick(self):
+            pass
+
+        def script(self, episode):
+            try:
+                yield Speak()
+                raise ZeroDivisionError
+            finally:
+                closed.append(episode)
+
+    with pytest.raises(ZeroDivisionError):
+        played(policy_of("llama"), Failing())
+    assert len(closed) == 9
+
+
+def test_the_text_is_what_the_policy_wrote_since_it_was_last_spoken_to():
+    def ids(text):
+        return TEMPLATE.tokenizer.encode(text, add_special_tokens=False)
+
+    episode = Episode(Task("", opening="<think>"))
+    episode.append(ids("Hm"), trainable=True)
+    episode.append(ids(" Time is up: 42.</think>"), trainable=False)
+    episode.append(ids("4<end>"), trainable=True)
+    episode.append(ids("\\boxed{42}"), trainable=False)
+    episode.append(ids("2"), trainable=True)
+    assert reply_text(TEMPLATE, episode) == "<think>Hm</think>4\n2"
+    episode.hear(ids("</think>42"), TOLD, opening="<think>\n")
+    episode.append(ids("So"), trainable=True)
+    assert reply_text(TEMPLATE, episode) == "<think>\nSo"
+    assert [len(turn.messages) for turn in episode.turns] == [0, 0, 0, 0, 0, 1, 0]
