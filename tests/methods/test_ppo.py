@@ -71,6 +71,7 @@ def test_credit_and_gradients_equal_a_plain_computation(own_model, tmp_path, sma
     trained = loop.method.credit(groups)
     torch.testing.assert_close(joined(lambda e: e.advantages), advantages, atol=1e-4, rtol=0)
     # As in a later epoch, when the policy and the critic have moved.
+    critic._model.version += 1
     for episode in episodes:
         episode.old_logprobs += 0.3 * torch.randn(len(episode.trainable))
         episode.sampler_logprobs = episode.old_logprobs.tolist()

@@ -3,10 +3,11 @@
 import math
 import os
 import signal
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,6 +54,29 @@ def handling(handler: Callable[[int], None]) -> Iterator[None]:
         del _replaced[-1:]
 
 
+@contextmanager
+def overheard() -> Iterator[Callable[[], bool]]:
+    """Tells another thread of a stop signal, whose handler waits while a collective blocks."""
+    if not interruptible():
+        yield lambda: False
+        return
+    reader, writer = socket.socketpair()
+    reader.setblocking(False)
+    writer.setblocking(False)
+
+    def heard() -> bool:
+        with suppress(OSError):
+            return not {*reader.recv(4096)}.isdisjoint(STOP_SIGNALS)
+        return False
+
+    with reader, writer:
+        usual = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
+        try:
+            yield heard
+        finally:
+            signal.set_wakeup_fd(usual)
+
+
 def _before_fork() -> None:
     # Held back, as one that reached the child before its handlers were restored would be lost.
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS if _replaced else ())
@@ -64,6 +88,8 @@ def _after_fork() -> None:
 
 def _in_child() -> None:
     """A reward's `multiprocessing` child must die of SIGTERM, not wait to save a run."""
+    if _replaced:
+        signal.set_wakeup_fd(-1)
     while _replaced:
         _restore(_replaced.pop())
     STOP.forget()

@@ -8,7 +8,7 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, cast
@@ -18,7 +18,7 @@ import torch.distributed as dist
 from etude.engine import ranks
 from etude.engine.device.hardware import Hardware
 from etude.errors import InputError, TrainingError, exit_status, first_line
-from etude.system.signals import STOP
+from etude.system.signals import STOP, overheard
 
 _POLL = 0.5  # seconds
 _GRACE = 4.0  # for a rank to meet another's failure by itself, or for its own to be read
@@ -30,7 +30,10 @@ _LOST = re.compile("gloo|nccl|connection (closed|reset)|broken pipe", re.IGNOREC
 class _FailureWatch:
     """Ranks tell each other of failures through the store, as a collective may never return."""
 
-    def __init__(self, store: Any, rank: int, size: int, silence: float) -> None:
+    def __init__(
+        self, store: Any, rank: int, size: int, silence: float, signalled: Callable[[], bool]
+    ) -> None:
+        self._signalled = signalled
         self._store, self._rank, self._size, self._silence = store, rank, size, silence
         self._failure: tuple[int, int, str] | None = None  # the rank, the exit status, the message
         self._lock, self._done = threading.Lock(), threading.Event()
@@ -70,7 +73,7 @@ class _FailureWatch:
 
     def _share_a_stop(self) -> None:
         """So that a rank which waits for a stalled judge hears of a signal to another."""
-        if self._store.add("stop", STOP.requested.is_set()):
+        if self._store.add("stop", self._signalled() or STOP.requested.is_set()):
             STOP.requested.set()
 
     def report(self, error: BaseException) -> BaseException:
@@ -120,15 +123,18 @@ def joined(hardware: Hardware, timeout: float) -> Iterator[None]:
     atexit.register(time.sleep, _LINGER)
     if rank:  # rank 0 says the same
         logging.getLogger("etude").setLevel(logging.ERROR)
-    # A connection of its own, as NCCL blocks the other while it waits for a slow rank.
-    watch = _FailureWatch(cast(Any, store).clone(), rank, size, min(timeout, _SILENCE))
-    try:
-        yield
-        ranks.gather(None)
-        watch.stop()
-        ranks.gather(None)  # so that the store outlives every watch
-    except BaseException as error:
-        if (first := watch.report(error)) is error:
-            raise
-        raise first from error
+    with overheard() as signalled:
+        # A connection of its own, as NCCL blocks the other while it waits for a slow rank.
+        watch = _FailureWatch(
+            cast(Any, store).clone(), rank, size, min(timeout, _SILENCE), signalled
+        )
+        try:
+            yield
+            ranks.gather(None)
+            watch.stop()
+            ranks.gather(None)  # so that the store outlives every watch
+        except BaseException as error:
+            if (first := watch.report(error)) is error:
+                raise
+            raise first from error
     dist.destroy_process_group()
