@@ -28,7 +28,7 @@ from etude.config.reading import Config, checked, parse_words, read_values
 from etude.config.tables import RewardSettings, SamplingSettings, Settings
 from etude.config.unused import refuse_unused
 from etude.rewards.weighted import Rewards
-from etude.trainer.resolved import Resolved, make_method
+from etude.trainer.preparing.resolved import Resolved, make_method
 
 import miniature
 import tiny

@@ -16,7 +16,7 @@ from etude.errors import InputError
 from etude.rewards.reward import Call
 from etude.rewards.weighted import Rewards
 from etude.system.plugins import is_plugin
-from etude.trainer.inputs import RewardCheck
+from etude.trainer.preparing.inputs import RewardCheck
 
 _ROWS_AT_ONCE = 256
 

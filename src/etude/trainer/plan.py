@@ -20,9 +20,14 @@ from etude.runs.sources import source_notes
 from etude.runs.trackers.tracking import check_installed
 from etude.teachers.roster import Teachers
 from etude.teachers.teacher import Student
-from etude.trainer.inputs import Check, Inputs, RewardCheck, check_group_size, comparing
-from etude.trainer.prompted import PromptedModel, check_template_options, find_policy, template_of
-from etude.trainer.resolved import Resolved, make_method
+from etude.trainer.preparing.inputs import Check, Inputs, RewardCheck, check_group_size, comparing
+from etude.trainer.preparing.prompted import (
+    PromptedModel,
+    check_template_options,
+    find_policy,
+    template_of,
+)
+from etude.trainer.preparing.resolved import Resolved, make_method
 from etude.trainer.resuming import Resumption
 
 

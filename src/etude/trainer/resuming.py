@@ -14,7 +14,7 @@ from etude.runs.best import best_steps, setup_of
 from etude.runs.checkpoints import last_whole
 from etude.runs.fingerprints import CODE, FOLDERS, differ, digest, fingerprint, real_path
 from etude.runs.folder import RunFolder
-from etude.trainer.resolved import Resolved, leaves
+from etude.trainer.preparing.resolved import Resolved, leaves
 from etude.trainer.saving import READING
 
 _TEMPLATE = "data.chat_template"

@@ -25,8 +25,8 @@ from etude.runs.display import Display
 from etude.runs.folder import json_line
 from etude.system.files import user_path
 from etude.system.signals import abandonable
-from etude.trainer.inputs import Inputs, RewardCheck, check_group_size, comparing
 from etude.trainer.interrupts import stop_requests
+from etude.trainer.preparing.inputs import Inputs, RewardCheck, check_group_size, comparing
 
 if TYPE_CHECKING:
     from etude.commands.sample.local import LocalWriter

@@ -9,7 +9,7 @@ from etude.engine.device.hardware import Hardware, idle_gpu
 from etude.engine.load.source import fingerprint, weight_sample
 from etude.episode import Episode
 from etude.rollouts.player import Player
-from etude.trainer.prompted import check_template_options, find_policy
+from etude.trainer.preparing.prompted import check_template_options, find_policy
 
 log = logging.getLogger(__name__)
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from etude.config.tables import Settings
+from etude.config.unused import no_effect
 from etude.engine.decode.request import Ending
 from etude.engine.device.hardware import Hardware
 from etude.engine.load.policy import Policy
@@ -81,7 +82,7 @@ class VllmSetup(ExitStack):
                 f"{processes}. Start more with --nproc."
             )
         if "sleep" in own.model_fields_set and self._hardware.device.type not in SLEEPS_ON:
-            raise InputError("vllm.sleep would have no effect: it needs a GPU. Remove it.")
+            raise no_effect("vllm.sleep", "it needs a GPU")
         for key in own.options.keys() & fixed_arguments(own, self._hardware, self._adapter).keys():
             raise InputError(f"vllm.options.{key} is set by etude. Remove it.")
         if own.options:

@@ -21,7 +21,7 @@ from etude.rewards.weighted import Rewards
 
 if TYPE_CHECKING:
     from etude.teachers.roster import Teachers
-    from etude.trainer.prompted import PromptedModel
+    from etude.trainer.preparing.prompted import PromptedModel
 
 Check = Callable[[Task], Any]
 

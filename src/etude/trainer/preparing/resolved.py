@@ -17,7 +17,7 @@ from etude.errors import InputError
 from etude.methods.method import Method
 from etude.methods.sft import SFT
 from etude.system.plugins import load_plugin
-from etude.trainer.inputs import check_group_size
+from etude.trainer.preparing.inputs import check_group_size
 
 # What may change when a run is continued. The rest makes it another run.
 _FREE = (

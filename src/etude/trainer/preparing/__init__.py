@@ -1,0 +1,1 @@
+"""What commands settle before any weights load: the method and its settings, model and rows."""
