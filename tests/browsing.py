@@ -9,7 +9,7 @@ from playwright.sync_api import sync_playwright
 
 from etude.commands.view.command import view
 from etude.commands.view.report import Report
-from etude.commands.view.server import Server
+from etude.commands.view.server import ReportServer
 
 CHROMIUM = shutil.which("chromium")
 FIREFOX = shutil.which("firefox-esr") or shutil.which("firefox")
@@ -52,7 +52,7 @@ def firefox(scratch):
 
 @contextmanager
 def served(*runs):
-    with Server(Report(runs), 0) as server:
+    with ReportServer(Report(runs), 0) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield server.url

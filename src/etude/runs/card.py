@@ -15,8 +15,7 @@ from huggingface_hub import try_to_load_from_cache
 from etude.config.catalog import METHODS
 from etude.runs.best import comparable
 from etude.runs.folder import RunFolder
-from etude.runs.hiding import HIDDEN, Hider
-from etude.runs.shareable import secrets_of, shareable
+from etude.runs.hiding import HIDDEN, Hider, secrets_of, shareable
 
 _TRAINING = re.compile(
     r"loss|reward|score|kl_penalty|kl|teacher_kl|entropy|rewards/.*/mean"
@@ -40,13 +39,12 @@ def write_card(target: Path, run: RunFolder, step: int) -> None:
 def _blocks(name: str, settings: dict[str, Any], rows: Rows, step: int) -> Iterator[str]:
     yield f"---\n{yaml.safe_dump(_metadata(settings), sort_keys=False)}---"
     yield f"# {_text(name)}"
+    adapted = bool(settings.get("lora", {}).get("rank"))
     merged = " Its LoRA adapter is merged in, and kept alone in `adapter/`."
     yield (
         f"This is {_text(settings['model'])} after {step:,} step{'s' * (step != 1)} of "
         f"{_text(settings['method'])}, trained with etude {version('etude')}. "
-        "`AutoModelForCausalLM.from_pretrained` loads it."
-        + merged
-        * bool(settings.get("lora", {}).get("rank"))
+        "`AutoModelForCausalLM.from_pretrained` loads it." + merged * adapted
     )
     held_out = [{"step": row["step"]} | _held_out(row) for row in comparable(rows)]
     yield "## Held-out results"

@@ -9,10 +9,11 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from etude.engine import ranks
-from etude.engine.parallel.state import on_disk, stored_format
+from etude.engine.parallel.state import on_disk, stored_state, write_once
 from etude.errors import InputError, TrainingError
 from etude.runs.ownership import CHECKSUMS, checksum
 from etude.system import atomic
+from etude.system.records import DAMAGED
 
 log = logging.getLogger(__name__)
 
@@ -21,12 +22,9 @@ def write_folder(target: Path, write: Callable[[Path], None]) -> None:
     """A collective. `write` fills a temporary folder, which rank 0 then syncs and renames."""
     try:
         with ExitStack() as renaming:
-            with on_disk():
-                if not ranks.rank():
-                    renaming.enter_context(atomic.replacing(target)).mkdir()
+            write_once(lambda: renaming.enter_context(atomic.replacing(target)).mkdir())
             write(atomic.partial(target))
-            with on_disk():
-                renaming.close()
+            write_once(renaming.close)
     except TrainingError as error:
         raise TrainingError(
             f"Cannot save {target}; earlier checkpoints are whole. Free some disk space, and the "
@@ -40,21 +38,15 @@ def seal(folder: Path) -> None:
     names = ranks.gather(names)[0]  # a network file system may show each rank another list
     with on_disk():
         own = [(name, checksum(folder / name)) for name in ranks.share(names)]
-    checksums = dict(ranks.pooled(own))
-    with on_disk():
-        if not ranks.rank():
-            (folder / CHECKSUMS).write_text(json.dumps(checksums), encoding="utf-8")
+    write_once((folder / CHECKSUMS).write_text, json.dumps(dict(ranks.pooled(own))), "utf-8")
 
 
 def damage(folder: Path) -> str | None:
     """A collective: what is wrong with a checkpoint, if anything."""
     problem, name = None, "state.json"
     try:
-        if stored_format(folder) == 1:  # which has no checksums
-            for name in {
-                "state.safetensors",
-                *(file.name for file in folder.glob("*.safetensors")),
-            }:
+        if stored_state(folder)["format"] == 1:  # which has no checksums
+            for name in {"state.safetensors", *(f.name for f in folder.glob("*.safetensors"))}:
                 safe_open(folder / name, "pt")
         else:
             name = CHECKSUMS
@@ -64,7 +56,7 @@ def damage(folder: Path) -> str | None:
                     problem = f"{name} has changed since it was written"
     except InputError:
         raise
-    except (OSError, SafetensorError, ValueError, LookupError, TypeError):
+    except (OSError, SafetensorError, *DAMAGED):
         problem = f"{name} is missing or unreadable"
     return next(filter(None, ranks.gather(problem)), None)
 

@@ -122,9 +122,8 @@ class Display:
             self._examples(
                 *(folder.samples("eval", int(row["step"])) for row in (rows[0], rows[-1]))
             )
-        for path in folder.checkpoints()[:-1]:
-            if path.name == f"step-{best or 0:06d}":
-                self.say(f"Validation was best at step {best}, which is kept in {path}")
+        if best and (path := folder.checkpoint(best)) in folder.checkpoints()[:-1]:
+            self.say(f"Validation was best at step {best}, which is kept in {path}")
         for row in (warnings := folder.warnings()):  # which have scrolled out of sight by now
             self.say(f"Warning at step {row['step']}: {row['text']}")
         count = f", with {len(warnings)} warning{'s' * (len(warnings) > 1)}" * bool(warnings)

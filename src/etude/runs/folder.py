@@ -16,10 +16,11 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from etude.config.tables import FORMAT
 from etude.engine.load.location import CONTINUED, checkpoints_in, is_finished
-from etude.errors import InputError, TrainingError, first_line
+from etude.errors import InputError, TrainingError, first_line, os_explained
 from etude.runs.ownership import set_aside
 from etude.system import atomic
 from etude.system.files import user_path
+from etude.system.records import DAMAGED, other_format, read_record, write_record
 
 KINDS = ("train", "eval")  # of samples
 _INPUTS_FORMAT = 1
@@ -73,14 +74,9 @@ class RunFolder:
 
     def changed(self) -> tuple[int, ...]:
         """Differs once the run has written anything that a reader would see."""
+        paths = self._config, self._metrics, self._warnings, self.model, self.path / CONTINUED
         stamps: list[int] = []
-        for path in (
-            self._config,
-            self._metrics,
-            self._warnings,
-            self.model,
-            self.path / CONTINUED,
-        ):
+        for path in paths:
             with suppress(OSError):
                 stamps += [(status := path.stat()).st_mtime_ns, status.st_size]
         return tuple(stamps)
@@ -98,10 +94,7 @@ class RunFolder:
         if "format" not in (stored := self._stored()):
             raise self._damaged_config("it has no format")
         if stored["format"] != FORMAT:
-            raise InputError(
-                f"{self.path} has format {stored['format']}, but this etude reads {FORMAT}. "
-                "Upgrade it."
-            )
+            raise other_format(self.path, stored["format"], FORMAT)
         return stored
 
     def checkpoints(self) -> list[Path]:
@@ -112,16 +105,14 @@ class RunFolder:
         file = self.path / ".lock"
         if self._lock or not self._writes or not (create or file.exists()):
             return
-        try:
+        with os_explained(f"out: cannot write to {self.path}"), suppress(Timeout):
             self.path.mkdir(parents=True, exist_ok=True)
             (lock := FileLock(file, thread_local=False)).acquire(blocking=False)
-        except Timeout:
+            self._lock = lock
+        if not self._lock:
             raise InputError(
                 f"out: another process is training in {self.path}. Stop it, or choose another out."
-            ) from None
-        except OSError as error:
-            raise InputError(f"out: cannot write to {self.path}: {error.strerror}.") from error
-        self._lock = lock
+            )
 
     def close(self) -> None:
         if lock := self._lock:
@@ -132,10 +123,8 @@ class RunFolder:
         """What the run last started with. Folders from before that was recorded have nothing."""
         if not self._inputs.exists():
             return {}
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            inputs: dict[str, Any] = json.loads(self._inputs.read_bytes())
-            if inputs["format"] <= _INPUTS_FORMAT:
-                return inputs
+        with suppress(OSError, *DAMAGED):
+            return read_record(self._inputs, _INPUTS_FORMAT)
         raise InputError(
             f"{self._inputs} is damaged, or from a later etude. Delete it: the run then resumes "
             "without noticing edits to its code."
@@ -150,21 +139,16 @@ class RunFolder:
         rows = [row for row in self.metrics() if step and row["step"] <= step]
         # The metrics give rise to the other warnings again.
         lasting = [w for w in self.warnings() if step and w["step"] <= step and w.get("lasting")]
-        texts = {
-            self._config: tomli_w.dumps(config),
-            self._metrics: "".join(map(json_line, rows)),
-            self._warnings: "".join(map(json_line, lasting)),
-            self._inputs: json.dumps({"format": _INPUTS_FORMAT, **(inputs or {})}, indent=1),
-        }
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             for folder in filter(Path.is_dir, (self.path, self._samples, self._checkpoints)):
                 atomic.sweep(folder)  # first, as a killed save may have filled the disk
             if self.model.exists():  # it stays until the next is whole
                 (self.path / CONTINUED).touch()
-            for path, text in texts.items():
-                with atomic.replacing(path) as file:
-                    file.write_text(text, encoding="utf-8", errors="replace")
+            atomic.write_text(self._config, tomli_w.dumps(config))
+            atomic.write_text(self._metrics, "".join(map(json_line, rows)))
+            atomic.write_text(self._warnings, "".join(map(json_line, lasting)))
+            write_record(self._inputs, _INPUTS_FORMAT, **(inputs or {}))
             if not lasting:
                 self._warnings.unlink()
             for folder in (self._samples, self._checkpoints):
@@ -178,15 +162,14 @@ class RunFolder:
         for kind in KINDS:
             for number in self.sample_steps(kind):
                 if number > step:
-                    self._sample_file(kind, number).unlink()
+                    self.sample_file(kind, number).unlink()
         for later in self.checkpoints():
             if _step_of(later) > step:  # it is damaged, but may be all that is left of something
                 with atomic.replacing(later.with_suffix(".damaged")) as aside:
                     later.rename(aside)
 
     def finish(self) -> None:
-        if self._writes:
-            (self.path / CONTINUED).unlink(missing_ok=True)
+        (self.path / CONTINUED).unlink(missing_ok=True)
 
     def metrics(self) -> Iterator[dict[str, Any]]:
         for number, row in _read(self._metrics):
@@ -203,9 +186,9 @@ class RunFolder:
         self._write(self._metrics, "a", [row])
 
     def save_samples(self, kind: str, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
-        self._write(self._sample_file(kind, step), "w", rows)
+        self._write(self.sample_file(kind, step), "w", rows)
         for old in _thinned_out(self.sample_steps(kind), step) if self._writes else ():
-            self._sample_file(kind, old).unlink(missing_ok=True)
+            self.sample_file(kind, old).unlink(missing_ok=True)
 
     def warn(self, step: float, text: str, *, lasting: bool = False) -> None:
         """A `lasting` one is not from the metrics, so it is kept through a resume."""
@@ -221,34 +204,32 @@ class RunFolder:
     def _write(self, path: Path, mode: str, rows: Iterable[Mapping[str, Any]]) -> None:
         if not self._writes:
             return
-        try:
-            with path.open(mode, encoding="utf-8", errors="replace") as file:
-                file.writelines(map(json_line, rows))
-                file.flush()
-                os.fsync(file.fileno())
-        except OSError as error:
-            raise TrainingError(
-                f"Cannot write {path}: {error.strerror}. The checkpoints are whole, and the same "
-                "command resumes from the last."
-            ) from error
+        fix = "The checkpoints are whole, and the same command resumes from the last."
+        with (
+            os_explained(f"Cannot write {path}", fix, TrainingError),
+            path.open(mode, encoding="utf-8", errors="replace") as file,
+        ):
+            file.writelines(map(json_line, rows))
+            file.flush()
+            os.fsync(file.fileno())
 
     def samples(self, kind: str, step: int) -> list[dict[str, Any]]:
         """Nothing depends on them, so a damaged line is left out."""
-        return [row for _, row in _read(self._sample_file(kind, step)) if row]
+        return [row for _, row in _read(self.sample_file(kind, step)) if row]
 
     def sample_steps(self, kind: str) -> list[int]:
         files = [file for file in self._samples.glob(f"{kind}-*.jsonl") if file.is_file()]
         own = (f for f in files if re.fullmatch(rf"{kind}-([0-9]{{6}}|[1-9][0-9]{{6,}})", f.stem))
         return sorted(map(_step_of, own))
 
-    def _sample_file(self, kind: str, step: int) -> Path:
+    def sample_file(self, kind: str, step: int) -> Path:
         return self._samples / f"{kind}-{step:06d}.jsonl"
 
     def checkpoint(self, step: int) -> Path:
         return self._checkpoints / f"step-{step:06d}"
 
     def prune(self, keep: int, best: Collection[int]) -> None:
-        for old in self.checkpoints()[:-keep] if self._writes else ():
+        for old in self.checkpoints()[:-keep]:
             if _step_of(old) not in best:
                 set_aside(old, old.with_suffix(".kept"))
                 atomic.remove(old)
@@ -264,14 +245,11 @@ def json_line(row: Mapping[str, Any]) -> str:
 
 def _read(path: Path) -> Iterator[tuple[int, dict[str, Any] | None]]:
     """Each line's number and its object, or None if it is damaged."""
-    try:
-        with suppress(FileNotFoundError), path.open("rb") as file:
-            for number, line in enumerate(file, 1):
-                # A process that was killed, or is still writing, may have left half a line.
-                if line.strip() and line.endswith(b"\n"):
-                    yield number, _parsed(line)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    with os_explained(f"Cannot read {path}"), suppress(FileNotFoundError), path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            # A process that was killed, or is still writing, may have left half a line.
+            if line.strip() and line.endswith(b"\n"):
+                yield number, _parsed(line)
 
 
 def _parsed(line: bytes) -> dict[str, Any] | None:

@@ -27,10 +27,10 @@ def _written(folder: Path) -> dict[str, int] | None:
     return None
 
 
-def _link(source: Path, target: Path) -> None:
+def link_or_copy(source: str, target: str | Path) -> None:
     try:
         os.link(source, target)
-    except OSError:  # not every file system has links
+    except OSError:  # another file system, or one without hard links
         shutil.copy2(source, target)
 
 
@@ -47,14 +47,15 @@ def carry_over(old: Path, new: Path) -> None:
         while not own and file.exists():
             file = file.with_name(f"{file.name}.yours")
         if not own:
-            _link(Path(source), file)
+            link_or_copy(source, file)
 
     def taken(folder: str, names: list[str]) -> list[str]:
         """Links that would replace a new file."""
         links = (Path(folder, name) for name in names if Path(folder, name).is_symlink())
         return [link.name for link in links if (new / link.relative_to(old)).exists()]
 
-    shutil.copytree(old, new, True, taken, carry, dirs_exist_ok=True)
+    if old.is_dir():
+        shutil.copytree(old, new, True, taken, carry, dirs_exist_ok=True)
 
 
 def set_aside(folder: Path, target: Path) -> None:

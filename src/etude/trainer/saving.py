@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from etude.engine import ranks
-from etude.engine.parallel.state import load_state, on_disk, save_state
+from etude.engine.parallel.state import load_state, on_disk, save_state, write_once
 from etude.engine.update.optimizer import Optimizer
 from etude.errors import InputError
 from etude.methods.method import Method
@@ -49,17 +49,13 @@ class Saver:
         run = self.method.run
 
         def write(folder: Path) -> None:
-            with on_disk():
-                if not ranks.rank():
-                    with ranks.alone():
-                        run.policy.save(folder, run.template.stop_ids)
+            write_once(run.policy.save, folder, run.template.stop_ids)
             save_state(self._state(), folder)
             seal(folder)
 
         if not ranks.gather((target := self.folder.checkpoint(run.step)).exists())[0]:
             write_folder(target, write)
-        with on_disk():
-            self.folder.prune(run.settings.checkpoint.keep, best)
+        write_once(self.folder.prune, run.settings.checkpoint.keep, best)
 
     def model(self) -> None:
         run = self.method.run
@@ -67,16 +63,12 @@ class Saver:
         def write(folder: Path) -> None:
             with on_disk():  # only rank 0 can fail, and only after the weights are gathered
                 run.policy.export(folder, run.template.stop_ids)
-                if not ranks.rank():
-                    write_card(folder, self.folder, run.step)
+            write_once(write_card, folder, self.folder, run.step)
             seal(folder)
-            with on_disk():
-                if not ranks.rank() and self.folder.model.is_dir():
-                    carry_over(self.folder.model, folder)
+            write_once(carry_over, self.folder.model, folder)
 
         write_folder(self.folder.model, write)
-        with on_disk():
-            self.folder.finish()
+        write_once(self.folder.finish)
 
     def restore(self, folder: Path) -> None:
         run = self.method.run

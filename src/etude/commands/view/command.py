@@ -9,8 +9,8 @@ from pathlib import Path
 
 from etude.commands.view.document import single_file
 from etude.commands.view.report import Report
-from etude.commands.view.server import Server
-from etude.errors import InputError
+from etude.commands.view.server import ReportServer
+from etude.errors import InputError, os_explained
 from etude.runs.display import printable
 from etude.system import atomic
 from etude.system.files import user_path
@@ -23,7 +23,7 @@ def view(runs: Sequence[Path], html: Path | None, port: int, browser: bool) -> N
     if html:
         _write(report, user_path(html))
         return
-    with Server(report, port) as server, suppress(KeyboardInterrupt):
+    with ReportServer(report, port) as server, suppress(KeyboardInterrupt):
         print(server.url, flush=True)
         _say("The page follows the runs as they go on. Ctrl-C stops it.")
         if browser:  # some browsers return only once they are closed
@@ -35,12 +35,10 @@ def _write(report: Report, target: Path) -> None:
     if target.exists() and not (target.is_file() and target.suffix.lower() in (".html", ".htm")):
         raise InputError(f"--html: {target} exists, and is not an HTML file. Choose another name.")
     page, left_out = single_file(report)
-    try:
+    with os_explained(f"--html: cannot write {target}"):
         target.parent.mkdir(parents=True, exist_ok=True)
         with atomic.replacing(target) as file:
             file.write_bytes(page)
-    except OSError as error:
-        raise InputError(f"--html: cannot write {target}: {error.strerror}.") from error
     _say(f"Wrote {target} ({len(page) / 1e6:.1f} MB).")
     if left_out:
         _say(

@@ -13,9 +13,9 @@ from typing import Any
 from etude.commands.view.activity import Activity
 from etude.commands.view.rows import hider, shown_rows
 from etude.config.section import dotted_text
-from etude.errors import InputError
+from etude.errors import InputError, os_explained
 from etude.runs.folder import KINDS, RunFolder
-from etude.runs.shareable import shareable
+from etude.runs.hiding import shareable
 
 # Counts that a run logs only when they are not 0.
 _COUNT = re.compile(r"(?:eval/)?(?:(rewards/.*/)(?:failed|not_applicable)|updates/.*)", re.DOTALL)
@@ -67,15 +67,13 @@ class Report:
 
 def _run_folder(path: Path) -> RunFolder:
     folder = RunFolder(path, writes=False)
-    try:
+    with os_explained(f"Cannot read {path}"):
         if folder.exists():
             return folder
         if not folder.path.exists():
             raise InputError(f"{path} does not exist. Name a run's folder: its `out` setting.")
         around = [*folder.path.resolve().parents[:2], *sorted(folder.path.glob("*/"))]
         near = [str(other) for other in around if RunFolder(other).exists()]
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     advice = f"Did you mean {' '.join(near[:4])}?" if near else "Name a run's `out`, once it began."
     raise InputError(f"{path} is not a run folder: it has no config.toml with a format. {advice}")
 
@@ -85,11 +83,7 @@ def _progress(folder: RunFolder, rows: Rows, state: str) -> dict[str, Any]:
     last = rows[-1]["step"] if rows else -1
     # A step's metrics are written last, so later samples may be half there.
     samples = {kind: [n for n in folder.sample_steps(kind) if n <= last] for kind in KINDS}
-    stamps = {
-        f"{kind}/{step}": _written(folder.path / "samples" / f"{kind}-{step:06d}.jsonl")
-        for kind in KINDS
-        for step in samples[kind]
-    }
+    stamps = {f"{k}/{n}": _written(folder.sample_file(k, n)) for k in KINDS for n in samples[k]}
     began, logged = (_written(folder.path / name) for name in ("config.toml", "metrics.jsonl"))
     return {
         "finished": folder.finished,

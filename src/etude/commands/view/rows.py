@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from etude.runs.hiding import CREDENTIALS, Hider
-from etude.runs.shareable import secrets_of
+from etude.runs.hiding import CREDENTIALS, Hider, secrets_of
 
 Table = Mapping[str, Any]
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from etude.config.tables import LoraSettings
-from etude.errors import InputError, first_line
+from etude.errors import InputError, explained
 
 _LINEAR = (nn.Linear, Conv1D)
 # Of a typical row's distance from the mean. The nearest row to <|im_end|> is 0.02 of that away in
@@ -42,10 +42,8 @@ def add_adapter(module: Any, lora: LoraSettings, seed: int) -> Any:
             raise InputError(f"lora.targets: '{target}' cannot take an adapter. Use lora.rank=0.")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        try:
+        with explained("lora.targets do not suit this model.", (ValueError,)):
             wrapper = peft.get_peft_model(module, config)
-        except ValueError as error:
-            raise InputError(f"lora.targets do not suit this model. {first_line(error)}") from error
         # peft rounds its first draw to the base's precision, which depends on how that is loaded.
         for layer in module.modules():
             if isinstance(layer, peft.tuners.lora.LoraLayer):

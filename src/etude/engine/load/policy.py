@@ -51,9 +51,9 @@ class Policy(Model):
             sample = weight_sample(p for p in module.parameters() if not p.requires_grad)
             # An adapter is small, and stays whole on every rank.
             adapter = [p for p in module.parameters() if p.requires_grad and lora.rank]
-            self._gathered = (
-                GatheredCopy(module, self._adapter, adapter, hardware) if sharded else None
-            )
+            whole = GatheredCopy(module, self._adapter, adapter, hardware) if sharded else None
+            self._gathered = whole
+            self._whole_adapter: Any = whole.adapter if whole else self._adapter
             root = sharding.shard(module, hardware, dtype, adapter) if sharded else None
         super().__init__(module, hardware, source.vocabulary, token_budget, root)
         self.frozen_sample = sample
@@ -112,9 +112,8 @@ class Policy(Model):
         self._save_text_side(folder, stop_ids)
 
     def save_adapter(self, folder: Path) -> None:
-        adapter: Any = self._gathered.adapter if self._gathered else self._adapter
-        adapter.save_pretrained(folder, save_embedding_layers=False)
-        config = copy.copy(adapter.peft_config["default"])
+        self._whole_adapter.save_pretrained(folder, save_embedding_layers=False)
+        config = copy.copy(self._whole_adapter.peft_config["default"])
         config.base_model_name_or_path = self.base
         config.save_pretrained(folder)
 
@@ -127,17 +126,15 @@ class Policy(Model):
         with gathered.for_saving(self.module) if gathered else nullcontext():
             if ranks.rank():
                 return
-            module, adapter = (
-                (gathered.module, gathered.adapter) if gathered else (self.module, self._adapter)
-            )
-            if adapter:
+            module = gathered.module if gathered else self.module
+            if self._adapter:
                 self.save(folder / "adapter", stop_ids)
                 # In fp32, where a small change survives; on the CPU, where there is room.
                 copies = {
                     id(p): nn.Parameter(p.to("cpu", torch.float32, copy=True))
                     for p in module.parameters()
                 }
-                module = copy.deepcopy(adapter, copies).merge_and_unload()
+                module = copy.deepcopy(self._whole_adapter, copies).merge_and_unload()
             module.save_pretrained(folder)
             self._save_text_side(folder, stop_ids)
 
@@ -154,9 +151,7 @@ class Policy(Model):
             import peft
 
             weights = load_file(folder / "adapter_model.safetensors")
-            peft.set_peft_model_state_dict(
-                self._gathered.adapter if self._gathered else self._adapter, weights
-            )
+            peft.set_peft_model_state_dict(self._whole_adapter, weights)
             return
         if shards is None:
             saved = Source.find("checkpoint", str(folder), self._source.tokenizer)

@@ -4,8 +4,8 @@ import copy
 import hashlib
 import re
 import textwrap
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,7 +18,7 @@ from transformers.utils.hub import cached_file
 
 from etude.engine.load.adapters import Adapter, has_adapter, merged
 from etude.engine.parallel.state import load_state
-from etude.errors import InputError, first_line
+from etude.errors import InputError, explained
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Source:
     def find(cls, key: str, model: Any, tokenizer: Any = None) -> Self:
         adapter, plain = None, not has_adapter(model)
         if not plain:
-            with _explained(f"{key}: cannot merge the adapter into the model"):
+            with explained(f"{key}: cannot merge the adapter into the model."):
                 model = merged(copy.deepcopy(model))
         if isinstance(model, str):
             adapter, config, generation = _read(key, model, cls.fix)
@@ -119,7 +119,7 @@ class Source:
         return self._adjusted(module).to(device)
 
     def _named(self, dtype: Any) -> Any:
-        with _explained(f"{self.key}: cannot load the weights of '{self.model}'"):
+        with explained(f"{self.key}: cannot load the weights of '{self.model}'."):
             if not self.adapter:
                 return self._pretrained(self.model, dtype)
             module = self._pretrained(self.adapter.chain[-1].base, torch.float32)
@@ -176,7 +176,7 @@ def find_tokenizer(key: str, given: Any) -> Any:
     setting = re.sub("model$", "tokenizer", key)
     if not (given and isinstance(given, str)):
         raise InputError(f"{key} has no tokenizer to load. Set {setting} to one, or to its name.")
-    with _explained(f"{key}: found no tokenizer at '{given}'", f"Name one with {setting}."):
+    with explained(f"{key}: found no tokenizer at '{given}'. Name one with {setting}."):
         tokenizer: Any = AutoTokenizer.from_pretrained(given)
         if not tokenizer.encode("a", add_special_tokens=False):
             raise ValueError("it has no vocabulary")
@@ -196,7 +196,7 @@ def fingerprint(sample: bytes) -> str:
 
 def _read(key: str, name: str, fix: str) -> tuple[Adapter | None, Any, Any]:
     """A named model's adapter, config and generation config."""
-    with _explained(_unreadable(key, name), fix):
+    with explained(f"{_unreadable(key, name)}. {fix}"):
         adapter = Adapter.find(name)
     chain = adapter.chain if adapter else []
     places = [name, *(each.base for each in chain)]
@@ -206,7 +206,7 @@ def _read(key: str, name: str, fix: str) -> tuple[Adapter | None, Any, Any]:
             "Correct base_model_name_or_path in its adapter_config.json. A relative path there is "
             "read from the working folder."
         )
-    with _explained(_unreadable(key, places[-1]), fix):
+    with explained(f"{_unreadable(key, places[-1])}. {fix}"):
         config = AutoConfig.from_pretrained(places[-1])
     for place in places:
         with suppress(OSError):  # many models have none
@@ -253,7 +253,7 @@ def _merged_config(key: str, adapter: Adapter, config: Any) -> Any:
     except InputError as error:
         if "meta tensor" not in str(error.__cause__):  # a few kinds cannot do without the weights
             raise
-    with _explained(f"{key}: cannot load the weights of '{adapter.chain[-1].base}'"):
+    with explained(f"{key}: cannot load the weights of '{adapter.chain[-1].base}'."):
         base = _load(adapter.chain[-1].base, torch.float32)
     return applied(key, adapter, base, check=True).config
 
@@ -291,13 +291,3 @@ def _cast(module: Any, dtype: torch.dtype) -> Any:
     for parameter in module.parameters():
         parameter.data = parameter.data.to(dtype)
     return module
-
-
-@contextmanager
-def _explained(problem: str, fix: str = "") -> Iterator[None]:
-    try:
-        yield
-    except (InputError, MemoryError):
-        raise
-    except Exception as error:  # the hub and each file format have their own exceptions
-        raise InputError(f"{problem}. {fix}\n({first_line(error)})") from error

@@ -6,7 +6,7 @@ of ranks can read them. Format 1 had them all in one file, `state.safetensors`.
 
 import json
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from torch import Tensor
 from etude.engine import ranks
 from etude.engine.parallel.sharding import is_shard
 from etude.errors import InputError, TrainingError, first_line
+from etude.system.records import read_record
 
 FORMAT = 2
 _FILE_BYTES = 64 << 20  # a rank holds a file's tensors twice while it writes them
@@ -32,6 +33,14 @@ def on_disk() -> Iterator[None]:
             yield
         except (OSError, SafetensorError) as error:
             raise TrainingError(first_line(error)) from error
+
+
+def write_once(write: Callable[..., object], *arguments: Any) -> None:
+    """A collective: rank 0 writes, and the others wait for it."""
+    first = not ranks.rank()
+    with on_disk(), ranks.alone():
+        if first:
+            write(*arguments)
 
 
 def check_storable(state: Any, name: str) -> None:
@@ -75,18 +84,11 @@ def save_state(state: Any, folder: Path) -> None:
     writer = dcp.HuggingFaceStorageWriter(str(folder / "state"), files, save_distributed=True)
     with _explained():
         dcp.save(tensors, storage_writer=writer, no_dist=ranks.world_size() == 1)
-    with on_disk():  # which also keeps the others from reading it half written
-        if not ranks.rank():
-            (folder / "state.json").write_text(text, encoding="utf-8")
+    write_once((folder / "state.json").write_text, text, "utf-8")
 
 
-def stored_format(folder: Path) -> int:
-    version = int(json.loads((folder / "state.json").read_bytes())["format"])
-    if version > FORMAT:
-        raise InputError(
-            f"{folder} has format {version}, but this etude reads {FORMAT}. Upgrade it."
-        )
-    return version
+def stored_state(folder: Path) -> dict[str, Any]:
+    return read_record(folder / "state.json", FORMAT)
 
 
 def load_state(folder: Path, *keys: str, like: Any = None) -> dict[str, Any]:
@@ -94,7 +96,8 @@ def load_state(folder: Path, *keys: str, like: Any = None) -> dict[str, Any]:
     import torch.distributed.checkpoint as dcp
 
     wanted: dict[str, Tensor] = {}
-    old = load_file(folder / "state.safetensors") if stored_format(folder) == 1 else None
+    stored = stored_state(folder)
+    old = load_file(folder / "state.safetensors") if stored["format"] == 1 else None
 
     def decode(value: Any, own: Any) -> Any:
         if isinstance(value, list):
@@ -112,7 +115,7 @@ def load_state(folder: Path, *keys: str, like: Any = None) -> dict[str, Any]:
         wanted[value["tensor"]] = own.detach()
         return own
 
-    items = json.loads((folder / "state.json").read_bytes())["state"]["items"]
+    items = stored["state"]["items"]
     state = decode({"items": [pair for pair in items if pair[0] in keys or not keys]}, like)
     if wanted:
         reader = dcp.HuggingFaceStorageReader(str(folder / "state"))

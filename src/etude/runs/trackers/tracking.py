@@ -20,7 +20,7 @@ from typing import Any
 from etude.engine import ranks
 from etude.errors import InputError, first_line
 from etude.runs.folder import RunFolder
-from etude.runs.shareable import scrubbed, shareable
+from etude.runs.hiding import scrubbed, shareable
 from etude.runs.trackers.process import PATIENCE
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from etude.data.read.messages import decoded
-from etude.errors import InputError, first_line
+from etude.errors import explained
 
 _NARROW = {"float": np.float32, "halffloat": np.float16}
 # Fields that mark a message, a tool or a call, which a chat template will read.
@@ -70,10 +70,8 @@ def _batch_rows(batches: Iterable[Any]) -> Iterator[Any]:
 def parquet_rows(path: Path) -> Iterator[Any]:
     import pyarrow.parquet
 
-    try:
+    with explained(f"{path} is not a whole Parquet file.", (pyarrow.ArrowException, OSError)):
         yield from _batch_rows(pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=512))
-    except (pyarrow.ArrowException, OSError) as error:
-        raise InputError(f"{path} is not a whole Parquet file. ({first_line(error)})") from error
 
 
 def object_rows(name: str, rows: Any) -> Iterator[Any]:
@@ -81,13 +79,9 @@ def object_rows(name: str, rows: Any) -> Iterator[Any]:
     if hasattr(rows, "__arrow_c_stream__"):
         import pyarrow
 
-        try:
+        fix = f"{name}: give each column one name and one type, or pass a list of rows."
+        with explained(fix, (pyarrow.ArrowException, ValueError)):
             return _batch_rows(pyarrow.table(rows).to_batches(512))
-        except (pyarrow.ArrowException, ValueError) as error:
-            raise InputError(
-                f"{name}: give each column one name and one type, or pass a list of rows. "
-                f"({first_line(error)})"
-            ) from error
     if hasattr(rows, "features") and hasattr(rows, "with_format"):
         return _rows(rows, rows.features and rows.features.arrow_schema)
     return (

@@ -14,7 +14,7 @@ from etude.data.read.files.tables import read_csv
 from etude.data.read.files.textfiles import Rows, read_json
 from etude.data.read.files.workbooks import read_sheets
 from etude.data.read.generated import GENERATED
-from etude.errors import InputError, did_you_mean, first_line
+from etude.errors import InputError, did_you_mean, explained
 from etude.system.files import COMPRESSIONS, format_of, user_path
 
 log = logging.getLogger(__name__)
@@ -165,14 +165,11 @@ class DataSource:
     def _through_datasets(self, function: str, *arguments: Any, **keywords: Any) -> Any:
         import datasets
 
-        try:
+        with explained(
+            f"{self.key}: '{self.given}' is neither a file nor a data set that loads. Check "
+            f"the name, {self._setting('subset')} and {self._setting('split')}."
+        ):
             return getattr(datasets, function)(*arguments, **keywords)
-        except Exception as error:  # the hub, the network and each format have their own
-            raise InputError(
-                f"{self.key}: '{self.given}' is neither a file nor a data set that loads. Check "
-                f"the name, {self._setting('subset')} and {self._setting('split')}.\n"
-                f"({first_line(error)})"
-            ) from error
 
 
 def _numbered(name: str, rows: Iterable[Any]) -> Rows:

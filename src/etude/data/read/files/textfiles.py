@@ -19,18 +19,15 @@ _BETWEEN_ROWS = re.compile(r"[\s\ufeff,]*")
 class _Written(float):
     """A number that prints as its file has it, such as 1.50."""
 
-    text: str
+    def __init__(self, text: str) -> None:
+        self.text = text
 
     def __str__(self) -> str:
         return self.text
 
 
 def _number(text: str) -> float:
-    if repr(plain := float(text)) == text:
-        return plain
-    number = _Written(text)
-    number.text = text
-    return number
+    return plain if repr(plain := float(text)) == text else _Written(text)
 
 
 def read_json(path: Path) -> Rows:

@@ -10,7 +10,7 @@ from typing import Any
 
 from etude.data.read.files.tables import HEADER_WITHIN, Record, find_header, rows_under
 from etude.data.read.files.textfiles import Rows
-from etude.errors import InputError, first_line
+from etude.errors import InputError, explained
 
 log = logging.getLogger(__name__)
 
@@ -19,10 +19,8 @@ _BROKEN = "\0"  # marks a cell without a value, as no cell's text can hold it
 
 def read_sheets(path: Path, known: Collection[str], in_folder: bool) -> dict[str, Rows]:
     """The visible sheets that have a header, by name."""
-    try:
+    with explained(f"{path} is not a whole Excel workbook."):
         tables = {title: records for title, records in _tables(path) if records}
-    except Exception as error:  # the archive, the XML and openpyxl each have their own
-        raise InputError(f"{path} is not a whole Excel workbook. ({first_line(error)})") from error
     sheets = {}
     for title, records in tables.items():
         name = f"{path}, sheet {title}"
@@ -57,9 +55,8 @@ def _tables(path: Path) -> Iterator[tuple[str, list[Record]]]:
 
 def _text(cell: Any, formula: Any) -> str:
     value = cell.value
-    if cell.data_type == "e" or (
-        value is None and (cell.data_type, formula.data_type) == ("n", "f")
-    ):
+    unsaved = value is None and (cell.data_type, formula.data_type) == ("n", "f")
+    if unsaved or cell.data_type == "e":
         return _BROKEN + str(value or formula.value)
     if value is None or isinstance(value, str):
         return re.sub("(?:_x000D_|\r)\n?", "\n", value or "")
@@ -69,11 +66,10 @@ def _text(cell: Any, formula: Any) -> str:
         return str(value).removesuffix(" 00:00:00")  # a date, a time or both
     # To Excel's 15 digits, with the zeros and the percent sign that the cell shows; never rounded.
     style = re.sub(r'".*?"|\\.|;.*', "", cell.number_format)
-    number = Decimal(value if isinstance(value, int) else f"{value:.15g}").scaleb(
-        2 * ("%" in style)
-    )
+    percent = "%" in style
+    number = Decimal(value if isinstance(value, int) else f"{value:.15g}").scaleb(2 * percent)
     shown = len(zeros[1]) if (zeros := re.search(r"\.(0+)(?!0*E)", style)) else 0
-    return f"{number:.{max(shown, -int(number.as_tuple().exponent))}f}" + "%" * ("%" in style)
+    return f"{number:.{max(shown, -int(number.as_tuple().exponent))}f}" + "%" * percent
 
 
 def _whole(rows: Rows) -> Rows:
