@@ -15,7 +15,7 @@ import tomli_w
 from filelock import BaseFileLock, FileLock, Timeout
 
 from etude.config.tables import FORMAT
-from etude.engine.load.location import CONTINUED, checkpoints_in, is_finished
+from etude.engine.load.location import CONTINUED, checkpoints_in, is_finished, step_of
 from etude.errors import InputError, TrainingError, first_line, os_explained
 from etude.runs.ownership import set_aside
 from etude.system import atomic
@@ -164,7 +164,7 @@ class RunFolder:
                 if number > step:
                     self.sample_file(kind, number).unlink()
         for later in self.checkpoints():
-            if _step_of(later) > step:  # it is damaged, but may be all that is left of something
+            if step_of(later) > step:  # it is damaged, but may be all that is left of something
                 with atomic.replacing(later.with_suffix(".damaged")) as aside:
                     later.rename(aside)
 
@@ -220,7 +220,7 @@ class RunFolder:
     def sample_steps(self, kind: str) -> list[int]:
         files = [file for file in self._samples.glob(f"{kind}-*.jsonl") if file.is_file()]
         own = (f for f in files if re.fullmatch(rf"{kind}-([0-9]{{6}}|[1-9][0-9]{{6,}})", f.stem))
-        return sorted(map(_step_of, own))
+        return sorted(map(step_of, own))
 
     def sample_file(self, kind: str, step: int) -> Path:
         return self._samples / f"{kind}-{step:06d}.jsonl"
@@ -230,7 +230,7 @@ class RunFolder:
 
     def prune(self, keep: int, best: Collection[int]) -> None:
         for old in self.checkpoints()[:-keep]:
-            if _step_of(old) not in best:
+            if step_of(old) not in best:
                 set_aside(old, old.with_suffix(".kept"))
                 atomic.remove(old)
 
@@ -264,7 +264,3 @@ def _thinned_out(steps: list[int], now: int) -> list[int]:
     width = 1 << (now // _STRETCHES).bit_length()
     older = pairwise(steps[:-_LATEST_FILES])
     return [step for before, step in older if before // width == step // width]
-
-
-def _step_of(path: Path) -> int:
-    return int(path.stem.rpartition("-")[2])

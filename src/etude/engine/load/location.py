@@ -36,7 +36,12 @@ def is_finished(run: Path) -> bool:
 def checkpoints_in(run: Path) -> list[Path]:
     """The whole ones, oldest first."""
     found = [p for p in run.glob("checkpoints/*/") if re.fullmatch(r"step-\d+", p.name)]
-    return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
+    return sorted(found, key=step_of)
+
+
+def step_of(path: Path) -> int:
+    """Of a checkpoint, or of a file of samples."""
+    return int(path.stem.rpartition("-")[2])
 
 
 def run_of(folder: Path) -> Path | None:

@@ -50,12 +50,12 @@ def _report(name: str, out: Path, trainer: BinaryIO) -> None:
     ended: SimpleQueue[Outcome] = SimpleQueue()
     threading.Thread(target=_await_end, args=[trainer, ended], daemon=True).start()
     file, outcome = out / "trackers" / f"{name}.json", None
-    stored = read_record(file, _FORMAT) if file.exists() else {"id": None, "rows": 0, "sent": 0}
+    stored = read_record(file, _FORMAT) if file.exists() else {}
     # Any rows beyond those recorded came after the checkpoint, and are run again.
-    held, sent = min(stored["rows"], recorded), stored["sent"]
+    held, sent = min(stored.get("rows", 0), recorded), stored.get("sent", 0)
     with (out / "metrics.jsonl").open("rb") as metrics:
         step = max((int(row["step"]) + 1 for row in islice(_new_rows(metrics), held)), default=0)
-        client = CLIENTS[name](Start(out, settings, stored["id"], step, sent))
+        client = CLIENTS[name](Start(out, settings, stored.get("id"), step, sent))
         while True:
             write_record(file, _FORMAT, id=client.id, rows=held, sent=sent)
             while not (rows := [*islice(_new_rows(metrics), _BATCH)]):
