@@ -34,7 +34,7 @@ def stepped(method, out, validate=False, **changes):
     loop.validate() if validate else loop.step()
     rows = loop.folder.samples("eval" if validate else "train", loop.run.step)
     assert rows
-    return [*zip(sorted(episodes, key=watching.place), rows, strict=True)]
+    return [*zip(sorted({*episodes}, key=watching.place), rows, strict=True)]
 
 
 def assert_compared(saved, episode, teacher, teacher_prompt, tokens=None):
