@@ -64,13 +64,9 @@ def _check(file: str, rewards: Rewards) -> dict[int, int]:
     for number, (key, episode) in enumerate(_episodes(file)):
         task, last_rows[key] = episode.task, number
         scoring.see(task)
+        uncounted = episode.text and not episode.token_count
         for name, reward in rewards.by_name.items():
-            if (
-                reward.counts_tokens
-                and reward.covers(task)
-                and episode.text
-                and not episode.token_count
-            ):
+            if uncounted and reward.counts_tokens and reward.covers(task):
                 raise InputError(
                     f"{task.origin}: the reward {name} counts tokens, and the row has neither "
                     """'tokens' nor 'completion_ids'. Give the reward unit="words"."""

@@ -170,7 +170,7 @@ class Endpoint:
         self._reached, status = True, response.status_code
         if status == 200:
             with suppress(ValueError, RecursionError):
-                reply = json.loads(response.content)
+                reply = self._parsed(url, response.content)
                 self._served += 1
                 return reply
         what = "not JSON" if status == 200 else f"HTTP {status}"
@@ -183,6 +183,9 @@ class Endpoint:
         if asked := _seconds(response.headers.get("Retry-After", "")):
             problem = f"it asks for a wait of {asked:,.0f} s. {problem}"
         raise _Transient(problem, status == 429, asked)
+
+    def _parsed(self, url: str, content: bytes) -> Any:
+        return json.loads(content)
 
     def _tell_of_long_wait(self, state: tenacity.RetryCallState) -> None:
         if state.idle_for > _LONGEST_WAIT and not self._told:

@@ -115,11 +115,6 @@ def secrets_of(tables: Mapping[str, Any], *, words: bool = True) -> set[str]:
     return _certain(tables) | {word for word in likely if word not in shown}
 
 
-def scrubbed(text: str) -> str:
-    """Without the environment's keys, or the passwords and queries of URLs."""
-    return str(Hider(environment_secrets())(text))
-
-
 def _certain(tables: Mapping[str, Any]) -> set[str]:
     found = environment_secrets()
     for key, value in _leaves(tables):

@@ -43,6 +43,7 @@ def sample_rows(run: RunState, episodes: Sequence[Episode]) -> list[dict[str, An
 
 def described(episode: Episode) -> dict[str, Any]:
     """A sample in full, but for its tokens."""
+    penalised = {"score": episode.score, "kl_penalty": episode.kl_penalty}
     return {
         **episode.logged,
         "group": episode.task.position,
@@ -55,11 +56,7 @@ def described(episode: Episode) -> dict[str, Any]:
         **({"final_answer": episode.task.aliases} if len(episode.task.aliases) > 1 else {}),
         "tokens": episode.token_count,
         "truncated": episode.truncated,
-        **(
-            {}
-            if episode.score is None
-            else {"score": episode.score, "kl_penalty": episode.kl_penalty}
-        ),
+        **({} if episode.score is None else penalised),
         "reward": episode.reward,
         "scores": {name: score.value for name, score in episode.scores.items()},
         "feedback": {name: s.feedback for name, s in episode.scores.items() if s.feedback},

@@ -64,22 +64,18 @@ def map_on_threads(function: Callable[[Any], T], items: Sequence[Any], size: int
     """Unlike with an executor, neither an interruption nor the exit waits for what has begun."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     threads = size or min(cores or 1, _MOST_THREADS)
-    waiting, results = deque(enumerate(items)), {}
+    waiting, results = iter(range(len(items))), {}
 
     def work() -> None:
         shield()
-        while True:
-            try:
-                number, item = waiting.popleft()
-            except IndexError:
-                return
-            results[number] = function(item)
+        for number in waiting:
+            results[number] = function(items[number])
 
     try:
         for job in [TimedWork(work, math.inf) for _ in items[:threads]]:
             job.result()
     finally:
-        waiting.clear()
+        deque(waiting, 0)  # so that no more are begun
     return [results[number] for number in range(len(items))]
 
 

@@ -263,12 +263,8 @@ class RowLayout:
             if column_of(self.columns[part]) != part:  # it is read, or not, under its usual name
                 reading.take(self.columns[part])
         # A user's own method may learn from bad replies too.
-        if (
-            self.needs_reply
-            and spare
-            and ANY_COLUMN not in self.withheld
-            and _masks_row(reading, spare)
-        ):
+        heeds_marks = self.needs_reply and ANY_COLUMN not in self.withheld
+        if heeds_marks and spare and _masks_row(reading, spare):
             return []
         tasks = []
         for end in self._chosen(reading, turns, ends, answered=bool(answer)):

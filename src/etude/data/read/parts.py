@@ -11,7 +11,6 @@ from etude.data.read.files.sources import DataSource
 from etude.data.read.files.textfiles import read_json
 from etude.data.read.layouts import Reading, RowLayout
 from etude.data.read.messages import read_tools
-from etude.episode import Task
 from etude.errors import InputError
 
 
@@ -25,10 +24,6 @@ class Part:
     weight: float | None = None
     text: PlainTextSettings | None = None  # how to cut its rows, if they are documents
     together: bool = False  # a row's turns are one task
-
-    def tasks(self) -> Iterator[list[Task]]:
-        """Each row's tasks."""
-        return (reading.tasks for reading in self.readings())
 
     def readings(self) -> Iterator[Reading]:
         if self.text:

@@ -36,10 +36,6 @@ _TEXT = (
 )
 
 
-class _MismatchError(Exception):
-    pass
-
-
 def choose_path(model: Model, source: Source, *, trains: bool) -> None:
     """A collective. Ranks on different paths would not match each other's collectives."""
     name, text = source.name, source.tokenizer.encode(_TEXT)
@@ -77,16 +73,14 @@ def _fault(model: Model, path: ComputePath, text: Sequence[int], trains: bool) -
         model.take(path)
         # Every rank runs the same, so a sharded model stays in step.
         with ranks.alone(), torch.enable_grad(), _failures_deferred(model):
-            _compare(model, text, trains)
+            mismatch = _mismatch(model, text, trains)
     except UnsupportedModelError as error:
         return str(error)
-    except _MismatchError as error:
-        return f"with {path}, {error}"
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # a kernel may fail in any way, and the next path may not
         return f"{path} failed with {first_line(error)}"
-    return None
+    return mismatch and f"with {path}, {mismatch}"
 
 
 @contextmanager
@@ -116,7 +110,7 @@ def _failures_deferred(model: Model) -> Iterator[None]:
             raise failures[0]
 
 
-def _compare(model: Model, text: Sequence[int], trains: bool) -> None:
+def _mismatch(model: Model, text: Sequence[int], trains: bool) -> str | None:
     # Two rows on one prompt, and a shorter prompt that shares its start.
     episodes = [Episode(Task("", prompt_ids=tuple(text[:n])), i) for i, n in enumerate((16, 16, 9))]
     if trains:
@@ -134,14 +128,15 @@ def _compare(model: Model, text: Sequence[int], trains: bool) -> None:
         for what, found in results.items():
             error = float((found.flatten() - expected).abs().mean())
             if not error <= logprob_limit:
-                raise _MismatchError(f"its {what} are off by {error:.2g}")
+                return f"its {what} are off by {error:.2g}"
         if trains:
             objective = Objective([Loss(lambda batch: batch.logprobs.sum())])
             accumulate(model, objective, [episodes], Metrics())
             difference = _take_gradient(watched) - expected_gradient
             error = float(difference.norm() / expected_gradient.norm().clamp(min=1e-12))
             if not error <= gradient_limit:
-                raise _MismatchError(f"its gradient is off by {error:.0%}")
+                return f"its gradient is off by {error:.0%}"
+    return None
 
 
 def _plain(

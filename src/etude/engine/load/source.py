@@ -27,6 +27,7 @@ class Source:
 
     kind: ClassVar[str] = "causal language model"
     fix: ClassVar[str] = "Give a model's name or folder, a run folder or a checkpoint."
+    _auto: ClassVar[Any] = AutoModelForCausalLM
 
     key: str  # the setting that names it
     model: Any  # a hub name, a folder, or a transformers model
@@ -71,7 +72,21 @@ class Source:
         known = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         if not known or config.is_encoder_decoder:
             raise InputError(f"{key} is a {config.model_type}, not a {cls.kind}.")
-        return _merged_config(key, adapter, config) if adapter else config
+        if not adapter:
+            return config
+        try:  # an adapter may untie the head, or change the number of tokens
+            return applied(key, adapter, cls._skeleton(config), check=True).config
+        except InputError as error:
+            if "meta tensor" not in str(error.__cause__):  # a few kinds need the weights
+                raise
+        with explained(f"{key}: cannot load the weights of '{adapter.chain[-1].base}'."):
+            base = _load(adapter.chain[-1].base, torch.float32)
+        return applied(key, adapter, base, check=True).config
+
+    @classmethod
+    def _skeleton(cls, config: Any) -> Any:
+        with torch.device("meta"):
+            return cls._auto.from_config(copy.deepcopy(config))
 
     @property
     def name(self) -> str:
@@ -108,7 +123,7 @@ class Source:
 
     def skeleton(self) -> Any:
         """The architecture with no weights."""
-        return _skeleton(self.config)
+        return self._skeleton(self.config)
 
     def load(self, dtype: torch.dtype, device: torch.device) -> Any:
         """A module of etude's own: a user's object is copied, never changed."""
@@ -161,12 +176,14 @@ class Source:
         return self._adjusted(module)
 
     def _adjusted(self, module: Any) -> Any:
+        def refuse_lacking(_: object, inputs: tuple[torch.Tensor, ...]) -> None:
+            if inputs and not (inputs[0].is_cuda and torch.cuda.is_current_stream_capturing()):
+                self.check_ids(inputs[0].flatten().tolist(), "The text")
+
         if getattr(self.config.get_text_config(), "attn_logit_softcapping", None):
             module.set_attn_implementation("eager")  # the only plain attention that can soft-cap
         if self.lacking:  # for text that is only made as the run goes
-            module.get_input_embeddings().register_forward_pre_hook(
-                lambda _, inputs: _refuse_lacking(self, inputs)
-            )
+            module.get_input_embeddings().register_forward_pre_hook(refuse_lacking)
         return module
 
 
@@ -244,28 +261,6 @@ def applied(key: str, adapter: Adapter, module: Any, *, check: bool = False) -> 
                 f"{key}: cannot merge the adapter {each.name} into {each.base}. ({reason})"
             ) from error
     return module
-
-
-def _merged_config(key: str, adapter: Adapter, config: Any) -> Any:
-    """An adapter may untie the head, or change the number of tokens."""
-    try:
-        return applied(key, adapter, _skeleton(config), check=True).config
-    except InputError as error:
-        if "meta tensor" not in str(error.__cause__):  # a few kinds cannot do without the weights
-            raise
-    with explained(f"{key}: cannot load the weights of '{adapter.chain[-1].base}'."):
-        base = _load(adapter.chain[-1].base, torch.float32)
-    return applied(key, adapter, base, check=True).config
-
-
-def _skeleton(config: Any) -> Any:
-    with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(copy.deepcopy(config))
-
-
-def _refuse_lacking(source: Source, inputs: tuple[torch.Tensor, ...]) -> None:
-    if inputs and not (inputs[0].is_cuda and torch.cuda.is_current_stream_capturing()):
-        source.check_ids(inputs[0].flatten().tolist(), "The text")
 
 
 def _in_shards(name: str) -> bool:

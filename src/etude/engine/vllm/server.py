@@ -22,25 +22,17 @@ from etude.system.signals import abandonable
 _FILE_BYTES = 2 << 30  # of weights held in host memory at once
 
 
-class _PlainText:
-    """A client for the adapter routes, which say that all went well in plain text, not JSON."""
-
-    def __init__(self, client: Any) -> None:
-        self._client = client
-
-    async def request(self, *arguments: Any, **keywords: Any) -> Any:
-        response = await self._client.request(*arguments, **keywords)
-        return type(response)(200, json={}) if response.status_code == 200 else response
-
-
 class Routes(Endpoint):
     _closed = False
 
     async def _send(self, client: Any, url: str, body: Mapping[str, Any] | None) -> Any:
         if self._closed:  # or a batch ahead that had yet to start would keep the process alive
             raise EndpointError(f"vllm: the run on {self.url} has ended.")
-        client = _PlainText(client) if url.endswith("_lora_adapter") else client
         return await super()._send(client, url, body)
+
+    def _parsed(self, url: str, content: bytes) -> Any:
+        """The adapter routes say that all went well in plain text."""
+        return {} if url.endswith("_lora_adapter") else json.loads(content)
 
     def close(self) -> None:
         """vLLM drops the requests whose connections close."""

@@ -23,6 +23,7 @@ from etude.engine.vllm.sampler import Progress, VllmSampler
 from etude.engine.vllm.server import Routes, VllmServer
 from etude.engine.vllm.sync import Sync
 from etude.errors import EndpointError, InputError, did_you_mean
+from etude.remote.endpoint import at_the_start
 from etude.system.files import user_path
 
 _TEMPERATURES = 0.01, 2.0  # vLLM raises a lower one unasked, and refuses a higher one
@@ -101,14 +102,10 @@ class VllmSetup(ExitStack):
     def _check_server(self) -> int:
         # A server that is up answers these at once.
         quick = self._own.model_copy(update={"timeout": min(self._own.timeout, 60)})
-        with closing(Routes("vllm", quick)) as routes:
-            try:
-                card = routes.base_model()
-                with routes.reading():
-                    faults = self._faults(_description(routes))
-                    length = int(card["max_model_len"])
-            except EndpointError as error:
-                raise InputError(str(error)) from error
+        with closing(Routes("vllm", quick)) as routes, at_the_start(), routes.reading():
+            card = routes.base_model()
+            faults = self._faults(_description(routes))
+            length = int(card["max_model_len"])
         if faults:
             raise InputError(f"vllm: start {routes.url} again with " + ", and ".join(faults) + ".")
         return length

@@ -11,7 +11,7 @@ from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN, split_thinking
 from etude.data.chat.special import SpecialText
 from etude.engine.device.hardware import Hardware
 from etude.episode import Episode, Score, Task
-from etude.errors import InputError, first_line
+from etude.errors import InputError, explained
 from etude.rewards.models.scorer import Scorer, prompt_text, special_text
 from etude.rewards.models.sequence_model import ClassifierSource, Encoded, SequenceModel
 from etude.rewards.models.settings import ClassifierSettings
@@ -110,15 +110,13 @@ class ClassifierReward(Scorer[Encoded]):
 
     def _rendered(self, task: Task, reply: str) -> str:
         turns = [*task.messages, {"role": "assistant", "content": reply}]
-        try:
+        with explained(  # a template is a program, and may raise anything
+            f"the chat template of {self._source.name} refuses the conversation. Change it, or "
+            "set rewards.model.input to 'text'."
+        ):
             text: str = self._source.tokenizer.apply_chat_template(
                 self._special.escape(turns), tools=self._special.escape(task.tools), tokenize=False
             )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise InputError(
-                f"the chat template of {self._source.name} refuses the conversation. Change it, or "
-                f"set rewards.model.input to 'text'. ({first_line(error)})"
-            ) from error
         return text
 
     def _reply(self, sample: str) -> str:

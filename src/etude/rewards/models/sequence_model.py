@@ -1,12 +1,11 @@
 """A transformers sequence classifier, run in batches that give what one unpadded forward gives."""
 
-import copy
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import transformers
@@ -16,7 +15,7 @@ from transformers import AutoModelForSequenceClassification
 from etude.engine.device.hardware import Hardware
 from etude.engine.load.adapters import Adapter
 from etude.engine.load.source import Source, applied
-from etude.errors import InputError, first_line
+from etude.errors import InputError, explained
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +33,7 @@ class Encoded:
 class ClassifierSource(Source):
     kind = "sequence classifier"
     fix = "Name a trained sequence classifier or reward model."
+    _auto: ClassVar[Any] = AutoModelForSequenceClassification
 
     @staticmethod
     def _takes(module: Any) -> bool:
@@ -51,10 +51,9 @@ class ClassifierSource(Source):
             raise InputError(f"{key} is {what}, with no classification head. {cls.fix}")
         if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
             raise InputError(f"{key}: transformers has no {config.model_type} classifier.")
-        return applied(key, adapter, _skeleton(config), check=True).config if adapter else config
-
-    def skeleton(self) -> Any:
-        return _skeleton(self.config)
+        if adapter:
+            config = applied(key, adapter, cls._skeleton(config), check=True).config
+        return config
 
     @cached_property
     def context(self) -> int | None:
@@ -71,21 +70,15 @@ class ClassifierSource(Source):
 
     def _pretrained(self, name: str, dtype: Any) -> Any:
         options = {"num_labels": self.config.num_labels} if self.adapter else {}
-        loaded: Any = AutoModelForSequenceClassification.from_pretrained(
+        module, report = self._auto.from_pretrained(
             name, dtype=dtype, output_loading_info=True, **options
         )
-        module, report = loaded
         later = self.adapter.whole_tensors() if self.adapter else {}
         if missing := sorted({*report["missing_keys"]} - later.keys()):
             raise InputError(
                 f"{self.key}: '{name}' lacks {missing[0]}, which would be random. {self.fix}"
             )
         return module
-
-
-def _skeleton(config: Any) -> Any:
-    with torch.device("meta"):
-        return AutoModelForSequenceClassification.from_config(copy.deepcopy(config))
 
 
 class SequenceModel:
@@ -102,11 +95,8 @@ class SequenceModel:
 
     def _can_pad(self, short: Encoded) -> bool:
         source = self._source
-        try:
+        with explained(f"{source.key}: cannot run {source.name}."):
             alone = self._forward([short])[0]
-        except Exception as error:
-            why = first_line(error)
-            raise InputError(f"{source.key}: cannot run {source.name}. ({why})") from error
         long = Encoded((short.ids[:-1] * 2 + short.ids[-1:])[-(source.context or 0) :])
         tolerance = _TOLERANCE[self._hardware.dtype]
         with suppress(Exception):
