@@ -35,6 +35,7 @@ class Task:
     aliases: tuple[str, ...] = ()  # the items of an answer that is a list; `answer` joins them
     # Under data.turns=together, the conversation's earlier turns, which are trained with this one.
     earlier: tuple[Task, ...] = ()
+    held_out: bool = False  # a validation row, which is never trained on
 
     @property
     def messages(self) -> list[Message]:

@@ -1,5 +1,7 @@
 """Methods that make episodes in a `collect` of their own."""
 
+import random
+
 import pytest
 import torch
 
@@ -55,6 +57,27 @@ def test_what_it_keeps_takes_or_passes_over_changes_neither_validation_nor_the_r
     assert row["eval/reward"] == usual["eval/reward"]
     assert (loop.method.kept, hasattr(loop.method, "calls")) == ({"episodes": []}, False)
     assert (loop.run.stream.position, loop.run.stop_reason) == (0, None)
+
+
+def test_held_out_rows_are_never_trained_on_wherever_it_keeps_them(tmp_path, caplog):
+    elsewhere, trained = [], []
+
+    def collect(self, tasks):
+        groups = self.run.sample(tasks)
+        self.buckets[0].append(self.dice.random())
+        elsewhere.extend(groups)
+        return [*elsewhere]
+
+    own = {"collect": collect, "after_batch": lambda self, groups: trained.extend(groups)}
+    rows = {"data.eval": [{"prompt": "held out"}]}
+    loop = tiny.loop(type("Own", (Reinforce,), own), tmp_path, **HELD_OUT | rows)
+    loop.method.buckets, loop.method.dice = [[], []], random.Random(0)
+    loop.validate()
+    loop.step()
+    assert loop.method.buckets == [[random.Random(0).random()], []]
+    assert len(prompts := [episode.task.prompt for episode in flatten(trained)]) == 12
+    assert "held out" not in prompts
+    assert "kept episodes of validation rows" in caplog.text
 
 
 def test_one_that_scores_nothing_or_cannot_validate_is_validated_as_before(tmp_path, caplog):

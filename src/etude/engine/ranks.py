@@ -8,11 +8,15 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from etude.errors import InputError, TrainingError
+from etude.errors import InputError, TrainingError, first_line
 
 T = TypeVar("T")
 
 _alone = ContextVar("alone", default=False)
+
+
+class RankError(Exception):
+    """What `all_or_none` raises on every rank."""
 
 
 def _joined() -> bool:
@@ -42,6 +46,9 @@ def gather(value: T) -> list[T]:
     values = [value] * world_size()
     if len(values) > 1:
         dist.all_gather_object(values, value)
+    for failure in values:
+        if isinstance(failure, RankError):
+            raise failure
     return values
 
 
@@ -103,3 +110,19 @@ def together() -> Iterator[None]:
         own = error
     if failure := next(filter(None, gather(own)), None):
         raise own or failure
+
+
+@contextmanager
+def all_or_none() -> Iterator[None]:
+    """Around a user's code that has collectives in it, each of which starts with a `gather`.
+
+    A rank that fails tells the others in place of whichever they have reached.
+    """
+    failure = None
+    try:
+        yield
+    except (InputError, TrainingError, RankError):
+        raise
+    except Exception as error:
+        failure = RankError(first_line(error))
+    gather(failure)

@@ -139,6 +139,7 @@ class RunState:
             attempts[key] = episode.attempt + 1
         if self._rounds is not None:
             self._rounds.append([*episodes])
+            ranks.gather(None)  # for `all_or_none`, before the sampler gathers weights
         with self.metrics.timing("sample"):
             self.player.play(episodes, sampling, rollout)
 

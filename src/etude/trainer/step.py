@@ -11,6 +11,7 @@ from etude.engine.update.optimizer import Optimizer
 from etude.episode import Group, flatten, place
 from etude.methods.method import Method
 from etude.trainer.minibatches import minibatches
+from etude.trainer.validation import without_held_out
 
 
 def step(method: Method, optimizer: Optimizer, doing: Callable[[str], None]) -> list[Group]:
@@ -26,7 +27,7 @@ def step(method: Method, optimizer: Optimizer, doing: Callable[[str], None]) -> 
 
     doing("updating")
     with run.metrics.timing("credit"):
-        groups = method.credit([[*group] for group in collected])
+        groups = without_held_out(method.credit([[*group] for group in collected]))
 
     with run.metrics.timing("update"):
         _update(method, optimizer, groups)

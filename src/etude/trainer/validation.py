@@ -2,15 +2,19 @@
 
 import copy
 import logging
+import random
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
+import torch
 
 from etude.data.tasks import TaskSet
 from etude.engine import ranks
 from etude.episode import Group, Task, flatten
-from etude.errors import InputError, TrainingError, first_line
 from etude.methods.method import Method
 from etude.methods.state import RunState
 from etude.metrics import Metrics
@@ -28,7 +32,7 @@ def validate(run: RunState, tasks: TaskSet, method: Method | None = None) -> Ite
     size = max(1, _EPISODES // run.settings.eval.samples) * ranks.world_size()
     for start in range(0, len(tasks), size):
         numbers = ranks.share(range(start, min(start + size, len(tasks))))
-        some = [tasks.task(n, position=n) for n in numbers]
+        some = [replace(tasks.task(n, position=n), held_out=True) for n in numbers]
         groups = _collected(method, some) if method and method.samples else None
         if groups is None:
             with run.validation():
@@ -47,19 +51,17 @@ def _collected(method: Method, tasks: Sequence[Task]) -> list[Group] | None:
     """
     run, metrics = method.run, method.run.metrics
     run.metrics = Metrics()
+    built_in = type(method).collect.__module__.startswith("etude.")
+    guard = nullcontext() if built_in else ranks.all_or_none()
     try:
-        with run.validation() as rounds, _unchanged(method):
+        with guard, run.validation() as rounds, _unchanged(method):
             returned = {*flatten(method.collect(tasks))}
         metrics.absorb(run.metrics)
-    except (InputError, TrainingError):
-        raise
-    except Exception as error:
-        if type(method).collect.__module__.startswith("etude."):
-            raise
+    except ranks.RankError as error:
         log.warning(
             "Warning: %s.collect failed on the validation rows, which are sampled without it. It "
             "must allow for groups of eval.samples, or check run.validating. (%s)",
-            type(method).__name__, first_line(error),
+            type(method).__name__, error,
         )  # fmt: skip
         return None
     finally:
@@ -78,9 +80,20 @@ def _collected(method: Method, tasks: Sequence[Task]) -> list[Group] | None:
     return [*by_task.values()]
 
 
+def without_held_out(groups: list[Group]) -> list[Group]:
+    """A method's own `collect` may have kept some, in a place that `_unchanged` does not reach."""
+    if not any(episode.task.held_out for episode in flatten(groups)):
+        return groups
+    log.warning(
+        "Warning: the method kept episodes of validation rows, which are not trained on. Have its "
+        "collect() check run.validating."
+    )
+    return [[episode for episode in group if not episode.task.held_out] for group in groups]
+
+
 @contextmanager
 def _unchanged(method: Method) -> Iterator[None]:
-    """So that what it keeps, such as episodes to replay, never holds a validation row."""
+    """So that validating changes neither what it keeps, such as episodes, nor what it draws."""
     attributes = vars(method)
     before = dict(attributes)
     attributes |= _copied(before)
@@ -92,9 +105,13 @@ def _unchanged(method: Method) -> Iterator[None]:
 
 
 def _copied(value: Any) -> Any:
-    if isinstance(value, dict):
+    if isinstance(value, dict | list | deque):
         copied = copy.copy(value)
-        for key, item in value.items():
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             copied[key] = _copied(item)
         return copied
-    return copy.copy(value) if isinstance(value, list | set | deque) else value
+    if type(value) is tuple:
+        return tuple(map(_copied, value))
+    if isinstance(value, random.Random | np.random.Generator | torch.Generator):
+        return value if isinstance(value, random.SystemRandom) else copy.deepcopy(value)
+    return copy.copy(value) if isinstance(value, set) else value

@@ -114,7 +114,7 @@ def _mismatch(model: Model, text: Sequence[int], trains: bool) -> str | None:
     # Two rows on one prompt, and a shorter prompt that shares its start.
     episodes = [Episode(Task("", prompt_ids=tuple(text[:n])), i) for i, n in enumerate((16, 16, 9))]
     if trains:
-        BuiltinSampler(model, Ending(), kv_budget=1024).extend(episodes, Sampling(_DECODE_STEPS))
+        _two_turns(model, episodes, told=text[22:25])
     else:
         for episode, start in zip(episodes, (16, 22, 9), strict=True):
             episode.append(text[start : start + _DECODE_STEPS], trainable=True)
@@ -124,7 +124,8 @@ def _mismatch(model: Model, text: Sequence[int], trains: bool) -> str | None:
         expected, expected_gradient = _plain(model, episodes, watched)
         results = {"log-probs": torch.cat(model.logprobs(episodes, 1.0))}
         if trains:
-            results["sampled log-probs"] = torch.tensor([e.sampler_logprobs for e in episodes])
+            sampled = torch.tensor([e.sampler_logprobs for e in episodes]).flatten()
+            results["sampled log-probs"] = sampled.where(sampled != 0, expected)
         for what, found in results.items():
             error = float((found.flatten() - expected).abs().mean())
             if not error <= logprob_limit:
@@ -137,6 +138,19 @@ def _mismatch(model: Model, text: Sequence[int], trains: bool) -> str | None:
             if not error <= gradient_limit:
                 return f"its gradient is off by {error:.0%}"
     return None
+
+
+def _two_turns(model: Model, episodes: Sequence[Episode], told: Sequence[int]) -> None:
+    """In one session, so that the second starts from the first's cache."""
+    sampling = Sampling(_DECODE_STEPS // 2)
+    with BuiltinSampler(model, Ending(), kv_budget=1024).session(sampling) as session:
+        for episode in episodes:
+            session.submit(episode)
+        while session.busy:
+            for episode in session.advance():
+                if episode.token_count == sampling.max_new_tokens:
+                    episode.append(told, trainable=True)
+                    session.submit(episode)
 
 
 def _plain(
