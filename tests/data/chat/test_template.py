@@ -1,8 +1,7 @@
 import re
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
+from published import published
 
 from etude.data.chat.template import Template
 from etude.episode import Task
@@ -95,7 +94,9 @@ def test_tools_tool_turns_and_options_reach_the_template():
 
 def test_what_a_template_would_lose_is_refused():
     with pytest.raises(InputError, match="would never see"):
-        encoded("{{ messages[-1].content }}<end>", tools=[{"name": "add"}])
+        encoded(None, tools=[{"name": "add"}])
+    with pytest.raises(InputError, match="would never see"):
+        encoded("{{ tools }}{{ messages[-1].content }}<end>", {"content": "", "tool_calls": [CALL]})
     with pytest.raises(InputError, match="enable_thinking=true"):
         encoded(SWITCH, "<think>T</think>R", options={"enable_thinking": False})
     with pytest.raises(InputError, match=r"data\.chat_template"):
@@ -133,17 +134,6 @@ def test_a_teacher_that_would_read_an_answer_as_thinking_is_refused(tmp_path):
         tiny.plan("opd", tmp_path, **{"teacher.tokenizer": tiny.tokenizer(OPENS)})
 
 
-def published(name):
-    """A real model's template, from those that TRL ships, on the tiny tokenizer."""
-    if not (trl := find_spec("trl")):
-        pytest.skip("needs TRL's collection of chat templates")
-    text = (Path(trl.origin).parent / "chat_templates" / f"{name}.jinja").read_text("utf-8")
-    words = tiny.tokenizer(text)
-    marks = re.findall(r"<\|[a-z_]+\|>|<｜[^｜]+｜>|<\w+_of_turn>", text)
-    words.add_tokens(sorted(set(marks)), special_tokens=True)
-    return Template(name, words)
-
-
 def target(template, **reply):
     task = template.encode(Task("Q", reply={"role": "assistant", **reply}), with_reply=True)
     return task.opening + template.tokenizer.decode(task.reply_ids)
@@ -170,5 +160,54 @@ def test_published_templates_train_thinking_in_their_own_form(name, pattern):
 def test_published_templates_train_a_tool_call_or_refuse_it():
     for name in ("qwen2_5", "qwen3", "llama3_1", "gptoss", "glm4moe", "gemma4"):
         assert "add" in target(published(name), content="", tool_calls=[CALL])
+    forgets = Template(
+        "tiny", tiny.tokenizer("{{ tools }}{# tool_calls #}" + DROPS.replace("m.tool_calls", "[]"))
+    )
     with pytest.raises(InputError, match="leaves out the reply's tool call"):
-        target(published("deepseek_r1_distill"), content="", tool_calls=[CALL])
+        target(forgets, content="", tool_calls=[CALL])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("qwen3_8", "<think>why</think>so", "<think>\nwhy\n</think>\n\nso<|im_end|>"),
+        ("deepseekv4_1_flash", "<think>why</think>so", "<think>why</think>so<｜end▁of▁sentence｜>"),
+        ("glm4moe", "so", "\n<think></think>\nso<|user|>"),
+        ("glm4_7", "so", "<think></think>so<|user|>"),
+        ("gemma4", "<think>why</think>so", "<|channel>thought\nwhy\n<channel|>so<turn|>"),
+        ("gemma4_v2", "<think>why</think>so", "<|channel>thought\nwhy\n<channel|>so<turn|>"),
+        ("gemma4_v10", "so", "so<turn|>"),
+        ("gptoss", "<think>cut sho", "<|channel|>analysis<|message|>cut sho"),
+        ("inkling", "so", "<|content_text|>so<|end_message|><|content_model_end_sampling|>"),
+    ],
+)
+def test_a_reply_is_trained_as_the_template_writes_it(name, content, expected):
+    assert target(published(name), content=content) == expected
+
+
+def test_a_call_is_trained_with_the_token_that_ends_one():
+    ends = {"glm5": "<|observation|>", "gemma4_v10": "<|tool_response>", "gptoss": "}<|call|>"}
+    for name, end in ends.items():
+        assert target(published(name), content="", tool_calls=[CALL]).endswith(end)
+
+
+def test_an_answer_closes_the_thought_that_gemma_opens_after_a_result():
+    template = published("gemma4_v10", enable_thinking=True)
+    turns = [
+        {"role": "user", "content": "Q"},
+        {"role": "assistant", "content": "", "tool_calls": [CALL]},
+        {"role": "tool", "content": "2"},
+    ]
+    for content, expected in (("so", ""), ("<think>why</think>so", "why\n")):
+        task = Task(turns, reply={"role": "assistant", "content": content})
+        task = template.encode(task, with_reply=True)
+        text = template.tokenizer.decode(task.prompt_ids + task.reply_ids)
+        assert text.endswith(f"<tool_response|><|channel>thought\n{expected}<channel|>so<turn|>")
+        assert template.decode(task, task.reply_ids) == f"<think>{expected.strip()}</think>so"
+
+
+def test_earlier_turns_give_their_thinking_to_a_template_that_takes_it_apart():
+    turns = [("user", "Q"), ("assistant", "<think>why</think>so"), ("user", "And?")]
+    task = Task([{"role": role, "content": content} for role, content in turns])
+    assert "<think>\nwhy\n</think>\n\nso<|im_end|>" in published("qwen3_8").prompt_text(task)
+    assert "final<|message|>so<|end|>" in published("gptoss").prompt_text(task)

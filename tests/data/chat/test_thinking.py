@@ -1,7 +1,9 @@
 """A fixed opening, stopping after the thinking, and the thinking metrics."""
 
 import pytest
+from published import ids_of, published, text_of
 
+from etude.data.chat.replies import split_thinking
 from etude.data.chat.template import Template
 from etude.episode import Episode, Task, flatten
 
@@ -59,3 +61,59 @@ def test_a_tag_of_several_tokens_ends_the_thinking_and_is_measured(tmp_path):
     run.describe([[episode("ab</think>cd"), episode("never")]], sampled=True)
     assert run.metrics.values()["thinking/mean_length"] == (0 + 10 + 5) / 3
     assert run.metrics.values()["thinking/closed_ratio"] == 1 / 2
+
+
+OWN_MARKS = {  # a thought, what leads from its closing mark to the answer, and the turn's end
+    "gptoss": (
+        "<|channel|>analysis<|message|>Not 5.<|end|>",
+        "<|start|>assistant<|channel|>final<|message|>",
+        "<|return|>",
+    ),
+    "gemma4": ("<|channel>thought\nNot 5.\n<channel|>", "", "<turn|>"),
+    "gemma4_v2": ("<|channel>thought\nNot 5.<channel|>", "", "<turn|>"),
+    "mistral_medium_3_5": ("[THINK]Not 5.[/THINK]", "", "<eos>"),
+    "inkling": (
+        "<|content_thinking|>Not 5.<|end_message|>",
+        "<|message_model|><|content_text|>",
+        "<|end_message|><|content_model_end_sampling|>",
+    ),
+    "muse_spark": (
+        " to=self<|message|>Not 5.<|eom|>",
+        "<|start|>assistant to=user<|message|>",
+        "<|eot|>",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OWN_MARKS)
+def test_thinking_in_other_marks_reads_as_think_tags_wherever_it_is_cut(name):
+    template, task = published(name), Task("Q")
+    thought, between, end = (ids_of(template, part) for part in OWN_MARKS[name])
+    ids = [*thought, *between, *ids_of(template, "42"), *end]
+
+    def episode(length):
+        made = Episode(task, text=template.decode(task, ids[:length]))
+        made.append(ids[:length], trainable=True)
+        return made
+
+    assert episode(len(ids)).text == "<think>Not 5.</think>42"
+    assert template.thinking_length(episode(len(ids))) == len(thought)
+    assert template.thinking_length(episode(len(thought) - 1)) == len(thought) - 1
+    starts = [episode(length) for length in range(len(ids) + 1)]
+    assert {split_thinking(e.text)[1] or "" for e in starts} == {"", "4", "42"}
+    assert [template.past_thinking(1, e) for e in starts].index(True) == len(thought) + 1
+
+
+def test_a_mark_that_is_only_spelt_closes_no_thought():
+    template = published("mistral_medium_3_5")
+    ids = [i for part in ("[THINK]a", "[", "/THINK]42") for i in ids_of(template, part)]
+    assert template.decode(Task("Q"), ids) == "<think>a[/THINK]42"
+
+
+def test_an_opening_is_written_in_the_templates_own_marks():
+    words = published("gptoss").tokenizer
+    template = Template("gptoss", words, opening="<think>Well")
+    task = template.encode(Task("Q"), with_reply=False)
+    assert text_of(template, task.prompt_ids).endswith("<|channel|>analysis<|message|>Well")
+    ids = ids_of(template, ", no.<|end|><|start|>assistant<|channel|>final<|message|>42")
+    assert template.decode(task, ids) == "<think>Well, no.</think>42"

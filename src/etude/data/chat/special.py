@@ -1,35 +1,58 @@
 """Keep special-token text in data as text, while a chat template's own becomes tokens."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from etude.data.chat.incremental import IncrementalEncoder
 
 # Between two Unicode noncharacters, which no template changes.
 _STAND_IN = re.compile("\ufdd0([0-9]{1,7})\ufdd1")
+_BREAK = "\ufdd2"  # where a text is encoded in two parts
 
 
-def _any_of(words: Iterable[str]) -> re.Pattern[str]:
+def any_of(words: Iterable[str]) -> re.Pattern[str]:
     return re.compile(f"({'|'.join(map(re.escape, sorted(words, key=len)[::-1])) or '(?!)'})")
+
+
+def in_strings(change: Callable[[str], str], value: Any) -> Any:
+    """`value` with each of its strings changed, however nested."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {in_strings(change, key): in_strings(change, item) for key, item in value.items()}
+    return [in_strings(change, i) for i in value] if isinstance(value, list | tuple) else value
 
 
 class SpecialText:
     def __init__(self, tokenizer: Any, guarded: Iterable[int]) -> None:
         self._incremental = IncrementalEncoder(tokenizer)
         self._tokenizer = tokenizer
-        added = {i: token.content for i, token in tokenizer.added_tokens_decoder.items()}
-        self._ids = {text: i for i, text in added.items()}
-        self._texts = {i: added[i] for i in guarded if i in added}
-        self._guarded, self._added = _any_of(self._texts.values()), _any_of(self._ids)
+        tokens = tokenizer.added_tokens_decoder
+        self.added: dict[int, str] = {i: token.content for i, token in tokens.items()}
+        self._ordinary = {i for i, token in tokens.items() if not token.special}
+        self._ids = {text: i for i, text in self.added.items()}
+        self._guarded_ids = {*guarded} & self.added.keys()
+        self._guarded = any_of(self.added[i] for i in self._guarded_ids)
+        self._added = any_of(self._ids)
 
     def escape(self, value: Any) -> Any:
-        """`value` with a stand-in for each guarded token in its strings, however nested."""
-        if isinstance(value, str):
-            return self._guarded.sub(lambda found: f"\ufdd0{self._ids[found[0]]}\ufdd1", value)
-        if isinstance(value, Mapping):
-            return {self.escape(key): self.escape(item) for key, item in value.items()}
-        return [*map(self.escape, value)] if isinstance(value, list | tuple) else value
+        """`value` with a stand-in for each guarded token in its strings."""
+        return in_strings(lambda text: self._guarded.sub(self._stand_in, text), value)
+
+    def unescape(self, value: Any) -> Any:
+        return in_strings(lambda text: _STAND_IN.sub(self._original, text), value)
+
+    def _stand_in(self, found: re.Match[str]) -> str:
+        return f"\ufdd0{self._ids[found[0]]}\ufdd1"
+
+    def _original(self, found: re.Match[str]) -> str:
+        return self.added.get(int(found[1]), found[0])
+
+    def _broken(self, found: re.Match[str]) -> str:
+        """A tokenizer can be told to pass over special tokens, but not over other added ones."""
+        text = self._original(found)
+        return text[0] + _BREAK + text[1:] if int(found[1]) in self._ordinary else text
 
     def encode(self, text: str, *, bos: bool = False) -> list[int]:
         """Stand-ins are spelt out in ordinary tokens. `bos` adds the tokenizer's usual start."""
@@ -40,10 +63,21 @@ class SpecialText:
             if number % 2:
                 ids.append(self._ids[part])
                 continue
-            ids += self._tokenizer.encode(
-                _STAND_IN.sub(lambda found: self._texts.get(int(found[1]), found[0]), part),
-                add_special_tokens=bos and not number,
-                split_special_tokens=True,
-                verbose=False,
-            )
+            for piece in _STAND_IN.sub(self._broken, part).split(_BREAK):
+                ids += self._tokenizer.encode(
+                    piece, add_special_tokens=bos, split_special_tokens=True, verbose=False
+                )
+                bos = False
         return ids
+
+    def spell(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode([*ids], clean_up_tokenization_spaces=False))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Text in which a guarded token is one by its id: where it is only spelt, a stand-in."""
+        starts = [n for n, token in enumerate(ids) if token in self._guarded_ids]
+        text: str = self.escape(self.spell(ids[: starts[0]] if starts else ids))
+        for start, stop in zip(starts, [*starts[1:], len(ids)], strict=False):
+            token = self.added[ids[start]]
+            text += token + self.escape(self.spell(ids[start:stop]).removeprefix(token))
+        return text

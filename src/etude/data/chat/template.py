@@ -1,22 +1,37 @@
 """One model's view of a task: its chat template, its token ids and its end tokens."""
 
-import os
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
 import jinja2
 
+from etude.data.chat.calls import CallSyntax, ParsedReply
+from etude.data.chat.markup import Markup
+from etude.data.chat.probes import (
+    ANSWERING,
+    FOLLOW_UP,
+    LATER,
+    QUESTION,
+    RESULT,
+    TOOLS,
+    Conversation,
+    Renderer,
+    Tools,
+    said,
+)
 from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN, split_thinking
 from etude.data.chat.special import SpecialText
-from etude.data.read.messages import THINKING_FIELDS
+from etude.data.chat.targets import Target, with_think_tags
+from etude.data.chat.thinking import ThinkingMarks
+from etude.data.chat.tools import ToolSupport
+from etude.data.chat.turns import Bridge, TurnEnds
 from etude.episode import Episode, Message, Task
-from etude.errors import InputError, first_line
+from etude.errors import InputError
 
-_MARK = "ETUDEREPLY"  # stands in for a reply, to show what a template puts after one
-_THINKING_READS = ("reasoning_content", "message.thinking")
 MARGIN = 4096  # tokens; cutting a text changes none that lie so far before the cut
 
 
@@ -37,23 +52,49 @@ class Template:
         self._own_opening = opening
         self.name, self.tokenizer, self.context = name, tokenizer, context
         self.chat = chat and bool(tokenizer.chat_template)
-        self._options = dict(options or {})
+        self._raw = Renderer(name, tokenizer, dict(options or {}))
+        self._renderer = replace(self._raw, adapt=self._adapt)
+        self._guards = not special_tokens
         added = tokenizer.added_tokens_decoder
         special = {i for i, token in added.items() if token.special} | {*tokenizer.all_special_ids}
         self._hidden_ids = special - {
             i for i, token in added.items() if token.content in (THINK_OPEN, THINK_CLOSE)
         }
         self._special = SpecialText(tokenizer, () if special_tokens else self._hidden_ids)
-        candidates = [self._end_of_turn(), tokenizer.eos_token_id, *end_ids]
-        ends = [token for token in candidates if token is not None]
-        if not ends:
+        declared = [token for token in (tokenizer.eos_token_id, *end_ids) if token is not None]
+        probed = self._raw if self.chat else None
+        self._ends = TurnEnds(probed, self._special, self._hidden_ids, declared)
+        if not self._ends.ids:
             raise InputError(f"{name} has no end token. Set its tokenizer's eos_token.")
-        self.end_id: int = ends[0]  # what closes a reply
-        self.stop_ids: frozenset[int] = frozenset(ends)
-        self._end_text: str = tokenizer.decode([self.end_id])
+        self.end_id: int = self._ends.answer  # what closes an answer
+        self.stop_ids: frozenset[int] = self._ends.ids
 
-    def mentions(self, word: str) -> bool:
-        return self.chat and word in str(self.tokenizer.chat_template)
+    @cached_property
+    def _thinking(self) -> ThinkingMarks:
+        return ThinkingMarks.find(self._raw) if self.chat else ThinkingMarks()
+
+    @cached_property
+    def _tools(self) -> ToolSupport:
+        return ToolSupport.find(self._raw)
+
+    @cached_property
+    def _calls(self) -> CallSyntax:
+        syntax = CallSyntax.find(self._renderer, self._thinking.header, self._ends.before)
+        if not syntax:
+            raise InputError(
+                f"The chat template of {self.name} does not write tool calls in a form that "
+                "etude can read back. Set data.chat_template to one that does."
+            )
+        return syntax
+
+    @cached_property
+    def _markup(self) -> Markup:
+        return Markup(self._renderer, self._thinking, self._hidden_ids)
+
+    def _adapt(self, messages: list[Message], tools: Tools) -> Conversation:
+        messages = [*map(self._thinking.adapt, messages)]
+        used = tools or any("tool_calls" in message for message in messages)
+        return self._tools.adapt(messages, tools) if used else (messages, tools)
 
     def variables(self) -> set[str]:
         """The names that the chat template uses, as against its text and its objects' fields."""
@@ -64,18 +105,13 @@ class Template:
             text for (_, last), (kind, text) in pairwise(tokens) if kind == "name" and last != "."
         }
 
-    def _end_of_turn(self) -> int | None:
-        """The special token that the template puts after a reply; configs often leave it out."""
-        if not self.chat:
-            return None
-        task = Task("Hello", origin=f"The chat template of {self.name}")
-        after = self._apply(task, {"role": "assistant", "content": _MARK}).partition(_MARK)[2]
-        return next(
-            (token for token in self._special.encode(after) if token in self._hidden_ids), None
-        )
-
     def _escaped(self, task: Task) -> Task:
         parts = {name: getattr(task, name) for name in ("prompt", "system", "tools", "reply")}
+        if task.tools and self._guards and self.chat and not isinstance(task.prompt, str):
+            parts["prompt"] = [  # results read as they do in an episode
+                self._markup.defuse(m, tools=True) if m["role"] == "tool" else m
+                for m in task.prompt
+            ]
         return replace(task, **self._special.escape(parts))
 
     def has_special_text(self, task: Task) -> bool:
@@ -100,44 +136,33 @@ class Template:
         return len(self._special.encode(self._special.escape(text)))
 
     def _apply(self, task: Task, reply: Message | None = None) -> str:
-        try:
-            text: str = self.tokenizer.apply_chat_template(
-                [*task.messages, reply] if reply else task.messages,
-                tools=task.tools,
-                add_generation_prompt=reply is None,
-                tokenize=False,
-                **self._options,
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise InputError(
-                f"{task.origin}: the chat template of {self.name} refuses this conversation. "
-                f"({first_line(error)})"
-            ) from error
-        return text
+        messages = [*task.messages, reply] if reply else task.messages
+        return self._renderer.render(messages, task.tools, prompt=not reply, origin=task.origin)
 
     def prompt_text(self, task: Task) -> str:
-        return self._opened(task)[0]
+        return self._opened(self._rendered(task))[0]
 
     def opens_thinking(self, task: Task) -> bool:
-        """Whether the chat template itself ends its prompt inside a think tag."""
-        return self.chat and bool(_opening(self._rendered(task)))
+        """Whether the chat template itself ends its prompt inside a thought."""
+        return self.chat and bool(self._thinking.opening(self._rendered(task)))
 
-    def _opened(self, task: Task) -> tuple[str, str]:
-        """The prompt, and the end of it that counts as the start of the reply."""
-        text, own = self._rendered(task), self._own_opening
-        tag = _opening(text) if self.chat else ""
+    def _opened(self, text: str) -> tuple[str, str]:
+        """A prompt with the opening, and the end of it that counts as the start of the reply."""
+        own = self._own_opening
+        tag = self._thinking.opening(text) if self.chat else ""
         if tag and own.startswith(THINK_OPEN):
             own = own.removeprefix(THINK_OPEN).lstrip("\n")
-        return text + own, tag + own
+        return text + (own if tag else self._thinking.from_tags(own)), tag + own
 
     def _rendered(self, task: Task) -> str:
         calls = any("tool_calls" in m for m in (*task.messages, task.reply or {}))
-        for word, used in (("tools", task.tools), ("tool_calls", calls)):
-            if used and not self.mentions(word):
-                raise InputError(
-                    f"{task.origin}: the row has {word}, which {self.name} would never see. "
-                    "Use a model whose chat template supports them, or set data.chat_template."
-                )
+        lost = calls and not self._raw.mentions("tool_calls") and self.chat and self._tools.calls
+        if lost or (not self.chat and (calls or task.tools)):
+            raise InputError(
+                f"{task.origin}: the row has {'tool_calls' if calls else 'tools'}, which "
+                f"{self.name} would never see. Use a model whose chat template supports them, or "
+                "set data.chat_template."
+            )
         if self.chat:
             return self._apply(task)
         if [m["role"] for m in task.messages] not in (["user"], ["system", "user"]):
@@ -157,63 +182,11 @@ class Template:
     def reply_text(self, task: Task, prompt: str) -> tuple[str, bool]:
         """What the model should write after `prompt`, and whether an end token follows it."""
         assert task.reply is not None
-        reply = dict(task.reply)
-        apart = [reply.pop(key, None) for key in THINKING_FIELDS]
-        written = reply["content"]
-        if reasoning := next(filter(None, apart), None):
-            written = f"{THINK_OPEN}\n{reasoning}\n{THINK_CLOSE}\n\n{written}"
-        thinking, answer = split_thinking(written)
-        thinking = thinking.strip()
+        written = with_think_tags(task.reply)
+        target = Target(self._renderer, self._thinking, self._ends, task, prompt)
         # A trace that was cut short gets no end token, or the model would learn to quit.
-        ends = answer is not None
-        if not self.chat:
-            return written, ends
-
-        # Some templates mark thinking in a way of their own, and take it only as a field.
-        own_marks = not self.mentions(THINK_CLOSE) and any(map(self.mentions, _THINKING_READS))
-        rendered = task.reply
-        if thinking and own_marks and answer is not None:
-            rendered = (
-                reply | {"content": answer.lstrip()} | dict.fromkeys(THINKING_FIELDS, thinking)
-            )
-        text = self._as_rendered(task, rendered, prompt) if ends else None
-        # Counted, as a short thought may also be part of the answer.
-        if thinking and text and text.count(thinking) < written.count(thinking):
-            text = None
-        if thinking and (prompt.rstrip().endswith(THINK_CLOSE) or (own_marks and text is None)):
-            raise InputError(
-                f"{task.origin}: the reply has thinking, which the chat template of {self.name} "
-                "leaves no place for. Try data.template_options.enable_thinking=true."
-            )
-        if text is None:
-            text = _with_think_tags(written, prompt) + self._tool_calls(task, reply, prompt)
-        for call in reply.get("tool_calls", []):
-            if str(call["function"].get("name")) not in text:
-                raise InputError(
-                    f"{task.origin}: the chat template of {self.name} leaves out the reply's tool "
-                    "call. Set data.chat_template to one that writes it."
-                )
-        return text, ends
-
-    def _as_rendered(self, task: Task, reply: Message, prompt: str) -> str | None:
-        """The template's own rendering of a reply, if that follows on from the prompt."""
-        whole = self._apply(task, reply)
-        own = whole[len(prompt) :]
-        ended = "tool_calls" in reply or self._end_text in own
-        closed = split_thinking(_opening(prompt) + own)[1] is not None
-        return self._before_end(own) if whole.startswith(prompt) and ended and closed else None
-
-    def _tool_calls(self, task: Task, reply: Message, prompt: str) -> str:
-        if "tool_calls" not in reply:
-            return ""
-        whole = self._apply(task, {**reply, "content": _MARK})
-        if _MARK in whole:
-            return self._before_end(whole.partition(_MARK)[2])
-        return self._before_end(whole[len(os.path.commonprefix([whole, prompt])) :])  # noqa: RUF071
-
-    def _before_end(self, text: str) -> str:
-        """A tool call may close with a token of its own, which stays."""
-        return text.rpartition(self._end_text)[0] if self._end_text in text else text.rstrip()
+        ends = split_thinking(written)[1] is not None
+        return target.text(task.reply) if self.chat else written, ends
 
     def _start_of(self, text: str, limit: int | None) -> str:
         """Enough of a text to pass `limit`, as tokenizing takes over 100 bytes a character."""
@@ -227,7 +200,7 @@ class Template:
     def encode(self, task: Task, *, with_reply: bool, limit: int | None = None) -> Task:
         """A prompt or a reply of over `limit + MARGIN` tokens may be encoded only that far."""
         escaped = self._escaped(task)
-        whole, opening = self._opened(escaped)
+        whole, opening = self._opened(self._rendered(escaped))
         prompt = self._start_of(whole, limit)
         prompt_ids, reply_ids = self._prompt_ids(prompt), []
         if with_reply:
@@ -239,19 +212,29 @@ class Template:
             clean = joint[: len(prompt_ids)] == prompt_ids
             reply_ids = [*joint[len(prompt_ids) :]] if clean else self._special.encode(reply)
             if ends and not self.stop_ids.intersection(reply_ids[-1:]):
-                reply_ids.append(self.end_id)
+                reply_ids.append(
+                    self._ends.call if "tool_calls" in (task.reply or {}) else self.end_id
+                )
         return replace(task, prompt_ids=prompt_ids, reply_ids=tuple(reply_ids), opening=opening)
 
     def decode(self, task: Task, ids: Sequence[int]) -> str:
         """A completion as rewards and people read it. Nothing is ever encoded from this."""
+        if self._thinking.own:
+            return self._markup.shown(self._tagged(task.opening, ids))
         shown = [i for i in ids if i not in self._hidden_ids and i not in self.stop_ids]
         return task.opening + str(self.tokenizer.decode(shown))
+
+    def _tagged(self, opening: str, ids: Sequence[int]) -> str:
+        return self._markup.tagged(opening, [i for i in ids if i not in self.stop_ids])
 
     def past_thinking(self, tokens: int, episode: Episode) -> bool:
         """Whether a closing think tag, which may take a token a byte, ended `tokens` ago."""
         end = max(0, len(episode.completion_ids) - tokens)
-        last = episode.completion_ids[max(0, end - len(THINK_CLOSE)) : end]
-        return THINK_CLOSE in self.tokenizer.decode(last)
+        ids, close = episode.completion_ids, self._thinking.close
+        if close not in self.tokenizer.decode(ids[max(0, end - len(close)) : end]):
+            return False
+        # A template's own mark may close other things too.
+        return not self._thinking.own or THINK_CLOSE in self.decode(episode.task, ids[:end])
 
     def thinking_length(self, episode: Episode) -> int:
         """The completion's tokens up to the end of its thinking, which may never come."""
@@ -264,16 +247,59 @@ class Template:
 
         return bisect_left(range(len(ids)), True, key=closed) if tags else 0
 
+    def parse(self, task: Task, ids: Sequence[int], *, opening: str, cut: bool) -> ParsedReply:
+        """One sampled turn as a message. Calls are looked for only if the task has tools."""
+        thought, answer = split_thinking(self._tagged(opening, ids))
+        answer, calls, faults = answer or "", list[Message](), list[str]()
+        if task.tools:
+            answer, calls, faults = self._calls.extract(answer, task.tools, cut=cut)
+        parts = {
+            "reasoning_content": self._markup.shown(thought).strip(),
+            "tool_calls": self._markup.written.unescape(calls),
+        }
+        message = said("assistant", self._markup.shown(answer).strip())
+        return ParsedReply(message | {k: v for k, v in parts.items() if v}, tuple(faults))
 
-def _opening(prompt: str) -> str:
-    return prompt[prompt.rfind(THINK_OPEN) :] if prompt.rstrip().endswith(THINK_OPEN) else ""
+    def bridge(
+        self, task: Task, ids: Sequence[int], reply: Message, messages: Sequence[Message]
+    ) -> Bridge:
+        """What follows a turn's sampled `ids`, which parse as `reply`, to show it `messages`."""
+        # Of the task, only its system message and its tools can bear on a later turn's form.
+        system = [m for m in task.messages[:1] if m["role"] == "system"]
+        frame = replace(task, prompt=[*system, said("user", QUESTION)], reply=None)
+        defused = [self._markup.defuse(message, tools=bool(task.tools)) for message in messages]
+        end, rest = self._ends.following(self._renderer, self._escaped(frame), defused)
+        rest, opening = self._opened(rest)
+        closing = ""
+        if not self.stop_ids.intersection(ids[-1:]):
+            # Thinking that a prompt opened shows only in the reply.
+            text = self._tagged(THINK_OPEN * ("reasoning_content" in reply), ids)
+            closing = self._thinking.gap * (split_thinking(text)[1] is None)
+        return Bridge(tuple(self._ends.join(ids, closing, end, rest)), opening)
 
+    def tool_format_note(self) -> str | None:
+        """For a run that has tools, where the default format stands in for the template's."""
+        return self._tools.note(self.name) if self.chat else None
 
-def _with_think_tags(written: str, prompt: str) -> str:
-    """A reply as it reads after the prompt: its thinking is opened once, and closed."""
-    thought = THINK_CLOSE in written or split_thinking(written)[1] is None
-    if _opening(prompt) and thought:
-        return written.lstrip().removeprefix(THINK_OPEN).lstrip("\n")
-    if _opening(prompt):
-        return f"{THINK_CLOSE}\n\n{written}"
-    return f"{THINK_OPEN}\n{written}" if thought and THINK_OPEN not in written else written
+    def check_turns(self) -> None:
+        """Refuse a template in which a user's message cannot follow a sampled turn."""
+        self._check_bridge(FOLLOW_UP, None)
+
+    def check_tools(self) -> None:
+        """Refuse a template whose calls cannot be read back, or followed by their results."""
+        self._check_bridge(RESULT, TOOLS)
+
+    def _check_bridge(self, message: Message, tools: Tools) -> None:
+        if not self.chat:
+            raise InputError(
+                f"Several turns need a chat template, and {self.name} is used without one. Set "
+                "data.chat_template to a chat model's name."
+            )
+        task = Task("Hello", tools=tools, origin="env")
+        self.parse(task, [], opening="", cut=False)
+        bridge = self.bridge(task, [self.end_id], ANSWERING, [message])
+        if LATER not in self.tokenizer.decode(bridge.ids):
+            raise InputError(
+                f"The chat template of {self.name} leaves out a {message['role']}'s message after "
+                "a reply. Set data.chat_template to one that writes it."
+            )

@@ -1,0 +1,118 @@
+"""Finding the tool calls in a reply, by the marks that its chat template puts around one."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from etude.data.chat.arguments import SAMPLE, Reader, Untyped, readers
+from etude.data.chat.probes import (
+    ANSWER,
+    ANSWERING,
+    NAME,
+    TAG,
+    TOOLS,
+    Renderer,
+    Tools,
+    call,
+    calling,
+    loosely,
+    shared_start,
+)
+from etude.data.chat.replies import THINK_CLOSE
+from etude.episode import Message
+
+# Llama's calls have no marks, so only their keys tell them from an answer in JSON.
+_UNMARKED = r'\A\s*(?:<\|\w+\|>)?(?=\s*\{.*"(?:parameters|arguments)"\s*:)'
+
+
+@dataclass(frozen=True)
+class ParsedReply:
+    message: Message
+    malformed: tuple[str, ...] = ()  # for the model to read: what is wrong with each failed call
+
+
+@dataclass(frozen=True)
+class CallSyntax:
+    start: str  # a pattern
+    end: str  # a mark; empty where a call runs on to the next, or to the end of the turn
+    read: Reader
+    filler: str  # stands for a call that was taken out, so that its header is still seen as one
+
+    @classmethod
+    def find(
+        cls, renderer: Renderer, header: tuple[str, str] | None, before_end: Callable[[str], str]
+    ) -> "CallSyntax | None":
+        """The first syntax that reads the template's own calls back as they were given."""
+        plain = renderer.after_question(ANSWERING, tools=TOOLS).partition(ANSWER)[0]
+
+        def written(reply: Message) -> str:
+            text = renderer.after_question(reply, tools=TOOLS)
+            text = text.removeprefix(shared_start(text, plain))
+            return before_end(text).rpartition(THINK_CLOSE)[2].strip()
+
+        replies = [calling(SAMPLE), calling({}), calling(SAMPLE, {})]
+        texts = [*map(written, replies)]
+        if NAME not in texts[0]:
+            return None
+        if texts[2].count(NAME) <= texts[0].count(NAME):  # it takes one call a turn
+            del replies[2], texts[2]
+        for syntax in cls._candidates(texts[0], header):
+            found = [syntax.extract(text, TOOLS, cut=False)[1] for text in texts]
+            if found == [reply["tool_calls"] for reply in replies]:
+                return syntax
+        return None
+
+    @classmethod
+    def _candidates(cls, sample: str, header: tuple[str, str] | None) -> Iterator["CallSyntax"]:
+        header_end = header[1] if header else ""
+        if sample.count(NAME) > 1:  # a header announces the call
+            sample = sample.partition(NAME)[2].removeprefix(header_end)
+        before = sample.partition(NAME)[0]
+        mark = tag[0] if (tag := TAG.match(before)) else re.split(r"[\[{]", before)[0]
+        end = "".join(tag for tag in TAG.findall(sample)[-1:] if sample.endswith(tag))
+        start = loosely(mark) or _UNMARKED
+        if header and not tag:  # mere words, which count only within a header
+            start += f"(?=(?:(?!{re.escape(header[0])}).){{1,200}}{re.escape(header_end)})"
+        for read in readers(sample.removeprefix(mark).removesuffix(end).strip(), header_end):
+            yield cls(start, end, read, header_end)
+
+    def extract(
+        self, text: str, tools: Tools, *, cut: bool
+    ) -> tuple[str, list[dict[str, Any]], list[str]]:
+        """The text without its calls, the calls, and what is wrong with those that fail."""
+        calls: list[dict[str, Any]] = []
+        faults = []
+
+        def take(found: re.Match[str]) -> str:
+            if cut and not found[2] and found.end() == len(text):
+                faults.append("The tool call was cut off by the length limit.")
+            elif self.end and not found[2]:
+                faults.append("The tool call lacks its closing tag.")
+            else:
+                try:
+                    calls.extend([_typed(*each, tools) for each in self.read(found[1].strip())])
+                except json.JSONDecodeError as error:
+                    faults.append(f"The tool call is not valid JSON: {error.msg}.")
+                except RecursionError:
+                    faults.append("The tool call is nested too deeply.")
+                except ValueError as error:
+                    faults.append(f"The tool call is not well formed: {error}.")
+            return self.filler
+
+        end = re.escape(self.end) or "(?!)"
+        another = rf"(?!\A)(?={self.start})"
+        rest = re.sub(rf"(?s){self.start}(.*?)(?:({end})|{another}|\Z)", take, text)
+        return rest, calls, faults
+
+
+def _typed(name: str, arguments: dict[str, Any], tools: Tools) -> dict[str, Any]:
+    functions = (tool.get("function", tool) for tool in tools or ())
+    parameters = next((f.get("parameters") for f in functions if f.get("name") == name), None)
+    schemas = (parameters or {}).get("properties") or {}
+    for key, value in arguments.items():
+        if isinstance(value, Untyped):
+            schema = schemas.get(key)
+            arguments[key] = value.typed(schema if isinstance(schema, Mapping) else {})
+    return call(name, arguments)

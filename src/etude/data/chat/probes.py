@@ -1,0 +1,98 @@
+"""Made-up conversations, whose renderings show how a chat template writes each part of a turn."""
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from etude.episode import Message
+from etude.errors import InputError, first_line
+
+Tools = Sequence[Mapping[str, Any]] | None
+Conversation = tuple[list[Message], Tools]
+
+# Words that no template holds, to find the parts by.
+QUESTION, THOUGHT, ANSWER, LATER = "ETUDEASKS", "ETUDETHINKS", "ETUDEREPLY", "ETUDELATER"
+NAME, VALUE = "etude_tool", "ETUDEVALUE"
+CALL_ID = "call{:05}"  # Mistral's must have nine characters
+
+TAG = re.compile(r"<[^<>\n]+>|\[/?[A-Z_]+\]")  # what markup looks like, as a token or as text
+
+_TYPES = {"etude_a": "string", "etude_b": "integer"}
+KEYS = tuple(_TYPES)
+_PROPERTIES = {key: {"type": kind, "description": "A value."} for key, kind in _TYPES.items()}
+_PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": []}
+TOOLS = [
+    {
+        "type": "function",
+        "function": {"name": NAME, "description": "A tool.", "parameters": _PARAMETERS},
+    }
+]
+
+
+def said(role: str, content: str = "", **fields: Any) -> Message:
+    return {"role": role, "content": content, **fields}
+
+
+def call(name: str, arguments: Any) -> dict[str, Any]:
+    return {"type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def calling(*arguments: Any) -> Message:
+    """A reply that calls the made-up tool, once for each set of arguments."""
+    return said("assistant", tool_calls=[call(NAME, each) for each in arguments])
+
+
+ANSWERING, CALLING = said("assistant", ANSWER), calling({KEYS[0]: VALUE})
+FOLLOW_UP, RESULT = said("user", LATER), said("tool", LATER, name=NAME)
+
+
+@dataclass(frozen=True)
+class Renderer:
+    name: str
+    tokenizer: Any
+    options: Mapping[str, Any]
+    adapt: Callable[[list[Message], Tools], Conversation] | None = None  # runs before the template
+
+    def mentions(self, word: str) -> bool:
+        return word in str(self.tokenizer.chat_template)
+
+    def render(self, messages: list[Message], tools: Tools, *, prompt: bool, origin: str) -> str:
+        """With `prompt`, the text goes on to where the model writes its next reply."""
+        if self.adapt:
+            messages, tools = self.adapt(messages, tools)
+        try:
+            text: str = self.tokenizer.apply_chat_template(
+                messages, tools=tools, add_generation_prompt=prompt, tokenize=False, **self.options
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise InputError(
+                f"{origin}: the chat template of {self.name} refuses this conversation. "
+                f"({first_line(error)})"
+            ) from error
+        return text
+
+    def attempt(self, messages: list[Message], tools: Tools = None, *, prompt: bool = True) -> str:
+        """Empty if the template refuses."""
+        try:
+            return self.render(messages, tools, prompt=prompt, origin="")
+        except InputError:
+            return ""
+
+    def after_question(self, *messages: Message, tools: Tools = None) -> str:
+        """How messages are written after a question; through the prompt, unless a reply is last."""
+        prompt = not messages or messages[-1]["role"] != "assistant"
+        whole = self.attempt([said("user", QUESTION), *messages], tools, prompt=prompt)
+        return whole.partition(QUESTION)[2]
+
+
+def shared_start(text: str, *others: str) -> str:
+    """The start that texts have in common, short of any tag in which they part."""
+    size = len(os.path.commonprefix([text, *others]))  # noqa: RUF071
+    return text[: next((t.start() for t in TAG.finditer(text) if t.start() < size < t.end()), size)]
+
+
+def loosely(markup: str) -> str:
+    """A pattern for a template's own text, however a model spaces it."""
+    return r"\s*".join(map(re.escape, markup.replace("><", "> <").split()))

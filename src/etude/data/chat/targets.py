@@ -1,0 +1,108 @@
+"""The text that a model should write for a reply from the data."""
+
+from dataclasses import dataclass
+
+from etude.data.chat.probes import ANSWER, QUESTION, Renderer, said, shared_start
+from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN, split_thinking
+from etude.data.chat.thinking import ThinkingMarks
+from etude.data.chat.turns import TurnEnds
+from etude.data.read.messages import THINKING_FIELDS
+from etude.episode import Message, Task
+from etude.errors import InputError
+
+
+def with_think_tags(reply: Message) -> str:
+    """A reply's text, with any thinking that it holds in a field."""
+    reasoning = next(filter(None, map(reply.get, THINKING_FIELDS)), None)
+    thought = f"{THINK_OPEN}\n{reasoning}\n{THINK_CLOSE}\n\n" if reasoning else ""
+    return f"{thought}{reply['content']}"
+
+
+@dataclass(frozen=True)
+class Target:
+    renderer: Renderer
+    marks: ThinkingMarks
+    ends: TurnEnds
+    task: Task
+    prompt: str
+
+    def text(self, reply: Message) -> str:
+        """What follows the prompt, up to the end token."""
+        written = with_think_tags(reply)
+        thinking, answer = split_thinking(written)
+        thinking = thinking.strip()
+        if thinking and self.prompt.rstrip().endswith(self.marks.close):
+            raise InputError(
+                f"{self.task.origin}: the reply has thinking, which the chat template of "
+                f"{self.renderer.name} leaves no place for. "
+                "Try data.template_options.enable_thinking=true."
+            )
+        if self.marks.own:
+            text = self._in_own_marks(None if answer is None else reply, thinking)
+        else:
+            rendered = None if answer is None else self._as_rendered(reply)
+            # Counted, as a short thought may also be part of the answer.
+            if rendered is None or (
+                thinking and rendered.count(thinking) < written.count(thinking)
+            ):
+                rendered = self._in_think_tags(written) + self._tool_calls(reply)
+            text = rendered
+        for call in reply.get("tool_calls", []):
+            if str(call["function"].get("name")) not in text:
+                raise InputError(
+                    f"{self.task.origin}: the chat template of {self.renderer.name} leaves out "
+                    "the reply's tool call. Set data.chat_template to one that writes it."
+                )
+        return text
+
+    def _render(self, *messages: Message) -> str:
+        task = self.task
+        return self.renderer.render([*messages], task.tools, prompt=False, origin=task.origin)
+
+    def _in_own_marks(self, reply: Message | None, thinking: str) -> str:
+        """Rendered after a made-up question, as such templates rewrite the turns before a reply."""
+        marks = self.marks
+        text = marks.open + thinking
+        if reply:
+            whole = self._render(said("user", QUESTION), reply).partition(QUESTION)[2]
+            own = self.ends.before(whole.removeprefix(marks.lead))
+            dropped = thinking and not own.startswith(marks.open)
+            text = text + marks.gap + own.removeprefix(marks.head) if dropped else own
+        if not marks.opening(self.prompt):
+            return text
+        if text.startswith(marks.open):
+            return text.removeprefix(marks.open)
+        return marks.gap.lstrip() + text.removeprefix(marks.head)
+
+    def _as_rendered(self, reply: Message) -> str | None:
+        """The template's own rendering of a reply, if that follows on from the prompt."""
+        whole, opening = self._render(*self.task.messages, reply), self.marks.opening(self.prompt)
+        # Some templates write a reply without thinking as if the prompt had opened none.
+        bare = self.prompt.removesuffix(opening)
+        starts = [self.prompt]
+        if opening:
+            starts += [s for s in (bare, bare + THINK_OPEN) if whole.startswith(s + THINK_CLOSE)]
+        if (start := next(filter(whole.startswith, starts), None)) is None:
+            return None
+        own = whole[len(start) :]
+        ended = "tool_calls" in reply or self.ends.closes(own)
+        closed = split_thinking(opening + own)[1] is not None
+        return self.ends.before(own) if ended and closed else None
+
+    def _in_think_tags(self, written: str) -> str:
+        """A reply as it reads after the prompt: its thinking is opened once, and closed."""
+        thought = THINK_CLOSE in written or split_thinking(written)[1] is None
+        if self.marks.opening(self.prompt):
+            if thought:
+                return written.lstrip().removeprefix(THINK_OPEN).lstrip("\n")
+            return f"{THINK_CLOSE}\n\n{written}"
+        return f"{THINK_OPEN}\n{written}" if thought and THINK_OPEN not in written else written
+
+    def _tool_calls(self, reply: Message) -> str:
+        if "tool_calls" not in reply:
+            return ""
+        calls = said("assistant", ANSWER, tool_calls=reply["tool_calls"])
+        whole = self._render(*self.task.messages, calls)
+        if ANSWER in whole:
+            return self.ends.before(whole.partition(ANSWER)[2])
+        return self.ends.before(whole.removeprefix(shared_start(whole, self.prompt)))

@@ -1,0 +1,168 @@
+"""Reading tool calls as models write them, and the format for templates that have none."""
+
+import pytest
+from published import call, ids_of, published, text_of, tool
+
+from etude.data.chat.template import Template
+from etude.episode import Task
+from etude.errors import InputError
+
+import tiny
+
+TOOLS = [tool("add", a="integer", text="string", maybe=["string", "null"])]
+ADD = call("add", a=1)
+JSON = '{"name": "add", "arguments": {"a": 1}}'
+GOOD = f"<tool_call>\n{JSON}\n</tool_call>"
+
+
+def parsed(name, *parts, opening="", cut=False, tools=TOOLS):
+    """Each part is encoded alone, so a token that spans two is only spelt."""
+    template = published(name)
+    ids = [i for part in parts for i in ids_of(template, part)]
+    return template.parse(Task("Q", tools=tools), ids, opening=opening, cut=cut)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "content"),
+    [
+        ("qwen3", f"Well.<tool_call>{JSON}</tool_call><|im_end|>", "Well."),
+        ("smollm2", f"Well.\n<tool_call> {JSON} </tool_call>", "Well."),
+        ("llama3_1", '<|python_tag|>{"name": "add", "parameters": {"a": 1}}<|eot_id|>', ""),
+        ("glm4_7", "<tool_call>add\n<arg_key>a</arg_key> <arg_value>1</arg_value></tool_call>", ""),
+        ("gemma4", "<|tool_call>call:add{ a: 1 }<tool_call|>Well.<turn|>", "Well."),
+        (
+            "gptoss",
+            "<|channel|>commentary<|message|>Well.<|end|><|start|>assistant"
+            '<|channel|>commentary to=functions.add <|constrain|>json<|message|>{"a":1}<|call|>',
+            "Well.",
+        ),
+    ],
+)
+def test_a_call_need_not_be_spaced_or_headed_as_the_template_does_it(name, text, content):
+    reply = parsed(name, text)
+    assert reply.message == {"role": "assistant", "content": content, "tool_calls": [ADD]}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cut", "fault"),
+    [
+        ("qwen3", f"<tool_call>\n{JSON}", True, "cut off"),
+        ("qwen3", f"<tool_call>\n{JSON}<|im_end|>", False, "closing tag"),
+        ("qwen3", "<tool_call>[1]</tool_call>", False, "JSON object"),
+        ("qwen3", "<tool_call>[]</tool_call>", False, "JSON object"),
+        ("qwen3", '<tool_call>{"name": "add", "a": 1}</tool_call>', False, "arguments"),
+        ("qwen3", '<tool_call>{"name": "add", "arguments": [1]}</tool_call>', False, "arguments"),
+        ("qwen3", "<tool_call>{'name': 'add'}</tool_call>", False, "not valid JSON"),
+        ("qwen3", f"<tool_call>{'[' * 3000}</tool_call>", False, "tool call is"),
+        ("qwen3_coder", "<tool_call><function=add><parameter=a>1</tool_call>", False, "arguments"),
+        ("glm4_7", "<tool_call></tool_call>", False, "name"),
+        ("llama3_1", '{"name": "add", "parameters": {"a": 1}}', True, "cut off"),
+        ("mistral_large_4", '[TOOL_CALLS]add[ARGS]{"a": 1}', True, "cut off"),
+        ("mistral_large_4", "[TOOL_CALLS]add[ARGS][1]", False, "object"),
+        ("gptoss", ' to=functions.add<|channel|>commentary<|message|>{"a": 1}', True, "cut off"),
+        ("gemma4", '<|tool_call>call:add{text:<|"|>a}<tool_call|>', False, "JSON"),
+        ("lfm2_v2", "<|tool_call_start|>[add(a=open('f'))]<|tool_call_end|>", False, "plain"),
+        ("lfm2_v2", "<|tool_call_start|>[1]<|tool_call_end|>", False, "keyword"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_faulty_call_is_explained_and_never_returned(name, text, cut, fault):
+    reply = parsed(name, text, cut=cut)
+    assert reply.message == {"role": "assistant", "content": ""}
+    assert len(reply.malformed) == 1
+    assert fault in reply.malformed[0]
+
+
+def test_good_calls_are_kept_beside_faulty_ones():
+    reply = parsed("qwen3", f"<tool_call>{JSON}{GOOD}<tool_call>{JSON[:9]}", cut=True)
+    assert reply.message["tool_calls"] == [ADD]
+    assert len(reply.malformed) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "parts", "options"),
+    [
+        ("qwen3", [f"<think>{GOOD}</think>So."], {}),
+        ("qwen3", [f"<think>{GOOD}"], {}),
+        ("qwen3", [GOOD], {"opening": "<think>\n"}),
+        ("qwen3", [GOOD], {"tools": None}),
+        ("qwen3", ["<", GOOD[1:]], {}),
+        ("gemma4", ["<|channel>thought\n<|tool_call>call:add{}<tool_call|><channel|>"], {}),
+        ("llama3_1", ['{"name": "Bob"}'], {}),
+        ("llama3_1", ["[1]"], {}),
+        ("gptoss", ["<|channel|>final<|message|>Write to=functions.add {}"], {}),
+    ],
+)
+def test_what_only_looks_like_a_call_is_none(name, parts, options):
+    reply = parsed(name, *parts, **options)
+    assert "tool_calls" not in reply.message
+    assert not reply.malformed
+
+
+def test_a_closing_tag_that_is_only_spelt_stays_in_its_argument():
+    start = '<tool_call>{"name": "add", "arguments": {"text": "<'
+    reply = parsed("qwen3", start, '/tool_call>"}}</tool_call>')
+    assert reply.message["tool_calls"] == [call("add", text="</tool_call>")]
+
+
+@pytest.mark.parametrize(
+    ("key", "written", "value"),
+    [
+        ("a", "7", 7),
+        ("a", "seven", "seven"),
+        ("text", "7", "7"),
+        ("text", '"quoted"', '"quoted"'),
+        ("text", "  if a:\n    b\n", "  if a:\n    b\n"),
+        ("maybe", "None", None),
+        ("maybe", "7", "7"),
+        ("unknown", "[True]", [True]),
+    ],
+)
+def test_the_schema_gives_a_type_to_what_is_written_as_text(key, written, value):
+    text = f"<tool_call>\n<function=add>\n<parameter={key}>\n{written}\n</parameter>\n</function>"
+    reply = parsed("qwen3_5_think", text + "\n</tool_call>")
+    assert reply.message["tool_calls"] == [call("add", **{key: value})]
+
+
+LISTED = (
+    'Tools:\n{"name": "add"}\n'
+    'To call one, write <tool_call>{"name": ..., "arguments": {...}}</tool_call>'
+)
+TURNS = [
+    {"role": "user", "content": "Q"},
+    {"role": "assistant", "content": "", "tool_calls": [ADD]},
+    {"role": "tool", "content": "2"},
+]
+
+
+def test_a_template_without_tools_gets_the_default_format_after_its_own_system_text():
+    template = published("smollm2")
+    task = Task(TURNS, tools=[{"type": "function", "function": {"name": "add"}}], reply=TURNS[1])
+    own = template.prompt_text(Task("Q")).partition("<|im_end|>")[0]
+    encoded = template.encode(task, with_reply=True)
+    assert text_of(template, encoded.prompt_ids + encoded.reply_ids) == (
+        f"{own}\n\n{LISTED}<|im_end|>\n<|im_start|>user\nQ<|im_end|>\n"
+        f"<|im_start|>assistant\n<tool_call>{JSON}</tool_call><|im_end|>\n"
+        "<|im_start|>tool\n2<|im_end|>\n"
+        f"<|im_start|>assistant\n<tool_call>{JSON}</tool_call><|im_end|>"
+    )
+    given = template.prompt_text(Task("Q", system="S", tools=task.tools))
+    assert given.startswith(f"<|im_start|>system\nS\n\n{LISTED}<|im_end|>")
+    assert "default format" in template.tool_format_note()
+    assert published("qwen3").tool_format_note() is None
+
+
+def test_without_a_system_role_or_a_tool_role_the_user_speaks_for_them():
+    text = published("gemma").prompt_text(Task([*TURNS, TURNS[2]], tools=[{"name": "add"}]))
+    assert f"user\n{LISTED}\n\nQ<end_of_turn>" in text
+    assert "user\n<tool_response>2</tool_response>\n<tool_response>2</tool_response><end" in text
+
+
+def test_tools_and_turns_need_a_template_that_shows_them():
+    tiny_template = Template("tiny", tiny.tokenizer())
+    tiny_template.check_tools()
+    with pytest.raises(InputError, match="need a chat template"):
+        Template("tiny", tiny.tokenizer(None)).check_turns()
+    deaf = tiny.CHAT.replace("in messages", "in messages if m.role != 'tool'")
+    with pytest.raises(InputError, match="leaves out a tool's message"):
+        Template("tiny", tiny.tokenizer(deaf)).check_tools()
