@@ -81,6 +81,12 @@ def test_results_of_several_calls_follow_a_template_that_writes_only_one():
     assert text_of(template, bridged(template, "A<|eot_id|>", RESULT, RESULT).ids).count('"R"') == 2
 
 
+def test_a_result_without_a_name_takes_that_of_its_call():
+    template, result = published("gemma4"), {"role": "tool", "tool_call_id": "x", "content": "R"}
+    bridge = bridged(template, "<|tool_call>call:add{}<tool_call|><|tool_response>", result)
+    assert text_of(template, bridge.ids).startswith("response:add{")
+
+
 @pytest.mark.parametrize("name", ["qwen3", "glm5", "gemma4", "gptoss", "deepseekv4_1_flash"])
 @pytest.mark.parametrize("message", [USER, RESULT])
 def test_a_message_never_becomes_a_token_of_markup(name, message):

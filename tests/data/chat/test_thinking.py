@@ -108,6 +108,7 @@ def test_a_mark_that_is_only_spelt_closes_no_thought():
     template = published("mistral_medium_3_5")
     ids = [i for part in ("[THINK]a", "[", "/THINK]42") for i in ids_of(template, part)]
     assert template.decode(Task("Q"), ids) == "<think>a[/THINK]42"
+    assert template.decode(Task("Q"), ids_of(template, "[")) == "["
 
 
 def test_an_opening_is_written_in_the_templates_own_marks():

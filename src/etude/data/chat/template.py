@@ -28,7 +28,7 @@ from etude.data.chat.special import SpecialText
 from etude.data.chat.targets import Target, with_think_tags
 from etude.data.chat.thinking import ThinkingMarks
 from etude.data.chat.tools import ToolSupport
-from etude.data.chat.turns import Bridge, TurnEnds
+from etude.data.chat.turns import Bridge, TurnEnds, named
 from etude.episode import Episode, Message, Task
 from etude.errors import InputError
 
@@ -212,9 +212,8 @@ class Template:
             clean = joint[: len(prompt_ids)] == prompt_ids
             reply_ids = [*joint[len(prompt_ids) :]] if clean else self._special.encode(reply)
             if ends and not self.stop_ids.intersection(reply_ids[-1:]):
-                reply_ids.append(
-                    self._ends.call if "tool_calls" in (task.reply or {}) else self.end_id
-                )
+                calls = task.reply and task.reply.get("tool_calls")
+                reply_ids.append(self._ends.call if calls else self.end_id)
         return replace(task, prompt_ids=prompt_ids, reply_ids=tuple(reply_ids), opening=opening)
 
     def decode(self, task: Task, ids: Sequence[int]) -> str:
@@ -267,7 +266,7 @@ class Template:
         # Of the task, only its system message and its tools can bear on a later turn's form.
         system = [m for m in task.messages[:1] if m["role"] == "system"]
         frame = replace(task, prompt=[*system, said("user", QUESTION)], reply=None)
-        defused = [self._markup.defuse(message, tools=bool(task.tools)) for message in messages]
+        defused = [self._markup.defuse(m, tools=bool(task.tools)) for m in named(messages, reply)]
         end, rest = self._ends.following(self._renderer, self._escaped(frame), defused)
         rest, opening = self._opened(rest)
         closing = ""

@@ -116,8 +116,9 @@ class ThinkingMarks:
 
     def without_headers(self, text: str) -> str:
         """Headers hold words, such as a channel's name, that are no part of the reply."""
-        if self.own and (self.open.startswith(text) or self.head.startswith(text)):
-            return ""  # cut off within the first
+        cut_off = self.open.startswith(text) or self.head.startswith(text)
+        if self.own and cut_off and (self.header or TAG.match(text)):
+            return ""
         if not self.header:
             return text
         start, end = map(re.escape, self.header)

@@ -1,6 +1,6 @@
 """The tokens that end a turn, and the text that leads from one turn to the next."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from etude.data.chat.probes import (
@@ -32,7 +32,19 @@ class Bridge:
     opening: str  # the start of the next reply that they already hold
 
 
+def named(messages: Iterable[Message], reply: Message) -> Iterator[Message]:
+    """Results with a name and no id, so that they pair with made-up calls in order."""
+    names = (each["function"]["name"] for each in reply.get("tool_calls") or ())
+    for message in messages:
+        if message["role"] == "tool":
+            name = next(names, "tool")
+            message = said("tool", message["content"], name=message.get("name") or name)
+        yield message
+
+
 class TurnEnds:
+    """Which tokens stop a sample: `ids` are all, `answer` and `call` the template's own."""
+
     def __init__(
         self,
         renderer: Renderer | None,
@@ -121,7 +133,7 @@ class TurnEnds:
 
         A made-up reply to the task stands in for the real one, which a template might rewrite.
         """
-        names = [m.get("name") or "tool" for m in messages if m["role"] == "tool"]
+        names = [m["name"] for m in messages if m["role"] == "tool"]
         replies = [ANSWERING]
         if names:
             calls = [call(name, {KEYS[0]: ANSWER}) for name in names]
