@@ -85,7 +85,8 @@ def _python_calls(text: str) -> Calls:
     """`add(a=1)`, in a list or one a line."""
     for line in _python(text).body or [None]:
         value = line.value if isinstance(line, ast.Expr) else None
-        for node in (isinstance(value, ast.List) and value.elts) or [value]:
+        nodes: list[Any] = value.elts if isinstance(value, ast.List) and value.elts else [value]
+        for node in nodes:
             if not isinstance(node, ast.Call) or node.args or not all(k.arg for k in node.keywords):
                 raise ValueError("it must be a name, with keyword arguments in brackets")
             yield ast.unparse(node.func), {str(k.arg): _literal(k.value) for k in node.keywords}
