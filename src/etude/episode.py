@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from itertools import accumulate, groupby, pairwise
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 Message = dict[str, Any]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,20 @@ class Turn:
     # What it says, where a rollout has made it from messages or read it as one.
     messages: Sequence[Message] = ()
     opening: str = ""  # of the policy's next turn, where this one holds it
+    # For a turn of the policy's: what came of it, even if the episode ended before that was read.
+    response: Sequence[Message] = ()
+    reward: float = 0.0  # a game's, for this turn alone
+
+
+@dataclass(frozen=True)
+class Branch:
+    """Completion tokens that follow one prompt. An episode has one, and one more for each fork."""
+
+    task: Task
+    tokens: range
+
+    def of(self, values: Sequence[T]) -> Sequence[T]:
+        return values[self.tokens.start : self.tokens.stop]
 
 
 @dataclass(eq=False)
@@ -101,6 +117,11 @@ class Episode:
     teacher_hidden: Tensor | None = None
     extras: dict[str, Any] = field(default_factory=dict)  # for a method of your own
     attempt: int = 0  # how often this step has sampled the same tokens on; keys the draws
+    # Where it is played against tools, a game or an agent.
+    environment: Any = field(default=None, init=False, repr=False)  # until it has been scored
+    outcome: Score = field(default=Score(None), init=False)  # the environment's own verdict
+    counts: Counter[str] = field(default_factory=Counter, init=False)  # of calls, and their faults
+    _forks: dict[int, Task] = field(default_factory=dict, init=False, repr=False)  # by first token
     _spoken: dict[int, Turn] = field(default_factory=dict, init=False, repr=False)  # by first token
     # Where a pass of their own found the old log-probs: the policy's version, and what it found.
     _measured: tuple[int, Tensor] | None = field(default=None, init=False, repr=False)
@@ -119,15 +140,48 @@ class Episode:
         self.append(ids, trainable=False)
         self._spoken[start] = Turn(range(start, start + len(ids)), False, messages, opening)
 
+    def annotate(self, **known: Any) -> None:
+        """Set some fields of the policy's last turn."""
+        turn = [turn for turn in self.turns if turn.by_policy][-1]
+        self._spoken[turn.tokens.start] = replace(turn, **known)
+
+    def fork(self, task: Task) -> None:
+        """The tokens from here on follow this task's prompt, and not those so far.
+
+        It stays one episode, so it has one reward, and counts once in its group.
+        """
+        if self.completion_ids:
+            self._forks[len(self.completion_ids)] = task
+        else:
+            self.task = task
+
+    @property
+    def branches(self) -> list[Branch]:
+        spans = pairwise([0, *self._forks, len(self.completion_ids)])
+        tasks = self.task, *self._forks.values()
+        return [Branch(task, range(*span)) for task, span in zip(tasks, spans, strict=True)]
+
     @property
     def turns(self) -> list[Turn]:
         """Whoever sets `trainable` decides whose tokens they are, however the episode was made."""
-        turns, start = [], 0
-        for by_policy, run in groupby(self.trainable):
-            tokens = range(start, start := start + len([*run]))
-            known = self._spoken.get(tokens.start)
-            turns.append(replace(known, tokens=tokens) if known else Turn(tokens, by_policy))
+        ends = accumulate(len([*run]) for _, run in groupby(self.trainable))
+        starts = (start for start in (*self._spoken, *self._forks) if start < len(self.trainable))
+        turns = []
+        for start, stop in pairwise(sorted({0, *starts, *ends})):
+            tokens, known = range(start, stop), self._spoken.get(start)
+            turn = known or Turn(tokens, False)
+            turns.append(replace(turn, tokens=tokens, by_policy=self.trainable[start]))
         return turns
+
+    @property
+    def played(self) -> bool:
+        """Whether an environment has read the policy's turns as messages."""
+        return any(turn.by_policy and turn.messages for turn in self._spoken.values())
+
+    @property
+    def messages(self) -> list[Message]:
+        """The conversation after the prompt, as far as the turns know it."""
+        return [message for turn in self.turns for message in turn.messages]
 
     def keep_old_logprobs(self, sampled: Tensor, full: Tensor, version: int) -> None:
         self.old_logprobs, self.old_full_logprobs = sampled, full

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 # etude's own names, which no reward may take even in a step or a method that lacks them.
 _OWN = re.compile(
     r"""(eval|time|updates|critic|teacher_kl|teacher_logprob_gap)/.*|pass@\d+|sources/.+/reward
+    |env/(turns|calls|failed_calls|timeouts|crashes|forks)
     |step|step_time|epoch|learning_rate|peak_memory|grad_norm|entropy|explained_variance
     |loss(/(policy|value|entropy|nll|sdpo))?|score|reward(_std)?|frac_reward_zero_std
     |(approx_|teacher_)?kl|kl_(penalty|coef|per_sequence)|teacher_(ungraded|logprob_gap)

@@ -23,7 +23,7 @@ import tiny
 class TwoTurns(Rollout):
     """With three for the second task, so that ranks take different numbers."""
 
-    def script(self, episode):
+    def script(self, episode, sampling):
         yield Speak(5)
         for _ in range(1 + (episode.task.position == 1)):
             echo = [40, episode.completion_ids[-1], *range(41, 43 + episode.sample)]

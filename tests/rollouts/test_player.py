@@ -38,7 +38,7 @@ class Delayed(Rollout):
                 self.due.remove((time, future))
                 future.set_result(None)
 
-    def script(self, episode):
+    def script(self, episode, sampling):
         number = 3 * episode.task.position + episode.sample
         for turn in range(self.turns):
             if turn != 0 or number % 4 == 3:  # some start late
@@ -122,7 +122,7 @@ def test_a_rewritten_history_is_read_again_from_where_it_differs():
         def tick(self):
             pass
 
-        def script(self, episode):
+        def script(self, episode, sampling):
             yield Speak()
             episode.hear([60, 61, 62], TOLD)
             yield Speak(1)
@@ -144,7 +144,7 @@ def test_every_script_is_closed_when_one_fails():
         def tick(self):
             pass
 
-        def script(self, episode):
+        def script(self, episode, sampling):
             try:
                 yield Speak()
                 raise ZeroDivisionError

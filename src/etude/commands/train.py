@@ -60,10 +60,10 @@ def train_from(config: Config, started: float | None = None) -> Result:
             # A place that is not yet a run's is touched only once the plan is found sound.
             with ranks.together():
                 folder.lock(create=False)
-            plan = Plan(config)
-            with ranks.together():
-                folder.lock()
-            finished = _run(plan, display, started)
+            with closing(Plan(config)) as plan:
+                with ranks.together():
+                    folder.lock()
+                finished = _run(plan, display, started)
     if finished:
         display.summarize(folder, plan.settings.checkpoint.best)
     else:

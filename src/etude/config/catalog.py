@@ -30,6 +30,7 @@ METHODS = {
 }
 REWARDS = {
     "math": BuiltIn("rewards.rules.math:MathReward"),
+    "env": BuiltIn("rewards.environment:EnvReward"),
     "code": BuiltIn("rewards.code:CodeReward"),
     "choice": BuiltIn("rewards.rules.matching:ChoiceReward"),
     "exact": BuiltIn("rewards.rules.matching:ExactReward"),

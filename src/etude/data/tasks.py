@@ -29,6 +29,8 @@ def _hash(*parts: object) -> int:
 
 def _hash_of_prompt(task: Task) -> int:
     """Without the system prompt: under another one, it is still the same question."""
+    if task.prompt == "":  # an environment will make it from the row
+        return _hash(json.dumps(task.columns, skipkeys=True, default=_kind))
     return _hash([(m["role"], m["content"]) for m in task.messages if m["role"] != "system"])
 
 

@@ -93,6 +93,14 @@ class RunState:
             self._rounds = None
             self.stream.position, self.stop_reason, self._attempts = before
 
+    @contextmanager
+    def environments(self) -> Iterator[None]:
+        """Those that episodes open within it are closed at its end, when rewards have seen them."""
+        try:
+            yield
+        finally:
+            self.player.rollout.release()
+
     def take(self, count: int) -> list[Task]:
         """This rank's share of the next tasks."""
         return ranks.balanced(self.stream.take(count), lambda t: len(t.prompt_ids + t.reply_ids))
@@ -141,7 +149,9 @@ class RunState:
             self._rounds.append([*episodes])
             ranks.gather(None)  # for `all_or_none`, before the sampler gathers weights
         with self.metrics.timing("sample"):
-            self.player.play(episodes, sampling, rollout)
+            idle = self.player.play(episodes, sampling, rollout)
+        if self.settings.env.active:
+            self.metrics.tally("time/sampler_idle", idle)
 
     @property
     def _sampling(self) -> Sampling:
@@ -171,6 +181,11 @@ class RunState:
             add("completions/mean_length", episode.token_count)
             if episode.task.source and episode.reward is not None:
                 add(f"sources/{episode.task.source}/reward", episode.reward)
+            if sampled and self.settings.env.active:
+                add("env/turns", sum(turn.by_policy for turn in episode.turns))
+                add("env/crashes", episode.outcome.crashed)
+                for name in ("calls", "failed_calls", "timeouts"):
+                    add(f"env/{name}", episode.counts[name])
             if sampled:
                 add("completions/clipped_ratio", episode.truncated)
                 if not math.isnan(episode.entropy):  # which vLLM's greedy samples do not show

@@ -68,7 +68,10 @@ class Entry:
         self, groups: Sequence[Group], state: TrainerState, cleanup: ExitStack
     ) -> Callable[[], tuple[list[Score], Metrics]]:
         """Returns the function that finishes the work, or does all of it if it has no thread."""
-        own = [kept for g in groups if (kept := [e for e in g if self.reward.covers(e.task)])]
+        own = [
+            [e for e in g if not e.outcome.crashed and self.reward.covers(e.task)] for g in groups
+        ]
+        own = [*filter(None, own)]
         call = Call(state, Metrics(), self.name)  # Metrics are not safe to share among threads
 
         def work() -> list[Score]:

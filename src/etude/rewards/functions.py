@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from etude.data.read.layouts import ANY_COLUMN
-from etude.episode import Episode, Group, Score, flatten
+from etude.episode import Episode, Group, Message, Score, flatten
 from etude.errors import EndpointError, InputError
 from etude.rewards.logbook import Logbook, finite, plain
 from etude.rewards.reward import Call, Reward
@@ -95,16 +95,13 @@ class FunctionReward(Reward):
         self, episodes: Sequence[Episode], call: Call, book: Logbook
     ) -> dict[str, Any]:
         tasks = [episode.task for episode in episodes]
+        environments = [episode.environment for episode in episodes]
         names = self._columns | {name: None for task in tasks for name in task.columns}
         return {
             **{name: [task.columns.get(name) for task in tasks] for name in names},
             "prompts": [task.prompt for task in tasks],
-            "completions": [
-                e.text
-                if isinstance(e.task.prompt, str)
-                else [{"role": "assistant", "content": e.text}]
-                for e in episodes
-            ],
+            "completions": [*map(_completion, episodes)],
+            **({"environments": environments} if any(e is not None for e in environments) else {}),
             "completion_ids": [episode.completion_ids for episode in episodes],
             "trainer_state": call.state,
             "log_metric": book.log_metric,
@@ -150,6 +147,15 @@ class FunctionReward(Reward):
         if loop := self._loop:
             self._loop = None
             loop.close()
+
+
+def _completion(episode: Episode) -> str | list[Message]:
+    if episode.played:
+        return episode.messages
+    text = episode.text
+    return (
+        text if isinstance(episode.task.prompt, str) else [{"role": "assistant", "content": text}]
+    )
 
 
 def _read(result: Any) -> Score:

@@ -31,6 +31,7 @@ class Rewards:
             taken = sum(other.name.partition("#")[0] == entry.name for other in self.entries)
             name = f"{entry.name}#{taken + 1}" if taken else entry.name
             self.entries.append(replace(entry, name=name))
+        self.extra_arguments: Sequence[str] = ()  # that functions may take, besides the columns
         self._barren: Counter[str] = Counter()
         self._warned: set[str] = set()
         self._warned_unscored = False
@@ -56,7 +57,7 @@ class Rewards:
 
     def check(self, columns: Collection[str]) -> None:
         for entry in self.entries:
-            entry.reward.check(columns)
+            entry.reward.check([*columns, *self.extra_arguments])
 
     def assign(self, groups: Sequence[Group], call: Call) -> None:
         """Set each episode's `scores` and `reward`.

@@ -1,6 +1,8 @@
 """Play episodes side by side in one session of the sampler, each as fast as it can go."""
 
 import re
+import time
+from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
@@ -11,9 +13,9 @@ from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN
 from etude.data.chat.template import Template
 from etude.engine import ranks
 from etude.engine.decode.draw import Sampling
-from etude.engine.decode.session import Sampler
+from etude.engine.decode.session import Sampler, Session
 from etude.episode import Episode, Group, Task
-from etude.rollouts.rollout import Rollout, Speak
+from etude.rollouts.rollout import Rollout, Script, Speak
 
 _THINK_TAG = re.compile(f"{THINK_OPEN}|{THINK_CLOSE}")
 
@@ -26,30 +28,70 @@ class Player:
 
     def play(
         self, episodes: Sequence[Episode], sampling: Sampling, rollout: Rollout | None = None
-    ) -> None:
-        """A collective, however many turns each rank's episodes take."""
-        waiting: dict[Future[Any], Episode] = {}
+    ) -> float:
+        """A collective, however many turns each rank's episodes take.
+
+        Returns the seconds for which the sampler had nothing to do but wait.
+        """
+        rollout, idle = rollout or self.rollout, 0.0
         with ranks.together(), self.sampler.session(sampling) as session, ExitStack() as stack:
-            script = (rollout or self.rollout).script
-            scripts = {e: stack.enter_context(closing(script(e))) for e in episodes}
-
-            def resume(episode: Episode) -> None:
-                match next(scripts[episode], None):
-                    case Speak(limit):
-                        session.submit(episode, limit)
-                    case Future() as future:
-                        waiting[future] = episode
-                    case None:
-                        session.release(episode)
-
-            for episode in episodes:
-                resume(episode)
-            while session.busy or waiting:
-                for episode in session.advance(waiting):
+            scripts = {
+                e: stack.enter_context(closing(rollout.script(e, sampling))) for e in episodes
+            }
+            stage = _Stage(session, scripts, rollout)
+            while stage.go_on():
+                started, busy = time.perf_counter(), session.busy
+                for episode in session.advance(stage.awaited):
                     episode.text = reply_text(self.template, episode)
-                    resume(episode)
-                for future in [future for future in waiting if future.done()]:
-                    resume(waiting.pop(future))
+                    stage.resume(episode)
+                idle += 0 if busy else time.perf_counter() - started
+        rollout.review(episodes)
+        return idle
+
+
+class _Stage:
+    """Each episode is yet to start, speaking, waiting for a future, ready to speak, or over."""
+
+    def __init__(self, session: Session, scripts: dict[Episode, Script], rollout: Rollout) -> None:
+        self._session, self._scripts, self._lockstep = session, scripts, rollout.lockstep
+        self._unstarted, self._room = deque(scripts), rollout.concurrency or len(scripts)
+        self._waiting: dict[Episode, Future[Any]] = {}
+        self._ready: dict[Episode, Speak] = {}
+
+    def resume(self, episode: Episode) -> None:
+        match next(self._scripts[episode], None):
+            case Speak() as speak:
+                self._ready[episode] = speak
+            case Future() as future:
+                self._waiting[episode] = future
+            case None:
+                self._session.release(episode)
+                self._room += 1
+
+    @property
+    def awaited(self) -> list[Future[Any]]:
+        """Those whose end would let something go on."""
+        futures = [*self._waiting.values()]
+        if not self._lockstep:
+            return futures
+        return [] if self._session.busy else [f for f in futures if not f.done()] or futures
+
+    def go_on(self) -> bool:
+        """Move every episode that can move. Returns whether any is left."""
+        # In lockstep nothing may depend on which future was first, so all move or none does.
+        done = [episode for episode, future in self._waiting.items() if future.done()]
+        if self._lockstep and (self._session.busy or len(done) < len(self._waiting)):
+            return True
+        for episode in done:
+            del self._waiting[episode]
+            self.resume(episode)
+        while self._unstarted and self._room:
+            self._room -= 1
+            self.resume(self._unstarted.popleft())
+        if self._ready and not (self._lockstep and self._waiting):
+            for episode in filter(self._ready.__contains__, self._scripts):
+                self._session.submit(episode, self._ready.pop(episode).limit)
+        return bool(self._session.busy or self._waiting)
 
 
 def unplayed(tasks: Sequence[Task], size: int) -> list[Group]:

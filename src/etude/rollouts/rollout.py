@@ -1,11 +1,14 @@
 """What a rollout is: the script of one episode, which says when the policy speaks."""
 
-from collections.abc import Generator
+from collections.abc import Collection, Generator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
-from etude.episode import Episode
+from etude.engine.decode.draw import Sampling
+from etude.episode import Episode, Task
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -16,11 +19,34 @@ class Speak:
 
 
 # A script yields what it waits for, and the other episodes go on meanwhile.
-Script = Generator[Speak | Future[Any], None, None]
+Waiting = Generator[Speak | Future[Any], None, T]
+Script = Waiting[None]
 
 
 class Rollout:
     """One turn. A subclass takes more, and puts what the policy is told between them."""
 
-    def script(self, episode: Episode) -> Script:
+    lockstep = False  # whether turns start only once every episode is ready for its own
+    concurrency: int | None = None  # the most episodes in play
+    makes_prompts = False  # so that a row needs none
+    scores = False  # whether it sets an episode's `outcome`
+    has_environments = False  # for rewards to look at
+
+    def equip(self, task: Task) -> Task:
+        """A row's task with the tools that it will be shown. Raises InputError for a bad row."""
+        return task
+
+    def columns_read(self) -> Collection[str]:
+        return ()
+
+    def script(self, episode: Episode, sampling: Sampling) -> Script:
         yield Speak()
+
+    def review(self, episodes: Sequence[Episode]) -> None:
+        """A collective, on those just played. Raises ScoringError if the run should not go on."""
+
+    def release(self) -> None:
+        """The episodes so far have been scored, so close their environments."""
+
+    def close(self) -> None:
+        """End whatever it has started."""

@@ -48,9 +48,12 @@ class EventLoop:
             self._loop.run_until_complete(asyncio.wait(left, timeout=5))
         self._loop.close()
 
+    def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         """Wait for the result. An interruption cancels the work, as does closing the loop."""
-        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        future = self.start(work)
         try:
             # In short waits, between which a thread can be interrupted. Work that arrives while
             # the loop closes never ends.

@@ -40,7 +40,7 @@ def assemble(plan: Plan, display: Display) -> Driver:
         else BuiltinSampler(policy, ending, plan.kv_budget)
     )
     stream = TaskStream(plan.train, settings.seed, settings.data.shuffle)
-    player = Player(sampler, template)
+    player = Player(sampler, template, plan.rollout)
     run: RunState = RunState(settings, plan.steps, policy, player, plan.rewards, stream)
     if plan.teacher:
         run.teacher = plan.teacher

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from contextlib import ExitStack, closing
 from importlib.util import find_spec
 
 from etude.config.reading import Config
@@ -14,13 +15,20 @@ from etude.engine.load.lora import add_adapter
 from etude.engine.parallel.sharding import layers_of
 from etude.engine.vllm.start import VllmSetup
 from etude.errors import InputError
-from etude.rewards.weighted import Rewards
+from etude.rollouts.choose import rollout_of
 from etude.runs.folder import RunFolder
 from etude.runs.sources import source_notes
 from etude.runs.trackers.tracking import check_installed
 from etude.teachers.roster import Teachers
 from etude.teachers.teacher import Student
-from etude.trainer.preparing.inputs import Check, Inputs, RewardCheck, check_group_size, comparing
+from etude.trainer.preparing.inputs import (
+    Check,
+    Inputs,
+    RewardCheck,
+    check_group_size,
+    comparing,
+    rewards_of,
+)
 from etude.trainer.preparing.prompted import (
     PromptedModel,
     check_template_options,
@@ -33,7 +41,15 @@ from etude.trainer.resuming import Resumption
 
 class Plan:
     def __init__(self, config: Config, processes: int | None = None) -> None:
-        """Every rank makes one. `processes` plans for another number of them than are running."""
+        """Every rank makes one, and closes it.
+
+        `processes` plans for another number of them than are running.
+        """
+        with ExitStack() as cleanup:  # unless all goes well
+            self._settle(config, processes, cleanup)
+            self.close = cleanup.pop_all().close
+
+    def _settle(self, config: Config, processes: int | None, cleanup: ExitStack) -> None:
         self.processes = processes or ranks.world_size()
         self.method = method = make_method(config)
         self.settings = settings = method.settings  # which may have other defaults
@@ -47,7 +63,10 @@ class Plan:
             self.processes, settings.parallel.shard_size, settings.parallel.timeout
         )
         self._check_frozen()
-        self.rewards = Rewards(settings.rewards)
+        self.rollout = cleanup.enter_context(
+            closing(rollout_of(settings.env, self.policy.template))
+        )
+        self.rewards = rewards_of(settings, self.rollout, needed=method.uses_rewards)
         check_group_size(settings, comparing(self.rewards) if method.samples else ())
 
         method.check(self.policy.source, self.rewards.by_name)
@@ -62,7 +81,14 @@ class Plan:
         scoring = RewardCheck(self.rewards, "all" if method.uses_rewards else "some")
         withheld = [c for each in (method, *method.included) for c in each.columns_read()]
         self._inputs = Inputs(
-            settings, scoring, self.policy, self.teacher, not method.samples, withheld, method.name
+            settings,
+            scoring,
+            self.policy,
+            self.teacher,
+            not method.samples,
+            withheld,
+            method.name,
+            self.rollout,
         )
         self.train, self.validation = self._read_data()
         method.check_data(self.train)

@@ -20,7 +20,8 @@ def step(method: Method, optimizer: Optimizer, doing: Callable[[str], None]) -> 
 
     doing("sampling" if method.samples else "reading")
     tasks = run.take(run.settings.sample.prompts)
-    collected = method.collect(tasks)  # the rollout plays them, and the rewards score them
+    with run.environments():
+        collected = method.collect(tasks)  # the rollout plays them, and the rewards score them
 
     # Now that their lengths are known, deal the groups out again by their tokens.
     collected = ranks.rebalanced([*filter(None, collected)], lambda g: place(g[0]), _tokens)

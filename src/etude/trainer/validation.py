@@ -33,11 +33,12 @@ def validate(run: RunState, tasks: TaskSet, method: Method | None = None) -> Ite
     for start in range(0, len(tasks), size):
         numbers = ranks.share(range(start, min(start + size, len(tasks))))
         some = [replace(tasks.task(n, position=n), held_out=True) for n in numbers]
-        groups = _collected(method, some) if method and method.samples else None
-        if groups is None:
-            with run.validation():
-                groups = run.sample(some) if run.rewards or (method and method.samples) else []
-            run.score(groups)
+        with run.environments():
+            groups = _collected(method, some) if method and method.samples else None
+            if groups is None:
+                with run.validation():
+                    groups = run.sample(some) if run.rewards or (method and method.samples) else []
+                run.score(groups)
         if method:
             method.validate(some, groups)
         run.describe(groups, sampled=True)

@@ -7,6 +7,7 @@ ends in "Default: ….", that stands for the default.
 """
 
 from etude.config.tables.data import DataSettings, MixSettings, PlainTextSettings
+from etude.config.tables.env import EnvSettings
 from etude.config.tables.models import (
     FrozenSettings,
     LoraSettings,
@@ -28,6 +29,7 @@ __all__ = [
     "CheckpointSettings",
     "CommandSettings",
     "DataSettings",
+    "EnvSettings",
     "EvalSettings",
     "FrozenSettings",
     "LoraSettings",

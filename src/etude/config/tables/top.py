@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from etude.config.section import Named, Section, Text, as_list, validated
 from etude.config.tables.data import DataSettings
+from etude.config.tables.env import EnvSettings, with_environment
 from etude.config.tables.models import (
     FrozenSettings,
     LoraSettings,
@@ -58,6 +59,8 @@ class Settings(Section):
     """`auto` takes the first of CUDA, MPS and the CPU that is present."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """`auto` is bf16 on a GPU or CPU (AMX) that is fast at it."""
+    env: EnvSettings = EnvSettings()
+    """Tools, a game or an agent, for [episodes of several turns](agents.md)."""
     rewards: Annotated[list[RewardSettings], BeforeValidator(as_list)] = []
     """Built-in rewards' names, functions, or tables that add weights and options."""
     trackers: Annotated[
@@ -86,6 +89,8 @@ class Settings(Section):
     """For a run in several processes. One process accepts these keys too."""
     frozen: FrozenSettings = FrozenSettings()
     """Save memory on the models that do not train: teachers and the reference."""
+
+    _with_environment = model_validator(mode="before")(with_environment)
 
     @field_validator("teachers", mode="before")
     @classmethod
@@ -124,6 +129,8 @@ class Settings(Section):
             unused["eval"] = unused["checkpoint.best"] = NO_VALIDATION
         if self.sample.engine == "builtin":
             return unused | {"vllm": "sample.engine is not 'vllm'"}
+        if self.env.kind:
+            unused["vllm.ahead"] = f"env.{self.env.kind} makes each prompt only as it is played"
         if not self.lora.rank:
             unused["vllm.merge_lora"] = "lora.rank is 0"
         return unused | {"sample.kv_budget": "vLLM sizes its own cache"}

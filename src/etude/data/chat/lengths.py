@@ -22,8 +22,10 @@ class Encoder:
     new_tokens: int = 0  # that will be sampled after the prompt
     max_length: int | None = None
     truncate: bool = False
+    equip: Callable[[Task], Task] = lambda task: task  # with the environment's tools
 
     def encode(self, task: Task) -> Task:
+        task = self.equip(task)
         if task.earlier:
             task = replace(task, earlier=tuple(map(self.encode, task.earlier)))
         task = self.policy.encode(task, with_reply=self.with_reply, limit=self.max_length)
@@ -38,6 +40,7 @@ class Encoder:
                 f"{task.origin}: the row has no reply to train on. Give it a 'completion' or a "
                 "last assistant message, or set data.columns.completion."
             )
+        task = self.equip(task)
         verdict: Literal["fits", "truncated"] = "fits"
         for template in self._readers(task):
             if self._surely_fits(template, task):

@@ -55,6 +55,7 @@ class Template:
         self._raw = Renderer(name, tokenizer, dict(options or {}))
         self._renderer = replace(self._raw, adapt=self._adapt)
         self._guards = not special_tokens
+        self._given_tools = False
         added = tokenizer.added_tokens_decoder
         special = {i for i, token in added.items() if token.special} | {*tokenizer.all_special_ids}
         self._hidden_ids = special - {
@@ -94,6 +95,7 @@ class Template:
     def _adapt(self, messages: list[Message], tools: Tools) -> Conversation:
         messages = [*map(self._thinking.adapt, messages)]
         used = tools or any("tool_calls" in message for message in messages)
+        self._given_tools |= bool(used)
         return self._tools.adapt(messages, tools) if used else (messages, tools)
 
     def variables(self) -> set[str]:
@@ -277,8 +279,8 @@ class Template:
         return Bridge(tuple(self._ends.join(ids, closing, end, rest)), opening)
 
     def tool_format_note(self) -> str | None:
-        """For a run that has tools, where the default format stands in for the template's."""
-        return self._tools.note(self.name) if self.chat else None
+        """Once it has been given tools, if the default format stands in for its own."""
+        return self._tools.note(self.name) if self._given_tools else None
 
     def check_turns(self) -> None:
         """Refuse a template in which a user's message cannot follow a sampled turn."""

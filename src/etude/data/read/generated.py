@@ -43,8 +43,14 @@ def python_reference() -> Iterator[dict[str, str]]:
     return ({"text": text} for text in prose if len(text) >= 400)
 
 
+def episodes() -> Iterator[dict[str, str]]:
+    """Rows with no prompt, for an environment that makes its own tasks."""
+    return ({"episode": str(number)} for number in range(1000))
+
+
 GENERATED: dict[str, Callable[[], Iterator[dict[str, str]]]] = {
     "addition": addition,
+    "episodes": episodes,
     "review-openings": review_openings,
     "python-reference": python_reference,
 }

@@ -79,6 +79,7 @@ class RowLayout:
     every_turn: bool = False
     needs_reply: bool = False  # so a conversation that ends awaiting one counts up to its last
     withheld: Collection[str] = ()  # columns that the method reads, such as a teacher's hint
+    needs_prompt: bool = True  # not where an environment may make it
 
     @property
     def known_columns(self) -> set[str]:
@@ -226,6 +227,8 @@ class RowLayout:
 
     def _tasks(self, reading: Reading) -> list[Task]:
         row, prompt = reading.row, self._prompt(reading)
+        if prompt is None and not self.needs_prompt:
+            prompt = ""
         if prompt is None:
             raise InputError(
                 f"the row has no prompt, or an empty one. Its columns are {_names(row)}. "

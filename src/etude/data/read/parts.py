@@ -39,24 +39,36 @@ class Part:
 
 
 def training_parts(
-    data: DataSettings, *, needs_reply: bool, withheld: Collection[str] = ()
+    data: DataSettings,
+    *,
+    needs_reply: bool,
+    withheld: Collection[str] = (),
+    needs_prompt: bool = True,
 ) -> list[Part]:
     source = DataSource("data.train", data.train, data.split, data.subset)
-    return _parts(source, data, needs_reply, withheld)
+    return _parts(source, data, needs_reply, withheld, needs_prompt)
 
 
 def validation_parts(
-    data: DataSettings, *, needs_reply: bool, withheld: Collection[str] = ()
+    data: DataSettings,
+    *,
+    needs_reply: bool,
+    withheld: Collection[str] = (),
+    needs_prompt: bool = True,
 ) -> list[Part]:
     given = data.train if data.eval is None else data.eval
     same = isinstance(given, str) and given == data.train
     subset = data.eval_subset or (data.subset if same else None)
     source = DataSource("data.eval", given, data.eval_split, subset)
-    return _parts(source, data, needs_reply, withheld)
+    return _parts(source, data, needs_reply, withheld, needs_prompt)
 
 
 def _parts(
-    source: DataSource, data: DataSettings, needs_reply: bool, withheld: Collection[str]
+    source: DataSource,
+    data: DataSettings,
+    needs_reply: bool,
+    withheld: Collection[str],
+    needs_prompt: bool,
 ) -> list[Part]:
     tools: Any = data.tools
     if isinstance(tools, str):
@@ -68,7 +80,13 @@ def _parts(
             "sample a reply at every turn, set data.turns=all."
         )
     layout = RowLayout(
-        data.columns, data.system, read_tools(tools), every_turn, needs_reply, withheld
+        data.columns,
+        data.system,
+        read_tools(tools),
+        every_turn,
+        needs_reply,
+        withheld,
+        needs_prompt,
     )
     if type(source.given) is not dict:
         return [Part(source, layout, text=data.text, together=together)]

@@ -89,7 +89,7 @@ class Decoder(Session):
         rows: list[Row] = []
         size = 0
         for row in self._seating.live:
-            if (lacking := len(row.request.episode.completion_ids) - len(row.held)) > 0:
+            if (lacking := len(row.request.own) - 1 - len(row.held)) > 0:
                 if rows and size + lacking > self._model.token_budget:
                     yield rows
                     rows, size = [], 0

@@ -25,9 +25,11 @@ class Request:
     ) -> None:
         self.episode, self._ending = episode, ending
         # Tokens that the episode already has are prompt to the sampler, and cannot end it.
-        self.prompt = (*episode.task.prompt_ids, *episode.completion_ids)
+        branch = episode.branches[-1]
+        self.prompt = (*branch.task.prompt_ids, *branch.of(episode.completion_ids))
+        self._start = len(episode.completion_ids)
         # A group shares all but the last token of its task, which each row feeds as its first.
-        self.shared = self.prompt[: len(episode.task.prompt_ids) - 1]
+        self.shared = self.prompt[: len(branch.task.prompt_ids) - 1]
         room = None if ending.context is None else ending.context - len(self.prompt)
         self.limit = min(n for n in (sampling.max_new_tokens, limit, room) if n is not None)
         self.uniforms = sampling.uniforms(episode, max(self.limit, 0))
@@ -38,7 +40,7 @@ class Request:
     @property
     def own(self) -> list[int]:
         """The tokens so far, after the shared ones."""
-        return [self.episode.task.prompt_ids[-1], *self.episode.completion_ids]
+        return [*self.prompt[len(self.shared) :], *self.episode.completion_ids[self._start :]]
 
     def accept(self, token: float, logprob: float, entropy: float, *kept: float) -> None:
         """Take one row of `draw`'s result."""

@@ -19,6 +19,7 @@ from etude.engine.model.head import Head, measure_head
 from etude.engine.model.picking import kept_for, padded_ids, pick, pick_both
 from etude.engine.parallel import sharding
 from etude.episode import Episode
+from etude.errors import TrainingError
 
 T = TypeVar("T")
 
@@ -156,7 +157,8 @@ class Model:
     ) -> list[Tensor]:
         """Per episode, the states that predict its tokens: [tokens, width], with no gradient.
 
-        `prompts` puts the completions after other prompts than their tasks' own.
+        `prompts` puts the completions after other prompts than their tasks' own: one for each
+        episode or, where one forks, for each of its branches.
         """
         return self.infer(episodes, lambda hidden, _: hidden.to(self.hardware.dtype), prompts)
 
@@ -218,20 +220,26 @@ class Model:
         prompts: Sequence[Sequence[int]] | None = None,
     ) -> list[Tensor]:
         """Per episode, its rows of `finish(a micro-batch's hidden states, its episodes)`."""
-        prompts = prompts or [episode.task.prompt_ids for episode in episodes]
-        completions = [episode.completion_ids for episode in episodes]
-        lines = [Line.predicting(*pair) for pair in zip(prompts, completions, strict=True)]
+        branches = [episode.branches for episode in episodes]
+        prompts = prompts or [branch.task.prompt_ids for own in branches for branch in own]
+        if len(prompts) != sum(map(len, branches)):
+            raise TrainingError("Give a prompt for each of the `branches` of each episode.")
+        given = iter(prompts)
+        lines = [
+            [Line.predicting(next(given), branch.of(episode.completion_ids)) for branch in own]
+            for episode, own in zip(episodes, branches, strict=True)
+        ]
         results: list[Tensor] = []
 
         def work(numbers: list[int]) -> None:
-            hidden = self.forward([lines[n] for n in numbers] or [IDLE_LINE])
+            hidden = self.forward([line for n in numbers for line in lines[n]] or [IDLE_LINE])
             if numbers:
                 rows = finish(hidden, [episodes[n] for n in numbers]).cpu()
-                results.extend(rows.split([len(completions[n]) for n in numbers]))
+                results.extend(rows.split([len(episodes[n].completion_ids) for n in numbers]))
 
         # With no backward, only one layer's activations are alive at a time.
         budget = self.token_budget * (1 if self.head.linear is None else 2)
-        batches = cut([[line] for line in lines], budget, padded=self.path.padded)
+        batches = cut(lines, budget, padded=self.path.padded)
         for numbers in ranks.equalize(batches) if sharding.is_sharded(self.root) else batches:
             self.run(partial(work, numbers))
         return results

@@ -73,7 +73,7 @@ def accumulate(
     units = [
         u for u in units if terms and any(e.token_count and objective.has_signal(e) for e in u)
     ]
-    lines = [[_line(episode) for episode in unit] for unit in units]
+    lines = [_lines(unit) for unit in units]
     batches = ranks.equalize(cut(lines, model.token_budget, padded=model.path.padded))
 
     notes = Notes(model.version if torch.is_grad_enabled() else None)
@@ -90,8 +90,12 @@ def accumulate(
     return bool(batches)
 
 
-def _line(episode: Episode) -> Line:
-    return Line.predicting(episode.task.prompt_ids, episode.completion_ids, episode.trainable)
+def _lines(episodes: Sequence[Episode]) -> list[Line]:
+    return [
+        Line.predicting(b.task.prompt_ids, b.of(episode.completion_ids), b.of(episode.trainable))
+        for episode in episodes
+        for b in episode.branches
+    ]
 
 
 def _run(
@@ -125,7 +129,7 @@ def _run(
 
     def forward() -> Tensor:
         with lean_activations():
-            hidden = model.forward([_line(episode) for episode in episodes] or [IDLE_LINE])
+            hidden = model.forward(_lines(episodes) or [IDLE_LINE])
         if not episodes:
             return model.head.project(hidden).sum() * 0
         if objective.unit != "token":

@@ -10,6 +10,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal
 
 from etude.config.tables import CommandSettings
+from etude.config.unused import no_effect
 from etude.data.chat.lengths import Encoder
 from etude.data.read.parts import Part, training_parts, validation_parts
 from etude.data.read.survey import Survey
@@ -20,6 +21,7 @@ from etude.rewards.coverage import Coverage, readers
 from etude.rewards.weighted import Rewards
 
 if TYPE_CHECKING:
+    from etude.rollouts.rollout import Rollout
     from etude.teachers.roster import Teachers
     from etude.trainer.preparing.prompted import PromptedModel
 
@@ -37,6 +39,24 @@ def check_group_size(settings: CommandSettings, comparing: Iterable[str]) -> Non
 def comparing(rewards: Rewards) -> list[str]:
     """Those that have no score for a sample alone, as messages name them."""
     return [f"The reward {name}" for name, own in rewards.by_name.items() if own.compares_samples]
+
+
+def rewards_of(settings: CommandSettings, rollout: "Rollout", *, needed: bool) -> Rewards:
+    """Those of the settings, which list `env` before it is known whether that has a score."""
+    entries = [*settings.rewards]
+    for entry in settings.rewards:
+        if (entry.function or entry.name) != "env" or rollout.scores:
+            continue
+        if not rollout.has_environments or entry.model_fields_set != {"name"}:
+            raise no_effect("The reward env", "no env.gym, env.agent or get_reward() gives it")
+        entries.remove(entry)
+        if needed and not any(other.weight for other in entries):
+            raise InputError(
+                "Nothing scores the episodes. Give env.factory a get_reward(), or set rewards."
+            )
+    rewards = Rewards(entries)
+    rewards.extra_arguments = ["environments"] * rollout.has_environments
+    return rewards
 
 
 class RewardCheck(Coverage):
@@ -65,6 +85,7 @@ class Inputs:
     replies: bool = False  # whether a row is read, and measured, with its reply
     withheld: Collection[str] = ()  # the columns that a method reads
     method: str | None = None  # the name of the one that trains on the rows, if any does
+    rollout: "Rollout | None" = None
     notes: list[str] = field(init=False)  # on the model, and on the rows read so far
 
     def __post_init__(self) -> None:
@@ -104,13 +125,18 @@ class Inputs:
         assert self.policy
         data, teacher = self.settings.data, self.teachers.admit if self.teachers else None
         limit = data.max_length, self.replies and data.overlong == "truncate"
-        return Encoder(self.policy.template, teacher, self.replies, new_tokens, *limit)
+        encoder = Encoder(self.policy.template, teacher, self.replies, new_tokens, *limit)
+        return replace(encoder, equip=self.rollout.equip) if self.rollout else encoder
+
+    def _parts(self, kind: Callable[..., list[Part]]) -> list[Part]:
+        needs_prompt = self.replies or not (self.rollout and self.rollout.makes_prompts)
+        needs = {"needs_reply": self.replies, "needs_prompt": needs_prompt}
+        return kind(self.settings.data, withheld=self.withheld, **needs)
 
     def _read(
         self, kind: Callable[..., list[Part]], new_tokens: int, checks: Sequence[Check]
     ) -> TaskSet:
-        parts = kind(self.settings.data, needs_reply=self.replies, withheld=self.withheld)
-        tasks = TaskSet(parts, self._encoder(new_tokens), checks)
+        tasks = TaskSet(self._parts(kind), self._encoder(new_tokens), checks)
         trained = bool(self.method) and kind is training_parts
         self._note(f"{tasks.judged} of {tasks.name}", tasks.verdicts, [tasks], trained=trained)
         return tasks
@@ -123,11 +149,14 @@ class Inputs:
             self.notes.append(f"{count:,} {what} are over data.max_length: {verdict}.")
         others = readers(self.scoring.rewards.by_name)
         others |= {f"the method {self.method}": self.withheld} if self.method else {}
+        others |= {"the environment": self.rollout.columns_read()} if self.rollout else {}
+        if self.policy and (note := self.policy.template.tool_format_note()):
+            self.notes += [note] * (note not in self.notes)
         self.notes += [note for each in read for note in each.notes(others, training=trained)]
 
     def stream(self) -> Iterator[Task]:
         """The rows of `data.train` that fit, in order. Unlike `training`, it keeps none."""
-        parts, verdicts = training_parts(self.settings.data, needs_reply=False), Counter[str]()
+        parts, verdicts = self._parts(training_parts), Counter[str]()
         surveys = [*map(Survey, parts)]
         for row in (row for survey in surveys for row in survey.rows(self._judge)):
             verdicts.update(verdict for _, verdict in row)

@@ -24,7 +24,7 @@ _FREE = (
     "out", "steps", "epochs", "device", "eval", "checkpoint", "sample.kv_budget",
     "optim.token_budget", "optim.activation_checkpointing", "max_time", "parallel",
     "frozen.offload", "sample.engine", "vllm", "trackers", "data.eval", "data.eval_split",
-    "data.eval_subset",
+    "data.eval_subset", "env.timeout", "env.concurrency", "env.lockstep",
 )  # fmt: skip
 _ACCESS = (*EndpointSettings.model_fields, "time_limit", "thread")
 _DATA = ("data.train", "data.eval")
@@ -88,11 +88,11 @@ def _unused(method: Method) -> dict[str, str]:
         unused[key] = f"{name} does not sample (see [eval])"
     unused["vllm.ahead"] = unused["vllm.staleness"] = f"{name} does not sample to train"
     if not settings.data.validates:
-        unused |= dict.fromkeys(["rewards", *sampler], NO_VALIDATION)
+        unused |= dict.fromkeys(["env", "rewards", *sampler], NO_VALIDATION)
     elif not settings.rewards:
         draws = {f"eval.{key}" for key, _ in settings.eval} - {"eval.every", "eval.prompts"}
         why = f"with no rewards, {name} does not sample to validate"
-        unused |= dict.fromkeys([*draws, *sampler], why)
+        unused |= dict.fromkeys([*draws, *sampler, "env"], why)
     return unused
 
 

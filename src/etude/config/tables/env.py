@@ -1,0 +1,73 @@
+"""The `[env]` table: what the policy plays against, turn after turn."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from etude.config.section import Named, Section, as_list
+
+KINDS = ("factory", "gym", "agent")
+NO_ENVIRONMENT = "none of env.tools, env.factory, env.gym and env.agent is set"
+
+
+class EnvSettings(Section):
+    tools: Annotated[list[Named], BeforeValidator(as_list)] = []
+    """What the policy may call: `my_file.py:function`, the built-in `python`, or an MCP server, as
+    `{mcp = ["python", "server.py"]}` or `{mcp = "URL"}`."""
+    factory: Named = None
+    """A class with `reset`, whose other methods are tools, as TRL's `environment_factory`. Or a
+    table of several, by the rows' `environment`."""
+    gym: Named = None
+    """A class with `reset` and `step`, as in Gymnasium."""
+    agent: Named = None
+    """Your own loop, `run(row, base_url, api_key)`, which calls the policy as a chat server."""
+    max_turns: int = Field(8, ge=1)
+    """The most turns that the policy takes in an episode."""
+    max_tokens: int = Field(4096, ge=1)
+    """The most tokens in an episode after its prompt, with what the policy is told.
+    `sample.max_new_tokens` limits each turn."""
+    max_result: int = Field(4000, ge=1)
+    """The most characters of a tool's result or a game's observation. The middle is cut out."""
+    timeout: float = Field(60.0, gt=0, le=1e6)
+    """Seconds for one call of a tool, `reset` or `step`, or between an agent's requests."""
+    concurrency: int | None = Field(None, ge=1)
+    """The most episodes in play at once, in each process. With it, an environment is closed when
+    its episode ends, and not after the rewards have seen it. Default: all."""
+    lockstep: bool = False
+    """Start each round of turns together. Episodes then wait for the slowest, and the run does not
+    depend on the order in which tools answer, even in its rounding."""
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> "EnvSettings":
+        given = [f"env.{kind}" for kind in KINDS if getattr(self, kind) is not None]
+        if len(given) > 1:
+            raise ValueError(f"{' and '.join(given)} each run the episode; set only one")
+        if self.tools and self.agent is not None:
+            raise ValueError("env.agent calls its own tools; remove env.tools")
+        return self
+
+    @property
+    def kind(self) -> str | None:
+        """What runs the episode, and may make its task and score it. Tools alone do neither."""
+        return next((kind for kind in KINDS if getattr(self, kind) is not None), None)
+
+    @property
+    def active(self) -> bool:
+        return bool(self.tools or self.kind)
+
+    def unused(self) -> dict[str, str]:
+        if not self.active:
+            return dict.fromkeys(type(self).model_fields, NO_ENVIRONMENT)
+        return {"max_result": "an agent writes its own messages"} if self.kind == "agent" else {}
+
+
+def with_environment(given: Any) -> Any:
+    """A command's settings, with the rows and the reward that an environment brings."""
+    env = given.get("env") if isinstance(given, dict) else None
+    if not isinstance(env, dict) or all(env.get(kind) is None for kind in KINDS):
+        return given
+    data, rewards = given.get("data", {}), [*as_list(given.get("rewards", []))]
+    if isinstance(data, dict) and "train" not in data:
+        data = {"train": "episodes", **data}
+    named = [r.get("function") or r.get("name") if isinstance(r, dict) else r for r in rewards]
+    return given | {"data": data, "rewards": rewards + ["env"] * ("env" not in named)}

@@ -1,0 +1,11 @@
+"""The rollout that `[env]` asks for."""
+
+from etude.config.tables import EnvSettings
+from etude.data.chat.template import Template
+from etude.rollouts.env.rollout import EnvRollout
+from etude.rollouts.rollout import Rollout
+
+
+def rollout_of(settings: EnvSettings, template: Template) -> Rollout:
+    """The caller closes it."""
+    return EnvRollout(settings, template) if settings.active else Rollout()

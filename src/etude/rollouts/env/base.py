@@ -1,0 +1,66 @@
+"""What every rollout that runs a user's code shares: its limits, its threads and its crashes."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import cached_property
+
+from etude.config.tables import EnvSettings
+from etude.data.chat.template import Template
+from etude.engine import ranks
+from etude.engine.decode.draw import Sampling
+from etude.episode import Episode, Score
+from etude.errors import ScoringError
+from etude.rollouts.env.dialogue import Crash, Dialogue
+from etude.rollouts.rollout import Rollout, Script
+from etude.system.eventloop import EventLoop
+
+log = logging.getLogger(__name__)
+
+_PATIENCE = 3  # batches in a row in which at least half of the episodes crash
+
+
+class Interactive(Rollout):
+    def __init__(self, settings: EnvSettings, template: Template) -> None:
+        self.settings, self.template = settings, template
+        self.lockstep, self.concurrency = settings.lockstep, settings.concurrency
+        self.cleanup = ExitStack()
+        self._bad_batches, self._worked, self._warned = 0, False, False
+
+    @cached_property
+    def loop(self) -> EventLoop:
+        """One for the run, as an async client stays bound to the loop that first used it."""
+        loop = EventLoop()
+        self.cleanup.callback(loop.close)
+        return loop
+
+    def script(self, episode: Episode, sampling: Sampling) -> Script:
+        try:
+            yield from self.converse(Dialogue(episode, self.template, self.settings), sampling)
+        except Crash as crash:
+            episode.outcome = Score(None, f"{episode.task.origin}: {crash}", crashed=True)
+
+    def converse(self, dialogue: Dialogue, sampling: Sampling) -> Script:
+        raise NotImplementedError
+
+    def review(self, episodes: Sequence[Episode]) -> None:
+        outcomes = ranks.pooled([e.outcome if e.outcome.crashed else None for e in episodes])
+        causes = [outcome.feedback for outcome in outcomes if outcome]
+        self._worked |= len(causes) < len(outcomes)
+        if outcomes:
+            self._bad_batches = (self._bad_batches + 1) * (2 * len(causes) >= len(outcomes))
+        if not causes:
+            return
+        if not self._worked or self._bad_batches >= _PATIENCE:
+            again = f", and so for {_PATIENCE} batches in a row" * self._worked
+            raise ScoringError(
+                f"The environment crashed in {len(causes)} of {len(outcomes)} episodes{again}. "
+                f"{causes[0]}"
+            )
+        if not self._warned:
+            self._warned = True
+            log.warning("The environment crashed in an episode, which has no score. %s", causes[0])
+
+    def close(self) -> None:
+        self.release()
+        self.cleanup.close()

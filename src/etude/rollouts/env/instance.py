@@ -1,0 +1,132 @@
+"""One episode's environment and tools, from its making to its closing."""
+
+import copy
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+from etude.config.tables import EnvSettings
+from etude.engine.decode.session import wait_for_any
+from etude.episode import Episode, Message, Task
+from etude.errors import did_you_mean
+from etude.rollouts.env.caller import Caller, CallTimeout
+from etude.rollouts.env.dialogue import Crash
+from etude.rollouts.env.dice import Dice
+from etude.rollouts.env.kinds import Kind, closer, read_reward, read_step
+from etude.rollouts.rollout import Waiting
+from etude.rollouts.tools.tool import Tool
+from etude.system.plugins import located
+
+
+class Instance:
+    def __init__(
+        self,
+        episode: Episode,
+        kind: Kind | None,
+        shared: Mapping[str, Tool],
+        caller: Caller,
+        settings: EnvSettings,
+        seed: int,
+    ) -> None:
+        self.episode, self._kind, self._caller, self._settings = episode, kind, caller, settings
+        self._shared, self._seed, self._dice = shared, seed, Dice(seed)
+        self._closing: Future[Any] | None = None
+
+    def _call(self, work: Callable[[], Any], *, rolls: bool = False) -> Waiting[Any]:
+        """With `rolls` no other episode moves, as the global generators are this one's."""
+        if rolls:
+            with self._dice.in_hand():
+                wait_for_any([future := self._caller.start(work, self._settings.timeout)])
+        else:
+            yield (future := self._caller.start(work, self._settings.timeout))
+        if not (error := future.exception()):
+            return future.result()
+        self.episode.counts["timeouts"] += isinstance(error, CallTimeout)
+        raise _Failed(error)
+
+    def _vital(self, name: str, work: Callable[[], Any], *, rolls: bool) -> Waiting[Any]:
+        try:
+            return (yield from self._call(work, rolls=rolls))
+        except _Failed as failed:
+            late = isinstance(failed.error, CallTimeout)
+            raise Crash(
+                f"{name} failed: {failed.error if late else located(failed.error)}"
+            ) from None
+
+    def reset(self) -> Waiting[Task]:
+        """The episode's task, as its environment poses it."""
+        kind, episode, task = self._kind, self.episode, self.episode.task
+        if not kind:
+            return task
+
+        def start() -> Any:
+            episode.environment = kind.make()
+            return kind.reset(episode.environment, task, self._seed)
+
+        found = yield from self._vital("reset()", start, rolls=kind.rolls is not False)
+        kind.rolls = kind.rolls or self._dice.used
+        task = task if found is None else kind.opened(task, found)
+        if task.prompt == "":
+            raise Crash("the row has no 'prompt', and reset() returned none")
+        return task
+
+    def step(self, text: str) -> Waiting[tuple[Message, float, bool]]:
+        """What the game says, its reward, and whether it is over."""
+        assert self._kind
+        work = partial(self.episode.environment.step, text)
+        result = yield from self._vital("step()", work, rolls=bool(self._kind.rolls))
+        observation, reward, over = read_step(result)
+        said = self._shown("" if observation is None else observation)
+        return {"role": "user", "content": said}, reward, over
+
+    def final_reward(self) -> Waiting[float | None]:
+        work = self.episode.environment.get_reward
+        return read_reward(
+            "get_reward()", (yield from self._vital("get_reward()", work, rolls=False))
+        )
+
+    def answer(self, call: Message) -> Waiting[Message]:
+        name, arguments = call["function"]["name"], copy.deepcopy(call["function"]["arguments"])
+        offered = [tool_name(schema) for schema in self.episode.task.tools or ()]
+        if name not in offered:
+            return self.refuse(f"There is no tool '{name}'. {did_you_mean(name, offered)}", name)
+        shared = self._shared.get(name)
+        function = shared.function if shared else getattr(self.episode.environment, name)
+        try:
+            result = yield from self._call(partial(function, **arguments))
+        except _Failed as failed:
+            if isinstance(failed.error, Crash):  # such as the death of a tool's server
+                raise failed.error from None
+            return self.refuse(str(failed.error) or type(failed.error).__name__, name)
+        self.episode.counts["calls"] += 1
+        return {"role": "tool", "name": name, "content": self._shown(result)}
+
+    def refuse(self, why: str, name: str = "tool") -> Message:
+        self.episode.counts.update(calls=1, failed_calls=1)
+        return {"role": "tool", "name": name, "content": self._shown({"error": why})}
+
+    def _shown(self, result: Any) -> str:
+        text, limit = str(result).encode(errors="replace").decode(), self._settings.max_result
+        if (extra := len(text) - limit) <= 0:
+            return text
+        start = (limit + 1) // 2
+        return f"{text[:start]}\n[{extra:,} characters left out]\n{text[start + extra :]}"
+
+    def close(self) -> Future[Any] | None:
+        """Starts closing the environment, the first time that it is called."""
+        if not self._closing and (close := closer(self.episode.environment)):
+            self._closing = self._caller.start(close, self._settings.timeout)
+        self._caller.close()
+        return self._closing
+
+
+class _Failed(Exception):
+    """Carries what a user's code raised, which may be SystemExit."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+
+def tool_name(schema: Mapping[str, Any]) -> str:
+    return str(schema.get("function", schema).get("name"))

@@ -1,0 +1,128 @@
+"""The two contracts for an environment: TRL's factory, and Gymnasium's `reset` and `step`."""
+
+import copy
+import inspect
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import Any
+
+from etude.config.tables import EnvSettings
+from etude.data.read.layouts import ANY_COLUMN
+from etude.episode import Task
+from etude.errors import InputError, did_you_mean
+from etude.rewards.logbook import finite
+from etude.rollouts.env.dialogue import Crash
+from etude.rollouts.naming import keywords, taken, user_object
+from etude.rollouts.tools.tool import Tool
+
+
+class Kind:
+    """How one class of environment is made and started. An instance serves one episode."""
+
+    needs: tuple[str, ...] = ("reset",)
+    steps = False
+
+    def __init__(self, key: str, given: Any) -> None:
+        self.key, self.make = key, user_object(key, given)
+        self.tools: list[Tool] = []
+        self.scores = True
+        self.rolls: bool | None = None  # whether it uses the global generators, once that is seen
+
+    def study(self, specimen: Any) -> None:
+        for name in self.needs:
+            if not callable(getattr(specimen, name, None)):
+                raise InputError(f"{self.key}: {type(specimen).__name__} needs a method {name}().")
+        self._named, self._takes_any = keywords(specimen.reset)
+
+    def columns_read(self) -> Collection[str]:
+        return {*self._named, "seed", *[ANY_COLUMN] * self._takes_any}
+
+    def check(self, task: Task) -> None:
+        for name, required in self._named.items():
+            if required and name not in {*task.columns, "seed", "prompt"}:
+                raise InputError(
+                    f"{task.origin}: reset() of {self.key} needs '{name}', which the row lacks. "
+                    f"{did_you_mean(name, task.columns)}"
+                )
+
+    def reset(self, environment: Any, task: Task, seed: int) -> Any:
+        row = copy.deepcopy({"prompt": task.prompt, **task.columns})
+        seeded = {"seed": seed} if self.steps or "seed" in self._named else {}
+        return environment.reset(**taken(environment.reset, self._row(row) | seeded))
+
+    def _row(self, row: dict[str, Any]) -> dict[str, Any]:
+        return row
+
+    def opened(self, task: Task, observation: Any) -> Task:
+        """The task, given what `reset` returned, which was not None."""
+        raise NotImplementedError
+
+
+class Factory(Kind):
+    def study(self, specimen: Any) -> None:
+        super().study(specimen)
+        self.scores = hasattr(specimen, "get_reward")
+        own = {"reset", "get_reward", *["close"] * bool(closer(specimen))}
+        # Looked up on the class, as a property of the instance may fail before `reset`.
+        self.tools = [
+            Tool.of(self.key, getattr(specimen, name))
+            for name, _ in inspect.getmembers(type(specimen), inspect.isfunction)
+            if name not in own and not name.startswith("_")
+        ]
+
+    def opened(self, task: Task, observation: Any) -> Task:
+        if isinstance(task.prompt, str):
+            return replace(task, prompt=task.prompt + str(observation))
+        *earlier, last = task.prompt
+        last = last | {"content": last["content"] + str(observation)}
+        return replace(task, prompt=[*earlier, last])
+
+
+class Gym(Kind):
+    needs = ("reset", "step")
+    steps = True
+
+    def _row(self, row: dict[str, Any]) -> dict[str, Any]:
+        """A game may pass its keywords on to one that takes no stand-ins."""
+        made_up = {"prompt", "episode"} if row["prompt"] == "" else set()
+        return {k: v for k, v in row.items() if k not in made_up or k in self._named}
+
+    def opened(self, task: Task, observation: Any) -> Task:
+        if isinstance(observation, tuple) and len(observation) == 2:
+            observation = observation[0]
+        if observation is None:
+            return task
+        system = [message for message in task.messages[:1] if message["role"] == "system"]
+        return replace(task, prompt=[*system, {"role": "user", "content": str(observation)}])
+
+
+def read_step(result: Any) -> tuple[Any, float, bool]:
+    """The observation, the reward, and whether the game is over."""
+    if not (isinstance(result, tuple | list) and len(result) == 5):
+        wanted = "(observation, reward, terminated, truncated, info)"
+        raise Crash(f"step() returned {result!r:.60}, not {wanted}")
+    return result[0], read_reward("step()", result[1]) or 0.0, bool(result[2] or result[3])
+
+
+def read_reward(source: str, value: Any) -> float | None:
+    number = None if value is None or isinstance(value, str) else finite(value)
+    if number is None and value is not None:
+        raise Crash(f"{source} gave the reward {value!r:.40}, which is not a finite number")
+    return number
+
+
+def closer(environment: Any) -> Callable[[], Any] | None:
+    """Its `close`, unless that needs arguments, and so is a tool such as `close(ticket)`."""
+    close = getattr(environment, "close", None)
+    return close if callable(close) and not any(keywords(close)[0].values()) else None
+
+
+def kinds_of(settings: EnvSettings) -> dict[str | None, Kind]:
+    """By the `environment` that a row names; under None where there is only one."""
+    if isinstance(several := settings.factory, dict):
+        if not several:
+            raise InputError("env.factory is an empty table. Name a class, or remove it.")
+        return {name: Factory(f"env.factory.{name}", each) for name, each in several.items()}
+    if settings.factory is not None:
+        return {None: Factory("env.factory", settings.factory)}
+    return {} if settings.gym is None else {None: Gym("env.gym", settings.gym)}

@@ -1,0 +1,138 @@
+"""The policy calls tools until it answers; in a game, its answer is a move, and it goes on."""
+
+import logging
+from collections.abc import Collection
+from concurrent.futures import wait
+from contextlib import closing, suppress
+from dataclasses import replace
+
+from etude.config.tables import EnvSettings
+from etude.data.chat.template import Template
+from etude.engine.decode.draw import Sampling
+from etude.episode import Episode, Score, Task
+from etude.errors import InputError, StoppedError, did_you_mean
+from etude.rollouts.env.base import Interactive
+from etude.rollouts.env.caller import Caller
+from etude.rollouts.env.dialogue import Dialogue
+from etude.rollouts.env.dice import Dice, seed_of
+from etude.rollouts.env.instance import Instance, tool_name
+from etude.rollouts.env.kinds import Kind, closer, kinds_of
+from etude.rollouts.rollout import Script
+from etude.rollouts.tools.tool import by_name
+from etude.rollouts.tools.toolbox import load_tools
+from etude.system.plugins import located
+from etude.system.signals import abandonable
+
+log = logging.getLogger(__name__)
+
+
+class EnvRollout(Interactive):
+    def __init__(self, settings: EnvSettings, template: Template) -> None:
+        super().__init__(settings, template)
+        self._open: list[Instance] = []
+        self._close_failed = False
+        with self.cleanup:  # unless all goes well
+            self._kinds = kinds_of(settings)
+            self._shared = by_name(load_tools(settings, self.cleanup))
+            for kind in self._kinds.values():
+                self._study(kind)
+            if self._shared or any(kind.tools for kind in self._kinds.values()):
+                template.check_tools()
+            if settings.gym is not None:
+                template.check_turns()
+            kept = self.cleanup.pop_all()
+        self.cleanup = kept
+        self.makes_prompts = self.has_environments = bool(self._kinds)
+        self.scores = any(kind.scores for kind in self._kinds.values())
+
+    def _study(self, kind: Kind) -> None:
+        """Make an instance that plays no episode, to see its methods."""
+        with closing(Caller(self.loop)) as caller, Dice(0).in_hand():
+            if error := (made := caller.start(kind.make, self.settings.timeout)).exception():
+                raise InputError(
+                    f"{kind.key} failed when called with no arguments. {located(error)}"
+                )
+            try:
+                kind.study(made.result())
+            finally:  # its error is dropped, as `close` may count on what `reset` makes
+                if close := closer(made.result()):
+                    caller.start(close, self.settings.timeout).exception()
+        by_name([*self._shared.values(), *kind.tools])
+
+    def _kind_of(self, task: Task) -> Kind | None:
+        if not self._kinds or None in self._kinds:
+            return self._kinds.get(None)
+        if (name := str(task.columns.get("environment"))) not in self._kinds:
+            own = f"is '{name}'" if "environment" in task.columns else "is missing"
+            raise InputError(
+                f"{task.origin}: the row's 'environment' {own}, and must be a name in env.factory. "
+                + did_you_mean(name, map(str, self._kinds))
+            )
+        return self._kinds[name]
+
+    def equip(self, task: Task) -> Task:
+        """A row that lists tools is shown just those."""
+        if kind := self._kind_of(task):
+            kind.check(task)
+        tools = by_name([*self._shared.values(), *(kind.tools if kind else ())])
+        for name in map(tool_name, task.tools or ()):
+            if name not in tools:
+                raise InputError(
+                    f"{task.origin}: the row has the tool '{name}', which nothing in [env] runs. "
+                    "Add its function to env.tools, or remove it from the row."
+                )
+        return replace(task, tools=task.tools or [tool.schema for tool in tools.values()] or None)
+
+    def columns_read(self) -> Collection[str]:
+        read = {name for kind in self._kinds.values() for name in kind.columns_read()}
+        return read | {"environment", "episode"} if read else read
+
+    def converse(self, dialogue: Dialogue, sampling: Sampling) -> Script:
+        episode, task = dialogue.episode, dialogue.episode.task
+        kind, caller, seed = self._kind_of(task), Caller(self.loop), seed_of(task, sampling)
+        instance = Instance(episode, kind, self._shared, caller, self.settings, seed)
+        self._open.append(instance)
+        if (posed := (yield from instance.reset())) is not task:
+            dialogue.begin(posed)
+        yield from self._turns(dialogue, instance, game=bool(kind and kind.steps))
+        if kind and kind.steps:
+            turns = [turn for turn in episode.turns if turn.by_policy]
+            last = "\n".join(message["content"] for message in turns[-1].response)
+            episode.outcome = Score(sum(turn.reward for turn in turns), last)
+        elif kind and kind.scores:
+            episode.outcome = Score((yield from instance.final_reward()))
+
+    def script(self, episode: Episode, sampling: Sampling) -> Script:
+        yield from super().script(episode, sampling)
+        if self.concurrency:  # which is a limit on those that are open
+            instance = next(each for each in self._open if each.episode is episode)
+            yield from filter(None, [instance.close()])
+
+    def _turns(self, dialogue: Dialogue, instance: Instance, *, game: bool) -> Script:
+        while True:
+            reply = yield from dialogue.speak()
+            response = []
+            for call in reply.message.get("tool_calls", ()):
+                response.append((yield from instance.answer(call)))
+            response += map(instance.refuse, reply.malformed)
+            if not response:
+                if not game:
+                    return
+                observation, reward, over = yield from instance.step(reply.message["content"])
+                dialogue.episode.annotate(reward=reward, response=(response := [observation]))
+                if over:
+                    return
+            if not dialogue.tell(response):
+                return
+
+    def release(self) -> None:
+        instances, self._open = self._open, []
+        futures = [future for instance in instances if (future := instance.close())]
+        for instance in instances:
+            instance.episode.environment = None
+        with suppress(StoppedError), abandonable():
+            wait(futures)
+        for future in futures:
+            if future.done() and (error := future.exception()) and not self._close_failed:
+                self._close_failed = True
+                log.warning("An environment's close() failed: %s", located(error))

@@ -1,0 +1,244 @@
+"""Factories and games: their contracts, their seeds, their crashes and their closing."""
+
+import random
+import sqlite3
+import time
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import etude
+from etude.errors import InputError, ScoringError
+
+import acting
+import tiny
+from acting import Countdown, call, played
+
+WORDS = tiny.tokenizer()
+ALONE = {"rewards": None, "data.train": None}
+
+
+def prompt(episode):
+    return episode.task.messages[-1]["content"]
+
+
+class Counter:
+    def reset(self, **row):
+        self.row, self.closed = row, False
+        self._base = sqlite3.connect(":memory:")  # which refuses another thread
+        self.count, self.target = 0, random.randrange(10**6)
+        return f" Reach {self.target}."
+
+    def step(self, by: int) -> int:
+        """Count on.
+
+        Args:
+            by: How far.
+        """
+        [(self.count,)] = self._base.execute("select ? + ?", (self.count, by))
+        return self.count
+
+    async def get_reward(self):
+        return self.count
+
+    def close(self):
+        self.closed = True
+        self._base.close()
+
+
+def test_a_factory_as_trl_has_it(tmp_path, caplog):
+    seen = []
+
+    def peek(environments, prompts, **_):
+        seen.extend((each, each.closed) for each in environments)
+        return [each.count * 10 for each in environments]
+
+    own = {"env.factory": Counter, "rewards": [peek]}
+    episodes, _ = played(tmp_path, [call("step", by=2), call("step", by=3), "ok"], **own)
+    assert [episode.reward for episode in episodes] == [55] * 4
+    assert [tool["function"]["name"] for tool in episodes[0].task.tools] == ["step"]
+    for episode, (counter, closed_when_scored) in zip(episodes, seen, strict=True):
+        assert counter.row == episode.task.columns
+        assert f"{counter.row['prompt']} Reach {counter.target}." in WORDS.decode(
+            episode.task.prompt_ids
+        )
+        assert (closed_when_scored, counter.closed, episode.environment) == (False, True, None)
+    targets = [counter.target for counter, _ in seen]
+    assert targets[0] == targets[1] != targets[2] == targets[3]
+    assert not caplog.records
+
+
+def test_rows_choose_among_factories(tmp_path):
+    class Silent:
+        def reset(self, word):
+            return word
+
+    rows = [{"environment": "count"}, {"environment": "silent", "word": "Hush."}]
+    own = {"env.factory": {"count": Counter, "silent": Silent}, "data.shuffle": False}
+    episodes, _ = played(tmp_path / "a", ["ok"], **own, **{"data.train": rows})
+    assert [bool(e.task.tools) for e in episodes] == [True, True, False, False]
+    assert prompt(episodes[2]) == "Hush."
+    for row, message in [
+        ({"environment": "cont"}, "Did you mean 'count'"),
+        ({"environment": "silent"}, "needs 'word'"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            played(tmp_path / "b", ["ok"], **own, **{"data.train": [row]})
+
+
+def test_a_factory_without_a_score_needs_a_reward(tmp_path):
+    class Unscored:
+        def reset(self):
+            return "Hello."
+
+    with pytest.raises(InputError, match="Nothing scores the episodes"):
+        played(tmp_path, ["ok"], **ALONE, **{"env.factory": Unscored})
+    _, row = played(tmp_path, ["ok"], **{"env.factory": Unscored})
+    assert not [name for name in row if name.startswith("rewards/env")]
+
+
+def test_a_game_makes_its_own_tasks_and_its_rewards_add_up(tmp_path):
+    lines = ["<think>hm</think>a", "bb", "x" * 80]
+    episodes, row = played(
+        tmp_path, lines, **ALONE, **{"env.gym": Countdown, "sample.max_new_tokens": 9}
+    )
+    for episode in episodes:
+        own = [turn for turn in episode.turns if turn.by_policy]
+        assert [turn.reward for turn in own] == [0.25, 0.5, 1]  # the last was cut at 9
+        assert [turn.response[0]["content"] for turn in own] == ["2 left", "1 left", "0 left"]
+        assert [m["role"] for m in episode.messages] == ["assistant", "user"] * 2 + ["assistant"]
+    assert row["reward"] == row["rewards/env/mean"] == 1.75
+    assert prompt(episodes[0]) == prompt(episodes[1]) != prompt(episodes[2])
+
+
+def test_a_game_takes_the_rows_columns_prompt_and_seed(tmp_path):
+    class Quiz(Countdown):
+        def reset(self, seed, level):
+            seen.add((seed, level))
+            self.left = 1
+
+    seen, rows = set(), [{"prompt": "Go.", "level": n, "seed": 7 + n} for n in range(2)]
+    episodes, _ = played(tmp_path, ["a"], **{"env.gym": Quiz, "data.train": rows})
+    assert seen == {(7, 0), (8, 1)}
+    assert prompt(episodes[0]) == "Go."
+
+
+def test_games_that_seed_the_global_generator_do_not_disturb_each_other(tmp_path):
+    class Global(Countdown):
+        def reset(self, seed):
+            random.seed(seed)
+            self.left = 3
+            return str(seed)
+
+        def step(self, text):
+            return random.random(), *super().step(text)[1:]
+
+    random.seed(5)
+    episodes, _ = played(tmp_path, ["a"], **ALONE, **{"env.gym": Global})
+    assert random.random() == random.Random(5).random()
+    for episode in episodes:
+        alone = random.Random(int(prompt(episode)))
+        said = [turn.response[0]["content"] for turn in episode.turns if turn.by_policy]
+        assert said == [str(alone.random()) for _ in range(3)]
+
+
+@pytest.mark.parametrize(
+    ("result", "cause"),
+    [
+        (lambda: 1 / 0, r"step\(\) failed: .*division by zero \(test_environments.py, line"),
+        (lambda: ("a", 1, True, {}), r"not \(observation, reward, terminated"),
+        (lambda: ("a", float("nan"), True, False, {}), "not a finite number"),
+        (lambda: time.sleep(3), "it took over 0.5 seconds"),
+    ],
+)
+def test_a_game_that_never_works_stops_the_run_and_is_closed(tmp_path, result, cause):
+    class Broken(Countdown):
+        def step(self, text):
+            return result()
+
+        def close(self):
+            closed.append(self)
+
+    closed = []
+    with pytest.raises(ScoringError, match=f"crashed in 4 of 4 episodes.*{cause}"):
+        played(tmp_path, ["a"], **{"env.gym": Broken, "env.timeout": 0.5})
+    assert len({*closed}) == len(closed) == 5  # with the one that was only looked at
+
+
+@pytest.mark.parametrize("method", ["grpo", "rloo", "ppo", "dpo", "opd", "sdpo"])
+@pytest.mark.parametrize("where", ["reset", "step"])
+def test_a_crash_leaves_its_episode_unscored(tmp_path, method, where):
+    class Flaky(Countdown):
+        def reset(self, seed):
+            self.number = next(numbers)
+            assert self.number or where != "reset"
+            return super().reset(seed)
+
+        def step(self, text):
+            assert self.number
+            return super().step(text)
+
+    numbers = iter(range(99))
+    episodes, row = played(
+        tmp_path, [None], method, **{"env.gym": Flaky, "sample.max_new_tokens": 6}
+    )
+    assert [episode.reward is None for episode in episodes] == [True, False, False, False]
+    assert row["env/crashes"] == 0.25
+
+
+def test_repeated_crashes_stop_the_run_saved(tmp_path):
+    class Dying(Countdown):
+        def reset(self, seed):
+            if next(lives, None) is None:
+                raise ConnectionError("the simulator is gone")
+            return super().reset(seed)
+
+    lives = iter(range(4))
+    own = {"env.gym": Dying, "steps": 9, "sample.max_new_tokens": 4}
+    with pytest.raises(
+        ScoringError, match=r"(?s)3 batches in a row.*simulator is gone.*Step 3 is saved"
+    ):
+        etude.train(**acting.settings(tmp_path, **own))
+
+
+def test_concurrency_limits_the_environments_that_are_open(tmp_path):
+    class Seat(Countdown):
+        def reset(self, seed):
+            taken.add(self)
+            most.append(len(taken))
+            return super().reset(seed)
+
+        def close(self):
+            taken.discard(self)
+
+    taken, most = set(), []
+    _, row = played(tmp_path, ["a"], **{"env.gym": Seat, "env.concurrency": 2})
+    assert (max(most), len(most), row["env/turns"]) == (2, 4, 3)
+
+
+class Uneven(Countdown):
+    pauses = random.Random()
+
+    def step(self, text):
+        time.sleep(self.pauses.random() / 30)
+        return super().step(text)
+
+
+def test_in_lockstep_a_resumed_run_is_the_same_whatever_answers_first(tmp_path):
+    own = ALONE | {"env.gym": Uneven, "env.lockstep": True, "sample.max_new_tokens": 6}
+    own |= {"data.holdout": 2, "sample.group_size": 4}
+    whole = etude.train(**acting.settings(tmp_path / "a", steps=3, **own))
+    etude.train(**acting.settings(tmp_path / "b", steps=1, **own))
+    resumed = etude.train(**acting.settings(tmp_path / "b", steps=3, **own))
+    weights = [load_file(run.model / "model.safetensors") for run in (whole, resumed)]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+    assert whole.metrics[-1]["eval/env/turns"] == 3
+    assert whole.metrics[-1]["grad_norm"] > 0
+
+
+def test_without_lockstep_the_draws_are_the_same(tmp_path):
+    own = ALONE | {"env.gym": Uneven, "sample.max_new_tokens": 6, "sample.group_size": 4}
+    free, _ = played(tmp_path / "a", [None], **own)
+    together, _ = played(tmp_path / "b", [None], **own, **{"env.lockstep": True})
+    assert [e.completion_ids for e in free] == [e.completion_ids for e in together]
