@@ -70,6 +70,8 @@ class Turn:
     # For a turn of the policy's: what came of it, even if the episode ended before that was read.
     response: Sequence[Message] = ()
     reward: float = 0.0  # a game's, for this turn alone
+    truncated: bool = False
+    malformed: str = ""  # its text as written, if that has a call which its message leaves out
 
 
 @dataclass(frozen=True)

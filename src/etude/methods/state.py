@@ -181,12 +181,9 @@ class RunState:
             add("completions/mean_length", episode.token_count)
             if episode.task.source and episode.reward is not None:
                 add(f"sources/{episode.task.source}/reward", episode.reward)
-            if sampled and self.settings.env.active:
-                add("env/turns", sum(turn.by_policy for turn in episode.turns))
-                add("env/crashes", episode.outcome.crashed)
-                for name in ("calls", "failed_calls", "timeouts"):
-                    add(f"env/{name}", episode.counts[name])
             if sampled:
+                for name, value in self.player.rollout.figures(episode).items():
+                    add(name, value)
                 add("completions/clipped_ratio", episode.truncated)
                 if not math.isnan(episode.entropy):  # which vLLM's greedy samples do not show
                     add("entropy", episode.entropy, episode.token_count)

@@ -42,6 +42,10 @@ class Rollout:
     def script(self, episode: Episode, sampling: Sampling) -> Script:
         yield Speak()
 
+    def figures(self, episode: Episode) -> dict[str, float]:
+        """The `env/` metrics of an episode that it has played."""
+        return {}
+
     def review(self, episodes: Sequence[Episode]) -> None:
         """A collective, on those just played. Raises ScoringError if the run should not go on."""
 

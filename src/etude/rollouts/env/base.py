@@ -43,6 +43,13 @@ class Interactive(Rollout):
     def converse(self, dialogue: Dialogue, sampling: Sampling) -> Script:
         raise NotImplementedError
 
+    def figures(self, episode: Episode) -> dict[str, float]:
+        return {
+            "env/turns": sum(turn.by_policy for turn in episode.turns),
+            **{f"env/{n}": episode.counts[n] for n in ("calls", "failed_calls", "timeouts")},
+            "env/crashes": episode.outcome.crashed,
+        }
+
     def review(self, episodes: Sequence[Episode]) -> None:
         outcomes = ranks.pooled([e.outcome if e.outcome.crashed else None for e in episodes])
         causes = [outcome.feedback for outcome in outcomes if outcome]

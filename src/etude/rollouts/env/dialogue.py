@@ -40,8 +40,9 @@ class Dialogue:
             self._task, self._ids, opening=self._opening, cut=episode.truncated
         )
         self._reply = parsed.message
-        episode.annotate(messages=[parsed.message])
         episode.text = self._template.decode(replace(self._task, opening=self._opening), self._ids)
+        unread = episode.text if parsed.malformed else ""
+        episode.annotate(messages=[parsed.message], truncated=episode.truncated, malformed=unread)
         if parsed.malformed or "tool_calls" in parsed.message:  # whose arguments are no answer
             episode.text = with_think_tags(parsed.message)
         return parsed

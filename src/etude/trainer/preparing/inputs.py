@@ -47,7 +47,9 @@ def rewards_of(settings: CommandSettings, rollout: "Rollout", *, needed: bool) -
     for entry in settings.rewards:
         if (entry.function or entry.name) != "env" or rollout.scores:
             continue
-        if not rollout.has_environments or entry.model_fields_set != {"name"}:
+        # A run's config.toml spells the defaults out.
+        chosen = entry.model_dump(exclude_defaults=True) != {"name": "env"}
+        if chosen or not rollout.has_environments:
             raise no_effect("The reward env", "no env.gym, env.agent or get_reward() gives it")
         entries.remove(entry)
         if needed and not any(other.weight for other in entries):
