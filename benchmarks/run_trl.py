@@ -32,6 +32,24 @@ class Clock(TrainerCallback):
         self.seconds.append(time.perf_counter() - self.start)
 
 
+def trainer_options(out, work, steps, micro_batch):
+    return {
+        "output_dir": out,
+        "max_steps": steps,
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": work.prompts * work.group_size // micro_batch,
+        "learning_rate": LEARNING_RATE,
+        "use_cpu": True,
+        "bf16": False,
+        "gradient_checkpointing": False,
+        "train_sampling_strategy": "sequential",
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
 def build(work, data, options):
     def load(name):
         return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
@@ -104,22 +122,7 @@ def main():
     data = rows(work, args.gsm8k, args.steps)
     episodes = work.prompts * work.group_size
     with tempfile.TemporaryDirectory() as out:
-        options = {
-            "output_dir": out,
-            "max_steps": args.steps,
-            "per_device_train_batch_size": args.micro_batch,
-            "gradient_accumulation_steps": episodes // args.micro_batch,
-            "learning_rate": LEARNING_RATE,
-            "use_cpu": True,
-            "bf16": False,
-            "gradient_checkpointing": False,
-            "train_sampling_strategy": "sequential",
-            "logging_steps": 1,
-            "save_strategy": "no",
-            "report_to": "none",
-            "disable_tqdm": True,
-            **args.options,
-        }
+        options = trainer_options(out, work, args.steps, args.micro_batch) | args.options
         trainer, clock = build(work, data, options), Clock()
         trainer.add_callback(clock)
         sampled = count_sampled_tokens(trainer) if work.method == "dpo" else []
