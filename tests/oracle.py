@@ -6,9 +6,16 @@ from etude.engine.update.gradients import Objective
 
 
 def logits(module, episode, prompt_ids=None):
-    """[completion tokens, head width], from one unpadded forward."""
-    prompt = prompt_ids or episode.task.prompt_ids
-    ids = torch.tensor([[*prompt, *episode.completion_ids]], device=module.device)
+    """[completion tokens, head width], from one unpadded forward for each branch."""
+    parts = [
+        after(module, prompt_ids or branch.task.prompt_ids, branch.of(episode.completion_ids))
+        for branch in episode.branches
+    ]
+    return torch.cat(parts)
+
+
+def after(module, prompt, completion):
+    ids = torch.tensor([[*prompt, *completion]], device=module.device)
     return module(input_ids=ids).logits[0, len(prompt) - 1 : -1].float()
 
 

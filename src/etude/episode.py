@@ -144,7 +144,7 @@ class Episode:
 
     def annotate(self, **known: Any) -> None:
         """Set some fields of the policy's last turn."""
-        turn = [turn for turn in self.turns if turn.by_policy][-1]
+        turn = self.policy_turns[-1]
         self._spoken[turn.tokens.start] = replace(turn, **known)
 
     def fork(self, task: Task) -> None:
@@ -174,6 +174,10 @@ class Episode:
             turn = known or Turn(tokens, False)
             turns.append(replace(turn, tokens=tokens, by_policy=self.trainable[start]))
         return turns
+
+    @property
+    def policy_turns(self) -> list[Turn]:
+        return [turn for turn in self.turns if turn.by_policy]
 
     @property
     def played(self) -> bool:
@@ -225,6 +229,11 @@ def place(episode: Episode) -> tuple[int, int]:
 def differs(group: Group, *, penalized: bool = True) -> bool:
     """Whether a group's rewards differ by more than rounding: 0.1 + 0.2 is 0.3."""
     rewards = [e.reward if penalized else e.unpenalized for e in group if e.reward is not None]
+    return bool(rewards) and max(rewards) - min(rewards) > rounding(group, rewards)
+
+
+def rounding(group: Group, sums: Sequence[float]) -> float:
+    """The most by which sums of a group's scores may differ and be the same."""
     # Terms that cancel leave an error of their own size, not of their sum's.
     terms = [score.value or 0.0 for episode in group for score in episode.scores.values()]
-    return bool(rewards) and max(rewards) - min(rewards) > 1e-13 * max(map(abs, rewards + terms))
+    return 1e-13 * max(map(abs, [*sums, *terms]))

@@ -15,7 +15,7 @@ _OWN = re.compile(
     |(completions|thinking)/mean_length|completions/clipped_ratio|thinking/closed_ratio
     |clip_ratio/((region|low|high)_mean|value)|groups/resampled|dpo/(dropped_ties|score_margin)
     |rewards/(chosen|rejected|margins|accuracies)
-    |sdpo/(active|shortened|attempts|solved|demonstration|feedback|context)
+    |sdpo/(active|shortened|attempts|solved|demonstration|feedback|context|hindsight)
     |sampling/(staleness|sync_difference|(sampling_logp_difference|importance_sampling_ratio)/mean)
     """,
     re.VERBOSE,

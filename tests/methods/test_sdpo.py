@@ -10,6 +10,7 @@ import etude
 from etude.commands import check
 from etude.config.reading import Config
 from etude.episode import Score, flatten
+from etude.methods.sdpo.teacher import lessons
 
 import oracle
 import tiny
@@ -207,7 +208,7 @@ def test_a_batch_with_no_active_episode_changes_nothing(tmp_path):
 
 def teacher_prompts(loop, groups):
     loop.method.credit(groups)
-    return [episode.extras.get("teacher_prompt") for episode in flatten(groups)]
+    return [own[0].prompt if (own := lessons(e)) else None for e in flatten(groups)]
 
 
 def test_braces_and_special_tokens_in_feedback_stay_text(tmp_path):

@@ -12,7 +12,8 @@ from etude.episode import Episode, Group, Task, differs, flatten
 from etude.errors import InputError, ScoringError
 from etude.methods.anchor import Anchored
 from etude.methods.tables import GRPOSettings
-from etude.objectives.advantages import group_advantages, overlong_penalty
+from etude.methods.turns import over_turns, returns_differ, turn_returns
+from etude.objectives.advantages import group_advantages, overlong_penalty, turn_advantages
 from etude.objectives.policy import (
     cispo_loss,
     clipped_loss,
@@ -27,6 +28,7 @@ class GRPO(Anchored):
     Settings = GRPOSettings
     options: GRPOSettings
     compares_samples = True
+    credits_turns = True
 
     def __init__(self, options: GRPOSettings, settings: RunSettings) -> None:
         super().__init__(options, settings)
@@ -73,12 +75,12 @@ class GRPO(Anchored):
         if run.validating:
             return groups
         for _ in range(self.options.resample):
-            if not (missing := sum(run.gather(len(tasks) - sum(map(differs, groups))))):
+            if not (missing := sum(run.gather(len(tasks) - sum(map(self._differs, groups))))):
                 break
             groups += super().collect(run.take(missing))
         if self.options.resample:
             run.metrics.tally("groups/resampled", len(groups) - len(tasks))
-            if not any(run.gather(any(map(differs, groups)))):
+            if not any(run.gather(any(map(self._differs, groups)))):
                 tried = sum(run.gather(len(groups)))
                 found = (
                     f"Dynamic sampling found no signal: in each of {tried} groups, every "
@@ -94,9 +96,9 @@ class GRPO(Anchored):
 
     def credit(self, groups: list[Group]) -> list[Group]:
         options, groups = self.options, self.scored(groups)
-        kept = [*filter(differs, groups)] if options.resample else groups
+        kept = [*filter(self._differs, groups)] if options.resample else groups
         for episode in flatten(groups) if options.overlong_fraction else []:
-            longest = max((len(t.tokens) for t in episode.turns if t.by_policy), default=0)
+            longest = max((len(t.tokens) for t in episode.policy_turns), default=0)
             episode.reward = episode.unpenalized - options.overlong_penalty * overlong_penalty(
                 longest, self.settings.sample.max_new_tokens, options.overlong_fraction
             )
@@ -105,12 +107,29 @@ class GRPO(Anchored):
         elif options.kl_coef:
             self.read_reference(flatten(kept))
         for group in kept:
-            rewards = torch.tensor([episode.reward for episode in group], dtype=torch.float64)
-            advantages = group_advantages(rewards, options.normalize_std, options.leave_one_out)
-            advantages = advantages if differs(group) else torch.zeros_like(advantages)
-            for episode, advantage in zip(group, advantages.float(), strict=True):
-                episode.advantages = advantage.repeat(len(episode.completion_ids))
+            for episode, advantages in zip(group, self._advantages(group), strict=True):
+                episode.advantages = advantages
         return kept
+
+    def _returns(self, group: Group) -> list[Tensor]:
+        return turn_returns(group, self.run.rewards, self.settings.env.discount)
+
+    def _differs(self, group: Group) -> bool:
+        by_turn = self.settings.env.by_turn
+        return returns_differ(group, self._returns(group)) if by_turn else differs(group)
+
+    def _advantages(self, group: Group) -> list[Tensor]:
+        """For each episode, each token's."""
+        lengths = [len(episode.completion_ids) for episode in group]
+        how = self.options.normalize_std, self.options.leave_one_out
+        if not self._differs(group):
+            return [torch.zeros(length) for length in lengths]
+        if self.settings.env.by_turn:
+            turns = [*map(len, returns := self._returns(group))]
+            advantages = turn_advantages(torch.cat(returns), turns, *how)
+            return [*map(over_turns, group, advantages.split(turns))]
+        rewards = torch.tensor([episode.reward for episode in group], dtype=torch.float64)
+        return [*map(Tensor.repeat, group_advantages(rewards, *how).float(), lengths)]
 
     def has_signal(self, episode: Episode) -> bool:
         pushed = episode.advantages is not None and episode.advantages.any()

@@ -35,6 +35,7 @@ class Method:
     uses_reference = False
     unit: Unit = "token"  # what a loss must see whole: "token", "episode" or "group"
     compares_samples = False  # True if it learns only from differences within a group
+    credits_turns = False  # True if it acts on env.credit, which is otherwise refused
     includes: Sequence[type["Method"]] = ()  # methods that it calls on, each with its own table
 
     included: Sequence["Method"] = ()  # those, once `__init__` has run

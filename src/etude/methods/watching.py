@@ -51,15 +51,18 @@ def detailed(counts: Sequence[int]) -> int:
     return sum(total <= TOKENS_KEPT for total in accumulate(counts[:SAMPLES_KEPT]))
 
 
-def watch(episodes: Sequence[Episode], taught: Callable[[Episode], bool] = lambda _: True) -> None:
-    """Have `compare` take notes on the episodes whose tokens may be saved."""
+def watch(
+    episodes: Sequence[Episode], taught: Callable[[Episode], Tensor | bool] = lambda _: True
+) -> None:
+    """Have `compare` take notes on the `taught` tokens of the episodes that may be saved."""
     ordered = sorted(episodes, key=place)
-    for episode in filter(taught, ordered[: detailed([*map(kept_count, ordered)])]):
+    for episode in ordered[: detailed([*map(kept_count, ordered)])]:
         due = torch.zeros(len(episode.completion_ids), dtype=torch.bool)
         for end in kept_ends(episode):
             due[end.start : end.stop] = True
-        table = torch.full((len(due), 3 + 2 * TOP_TOKENS), torch.nan)
-        episode.extras["comparison"] = Comparison(due, table)
+        if (due := due & taught(episode)).any():
+            table = torch.full((len(due), 3 + 2 * TOP_TOKENS), torch.nan)
+            episode.extras["comparison"] = Comparison(due, table)
 
 
 def comparison(episode: Episode) -> Comparison | None:

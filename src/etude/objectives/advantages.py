@@ -1,5 +1,7 @@
 """From scores to advantages."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -7,14 +9,27 @@ from torch import Tensor
 def group_advantages(rewards: Tensor, normalize_std: bool, leave_one_out: bool = False) -> Tensor:
     """A = R − mean(R), optionally ÷ (std(R) + 1e-4). GRPO, arXiv 2402.03300.
 
-    rewards: [group]. Equal rewards give exactly 0, where rounding in the mean would leave noise
-    for the division to blow up. With `leave_one_out`, the mean is the others' (RLOO).
+    rewards: [group]. With `leave_one_out`, the mean is the others' (RLOO).
     """
-    if (rewards == rewards[:1]).all():
-        return torch.zeros_like(rewards)
-    centred = rewards - rewards.mean()
-    centred = centred * len(rewards) / (len(rewards) - 1) if leave_one_out else centred
-    return centred / (rewards.std() + 1e-4) if normalize_std else centred
+    return turn_advantages(rewards, [1] * len(rewards), normalize_std, leave_one_out)
+
+
+def turn_advantages(
+    returns: Tensor, turns: Sequence[int], normalize_std: bool, leave_one_out: bool = False
+) -> Tensor:
+    """The same over all the turns of a group, each with its return. arXiv 2507.11948.
+
+    returns: [turns], of which each episode has its number in `turns`. `leave_one_out` leaves a
+    whole episode out. Equal returns give exactly 0, where rounding in the mean would leave noise
+    for the division to blow up.
+    """
+    if (returns == returns[:1]).all():
+        return torch.zeros_like(returns)
+    centred = returns - returns.mean()
+    if leave_one_out:  # the others' sum is minus an episode's own, now that all sum to 0
+        parts = centred.split([*turns])
+        centred = torch.cat([own + own.sum() / (len(returns) - len(own)) for own in parts])
+    return centred / (returns.std() + 1e-4) if normalize_std else centred
 
 
 def distillation_advantages(logprobs: Tensor, teacher_logprobs: Tensor) -> Tensor:

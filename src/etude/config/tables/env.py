@@ -1,6 +1,6 @@
 """The `[env]` table: what the policy plays against, turn after turn."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -36,6 +36,12 @@ class EnvSettings(Section):
     lockstep: bool = False
     """Start each round of turns together. Episodes then wait for the slowest, and the run does not
     depend on the order in which tools answer, even in its rounding."""
+    credit: Literal["episode", "turn"] = "episode"
+    """For the GRPO family and PPO. With `turn`, a turn is credited with its own reward and those
+    after it, and the other rewards count as the last turn's."""
+    discount: float = Field(0.9, ge=0, le=1)
+    """For `turn`: a reward that comes k turns later counts this to the power k. PPO has
+    `ppo.discount` instead."""
 
     @model_validator(mode="after")
     def _one_kind(self) -> "EnvSettings":
@@ -55,10 +61,15 @@ class EnvSettings(Section):
     def active(self) -> bool:
         return bool(self.tools or self.kind)
 
+    @property
+    def by_turn(self) -> bool:
+        return self.credit == "turn"
+
     def unused(self) -> dict[str, str]:
         if not self.active:
             return dict.fromkeys(type(self).model_fields, NO_ENVIRONMENT)
-        return {"max_result": "an agent writes its own messages"} if self.kind == "agent" else {}
+        unused = {"max_result": "an agent writes its own messages"} if self.kind == "agent" else {}
+        return unused | ({} if self.by_turn else {"discount": "env.credit is not 'turn'"})
 
 
 def with_environment(given: Any) -> Any:

@@ -278,6 +278,11 @@ class Template:
             closing = self._thinking.gap * (split_thinking(text)[1] is None)
         return Bridge(tuple(self._ends.join(ids, closing, end, rest)), opening)
 
+    def as_text(self, task: Task, text: str) -> str:
+        """An environment's text, made safe to put in one of the task's messages."""
+        safe = self._markup.defuse({"content": text}, tools=bool(task.tools)) if self.chat else {}
+        return str(safe.get("content", text))
+
     def tool_format_note(self) -> str | None:
         """Once it has been given tools, if the default format stands in for its own."""
         return self._tools.note(self.name) if self._given_tools else None

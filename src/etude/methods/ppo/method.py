@@ -18,6 +18,7 @@ from etude.methods.anchor import Anchored
 from etude.methods.grpo import log_clipping
 from etude.methods.ppo.critic import Critic
 from etude.methods.ppo.settings import PPOSettings
+from etude.methods.turns import turn_rewards
 from etude.objectives.advantages import generalized_advantages, whitened
 from etude.objectives.policy import adapted_kl_coef, clipped_loss, kl_estimate, probability_ratio
 from etude.rewards.reward import Reward
@@ -27,6 +28,7 @@ class PPO(Anchored):
     name = "ppo"
     Settings = PPOSettings
     options: PPOSettings
+    credits_turns = True
 
     def __init__(self, options: PPOSettings, settings: RunSettings) -> None:
         optim = settings.optim.with_defaults(passes=4)
@@ -40,7 +42,8 @@ class PPO(Anchored):
 
     def unused(self) -> dict[str, str]:
         keys = ("clip_low", "clip_high", "value_clip", "stop_kl")
-        return self.unused_with_one_update(*(f"ppo.{key}" for key in keys))
+        unused = {"env.discount": "ppo discounts from token to token, by ppo.discount"}
+        return unused | self.unused_with_one_update(*(f"ppo.{key}" for key in keys))
 
     def check(self, model: Source, rewards: Mapping[str, Reward]) -> None:
         given, key = self.options.critic, "ppo.critic"
@@ -84,8 +87,7 @@ class PPO(Anchored):
         values = [estimate[mask] for estimate, mask in zip(estimates, masks, strict=True)]
         advantages = []
         for episode, penalty, own in zip(episodes, penalties, values, strict=True):
-            rewards = -penalty
-            rewards[-1] += episode.unpenalized
+            rewards = self._earned(episode) - penalty
             advantages.append(
                 generalized_advantages(rewards, own, options.discount, options.gae_lambda)
             )
@@ -104,6 +106,16 @@ class PPO(Anchored):
             self.run.metrics.add("explained_variance", float(1 - everyone.var() / spread))
         self.run.metrics.add("kl_coef", self._coefficient)
         return [[episode for episode in group if episode.token_count] for group in groups]
+
+    def _earned(self, episode: Episode) -> Tensor:
+        """For each of the policy's tokens. A reward lands on the last of its turn or episode."""
+        earned = torch.zeros(episode.token_count)
+        if self.settings.env.by_turn:
+            ends = torch.tensor([len(turn.tokens) for turn in episode.policy_turns]).cumsum(0)
+            earned[ends - 1] = turn_rewards(episode, episode.unpenalized, self.run.rewards).float()
+        else:
+            earned[-1] = episode.unpenalized
+        return earned
 
     def _across_ranks(self, rows: Sequence[Tensor]) -> Tensor:
         return torch.cat(self.run.gather(torch.cat([torch.zeros(0), *rows])))

@@ -2,7 +2,7 @@
 
 import json
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,16 +13,16 @@ from etude.data.chat.template import Template
 from etude.data.read.layouts import lookup
 from etude.data.read.messages import is_conversation
 from etude.data.tasks import TaskSet
-from etude.episode import Episode, Group, Task
+from etude.episode import Episode, Group, Task, Turn
 from etude.errors import InputError, did_you_mean
-from etude.methods.sdpo.settings import Hint, SDPOSettings
+from etude.methods.sdpo.settings import SDPOSettings
 from etude.rewards.functions import FunctionReward
 from etude.rewards.reward import Reward
 
 
 @dataclass(frozen=True)
 class Told:
-    hint: Hint
+    hint: str
     text: str
     attempt: str = ""  # the episode's own answer, if the template shows it
 
@@ -35,6 +35,18 @@ class Told:
             return f"{text[: length - length // 2]} … {text[len(text) - length // 2 :]}"
 
         return Told(self.hint, cut(self.text), cut(self.attempt))
+
+    def fitted(self, fits: Callable[["Told"], bool]) -> "Told | None":
+        """As much of it as fits."""
+        if fits(self):
+            return self
+        lengths = range(max(len(self.text), len(self.attempt)))
+        length = bisect_left(lengths, True, key=lambda n: not fits(self.shortened(n))) - 1
+        return self.shortened(length) if length > 0 else None
+
+    def as_text(self, template: Template, task: Task) -> "Told":
+        """For what an environment wrote, none of which may pass for markup."""
+        return Told(self.hint, *(template.as_text(task, own) for own in (self.text, self.attempt)))
 
 
 class Hints:
@@ -53,16 +65,22 @@ class Hints:
         self._critics = [name for name in rewards if weights[name] or name == options.verifier]
         if options.verifies:
             self._check_verifiers()
-        obstacles = {
+        obstacles: dict[str, str | bool] = {
             "demonstration": settings.sample.group_size < 2
             and "a demonstration needs sample.group_size ≥ 2",
             "feedback": not any(rewards[name].gives_feedback for name in self._critics)
             and "no reward gives feedback",
             "context": False,
         }
-        self.possible = [hint for hint in options.hints if not obstacles[hint]]
+        obstacles["hindsight"] = (
+            not settings.env.active
+            and obstacles["feedback"]
+            and "nothing in [env] answers a turn, and no reward gives feedback"
+        )
+        wanted: Sequence[str] = ["hindsight"] if options.hindsight else options.hints
+        self.possible = [hint for hint in wanted if not obstacles[hint]]
         if not self.possible:
-            reasons = ", and ".join(str(obstacles[hint]) for hint in options.hints)
+            reasons = ", and ".join(str(obstacles[hint]) for hint in wanted)
             raise InputError(f"sdpo would have nothing to tell its teacher: {reasons}.")
 
     def _check_verifiers(self) -> None:
@@ -113,7 +131,10 @@ class Hints:
                 return score.value is not None and score.value >= self._options.success_threshold
         return False
 
-    def _feedback(self, episode: Episode) -> Iterator[str]:
+    def feedback(self, episode: Episode) -> str:
+        return "\n".join(self._comments(episode))
+
+    def _comments(self, episode: Episode) -> Iterator[str]:
         for name in self._critics:
             score = episode.scores[name]
             # With no score, a built-in reward says why it does not apply, and may quote the answer.
@@ -133,15 +154,17 @@ class Hints:
     def told(self, episode: Episode, group: Group) -> Told | None:
         for hint in self.possible:
             if hint == "demonstration":
-                right = (_answer(e) for e in group if e is not episode and self.succeeded(e))
+                # An environment may pose each episode of a group another question.
+                peers = (e for e in group if e.task.prompt_ids == episode.task.prompt_ids)
+                right = (spoken(e) for e in peers if e is not episode and self.succeeded(e))
                 text = next(filter(None, right), "")
             elif hint == "feedback":
-                text = "\n".join(self._feedback(episode))
+                text = self.feedback(episode)
             else:
                 text = self.context(episode.task)
             if text.strip():
                 shown = hint == "feedback" and "{attempt}" in self._options.feedback_template
-                return Told(hint, text, _answer(episode) if shown else "")
+                return Told(hint, text, spoken(episode) if shown else "")
         return None
 
     def task(self, task: Task, told: Told) -> Task:
@@ -156,19 +179,16 @@ class Hints:
             last["content"] = fill(self._options.template(told.hint), values)
         return replace(task, prompt=messages, system=None)
 
-    def fitted(self, task: Task, told: Told, template: Template, limit: int | None) -> Told | None:
-        """As much of `told` as leaves the teacher's prompt within `limit` tokens."""
 
-        def too_long(length: int) -> bool:
-            ids = template.prompt_ids(self.task(task, told.shortened(length)))
-            return limit is not None and len(ids) > limit
+def spoken(episode: Episode, turns: Sequence[Turn] = ()) -> str:
+    """What the policy said in some turns, or in all: no thinking, and nothing that it was told.
 
-        whole = max(len(told.text), len(told.attempt))
-        if not too_long(whole):
-            return told
-        length = bisect_left(range(whole), True, key=too_long) - 1
-        return told.shortened(length) if length > 0 else None
-
-
-def _answer(episode: Episode) -> str:
-    return (split_thinking(episode.text)[1] or "").strip()
+    Calls are kept. Shown only the answer, a teacher would teach the student to skip its tools.
+    """
+    if not episode.played:
+        return (split_thinking(episode.text)[1] or "").strip()
+    lines = []
+    for message in (m for turn in turns or episode.policy_turns for m in turn.messages):
+        calls = (call["function"] for call in message.get("tool_calls", ()))
+        lines += [message["content"], *(json.dumps(call, ensure_ascii=False) for call in calls)]
+    return "\n".join(filter(None, lines))

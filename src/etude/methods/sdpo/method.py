@@ -1,10 +1,11 @@
 """The student samples, and the same model, told more, grades every token."""
 
-from collections.abc import Collection, Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cache, partial
 from itertools import chain
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from etude.config.tables import Settings as RunSettings
@@ -18,9 +19,10 @@ from etude.episode import Episode, Group, Task, flatten
 from etude.errors import InputError
 from etude.methods.grpo import GRPO
 from etude.methods.method import Method
+from etude.methods.sdpo.hindsight import moments
 from etude.methods.sdpo.hints import Hints, Told
 from etude.methods.sdpo.settings import SDPOSettings
-from etude.methods.sdpo.teacher import SelfTeacher
+from etude.methods.sdpo.teacher import Lesson, SelfTeacher, lessons
 from etude.methods.watching import watch
 from etude.objectives.advantages import distillation_advantages
 from etude.objectives.divergences import divergence, kl
@@ -29,7 +31,18 @@ from etude.rewards.reward import Reward
 
 
 def _active(episode: Episode) -> bool:
-    return "teacher_prompt" in episode.extras
+    return bool(lessons(episode))
+
+
+def _taught(episode: Episode) -> Tensor:
+    """Which of its tokens are the policy's, and have a teacher."""
+    if "taught" not in episode.extras:
+        return torch.tensor(False)
+    return torch.as_tensor(episode.extras["taught"])
+
+
+def _taught_count(episode: Episode) -> int:
+    return int(_taught(episode).sum())
 
 
 class SDPO(Method):
@@ -37,10 +50,13 @@ class SDPO(Method):
     options: SDPOSettings
 
     def __init__(self, options: SDPOSettings, settings: RunSettings) -> None:
-        if options.has_context:
+        if options.has_context and not options.hindsight:
             options = options.with_defaults(hints=["context"], teacher="frozen")
         super().__init__(options, settings)
         self.uses_rewards = options.verifies or "feedback" in options.hints
+        if options.hindsight and settings.env.active:  # it needs none, and reads any that it has
+            own = [each for each in settings.rewards if (each.function or each.name) != "env"]
+            self.uses_rewards = options.verifies or any(each.weight for each in own)
         if self.uses_rewards and not settings.rewards:
             raise InputError("sdpo needs rewards, as in rewards=math, or else an sdpo.context.")
         self.uses_reference = options.teacher in ("frozen", "trust_region")
@@ -88,10 +104,16 @@ class SDPO(Method):
         run, episodes = self.run, flatten(groups)
         self._version = run.policy.version
         for group in groups:
-            self._prompt(group, [self._hints.told(episode, group) for episode in group])
-        watch(episodes, _active)
+            if self.options.hindsight:
+                self._look_back(group)
+            else:
+                self._prompt(group, [self._hints.told(episode, group) for episode in group])
+        watch(episodes, _taught)
         failed = not all(map(self._hints.succeeded, episodes))
-        silent = self._hints.possible == ["feedback"] and not any(map(_active, episodes))
+        only = self._hints.possible == ["feedback"] or (
+            self.options.hindsight and not self.settings.env.active
+        )
+        silent = only and not any(map(_active, episodes))
         if run.step == 0 and any(run.gather(failed)) and all(run.gather(silent)):
             raise InputError(
                 "sdpo has only feedback to learn from, and the first batch got none that fits. "
@@ -102,26 +124,67 @@ class SDPO(Method):
         return self.included[0].credit(groups) if self.included else groups
 
     def _prompt(self, group: Group, hints: Sequence[Told | None]) -> None:
-        run, template = self.run, self.run.template
-        room = template.context and template.context - max(len(e.completion_ids) for e in group)
-        limit = min(filter(None, [room, self.options.max_prompt_tokens]), default=None)
+        """Each branch of an episode is read after its own prompt, with the episode's hint."""
+        template, longest = self.run.template, max(len(e.completion_ids) for e in group)
+        tasks = {b.task.prompt_ids: b.task for episode in group for b in episode.branches}
 
         @cache
-        def prompt(told: Told) -> tuple[Task, tuple[int, ...], bool] | None:
-            if fitted := self._hints.fitted(group[0].task, told, template, limit):
-                task = self._hints.task(group[0].task, fitted)
-                return task, template.prompt_ids(task), fitted != told
-            return None
+        def prompt(original: tuple[int, ...], told: Told) -> tuple[int, ...]:
+            task = tasks[original]
+            if self.settings.env.active and told.hint != "context":
+                told = told.as_text(template, task)
+            return template.prompt_ids(self._hints.task(task, told))
+
+        @cache
+        def fitted(original: tuple[int, ...], told: Told) -> Told | None:
+            return self._fitted(told, partial(prompt, original), longest)
 
         for episode, told in zip(group, hints, strict=True):
-            made = prompt(told) if told else None
-            if told and made:
-                episode.logged |= {"teacher_prompt": made[0].prompt, "teacher_hint": told.hint}
-                episode.extras["teacher_prompt"] = made[1]
-            run.metrics.add("sdpo/active", bool(made))
-            run.metrics.add("sdpo/shortened", bool(told) and (not made or made[2]))
-            for hint in self._hints.possible:
-                run.metrics.add(f"sdpo/{hint}", bool(made and told and told.hint == hint))
+            made, shortened = [], False
+            for branch in episode.branches:
+                if told and branch.tokens and not episode.outcome.crashed:
+                    original = branch.task.prompt_ids
+                    shortened |= (shown := fitted(original, told)) != told
+                    if shown:
+                        made.append(Lesson(branch.tokens, prompt(original, shown)))
+                        read = self._hints.task(branch.task, shown).prompt
+                        episode.logged.setdefault("teacher_prompt", read)
+            self._assign(episode, made, told.hint if told else "", shortened=shortened)
+
+    def _look_back(self, group: Group) -> None:
+        """Each turn is read after its own context, with what came of it."""
+        wording = self.options.hindsight_template
+        for episode in group:
+            made, shortened, feedback = [], False, self._hints.feedback(episode)
+            for moment in () if episode.outcome.crashed else moments(episode):
+                if told := moment.told(wording, feedback):
+                    prompt = cache(partial(moment.prompt, self.run.template, wording))
+                    shown = self._fitted(told, prompt, len(moment.turn.tokens))
+                    shortened |= shown != told
+                    if shown:
+                        made.append(Lesson(moment.turn.tokens, prompt(shown)))
+                        hinted = moment.messages(wording, shown)[-1]
+                        episode.logged.setdefault("teacher_prompt", []).append(hinted)
+            self._assign(episode, made, "hindsight", shortened=shortened)
+
+    def _fitted(
+        self, told: Told, prompt: Callable[[Told], Sequence[int]], following: int
+    ) -> Told | None:
+        context = self.run.template.context
+        limits = [context - following if context else None, self.options.max_prompt_tokens]
+        return told.fitted(lambda own: all(n is None or len(prompt(own)) <= n for n in limits))
+
+    def _assign(self, episode: Episode, made: list[Lesson], hint: str, *, shortened: bool) -> None:
+        if made:
+            taught = torch.zeros(len(episode.completion_ids), dtype=torch.bool)
+            for lesson in made:
+                taught[lesson.tokens.start : lesson.tokens.stop] = True
+            episode.extras |= {"lessons": made, "taught": taught & torch.tensor(episode.trainable)}
+            episode.logged["teacher_hint"] = hint
+        self.run.metrics.add("sdpo/active", bool(made))
+        self.run.metrics.add("sdpo/shortened", shortened)
+        for each in self._hints.possible:
+            self.run.metrics.add(f"sdpo/{each}", bool(made) and each == hint)
 
     def _count_attempts(self, episodes: list[Episode]) -> None:
         own = [(e.task.position, e.sample, self._hints.succeeded(e), e.text) for e in episodes]
@@ -142,18 +205,19 @@ class SDPO(Method):
         average, weight = self.options.average, self.options.grpo_weight
 
         def total(batch: Batch) -> Tensor:
-            lengths = batch.gather(lambda e: e.token_count) if average == "sequence" else 1
+            lengths = batch.gather(_taught_count).clamp(min=1) if average == "sequence" else 1
             return (self._per_token(batch) / lengths).sum()
 
         def count(episode: Episode) -> float:
-            counted = _active(episode) or average == "all_tokens"
-            return counted * (1 if average == "sequence" else episode.token_count)
+            if average == "all_tokens":
+                return episode.token_count
+            return _active(episode) if average == "sequence" else _taught_count(episode)
 
         others = [loss.scaled(weight, "grpo") for other in self.included for loss in other.losses()]
         return [Loss(total, count).scaled(1 - weight, "sdpo" if others else None), *others]
 
     def _per_token(self, batch: Batch) -> Tensor:
-        options, active = self.options, batch.gather(_active)
+        options, active = self.options, batch.gather(_taught)
 
         def measures(student: Tensor, teacher: Tensor, ids: Tensor) -> Sequence[Tensor]:
             if options.divergence == "sampled":
@@ -185,7 +249,7 @@ class SDPO(Method):
             if "context" in self.options.hints and (text := self._hints.context(group[0].task)):
                 self._prompt(group, [Told("context", text)] * len(group))
         if self.options.has_context:
-            watch(flatten(groups), _active)
+            watch(flatten(groups), _taught)
             self._teacher.read(active := [*filter(_active, flatten(groups))])
             self.run.measure("teacher_kl", lambda batch: self._teacher.compare(batch)[0], [active])
 

@@ -18,6 +18,9 @@ class SDPOSettings(Section):
     ]
     """What the teacher is told: the first of these that an episode has. Default: `demonstration`,
     `feedback`; with a context, `context`."""
+    hindsight: bool = False
+    """In place of `hints`, each turn's teacher is told what came next: a tool's result or a game's
+    reply or, after a last turn that had none, the rewards' feedback."""
     verifier: Text | None = None
     """The reward whose own, unweighted score decides success. Default: the first with a positive
     weight that applies to the row, apart from `format` and `length`."""
@@ -41,6 +44,12 @@ class SDPOSettings(Section):
     """The same, with `{question}`, `{feedback}` and, if you like, the sample's own `{attempt}`."""
     context_template: str = "{context}\n\n{question}"
     """The same, with `{question}` and `{context}`."""
+    hindsight_template: str = (
+        "{question}\n\nIn hindsight, an earlier reply to this was followed by:\n\n{hindsight}\n\n"
+        "Use that to reply well."
+    )
+    """The last message before the turn, with its own text as `{question}`, `{hindsight}` and, if
+    you like, the turn's own `{attempt}`."""
     max_prompt_tokens: int | None = Field(None, ge=1)
     """Beyond this, the middle of the hint is cut, and nothing else. Default: what the model's
     context leaves."""
@@ -70,9 +79,9 @@ class SDPOSettings(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> "SDPOSettings":
-        for hint in HINTS:
+        for hint in (*HINTS, "hindsight"):
             own = ["question", hint]
-            known = [*own, "attempt"] if hint == "feedback" else own
+            known = [*own, "attempt"] if hint in ("feedback", "hindsight") else own
             check_fields(f"sdpo.{hint}_template", self.template(hint), known, own)
         if self.context and self.context_text:
             raise ValueError("sdpo.context and sdpo.context_text both give a context; set only one")
@@ -89,20 +98,25 @@ class SDPOSettings(Section):
     @property
     def verifies(self) -> bool:
         """Whether anything depends on an episode's success."""
-        return "demonstration" in self.hints or self.stop_when_solved
+        return ("demonstration" in self.hints and not self.hindsight) or self.stop_when_solved
 
-    def template(self, hint: Hint) -> str:
+    def template(self, hint: str) -> str:
         return str(getattr(self, f"{hint}_template"))
 
     def unused(self) -> dict[str, str]:
         unused = {f"{h}_template": f"sdpo.hints lacks '{h}'" for h in HINTS if h not in self.hints}
+        if self.hindsight:
+            keys = ["hints", *(f"{hint}_template" for hint in HINTS)]
+            unused = dict.fromkeys(keys, "sdpo.hindsight tells the teacher only what came next")
+        else:
+            unused["hindsight_template"] = "sdpo.hindsight is not set"
         if reason := unused.get("context_template"):
             unused |= dict.fromkeys(["context", "context_text", "context_as"], reason)
         elif self.context_as == "system":
             unused["context_template"] = "sdpo.context_as is 'system'"
         if not self.verifies:
             keys = ["success_threshold", *["verifier"] * ("feedback" not in self.hints)]
-            unused |= dict.fromkeys(keys, "sdpo.hints lacks 'demonstration'")
+            unused |= dict.fromkeys(keys, unused["demonstration_template"])
         if self.teacher in ("frozen", "live"):
             unused["teacher_rate"] = f"sdpo.teacher is '{self.teacher}'"
         keys = ["top_k"] * (self.divergence == "sampled") + ["jsd_beta"] * (

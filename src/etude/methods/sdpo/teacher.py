@@ -1,6 +1,7 @@
 """Which version of the model teaches: a moving average, the initial, the live, or a mix."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,19 @@ from etude.methods.sdpo.settings import SDPOSettings
 from etude.methods.state import RunState
 from etude.methods.watching import Measures, compare, reverse_kl
 from etude.objectives.divergences import geometric_mixture
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """Some of an episode's tokens, and what the teacher reads before them."""
+
+    tokens: range
+    prompt: tuple[int, ...]
+
+
+def lessons(episode: Episode) -> Sequence[Lesson]:
+    own: Sequence[Lesson] = episode.extras.get("lessons", ())
+    return own
 
 
 class SelfTeacher:
@@ -31,19 +45,28 @@ class SelfTeacher:
         self._readers = [partial(self._states, number) for number in range(len(self._models))]
 
     def read(self, episodes: Sequence[Episode]) -> None:
-        """Run the teacher on each episode that has a `teacher_prompt`, unless it already has."""
-        active = [episode for episode in episodes if "teacher_prompt" in episode.extras]
-        # Side by side, equal prompts land in one micro-batch, which computes them once.
-        active.sort(key=lambda episode: episode.extras["teacher_prompt"])
+        """Run the teacher on each episode's lessons, unless it already has."""
+        every = [(episode, lesson) for episode in episodes for lesson in lessons(episode)]
+        # Side by side, prompts that begin alike land in one micro-batch, which shares their start.
+        every.sort(key=lambda pair: pair[1].prompt)
         for number, model in enumerate(self._models):
             key, live = f"teacher_states_{number}", model is self._policy
-            due = [episode for episode in active if live or key not in episode.extras]
-            states = model.hidden_states(due, [episode.extras["teacher_prompt"] for episode in due])
-            for episode, own in zip(due, states, strict=True):
-                episode.extras[key] = own
+            due = [(e, lesson) for e, lesson in every if live or key not in e.extras]
+            parts = [
+                Episode(e.task, completion_ids=[e.completion_ids[n] for n in lesson.tokens])
+                for e, lesson in due
+            ]
+            states = model.hidden_states(parts, [lesson.prompt for _, lesson in due])
+            for (episode, lesson), own in zip(due, states, strict=True):
+                if len(own) == len(episode.completion_ids):
+                    episode.extras[key] = own
+                    continue
+                if key not in episode.extras:
+                    episode.extras[key] = own.new_zeros(len(episode.completion_ids), own.shape[1])
+                episode.extras[key][lesson.tokens.start : lesson.tokens.stop] = own
 
     def _states(self, number: int, episode: Episode) -> Tensor:
-        """An episode with no teacher prompt may share a batch, for GRPO's sake."""
+        """An episode with no lesson may share a batch, for GRPO's sake."""
         if (states := episode.extras.get(f"teacher_states_{number}")) is not None:
             return torch.as_tensor(states)
         blank = torch.zeros(self._policy.width, dtype=self._policy.hardware.dtype)

@@ -76,6 +76,9 @@ def _unused(method: Method) -> dict[str, str]:
     unused = {key: why for m in (method, *method.included) for key, why in m.unused().items()}
     if not method.uses_teacher:
         unused["teacher"] = unused["teachers"] = f"{name} has no teacher"
+    if not any(each.credits_turns for each in (method, *method.included)):
+        why = f"{name} does not credit turns with their rewards, as the GRPO family and ppo do"
+        unused["env.credit"] = unused["env.discount"] = why
     built_in = type(method).__module__.startswith("etude.")  # a user's may load models of its own
     if built_in and not (method.uses_teacher or (method.uses_reference and not settings.lora.rank)):
         unused["frozen"] = "this run has no separate teacher or reference model"
