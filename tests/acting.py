@@ -13,7 +13,7 @@ from etude.episode import flatten
 import tiny
 
 
-def call(name, **arguments):
+def call(name, /, **arguments):
     """As the tiny chat template writes one."""
     return "CALL " + json.dumps({"name": name, "arguments": arguments})
 

@@ -33,7 +33,7 @@ _BEARER = re.compile(r"\bBearer ((?=\S*[0-9_-])[\w.~+/=-]{8,})")
 CREDENTIALS = (_LOGIN, _PARAMETER, _BEARER)
 
 # Where a server is, and what etude passes on unread.
-_PRIVATE = ("url", "extra_body", "options", "sandbox")
+_PRIVATE = ("url", "extra_body", "options", "sandbox", "mcp", "headers", "env")
 _SANDBOXES = ("bubblewrap", "none")  # as against a command
 _SHORTEST_PASSWORD = 6  # to hide a shorter one wherever it occurs would garble the text
 _LIKE_A_KEY = re.compile(r"(?<![\w-])(?=[\w-]*[0-9])[\w-]{8,}|[\w-]{20,}", re.ASCII)

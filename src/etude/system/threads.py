@@ -60,10 +60,14 @@ class TimedWork(Generic[T]):
             ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(Overdue))
 
 
+def default_threads() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _MOST_THREADS)
+
+
 def map_on_threads(function: Callable[[Any], T], items: Sequence[Any], size: int | None) -> list[T]:
     """Unlike with an executor, neither an interruption nor the exit waits for what has begun."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    threads = size or min(cores or 1, _MOST_THREADS)
+    threads = size or default_threads()
     waiting, results = iter(range(len(items))), {}
 
     def work() -> None:

@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from etude.errors import InputError
+from etude.rewards.code.settings import SandboxSettings
 
 _LIBRARIES = ("/usr/lib", "/usr/lib64", "/usr/local/lib", "/lib", "/lib64", "/nix/store")
 _PACKAGES = "/packages"
 
 
-def bubblewrap(program: str, packages: Sequence[str], megabytes: int) -> list[str]:
+def bubblewrap(program: str, settings: SandboxSettings) -> list[str]:
     """The command, up to and including Python's options."""
     # The interpreter beneath any venv, which may lie within the project.
     python = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
@@ -22,7 +23,7 @@ def bubblewrap(program: str, packages: Sequence[str], megabytes: int) -> list[st
     command += ["--as-pid-1"]  # so the code cannot signal the tester, and dies with it
     command += ["--hostname", "sandbox", "--proc", "/proc", "--dev", "/dev"]
     if "--size" in subprocess.run([program, "--help"], capture_output=True, text=True).stdout:
-        command += ["--size", str(megabytes * 2**20), "--tmpfs", "/tmp"]
+        command += ["--size", str(settings.max_output * 2**20), "--tmpfs", "/tmp"]
     else:
         command += ["--dir", "/tmp"]  # read-only, as an old bubblewrap cannot bound it
 
@@ -37,7 +38,7 @@ def bubblewrap(program: str, packages: Sequence[str], megabytes: int) -> list[st
         command += ["--tmpfs", str(folder), "--remount-ro", str(folder)]
     for file in (python, "/etc/ld.so.cache"):
         command += ["--ro-bind-try", file, file]
-    for path in (path for name in packages for path in _package(name)):
+    for path in (path for name in settings.packages for path in _package(settings.key, name)):
         command += ["--ro-bind", str(path), f"{_PACKAGES}/{path.name}"]
     for mount in ("/proc", "/dev", "/"):
         command += ["--remount-ro", mount]
@@ -56,11 +57,11 @@ def _private(folders: Sequence[Path], python: Path) -> list[Path]:
     return sorted(path for path in found if found.isdisjoint(path.parents))
 
 
-def _package(name: str) -> list[Path]:
+def _package(key: str, name: str) -> list[Path]:
     spec = importlib.util.find_spec(name) if name.isidentifier() else None
     if not (spec and spec.has_location and spec.origin):
         raise InputError(
-            f"rewards.code.packages: '{name}' is not installed. Give the name that is imported."
+            f"{key}.packages: '{name}' is not installed. Give the name that is imported."
         )
     path = Path(spec.origin).parent if spec.submodule_search_locations else Path(spec.origin)
     return [path, *path.parent.glob(f"{name}.libs")]  # where a wheel keeps its shared libraries

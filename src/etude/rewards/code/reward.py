@@ -11,7 +11,7 @@ from etude.rewards.code.extraction import extract, readings
 from etude.rewards.code.inside.wording import clipped
 from etude.rewards.code.rows import COLUMNS, Suite, read_suite
 from etude.rewards.code.running import Outcome, run
-from etude.rewards.code.sandbox import Sandbox, SandboxError
+from etude.rewards.code.sandbox import Sandbox, SandboxError, refusal
 from etude.rewards.code.settings import CodeSettings
 from etude.rewards.reward import Call, Reward
 from etude.system.threads import map_on_threads
@@ -56,20 +56,8 @@ class CodeReward(Reward):
         imports = "".join(f"import {name}\n" for name in self._settings.packages)
         outcome = self._run(((f"{imports}def one(): return 1",), suite))
         fault = outcome if isinstance(outcome, str) else outcome.unloaded or outcome.faults[0]
-        if not fault:
-            return
-        if isinstance(outcome, Outcome):
-            raise InputError(
-                f"rewards.code: correct code fails here. {fault} Check the options timeout, "
-                "memory and packages."
-            )
-        if self._settings.sandbox != "bubblewrap":
-            raise InputError(f"rewards.code: {fault} Check the options sandbox and python.")
-        raise InputError(
-            f"rewards.code: {fault} The model's code must be isolated. Install bubblewrap (apt "
-            "install bubblewrap); in default Docker it cannot run. Or give the reward your own "
-            "command as sandbox = [...], or run the code unprotected with sandbox = 'none'."
-        )
+        if fault:
+            raise refusal(self._settings, fault, started=isinstance(outcome, Outcome))
 
     def score(self, groups: Sequence[Group], call: Call) -> list[Score]:
         episodes = flatten(groups)

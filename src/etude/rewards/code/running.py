@@ -11,7 +11,7 @@ from etude.rewards.code.rows import Case, Suite, parsed
 from etude.rewards.code.sandbox import Sandbox, Tester
 from etude.rewards.code.settings import CodeSettings
 
-_SLACK = 10.0  # seconds. The tester keeps the clock; this is for when it is stuck itself.
+SLACK = 10.0  # seconds. The tester keeps the clock; this is for when it is stuck itself.
 _DECIMAL = re.compile(r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE][-+]))([eE][-+]?\d+)?")
 
 
@@ -37,7 +37,7 @@ def run(
         try:
             if not script:
                 return _run_cases(tester, settings, suite)
-            reply = tester.ask(vars(script), (len(suite) + 1) * settings.timeout + _SLACK)
+            reply = tester.ask(vars(script), (len(suite) + 1) * settings.timeout + SLACK)
         except TimeoutError:
             return Outcome({}, True, "It ran over the time limit.")
     faults = dict(enumerate(reply.get("faults", [])))
@@ -50,7 +50,7 @@ def _run_cases(tester: Tester, settings: CodeSettings, suite: Suite) -> Outcome:
     for part in (range(suite.visible), range(suite.visible, len(suite))):
         for number in part:
             case = suite.cases[number]
-            reply = tester.ask({"input": case.input}, settings.timeout + _SLACK)
+            reply = tester.ask({"input": case.input}, settings.timeout + SLACK)
             if "fault" in reply:
                 fault = clipped(reply["fault"], 500)
             elif case.function:

@@ -17,8 +17,9 @@ from functools import cache
 from importlib.resources import files
 from typing import Any
 
+from etude.errors import InputError
 from etude.rewards.code.bubblewrap import bubblewrap
-from etude.rewards.code.settings import CodeSettings
+from etude.rewards.code.settings import SandboxSettings
 
 _START_SECONDS = 120.0  # a container may have to be fetched
 _END_SECONDS = 2.0
@@ -47,6 +48,23 @@ class SandboxError(Exception):
     """The sandbox failed, which says nothing about the code."""
 
 
+def refusal(settings: SandboxSettings, fault: str, *, started: bool) -> InputError:
+    """For a trial of correct code that failed, in the sandbox or before it `started`."""
+    if started:
+        problem = (
+            f"correct code fails here. {fault} Check the options timeout, memory and packages."
+        )
+    elif settings.sandbox != "bubblewrap":
+        problem = f"{fault} Check the options sandbox and python."
+    else:
+        problem = (
+            f"{fault} The model's code must be isolated. Install bubblewrap (apt install "
+            "bubblewrap); in default Docker it cannot run. Or set the option sandbox = [...] to a "
+            "command of your own, or run the code unprotected with sandbox = 'none'."
+        )
+    return InputError(f"{settings.key}: {problem}")
+
+
 @cache
 def _modules(compiled: bool) -> bytes:
     """Compiling takes a third of a sandbox's start, but suits only this very Python."""
@@ -59,13 +77,13 @@ def _modules(compiled: bool) -> bytes:
 
 
 class Sandbox:
-    def __init__(self, settings: CodeSettings) -> None:
+    def __init__(self, settings: SandboxSettings) -> None:
         self._settings, self._environment = settings, _ENVIRONMENT
         python = settings.python or sys.executable
         if settings.sandbox == "bubblewrap":
             if not (program := shutil.which("bwrap")):
                 raise SandboxError("bwrap is not installed")
-            self._command = bubblewrap(program, settings.packages, settings.max_output)
+            self._command = bubblewrap(program, settings)
         elif settings.sandbox == "none":
             self._command = [python]
         else:
@@ -151,5 +169,8 @@ class Tester:
         self._stdin.close()
         with suppress(SandboxError, TimeoutError):
             self.exchange(b"", "never", _END_SECONDS)
+        self.kill()
+
+    def kill(self) -> None:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._pid, signal.SIGKILL)

@@ -33,13 +33,16 @@ class Instance:
         self._shared, self._seed, self._dice = shared, seed, Dice(seed)
         self._closing: Future[Any] | None = None
 
-    def _call(self, work: Callable[[], Any], *, rolls: bool = False) -> Waiting[Any]:
+    def _call(
+        self, work: Callable[[], Any], *, rolls: bool = False, timed: bool = True
+    ) -> Waiting[Any]:
         """With `rolls` no other episode moves, as the global generators are this one's."""
+        limit = self._settings.timeout if timed else None
         if rolls:
             with self._dice.in_hand():
-                wait_for_any([future := self._caller.start(work, self._settings.timeout)])
+                wait_for_any([future := self._caller.start(work, limit)])
         else:
-            yield (future := self._caller.start(work, self._settings.timeout))
+            yield (future := self._caller.start(work, limit))
         if not (error := future.exception()):
             return future.result()
         self.episode.counts["timeouts"] += isinstance(error, CallTimeout)
@@ -93,8 +96,9 @@ class Instance:
             return self.refuse(f"There is no tool '{name}'. {did_you_mean(name, offered)}", name)
         shared = self._shared.get(name)
         function = shared.function if shared else getattr(self.episode.environment, name)
+        timed = not (shared and shared.keeps_time)
         try:
-            result = yield from self._call(partial(function, **arguments))
+            result = yield from self._call(partial(function, **arguments), timed=timed)
         except _Failed as failed:
             if isinstance(failed.error, Crash):  # such as the death of a tool's server
                 raise failed.error from None

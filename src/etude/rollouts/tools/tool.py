@@ -13,6 +13,7 @@ from etude.errors import InputError, first_line
 class Tool:
     schema: dict[str, Any]  # in OpenAI's form, which chat templates take
     function: Callable[..., Any]  # sync or async, called with the arguments as keywords
+    keeps_time: bool = False  # whether it ends its own calls, so that queueing need not count
 
     @property
     def name(self) -> str:

@@ -1,17 +1,58 @@
 """From `env.tools` to tools."""
 
-from contextlib import ExitStack
-from typing import Any
+from contextlib import ExitStack, closing
+from importlib.metadata import version
+from typing import Any, TypeVar
 
+from etude.config.section import Section, validated
 from etude.config.tables import EnvSettings
+from etude.config.unused import refuse_unused
+from etude.errors import InputError
 from etude.rollouts.naming import user_object
+from etude.rollouts.tools.mcp_settings import McpSettings
+from etude.rollouts.tools.python import PythonSettings, PythonTool
 from etude.rollouts.tools.tool import Tool
+
+S = TypeVar("S", bound=Section)
 
 
 def load_tools(settings: EnvSettings, cleanup: ExitStack) -> list[Tool]:
     """Whatever has to be ended with the run goes on `cleanup`."""
-    return [tool for given in settings.tools for tool in _tools(given)]
+    return [tool for given in settings.tools for tool in _tools(given, settings.timeout, cleanup)]
 
 
-def _tools(given: Any) -> list[Tool]:
-    return [Tool.of("env.tools", user_object("env.tools", given))]
+def _tools(given: Any, limit: float, cleanup: ExitStack) -> list[Tool]:
+    if given == "python":
+        given = {"name": "python"}
+    if not isinstance(given, dict):
+        return [Tool.of("env.tools", user_object("env.tools", given))]
+    if "mcp" in given:
+        server = _options(McpSettings, given, "env.tools")
+        _check_sdk()
+        from etude.rollouts.tools.mcp_client import McpClient  # the SDK is slow to import
+
+        return cleanup.enter_context(closing(McpClient(server, limit))).tools()
+    if given.get("name") != "python":
+        raise InputError(
+            f"env.tools: a table with the keys {', '.join(map(str, given))} is no tool. Write "
+            '"my_file.py:function", {name = "python", …} or {mcp = …}.'
+        )
+    own = {key: value for key, value in given.items() if key != "name"}
+    python = PythonTool(_options(PythonSettings, own, PythonSettings.key), limit)
+    return cleanup.enter_context(closing(python)).tools()
+
+
+def _options(kind: type[S], given: dict[str, Any], key: str) -> S:
+    options = validated(kind, given, key)
+    refuse_unused(options, f"{key}.")
+    return options
+
+
+def _check_sdk() -> None:
+    """etude installs beside an older one, which OpenEnv needs."""
+    found = version("mcp")
+    if [int(part) for part in found.split(".")[:2]] < [2, 4]:
+        raise InputError(
+            f"env.tools: an MCP server needs mcp 2.4 or later, and {found} is installed: "
+            "pip install -U mcp"
+        )

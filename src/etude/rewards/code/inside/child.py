@@ -105,7 +105,8 @@ class Child(Peer):
             return self._stop(f"It went over the output limit of {self._job['max_output']} MB.")
         if (status := self.wait()) < 0:
             return self._stop(f"It crashed: {signal.strsignal(-status)}.")
-        return self._stop(f"It exited with status {status} before the test was over.")
+        early = "" if self._job.get("cell") else " before the test was over"
+        return self._stop(f"It exited with status {status}{early}.")
 
     def permit(self, operation: str, arguments: Any) -> None:
         """The code may use what a test hands it, but not look through that into the tester."""
@@ -128,8 +129,11 @@ class Child(Peer):
                     raise self.lost("ended")
         except Stopped:
             return {"fault": self.stopped}
+        return {"output": self.printed()}
+
+    def printed(self) -> str:
         size = os.fstat(self._stdout).st_size
-        return {"output": os.pread(self._stdout, size, 0).decode(errors="replace")}
+        return os.pread(self._stdout, size, 0).decode(errors="replace")
 
     def close(self) -> None:
         self._kill()

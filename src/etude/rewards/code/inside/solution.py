@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import io
 import json
 import os
 import sys
@@ -38,6 +39,10 @@ class Solution(Peer):
         sys.path.insert(0, os.path.dirname(self._path))  # as for a script
         sys.stdin = open(0, encoding="utf-8", closefd=False)  # noqa: SIM115
         sys.stdout = open(1, "w", encoding="utf-8", closefd=False)  # noqa: SIM115
+        if job.get("cell"):  # unbuffered, so that what it printed outlives its being killed
+            os.dup2(1, 2)
+            raw = open(1, "wb", 0, closefd=False)  # noqa: SIM115
+            sys.stdout = sys.stderr = io.TextIOWrapper(raw, "utf-8", "replace", write_through=True)
         vars(sys).update(__stdin__=sys.stdin, __stdout__=sys.stdout, argv=[_FILE])
         vars(builtins).update(exit=sys.exit, quit=sys.exit)
         if job["kind"] != "asserts":
@@ -73,7 +78,7 @@ class Solution(Peer):
         errors = []
         for source in self._job["readings"]:
             try:
-                program = compile(source, self._path, "exec", dont_inherit=True)
+                parts = self._compiled(source)
             except SyntaxError as error:
                 errors.append(error)
                 continue
@@ -85,9 +90,20 @@ class Solution(Peer):
                 pass
             if "random" in source:
                 __import__("random").seed(1)  # so that a run repeats
-            exec(program, vars(module))
+            for part in parts:
+                exec(part, vars(module))
             return vars(module)
         raise errors[0]
+
+    def _compiled(self, source: str) -> list[Any]:
+        """A cell, as in a notebook, prints the value of its last expression."""
+        parts: list[tuple[Any, str]] = [(source, "exec")]
+        if self._job.get("cell"):
+            ast = __import__("ast")
+            tree = ast.parse(source, self._path)
+            if tree.body and isinstance(tree.body[-1], ast.Expr):
+                parts = [(tree, "exec"), (ast.Interactive([tree.body.pop()]), "single")]
+        return [compile(part, self._path, mode, dont_inherit=True) for part, mode in parts]
 
     def _named(self, names: list[str]) -> dict[str, Any]:
         found = self._load("solution")

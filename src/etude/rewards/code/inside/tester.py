@@ -128,6 +128,8 @@ def main() -> None:
             else:
                 child = Child(job, request)
                 reply = child.outcome() | {"timed_out": child.timed_out}
+                if job.get("cell") and "fault" in reply:
+                    reply["output"] = child.printed()
                 child.close()
             with open(replies, "w", closefd=False) as file:
                 print(f"\n{key}{json.dumps(reply)}", file=file)

@@ -1,0 +1,185 @@
+"""The tools of an MCP server, over one connection that all of a process's episodes share."""
+
+import asyncio
+import json
+import logging
+import os
+import shlex
+import sys
+import tempfile
+from collections.abc import AsyncIterator
+from concurrent.futures import Future, wait
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any
+
+import anyio
+import httpx2
+import mcp
+from mcp import types
+from mcp.client.streamable_http import streamable_http_client
+
+from etude.errors import InputError, did_you_mean, first_line
+from etude.rollouts.env.dialogue import Crash
+from etude.rollouts.tools.mcp_settings import McpSettings, expanded
+from etude.rollouts.tools.tool import Tool
+from etude.system.eventloop import EventLoop
+
+_START_SECONDS = 60.0  # at least, as a command such as npx first fetches the server
+_END_SECONDS = 15.0  # the SDK asks, terminates and kills within about 7
+_UNSERVED = (401, 403, 429, 502, 503, 504)
+
+# With no handler, Python would print the SDK's tracebacks for faults that are reported here.
+logging.getLogger("mcp").addHandler(logging.NullHandler())
+
+
+class McpClient:
+    def __init__(self, settings: McpSettings, limit: float) -> None:
+        """`limit` is `env.timeout`. Nothing runs before `tools`."""
+        self._settings, self._start_limit = settings, max(limit, _START_SECONDS)
+        where = settings.mcp if isinstance(settings.mcp, str) else shlex.join(settings.mcp)
+        self._name = f"the MCP server `{where}`"
+        # A server logs every call, which would bury the run's display.
+        self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
+        self._loop = EventLoop()
+        self._held: Future[None] | None = None
+        self._client: mcp.Client | None = None
+
+    def tools(self) -> list[Tool]:
+        listed: Future[list[types.Tool]] = Future()
+        self._held = held = self._loop.start(self._hold(listed))
+        either: list[Future[Any]] = [listed, held]
+        wait(either, self._start_limit, "FIRST_COMPLETED")
+        if not listed.done():
+            late = f"no answer came in {self._start_limit:g} seconds"
+            error = held.exception() if held.done() else None
+            if isinstance(error, InputError):
+                raise error
+            own = isinstance(self._settings.mcp, list)
+            fix = "Check the command and its env." if own else "Check the URL and its headers."
+            why = self._explained(_cause(error) if error else late)
+            raise InputError(f"env.tools: {self._name} cannot be used: {why}\n{fix}")
+        found = {tool.name: tool for tool in listed.result()}
+        if not found:
+            raise InputError(f"env.tools: {self._name} has no tools. Remove it.")
+        for name in (names := self._settings.only or list(found)):
+            if name not in found:
+                raise InputError(
+                    f"env.tools: {self._name} has no tool '{name}'. {did_you_mean(name, found)}"
+                )
+        return [Tool(_schema(found[name]), partial(self._call, name)) for name in names]
+
+    async def _hold(self, listed: Future[list[types.Tool]]) -> None:
+        """The SDK's contexts must be left by the task that entered them."""
+        # asyncio's own cancelling would cut short the SDK's ending of the process.
+        self._scope = anyio.CancelScope()
+        with self._scope:
+            async with mcp.Client(self._transport()) as client:
+                page = await client.list_tools()
+                tools = [*page.tools]
+                while page.next_cursor:
+                    page = await client.list_tools(cursor=page.next_cursor)
+                    tools += page.tools
+                self._client = client
+                listed.set_result(tools)
+                await anyio.sleep_forever()
+
+    @asynccontextmanager
+    async def _transport(self) -> AsyncIterator[Any]:
+        own = self._settings
+        if isinstance(own.mcp, list):
+            program, *arguments = map(expanded, own.mcp)
+            command = mcp.StdioServerParameters(
+                # The PATH has another Python where etude's venv is not activated.
+                command=sys.executable if program == "python" else program,
+                args=arguments,
+                env={name: expanded(value) for name, value in own.env.items()},
+            )
+            async with mcp.stdio_client(command, self._log) as streams:
+                yield streams
+            return
+        url = expanded(own.mcp)
+        async with (
+            httpx2.AsyncClient(
+                headers={name: expanded(value) for name, value in own.headers.items()},
+                timeout=httpx2.Timeout(None, connect=30),  # env.timeout ends a call
+                limits=httpx2.Limits(max_connections=None),
+                event_hooks={"response": [self._check_served]},
+            ) as http,
+            streamable_http_client(
+                url, http_client=http, max_sse_event_size=None, keep_open_on_network_error=True
+            ) as streams,
+        ):
+            yield streams
+
+    async def _check_served(self, response: httpx2.Response) -> None:
+        """The SDK would make a gateway's error look like a tool's, which the policy is told."""
+        foreign = response.is_error and "json" not in response.headers.get("content-type", "")
+        if response.request.method == "POST" and (
+            response.status_code in _UNSERVED or (foreign and self._client)
+        ):
+            raise httpx2.RequestError(f"HTTP {response.status_code} {response.reason_phrase}")
+
+    async def _call(self, name: str, /, **arguments: Any) -> str:
+        assert self._client
+        assert self._held
+        if self._held.done():
+            raise Crash(f"{self._name} is gone: {self._explained('the connection has ended')}")
+        try:
+            # A lone surrogate would break the connection for every episode.
+            json.dumps(arguments, ensure_ascii=False).encode()
+            work = self._loop.start(self._client.call_tool(name, arguments))
+            result = await asyncio.wrap_future(work)
+        except (mcp.ConnectionClosedError, mcp.SessionNotFoundError) as error:
+            raise Crash(f"{self._name} is gone: {self._explained(_cause(error))}") from None
+        except Exception as error:
+            raise RuntimeError(self._settings.hidden(str(error), surely=True)) from None
+        text = "\n".join(map(_text, result.content))
+        if not result.content and result.structured_content is not None:
+            text = json.dumps(result.structured_content, ensure_ascii=False)
+        text = self._settings.hidden(text, surely=True)
+        if result.is_error:
+            raise RuntimeError(text)
+        return text
+
+    def _explained(self, why: str) -> str:
+        """With the last line that a command wrote to its standard error."""
+        size = os.fstat(number := self._log.fileno()).st_size
+        tail = os.pread(number, 2**14, max(size - 2**14, 0)).decode(errors="replace")
+        last = self._settings.hidden(tail).strip().rpartition("\n")[2].strip()
+        why = f"{self._settings.hidden(why).rstrip('.')}."
+        return f"{why} Its last words: {last:.300}" if last else why
+
+    def close(self) -> None:
+        async def end() -> None:
+            self._scope.cancel()
+
+        if self._held:
+            self._loop.start(end())
+            wait([self._held], _END_SECONDS)
+        self._loop.close()
+        self._log.close()
+
+
+def _schema(tool: types.Tool) -> dict[str, Any]:
+    # Templates read a description and properties, which MCP leaves optional.
+    parameters = {**tool.input_schema, "properties": tool.input_schema.get("properties", {})}
+    described = {"name": tool.name, "description": (tool.description or "").strip()}
+    return {"type": "function", "function": described | {"parameters": parameters}}
+
+
+def _text(block: types.ContentBlock) -> str:
+    if isinstance(block, types.ResourceLink):
+        return str(block.uri)
+    held = block.resource if isinstance(block, types.EmbeddedResource) else block
+    return str(getattr(held, "text", f"[{block.type} left out]"))
+
+
+def _cause(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error.__cause__, httpx2.RequestError):
+        error = error.__cause__
+    if isinstance(error, httpx2.LocalProtocolError):  # whose message quotes the header
+        return "a header holds characters that HTTP forbids"
+    return str(error) if type(error) is httpx2.RequestError else first_line(error)
