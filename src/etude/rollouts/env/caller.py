@@ -18,6 +18,10 @@ _Job = tuple[Callable[[], Any], Future[Any]]
 class CallTimeout(Exception):
     """Apart from TimeoutError, which the function itself may raise."""
 
+    @classmethod
+    def after(cls, limit: float) -> "CallTimeout":
+        return cls(f"it took over {limit:g} seconds (env.timeout)")
+
 
 class Caller:
     """Plain functions all run on one thread, as a database's connection may insist."""
@@ -35,8 +39,7 @@ class Caller:
             threading.Thread(target=self._serve, args=[self._jobs, self._free], daemon=True).start()
         future: Future[Any] = Future()
         if limit:
-            late = CallTimeout(f"it took over {limit:g} seconds (env.timeout)")
-            timer = threading.Timer(limit, _settle, [future, None, late])
+            timer = threading.Timer(limit, _settle, [future, None, CallTimeout.after(limit)])
             timer.daemon = True
             timer.start()
             future.add_done_callback(lambda _: timer.cancel())

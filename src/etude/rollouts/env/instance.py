@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from functools import partial
+from inspect import iscoroutinefunction
 from typing import Any
 
 from etude.config.tables import EnvSettings
@@ -13,10 +14,14 @@ from etude.errors import did_you_mean
 from etude.rollouts.env.caller import Caller, CallTimeout
 from etude.rollouts.env.dialogue import Crash
 from etude.rollouts.env.dice import Dice
-from etude.rollouts.env.kinds import Kind, closer, read_reward, read_step
+from etude.rollouts.env.kinds import Kind, as_text, closer, read_reward, read_step
 from etude.rollouts.rollout import Waiting
 from etude.rollouts.tools.tool import Tool
 from etude.system.plugins import located
+from etude.system.signals import interruptible
+from etude.system.threads import Overdue, run_here
+
+_NO_SIGNALS = "signal only works in main thread"
 
 
 class Instance:
@@ -32,18 +37,21 @@ class Instance:
         self.episode, self._kind, self._caller, self._settings = episode, kind, caller, settings
         self._shared, self._seed, self._dice = shared, seed, Dice(seed)
         self._closing: Future[Any] | None = None
+        self._pending = 0  # calls that have not ended, though their time may have
 
     def _call(
         self, work: Callable[[], Any], *, rolls: bool = False, timed: bool = True
     ) -> Waiting[Any]:
         """With `rolls` no other episode moves, as the global generators are this one's."""
         limit = self._settings.timeout if timed else None
+        self._pending += 1
         if rolls:
             with self._dice.in_hand():
                 wait_for_any([future := self._caller.start(work, limit)])
         else:
             yield (future := self._caller.start(work, limit))
-        if not (error := future.exception()):
+        self._pending -= not isinstance(error := future.exception(), CallTimeout)
+        if not error:
             return future.result()
         self.episode.counts["timeouts"] += isinstance(error, CallTimeout)
         raise _Failed(error)
@@ -63,11 +71,21 @@ class Instance:
         if not kind:
             return task
 
-        def start() -> Any:
+        def make() -> None:
             episode.environment = kind.make()
+
+        def start() -> Any:
+            if episode.environment is None:
+                make()
             return kind.reset(episode.environment, task, self._seed)
 
-        found = yield from self._vital("reset()", start, rolls=kind.rolls is not False)
+        rolls = kind.rolls is not False
+        if kind.idle:
+            episode.environment, self._caller = kind.idle.pop()
+        elif kind.reused:  # apart, so that `reset` draws the same in a new one as in an old
+            yield from self._vital("reset()", make, rolls=rolls)
+            kind.rolls, self._dice = self._dice.used or kind.rolls, Dice(self._seed)
+        found = yield from self._vital("reset()", start, rolls=rolls)
         kind.rolls = kind.rolls or self._dice.used
         task = task if found is None else kind.opened(task, found)
         if task.prompt == "":
@@ -96,9 +114,8 @@ class Instance:
             return self.refuse(f"There is no tool '{name}'. {did_you_mean(name, offered)}", name)
         shared = self._shared.get(name)
         function = shared.function if shared else getattr(self.episode.environment, name)
-        timed = not (shared and shared.keeps_time)
         try:
-            result = yield from self._call(partial(function, **arguments), timed=timed)
+            result = yield from self._use(partial(function, **arguments), shared)
         except _Failed as failed:
             if isinstance(failed.error, Crash):  # such as the death of a tool's server
                 raise failed.error from None
@@ -106,12 +123,33 @@ class Instance:
         self.episode.counts["calls"] += 1
         return {"role": "tool", "name": name, "content": self._shown(result)}
 
+    def _use(self, work: Callable[[], Any], shared: Tool | None) -> Waiting[Any]:
+        """TRL calls tools on the main thread, so some set alarms, which work nowhere else."""
+        if not (shared and shared.sets_signals.is_set()):
+            try:
+                return (yield from self._call(work, timed=not (shared and shared.keeps_time)))
+            except _Failed as failed:
+                if not (type(failed.error) is ValueError and _NO_SIGNALS in str(failed.error)):
+                    raise
+                # An environment has state, so its call cannot be made a second time.
+                if not (shared and interruptible()) or iscoroutinefunction(shared.function):
+                    why = f"{located(failed.error)}. Remove the signal, and set env.timeout"
+                    raise Crash(f"a tool failed: {why}") from None
+                shared.sets_signals.set()
+        try:
+            return run_here(work, limit := self._settings.timeout)
+        except Overdue:
+            self.episode.counts["timeouts"] += 1
+            raise _Failed(CallTimeout.after(limit)) from None
+        except (Exception, SystemExit) as error:
+            raise _Failed(error) from None
+
     def refuse(self, why: str, name: str = "tool") -> Message:
         self.episode.counts.update(calls=1, failed_calls=1)
         return {"role": "tool", "name": name, "content": self._shown({"error": why})}
 
     def _shown(self, result: Any) -> str:
-        text, limit = str(result).encode(errors="replace").decode(), self._settings.max_result
+        text, limit = as_text(result).encode(errors="replace").decode(), self._settings.max_result
         if (extra := len(text) - limit) <= 0:
             return text
         start = (limit + 1) // 2
@@ -121,8 +159,19 @@ class Instance:
         """Starts closing the environment, the first time that it is called."""
         if not self._closing and (close := closer(self.episode.environment)):
             self._closing = self._caller.start(close, self._settings.timeout)
-        self._caller.close()
+        if not self._reusable():
+            self._caller.close()
         return self._closing
+
+    def _reusable(self) -> bool:
+        sound = not (self._pending or self.episode.outcome.crashed)
+        return bool(self._kind and self._kind.reused and sound)
+
+    def release(self) -> None:
+        """After `close`, once nothing will look at the environment."""
+        if self._kind and self._reusable():
+            self._kind.idle.append((self.episode.environment, self._caller))
+        self.episode.environment = None
 
 
 class _Failed(Exception):

@@ -11,28 +11,35 @@ from etude.data.read.layouts import ANY_COLUMN
 from etude.episode import Task
 from etude.errors import InputError, did_you_mean
 from etude.rewards.logbook import finite
+from etude.rollouts.env.caller import Caller
 from etude.rollouts.env.dialogue import Crash
 from etude.rollouts.naming import keywords, taken, user_object
 from etude.rollouts.tools.tool import Tool
 
 
 class Kind:
-    """How one class of environment is made and started. An instance serves one episode."""
+    """How one class of environment is made and started. An instance serves one episode at once."""
 
     needs: tuple[str, ...] = ("reset",)
     steps = False
 
-    def __init__(self, key: str, given: Any) -> None:
-        self.key, self.make = key, user_object(key, given)
+    def __init__(self, key: str, given: Any, *, routed: bool = False) -> None:
+        self.key, self.make, self._routed = key, user_object(key, given), routed
         self.tools: list[Tool] = []
         self.scores = True
         self.rolls: bool | None = None  # whether it uses the global generators, once that is seen
+        self.reused = False
+        self.idle: list[tuple[Any, Caller]] = []  # each with the thread that it was made on
 
     def study(self, specimen: Any) -> None:
         for name in self.needs:
             if not callable(getattr(specimen, name, None)):
                 raise InputError(f"{self.key}: {type(specimen).__name__} needs a method {name}().")
         self._named, self._takes_any = keywords(specimen.reset)
+
+    def retire(self) -> None:
+        while self.idle:
+            self.idle.pop()[1].close()
 
     def columns_read(self) -> Collection[str]:
         return {*self._named, "seed", *[ANY_COLUMN] * self._takes_any}
@@ -48,10 +55,11 @@ class Kind:
     def reset(self, environment: Any, task: Task, seed: int) -> Any:
         row = copy.deepcopy({"prompt": task.prompt, **task.columns})
         seeded = {"seed": seed} if self.steps or "seed" in self._named else {}
-        return environment.reset(**taken(environment.reset, self._row(row) | seeded))
-
-    def _row(self, row: dict[str, Any]) -> dict[str, Any]:
-        return row
+        # It may pass its keywords on to something that takes none of etude's own.
+        own = {"prompt", "episode"} if row["prompt"] == "" else set()
+        own |= {"environment"} if self._routed else set()
+        row = {k: v for k, v in row.items() if k not in own or k in self._named}
+        return environment.reset(**taken(environment.reset, row | seeded))
 
     def opened(self, task: Task, observation: Any) -> Task:
         """The task, given what `reset` returned, which was not None."""
@@ -62,6 +70,8 @@ class Factory(Kind):
     def study(self, specimen: Any) -> None:
         super().study(specimen)
         self.scores = hasattr(specimen, "get_reward")
+        # As in TRL. With no `close`, a new one for each episode would pile up their connections.
+        self.reused = not closer(specimen)
         own = {"reset", "get_reward", *["close"] * bool(closer(specimen))}
         # Looked up on the class, as a property of the instance may fail before `reset`.
         self.tools = [
@@ -72,20 +82,15 @@ class Factory(Kind):
 
     def opened(self, task: Task, observation: Any) -> Task:
         if isinstance(task.prompt, str):
-            return replace(task, prompt=task.prompt + str(observation))
+            return replace(task, prompt=task.prompt + as_text(observation))
         *earlier, last = task.prompt
-        last = last | {"content": last["content"] + str(observation)}
+        last = last | {"content": last["content"] + as_text(observation)}
         return replace(task, prompt=[*earlier, last])
 
 
 class Gym(Kind):
     needs = ("reset", "step")
     steps = True
-
-    def _row(self, row: dict[str, Any]) -> dict[str, Any]:
-        """A game may pass its keywords on to one that takes no stand-ins."""
-        made_up = {"prompt", "episode"} if row["prompt"] == "" else set()
-        return {k: v for k, v in row.items() if k not in made_up or k in self._named}
 
     def opened(self, task: Task, observation: Any) -> Task:
         if isinstance(observation, tuple) and len(observation) == 2:
@@ -94,6 +99,16 @@ class Gym(Kind):
             return task
         system = [message for message in task.messages[:1] if message["role"] == "system"]
         return replace(task, prompt=[*system, {"role": "user", "content": str(observation)}])
+
+
+def as_text(result: Any) -> str:
+    """TRL takes a list of content blocks as a message's content."""
+    kinds = [isinstance(b, dict) and b.get("type") for b in result] if type(result) is list else []
+    if not kinds or not all(k in ("text", "image") and k in result[n] for n, k in enumerate(kinds)):
+        return str(result)
+    if "image" in kinds:
+        raise Crash("it returned an image, and an episode takes only text")
+    return "".join(str(block["text"]) for block in result)
 
 
 def read_step(result: Any) -> tuple[Any, float, bool]:
@@ -122,7 +137,10 @@ def kinds_of(settings: EnvSettings) -> dict[str | None, Kind]:
     if isinstance(several := settings.factory, dict):
         if not several:
             raise InputError("env.factory is an empty table. Name a class, or remove it.")
-        return {name: Factory(f"env.factory.{name}", each) for name, each in several.items()}
+        return {
+            name: Factory(f"env.factory.{name}", each, routed=True)
+            for name, each in several.items()
+        }
     if settings.factory is not None:
         return {None: Factory("env.factory", settings.factory)}
     return {} if settings.gym is None else {None: Gym("env.gym", settings.gym)}

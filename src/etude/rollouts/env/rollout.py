@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Collection
 from concurrent.futures import wait
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 
 from etude.config.tables import EnvSettings
@@ -46,8 +46,9 @@ class EnvRollout(Interactive):
         self.scores = any(kind.scores for kind in self._kinds.values())
 
     def _study(self, kind: Kind) -> None:
-        """Make an instance that plays no episode, to see its methods."""
-        with closing(Caller(self.loop)) as caller, Dice(0).in_hand():
+        """Make an instance, to see its methods."""
+        with ExitStack() as ending, Dice(0).in_hand():
+            caller = ending.enter_context(closing(Caller(self.loop)))
             if error := (made := caller.start(kind.make, self.settings.timeout)).exception():
                 raise InputError(
                     f"{kind.key} failed when called with no arguments. {located(error)}"
@@ -57,6 +58,10 @@ class EnvRollout(Interactive):
             finally:  # its error is dropped, as `close` may count on what `reset` makes
                 if close := closer(made.result()):
                     caller.start(close, self.settings.timeout).exception()
+            if kind.reused:
+                kind.idle.append((made.result(), caller))
+                ending.pop_all()
+                self.cleanup.callback(kind.retire)
         by_name([*self._shared.values(), *kind.tools])
 
     def _kind_of(self, task: Task) -> Kind | None:
@@ -129,7 +134,7 @@ class EnvRollout(Interactive):
         instances, self._open = self._open, []
         futures = [future for instance in instances if (future := instance.close())]
         for instance in instances:
-            instance.episode.environment = None
+            instance.release()
         with suppress(StoppedError), abandonable():
             wait(futures)
         for future in futures:

@@ -1,7 +1,8 @@
 """A tool: what the model is told of it, and the function behind it."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from threading import Event
 from typing import Any
 
 from transformers.utils.chat_template_utils import get_json_schema
@@ -14,6 +15,7 @@ class Tool:
     schema: dict[str, Any]  # in OpenAI's form, which chat templates take
     function: Callable[..., Any]  # sync or async, called with the arguments as keywords
     keeps_time: bool = False  # whether it ends its own calls, so that queueing need not count
+    sets_signals: Event = field(default_factory=Event)  # once seen, it runs on the main thread
 
     @property
     def name(self) -> str:
