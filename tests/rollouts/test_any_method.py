@@ -15,6 +15,7 @@ from etude.engine.parallel import sharding
 from etude.episode import flatten
 from etude.rollouts.rollout import Rollout, Speak
 
+import acting
 import launching
 import oracle
 import tiny
@@ -144,6 +145,26 @@ def validate_despite_a_failure(folder):
     return loop.validate()["eval/completions/mean_length"]
 
 
+class Brittle(acting.Countdown):
+    """Games of unequal length, of which one crashes."""
+
+    def reset(self, seed, n):
+        self.left, self.breaks = 1 + n, n == 2
+        return f"Game {seed % 97}."
+
+    def step(self, text):
+        return 1 / 0 if self.breaks else super().step(text)
+
+
+def play_games(folder):
+    """A step's gradient norm and figures, which do not depend on the number of ranks."""
+    own = {"env.gym": Brittle, "data.train": [{"n": n} for n in range(3)], "rewards": None}
+    own |= {"sample.prompts": 3, "sample.group_size": 4, "sample.max_new_tokens": 5}
+    with acting.running(folder / "games", **own) as driver:
+        row = driver.step()
+    return [row[key] for key in ("env/turns", "env/crashes", "reward", "grad_norm")]
+
+
 def rebalance():
     """Returns what this rank ends with, and how many items it was sent."""
     arrived = []
@@ -185,11 +206,19 @@ def test_a_collect_that_fails_on_one_rank_is_left_out_on_all(on_two_ranks, tmp_p
     assert [own["length"] for own in on_two_ranks] == [validate_despite_a_failure(tmp_path)] * 2
 
 
+def test_games_of_any_length_or_that_crash_are_the_same_on_two_ranks(on_two_ranks, tmp_path):
+    alone = play_games(tmp_path)
+    assert alone[:2] == pytest.approx([4 / 3, 1 / 3])
+    assert alone[3] > 0
+    assert [own["games"] for own in on_two_ranks] == [pytest.approx(alone, rel=1e-4)] * 2
+
+
 if __name__ == "__main__":
     rank, size, folder = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3])
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
     results = {case: check(case, folder) for case in CASES} | {"rebalanced": rebalance()}
     results["length"] = validate_despite_a_failure(folder)
+    results["games"] = play_games(folder)
     (folder / f"{rank}.json").write_text(json.dumps(results))
     dist.barrier()
     dist.destroy_process_group()

@@ -27,6 +27,10 @@ _NAMES = {
     "data.max_length": "max_prompt_length max_seq_length filter_overlong_prompts",
     "data.chat_template": "chat_template_path",
     "data.template_options": "chat_template_kwargs apply_chat_template_kwargs",
+    "env.tools": "tool_config_path",
+    "env.factory": "environment_factory",
+    "env.max_turns": "max_tool_calling_iterations max_assistant_turns",
+    "env.max_result": "max_tool_response_length",
     "sample.prompts": "generation_batch_size train_batch_size batch_size "
     "per_device_train_batch_size",
     "sample.group_size": "num_generations rollout.n",

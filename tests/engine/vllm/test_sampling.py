@@ -17,6 +17,7 @@ from etude.trainer.assemble import assemble
 import oracle
 import tiny
 import vllm_stand_in
+from acting import Countdown
 from vllm_stand_in import plain
 
 both = pytest.mark.parametrize("where", ["process", "server"])
@@ -323,3 +324,23 @@ def test_dynamic_sampling_keeps_within_the_bound(started):
     assert sum(loop.step()["groups/resampled"] for _ in range(4))
     assert {*ages} == {0, 1}
     assert len(engine.generated) == len(ages) == 2 * loop.run.stream.position
+
+
+@both
+def test_a_game_is_played_turn_by_turn_on_the_present_weights(where, started):
+    loop, _ = started(where, **{"env.gym": Countdown})
+    try:
+        for _ in range(2):
+            weights, episodes = plain(loop.run.policy), []
+            loop.method.after_batch = lambda groups, kept=episodes: kept.extend(flatten(groups))
+            row = loop.step()
+            assert (len(episodes), row["env/turns"]) == (4, 3)
+            for episode in episodes:
+                own = torch.tensor(episode.trainable)
+                with torch.no_grad():
+                    expected = oracle.logprobs(weights, episode)[own]
+                found = torch.tensor(episode.sampler_logprobs)[own]
+                torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+            assert row["grad_norm"] > 0
+    finally:
+        loop.run.player.rollout.close()
