@@ -185,6 +185,11 @@ class Episode:
         return any(turn.by_policy and turn.messages for turn in self._spoken.values())
 
     @property
+    def has_transcript(self) -> bool:
+        """Whether it is saved turn by turn. A crash may come before the first."""
+        return self.played or self.outcome.crashed
+
+    @property
     def messages(self) -> list[Message]:
         """The conversation after the prompt, as far as the turns know it."""
         return [message for turn in self.turns for message in turn.messages]

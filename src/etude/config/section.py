@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import UnionType
 from typing import Annotated, Any, Self, TypeVar, get_args
 
@@ -115,6 +115,16 @@ def dotted(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         key = prefix + name
         flat |= dotted(value, f"{key}.") if isinstance(value, dict) else {key: value}
     return flat
+
+
+def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """What nested tables and lists hold, by dotted key. A list's entries are numbered from 1."""
+    if isinstance(value, Section | dict | list | tuple):
+        items = enumerate(value, 1) if isinstance(value, list | tuple) else dict(value).items()
+        for name, item in items:
+            yield from leaves(item, f"{key}.{name}" if key else str(name))
+    elif value is not None:
+        yield key, value
 
 
 def dotted_text(table: Mapping[str, Any]) -> dict[str, str]:

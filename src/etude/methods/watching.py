@@ -35,11 +35,22 @@ class Comparison:
 
 
 def kept_ends(episode: Episode) -> list[range]:
-    """The numbers of the tokens to save: all, or those at the start and those at the end."""
-    length = len(episode.completion_ids)
-    if length <= 2 * END_TOKENS:
-        return [range(length)]
-    return [range(END_TOKENS), range(length - END_TOKENS, length)]
+    """The numbers of the tokens to save: all, or those at the start and those at the end.
+
+    Of an episode that was played they are the policy's alone, as the rest is saved as messages.
+    """
+    spans = [range(len(episode.completion_ids))]
+    if episode.played:
+        spans = [turn.tokens for turn in episode.policy_turns]
+    if (length := sum(map(len, spans))) <= 2 * END_TOKENS:
+        return spans
+    starts = [*accumulate(map(len, spans), initial=0)]
+    kept = (
+        span[max(0, first - start) : max(0, first + END_TOKENS - start)]
+        for first in (0, length - END_TOKENS)
+        for span, start in zip(spans, starts, strict=False)
+    )
+    return [*filter(None, kept)]
 
 
 def kept_count(episode: Episode) -> int:

@@ -95,7 +95,7 @@ class Logbook:
 
 def save_columns(episode: Episode) -> None:
     """Move them from its scores to what is saved. A name that is taken gets the reward's prefix."""
-    taken = {*_SAMPLE_KEYS}
+    taken = {*_SAMPLE_KEYS, *["played"] * episode.has_transcript}
     for reward, score in episode.scores.items():
         if isinstance(score, _Noted):
             for name, value in score.columns.items():

@@ -26,8 +26,14 @@ _KEY = {
     "kl": "kl",
     "completions/mean_length": "length",
     "completions/clipped_ratio": "truncated",
+    "env/turns": "turns",
+    "env/calls": "calls",
+    "env/failed_calls": "failed_calls",
+    "env/timeouts": "timeouts",
+    "env/crashes": "crashed",
     "grad_norm": "grad_norm",
 }
+_IF_ANY = ("env/failed_calls", "env/timeouts", "env/crashes")
 _EXAMPLES = 4
 _SHOWN = {"sample", "prompt", "completion", "reward", "truncated"}  # of a sample
 
@@ -42,7 +48,7 @@ def _number(name: str, value: float | None) -> str:
         return "-"
     if re.fullmatch(r"(eval/)?pass@\d+", name):
         return f"{value:.1%}"
-    return f"{value:.0%}" if name.endswith("clipped_ratio") else f"{value:.4g}"
+    return f"{value:.0%}" if name.endswith(("clipped_ratio", "env/crashes")) else f"{value:.4g}"
 
 
 def _key_names(row: Mapping[str, float]) -> dict[str, str]:
@@ -51,8 +57,17 @@ def _key_names(row: Mapping[str, float]) -> dict[str, str]:
     return _KEY | {f"pass@{k}": f"pass@{k}" for k in sorted(sizes)[-1:]}
 
 
+def _worth_showing(key: str, *rows: Mapping[str, float]) -> bool:
+    """By the last row. A fault that none of them has takes no room."""
+    return key in rows[-1] and (not key.endswith(_IF_ANY) or any(row.get(key) for row in rows))
+
+
 def _key_metrics(row: Mapping[str, float], prefix: str = "") -> str:
-    shown = [(name, short) for name, short in _key_names(row).items() if prefix + name in row]
+    shown = [
+        (name, short)
+        for name, short in _key_names(row).items()
+        if _worth_showing(prefix + name, row)
+    ]
     return "  ".join(f"{short} {_number(name, row[prefix + name])}" for name, short in shown)
 
 
@@ -137,7 +152,7 @@ class Display:
         if len(rewards) == 1:
             del names["eval/score" if "eval/score" in after else "eval/reward"]
         for key, short in (rewards | names).items():
-            if key in after:
+            if _worth_showing(key, before, after):
                 table.add_row(Text(short), *(_number(key, row.get(key)) for row in (before, after)))
         self._console.print("", table, "", sep="\n")
 
@@ -153,9 +168,21 @@ class Display:
             for label, row in (("before", old), ("after ", new)):
                 score = "" if row["reward"] is None else f" [{row.get('score', row['reward']):.3g}]"
                 cut = " (cut off)" if row["truncated"] else ""
-                self.say(f"  {label}{score}: {_excerpt(row['completion'])}{cut}")
+                self.say(f"  {label}{score}: {_said(row)}{cut}")
         if after:
             self.say("")
+
+
+def _said(row: Mapping[str, Any]) -> str:
+    """The reply, or an episode's calls, moves and responses on one line."""
+    if not (isinstance(played := row.get("played"), Mapping) and "turns" in played):
+        return _excerpt(row["completion"])
+    parts = []
+    for turn in played["turns"]:
+        calls = (f"{call['name']} {call['arguments']}" for call in turn.get("calls", ()))
+        parts += [" ".join([turn["text"], *calls])]
+        parts += [f"[{message['content']}]" for message in turn.get("response", ())]
+    return _excerpt(" → ".join(parts)) + " (the environment crashed)" * ("crash" in played)
 
 
 def _excerpt(text: str) -> str:

@@ -62,6 +62,24 @@ def real_path(given: str) -> Path:
     return path / "model" if (path / "metrics.jsonl").is_file() else path
 
 
+def locates_rows(key: str) -> bool:
+    in_a_mix = key.startswith("data.train.") and key.endswith((".path", ".split", ".subset"))
+    return in_a_mix or key in ("data.train", "data.split", "data.subset", "data.tools")
+
+
+def respelt(key: str, old: Any, new: Any) -> bool:
+    """Whether two values name one place, as `m0/` and `./m0` do."""
+    kind = key.rpartition(".")[2]
+    if isinstance(old, str) and isinstance(new, str):
+        with suppress(OSError, ValueError):
+            if (kind in CODE or key.startswith("env.")) and ":" in old:
+                old, new = (text.rpartition(":") for text in (old, new))
+                return bool(old[2] == new[2] and real_path(old[0]) == real_path(new[0]))
+            if kind in FOLDERS or key == "data.chat_template" or locates_rows(key):
+                return real_path(old) == real_path(new)
+    return False
+
+
 def _folder(folder: Path) -> Iterator[str | bytes]:
     for file in sorted(folder.iterdir()):
         if _MODEL_FILES.fullmatch(file.name) or _TOKENIZER_FILES.fullmatch(file.name):

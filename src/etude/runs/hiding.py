@@ -72,8 +72,7 @@ class Hider:
         pieces = self._pieces([*texts[:cut], saved.get("middle", ""), *texts[cut:]])
         middle = pieces.pop(cut)
         shown = {**saved, "text": pieces, **({"middle": middle} if "middle" in saved else {})}
-        if "opening" in saved:
-            shown["opening"] = self(saved["opening"])
+        shown |= {key: self(saved[key]) for key in ("opening", "turns") if key in saved}
         if "teacher_tokens" in saved:  # they could spell it too
             rows = zip(saved["teacher_tokens"], texts, pieces, strict=False)
             shown["teacher_tokens"] = [row if old == new else [] for row, old, new in rows]

@@ -2,25 +2,31 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from etude.config.section import leaves
 from etude.data.chat.pieces import pieces_of
 from etude.data.chat.replies import THINK_CLOSE
+from etude.data.chat.special import in_strings
 from etude.data.chat.template import Template
 from etude.data.read.messages import is_conversation
 from etude.engine import ranks
-from etude.episode import Episode, place
+from etude.episode import Episode, Message, place
 from etude.methods.state import RunState
 from etude.methods.watching import SAMPLES_KEPT, comparison, detailed, kept_count, kept_ends
 from etude.runs.hiding import Hider, environment_secrets
+from etude.runs.turns import thinking_by_turn, transcript
 
 __all__ = ["SAMPLES_KEPT", "described", "sample_rows"]
 
 _CHARACTERS = 8_000  # of any one text or conversation
+_TRANSCRIPT = 32_000  # characters of all the turns of an episode
+_SHORTEST = 200  # of each of their texts, however many there are
 _END_MESSAGES = 4  # of a long conversation, at each end
 
 
@@ -36,6 +42,8 @@ def sample_rows(run: RunState, episodes: Sequence[Episode]) -> list[dict[str, An
         if rank == me:
             row = hide({**described(own[n]), "step": run.step})
             rows[number] = {key: _bounded(value) for key, value in row.items()}
+            if own[n].has_transcript:
+                rows[number]["played"] = _bounded_turns(row["played"])
             if number < with_tokens:
                 rows[number]["per_token"] = hide.tokens(_per_token(run.template, own[n]))
     return [row for _, row in sorted(ranks.pooled([*rows.items()]))]
@@ -51,6 +59,7 @@ def described(episode: Episode) -> dict[str, Any]:
         "prompt": episode.task.prompt,
         **({"system": episode.task.system} if episode.task.system else {}),
         "completion": episode.text,
+        **({"played": transcript(episode)} if episode.has_transcript else {}),
         "answer": episode.task.answer,
         # Grading reads this before `answer`, which joins them.
         **({"final_answer": episode.task.aliases} if len(episode.task.aliases) > 1 else {}),
@@ -69,11 +78,15 @@ def _per_token(template: Template, episode: Episode) -> dict[str, Any]:
     trainable = torch.tensor([episode.trainable[n] for n in tokens], dtype=torch.bool)
     saved: dict[str, Any] = {
         "text": [p for e in ends for p in pieces.split(episode.completion_ids[e.start : e.stop])],
-        "opening": _bounded(episode.task.opening),
-        "thinking": template.thinking_length(episode),
     }
-    if len(ends) > 1:
-        saved["left_out"] = [ends[0].stop, ends[1].start]
+    if episode.played:
+        saved["turns"] = [*thinking_by_turn(template, episode)]
+    else:
+        saved["opening"] = _bounded(episode.task.opening)
+        saved["thinking"] = template.thinking_length(episode)
+    length = episode.token_count if episode.played else len(episode.completion_ids)
+    if len(tokens) < length:
+        saved["left_out"] = [len(tokens) // 2, length - len(tokens) // 2]
 
     sampled = torch.tensor(episode.sampler_logprobs)
     known = (episode.old_full_logprobs, episode.old_logprobs, sampled)
@@ -115,19 +128,37 @@ def _bounded(value: Any, limit: int = _CHARACTERS) -> Any:
     if len(text := json.dumps(value, ensure_ascii=False, default=str)) <= limit:
         return value
     if is_conversation(value) and limit == _CHARACTERS:
-        if (extra := len(value) - 2 * _END_MESSAGES) > 1:
-            note = {"role": "system", "content": f"[… {extra:,} messages left out …]"}
-            value = [*value[:_END_MESSAGES], note, *value[-_END_MESSAGES:]]
-        return _shared(value, limit)
+        return _shared(_ends(value), limit)
     if isinstance(value, Mapping) and 0 < len(value) <= 16:
         return dict(zip(value, _shared([*value.values()], limit), strict=True))
     return _shortened(text, limit)
 
 
-def _shared(values: Sequence[Any], limit: int) -> list[Any]:
+def _bounded_turns(played: Mapping[str, Any]) -> Any:
+    """Every turn stays, with its texts shortened."""
+    turns = [t | {"fork": _ends(t["fork"])} if "fork" in t else t for t in played["turns"]]
+    played = {**played, "turns": turns}
+    sizes = [len(value) for _, value in leaves(played) if isinstance(value, str)]
+    each = min(_CHARACTERS, max(_SHORTEST, _share(sizes, _TRANSCRIPT)))
+    return in_strings(lambda text: _shortened(text, each), played)
+
+
+def _ends(messages: Sequence[Message]) -> Sequence[Message]:
+    if (extra := len(messages) - 2 * _END_MESSAGES) <= 1:
+        return messages
+    note = {"role": "system", "content": f"[… {extra:,} messages left out …]"}
+    return [*messages[:_END_MESSAGES], note, *messages[-_END_MESSAGES:]]
+
+
+def _share(sizes: Iterable[int], limit: int) -> int:
     """The short values stay whole, and the long ones share what room is left."""
-    sizes = sorted(len(json.dumps(value, ensure_ascii=False, default=str)) for value in values)
-    each = max((limit - sum(sizes[:n])) // (len(sizes) - n) for n in range(len(sizes)))
+    sizes = sorted(sizes)
+    taken = zip(range(len(sizes), 0, -1), accumulate(sizes, initial=0), strict=False)
+    return max(((limit - used) // left for left, used in taken), default=limit)
+
+
+def _shared(values: Sequence[Any], limit: int) -> list[Any]:
+    each = _share((len(json.dumps(v, ensure_ascii=False, default=str)) for v in values), limit)
     return [_bounded(value, min(each, limit - 1)) for value in values]
 
 

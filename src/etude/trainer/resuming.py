@@ -1,9 +1,9 @@
 """Whether a folder holds this very run, where it goes on from, and what has changed meanwhile."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
+from etude.config.section import leaves
 from etude.data.chat.template import Template
 from etude.data.tasks import TaskSet
 from etude.engine import ranks
@@ -12,30 +12,20 @@ from etude.engine.parallel.state import load_state
 from etude.errors import InputError
 from etude.runs.best import best_steps, setup_of
 from etude.runs.checkpoints import last_whole
-from etude.runs.fingerprints import CODE, FOLDERS, differ, digest, fingerprint, real_path
+from etude.runs.fingerprints import (
+    CODE,
+    differ,
+    digest,
+    fingerprint,
+    locates_rows,
+    real_path,
+    respelt,
+)
 from etude.runs.folder import RunFolder
-from etude.trainer.preparing.resolved import Resolved, leaves
+from etude.trainer.preparing.resolved import Resolved
 from etude.trainer.saving import READING
 
 _TEMPLATE = "data.chat_template"
-
-
-def _locates_rows(key: str) -> bool:
-    in_a_mix = key.startswith("data.train.") and key.endswith((".path", ".split", ".subset"))
-    return in_a_mix or key in ("data.train", "data.split", "data.subset", "data.tools")
-
-
-def _respelt(key: str, old: Any, new: Any) -> bool:
-    """Whether two values name one place, as `m0/` and `./m0` do."""
-    kind = key.rpartition(".")[2]
-    if isinstance(old, str) and isinstance(new, str):
-        with suppress(OSError, ValueError):
-            if kind in CODE and ":" in old:
-                old, new = (text.rpartition(":") for text in (old, new))
-                return bool(old[2] == new[2] and real_path(old[0]) == real_path(new[0]))
-            if kind in FOLDERS or key == _TEMPLATE or _locates_rows(key):
-                return real_path(old) == real_path(new)
-    return False
 
 
 def _validation_keys(tables: Mapping[str, Any]) -> dict[str, Any]:
@@ -76,7 +66,7 @@ class Resumption:
 
         def same(key: str, old: Any, new: Any) -> bool:
             moved = key in before and before[key] == self._prints.get(key)
-            return _locates_rows(key) != rows or moved or _respelt(key, old, new)
+            return locates_rows(key) != rows or moved or respelt(key, old, new)
 
         return [
             f"{key} was {old!r:.80}, now {new!r:.80}"

@@ -16,7 +16,18 @@ from etude.runs.folder import KINDS
 
 SAMPLE_BYTES = 16_000_000  # in a single file, packed
 
-_SCRIPTS = ("dom", "source", "chart", "curves", "tokens", "cards", "search", "samples", "main")
+_SCRIPTS = (
+    "dom",
+    "source",
+    "chart",
+    "curves",
+    "tokens",
+    "cards",
+    "turns",
+    "search",
+    "samples",
+    "main",
+)
 
 
 def _part(name: str) -> str:

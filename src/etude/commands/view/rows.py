@@ -21,8 +21,11 @@ def shown_rows(rows: Iterable[Table], configs: Sequence[Table]) -> list[dict[str
 
     def shown(key: str, row: Table) -> Any:
         if key == "per_token" and (tokens := row[key]):
-            middle = {"middle": _middle(row["completion"], tokens)} if "left_out" in tokens else {}
+            whole = "left_out" not in tokens or "turns" in tokens  # a turn has its own text
+            middle = {} if whole else {"middle": _middle(row["completion"], tokens)}
             return lenient.tokens(tokens | middle)
+        if key == "played" and isinstance(played := row[key], Mapping) and "turns" in played:
+            return {name: (lenient if name == "turns" else strict)(played[name]) for name in played}
         return (lenient if key in _MODELS_TEXT else strict)(row[key])
 
     return [{strict(key): shown(key, row) for key in row} for row in rows]

@@ -8,7 +8,7 @@ from torch import nn
 
 from etude.config.catalog import METHODS
 from etude.config.reading import Config, merge
-from etude.config.section import Section
+from etude.config.section import Section, leaves
 from etude.config.tables.endpoint import EndpointSettings
 from etude.config.tables.top import NO_VALIDATION, Settings
 from etude.config.unused import in_effect, no_effect, within
@@ -119,16 +119,6 @@ def _rows(value: Any) -> Any:
             name: _plain(dict(part) | {"path": _rows(part.path)}) for name, part in value.items()
         }
     return value if isinstance(value, str) else "<rows>"
-
-
-def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    """What nested tables and lists hold, by dotted key. A list's entries are numbered from 1."""
-    if isinstance(value, Section | dict | list | tuple):
-        items = enumerate(value, 1) if isinstance(value, list | tuple) else dict(value).items()
-        for name, item in items:
-            yield from leaves(item, f"{key}.{name}" if key else str(name))
-    elif value is not None:
-        yield key, value
 
 
 class Resolved:

@@ -9,9 +9,11 @@ const HINTS = { demonstration: "a right answer", feedback: "the feedback", conte
 const textBlock = (...parts) => el("div.text", {}, parts);
 const fact = (name, value) => el("span", {}, `${name} `, el("b", {}, value));
 
+const isKnown = (row, name) => KNOWN.has(name) || (name === "played" && isPlayed(row));
+
 /** What a reward or a method logged with a sample, as [name, text] pairs. */
 function loggedOf(row) {
-  const own = Object.entries(row).filter(([name, value]) => !KNOWN.has(name) && value != null);
+  const own = Object.entries(row).filter(([name, value]) => !isKnown(row, name) && value != null);
   return own.map(([name, value]) => [name, isNumber(value) ? figures(value) : asText(value)]);
 }
 const isLong = ([name, text]) => name.length + text.length > 40 || text.includes("\n");
@@ -35,10 +37,10 @@ function promptOf(row) {
 /** All that a search looks through. */
 function searchable(row) {
   const messages = [...promptOf(row), ...messagesOf(row.teacher_prompt ?? "")].map((message) => message.text);
-  const logged = Object.entries(row).filter(([name]) => !KNOWN.has(name)).map(([, value]) => value);
+  const logged = Object.entries(row).filter(([name]) => !isKnown(row, name)).map(([, value]) => value);
   // Where a long reply's text was shortened, its tokens may hold more of it.
   const tokens = row.per_token?.left_out && row.per_token.text.toSpliced(row.per_token.left_out[0], 0, "\n").join("");
-  return [row.completion, tokens, ...messages, row.answer, ...Object.values(row.feedback ?? {}), ...logged].map(asText).join("\n");
+  return [row.completion, tokens, ...textsOfTurns(row), ...messages, row.answer, ...Object.values(row.feedback ?? {}), ...logged].map(asText).join("\n");
 }
 
 function promptHead(title, row) {
@@ -52,6 +54,7 @@ function promptHead(title, row) {
       textBlock(last?.text),
     ),
     row.answer != null && el("p.text.faint", {}, fact("answer", asText(row.answer))),
+    isPlayed(row) && row.played.tools && el("p.text.faint", {}, fact("tools", row.played.tools.join(", "))),
   );
 }
 
@@ -71,7 +74,9 @@ function teacherPrompt(row) {
 }
 
 function beside(row) {
-  const feedback = Object.entries(row.feedback ?? {}).map(([name, text]) => [`Feedback from ${name}`, text]);
+  // A game's feedback is its last words, which are under its last turn.
+  const isNew = ([name, text]) => name !== "env" || !textsOfTurns(row).includes(text);
+  const feedback = Object.entries(row.feedback ?? {}).filter(isNew).map(([name, text]) => [`Feedback from ${name}`, text]);
   const notes = [...feedback, ...loggedOf(row).filter(isLong)];
   if (!notes.length && !row.teacher_prompt) return null;
   const hint = Object.hasOwn(HINTS, row.teacher_hint) ? `, with ${HINTS[row.teacher_hint]}` : "";
@@ -101,18 +106,28 @@ function reply(row, palette) {
     Boolean(tokens?.middle) && el("p.note", {},
       `Tokens ${whole(tokens.left_out[0] + 1)} to ${whole(tokens.left_out[1])} are underlined: only their text was saved.`),
     !length && el("p.note", {}, "An empty reply."),
-    palette.limit && !valuesOf(row, palette.name) &&
-      el("p.note", {}, tokens ? `Not coloured: this sample has no ${palette.label}.` : "Only the text of this sample was saved."),
+    uncoloured(row, palette),
   );
 }
 
-function sampleCard(title, row, palette, action) {
-  const scores = Object.entries(row.scores ?? {});
+function uncoloured(row, palette) {
+  const why = row.per_token ? `Not coloured: this sample has no ${palette.label}.` : "Only the text of this sample was saved.";
+  return palette.limit && !valuesOf(row, palette.name) && el("p.note", {}, why);
+}
+
+/** The advantage, if every token has the same. */
+function advantageOf(row) {
   const advantages = [...new Set(row.per_token?.advantage?.filter(isNumber))];
+  return advantages.length === 1 ? advantages[0] : null;
+}
+
+/** `head` is the row whose prompt stands above it. */
+function sampleCard(title, row, head, palette, action) {
+  const scores = Object.entries(row.scores ?? {});
   const numbers = [
     ["reward", row.reward], ["score", row.score], ["KL penalty", row.kl_penalty],
     ...(scores.length > 1 || scores[0]?.[1] !== (row.score ?? row.reward) ? scores : []),
-    ["advantage", advantages.length === 1 ? advantages[0] : null],
+    ["advantage", advantageOf(row)], ["turns", isPlayed(row) ? row.played.turns.length : null],
     ["teacher KL", mean(row.per_token?.teacher_kl ?? [])], ["tokens", row.tokens],
   ].filter(([, value]) => isNumber(value));
   const silent = scores.filter(([, value]) => !isNumber(value)).map(([name]) => name);
@@ -127,7 +142,7 @@ function sampleCard(title, row, palette, action) {
       row.truncated && el("span.flag", {}, "cut off"),
       action,
     ),
-    reply(row, palette),
+    isPlayed(row) ? conversation(row, head, palette) : reply(row, palette),
     beside(row),
   );
 }

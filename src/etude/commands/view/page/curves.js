@@ -17,12 +17,19 @@ const PANELS = [
     unit: "tokens per sample",
     series: { "completions/mean_length": "all tokens", "thinking/mean_length": "thinking" },
   },
+  { title: "Turns", unit: "per episode", series: { "env/turns": "turns", "env/calls": "calls", "env/forks": "forks" } },
+  { title: "Validation turns", unit: "per episode", series: { "eval/env/turns": "turns", "eval/env/calls": "calls" } },
+  {
+    title: "Faults per episode",
+    series: { "env/failed_calls": "failed calls", "env/timeouts": "timeouts", "env/crashes": "crashes" },
+  },
   {
     title: "Seconds per step",
     stacked: true,
     series: { "time/sample": "sample", "time/score": "score", "time/credit": "credit", "time/update": "update" },
   },
 ];
+const IF_ANY = new Set(["thinking/mean_length", "env/forks"]); // not drawn while they are 0
 const DASHES = [[1, 0], [5, 3], [2, 2], [11, 3]]; // pixels on and off
 const POINTS = 300; // per line; more steps than that are drawn as means, within their range
 
@@ -76,7 +83,7 @@ function linesOf(panel) {
     if (isHidden(number) || curve(run, panel.unless).x.length) return [];
     return Object.entries(panel.series).flatMap(([metric, label], place) => {
       const own = curve(run, metric);
-      if (!own.x.length || (metric === "thinking/mean_length" && !own.y.some(Boolean))) return [];
+      if (!own.x.length || (IF_ANY.has(metric) && !own.y.some(Boolean))) return [];
       const colour = hue(several ? number : place);
       return [{ run, number, metric, label, own, colour, dash: DASHES[panel.stacked && !several ? 0 : place] }];
     });

@@ -53,13 +53,16 @@ function drawControls() {
   $("found").hidden = !state.search || $("filters").hidden;
 }
 
+/** An environment that crashed may not have posed its prompt. */
+const headOf = (rows) => rows.find((row) => !row.played?.crash) ?? rows[0];
+
 function groupOf(rows, { kind, step }, palette) {
-  const [first] = rows;
+  const first = headOf(rows);
   const place = searchesAll() ? `${kind === "eval" ? "Validation at step" : "Step"} ${whole(step)}, group` : "Group";
   const cards = rows.map((row) => {
     const onclick = () => chooseSamples({ kind, step, follow: { group: row.group, sample: row.sample } });
     const follow = kind === "eval" && el("button", { onclick }, "Follow through training");
-    return sampleCard(`Sample ${row.sample}`, row, palette, follow);
+    return sampleCard(`Sample ${row.sample}`, row, first, palette, follow);
   });
   return el("section.group", {}, promptHead(`${place} ${first.group}`, first), cards);
 }
@@ -96,9 +99,9 @@ async function* story(palette) {
       continue;
     }
     step = next;
-    // The validation data may have changed when the run was continued.
-    const row = (await rowsAt(step)).find((own) => isFollowed(own) && asText(own.prompt) === asText(anchor.prompt));
-    if (row) section.append(sampleCard(`Step ${whole(step)}`, row, palette));
+    // The validation data may have changed when the run was continued. An episode shows its own prompt.
+    const row = (await rowsAt(step)).find((own) => isFollowed(own) && (isPlayed(own) || asText(own.prompt) === asText(anchor.prompt)));
+    if (row) section.append(sampleCard(`Step ${whole(step)}`, row, anchor, palette));
     yield [section, Number(Boolean(row)), step];
   }
 }
@@ -150,7 +153,7 @@ function drawSamples(inPlace = false) {
     // The first step sets the scale too, so that colours fade as the model learns.
     const [rows, first] = steps.length ? await Promise.all([rowsAt(state.step), rowsAt(steps[0]).catch(() => [])]) : [[], []];
     if (stale()) return;
-    const heads = [...Map.groupBy(rows, (row) => row.group).values()].map(([row]) => row);
+    const heads = [...Map.groupBy(rows, (row) => row.group).values()].map(headOf);
     if (!heads.some((row) => row.group === state.group)) remember({ group: null });
     const named = heads.map((row) => [row.group, `${row.group}: ${messagesOf(row.prompt).at(-1)?.text.slice(0, 50)}`]);
     offer($("group"), [["", `All ${counted(heads.length, "group")}`], ...named], state.group ?? "");

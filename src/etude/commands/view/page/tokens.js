@@ -81,6 +81,8 @@ function tokenRun(row, start, stop, palette) {
   const values = palette.limit && valuesOf(row, palette.name);
   const block = el("div.text", { tokens }, !start && tokens.opening && el("span.faint", {}, tokens.opening));
   const [cut, [thought, said]] = [tokens.left_out?.[0], middleOf(tokens)];
+  const gap = () => el("span.gap", {}, `${counted(tokens.left_out[1] - cut, "token")} left out`);
+  if (cut === 0 && !start) block.append(gap()); // a turn that begins among those left out
   if (start === cut && said) block.append(el("span.middle", {}, said));
   for (let n = start; n < stop; n++) {
     const text = asText(tokens.text[n]);
@@ -90,7 +92,7 @@ function tokenRun(row, start, stop, palette) {
     block.append(painted(token, values?.[n], palette));
     if (n + 1 !== cut) continue;
     if (tokens.middle) block.append(el("span.middle", {}, stop === cut ? thought : tokens.middle));
-    else block.append(el("span.gap", {}, `${counted(tokens.left_out[1] - cut, "token")} left out`));
+    else block.append(gap());
   }
   return block;
 }

@@ -1,0 +1,64 @@
+"""An episode that was played against an environment, as it is saved: turn by turn."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from etude.data.chat.targets import with_think_tags
+from etude.data.chat.template import Template
+from etude.episode import Episode, Message, Turn
+
+
+def transcript(episode: Episode) -> dict[str, Any]:
+    prompts = {branch.tokens.start: branch.task.messages for branch in episode.branches[1:]}
+    own = episode.policy_turns
+    told = {turn.tokens.start: turn.messages for turn in episode.turns if not turn.by_policy}
+    paid, turns = any(turn.reward for turn in own), []
+    for turn in own:
+        message = turn.messages[0] if turn.messages else {"content": ""}
+        optional = {
+            "fork": [*map(_message, prompts.get(turn.tokens.start, ()))],
+            "calls": _calls(message),
+            "response": [*map(_message, told.get(turn.tokens.stop) or turn.response)],
+            "malformed": bool(turn.malformed),
+            "truncated": turn.truncated,
+        }
+        turns.append(
+            {"text": turn.malformed or with_think_tags(message), "tokens": len(turn.tokens)}
+            | {key: value for key, value in optional.items() if value}
+            | ({"reward": turn.reward} if paid else {})
+        )
+    saved: dict[str, Any] = {"turns": turns}
+    if tools := episode.task.tools:
+        saved["tools"] = [str(tool.get("function", tool).get("name")) for tool in tools]
+    return saved | ({"crash": episode.outcome.feedback} if episode.outcome.crashed else {})
+
+
+def _calls(message: Message) -> list[dict[str, str]]:
+    """Arguments are text, as a model may write a NaN, which no browser reads as JSON."""
+    functions = (call["function"] for call in message.get("tool_calls", ()))
+    return [
+        {"name": own["name"], "arguments": json.dumps(own["arguments"], ensure_ascii=False)}
+        for own in functions
+    ]
+
+
+def _message(message: Message) -> dict[str, Any]:
+    optional = {"name": message.get("name"), "calls": _calls(message)}
+    own = {"role": message["role"], "content": with_think_tags(message)}
+    return own | {key: value for key, value in optional.items() if value}
+
+
+def thinking_by_turn(template: Template, episode: Episode) -> Iterator[dict[str, Any]]:
+    """For each of the policy's turns, its opening, and the tokens up to the end of its thinking."""
+    openings = {turn.tokens.stop: turn.opening for turn in episode.turns}
+    openings |= {branch.tokens.start: branch.task.opening for branch in episode.branches}
+
+    def alone(turn: Turn) -> Episode:
+        task = replace(episode.task, opening=openings[turn.tokens.start])
+        ids = episode.completion_ids[turn.tokens.start : turn.tokens.stop]
+        return Episode(task, completion_ids=ids, text=template.decode(task, ids))
+
+    for own in (alone(turn) for turn in episode.policy_turns):
+        yield {"opening": own.task.opening, "thinking": template.thinking_length(own)}
