@@ -222,3 +222,30 @@ def test_top_p_and_top_k_reach_an_endpoint_when_they_are_set(cuts):
     with chat(lambda asked, body: sent.update(body) or "Yes") as url:
         etude(f"url={url}", "limit=1", *(f"sample.{key}={value}" for key, value in cuts.items()))
     assert {key: sent[key] for key in sent.keys() & {"top_p", "top_k"}} == cuts
+
+
+def test_a_model_or_rows_that_are_respelt_or_moved_go_on(tmp_path):
+    model = tiny.model()
+    model.generation_config.eos_token_id = [tiny.END, *range(200, 240)]
+    tiny.save(tmp_path / "m0", model)
+    words = ["model=m0", "device=cpu", "precision=fp32", "sample.max_new_tokens=8"]
+    etude(*words, "out=whole.jsonl")
+    etude(*words, "limit=3")
+    assert etude(*words, "model=m0/", "limit=6").exit_code == 0
+    Path("rows.jsonl").rename("moved.jsonl")
+    Path("m0").rename("m1")
+    words += ["model=m1", "data.train=moved.jsonl"]
+    assert etude(*words).exit_code == 0
+    assert written() == written("whole.jsonl") != []
+
+    tiny.save(tmp_path / "m2", tiny.model(seed=1))
+    tiny.write_rows(tmp_path / "other.jsonl", tiny.ROWS[1:])
+    assert "model was 'm1', now 'm2'" in etude(*words, "model=m2").stderr
+    assert "other data" in etude(*words, "data.train=other.jsonl").stderr
+
+    # Where rows may only read differently, as in a file of an older etude's, a new path must not.
+    record = json.loads((file := Path(".out.jsonl.progress")).read_text())
+    del record["identity"]["readers"], record["identity"]["fingerprints"]
+    file.write_text(json.dumps(record))
+    assert "other data" in etude(*words, "data.train=other.jsonl").stderr
+    assert etude(*words, "model=./m1", "data.train=./moved.jsonl").exit_code == 0

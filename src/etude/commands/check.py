@@ -1,14 +1,22 @@
 """`etude check`: what a run would do, with no weights loaded and nothing written."""
 
 import json
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
 from itertools import groupby
 
 import tomli_w
 
 from etude.config.reading import Config
+from etude.engine.decode.draw import Sampling
+from etude.engine.decode.session import wait_for_any
 from etude.episode import Episode, Task, flatten
+from etude.errors import InputError
 from etude.rollouts.data import from_data
+from etude.rollouts.env.instance import tool_name
+from etude.rollouts.rollout import Speak
 from etude.runs.sources import finding_sources
 from etude.trainer.plan import Plan
 
@@ -17,10 +25,12 @@ _ROWS_MEASURED = 64
 _CHARACTERS_SHOWN = 1500
 
 
-def report(config: Config, processes: int = 1) -> Iterator[str]:
-    with finding_sources(config.settings.out):
-        plan = Plan(config, processes)
-        notes = plan.notes()
+def report(config: Config, processes: int = 1) -> list[str]:
+    with finding_sources(config.settings.out), closing(Plan(config, processes)) as plan:
+        return [*_report(plan)]
+
+
+def _report(plan: Plan) -> Iterator[str]:
     yield "== Settings"
     yield tomli_w.dumps(plan.resolved.tables())
     if preset := plan.method.preset:
@@ -32,14 +42,23 @@ def report(config: Config, processes: int = 1) -> Iterator[str]:
             yield f"{plan.method.name}.{key} = {json.dumps(value)}{yours}"
         yield ""
     yield "== Data"
-    yield from notes
+    yield from plan.notes()
     yield from (f"Warning: {text}" for text in plan.warnings())
     resumed = f", resuming from step {done:,}" if (done := plan.resumption.step) else ""
     yield f"{plan.steps:,} steps of {plan.settings.sample.prompts} rows{resumed}."
-    tasks = [plan.train.task(n, n) for n in range(min(len(plan.train), _ROWS_SHOWN))]
-    for number, task in enumerate(tasks, 1):
+    yield from _tools(plan)
+    episodes = _posed(plan, _first(plan, _ROWS_SHOWN))
+    tasks = [episode.task for episode in episodes]
+    for number, episode in enumerate(episodes, 1):
         yield f"\n== Row {number}"
-        yield from _show(plan, task)
+        if episode.outcome.crashed:
+            yield f"Warning: the environment crashed. {episode.outcome.feedback}"
+            continue
+        if plan.method.samples and plan.settings.env.kind == "agent":
+            yield "-- env.agent writes its own prompts from the row, and is not run here"
+            if episode.task.prompt == "":
+                continue
+        yield from _show(plan, episode.task)
     if teachers := plan.teacher:
         shown = {teachers.of(task) for task in tasks}
         for teacher, task in teachers.examples.items():
@@ -47,7 +66,46 @@ def report(config: Config, processes: int = 1) -> Iterator[str]:
                 yield f"\n== The first row of {teacher.key}: {task.origin}"
                 yield from _show(plan, plan.train.encoder.encode(task))
     yield "\n== Memory"
-    yield _memory(plan)
+    yield _memory(plan, tasks)
+
+
+def _first(plan: Plan, count: int) -> list[Task]:
+    return [plan.train.task(n, n) for n in range(min(len(plan.train), count))]
+
+
+def _tools(plan: Plan) -> Iterator[str]:
+    """Each set of tools in the first rows, as all that it changes in a prompt, never shortened."""
+    template = plan.policy.template
+    tasks = _first(plan, _ROWS_MEASURED) if plan.settings.env.active else []
+    for names, task in {(*map(tool_name, t.tools),): t for t in tasks if t.tools}.items():
+        own, bare = (template.prompt_ids(each) for each in (task, replace(task, tools=None)))
+        text, other = template.tokenizer.decode(own), template.tokenizer.decode(bare)
+        start = _alike(text, other)
+        stop = len(text) - _alike(text[start:][::-1], other[start:][::-1])
+        yield f"\n== Tools: {', '.join(names)}"
+        yield f"-- the model reads ({len(own) - len(bare)} more tokens in each prompt)"
+        # In whole lines, as the two may begin or end alike by chance.
+        yield text[text.rfind("\n", 0, start) + 1 : stop] + text[stop:].partition("\n")[0]
+
+
+def _alike(text: str, other: str) -> int:
+    return len(os.path.commonprefix([text, other]))  # noqa: RUF071
+
+
+def _posed(plan: Plan, tasks: Sequence[Task]) -> list[Episode]:
+    """Episodes up to where the policy would first speak, so after any `reset`."""
+    episodes, settings = [*map(Episode, tasks)], plan.settings
+    if not plan.method.samples or settings.env.kind not in ("gym", "factory"):
+        return episodes
+    sampling = Sampling(settings.sample.max_new_tokens, seed=settings.seed)
+    for episode in episodes:
+        with closing(plan.rollout.script(episode, sampling)) as script:
+            while (awaited := next(script, None)) and not isinstance(awaited, Speak):
+                wait_for_any([awaited])
+        plan.rollout.release()
+    if all(episode.outcome.crashed for episode in episodes):
+        raise InputError(f"The environment crashed. {episodes[0].outcome.feedback}")
+    return episodes
 
 
 def _show(plan: Plan, task: Task) -> Iterator[str]:
@@ -78,14 +136,28 @@ def _show_episode(plan: Plan, episode: Episode) -> Iterator[str]:
         yield text if len(text) <= _CHARACTERS_SHOWN else f"{text[:half]}\n[…]\n{text[-half:]}"
 
 
-def estimate(plan: Plan) -> int:
-    """The peak bytes of a process, if every sample runs to its limit."""
+def _longest_episode(plan: Plan, prompt: int) -> int:
+    """The tokens after a prompt. What the policy is told counts as a token a character."""
+    env, turn = plan.settings.env, plan.settings.sample.max_new_tokens
+    if not env.active:
+        return turn
+    told = env.max_tokens if env.kind == "agent" else env.max_result
+    longest = min(env.max_tokens, turn + (env.max_turns - 1) * (told + turn))
+    context = plan.policy.template.context
+    # Each fork of an agent's episode has a context of its own.
+    return min(longest, context - prompt) if context and env.kind != "agent" else longest
+
+
+def estimate(plan: Plan, posed: Sequence[Task] = ()) -> int:
+    """The peak bytes of a process, if every episode runs to its limit.
+
+    `posed` are some tasks as an environment has made them.
+    """
     sample = plan.settings.sample
-    tasks = [plan.train.task(n, n) for n in range(min(len(plan.train), _ROWS_MEASURED))]
-    groups = from_data(tasks)
+    groups = from_data([*_first(plan, _ROWS_MEASURED), *posed])
     prompt = max(len(episode.task.prompt_ids) for episode in flatten(groups))
     if plan.method.samples:
-        completion, size = sample.max_new_tokens, sample.group_size
+        completion, size = _longest_episode(plan, prompt), sample.group_size
     else:
         completion = max(len(episode.completion_ids) for episode in flatten(groups))
         size = max(map(len, groups))
@@ -95,8 +167,8 @@ def estimate(plan: Plan) -> int:
     return plan.memory.peak(micro_batch, cached)
 
 
-def _memory(plan: Plan) -> str:
-    peak, hardware = estimate(plan), plan.hardware
+def _memory(plan: Plan, posed: Sequence[Task]) -> str:
+    peak, hardware = estimate(plan, posed), plan.hardware
     total = hardware.total_memory()
     advice = f" That is unlikely to fit. {plan.ways_to_save_memory()}"
     return (

@@ -14,14 +14,15 @@ import yaml
 from etude.config.catalog import METHODS, REWARDS
 from etude.config.foreign_keys import advice_for
 from etude.config.recipes import shipped
-from etude.config.section import Section, dotted, keys_of, unknown_key, validated
+from etude.config.section import Section, dotted, keys_of, leaves, unknown_key, validated
 from etude.config.tables import CommandSettings, Settings
 from etude.config.unused import no_effect
 from etude.errors import InputError, did_you_mean, first_line
 from etude.system.files import open_text
 from etude.system.plugins import is_plugin
 
-DESCRIBED = re.compile(r"<[^<>]+>")  # how a run's config.toml stands in for an object or rows
+# How a run's config.toml stands in for an object or rows.
+DESCRIBED = re.compile(r"<(?:[^<>]|<locals>|<lambda>)+>")
 # Tables whose values pydantic has no type for, and so cannot convert from text.
 _UNTYPED = ("data.template_options.", "extra_body.")
 
@@ -82,6 +83,7 @@ def checked(kind: type[S], values: Mapping[str, Any]) -> S:
 
 def _refuse_described(settings: CommandSettings) -> None:
     named = [("model", settings.model), *(("rewards", own.function) for own in settings.rewards)]
+    named += [(re.sub(r"\.\d+$", "", key), value) for key, value in leaves(settings.env, "env")]
     for name in (name for name in ("train", "eval") if f"data.{name}" not in settings.unused()):
         rows = getattr(settings.data, name)
         if type(rows) is dict:

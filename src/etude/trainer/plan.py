@@ -215,8 +215,9 @@ class Plan:
             )
         if (idle := self.processes - self.settings.sample.prompts) > 0:
             notes.append(f"{idle} processes will have no prompt to work on. Raise sample.prompts.")
-        if count := self.train.duplicates:
+        fixed = not self.rollout.makes_prompts  # or else rows that read alike are other tasks
+        if fixed and (count := self.train.duplicates):
             notes.append(f"{count:,} training rows repeat another one.")
-        if self.validation and (count := self.validation.prompts_also_in(self.train)):
+        if fixed and self.validation and (count := self.validation.prompts_also_in(self.train)):
             notes.append(f"{count:,} validation prompts are also in the training data.")
         return notes + (self.teacher.notes() if self.teacher else [])

@@ -8,13 +8,25 @@ from dataclasses import dataclass, field
 from etude.commands.evaluate.intervals import Estimate, difference, estimate
 from etude.episode import Group
 from etude.rewards.passing import Passing
+from etude.rollouts.rollout import Rollout
 
-_ORDER = ("avg@", "pass@", "rewards/", "sources/", "truncated", "tokens")
+_ORDER = (
+    "avg@",
+    "pass@",
+    "rewards/",
+    "sources/",
+    "truncated",
+    "tokens",
+    "env/turns",
+    "env/calls",
+    "env/",
+)
 
 
 @dataclass
 class Figures:
     passing: Passing
+    rollout: Rollout = field(default_factory=Rollout)
     samples: int = 0
     unscored: int = 0
     passed: int = 0
@@ -26,6 +38,8 @@ class Figures:
         task = group[0].task
         # Rows that repeat a prompt are more samples of it, and must not narrow the intervals.
         prompt = hash(json.dumps([task.messages, task.tools], default=str))
+        if self.rollout.makes_prompts:  # a row has its own seed, though its game may open alike
+            prompt = task.position
         found: list[tuple[str, float | None]] = [*self.passing.rates(group).items()]
         for episode in group:
             verdict = self.passing.verdict(episode)
@@ -38,13 +52,15 @@ class Figures:
             found += [("truncated", episode.truncated), ("tokens", episode.token_count)]
             found += [(f"rewards/{name}", score.value) for name, score in episode.scores.items()]
             found += [(f"sources/{task.source}", reward)] if task.source else []
+            found += self.rollout.figures(episode).items()
         for name, value in found:
             if value is not None:
                 self._values[name][prompt].append(float(value))
 
     def is_rate(self, name: str) -> bool:
         values = self._values.get(name, {}).values()
-        return name != "tokens" and all(0 <= value <= 1 for own in values for value in own)
+        count = name == "tokens" or (name.startswith("env/") and name != "env/crashes")
+        return not count and all(0 <= value <= 1 for own in values for value in own)
 
     def estimates(self) -> dict[str, Estimate]:
         return {

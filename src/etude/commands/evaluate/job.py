@@ -3,7 +3,7 @@
 import gc
 import re
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any, cast
 
@@ -40,8 +40,8 @@ def evaluate(request: Evaluation) -> dict[str, Any]:
     settings, display = request.settings, Display()
     output = ResultFolder(settings.out, settings.model)
     hardware = Hardware.choose(settings.device, settings.precision)
-    with closing(Rewards(settings.rewards)) as rewards:
-        subjects = find_subjects(request, rewards)
+    with ExitStack() as cleanup:
+        subjects, rewards = find_subjects(request, cleanup)
         rewards.probe()
         notes = [*dict.fromkeys(request.notes + [n for each in subjects for n in each.notes])]
         notes += filter(None, [idle_gpu(settings.device)])
@@ -86,7 +86,8 @@ class _Measuring:
 
     def measure(self, subject: Subject) -> tuple[Figures, dict[str, float]]:
         """The figures, and the metrics that validation and the rewards log."""
-        run, figures, total = self._load(subject), Figures(self.passing), len(subject.tasks)
+        run, total = self._load(subject), len(subject.tasks)
+        figures = Figures(self.passing, subject.rollout)
         for groups in validate(run, subject.tasks):
             for group in groups:
                 figures.add(group)
@@ -112,7 +113,7 @@ class _Measuring:
         )
         policy = cast(Policy, sampler.model)  # only a method would need more than a Model
         steps, stream = settings.steps or self.step, TaskStream(subject.tasks, settings.seed)
-        player = Player(sampler, subject.policy.template)
+        player = Player(sampler, subject.policy.template, subject.rollout)
         return RunState(settings, steps, policy, player, self.rewards, stream, step=self.step)
 
     def _row(self, episode: Episode) -> dict[str, Any]:
@@ -149,6 +150,8 @@ def _defining(settings: EvaluationSettings, hardware: Hardware) -> dict[str, Any
     kept: dict[str, Any] = dict.fromkeys(["tokenizer", "data", "rewards"], True)
     kept["sample"] = {"opening", "after_thinking"}
     values = settings.model_dump(mode="json", include=kept, exclude_defaults=True)
+    if settings.env.active:
+        values["env"] = settings.env.model_dump(mode="json", exclude_none=True)
     drawn = settings.eval.model_dump(exclude={"every"})
     return {key: value for key, value in values.items() if value} | {
         "seed": settings.seed,

@@ -6,6 +6,7 @@ from typing import Any
 from etude.commands.evaluate.figures import place
 
 _OFTEN_TRUNCATED = 0.05
+_IF_ANY = ("env/failed_calls", "env/timeouts", "env/crashes", "env/forks")
 
 
 def report(result: Mapping[str, Any]) -> Iterator[str]:
@@ -14,9 +15,12 @@ def report(result: Mapping[str, Any]) -> Iterator[str]:
     for role, side in sides.items():
         yield f"{role}: {side['name']}"
     how = f"at temperature {drawn['temperature']:g}" if drawn["temperature"] else "greedy"
+    limits = ""
+    if env := result["settings"].get("env"):
+        limits = f" a turn, and {env['max_turns']:,} turns and {env['max_tokens']:,} tokens in all"
     yield (
         f"{result['rows']:,} row{'s' * (result['rows'] > 1)} × {drawn['samples']}, {how}, up to "
-        f"{drawn['max_new_tokens']:,} tokens\n"
+        f"{drawn['max_new_tokens']:,} tokens{limits}\n"
     )
     yield from _table(result, sides)
     yield (
@@ -29,7 +33,7 @@ def report(result: Mapping[str, Any]) -> Iterator[str]:
         f"least {rule['min_score']:g} (min_score)."
     )
     for side in sides.values():
-        yield from _cautions(side)
+        yield from _cautions(side, played=bool(env))
     gap = result.get("difference", {}).get(name := f"avg@{drawn['samples']}")
     if gap and gap["low"] is not None:
         ahead = "model" if gap["low"] > 0 else "baseline" if gap["high"] < 0 else None
@@ -49,6 +53,9 @@ def _table(result: Mapping[str, Any], sides: Mapping[str, Any]) -> Iterator[str]
     for kind in ("rewards/", "sources/"):  # one alone would repeat the average
         if len(own := [name for name in names if name.startswith(kind)]) == 1:
             names.remove(own[0])
+    for name in {*names}.intersection(_IF_ANY):
+        if not any(side["figures"][name]["mean"] for side in sides.values()):
+            names.remove(name)
     prompts = result["model"]["figures"]["tokens"]["prompts"]
     rows = [["", *columns]] if len(columns) > 1 else []
     for name in names:
@@ -62,17 +69,16 @@ def _table(result: Mapping[str, Any], sides: Mapping[str, Any]) -> Iterator[str]
 def _cell(name: str, figure: Mapping[str, Any] | None, column: str, prompts: int) -> str:
     if figure is None:
         return "-"
-    percent = name.startswith("pass@") or name == "truncated"
-    style = "+" * (column == "difference") + (
-        ".1%" if percent else ".1f" if name == "tokens" else ".4f"
-    )
+    percent = name.startswith("pass@") or name in ("truncated", "env/crashes")
+    decimals = 1 if percent or name == "tokens" else 2 if name.startswith("env/") else 4
+    style = f"{'+' * (column == 'difference')}.{decimals}{'%' if percent else 'f'}"
     text = f"{figure['mean']:{style}}"
     if figure["low"] is not None:
         text += f" [{figure['low']:{style}}, {figure['high']:{style}}]"
     return f"{text} on {figure['prompts']:,} prompts" if figure["prompts"] < prompts else text
 
 
-def _cautions(side: Mapping[str, Any]) -> Iterator[str]:
+def _cautions(side: Mapping[str, Any], *, played: bool) -> Iterator[str]:
     name, samples = side["name"], side["samples"]
     if side["unscored"]:
         yield (
@@ -80,7 +86,8 @@ def _cautions(side: Mapping[str, Any]) -> Iterator[str]:
             f"out. Counting them as failures, {side['passed'] / samples:.1%} of samples pass."
         )
     if (cut := side["figures"]["truncated"]["mean"]) >= _OFTEN_TRUNCATED:
+        others = ", env.max_turns or env.max_tokens" * played
         yield (
             f"{cut:.0%} of the samples of {name} were cut off, and are scored as they stand. "
-            "Raise eval.max_new_tokens to let them finish."
+            f"Raise eval.max_new_tokens{others} to let them finish."
         )

@@ -14,6 +14,7 @@ from etude.config.catalog import METHODS
 from etude.config.reading import DESCRIBED, checked, merge, read_values
 from etude.config.recipes import shipped
 from etude.config.section import dotted
+from etude.config.tables.env import GENERATED, KINDS
 from etude.config.tables.evaluating import DOES_NOT_TRAIN, EvaluationSettings
 from etude.config.unused import no_effect, refuse_unused, within
 from etude.data.read.layouts import ANY_COLUMN
@@ -57,6 +58,9 @@ class Evaluation:
         if training and other_rows and _get(values, "data.turns") == "together":
             del values["data"]["turns"]  # as in the run's validation, the last turn is sampled
         merge(values, overrides)
+        if _has_no_rows(values):
+            merge(values, {"data.eval": GENERATED})
+            given.discard("data.train")
 
         settings = checked(EvaluationSettings, values)
         # One greedy sample may be asked for, and not even a run's config may ask for more.
@@ -74,6 +78,13 @@ class Evaluation:
             notes.append("The run samples with vLLM. This uses the built-in sampler's draws.")
         own_rows = training and not other_rows
         return cls(settings, own_rows, own_rows and "rewards" not in typed, notes, withheld)
+
+
+def _has_no_rows(values: Mapping[str, Any]) -> bool:
+    """Whether an environment makes every task. Validation's seeds are not training's."""
+    made = any(_get(values, f"env.{kind}") is not None for kind in KINDS)
+    chosen = any(_get(values, f"data.{key}") for key in _DISPLACES)
+    return made and not chosen and _get(values, "data.train") in (None, GENERATED)
 
 
 def _method_columns(values: Mapping[str, Any]) -> Iterator[str]:

@@ -1,19 +1,22 @@
 """A model to evaluate and its rows: all that can be known, and refused, before weights load."""
 
+from contextlib import ExitStack, closing
+
 from etude.commands.evaluate.request import Evaluation
 from etude.config.tables.evaluating import EvaluationSettings
 from etude.data.tasks import TaskSet
 from etude.errors import InputError
 from etude.rewards.weighted import Rewards
+from etude.rollouts.choose import rollout_of
 from etude.runs.checkpoints import damage
 from etude.system.files import user_path
-from etude.trainer.preparing.inputs import Inputs, RewardCheck, comparing
+from etude.trainer.preparing.inputs import Inputs, RewardCheck, comparing, rewards_of
 from etude.trainer.preparing.prompted import check_template_options, find_policy
 from etude.trainer.preparing.resolved import method_class
 
 
 class Subject:
-    def __init__(self, role: str, request: Evaluation, rewards: Rewards) -> None:
+    def __init__(self, role: str, request: Evaluation, cleanup: ExitStack) -> None:
         """`role` is "model" or "baseline"."""
         settings = request.settings
         key, named = "model", dict(settings)
@@ -24,11 +27,23 @@ class Subject:
         if (folder / "checksums.json").is_file() and (problem := damage(folder)):
             raise InputError(f"{role}: the checkpoint {folder} is damaged: {problem}.")
         self.policy = find_policy(settings, key, self.name, named["tokenizer"])
+        # Each has its own, as each reads tools and turns through its own template.
+        rollout = rollout_of(settings.env, self.policy.template)
+        self.rollout = cleanup.enter_context(closing(rollout))
 
+    def read_rows(self, request: Evaluation, rewards: Rewards) -> None:
+        settings = request.settings
         scoring = RewardCheck(rewards, "none" if request.own_rewards else "all")
         # SFT measures a row with its reply, which decides the rows that are over data.max_length.
         replies = request.own_rows and not _samples(settings)
-        inputs = Inputs(settings, scoring, self.policy, replies=replies, withheld=request.withheld)
+        inputs = Inputs(
+            settings,
+            scoring,
+            self.policy,
+            replies=replies,
+            withheld=request.withheld,
+            rollout=self.rollout,
+        )
         rows = inputs.validation(settings.eval_max_new_tokens)
         scoring.conclude(rows)
         self.tasks, self.notes = rows.first(settings.eval.prompts), inputs.notes
@@ -36,24 +51,27 @@ class Subject:
             self.notes.append(f"eval.prompts keeps the first {kept:,} of {len(rows):,} rows.")
 
 
-def find_subjects(request: Evaluation, rewards: Rewards) -> list[Subject]:
+def find_subjects(request: Evaluation, cleanup: ExitStack) -> tuple[list[Subject], Rewards]:
     settings = request.settings
+    roles = ["model", "baseline"] if settings.baseline else ["model"]
+    subjects = [Subject(role, request, cleanup) for role in roles]
+    rewards = cleanup.enter_context(closing(rewards_of(settings, subjects[0].rollout, needed=True)))
     for reward in comparing(rewards):
         raise InputError(
             f"{reward} compares a model's samples with each other, so its mean is the same for "
             "every model. Set rewards to others."
         )
-    subjects = [Subject("model", request, rewards)]
-    if settings.baseline:
-        subjects.append(Subject("baseline", request, rewards))
-        if settings.data.max_length and len({_origins(each.tasks) for each in subjects}) > 1:
-            raise InputError(
-                "data.max_length drops other rows for the baseline than for the model, so they "
-                "cannot be paired. Raise it, or remove it with data.max_length="
-            )
+    for subject in subjects:
+        subject.read_rows(request, rewards)
+    paired = settings.baseline and settings.data.max_length
+    if paired and len({_origins(each.tasks) for each in subjects}) > 1:
+        raise InputError(
+            "data.max_length drops other rows for the baseline than for the model, so they "
+            "cannot be paired. Raise it, or remove it with data.max_length="
+        )
     if not settings.method:  # a run's options may be its teacher's
         check_template_options(settings, [each.policy.template for each in subjects])
-    return subjects
+    return subjects, rewards
 
 
 def _samples(settings: EvaluationSettings) -> bool:

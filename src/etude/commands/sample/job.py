@@ -8,13 +8,14 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from etude.commands.sample.output import RepliesFile
 from etude.commands.sample.remote import RemoteWriter
+from etude.commands.sample.rows import LEFT_OUT, flaw, lines_of
+from etude.config.section import leaves
 from etude.config.tables import SamplingSettings
-from etude.data.chat.replies import split_thinking
-from etude.data.read.masks import row_weights
+from etude.config.unused import no_effect
 from etude.data.read.parts import training_parts
 from etude.episode import Episode, Task, flatten
 from etude.errors import InputError, ScoringError, StoppedError
@@ -22,48 +23,68 @@ from etude.rewards.passing import Passing
 from etude.rewards.reward import Call
 from etude.rewards.weighted import Rewards
 from etude.runs.display import Display
-from etude.runs.folder import json_line
+from etude.runs.fingerprints import fingerprint, locates_rows, respelt
 from etude.system.files import user_path
 from etude.system.signals import abandonable
 from etude.trainer.interrupts import stop_requests
-from etude.trainer.preparing.inputs import Inputs, RewardCheck, check_group_size, comparing
+from etude.trainer.preparing.inputs import (
+    Inputs,
+    RewardCheck,
+    check_group_size,
+    comparing,
+    rewards_of,
+)
 
 if TYPE_CHECKING:
     from etude.commands.sample.local import LocalWriter
 
-_LEFT_OUT = {
-    "truncated": "cut off (raise sample.max_new_tokens)",
-    "empty": "with no answer",
-    "low": "below min_score",
-    "unscored": "that a reward failed on or did not score",
-    "refused": "refused by the server",
-}
 _PATIENCE = 3  # batches in a row in which every reply is refused or unscored
 _STRAYS = 2  # so few prompts at the very end may all fail through faults of their own
 _READERS = 1  # the version of how rows are read
-_REPLACED = ("messages", "conversations", "completion", "reasoning_content", "tools")
 
 
 def sample(settings: SamplingSettings) -> bool:
     """Returns whether it finished, as against being interrupted."""
     output = RepliesFile(settings.out)
-    output.claim("settings", settings.defining())
-    with closing(Rewards(settings.rewards)) as rewards:
-        passing = _passing(settings, rewards, display := Display())
-        writer: LocalWriter | RemoteWriter
-        if settings.url:
-            writer = RemoteWriter(settings)
-        else:
-            from etude.commands.sample import local
+    moved = _claim_settings(settings, output)
+    writer: LocalWriter | RemoteWriter
+    if settings.url:
+        writer = RemoteWriter(settings)
+    else:
+        from etude.commands.sample import local
 
-            writer = local.LocalWriter(settings, rewards.parameter_count())
-        with closing(writer):
-            inputs = Inputs(settings, RewardCheck(rewards), writer.policy)
-            return _Writing(settings, writer, rewards, passing, output, display).run(inputs)
+        writer = local.LocalWriter(settings)
+    with closing(writer), closing(rewards_of(settings, writer.rollout, needed=False)) as rewards:
+        passing = _passing(settings, rewards, display := Display())
+        inputs = Inputs(settings, RewardCheck(rewards), writer.policy, rollout=writer.rollout)
+        return _Writing(settings, writer, rewards, passing, output, display, moved).run(inputs)
+
+
+def _claim_settings(settings: SamplingSettings, output: RepliesFile) -> bool:
+    """As in training, a file may be spelt otherwise, or have moved. Returns whether rows have."""
+    values = settings.defining()
+    found = {key: fingerprint(key, value) for key, value in leaves(values)}
+    prints = {key: value for key, value in found.items() if value}
+    before = output.swap("fingerprints", prints)
+
+    def relocated(key: str, old: Any, new: Any) -> bool:
+        """Their checksum will tell. It does not cover a data set's name in a mix."""
+        renamed = key.endswith(".path") and "unset" in (old, new)
+        return locates_rows(key) and not renamed and not respelt(key, old, new)
+
+    def same(key: str, old: Any, new: Any) -> bool:
+        alike = key in before and before[key] == prints.get(key)
+        return alike or respelt(key, old, new) or relocated(key, old, new)
+
+    moved = any(relocated(*change) for change in output.changes("settings", values))
+    output.claim("settings", values, same)
+    return moved
 
 
 def _passing(settings: SamplingSettings, rewards: Rewards, display: Display) -> Passing:
     check_group_size(settings, comparing(rewards))
+    if "min_score" in settings.model_fields_set and not rewards:
+        raise no_effect("min_score", "there are no rewards, and env.factory has no get_reward()")
     passing = Passing.of(rewards, settings.min_score, relative=True)
     for own in rewards.entries:
         name, reward = own.name, own.reward
@@ -91,6 +112,11 @@ class _Writing:
     passing: Passing
     output: RepliesFile
     display: Display
+    rows_moved: bool
+
+    @property
+    def _what(self) -> str:
+        return "episodes" if self.settings.env.active else "replies"
 
     def run(self, inputs: Inputs) -> bool:
         settings, output = self.settings, self.output
@@ -98,14 +124,14 @@ class _Writing:
         total, done = min(rows, settings.limit or rows), output.counts["prompts"]
         if done < total:
             self.rewards.probe()
-            output.claim("weights", {"the model": self.writer.load()})
+            output.claim("weights", {"the model": self.writer.load(self.rewards.parameter_count())})
             self.rewards.load(settings.device, settings.precision)
         with output.opened(), suppress(StoppedError):
             self._write(inputs.streamed(done, total), total)
         counts = output.counts
-        gone = [f"{counts[key]:,} {what}" for key, what in _LEFT_OUT.items() if counts[key]]
+        gone = [f"{counts[key]:,} {what}" for key, what in LEFT_OUT.items() if counts[key]]
         left_out = f" Left out: {', '.join(gone)}." if gone else ""
-        self.display.say(f"{counts['kept']:,} replies are in {output.path}.{left_out}")
+        self.display.say(f"{counts['kept']:,} {self._what} are in {output.path}.{left_out}")
         if counts["prompts"] < total:
             self.display.say("Stopped. The same command continues.")
         return counts["prompts"] >= total
@@ -127,7 +153,8 @@ class _Writing:
             self.display.say(note)
 
         checksum = {"the checksum of data.train": digest.hexdigest()}
-        if self.output.lacks("readers") and self.output.withdraw("data", checksum):
+        excused = self.output.lacks("readers") and not self.rows_moved
+        if excused and self.output.swap("data", checksum) not in ({}, checksum):
             self.display.say(
                 "The rows of data.train have changed, or read differently than under the etude "
                 f"that began {self.output.path}. Sampling goes on after the first "
@@ -146,7 +173,7 @@ class _Writing:
                 held += Counter(fates) + Counter(prompts=len(some))
                 faults = [*filter(None, map(_fault, episodes))]
                 if faults:
-                    self.display.say(f"{len(faults):,} replies failed. The first: {faults[0]}")
+                    self.display.say(f"{len(faults):,} {self._what} failed. The first: {faults[0]}")
                 barren = barren + 1 if faults and not {"kept", "low"} & {*fates} else 0
                 last = some[-1].position + 1 == total
                 stray = self.output.counts and held["prompts"] <= _STRAYS
@@ -154,51 +181,31 @@ class _Writing:
                     raise ScoringError("Every reply failed. Once that is mended, run this again.")
                 if not barren or last:
                     kept = (e for e, fate in zip(episodes, fates, strict=True) if fate == "kept")
-                    self.output.add("".join(map(_line, kept)), held)
+                    self.output.add("".join(map(lines_of, kept)), held)
                     held, counts = Counter(), self.output.counts
-                    self.display.say(
-                        f"{counts['prompts']:,}/{total:,} prompts, {counts['kept']:,} replies kept"
-                    )
+                    asked = f"{counts['prompts']:,}/{total:,} prompts"
+                    self.display.say(f"{asked}, {counts['kept']:,} {self._what} kept")
 
     def _batch(self, tasks: Sequence[Task]) -> tuple[list[Episode], list[str]]:
         """The replies, and what becomes of each."""
         groups = [[Episode(t, n) for n in range(self.settings.sample.group_size)] for t in tasks]
-        self.writer.write(episodes := flatten(groups))
-        with abandonable():
-            self.rewards.assign([[e for e in group if not _flaw(e)] for group in groups], Call())
-        return episodes, [_flaw(episode) or self._verdict(episode) for episode in episodes]
+        try:
+            self.writer.write(episodes := flatten(groups))
+            with abandonable():
+                self.rewards.assign([[e for e in group if not flaw(e)] for group in groups], Call())
+        finally:
+            self.writer.release()
+        return episodes, [flaw(episode) or self._verdict(episode) for episode in episodes]
 
     def _verdict(self, episode: Episode) -> str:
-        passed = self.passing.verdict(episode) if self.rewards else True
+        passed = self.passing.verdict(episode) if self.passing.rewards else True
         return "unscored" if passed is None else "kept" if passed else "low"
 
 
-def _flaw(episode: Episode) -> str | None:
-    if "refusal" in episode.extras:
-        return "refused"
-    if episode.truncated:
-        return "truncated"
-    answer = split_thinking(episode.text)[1]
-    if answer is None or not (answer.strip() or "tool_calls" in episode.extras):
-        return "empty"
-    return None
-
-
 def _fault(episode: Episode) -> str | None:
-    """What went wrong with the server or a reward, as against with the reply."""
+    """What went wrong with the server, the environment or a reward, and not with the reply."""
+    if episode.outcome.crashed:
+        return episode.outcome.feedback
     faults = [f"the reward {k}: {s.feedback}" for k, s in episode.scores.items() if s.crashed]
     fault = episode.extras.get("refusal") or next(iter(faults), None)
     return f"{episode.task.origin}: {fault}" if fault else None
-
-
-def _line(episode: Episode) -> str:
-    task = episode.task
-    reply = {"role": "assistant", "content": episode.text, **episode.extras}
-    added = {"tools": task.tools, "data_source": task.source, "reward": episode.reward}
-    # A verdict on the row's own reply says nothing of the new one.
-    replaced = {*_REPLACED, *(row_weights(task.columns) if task.reply else ())}
-    return json_line(
-        {"messages": [*task.messages, reply]}
-        | {name: value for name, value in task.columns.items() if name not in replaced}
-        | {name: value for name, value in added.items() if value is not None}
-    )

@@ -8,6 +8,7 @@ from etude.engine.decode.draw import Sampling
 from etude.engine.device.hardware import Hardware, idle_gpu
 from etude.engine.load.source import fingerprint, weight_sample
 from etude.episode import Episode
+from etude.rollouts.choose import rollout_of
 from etude.rollouts.player import Player
 from etude.trainer.preparing.prompted import check_template_options, find_policy
 
@@ -15,24 +16,27 @@ log = logging.getLogger(__name__)
 
 
 class LocalWriter:
-    def __init__(self, settings: SamplingSettings, other_parameters: int) -> None:
-        """`other_parameters` are those of the rewards' models, which share the memory."""
-        self._settings, self._others = settings, other_parameters
+    def __init__(self, settings: SamplingSettings) -> None:
+        self._settings = settings
         self._hardware = Hardware.choose(settings.device, settings.precision)
         self.policy = find_policy(settings)
         check_template_options(settings, [self.policy.template])
+        self.rollout = rollout_of(settings.env, self.policy.template)
 
-    def load(self) -> str:
-        """Returns what tells this model from another."""
+    def load(self, others: int) -> str:
+        """Returns what tells this model from another. `others` parameters share the memory."""
         if warning := idle_gpu(self._settings.device):
             log.warning("Warning: %s", warning)
-        self._sampler = self.policy.load_sampler(self._hardware, self._others)
+        self._sampler = self.policy.load_sampler(self._hardware, others)
         return fingerprint(weight_sample(self._sampler.model.module.parameters()))
 
     def write(self, episodes: Sequence[Episode]) -> None:
         own, seed = self._settings.sample, self._settings.seed
         sampling = Sampling(own.max_new_tokens, own.temperature, own.top_p, own.top_k, seed)
-        Player(self._sampler, self.policy.template).play(episodes, sampling)
+        Player(self._sampler, self.policy.template, self.rollout).play(episodes, sampling)
+
+    def release(self) -> None:
+        self.rollout.release()
 
     def close(self) -> None:
-        pass
+        self.rollout.close()

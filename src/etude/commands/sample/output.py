@@ -9,10 +9,11 @@ import os
 import sys
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from etude.config.section import leaves
 from etude.errors import InputError, TrainingError
 from etude.system import atomic
 from etude.system.files import user_path
@@ -69,15 +70,28 @@ class RepliesFile:
         """Whether it holds replies from an etude that made no claim on this topic."""
         return bool(self.counts) and topic not in self._state["identity"]
 
-    def withdraw(self, topic: str, values: Mapping[str, Any]) -> bool:
-        """Forget a claim. Returns whether it differed from `values`."""
-        return bool(self._state["identity"].pop(topic, values) != values)
+    def changes(self, topic: str, values: Mapping[str, Any]) -> list[tuple[str, Any, Any]]:
+        """Each key that was claimed otherwise, with its old value and its new."""
+        stored = self._state["identity"].get(topic, values) if self.counts else values
+        old, new = dict(leaves(stored)), dict(leaves(values))
+        pairs = [(k, old.get(k, "unset"), new.get(k, "unset")) for k in sorted({*old, *new})]
+        return [(key, a, b) for key, a, b in pairs if a != b]
 
-    def claim(self, topic: str, values: Mapping[str, Any]) -> None:
-        """Refuse to add to replies that were made in another way."""
-        old = self._state["identity"].get(topic, values) if self.counts else values
-        pairs = [(k, old.get(k, "unset"), values.get(k, "unset")) for k in sorted({*old, *values})]
-        if changes := [f"{key} was {a!r:.80}, now {b!r:.80}" for key, a, b in pairs if a != b]:
+    def swap(self, topic: str, values: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Note what may change. Returns what was noted before."""
+        old: Mapping[str, Any] = self._state["identity"].get(topic, {})
+        self._state["identity"][topic] = values
+        return old
+
+    def claim(
+        self,
+        topic: str,
+        values: Mapping[str, Any],
+        same: Callable[[str, Any, Any], bool] | None = None,
+    ) -> None:
+        """Refuse to add to replies that were made in another way, unless `same` of each change."""
+        found = [each for each in self.changes(topic, values) if not (same and same(*each))]
+        if changes := [f"{key} was {a!r:.80}, now {b!r:.80}" for key, a, b in found]:
             raise InputError(
                 f"out: {self.path} holds replies from other {topic}. Choose another out.\n  "
                 + "\n  ".join(changes[:8])

@@ -14,13 +14,13 @@ from etude.system.signals import abandonable
 
 
 class RemoteWriter:
-    policy = None
+    policy = rollout = None
 
     def __init__(self, settings: SamplingSettings) -> None:
         self._settings = settings
         self._chat = Chat("", settings, settings.model, settings.extra_body)
 
-    def load(self) -> str:
+    def load(self, others: int) -> str:
         """Returns what tells this model from another."""
         try:
             self._chat.probe(self._request(Episode(Task("Say hello."))) | {"max_tokens": 16})
@@ -56,6 +56,9 @@ class RemoteWriter:
             "seed": zlib.crc32(repr((settings.seed, task.position, episode.sample)).encode()) >> 1,
             **own.cuts(),
         } | {key: value for key, value in optional.items() if value}
+
+    def release(self) -> None:
+        pass
 
     def close(self) -> None:
         self._chat.close()

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from etude.config.section import Named, Section, as_list
 
 KINDS = ("factory", "gym", "agent")
+GENERATED = "episodes"  # the rows with no prompt
 NO_ENVIRONMENT = "none of env.tools, env.factory, env.gym and env.agent is set"
 
 
@@ -79,6 +80,6 @@ def with_environment(given: Any) -> Any:
         return given
     data, rewards = given.get("data", {}), [*as_list(given.get("rewards", []))]
     if isinstance(data, dict) and "train" not in data:
-        data = {"train": "episodes", **data}
+        data = {"train": GENERATED, **data}
     named = [r.get("function") or r.get("name") if isinstance(r, dict) else r for r in rewards]
     return given | {"data": data, "rewards": rewards + ["env"] * ("env" not in named)}

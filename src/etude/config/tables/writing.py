@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from etude.config.section import Section, Text, as_list
 from etude.config.tables.data import DataSettings
 from etude.config.tables.endpoint import EndpointSettings
+from etude.config.tables.env import EnvSettings, with_environment
 from etude.config.tables.rewards import RewardSettings
 from etude.config.unused import no_effect
 from etude.errors import InputError
@@ -53,11 +54,19 @@ class SamplingSettings(EndpointSettings):
     extra_body: dict[str, Any] = {}
     data: DataSettings
     sample: DrawSettings = DrawSettings()
+    env: EnvSettings = EnvSettings()
+
+    _with_environment = model_validator(mode="before")(with_environment)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.model is None and self.url is None:
             raise InputError("Set model to a model's name, or url to a chat endpoint.")
+        if self.url and self.env.active:
+            raise InputError(
+                "[env] needs a local model: etude plays an episode token by token, which a chat "
+                "endpoint does not allow. Remove url and set model, or remove [env]."
+            )
         if not self.out.lower().endswith(".jsonl"):
             raise InputError(f"out is the file to write, such as replies.jsonl, not {self.out}.")
         for name, part in self.data.train.items() if type(self.data.train) is dict else ():
@@ -68,6 +77,7 @@ class SamplingSettings(EndpointSettings):
     def unused(self) -> dict[str, str]:
         keys = ["eval", "eval_split", "eval_subset", "holdout", "shuffle", "overlong"]
         unused = {f"data.{key}": "each row of data.train is sampled, in order" for key in keys}
+        unused["env.credit"] = unused["env.discount"] = "etude sample does not train"
         if self.url:
             unused |= dict.fromkeys(_LOCAL, "the model is behind a url")
         else:
@@ -75,17 +85,20 @@ class SamplingSettings(EndpointSettings):
         if not self.rewards:
             unused["min_score"] = "there are no rewards"
         elif not any(reward.weight for reward in self.rewards):
-            unused["rewards"] = "each has a weight of 0"
+            # A weight of 0 is the one way to keep an environment's own score from filtering.
+            only_own = self.env.kind and len(self.rewards) == 1
+            unused["min_score" if only_own else "rewards"] = "each reward has a weight of 0"
         return unused
 
     def defining(self) -> dict[str, Any]:
         """The settings that decide what is written. Defaults are left out, as new ones may come."""
         free: dict[str, Any] = dict.fromkeys([*_ACCESS, "out", "device", "limit"], True)
         free["sample"] = {"prompts", "kv_budget"}
+        free["env"] = {"timeout", "concurrency", "lockstep"}
         free["rewards"] = {"__all__": {*_ACCESS, "time_limit", "thread"}}
         values = self.model_dump(mode="json", exclude=free, exclude_defaults=True)
         if self.url:
             values["sample"] = values.get("sample", {}) | self.sample.cuts()
-        for name in ("data", "sample"):
+        for name in ("data", "sample", "env"):
             values |= {f"{name}.{key}": value for key, value in values.pop(name, {}).items()}
         return values

@@ -41,15 +41,15 @@ def comparing(rewards: Rewards) -> list[str]:
     return [f"The reward {name}" for name, own in rewards.by_name.items() if own.compares_samples]
 
 
-def rewards_of(settings: CommandSettings, rollout: "Rollout", *, needed: bool) -> Rewards:
+def rewards_of(settings: CommandSettings, rollout: "Rollout | None", *, needed: bool) -> Rewards:
     """Those of the settings, which list `env` before it is known whether that has a score."""
-    entries = [*settings.rewards]
+    entries, environments = [*settings.rewards], bool(rollout and rollout.has_environments)
     for entry in settings.rewards:
-        if (entry.function or entry.name) != "env" or rollout.scores:
+        if (entry.function or entry.name) != "env" or (rollout and rollout.scores):
             continue
         # A run's config.toml spells the defaults out.
         chosen = entry.model_dump(exclude_defaults=True) != {"name": "env"}
-        if chosen or not rollout.has_environments:
+        if chosen or not environments:
             raise no_effect("The reward env", "no env.gym, env.agent or get_reward() gives it")
         entries.remove(entry)
         if needed and not any(other.weight for other in entries):
@@ -57,7 +57,7 @@ def rewards_of(settings: CommandSettings, rollout: "Rollout", *, needed: bool) -
                 "Nothing scores the episodes. Give env.factory a get_reward(), or set rewards."
             )
     rewards = Rewards(entries)
-    rewards.extra_arguments = ["environments"] * rollout.has_environments
+    rewards.extra_arguments = ["environments"] * environments
     return rewards
 
 

@@ -1,0 +1,85 @@
+"""Which replies and episodes SFT could learn from, and the rows that they become."""
+
+from collections.abc import Iterator
+
+from etude.data.chat.replies import split_thinking
+from etude.data.chat.targets import with_think_tags
+from etude.data.read.masks import row_weights
+from etude.data.read.messages import THINKING_FIELDS
+from etude.episode import Episode, Message, Task
+from etude.runs.folder import json_line
+
+LEFT_OUT = {
+    "truncated": "cut off (raise sample.max_new_tokens)",
+    "unfinished": "still calling tools at a limit (raise env.max_turns or env.max_tokens)",
+    "malformed": "with a malformed call",
+    "empty": "with no answer",
+    "low": "below min_score",
+    "unscored": "that a reward failed on or did not score",
+    "refused": "refused by the server",
+    "crashed": "whose environment crashed",
+}
+_REPLACED = ("messages", "conversations", "completion", "reasoning_content", "tools")
+
+
+def flaw(episode: Episode) -> str | None:
+    """Why it is left out, whatever it would score."""
+    if "refusal" in episode.extras:
+        return "refused"
+    if episode.outcome.crashed:
+        return "crashed"
+    if episode.played:
+        return _flaw_in_turns(episode)
+    if episode.truncated:
+        return "truncated"
+    answer = split_thinking(episode.text)[1]
+    if answer is None or not (answer.strip() or "tool_calls" in episode.extras):
+        return "empty"
+    return None
+
+
+def _flaw_in_turns(episode: Episode) -> str | None:
+    """One bad turn spoils it, as no message could stand for what the later turns read."""
+    turns = episode.policy_turns
+    replies = [message for turn in turns for message in turn.messages]
+    if any(turn.truncated for turn in turns):
+        return "truncated"
+    if any(turn.malformed for turn in turns):
+        return "malformed"
+    if not all(reply["content"] or "tool_calls" in reply for reply in replies):
+        return "empty"
+    return "unfinished" if episode.truncated and "tool_calls" in replies[-1] else None
+
+
+def lines_of(episode: Episode) -> str:
+    return "".join(_line(episode, task, messages) for task, messages in _conversations(episode))
+
+
+def _conversations(episode: Episode) -> Iterator[tuple[Task, list[Message]]]:
+    if not episode.played:
+        reply = {"role": "assistant", "content": episode.text, **episode.extras}
+        yield episode.task, [*episode.task.messages, reply]
+        return
+    for branch in episode.branches:
+        # SFT takes every turn, and those in a prompt are the data's, or another branch's.
+        given = [m | {"weight": 0} if m["role"] == "assistant" else m for m in branch.task.messages]
+        turns = [turn for turn in episode.turns if turn.tokens.start in branch.tokens]
+        if turns:
+            yield branch.task, given + [_tagged(m) for turn in turns for m in turn.messages]
+
+
+def _tagged(message: Message) -> Message:
+    """With its thinking in its text, where no chat template passes over it."""
+    rest = {key: value for key, value in message.items() if key not in THINKING_FIELDS}
+    return rest | {"content": with_think_tags(message)}
+
+
+def _line(episode: Episode, task: Task, messages: list[Message]) -> str:
+    added = {"tools": task.tools, "data_source": task.source, "reward": episode.reward}
+    # A verdict on the row's own reply says nothing of the new one.
+    replaced = {*_REPLACED, *(row_weights(task.columns) if task.reply else ())}
+    return json_line(
+        {"messages": messages}
+        | {name: value for name, value in task.columns.items() if name not in replaced}
+        | {name: value for name, value in added.items() if value is not None}
+    )
