@@ -90,7 +90,8 @@ class _Stage:
             self.resume(self._unstarted.popleft())
         if self._ready and not (self._lockstep and self._waiting):
             for episode in filter(self._ready.__contains__, self._scripts):
-                self._session.submit(episode, self._ready.pop(episode).limit)
+                speak = self._ready.pop(episode)
+                self._session.submit(episode, speak.limit, speak.complete)
         return bool(self._session.busy or self._waiting)
 
 

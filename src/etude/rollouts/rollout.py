@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from etude.engine.decode.draw import Sampling
+from etude.engine.decode.request import Complete
 from etude.episode import Episode, Task
 
 T = TypeVar("T")
@@ -16,6 +17,7 @@ class Speak:
     """Have the policy take a turn, of at most `limit` tokens besides the usual limits."""
 
     limit: int | None = None
+    complete: Complete | None = None  # asked after each token
 
 
 # A script yields what it waits for, and the other episodes go on meanwhile.

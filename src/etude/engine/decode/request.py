@@ -9,6 +9,8 @@ from etude.engine.decode.draw import Sampling
 from etude.episode import Episode
 from etude.errors import TrainingError
 
+Complete = Callable[[Episode], bool]  # ends a sample that has no end token
+
 
 @dataclass(frozen=True)
 class Ending:
@@ -16,14 +18,20 @@ class Ending:
 
     stop_ids: Collection[int] = ()
     context: int | None = None  # the model's longest sequence
-    complete: Callable[[Episode], bool] | None = None  # ends a sample that has no end token
+    complete: Complete | None = None
 
 
 class Request:
     def __init__(
-        self, episode: Episode, sampling: Sampling, ending: Ending, limit: int | None = None
+        self,
+        episode: Episode,
+        sampling: Sampling,
+        ending: Ending,
+        limit: int | None = None,
+        complete: Complete | None = None,
     ) -> None:
-        self.episode, self._ending = episode, ending
+        self.episode, self._stop_ids = episode, ending.stop_ids
+        self._tests = [test for test in (ending.complete, complete) if test]
         # Tokens that the episode already has are prompt to the sampler, and cannot end it.
         branch = episode.branches[-1]
         self.prompt = (*branch.task.prompt_ids, *branch.of(episode.completion_ids))
@@ -57,8 +65,6 @@ class Request:
             own.append(array("i", [int(number) for number in kept if number >= 0]))
         self.episode.append([self.last_token], trainable=True, logprobs=[logprob])
         self.episode.entropy += entropy
-        ending = self._ending
-        ended = self.last_token in ending.stop_ids
-        ended = ended or bool(ending.complete and ending.complete(self.episode))
+        ended = self.last_token in self._stop_ids or any(test(self.episode) for test in self._tests)
         self.done = ended or self.drawn == self.limit
         self.episode.truncated = self.done and not ended

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from etude.engine.decode.draw import Sampling
-from etude.engine.decode.request import Ending, Request
+from etude.engine.decode.request import Complete, Ending, Request
 from etude.episode import Episode
 from etude.system.signals import abandonable
 
@@ -25,11 +25,13 @@ class Session(ABC):
         """Whether an episode that was submitted has yet to be returned."""
         return bool(self._submitted or self._unfinished)
 
-    def submit(self, episode: Episode, limit: int | None = None) -> None:
-        """Ask for the episode's next turn, of at most `limit` tokens."""
+    def submit(
+        self, episode: Episode, limit: int | None = None, complete: Complete | None = None
+    ) -> None:
+        """Ask for the episode's next turn, of at most `limit` tokens, or until `complete`."""
         if not episode.token_count:
             episode.policy_version = self._version
-        self._submitted.append(Request(episode, self.sampling, self._ending, limit))
+        self._submitted.append(Request(episode, self.sampling, self._ending, limit, complete))
 
     def advance(self, awaited: Collection[Future[Any]] = ()) -> list[Episode]:
         """Do a little work, and return the episodes whose turn has ended.
