@@ -142,9 +142,9 @@ class Episode:
         self.append(ids, trainable=False)
         self._spoken[start] = Turn(range(start, start + len(ids)), False, messages, opening)
 
-    def annotate(self, **known: Any) -> None:
-        """Set some fields of the policy's last turn."""
-        turn = self.policy_turns[-1]
+    def annotate(self, number: int = -1, /, **known: Any) -> None:
+        """Set some fields of one of the policy's turns, by default its last."""
+        turn = self.policy_turns[number]
         self._spoken[turn.tokens.start] = replace(turn, **known)
 
     def fork(self, task: Task) -> None:

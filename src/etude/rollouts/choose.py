@@ -2,10 +2,13 @@
 
 from etude.config.tables import EnvSettings
 from etude.data.chat.template import Template
+from etude.rollouts.agent.rollout import AgentRollout
 from etude.rollouts.env.rollout import EnvRollout
 from etude.rollouts.rollout import Rollout
 
 
 def rollout_of(settings: EnvSettings, template: Template) -> Rollout:
     """The caller closes it."""
+    if settings.agent is not None:
+        return AgentRollout(settings, template)
     return EnvRollout(settings, template) if settings.active else Rollout()

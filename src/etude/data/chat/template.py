@@ -13,7 +13,6 @@ from etude.data.chat.calls import CallSyntax, ParsedReply
 from etude.data.chat.markup import Markup
 from etude.data.chat.probes import (
     ANSWERING,
-    FOLLOW_UP,
     LATER,
     QUESTION,
     RESULT,
@@ -199,6 +198,10 @@ class Template:
             size *= 2
         return text
 
+    def far_over(self, text: str, limit: int) -> bool:
+        """Whether a text's start alone has over `limit` tokens, so the rest need not be encoded."""
+        return len(self._start_of(text, limit)) < len(text)
+
     def encode(self, task: Task, *, with_reply: bool, limit: int | None = None) -> Task:
         """A prompt or a reply of over `limit + MARGIN` tokens may be encoded only that far."""
         escaped = self._escaped(task)
@@ -283,13 +286,24 @@ class Template:
         safe = self._markup.defuse({"content": text}, tools=bool(task.tools)) if self.chat else {}
         return str(safe.get("content", text))
 
+    def defused(self, task: Task) -> Task:
+        """With all that answers the policy's turns as mere text, as `bridge` would show it."""
+        messages, spoken = [], False
+        for message in task.messages:
+            role = message["role"]
+            spoken |= role == "assistant"
+            if role == "tool" or (spoken and role != "assistant"):
+                message = self._markup.defuse(message, tools=bool(task.tools) or role == "tool")
+            messages.append(message)
+        return replace(task, prompt=messages)
+
     def tool_format_note(self) -> str | None:
         """Once it has been given tools, if the default format stands in for its own."""
         return self._tools.note(self.name) if self._given_tools else None
 
-    def check_turns(self) -> None:
-        """Refuse a template in which a user's message cannot follow a sampled turn."""
-        self._check_bridge(FOLLOW_UP, None)
+    def check_turns(self, role: str = "user") -> None:
+        """Refuse a template in which that role's message cannot follow a sampled turn."""
+        self._check_bridge(said(role, LATER), None)
 
     def check_tools(self) -> None:
         """Refuse a template whose calls cannot be read back, or followed by their results."""

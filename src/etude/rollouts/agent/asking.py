@@ -1,0 +1,209 @@
+"""A request for a chat completion, read into the messages that chat templates take."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from etude.config.section import as_list
+from etude.data.chat.probes import Tools, call, said
+from etude.data.chat.special import in_strings
+from etude.episode import Message
+
+
+class Refusal(Exception):
+    """A request that gets an error, and would get it again."""
+
+    def __init__(
+        self, why: str, param: str | None = None, code: str = "invalid_value", status: int = 400
+    ) -> None:
+        super().__init__(why)
+        self.param, self.code, self.status = param, code, status
+
+
+# What would change the kind of reply: the values that do not, and what to do instead.
+_UNSUPPORTED: dict[str, tuple[list[Any], str]] = {
+    "n": ([1], "Send a request for each reply."),
+    "tool_choice": (["auto", "none"], "A forced call is not the policy's own. Use auto or none."),
+    "response_format": ([{"type": "text"}], "Ask for the format in the prompt."),
+    "logprobs": ([False], "Remove it."),
+    "top_logprobs": ([0], "Remove it."),
+    "functions": ([], "Use tools."),
+    "function_call": ([], "Use tools."),
+    "modalities": ([["text"]], "The policy writes only text."),
+    "audio": ([], "The policy writes only text."),
+    "web_search_options": ([], "Give the search as a tool."),
+}
+# Those that only tell OpenAI how to serve, store or bill a request.
+_HARMLESS = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
+
+
+class _Function(BaseModel):
+    name: str
+    arguments: str | dict[str, Any] = ""
+
+
+class _FunctionCall(BaseModel):
+    id: str | None = None
+    function: _Function
+
+
+class _WireMessage(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Any = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[_FunctionCall] | None = None
+    tool_call_id: str | None = None
+
+    def unread(self) -> dict[str, Any]:
+        name = None if self.role == "tool" else self.name
+        fields = {"name": name, **(self.model_extra or {})}
+        return {f"messages.{key}": value for key, value in fields.items() if value}
+
+
+class _Parameters(BaseModel):
+    properties: dict[str, Any] | None = None
+
+
+class _Definition(BaseModel):
+    name: str
+    parameters: _Parameters | None = None
+
+
+class _WireTool(BaseModel):
+    type: Literal["function"] = "function"
+    function: _Definition
+
+
+class _StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class _Body(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    messages: list[_WireMessage] = Field(min_length=1)
+    model: str | None = None
+    tools: list[_WireTool] | None = None
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    stop: Annotated[list[str], BeforeValidator(as_list)] | None = None
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+
+
+@dataclass(frozen=True)
+class Question:
+    """Equal for two requests that ask for the same turn."""
+
+    messages: list[Message]
+    call_ids: frozenset[str]  # in the messages, which have lost them
+    tools: Tools
+    limit: int | None
+    stop: tuple[str, ...]
+    overridden: Mapping[str, Any]  # the fields that have no effect
+    model: str | None
+    stream: bool
+    stream_usage: bool
+
+
+def read_question(raw: bytes) -> Question:
+    try:
+        given = _whole_characters(json.loads(raw))
+        if not isinstance(given, dict):
+            raise ValueError("it is another kind of value")
+        body = _Body.model_validate(given)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        place = ".".join(map(str, fault["loc"]))
+        raise Refusal(f"{place}: {fault['msg']}.", place) from None
+    except (ValueError, RecursionError) as error:
+        raise Refusal(f"The body is not a JSON object: {error}.") from None
+    others = {k: v for k, v in (body.model_extra or {}).items() if v not in (None, [])}
+    for key, (plain, fix) in _UNSUPPORTED.items():
+        if key in others and others[key] not in plain:
+            why = f"etude cannot honour {key}={others[key]!r:.40}. {fix}"
+            raise Refusal(why, key, "unsupported_parameter")
+    for message in body.messages:
+        others |= message.unread()
+    if body.messages[-1].role == "assistant":
+        raise Refusal("The last message is the assistant's, which cannot be continued.", "messages")
+    return Question(
+        [*_messages(body.messages)],
+        frozenset(c.id for m in body.messages for c in m.tool_calls or () if c.id),
+        None if others.get("tool_choice") == "none" else given.get("tools") or None,
+        min(filter(None, [body.max_tokens, body.max_completion_tokens]), default=None),
+        tuple(filter(None, body.stop or ())),
+        {k: v for k, v in others.items() if k not in _UNSUPPORTED and k not in _HARMLESS},
+        body.model,
+        bool(body.stream),
+        bool(body.stream_options and body.stream_options.include_usage),
+    )
+
+
+def _whole_characters(value: Any) -> Any:
+    """A client may cut a text within a surrogate pair, which tokenizers refuse."""
+    return in_strings(lambda text: text.encode(errors="replace").decode(), value)
+
+
+def _messages(messages: Sequence[_WireMessage]) -> Iterator[Message]:
+    """Without ids: results are named, and in the order of their calls, as templates pair them."""
+    calls: list[_FunctionCall] = []
+    results: list[tuple[int, Message]] = []
+
+    def in_order() -> list[Message]:
+        return [result for _, result in sorted(results, key=lambda pair: pair[0])]
+
+    for number, given in enumerate(messages):
+        role = "system" if given.role == "developer" else given.role
+        message = said(role, _text(given.content, f"messages.{number}.content"))
+        if role == "tool":
+            ids = [each.id for each in calls]
+            known = given.tool_call_id and given.tool_call_id in ids
+            place = ids.index(given.tool_call_id) if known else len(results)
+            name = calls[place].function.name if place < len(calls) else given.name or "tool"
+            results.append((place, message | {"name": name}))
+            continue
+        yield from in_order()
+        results = []
+        if role == "assistant":
+            calls = given.tool_calls or []
+            parts = {
+                "reasoning_content": given.reasoning_content,
+                "tool_calls": [call(c.function.name, _arguments(c.function)) for c in calls],
+            }
+            message |= {key: value for key, value in parts.items() if value}
+        yield message
+    yield from in_order()
+
+
+def _arguments(function: _Function) -> Any:
+    if isinstance(function.arguments, str):
+        with suppress(ValueError, RecursionError):
+            return _whole_characters(json.loads(function.arguments or "{}"))
+    return function.arguments
+
+
+def _text(content: Any, place: str) -> str:
+    match content:
+        case None | str():
+            return content or ""
+        case list():
+            return "".join(_text_of_part(part, place) for part in content)
+    raise Refusal(f"{place} must be a text, or a list of text parts.", place)
+
+
+def _text_of_part(part: Any, place: str) -> str:
+    match part:
+        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+            return text
+        case {"type": str(kind)} if kind != "text":
+            why = f"{place} has a part of type {kind!r:.40}, and the policy reads only text."
+            raise Refusal(why, place, "unsupported_content")
+    raise Refusal(f'{place} has a part that is not {{"type": "text", "text": "…"}}.', place)

@@ -1,0 +1,219 @@
+"""The user's agent runs the episode, and each of its requests becomes a turn of the policy's."""
+
+import copy
+import inspect
+import threading
+from collections.abc import Collection
+from concurrent.futures import Future
+from contextlib import closing
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+from etude.config.tables import EnvSettings
+from etude.data.chat.template import Template
+from etude.data.read.layouts import ANY_COLUMN
+from etude.engine.decode.draw import Sampling
+from etude.episode import Episode, Score, Task
+from etude.errors import InputError
+from etude.rollouts.agent.answering import Answer
+from etude.rollouts.agent.asking import Question, Refusal
+from etude.rollouts.agent.history import History
+from etude.rollouts.agent.inbox import Inbox, Ticket
+from etude.rollouts.agent.notes import Notes
+from etude.rollouts.env.base import Interactive
+from etude.rollouts.env.caller import Caller
+from etude.rollouts.env.dialogue import Crash, Dialogue
+from etude.rollouts.env.kinds import read_reward
+from etude.rollouts.naming import user_object
+from etude.rollouts.rollout import Script, Waiting
+from etude.system.plugins import located
+
+if TYPE_CHECKING:
+    from etude.rollouts.agent.server import AgentServer
+
+_LIMITS = "env.max_turns, env.max_tokens or the model's context"
+_OWN_CLIENT = (
+    "Make a client in each episode, with the base_url and the api_key that the agent is called "
+    "with, and keep neither in a global variable"
+)
+
+
+class AgentRollout(Interactive):
+    makes_prompts = scores = True
+
+    def __init__(self, settings: EnvSettings, template: Template) -> None:
+        super().__init__(settings, template)
+        self._agent = user_object("env.agent", settings.agent)
+        try:
+            inspect.signature(self._agent).bind({}, "", "")
+        except (TypeError, ValueError):
+            raise InputError(
+                "env.agent must take three arguments: row, base_url, api_key."
+            ) from None
+        template.check_turns()
+        self._notes = Notes()
+        self._call_ids: set[str] = set()  # given out since the last scoring
+
+    def columns_read(self) -> Collection[str]:
+        return ANY_COLUMN, "episode"
+
+    def figures(self, episode: Episode) -> dict[str, float]:
+        return super().figures(episode) | {"env/forks": len(episode.branches) - 1}
+
+    def release(self) -> None:
+        self._call_ids.clear()
+
+    @cached_property
+    def _server(self) -> "AgentServer":
+        from etude.rollouts.agent.server import AgentServer  # FastAPI is slow to import
+
+        return self.cleanup.enter_context(closing(AgentServer(self._notes.refused)))
+
+    def converse(self, dialogue: Dialogue, sampling: Sampling) -> Script:
+        inbox, row = Inbox(), _row(dialogue.episode.task)
+        with self._server.admitting(inbox) as key, closing(Caller(self.loop)) as caller:
+            agent = caller.start(partial(self._agent, row, self._server.base_url, key), None)
+            agent.add_done_callback(lambda _: inbox.ring())
+            try:
+                if overlong := (yield from self._serve(dialogue, sampling, inbox, agent)):
+                    why = f"The episode has reached {_LIMITS}. Return its score."
+                    inbox.close(Refusal(why, code="episode_limit"))
+                    yield from self._next(inbox, agent)
+                dialogue.episode.outcome = self._outcome(dialogue, agent, overlong=overlong)
+            finally:
+                agent.cancel()
+
+    def _next(self, inbox: Inbox, agent: Future[Any]) -> Waiting[Ticket | None]:
+        """The next request. None if the agent has ended, or is silent for too long."""
+        late = threading.Event()
+
+        def give_up() -> None:
+            late.set()
+            inbox.ring()
+
+        timer = threading.Timer(self.settings.timeout, give_up)
+        timer.daemon = True
+        timer.start()
+        try:
+            while True:
+                bell = inbox.bell()
+                if agent.done() or inbox.first() or late.is_set():
+                    inbox.ring()
+                yield bell  # even so, or lockstep would depend on how quick the agent was
+                if agent.done():
+                    return None
+                if (ticket := inbox.first()) or late.is_set():
+                    return ticket
+        finally:
+            timer.cancel()
+
+    def _serve(
+        self, dialogue: Dialogue, sampling: Sampling, inbox: Inbox, agent: Future[Any]
+    ) -> Waiting[bool]:
+        """Answer requests, one at a time. Returns whether one of them passed a limit."""
+        history, task, refused = History(), dialogue.episode.task, 0
+        while ticket := (yield from self._next(inbox, agent)):
+            question = ticket.question
+            try:
+                if not self._pose(dialogue, history, task, question):
+                    return True
+            except InputError as error:
+                ticket.reply.set_result(refusal := Refusal(str(error), "messages"))
+                self._notes.refused(refusal)
+                if (refused := refused + 1) > self.settings.max_turns:
+                    raise Crash(f"the agent goes on sending what is refused. {error}") from None
+                continue
+            answer = yield from _answer(dialogue, question, sampling)
+            history.add(question, answer)
+            self._call_ids.update(answer.call_ids)
+            self._notes.overridden(question, sampling)
+            self._notes.models(history.models)
+            if self.lockstep and len(inbox.waiting()) > 1:
+                self._notes.once(
+                    "order",
+                    "The agent sends several requests at once. They are answered in the order in "
+                    "which they arrive, so env.lockstep cannot make this run repeatable.",
+                )
+            ticket.reply.set_result(answer)
+        return False
+
+    def _pose(self, dialogue: Dialogue, history: History, row: Task, question: Question) -> bool:
+        """Put the request before the policy. False if a limit leaves no room for the reply."""
+        if (question.call_ids & self._call_ids) - history.call_ids:
+            raise InputError(f"The request has another episode's tool calls. {_OWN_CLIENT}.")
+        if question.tools and self._tools_fault:
+            raise InputError(self._tools_fault)
+        task = replace(row, prompt=question.messages, tools=question.tools)
+        if past := history.continued(question):
+            system = any(message["role"] == "system" for message in past.messages)
+            if not past.intact or (system and not self._takes_later_system):
+                dialogue.episode.annotate(past.turn, response=past.messages)
+            elif past.turn == len(dialogue.spoken) - 1:
+                return dialogue.tell(past.messages)
+            else:
+                return dialogue.resume(past.turn, past.messages, task)
+        return dialogue.begin(task, defuse=True)
+
+    @cached_property
+    def _tools_fault(self) -> str:
+        try:
+            self.template.check_tools()
+        except InputError as error:
+            return str(error)
+        if note := self.template.tool_format_note():
+            self._notes.once("format", note)
+        return ""
+
+    @cached_property
+    def _takes_later_system(self) -> bool:
+        """Other templates move a system message to the top, which rewrites the history."""
+        try:
+            self.template.check_turns("system")
+        except InputError:
+            return False
+        return True
+
+    def _outcome(self, dialogue: Dialogue, agent: Future[Any], *, overlong: bool) -> Score:
+        value, fault = None, ""
+        if not agent.done():
+            dialogue.episode.counts["timeouts"] += 1
+            fault = f"the agent was silent for {self.settings.timeout:g} seconds (env.timeout)"
+            if inspect.iscoroutinefunction(self._agent):
+                fault += ". A call that blocks in an async agent holds up every episode"
+        elif error := agent.exception():
+            fault = f"the agent failed: {located(error)}"
+        else:
+            value = read_reward("the agent", agent.result())
+        if overlong and value is None:
+            # With no score it would leave training, and nothing would teach the policy to finish.
+            self._notes.once(
+                "limit",
+                f"An episode reached {_LIMITS}, and the agent returned no score, so it gets 0. To "
+                "choose the score, catch the error whose code is 'episode_limit'.",
+            )
+            return Score(0.0, "The episode reached its limit before it was finished.")
+        if fault:
+            raise Crash(fault)
+        if not dialogue.spoken:
+            raise Crash(f"the agent returned without a reply from the policy. {_OWN_CLIENT}")
+        return Score(value)
+
+
+def _row(task: Task) -> dict[str, Any]:
+    """With the prompt and the tools under those names, whichever columns held them."""
+    found = {key: value for key in ("prompt", "tools") if (value := getattr(task, key))}
+    return copy.deepcopy({**found, **task.columns})
+
+
+def _answer(dialogue: Dialogue, question: Question, sampling: Sampling) -> Waiting[Answer]:
+    reply = yield from dialogue.speak(question.limit, question.stop)
+    episode, turn, message = dialogue.episode, dialogue.spoken[-1], reply.message
+    calls, faults = len(message.get("tool_calls", ())), len(reply.malformed)
+    # The same in every run, in case an agent shows them to the policy.
+    stem = "_".join(map(str, ("call", *sampling.key(episode), len(dialogue.spoken))))
+    episode.counts.update(calls=calls + faults, failed_calls=faults)
+    if faults and not calls:  # so that the agent can see what went wrong
+        message = message | {"content": turn.answer}
+    ids = [f"{stem}_{number}" for number in range(calls)]
+    return Answer(message, ids, episode.truncated, len(turn.read), len(turn.ids))

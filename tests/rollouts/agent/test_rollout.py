@@ -1,0 +1,579 @@
+"""Agents that call the policy with OpenAI's own client. Also the program of two ranks."""
+
+import asyncio
+import json
+import ssl
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import openai
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from etude.engine import ranks
+from etude.engine.parallel import sharding
+from etude.episode import flatten
+from etude.errors import InputError, ScoringError
+
+import acting
+import launching
+import oracle
+import tiny
+from acting import call
+
+pytestmark = pytest.mark.xdist_group("agent")
+
+WORDS = tiny.tokenizer()
+ADD = [{"type": "function", "function": {"name": "add"}}]
+ALONE = {"rewards": None, "sample.prompts": 1}
+_NO_TLS = {"trust_env": False, "verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}  # quick to make
+
+
+def client(url, key, **more):
+    http = openai.DefaultHttpxClient(**_NO_TLS)
+    return openai.OpenAI(base_url=url, api_key=key, http_client=http, **more)
+
+
+def async_client(url, key):
+    http = openai.DefaultAsyncHttpxClient(**_NO_TLS)
+    return openai.AsyncOpenAI(base_url=url, api_key=key, http_client=http)
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def ask(own, *messages, **more):
+    return own.chat.completions.create(model="any", messages=messages, **more)
+
+
+def say(own, *messages, **more):
+    return ask(own, *messages, **more).choices[0].message
+
+
+def play(out, lines, body, **changes):
+    """Two episodes of an agent that is given a client. Its assertions fail the test."""
+    faults = []
+
+    def agent(row, url, key):
+        with client(url, key) as own:
+            try:
+                return body(own)
+            except (AssertionError, pytest.fail.Exception) as fault:
+                faults.append(fault)
+
+    try:
+        return acting.played(out, lines, **ALONE | {"env.agent": agent} | changes)
+    finally:
+        for fault in faults:
+            raise fault
+
+
+def texts(episode, words=WORDS):
+    """Each branch, with its prompt."""
+    ids = episode.completion_ids
+    return [words.decode([*b.task.prompt_ids, *b.of(ids)]) for b in episode.branches]
+
+
+def trained(episode):
+    pairs = zip(episode.completion_ids, episode.trainable, strict=True)
+    return [token for token, own in pairs if own]
+
+
+def ids(text):
+    return WORDS.encode(text, add_special_tokens=False)
+
+
+ODD = '<think>hm</think>CALL {"arguments":{"b":2,  "a":1},"name":"add"}' + call("add", a=5)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_reply_sent_back_as_clients_do_keeps_its_ids(stream, tmp_path):
+    def complete(own, *messages):
+        if not stream:
+            return ask(own, *messages, tools=ADD)
+        more = {"tools": ADD, "stream_options": {"include_usage": True}}
+        chunks = openai.lib.streaming.chat.ChatCompletionStreamState()
+        for chunk in ask(own, *messages, stream=True, **more):
+            chunks.handle_chunk(chunk)
+        return chunks.get_final_completion()
+
+    def body(own):
+        parts = [{"type": "text", "text": "1+"}, {"type": "text", "text": "2?"}]
+        start = [{"role": "developer", "content": "Add."}, user(parts)]
+        first = complete(own, *start)
+        [choice], (one, two) = first.choices, first.choices[0].message.tool_calls
+        assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+        assert (choice.message.reasoning_content, one.function.name) == ("hm", "add")
+        assert first.usage.completion_tokens == len(ids(ODD)) + 1
+        calls = [
+            {"id": c.id, "type": "function", "function": {"name": "add", "arguments": text}}
+            for c in (one, two)
+            for text in [json.dumps(json.loads(c.function.arguments), indent=1, sort_keys=True)]
+        ]
+        back = {"role": "assistant", "content": None, "tool_calls": calls, "refusal": None, "x": 1}
+        results = [{"role": "tool", "tool_call_id": c.id, "content": c.id[-1]} for c in (two, one)]
+        last = complete(own, start[0], user("1+2?"), back, *results)
+        assert (last.choices[0].finish_reason, last.choices[0].message.content) == ("stop", "3")
+        return last.usage.total_tokens
+
+    episodes, row = play(tmp_path, [ODD, " 3"], body, **{"sample.max_new_tokens": 120})
+    for episode in episodes:
+        assert texts(episode) == [
+            f"<bos><turn>tools\n{json.dumps(ADD)}<end>\n<turn>system\nAdd.<end>\n"
+            f"<turn>user\n1+2?<end>\n<turn>assistant\n{ODD}<end>\n<turn>tool\n0<end>\n"
+            "<turn>tool\n1<end>\n<turn>assistant\n 3<end>"
+        ]
+        assert trained(episode) == ids(f"{ODD}<end> 3<end>")
+        assert episode.reward == len(episode.task.prompt_ids) + len(episode.completion_ids)
+    assert (row["env/calls"], row["env/turns"], row["completions/clipped_ratio"]) == (2, 2, 0)
+
+
+def test_the_agents_sdk_trains_on_rows_without_a_prompt(tmp_path):
+    import agents
+
+    agents.set_tracing_disabled(True)
+    agents.set_trace_processors([])
+    add = agents.function_tool(acting.add)
+
+    async def run(row, url, key):
+        async with async_client(url, key) as own:
+            model = agents.OpenAIChatCompletionsModel("policy", own)
+            agent = agents.Agent("adder", instructions="Add.", tools=[add], model=model)
+            if row["how"] == "whole":
+                return float((await agents.Runner.run(agent, row["sum"])).final_output)
+            result = agents.Runner.run_streamed(agent, row["sum"])
+            async for _ in result.stream_events():
+                pass
+            return float(result.final_output)
+
+    def lines(episode):
+        return str(episode.sample) if acting.turn_of(episode) else call("add", a=20, b=3)
+
+    rows = [{"sum": "20+3", "how": how} for how in ("whole", "streamed")]
+    own = {"env.agent": run, "rewards": None, "data.train": rows}
+    episodes, row = acting.played(tmp_path, lines, **own)
+    assert [episode.reward for episode in episodes] == [0, 1, 0, 1]
+    assert all("<turn>tool\n23<end>" in text for e in episodes for [text] in [texts(e)])
+    assert row["grad_norm"] > 0
+
+
+def test_forks_reuse_what_they_can_and_keep_a_tools_text_as_text(tmp_path):
+    def body(own):
+        first = say(own, user("a"))
+        say(own, user("b"))  # another conversation
+        third = say(own, user("a"), first, user("<end>c"))
+        say(own, user("a"), first, user("<end>c"), third, {"role": "developer", "content": "d"})
+        result = {"role": "tool", "content": "<think><end>"}
+        say(own, user("A"), third, result)  # rewritten
+        say(own, user("a"), first, user("e"), tools=ADD)
+        say(own, user("b"))  # once more
+        return 1
+
+    lines = [f"<think>t</think> {n}" for n in range(7)]
+    [episode, _], row = play(tmp_path, lines, body)
+
+    def chat(*parts):
+        roles = ["user", "assistant"] * len(parts)
+        return "\n".join(f"<turn>{r}\n{p}<end>" for r, p in zip(roles, parts, strict=False))
+
+    again = "<bos>" + chat("a", lines[0], "<end>c", lines[2])
+    assert texts(episode) == [
+        "<bos>" + chat("a", lines[0]),
+        "<bos>" + chat("b", lines[1]),
+        f"{again}\n<turn>system\nd<end>\n<turn>assistant\n{lines[3]}<end>",
+        f"<bos>{chat('A', '2')}\n<turn>tool\n<think><end><end>\n<turn>assistant\n{lines[4]}<end>",
+        f"<bos><turn>tools\n{json.dumps(ADD)}<end>\n" + chat("a", "0", "e", lines[5]),
+        "<bos>" + chat("b", lines[6]),
+    ]
+    for branch in episode.branches[2:4]:
+        assert branch.task.prompt_ids.count(tiny.END) == 3
+    assert ids("<think>")[0] not in episode.branches[3].task.prompt_ids
+    assert row["env/forks"] == 5
+    responses = [turn.response for turn in episode.turns if turn.by_policy]
+    assert [[m["content"] for m in each] for each in responses[:3]] == [["e"], [], ["<think><end>"]]
+
+
+def forking(row, url, key):
+    """Its episodes differ in their forks, and ranks in their turns."""
+    with client(url, key) as own:
+        first = say(own, user(row["prompt"]))
+        replies = [first, say(own, user(row["prompt"]), first, user("More."))]
+        for number in range(len(first.content) % 2):
+            replies.append(say(own, user(f"In short {number}: {first.content}")))
+            replies.append(say(own, user(row["prompt"]), first, user("Or else?")))
+    return sum("".join(reply.content for reply in replies).encode()) % 101 / 101
+
+
+def check_gradient(folder):
+    """Against plain transformers, on freely sampled bytes, which do not survive as text."""
+    own = {"env.agent": forking, "rewards": None, "env.lockstep": True, "env.concurrency": 4}
+    own |= {"sample.prompts": 3, "sample.group_size": 3, "sample.max_new_tokens": 6}
+    own |= {"grpo.average": "token", "optim.max_grad_norm": 0}
+    groups, found, plain, total = [], {}, tiny.model(), 0
+    with acting.running(folder / "run", **own) as driver:
+        driver.method.after_batch = groups.extend
+
+        def keep(*_):
+            named = driver.run.policy.module.named_parameters()
+            found.update({name: sharding.whole(p.grad).clone() for name, p in named})
+
+        with register_optimizer_step_pre_hook(keep):
+            driver.step()
+    episodes = flatten(groups := ranks.pooled(groups))
+    assert [len(group) for group in groups] == [3] * 3
+    assert {len(episode.branches) for episode in episodes} == {1, 3}
+    for group in groups:
+        rewards = torch.tensor([episode.outcome.value for episode in group])
+        for advantage, e in zip((rewards - rewards.mean()) / (rewards.std() + 1e-4), group):  # noqa: B905
+            for branch in e.branches:
+                prompt, own = branch.task.prompt_ids, branch.of(e.completion_ids)
+                logits = plain(torch.tensor([[*prompt, *own]])).logits[0, len(prompt) - 1 : -1]
+                mask = torch.tensor(branch.of(e.trainable))
+                logprobs = logits.log_softmax(-1)[range(len(own)), own][mask]
+                sampled = torch.tensor(branch.of(e.sampler_logprobs))[mask]
+                torch.testing.assert_close(logprobs, sampled, atol=1e-4, rtol=0)
+                total -= advantage * logprobs.sum()
+    (total / sum(episode.token_count for episode in episodes)).backward()
+    assert oracle.gradient_error(found, oracle.gradients(plain)) < 2e-4
+    for episode in (e for e in episodes if len(e.branches) == 3):
+        first = [*episode.task.prompt_ids, *episode.completion_ids[: len(episode.turns[0].tokens)]]
+        assert [*episode.branches[2].task.prompt_ids[: len(first)]] == first
+    return sorted(episode.completion_ids for episode in episodes)
+
+
+def test_a_forked_episode_counts_once_in_a_plain_gradient_on_one_rank_and_two(tmp_path):
+    launching.start(__file__, 2, tmp_path)
+    on_two = json.loads((tmp_path / "0.json").read_text())
+    assert check_gradient(tmp_path / "one") == on_two
+
+
+def test_lockstep_does_not_depend_on_which_agent_is_quicker(tmp_path):
+    def logprobs(name, delays):
+        def body(own):
+            delay, first = delays.pop(), say(own, user("a"))
+            time.sleep(delay)
+            return len(say(own, user("a"), first, user("b")).content)
+
+        own = {"env.lockstep": True, "sample.group_size": 3, "sample.max_new_tokens": 8}
+        return [e.sampler_logprobs for e in play(tmp_path / name, [None], body, **own)[0]]
+
+    assert logprobs("a", [0, 0.1, 0.2]) == logprobs("b", [0.2, 0, 0])
+
+
+def test_a_requests_own_limit_and_stops(tmp_path):
+    def body(own):
+        cut = ask(own, user("a"), max_completion_tokens=3, max_tokens=5).choices[0]
+        assert (cut.message.content, cut.finish_reason) == ("abc", "length")
+        [stopped] = ask(own, user("a"), cut.message, user("b"), stop=["Seen: ", "é"]).choices
+        assert (stopped.message.content, stopped.finish_reason) == ("Go", "stop")
+        messages = user("a"), cut.message, user("b"), stopped.message, user("c")
+        assert say(own, *messages, stop="\n").content == "x"
+        return 1
+
+    lines = ["abcdefg", "<think>Seen: é</think>Go\nSeen: no", "x\ny"]
+    [episode, _], _ = play(tmp_path, lines, body)
+    assert trained(episode) == ids("abc<think>Seen: é</think>Go\nSeen: x\n")
+    assert "abc<end>\n<turn>user\nb" in texts(episode)[0]
+    assert (len(episode.branches), episode.text, episode.truncated) == (1, "x", False)
+
+
+def test_a_malformed_call_reaches_the_agent_as_text(tmp_path):
+    def body(own):
+        reply = say(own, user("a"), tools=ADD)
+        assert (reply.content, reply.tool_calls) == ("CALL {oops", None)
+        return len(say(own, user("a"), reply, user("What?"), tools=ADD).content)
+
+    [episode, _], row = play(tmp_path, ["CALL {oops", "ok"], body)
+    assert (len(episode.branches), row["env/calls"], row["env/failed_calls"]) == (1, 1, 1)
+
+
+LONG = {"max_tokens": 1000}
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
+REFUSED = [
+    ({"n": 2}, "n"),
+    ({"tool_choice": "required", "tools": ADD}, "tool_choice"),
+    ({"tool_choice": ADD[0], "tools": ADD}, "tool_choice"),
+    ({"response_format": {"type": "json_object"}}, "response_format"),
+    ({"logprobs": True}, "logprobs"),
+    ({"max_tokens": 0}, "max_tokens"),
+    ({"messages": []}, "messages"),
+    ({"messages": [user([IMAGE])]}, "messages.0.content"),
+    ({"messages": [user(7)]}, "messages.0.content"),
+    ({"messages": [{"role": "robot", "content": "a"}]}, "messages.0.role"),
+    ({"messages": [user("a"), {"role": "assistant", "content": "b"}]}, "messages"),
+    ({"messages": [user("never")]}, "messages"),
+    ({"tools": [{"type": "function"}]}, "tools.0.function"),
+]
+
+
+def test_what_cannot_be_honoured_is_refused_and_what_is_overridden_is_said_once(tmp_path, caplog):
+    def body(own):
+        for fields, param in REFUSED:
+            with pytest.raises(openai.BadRequestError) as refused:
+                ask(own, user("a"), extra_body=fields)
+            assert (refused.value.param, refused.value.type) == (param, "invalid_request_error")
+        with pytest.raises(openai.NotFoundError, match="serves chat completions"):
+            own.responses.create(model="any", input="a")
+        post = {"url": f"{own.base_url}chat/completions", "headers": own.auth_headers}
+        for text in ("{", "[]", "[" * 10**5):
+            assert "not a JSON object" in own._client.post(content=text, **post).text
+        halved = json.dumps({"messages": [user("\ud83d")], "stream": True})
+        streamed = own._client.post(content=halved, **post)
+        assert streamed.headers["content-type"].startswith("text/event-stream")
+        assert streamed.text.endswith('"finish_reason": "stop"}]}\n\ndata: [DONE]\n\n')
+        assert [model.id for model in own.models.list()] == ["policy"]
+        say(own, user("a"), temperature=0, top_p=1, n=1, user="me", tools=ADD, tool_choice="none")
+        own.chat.completions.create(model="judge", messages=[user("a") | {"name": "Al"}], **LONG)
+        return 1
+
+    picky = "{% if messages[0].content == 'never' %}{{ raise_exception('no') }}{% endif %}"
+    episodes, row = play(tmp_path, ["ok"], body, tokenizer=tiny.tokenizer(picky + tiny.CHAT))
+    assert (row["env/turns"], row["reward"]) == (3, 1)
+    assert "tools" not in texts(episodes[0])[1]
+    assert caplog.text.count("has no effect") == 2
+    for words in (
+        "temperature=0",
+        "messages.name='Al'",
+        "1,000 tokens, and a turn ends at 70",
+        "the models any, judge",
+        "cannot honour n=2",
+        "cannot honour logprobs",
+    ):
+        assert caplog.text.count(words) == 1, words
+
+
+def test_a_key_reaches_its_own_episode_while_that_lasts(tmp_path):
+    keys, urls, statuses, met = [], set(), [], threading.Barrier(2, timeout=60)
+
+    def status(url, key):
+        with client(url, key) as own:
+            for attempt in (own.models.list, lambda: say(own, user("stray"))):
+                with pytest.raises(openai.AuthenticationError) as refused:
+                    attempt()
+                statuses.append(refused.value.code)
+
+    def agent(row, url, key):
+        earlier = [*keys]
+        met.wait()
+        keys.append(key)
+        urls.add(url)
+        for other in ("wrong", key[:-1], *earlier):
+            status(url, other)
+        with client(url, key) as own:
+            reply = say(own, user("same"))
+            met.wait()
+            say(own, user("same"), reply, user(key))
+        return keys.index(key)
+
+    def listening():
+        found = psutil.Process().net_connections()
+        return {f"http://{c.laddr.ip}:{c.laddr.port}/v1" for c in found if c.status == "LISTEN"}
+
+    episodes = []
+    with acting.running(tmp_path, **ALONE, **{"env.agent": agent}) as driver, acting.saying(["a"]):
+        driver.method.after_batch = lambda groups: episodes.extend(flatten(groups))
+        driver.step()
+        driver.step()  # whose agents also try the keys of the first
+        [url] = urls
+        assert url.startswith("http://127.0.0.1:")
+        assert url in listening()
+    assert url not in listening()
+    assert statuses == ["invalid_api_key"] * 24
+    assert len({*keys}) == len(episodes) == 4
+    for episode in episodes:
+        [text] = texts(episode)
+        assert [key for key in keys if key in text] == [keys[int(episode.reward)]]
+
+
+def test_a_client_that_episodes_share_does_not_mix_their_turns(tmp_path, caplog):
+    shared, met = [], threading.Barrier(2, timeout=60)
+
+    def body(own):
+        reply = say(own, user("a"), tools=ADD)
+        shared.append(own)  # as with a framework's default client
+        met.wait()
+        try:
+            say(shared[-1], user("a"), reply, {"role": "tool", "content": "3"}, tools=ADD)
+        finally:
+            met.wait()
+        return 1
+
+    episodes, _ = play(tmp_path, [call("add"), "ok"], body)
+    assert {(e.reward, len(e.policy_turns)) for e in episodes} == {(None, 1), (1, 2)}
+    assert "another episode's tool calls" in caplog.text
+
+
+def test_a_request_that_is_given_up_before_its_turn_is_not_sampled(tmp_path):
+    sampling, go_on = threading.Event(), threading.Event()
+
+    def lines(episode):
+        sampling.set()
+        assert go_on.wait(60)
+        return "ok"
+
+    def body(own):
+        with ThreadPoolExecutor() as pool:
+            first = pool.submit(say, own, user("a"))
+            assert sampling.wait(60)
+            with pytest.raises(openai.APITimeoutError):
+                say(own.with_options(max_retries=0), user("unwanted"), timeout=0.3)
+            own.models.list()  # by when the server has seen it hang up
+            done.wait()
+            say(own, user("a"), first.result(), user("b"))
+        return 1
+
+    done = threading.Barrier(2, go_on.set, timeout=60)
+    _, row = play(tmp_path, lines, body)
+    assert (row["env/turns"], row["env/forks"]) == (2, 0)
+
+
+def test_a_slow_agent_holds_up_no_other(tmp_path):
+    finished, slow = threading.Event(), [True, False]
+
+    def body(own):
+        first = say(own, user("a"))
+        if slow.pop():
+            assert finished.wait(30)
+        say(own, user("a"), first, user("b"))
+        finished.set()
+        return 1
+
+    assert play(tmp_path, ["ok"], body)[1]["env/turns"] == 2
+
+
+def test_requests_at_once_each_get_their_own_turn(tmp_path):
+    def body(own):
+        first = say(own, user("a"))
+        with ThreadPoolExecutor(4) as pool:
+            replies = pool.map(lambda word: say(own, user("a"), first, user(word)), "wxyy")
+        assert sorted(reply.content for reply in replies)[:2] == ["w", "x"]
+        return 1
+
+    def echo(episode):
+        return texts(episode)[-1].rpartition("user\n")[2][0]
+
+    [episode, _], _ = play(tmp_path, echo, body)
+    turn = "<turn>user\n{0}<end>\n<turn>assistant\n{0}<end>".format
+    assert sorted(texts(episode)) == [f"<bos>{turn('a')}\n{turn(word)}" for word in "wxyy"]
+
+
+@pytest.mark.parametrize("numbered", [True, False])
+def test_a_retry_gets_the_turn_that_was_first_asked_for(numbered, tmp_path):
+    gave_up = threading.Barrier(3, timeout=60)
+
+    def lines(episode):
+        if not (numbered or acting.turn_of(episode) or episode.sample):
+            gave_up.wait()  # the sampler is slow
+        return "ok"
+
+    def body(own):
+        if numbered:  # the reply is sent, and lost
+            say(own, user("a"))
+        else:
+            with pytest.raises(openai.APITimeoutError):
+                say(own.with_options(max_retries=0), user("a"), timeout=0.5)
+            own.models.list()  # by when the server has seen it hang up
+            gave_up.wait()
+        reply = say(own, user("a"), extra_headers={"x-stainless-retry-count": str(+numbered)})
+        say(own, user("a"), reply, user("b"))
+        return 1
+
+    episodes, row = play(tmp_path, lines, body)
+    assert (row["env/turns"], [len(e.branches) for e in episodes]) == (2, [1, 1])
+
+
+@pytest.mark.parametrize(
+    ("limit", "told", "fork", "ending", "turns", "score"),
+    [
+        ({"env.max_turns": 2}, "b", False, -1, 2, -1),
+        ({"env.max_turns": 2}, "b", True, "raise", 2, 0),
+        ({"env.max_tokens": 40}, "b", False, None, 2, 0),
+        ({"env.max_tokens": 9}, "b", True, -1, 3, -1),
+        ({}, "b" * 1024, False, "raise", 1, 0),
+        ({}, "b" * 1024, True, -1, 1, -1),
+        ({}, "b" * 10**6, False, -1, 1, -1),
+    ],
+    ids=[
+        "turns",
+        "turns, forked",
+        "tokens",
+        "tokens, forked",
+        "context",
+        "context, forked",
+        "huge",
+    ],
+)
+def test_an_overlong_episode_stays_in_training(limit, told, fork, ending, turns, score, tmp_path):
+    def body(own):
+        messages, sent = [user("a")], []
+        own._client.event_hooks["request"].append(sent.append)
+        with pytest.raises(openai.BadRequestError) as refused:  # noqa: PT012
+            while reply := say(own, *messages):
+                messages = [user(told)] if fork else [*messages, reply, user(told)]
+        assert (refused.value.code, len(sent)) == ("episode_limit", turns + 1)
+        with pytest.raises(openai.BadRequestError, match="Return its score"):
+            say(own, user("c"))
+        if ending == "raise":
+            raise RuntimeError from refused.value
+        return ending
+
+    episodes, row = play(tmp_path, ["ok"], body, **limit)
+    assert [(episode.reward, episode.truncated) for episode in episodes] == [(score, True)] * 2
+    assert (row["env/turns"], row["env/crashes"]) == (turns, 0)
+    assert len(str(episodes[0].turns)) < 10**4
+
+
+def test_an_agent_that_raises_leaves_its_episode_unscored(tmp_path, caplog):
+    def body(own):
+        return 1 / int(say(own, user("a")).content)
+
+    episodes, _ = play(tmp_path, lambda e: str(e.sample), body, **{"sample.group_size": 3})
+    assert [episode.reward for episode in episodes] == [None, 1, 0.5]
+    assert "the agent failed: ZeroDivisionError" in caplog.text
+
+
+def test_an_agent_that_is_silent_is_cancelled(tmp_path):
+    cancelled = threading.Event()
+
+    async def agent(row, url, key):
+        try:
+            await asyncio.sleep(600)
+        finally:
+            cancelled.set()
+
+    with pytest.raises(ScoringError, match=r"silent for 0\.3 seconds \(env\.timeout\)"):
+        acting.played(tmp_path, ["a"], **ALONE, **{"env.agent": agent, "env.timeout": 0.3})
+    assert cancelled.wait(60)
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (lambda own: 1, "without a reply from the policy"),
+        (lambda own: say(own, user("a")).content, "gave the reward 'ok'"),
+        (lambda own: say(own, user("a" * 1024)), "fills the model's context"),
+    ],
+)
+def test_an_agent_that_cannot_work_stops_the_run(body, cause, tmp_path):
+    with pytest.raises(ScoringError, match=cause):
+        play(tmp_path, ["ok"], body)
+
+
+def test_an_agent_must_take_its_three_arguments(tmp_path):
+    with pytest.raises(InputError, match=r"env\.agent must take three arguments"):
+        tiny.plan("grpo", tmp_path, **{"env.agent": lambda row: 1})
+
+
+if __name__ == "__main__":
+    rank, size, folder = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3])
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
+    (folder / f"{rank}.json").write_text(json.dumps(check_gradient(folder)))
+    dist.barrier()
+    dist.destroy_process_group()
