@@ -16,6 +16,7 @@ from pathlib import Path
 
 import datasets
 import huggingface_hub.constants
+import psutil
 import pytest
 import torch
 from transformers import AutoModelForSequenceClassification
@@ -106,11 +107,19 @@ class _KeptPool(WorkerPool):
         pass
 
 
+def _connect_to_self(caller, to, connect=socket.socket.connect):
+    """An agent calls the server that this very process has started for it, and nothing else."""
+    own = [tuple(c.laddr) for c in psutil.Process().net_connections() if c.status == "LISTEN"]
+    if to not in own or to[0] != "127.0.0.1":
+        pytest.fail(f"It called {to}.")
+    connect(caller, to)
+
+
 @contextmanager
 def offline():
     pool = _KeptPool("etude.rewards.rules.math_judge", 1)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(socket.socket, "connect", lambda _, to: pytest.fail(f"It called {to}."))
+        patch.setattr(socket.socket, "connect", _connect_to_self)
         patch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
         patch.setattr(datasets, "load_dataset", _load_dataset)
         patch.setattr(math, "WorkerPool", lambda _: pool)

@@ -566,6 +566,14 @@ def test_an_agent_that_cannot_work_stops_the_run(body, cause, tmp_path):
         play(tmp_path, ["ok"], body)
 
 
+def test_an_async_agent_that_raises_no_ordinary_exception_is_not_taken_for_silent(tmp_path):
+    async def agent(row, url, key):
+        raise BaseExceptionGroup("tasks", [SystemExit()])
+
+    with pytest.raises(ScoringError, match="the agent failed: BaseExceptionGroup"):
+        acting.played(tmp_path, ["a"], **ALONE, **{"env.agent": agent})
+
+
 def test_an_agent_must_take_its_three_arguments(tmp_path):
     with pytest.raises(InputError, match=r"env\.agent must take three arguments"):
         tiny.plan("grpo", tmp_path, **{"env.agent": lambda row: 1})

@@ -1,6 +1,5 @@
 """Call a user's functions for one episode, while the others go on, and within a time limit."""
 
-import asyncio
 import inspect
 import threading
 from collections.abc import Awaitable, Callable
@@ -71,7 +70,7 @@ class Caller:
 async def _awaited(result: Awaitable[Any], future: Future[Any]) -> None:
     try:
         _settle(future, await result, None)
-    except (Exception, SystemExit, asyncio.CancelledError) as error:
+    except BaseException as error:  # or the episode would wait for its time limit
         _settle(future, None, error)
 
 
