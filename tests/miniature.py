@@ -202,5 +202,6 @@ def as_words(overrides):
 
 def lacks_sandbox(values):
     return not coding.WORKS and any(
-        key.startswith("rewards") and value == "code" for key, value in leaves(values)
+        key.startswith({"code": "rewards", "python": "env.tools"}.get(str(value), ()))
+        for key, value in leaves(values)
     )

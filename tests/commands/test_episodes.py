@@ -1,9 +1,9 @@
 """`etude check`, `etude eval` and `etude sample` with an environment."""
 
 import json
+import re
 import shlex
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,15 +13,15 @@ from typer.testing import CliRunner
 from etude import train
 from etude.cli import app
 from etude.commands import check
-from etude.commands.sample.rows import flaw, lines_of
 from etude.config.reading import Config
-from etude.episode import Episode, Task, flatten
+from etude.episode import flatten
 from etude.rollouts.data import from_data
 from etude.rollouts.player import Player
 
 import acting
 import tiny
 from acting import call, saying, turn_of
+from coding import needs_bubblewrap
 
 WORDS = tiny.tokenizer()
 LOCAL = "model=student device=cpu precision=fp32"
@@ -73,6 +73,29 @@ class Game:
 class Broken(Game):
     def reset(self, seed):
         raise KeyError("no board")
+
+def agent(row, url, key):
+    """It calls a tool, asks again from there, and then starts anew from a summary."""
+    import ssl, time, openai
+
+    quick = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    http = openai.DefaultHttpxClient(trust_env=False, verify=quick)
+    client = openai.OpenAI(base_url=url, api_key=key, http_client=http)
+    tools = [{"type": "function", "function": {"name": "add", "description": "Sums."}}]
+
+    def ask(*messages, **more):
+        reply = client.chat.completions.create(model="m", messages=messages, **more)
+        return reply.choices[0].message
+
+    try:
+        called = ask(first := {"role": "user", "content": "Go."}, tools=tools)
+    except openai.BadRequestError:
+        time.sleep(0.5)
+        return note("tidied")
+    for result in ("3", "<b>4</b>"):
+        told = {"role": "tool", "tool_call_id": called.tool_calls[0].id, "content": result}
+        ask(first, called, told, tools=tools)
+    return float(ask({"role": "user", "content": "In short."}).content == "Done.")
 
 def bought(environments, **_):
     return [None if shop.closed else shop.bought for shop in environments]
@@ -132,6 +155,23 @@ def test_check_shows_how_a_game_opens():
     shown = etude(f"check {LOCAL} method=grpo out=run env.gym=mine.py:Game data.holdout=4").stdout
     assert shown.count("user\nGuess.<end>") == 2
     assert ("repeat another" in shown, "also in the training" in shown) == (False, False)
+
+
+def test_check_shows_an_agents_first_request_and_lets_it_end():
+    shown = etude(f"check {LOCAL} method=grpo out=run env.agent=mine.py:agent").stdout
+    assert "Sums." in shown.partition("== Tools: add\n")[2].partition("== Row 1")[0]
+    assert shown.count("user\nGo.<end>") == 2
+    assert events() == ["tidied"] * 2
+
+
+@needs_bubblewrap
+def test_check_shows_the_tools_of_an_mcp_server_and_python():
+    server = Path(__file__).parents[1] / "rollouts/tools/mcp_server.py"
+    mcp = {"mcp": [sys.executable, str(server)], "only": ["price"]}
+    own = {"model": "student", "env.tools": ["mine.py:add", mcp, "python"]}
+    shown = "\n".join(check.report(Config.read(None, tiny.settings("grpo", "run", **own))))
+    tools = shown.partition("== Tools: add, price, python\n")[2].partition("== Row 1")[0]
+    assert all(text in tools for text in ("Add two numbers.", "What it costs.", '"python"'))
 
 
 def test_check_refuses_a_game_that_cannot_start():
@@ -300,25 +340,22 @@ def test_sample_closes_environments_after_scoring_and_resumes():
     assert lines() == lines("whole.jsonl")
 
 
-def test_each_branch_is_a_row_and_each_turn_is_trained_once():
-    def speak(text):
-        episode.append([1], trainable=True)
-        episode.annotate(messages=[{"role": "assistant", "content": text}])
+def test_an_agent_that_forks_is_evaluated_and_each_of_its_turns_is_imitated_once():
+    said = [call("add", a=1, b=2), "Three.", "Four.", "Done."]
+    with saying(said):
+        table = etude(f"eval {LOCAL} env.agent=mine.py:agent eval.prompts=1 out=result").stdout
+        etude(f"{SAMPLE} env.agent=mine.py:agent limit=1")
+    assert re.search(r"env/forks +2\.00", table)
+    turns = lines("result/samples.jsonl")[0]["played"]["turns"]
+    assert [turn["text"] for turn in turns] == ["", *said[1:]]
+    assert turns[0]["response"][0]["content"] == "3"
+    assert [turn["fork"][-1]["content"] for turn in turns[2:]] == ["<b>4</b>", "In short."]
 
-    episode = Episode(Task("Go."))
-    speak("One.")
-    episode.hear([2], [{"role": "user", "content": "More."}])
-    speak("Two.")
-    rewritten = [("user", "Go."), ("assistant", "One, two."), ("user", "Last.")]
-    prompt = [{"role": role, "content": text} for role, text in rewritten]
-    episode.fork(replace(episode.task, prompt=prompt, tools=[{"name": "f"}]))
-    speak("Three.")
-    assert flaw(episode) is None
-    Path("out.jsonl").write_text(lines_of(episode))
-    first, second = imitated()
-    assert (trained_text(first), first.task.tools) == (["One.<end>", "Two.<end>"], None)
-    assert (trained_text(second), second.task.tools) == (["Three.<end>"], [{"name": "f"}])
-    assert "One, two." in WORDS.decode(second.task.prompt_ids)
+    episodes = imitated()
+    ended = [f"{text}<end>" for text in said]
+    assert [*map(trained_text, episodes)] == [ended[:2], ended[2:3], ended[3:]]
+    assert [bool(episode.task.tools) for episode in episodes] == [True, True, False]
+    assert "<b>4</b>" in WORDS.decode(episodes[1].task.prompt_ids)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import groupby
 
@@ -15,6 +15,7 @@ from etude.engine.decode.session import wait_for_any
 from etude.episode import Episode, Task, flatten
 from etude.errors import InputError
 from etude.rollouts.data import from_data
+from etude.rollouts.env.dialogue import NoPolicy
 from etude.rollouts.env.instance import tool_name
 from etude.rollouts.rollout import Speak
 from etude.runs.sources import finding_sources
@@ -46,19 +47,21 @@ def _report(plan: Plan) -> Iterator[str]:
     yield from (f"Warning: {text}" for text in plan.warnings())
     resumed = f", resuming from step {done:,}" if (done := plan.resumption.step) else ""
     yield f"{plan.steps:,} steps of {plan.settings.sample.prompts} rows{resumed}."
-    yield from _tools(plan)
-    episodes = _posed(plan, _first(plan, _ROWS_SHOWN))
+    episodes = [_posed(plan, task) for task in _first(plan, _ROWS_SHOWN)]
+    if all(episode.outcome.crashed for episode in episodes):
+        raise InputError(f"The environment crashed. {episodes[0].outcome.feedback}")
     tasks = [episode.task for episode in episodes]
+    if plan.method.samples and plan.settings.env.kind == "agent":
+        yield "env.agent is run up to its first request, which is shown and gets an error."
+        yield from _tools(plan, tasks)
+    elif plan.settings.env.active:
+        yield from _tools(plan, _first(plan, _ROWS_MEASURED))
     for number, episode in enumerate(episodes, 1):
         yield f"\n== Row {number}"
         if episode.outcome.crashed:
             yield f"Warning: the environment crashed. {episode.outcome.feedback}"
-            continue
-        if plan.method.samples and plan.settings.env.kind == "agent":
-            yield "-- env.agent writes its own prompts from the row, and is not run here"
-            if episode.task.prompt == "":
-                continue
-        yield from _show(plan, episode.task)
+        else:
+            yield from _show(plan, episode.task)
     if teachers := plan.teacher:
         shown = {teachers.of(task) for task in tasks}
         for teacher, task in teachers.examples.items():
@@ -73,10 +76,9 @@ def _first(plan: Plan, count: int) -> list[Task]:
     return [plan.train.task(n, n) for n in range(min(len(plan.train), count))]
 
 
-def _tools(plan: Plan) -> Iterator[str]:
-    """Each set of tools in the first rows, as all that it changes in a prompt, never shortened."""
+def _tools(plan: Plan, tasks: Sequence[Task]) -> Iterator[str]:
+    """Each set of tools, as all that it changes in a prompt, never shortened."""
     template = plan.policy.template
-    tasks = _first(plan, _ROWS_MEASURED) if plan.settings.env.active else []
     for names, task in {(*map(tool_name, t.tools),): t for t in tasks if t.tools}.items():
         own, bare = (template.prompt_ids(each) for each in (task, replace(task, tools=None)))
         text, other = template.tokenizer.decode(own), template.tokenizer.decode(bare)
@@ -92,20 +94,23 @@ def _alike(text: str, other: str) -> int:
     return len(os.path.commonprefix([text, other]))  # noqa: RUF071
 
 
-def _posed(plan: Plan, tasks: Sequence[Task]) -> list[Episode]:
-    """Episodes up to where the policy would first speak, so after any `reset`."""
-    episodes, settings = [*map(Episode, tasks)], plan.settings
-    if not plan.method.samples or settings.env.kind not in ("gym", "factory"):
-        return episodes
+def _posed(plan: Plan, task: Task) -> Episode:
+    """An episode up to the policy's first turn, so after `reset` or an agent's first request."""
+    episode, settings = Episode(task), plan.settings
+    if not (plan.method.samples and settings.env.kind):
+        return episode
     sampling = Sampling(settings.sample.max_new_tokens, seed=settings.seed)
-    for episode in episodes:
-        with closing(plan.rollout.script(episode, sampling)) as script:
-            while (awaited := next(script, None)) and not isinstance(awaited, Speak):
+    with closing(plan.rollout.script(episode, sampling)) as script, suppress(StopIteration):
+        awaited = next(script)
+        while True:
+            if isinstance(awaited, Speak):
+                episode = Episode(episode.task)  # as it was before it is broken off
+                awaited = script.throw(NoPolicy("etude check loads no model to reply with."))
+            else:
                 wait_for_any([awaited])
-        plan.rollout.release()
-    if all(episode.outcome.crashed for episode in episodes):
-        raise InputError(f"The environment crashed. {episodes[0].outcome.feedback}")
-    return episodes
+                awaited = next(script)
+    plan.rollout.release()
+    return episode
 
 
 def _show(plan: Plan, task: Task) -> Iterator[str]:

@@ -23,7 +23,7 @@ from etude.rollouts.agent.inbox import Inbox, Ticket
 from etude.rollouts.agent.notes import Notes
 from etude.rollouts.env.base import Interactive
 from etude.rollouts.env.caller import Caller
-from etude.rollouts.env.dialogue import Crash, Dialogue
+from etude.rollouts.env.dialogue import Crash, Dialogue, NoPolicy
 from etude.rollouts.env.kinds import read_reward
 from etude.rollouts.naming import user_object
 from etude.rollouts.rollout import Script, Waiting
@@ -81,6 +81,10 @@ class AgentRollout(Interactive):
                     inbox.close(Refusal(why, code="episode_limit"))
                     yield from self._next(inbox, agent)
                 dialogue.episode.outcome = self._outcome(dialogue, agent, overlong=overlong)
+            except NoPolicy as stop:  # the agent may have things to tidy up
+                inbox.close(Refusal(str(stop)))
+                yield from self._next(inbox, agent)
+                raise
             finally:
                 agent.cancel()
 

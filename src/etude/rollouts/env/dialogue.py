@@ -18,6 +18,10 @@ class Crash(Exception):
     """The environment has failed, so the episode says nothing of the policy."""
 
 
+class NoPolicy(Crash):
+    """Thrown into a script at its first turn, where only the prompt was wanted."""
+
+
 @dataclass(frozen=True)
 class Spoken:
     """A turn of the policy's, with all that it takes to go on from there."""
