@@ -65,6 +65,27 @@ BOXED = [
     ("2.5 million", ["2,500,000", "2 million 500 thousand", "5/2 million"], ["2.5", "2.5 billion"]),
     ("500000", [r"\frac{1}{2} \text{ million}", "5 hundred thousand"], ["5 hundred"]),
     ("36", ["3 dozen eggs"], ["36 dozen"]),
+    ("1, 2, 2", ["2, 1, 2", r"1, 2, \frac{4}{2}", r"2}, \boxed{2}, \boxed{1"], ["1, 1, 2", "1, 2"]),
+    (r"\pi, 2", [r"2, \pi"], [r"\pi, \pi, 2"]),
+    ("20-25", ["20 - 25", "20–25", r"20 \text{ to } 25 days"], ["10-15", "-5", "10-15, 20-25"]),
+    (r"1.5-2.5\%", ["1.5 to 2.50"], ["2.5-3.5"]),
+    ("2024-02-02", ["2024/2/2"], ["2024-03-01", "2020"]),
+    ("April 3, 2024", ["3rd of Apr. 2024", "2024-04-03"], ["March 3, 2024", "April 4, 2024"]),
+    ("September 3", [r"\text{Sept } 3", "3 September"], ["December 3"]),
+    ("6/8/2020", ["06/08/2020"], ["3/4/2020"]),
+    ("ABC", [r"\text{ABC}", "abc"], ["ACB"]),
+    ("silent", ["Silent"], ["listen"]),
+    ("xy", ["yx"], ["x"]),
+    ("101_3", ["101_{3}", "101"], ["101_2"]),
+    ("-7", ["negative 7", "minus 7", "−7"], ["7"]),
+    ("0.007", ["7 thousandths"], ["7 thousand", "7 tenths"]),
+    ("2.5", ["2 1/2", "2½", "2 and a half"], ["2", "2 1/4"]),
+    (
+        "602" + "0" * 21,
+        ["6.02 x 10^{23}", r"6.02e23 \text{ atoms}", "6.02 × 10²³", "N = 6.02e23"],
+        ["6.02 x 10^{22}", r"6.03e23 \text{ atoms}"],
+    ),
+    ("2e-1", ["0.2"], ["2e-2"]),
 ]
 PROSE = [
     ("5, 9 and 20", ["They are 5, 9 and 20.", "They are $5$, $9$ and $20$."], ["3, 8 and 20"]),
@@ -74,6 +95,23 @@ PROSE = [
     ("7", ["It is 7."], ["It is 7 million.", "Answer: $7 million", "It is **7** million."]),
     ("7000000", ["About $7 million in all.", "It is $7$ million.", "#### 7 million"], ["7"]),
     ("8e-21", ["It is 8e-21.", r"It is $8 \times 10^{-21}$ J."], ["It is 4e-21."]),
+    (
+        "2",
+        ["2^{10} ends in 4, so it is 2.", "It is 2!"],
+        ["It is 2^{10}.", "It is 2π.", "2²", "2¼"],
+    ),
+    ("8", ["The answer is 8, as 8^{2} is the area.", "It is 8 m²."], [r"8\sqrt{3}", "8 squared"]),
+    ("7", ["It is 7m.", "It is 7 squared meters."], ["It is 7M.", "7 bn", "It is negative 7."]),
+    ("7000000", ["It is $7M.", "A 7-million loss."], ["It is 7k."]),
+    ("30", ["There are 30 tenth graders."], ["It is 30 tenths."]),
+    ("10", ["It is 10."], ["It is 6.02 × 10²³", "The answer is 10^{10}."]),
+    ("10000000000", ["The answer is 10^{10}.", "It is 1*10**10"], ["It is 10^{11}."]),
+    (r"2\pi", ["It is 2π."], ["It is 2."]),
+    ("-5", ["The answer is −5.", "It is -$5."], ["It is 5.", "It is 9 minus 5."]),
+    ("20-25", ["Not 10-15, but 20 to 25."], ["It is 10-15."]),
+    ("April 3, 2024", ["It is on April 3rd, 2024."], ["It is on March 3, 2024."]),
+    ("5", ["She comes 5^{th}.", "It is the non-negative 5.", "On May 5."], ["It is 5^{n}."]),
+    ("101_3", ["It is 101_3."], ["It is 101_2."]),
 ]
 
 
@@ -96,6 +134,9 @@ def test_the_question_tells_a_ratio_from_a_time_and_may_count_in_dozens():
         ("She shares 3 dozen eggs. How many are left?", "7 dozen", "7", 0),
         ("What is half of $14 million?", r"7 \text{ million}", "7", 1),
         ("What is half of $14 million?", "7 million", "7000000", 1),
+        ("What is half of $14 million?", "7M in all", "7", 1),
+        ("What is its molarity?", "0.5M acid", "0.5", 1),
+        ("How many are there?", "7M people", "7", 0),
     ]
     group = [Episode(Task(q, answer=a), text=rf"\boxed{{{text}}}") for q, text, a, _ in cases]
     with closing(MathReward(MathSettings(timeout=60))) as reward:

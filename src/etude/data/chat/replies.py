@@ -38,7 +38,7 @@ def boxed_answer(text: str) -> str | None:
             run = []
         run.append(text[box.end() : brace.start()].strip())
         end = brace.end()
-    return ", ".join(dict.fromkeys(run)) if run else None
+    return ", ".join(run if len({*run}) > 1 else run[:1]) if run else None
 
 
 def hashed_answer(text: str) -> str | None:

@@ -29,8 +29,8 @@ _UNIT = re.compile(r"(?: (?!percent)[a-zA-Z]{3,})+$")
 
 def judge(completion: str, answer: str, cues: Collection[str] = ()) -> tuple[float, str]:
     """The score and the feedback, which never gives the answer away."""
-    # To "How many dozen?", 7 dozen is 7 as well as 84.
-    counted = [re.sub(rf"(?i)\b{cue}s?\b", "", completion) for cue in cues if cue != "ratio"]
+    completion, answer = notation.respelt(completion), notation.respelt(answer)
+    counted = [notation.without_scale(completion, cue) for cue in cues if cue != "ratio"]
     verdicts = [
         _judge(text, answer, "ratio" in cues) for text in dict.fromkeys([completion, *counted])
     ]
@@ -59,6 +59,9 @@ def _judge(completion: str, answer: str, asks_for_ratio: bool) -> tuple[float, s
         if given or len(wanted) > 1 or wanted[0][0] % 3600:
             return 0.0, "The final answer is not the right time."
         answer = str(wanted[0][0] // 3600)  # a full hour may be given as a number
+    if numbers := notation.joined(answer, only=True):
+        right = numbers == (notation.joined(marked) if marked else notation.joined(final)[-1:])
+        return (1.0, "") if right else (0.0, "The final answer is not the right range or date.")
     final = notation.without_scale_words(final)
     if lists := notation.as_list(answer, marked or final):
         answer, marked = lists[0], lists[1] or marked
@@ -69,7 +72,7 @@ def _judge(completion: str, answer: str, asks_for_ratio: bool) -> tuple[float, s
     # Otherwise "What is 55 + 65?" could be answered by repeating it.
     if _NUMBER.fullmatch(answer) and _UNFINISHED.fullmatch(written.rpartition("=")[2]):
         return 0.0, f"The final answer, {written:.80}, is not worked out."
-    if equal(_parse_marked(answer), found):
+    if equal(_parse_marked(answer), found) and not notation.spelt_apart(answer, written):
         return 1.0, ""
     return 0.0, f"The final answer, {written:.80}, is wrong."
 
@@ -100,7 +103,7 @@ def _parse_prose(text: str) -> list[Any]:
 
 def _parse_marked(text: str) -> list[Any]:
     """As LaTeX, unless it is a phrase such as "72 clips", whose letters would be multiplied."""
-    text = re.sub(r"^(-?[\d.]+)[eE]\+?(-?\d+)$", r"\1 \\times 10^{\2}", text)
+    text = notation.with_power_of_ten(text)
     text = notation.ratio_as_tuple(_UNIT.sub("", text) if re.search(r"[\\^]", text) else text)
     phrase = " " in text and _WORDS.search(re.sub(r"\\[a-z]+\{[^{}]*\}", "", text))
     return _parse_prose(text) if phrase else _parse(f"\\boxed{{{text}}}")

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from decimal import Decimal
 from fractions import Fraction
 
@@ -9,12 +10,17 @@ _START = r"(?<![\w.^/])(?<!\d,)"  # not within a number, a name or a power
 _DECIMAL = r"(?:\d{1,3}(?:,\d{3}){1,9}|\d{1,30})(?:\.\d{1,30})?(?!\d)"
 _FRACTION = r"\d{1,9}/[1-9]\d{0,8}"
 
-_SCALES = {
-    "dozen": 12, "hundred": 100, "thousand": 10**3, "lakh": 10**5, "million": 10**6,
-    "crore": 10**7, "billion": 10**9, "trillion": 10**12,
+_PARTS = {
+    "third": 3, "fourth": 4, "fifth": 5, "sixth": 6, "eighth": 8, "tenth": 10, "hundredth": 100,
+    "thousandth": 10**3, "millionth": 10**6,
 }  # fmt: skip
-_SCALE = rf"(?:{'|'.join(_SCALES)})s?\b"
-_GAP = r"(?:[ \xa0~$*]|\\[ ,;)]|\\(?:text[a-z]*|mathrm|mbox)\{){0,6}"
+_SCALES: dict[str, int | Fraction] = {
+    "dozen": 12, "hundred": 100, "thousand": 10**3, "lakh": 10**5, "million": 10**6,
+    "crore": 10**7, "billion": 10**9, "trillion": 10**12, "quadrillion": 10**15,
+    **{word: Fraction(1, size) for word, size in _PARTS.items()},
+}  # fmt: skip
+_SCALE = rf"(?:{'|'.join(_SCALES)})(?:s|(?<!th|rd))\b"  # but not "30 tenth graders"
+_GAP = r"(?:[- \xa0~$*]|\\[ ,;)]|\\(?:text[a-z]*|mathrm|mbox)\{){0,6}"
 _TERM = re.compile(
     rf"{_START}(?:\\[dt]?frac\{{(\d{{1,9}})\}}\{{([1-9]\d{{0,8}})\}}|({_FRACTION}|{_DECIMAL}))"
     rf"({_GAP})({_SCALE}(?: {_SCALE}){{0,3}})",
@@ -22,9 +28,38 @@ _TERM = re.compile(
 )
 _TERMS = re.compile(rf"{_TERM.pattern}(?: {_TERM.pattern})*", re.IGNORECASE)
 _SCIENTIFIC = re.compile(
-    rf"{_START}(\d+(?:\.\d+)?)(?:[eE]| ?(?:[x×*·]|\\times|\\cdot) ?10\^)"
+    rf"{_START}(\d+(?:\.\d+)?)(?:[eE]| ?(?:[x×*·]|\\times|\\cdot) ?10(?:\^|\*\*))"
     r"(?:\{([-+]?\d{1,3})\}|([-+]?\d{1,3})\b)"
 )
+_RAISED = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺", "0123456789-+")
+# Spellings of a number's sign, power or fraction that math-verify would pass over.
+_RESPELT: dict[str, str | Callable[[re.Match[str]], str]] = {
+    r"(?:(?<![\w-])[Nn]egative|(?:^|(?<=\bis )|(?<=[:={] )|(?<=\{))minus) (?=\$?\d)": "-",
+    r"−|–(?=\d)": "-",
+    r"(?<![\w$])-\$(?=\d[\d,.]*(?:\s[a-z]|$))": "-",
+    r"(?<=\d)\^\{(st|nd|rd|th)\}": r"\1",
+    r"(?<=\d)[⁰¹²³⁴-⁹⁻⁺]+": lambda m: f"^{{{m[0].translate(_RAISED)}}}",
+    r"(?<=\d) (squared|cubed)\b(?! [a-z])": lambda m: "^{2}" if m[1] == "squared" else "^{3}",
+    r"(?<=\d)(?<![./]\d)(?:½| and a half\b)": ".5",
+    r"(?<![\w.,/^])(\d{1,3}) ([1-9])/([2-9]|[1-9]\d)(?![\w/]|\.\d)": (
+        lambda m: f"{int(m[1]) * int(m[3]) + int(m[2])}/{m[3]}"
+    ),
+}
+_SUFFIXES = {"k": "thousand", "M": "million", "B": "billion", "bn": "billion"}
+# A number in prose, with whatever is attached that changes its value.
+_ATTACHED = re.compile(
+    rf"(?<![^\s=*$€£])(-?{_DECIMAL})(?:([kMB]| ?bn)\b|((?:(?:\^|_|\\sqrt)(?:\{{[^{{}}]+\}}|-?\d+)"
+    r"|π|\\pi\b|√\d+|[¼¾⅐-⅞])+(?:/\d+)?))?"
+)
+# A range or a date, which would be worked out as a difference or a quotient.
+_JOINED = re.compile(
+    rf"{_START}(?:(\d+)[-/](\d+)[-/](\d+)|({_DECIMAL})%?(?: ?--? ?| to )({_DECIMAL})%?)"
+)
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_MONTH = rf"({'|'.join(_MONTHS)})(?:r?uary|ch|il|e|y|ust|t|[te]*mber|ober)?\b\.?"
+_DAY = r"(\d\d?)(?:st|nd|rd|th)?\b"
+_DATE = re.compile(rf"(?i)\b(?:{_MONTH} {_DAY}|{_DAY} (?:of )?{_MONTH})(?:,? (\d{{4}})\b)?")
+_BASE = re.compile(r"[\dA-F.]+_\{?(\d+)\}?")
 
 _TEXT = re.compile(r"\\(?:text[a-z]*|mathrm|mbox)\{([^{}]*)\}|\\[ ,;!]|~")
 _ITEM = re.compile(
@@ -45,7 +80,8 @@ _TIME = re.compile(
 )
 _CUE = re.compile(
     rf"\b(?:(?:how many|in|number of)(?: more)? ({'|'.join(_SCALES)})|([mb]illion)"
-    r"|(?P<ratio>ratio|odds|proportion))s?\b"
+    r"|(?P<ratio>ratio|odds|proportion)"
+    r"|(?P<million>molar(?:ity)?|concentration))s?\b"  # where the M of 0.5M is a unit
 )
 
 Time = tuple[int, str]  # seconds after 0:00, and "a", "p" or ""
@@ -56,6 +92,18 @@ def cues(question: str) -> tuple[str, ...]:
     return (*sorted({m.lastgroup or m[m.lastindex or 0] for m in _CUE.finditer(question.lower())}),)
 
 
+def without_scale(text: str, word: str) -> str:
+    """To "How many dozen?", 7 dozen is 7 as well as 84."""
+    short = "".join(rf"|(?<=\d) ?{suffix}" for suffix, own in _SUFFIXES.items() if own == word)
+    return re.sub(rf"(?:(?i:\b{word}s?){short})\b", "", text)
+
+
+def respelt(text: str) -> str:
+    for pattern, plain in _RESPELT.items():
+        text = re.sub(pattern, plain, text)
+    return text
+
+
 def without_scale_words(text: str) -> str:
     """`7 million` is 7000000."""
 
@@ -64,7 +112,7 @@ def without_scale_words(text: str) -> str:
         for above, below, number, gap, words in _TERM.findall(run[0]):
             scale = math.prod(_SCALES[word.rstrip("s")] for word in words.lower().split())
             total += Fraction(number.replace(",", "") or f"{above}/{below}") * scale
-            gaps += gap  # which may open a \text, or close a formula
+            gaps += gap.strip("-")  # which may open a \text, or close a formula
         return f"{total}{gaps.rstrip()}"
 
     return _TERMS.sub(digits, text)
@@ -73,6 +121,37 @@ def without_scale_words(text: str) -> str:
 def without_exponents(prose: str) -> str:
     """Outside a formula, only the 4 of `4e-21` would be read."""
     return _SCIENTIFIC.sub(lambda m: f"{Decimal(f'{m[1]}e{m[2] or m[3]}'):f}", prose)
+
+
+def with_power_of_ten(text: str) -> str:
+    """In a formula, the letters of `6e23` and `6 x 10^{23}` would be multiplied."""
+    found = _SCIENTIFIC.search(text)
+    if not found or not re.fullmatch(
+        r"(?:\w ?= ?)?-?(?: .*|\\[t,].*)?", _SCIENTIFIC.sub("", text, 1)
+    ):
+        return text
+    return text.replace(found[0], rf"{found[1]} \times 10^{{{int(found[2] or found[3])}}}", 1)
+
+
+def joined(text: str, *, only: bool = False) -> list[list[Decimal]]:
+    """The numbers of each range or date in a text. With `only`, none if it has more than units."""
+
+    def digits(date: re.Match[str]) -> str:
+        month = _MONTHS.index((date[1] or date[4]).lower()) + 1
+        return f"{date[5] or 0}-{month}-{date[2] or date[3]}"
+
+    text = _DATE.sub(digits, _unwrapped(text).replace("\\%", "%"))
+    if only and not re.fullmatch(r"(?: [a-zA-Z]{2,})*", _JOINED.sub("", text)):
+        return []
+    return [[Decimal(n.replace(",", "")) for n in found if n] for found in _JOINED.findall(text)]
+
+
+def spelt_apart(answer: str, given: str) -> bool:
+    """Whether two texts differ in what math-verify ignores: a base, or the order of letters."""
+    if all(bases := [_BASE.fullmatch(text) for text in (answer, given)]):
+        return len({base[1] for base in bases if base}) > 1
+    is_name = re.fullmatch(r"[A-Z][a-zA-Z]+|[a-z]{4,}", answer)  # and not a product, as `xy` is
+    return bool(is_name and given.isalpha() and given.lower() != answer.lower())
 
 
 def _unwrapped(text: str) -> str:
@@ -99,10 +178,19 @@ def as_list(answer: str, given: str) -> tuple[str, str | None] | None:
 
 
 def whole_of(number: str, prose: str) -> str | None:
-    """The list or ratio that ends the prose, if this number is only a part of it."""
+    """The closing list or ratio, or the term such as `2π`, of which this number is only a part."""
     found = _LAST_WHOLE.search(prose[-200:])
     whole = found and found[found.lastindex or 0]
-    return whole if whole and number in re.split(r":|,? and |, ", whole) else None
+    if whole and number in re.split(r":|,? and |, ", whole):
+        return whole
+    # math-verify takes the number that follows "answer", or else the last.
+    terms = [m for m in _ATTACHED.finditer(prose) if m[1].replace(",", "") == number]
+    named = [m for m in terms if re.search(r"(?i)answer\D{0,50}$", prose[: m.start()][-60:])]
+    if not terms or (term := (named or terms)[-1]).lastindex == 1:
+        return None
+    if term[2]:
+        return without_scale_words(f"{number} {_SUFFIXES[term[2].strip()]}")
+    return re.sub(r"√(\d+)", r"\\sqrt{\1}", number + term[3])
 
 
 def ratio_as_tuple(text: str) -> str:

@@ -5,6 +5,7 @@ them is absolute, so that all tiny numbers are equal, and is replaced here.
 """
 
 from decimal import Decimal
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -18,7 +19,15 @@ _HALF = sympy.Rational(1, 2)
 
 def equal(expected: list[Any], given: list[Any]) -> bool:
     with patch.object(grader, "sympy_numeric_eq", _same_number):
-        return bool(grader.verify(expected, given, timeout_seconds=None))
+        same = partial(grader.verify, timeout_seconds=None)
+        if not same(expected, given):
+            return False
+        # A list is parsed as a set, which forgets how often it has each item.
+        ours, theirs = (getattr(x[0], "_unsorted_args", x[:1]) for x in (expected, given))
+        repeated = [x for items in (ours, theirs) for x in items if items.count(x) > 1]
+        return all(
+            sum(same(x, y) for y in ours) == sum(same(x, y) for y in theirs) for x in set(repeated)
+        )
 
 
 def _same_number(a: Any, b: Any, *precision: int) -> bool:
