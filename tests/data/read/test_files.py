@@ -224,6 +224,21 @@ def test_the_header_is_the_first_line_that_can_be_one(text, expected, tmp_path):
     assert cells_of(tmp_path / "a.csv", text) == expected
 
 
+def test_rows_above_the_header_are_not_skipped_in_silence(tmp_path, caplog):
+    assert cells_of(tmp_path / "a.csv", "sep=;\n" + SEMICOLONS)
+    assert not caplog.text
+    assert cells_of(tmp_path / "a.csv", "query,gold\na,1\nquestion,answer\nb,2\n") == [["b", "2"]]
+    assert "the 2 rows above line 3 are taken for a title" in caplog.text
+    assert len(read(tmp_path / "a.csv", columns={"prompt": "query"})) == 3
+
+
+def test_a_linked_subfolder_is_named_as_not_read(tmp_path, caplog):
+    tiny.write_rows(tmp_path / "a.jsonl", ROWS)
+    (tmp_path / "more").symlink_to(tmp_path)
+    assert read(tmp_path) == EXPECTED
+    assert "not read: more" in caplog.text
+
+
 def test_a_row_that_repeats_the_header_is_not_skipped_in_silence(tmp_path, caplog):
     text = "prompt,answer\na,1\n\ufeffprompt,answer\nb,2\n"
     assert cells_of(tmp_path / "a.csv", text) == [["a", "1"], ["b", "2"]]

@@ -120,9 +120,9 @@ class DataSource:
         for file in sorted(folder.rglob("*")):
             parts = file.relative_to(folder).parts
             hidden = any(part.startswith((".", "~$")) for part in parts) or file.name in _NOT_DATA
-            if hidden or file.is_dir():
+            if hidden or (file.is_dir() and not file.is_symlink()):  # rglob enters no link
                 continue
-            if format_of(file) in self._suffixes:
+            if format_of(file) in self._suffixes and not file.is_dir():
                 words = re.split(r"[^a-z]+", "/".join(parts).lower())
                 names = [name for name in (self.split, *_SPLITS) if name in words]
                 by_split.setdefault(names[0] if names else None, []).append(file)

@@ -63,8 +63,15 @@ def find_header(name: str, openings: Mapping[str, list[Record]], known: Collecti
         stands_out = cells and (weak or not first.fits(cells))
         heads_a_table = {header.fits(row) for _, row in header.below} == {True}
         if stands_out and heads_a_table and merit(header.names) > 1:
-            log.warning("%s: what is above line %d is taken for a title.", name, header.line)
-            return header
+            first = header
+            break
+    above = [first.separator.join(c) for line, c in openings[first.separator] if line < first.line]
+    if above and above != [f"sep={first.separator}"]:
+        log.warning(
+            "%s: the %d rows above line %d are taken for a title, and skipped. If they are data, "
+            "set data.columns.prompt to their column's name.",
+            *(name, len(above), first.line),
+        )
     return first
 
 
