@@ -34,7 +34,7 @@ class Task:
     opening: str = ""  # the start of the reply that the prompt already holds, such as a think tag
     position: int = 0  # in the stream; keys the random draws
 
-    aliases: tuple[str, ...] = ()  # the items of an answer that is a list; `answer` joins them
+    aliases: tuple[str, ...] = ()  # a list's items, which `answer` joins, or its text in JSON
     # Under data.turns=together, the conversation's earlier turns, which are trained with this one.
     earlier: tuple[Task, ...] = ()
     held_out: bool = False  # a validation row, which is never trained on

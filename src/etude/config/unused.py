@@ -40,7 +40,8 @@ def in_effect(
             for teacher, table in value.items():
                 yield from in_effect(table, f"{key}.{teacher}.", unused, typed)
         else:
-            given = name in section.model_fields_set and value != []
+            # Not `value != []`, which a frame or an array answers cell by cell.
+            given = name in section.model_fields_set and (type(value) is not list or bool(value))
             reasons = [why for table, why in unused.items() if within(key, table)]
             if not reasons:
                 yield key, value, given

@@ -52,6 +52,8 @@ def sample_rows(run: RunState, episodes: Sequence[Episode]) -> list[dict[str, An
 def described(episode: Episode) -> dict[str, Any]:
     """A sample in full, but for its tokens."""
     penalised = {"score": episode.score, "kl_penalty": episode.kl_penalty}
+    aliases = episode.task.aliases
+    listed = aliases not in ((), (episode.task.answer,))
     return {
         **episode.logged,
         "group": episode.task.position,
@@ -62,7 +64,7 @@ def described(episode: Episode) -> dict[str, Any]:
         **({"played": transcript(episode)} if episode.has_transcript else {}),
         "answer": episode.task.answer,
         # Grading reads this before `answer`, which joins them.
-        **({"final_answer": episode.task.aliases} if len(episode.task.aliases) > 1 else {}),
+        **({"final_answer": aliases if aliases[1:] else aliases[0]} if listed else {}),
         "tokens": episode.token_count,
         "truncated": episode.truncated,
         **({} if episode.score is None else penalised),

@@ -17,7 +17,7 @@ from etude.runs.ownership import carry_over
 
 # Raise it when the same file may give other tasks than before. A run that was stored under an
 # earlier one then resumes with a warning if its rows differ, where it would be refused.
-READING = 2
+READING = 3
 
 
 @dataclass(frozen=True)

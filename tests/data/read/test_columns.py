@@ -4,6 +4,8 @@ import json
 import tempfile
 from decimal import Decimal
 
+import datasets
+import numpy
 import pandas
 import pyarrow
 import pytest
@@ -11,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
+from etude import train
 from etude.cli import app
 from etude.commands.grade import grade
 from etude.data.chat.special import SpecialText
@@ -160,6 +163,87 @@ def test_other_layouts_train_as_the_same_conversation_in_messages(tmp_path):
     assert texts(plan.train) == texts(same.train)
     assert replies(plan.train)[-1] == 'CALL {"name": "add", "arguments": {"a": 1}}'
     assert not any("Nothing reads" in note for note in plan.notes())
+
+
+def calling(*calls):
+    return [{"messages": [user("Q"), assistant("", tool_calls=[call])]} for call in calls]
+
+
+def test_a_calls_arguments_are_read_under_any_usual_name_or_are_noted(tmp_path):
+    calls = [{"name": "add", key: {"a": 1}} for key in ("parameters", "args", "input")]
+    calls += [{"function": {"name": "add"}, "arguments": '{"a": 1}'}, CALL | {"args": None}]
+    plan = planned(tmp_path, calling(*calls))
+    assert replies(plan.train) == [f"CALL {json.dumps(CALL)}"] * len(calls)
+    assert "tool calls" not in str(plan.notes())
+    odd = [{"name": "f", "arguments": none} for none in ("", None, {"a": None})]
+    plan = planned(tmp_path, calling(*odd, {"name": "f", "a": 1}))
+    assert replies(plan.train)[:2] == ['CALL {"name": "f", "arguments": {}}'] * 2
+    assert note(plan, "is null").startswith("1 tool calls")
+    assert note(plan, "no 'arguments'").startswith("1 tool calls")
+
+
+def test_content_is_read_by_the_kinds_of_its_parts(tmp_path):
+    text, thought = {"type": "text", "text": "R"}, "<think>\nwhy\n</think>\n\nR"
+    contents = [
+        ([{"type": "thinking", "text": "why"}, text], thought),
+        ([{"type": "thinking", "thinking": "why", "signature": "x"}, text], thought),
+        ([{"type": "thinking", "thinking": [text | {"text": "why"}]}, text], thought),
+        ([{"type": "reasoning", "text": "why"}, text], thought),
+        (text, "R"),
+        (text | {"size": 2}, '{"type": "text", "text": "R", "size": 2}'),
+        ({"city": "Zürich"}, '{"city": "Zürich"}'),
+        ([{"type": "image", "text": "", "image": "a.png"}, text], "R"),
+    ]
+    turns = [assistant(content, tool_calls=float("nan")) for content, _ in contents]
+    turns += [assistant(float("nan"), tool_calls=[CALL]), assistant(float("nan"))]
+    plan = planned(tmp_path, [{"messages": [user("Q"), turn]} for turn in turns])
+    assert replies(plan.train) == [*(reply for _, reply in contents), f"CALL {json.dumps(CALL)}"]
+    assert note(plan, "such as an image").startswith("1 messages")
+    assert "row 10" in note(plan, "1 rows of data.train are skipped")
+
+
+def test_what_arrow_and_pandas_do_to_values_is_undone_or_noted(tmp_path, caplog):
+    calls = [CALL, CALL | {"arguments": {"a": 2.5}}]
+    table = pyarrow.Table.from_pylist(calling(*calls))
+    for rows in (table, table.to_pandas().to_dict("records")):
+        assert replies(planned(tmp_path, rows).train) == [f"CALL {json.dumps(c)}" for c in calls]
+    pairs = pyarrow.array([[("ground_truth", "4")]], pyarrow.map_("string", "string"))
+    table = pyarrow.table({"prompt": ["Q"], "reward_model": pairs})
+    assert planned(tmp_path, table, "grpo").train.task(0, 0).answer == "4"
+
+    pandas.DataFrame({"prompt": ["Q", "R"], "answer": [3, None]}).to_csv(tmp_path / "a.csv")
+    assert note(planned(tmp_path, str(tmp_path / "a.csv"), "grpo"), "Int64").startswith("1 answers")
+    classes = datasets.Dataset.from_list([{"prompt": "Q", "answer": "neg"}])
+    (classes := classes.class_encode_column("answer")).to_parquet(tmp_path / "a.parquet")
+    for rows in (classes, str(tmp_path / "a.parquet")):
+        caplog.clear()
+        assert replies(planned(tmp_path, rows).train) == ["0"]
+        assert "'answer' is read as its classes' numbers" in caplog.text
+
+
+OBJECTS = {
+    "frame": pandas.DataFrame,
+    "records": lambda rows: pyarrow.Table.from_pylist(rows).to_pandas().to_dict("records"),
+    "array": numpy.array,
+    "table": pyarrow.Table.from_pylist,
+    "stream": lambda rows: datasets.Dataset.from_list(rows).to_iterable_dataset(),
+    **{
+        form: lambda rows, form=form: datasets.Dataset.from_list(rows).with_format(form)
+        for form in (None, "numpy", "torch", "pandas")
+    },
+}
+
+
+@pytest.mark.parametrize("kind", OBJECTS)
+def test_rows_from_python_train_alone_in_a_mix_and_as_validation(kind, tmp_path):
+    rows = [{"prompt": [user(text)], "answer": 1234567.89} for text in "QR"]
+    given, file = OBJECTS[kind](rows), tiny.write_rows(tmp_path / "rows.jsonl", rows)
+    for data, eval in ((given, file), ({"a": given, "b": {"path": given}}, {"a": given})):
+        plan = planned(tmp_path, data, **{"data.eval": eval})
+        assert {*texts(plan.train)} == {*texts(plan.validation)}
+        assert replies(plan.validation) == ["1234567.89"] * 2
+    settings = {"data.train": {"a": given} if kind == "array" else given, "data.eval": given}
+    assert train(**tiny.settings("sft", tmp_path / "run", steps=1, **settings)).model
 
 
 @pytest.mark.parametrize("column", ["context", "system_prompt"])
@@ -321,6 +405,10 @@ def test_numbers_and_booleans_are_as_written(tmp_path):
     [
         ("exact", ["Bern", "Berne"], {"Bern": 1, "Answer: berne": 1, "Basel": 0, "Bern, Berne": 0}),
         ("exact", "['a', 'b']", {"['a', 'b']": 1, "a": 0}),
+        ("exact", '["a", "b"]', {'["a", "b"]': 1, "a": 0, '["a"]': 0}),
+        ("exact", '["Bern"]', {"Bern": 1, '["Bern"]': 1}),
+        ('{name="exact", aliases="answer"}', '["a", "b"]', {"a": 1}),
+        ("math", '["1", "2"]', {r"\boxed{1, 2}": 1, r"\boxed{1}": 0}),
         ('{name="exact", ignore_case=false}', True, {"true": 1}),
         ("choice", ["Bern", "B"], {"B": 1, "A": 0}),
         ("math", [1, 2], {r"\boxed{1, 2}": 1, r"\boxed{1}": 0}),
@@ -345,8 +433,9 @@ def workspace(tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_eval_reads_rows_as_their_run_does_and_saves_aliases_for_grading(workspace):
-    row = {"instruction": "Q", "context": "secret", "answer": ["Bern", "Berne"], "id": 1}
+@pytest.mark.parametrize(("answer", "reply"), [(["Bern", "Berne"], "Berne"), ('["a"]', '["a"]')])
+def test_eval_reads_rows_as_their_run_does_and_saves_aliases_for_grading(answer, reply, workspace):
+    row = {"instruction": "Q", "context": "secret", "answer": answer, "id": 1}
     tiny.write_rows(workspace / "rows.jsonl", [row])
     (workspace / "run.toml").write_text(
         'method="sdpo"\nmodel="student"\nrewards="exact"\nsdpo.context="context"\n'
@@ -356,7 +445,7 @@ def test_eval_reads_rows_as_their_run_does_and_saves_aliases_for_grading(workspa
     assert "Nothing reads these columns of rows.jsonl: 'context', 'id'." in said
     saved = json.loads((workspace / "result/samples.jsonl").read_text())
     assert saved["prompt"] == "Q"
-    tiny.write_rows(workspace / "again.jsonl", [saved | {"completion": "Berne"}])
+    tiny.write_rows(workspace / "again.jsonl", [saved | {"completion": reply}])
     assert [row["score"] for row in grade("again.jsonl", ["exact"])] == [1]
 
 

@@ -13,7 +13,9 @@ from etude.data.chat.replies import boxed_answer, hashed_answer, split_thinking
 from etude.data.read import code_prompts
 from etude.data.read.masks import is_masked, row_weights, weights
 from etude.data.read.messages import (
+    content_kinds,
     decoded,
+    doubts,
     holds_messages,
     in_python_notation,
     is_conversation,
@@ -145,7 +147,13 @@ class RowLayout:
     def _messages(self, reading: Reading, value: Any) -> list[Message]:
         turns = decoded(value)
         reading.optional |= in_python_notation(value) or any(t.get("function_call") for t in turns)
-        return read_messages(turns)
+        kinds = Counter(kind for turn in turns for kind in content_kinds(turn))
+        reading.optional |= bool(kinds["thinking"] or kinds["nan"])
+        reading.counts["other parts"] += kinds["other"]
+        messages = read_messages(turns)
+        calls = (call for message in messages for call in message.get("tool_calls", ()))
+        reading.counts.update(doubt for call in calls for doubt in doubts(call))
+        return messages
 
     def _prompt(self, reading: Reading) -> str | list[Message] | None:
         name, value = self._find(row := reading.row, "prompt")
@@ -167,18 +175,20 @@ class RowLayout:
         return "\n\n".join(texts)
 
     def _answer(self, reading: Reading) -> tuple[str | None, tuple[str, ...]]:
-        """The answer and, if it is a list, its items."""
-        name, value = self._find(reading.row, "answer")
-        # Outside a table, whose cells are all text, Python's notation is itself the answer.
-        starts = ('["', "['") if _IN_A_TABLE.search(reading.origin) else '["'
-        if isinstance(value, str) and value.startswith(starts):
+        """The answer and, if it is a list, its items, or the text that spells it."""
+        name, written = self._find(reading.row, "answer")
+        # Only a table, whose cells are all text, has no other way to hold a list.
+        value, in_table = written, _IN_A_TABLE.search(reading.origin)
+        if isinstance(value, str) and value.startswith(('["', "['") if in_table else '["'):
             items = decoded(value)
             if isinstance(items, list) and all(isinstance(item, _SCALAR) for item in items):
                 value = items
         if isinstance(value, list) and not is_conversation(value):
             reading.take(name)
             aliases = tuple(as_text(item, name) for item in value)
-            return ", ".join(aliases), aliases
+            return ", ".join(aliases), aliases if in_table or value is written else (written,)
+        if in_table and re.fullmatch(r"-?\d+\.0", str(value)):
+            reading.counts["point zero"] += 1
         if not isinstance(value, _SCALAR):
             return None, ()  # or a structure for the user's own reward to read
         reading.take(name)

@@ -1,7 +1,7 @@
 """Conversations as data sets store them, turned into the messages that chat templates take."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -26,6 +26,8 @@ _ROLES = {
 }
 _BODIES = {"content", "value", "tool_calls", "function_call"}
 THINKING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
+_PART_BODIES = ("text", "value", "content", *THINKING_FIELDS)
 
 
 def decoded(value: Any) -> Any:
@@ -93,8 +95,8 @@ def _role(turn: Mapping[str, Any]) -> str:
 
 
 def _read_message(turn: Mapping[str, Any]) -> Message:
-    # Arrow gives every message every key, and templates test for presence.
-    message = {key: value for key, value in turn.items() if value not in (None, [])}
+    # Arrow gives every message every key, as pandas does with NaN, and templates test for presence.
+    message = {k: v for k, v in turn.items() if v not in (None, []) and v == v}
     if not message.pop("role", None):
         message.pop("from", None)
     if (role := _role(turn)) not in _ROLES:
@@ -103,8 +105,11 @@ def _read_message(turn: Mapping[str, Any]) -> Message:
         raise InputError("a message has no 'content'.")
     if (given := message.pop("content", "")) in ("", {}):
         given = message.pop("value", "")
-    content = _text(given)
-    if isinstance(given, list) and any(isinstance(p, Mapping) and is_masked(p) for p in given):
+    parts = _parts(given)
+    content = _text([p for p in parts if _kind(p) != "thinking"] if parts else given)
+    if thinking := _text([part for part in parts if _kind(part) == "thinking"]):
+        message.setdefault("reasoning_content", thinking)
+    if any(map(is_masked, parts)):
         message["weight"] = 0  # a reply is trained whole or not at all
     if role == "function_call":
         calls, content = _decoded_twice(content), ""
@@ -119,17 +124,39 @@ def _read_message(turn: Mapping[str, Any]) -> Message:
     return {"role": _ROLES[role], "content": content, **message}
 
 
+def _parts(content: Any) -> list[Mapping[str, Any]]:
+    """One part may stand without a list. Any other object is JSON to be written out."""
+    if isinstance(content, Mapping) and content.get("type") and _kind(content) != "other":
+        bodies = [text for key, text in content.items() if key in _PART_BODIES]
+        return [content] * (len(content) == 2 and [*map(type, bodies)] == [str])
+    return content if is_conversation(content) else []
+
+
+def _kind(part: Mapping[str, Any]) -> str:
+    kind = str(part.get("type") or "text")
+    if kind.removesuffix("_text") in THINKING_FIELDS:
+        return "thinking"
+    return "text" if kind.endswith("text") else "other"
+
+
+def content_kinds(turn: Mapping[str, Any]) -> set[str]:
+    """What a stored message holds: "text", "thinking" or "other" parts, or "nan"."""
+    content = turn.get("content") or turn.get("value")
+    return {*map(_kind, _parts(content))} if content == content else {"nan"}
+
+
 def _text(content: Any) -> str:
     if isinstance(content, list):
         return "".join(map(_part_text, content))
-    return json.dumps(content) if isinstance(content, Mapping | bool) else str(content)
+    is_json = isinstance(content, Mapping | bool)
+    return json.dumps(content, ensure_ascii=False) if is_json else str(content)
 
 
 def _part_text(part: Any) -> str:
     if isinstance(part, Mapping):
-        for key in ("text", "value", "content") if part.get("type") == "text" else ("text",):
-            if isinstance(text := part.get(key), str):
-                return text
+        for key in ("text",) if _kind(part) == "other" or "type" not in part else _PART_BODIES:
+            if isinstance(text := part.get(key), str) or (key == "thinking" and _parts(text)):
+                return _text(text)
     raise InputError("a message has content that is not text, and etude trains on text only.")
 
 
@@ -144,9 +171,20 @@ def _read_call(call: Mapping[str, Any]) -> dict[str, Any]:
     outer, function = (call, call["function"]) if "function" in call else ({}, call)
     if not isinstance(function, Mapping):
         raise InputError("a tool call's 'function' must have a 'name' and 'arguments'.")
+    given = (own.get(key) for own in (function, outer) for key in _ARGUMENTS)
     # Templates write the arguments out as JSON, so JSON text would be encoded twice.
-    arguments = _decoded_twice(function.get("arguments", {}))
+    arguments = _decoded_twice(next((each for each in given if each not in (None, "", {})), {}))
+    function = {key: value for key, value in function.items() if key not in _ARGUMENTS[1:]}
     return {"type": "function", **outer, "function": {**function, "arguments": arguments}}
+
+
+def doubts(call: Mapping[str, Any]) -> Iterator[str]:
+    """Why a call that was read may not be as it was meant, by the kinds that `Survey` words."""
+    arguments, fields = call["function"]["arguments"], {*call, *call["function"]}
+    if isinstance(arguments, Mapping) and None in arguments.values():
+        yield "null arguments"
+    if not arguments and fields - {"id", "index", "type", "function", "name", "arguments"}:
+        yield "no arguments"
 
 
 def read_tools(value: Any) -> list[Mapping[str, Any]] | None:

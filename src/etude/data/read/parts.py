@@ -57,7 +57,7 @@ def validation_parts(
     needs_prompt: bool = True,
 ) -> list[Part]:
     given = data.train if data.eval is None else data.eval
-    same = isinstance(given, str) and given == data.train
+    same = isinstance(given, str) and isinstance(data.train, str) and given == data.train
     subset = data.eval_subset or (data.subset if same else None)
     source = DataSource("data.eval", given, data.eval_split, subset)
     return _parts(source, data, needs_reply, withheld, needs_prompt)

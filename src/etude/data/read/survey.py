@@ -27,6 +27,15 @@ _LEFT_OUT = {
     "no more than context.",
     "empty turns": "{n:,} assistant turns of {name} have no text, thinking or tool call: skipped.",
 }
+_DOUBTFUL = {
+    "other parts": "{n:,} messages of {name} have a part that is not text, such as an image. The "
+    "model is given text only.",
+    "null arguments": "{n:,} tool calls of {name} have an argument that is null, and it is kept. "
+    "If Arrow or pandas added it, give the Parquet file or the Dataset itself.",
+    "no arguments": "{n:,} tool calls of {name} have other fields, but no 'arguments'.",
+    "point zero": "{n:,} answers of {name} end in .0, and are read so. If pandas added that, as it "
+    "does in a column with gaps, write the column as Int64.",
+}
 _IN_TRAINING = {
     "earlier turns": "{n:,} earlier assistant turns of {name}, with {calls:,} tool calls, are not "
     "trained. To train on every turn, set data.turns={every}.",
@@ -96,7 +105,7 @@ class Survey:
         ]
 
     def notes(self, readers: Readers, *, training: bool) -> list[str]:
-        notes = self._counted(_LEFT_OUT | _IN_TRAINING if training else _LEFT_OUT)
+        notes = self._counted(_LEFT_OUT | _DOUBTFUL | (_IN_TRAINING if training else {}))
         if count := self._counts["unfit"]:
             notes.append(f"{count:,} rows of {self._name} are skipped. The first: {self._unfit}")
         if fields := sorted({repr(f) for (_, f), ignored in self._ignored.items() if ignored}):

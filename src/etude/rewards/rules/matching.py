@@ -173,7 +173,7 @@ class ExactReward(Rule):
     def _accepted(self, task: Task) -> Sequence[str]:
         column = self._settings.aliases
         others = decoded(lookup(task.columns, column)) if column else []
-        own = task.aliases or (task.answer or "",)
+        own = task.aliases if len(task.aliases) > 1 else (*task.aliases, task.answer or "")
         answers = [*own, *(others if isinstance(others, list) else [others])]
         answers += [
             as_text(answer)
