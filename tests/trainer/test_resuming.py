@@ -177,6 +177,19 @@ def test_a_project_that_has_moved_resumes_and_other_contents_do_not():
     assert not changes()
 
 
+def test_rows_with_their_keys_in_another_order_are_the_same_rows():
+    own = GRPO | {"data.eval": "rows.jsonl"}
+    train(1, **own)
+    turned = [dict(reversed(row.items())) for row in tiny.ROWS]
+    tiny.write_rows(Path("rows.jsonl"), turned)
+    train(2, **own)
+    assert train(3, **own | {"data.train": tiny.write_rows(Path("new.jsonl"), turned)}).model
+    assert not changes()
+    tiny.write_rows(Path("new.jsonl"), [row | {"level": 1} for row in turned])
+    with pytest.raises(etude.InputError, match=r"rows of data\.train have changed"):
+        train(4, **own | {"data.train": "new.jsonl"})
+
+
 def test_rows_that_an_earlier_release_read_differently_resume_with_a_warning(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(saving, "READING", 1)

@@ -98,6 +98,7 @@ class TaskSet:
         self._surveys = [Survey(part, encoder.policy) for part in parts]
 
         index, rows, digest = array("Q"), array("Q"), hashlib.blake2b(digest_size=8)
+        unordered = digest.copy()
         for number, part in enumerate(parts):
             kept, seen = len(index), len(rows)
             for judged in self._surveys[number].rows(encoder.judge):
@@ -113,8 +114,9 @@ class TaskSet:
                     offset = self._keep([task for task, _ in some], checks)
                     for task, prompt in some:
                         content = _hash(task.messages, task.tools, task.reply, task.answer)
-                        described = [content, task.columns]
-                        digest.update(json.dumps(described, skipkeys=True, default=_kind).encode())
+                        text = json.dumps([content, task.columns], skipkeys=True, default=_kind)
+                        digest.update(text.encode())
+                        unordered.update(json.dumps(json.loads(text), sort_keys=True).encode())
                         index.extend((offset, prompt, prompts[-1], content, number))
             source = part.source
             if len(rows) == seen:
@@ -126,6 +128,7 @@ class TaskSet:
         self._spool.flush()
         self._use(np.frombuffer(index, dtype=np.uint64).reshape(-1, 5))
         self.digest = digest.hexdigest()  # of every row's content, in order
+        self.unordered = unordered.hexdigest()  # likewise, whatever the order of a row's keys
         # Dropped rows too, so that a length limit does not move the hold-out.
         self._distinct = np.unique(np.frombuffer(rows, dtype=np.uint64))
 

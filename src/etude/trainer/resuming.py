@@ -92,6 +92,9 @@ class Resumption:
             )
         state = load_state(self.checkpoint, "data", "step", "reading") if self.checkpoint else {}
         self.step = int(state.get("step", 0))
+        digests = dict(self._before.get("digests", {}))
+        for tasks in filter(None, (train, validation)):  # rows with reordered keys keep theirs
+            tasks.digest = digests.setdefault(tasks.unordered, tasks.digest)
         if self._begun and state.get("data", self._before.get("data")) != train.digest:
             self._other_rows(state)
             steps = settings.steps or max(steps, self.step)
@@ -112,6 +115,7 @@ class Resumption:
             "settings": self._resolved.tables(),
             "fingerprints": self._prints,
             "data": train.digest,
+            "digests": digests,
             "edits": edits,
             "validations": setups,
         }
