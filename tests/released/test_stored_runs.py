@@ -69,8 +69,9 @@ def test_its_config_opens_it(command, run):
 
 
 @every_run
-def test_it_exports_the_stored_weights(command, run, tmp_path):
-    command("export", run, exported := tmp_path / "exported")
+def test_it_exports_the_stored_weights(command, run, tmp_path, caplog):
+    said = command("export", run, exported := tmp_path / "exported").output
+    assert "was trained on" not in said + caplog.text
     stored = load_file(run / "model/model.safetensors")
     weights = AutoModelForCausalLM.from_pretrained(exported).state_dict()
     assert weights.keys() == stored.keys() | {"lm_head.weight"}  # which is tied

@@ -11,6 +11,8 @@ from typer.testing import CliRunner
 
 import etude
 from etude.cli import app
+from etude.commands.export import export
+from etude.engine.load.source import Source
 
 import tiny
 
@@ -58,6 +60,38 @@ def test_a_run_resumes_after_the_one_that_it_began_from_goes_on(use, part, rank,
     assert train(tmp_path / "run", steps=3, **changes).metrics[-1]["step"] == 3
     if use == "lora":
         assert_same(by_peft(result.model / "adapter"), result.model)
+
+
+@pytest.mark.parametrize(("family", "precision"), [("qwen2", "fp32"), ("qwen2_moe", "bf16")])
+def test_an_adapter_is_not_put_on_other_weights_in_silence(family, precision, tmp_path, caplog):
+    base = tiny.save(tmp_path / "base", tiny.model(family))
+    run = train(tmp_path / "run", model=base, precision=precision, **{"lora.rank": 2}).out
+    checkpoint = run / "checkpoints/step-000001"
+    export(checkpoint, tmp_path / "same")
+    earlier = shutil.copytree(checkpoint, run / "checkpoints/step-000000")
+    (earlier / "adapter_base.json").unlink()
+    Source.find("model", str(earlier)).load(torch.float32, torch.device("cpu"))
+    assert "was trained on" not in caplog.text
+
+    tiny.save(base, tiny.model(family, seed=5))
+    with pytest.raises(etude.InputError, match="base no longer holds the weights"):
+        export(checkpoint, tmp_path / "other")
+    for adapter in (checkpoint, run / "model/adapter", tmp_path / "same/adapter"):
+        with pytest.raises(etude.InputError, match="base no longer holds the weights"):
+            train(tmp_path / "next", model=str(adapter))
+    config = run / "model/adapter/adapter_config.json"
+    config.write_text(config.read_text().replace(base, shutil.copytree(base, f"{base}2")))
+    for adapter in (earlier, config.parent):
+        caplog.clear()
+        Source.find("model", str(adapter)).load(torch.float32, torch.device("cpu"))
+        assert "does not seem to hold the weights" in caplog.text
+
+
+def test_a_renamed_run_exports_an_adapter_that_peft_loads(base, tmp_path):
+    first = train(tmp_path / "first", model=base).out
+    train(tmp_path / "run", model=str(first), **{"lora.rank": 2, "optim.lr": 1e-2})
+    export((tmp_path / "run").rename(tmp_path / "moved"), tmp_path / "out")
+    assert_same(by_peft(tmp_path / "out/adapter"), tmp_path / "moved/model")
 
 
 def test_a_later_format_of_sources_is_refused(base, tmp_path):

@@ -19,10 +19,11 @@ from etude.engine.device.hardware import Hardware
 from etude.engine.load.frozen import load_frozen
 from etude.engine.load.lora import add_adapter
 from etude.engine.load.selfcheck import choose_path
-from etude.engine.load.source import Source, weight_sample
+from etude.engine.load.source import BASE_RECORD, Source, fingerprint, weight_sample
 from etude.engine.model.forward import Model
 from etude.engine.parallel import sharding
 from etude.engine.parallel.gathered import GatheredCopy
+from etude.system.records import write_record
 
 
 class Policy(Model):
@@ -105,6 +106,8 @@ class Policy(Model):
         """What was trained: a transformers model folder, or a peft adapter folder."""
         if self._adapter:
             self.save_adapter(folder)
+            weights = fingerprint(self.frozen_sample)
+            write_record(folder / BASE_RECORD, 1, name=self.base, weights=weights)
         elif self._gathered:
             self._gathered.module.config.save_pretrained(folder)
         else:

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import logging
 import re
 import textwrap
 from collections.abc import Iterable
@@ -17,8 +18,14 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 from transformers.utils.hub import cached_file
 
 from etude.engine.load.adapters import Adapter, has_adapter, merged
+from etude.engine.load.location import run_of
 from etude.engine.parallel.state import load_state
 from etude.errors import InputError, explained
+from etude.system.records import DAMAGED, read_record
+
+log = logging.getLogger(__name__)
+
+BASE_RECORD = "adapter_base.json"  # beside an adapter that etude trained
 
 
 @dataclass(frozen=True)
@@ -145,7 +152,10 @@ class Source:
         return module if dtype == "auto" else _cast(module, dtype)
 
     def _pretrained(self, name: str, dtype: Any) -> Any:
-        return _load(name, dtype)
+        module = _load(name, dtype)
+        if self.adapter:
+            _check_base(self.key, self.adapter.chain[-1], weight_sample(module.parameters()))
+        return module
 
     @property
     def copied(self) -> bool:
@@ -209,6 +219,27 @@ def weight_sample(parameters: Iterable[torch.Tensor], dtype: torch.dtype = torch
 
 def fingerprint(sample: bytes) -> str:
     return hashlib.blake2b(sample, digest_size=8).hexdigest()
+
+
+def _check_base(key: str, adapter: Adapter, sample: bytes) -> None:
+    """An adapter holds only the name of its base, and other weights may have taken that name."""
+    folder, same = Path(adapter.name), True
+    weights = f"the weights that {folder} was trained on"
+    if (folder / BASE_RECORD).is_file():
+        record = read_record(folder / BASE_RECORD, 1)
+        same = record["weights"] == fingerprint(sample)
+        if not same and record["name"] == adapter.base:  # or else its user has chosen another
+            raise InputError(
+                f"{key}: {adapter.base} no longer holds {weights}. Put them back, or use the "
+                "run's model/, which is whole."
+            )
+    elif folder.resolve().parent.name == "checkpoints" and (run := run_of(folder)):
+        # Earlier checkpoints have one digest: of the base, any teacher, and the base as reference.
+        with suppress(OSError, *DAMAGED):
+            own = load_state(folder, "frozen")["frozen"] in map(fingerprint, (sample, sample * 2))
+            same = own or b"[teacher" in (run / "config.toml").read_bytes()
+    if not same:
+        log.warning("Warning: %s: %s does not seem to hold %s.", key, adapter.base, weights)
 
 
 def _read(key: str, name: str, fix: str) -> tuple[Adapter | None, Any, Any]:
