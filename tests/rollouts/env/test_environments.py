@@ -143,6 +143,27 @@ def test_games_that_seed_the_global_generator_do_not_disturb_each_other(tmp_path
         assert said == [str(alone.random()) for _ in range(3)]
 
 
+def test_in_lockstep_a_factorys_methods_go_on_with_the_draws_of_its_reset(tmp_path):
+    class Global:
+        def reset(self, seed):
+            random.seed(seed)
+            return str(seed)
+
+        def roll(self) -> float:
+            """Rolls."""
+            return random.random()
+
+        def get_reward(self):
+            return random.random()
+
+    own = ALONE | {"env.factory": Global, "env.lockstep": True}
+    episodes, _ = played(tmp_path, [call("roll"), "ok"], **own)
+    for episode in episodes:
+        alone = random.Random(int(prompt(episode)))
+        assert episode.messages[-2]["content"] == str(alone.random())
+        assert episode.outcome.value == alone.random()
+
+
 @pytest.mark.parametrize(
     ("result", "cause"),
     [

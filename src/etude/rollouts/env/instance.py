@@ -103,9 +103,13 @@ class Instance:
 
     def final_reward(self) -> Waiting[float | None]:
         work = self.episode.environment.get_reward
-        return read_reward(
-            "get_reward()", (yield from self._vital("get_reward()", work, rolls=False))
-        )
+        found = yield from self._vital("get_reward()", work, rolls=self._methods_roll)
+        return read_reward("get_reward()", found)
+
+    @property
+    def _methods_roll(self) -> bool:
+        """Only in lockstep, as slow methods would then wait for each other."""
+        return bool(self._settings.lockstep and self._kind and self._kind.rolls)
 
     def answer(self, call: Message) -> Waiting[Message]:
         name, arguments = call["function"]["name"], copy.deepcopy(call["function"]["arguments"])
@@ -126,8 +130,9 @@ class Instance:
     def _use(self, work: Callable[[], Any], shared: Tool | None) -> Waiting[Any]:
         """TRL calls tools on the main thread, so some set alarms, which work nowhere else."""
         if not (shared and shared.sets_signals.is_set()):
+            rolls, timed = not shared and self._methods_roll, not (shared and shared.keeps_time)
             try:
-                return (yield from self._call(work, timed=not (shared and shared.keeps_time)))
+                return (yield from self._call(work, rolls=rolls, timed=timed))
             except _Failed as failed:
                 if not (type(failed.error) is ValueError and _NO_SIGNALS in str(failed.error)):
                     raise
