@@ -196,6 +196,14 @@ def test_the_others_decode_while_one_waits(tmp_path):
     assert results(episodes[0]) == ["True"]
 
 
+def test_sft_shows_its_rows_the_tools_as_an_episode_will(tmp_path):
+    own = ADD | {"data.shuffle": False}
+    [taught, *_], _ = played(tmp_path / "sft", [None], "sft", **own)
+    [sampled, *_], _ = played(tmp_path / "grpo", ["ok"], **own)
+    assert taught.task.prompt_ids == sampled.task.prompt_ids
+    assert '"name": "add"' in WORDS.decode(taught.task.prompt_ids)
+
+
 def undocumented(a: int):
     return a
 
@@ -212,7 +220,10 @@ def undocumented(a: int):
         (ADD | {"data.chat": False}, "Several turns need a chat template"),
         (ADD | {"data.tools": [{"name": "other"}]}, "the tool 'other', which nothing in"),
         (ADD | {"sample.max_new_tokens": 900}, "do not fit in the 1024-token context"),
-        (ADD | {"method": "sft"}, "env.tools would have no effect: there is no validation"),
+        (
+            ADD | {"method": "sft", "env.max_turns": 2},
+            "max_turns would have no effect: there is no",
+        ),
     ],
 )
 def test_what_cannot_work_is_refused(tmp_path, changes, message):

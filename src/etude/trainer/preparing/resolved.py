@@ -90,12 +90,13 @@ def _unused(method: Method) -> dict[str, str]:
     for key in {f"sample.{key}" for key, _ in settings.sample} - {"sample.prompts", *sampler}:
         unused[key] = f"{name} does not sample (see [eval])"
     unused["vllm.ahead"] = unused["vllm.staleness"] = f"{name} does not sample to train"
+    playing = {f"env.{key}" for key, _ in settings.env} - {"env.tools"}  # which the rows show
     if not settings.data.validates:
-        unused |= dict.fromkeys(["env", "rewards", *sampler], NO_VALIDATION)
+        unused |= dict.fromkeys([*playing, "rewards", *sampler], NO_VALIDATION)
     elif not settings.rewards:
         draws = {f"eval.{key}" for key, _ in settings.eval} - {"eval.every", "eval.prompts"}
         why = f"with no rewards, {name} does not sample to validate"
-        unused |= dict.fromkeys([*draws, *sampler, "env"], why)
+        unused |= dict.fromkeys([*draws, *sampler, *playing], why)
     return unused
 
 
