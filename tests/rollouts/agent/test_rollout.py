@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import ssl
 import sys
 import threading
 import time
@@ -20,41 +19,20 @@ from etude.engine import ranks
 from etude.engine.parallel import sharding
 from etude.episode import flatten
 from etude.errors import InputError, ScoringError
+from etude.rollouts.agent.inbox import Inbox
 
 import acting
 import launching
 import oracle
 import tiny
 from acting import call
+from calling import ask, async_client, client, forking, say, user
 
 pytestmark = pytest.mark.xdist_group("agent")
 
 WORDS = tiny.tokenizer()
 ADD = [{"type": "function", "function": {"name": "add"}}]
 ALONE = {"rewards": None, "sample.prompts": 1}
-_NO_TLS = {"trust_env": False, "verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}  # quick to make
-
-
-def client(url, key, **more):
-    http = openai.DefaultHttpxClient(**_NO_TLS)
-    return openai.OpenAI(base_url=url, api_key=key, http_client=http, **more)
-
-
-def async_client(url, key):
-    http = openai.DefaultAsyncHttpxClient(**_NO_TLS)
-    return openai.AsyncOpenAI(base_url=url, api_key=key, http_client=http)
-
-
-def user(text):
-    return {"role": "user", "content": text}
-
-
-def ask(own, *messages, **more):
-    return own.chat.completions.create(model="any", messages=messages, **more)
-
-
-def say(own, *messages, **more):
-    return ask(own, *messages, **more).choices[0].message
 
 
 def play(out, lines, body, **changes):
@@ -198,17 +176,6 @@ def test_forks_reuse_what_they_can_and_keep_a_tools_text_as_text(tmp_path):
     assert row["env/forks"] == 5
     responses = [turn.response for turn in episode.turns if turn.by_policy]
     assert [[m["content"] for m in each] for each in responses[:3]] == [["e"], [], ["<think><end>"]]
-
-
-def forking(row, url, key):
-    """Its episodes differ in their forks, and ranks in their turns."""
-    with client(url, key) as own:
-        first = say(own, user(row["prompt"]))
-        replies = [first, say(own, user(row["prompt"]), first, user("More."))]
-        for number in range(len(first.content) % 2):
-            replies.append(say(own, user(f"In short {number}: {first.content}")))
-            replies.append(say(own, user(row["prompt"]), first, user("Or else?")))
-    return sum("".join(reply.content for reply in replies).encode()) % 101 / 101
 
 
 def check_gradient(folder):
@@ -462,6 +429,24 @@ def test_requests_at_once_each_get_their_own_turn(tmp_path):
     [episode, _], _ = play(tmp_path, echo, body)
     turn = "<turn>user\n{0}<end>\n<turn>assistant\n{0}<end>".format
     assert sorted(texts(episode)) == [f"<bos>{turn('a')}\n{turn(word)}" for word in "wxyy"]
+
+
+def test_requests_at_once_get_a_warning_in_lockstep(tmp_path, caplog, monkeypatch):
+    posted, all_in, post = [], threading.Event(), Inbox.post
+
+    def counted(*given, **more):
+        posted.append(ticket := post(*given, **more))
+        if len(posted) == 4:
+            all_in.set()
+        return ticket
+
+    def body(own):
+        with ThreadPoolExecutor() as pool:
+            return len([*pool.map(lambda word: say(own, user(word)), "ab")])
+
+    monkeypatch.setattr(Inbox, "post", counted)
+    play(tmp_path, lambda _: "ok" * all_in.wait(60), body, **{"env.lockstep": True})
+    assert caplog.text.count("env.lockstep cannot make this run repeatable") == 1
 
 
 @pytest.mark.parametrize("numbered", [True, False])
