@@ -163,6 +163,20 @@ class Episode:
         tasks = self.task, *self._forks.values()
         return [Branch(task, range(*span)) for task, span in zip(tasks, spans, strict=True)]
 
+    def stretches(self, branch: Branch) -> list[Branch]:
+        """What lies between the messages that a branch has heard, each with its own opening."""
+        found, task, start = [], branch.task, branch.tokens.start
+        for turn in self._spoken.values():
+            if turn.messages and not turn.by_policy and turn.tokens.start in branch.tokens:
+                found.append(Branch(task, range(start, turn.tokens.start)))
+                task, start = replace(task, opening=turn.opening), turn.tokens.stop
+        return [*found, Branch(task, range(start, branch.tokens.stop))]
+
+    def alone(self, part: Branch) -> Episode:
+        """Some of its tokens, as an episode of their own."""
+        ids, trainable = part.of(self.completion_ids), part.of(self.trainable)
+        return Episode(part.task, self.sample, [*ids], [*trainable])
+
     @property
     def turns(self) -> list[Turn]:
         """Whoever sets `trainable` decides whose tokens they are, however the episode was made."""

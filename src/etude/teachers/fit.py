@@ -1,7 +1,9 @@
 """Whether a teacher reads a reply as the student means it."""
 
 import logging
+from contextlib import suppress
 
+from etude.data.chat.probes import ANSWERING, CALLING, FOLLOW_UP, LATER, RESULT, TOOLS
 from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN
 from etude.data.chat.template import Template
 from etude.episode import Task
@@ -42,3 +44,39 @@ def check_thinking(student: Template, teacher: Template, task: Task) -> None:
             "data.template_options.enable_thinking=false.",
             THINK_OPEN,
         )
+
+
+def check_answers(key: str, student: Template, teacher: Template, role: str) -> None:
+    """Refuse a teacher that would not see what a tool or a user says to the student."""
+    calls = role == "tool"
+    task = Task("Hello", tools=TOOLS if calls else None, reply=CALLING, origin=key)
+    message, theirs = RESULT if calls else FOLLOW_UP, None
+    with suppress(InputError):
+        theirs = teacher.chat and teacher.bridge(task, [teacher.end_id], ANSWERING, [message])
+    if not (theirs and LATER in teacher.tokenizer.decode(theirs.ids)):
+        raise InputError(
+            f"{key}: {teacher.name} has no chat template that shows a {role}'s message after a "
+            f"reply, so it cannot follow the episodes. Set {key}.tokenizer to a tokenizer that has."
+        )
+    ours = student.bridge(task, [student.end_id], ANSWERING, [message])
+    if (THINK_OPEN in ours.opening) != (THINK_OPEN in theirs.opening):
+        raise InputError(
+            f"{key}: after a {role}'s message, only one of {student.name} and {teacher.name} "
+            f"starts its reply inside {THINK_OPEN}. Set data.chat_template to the teacher."
+        )
+    if calls and not _calls_alike(student, teacher, task):
+        log.warning(
+            "%s writes tool calls in a form that the chat template of %s does not read, so it will "
+            "teach the student calls that fail. Set data.chat_template to the teacher.",
+            teacher.name,
+            student.name,
+        )
+
+
+def _calls_alike(student: Template, teacher: Template, task: Task) -> bool:
+    with suppress(InputError):
+        text = teacher.reply_text(task, teacher.prompt_text(task))[0]
+        ids = student.tokenizer.encode(text, add_special_tokens=False)
+        read = student.parse(task, ids, opening="", cut=False).message
+        return bool(read.get("tool_calls") == CALLING["tool_calls"])
+    return False

@@ -24,7 +24,7 @@ T = TypeVar("T")
 class Teachers:
     def __init__(self, settings: Settings, student: Student) -> None:
         """Finds and checks each teacher, and loads no weights."""
-        self._student = student
+        self._student, self._env = student, settings.env
         # In order of name, so that the order of a config's tables changes nothing.
         named = sorted(settings.teachers.items())
         self._all = [Teacher(name, own, student) for name, own in named]
@@ -73,6 +73,10 @@ class Teachers:
         if teacher not in self.examples:
             self.examples[teacher] = task
             check_thinking(self._student.template, teacher.template, task)
+        if self._env.active and task.tools:
+            teacher.reader.check("tool")
+        if self._env.kind in ("gym", "agent"):
+            teacher.reader.check("user")
         return teacher.template
 
     def check_sources(self, sources: Collection[str | None]) -> None:

@@ -1,10 +1,10 @@
-"""One teacher: it reads each prompt through its own template, then the student's tokens."""
+"""One teacher: local or remote, and its scores of the student's tokens."""
 
 import copy
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -16,15 +16,18 @@ from etude.engine.load.location import model_location
 from etude.engine.load.source import Source, find_tokenizer
 from etude.engine.model.forward import Model
 from etude.engine.update.batch import Distribution
-from etude.episode import Episode
+from etude.episode import Episode, Task
 from etude.errors import InputError
 from etude.system.signals import abandonable
-from etude.teachers.alignment import Aligner, Piece
+from etude.teachers.alignment import Aligner
 from etude.teachers.fit import vocabulary_difference
+from etude.teachers.reading import UNGRADED, Reading, TeacherReader
 from etude.teachers.remote import TeacherServer
 from etude.teachers.spelling import Spelling
 
 log = logging.getLogger(__name__)
+
+_Ask = Callable[[list[Episode], list[Sequence[int]]], list[Tensor]]  # completions, after prompts
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,11 @@ class Grade:
     """A teacher's view of a completion, in pieces: runs of tokens that it can only grade whole."""
 
     logprobs: Tensor  # per token: an equal share of its piece's; the sampler's own if ungraded
-    pieces: Tensor  # each graded token's piece, counted from 0; the last tokens may have none
+    pieces: Tensor  # per token: the number of its piece's first token, or UNGRADED
+
+    @property
+    def graded(self) -> Tensor:
+        return self.pieces != UNGRADED
 
 
 class Teacher:
@@ -55,7 +62,6 @@ class Teacher:
         self.temperature = settings.temperature or student.temperature
         self.source: Source | None = None
         self._server: TeacherServer | None = None
-        self._warned_of_context = False
         self.template, size = self._connect(settings) if settings.url else self._find(settings)
 
         own, theirs = student.template, self.template
@@ -67,16 +73,17 @@ class Teacher:
         self.why_sampled = f"{key} is remote" if self._server else self.why_aligned
         self.vocabulary = size if self.why_aligned else student.vocabulary
 
-        self._aligner: Aligner | None = None
+        aligner = None
         self._swap: dict[int, int] = {}
         if self.why_aligned:
             ours = Spelling("model", own, student.vocabulary)
-            self._aligner = Aligner(ours, Spelling(f"{key}.model", theirs, size))
+            aligner = Aligner(ours, Spelling(f"{key}.model", theirs, size))
         elif theirs.end_id not in own.stop_ids:
             # Where the teacher would stop, the student must learn its own way to stop.
             self._swap = {theirs.end_id: own.end_id, own.end_id: theirs.end_id}
             ends = own.tokenizer.convert_ids_to_tokens([*self._swap])
             log.warning("The teacher's end token %s is taught as the student's %s.", *ends)
+        self.reader = TeacherReader(key, own, theirs, aligner, self._swap)
 
     def _find(self, settings: TeacherSettings) -> tuple[Template, int]:
         key, student = f"{self.key}.model", self._student
@@ -106,50 +113,44 @@ class Teacher:
 
     def take(self, loaded: Model) -> None:
         """Use weights that other teachers may share, through a head of its own."""
-        self.model = copy.copy(loaded)
-        self.model.head = replace(loaded.head, vocabulary=self.vocabulary)
+        self._own = copy.copy(loaded)  # whose ids are the teacher's
+        self._own.head = replace(loaded.head, vocabulary=self.vocabulary)
+        self.model = copy.copy(self._own)
         if self._swap:
             self.model.map_end_token(*self._swap)
 
-    def _prompts(self, episodes: Sequence[Episode]) -> list[tuple[int, ...]]:
-        tasks = {id(episode.task): episode.task for episode in episodes}
-        prompts = {key: self.template.prompt_ids(task) for key, task in tasks.items()}
-        return [prompts[id(episode.task)] for episode in episodes]
+    def _run(
+        self, episodes: Sequence[Episode], ask: _Ask
+    ) -> Iterator[tuple[Episode, list[Reading], list[Tensor]]]:
+        """Each episode's readings, and a row of `ask` for each id that they hold."""
+        readings = self.reader.read(episodes)
+        due = [reading for own in readings for reading in own if reading.ids]
+        lines = [Episode(Task(""), completion_ids=reading.ids) for reading in due]
+        found = iter(ask(lines, [reading.prompt for reading in due]))
+        for episode, own in zip(episodes, readings, strict=True):
+            yield episode, own, [next(found) for reading in own if reading.ids]
 
     def grades(self, episodes: Sequence[Episode], temperature: float | None = None) -> list[Grade]:
-        prompts, temperature = self._prompts(episodes), temperature or self.temperature
-        if not self.why_sampled:
-            found = self.model.logprobs(episodes, temperature, prompts)
-            return [Grade(logprobs, torch.arange(len(logprobs))) for logprobs in found]
-        cuts = [self._pieces(e, len(prompt)) for e, prompt in zip(episodes, prompts, strict=True)]
-        read = [[token for piece in pieces for token in piece.ids] for pieces in cuts]
-        if self._server:
+        def logprobs(lines: list[Episode], prompts: list[Sequence[int]]) -> list[Tensor]:
+            if not self._server:
+                return self._own.logprobs(lines, temperature or self.temperature, prompts)
             with ranks.together(), abandonable():
-                found = self._server.logprobs(prompts, read)
-        else:
-            copies = [replace(e, completion_ids=ids) for e, ids in zip(episodes, read, strict=True)]
-            found = self.model.logprobs(copies, temperature, prompts)
-        return [_grade(*parts) for parts in zip(episodes, cuts, found, strict=True)]
+                return self._server.logprobs(prompts, [line.completion_ids for line in lines])
 
-    def _pieces(self, episode: Episode, prompt: int) -> list[Piece]:
-        """As many as fit in the teacher's context."""
-        if self._aligner:
-            pieces = self._aligner.pieces(episode)
-        else:
-            pieces = [Piece(1, [self._swap.get(i, i)]) for i in episode.completion_ids]
-        context, ends = self.template.context, accumulate(len(piece.ids) for piece in pieces)
-        fitting = sum(not context or prompt + end <= context for end in ends)
-        if fitting < len(pieces) and not self._warned_of_context:
-            self._warned_of_context = True
-            log.warning(
-                "In the tokens of %s, a sample is longer than its context, so the end goes "
-                "ungraded. Lower max_new_tokens.",
-                self.template.name,
-            )
-        return pieces[:fitting]
+        return [_grade(*parts) for parts in self._run(episodes, logprobs)]
 
     def hidden_states(self, episodes: Sequence[Episode]) -> list[Tensor]:
-        return self._whole().hidden_states(episodes, self._prompts(episodes))
+        """One for each of the student's tokens, which is 0 where that is not graded."""
+        model, results = self._whole(), []
+        for episode, readings, found in self._run(episodes, model.hidden_states):
+            theirs, length = _joined(r.theirs for r in readings), len(episode.completion_ids)
+            if len(found) == 1 and theirs.equal(torch.arange(length)):
+                results.append(found[0])
+                continue
+            results.append(states := torch.zeros(length, model.width, dtype=model.hardware.dtype))
+            if found:
+                states[theirs[theirs != UNGRADED]] = torch.cat(found)[theirs != UNGRADED]
+        return results
 
     def distribution(self, temperature: float | None = None) -> Distribution:
         return Distribution(self._whole().head, _teacher_hidden, temperature or self.temperature)
@@ -163,13 +164,18 @@ class Teacher:
         return self.model
 
 
-def _grade(episode: Episode, pieces: list[Piece], logprobs: Tensor) -> Grade:
-    ours = torch.tensor([piece.length for piece in pieces], dtype=torch.long)
-    theirs = torch.tensor([len(piece.ids) for piece in pieces], dtype=torch.long)
-    totals = torch.zeros(len(pieces)).index_add(0, torch.repeat_interleave(theirs), logprobs)
-    numbers = torch.repeat_interleave(ours)
-    ungraded = torch.tensor(episode.sampler_logprobs[len(numbers) :])
-    return Grade(torch.cat([(totals / ours)[numbers], ungraded]), numbers)
+def _joined(lists: Iterable[list[int]]) -> Tensor:
+    return torch.tensor([*chain(*lists)], dtype=torch.long)
+
+
+def _grade(episode: Episode, readings: list[Reading], found: list[Tensor]) -> Grade:
+    ours, theirs = _joined(r.ours for r in readings), _joined(r.theirs for r in readings)
+    graded, read = ours != UNGRADED, theirs != UNGRADED
+    logprobs = torch.cat([torch.zeros(0), *found])[read]
+    totals = torch.zeros(len(ours)).index_add(0, theirs[read], logprobs)
+    shares = torch.tensor(episode.sampler_logprobs or [0.0] * len(ours))
+    shares[graded] = totals[ours[graded]] / ours[graded].bincount()[ours[graded]]
+    return Grade(shares, ours)
 
 
 def _teacher_hidden(episode: Episode) -> Tensor | None:

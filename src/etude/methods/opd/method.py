@@ -57,6 +57,7 @@ class OPD(Method):
             return groups
         grades = self.run.teacher.grades(episodes)
         for episode, grade in zip(episodes, grades, strict=True):
+            self._note_graded(episode, grade.graded)
             episode.teacher_logprobs = grade.logprobs
             episode.advantages = torch.full_like(grade.logprobs, _task_advantage(episode))
         if self._in_advance:
@@ -75,30 +76,29 @@ class OPD(Method):
 
     def _credit_pieces(self, episode: Episode, grade: Grade, own: Tensor) -> None:
         """A piece's log-prob is the sum of its tokens', so each takes its whole advantage."""
-        gaps, graded = self._gaps(episode, grade, own), len(grade.pieces)
-        totals = torch.zeros(graded).index_add(0, grade.pieces, gaps)
         # Tokens that the policy did not write, such as a tool's, are no steps.
-        steps = grade.pieces[torch.tensor(episode.trainable[:graded], dtype=torch.bool)].unique()
-        totals[steps] = self.options.kl_coef * discounted_sums(totals[steps], self.options.discount)
+        counted = grade.graded & torch.tensor(episode.trainable, dtype=torch.bool)
+        steps, pieces = grade.pieces[counted].unique(return_inverse=True)
+        gaps = distillation_advantages(own, grade.logprobs)[counted]
+        totals = torch.zeros(len(steps)).index_add(0, pieces, gaps)
+        totals = self.options.kl_coef * discounted_sums(totals, self.options.discount)
         assert episode.advantages is not None
-        episode.advantages[:graded] += totals[grade.pieces]
-        episode.teacher_logprobs = _where_graded(grade, own)
+        episode.advantages[counted] += totals[pieces]
+        episode.teacher_logprobs = grade.logprobs.where(grade.graded, own)
 
-    def _gaps(self, episode: Episode, grade: Grade, own: Tensor) -> Tensor:
-        """log q − log p for each graded token, and 0 where it is not trainable."""
-        graded = len(grade.pieces)
-        if self.run.teacher.of(episode.task).why_aligned:
-            ungraded = sum(episode.trainable[graded:])
+    def _note_graded(self, episode: Episode, graded: Tensor) -> None:
+        episode.extras["graded"] = graded
+        ungraded = int((torch.tensor(episode.trainable, dtype=torch.bool) & ~graded).sum())
+        if ungraded or self.settings.env.active or self.run.teacher.of(episode.task).why_aligned:
             self.run.metrics.add("teacher_ungraded", ungraded, episode.token_count)
-        gaps = distillation_advantages(own, grade.logprobs) * torch.tensor(episode.trainable)
-        return gaps[:graded]
 
     def _keep_teacher_states(self, episodes: list[Episode]) -> None:
-        watch(episodes)
         for episode, hidden in zip(episodes, self.run.teacher.hidden_states(episodes), strict=True):
+            self._note_graded(episode, hidden.any(-1))
             episode.teacher_hidden = hidden
             # Filled in by the loss, which runs the teacher's head anyway.
             episode.teacher_logprobs = torch.zeros(len(hidden))
+        watch(episodes, _graded)
 
     def losses(self) -> Sequence[Loss]:
         per_token = self._sampled if self.options.divergence == "sampled" else self._whole
@@ -107,6 +107,7 @@ class OPD(Method):
     def _sampled(self, batch: Batch) -> Tensor:
         teacher_logprobs = batch.gather(lambda episode: episode.teacher_logprobs)
         immediate = distillation_advantages(batch.old_full_logprobs, teacher_logprobs)
+        immediate = immediate * batch.gather(_graded)
         self.run.teacher.log(batch, "teacher_kl", -immediate)
         if self._in_advance:
             advantages = batch.gather(lambda episode: episode.advantages)
@@ -128,7 +129,8 @@ class OPD(Method):
 
         teachers = [self.run.teacher.distribution()]
         reverse_kl, loss, teacher_logprobs = compare(batch, teachers, measures)
-        self.run.teacher.log(batch, "teacher_kl", reverse_kl)
+        loss = loss * (graded := batch.gather(_graded))
+        self.run.teacher.log(batch, "teacher_kl", reverse_kl * graded)
         batch.store(lambda episode: episode.teacher_logprobs, teacher_logprobs)
         if not options.reward_weight:
             return loss
@@ -137,7 +139,8 @@ class OPD(Method):
 
     def validate(self, tasks: Sequence[Task], groups: list[Group]) -> None:
         def reverse_kl(batch: Batch) -> Tensor:
-            return compare(batch, [self.run.teacher.distribution(temperature=1.0)])[0]
+            teachers = [self.run.teacher.distribution(temperature=1.0)]
+            return compare(batch, teachers)[0] * batch.gather(_graded)
 
         episodes = flatten(groups)
         if self.run.teacher.why_sampled:
@@ -155,16 +158,19 @@ class OPD(Method):
         metric = "teacher_kl" if from_p else "teacher_logprob_gap"
         grades, own = run.teacher.grades(episodes, 1.0), run.policy.logprobs(episodes, 1.0)
         for episode, grade, logprobs in zip(episodes, grades, own, strict=True):
-            total = -float(self._gaps(episode, grade, logprobs).sum())
+            self._note_graded(episode, grade.graded)
             episode.old_full_logprobs = logprobs
-            episode.teacher_logprobs = _where_graded(grade, logprobs)
+            episode.teacher_logprobs = grade.logprobs.where(grade.graded, logprobs)
+            gaps = logprobs - episode.teacher_logprobs
+            total = float(gaps[torch.tensor(episode.trainable, dtype=torch.bool)].sum())
             for name in run.teacher.of(episode.task).metrics(metric):
                 run.metrics.add(name, total, episode.token_count)
 
 
-def _where_graded(grade: Grade, own: Tensor) -> Tensor:
-    """The teacher's log-probs, and the policy's own for the tokens that it did not grade."""
-    return torch.cat([grade.logprobs[: len(grade.pieces)], own[len(grade.pieces) :]])
+def _graded(episode: Episode) -> Tensor | bool:
+    """A subclass's own `credit` may not have said."""
+    graded: Tensor | bool = episode.extras.get("graded", True)
+    return graded
 
 
 def _task_advantage(episode: Episode) -> float:
