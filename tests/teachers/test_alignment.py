@@ -5,7 +5,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
+from teaching import sentencepiece
+from tokenizers import Tokenizer, decoders, models
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import etude
@@ -23,34 +24,6 @@ INSTRUCT = (
     "{% for m in messages %}{% if m.role == 'user' %}<s>{{ m.content }}]"
     "{% else %} {{ m.content }}</s>{% endif %}{% endfor %}"
 )
-
-
-def sentencepiece(kind="legacy", template=None, fallback=True):
-    """Its normaliser changes text, and it puts a space in front, in either of two ways."""
-    merges = [("▁", "t"), ("h", "e"), ("▁t", "he"), ("▁", "H")]
-    words = ["<unk>", "<s>", "</s>", *(f"<0x{n:02X}>" for n in range(256 * fallback))]
-    words += [*"▁abcdefghijklmnopqrstuvwxyzH<>/]é中", *map("".join, merges)]
-    if kind == "unigram":
-        model = models.Unigram([(word, -1.0) for word in words], 0, fallback)
-    else:
-        vocabulary = {word: n for n, word in enumerate(words)}
-        model = models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=fallback)
-    core, steps = Tokenizer(model), [normalizers.NFKC()]
-    if kind == "legacy":
-        steps += [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
-    else:
-        core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
-    core.normalizer = normalizers.Sequence(steps)
-    core.decoder = decoders.Sequence(
-        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    )
-    return PreTrainedTokenizerFast(
-        tokenizer_object=core,
-        unk_token="<unk>",
-        bos_token="<s>",
-        eos_token="</s>",
-        chat_template=template,
-    )
 
 
 MADE = {

@@ -1,9 +1,9 @@
 import math
 import os
-import threading
 
 import pytest
 import torch
+from teaching import Scorer
 
 import etude
 from etude.episode import flatten
@@ -14,40 +14,6 @@ import tiny
 from serving import serve
 
 CHAT = "<turn>system\nBe exact.<end>" + tiny.CHAT
-CONTEXT = 200
-
-
-class Scorer:
-    """vLLM's routes, answered by plain transformers."""
-
-    def __init__(self, words=None, context=CONTEXT):
-        self.model, self.words = tiny.model("qwen3", seed=1), words or tiny.tokenizer()
-        self.context, self.lock = context, threading.Lock()
-        self.spoil = lambda path, reply: reply
-
-    def __call__(self, path, body, headers):
-        with self.lock:
-            self.key = headers.get("Authorization")
-            return self.spoil(path, self.answer(path, body))
-
-    @torch.no_grad()
-    def answer(self, path, body):
-        if path == "/v1/models":
-            return {"data": [{"id": "big", "max_model_len": self.context, "parent": None}]}
-        assert body["model"] == "big"
-        if path == "/tokenize":
-            special = body.get("add_special_tokens", True)
-            return {"tokens": self.words.encode(body["prompt"], add_special_tokens=special)}
-        assert (path, body["prompt_logprobs"]) == ("/v1/completions", 0)
-        ids = body["prompt"]
-        if len(ids) + body["max_tokens"] > self.context:
-            return 400, {"error": {"message": "too long"}}
-        rows = self.model(torch.tensor([ids])).logits[0].log_softmax(-1)
-        entries = [
-            {i: {"logprob": float(row[i]), "rank": 1, "decoded_token": self.words.decode([i])}}
-            for row, i in zip(rows, ids[1:], strict=False)
-        ]
-        return {"choices": [{"text": "", "prompt_logprobs": [None, *entries]}]}
 
 
 def remote(url, **changes):
