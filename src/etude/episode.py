@@ -208,6 +208,21 @@ class Episode:
         """The conversation after the prompt, as far as the turns know it."""
         return [message for turn in self.turns for message in turn.messages]
 
+    @property
+    def answered(self) -> Task:
+        """The task with the conversation that `text` replies to: after a fork, the last one."""
+        if not self.played:
+            return self.task
+        *earlier, last = [turn for turn in self.turns if turn.messages]
+        branch = next(branch for branch in self.branches if last.tokens.start in branch.tokens)
+        said = [m for turn in earlier if turn.tokens.start in branch.tokens for m in turn.messages]
+        return replace(branch.task, prompt=[*branch.task.messages, *said], system=None)
+
+    @property
+    def hit_limit(self) -> bool:
+        """Whether it is truncated, or went on after a turn that was."""
+        return self.truncated or any(turn.truncated for turn in self._spoken.values())
+
     def keep_old_logprobs(self, sampled: Tensor, full: Tensor, version: int) -> None:
         self.old_logprobs, self.old_full_logprobs = sampled, full
         self._measured = version, sampled.clone()

@@ -18,6 +18,10 @@ def with_think_tags(reply: Message) -> str:
     return f"{thought}{reply['content']}"
 
 
+def without_thinking(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key not in THINKING_FIELDS}
+
+
 @dataclass(frozen=True)
 class Target:
     renderer: Renderer

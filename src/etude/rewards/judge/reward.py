@@ -13,12 +13,13 @@ from etude.config.fields import check_fields
 from etude.config.section import Text
 from etude.config.tables.endpoint import EndpointSettings
 from etude.data.chat.replies import split_thinking
+from etude.data.chat.targets import without_thinking
 from etude.data.read.files.plaintext import WORD
 from etude.data.read.layouts import lookup, present
 from etude.episode import Episode, Group, Message, Score, Task, flatten
 from etude.errors import EndpointError, InputError
 from etude.remote.chat import Chat, Reply
-from etude.rewards.judge.rubric import CRITERIA, question, read_score, read_winner
+from etude.rewards.judge.rubric import BEFORE, CRITERIA, question, read_score, read_winner
 from etude.rewards.reward import Call, Reward
 
 _KEY = "rewards.judge"
@@ -84,7 +85,7 @@ class JudgeReward(Reward):
 
     def probe(self) -> None:
         task = Task("What is 2 + 2?", columns={"reference": "4", "continuation": "4"})
-        asked = self._question(task, *["4", "5"][: len(self._replies)])
+        asked = self._question(task, [(task.messages, x) for x in "45"[: len(self._replies)]])
         replies: list[Reply | EndpointError] = [self._chat.probe(self._request(asked, 0))]
         if self._read(replies[0]).crashed:  # even a good judge strays now and then
             replies = self._chat.map([self._request(asked, seed) for seed in (1, 2)])
@@ -94,11 +95,13 @@ class JudgeReward(Reward):
     def score(self, groups: Sequence[Group], call: Call) -> list[Score]:
         texts = {e: self._opening(split_thinking(e.text)[1] or "") for e in flatten(groups)}
         unfit = {e: why for e in texts if (why := self.lacks(e.task))}
+        read = {e: [*map(without_thinking, e.answered.messages)] for e in texts}
         questions = {
-            shown: self._question(shown[0].task, *(texts[e] for e in shown))
+            shown: self._question(shown[0].task, [(read[e], texts[e]) for e in shown])
             for group in groups
             for shown in permutations([e for e in group if texts[e]], len(self._replies))
-            if shown[0] not in unfit and len({texts[e] for e in shown}) == len(shown)
+            if shown[0] not in unfit
+            and len({_as_text([read[e], texts[e]]) for e in shown}) == len(shown)
         }
         answers = self._ask([*dict.fromkeys(questions.values())], call)
         verdicts = {shown: answers[asked] for shown, asked in questions.items()}
@@ -163,10 +166,17 @@ class JudgeReward(Reward):
         reasons = text.strip()
         return Score(value, reasons[:_FEEDBACK_LENGTH] + "…" * (len(reasons) > _FEEDBACK_LENGTH))
 
-    def _question(self, task: Task, *replies: str) -> str:
-        texts = {"prompt": _transcript(task.messages)} if task.prompt else {"prompt": ""}
+    def _question(self, task: Task, replies: Sequence[tuple[list[Message], str]]) -> str:
+        """Each reply comes with the conversation that it ends."""
+        prompt = [*map(without_thinking, task.messages)]
+        # An environment may pose each episode its own prompt, and an agent may rewrite it.
+        rests = [read[len(prompt) * (read[: len(prompt)] == prompt) :] for read, _ in replies]
+        texts = {"prompt": _transcript(prompt) if task.prompt else ""}
         texts |= {"reference": self._reference(task)} if self._refers else {}
-        texts |= dict(zip(self._replies, replies, strict=True))
+        for name, rest, (_, reply) in zip(self._replies, rests, replies, strict=True):
+            # As JSON, so that nothing that the policy writes can pass for a tool's message.
+            texts |= {BEFORE + name: "\n".join(map(_as_text, rest))} if rest else {}
+            texts[name] = reply
         columns = {k: _as_text(v) for k, v in task.columns.items() if f"{{{k}}}" in self._rubric}
         return question(self._rubric, texts, columns, self._settings.scale)
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import torch.nn.functional as F
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from etude.config.unused import no_effect
 from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN, split_thinking
 from etude.data.chat.special import SpecialText
+from etude.data.chat.targets import with_think_tags, without_thinking
 from etude.engine.device.hardware import Hardware
 from etude.episode import Episode, Score, Task
 from etude.errors import InputError, explained
@@ -126,7 +128,17 @@ class ClassifierReward(Scorer[Encoded]):
         return reply.lstrip("\n")
 
     def _jobs(self, episodes: Sequence[Episode], call: Call) -> list[list[Encoded] | Score]:
-        return [self._text(e.task, self._reply(e.text), call) for e in episodes]
+        return [self._text(self._before(e), self._reply(e.text), call) for e in episodes]
+
+    def _before(self, episode: Episode) -> Task:
+        """Only a chat has roles, without which a tool's words would pass for the policy's."""
+        if not (self._chat and episode.played):
+            return episode.task
+        task = episode.answered
+        if self._settings.thinking:
+            turns = [without_thinking(m) | {"content": with_think_tags(m)} for m in task.messages]
+            return replace(task, prompt=turns)
+        return replace(task, prompt=[*map(without_thinking, task.messages)])
 
     def _text(self, task: Task, reply: str, call: Call) -> list[Encoded] | Score:
         try:

@@ -1,11 +1,13 @@
 """The `format` and `length` rewards, which rate a reply's form."""
 
+import json
 from typing import Literal
 
 from pydantic import Field, model_validator
 
 from etude.config.section import Section
 from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN, split_thinking
+from etude.data.chat.targets import with_think_tags
 from etude.data.read.files.plaintext import WORD
 from etude.episode import Episode, Score
 from etude.rewards.reward import Rule
@@ -73,8 +75,7 @@ class LengthReward(Rule):
         own = self._settings
         if self.counts_tokens and episode.text and not episode.token_count:
             return Score(None, 'the number of tokens is not known; set unit="words"', crashed=True)
-        thinking, answer = split_thinking(episode.text)
-        text = {"whole": episode.text, "thinking": thinking, "answer": answer or ""}[own.part]
+        text = _part(episode, own.part)
         length = {
             "tokens": episode.token_count,
             "words": len(WORD.findall(text)),
@@ -90,3 +91,18 @@ class LengthReward(Rule):
             f"The {'reply' if own.part == 'whole' else own.part} has {length} {own.unit}. "
             f"{'Aim for' if own.target else 'Use at most'} {aim}.",
         )
+
+
+def _part(episode: Episode, part: str) -> str:
+    """The answer is the last turn's. The rest is every turn's, or padding would move to those."""
+    thinking, answer = split_thinking(episode.text)
+    if part == "answer" or not episode.played:
+        return {"whole": episode.text, "thinking": thinking, "answer": answer or ""}[part]
+    texts = []
+    for turn, message in ((t, m) for t in episode.policy_turns for m in t.messages):
+        calls = (
+            json.dumps(c["function"], ensure_ascii=False) for c in message.get("tool_calls", ())
+        )
+        whole = turn.malformed or " ".join([with_think_tags(message), *calls]).strip()
+        texts.append(whole if part == "whole" else message.get("reasoning_content", ""))
+    return " ".join(filter(None, texts))
