@@ -60,6 +60,23 @@ def test_a_turn_is_pushed_by_its_discounted_return(method, tmp_path):
     assert oracle.gradient_error(found, oracle.gradients(plain)) < 2e-4
 
 
+def test_each_turn_pays_its_own_kl_penalty(tmp_path):
+    own = {"sample.prompts": 1, "env.discount": 0.5, "grpo.kl_reward_coef": 0.1}
+    with (
+        acting.running(tmp_path, "dr_grpo", **GAME | own) as driver,
+        acting.saying(lambda episode: MOVES[episode.sample][acting.turn_of(episode)]),
+    ):
+        driver.run.policy.module.load_state_dict((moved := tiny.model(seed=2)).state_dict())
+        [episodes] = driver.method.credit(driver.method.collect(driver.run.take(1)))
+    drift = by_turn(
+        lambda e: oracle.logprobs(moved, e) - oracle.logprobs(tiny.model(), e), episodes
+    )
+    a, b, c, d, e = (r - 0.1 * x.sum().item() for r, x in zip([1, 0, 2, 0, 3], drift, strict=True))
+    returns = torch.tensor([a + b / 2 + c / 4, b + c / 2, c, d + e / 2, e])
+    found = torch.stack([own[0] for own in by_turn(lambda e: e.advantages, episodes)])
+    torch.testing.assert_close(found, returns - returns.mean(), atol=1e-3, rtol=0)
+
+
 def test_equal_totals_are_a_signal_if_the_turns_differ(tmp_path):
     driver, episodes, _ = credited(tmp_path / "a", "dapo", MOVES[:2])
     assert [episode.reward for episode in episodes] == [3, 3]

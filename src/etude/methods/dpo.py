@@ -63,4 +63,4 @@ class DPO(Anchored):
         return preference_loss(chosen, rejected).sum()
 
     def validate(self, tasks: Sequence[Task], groups: list[Group]) -> None:
-        self.drift(flatten(groups))
+        self.drift([episode for episode in flatten(groups) if episode.token_count])

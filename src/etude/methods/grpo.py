@@ -98,18 +98,25 @@ class GRPO(Anchored):
         options, groups = self.options, self.scored(groups)
         kept = [*filter(self._differs, groups)] if options.resample else groups
         for episode in flatten(groups) if options.overlong_fraction else []:
-            longest = max((len(t.tokens) for t in episode.policy_turns), default=0)
-            episode.reward = episode.unpenalized - options.overlong_penalty * overlong_penalty(
-                longest, self.settings.sample.max_new_tokens, options.overlong_fraction
-            )
+            penalty = options.overlong_penalty * self._overlong(episode)
+            episode.reward = episode.unpenalized - penalty
         if options.kl_reward_coef:
-            self.penalize(flatten(groups), options.kl_reward_coef)
+            penalties = self.penalize(episodes := flatten(groups), options.kl_reward_coef)
+            for episode, own in zip(episodes, penalties, strict=True):
+                episode.extras["kl_penalties"] = own
         elif options.kl_coef:
             self.read_reference(flatten(kept))
         for group in kept:
             for episode, advantages in zip(group, self._advantages(group), strict=True):
                 episode.advantages = advantages
         return kept
+
+    def _overlong(self, episode: Episode) -> float:
+        """By the limit that it came nearest to: that of a turn or, in an environment, its own."""
+        own, longest = self.settings, max((len(t.tokens) for t in episode.policy_turns), default=0)
+        limits = [(longest, own.sample.max_new_tokens)]
+        limits += [(len(episode.completion_ids), own.env.max_tokens)] * own.env.active
+        return max(overlong_penalty(*pair, self.options.overlong_fraction) for pair in limits)
 
     def _returns(self, group: Group) -> list[Tensor]:
         return turn_returns(group, self.run.rewards, self.settings.env.discount)

@@ -184,12 +184,19 @@ class RunState:
             if sampled:
                 for name, value in self.player.rollout.figures(episode).items():
                     add(name, value)
-                add("completions/clipped_ratio", episode.truncated)
+                add("completions/clipped_ratio", episode.hit_limit)
                 if not math.isnan(episode.entropy):  # which vLLM's greedy samples do not show
                     add("entropy", episode.entropy, episode.token_count)
-                add("thinking/mean_length", length := self.template.thinking_length(episode))
-                closed = split_thinking(episode.text)[1] is not None
-                add("thinking/closed_ratio", closed and length > 0, length > 0)
+                self._describe_thinking(episode)
+
+    def _describe_thinking(self, episode: Episode) -> None:
+        """Its length is summed over the turns, and each thought counts as closed or not."""
+        turns = self.template.replies(episode) if episode.played else [episode]
+        lengths = [*map(self.template.thinking_length, turns)]
+        self.metrics.add("thinking/mean_length", sum(lengths))
+        for turn, length in zip(turns, lengths, strict=True):
+            closed = split_thinking(turn.text)[1] is not None
+            self.metrics.add("thinking/closed_ratio", closed and length > 0, length > 0)
 
     @torch.no_grad()
     def measure(

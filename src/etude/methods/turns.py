@@ -19,6 +19,9 @@ def turn_rewards(episode: Episode, total: float, rewards: Rewards) -> Tensor:
         if isinstance(entry.reward, EnvReward) and episode.scores[entry.name].value is not None
     )
     own = torch.tensor([weight * turn.reward for turn in episode.policy_turns], dtype=torch.float64)
+    if (penalties := episode.extras.get("kl_penalties")) is not None:  # each turn pays its own
+        parts = penalties.split([len(turn.tokens) for turn in episode.policy_turns])
+        own -= own.new_tensor([float(part.sum()) for part in parts])
     own[-1:] = total - own[:-1].sum()
     return own
 

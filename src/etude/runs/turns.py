@@ -2,12 +2,11 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from etude.data.chat.targets import with_think_tags
 from etude.data.chat.template import Template
-from etude.episode import Episode, Message, Turn
+from etude.episode import Episode, Message
 
 
 def transcript(episode: Episode) -> dict[str, Any]:
@@ -52,13 +51,5 @@ def _message(message: Message) -> dict[str, Any]:
 
 def thinking_by_turn(template: Template, episode: Episode) -> Iterator[dict[str, Any]]:
     """For each of the policy's turns, its opening, and the tokens up to the end of its thinking."""
-    openings = {turn.tokens.stop: turn.opening for turn in episode.turns}
-    openings |= {branch.tokens.start: branch.task.opening for branch in episode.branches}
-
-    def alone(turn: Turn) -> Episode:
-        task = replace(episode.task, opening=openings[turn.tokens.start])
-        ids = episode.completion_ids[turn.tokens.start : turn.tokens.stop]
-        return Episode(task, completion_ids=ids, text=template.decode(task, ids))
-
-    for own in (alone(turn) for turn in episode.policy_turns):
+    for own in template.replies(episode):
         yield {"opening": own.task.opening, "thinking": template.thinking_length(own)}

@@ -71,9 +71,10 @@ class Warnings:
                 "rest teach nothing. Raise sample.group_size, or use a reward that gives feedback."
             )  # fmt: skip
         if (cut := _mean(recent, "completions/clipped_ratio")) > 0.5:
+            others = ", env.max_turns or env.max_tokens" * method.settings.env.active
             yield "length", (
                 f"{cut:.0%} of recent samples hit the length limit. Unless that is meant, raise "
-                "sample.max_new_tokens."
+                f"sample.max_new_tokens{others}."
             )  # fmt: skip
         start, now = _mean(first, "entropy"), _mean(recent, "entropy")
         if now < 0.2 * start:

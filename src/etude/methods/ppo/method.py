@@ -78,7 +78,7 @@ class PPO(Anchored):
         options, groups = self.options, self.scored(groups)
         episodes = [episode for episode in flatten(groups) if episode.token_count]
         for episode in episodes:
-            episode.reward = episode.unpenalized - options.missing_end_penalty * episode.truncated
+            episode.reward = episode.unpenalized - options.missing_end_penalty * episode.hit_limit
         estimates = self._critic.estimate(episodes)
         penalties = self.penalize(episodes, self._coefficient)
 

@@ -251,7 +251,10 @@ class SDPO(Method):
         if self.options.has_context:
             watch(flatten(groups), _taught)
             self._teacher.read(active := [*filter(_active, flatten(groups))])
-            self.run.measure("teacher_kl", lambda batch: self._teacher.compare(batch)[0], [active])
+            self.run.measure("teacher_kl", self._taught_kl, [active])
+
+    def _taught_kl(self, batch: Batch) -> Tensor:
+        return self._teacher.compare(batch)[0] * batch.gather(_taught)
 
     def state_dict(self) -> dict[str, Any]:
         others = [other.state_dict() for other in self.included]
