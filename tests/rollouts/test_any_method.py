@@ -2,6 +2,8 @@
 
 import json
 import sys
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -20,9 +22,16 @@ import launching
 import oracle
 import tiny
 
+WORDS = tiny.tokenizer()
+
+
+def rendered(messages, tools=None):
+    found = WORDS.apply_chat_template(messages, tools, add_generation_prompt=True)
+    return tuple(found["input_ids"])
+
 
 class TwoTurns(Rollout):
-    """With three for the second task, so that ranks take different numbers."""
+    """With three for the second task, so that ranks take different numbers. Half the third fork."""
 
     def script(self, episode, sampling):
         yield Speak(5)
@@ -30,41 +39,113 @@ class TwoTurns(Rollout):
             echo = [40, episode.completion_ids[-1], *range(41, 43 + episode.sample)]
             episode.hear(echo, [{"role": "user", "content": "Again."}])
             yield Speak()
+        if forks(episode):
+            task = replace(episode.task, prompt=f"Sum up, {episode.sample}.")
+            episode.fork(replace(task, prompt_ids=rendered(task.messages)))
+            yield Speak()
 
 
-def own_logprobs(module, episode):
-    return oracle.logprobs(module, episode)[torch.tensor(episode.trainable)]
+def forks(episode):
+    return episode.task.position == 2 and episode.sample % 2 == 0
 
 
-def grpo_loss(plain, groups):
+def own_logprobs(module, episode, top_k=tiny.VOCABULARY):
+    logits = oracle.logits(module, episode)
+    logits = logits.masked_fill(logits < logits.topk(top_k).values[:, -1:], -torch.inf)
+    logprobs = logits.log_softmax(-1)[range(len(logits)), episode.completion_ids]
+    return logprobs[torch.tensor(episode.trainable)]
+
+
+def rewards_of(group):
+    return torch.tensor(tiny.varied([episode.completion_ids for episode in group]))
+
+
+def per_token(total, groups):
+    return total / sum(episode.token_count for episode in flatten(groups))
+
+
+def scaled(rewards):
+    return (rewards - rewards.mean()) / (rewards.std() + 1e-4)
+
+
+def pushed(plain, groups, advantages, pool=torch.sum, **options):
+    """An episode has one advantage, and one place in the baseline, however often it forks."""
+    pairs = (pair for g in groups for pair in zip(advantages(g), g, strict=True))
+    return -sum(a * pool(own_logprobs(plain, e, **options)) for a, e in pairs)
+
+
+def grpo_loss(plain, groups, limit, **options):
+    total = pushed(plain, groups, lambda g: scaled(rewards_of(g)), torch.mean, **options)
+    return total / len(flatten(groups))
+
+
+def cispo_loss(plain, groups, limit):
+    return per_token(pushed(plain, groups, lambda g: scaled(rewards_of(g))), groups)
+
+
+def dapo_loss(plain, groups, limit):
+    def advantages(group):
+        longest = torch.tensor([max(len(t.tokens) for t in e.turns if t.by_policy) for e in group])
+        return scaled(rewards_of(group) - (5 * longest / limit - 4).clamp(min=0))
+
+    return per_token(pushed(plain, groups, advantages), groups)
+
+
+def dr_grpo_loss(plain, groups, limit):
+    total = pushed(plain, groups, lambda g: rewards_of(g) - rewards_of(g).mean())
+    return total / len(flatten(groups)) / limit
+
+
+def rloo_loss(plain, groups, limit):
+    """The policy is still its reference, so the penalty is 0 only if the two line up."""
+
+    def advantages(group):
+        rewards = rewards_of(group)
+        return rewards - (rewards.sum() - rewards) / (len(group) - 1)
+
+    return pushed(plain, groups, advantages) / len(flatten(groups))
+
+
+def dpo_loss(plain, groups, limit):
     total = 0
     for group in groups:
-        rewards = torch.tensor(tiny.varied([episode.completion_ids for episode in group]))
-        advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
-        total -= sum(
-            a * own_logprobs(plain, e).sum() for a, e in zip(advantages, group, strict=True)
-        )
-    return total
+        best, worst = (group[int(f(rewards_of(group)))] for f in (torch.argmax, torch.argmin))
+        margin = own_logprobs(plain, best).sum() - own_logprobs(plain, worst).sum()
+        total -= torch.nn.functional.logsigmoid(0.1 * (margin - margin.detach()))
+    return total / len(groups)
 
 
-def ppo_loss(plain, groups):
+def ppo_loss(plain, groups, limit):
     """With the critic at 0 and no KL, a token's advantage is the reward, decayed by λ."""
     total = 0
     for episode in flatten(groups):
-        [reward], logprobs = tiny.varied([episode.completion_ids]), own_logprobs(plain, episode)
+        [reward], logprobs = rewards_of([episode]), own_logprobs(plain, episode)
         total -= (reward * 0.9 ** torch.arange(len(logprobs)).flip(0) * logprobs).sum()
-    return total
+    return per_token(total, groups)
 
 
-def opd_loss(plain, groups):
-    teacher, total = tiny.model("qwen3", seed=1), 0
+def distilled(plain, groups, teacher_logits):
+    total = 0
     for episode in flatten(groups):
-        p, q = (oracle.logits(m, episode).log_softmax(-1) for m in (plain, teacher))
-        total += (p.exp() * (p - q.detach())).sum(-1)[torch.tensor(episode.trainable)].sum()
-    return total
+        p, q = oracle.logits(plain, episode).log_softmax(-1), teacher_logits(episode).detach()
+        total += (p.exp() * (p - q.log_softmax(-1))).sum(-1)[torch.tensor(episode.trainable)].sum()
+    return per_token(total, groups)
 
 
-def discounted_opd_loss(plain, groups):
+def opd_loss(plain, groups, limit):
+    return distilled(plain, groups, partial(oracle.logits, tiny.model("qwen3", seed=1)))
+
+
+def sdpo_loss(plain, groups, limit):
+    def hinted(episode, branch):
+        question = {"role": "user", "content": f"Hint.\n\n{branch.task.messages[0]['content']}"}
+        prompt = rendered([question], branch.task.tools)
+        return oracle.after(plain, prompt, branch.of(episode.completion_ids))
+
+    return distilled(plain, groups, lambda e: torch.cat([hinted(e, b) for b in e.branches]))
+
+
+def discounted_opd_loss(plain, groups, limit):
     """What the policy is told is no step of the discount."""
     teacher, total = tiny.model("qwen3", seed=1), 0
     for episode in flatten(groups):
@@ -72,38 +153,34 @@ def discounted_opd_loss(plain, groups):
         gaps = (own_logprobs(teacher, episode) - logprobs).detach()
         for t, logprob in enumerate(logprobs):
             total -= (gaps[t:] * 0.8 ** torch.arange(len(gaps) - t)).sum() * logprob
-    return total
+    return per_token(total, groups)
 
 
+PPO = {"kl_reward_coef": 0, "whiten": False, "gae_lambda": 0.9}
+SDPO = {"context_text": "Hint.", "divergence": "reverse_kl", "top_k": 0}
 CASES = {
-    "grpo": ("grpo", {"grpo.average": "token"}, grpo_loss),
-    "ppo": (
-        "ppo",
-        {"ppo": {"kl_reward_coef": 0, "whiten": False, "gae_lambda": 0.9}, "optim.passes": 1},
-        ppo_loss,
-    ),
+    "grpo": ("grpo", {"grpo.kl_coef": 0.5}, grpo_loss),
+    "rloo": ("rloo", {}, rloo_loss),
+    "ppo": ("ppo", {"ppo": PPO, "optim.passes": 1}, ppo_loss),
+    "dpo": ("dpo", {}, dpo_loss),
     "opd": ("opd", {}, opd_loss),
-    "sampled opd": (
-        "opd",
-        {"opd": {"divergence": "sampled", "discount": 0.8}},
-        discounted_opd_loss,
-    ),
+    "sampled opd": ("opd", {"opd.divergence": "sampled", "opd.discount": 0.8}, discounted_opd_loss),
+    "sdpo": ("sdpo", {"sdpo": SDPO, "rewards": [tiny.varied]}, sdpo_loss),
 }
+PRESETS = {
+    "dr_grpo": ("dr_grpo", {}, dr_grpo_loss),
+    "dapo": ("dapo", {}, dapo_loss),
+    "gspo": ("gspo", {}, grpo_loss),
+    "cispo": ("cispo", {}, cispo_loss),
+}
+NARROWED = {"top_k": ("grpo", {"sample.top_k": 5}, partial(grpo_loss, top_k=5))}
+EXACT = {"optim.max_grad_norm": 0, "optim.token_budget": 40}
 
 
-def check(case, folder):
-    method, changes, loss = CASES[case]
-    own = {"data.eval": tiny.ROWS[:3], "optim.max_grad_norm": 0, "optim.token_budget": 40}
-    loop = tiny.loop(method, folder / case, **own | changes, **{"sample.max_new_tokens": 7})
-    loop.run.player.rollout = TwoTurns()
-    if method == "ppo":
-        for parameter in loop.method._critic._head.parameters():
-            parameter.data.zero_()
-
-    trained, validated, found = [], [], {}
-    loop.method.after_batch = trained.extend
-    validate = loop.method.validate
-    loop.method.validate = lambda tasks, groups: (validated.extend(groups), validate(tasks, groups))
+def stepped(loop, loss):
+    """Compare a step's gradient with the plain one, and return every rank's groups."""
+    trained, found, credit = [], {}, loop.method.credit
+    loop.method.credit = lambda groups: (trained.extend(groups), credit(groups))[1]
 
     def keep(*_):
         named = loop.run.policy.module.named_parameters()
@@ -111,20 +188,31 @@ def check(case, folder):
 
     with register_optimizer_step_pre_hook(keep):
         loop.step()
-    row, groups, plain = loop.validate(), ranks.pooled(trained), tiny.model()
-    (loss(plain, groups) / sum(e.token_count for e in flatten(groups))).backward()
+    groups, plain = ranks.pooled(trained), tiny.model()
+    loss(plain, groups, loop.run.settings.sample.max_new_tokens).backward()
     assert oracle.gradient_error(found, oracle.gradients(plain)) < 2e-4
+    return groups
+
+
+def check(case, folder):
+    method, changes, loss = (CASES | PRESETS | NARROWED)[case]
+    own = EXACT | {"data.eval": tiny.ROWS[:3], "sample.max_new_tokens": 7}
+    loop = tiny.loop(method, folder / case, **own | changes)
+    loop.run.player.rollout = TwoTurns()
+    validated, validate = [], loop.method.validate
+    loop.method.validate = lambda tasks, groups: (validated.extend(groups), validate(tasks, groups))
+    groups, row = stepped(loop, loss), loop.validate()
 
     held_out = flatten(ranks.pooled(validated))
     assert (len(groups), len(held_out)) == (3, 3)
     for episode in flatten(groups) + held_out:
         turns = [True, False, True] + [False, True] * (episode.task.position == 1)
-        assert [turn.by_policy for turn in episode.turns] == turns
+        assert [turn.by_policy for turn in episode.turns] == turns + [True] * forks(episode)
     lengths = [episode.token_count for episode in held_out]
     assert row["eval/completions/mean_length"] == pytest.approx(sum(lengths) / 3)
     if method != "opd":
-        rewards = tiny.varied([episode.completion_ids for episode in held_out])
-        assert row["eval/reward"] == pytest.approx(sum(rewards) / 3)
+        score = row["eval/score" if method == "rloo" else "eval/reward"]
+        assert score == pytest.approx(float(rewards_of(held_out).mean()))
     return sorted(episode.completion_ids for episode in flatten(groups))
 
 
@@ -192,10 +280,31 @@ pytestmark = pytest.mark.xdist_group("turns")
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_turns_give_a_plain_gradient_and_are_validated_on_one_rank_and_two(
+def test_turns_and_forks_give_a_plain_gradient_and_are_validated_on_one_rank_and_two(
     case, tmp_path, on_two_ranks
 ):
     assert check(case, tmp_path) == on_two_ranks[0][case] == on_two_ranks[1][case]
+
+
+@pytest.mark.parametrize("case", PRESETS | NARROWED)
+def test_a_forked_episode_counts_once_in_its_groups_baseline(case, tmp_path):
+    check(case, tmp_path)
+
+
+@pytest.mark.parametrize("case", CASES | PRESETS)
+def test_a_game_with_tools_gives_a_plain_gradient(case, tmp_path):
+    def lines(episode):
+        moves = ["a" * (1 + episode.sample), "b" * 60 * episode.sample, "c"]  # one is cut
+        return [acting.call("add", a=episode.sample, b=2), *moves][acting.turn_of(episode)]
+
+    method, changes, loss = (CASES | PRESETS)[case]
+    own = {"env.gym": acting.Countdown, "env.tools": [acting.add], "data.train": None}
+    own |= {"rewards": [tiny.varied, {"name": "env", "weight": 0}], "optim.token_budget": 400}
+    own |= {"sample.prompts": 1, "sample.group_size": 3, "sample.max_new_tokens": 56}
+    with acting.running(tmp_path, method, **changes | EXACT | own) as loop, acting.saying(lines):
+        [group] = stepped(loop, loss)
+    told = [[m["content"] for m in e.messages if m["role"] != "assistant"] for e in group]
+    assert told == [[result, "2 left", "1 left"] for result in "234"]
 
 
 def test_a_group_is_sent_only_to_the_rank_that_takes_it(on_two_ranks):
