@@ -1,4 +1,4 @@
-"""The built-in methods and rewards: names, not classes, so that no config needs torch."""
+"""The built-in methods, rewards and environments: names, so that no config needs torch."""
 
 import pkgutil
 from typing import Any, NamedTuple
@@ -43,4 +43,8 @@ REWARDS = {
     "model": BuiltIn(
         "rewards.models.classifier:ClassifierReward", "rewards.models.settings:ClassifierSettings"
     ),
+}
+ENVIRONMENTS = {  # by the key of `[env]` that takes them
+    "factory": {"lookup": BuiltIn("rollouts.games:Lookup")},
+    "gym": {"guess": BuiltIn("rollouts.games:Guess")},
 }

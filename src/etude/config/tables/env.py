@@ -17,9 +17,9 @@ class EnvSettings(Section):
     `{mcp = ["python", "server.py"]}` or `{mcp = "URL"}`."""
     factory: Named = None
     """A class with `reset`, whose other methods are tools, as TRL's `environment_factory`. Or a
-    table of several, by the rows' `environment`."""
+    table of several, by the rows' `environment`. `lookup` is built in."""
     gym: Named = None
-    """A class with `reset` and `step`, as in Gymnasium."""
+    """A class with `reset` and `step`, as in Gymnasium. `guess` is built in."""
     agent: Named = None
     """Your own loop, `run(row, base_url, api_key)`, which calls the policy as a chat server."""
     max_turns: int = Field(8, ge=1)

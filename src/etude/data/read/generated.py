@@ -43,6 +43,21 @@ def python_reference() -> Iterator[dict[str, str]]:
     return ({"text": text} for text in prose if len(text) >= 400)
 
 
+def names() -> Iterator[dict[str, str]]:
+    """Questions for the `lookup` environment, which alone has their answers."""
+    people = """
+        Ada Adam Agnes Ahmed Aisha Alan Alex Alice Amir Amy Ana Andre Anna Arjun Ben Beth Boris
+        Bruno Carl Carlos Carol Chen Chloe Clara Dan Dana David Diana Diego Dora Ed Elena Eli Ella
+        Emil Emma Eric Eva Farah Felix Fiona Frank Fred Gary George Gina Grace Greg Hana Hans Harry
+        Helen Henry Hugo Ian Ida Igor Ines Iris Isaac Ivan Jack James Jane Jean Jill Joe John Jose
+        Juan Julia Karen Karl Kate Ken Kim Kofi Lars Laura Leila Lena Leo Lily Lisa Lucy Luis Maria
+        Mark Mary Max Maya Mei Mia Mike Nadia Nick Nina Noah Nora Olga Omar Oscar Otto Pablo Paul
+        Peter Priya Raj Ravi Rita Rosa Ruth Ryan Sam Sara Sean Simon Sofia Tara Theo Tim Tina Tom
+        Uma Vera Victor Wei Will Yara Yuki Yusuf Zara Zoe
+    """
+    return ({"prompt": f"What is {who}'s code?", "who": who} for who in people.split())
+
+
 def episodes() -> Iterator[dict[str, str]]:
     """Rows with no prompt, for an environment that makes its own tasks."""
     return ({"episode": str(number)} for number in range(1000))
@@ -51,6 +66,7 @@ def episodes() -> Iterator[dict[str, str]]:
 GENERATED: dict[str, Callable[[], Iterator[dict[str, str]]]] = {
     "addition": addition,
     "episodes": episodes,
+    "names": names,
     "review-openings": review_openings,
     "python-reference": python_reference,
 }

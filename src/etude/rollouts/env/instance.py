@@ -15,6 +15,7 @@ from etude.rollouts.env.caller import Caller, CallTimeout
 from etude.rollouts.env.dialogue import Crash
 from etude.rollouts.env.dice import Dice
 from etude.rollouts.env.kinds import Kind, as_text, closer, read_reward, read_step
+from etude.rollouts.naming import keywords
 from etude.rollouts.rollout import Waiting
 from etude.rollouts.tools.tool import Tool
 from etude.system.plugins import located
@@ -101,8 +102,10 @@ class Instance:
         said = self._shown("" if observation is None else observation)
         return {"role": "user", "content": said}, reward, over
 
-    def final_reward(self) -> Waiting[float | None]:
+    def final_reward(self, answer: str) -> Waiting[float | None]:
         work = self.episode.environment.get_reward
+        if "answer" in keywords(work)[0]:
+            work = partial(work, answer=answer)
         found = yield from self._vital("get_reward()", work, rolls=self._methods_roll)
         return read_reward("get_reward()", found)
 

@@ -100,12 +100,14 @@ class EnvRollout(Interactive):
         if (posed := (yield from instance.reset())) is not task:
             dialogue.begin(posed)
         yield from self._turns(dialogue, instance, game=bool(kind and kind.steps))
+        turns = [turn for turn in episode.turns if turn.by_policy]
         if kind and kind.steps:
-            turns = [turn for turn in episode.turns if turn.by_policy]
             last = "\n".join(message["content"] for message in turns[-1].response)
             episode.outcome = Score(sum(turn.reward for turn in turns), last)
         elif kind and kind.scores:
-            episode.outcome = Score((yield from instance.final_reward()))
+            # A last turn that calls a tool was stopped by a limit, short of its answer.
+            answer = "" if turns[-1].response else turns[-1].messages[0]["content"]
+            episode.outcome = Score((yield from instance.final_reward(answer)))
 
     def script(self, episode: Episode, sampling: Sampling) -> Script:
         yield from super().script(episode, sampling)
