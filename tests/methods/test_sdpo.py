@@ -93,7 +93,7 @@ def plain_loss(loop, groups, student):
             continue
         with torch.no_grad():
             old, new = (oracle.logits(module, episode, prompt) for module in (initial, student))
-        teacher = ((1 - share) * old + share * new) / temperature
+        teacher = ((1 - share) * old + share * new) / (options.teacher_temperature or temperature)
         own = oracle.logits(student, episode) / temperature
         terms.append(trl_loss(options, own, teacher, episode.completion_ids))
         if episode.old_logprobs is not None:
@@ -114,7 +114,7 @@ def plain_loss(loop, groups, student):
         {},
         {"jsd_beta": 0.2, "top_k": 0, "average": "sequence", "teacher": "frozen"},
         {"divergence": "reverse_kl", "top_k": 20, "teacher": "trust_region", "teacher_rate": 0.3},
-        {"divergence": "forward_kl", "top_k": 20, "teacher": "live"},
+        {"divergence": "forward_kl", "top_k": 20, "teacher": "live", "teacher_temperature": 0.5},
         {"divergence": "sampled", "teacher": "live", "average": "all_tokens"},
         {"divergence": "sampled", "importance_clip": 1.3},
     ],

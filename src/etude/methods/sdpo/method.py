@@ -230,7 +230,8 @@ class SDPO(Method):
                 )  # fmt: skip
             return kl(student.detach(), teacher), loss
 
-        reverse_kl, loss = self._teacher.compare(batch, measures, self.settings.sample.temperature)
+        temperature = options.teacher_temperature or self.settings.sample.temperature
+        reverse_kl, loss = self._teacher.compare(batch, measures, temperature)
         batch.log("teacher_kl", reverse_kl[active])
         clip = truncated_importance(batch.logprobs, batch.old_logprobs, options.importance_clip)
         return loss * clip * self.importance_weights(batch) * active

@@ -60,6 +60,9 @@ class SDPOSettings(Section):
     teacher_rate: float = Field(0.05, gt=0, lt=1)
     """For `ema`, the share of the way that it moves after each batch; for `trust_region`, the
     current logits' share."""
+    teacher_temperature: float | None = Field(None, gt=0)
+    """Below the student's, the teacher's unlikely tokens count for less. Default:
+    `sample.temperature`."""
 
     divergence: Literal["sampled", "reverse_kl", "forward_kl", "jsd"] = "jsd"
     """As in `[opd]`, but `sampled` is (log p − log q)·log p, with the first factor detached."""
