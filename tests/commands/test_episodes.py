@@ -290,7 +290,7 @@ def test_sft_trains_on_what_sample_played(template, monkeypatch):
         return [(words.decode(ids[: start + t.start]), ids[start:][t.start : t.stop]) for t in own]
 
     taught = [turn for episode in imitated(tokenizer=words) for turn in trained(episode)]
-    assert taught[1] == trained(played[1])[1] or template == "qwen3"
+    assert taught[1] == trained(played[1])[1]
     assert [words.decode(ids).rpartition("</think>\n\n")[2] for _, ids in taught] == [
         text.rpartition("</think>\n\n")[2] for text in said
     ]
