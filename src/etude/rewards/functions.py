@@ -151,7 +151,9 @@ class FunctionReward(Reward):
 
 def _completion(episode: Episode) -> str | list[Message]:
     if episode.played:
-        return episode.messages
+        # As in TRL, whose rewards tell rows that were found from none by the list.
+        lists = {id(message): {"content": result} for message, result in episode.listed}
+        return [message | lists.get(id(message), {}) for message in episode.messages]
     text = episode.text
     return (
         text if isinstance(episode.task.prompt, str) else [{"role": "assistant", "content": text}]

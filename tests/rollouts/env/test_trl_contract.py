@@ -79,6 +79,28 @@ def test_reset_gets_the_rows_own_columns_and_tools_go_with_a_factory(tmp_path):
     assert results(episode) == ["A door.", "3"]
 
 
+def test_rewards_get_a_list_as_a_list_and_the_model_reads_it_as_text(tmp_path):
+    seen = []
+
+    def rows(count: int) -> list:
+        """Finds rows.
+
+        Args:
+            count: How many.
+        """
+        return [(n, "x") for n in range(count)]
+
+    def reward(completions, **_):
+        seen.extend([m["content"] for m in each if m["role"] == "tool"] for each in completions)
+        return [0] * len(completions)
+
+    lines = [call("rows", count=1), call("rows", count=0), call("add", a=1, b=2), "ok"]
+    episodes, _ = played(tmp_path, lines, **{"env.tools": [rows, add], "rewards": [reward]})
+    assert seen == [[[(0, "x")], [], "3"]] * 4
+    assert results(episodes[0]) == ["[(0, 'x')]", "[]", "3"]
+    assert not episodes[0].listed
+
+
 def test_an_image_is_not_passed_off_as_text(tmp_path):
     def shot() -> list:
         """Shows."""

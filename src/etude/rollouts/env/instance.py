@@ -128,7 +128,10 @@ class Instance:
                 raise failed.error from None
             return self.refuse(str(failed.error) or type(failed.error).__name__, name)
         self.episode.counts["calls"] += 1
-        return {"role": "tool", "name": name, "content": self._shown(result)}
+        message = {"role": "tool", "name": name, "content": self._shown(result)}
+        if isinstance(result, list):
+            self.episode.listed.append((message, [*result]))
+        return message
 
     def _use(self, work: Callable[[], Any], shared: Tool | None) -> Waiting[Any]:
         """TRL calls tools on the main thread, so some set alarms, which work nowhere else."""
@@ -179,7 +182,7 @@ class Instance:
         """After `close`, once nothing will look at the environment."""
         if self._kind and self._reusable():
             self._kind.idle.append((self.episode.environment, self._caller))
-        self.episode.environment = None
+        self.episode.environment, self.episode.listed = None, []
 
 
 class _Failed(Exception):
