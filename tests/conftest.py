@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from etude.engine.attention import tree_attention
+from etude.engine.attention import tiles
 from etude.engine.device import sizes
 
 import tiny
@@ -27,4 +27,4 @@ def small_pieces(monkeypatch):
     """Several head chunks and query blocks, even at this size."""
     monkeypatch.setitem(sizes.CHUNK_LOGITS, "cpu", 10 * tiny.VOCABULARY)
     monkeypatch.setitem(sizes.PIECE_LOGITS, "cpu", 4 * tiny.VOCABULARY)
-    monkeypatch.setattr(tree_attention, "_BLOCK", 6)
+    monkeypatch.setattr(tiles, "_BLOCK", 6)

@@ -58,6 +58,17 @@ _COMMON = {
 }
 _MIXED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_LOCAL_EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
+_HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+_DELTA = {
+    **_HYBRID,
+    "head_dim": 8,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 4,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+_MAMBA = {"mamba_n_heads": 4, "mamba_n_groups": 2, "mamba_d_state": 4, "mamba_chunk_size": 8}
 
 TREE_MODELS = {
     "llama": {**_COMMON, "tie_word_embeddings": True, "attention_dropout": 0.3},
@@ -84,30 +95,60 @@ TREE_MODELS = {
         "use_sliding_window": True,
         "shared_expert_intermediate_size": 16,
     },
+    "lfm2": {**_COMMON, "layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": {**_COMMON, **_DELTA},
+    "qwen3_next": {**_COMMON, **_DELTA, **_EXPERTS, "shared_expert_intermediate_size": 16},
+    # Attention sinks.
+    "gpt_oss": {**_COMMON, **_MIXED, **_LOCAL_EXPERTS, "head_dim": 8},
+    # Its last two layers borrow their keys, and its heads differ by layer.
+    "gemma4_text": {
+        **_COMMON,
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "sliding_window": WINDOW,
+        "layer_types": _MIXED["layer_types"] * 2,
+        "head_dim": 8,
+        "global_head_dim": 16,
+        "vocab_size_per_layer_input": VOCABULARY,
+        "hidden_size_per_layer_input": 4,
+    },
+    "granitemoehybrid": {
+        **_COMMON,
+        **_MAMBA,
+        **_LOCAL_EXPERTS,
+        **_HYBRID,
+        "shared_intermediate_size": 16,
+    },
+    "falcon_h1": {
+        **_COMMON,
+        **_MAMBA,
+        "mamba_d_ssm": 64,
+        "ssm_multipliers": [1.0, 0.5, 2.0, 1.0, 0.7],
+    },
+    "nemotron_h": {
+        **_COMMON,
+        "num_hidden_layers": 3,
+        "layers_block_type": ["linear_attention", "mlp", "full_attention"],
+        "head_dim": 8,
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 8,
+        "n_groups": 2,
+        "ssm_state_size": 4,
+        "chunk_size": 8,
+    },
 }
 PADDED_MODELS = {
-    "lfm2": {**_COMMON, "layer_types": ["conv", "full_attention"]},
-    "qwen3_next": {
+    # Mamba-1.
+    "jamba": {
         **_COMMON,
-        **_EXPERTS,
-        "head_dim": 8,
-        "shared_expert_intermediate_size": 16,
-        "layer_types": ["linear_attention", "full_attention"],
-        "linear_key_head_dim": 8,
-        "linear_value_head_dim": 8,
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 2,
-    },
-    # Attention sinks.
-    "gpt_oss": {
-        **_COMMON,
-        **_MIXED,
-        "head_dim": 8,
-        "num_local_experts": 2,
-        "num_experts_per_tok": 1,
+        "attn_layer_period": 2,
+        "attn_layer_offset": 1,
+        "num_experts": 1,
+        "mamba_d_state": 4,
     },
 }
 MODELS = TREE_MODELS | PADDED_MODELS
+NEWER = ["lfm2", "qwen3_5_text", "falcon_h1", "gpt_oss", "gemma4_text"]  # one for each mechanism
 
 
 def model(kind="llama", seed=0, **changes):

@@ -85,18 +85,19 @@ def undisturbed(kind):
     return [episode.completion_ids for episode in episodes]
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt2", "lfm2"])
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt2", "jamba", *tiny.NEWER])
 def test_later_turns_are_sampled_as_from_a_plain_forward(kind):
     episodes, _ = played(policy_of(kind), Delayed([0, 7, 30, 2]))
     assert_as_a_plain_forward(episodes, kind)
     assert [episode.completion_ids for episode in episodes] == undisturbed(kind)
 
 
-@settings(max_examples=20, derandomize=True, deadline=None)
+@pytest.mark.parametrize("kind", ["qwen2", "qwen3_5_text"])
+@settings(max_examples=10, derandomize=True, deadline=None)
 @given(st.lists(st.integers(0, 40), min_size=1, max_size=5), st.integers(1, 700))
-def test_no_delay_and_no_budget_changes_a_draw(delays, kv_budget):
-    episodes, _ = played(policy_of("qwen2"), Delayed(delays), kv_budget)
-    assert [episode.completion_ids for episode in episodes] == undisturbed("qwen2")
+def test_no_delay_and_no_budget_changes_a_draw(kind, delays, kv_budget):
+    episodes, _ = played(policy_of(kind), Delayed(delays), kv_budget)
+    assert [episode.completion_ids for episode in episodes] == undisturbed(kind)
 
 
 def test_a_row_that_waits_keeps_its_cache_while_the_others_go_on():
@@ -106,18 +107,20 @@ def test_a_row_that_waits_keeps_its_cache_while_the_others_go_on():
     assert rollout.clock < 2 * 500 + 50  # the others' turns were taken within its waits
 
 
-def test_rows_that_round_a_graph_up_spoil_no_waiting_row(monkeypatch):
+@pytest.mark.parametrize("kind", ["llama", "qwen3_5_text"])
+def test_a_graphs_warm_up_and_idle_rows_spoil_no_row(kind, monkeypatch):
     class Eager:
-        def replay(self, function, *inputs):
-            function(*inputs)
+        def replay(self, function, rehearse, *inputs):
+            rehearse(*inputs)
             return function(*inputs)
 
     monkeypatch.setattr(decoder, "Graphs", Eager)
-    monkeypatch.setattr(policy := policy_of("llama"), "path", replace(policy.path, graph=True))
-    assert_as_a_plain_forward(played(policy, Delayed([0, 7, 30, 2]))[0], "llama")
+    monkeypatch.setattr(policy := policy_of(kind), "path", replace(policy.path, graph=True))
+    assert_as_a_plain_forward(played(policy, Delayed([0, 7, 30, 2]))[0], kind)
 
 
-def test_a_rewritten_history_is_read_again_from_where_it_differs():
+@pytest.mark.parametrize("kind", ["llama", "qwen3_5_text"])
+def test_a_rewritten_history_is_read_again(kind):
     class Rewriting(Rollout):
         def tick(self):
             pass
@@ -130,10 +133,11 @@ def test_a_rewritten_history_is_read_again_from_where_it_differs():
             episode.trainable[-1], episode.sampler_logprobs[-1] = False, 0.0
             yield Speak()
 
-    episodes, read = played(policy_of("llama"), Rewriting(), prompts=(21,))
-    assert read == 20 + sum(len(episode.completion_ids) + 2 for episode in episodes)
+    episodes, read = played(policy_of(kind), Rewriting(), prompts=(21,))
+    if kind == "llama":  # from where it differs, whereas a state cannot go back
+        assert read == 20 + sum(len(episode.completion_ids) + 2 for episode in episodes)
     for episode in episodes:
-        expected = oracle.logprobs(tiny.model(), episode)[-1].item()
+        expected = oracle.logprobs(tiny.model(kind), episode)[-1].item()
         assert episode.sampler_logprobs[-1] == pytest.approx(expected, abs=1e-4)
 
 

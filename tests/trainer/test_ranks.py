@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 import etude
 from etude.config.catalog import METHODS
 from etude.engine import ranks
-from etude.engine.attention.tree_attention import TreeAttention
+from etude.engine.attention.tree_layout import TreeLayout
 from etude.engine.device import hardware
 from etude.engine.parallel import sharding
 from etude.metrics import Metrics
@@ -104,7 +104,7 @@ def held_bytes(folder, out):
 
 def paths_when_one_rank_is_faulty(folder, fault):
     """The policy's and the sharded teacher's, and whether the ranks then train in step."""
-    attend = TreeAttention.attend
+    attend = TreeLayout.attend
 
     def faulty(*arguments):
         if fault == "crashes":
@@ -113,7 +113,7 @@ def paths_when_one_rank_is_faulty(folder, fault):
 
     with pytest.MonkeyPatch.context() as patch:
         if ranks.rank() == 1:
-            patch.setattr(TreeAttention, "attend", faulty)
+            patch.setattr(TreeLayout, "attend", faulty)
         patch.setattr(hardware, "_has_fast_bf16", lambda _: ranks.rank() == 0)
         keywords = settings("opd", folder, fault, precision="auto")
         loop = tiny.loop(keywords.pop("method"), keywords.pop("out"), **keywords)

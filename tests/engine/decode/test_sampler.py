@@ -155,8 +155,8 @@ def test_any_end_token_stops_a_sample_but_only_when_sampled(kind):
 
 
 def test_sampling_stops_at_the_context():
-    policy, episodes = tiny.policy(tiny.model("gpt2", n_positions=24)), fresh(1, (21, 24, 2))
-    BuiltinSampler(policy, Ending(context=24), 1000).extend(episodes, Sampling(10))
+    policy, episodes = tiny.policy(tiny.model("gpt2", n_positions=28)), fresh(1, (25, 28, 2))
+    BuiltinSampler(policy, Ending(context=28), 1000).extend(episodes, Sampling(10))
     assert [(len(e.completion_ids), e.truncated) for e in episodes] == [
         (3, True),
         (0, True),

@@ -12,7 +12,7 @@ from etude.config.tables import OptimSettings
 from etude.engine.attention.interface import Layer
 from etude.engine.attention.kv_cache import CacheShape, DecodeStep, KVCache
 from etude.engine.attention.tree import Line, Tree
-from etude.engine.attention.tree_attention import TreeAttention
+from etude.engine.attention.tree_layout import TreeLayout
 from etude.engine.decode import decoder
 from etude.engine.decode.draw import Sampling
 from etude.engine.decode.request import Ending
@@ -50,7 +50,7 @@ def test_flash_equals_sdpa_over_a_tree(window):
     results = []
     for use_flash, dtype in ((True, torch.bfloat16), (False, torch.float32)):
         *qkv, gradient = (x.to(dtype).clone().requires_grad_() for x in inputs)
-        output = TreeAttention(tree, CUDA, use_flash).attend(Layer(0, 0.2, window, None), *qkv)
+        output = TreeLayout(tree, CUDA, use_flash).attend(Layer(0, 0.2, window, None), *qkv)
         # With a window of one, queries and keys have no gradient to compare.
         results.append(
             [output.detach(), *torch.autograd.grad(output, qkv[2 * (window == 1) :], gradient)]

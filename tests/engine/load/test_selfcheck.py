@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from etude.engine.attention import kv_cache, tree_attention
+from etude.engine.attention import kv_cache, tree_layout
 from etude.engine.device import decode_weights
 
 import oracle
@@ -21,8 +21,8 @@ def crash(output):
 
 
 FAULTS = {
-    "log-probs are off": (tree_attention.TreeAttention, lambda output: output * 1.1),
-    "gradient is off": (tree_attention.TreeAttention, lambda output: 2 * output - output.detach()),
+    "log-probs are off": (tree_layout.TreeLayout, lambda output: output * 1.1),
+    "gradient is off": (tree_layout.TreeLayout, lambda output: 2 * output - output.detach()),
     "sampled log-probs are off": (kv_cache.DecodeStep, lambda output: output * 1.1),
     "its sampled log-probs are off": (kv_cache.CatchUp, lambda output: output.flip(-1)),
     "no kernel image": (kv_cache.DecodeStep, crash),

@@ -4,12 +4,14 @@ It does no arithmetic itself: the forward keyword `etude_layout` carries an obje
 batch's shape, a prefix tree or the sampler's cache, and attends accordingly.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 from weakref import WeakSet
 
+import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import AttentionInterface
 
 NAME = "etude"
 
@@ -25,36 +27,47 @@ class UnsupportedModelError(Exception):
 class Layer:
     """How one layer attends."""
 
-    number: int
+    number: int  # of the layer that made its keys
     scale: float
     window: int | None  # a query sees this many keys, its own included
     softcap: float | None
+    sinks: Tensor | None = None  # [heads]
 
     def cap(self, scores: Tensor) -> Tensor:
         return scores if self.softcap is None else (scores / self.softcap).tanh() * self.softcap
+
+
+@dataclass(frozen=True)
+class Runs:
+    """What a kernel attends over: the lengths of runs of queries, and of each one's keys."""
+
+    queries: Sequence[int]
+    keys: Sequence[int]
+    causal: bool  # with a run's last query at its last key
+    window: int | None
+
+
+# (states, lengths, inputs padded with zeros to [stretches, tokens, …]) → (outputs, last states)
+Step = Callable[..., tuple[Tensor, Tensor]]
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """How one layer carries a state from token to token."""
+
+    step: Step
+    shape: tuple[int, ...]  # of a state
+
+    def zeros(self, count: int, device: torch.device) -> Tensor:
+        return torch.zeros(count, *self.shape, dtype=torch.float32, device=device)
 
 
 class Layout(Protocol):
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """All are [tokens, heads, head_dim]; key and value may have fewer heads."""
 
-
-def read_windows(model: PreTrainedModel) -> list[int | None]:
-    """Each layer's window. Some models pass it only in the mask, which etude never gets."""
-    config = model.config.get_text_config()
-    if getattr(model, "_is_stateful", False):
-        raise UnsupportedModelError("it has recurrent layers")
-    if not model.is_backend_compatible():
-        raise UnsupportedModelError("it does not use transformers' attention interface")
-    window = getattr(config, "sliding_window", None) or None
-    kinds = getattr(config, "layer_types", None)
-    if not kinds:
-        if getattr(config, "attention_chunk_size", None):
-            raise UnsupportedModelError("it has chunked attention")
-        return [window] * config.num_hidden_layers
-    if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
-        raise UnsupportedModelError(f"it has layers of type {', '.join(sorted(unknown))}")
-    return [window if kind == "sliding_attention" else None for kind in kinds]
+    def scan(self, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
+        """All are [tokens, …]. A forward makes its scans in the same order every time."""
 
 
 def _attention(
@@ -65,14 +78,16 @@ def _attention(
     attention_mask: Tensor | None,
     *,
     etude_layout: Layout,
-    etude_windows: list[int | None],
+    etude_layers: Sequence[tuple[int, int | None]],
     scaling: float | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """query, key, value: [1, heads, tokens, head_dim]. Returns [1, tokens, heads, head_dim]."""
-    number: Any = module.layer_idx
-    layer = Layer(number, scaling or query.shape[-1] ** -0.5, etude_windows[number], softcap)
+    own: Any = module.layer_idx
+    number, window = etude_layers[own]
+    layer = Layer(number, scaling or query.shape[-1] ** -0.5, window, softcap, s_aux)
     if module not in _SERVED:
         _refuse_the_unknown(module, layer.window, attention_mask, others)
         _SERVED.add(module)

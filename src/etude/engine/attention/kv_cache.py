@@ -1,15 +1,19 @@
-"""The sampler's keys and values: one copy of each prompt's, and each row's own."""
+"""The sampler's keys, values and states: one copy of each prompt's, and each row's own."""
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate, count, pairwise
 from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from etude.engine.attention.interface import Layer, Layout
-from etude.engine.attention.tree_attention import Causal
+from etude.engine.attention.interface import Layer, Recurrence
+from etude.engine.attention.passes import Pass, Passes, past_sinks
+from etude.engine.attention.scans import Stretches, with_zero
+from etude.engine.attention.tree_layout import TreeLayout
 from etude.engine.device import flash
 
 T = TypeVar("T")
@@ -31,6 +35,8 @@ class KVCache:
         self.shape = shape
         self.prompts: dict[int, list[Tensor]] = {}
         self.rows: dict[int, list[Tensor]] = {}
+        # For each scan of a forward, the state after each prompt, and after each row's last token.
+        self.states: list[tuple[Tensor, Tensor]] = []
 
     def allocate(self, layer: Layer, key: Tensor, value: Tensor) -> None:
         """On first use, when the layer has shown its own head count and widths."""
@@ -45,6 +51,21 @@ class KVCache:
                 x.new_zeros((slots * x.shape[1], tokens, x.shape[2])) for x in (key, value)
             ]
 
+    def states_of(
+        self, scan: int, recurrence: Recurrence, device: torch.device
+    ) -> tuple[Tensor, Tensor]:
+        if scan == len(self.states):
+            prompts, rows = self.shape.prompts, self.shape.rows
+            self.states.append((recurrence.zeros(prompts, device), recurrence.zeros(rows, device)))
+        return self.states[scan]
+
+    def start_rows(self, rows: list[int], slots: list[int], blank: int | None) -> None:
+        """Fork the states of prompts. The `blank` slot has the empty one, which is never read."""
+        for of_prompts, of_rows in self.states:
+            if blank is not None:
+                of_prompts[blank] = 0
+            of_rows[rows] = of_prompts[slots]
+
     def move_rows(self, moves: Sequence[tuple[int, int, int]]) -> None:
         """Each is a source, a target and a number of tokens. Two rows may change places."""
         stores = [
@@ -52,9 +73,9 @@ class KVCache:
         ]
         overwritten, targets, sources = {target for _, target, _ in moves}, [], []
         for source, target, tokens in moves:
-            parts = [x[source, :, :tokens] for x in stores]
+            parts = [x[source, :, :tokens] for x in stores] + [x[source] for _, x in self.states]
             sources += [part.clone() for part in parts] if source in overwritten else parts
-            targets += [x[target, :, :tokens] for x in stores]
+            targets += [x[target, :, :tokens] for x in stores] + [x[target] for _, x in self.states]
         if targets:
             torch._foreach_copy_(targets, sources)
 
@@ -69,6 +90,15 @@ class KVCache:
                 pair = [x.unflatten(0, (before, -1))[kept] for x in source.pop(layer)]
                 padding = (0, 0, 0, tokens - pair[0].shape[2], 0, 0, 0, after - len(kept))
                 target[layer] = [F.pad(x, padding).flatten(0, 1) for x in pair]
+
+        def first(states: Tensor, kept: list[int], size: int) -> Tensor:
+            return F.pad(states[kept], (0, 0) * (states.dim() - 1) + (0, size - len(kept)))
+
+        while self.states:
+            of_prompts, of_rows = self.states.pop(0)
+            new.states += [
+                (first(of_prompts, prompts, shape.prompts), first(of_rows, rows, shape.rows))
+            ]
         return new
 
 
@@ -77,10 +107,12 @@ class Prefill:
     """Attends over a tree of prompts, and keeps each prompt's keys and values in its slot."""
 
     cache: KVCache
-    tree: Layout
+    tree: TreeLayout
+    line_slots: Tensor  # the slot of each of its lines
     sources: Tensor  # for each token to keep: its place in the tree,
     slots: Tensor  # its prompt's slot,
     positions: Tensor  # and its place in that prompt
+    scans: Iterator[int] = field(default_factory=count)
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         self.cache.allocate(layer, key, value)
@@ -89,6 +121,12 @@ class Prefill:
                 self.sources
             ]
         return self.tree.attend(layer, query, key, value)
+
+    def scan(self, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
+        states, _ = self.cache.states_of(next(self.scans), recurrence, self.slots.device)
+        output, ends = self.tree.scan_to_ends(recurrence, inputs)
+        states[self.line_slots] = torch.cat(ends)[self.tree.line_ends]
+        return output
 
 
 @dataclass(frozen=True)
@@ -104,9 +142,12 @@ class Stretch:
 class CatchUp:
     """Several tokens for each of some rows, attending to its prompt and to its own past."""
 
-    def __init__(self, cache: KVCache, stretches: Sequence[Stretch], device: torch.device) -> None:
-        self._cache, self._stretches = cache, stretches
-        self._causal = Causal(max(s.prompt_length + s.tokens.stop for s in stretches), device)
+    def __init__(
+        self, cache: KVCache, stretches: Sequence[Stretch], device: torch.device, use_flash: bool
+    ) -> None:
+        self._cache, self._stretches, self._scans = cache, stretches, count()
+        self._device, self._use_flash = device, use_flash
+        self._passes: dict[tuple[int, int, int | None], Passes] = {}
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         self._cache.allocate(layer, key, value)
@@ -123,8 +164,24 @@ class CatchUp:
                 own[:, stretch.tokens.start :] = fresh.transpose(0, 1)
                 shared = prompt[stretch.slot, :, : stretch.prompt_length]
                 seen.append(torch.cat([shared, own], 1).transpose(0, 1))
-            outputs += self._causal.attend(layer, queries, *seen)
+            if (shape := (len(queries), len(seen[0]), layer.window)) not in self._passes:
+                pair = range(len(queries)), [range(len(seen[0]))]
+                whole = Pass([pair], self._device, causal=True, window=layer.window)
+                self._passes[shape] = Passes([whole], use_flash=self._use_flash)
+            outputs.append(self._passes[shape].attend(layer, queries, *seen))
         return torch.cat(outputs)
+
+    def scan(self, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
+        _, states = self._cache.states_of(next(self._scans), recurrence, self._device)
+        stretches, rows = self._scanned
+        output, states[rows] = stretches.scan(recurrence.step, states[rows], with_zero(inputs))
+        return output[stretches.tokens.argsort()]
+
+    @cached_property
+    def _scanned(self) -> tuple[Stretches, Tensor]:
+        ends = accumulate((len(stretch.tokens) for stretch in self._stretches), initial=0)
+        rows = torch.tensor([stretch.row for stretch in self._stretches], device=self._device)
+        return Stretches([range(*pair) for pair in pairwise(ends)], self._device), rows
 
 
 class DecodeStep:
@@ -151,6 +208,7 @@ class DecodeStep:
         shape = cache.shape
         self._extent = extent or (shape.prompts, shape.prompt_tokens, shape.row_tokens)
         self._memo: dict[object, Any] = {}
+        self._scans, self._has_idle = count(), extent is None
 
     def _once(self, method: Callable[..., T], *arguments: Hashable) -> T:
         key = (method.__name__, arguments)
@@ -170,6 +228,15 @@ class DecodeStep:
         folded = query.reshape(len(places), -1, query.shape[-1])
         kernel = self._flash if self._use_flash and flash.serves(layer, key, value) else self._plain
         return kernel(layer, heads, folded, prompts, rows).view(*query.shape[:2], -1)
+
+    def scan(self, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
+        _, every = self._cache.states_of(next(self._scans), recurrence, self._row.device)
+        states, lengths = every[: len(self._row)], self._once(torch.ones_like, self._row)
+        output, after = recurrence.step(states, lengths, *(x[:, None] for x in inputs))
+        if self._has_idle:
+            after = after.where(self._seat.view(-1, *[1] * len(recurrence.shape)) >= 0, states)
+        states.copy_(after)
+        return output[:, 0]
 
     def _blocks(self, slots: Tensor, heads: int) -> Tensor:
         """[rows] → [rows, heads]: where each key head of a slot lies in a cache."""
@@ -193,7 +260,10 @@ class DecodeStep:
         in_prompt, in_row = self._once(self._spans, layer.window, heads, query.shape[1])
         shared, shared_mass = flash.attend_cached(layer, query, prompts, in_prompt)
         own, own_mass = flash.attend_cached(layer, query, rows, in_row)
-        return torch.lerp(own, shared, (shared_mass - own_mass).sigmoid().to(own.dtype))
+        output = torch.lerp(own, shared, (shared_mass - own_mass).sigmoid().to(own.dtype))
+        if layer.sinks is None:
+            return output
+        return _past_sinks(output, torch.logaddexp(shared_mass, own_mass), layer.sinks)
 
     def _spans(self, window: int | None, heads: int, repeats: int) -> list[flash.Spans]:
         shape = self._cache.shape
@@ -218,7 +288,10 @@ class DecodeStep:
         scores = layer.cap(scores.float().mul_(layer.scale))
         weights = scores.add_(self._once(self._bias, layer.window, heads)).softmax(-1)
         shared, own = weights.to(query.dtype).split_with_sizes([prompt_tokens, row_tokens], -1)
-        return self._by_prompt(shared, prompt_values, heads).add_(torch.bmm(own, row_values))
+        output = self._by_prompt(shared, prompt_values, heads).add_(torch.bmm(own, row_values))
+        if layer.sinks is None:
+            return output
+        return _past_sinks(output, scores.logsumexp(-1), layer.sinks)
 
     def _by_prompt(self, per_row: Tensor, per_prompt: Tensor, heads: int) -> Tensor:
         """Each row's matrix times its prompt's, with one read of a prompt for all its rows."""
@@ -243,3 +316,9 @@ class DecodeStep:
             seen.append((first[:, None] <= places) & (places < end[:, None]))
         bias = torch.where(torch.cat(seen, -1), 0.0, -torch.inf)
         return bias[:, None].expand(-1, heads, -1).flatten(0, 1)[:, None]
+
+
+def _past_sinks(output: Tensor, mass: Tensor, sinks: Tensor) -> Tensor:
+    """For a decode step, whose heads are folded into its rows."""
+    by_head = (-1, len(sinks))
+    return past_sinks(output.view(*by_head, output.shape[-1]), mass.view(by_head), sinks)

@@ -16,13 +16,6 @@ from torch import Tensor
 Recipe = Callable[[], Tensor]
 
 
-def recomputable(tensor: Tensor, recipe: Recipe) -> Tensor:
-    """Say how to rebuild `tensor`, in case autograd wants to keep it."""
-    if tensor.requires_grad:
-        vars(tensor)["_etude_recipe"] = recipe
-    return tensor
-
-
 def lean_activations() -> AbstractContextManager[None]:
     return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
 
@@ -36,8 +29,7 @@ def _recipe(tensor: Tensor) -> Recipe | None:
     # A product holds both factors only when both need a gradient.
     if node.name() == "MulBackward0" and all(parent for parent, _ in node.next_functions):
         return lambda: node._saved_self * node._saved_other
-    recipe: Recipe | None = vars(tensor).get("_etude_recipe")
-    return recipe
+    return None
 
 
 def _pack(tensor: Tensor) -> Recipe:

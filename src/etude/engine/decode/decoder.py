@@ -15,11 +15,13 @@ from etude.engine.decode.request import Ending, Request
 from etude.engine.decode.seating import Prompt, Row, Seating
 from etude.engine.decode.session import Session
 from etude.engine.device.graphs import Graphs
+from etude.engine.device.memory import ModelSize
 from etude.engine.device.sizes import MAX_ROWS
 from etude.engine.model.forward import Model
 from etude.episode import Episode
 
 State = tuple[int, int, int, int, int]  # a row's token, slot, seat, prompt length and own length
+_SEAT = 2
 
 
 class Decoder(Session):
@@ -28,7 +30,8 @@ class Decoder(Session):
     ) -> None:
         super().__init__(sampling, ending, version)
         self._model, self._graphs = model, Graphs()
-        self._seating = Seating(kv_budget, MAX_ROWS[model.hardware.device.type])
+        state = ModelSize.of(model.module).state_tokens(model.hardware.dtype)
+        self._seating = Seating(kv_budget, MAX_ROWS[model.hardware.device.type], state)
         self._arranged = False
 
     def release(self, episode: Episode) -> None:
@@ -43,7 +46,10 @@ class Decoder(Session):
         if seating.cache is not cache:
             self._graphs = Graphs()
         if new or not self._arranged:
-            self._prefill(seating.arrange())
+            self._prefill(slots := seating.arrange())
+            if fresh := [row for row in seating.live if not row.held]:
+                places = [row.place or 0 for row in fresh]
+                seating.cache.start_rows(places, [row.slot for row in fresh], slots.get(()))
             self._catch_up()
         for row, result in zip(seating.live, self._step(), strict=False):
             row.held.append(row.request.last_token)
@@ -60,7 +66,8 @@ class Decoder(Session):
             tree = Tree([lines[n] for n in numbers])
             layout = Prefill(
                 self._seating.cache,
-                model.tree_attention(tree),
+                model.tree_layout(tree),
+                model.tensor([slots[prompts[n]] for n in numbers]),
                 model.tensor([i for path in tree.paths for i in tree.indices(path)]),
                 model.tensor([slots[prompts[n]] for n in numbers for _ in prompts[n]]),
                 model.tensor([i for n in numbers for i in range(len(prompts[n]))]),
@@ -81,7 +88,8 @@ class Decoder(Session):
                 tokens += own[span.start : -1]
                 positions += (shared + n for n in span)
                 row.held = own[:-1]
-            layout = CatchUp(self._seating.cache, stretches, model.hardware.device)
+            use_flash = model.path.attention == "flash"
+            layout = CatchUp(self._seating.cache, stretches, model.hardware.device, use_flash)
             model.flat_body(model.tensor(tokens), model.tensor(positions), layout)
 
     def _behind(self) -> Iterator[list[Row]]:
@@ -129,9 +137,14 @@ class Decoder(Session):
         # The rows that round the batch up write keys too, so those that wait write past their own.
         lengths = [0] * shape.rows
         for row in self._seating.rows.values():
-            del row.held[shape.row_tokens - 1 :]
+            self._seating.rewind(row, shape.row_tokens - 1)
             lengths[row.place or 0] = len(row.held)
         idle = [(0, 0, -1, 0, length) for length in lengths[len(state) : size]]
         uniforms = np.pad(uniforms, ((0, len(idle)), (0, 0)), constant_values=1)
         inputs = torch.tensor(state + idle), torch.from_numpy(uniforms)
-        return self._graphs.replay(self._forward, *inputs)
+
+        def rehearse(state: Tensor, uniforms: Tensor) -> None:
+            """With every row idle, so that no state advances."""
+            self._forward(state.index_fill(1, state.new_tensor([_SEAT]), -1), uniforms)
+
+        return self._graphs.replay(self._forward, rehearse, *inputs)

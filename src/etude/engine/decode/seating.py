@@ -27,9 +27,12 @@ class Row:
 
 
 def plan_cache(
-    requests: Sequence[Request], kv_budget: int, max_rows: int, old: CacheShape
+    requests: Sequence[Request], kv_budget: int, max_rows: int, state: int, old: CacheShape
 ) -> CacheShape:
-    """As many rows as fit in `kv_budget` tokens at the end of the longest turn."""
+    """As many rows as fit in `kv_budget` tokens at the end of the longest turn.
+
+    A row's or a prompt's recurrent states take the room of `state` tokens.
+    """
     sharing = Counter(request.shared for request in requests)
     prompt_tokens = _grown(old.prompt_tokens, max(1, max(map(len, sharing))))
     longest = max(len(r.prompt) - len(r.shared) - 1 + r.limit for r in requests)
@@ -40,8 +43,11 @@ def plan_cache(
         # Twice what full groups need, as a group's last row holds on to its prompt.
         return min(len(sharing), rows, 2 * -(-rows // per_prompt))
 
+    def size(rows: int) -> int:
+        return rows * (row_tokens + state) + prompts(rows) * (prompt_tokens + state)
+
     rows = min(len(requests), max_rows)
-    while rows > 1 and rows * row_tokens + prompts(rows) * prompt_tokens > kv_budget:
+    while rows > 1 and size(rows) > kv_budget:
         rows -= 1
     return CacheShape(
         prompts(rows), prompt_tokens, rows, row_tokens, min(rows, max(sharing.values()))
@@ -53,11 +59,11 @@ def _grown(old: int, needed: int) -> int:
 
 
 class Seating:
-    def __init__(self, kv_budget: int, max_rows: int) -> None:
+    def __init__(self, kv_budget: int, max_rows: int, state: int = 0) -> None:
         self.cache = KVCache(CacheShape(0, 0, 0, 0, 0))
         self.rows: dict[Episode, Row] = {}
         self.live: list[Row] = []  # which fill the first places of the cache, in this order
-        self._limits = kv_budget, max_rows
+        self._limits = kv_budget, max_rows, state
         self._queue: deque[Request] = deque()  # those that have no row
         self._slots: dict[Prompt, int] = {}
         self._unread: set[Prompt] = set()  # those with a slot that is yet to be filled
@@ -68,7 +74,7 @@ class Seating:
             row = self.rows.get(request.episode)
             if row and row.request.shared == request.shared:
                 row.request = request
-                del row.held[shared_length(row.held, request.own[:-1]) :]
+                self.rewind(row, shared_length(row.held, request.own[:-1]))
             else:
                 self.release(request.episode)
                 new.setdefault(request.shared, []).append(request)
@@ -78,6 +84,11 @@ class Seating:
         shape = plan_cache(everyone, *self._limits, old := self.cache.shape)
         if any(needed > size for needed, size in zip(astuple(shape), astuple(old), strict=True)):
             self._resize(shape)
+
+    def rewind(self, row: Row, length: int) -> None:
+        """A recurrent state cannot go back, so it starts again from its prompt's."""
+        if length < len(row.held):
+            del row.held[0 if self.cache.states else length :]
 
     def release(self, episode: Episode) -> None:
         self.rows.pop(episode, None)

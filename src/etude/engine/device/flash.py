@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from torch import Tensor
 from etude.engine.device.hardware import Hardware
 
 if TYPE_CHECKING:
-    from etude.engine.attention.interface import Layer
+    from etude.engine.attention.interface import Layer, Runs
 
 
 def available(hardware: Hardware) -> bool:
@@ -33,58 +33,33 @@ def serves(layer: Layer, key: Tensor, value: Tensor) -> bool:
     return not layer.softcap and width == value.shape[-1] and width <= 256 and width % 8 == 0
 
 
-@dataclass(frozen=True)
-class Gather:
-    """Which keys each run of queries sees, as the kernel wants it."""
+class Varlen:
+    """As `Tiles`, in one call."""
 
-    index: Tensor
-    bounds: tuple[Tensor, Tensor, int, int]  # query offsets, key offsets, and the longest of each
-
-    @classmethod
-    def of(cls, index: Tensor, queries: list[int], keys: list[int]) -> Gather:
-        def offsets(lengths: list[int]) -> Tensor:
-            return index.new_tensor([0, *accumulate(lengths)], dtype=torch.int32)
-
-        return cls(index, (offsets(queries), offsets(keys), max(queries), max(keys)))
-
-
-def attend_gathered(
-    layer: Layer, query: Tensor, key: Tensor, value: Tensor, gather: Gather
-) -> Tensor:
-    output: Tensor = _Gathered.apply(query.contiguous(), key, value, layer, gather)  # type: ignore[no-untyped-call]
-    return output
-
-
-class _Gathered(torch.autograd.Function):
-    """Gathers again in backward, so that a prompt's keys are not kept once per completion."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, layer: Layer, gather: Gather
-    ) -> Any:
-        ctx.gather, ctx.options = gather, {"scale": layer.scale}
-        if layer.window:
-            ctx.options |= {"window_size_left": layer.window - 1, "window_size_right": 0}
-        output, logsumexp, seed, offset, _ = torch.ops.aten._flash_attention_forward(
-            query, key[gather.index], value[gather.index], *gather.bounds, 0.0, True, False,
-            **ctx.options,
-        )  # fmt: skip
-        ctx.save_for_backward(query, key, value, output, logsumexp, seed, offset)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        query, key, value, output, logsumexp, seed, offset = ctx.saved_tensors
-        index = ctx.gather.index
-        query_gradient, *gathered = torch.ops.aten._flash_attention_backward(
-            gradient.contiguous(), query, key[index], value[index], output, logsumexp,
-            *ctx.gather.bounds, 0.0, True, seed, offset, **ctx.options,
-        )  # fmt: skip
-        key_gradient, value_gradient = (
-            part.new_zeros(key.shape, dtype=torch.float32).index_add_(0, index, part.float())
-            for part in gathered
+    def __init__(self, runs: Runs, device: torch.device) -> None:
+        offsets = (
+            torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
+            for lengths in (runs.queries, runs.keys)
         )
-        return query_gradient, key_gradient.to(key.dtype), value_gradient.to(key.dtype), None, None
+        self._shape = *offsets, max(runs.queries), max(runs.keys), 0.0, runs.causal
+        self._window = {}
+        if runs.window:
+            self._window = {"window_size_left": runs.window - 1, "window_size_right": 0}
+        self._dropout_state: list[Tensor] = []  # which backward asks for, and never reads
+
+    def forward(self, layer: Layer, *inputs: Tensor) -> list[Tensor]:
+        output, mass, *self._dropout_state, _ = torch.ops.aten._flash_attention_forward(
+            *map(Tensor.contiguous, inputs), *self._shape, False, scale=layer.scale, **self._window
+        )
+        return [output, mass.T]
+
+    def backward(self, layer: Layer, *inputs: Tensor) -> list[Tensor]:
+        *others, mass = inputs
+        gradients = torch.ops.aten._flash_attention_backward(
+            *map(Tensor.contiguous, (*others, mass.T)), *self._shape, *self._dropout_state,
+            scale=layer.scale, **self._window,
+        )  # fmt: skip
+        return [*gradients]
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,18 @@ from torch import Tensor
 
 
 class Graphs:
-    """One graph for each length of the inputs. Running the function twice must change nothing."""
+    """One graph for each length of the inputs."""
 
     def __init__(self) -> None:
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]] = {}
 
-    def replay(self, function: Callable[..., Tensor], *given: Tensor) -> Tensor:
+    def replay(
+        self, function: Callable[..., Tensor], rehearse: Callable[..., None], *given: Tensor
+    ) -> Tensor:
+        """`rehearse` runs the same kernels, and must change nothing that `function` reads."""
         if (size := len(given[0])) not in self._graphs:
             inputs = [tensor.cuda() for tensor in given]
-            function(*inputs)  # a real run first, in which it may allocate
+            rehearse(*inputs)  # a real run first, in which it may allocate
             graph = torch.cuda.CUDAGraph()
             # Restores the stream even when a failed capture does not.
             with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph):

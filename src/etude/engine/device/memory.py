@@ -1,9 +1,11 @@
 """Memory arithmetic: the token budgets, and the estimate that `etude check` shows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import nn
 
 from etude.config.tables import FrozenSettings
 from etude.engine.device.decode_weights import WIDEST_FUSED
@@ -24,30 +26,58 @@ class ModelSize:
     query_width: int
     key_width: int
     outer: int  # the parameters of the embeddings and the head
+    cached: int  # the keys and values of one token, over all layers
+    state: int  # the recurrent states of one sequence, likewise
 
     @classmethod
     def of(cls, module: Any) -> "ModelSize":
         """`module` may be on the meta device."""
         config = module.config.get_text_config()
+        configs = (
+            config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+        )
 
         def read(*names: str, default: int) -> int:
-            values = (getattr(config, name, None) for name in names)
-            return next((value for value in values if isinstance(value, int) and value), default)
+            """The largest, where layers differ."""
+            return max(_first(own, names, default) for own in configs)
 
         width, heads = read("hidden_size", default=1024), read("num_attention_heads", default=1)
         head_dim = read("head_dim", default=width // heads)
         mlp = read("moe_intermediate_size", "intermediate_size", "n_inner", default=4 * width)
         ends = module.get_input_embeddings(), module.get_output_embeddings()
+        layers = read("num_hidden_layers", default=1)
+        key_width = read("num_key_value_heads", default=heads) * head_dim
+        parts = [*module.get_decoder().modules()]
+        keys = sum(getattr(getattr(part, "k_proj", None), "out_features", 0) for part in parts)
         return cls(
             parameters=sum(p.numel() for p in module.parameters()),
             trained=sum(p.numel() for p in module.parameters() if p.requires_grad),
-            layers=read("num_hidden_layers", default=1),
+            layers=layers,
             width=width,
             mlp_width=mlp * read("num_experts_per_tok", default=1),
             query_width=heads * head_dim,
-            key_width=read("num_key_value_heads", default=heads) * head_dim,
+            key_width=key_width,
             outer=sum(weight.numel() for weight in {end.weight for end in ends if end}),
+            cached=2 * (keys or layers * key_width),
+            state=sum(map(_state_size, parts)),
         )
+
+    def state_tokens(self, dtype: torch.dtype) -> int:
+        """The cached tokens that take as much room as a sequence's states, which are fp32."""
+        return -(-4 * self.state // (self.cached * dtype.itemsize))
+
+
+def _first(holder: Any, names: Sequence[str], default: int) -> int:
+    values = (getattr(holder, name, None) for name in names)
+    return next((value for value in values if isinstance(value, int) and value), default)
+
+
+def _state_size(layer: Any) -> int:
+    if isinstance(layer, nn.Conv1d):
+        return layer.in_channels * (layer.kernel_size[0] - 1)
+    heads = _first(layer, ("num_v_heads", "num_heads"), 0) * hasattr(layer, "A_log")
+    rows = _first(layer, ("head_k_dim", "ssm_state_size", "head_dim"), 0)
+    return heads * rows * _first(layer, ("head_v_dim", "head_dim"), 0)
 
 
 @dataclass(frozen=True)
@@ -127,7 +157,7 @@ class MemoryPlan:
 
     @property
     def _per_cached_token(self) -> int:
-        return 2 * self.policy.layers * self.policy.key_width * self._item
+        return self.policy.cached * self._item
 
     def _spare(self) -> int:
         return int(0.85 * self.hardware.total_memory()) - self.resident

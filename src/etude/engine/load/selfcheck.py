@@ -143,7 +143,7 @@ def _mismatch(model: Model, text: Sequence[int], trains: bool) -> str | None:
 def _two_turns(model: Model, episodes: Sequence[Episode], told: Sequence[int]) -> None:
     """In one session, so that the second starts from the first's cache."""
     sampling = Sampling(_DECODE_STEPS // 2)
-    with BuiltinSampler(model, Ending(), kv_budget=1024).session(sampling) as session:
+    with BuiltinSampler(model, Ending(), kv_budget=1 << 20).session(sampling) as session:
         for episode in episodes:
             session.submit(episode)
         while session.busy:

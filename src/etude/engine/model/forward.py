@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from etude.engine import ranks
 from etude.engine.attention import interface
+from etude.engine.attention.survey import survey
 from etude.engine.attention.tree import Line, Tree, cut
-from etude.engine.attention.tree_attention import TreeAttention
+from etude.engine.attention.tree_layout import TreeLayout
 from etude.engine.device.hardware import Hardware
 from etude.engine.model.head import Head, measure_head
 from etude.engine.model.picking import kept_for, padded_ids, pick, pick_both
@@ -40,8 +41,8 @@ class ComputePath:
     def __str__(self) -> str:
         if self.padded:
             return "padded batches"
-        kernel = "FlashAttention" if self.attention == "flash" else "SDPA"
-        return f"prefix tree, {kernel}" + (", CUDA graph" if self.graph else "")
+        flash = self.attention == "flash"
+        return "prefix tree" + ", FlashAttention" * flash + ", CUDA graph" * self.graph
 
 
 class Model:
@@ -64,7 +65,7 @@ class Model:
         # Wrapped around every forward: how a LoRA policy doubles as its own reference.
         self.mode: Callable[[], AbstractContextManager[object]] = nullcontext
         self._plain_attention = module.config._attn_implementation
-        self._windows: list[int | None] = []
+        self._layers: list[tuple[int, int | None]] = []
 
         self._output = linear = module.get_output_embeddings()
         with hardware.autocast():
@@ -87,7 +88,7 @@ class Model:
 
     def take(self, path: ComputePath) -> None:
         if not path.padded:
-            self._windows = interface.read_windows(self.module)
+            self._layers = survey(self.module)
         name = self._plain_attention if path.padded else interface.NAME
         self.module.config.get_text_config()._attn_implementation = name
         self.path = path
@@ -126,21 +127,21 @@ class Model:
             input_ids=tokens[None],
             position_ids=positions[None],
             etude_layout=layout,
-            etude_windows=self._windows,
+            etude_layers=self._layers,
         ).squeeze(0)
 
     def tensor(self, values: Sequence[Any]) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=self.hardware.device)
 
-    def tree_attention(self, tree: Tree) -> TreeAttention:
-        return TreeAttention(tree, self.hardware.device, self.path.attention == "flash")
+    def tree_layout(self, tree: Tree) -> TreeLayout:
+        return TreeLayout(tree, self.hardware.device, self.path.attention == "flash")
 
     def forward(self, lines: Sequence[Line]) -> Tensor:
         """Hidden states of every line's wanted places, end to end. Call it inside `run`."""
         if not self.path.padded:
             tree = Tree(lines)
             inputs = self.tensor(tree.tokens), self.tensor(tree.positions)
-            hidden = self.flat_body(*inputs, self.tree_attention(tree))
+            hidden = self.flat_body(*inputs, self.tree_layout(tree))
             # Lines may want the same place. Of the ways to gather, this one adds up their
             # gradients in a fixed order on both the CPU and CUDA.
             return F.embedding(self.tensor(tree.wanted_indices()), hidden)

@@ -1,0 +1,119 @@
+"""One adapter for each kind of recurrent layer, so that a layout can say where its state forks.
+
+transformers has no registry for these, as it has for attention. But every such layer mixes tokens
+through one of a few functions in its model's file, which stand for well-known kernels and are
+handed the forward's keywords. Each is wrapped there, and differs only when given `etude_layout`.
+All else in a layer stays the model's own code.
+"""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.activations import ACT2FN
+
+from etude.engine.attention.interface import Layout, Recurrence
+
+Kernel = Callable[..., Any]
+
+_CHUNK = 64  # a model's own may be 256, which mostly pads a short stretch
+
+
+def _convolution(
+    layout: Layout, kernel: Kernel, hidden_states: Tensor, weight: Tensor,
+    bias: Tensor | None = None, activation: str | None = None, dilation: int = 1, **_: Any,
+) -> Tensor:  # fmt: skip
+    """A short causal convolution, whose state is its last inputs."""
+    channels, taps = weight.shape
+    reach = (taps - 1) * dilation
+
+    def step(state: Tensor, lengths: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        seen, length = torch.cat([state, inputs.float()], 1), inputs.shape[1]
+        output = seen[:, reach:] * weight[:, -1]
+        for tap in range(taps - 1):
+            output = output.addcmul(seen.narrow(1, tap * dilation, length), weight[:, tap])
+        last = lengths[:, None] + torch.arange(reach, device=lengths.device)
+        return output.to(inputs.dtype), seen.gather(1, last[..., None].expand(-1, -1, channels))
+
+    output = layout.scan(Recurrence(step, (reach, channels)), hidden_states[0].T)
+    output = output if bias is None else output + bias.to(output.dtype)
+    return (ACT2FN[activation](output) if activation else output).T[None]  # type: ignore[no-any-return]
+
+
+def _delta_rule(
+    layout: Layout, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, g: Tensor,
+    beta: Tensor, *, one_token: Kernel, use_qk_l2norm_in_kernel: bool = False, **_: Any,
+) -> tuple[Tensor, None]:  # fmt: skip
+    """A gated delta net. With no decay and no beta, padding leaves its state alone."""
+
+    def step(state: Tensor, lengths: Tensor, *inputs: Tensor) -> Any:
+        *heads, decay, rate = inputs
+        return (kernel if decay.shape[1] > 1 else one_token)(
+            *heads, g=decay, beta=rate, initial_state=state, output_final_state=True,
+            use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
+        )  # fmt: skip
+
+    recurrence = Recurrence(step, (value.shape[2], key.shape[3], value.shape[3]))
+    return layout.scan(recurrence, *(x[0] for x in (query, key, value, g, beta)))[None], None
+
+
+def _state_space(
+    layout: Layout, kernel: Kernel, hidden_states: Tensor, dt: Tensor, A: Tensor, B: Tensor,
+    C: Tensor, D: Tensor | None = None, dt_bias: Tensor | None = None, dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = (0.0, torch.inf), return_final_states: bool = False, **_: Any,
+) -> Any:  # fmt: skip
+    """Mamba-2. Its time step is worked out first, so that padding can have one of zero."""
+    dt = dt.float() if dt_bias is None else dt.float() + dt_bias
+    dt = (F.softplus(dt) if dt_softplus else dt).clamp(*dt_limit)
+
+    def step(state: Tensor, lengths: Tensor, x: Tensor, dt: Tensor, B: Tensor, C: Tensor) -> Any:
+        if x.shape[1] > 1:
+            return kernel(
+                x, dt, A, B, C, chunk_size=_CHUNK, initial_states=state, return_final_states=True
+            )
+        B, C = (y[:, 0, :, None].repeat_interleave(x.shape[2] // y.shape[2], 1) for y in (B, C))
+        dt = dt[:, 0, :, None, None]
+        state = state * (dt * A[:, None, None]).exp() + dt * x[:, 0, ..., None] * B
+        return (state * C).sum(-1)[:, None], state
+
+    recurrence = Recurrence(step, (*hidden_states.shape[2:], B.shape[3]))
+    output = layout.scan(recurrence, *(x[0] for x in (hidden_states, dt, B, C)))[None]
+    output = output if D is None else output + D[:, None] * hidden_states
+    return (output, None) if return_final_states else output
+
+
+_SCANS: dict[str, Kernel] = {
+    "torch_chunk_gated_delta_rule": _delta_rule,
+    "chunk_kimi_delta_attention": _delta_rule,
+    "mamba2_chunk_scan": _state_space,
+}
+_ADAPTERS = _SCANS | {"causal_conv1d_fn": _convolution}
+
+
+def _dispatch(adapter: Kernel, kernel: Kernel, *arguments: Any, **keywords: Any) -> Any:
+    if (layout := keywords.get("etude_layout")) is None:
+        return kernel(*arguments, **keywords)
+    return adapter(layout, kernel, *arguments, **keywords)
+
+
+def adapt(model: nn.Module) -> bool:
+    """Wrap the kernels that the model's layers use. Whether there are any, and all are known."""
+    files = {type(layer).__module__ for layer in model.modules()}
+    found = [(home, name) for home in map(_home, files) for name in _ADAPTERS if name in home]
+    for home, name in found:
+        if getattr(kernel := home[name], "func", None) is not _dispatch:
+            adapter = partial(
+                _ADAPTERS[name], one_token=home.get(name.replace("chunk", "recurrent"))
+            )
+            home[name] = partial(_dispatch, adapter, kernel)
+    # Mamba-1 has the usual convolution, but a scan of its own.
+    decaying = {type(layer).__module__ for layer in model.modules() if hasattr(layer, "A_log")}
+    return bool(found) and all(_SCANS.keys() & _home(file) for file in decaying)
+
+
+def _home(file: str) -> dict[str, Any]:
+    return vars(sys.modules[file]) if file in sys.modules else {}

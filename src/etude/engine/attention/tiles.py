@@ -1,0 +1,137 @@
+"""The attention kernel for any device: runs of queries over their keys, a tile at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from etude.engine.attention.interface import Layer, Runs
+
+# Where a mask is needed, queries go in blocks, so that it is never length².
+_BLOCK = 256
+
+
+@dataclass(frozen=True)
+class _Tile:
+    queries: slice
+    keys: slice
+    masked: bool
+
+
+class Tiles:
+    """All tensors are [tokens, heads, …]. A mass is the log-sum-exp of a query's scores."""
+
+    def __init__(self, runs: Runs) -> None:
+        self._runs = runs
+
+    def forward(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+        """The output and the mass."""
+        fused, found = _fuses(layer, key, value), []
+        for tile in self._tiles(fused):
+            inputs = _by_head(query[tile.queries], key[tile.keys], value[tile.keys])
+            mask = self._mask(tile, query)
+            if fused:
+                parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+                    *inputs, 0.0, self._triangle(tile), attn_mask=mask, scale=layer.scale
+                )
+            else:
+                parts = _forward(layer, mask, *inputs)
+            found.append(_by_token(*parts))
+        return [
+            torch.cat(parts) if len(parts) > 1 else parts[0] for parts in zip(*found, strict=True)
+        ]
+
+    def backward(
+        self, layer: Layer, gradient: Tensor, query: Tensor, key: Tensor, value: Tensor,
+        output: Tensor, mass: Tensor,
+    ) -> list[Tensor]:  # fmt: skip
+        """The gradients of query, key and value. `output` and `mass` may be over more keys."""
+        fused = _fuses(layer, key, value)
+        totals = [x.new_zeros(x.shape, dtype=torch.float32) for x in (query, key, value)]
+        for tile in self._tiles(fused):
+            own, seen, mask = tile.queries, tile.keys, self._mask(tile, query)
+            inputs = _by_head(
+                gradient[own], query[own], key[seen], value[seen], output[own], mass[own]
+            )
+            if fused:
+                parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                    *inputs, 0.0, self._triangle(tile), attn_mask=mask, scale=layer.scale
+                )
+            else:
+                parts = _backward(layer, mask, *inputs)
+            for total, place, part in zip(
+                totals, (own, seen, seen), _by_token(*parts), strict=True
+            ):
+                total[place].add_(part)
+        return totals
+
+    def _tiles(self, fused: bool) -> Iterator[_Tile]:
+        runs, start, first = self._runs, 0, 0
+        for queries, keys in zip(runs.queries, runs.keys, strict=True):
+            # The fused kernel's own triangle lines the first query up with the first key.
+            square = queries == keys <= (runs.window or keys)
+            whole = fused and (square or not runs.causal)
+            for low in range(0, queries, size := queries if whole else _BLOCK):
+                high, before = min(low + size, queries), keys - queries
+                oldest = max(0, before + low + 1 - runs.window) if runs.window else 0
+                seen = slice(first + oldest, first + (before + high if runs.causal else keys))
+                yield _Tile(slice(start + low, start + high), seen, runs.causal and not whole)
+            start, first = start + queries, first + keys
+
+    def _triangle(self, tile: _Tile) -> bool:
+        return self._runs.causal and not tile.masked
+
+    def _mask(self, tile: _Tile, like: Tensor) -> Tensor | None:
+        if not tile.masked:
+            return None
+        queries, keys = (part.stop - part.start for part in (tile.queries, tile.keys))
+        hidden, before = like.new_full((queries, keys), -torch.inf), keys - queries
+        return hidden.triu(before + 1) + hidden.tril(before - (self._runs.window or keys))
+
+
+def _fuses(layer: Layer, key: Tensor, value: Tensor) -> bool:
+    """SDPA's own kernel is called, as SDPA keeps the mass to itself."""
+    return key.device.type == "cpu" and not layer.softcap and key.shape[-1] == value.shape[-1]
+
+
+def _by_head(*tensors: Tensor) -> list[Tensor]:
+    return [x.transpose(0, 1).unsqueeze(0) for x in tensors]
+
+
+def _by_token(*tensors: Tensor) -> list[Tensor]:
+    return [x.squeeze(0).transpose(0, 1) for x in tensors]
+
+
+def _times(per_query: Tensor, per_key: Tensor) -> Tensor:
+    """A product for each query head, with no copy of a key head for each that shares it."""
+    folded = per_query.to(per_key.dtype).reshape(*per_key.shape[:2], -1, per_query.shape[-1])
+    return (folded @ per_key).view(*per_query.shape[:3], -1)
+
+
+def _scores(layer: Layer, query: Tensor, key: Tensor) -> Tensor:
+    return layer.cap(_times(query, key.mT).float().mul_(layer.scale))
+
+
+def _forward(
+    layer: Layer, mask: Tensor | None, query: Tensor, key: Tensor, value: Tensor
+) -> tuple[Tensor, Tensor]:
+    scores = _scores(layer, query, key)
+    scores = scores if mask is None else scores.add_(mask)
+    return _times(scores.softmax(-1), value), scores.logsumexp(-1)
+
+
+def _backward(layer: Layer, mask: Tensor | None, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    gradient, query, key, value, output, mass = inputs
+    scores = _scores(layer, query, key)
+    weights = ((scores if mask is None else scores + mask) - mass[..., None]).exp_()
+    mean = (gradient.float() * output).sum(-1, keepdim=True)
+    slopes = (_times(gradient, value.mT) - mean).mul_(weights).mul_(layer.scale)
+    if layer.softcap:
+        slopes *= 1 - (scores / layer.softcap).square()
+
+    def over_queries(left: Tensor, right: Tensor) -> Tensor:
+        left, right = (x.reshape(*key.shape[:2], -1, x.shape[-1]) for x in (left, right))
+        return left.to(right.dtype).mT @ right
+
+    return _times(slopes, key), over_queries(slopes, query), over_queries(weights, gradient)

@@ -1,0 +1,87 @@
+"""A tree's attention equals a dense mask's, and never holds a prefix once for each branch."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from etude.engine.attention import passes, tiles
+from etude.engine.attention.interface import Layer
+from etude.engine.attention.tree import Line, Tree
+from etude.engine.attention.tree_layout import TreeLayout
+
+CPU = torch.device("cpu")
+# A line is a few words of some tokens each, so lines share prefixes on several levels.
+WORDS = [(1,) * 9, (2,) * 33, (3,) * 12, (4,)]
+TREES = st.lists(st.lists(st.sampled_from(WORDS), min_size=1, max_size=4), min_size=1, max_size=8)
+
+
+def dense(tree, layer, query, key, value):
+    seen, places = torch.zeros(len(query), len(key), dtype=torch.bool), torch.tensor(tree.positions)
+    for segment in tree.segments:
+        seen[segment.start : segment.span.stop, tree.indices(segment.path)] = True
+    distance = places[:, None] - places
+    seen &= (distance >= 0) & (distance < (layer.window or 10**6))
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    scores = torch.einsum("qhd,khd->hqk", query, key) * layer.scale
+    if layer.softcap:
+        scores = layer.softcap * torch.tanh(scores / layer.softcap)
+    total = (weights := scores.exp() * seen).sum(-1, keepdim=True)
+    if layer.sinks is not None:
+        total = total + layer.sinks.exp()[:, None, None]
+    return torch.einsum("hqk,khd->qhd", weights / total, value)
+
+
+def error(lines, window, softcap, sinks, width, dtype):
+    tree = Tree([Line(sum(words, ())) for words in lines])
+    torch.manual_seed(0)
+    shapes = [(len(tree.tokens), *rest) for rest in ((4, 8), (2, 8), (2, width))] + [(4,)] * sinks
+    inputs = [torch.randn(shape).to(dtype) for shape in shapes]
+    gradient, results = torch.randn(len(tree.tokens), 4, width), []
+    for attend, kind in (
+        (TreeLayout(tree, CPU, False).attend, dtype),
+        (lambda *arguments: dense(tree, *arguments), torch.float64),
+    ):
+        own = [x.to(kind).clone().requires_grad_() for x in inputs]
+        output = attend(Layer(0, 0.4, window, softcap, *own[3:]), *own[:3])
+        results.append([output, *torch.autograd.grad(output, own, gradient.to(kind))])
+    return max(
+        float((a - b).detach().norm() / (1 + b.detach().norm()))
+        for a, b in zip(*results, strict=True)
+    )
+
+
+@pytest.mark.parametrize("block", [5, 256])
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(
+    TREES, st.sampled_from([None, 1, 7, 40]), st.sampled_from([None, 1.5]), st.booleans(),
+    st.sampled_from([8, 8, 6]),
+)  # fmt: skip
+def test_outputs_and_gradients_equal_a_dense_mask(block, lines, window, softcap, sinks, width):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tiles, "_BLOCK", block)
+        assert error(lines, window, softcap, sinks, width, torch.float32) < 1e-5
+        assert error(lines, window, softcap, sinks, width, torch.bfloat16) < 0.06
+
+
+@pytest.mark.parametrize("window", [None, 1024])
+def test_a_system_prompts_keys_are_not_held_for_each_branch(window, monkeypatch):
+    system = tuple(range(4000))
+    tree = Tree([Line((*system, *[p] * 17, *[r] * 24)) for p in range(64) for r in range(8)])
+    given, kept, inputs = [], [], passes.Pass.inputs
+
+    def watched(*arguments):
+        given.append(len((found := inputs(*arguments))[1]))
+        return found
+
+    def keep(tensor):
+        kept.append(tensor.numel())
+        return tensor.detach()
+
+    monkeypatch.setattr(passes.Pass, "inputs", watched)
+    query, key, value = torch.randn(3, len(tree.tokens), 1, 4, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
+        layer = Layer(0, 1.0, window, None)
+        TreeLayout(tree, CPU, False).attend(layer, query, key, value).sum().backward()
+    assert max(given) <= len(tree.tokens) == 17_376
+    assert sum(kept) == 4 * key.numel() + len(key)  # the inputs, the output and its mass
