@@ -21,7 +21,7 @@ def test_the_first_importance_ratio_is_one(method, tmp_path):
     assert row["grad_norm"] > 0
 
 
-@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+@pytest.mark.parametrize("kind", ["llama", "jamba"])
 def test_ratios_use_the_ids_that_were_kept_and_the_kl_uses_them_all(kind, tmp_path, small_pieces):
     changes = {"sample.top_p": 0.7, "sample.top_k": 40, "optim.passes": 2}
     own = {"kl_coef": 0.5, "average": "token", "clip_low": 1, "clip_high": 1e6}

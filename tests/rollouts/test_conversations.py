@@ -55,7 +55,7 @@ def trained(tasks):
     return found
 
 
-@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+@pytest.mark.parametrize("kind", ["llama", "jamba"])
 @pytest.mark.parametrize(("template", "forks"), [(tiny.CHAT, 1), (FORGETS, 4)], ids=["one", "four"])
 def test_the_gradient_is_that_of_each_turn_alone(kind, template, forks, tmp_path):
     plain, words, total, count, inputs = tiny.model(kind), tiny.tokenizer(template), 0, 0, []
@@ -89,7 +89,7 @@ def test_the_gradient_is_that_of_each_turn_alone(kind, template, forks, tmp_path
     assert loop.run.metrics.values()["loss"] == pytest.approx((total / count).item(), rel=1e-5)
     prefixes = {start for ids in inputs for start in accumulate((i,) for i in ids)}
     padded = (1 + forks, max(map(len, inputs)))
-    assert seen == [padded if kind == "lfm2" else (1, len(prefixes))]
+    assert seen == [padded if kind == "jamba" else (1, len(prefixes))]
 
 
 @pytest.mark.parametrize("template", [tiny.CHAT, FORGETS], ids=["plain", "forgets"])

@@ -145,7 +145,7 @@ def test_state_that_cannot_be_saved_is_refused_before_the_first_step(tmp_path, m
         train("sft", tmp_path)
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt2", "qwen2_moe", "lfm2"])
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt2", "qwen2_moe", "lfm2", "jamba"])
 @pytest.mark.parametrize("rank", [0, 2])
 def test_the_model_folder_and_checkpoint_give_the_trained_policys_logprobs(kind, rank, tmp_path):
     start = tiny.save(tmp_path / "start", tiny.model(kind))

@@ -166,9 +166,12 @@ def estimate(plan: Plan, posed: Sequence[Task] = ()) -> int:
     else:
         completion = max(len(episode.completion_ids) for episode in flatten(groups))
         size = max(map(len, groups))
-    batch = -(-sample.prompts // plan.processes) * (prompt + size * completion)
+    prompts = -(-sample.prompts // plan.processes)
+    batch = prompts * (prompt + size * completion)
     micro_batch = min(batch, prompt + max(plan.token_budget, completion))
-    cached = min(batch, plan.kv_budget) if plan.method.samples and not plan.vllm else 0
+    sequences = prompts * (1 + size)
+    cached = batch + sequences * plan.memory.policy.state_tokens(plan.hardware.dtype)
+    cached = min(cached, plan.kv_budget) if plan.method.samples and not plan.vllm else 0
     return plan.memory.peak(micro_batch, cached)
 
 

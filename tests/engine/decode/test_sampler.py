@@ -118,7 +118,7 @@ def test_tokens_follow_the_distribution_that_their_logprobs_report(temperature, 
     torch.testing.assert_close(entropy[0], torch.special.entr(expected).sum())
 
 
-@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+@pytest.mark.parametrize("kind", ["llama", "jamba"])
 def test_padding_rows_of_the_head_are_never_sampled(kind):
     policy = tiny.policy(tiny.model(kind, vocab_size=4 * tiny.VOCABULARY))
     ids = [token for e in sampled(policy, Sampling(20), stops=()) for token in e.completion_ids]
@@ -126,7 +126,7 @@ def test_padding_rows_of_the_head_are_never_sampled(kind):
     assert max(ids) < tiny.VOCABULARY
 
 
-@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+@pytest.mark.parametrize("kind", ["llama", "jamba"])
 def test_the_models_generation_config_changes_nothing(kind):
     plain = tiny.model(kind)
     expected = [e.completion_ids for e in sampled(tiny.policy(plain), Sampling(12))]
@@ -139,7 +139,7 @@ def test_the_models_generation_config_changes_nothing(kind):
     assert policy.module.generation_config.repetition_penalty == 9.0
 
 
-@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+@pytest.mark.parametrize("kind", ["llama", "jamba"])
 def test_any_end_token_stops_a_sample_but_only_when_sampled(kind):
     task = Task("", prompt_ids=(40, 10, 41, 11))
     episodes = sampled(
@@ -171,7 +171,7 @@ def test_a_broken_model_is_reported_and_not_sampled():
         sampled(policy, Sampling(4))
 
 
-@pytest.mark.parametrize("kind", ["gemma2", "lfm2"])
+@pytest.mark.parametrize("kind", ["gemma2", "jamba"])
 def test_a_scripted_two_turn_episode_has_a_plain_forwards_gradient(kind):
     plain = tiny.model(kind)
     policy, episodes = tiny.policy(plain), fresh(2, (12, 5))

@@ -47,11 +47,9 @@ def test_faulty_decode_weights_are_left_out(monkeypatch):
     assert (path.attention, path.packed) == ("sdpa", False)
 
 
-@pytest.mark.parametrize(("kind", "reason"), [("lfm2", "conv"), ("gpt_oss", "s_aux")])
-def test_a_model_that_the_tree_cannot_serve_says_why(kind, reason, caplog):
-    tiny.policy(tiny.model(kind))
-    assert "slower path (padded batches)" in caplog.text
-    assert reason in caplog.text
+def test_a_model_that_the_tree_cannot_serve_says_why(caplog):
+    tiny.policy(tiny.model("jamba"))
+    assert "slower path (padded batches): it has recurrent layers of an unknown kind" in caplog.text
 
 
 def test_a_window_that_the_model_ignores_is_not_applied():

@@ -60,7 +60,7 @@ def test_the_test_batch_runs_past_the_window(kind):
     ).abs().max() > 0.01
 
 
-@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+@pytest.mark.parametrize("kind", ["llama", "lfm2", "jamba"])
 @pytest.mark.parametrize("unit", ["token", "episode", "group"])
 def test_gradients_do_not_depend_on_the_budget(kind, unit):
     groups, policy = tiny.groups(), tiny.policy(tiny.model(kind))
@@ -85,7 +85,7 @@ def test_a_prompt_is_computed_once():
     assert seen == [(1, 30 + 25 - 10 + 2 * (13 + 0 + 8))]
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma2", "lfm2"])
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "qwen3_5_text", "jamba"])
 @pytest.mark.parametrize("unit", ["token", "group"])
 def test_episodes_that_fork_share_what_both_train_on(kind, unit):
     plain, [[whole]] = tiny.model(kind), tiny.groups(prompts=(12,), lengths=(90,))
@@ -151,7 +151,7 @@ def test_activation_checkpointing_saves_memory_and_keeps_the_gradient(kind):
     assert peaks[0] < 0.8 * peaks[1]
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen3_5_text"])
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_lora_equals_plain_peft_and_its_reference_is_the_base(kind, checkpointing):
     base, groups = tiny.model(kind), tiny.groups()
