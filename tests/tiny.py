@@ -151,16 +151,18 @@ MODELS = TREE_MODELS | PADDED_MODELS
 NEWER = ["lfm2", "qwen3_5_text", "falcon_h1", "gpt_oss", "gemma4_text"]  # one for each mechanism
 
 
+# Weights are large enough that attention, positions and caps visibly matter.
+TOKENS = {
+    "vocab_size": VOCABULARY,
+    "initializer_range": 0.2,
+    "bos_token_id": BOS,
+    "eos_token_id": END,
+    "pad_token_id": None,
+}
+
+
 def model(kind="llama", seed=0, **changes):
-    """Weights are large enough that attention, positions and caps visibly matter."""
-    settings = {
-        "vocab_size": VOCABULARY,
-        "initializer_range": 0.2,
-        "bos_token_id": BOS,
-        "eos_token_id": END,
-        "pad_token_id": None,
-    }
-    config = AutoConfig.for_model(kind, **{**settings, **MODELS[kind], **changes})
+    config = AutoConfig.for_model(kind, **{**TOKENS, **MODELS[kind], **changes})
     torch.manual_seed(seed)
     return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
 

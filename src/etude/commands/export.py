@@ -37,7 +37,7 @@ def export(checkpoint: Path, target: Path) -> Path:
     def write(folder: Path) -> None:
         with on_disk():
             module.save_pretrained(folder)
-            source.tokenizer.save_pretrained(folder)
+            source.save_processing(folder)
             for file in checkpoint.glob("adapter_*"):
                 (folder / "adapter").mkdir(exist_ok=True)
                 shutil.copy(file, folder / "adapter")

@@ -5,7 +5,7 @@ Another run prunes its checkpoints and replaces its `model/`, so their files are
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -13,7 +13,7 @@ import torch
 from etude.engine.load.location import ORIGINS, SOURCES, Origins, checkpoints_in, copy_in
 from etude.engine.load.policy import Policy
 from etude.engine.load.source import Source
-from etude.engine.parallel.state import write_once
+from etude.engine.parallel.state import load_state, write_once
 from etude.errors import explained
 from etude.runs.ownership import CHECKSUMS, link_or_copy
 from etude.system import atomic
@@ -32,11 +32,18 @@ def finding_sources(out: str) -> Iterator[None]:
     if resumes and (file := run / SOURCES / _INDEX).is_file():
         with explained(f"{file} is damaged. Restore it, or choose another out.", DAMAGED):
             unchecked = bool(read_record(file, FORMAT)["unchecked_adapters"])
-    token = ORIGINS.set(Origins(run, resumes, unchecked))
+    token = ORIGINS.set(Origins(run, resumes, unchecked, _began_early(run)))
     try:
         yield
     finally:
         ORIGINS.reset(token)
+
+
+def _began_early(run: Path) -> bool:
+    for checkpoint in checkpoints_in(run):
+        with suppress(OSError, *DAMAGED):  # resuming says what is wrong with it
+            return bool(load_state(checkpoint, "early").get("early", True))
+    return False
 
 
 def source_notes() -> list[str]:
@@ -79,4 +86,4 @@ def _write(origins: Origins, base: Source | None) -> None:
 def write_base(source: Source, folder: Path) -> None:
     """As a plain model, which peft can put an adapter on."""
     source.load(torch.float32, torch.device("cpu")).save_pretrained(folder)
-    source.tokenizer.save_pretrained(folder)
+    source.save_processing(folder)

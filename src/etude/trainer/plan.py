@@ -125,7 +125,7 @@ class Plan:
             )
         frozen = self.teacher.parameter_count() if self.teacher else 0
         if settings.lora.rank:
-            add_adapter(skeleton, settings.lora, settings.seed)
+            add_adapter(skeleton, settings.lora, settings.seed, early=self.policy.source.early)
         elif self.method.uses_reference:
             frozen += ModelSize.of(skeleton).parameters
         size, methods = ModelSize.of(skeleton), (self.method, *self.method.included)

@@ -37,6 +37,7 @@ class Saver:
             "position": run.stream.position,
             "data": self.data_digest,
             "reading": READING,
+            "early": run.policy.source.early,
             "frozen": self.frozen_digest,
             "stop_reason": run.stop_reason,
             "policy": run.policy.shards,

@@ -14,7 +14,9 @@ class LoraSettings(Section):
     alpha: float = Field(32.0, gt=0)
     """The adapter is scaled by `alpha / rank`."""
     targets: Literal["all-linear"] | Annotated[list[Text], Field(min_length=1)] = "all-linear"
-    """The names of the layers to adapt. The embeddings and the head cannot be targets."""
+    """The names of the layers to adapt. `all-linear` is
+    [the text side's linear layers](models.md#what-lora-adapts). The embeddings and the head cannot
+    be targets."""
 
     def unused(self) -> dict[str, str]:
         return {} if self.rank else dict.fromkeys(["alpha", "targets"], "lora.rank is 0")

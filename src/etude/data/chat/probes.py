@@ -3,7 +3,9 @@
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from etude.episode import Message
@@ -48,6 +50,10 @@ ANSWERING, CALLING = said("assistant", ANSWER), calling({KEYS[0]: VALUE})
 FOLLOW_UP, RESULT = said("user", LATER), said("tool", LATER, name=NAME)
 
 
+def _in_parts(message: Message) -> Message:
+    return message | {"content": [{"type": "text", "text": message.get("content") or ""}]}
+
+
 @dataclass(frozen=True)
 class Renderer:
     name: str
@@ -62,16 +68,37 @@ class Renderer:
         """With `prompt`, the text goes on to where the model writes its next reply."""
         if self.adapt:
             messages, tools = self.adapt(messages, tools)
+        if self._reads_parts:
+            messages = [*map(_in_parts, messages)]
         try:
-            text: str = self.tokenizer.apply_chat_template(
-                messages, tools=tools, add_generation_prompt=prompt, tokenize=False, **self.options
-            )
+            return self._apply(messages, tools, prompt=prompt)
         except Exception as error:  # a template is a program, and may raise anything
             raise InputError(
                 f"{origin}: the chat template of {self.name} refuses this conversation. "
                 f"({first_line(error)})"
             ) from error
+
+    def _apply(self, messages: list[Message], tools: Tools, *, prompt: bool) -> str:
+        text: str = self.tokenizer.apply_chat_template(
+            messages, tools=tools, add_generation_prompt=prompt, tokenize=False, **self.options
+        )
         return text
+
+    @cached_property
+    def _reads_parts(self) -> bool:
+        """Some templates of image-text models find no text in a message that is a plain string."""
+        for question in (plain := said("user", QUESTION), _in_parts(plain)):
+            with suppress(Exception):
+                if QUESTION in self._apply([question], None, prompt=True).upper():
+                    return question is not plain
+        return False
+
+    def check_text(self) -> None:
+        if (text := self.attempt([said("user", QUESTION)])) and QUESTION not in text.upper():
+            raise InputError(
+                f"The chat template of {self.name} leaves out the text of a user's message. Set "
+                "data.chat_template to one that shows it."
+            )
 
     def attempt(self, messages: list[Message], tools: Tools = None, *, prompt: bool = True) -> str:
         """Empty if the template refuses."""

@@ -53,6 +53,8 @@ class Template:
         self.chat = chat and bool(tokenizer.chat_template)
         self._raw = Renderer(name, tokenizer, dict(options or {}))
         self._renderer = replace(self._raw, adapt=self._adapt)
+        if self.chat:
+            self._raw.check_text()
         self._guards = not special_tokens
         self._given_tools = False
         added = tokenizer.added_tokens_decoder

@@ -22,6 +22,7 @@ class Origins:
     run: Path
     resumes: bool
     unchecked: bool  # see `Adapter`
+    early: bool  # see `Source`
     adapters: bool = False
     borrowed: set[Path] = field(default_factory=set)  # other runs' checkpoints and models
 

@@ -1,5 +1,6 @@
 """Put a LoRA adapter into a model, and find the tokens that it cannot teach."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,14 +17,18 @@ _LINEAR = (nn.Linear, Conv1D)
 _ALIKE = 0.07
 
 
-def add_adapter(module: Any, lora: LoraSettings, seed: int) -> Any:
+def add_adapter(module: Any, lora: LoraSettings, seed: int, *, early: bool = False) -> Any:
     """Freeze `module`, put LoRA layers into it, and return peft's wrapper around it."""
     import peft
 
+    targets: Any = lora.targets
+    if isinstance(targets, str) and not early:
+        targets = _default_targets(module)
     config = peft.LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha,  # type: ignore[arg-type]
-        target_modules=lora.targets,
+        target_modules=targets,
+        exclude_modules=None if early else _outside_text(module),
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in module.modules()),
         task_type="CAUSAL_LM",
     )
@@ -48,7 +53,37 @@ def add_adapter(module: Any, lora: LoraSettings, seed: int) -> Any:
         for layer in module.modules():
             if isinstance(layer, peft.tuners.lora.LoraLayer):
                 layer.reset_lora_parameters("default", True)
+    if targets is not lora.targets and any(name.endswith(".experts") for name in names):
+        # peft shortens the names, and on loading would take a short one for the fused experts'.
+        wrapper.peft_config["default"].target_modules = {*targets}
     return wrapper
+
+
+def _text_side(module: Any) -> str:
+    """The start of the names of its text layers."""
+    if module.config.get_text_config() is module.config:
+        return ""
+    decoder = module.get_decoder()
+    return next((f"{n}." for n, layer in module.named_modules() if n and layer is decoder), "")
+
+
+def _outside_text(module: Any) -> str | None:
+    return f"(?!{re.escape(start)}).*" if (start := _text_side(module)) else None
+
+
+def _default_targets(module: Any) -> list[str]:
+    """Every linear layer of the text side, but for the head, routers and routed experts."""
+    start, head, targets = _text_side(module), module.get_output_embeddings(), []
+    for name, layer in module.named_modules():
+        if name.startswith(start) and isinstance(layer, _LINEAR) and layer is not head:
+            path, _, own = name.rpartition(".")
+            parent = module.get_submodule(path)
+            routes = own == "gate" and hasattr(parent, "experts")
+            routed = {"router", "experts"} & {*name.split(".")}
+            # Mamba's fused kernels read these weights directly, so peft refuses them.
+            read = own == "out_proj" and hasattr(parent, "A_log") and hasattr(parent, "D")
+            targets += [] if routes or routed or read else [name]
+    return targets
 
 
 def untrained_rows(head: Tensor, ids: Iterable[int]) -> list[int]:

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,7 @@ class Policy(Model):
         checkpointing: bool = False,
     ) -> None:
         dtype, sharded = hardware.dtype if lora.rank else torch.float32, hardware.shards > 1
-        self._source = source
+        self.source = source
         self._whole: Model | None = None
         self.base = source.model if isinstance(source.model, str) else None  # that adapters name
         if self.base and Path(self.base).exists():
@@ -48,7 +49,9 @@ class Policy(Model):
             module = source.map(dtype) if sharded else source.load(dtype, hardware.device)
             module.requires_grad_()
             module.generation_config = _saveable(module.generation_config)
-            self._adapter = add_adapter(module, lora, seed) if lora.rank else None
+            self._adapter = (
+                add_adapter(module, lora, seed, early=source.early) if lora.rank else None
+            )
             sample = weight_sample(p for p in module.parameters() if not p.requires_grad)
             # An adapter is small, and stays whole on every rank.
             adapter = [p for p in module.parameters() if p.requires_grad and lora.rank]
@@ -77,20 +80,23 @@ class Policy(Model):
 
     def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
         """A collective: each weight under the plain model's name, with any adapter merged in."""
-        for name, parameter in self.module.named_parameters():
+        stored = self.module.state_dict().keys()
+        buffers = (pair for pair in self.module.named_buffers() if pair[0] in stored)
+        for name, parameter in chain(self.module.named_parameters(), buffers):
             if self._adapter and parameter.requires_grad:
                 continue
-            weight = sharding.whole(parameter)
-            if name.endswith(".base_layer.weight"):
-                layer = self.module.get_submodule(name.removesuffix(".base_layer.weight"))
-                weight = weight.float() + layer.get_delta_weight("default").detach()
+            weight, (path, _, own) = sharding.whole(parameter), name.rpartition(".")
+            while path.endswith(".base_layer"):  # fused experts have a wrapper for each tensor
+                layer = self.module.get_submodule(path := path.removesuffix(".base_layer"))
+                if getattr(layer, "parameter_name", "weight") == own:
+                    weight = weight.float() + layer.get_delta_weight("default").detach()
             yield name.replace(".base_layer", ""), weight
 
     def reference(self, settings: FrozenSettings | None = None) -> Model:
         """The policy as it was at the start of the run."""
         if self._adapter is None:
             size, budget = self.head.vocabulary, self.token_budget
-            return load_frozen(self._source, self.hardware, size, budget, settings)
+            return load_frozen(self.source, self.hardware, size, budget, settings)
         view = copy.copy(self)
         view.mode = self._adapter.disable_adapter
         return view
@@ -142,7 +148,7 @@ class Policy(Model):
             self._save_text_side(folder, stop_ids)
 
     def _save_text_side(self, folder: Path, stop_ids: Collection[int]) -> None:
-        self._source.tokenizer.save_pretrained(folder)
+        self.source.save_processing(folder)
         generation = copy.deepcopy(self.module.generation_config)
         generation.eos_token_id = sorted(stop_ids)
         generation._from_model_config = False
@@ -157,7 +163,7 @@ class Policy(Model):
             peft.set_peft_model_state_dict(self._whole_adapter, weights)
             return
         if shards is None:
-            saved = Source.find("checkpoint", str(folder), self._source.tokenizer)
+            saved = Source.find("checkpoint", str(folder), self.source.tokenizer)
             shards = saved.load(torch.float32, torch.device("cpu")).state_dict()
         for name, parameter in self.module.named_parameters():
             sharding.assign(parameter, shards[name])

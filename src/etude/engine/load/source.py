@@ -5,20 +5,21 @@ import hashlib
 import logging
 import re
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.utils.hub import cached_file
 
 from etude.engine.load.adapters import Adapter, has_adapter, merged
-from etude.engine.load.location import run_of
+from etude.engine.load.location import ORIGINS, run_of
+from etude.engine.load.published import is_multimodal, processor_files
 from etude.engine.parallel.state import load_state
 from etude.errors import InputError, explained
 from etude.system.records import DAMAGED, read_record
@@ -34,7 +35,6 @@ class Source:
 
     kind: ClassVar[str] = "causal language model"
     fix: ClassVar[str] = "Give a model's name or folder, a run folder or a checkpoint."
-    _auto: ClassVar[Any] = AutoModelForCausalLM
 
     key: str  # the setting that names it
     model: Any  # a hub name, a folder, or a transformers model
@@ -43,6 +43,11 @@ class Source:
     end_ids: tuple[int, ...]  # from its config and its generation config
     adapter: Adapter | None = None  # if `model` names one
     plain: bool = True  # whether its user can load it with transformers alone
+    # It is for a run that an early release began. Those took only the text side of a multimodal
+    # model, where that is a class of its own, and left LoRA's default targets to peft.
+    early: bool = False
+    multimodal: bool = False
+    processor: Mapping[str, bytes] = field(default_factory=dict)  # its files, by name
 
     @classmethod
     def find(cls, key: str, model: Any, tokenizer: Any = None) -> Self:
@@ -60,40 +65,49 @@ class Source:
                 f"{key} must be a name, a folder or a transformers {cls.kind}, not "
                 f"{type(model).__name__}."
             )
-        config = cls._suited(key, model, config, adapter)
+        early = bool((origins := ORIGINS.get()) and origins.early)
+        multimodal = is_multimodal(model, config, adapter, early=early)
+        found = cls(key, model, config, None, (), adapter, plain, early, multimodal)
+        config = found._suited()
         ends: list[int] = []
         for holder in (generation, config.get_text_config()):
             given = getattr(holder, "eos_token_id", None)
             ends += [given] if isinstance(given, int) else given or []
         origin = _with_tokenizer(model, adapter) if isinstance(model, str) else model.name_or_path
         tokenizer = find_tokenizer(key, origin if tokenizer is None else tokenizer)
-        return cls(key, model, config, tokenizer, tuple(ends), adapter, plain)
+        places = [model if isinstance(model, str) else origin]
+        places += [each.base for each in adapter.chain] if adapter else []
+        processor = processor_files(places) if multimodal else {}
+        return replace(
+            found, config=config, tokenizer=tokenizer, end_ids=tuple(ends), processor=processor
+        )
+
+    @property
+    def _auto(self) -> Any:
+        if self.multimodal:
+            return transformers.AutoModelForImageTextToText
+        return transformers.AutoModelForCausalLM
 
     @staticmethod
     def _takes(module: Any) -> bool:
         return bool(module.can_generate())
 
-    @classmethod
-    def _suited(cls, key: str, model: Any, config: Any, adapter: Adapter | None) -> Any:
+    def _suited(self) -> Any:
         """The config with the adapter merged in. Refuses a model of another kind."""
-        known = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        key, config, adapter = self.key, self.config, self.adapter
+        known = self.multimodal or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         if not known or config.is_encoder_decoder:
-            raise InputError(f"{key} is a {config.model_type}, not a {cls.kind}.")
+            raise InputError(f"{key} is a {config.model_type}, not a {self.kind}.")
         if not adapter:
             return config
         try:  # an adapter may untie the head, or change the number of tokens
-            return applied(key, adapter, cls._skeleton(config), check=True).config
+            return applied(key, adapter, self.skeleton(), check=True).config
         except InputError as error:
             if "meta tensor" not in str(error.__cause__):  # a few kinds need the weights
                 raise
         with explained(f"{key}: cannot load the weights of '{adapter.chain[-1].base}'."):
-            base = _load(adapter.chain[-1].base, torch.float32)
+            base = _load(self._auto, adapter.chain[-1].base, torch.float32)
         return applied(key, adapter, base, check=True).config
-
-    @classmethod
-    def _skeleton(cls, config: Any) -> Any:
-        with torch.device("meta"):
-            return cls._auto.from_config(copy.deepcopy(config))
 
     @property
     def name(self) -> str:
@@ -130,7 +144,14 @@ class Source:
 
     def skeleton(self) -> Any:
         """The architecture with no weights."""
-        return self._skeleton(self.config)
+        with torch.device("meta"):
+            return self._auto.from_config(copy.deepcopy(self.config))
+
+    def save_processing(self, folder: Path) -> None:
+        """The tokenizer and, for a multimodal model, the processor."""
+        self.tokenizer.save_pretrained(folder)
+        for name, content in self.processor.items():
+            (folder / name).write_bytes(content)
 
     def load(self, dtype: torch.dtype, device: torch.device) -> Any:
         """A module of etude's own: a user's object is copied, never changed."""
@@ -152,7 +173,7 @@ class Source:
         return module if dtype == "auto" else _cast(module, dtype)
 
     def _pretrained(self, name: str, dtype: Any) -> Any:
-        module = _load(name, dtype)
+        module = _load(self._auto, name, dtype)
         if self.adapter:
             _check_base(self.key, self.adapter.chain[-1], weight_sample(module.parameters()))
         return module
@@ -177,7 +198,7 @@ class Source:
         module = self._named("auto")
         # Some constants, such as Gemma's embedding scale, are rounded to the precision of a load.
         with init_empty_weights(include_buffers=False):
-            fresh = AutoModelForCausalLM.from_config(copy.deepcopy(self.config), dtype=dtype)
+            fresh = self._auto.from_config(copy.deepcopy(self.config), dtype=dtype)
         stored = module.state_dict().keys()
         for name, buffer in fresh.named_buffers():
             if name not in stored:
@@ -299,12 +320,11 @@ def _in_shards(name: str) -> bool:
     return (Path(name) / "state").is_dir() and not any(Path(name).glob("*.safetensors"))
 
 
-def _load(name: str, dtype: Any) -> Any:
-    kind: Any = AutoModelForCausalLM
+def _load(kind: Any, name: str, dtype: Any) -> Any:
     arguments: dict[str, Any] = {"pretrained_model_name_or_path": name}
     if _in_shards(name) and (shards := load_state(Path(name), "policy")["policy"]):
         config = AutoConfig.from_pretrained(name)
-        kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        kind = kind._model_mapping[type(config)]
         arguments = {"pretrained_model_name_or_path": None, "config": config, "state_dict": shards}
     module, report = kind.from_pretrained(**arguments, dtype=dtype, output_loading_info=True)
     if missing := sorted(report["missing_keys"]):  # transformers would fill them at random

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 import transformers
@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification
 
 from etude.engine.device.hardware import Hardware
-from etude.engine.load.adapters import Adapter
 from etude.engine.load.source import Source, applied
 from etude.errors import InputError, explained
 
@@ -33,14 +32,17 @@ class Encoded:
 class ClassifierSource(Source):
     kind = "sequence classifier"
     fix = "Name a trained sequence classifier or reward model."
-    _auto: ClassVar[Any] = AutoModelForSequenceClassification
+
+    @property
+    def _auto(self) -> Any:
+        return AutoModelForSequenceClassification
 
     @staticmethod
     def _takes(module: Any) -> bool:
         return True  # `_suited` says what is wrong with its head
 
-    @classmethod
-    def _suited(cls, key: str, model: Any, config: Any, adapter: Adapter | None) -> Any:
+    def _suited(self) -> Any:
+        key, model, config, adapter = self.key, self.model, self.config, self.adapter
         kinds = (config.architectures or []) if isinstance(model, str) else [type(model).__name__]
         saved = adapter.whole_tensors() if adapter else {}
         if heads := [saved[name] for name in _HEADS if name in saved]:
@@ -48,11 +50,11 @@ class ClassifierSource(Source):
         elif (adapter or kinds) and not any("SequenceClassification" in kind for kind in kinds):
             # transformers would put a random head on any model.
             what = f"an adapter, {adapter.name}" if adapter else f"a {kinds[0]}"
-            raise InputError(f"{key} is {what}, with no classification head. {cls.fix}")
+            raise InputError(f"{key} is {what}, with no classification head. {self.fix}")
         if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
             raise InputError(f"{key}: transformers has no {config.model_type} classifier.")
         if adapter:
-            config = applied(key, adapter, cls._skeleton(config), check=True).config
+            config = applied(key, adapter, self.skeleton(), check=True).config
         return config
 
     @cached_property
