@@ -41,7 +41,7 @@ def _convolution(
 
     output = layout.scan(Recurrence(step, (reach, channels)), hidden_states[0].T)
     output = output if bias is None else output + bias.to(output.dtype)
-    return (ACT2FN[activation](output) if activation else output).T[None]  # type: ignore[no-any-return]
+    return (ACT2FN[activation](output) if activation else output).T[None]
 
 
 def _delta_rule(

@@ -86,7 +86,8 @@ class TreeLayout:
     @cached_property
     def _forks(self) -> list[tuple[Stretches, Tensor]]:
         """Each level's segments, and the place of each one's parent in the level above."""
-        forks, above = [], {(): 0}
+        forks = []
+        above: dict[tuple[int, ...], int] = {(): 0}
         for level in self._levels:
             parents = torch.tensor([above[s.path[:-1]] for s in level], device=self._device)
             forks.append((Stretches([segment.span for segment in level], self._device), parents))

@@ -48,7 +48,7 @@ def add_adapter(module: Any, lora: LoraSettings, seed: int, *, early: bool = Fal
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         with explained("lora.targets do not suit this model.", (ValueError,)):
-            wrapper = peft.get_peft_model(module, config)
+            wrapper: Any = peft.get_peft_model(module, config)
         # peft rounds its first draw to the base's precision, which depends on how that is loaded.
         for layer in module.modules():
             if isinstance(layer, peft.tuners.lora.LoraLayer):

@@ -21,12 +21,13 @@ def is_multimodal(model: Any, config: Any, adapter: Adapter | None, *, early: bo
     kind = type(config)
     if kind not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or config.get_text_config() is config:
         return False
-    whole = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[kind]
+    whole: Any = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[kind]
     if isinstance(model, PreTrainedModel):
         return isinstance(model, whole)
-    if kind not in MODEL_FOR_CAUSAL_LM_MAPPING or MODEL_FOR_CAUSAL_LM_MAPPING[kind] is whole:
+    text: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(kind, whole)
+    if text is whole:
         return True
-    if early or MODEL_FOR_CAUSAL_LM_MAPPING[kind].__name__ in (config.architectures or ()):
+    if early or text.__name__ in (config.architectures or ()):
         return False
     # An adapter may have been trained on either.
     return not adapter or any("language_model" in name for name in adapter.whole_tensors())
