@@ -123,6 +123,7 @@ class Episode:
     environment: Any = field(default=None, init=False, repr=False)  # until it has been scored
     outcome: Score = field(default=Score(None), init=False)  # the environment's own verdict
     counts: Counter[str] = field(default_factory=Counter, init=False)  # of calls, and their faults
+    errors: list[str] = field(default_factory=list, init=False, repr=False)  # that tools raised
     # Each tool's message that was made from a list, with that list, until it has been scored.
     listed: list[tuple[Message, list[Any]]] = field(default_factory=list, init=False, repr=False)
     _forks: dict[int, Task] = field(default_factory=dict, init=False, repr=False)  # by first token

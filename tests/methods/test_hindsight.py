@@ -6,8 +6,10 @@ import pytest
 import torch
 
 import etude
-from etude.episode import flatten
+from etude.data.chat.template import Template
+from etude.episode import Episode, Task, flatten
 from etude.errors import InputError
+from etude.methods.sdpo.hindsight import moments
 from etude.methods.sdpo.teacher import lessons
 
 import acting
@@ -157,3 +159,19 @@ def test_a_run_in_hindsight_needs_no_reward_and_saves_its_samples(tmp_path):
 def test_hindsight_refuses_what_cannot_act(changes, message, tmp_path):
     with pytest.raises(InputError, match=message):
         credited(tmp_path, LINES, **LOOKING | changes)
+
+
+def test_after_a_fork_the_teacher_reads_the_thinking_that_the_student_did():
+    def asked(reply, question):
+        turns = zip(("user", "assistant", "user"), ("Go.", reply, question), strict=True)
+        return [{"role": role, "content": content} for role, content in turns]
+
+    thought = "<think>plan</think>a"
+    episode = Episode(Task("Go.", prompt_ids=(7, 8)))
+    episode.append([9], trainable=True)
+    episode.fork(Task(asked("a", "More."), prompt_ids=tuple(rendered(asked(thought, "More.")))))
+    episode.append([9], trainable=True)
+    *_, moment = moments(episode)
+    told = moment.told(wording := "{question}|{hindsight}", "Wrong.")
+    expected = rendered(asked(thought, "More.|Wrong."))
+    assert [*moment.prompt(Template("m", WORDS), wording, told)] == expected

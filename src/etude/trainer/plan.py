@@ -213,6 +213,12 @@ class Plan:
                 f"{count:,} training rows spell out a special token, which stays text. If it is "
                 "meant as that token, set data.special_tokens=true."
             )
+        env, turn = self.settings.env, self.settings.sample.max_new_tokens
+        if env.active and self.method.samples and turn > env.max_tokens:
+            notes.append(
+                f"env.max_tokens ends an episode at {env.max_tokens:,} tokens, before "
+                f"sample.max_new_tokens ends a turn at {turn:,}. Raise it."
+            )
         if (idle := self.processes - self.settings.sample.prompts) > 0:
             notes.append(f"{idle} processes will have no prompt to work on. Raise sample.prompts.")
         fixed = not self.rollout.makes_prompts  # or else rows that read alike are other tasks

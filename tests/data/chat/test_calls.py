@@ -63,6 +63,11 @@ def test_a_call_need_not_be_spaced_or_headed_as_the_template_does_it(name, text,
         ("gemma4", '<|tool_call>call:add{text:<|"|>a}<tool_call|>', False, "JSON"),
         ("lfm2_v2", "<|tool_call_start|>[add(a=open('f'))]<|tool_call_end|>", False, "plain"),
         ("lfm2_v2", "<|tool_call_start|>[1]<|tool_call_end|>", False, "keyword"),
+        ("smollm2", f"{JSON}</tool_call>", False, "form"),
+        ("qwen3", f"I will add. {JSON}", False, "form"),
+        ("llama3_1", 'I will add. {"name": "add", "parameters": {"a": 5}}', False, "form"),
+        ("gptoss", '<|channel|>commentary to=add<|message|>{"a":5}<|call|>', False, "form"),
+        ("glm4moe", "add 5<|observation|>", False, "form"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -76,7 +81,13 @@ def test_a_faulty_call_is_explained_and_never_returned(name, text, cut, fault):
 def test_good_calls_are_kept_beside_faulty_ones():
     reply = parsed("qwen3", f"<tool_call>{JSON}{GOOD}<tool_call>{JSON[:9]}", cut=True)
     assert reply.message["tool_calls"] == [ADD]
-    assert len(reply.malformed) == 2
+    assert (len(reply.malformed), reply.places) == (2, (0, 1))
+
+
+@pytest.mark.parametrize(("name", "start"), [("qwen2_5", ""), ("qwen3", "<think>Hm.</think>")])
+def test_a_think_tag_in_an_argument_stays_there(name, start):
+    text = '<tool_call>{"name": "add", "arguments": {"text": "</think>"}}</tool_call>'
+    assert parsed(name, start + text).message["tool_calls"] == [call("add", text="</think>")]
 
 
 @pytest.mark.parametrize(
@@ -86,7 +97,6 @@ def test_good_calls_are_kept_beside_faulty_ones():
         ("qwen3", [f"<think>{GOOD}"], {}),
         ("qwen3", [GOOD], {"opening": "<think>\n"}),
         ("qwen3", [GOOD], {"tools": None}),
-        ("qwen3", ["<", GOOD[1:]], {}),
         ("gemma4", ["<|channel>thought\n<|tool_call>call:add{}<tool_call|><channel|>"], {}),
         ("llama3_1", ['{"name": "Bob"}'], {}),
         ("llama3_1", ["[1]"], {}),
@@ -97,6 +107,10 @@ def test_what_only_looks_like_a_call_is_none(name, parts, options):
     reply = parsed(name, *parts, **options)
     assert "tool_calls" not in reply.message
     assert not reply.malformed
+
+
+def test_an_opening_tag_that_is_only_spelt_starts_no_call():
+    assert "tool_calls" not in parsed("qwen3", "<", GOOD[1:]).message
 
 
 def test_a_closing_tag_that_is_only_spelt_stays_in_its_argument():

@@ -263,3 +263,45 @@ def test_without_lockstep_the_draws_are_the_same(tmp_path):
     free, _ = played(tmp_path / "a", [None], **own)
     together, _ = played(tmp_path / "b", [None], **own, **{"env.lockstep": True})
     assert [e.completion_ids for e in free] == [e.completion_ids for e in together]
+
+
+def test_a_game_keeps_the_rows_prompt_and_shows_gems_suffix(tmp_path):
+    class Board:
+        def reset(self, seed):
+            return "Play.", {"suffix": "X.O"}
+
+        def step(self, text):
+            return "Again.", 0, True, False, {"suffix": "XXO"}
+
+    own = {"env.gym": Board, "data.train": [{"prompt": "Rules."}, {"prompt": "Rules."}]}
+    [episode, *_], _ = played(tmp_path, ["a"], **own)
+    assert prompt(episode) == "Rules.\n\nPlay.\nX.O"
+    assert episode.turns[0].response[0]["content"] == "Again.\nXXO"
+
+
+def test_a_rows_seed_that_is_no_whole_number_stays_as_it_is(tmp_path):
+    class Story:
+        def reset(self, seed):
+            return seed
+
+    rows = [{"prompt": "Go on: ", "seed": "Once"}] * 2
+    episodes, _ = played(tmp_path, ["a"], **{"env.factory": Story, "data.train": rows})
+    assert prompt(episodes[0]) == "Go on: Once"
+
+
+def test_a_game_that_draws_only_for_later_rows_still_gets_its_own_generator(tmp_path):
+    class Sometimes(Countdown):
+        def reset(self, seed, level):
+            self.left = 1
+            if level:
+                random.seed(seed)
+                time.sleep(0.02)
+            return str(level and random.random())
+
+    own = {
+        "data.train": [{"level": 0}, {"level": 1}],
+        "data.shuffle": False,
+        "sample.group_size": 3,
+    }
+    episodes, _ = played(tmp_path, ["a"], **own, **{"env.gym": Sometimes})
+    assert len({*map(prompt, episodes[3:])}) == 1

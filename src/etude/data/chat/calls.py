@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from etude.data.chat.arguments import SAMPLE, Reader, Untyped, readers
@@ -20,7 +21,7 @@ from etude.data.chat.probes import (
     loosely,
     shared_start,
 )
-from etude.data.chat.replies import THINK_CLOSE
+from etude.data.chat.replies import THINK_CLOSE, split_thinking
 from etude.episode import Message
 
 # Llama's calls have no marks, so only their keys tell them from an answer in JSON.
@@ -31,6 +32,7 @@ _UNMARKED = r'\A\s*(?:<\|\w+\|>)?(?=\s*\{.*"(?:parameters|arguments)"\s*:)'
 class ParsedReply:
     message: Message
     malformed: tuple[str, ...] = ()  # for the model to read: what is wrong with each failed call
+    places: tuple[int, ...] = ()  # for each of those, how many good calls were written before it
 
 
 @dataclass(frozen=True)
@@ -80,10 +82,11 @@ class CallSyntax:
 
     def extract(
         self, text: str, tools: Tools, *, cut: bool
-    ) -> tuple[str, list[dict[str, Any]], list[str]]:
-        """The text without its calls, the calls, and what is wrong with those that fail."""
+    ) -> tuple[str, list[dict[str, Any]], list[str], list[int]]:
+        """The text without its calls, the calls, and the faults and places of those that fail."""
         calls: list[dict[str, Any]] = []
-        faults = []
+        faults: list[str] = []
+        places: list[int] = []
 
         def take(found: re.Match[str]) -> str:
             if cut and not found[2] and found.end() == len(text):
@@ -99,12 +102,30 @@ class CallSyntax:
                     faults.append("The tool call is nested too deeply.")
                 except ValueError as error:
                     faults.append(f"The tool call is not well formed: {error}.")
+            places.extend([len(calls)] * (len(faults) - len(places)))
             return self.filler
 
+        return self._pattern.sub(take, text), calls, faults, places
+
+    @cached_property
+    def _pattern(self) -> re.Pattern[str]:
         end = re.escape(self.end) or "(?!)"
         another = rf"(?!\A)(?={self.start})"
-        rest = re.sub(rf"(?s){self.start}(.*?)(?:({end})|{another}|\Z)", take, text)
-        return rest, calls, faults
+        return re.compile(rf"(?s){self.start}(.*?)(?:({end})|{another}|\Z)")
+
+    def split_thinking(self, text: str) -> tuple[str, str | None]:
+        """A closing think tag within a call is part of an argument, if no thought is open."""
+        for found in self._pattern.finditer(text):
+            thought, answer = split_thinking(text[: found.start()])
+            if answer is not None and THINK_CLOSE in found[1] and (found[2] or not self.end):
+                return thought, answer + text[found.start() :]
+        return split_thinking(text)
+
+    def attempted(self, text: str, tools: Tools) -> bool:
+        """Whether a text in which no call was found is still meant as one."""
+        names = "|".join(re.escape(str(t.get("function", t).get("name"))) for t in tools or ())
+        bare = rf'"name"\s*:\s*"(?:{names})"\s*,\s*"(?:parameters|arguments)"\s*:'
+        return bool((self.end and self.end in text) or re.search(bare, text))
 
 
 def _typed(name: str, arguments: dict[str, Any], tools: Tools) -> dict[str, Any]:

@@ -264,16 +264,22 @@ class Template:
 
     def parse(self, task: Task, ids: Sequence[int], *, opening: str, cut: bool) -> ParsedReply:
         """One sampled turn as a message. Calls are looked for only if the task has tools."""
-        thought, answer = split_thinking(self._tagged(opening, ids))
-        answer, calls, faults = answer or "", list[Message](), list[str]()
+        split = self._calls.split_thinking if task.tools else split_thinking
+        thought, answer = split(self._tagged(opening, ids))
+        answer, calls, faults, places = answer or "", list[Message](), list[str](), list[int]()
         if task.tools:
-            answer, calls, faults = self._calls.extract(answer, task.tools, cut=cut)
+            answer, calls, faults, places = self._calls.extract(answer, task.tools, cut=cut)
+            awaits = self._ends.call != self._ends.answer and self._ends.call in ids[-1:]
+            # Taken for an answer, it would end the episode, and its arguments might be rewarded.
+            if not (calls or faults) and (awaits or self._calls.attempted(answer, task.tools)):
+                answer, faults, places = "", ["The tool call is not in the form shown."], [0]
         parts = {
             "reasoning_content": self._markup.shown(thought).strip(),
             "tool_calls": self._markup.written.unescape(calls),
         }
         message = said("assistant", self._markup.shown(answer).strip())
-        return ParsedReply(message | {k: v for k, v in parts.items() if v}, tuple(faults))
+        message |= {name: part for name, part in parts.items() if part}
+        return ParsedReply(message, tuple(faults), tuple(places))
 
     def bridge(
         self, task: Task, ids: Sequence[int], reply: Message, messages: Sequence[Message]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from etude.config.fields import fill
 from etude.data.chat.template import Template
+from etude.engine.attention.tree import shared_length
 from etude.episode import Branch, Episode, Message, Turn
 from etude.methods.sdpo.hints import Told, spoken
 
@@ -38,7 +39,14 @@ class Moment:
         task, ids = self.branch.task, self.episode.completion_ids
         if not self.before:
             messages = self.messages(wording, told.as_text(template, task))
-            return template.prompt_ids(replace(task, prompt=messages, system=None))
+            hinted = template.prompt_ids(replace(task, prompt=messages, system=None))
+            if not self.branch.tokens.start:
+                return hinted
+            # A fork's prompt may hold sampled ids, such as thinking, that its messages lack.
+            plain = template.prompt_ids(template.defused(task))
+            tail = plain[(same := shared_length(plain, hinted)) :]
+            kept = task.prompt_ids[: len(task.prompt_ids) - len(tail)]
+            return (*kept, *hinted[same:]) if kept + tail == task.prompt_ids else hinted
         said, reply = self.before[0].tokens, (self.before[0].messages or [{}])[0]
         messages = self.messages(wording, told)
         bridge = template.bridge(task, ids[said.start : said.stop], reply, messages)

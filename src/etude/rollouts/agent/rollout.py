@@ -24,6 +24,7 @@ from etude.rollouts.agent.notes import Notes
 from etude.rollouts.env.base import Interactive
 from etude.rollouts.env.caller import Caller
 from etude.rollouts.env.dialogue import Crash, Dialogue, NoPolicy
+from etude.rollouts.env.instance import tool_name
 from etude.rollouts.env.kinds import read_reward
 from etude.rollouts.naming import user_object
 from etude.rollouts.rollout import Script, Waiting
@@ -216,7 +217,9 @@ def _answer(dialogue: Dialogue, question: Question, sampling: Sampling) -> Waiti
     calls, faults = len(message.get("tool_calls", ())), len(reply.malformed)
     # The same in every run, in case an agent shows them to the policy.
     stem = "_".join(map(str, ("call", *sampling.key(episode), len(dialogue.spoken))))
-    episode.counts.update(calls=calls + faults, failed_calls=faults)
+    offered = {*map(tool_name, turn.task.tools or ())}
+    unknown = sum(tool_name(call) not in offered for call in message.get("tool_calls", ()))
+    episode.counts.update(calls=calls + faults, failed_calls=faults + unknown)
     if faults and not calls:  # so that the agent can see what went wrong
         message = message | {"content": turn.answer}
     ids = [f"{stem}_{number}" for number in range(calls)]

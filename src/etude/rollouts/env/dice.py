@@ -25,6 +25,10 @@ def _state() -> tuple[Any, Any]:
     return random.getstate(), np.random.get_state()
 
 
+def global_state() -> bytes:
+    return pickle.dumps(_state())
+
+
 def _restore(state: tuple[Any, Any]) -> None:
     random.setstate(state[0])
     np.random.set_state(state[1])
@@ -46,7 +50,7 @@ class Dice:
             # Not the seed itself, or a game that seeds them with it would seem to leave them alone.
             random.seed(f"episode {self._seed}")
             np.random.seed(random.getrandbits(32))
-        before = pickle.dumps(_state())
+        before = global_state()
         try:
             yield
         finally:

@@ -13,7 +13,7 @@ from etude.episode import Episode, Message, Task
 from etude.errors import did_you_mean
 from etude.rollouts.env.caller import Caller, CallTimeout
 from etude.rollouts.env.dialogue import Crash
-from etude.rollouts.env.dice import Dice
+from etude.rollouts.env.dice import Dice, global_state
 from etude.rollouts.env.kinds import Kind, as_text, closer, read_reward, read_step
 from etude.rollouts.naming import keywords
 from etude.rollouts.rollout import Waiting
@@ -86,7 +86,11 @@ class Instance:
         elif kind.reused:  # apart, so that `reset` draws the same in a new one as in an old
             yield from self._vital("reset()", make, rolls=rolls)
             kind.rolls, self._dice = self._dice.used or kind.rolls, Dice(self._seed)
+        before = global_state()
         found = yield from self._vital("reset()", start, rolls=rolls)
+        if not rolls and global_state() != before:  # it draws only for some rows
+            kind.rolls = True
+            found = yield from self._vital("reset()", start, rolls=True)
         kind.rolls = kind.rolls or self._dice.used
         task = task if found is None else kind.opened(task, found)
         if task.prompt == "":
@@ -126,6 +130,8 @@ class Instance:
         except _Failed as failed:
             if isinstance(failed.error, Crash):  # such as the death of a tool's server
                 raise failed.error from None
+            if not isinstance(failed.error, CallTimeout):
+                self.episode.errors.append(f"{name}: {located(failed.error)}")
             return self.refuse(str(failed.error) or type(failed.error).__name__, name)
         self.episode.counts["calls"] += 1
         message = {"role": "tool", "name": name, "content": self._shown(result)}

@@ -54,7 +54,9 @@ class Kind:
 
     def reset(self, environment: Any, task: Task, seed: int) -> Any:
         row = copy.deepcopy({"prompt": task.prompt, **task.columns})
-        seeded = {"seed": seed} if self.steps or "seed" in self._named else {}
+        # A row's own `seed` that is no whole number means something else, and stays as it is.
+        other = row.get("seed") not in (None, "") and not str(row["seed"]).isdecimal()
+        seeded = {"seed": seed} if (self.steps or "seed" in self._named) and not other else {}
         # It may pass its keywords on to something that takes none of etude's own.
         own = {"prompt", "episode"} if row["prompt"] == "" else set()
         own |= {"environment"} if self._routed else set()
@@ -81,11 +83,7 @@ class Factory(Kind):
         ]
 
     def opened(self, task: Task, observation: Any) -> Task:
-        if isinstance(task.prompt, str):
-            return replace(task, prompt=task.prompt + as_text(observation))
-        *earlier, last = task.prompt
-        last = last | {"content": last["content"] + as_text(observation)}
-        return replace(task, prompt=[*earlier, last])
+        return _appended(task, as_text(observation))
 
 
 class Gym(Kind):
@@ -94,11 +92,27 @@ class Gym(Kind):
 
     def opened(self, task: Task, observation: Any) -> Task:
         if isinstance(observation, tuple) and len(observation) == 2:
-            observation = observation[0]
+            observation = _observed(*observation)
         if observation is None:
             return task
+        own = task.messages[-1]["content"]
+        if "prompt" not in self._named and own not in str(observation):
+            return _appended(task, f"\n\n{observation}")
         system = [message for message in task.messages[:1] if message["role"] == "system"]
         return replace(task, prompt=[*system, {"role": "user", "content": str(observation)}])
+
+
+def _appended(task: Task, text: str) -> Task:
+    if isinstance(task.prompt, str):
+        return replace(task, prompt=task.prompt + text)
+    *earlier, last = task.prompt
+    return replace(task, prompt=[*earlier, last | {"content": last["content"] + text}])
+
+
+def _observed(observation: Any, info: Any) -> Any:
+    """GEM's games keep their board in `info`."""
+    suffix = info.get("suffix") if isinstance(info, dict) else None
+    return "\n".join(str(part) for part in (observation, suffix) if part) if suffix else observation
 
 
 def as_text(result: Any) -> str:
@@ -116,7 +130,9 @@ def read_step(result: Any) -> tuple[Any, float, bool]:
     if not (isinstance(result, tuple | list) and len(result) == 5):
         wanted = "(observation, reward, terminated, truncated, info)"
         raise Crash(f"step() returned {result!r:.60}, not {wanted}")
-    return result[0], read_reward("step()", result[1]) or 0.0, bool(result[2] or result[3])
+    observation, reward, terminated, truncated, info = result
+    reward = read_reward("step()", reward) or 0.0
+    return _observed(observation, info), reward, bool(terminated or truncated)
 
 
 def read_reward(source: str, value: Any) -> float | None:

@@ -1,7 +1,7 @@
 """The policy calls tools until it answers; in a game, its answer is a move, and it goes on."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from concurrent.futures import wait
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
@@ -15,6 +15,7 @@ from etude.rollouts.env.base import Interactive
 from etude.rollouts.env.caller import Caller
 from etude.rollouts.env.dialogue import Dialogue
 from etude.rollouts.env.dice import Dice, seed_of
+from etude.rollouts.env.health import ToolHealth
 from etude.rollouts.env.instance import Instance, tool_name
 from etude.rollouts.env.kinds import Kind, closer, kinds_of
 from etude.rollouts.rollout import Script
@@ -31,6 +32,7 @@ class EnvRollout(Interactive):
         super().__init__(settings, template)
         self._open: list[Instance] = []
         self._close_failed = False
+        self._health = ToolHealth()
         with self.cleanup:  # unless all goes well
             self._kinds = kinds_of(settings)
             self._shared = by_name(load_tools(settings, self.cleanup))
@@ -121,7 +123,9 @@ class EnvRollout(Interactive):
             response = []
             for call in reply.message.get("tool_calls", ()):
                 response.append((yield from instance.answer(call)))
-            response += map(instance.refuse, reply.malformed)
+            # In the order written, as many templates pair a result with its call by nothing else.
+            for place, fault in [*zip(reply.places, reply.malformed, strict=True)][::-1]:
+                response.insert(place, instance.refuse(fault))
             if not response:
                 if not game:
                     return
@@ -131,6 +135,10 @@ class EnvRollout(Interactive):
                     return
             if not dialogue.tell(response):
                 return
+
+    def review(self, episodes: Sequence[Episode]) -> None:
+        self._health.review(episodes)
+        super().review(episodes)
 
     def release(self) -> None:
         instances, self._open = self._open, []
