@@ -5,6 +5,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import families
 import pytest
 import torch
 import torch.distributed as dist
@@ -44,6 +45,7 @@ CASES = {name: (name, {}) for name in METHODS} | {
         "opd",
         {"sample.prompts": 1, "opd": {"divergence": "sampled", "discount": 1}},
     ),
+    "grpo, hybrid": ("grpo", {"model": "qwen3_5", "grpo.kl_coef": 0.1}),
     "grpo, one signal": ("grpo", {**LONELY, "rewards": [LONELY["rewards"]]}),
     "grpo, one bad row": (
         "grpo",
@@ -150,6 +152,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     for kind in ("llama", "qwen3", "qwen2_moe", "gemma2"):
         tiny.save(folder / kind, tiny.model(kind).bfloat16())
+    tiny.save(folder / "qwen3_5", families.model("qwen3_5").bfloat16())  # with a vision tower
     for case in RESUMED:
         etude.train(**settings(case, folder, "one-two", steps=1))
     launching.start(__file__, 2, folder)

@@ -44,7 +44,7 @@ def _blocks(name: str, settings: dict[str, Any], rows: Rows, step: int) -> Itera
     yield (
         f"This is {_text(settings['model'])} after {step:,} step{'s' * (step != 1)} of "
         f"{_text(settings['method'])}, trained with etude {version('etude')}. "
-        "transformers loads it as it does the original." + merged * adapted
+        "It has the original's class, and loads with `from_pretrained`." + merged * adapted
     )
     held_out = [{"step": row["step"]} | _held_out(row) for row in comparable(rows)]
     yield "## Held-out results"

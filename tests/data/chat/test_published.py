@@ -17,13 +17,15 @@ QUESTION, FOLLOW_UP = ({"role": "user", "content": text} for text in ("Q", "And?
 THINKS = {"enable_thinking": True, "thinking": True}
 
 # By the start of their names.
-NO_TEXT = ("idefics", "llava_next", "smolvlm_training")  # they take only lists of parts
+PARTS = ("idefics", "llava_next", "smolvlm")  # they take only lists of parts
 NO_CALLS = ("lfm2_training", "lfm2_v3")  # they show tools, and drop calls
 ONE_CALL = ("llama3_1", "llama3_2", "gptoss")
 
 
 def own_rendering(template, messages, tools):
     """Plain transformers' text, or None where the template alone cannot write the conversation."""
+    if template.name.startswith(PARTS):
+        messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
     with suppress(jinja2.TemplateError, TypeError):
         return template.tokenizer.apply_chat_template(
             messages, tools=tools, add_generation_prompt=True, tokenize=False, **THINKS
@@ -80,7 +82,7 @@ def test_a_template_reads_its_own_turns_back_and_bridges_them_or_is_refused(name
     def run():
         check(published(name, **THINKS), several=not name.startswith(ONE_CALL))
 
-    if name.startswith(NO_TEXT) or name == "smolvlm":
+    if name.startswith("llava_next"):
         with pytest.raises(InputError, match=r"refuses this conversation|puts no end token"):
             run()
     elif name.startswith(NO_CALLS) or name == "lfm2":

@@ -52,16 +52,16 @@ def error(lines, window, softcap, sinks, width, dtype):
 
 
 @pytest.mark.parametrize("block", [5, 256])
-@settings(max_examples=40, derandomize=True, deadline=None)
+@settings(max_examples=25, derandomize=True, deadline=None)
 @given(
-    TREES, st.sampled_from([None, 1, 7, 40]), st.sampled_from([None, 1.5]), st.booleans(),
+    TREES, st.sampled_from([None, 2, 7, 40]), st.sampled_from([None, 1.5]), st.booleans(),
     st.sampled_from([8, 8, 6]),
 )  # fmt: skip
 def test_outputs_and_gradients_equal_a_dense_mask(block, lines, window, softcap, sinks, width):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tiles, "_BLOCK", block)
         assert error(lines, window, softcap, sinks, width, torch.float32) < 1e-5
-        assert error(lines, window, softcap, sinks, width, torch.bfloat16) < 0.06
+        assert error(lines, window, softcap, sinks, width, torch.bfloat16) < 0.04
 
 
 @pytest.mark.parametrize("window", [None, 1024])

@@ -9,6 +9,7 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 import etude
 from etude.data.chat.template import Template
@@ -130,3 +131,10 @@ def test_a_template_that_reads_only_lists_of_parts_gets_the_text():
     assert ids[0] == ids[1]
     with pytest.raises(InputError, match="leaves out the text"):
         Template("m", tiny.tokenizer(tiny.CHAT.replace("m.content", "m.words")))
+
+
+def test_the_text_side_of_an_export_loads_in_the_precision_that_was_trained(tmp_path):
+    module = families.model("qwen3_5").bfloat16()
+    module.config.text_config.dtype = torch.bfloat16
+    tiny.policy(module).export(tmp_path, {tiny.END})
+    assert AutoModelForCausalLM.from_pretrained(tmp_path).dtype == torch.float32

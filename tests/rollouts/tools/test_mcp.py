@@ -8,13 +8,13 @@ from pathlib import Path
 
 import psutil
 import pytest
-from etude.runs.shareable import shareable
 
 import etude
 from etude.config.tables import EnvSettings
 from etude.errors import InputError, ScoringError
 from etude.rollouts.env.dialogue import Crash
 from etude.rollouts.tools import mcp_client, toolbox
+from etude.runs.hiding import shareable
 from etude.system.eventloop import EventLoop
 
 import acting

@@ -213,6 +213,8 @@ class Source:
 
         if getattr(self.config.get_text_config(), "attn_logit_softcapping", None):
             module.set_attn_implementation("eager")  # the only plain attention that can soft-cap
+        for part in filter(None, (getattr(module.config, n) for n in module.config.sub_configs)):
+            part.dtype = None  # saving would leave it stale, and a later load would round to it
         if self.lacking:  # for text that is only made as the run goes
             module.get_input_embeddings().register_forward_pre_hook(refuse_lacking)
         return module
