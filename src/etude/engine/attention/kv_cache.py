@@ -1,9 +1,9 @@
 """The sampler's keys, values and states: one copy of each prompt's, and each row's own."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import accumulate, count, pairwise
+from itertools import accumulate, count, groupby, pairwise
 from typing import Any, TypeVar
 
 import torch
@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from etude.engine.attention.interface import Layer, Recurrence
-from etude.engine.attention.passes import Pass, Passes, past_sinks
+from etude.engine.attention.passes import Pass, Passes, past_sinks, windowed
 from etude.engine.attention.scans import Stretches, with_zero
 from etude.engine.attention.tree_layout import TreeLayout
 from etude.engine.device import flash
@@ -140,36 +140,55 @@ class Stretch:
 
 
 class CatchUp:
-    """Several tokens for each of some rows, attending to its prompt and to its own past."""
+    """Several tokens for each of some rows, attending to its prompt and to its own past.
+
+    The rows of one prompt come side by side, so that it is read once for them all.
+    """
 
     def __init__(
         self, cache: KVCache, stretches: Sequence[Stretch], device: torch.device, use_flash: bool
     ) -> None:
         self._cache, self._stretches, self._scans = cache, stretches, count()
         self._device, self._use_flash = device, use_flash
-        self._passes: dict[tuple[int, int, int | None], Passes] = {}
+        self._passes: dict[int | None, Passes] = {}
+        self._prompts = {stretch.slot: stretch.prompt_length for stretch in stretches}
+        self._queries = _end_to_end(len(stretch.tokens) for stretch in stretches)
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         self._cache.allocate(layer, key, value)
-        prompts, rows = (
-            [x.unflatten(0, (-1, key.shape[1])) for x in store[layer.number]]
-            for store in (self._cache.prompts, self._cache.rows)
-        )
-        lengths, outputs = [len(stretch.tokens) for stretch in self._stretches], []
-        parts = (x.split(lengths) for x in (query, key, value))
-        for stretch, queries, *new in zip(self._stretches, *parts, strict=True):
-            seen = []
-            for prompt, row, fresh in zip(prompts, rows, new, strict=True):
-                own = row[stretch.row, :, : stretch.tokens.stop]
-                own[:, stretch.tokens.start :] = fresh.transpose(0, 1)
-                shared = prompt[stretch.slot, :, : stretch.prompt_length]
-                seen.append(torch.cat([shared, own], 1).transpose(0, 1))
-            if (shape := (len(queries), len(seen[0]), layer.window)) not in self._passes:
-                pair = range(len(queries)), [range(len(seen[0]))]
-                whole = Pass([pair], self._device, causal=True, window=layer.window)
-                self._passes[shape] = Passes([whole], use_flash=self._use_flash)
-            outputs.append(self._passes[shape].attend(layer, queries, *seen))
-        return torch.cat(outputs)
+        stores, seen = (self._cache.prompts[layer.number], self._cache.rows[layer.number]), []
+        for *pair, new in zip(*stores, (key, value), strict=True):
+            prompts, rows = (x.unflatten(0, (-1, new.shape[1])) for x in pair)
+            rows[self._places[0], :, self._places[1]] = new
+            parts = [prompts[slot, :, :length] for slot, length in self._prompts.items()]
+            parts += [rows[stretch.row, :, : stretch.tokens.stop] for stretch in self._stretches]
+            seen.append(torch.cat(parts, 1).transpose(0, 1))
+        if layer.window not in self._passes:
+            self._passes[layer.window] = Passes(*self._plan(layer.window), self._use_flash)
+        return self._passes[layer.window].attend(layer, query, *seen)
+
+    @cached_property
+    def _places(self) -> Tensor:
+        """[2, tokens]: each one's row, and its place there."""
+        places = [(stretch.row, place) for stretch in self._stretches for place in stretch.tokens]
+        return torch.tensor(places, device=self._device).T
+
+    def _plan(self, window: int | None) -> tuple[list[Pass], list[Pass]]:
+        """The keys are each prompt's, once, and then each row's."""
+        stretches, device = self._stretches, self._device
+        spans = _end_to_end([*self._prompts.values(), *(each.tokens.stop for each in stretches)])
+        of_slot = dict(zip(self._prompts, spans, strict=False))
+        prompts = [of_slot[stretch.slot] for stretch in stretches]
+        every = [*zip(self._queries, prompts, spans[len(of_slot) :], strict=True)]
+        if window and any(len(prompt) + len(own) > window for _, prompt, own in every):
+            pairs = ((queries, keys) for queries, *keys in every)
+            return windowed(pairs, window, spans[-1].stop, device), []
+        shared = []
+        for prompt, group in groupby(every, lambda each: each[1]):
+            runs = [queries for queries, _, _ in group]
+            shared += [(range(runs[0].start, runs[-1].stop), [prompt])] if prompt else []
+        first = Pass([(queries, [own]) for queries, _, own in every], device, causal=True)
+        return [first], [Pass(shared, device, causal=False)] if shared else []
 
     def scan(self, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
         _, states = self._cache.states_of(next(self._scans), recurrence, self._device)
@@ -179,9 +198,12 @@ class CatchUp:
 
     @cached_property
     def _scanned(self) -> tuple[Stretches, Tensor]:
-        ends = accumulate((len(stretch.tokens) for stretch in self._stretches), initial=0)
         rows = torch.tensor([stretch.row for stretch in self._stretches], device=self._device)
-        return Stretches([range(*pair) for pair in pairwise(ends)], self._device), rows
+        return Stretches(self._queries, self._device), rows
+
+
+def _end_to_end(lengths: Iterable[int]) -> list[range]:
+    return [range(*pair) for pair in pairwise(accumulate(lengths, initial=0))]
 
 
 class DecodeStep:

@@ -3,7 +3,7 @@
 It is one algorithm for every device: only the kernel that runs a pass differs.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -15,6 +15,8 @@ from torch import Tensor
 from etude.engine.attention.interface import Layer, Runs
 from etude.engine.attention.tiles import Tiles
 from etude.engine.device import flash
+
+Pair = tuple[range, Sequence[range]]  # some queries, and the keys that they see
 
 
 class Places:
@@ -33,11 +35,11 @@ class Places:
 
 
 class Pass:
-    """Each pair is some queries, which are in no other pair, and the keys that they see."""
+    """No query is in two of its pairs."""
 
     def __init__(
         self,
-        pairs: Sequence[tuple[range, Sequence[range]]],
+        pairs: Sequence[Pair],
         device: torch.device,
         *,
         causal: bool,
@@ -47,16 +49,36 @@ class Pass:
         self.keys = Places([span for _, keys in pairs for span in keys], device)
         lengths = [len(queries) for queries, _ in pairs], [sum(map(len, keys)) for _, keys in pairs]
         self.runs, self._device = Runs(*lengths, causal, window), device
+        self._tiles = Tiles(self.runs)
 
     @cached_property
     def _varlen(self) -> flash.Varlen:
         return flash.Varlen(self.runs, self._device)
 
     def kernel(self, use_flash: bool) -> Tiles | flash.Varlen:
-        return self._varlen if use_flash else Tiles(self.runs)
+        return self._varlen if use_flash else self._tiles
 
     def inputs(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return query[self.queries.index], key[self.keys.index], value[self.keys.index]
+
+
+def windowed(pairs: Iterable[Pair], window: int, limit: int, device: torch.device) -> list[Pass]:
+    """Causal passes. Each branch sees another part of its prefix, so that part is gathered.
+
+    No pass has more than `limit` keys, and one is gathered at a time.
+    """
+    groups: list[list[Pair]] = [[]]
+    size = 0
+    for queries, spans in pairs:
+        keys, wanted = list[range](), len(queries) + window - 1
+        for span in reversed(spans):
+            keys[:0] = [span[-wanted:]] if wanted > 0 and span else []
+            wanted -= len(span)
+        if (size := size + (more := sum(map(len, keys)))) > limit:
+            groups.append([])
+            size = more
+        groups[-1].append((queries, keys))
+    return [Pass(group, device, causal=True, window=window) for group in groups]
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ _BLOCK = 256
 class _Tile:
     queries: slice
     keys: slice
-    masked: bool
+    mask: Tensor | None  # to add to the scores
 
 
 class Tiles:
@@ -24,19 +25,19 @@ class Tiles:
 
     def __init__(self, runs: Runs) -> None:
         self._runs = runs
+        self._made: dict[tuple[bool, torch.dtype], list[_Tile]] = {}  # for every layer
 
     def forward(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
         """The output and the mass."""
         fused, found = _fuses(layer, key, value), []
-        for tile in self._tiles(fused):
+        for tile in self._tiles(fused, query):
             inputs = _by_head(query[tile.queries], key[tile.keys], value[tile.keys])
-            mask = self._mask(tile, query)
             if fused:
                 parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                    *inputs, 0.0, self._triangle(tile), attn_mask=mask, scale=layer.scale
+                    *inputs, 0.0, self._triangle(tile), attn_mask=tile.mask, scale=layer.scale
                 )
             else:
-                parts = _forward(layer, mask, *inputs)
+                parts = _forward(layer, tile.mask, *inputs)
             found.append(_by_token(*parts))
         return [
             torch.cat(parts) if len(parts) > 1 else parts[0] for parts in zip(*found, strict=True)
@@ -49,25 +50,31 @@ class Tiles:
         """The gradients of query, key and value. `output` and `mass` may be over more keys."""
         fused = _fuses(layer, key, value)
         totals = [x.new_zeros(x.shape, dtype=torch.float32) for x in (query, key, value)]
-        for tile in self._tiles(fused):
-            own, seen, mask = tile.queries, tile.keys, self._mask(tile, query)
+        for tile in self._tiles(fused, query):
+            own, seen = tile.queries, tile.keys
             inputs = _by_head(
                 gradient[own], query[own], key[seen], value[seen], output[own], mass[own]
             )
             if fused:
                 parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                    *inputs, 0.0, self._triangle(tile), attn_mask=mask, scale=layer.scale
+                    *inputs, 0.0, self._triangle(tile), attn_mask=tile.mask, scale=layer.scale
                 )
             else:
-                parts = _backward(layer, mask, *inputs)
+                parts = _backward(layer, tile.mask, *inputs)
             for total, place, part in zip(
                 totals, (own, seen, seen), _by_token(*parts), strict=True
             ):
                 total[place].add_(part)
         return totals
 
-    def _tiles(self, fused: bool) -> Iterator[_Tile]:
+    def _tiles(self, fused: bool, like: Tensor) -> list[_Tile]:
+        if (kind := (fused, like.dtype)) not in self._made:
+            self._made[kind] = [*self._cut(fused, like)]
+        return self._made[kind]
+
+    def _cut(self, fused: bool, like: Tensor) -> Iterator[_Tile]:
         runs, start, first = self._runs, 0, 0
+        corner = cache(partial(self._corner, like))
         for queries, keys in zip(runs.queries, runs.keys, strict=True):
             # The fused kernel's own triangle lines the first query up with the first key.
             square = queries == keys <= (runs.window or keys)
@@ -75,19 +82,21 @@ class Tiles:
             for low in range(0, queries, size := queries if whole else _BLOCK):
                 high, before = min(low + size, queries), keys - queries
                 oldest = max(0, before + low + 1 - runs.window) if runs.window else 0
-                seen = slice(first + oldest, first + (before + high if runs.causal else keys))
-                yield _Tile(slice(start + low, start + high), seen, runs.causal and not whole)
+                end = before + high if runs.causal else keys
+                mask = corner()[low - high :, oldest - end :] if runs.causal and not whole else None
+                yield _Tile(
+                    slice(start + low, start + high), slice(first + oldest, first + end), mask
+                )
             start, first = start + queries, first + keys
 
-    def _triangle(self, tile: _Tile) -> bool:
-        return self._runs.causal and not tile.masked
-
-    def _mask(self, tile: _Tile, like: Tensor) -> Tensor | None:
-        if not tile.masked:
-            return None
-        queries, keys = (part.stop - part.start for part in (tile.queries, tile.keys))
+    def _corner(self, like: Tensor) -> Tensor:
+        """Every tile's mask is the lower right corner of this."""
+        queries, keys = min(_BLOCK, max(self._runs.queries)), max(self._runs.keys)
         hidden, before = like.new_full((queries, keys), -torch.inf), keys - queries
         return hidden.triu(before + 1) + hidden.tril(before - (self._runs.window or keys))
+
+    def _triangle(self, tile: _Tile) -> bool:
+        return self._runs.causal and tile.mask is None
 
 
 def _fuses(layer: Layer, key: Tensor, value: Tensor) -> bool:

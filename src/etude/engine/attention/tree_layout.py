@@ -1,6 +1,6 @@
 """Attention and recurrence over a prefix tree, with no copy of a prefix for each branch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import groupby
 
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from etude.engine.attention.interface import Layer, Recurrence
-from etude.engine.attention.passes import Pass, Passes
+from etude.engine.attention.passes import Pass, Passes, windowed
 from etude.engine.attention.scans import Stretches, with_zero
 from etude.engine.attention.tree import Segment, Tree
 
@@ -28,7 +28,7 @@ class TreeLayout:
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         window = layer.window if layer.window and layer.window < self._longest else None
         if window not in self._passes:
-            passes = ([*self._windowed(window)], []) if window else self._shared()
+            passes = (self._windowed(window), []) if window else self._shared()
             self._passes[window] = Passes(*passes, self._use_flash)
         return self._passes[window].attend(layer, query, key, value)
 
@@ -42,25 +42,10 @@ class TreeLayout:
             further.append(Pass([pair for pair in below if pair[0]], self._device, causal=False))
         return [Pass([(s.span, [s.span]) for s in segments], self._device, causal=True)], further
 
-    def _windowed(self, window: int) -> Iterator[Pass]:
-        """Each branch sees another part of its ancestors, so that part is gathered.
-
-        A pass at a time, and no pass has more keys than the tree has tokens.
-        """
-        pairs: list[tuple[range, Sequence[range]]] = []
-        size = 0
-        for segment in self._tree.segments:
-            path, oldest = (
-                (self._tree.segments[n] for n in segment.path),
-                segment.depth + 1 - window,
-            )
-            keys = [*filter(None, (each.span[max(0, oldest - each.depth) :] for each in path))]
-            if size + (more := sum(map(len, keys))) > len(self._tree.tokens):
-                yield Pass(pairs, self._device, causal=True, window=window)
-                pairs, size = [], 0
-            pairs.append((segment.span, keys))
-            size += more
-        yield Pass(pairs, self._device, causal=True, window=window)
+    def _windowed(self, window: int) -> list[Pass]:
+        segments = self._tree.segments
+        pairs = ((each.span, [segments[n].span for n in each.path]) for each in segments)
+        return windowed(pairs, window, len(self._tree.tokens), self._device)
 
     def scan(self, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
         def outputs(*inputs: Tensor) -> Tensor:

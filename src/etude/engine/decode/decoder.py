@@ -96,7 +96,7 @@ class Decoder(Session):
         """The rows that lack some tokens' keys and values, a micro-batch at a time."""
         rows: list[Row] = []
         size = 0
-        for row in self._seating.live:
+        for row in sorted(self._seating.live, key=lambda row: row.slot):
             if (lacking := len(row.request.own) - 1 - len(row.held)) > 0:
                 if rows and size + lacking > self._model.token_budget:
                     yield rows
