@@ -15,7 +15,7 @@ UNGRADED = -1
 
 
 @dataclass
-class Reading:
+class BranchReading:
     """One branch. A piece is known by the number, in the episode, of its first token."""
 
     prompt: Sequence[int]
@@ -63,7 +63,7 @@ class TeacherReader:
             check_answers(self._key, self._student, self._teacher, role)
             self._checked.add(role)
 
-    def read(self, episodes: Sequence[Episode]) -> list[list[Reading]]:
+    def read(self, episodes: Sequence[Episode]) -> list[list[BranchReading]]:
         """For each episode, its branches."""
         prompts: dict[int, Sequence[int]] = {}
 
@@ -76,10 +76,10 @@ class TeacherReader:
 
     def _branch(
         self, episode: Episode, branch: Branch, prompt: Callable[[Task], Sequence[int]]
-    ) -> Reading:
+    ) -> BranchReading:
         # A fork's prompt may hold sampled ids, which its messages would not give back.
         as_it_is = self._alike and branch.tokens.start
-        reading = Reading(branch.task.prompt_ids if as_it_is else prompt(branch.task))
+        reading = BranchReading(branch.task.prompt_ids if as_it_is else prompt(branch.task))
         turns = {turn.tokens.start: turn for turn in episode.turns}
         for stretch in [branch] if self._alike else episode.stretches(branch):
             start, tokens = len(reading.ids), stretch.tokens
@@ -93,7 +93,7 @@ class TeacherReader:
         self._fit(reading)
         return reading
 
-    def _add(self, reading: Reading, own: Episode, tokens: range) -> None:
+    def _add(self, reading: BranchReading, own: Episode, tokens: range) -> None:
         if not self._aligner:
             reading.ids += [self._swap.get(i, i) for i in own.completion_ids]
             reading.theirs += tokens
@@ -105,7 +105,7 @@ class TeacherReader:
             start += length
         reading.add((), tokens.stop - start)  # half a character
 
-    def _fit(self, reading: Reading) -> None:
+    def _fit(self, reading: BranchReading) -> None:
         context = self._teacher.context
         if not context or len(reading.prompt) + len(reading.ids) <= context or not reading.ids:
             return

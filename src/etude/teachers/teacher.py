@@ -21,7 +21,7 @@ from etude.errors import InputError
 from etude.system.signals import abandonable
 from etude.teachers.alignment import Aligner
 from etude.teachers.fit import vocabulary_difference
-from etude.teachers.reading import UNGRADED, Reading, TeacherReader
+from etude.teachers.reading import UNGRADED, BranchReading, TeacherReader
 from etude.teachers.remote import TeacherServer
 from etude.teachers.spelling import Spelling
 
@@ -121,7 +121,7 @@ class Teacher:
 
     def _run(
         self, episodes: Sequence[Episode], ask: _Ask
-    ) -> Iterator[tuple[Episode, list[Reading], list[Tensor]]]:
+    ) -> Iterator[tuple[Episode, list[BranchReading], list[Tensor]]]:
         """Each episode's readings, and a row of `ask` for each id that they hold."""
         readings = self.reader.read(episodes)
         due = [reading for own in readings for reading in own if reading.ids]
@@ -168,7 +168,7 @@ def _joined(lists: Iterable[list[int]]) -> Tensor:
     return torch.tensor([*chain(*lists)], dtype=torch.long)
 
 
-def _grade(episode: Episode, readings: list[Reading], found: list[Tensor]) -> Grade:
+def _grade(episode: Episode, readings: list[BranchReading], found: list[Tensor]) -> Grade:
     ours, theirs = _joined(r.ours for r in readings), _joined(r.theirs for r in readings)
     graded, read = ours != UNGRADED, theirs != UNGRADED
     logprobs = torch.cat([torch.zeros(0), *found])[read]

@@ -23,7 +23,7 @@ def without_thinking(message: Message) -> Message:
 
 
 @dataclass(frozen=True)
-class Target:
+class ReplyTarget:
     renderer: Renderer
     marks: ThinkingMarks
     ends: TurnEnds

@@ -24,7 +24,7 @@ from etude.data.chat.probes import (
 )
 from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN, split_thinking
 from etude.data.chat.special import SpecialText
-from etude.data.chat.targets import Target, with_think_tags
+from etude.data.chat.targets import ReplyTarget, with_think_tags
 from etude.data.chat.thinking import ThinkingMarks
 from etude.data.chat.tools import ToolSupport
 from etude.data.chat.turns import Bridge, TurnEnds, named
@@ -186,7 +186,7 @@ class Template:
         """What the model should write after `prompt`, and whether an end token follows it."""
         assert task.reply is not None
         written = with_think_tags(task.reply)
-        target = Target(self._renderer, self._thinking, self._ends, task, prompt)
+        target = ReplyTarget(self._renderer, self._thinking, self._ends, task, prompt)
         # A trace that was cut short gets no end token, or the model would learn to quit.
         ends = split_thinking(written)[1] is not None
         return target.text(task.reply) if self.chat else written, ends

@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 _USUAL = {"frequency_penalty": 0, "presence_penalty": 0, "parallel_tool_calls": True}
 
 
-class Notes:
+class AgentNotes:
     def __init__(self) -> None:
         self._said: set[str] = set()
 

@@ -20,7 +20,7 @@ from etude.rollouts.agent.answering import Answer
 from etude.rollouts.agent.asking import Question, Refusal
 from etude.rollouts.agent.history import History
 from etude.rollouts.agent.inbox import Inbox, Ticket
-from etude.rollouts.agent.notes import Notes
+from etude.rollouts.agent.notes import AgentNotes
 from etude.rollouts.env.base import Interactive
 from etude.rollouts.env.caller import Caller
 from etude.rollouts.env.dialogue import Crash, Dialogue, NoPolicy
@@ -53,7 +53,7 @@ class AgentRollout(Interactive):
                 "env.agent must take three arguments: row, base_url, api_key."
             ) from None
         template.check_turns()
-        self._notes = Notes()
+        self._notes = AgentNotes()
         self._call_ids: set[str] = set()  # given out since the last scoring
 
     def columns_read(self) -> Collection[str]:
