@@ -10,13 +10,13 @@ from itertools import groupby
 import tomli_w
 
 from etude.config.reading import Config
+from etude.data.chat.calls import tool_name
 from etude.engine.decode.draw import Sampling
 from etude.engine.decode.session import wait_for_any
 from etude.episode import Episode, Task, flatten
 from etude.errors import InputError
 from etude.rollouts.data import from_data
 from etude.rollouts.env.dialogue import NoPolicy
-from etude.rollouts.env.instance import tool_name
 from etude.rollouts.rollout import Speak
 from etude.runs.sources import finding_sources
 from etude.trainer.plan import Plan

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from etude.data.chat.calls import tool_name
 from etude.data.chat.targets import with_think_tags
 from etude.data.chat.template import Template
 from etude.episode import Episode, Message
@@ -30,7 +31,7 @@ def transcript(episode: Episode) -> dict[str, Any]:
         )
     saved: dict[str, Any] = {"turns": turns}
     if tools := episode.task.tools:
-        saved["tools"] = [str(tool.get("function", tool).get("name")) for tool in tools]
+        saved["tools"] = [*map(tool_name, tools)]
     return saved | ({"crash": episode.outcome.feedback} if episode.outcome.crashed else {})
 
 

@@ -123,9 +123,14 @@ class CallSyntax:
 
     def attempted(self, text: str, tools: Tools) -> bool:
         """Whether a text in which no call was found is still meant as one."""
-        names = "|".join(re.escape(str(t.get("function", t).get("name"))) for t in tools or ())
+        names = "|".join(re.escape(tool_name(tool)) for tool in tools or ())
         bare = rf'"name"\s*:\s*"(?:{names})"\s*,\s*"(?:parameters|arguments)"\s*:'
         return bool((self.end and self.end in text) or re.search(bare, text))
+
+
+def tool_name(schema: Mapping[str, Any]) -> str:
+    """Of a tool's description, or of a call."""
+    return str(schema.get("function", schema).get("name"))
 
 
 def _typed(name: str, arguments: dict[str, Any], tools: Tools) -> dict[str, Any]:

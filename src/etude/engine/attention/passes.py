@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from etude.engine.attention.interface import Layer, Runs
-from etude.engine.attention.tiles import Tiles
+from etude.engine.attention.tiles import Tiles, joined
 from etude.engine.device import flash
 
 Pair = tuple[range, Sequence[range]]  # some queries, and the keys that they see
@@ -111,8 +111,7 @@ class _Merged(torch.autograd.Function):
             with torch.autocast(query.device.type, enabled=False):  # as in backward
                 return each.kernel(use_flash).forward(layer, *each.inputs(query, key, value))
 
-        found = zip(*map(run, passes.first), strict=True)
-        output, mass = (torch.cat(parts) if len(parts) > 1 else parts[0] for parts in found)
+        output, mass = joined(map(run, passes.first))
         for each in passes.further:
             (part, more), places, output = run(each), each.queries.index, output.float()
             share = (more - mass[places]).sigmoid()[..., None]

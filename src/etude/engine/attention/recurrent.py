@@ -17,10 +17,9 @@ from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
 from etude.engine.attention.interface import Layout, Recurrence
+from etude.engine.attention.scans import CHUNK
 
 Kernel = Callable[..., Any]
-
-_CHUNK = 64  # a model's own may be 256, which mostly pads a short stretch
 
 
 def _convolution(
@@ -73,7 +72,7 @@ def _state_space(
     def step(state: Tensor, lengths: Tensor, x: Tensor, dt: Tensor, B: Tensor, C: Tensor) -> Any:
         if x.shape[1] > 1:
             return kernel(
-                x, dt, A, B, C, chunk_size=_CHUNK, initial_states=state, return_final_states=True
+                x, dt, A, B, C, chunk_size=CHUNK, initial_states=state, return_final_states=True
             )
         B, C = (y[:, 0, :, None].repeat_interleave(x.shape[2] // y.shape[2], 1) for y in (B, C))
         dt = dt[:, 0, :, None, None]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from etude.engine.attention.interface import Step
 
-_CHUNK = 64  # the kernels pad to a multiple of this anyway
+CHUNK = 64  # the kernels pad to a multiple of this; a Mamba's own 256 would mostly be padding
 
 
 class Stretches:
@@ -17,7 +17,7 @@ class Stretches:
 
     def __init__(self, spans: Sequence[range], device: torch.device) -> None:
         def size(number: int) -> int:
-            return ((len(spans[number]) - 1) // _CHUNK).bit_length()
+            return ((len(spans[number]) - 1) // CHUNK).bit_length()
 
         order = sorted(range(len(spans)), key=size)
         self._batches: list[list[Tensor]] = []

@@ -1,6 +1,6 @@
 """The attention kernel for any device: runs of queries over their keys, a tile at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -39,9 +39,7 @@ class Tiles:
             else:
                 parts = _forward(layer, tile.mask, *inputs)
             found.append(_by_token(*parts))
-        return [
-            torch.cat(parts) if len(parts) > 1 else parts[0] for parts in zip(*found, strict=True)
-        ]
+        return joined(found)
 
     def backward(
         self, layer: Layer, gradient: Tensor, query: Tensor, key: Tensor, value: Tensor,
@@ -97,6 +95,11 @@ class Tiles:
 
     def _triangle(self, tile: _Tile) -> bool:
         return self._runs.causal and tile.mask is None
+
+
+def joined(results: Iterable[list[Tensor]]) -> list[Tensor]:
+    """Several outputs and masses, end to end. A single one is not copied."""
+    return [torch.cat(own) if len(own) > 1 else own[0] for own in zip(*results, strict=True)]
 
 
 def _fuses(layer: Layer, key: Tensor, value: Tensor) -> bool:

@@ -11,6 +11,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from etude.config.tables import EnvSettings
+from etude.data.chat.calls import tool_name
 from etude.data.chat.template import Template
 from etude.data.read.layouts import ANY_COLUMN
 from etude.engine.decode.draw import Sampling
@@ -24,7 +25,6 @@ from etude.rollouts.agent.notes import AgentNotes
 from etude.rollouts.env.base import Interactive
 from etude.rollouts.env.caller import Caller
 from etude.rollouts.env.dialogue import Crash, Dialogue, NoPolicy
-from etude.rollouts.env.instance import tool_name
 from etude.rollouts.env.kinds import read_reward
 from etude.rollouts.naming import user_object
 from etude.rollouts.rollout import Script, Waiting

@@ -8,6 +8,7 @@ from inspect import iscoroutinefunction
 from typing import Any
 
 from etude.config.tables import EnvSettings
+from etude.data.chat.calls import tool_name
 from etude.engine.decode.session import wait_for_any
 from etude.episode import Episode, Message, Task
 from etude.errors import did_you_mean
@@ -86,9 +87,9 @@ class Instance:
         elif kind.reused:  # apart, so that `reset` draws the same in a new one as in an old
             yield from self._vital("reset()", make, rolls=rolls)
             kind.rolls, self._dice = self._dice.used or kind.rolls, Dice(self._seed)
-        before = global_state()
+        before = None if rolls else global_state()
         found = yield from self._vital("reset()", start, rolls=rolls)
-        if not rolls and global_state() != before:  # it draws only for some rows
+        if before and global_state() != before:  # it draws only for some rows
             kind.rolls = True
             found = yield from self._vital("reset()", start, rolls=True)
         kind.rolls = kind.rolls or self._dice.used
@@ -196,7 +197,3 @@ class _Failed(Exception):
 
     def __init__(self, error: BaseException) -> None:
         self.error = error
-
-
-def tool_name(schema: Mapping[str, Any]) -> str:
-    return str(schema.get("function", schema).get("name"))

@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 
 from etude.config.tables import EnvSettings
+from etude.data.chat.calls import tool_name
 from etude.data.chat.template import Template
 from etude.engine.decode.draw import Sampling
 from etude.episode import Episode, Score, Task
@@ -16,7 +17,7 @@ from etude.rollouts.env.caller import Caller
 from etude.rollouts.env.dialogue import Dialogue
 from etude.rollouts.env.dice import Dice, seed_of
 from etude.rollouts.env.health import ToolHealth
-from etude.rollouts.env.instance import Instance, tool_name
+from etude.rollouts.env.instance import Instance
 from etude.rollouts.env.kinds import Kind, closer, kinds_of
 from etude.rollouts.rollout import Script
 from etude.rollouts.tools.tool import by_name
