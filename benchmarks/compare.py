@@ -18,19 +18,23 @@ from workloads import STUDENT, TEACHER, WORKLOADS, rows
 
 # The fastest of those tried on two cores.
 TRL_MICRO_BATCH = {"grpo": 2, "opd": 2, "grpo-4shot": 1, "sft": 2, "sdpo": 2, "rloo": 2, "dpo": 8}
+TRL_MICRO_BATCH |= {"grpo-hybrid": 1, "grpo-images": 4}
 
 
 # Seconds of TRL to a second of etude, so that the two end at about the same time.
 TRL_TURN = {"grpo": 2, "opd": 2.4, "grpo-4shot": 8, "sft": 2, "sdpo": 2, "rloo": 2.8, "dpo": 2.5}
+TRL_TURN |= {"grpo-hybrid": 8, "grpo-images": 8}
 
 
 def race(name, gsm8k, steps, micro_batch, patient):
-    """etude's report and TRL's."""
+    """etude's report and TRL's. At a micro-batch of 0, the peer is etude's padded path."""
     here, arguments = Path(__file__).parent, [name, gsm8k, str(steps)]
     commands = [
         [sys.executable, here / "run_etude.py", *arguments],
         [sys.executable, here / "run_trl.py", *arguments, str(micro_batch)],
     ]
+    if not micro_batch:
+        commands[1] = [*commands[0], "--padded"]
     outputs = take_turns(commands, [1, TRL_TURN[name]], patient)
     lines = [next(x for x in output.splitlines() if x.startswith('{"steps"')) for output in outputs]
     print(name, micro_batch, *lines, sep="\n", file=sys.stderr, flush=True)
@@ -90,7 +94,10 @@ def compare(name, gsm8k, steps, size, patient):
         sum(step["phases"].get(phase, 0) for step in ours["steps"]) / seconds
         for phase in ("sample", "credit", "update")
     ]
-    floor = least_flop(work, rows(work, gsm8k, steps), total(ours, "tokens")) / rate
+    over = ""
+    if work.model == STUDENT:
+        floor = least_flop(work, rows(work, gsm8k, steps), total(ours, "tokens")) / rate
+        over = f"{seconds / floor:.1f}× ({rate / 1e9:.0f} GFLOP/s)"
     return [
         name,
         f"{1000 * pace(ours):.1f}",
@@ -100,7 +107,7 @@ def compare(name, gsm8k, steps, size, patient):
         f"{peer_memory / 1e9:.2f}",
         f"{memory / peer_memory:.2f}×",
         " / ".join(f"{share:.0%}" for share in shares),
-        f"{seconds / floor:.1f}× ({rate / 1e9:.0f} GFLOP/s)",
+        over,
     ]
 
 
@@ -111,7 +118,9 @@ def main():
     parser.add_argument(
         "--steps", type=int, default=2, help="Adam's state is in memory from the second"
     )
-    parser.add_argument("--micro-batches", nargs="+", type=int, help="for TRL to try")
+    parser.add_argument(
+        "--micro-batches", nargs="+", type=int, help="for TRL to try; 0 is etude, padded"
+    )
     parser.add_argument("--patient", action="store_true", help="pause while the machine is busy")
     args = parser.parse_args()
 

@@ -5,11 +5,14 @@ import tempfile
 from turns import use_own_clock
 
 import etude
+from etude.engine.load import selfcheck
+from etude.engine.model.forward import ComputePath
 
 from workloads import (
     DEMONSTRATION,
+    IMAGE_SIDE,
     LEARNING_RATE,
-    STUDENT,
+    SEEING,
     TEACHER,
     arguments,
     report,
@@ -32,10 +35,14 @@ def main():
         "sdpo": {**rewarded, "sdpo": sdpo},
         "opd": {**sampling, "teacher.model": TEACHER},
     }.get(work.method, rewarded)
+    if work.model == SEEING:
+        own["data.images.size"] = IMAGE_SIDE
+    if args.padded:
+        selfcheck._candidates = lambda *_: [ComputePath("padded")]
     with tempfile.TemporaryDirectory() as out:
         result = etude.train(
             method=work.method,
-            model=STUDENT,
+            model=work.published(),
             out=out,
             steps=args.steps,
             device="cpu",

@@ -6,12 +6,20 @@ import time
 import torch
 import trl
 from datasets import Dataset
-from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    AutoTokenizer,
+    TrainerCallback,
+)
 from turns import use_own_clock
 
 from workloads import (
     DEMONSTRATION,
+    IMAGE_SIDE,
     LEARNING_RATE,
+    SEEING,
     STUDENT,
     TEACHER,
     arguments,
@@ -73,9 +81,17 @@ def build(work, data, options):
     grouped = {**options, "num_generations": work.group_size}
     grouped["model_init_kwargs"] = {"dtype": torch.float32}
     if work.method == "grpo":
-        return trl.GRPOTrainer(
-            STUDENT, args=trl.GRPOConfig(**grouped, loss_type="grpo"), **rewarded
-        )
+        config, model = trl.GRPOConfig(**grouped, loss_type="grpo"), work.published()
+        if work.model == SEEING:
+            size = {"longest_edge": IMAGE_SIDE}
+            rewarded["processing_class"] = AutoProcessor.from_pretrained(
+                model, size=size, padding_side="left"
+            )
+            model = AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32)
+            model.model.vision_model.requires_grad_(False)  # as etude's is
+            model.model.connector.requires_grad_(False)
+            config.model_init_kwargs = None
+        return trl.GRPOTrainer(model, args=config, **rewarded)
     if work.method == "rloo":
         return trl.RLOOTrainer(STUDENT, args=trl.RLOOConfig(**grouped, beta=0.05), **rewarded)
     if work.method == "sdpo":

@@ -4,11 +4,15 @@ import argparse
 import json
 import resource
 import sys
+import tempfile
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 STUDENT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+HYBRID, SEEING = "qwen3_5_text", "HuggingFaceTB/SmolVLM-256M-Instruct"
+IMAGE_SIDE = 512  # one tile, of 64 tokens
 LEARNING_RATE = 1e-6
 # For SDPO, every sample counts as a success, so each has a demonstration and none is skipped.
 DEMONSTRATION = "\n\nA correct answer is:\n\n{}\n\nNow answer the question."
@@ -21,6 +25,34 @@ class Workload:
     group_size: int = 8
     max_new_tokens: int = 128
     shots: int = 0
+    model: str = STUDENT
+
+    def published(self) -> str:
+        """The model's name, or its folder."""
+        return _small_hybrid() if self.model == HYBRID else self.model
+
+
+def _small_hybrid():
+    """A random Qwen3.5 of 56M weights, with SmolLM2's tokenizer. Both trainers load one copy."""
+    import torch
+    from filelock import FileLock
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    folder, tokenizer = (
+        Path(tempfile.gettempdir()) / "etude-qwen3.5",
+        AutoTokenizer.from_pretrained(STUDENT),
+    )
+    sizes = {"hidden_size": 512, "intermediate_size": 1792, "num_hidden_layers": 8, "head_dim": 128}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 1}
+    sizes |= {"linear_num_key_heads": 4, "linear_num_value_heads": 4}
+    tokens = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
+    with FileLock(f"{folder}.lock"):
+        if not (folder / "tokenizer.json").exists():
+            torch.manual_seed(0)
+            config = AutoConfig.for_model(HYBRID, **sizes, **tokens, tie_word_embeddings=True)
+            AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+            tokenizer.save_pretrained(folder)
+    return str(folder)
 
 
 WORKLOADS = {
@@ -30,12 +62,20 @@ WORKLOADS = {
     "rloo": Workload("rloo"),
     "dpo": Workload("dpo", prompts=16, group_size=2),
     "grpo-4shot": Workload("grpo", max_new_tokens=64, shots=4),
+    "grpo-hybrid": Workload("grpo", max_new_tokens=64, shots=4, model=HYBRID),
+    "grpo-images": Workload("grpo", prompts=2, max_new_tokens=32, model=SEEING),
     "sft": Workload("sft", prompts=32, group_size=1),
 }
 
 
 def rows(workload: Workload, gsm8k: Path, steps: int) -> list[dict]:
     """The first rows of GSM8K as chat prompts, in the order that both trainers take them."""
+    if workload.model == SEEING:
+        from etude.data.read.generated import shapes
+
+        asked = [{"role": "user", "content": "Describe this picture."}]
+        drawn = islice(shapes(), workload.prompts * steps)
+        return [{"prompt": asked, "image": row["image"]} for row in drawn]
     problems = [json.loads(line) for line in gsm8k.read_text(encoding="utf-8").splitlines()]
     shots = "".join(
         f"Question: {shot['question']}\nAnswer: {shot['answer']}\n\n"
@@ -65,6 +105,7 @@ def arguments(description, **more):
         **more,
     }.items():
         parser.add_argument(name, type=kind)
+    parser.add_argument("--padded", action="store_true", help="etude's path for other models")
     parser.add_argument("--options", type=json.loads, default={}, help="more settings, as JSON")
     return parser.parse_args()
 

@@ -28,6 +28,7 @@ from etude.rewards.rules import math
 from etude.rewards.rules.workers import WorkerPool
 
 import coding
+import seeing
 import tiny
 
 ROOT = Path(__file__).parents[1]
@@ -156,6 +157,9 @@ def _tokenizer():
 def provide_model(name, classifier=False):
     if Path(name).exists():
         return
+    if "VL" in name:
+        seeing.published("idefics3", Path(name))
+        return
     # Seeded by its name, so that a teacher differs from its student.
     module = tiny.model(seed=zlib.crc32(name.encode()), max_position_embeddings=32768)
     if classifier:
@@ -188,6 +192,10 @@ def one_step(values):
         defaults += ["sample.group_size", "sample.max_new_tokens"]
     elif "rewards" in values:
         defaults += ["eval.max_new_tokens"]
+    if "options" in values.get("data", {}).get("images", {}):  # which are for the real tower
+        options = {"max_image_size.longest_edge": 8, "image_seq_len": 1}
+        small = {f"data.images.options.{name}": value for name, value in options.items()}
+        return sizes(values, *defaults) | small | {"steps": 1}
     return sizes(values, *defaults) | {"steps": 1}
 
 

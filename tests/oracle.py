@@ -16,7 +16,7 @@ def logits(module, episode, prompt_ids=None):
 
 def after(module, prompt, completion):
     ids = torch.tensor([[*prompt, *completion]], device=module.device)
-    return module(input_ids=ids).logits[0, len(prompt) - 1 : -1].float()
+    return module(input_ids=ids, use_cache=False).logits[0, len(prompt) - 1 : -1].float()
 
 
 def logprobs(module, episode, temperature=1.0, prompt_ids=None):

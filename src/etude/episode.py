@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from etude.data.images.image import Image
+
 Message = dict[str, Any]
 T = TypeVar("T")
 
@@ -38,6 +40,8 @@ class Task:
     # Under data.turns=together, the conversation's earlier turns, which are trained with this one.
     earlier: tuple[Task, ...] = ()
     held_out: bool = False  # a validation row, which is never trained on
+    images: Mapping[str, Image] = field(default_factory=dict)  # by their marks in the prompt's text
+    image_column: str = ""  # which of the `columns` they came from, if any
 
     @property
     def messages(self) -> list[Message]:
@@ -126,6 +130,8 @@ class Episode:
     errors: list[str] = field(default_factory=list, init=False, repr=False)  # that tools raised
     # Each tool's message that was made from a list, with that list, until it has been scored.
     listed: list[tuple[Message, list[Any]]] = field(default_factory=list, init=False, repr=False)
+    # In a mixture of experts, those that the sampler took to predict a token, by its number.
+    routes: dict[int, bytes] = field(default_factory=dict, init=False, repr=False)
     _forks: dict[int, Task] = field(default_factory=dict, init=False, repr=False)  # by first token
     _spoken: dict[int, Turn] = field(default_factory=dict, init=False, repr=False)  # by first token
     # Where a pass of their own found the old log-probs: the policy's version, and what it found.

@@ -5,12 +5,11 @@ import sys
 from functools import partial
 from pathlib import Path
 
-import families
 import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 import etude
 from etude.config.catalog import METHODS
@@ -20,8 +19,10 @@ from etude.engine.device import hardware
 from etude.engine.parallel import sharding
 from etude.metrics import Metrics
 
+import families
 import launching
 import oracle
+import seeing
 import tiny
 
 
@@ -38,6 +39,7 @@ def fails_on_one_prompt(completion_ids, answer, **_):
 
 
 LONELY = {"rewards": {"function": first_prompt_only, "name": "varied"}, "data.shuffle": False}
+PICTURED = {"model": "qwen3_vl", "tokenizer": None, "data.train": seeing.rows(), "data.holdout": 1}
 CASES = {name: (name, {}) for name in METHODS} | {
     "sft, experts": ("sft", {"model": "qwen2_moe", "optim.activation_checkpointing": True}),
     "sft, gemma": ("sft", {"model": "gemma2"}),
@@ -46,6 +48,9 @@ CASES = {name: (name, {}) for name in METHODS} | {
         {"sample.prompts": 1, "opd": {"divergence": "sampled", "discount": 1}},
     ),
     "grpo, hybrid": ("grpo", {"model": "qwen3_5", "grpo.kl_coef": 0.1}),
+    "grpo, balanced": ("grpo", {"model": "qwen2_moe", "moe": {"balance": 0.1, "replay": True}}),
+    "grpo, images": ("grpo", {**PICTURED, "grpo.kl_coef": 0.1}),
+    "grpo, trained tower": ("grpo", {**PICTURED, "optim.train_vision": True}),
     "grpo, one signal": ("grpo", {**LONELY, "rewards": [LONELY["rewards"]]}),
     "grpo, one bad row": (
         "grpo",
@@ -64,7 +69,7 @@ CASES = {name: (name, {}) for name in METHODS} | {
     "dpo, one pair": ("dpo", {**LONELY, "rewards": [LONELY["rewards"]], "data.holdout": None}),
 }
 FAULTS = ["crashes", "is wrong"]
-RESUMED = ["sft, experts", "grpo, lora", "sdpo", "ppo, critic model"]
+RESUMED = ["sft, experts", "grpo, lora", "sdpo", "ppo, critic model", "grpo, images"]
 
 
 def settings(case, folder, out, **more):
@@ -153,6 +158,7 @@ def folder(tmp_path_factory):
     for kind in ("llama", "qwen3", "qwen2_moe", "gemma2"):
         tiny.save(folder / kind, tiny.model(kind).bfloat16())
     tiny.save(folder / "qwen3_5", families.model("qwen3_5").bfloat16())  # with a vision tower
+    seeing.published("qwen3_vl", folder / "qwen3_vl")
     for case in RESUMED:
         etude.train(**settings(case, folder, "one-two", steps=1))
     launching.start(__file__, 2, folder)
@@ -213,7 +219,8 @@ def test_a_sharded_checkpoint_exports_as_the_model(case, folder):
 
     run, target = folder / "two" / case, folder / "exported" / case
     assert export(run, target).name == "step-000002"
-    found, expected = map(AutoModelForCausalLM.from_pretrained, (target, run / "model"))
+    kind = AutoModelForImageTextToText if "images" in case else AutoModelForCausalLM
+    found, expected = map(kind.from_pretrained, (target, run / "model"))
     torch.testing.assert_close(found.state_dict(), expected.state_dict(), atol=1e-7, rtol=0)
     assert found.generation_config.eos_token_id == expected.generation_config.eos_token_id
     assert (target / "adapter").is_dir() == (run / "model/adapter").is_dir() == ("lora" in case)

@@ -94,6 +94,7 @@ class TaskSet:
         self.columns: dict[str, None] = {}
         self.sources: dict[str | None, str] = {}  # each `Task.source`, with its first row's origin
         self.with_special_text = 0
+        self.pictured = ""  # the origin of the first row that has an image
         self._parts, self._spool = parts, _Spool()
         self._surveys = [Survey(part, encoder.policy) for part in parts]
 
@@ -136,6 +137,7 @@ class TaskSet:
         """Check and store the turns of one task, and return their offset."""
         last = turns[-1]
         self.columns |= dict.fromkeys(last.columns)
+        self.pictured = self.pictured or last.origin * bool(last.images)
         self.sources.setdefault(last.source, last.origin)
         self.with_special_text += self.encoder.policy.has_special_text(last)
         for turn in turns:

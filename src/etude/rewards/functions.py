@@ -6,8 +6,9 @@ import inspect
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import Any
 
+from etude.data.images.image import shown_in
 from etude.data.read.layouts import ANY_COLUMN
-from etude.episode import Episode, Group, Message, Score, flatten
+from etude.episode import Episode, Group, Message, Score, Task, flatten
 from etude.errors import EndpointError, InputError
 from etude.rewards.logbook import Logbook, finite, plain
 from etude.rewards.reward import Call, Reward
@@ -98,7 +99,7 @@ class FunctionReward(Reward):
         environments = [episode.environment for episode in episodes]
         names = self._columns | {name: None for task in tasks for name in task.columns}
         return {
-            **{name: [task.columns.get(name) for task in tasks] for name in names},
+            **{name: [self._column(task, name) for task in tasks] for name in names},
             "prompts": [task.prompt for task in tasks],
             "completions": [*map(_completion, episodes)],
             **({"environments": environments} if any(e is not None for e in environments) else {}),
@@ -107,6 +108,14 @@ class FunctionReward(Reward):
             "log_metric": book.log_metric,
             "log_extra": book.log_extra,
         }
+
+    def _column(self, task: Task, name: str) -> Any:
+        """Images come as PIL's, as in TRL, to a function that names their column."""
+        value = task.columns.get(name)
+        if name != task.image_column or name not in self._named:
+            return value
+        pictures = [image.open() for image in shown_in(task)]
+        return pictures if len(pictures) != 1 or isinstance(value, list) else pictures[0]
 
     def _call_all(self, calls: Sequence[dict[str, Any]]) -> list[Any]:
         """Each call's result or exception. Async calls run concurrently."""

@@ -14,6 +14,7 @@ from etude.data.chat.pieces import pieces_of
 from etude.data.chat.replies import THINK_CLOSE
 from etude.data.chat.special import in_strings
 from etude.data.chat.template import Template
+from etude.data.images.image import shown_in
 from etude.data.read.messages import is_conversation
 from etude.engine import ranks
 from etude.episode import Episode, Message, place
@@ -27,6 +28,7 @@ __all__ = ["SAMPLES_KEPT", "described", "sample_rows"]
 _CHARACTERS = 8_000  # of any one text or conversation
 _TRANSCRIPT = 32_000  # characters of all the turns of an episode
 _SHORTEST = 200  # of each of their texts, however many there are
+_IMAGES = 8  # of one prompt
 _END_MESSAGES = 4  # of a long conversation, at each end
 
 
@@ -38,12 +40,17 @@ def sample_rows(run: RunState, episodes: Sequence[Episode]) -> list[dict[str, An
     with_tokens = detailed([count for *_, count in chosen])
     # Whoever views the run may not have these keys, and so could not hide them.
     rows, hide = {}, Hider(environment_secrets(), ())
+    drawn: set[str] = set()
     for number, (_, rank, n, _) in enumerate(chosen):
         if rank == me:
             row = hide({**described(own[n]), "step": run.step})
             rows[number] = {key: _bounded(value) for key, value in row.items()}
             if own[n].has_transcript:
                 rows[number]["played"] = _bounded_turns(row["played"])
+            # Once for a step, which the page looks through.
+            if new := [i for i in shown_in(own[n].task)[:_IMAGES] if i.mark not in drawn]:
+                rows[number]["thumbnails"] = {image.mark: image.thumbnail() for image in new}
+                drawn |= {image.mark for image in new}
             if number < with_tokens:
                 rows[number]["per_token"] = hide.tokens(_per_token(run.template, own[n]))
     return [row for _, row in sorted(ranks.pooled([*rows.items()]))]

@@ -70,6 +70,11 @@ class Teachers:
     def admit(self, task: Task) -> Template:
         """The template of a row's teacher. Shown every row, as the data is read."""
         teacher = self.of(task)
+        if task.images and not teacher.template.images:
+            raise InputError(
+                f"{task.origin}: the row has an image, which {teacher.key}.model cannot see. Use a "
+                "local image-text model that has its processor files."
+            )
         if teacher not in self.examples:
             self.examples[teacher] = task
             check_thinking(self._student.template, teacher.template, task)

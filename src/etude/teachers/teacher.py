@@ -89,8 +89,8 @@ class Teacher:
         key, student = f"{self.key}.model", self._student
         places = (model_location(key, given) for given in (settings.model, settings.tokenizer))
         self.source = source = Source.find(key, *places)
-        limits = {"end_ids": source.end_ids, "context": source.context}
-        return student.make_template(source.name, source.tokenizer, **limits), source.vocabulary
+        template = student.make_template(source.name, source.tokenizer, **source.limits)
+        return template, source.vocabulary
 
     def _connect(self, settings: TeacherSettings) -> tuple[Template, int]:
         key, student = f"{self.key}.model", self._student

@@ -26,7 +26,9 @@ def assemble(plan: Plan, display: Display) -> Driver:
         settings.lora,
         settings.seed,
         settings.optim.activation_checkpointing,
+        settings.optim.train_vision,
     )
+    policy.route(settings.moe)
     name = settings.method if method.preset else method.name
     display.say(
         f"{name} on {plan.policy.source.name} for {plan.steps:,} steps: "

@@ -6,12 +6,14 @@ from contextlib import ExitStack, closing
 from importlib.util import find_spec
 
 from etude.config.reading import Config
+from etude.config.unused import no_effect
 from etude.data.chat.lengths import Encoder
 from etude.data.tasks import TaskSet
 from etude.engine import ranks
 from etude.engine.device.hardware import Hardware, idle_gpu
 from etude.engine.device.memory import MemoryPlan, ModelSize
-from etude.engine.load.lora import add_adapter
+from etude.engine.load.policy import choose_trained
+from etude.engine.model.routing import routers_of
 from etude.engine.parallel.sharding import layers_of
 from etude.engine.vllm.start import VllmSetup
 from etude.errors import InputError
@@ -55,6 +57,7 @@ class Plan:
         self.settings = settings = method.settings  # which may have other defaults
         check_installed(settings.trackers)
         self.policy = find_policy(settings)
+        self.policy.source.check_trainable()
         self.teacher = self._find_teachers() if method.uses_teacher else None
         self.resolved = Resolved(method)
         self.folder = RunFolder(settings.out, writes=not ranks.rank())
@@ -91,6 +94,7 @@ class Plan:
             self.rollout,
         )
         self.train, self.validation = self._read_data()
+        self._check_images()
         method.check_data(self.train)
         scored = [self.train if method.samples else None, self.validation]
         scoring.conclude(*(tasks for tasks in scored if tasks))
@@ -108,6 +112,21 @@ class Plan:
         if frozen.four_bit and not find_spec("bitsandbytes"):
             raise InputError("frozen.four_bit needs bitsandbytes: pip install bitsandbytes")
 
+    def _check_images(self) -> None:
+        settings = self.settings
+        if settings.optim.train_vision and not self.train.pictured:
+            raise no_effect(
+                "optim.train_vision", "no training row has an image that the model sees"
+            )
+        if origin := self.train.pictured or (self.validation and self.validation.pictured):
+            if self.vllm:
+                raise InputError(
+                    f"{origin}: the row has an image, and etude sends none to vLLM. Remove "
+                    "sample.engine, to use the built-in sampler."
+                )
+        elif settings.data.images:
+            raise no_effect("data.images", "no row has an image")
+
     def _find_teachers(self) -> Teachers:
         settings, policy = self.settings, self.policy
         own = policy.template, policy.source.vocabulary, settings.sample.temperature
@@ -123,10 +142,18 @@ class Plan:
             raise InputError(
                 "optim.activation_checkpointing: this model has no layers that allow it."
             )
+        if (settings.moe.balance or settings.moe.replay) and not routers_of(skeleton):
+            raise no_effect(
+                "moe", f"{self.policy.source.name} has no routers that etude can follow"
+            )
+        if settings.moe.replay and self.vllm:
+            raise no_effect("moe.replay", "vLLM does not report its routing to etude")
         frozen = self.teacher.parameter_count() if self.teacher else 0
-        if settings.lora.rank:
-            add_adapter(skeleton, settings.lora, settings.seed, early=self.policy.source.early)
-        elif self.method.uses_reference:
+        trained = settings.lora, settings.seed, settings.optim.train_vision
+        if (
+            not choose_trained(skeleton, self.policy.source, *trained)
+            and self.method.uses_reference
+        ):
             frozen += ModelSize.of(skeleton).parameters
         size, methods = ModelSize.of(skeleton), (self.method, *self.method.included)
         extra = sum(method.extra_memory(size) for method in methods)

@@ -9,6 +9,7 @@ import etude
 from etude.commands.view import document
 from etude.runs.folder import RunFolder
 
+import seeing
 import tiny
 from browsing import as_file, chart, drawn, served
 
@@ -28,6 +29,16 @@ THOUGHTFUL = {"completion": "".join(TOKENS["text"][:-1]), "per_token": TOKENS}
 def background(token):
     colour = token.evaluate("token => getComputedStyle(token).backgroundColor")
     return [*map(float, re.findall(r"[\d.]+", colour))]
+
+
+def test_a_prompts_images_are_shown_in_their_places(visit, tmp_path):
+    own = {"model": seeing.published("qwen3_vl", tmp_path / "base"), "tokenizer": None, "steps": 1}
+    own |= {"data.train": seeing.rows()[:2], "data.shuffle": False, "sample.prompts": 2}
+    run = etude.train(**tiny.settings("grpo", tmp_path / "run", **own))
+    page = visit(as_file(RunFolder(run.out)))
+    expect(pictures := page.locator(".prompt img")).to_have_count(3)
+    assert pictures.evaluate_all("all => all.map((one) => one.naturalWidth)") == [16, 8, 16]
+    assert "<image:" not in page.locator("body").inner_text()
 
 
 def test_real_runs_show_their_curves_samples_warnings_and_differences(visit, tmp_path):

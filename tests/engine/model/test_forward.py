@@ -196,7 +196,12 @@ def test_a_model_with_a_vision_tower_trains_its_text_side_on_the_tree():
     policy = tiny.policy(plain)
     assert policy.path.attention == "sdpa"
     found = engine_gradients(policy, groups)
-    assert oracle.gradient_error(found, plain_gradients(plain, groups)) < 1e-4
+    assert (
+        oracle.gradient_error(
+            found, {n: g for n, g in plain_gradients(plain, groups).items() if "language" in n}
+        )
+        < 1e-4
+    )
 
 
 def test_a_frozen_model_published_in_bf16_stays_that_size_and_computes_in_fp32():

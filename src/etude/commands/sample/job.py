@@ -146,7 +146,9 @@ class _Writing:
         for task in inputs.stream():
             rows += 1
             inputs.scoring.see(task)
-            content = [task.messages, task.tools, task.columns]
+            # An image is in the messages by its content; an object's text has its address.
+            columns = {k: v for k, v in task.columns.items() if k != task.image_column}
+            content = [task.messages, task.tools, columns]
             digest.update(json.dumps(content, skipkeys=True, default=str).encode())
         inputs.scoring.conclude()
         for note in inputs.notes:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from etude.config.tables import SamplingSettings
+from etude.data.images.image import Image, with_parts
 from etude.data.read.messages import read_messages
 from etude.episode import Episode, Message, Task
 from etude.errors import EndpointError, InputError
@@ -50,7 +51,9 @@ class RemoteWriter:
         ]
         optional = {"tools": tools, "chat_template_kwargs": settings.data.template_options}
         return {
-            "messages": [*_on_the_wire(task.messages)],
+            "messages": [
+                with_parts(m, task.images, _image_part) for m in _on_the_wire(task.messages)
+            ],
             "max_tokens": own.max_new_tokens,
             "temperature": own.temperature,
             "seed": zlib.crc32(repr((settings.seed, task.position, episode.sample)).encode()) >> 1,
@@ -62,6 +65,10 @@ class RemoteWriter:
 
     def close(self) -> None:
         self._chat.close()
+
+
+def _image_part(image: Image) -> Message:
+    return {"type": "image_url", "image_url": {"url": image.data_url()}}
 
 
 def _on_the_wire(messages: Sequence[Message]) -> Iterator[Message]:

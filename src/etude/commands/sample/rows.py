@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from etude.data.chat.replies import split_thinking
 from etude.data.chat.targets import with_think_tags
+from etude.data.images.image import Image, with_parts
 from etude.data.read.masks import row_weights
 from etude.data.read.messages import THINKING_FIELDS
 from etude.episode import Episode, Message, Task
@@ -74,10 +75,17 @@ def _tagged(message: Message) -> Message:
     return rest | {"content": with_think_tags(message)}
 
 
+def _image_part(image: Image) -> Message:
+    return {"type": "image", "image": image.reference()}
+
+
 def _line(episode: Episode, task: Task, messages: list[Message]) -> str:
     added = {"tools": task.tools, "data_source": task.source, "reward": episode.reward}
     # A verdict on the row's own reply says nothing of the new one.
     replaced = {*_REPLACED, *(row_weights(task.columns) if task.reply else ())}
+    if task.images:  # which go into the messages, and read from there wherever the file lies
+        messages = [with_parts(message, task.images, _image_part) for message in messages]
+        replaced |= {task.image_column}
     return json_line(
         {"messages": messages}
         | {name: value for name, value in task.columns.items() if name not in replaced}

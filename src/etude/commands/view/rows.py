@@ -1,5 +1,7 @@
 """Saved samples, as the page shows them."""
 
+import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +11,7 @@ Table = Mapping[str, Any]
 
 # What the model read and wrote loses only keys: it keeps its URLs' other queries, for instance.
 _MODELS_TEXT = ("prompt", "system", "completion", "answer")
+_THUMBNAILS = re.compile(r'\{("<image:\w{16}>": "data:image/jpeg;base64,[\w+/=]*"(, )?)+\}')
 
 
 def hider(configs: Sequence[Table]) -> Hider:
@@ -24,6 +27,8 @@ def shown_rows(rows: Iterable[Table], configs: Sequence[Table]) -> list[dict[str
             whole = "left_out" not in tokens or "turns" in tokens  # a turn has its own text
             middle = {} if whole else {"middle": _middle(row["completion"], tokens)}
             return lenient.tokens(tokens | middle)
+        if key == "thumbnails" and _THUMBNAILS.fullmatch(json.dumps(row[key])):
+            return row[key]  # in which a run of letters may look like a key
         if key == "played" and isinstance(played := row[key], Mapping) and "turns" in played:
             return {name: (lenient if name == "turns" else strict)(played[name]) for name in played}
         return (lenient if key in _MODELS_TEXT else strict)(row[key])

@@ -6,11 +6,12 @@ The string under a setting is its entry in the manual, which scripts/settings-pa
 ends in "Default: ….", that stands for the default.
 """
 
-from etude.config.tables.data import DataSettings, MixSettings, PlainTextSettings
+from etude.config.tables.data import DataSettings, ImageSettings, MixSettings, PlainTextSettings
 from etude.config.tables.env import EnvSettings
 from etude.config.tables.models import (
     FrozenSettings,
     LoraSettings,
+    MoeSettings,
     NamedTeacherSettings,
     TeacherSettings,
 )
@@ -32,8 +33,10 @@ __all__ = [
     "EnvSettings",
     "EvalSettings",
     "FrozenSettings",
+    "ImageSettings",
     "LoraSettings",
     "MixSettings",
+    "MoeSettings",
     "NamedTeacherSettings",
     "OptimSettings",
     "ParallelSettings",

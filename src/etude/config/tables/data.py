@@ -12,7 +12,8 @@ from pydantic import (
 from etude.config.section import Named, Section, Text, validated
 
 Columns = dict[
-    Literal["prompt", "completion", "answer", "system", "tools", "tests", "hidden_tests"], Text
+    Literal["prompt", "completion", "answer", "system", "tools", "images", "tests", "hidden_tests"],
+    Text,
 ]
 
 
@@ -57,6 +58,20 @@ class PlainTextSettings(Section):
         return {"stride": "data.text.per_document is 1"} if self.per_document == 1 else {}
 
 
+class ImageSettings(Section):
+    """How [images](images.md) are read."""
+
+    size: int | None = Field(None, ge=1)
+    """Shrink each image to at most this many pixels on its longer side. Default: as the model's
+    processor does."""
+    max_pixels: int = Field(50_000_000, ge=1)
+    """A file with more pixels is refused."""
+    fetch: bool = False
+    """Download the images that rows name by URL."""
+    options: dict[str, Any] = {}
+    """Passed to the models' processors, as in `data.images.options.do_image_splitting=false`."""
+
+
 class DataSettings(Section):
     train: Named
     """The training rows: a file, glob, folder, hub name or generated task, or a table of
@@ -76,8 +91,8 @@ class DataSettings(Section):
     holdout: int | float = Field(0, ge=0)
     """Validate on this many of `train`'s prompts, or on this fraction if below 1."""
     columns: Columns = {}
-    """The column, or dotted path, for `prompt`, `completion`, `answer`, `system`, `tools`, `tests`
-    or `hidden_tests`."""
+    """The column, or dotted path, for `prompt`, `completion`, `answer`, `system`, `tools`,
+    `images`, `tests` or `hidden_tests`."""
     system: str | None = None
     """The system prompt for rows without their own."""
     tools: list[dict[str, Any]] | Text | None = None
@@ -103,11 +118,20 @@ class DataSettings(Section):
     templated."""
     text: PlainTextSettings | None = None
     """True, or a `[data.text]` table, cuts documents into a prefix and its continuation."""
+    images: ImageSettings | Literal[False] | None = None
+    """A `[data.images]` table, or false to read no column as images."""
 
     @field_validator("text", mode="before")
     @classmethod
     def _switch(cls, given: Any) -> Any:
         return {"true": {}, "false": None}.get(str(given).lower(), given)
+
+    @field_validator("images", mode="before")
+    @classmethod
+    def _images(cls, given: Any) -> Any:
+        if type(given) is dict:  # on its own, so that an error names its key
+            return validated(ImageSettings, given, "data.images")
+        return {"true": None, "false": False}.get(str(given).lower(), given)
 
     @field_validator("train", "eval")
     @classmethod
@@ -159,8 +183,8 @@ class DataSettings(Section):
             if type(mix) is dict:
                 unused |= dict.fromkeys(keys, "each data set of a mix has its own")
         if self.text:
-            unused |= dict.fromkeys(["columns", "turns"], "data.text makes the rows")
+            unused |= dict.fromkeys(["columns", "turns", "images"], "data.text makes the rows")
         if not self.chat:
-            keys = ["tools", "chat_template", "template_options"]
+            keys = ["tools", "chat_template", "template_options", "images"]
             unused |= dict.fromkeys(keys, "data.chat is false")
         return unused

@@ -10,9 +10,10 @@ from etude.config.tables.top import Settings
 from etude.errors import InputError
 
 _ONLY_TRAINING = (
-    "method", "steps", "epochs", "max_time", "teacher", "teachers", "optim", "lora", "checkpoint",
-    "parallel", "frozen", "eval.every", "data.shuffle", "data.overlong", "sample.importance_cap",
-    "sample.importance_level", "sample.importance_mode", "trackers", "env.credit", "env.discount",
+    "method", "steps", "epochs", "max_time", "teacher", "teachers", "optim", "lora", "moe",
+    "checkpoint", "parallel", "frozen", "eval.every", "data.shuffle", "data.overlong", "trackers",
+    "sample.importance_cap", "sample.importance_level", "sample.importance_mode", "env.credit",
+    "env.discount",
 )  # fmt: skip
 _INSTEAD = {
     "sample.prompts": "eval.prompts",

@@ -22,6 +22,13 @@ class LoraSettings(Section):
         return {} if self.rank else dict.fromkeys(["alpha", "targets"], "lora.rank is 0")
 
 
+class MoeSettings(Section):
+    balance: float = Field(0.0, ge=0)
+    """The weight of a loss that spreads tokens evenly over the experts. 0.001 is usual."""
+    replay: bool = False
+    """Train each sampled token through the experts that the built-in sampler sent it to."""
+
+
 class _ModelSettings(Section):
     """A base of its own, so that these keys come first in configs and suggestions."""
 

@@ -11,6 +11,7 @@ from etude.config.tables.env import EnvSettings, with_environment
 from etude.config.tables.models import (
     FrozenSettings,
     LoraSettings,
+    MoeSettings,
     NamedTeacherSettings,
     TeacherSettings,
 )
@@ -81,6 +82,8 @@ class Settings(Section):
     """The optimiser, and how a batch becomes updates."""
     lora: LoraSettings = LoraSettings()
     """Train an adapter in place of the weights."""
+    moe: MoeSettings = MoeSettings()
+    """For [a mixture of experts](models.md#mixtures-of-experts)."""
     eval: EvalSettings = EvalSettings()
     """Validation, which needs `data.eval`, `data.eval_split` or `data.holdout`."""
     checkpoint: CheckpointSettings = CheckpointSettings()

@@ -31,6 +31,8 @@ class OptimSettings(Section):
     """Times that each batch is gone through. Default: 1; in PPO, 4."""
     activation_checkpointing: bool = False
     """Recompute each layer in backward, to save memory."""
+    train_vision: bool = False
+    """Train the vision tower and its projector too. With LoRA, adapt their linear layers."""
     token_budget: int | None = Field(None, ge=1)
     """Tokens per micro-batch beyond its first prompt. It changes only speed, memory and rounding.
     Default: from total memory."""

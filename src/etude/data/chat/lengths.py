@@ -75,7 +75,7 @@ class Encoder:
                 "character. Fix or remove the row."
             ) from error
         in_context = not template.context or bound + self.new_tokens <= template.context
-        return in_context and bound <= (self.max_length or bound)
+        return not task.images and in_context and bound <= (self.max_length or bound)
 
     def _too_long(self, task: Task, template: Template, prompt: int, reply: int) -> str:
         assert template.context is not None

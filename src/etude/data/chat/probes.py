@@ -17,6 +17,7 @@ Conversation = tuple[list[Message], Tools]
 # Words that no template holds, to find the parts by.
 QUESTION, THOUGHT, ANSWER, LATER = "ETUDEASKS", "ETUDETHINKS", "ETUDEREPLY", "ETUDELATER"
 NAME, VALUE = "etude_tool", "ETUDEVALUE"
+IMAGE = "\ufdd3"  # a noncharacter, where a message has one
 CALL_ID = "call{:05}"  # Mistral's must have nine characters
 
 TAG = re.compile(r"<[^<>\n]+>|\[/?[A-Z_]+\]")  # what markup looks like, as a token or as text
@@ -51,7 +52,9 @@ FOLLOW_UP, RESULT = said("user", LATER), said("tool", LATER, name=NAME)
 
 
 def _in_parts(message: Message) -> Message:
-    return message | {"content": [{"type": "text", "text": message.get("content") or ""}]}
+    pieces = [*filter(None, re.split(f"({IMAGE})", message.get("content") or ""))] or [""]
+    parts = [{"type": "image"} if p == IMAGE else {"type": "text", "text": p} for p in pieces]
+    return message | {"content": parts}
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,7 @@ class Renderer:
     tokenizer: Any
     options: Mapping[str, Any]
     adapt: Callable[[list[Message], Tools], Conversation] | None = None  # runs before the template
+    sees: bool = False  # whether a message may hold an `IMAGE`
 
     def mentions(self, word: str) -> bool:
         return word in str(self.tokenizer.chat_template)
@@ -70,6 +74,8 @@ class Renderer:
             messages, tools = self.adapt(messages, tools)
         if self._reads_parts:
             messages = [*map(_in_parts, messages)]
+        elif self.sees:
+            messages = [_in_parts(m) if IMAGE in (m.get("content") or "") else m for m in messages]
         try:
             return self._apply(messages, tools, prompt=prompt)
         except Exception as error:  # a template is a program, and may raise anything

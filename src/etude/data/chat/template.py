@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
@@ -13,6 +13,7 @@ from etude.data.chat.calls import CallSyntax, ParsedReply
 from etude.data.chat.markup import Markup
 from etude.data.chat.probes import (
     ANSWERING,
+    IMAGE,
     LATER,
     QUESTION,
     RESULT,
@@ -23,11 +24,13 @@ from etude.data.chat.probes import (
     said,
 )
 from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN, split_thinking
-from etude.data.chat.special import SpecialText
+from etude.data.chat.special import SpecialText, any_of, in_strings
 from etude.data.chat.targets import ReplyTarget, with_think_tags
 from etude.data.chat.thinking import ThinkingMarks
 from etude.data.chat.tools import ToolSupport
 from etude.data.chat.turns import Bridge, TurnEnds, named
+from etude.data.images.image import shown_in
+from etude.data.images.processor import ImageProcessor, Sight
 from etude.episode import Episode, Message, Task
 from etude.errors import InputError
 
@@ -46,12 +49,14 @@ class Template:
         context: int | None = None,
         opening: str = "",
         special_tokens: bool = False,
+        images: ImageProcessor | None = None,
     ) -> None:
         """`opening` starts every reply. With `special_tokens`, data may hold such tokens."""
         self._own_opening = opening
         self.name, self.tokenizer, self.context = name, tokenizer, context
         self.chat = chat and bool(tokenizer.chat_template)
-        self._raw = Renderer(name, tokenizer, dict(options or {}))
+        self.images = images if self.chat else None
+        self._raw = Renderer(name, tokenizer, dict(options or {}), sees=bool(self.images))
         self._renderer = replace(self._raw, adapt=self._adapt)
         if self.chat:
             self._raw.check_text()
@@ -115,6 +120,9 @@ class Template:
                 self._markup.defuse(m, tools=True) if m["role"] == "tool" else m
                 for m in task.prompt
             ]
+        if task.images and self.images:
+            mark = partial(any_of(task.images).sub, IMAGE)
+            parts["prompt"] = in_strings(mark, parts["prompt"])
         return replace(task, **self._special.escape(parts))
 
     def has_special_text(self, task: Task) -> bool:
@@ -176,9 +184,24 @@ class Template:
         return "\n\n".join(message["content"] for message in task.messages)
 
     def prompt_ids(self, task: Task) -> tuple[int, ...]:
-        return self._prompt_ids(self.prompt_text(self._escaped(task)))
+        text = self.prompt_text(self._escaped(task))
+        return self._prompt_ids(text, self._sights(task, text))
 
-    def _prompt_ids(self, text: str) -> tuple[int, ...]:
+    def _sights(self, task: Task, prompt: str) -> list[Sight]:
+        if not (self.images and (sights := [*map(self.images.sight, shown_in(task))])):
+            return []
+        if (places := prompt.count(self.images.placeholder)) != len(sights):
+            raise InputError(
+                f"{task.origin}: the prompt has {len(sights)} images, but the chat template of "
+                f"{self.name} writes {places}. Put them in the user's messages, or set "
+                "data.chat_template."
+            )
+        return sights
+
+    def _prompt_ids(self, text: str, sights: Sequence[Sight]) -> tuple[int, ...]:
+        if self.images and sights:
+            ids = self._special.encode(self.images.expanded(text, sights))
+            return self.images.with_patches(ids, sights)
         # A template writes its own BOS.
         return tuple(self._special.encode(text, bos=not self.chat))
 
@@ -208,14 +231,14 @@ class Template:
         """A prompt or a reply of over `limit + MARGIN` tokens may be encoded only that far."""
         escaped = self._escaped(task)
         whole, opening = self._opened(self._rendered(escaped))
-        prompt = self._start_of(whole, limit)
-        prompt_ids, reply_ids = self._prompt_ids(prompt), []
+        prompt, sights = self._start_of(whole, limit), self._sights(task, whole)
+        prompt_ids, reply_ids = self._prompt_ids(prompt, sights), []
         if with_reply:
             reply, ends = self.reply_text(escaped, whole)
             reply = self._start_of(reply, limit)
             # Encoded in place where that leaves the prompt's ids alone: some tokenizers treat the
             # start of a text specially.
-            joint = self._prompt_ids(prompt + reply)
+            joint = self._prompt_ids(prompt + reply, sights)
             clean = joint[: len(prompt_ids)] == prompt_ids
             reply_ids = [*joint[len(prompt_ids) :]] if clean else self._special.encode(reply)
             if ends and not self.stop_ids.intersection(reply_ids[-1:]):
@@ -287,7 +310,7 @@ class Template:
         """What follows a turn's sampled `ids`, which parse as `reply`, to show it `messages`."""
         # Of the task, only its system message and its tools can bear on a later turn's form.
         system = [m for m in task.messages[:1] if m["role"] == "system"]
-        frame = replace(task, prompt=[*system, said("user", QUESTION)], reply=None)
+        frame = replace(task, prompt=[*system, said("user", QUESTION)], reply=None, images={})
         defused = [self._markup.defuse(m, tools=bool(task.tools)) for m in named(messages, reply)]
         end, rest = self._ends.following(self._renderer, self._escaped(frame), defused)
         rest, opening = self._opened(rest)

@@ -1,7 +1,12 @@
 """Tasks that etude makes itself, so that a first run needs no data."""
 
+import random
 from collections.abc import Callable, Iterator
 from itertools import product
+from typing import Any
+
+import PIL.Image
+import PIL.ImageDraw
 
 
 def addition() -> Iterator[dict[str, str]]:
@@ -58,15 +63,32 @@ def names() -> Iterator[dict[str, str]]:
     return ({"prompt": f"What is {who}'s code?", "who": who} for who in people.split())
 
 
+def shapes() -> Iterator[dict[str, Any]]:
+    """Pictures of up to six circles and squares, and a question on how many there are of one."""
+    colours = ["red", "blue", "green", "orange", "purple", "black"]
+    for number in range(600):
+        rng = random.Random(number)
+        draw = PIL.ImageDraw.Draw(picture := PIL.Image.new("RGB", (256, 256), "white"))
+        kinds = [rng.choice(["circle", "square"]) for _ in range(rng.randint(1, 6))]
+        for kind, cell in zip(kinds, rng.sample(range(9), len(kinds)), strict=True):
+            x, y = (85 * place + rng.randint(6, 26) for place in divmod(cell, 3))
+            shape = draw.ellipse if kind == "circle" else draw.rectangle
+            shape((x, y, x + 52, y + 52), rng.choice(colours))
+        count = str(kinds.count(asked := rng.choice(kinds)))
+        prompt = f"How many {asked}s are there?"
+        yield {"image": picture, "prompt": prompt, "completion": count, "answer": count}
+
+
 def episodes() -> Iterator[dict[str, str]]:
     """Rows with no prompt, for an environment that makes its own tasks."""
     return ({"episode": str(number)} for number in range(1000))
 
 
-GENERATED: dict[str, Callable[[], Iterator[dict[str, str]]]] = {
+GENERATED: dict[str, Callable[[], Iterator[dict[str, Any]]]] = {
     "addition": addition,
     "episodes": episodes,
     "names": names,
+    "shapes": shapes,
     "review-openings": review_openings,
     "python-reference": python_reference,
 }

@@ -9,7 +9,9 @@ from decimal import Decimal
 from numbers import Real
 from typing import Any
 
+from etude.config.tables import ImageSettings
 from etude.data.chat.replies import boxed_answer, hashed_answer, split_thinking
+from etude.data.images.placing import Gallery
 from etude.data.read import code_prompts
 from etude.data.read.masks import is_masked, row_weights, weights
 from etude.data.read.messages import (
@@ -51,6 +53,7 @@ _KNOWN = {name for names in _COLUMNS.values() for name in names} | {
 }
 # Those of programming problems. They keep their case, as other data has columns of these names.
 _CODE = {"test_list", "input_output", "public_test_cases", "canonical_solution"}
+_IMAGES = ("images", "image")  # likewise
 _IN_A_TABLE = re.compile(r"\.(csv|tsv|xlsx)(\.\w+)?, ", re.IGNORECASE)  # of a row's origin
 
 
@@ -67,6 +70,8 @@ class Reading:
     # Whether to skip it, and not refuse it, if it does not suit the model. Stored runs have trained
     # on such rows without the part that may be at fault, and must still resume.
     optional: bool = False
+    gallery: Gallery | None = None  # if the model can see
+    image_column: str = ""
 
     def take(self, name: str) -> Any:
         self.used.add(column_of(name))
@@ -82,10 +87,13 @@ class RowLayout:
     needs_reply: bool = False  # so a conversation that ends awaiting one counts up to its last
     withheld: Collection[str] = ()  # columns that the method reads, such as a teacher's hint
     needs_prompt: bool = True  # not where an environment may make it
+    images: ImageSettings | None = None  # if the model can see
 
     @property
     def known_columns(self) -> set[str]:
-        return _KNOWN | _CODE | {"tests"} | {name.lower() for name in self.columns.values()}
+        return (
+            _KNOWN | _CODE | {"tests", *_IMAGES} | {name.lower() for name in self.columns.values()}
+        )
 
     def tasks(self, origin: str, row: Any) -> list[Task]:
         """One task, or one for each assistant turn. None for a row that is empty or masked."""
@@ -145,7 +153,9 @@ class RowLayout:
         return {name: value for name, value in named if name not in taken and present(value)}
 
     def _messages(self, reading: Reading, value: Any) -> list[Message]:
-        turns = decoded(value)
+        turns = (
+            [*map(reading.gallery.marked, decoded(value))] if reading.gallery else decoded(value)
+        )
         reading.optional |= in_python_notation(value) or any(t.get("function_call") for t in turns)
         kinds = Counter(kind for turn in turns for kind in content_kinds(turn))
         reading.optional |= bool(kinds["thinking"] or kinds["nan"])
@@ -235,7 +245,19 @@ class RowLayout:
                     ]
         return tools or self.tools
 
+    def _gallery(self, reading: Reading) -> Gallery | None:
+        if not self.images:
+            return None
+        names = [self._find(reading.row, "images")[0]] if "images" in self.columns else _IMAGES
+        name = next((name for name in names if present(lookup(reading.row, name))), None)
+        given = name and decoded(reading.take(name))
+        reading.image_column = next(
+            (key for key in reading.row if column_of(key) == (name or "").lower()), ""
+        )
+        return Gallery(reading.origin, self.images, given)
+
     def _tasks(self, reading: Reading) -> list[Task]:
+        reading.gallery = gallery = self._gallery(reading)
         row, prompt = reading.row, self._prompt(reading)
         if prompt is None and not self.needs_prompt:
             prompt = ""
@@ -259,6 +281,9 @@ class RowLayout:
                 "'prompt' ends with an assistant message, and etude cannot continue one. "
                 "If that message is the whole reply, name the column 'messages'."
             )
+        if gallery and gallery.images:
+            turns = gallery.placed(turns)
+            prompt = turns[0]["content"] if isinstance(prompt, str) else prompt
 
         ends = [number for number, turn in enumerate(turns) if turn["role"] == "assistant"]
         whole = self.needs_reply and not prompt_only and not history
@@ -294,6 +319,8 @@ class RowLayout:
                     origin=reading.origin,
                     source=str(source) if present(source) else None,
                     aliases=aliases if own_answer else (),
+                    images=gallery.images if gallery else {},
+                    image_column=reading.image_column,
                 )
             )
         return tasks

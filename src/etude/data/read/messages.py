@@ -157,7 +157,10 @@ def _part_text(part: Any) -> str:
         for key in ("text",) if _kind(part) == "other" or "type" not in part else _PART_BODIES:
             if isinstance(text := part.get(key), str) or (key == "thinking" and _parts(text)):
                 return _text(text)
-    raise InputError("a message has content that is not text, and etude trains on text only.")
+    raise InputError(
+        "a message has content that is not text. Only images can be, and they need an image-text "
+        "model with its processor files."
+    )
 
 
 def _objects(value: Any) -> list[Mapping[str, Any]]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from etude.config.tables import DataSettings, PlainTextSettings
+from etude.config.tables import DataSettings, ImageSettings, PlainTextSettings
 from etude.data.read.files.plaintext import cut
 from etude.data.read.files.sources import DataSource
 from etude.data.read.files.textfiles import read_json
@@ -30,7 +30,8 @@ class Part:
             source = replace(self.source, documents=True)
             rows = cut(source.rows([self.text.column.lower()]), self.text)
         else:
-            rows = self.source.rows(self.layout.known_columns)
+            source = replace(self.source, undecoded=bool(self.layout.images))
+            rows = source.rows(self.layout.known_columns)
         for origin, row in rows:
             reading = self.layout.read(origin, row)
             if self.name:
@@ -44,9 +45,10 @@ def training_parts(
     needs_reply: bool,
     withheld: Collection[str] = (),
     needs_prompt: bool = True,
+    sees: bool = False,
 ) -> list[Part]:
     source = DataSource("data.train", data.train, data.split, data.subset)
-    return _parts(source, data, needs_reply, withheld, needs_prompt)
+    return _parts(source, data, needs_reply, withheld, needs_prompt, sees)
 
 
 def validation_parts(
@@ -55,12 +57,13 @@ def validation_parts(
     needs_reply: bool,
     withheld: Collection[str] = (),
     needs_prompt: bool = True,
+    sees: bool = False,
 ) -> list[Part]:
     given = data.train if data.eval is None else data.eval
     same = isinstance(given, str) and isinstance(data.train, str) and given == data.train
     subset = data.eval_subset or (data.subset if same else None)
     source = DataSource("data.eval", given, data.eval_split, subset)
-    return _parts(source, data, needs_reply, withheld, needs_prompt)
+    return _parts(source, data, needs_reply, withheld, needs_prompt, sees)
 
 
 def _parts(
@@ -69,6 +72,7 @@ def _parts(
     needs_reply: bool,
     withheld: Collection[str],
     needs_prompt: bool,
+    sees: bool,
 ) -> list[Part]:
     tools: Any = data.tools
     if isinstance(tools, str):
@@ -87,6 +91,7 @@ def _parts(
         needs_reply,
         withheld,
         needs_prompt,
+        (data.images or ImageSettings()) if sees else None,
     )
     if type(source.given) is not dict:
         return [Part(source, layout, text=data.text, together=together)]

@@ -45,7 +45,8 @@ _IN_TRAINING = {
 }
 _UNSUPPORTED = {
     "etude does not train on stored pairs of replies.": {"chosen", "rejected"},
-    "The model is given text only.": {"image", "images", "video", "videos", "audio", "audios"},
+    "The model is given text only.": {"image", "images"},
+    "etude reads no video or sound.": {"video", "videos", "audio", "audios"},
 }
 
 

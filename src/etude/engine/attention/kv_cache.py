@@ -107,11 +107,11 @@ class Prefill:
     """Attends over a tree of prompts, and keeps each prompt's keys and values in its slot."""
 
     cache: KVCache
-    tree: TreeLayout
     line_slots: Tensor  # the slot of each of its lines
     sources: Tensor  # for each token to keep: its place in the tree,
     slots: Tensor  # its prompt's slot,
     positions: Tensor  # and its place in that prompt
+    tree: TreeLayout
     scans: Iterator[int] = field(default_factory=count)
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

@@ -24,8 +24,9 @@ class Places:
 
     def __init__(self, spans: Sequence[range], device: torch.device) -> None:
         self.index: slice | Tensor = slice(spans[0].start, spans[-1].stop)
-        if any(first.stop != second.start for first, second in pairwise(spans)):
-            self.index = torch.cat([torch.arange(s.start, s.stop) for s in spans]).to(device)
+        if spans[0].step < 0 or any(one.stop != other.start for one, other in pairwise(spans)):
+            places = [torch.arange(span.start, span.stop, span.step) for span in spans]
+            self.index = torch.cat(places).to(device)
 
     def add(self, total: Tensor, part: Tensor) -> None:
         if isinstance(self.index, slice):

@@ -64,8 +64,9 @@ _Fork = tuple[int, int, int, tuple[int, ...]]  # a range of the sorted lines, th
 class Tree:
     """Segments are laid out depth-first, so a segment's descendants follow it in one range."""
 
-    def __init__(self, lines: Sequence[Line]) -> None:
-        self.lines = lines
+    def __init__(self, lines: Sequence[Line], given: int = 0) -> None:
+        """The first `given` tokens, which all lines share, are computed elsewhere and left out."""
+        self.lines, self.given = lines, given
         self.tokens: list[int] = []
         self.positions: list[int] = []
         self.segments: list[Segment] = []
@@ -73,7 +74,7 @@ class Tree:
         # Sorted, lines that begin alike are neighbours, and only neighbours need comparing.
         self._order = sorted(range(len(lines)), key=lambda number: lines[number].tokens)
         self._shared = [shared_length(*p) for p in pairwise(lines[n].tokens for n in self._order)]
-        pending: list[_Fork] = [(0, len(lines), 0, ())] if lines else []
+        pending: list[_Fork] = [(0, len(lines), given, ())] if lines else []
         while pending:
             pending += reversed(self._grow(*pending.pop()))
 

@@ -1,8 +1,9 @@
 """Attention and recurrence over a prefix tree, with no copy of a prefix for each branch."""
 
-from collections.abc import Sequence
-from functools import cached_property
-from itertools import groupby
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import count, groupby
 
 import torch
 from torch import Tensor
@@ -12,13 +13,33 @@ from etude.engine.attention.interface import Layer, Recurrence
 from etude.engine.attention.passes import Pass, Passes, windowed
 from etude.engine.attention.scans import Stretches, with_zero
 from etude.engine.attention.tree import Segment, Tree
+from etude.engine.attention.trunk import Trunk
+
+
+@dataclass(frozen=True)
+class Ahead:
+    """Spans, such as Gemma's images, in which a token also sees the later ones."""
+
+    spans: Sequence[range]
+    layers: Collection[bool]  # whether those in which it does have a window
 
 
 class TreeLayout:
-    def __init__(self, tree: Tree, device: torch.device, use_flash: bool) -> None:
+    def __init__(
+        self,
+        tree: Tree,
+        device: torch.device,
+        use_flash: bool,
+        ahead: Ahead | None = None,
+        trunk: Trunk | None = None,
+    ) -> None:
+        """`trunk` holds what the tree is given."""
+        self._ahead, self._trunk, self._scans = ahead or Ahead((), ()), trunk, count()
+        # Its keys go after the tree's own.
+        self._given = [range(len(tree.tokens), len(tree.tokens) + tree.given)] if trunk else []
         self._tree, self._device, self._use_flash = tree, device, use_flash
         self._longest = max(map(len, tree.lines))
-        self._passes: dict[int | None, Passes] = {}
+        self._passes: dict[tuple[int | None, bool], Passes] = {}
 
     @cached_property
     def _levels(self) -> list[list[Segment]]:
@@ -27,16 +48,27 @@ class TreeLayout:
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         window = layer.window if layer.window and layer.window < self._longest else None
-        if window not in self._passes:
-            passes = (self._windowed(window), []) if window else self._shared()
-            self._passes[window] = Passes(*passes, self._use_flash)
-        return self._passes[window].attend(layer, query, key, value)
+        ahead = bool(layer.window) in self._ahead.layers
+        if (window, ahead) not in self._passes:
+            first, further = (self._windowed(window), []) if window else self._shared()
+            further += self._backwards() if ahead else []
+            self._passes[window, ahead] = Passes(first, further, self._use_flash)
+        if self._trunk:
+            pairs = zip((key, value), self._trunk.keys[layer.number], strict=True)
+            key, value = map(torch.cat, pairs)
+        return self._passes[window, ahead].attend(layer, query, key, value)
+
+    def _backwards(self) -> list[Pass]:
+        """Read from its end, a span's view of its later tokens is one more causal pass."""
+        pairs = [(span[-2::-1], [span[:0:-1]]) for span in self._ahead.spans if len(span) > 1]
+        return [Pass(pairs, self._device, causal=True)] if pairs else []
 
     def _shared(self) -> tuple[list[Pass], list[Pass]]:
         """Each segment over itself; then, level by level, its descendants over it."""
         segments = self._tree.segments
         ends = {number: segment.span.stop for segment in segments for number in segment.path}
-        further = []
+        every = range(len(self._tree.tokens))
+        further = [Pass([(every, self._given)], self._device, causal=False)] if self._given else []
         for level in self._levels[:-1]:
             below = ((range(s.span.stop, ends[s.path[-1]]), [s.span]) for s in level)
             further.append(Pass([pair for pair in below if pair[0]], self._device, causal=False))
@@ -44,24 +76,27 @@ class TreeLayout:
 
     def _windowed(self, window: int) -> list[Pass]:
         segments = self._tree.segments
-        pairs = ((each.span, [segments[n].span for n in each.path]) for each in segments)
-        return windowed(pairs, window, len(self._tree.tokens), self._device)
+        pairs = ((s.span, self._given + [segments[n].span for n in s.path]) for s in segments)
+        return windowed(pairs, window, len(self._tree.tokens) + self._tree.given, self._device)
 
     def scan(self, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
-        def outputs(*inputs: Tensor) -> Tensor:
-            return self.scan_to_ends(recurrence, inputs)[0]
-
-        if not torch.is_grad_enabled():
-            return outputs(*inputs)
-        # A scan's own activations are many times its inputs, and it is a small part of the work.
-        found: Tensor = checkpoint(outputs, *inputs, use_reentrant=False, preserve_rng_state=False)
-        return found
+        return self.scan_to_ends(recurrence, inputs)[0]
 
     def scan_to_ends(
         self, recurrence: Recurrence, inputs: Sequence[Tensor]
     ) -> tuple[Tensor, list[Tensor]]:
         """Each segment starts from its parent's last state. Also returns those, level by level."""
-        padded, outputs, ends = with_zero(inputs), [], [recurrence.zeros(1, self._device)]
+        trunk, scan = self._trunk, partial(self._scan, recurrence)
+        first = trunk.states[next(self._scans)] if trunk else recurrence.zeros(1, self._device)
+        if torch.is_grad_enabled():
+            # A scan's activations are many times its inputs, and it is a small part of the work.
+            scan = partial(checkpoint, scan, use_reentrant=False, preserve_rng_state=False)
+        return scan(first, *inputs)
+
+    def _scan(
+        self, recurrence: Recurrence, first: Tensor, *inputs: Tensor
+    ) -> tuple[Tensor, list[Tensor]]:
+        padded, outputs, ends = with_zero(inputs), [], [first]
         for stretches, parents in self._forks:
             output, end = stretches.scan(recurrence.step, ends[-1].index_select(0, parents), padded)
             outputs.append(output)
@@ -88,3 +123,21 @@ class TreeLayout:
         """For each line, the place of its last state among all the levels'."""
         places = {s.path: n for n, s in enumerate(s for level in self._levels for s in level)}
         return torch.tensor([places[path] for path in self._tree.paths], device=self._device)
+
+
+@dataclass(frozen=True)
+class TrunkLayout:
+    """Attends over a trunk's one line, and keeps what later tokens will read of it."""
+
+    trunk: Trunk
+    tree: TreeLayout
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if layer.number not in self.trunk.keys:
+            self.trunk.keys[layer.number] = [self.trunk.cut(key), self.trunk.cut(value)]
+        return self.tree.attend(layer, query, key, value)
+
+    def scan(self, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
+        output, [state] = self.tree.scan_to_ends(recurrence, inputs)
+        self.trunk.states.append(self.trunk.cut(state))
+        return output

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,8 @@ from etude.engine.device.sizes import MAX_ROWS
 from etude.engine.model.forward import Model
 from etude.episode import Episode
 
-State = tuple[int, int, int, int, int]  # a row's token, slot, seat, prompt length and own length
+# A row's token, slot, seat, prompt length, own length and rotary position.
+State = tuple[int, int, int, int, int, int]
 _SEAT = 2
 
 
@@ -33,6 +35,7 @@ class Decoder(Session):
         state = ModelSize.of(model.module).state_tokens(model.hardware.dtype)
         self._seating = Seating(kv_budget, MAX_ROWS[model.hardware.device.type], state)
         self._arranged = False
+        self._routed = 0  # the columns of a step's result that hold the experts of a mixture
 
     def release(self, episode: Episode) -> None:
         self._seating.release(episode)
@@ -50,8 +53,19 @@ class Decoder(Session):
             if fresh := [row for row in seating.live if not row.held]:
                 places = [row.place or 0 for row in fresh]
                 seating.cache.start_rows(places, [row.slot for row in fresh], slots.get(()))
+                shifts = {row.slot: row.request.shared for row in fresh}.items()
+                starts = {slot: len(ids) + self._model.vision.shift(ids) for slot, ids in shifts}
+                for row in fresh:
+                    row.start = starts[row.slot]
             self._catch_up()
-        for row, result in zip(seating.live, self._step(), strict=False):
+        drawn = self._step().cpu()
+        routes = drawn[:, : self._routed].numpy().astype(np.int16)
+        for row, result, route in zip(
+            seating.live, drawn[:, self._routed :].tolist(), routes, strict=False
+        ):
+            if self._routed:
+                episode = row.request.episode
+                episode.routes[len(episode.completion_ids)] = route.tobytes()
             row.held.append(row.request.last_token)
             row.request.accept(*result)
         finished = [row.request for row in seating.live if row.request.done]
@@ -64,15 +78,15 @@ class Decoder(Session):
         lines = [Line(prompt) for prompt in prompts]
         for numbers in cut([[line] for line in lines], model.token_budget, padded=False):
             tree = Tree([lines[n] for n in numbers])
-            layout = Prefill(
+            layout = partial(
+                Prefill,
                 self._seating.cache,
-                model.tree_layout(tree),
                 model.tensor([slots[prompts[n]] for n in numbers]),
                 model.tensor([i for path in tree.paths for i in tree.indices(path)]),
                 model.tensor([slots[prompts[n]] for n in numbers for _ in prompts[n]]),
                 model.tensor([i for n in numbers for i in range(len(prompts[n]))]),
             )
-            model.flat_body(model.tensor(tree.tokens), model.tensor(tree.positions), layout)
+            model.tree_body(tree, layout)
 
     def _catch_up(self) -> None:
         """Read in what the live rows have been told since their last turn."""
@@ -86,7 +100,7 @@ class Decoder(Session):
                 span = range(len(row.held), len(own) - 1)
                 stretches.append(Stretch(row.slot, shared, row.place or 0, span))
                 tokens += own[span.start : -1]
-                positions += (shared + n for n in span)
+                positions += (row.start + n for n in span)
                 row.held = own[:-1]
             use_flash = model.path.attention == "flash"
             layout = CatchUp(self._seating.cache, stretches, model.hardware.device, use_flash)
@@ -106,27 +120,34 @@ class Decoder(Session):
         if rows:
             yield rows
 
-    def _step(self) -> list[list[float]]:
+    def _step(self) -> Tensor:
         live = self._seating.live
         state = [
-            (r.request.last_token, r.slot, r.seat, len(r.request.shared), len(r.held)) for r in live
+            (r.request.last_token, r.slot, r.seat, len(r.request.shared), n, r.start + n)
+            for r in live
+            for n in [len(r.held)]
         ]
         uniforms = np.stack([row.request.uniforms[row.request.drawn] for row in live])
         if self._model.path.graph:
-            return self._replay(state, uniforms).tolist()
-        _, slot, _, prompt_length, length = map(max, zip(*state, strict=True))
+            return self._replay(state, uniforms)
+        _, slot, _, prompt_length, length, _ = map(max, zip(*state, strict=True))
         extent = (slot + 1, max(1, prompt_length), length + 1)
         noise = torch.from_numpy(uniforms).to(self._model.hardware.device)
-        return self._forward(self._model.tensor(state), noise, extent).tolist()
+        return self._forward(self._model.tensor(state), noise, extent)
 
     def _forward(
         self, state: Tensor, uniforms: Tensor, extent: tuple[int, int, int] | None = None
     ) -> Tensor:
         model, cache = self._model, self._seating.cache
-        tokens, _, _, prompt_length, length = state.T
-        layout = DecodeStep(cache, state.T[1:], model.path.attention == "flash", extent)
-        hidden = model.flat_body(tokens, prompt_length + length, layout)
-        return draw(model.head, model.head.project(hidden), uniforms, self.sampling)
+        tokens, *_, positions = state.T
+        layout = DecodeStep(cache, state.T[1:-1], model.path.attention == "flash", extent)
+        with model.routing.watching() as routed:
+            hidden = model.flat_body(tokens, positions, layout)
+        drawn = draw(model.head, model.head.project(hidden), uniforms, self.sampling)
+        if not routed.chosen:
+            return drawn
+        self._routed = (routes := routed.routes()).shape[1]
+        return torch.cat([routes.float(), drawn], 1)  # so that a step is read back at once
 
     def _replay(self, state: list[State], uniforms: np.ndarray) -> Tensor:
         """Run the step from a graph, of which there is one for each of a few batch sizes."""
@@ -139,7 +160,7 @@ class Decoder(Session):
         for row in self._seating.rows.values():
             self._seating.rewind(row, shape.row_tokens - 1)
             lengths[row.place or 0] = len(row.held)
-        idle = [(0, 0, -1, 0, length) for length in lengths[len(state) : size]]
+        idle = [(0, 0, -1, 0, length, length) for length in lengths[len(state) : size]]
         uniforms = np.pad(uniforms, ((0, len(idle)), (0, 0)), constant_values=1)
         inputs = torch.tensor(state + idle), torch.from_numpy(uniforms)
 

@@ -63,7 +63,7 @@ def _generate(model: Model, requests: list[Request], sampling: Sampling) -> None
         return ids.new_full((len(ids),), all(r.done for r in requests), dtype=torch.bool)
 
     width = len(requests[-1].prompt)
-    ids = model.tensor([[0] * (width - len(r.prompt)) + [*r.prompt] for r in requests])
+    rows = [[0] * (width - len(r.prompt)) + [*r.prompt] for r in requests]
     mask = model.tensor([[0] * (width - len(r.prompt)) + [1] * len(r.prompt) for r in requests])
     # `generate` fills in whatever is not set from the model's own defaults, so those are hidden.
     own = model.module.generation_config
@@ -71,9 +71,9 @@ def _generate(model: Model, requests: list[Request], sampling: Sampling) -> None
         max_new_tokens=requests[0].limit, do_sample=False, pad_token_id=0, use_cache=True
     )
     try:
-        with model.hardware.autocast():
+        with model.hardware.autocast(), model.padded_inputs(rows) as inputs:
             model.module.generate(
-                input_ids=ids,
+                **inputs,
                 attention_mask=mask,
                 logits_processor=[force_our_draw],
                 stopping_criteria=[done],

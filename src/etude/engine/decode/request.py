@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
+from etude.data.images.processor import has_patches
 from etude.engine.decode.draw import Sampling
 from etude.episode import Episode
 from etude.errors import TrainingError
@@ -38,6 +39,8 @@ class Request:
         self._start = len(episode.completion_ids)
         # A group shares all but the last token of its task, which each row feeds as its first.
         self.shared = self.prompt[: len(branch.task.prompt_ids) - 1]
+        if has_patches(self.prompt[len(self.shared) :]):  # only a prompt's pass reads images
+            self.shared = self.prompt[:-1]
         room = None if ending.context is None else ending.context - len(self.prompt)
         self.limit = min(n for n in (sampling.max_new_tokens, limit, room) if n is not None)
         self.uniforms = sampling.uniforms(episode, max(self.limit, 0))

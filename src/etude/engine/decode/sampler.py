@@ -13,6 +13,7 @@ from etude.engine.decode.request import Ending
 from etude.engine.decode.session import Sampler, Session
 from etude.engine.device.decode_weights import decode_weights
 from etude.engine.model.forward import Model
+from etude.engine.model.vision import text_side
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,6 @@ class BuiltinSampler(Sampler):
     def session(self, sampling: Sampling) -> Iterator[Session]:
         with self.model.whole() as model, model.mode(), torch.inference_mode():
             kind = PaddedDecoder if model.path.padded else Decoder
-            weights = decode_weights(model.module, model.hardware)
+            weights = decode_weights(text_side(model.module), model.hardware)
             with weights if model.path.packed else nullcontext():
                 yield kind(model, sampling, self.ending, self.model.version, self.kv_budget)

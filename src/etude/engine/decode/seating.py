@@ -23,6 +23,7 @@ class Row:
     slot: int  # its prompt's place in the cache
     place: int | None = None  # its own, once it has one
     seat: int = 0  # its number among the live rows of that prompt
+    start: int = 0  # the rotary position of its first token, which images may have moved
     held: list[int] = field(default_factory=list)  # the first of the request's `own` tokens
 
 

@@ -29,7 +29,10 @@ _SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 def decode_weights(module: nn.Module, hardware: Hardware) -> Iterator[None]:
     layers: list[Any] = [m for m in module.modules() if type(m) in (nn.Linear, Conv1D)]
     usual = [vars(layer).get("forward") for layer in layers]
+    experts = {p: p.data for n, p in module.named_parameters() if p.dim() == 3 and ".experts." in n}
     try:
+        for stack, weights in experts.items():
+            stack.data = weights.to(hardware.dtype)
         fused = set()
         for siblings in _siblings(module):
             product = _Fused(siblings, hardware)
@@ -42,6 +45,8 @@ def decode_weights(module: nn.Module, hardware: Hardware) -> Iterator[None]:
                 layer.forward = _linear(weight.detach(), layer.bias, hardware)
         yield
     finally:
+        for stack, weights in experts.items():
+            stack.data = weights
         for layer, forward in zip(layers, usual, strict=True):
             vars(layer).pop("forward", None)
             if forward:

@@ -28,6 +28,7 @@ class ModelSize:
     outer: int  # the parameters of the embeddings and the head
     cached: int  # the keys and values of one token, over all layers
     state: int  # the recurrent states of one sequence, likewise
+    adapted: bool = False  # whether only an adapter is trained
 
     @classmethod
     def of(cls, module: Any) -> "ModelSize":
@@ -60,6 +61,7 @@ class ModelSize:
             outer=sum(weight.numel() for weight in {end.weight for end in ends if end}),
             cached=2 * (keys or layers * key_width),
             state=sum(map(_state_size, parts)),
+            adapted=not all(p.requires_grad for p in module.get_decoder().parameters()),
         )
 
     def state_tokens(self, dtype: torch.dtype) -> int:
@@ -105,8 +107,7 @@ class MemoryPlan:
 
     @property
     def _gradients(self) -> int:
-        adapter = self.policy.trained < self.policy.parameters  # which is never sharded
-        return 4 * self.policy.trained // (1 if adapter else self.hardware.shards)
+        return 4 * self.policy.trained // (1 if self.policy.adapted else self.hardware.shards)
 
     @property
     def _frozen(self) -> int:
@@ -123,7 +124,7 @@ class MemoryPlan:
         """
         size = self.policy
         whole = size.outer + 2 * (size.parameters - size.outer) // size.layers
-        each = self._item if size.trained < size.parameters else 12  # with a gradient and its copy
+        each = self._item if size.adapted else 12  # with a gradient and its copy
         frozen = self._item * size.outer * bool(self.frozen_parameters)
         return (each * whole + frozen) * (self.hardware.shards > 1)
 
@@ -132,10 +133,8 @@ class MemoryPlan:
         """The sampler's copies of the weights, which take the place of the gradients."""
         size, hardware = self.policy, self.hardware
         rearranged = hardware.device.type == "cpu" or size.width <= WIDEST_FUSED
-        if hardware.shards > 1:  # gathered, and already cast
-            copies = 1 + rearranged
-        else:
-            copies = rearranged or size.trained == size.parameters
+        # Gathered weights are already cast.
+        copies = 1 + rearranged if hardware.shards > 1 else rearranged or not size.adapted
         return copies * self._item * size.parameters - self._gradients
 
     @property

@@ -1,5 +1,6 @@
 """Load a model that does not train: a teacher, a reference or a scorer."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from etude.engine.device.hardware import Hardware
 from etude.engine.load.selfcheck import choose_path
 from etude.engine.load.source import Source, weight_sample
 from etude.engine.model.forward import Model
+from etude.engine.model.vision import tower_of
 from etude.engine.parallel import sharding
 from etude.errors import InputError
 
@@ -28,12 +30,13 @@ def load_frozen(
         dtype = hardware.dtype
         module = source.load(dtype, hardware.device) if in_place else source.map(dtype)
         sample, root = weight_sample(module.requires_grad_(False).parameters()), None
+        tower = whole_tower(module, source, dtype)
         if settings.four_bit:
             _quantize(module, hardware)
         elif not in_place:
-            root = sharding.shard(module, hardware, dtype, offload=settings.offload)
+            root = sharding.shard(module, hardware, dtype, tower, offload=settings.offload)
     model = Model(module, hardware, vocabulary, token_budget, root)
-    model.frozen_sample = sample
+    model.frozen_sample, model.vision = sample, replace(model.vision, tower=source.images)
     narrowed = _store_compactly(module) if in_place and hardware.dtype == torch.float32 else []
     try:
         choose_path(model, source, trains=False)
@@ -42,6 +45,14 @@ def load_frozen(
             layer.float()
         choose_path(model, source, trains=False)
     return model
+
+
+def whole_tower(module: Any, source: Source, dtype: torch.dtype) -> list[nn.Parameter]:
+    """The weights for images. They are never sharded, as ranks have unequal numbers of those."""
+    tower = [] if source.early else tower_of(module)
+    for parameter in tower:
+        parameter.data = parameter.data.to(dtype)
+    return tower
 
 
 def _body_linears(module: Any) -> list[tuple[str, nn.Linear]]:

@@ -17,18 +17,20 @@ _LINEAR = (nn.Linear, Conv1D)
 _ALIKE = 0.07
 
 
-def add_adapter(module: Any, lora: LoraSettings, seed: int, *, early: bool = False) -> Any:
+def add_adapter(
+    module: Any, lora: LoraSettings, seed: int, *, early: bool = False, vision: bool = False
+) -> Any:
     """Freeze `module`, put LoRA layers into it, and return peft's wrapper around it."""
     import peft
 
     targets: Any = lora.targets
     if isinstance(targets, str) and not early:
-        targets = _default_targets(module)
+        targets = _default_targets(module, "" if vision else _text_side(module))
     config = peft.LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha,  # type: ignore[arg-type]
         target_modules=targets,
-        exclude_modules=None if early else _outside_text(module),
+        exclude_modules=None if early or vision else _outside_text(module),
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in module.modules()),
         task_type="CAUSAL_LM",
     )
@@ -71,9 +73,9 @@ def _outside_text(module: Any) -> str | None:
     return f"(?!{re.escape(start)}).*" if (start := _text_side(module)) else None
 
 
-def _default_targets(module: Any) -> list[str]:
-    """Every linear layer of the text side, but for the head, routers and routed experts."""
-    start, head, targets = _text_side(module), module.get_output_embeddings(), []
+def _default_targets(module: Any, start: str) -> list[str]:
+    """Every linear layer whose name has that start, but the head, routers and routed experts."""
+    head, targets = module.get_output_embeddings(), []
     for name, layer in module.named_modules():
         if name.startswith(start) and isinstance(layer, _LINEAR) and layer is not head:
             path, _, own = name.rpartition(".")

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -14,14 +15,17 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import GenerationConfig
 
-from etude.config.tables import FrozenSettings, LoraSettings
+from etude.config.tables import FrozenSettings, LoraSettings, MoeSettings
+from etude.config.unused import no_effect
 from etude.engine import ranks
 from etude.engine.device.hardware import Hardware
-from etude.engine.load.frozen import load_frozen
+from etude.engine.load.frozen import load_frozen, whole_tower
 from etude.engine.load.lora import add_adapter
 from etude.engine.load.selfcheck import choose_path
 from etude.engine.load.source import BASE_RECORD, Source, fingerprint, weight_sample
-from etude.engine.model.forward import Model
+from etude.engine.model.forward import IDLE_LINE, Model
+from etude.engine.model.routing import Routing, routers_of
+from etude.engine.model.vision import Vision, tower_of
 from etude.engine.parallel import sharding
 from etude.engine.parallel.gathered import GatheredCopy
 from etude.system.records import write_record
@@ -38,6 +42,7 @@ class Policy(Model):
         lora: LoraSettings,
         seed: int = 0,
         checkpointing: bool = False,
+        train_vision: bool = False,
     ) -> None:
         dtype, sharded = hardware.dtype if lora.rank else torch.float32, hardware.shards > 1
         self.source = source
@@ -47,23 +52,25 @@ class Policy(Model):
             self.base = str(Path(self.base).resolve())
         with sharding.in_turn(hardware, sharded and source.copied):
             module = source.map(dtype) if sharded else source.load(dtype, hardware.device)
-            module.requires_grad_()
+            tower = whole_tower(module.requires_grad_(), source, dtype)
             module.generation_config = _saveable(module.generation_config)
-            self._adapter = (
-                add_adapter(module, lora, seed, early=source.early) if lora.rank else None
-            )
+            self._adapter = choose_trained(module, source, lora, seed, train_vision)
             sample = weight_sample(p for p in module.parameters() if not p.requires_grad)
             # An adapter is small, and stays whole on every rank.
             adapter = [p for p in module.parameters() if p.requires_grad and lora.rank]
-            whole = GatheredCopy(module, self._adapter, adapter, hardware) if sharded else None
+            kept = [*adapter, *tower]
+            whole = GatheredCopy(module, self._adapter, kept, hardware) if sharded else None
             self._gathered = whole
             self._whole_adapter: Any = whole.adapter if whole else self._adapter
-            root = sharding.shard(module, hardware, dtype, adapter) if sharded else None
+            root = sharding.shard(module, hardware, dtype, kept) if sharded else None
         super().__init__(module, hardware, source.vocabulary, token_budget, root)
         self.frozen_sample = sample
+        self.vision = Vision(module, hardware, source.images, train_vision)
+        self.routing = Routing(routers_of(module))
         # Not transformers' switch, which works only in training mode, with dropout on.
         for layer in sharding.layers_of(module) if checkpointing else []:
             layer.forward = partial(_checkpointed, layer)
+            self.shares_trunks = False  # a layer that runs again would not find its state in one
         with self.whole() as model:
             choose_path(model, source, trains=True)
             self.take(model.path)
@@ -76,7 +83,21 @@ class Policy(Model):
         with self._gathered.for_sampling(self.module):
             sizes = self.head.vocabulary, self.token_budget
             self._whole = self._whole or Model(self._gathered.module, self.hardware, *sizes)
+            self._whole.vision = replace(self.vision, module=self._whole.module)
+            self._whole.routing = Routing(routers_of(self._whole.module))
             yield self._whole
+
+    def route(self, settings: MoeSettings) -> None:
+        """A collective. Only a forward shows whether the routers can be followed."""
+        if not (settings.balance or settings.replay):
+            return
+        if settings.replay and self.path.padded:
+            raise no_effect("moe.replay", "the padded path does not record the sampler's routing")
+        with torch.no_grad(), self.routing.watching() as routed:
+            self.run(partial(self.forward, [IDLE_LINE]))
+        if len(routed.chosen) < len(self.routing.routers):
+            raise no_effect("moe", f"the routers of {self.source.name} do not end in a top-k")
+        self.routing = replace(self.routing, balance=settings.balance, replay=settings.replay)
 
     def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
         """A collective: each weight under the plain model's name, with any adapter merged in."""
@@ -167,6 +188,18 @@ class Policy(Model):
             shards = saved.load(torch.float32, torch.device("cpu")).state_dict()
         for name, parameter in self.module.named_parameters():
             sharding.assign(parameter, shards[name])
+
+
+def choose_trained(
+    module: Any, source: Source, lora: LoraSettings, seed: int, train_vision: bool
+) -> Any:
+    """Freeze all that is not to be trained. Returns peft's wrapper, if there is an adapter."""
+    if lora.rank:
+        return add_adapter(module, lora, seed, early=source.early, vision=train_vision)
+    # An early run's optimiser numbers the tower's weights too, though they had no gradient.
+    for parameter in [] if train_vision or source.early else tower_of(module):
+        parameter.requires_grad_(False)
+    return None
 
 
 def _saveable(generation: Any) -> Any:

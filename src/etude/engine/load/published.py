@@ -1,5 +1,6 @@
 """A model in the form that it was published in: its class, and its processor's files."""
 
+import json
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -43,3 +44,12 @@ def processor_files(places: list[str]) -> dict[str, bytes]:
         if found:
             break
     return found
+
+
+def processor_template(places: list[str]) -> str | None:
+    """Some models keep the chat template that shows images in a file that no tokenizer reads."""
+    for place in filter(None, places):
+        with suppress(OSError, ValueError, KeyError):
+            file = Path(cached_file(place, "chat_template.json") or "")
+            return str(json.loads(file.read_bytes())["chat_template"])
+    return None

@@ -1,14 +1,18 @@
 """The start-up check: a model takes the fastest path that agrees with a plain forward."""
 
+import copy
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from etude.data.images.processor import has_patches
 from etude.engine import ranks
 from etude.engine.attention.interface import UnsupportedModelError
 from etude.engine.decode.draw import Sampling
@@ -29,6 +33,8 @@ log = logging.getLogger(__name__)
 # Mean log-prob error, and relative gradient error. A wrong mask or position gives far more.
 _TOLERANCE = {torch.float32: (2e-3, 2e-2), torch.bfloat16: (0.15, 0.35)}
 _DECODE_STEPS = 6
+_IMAGE_SIDE, _BEFORE_IMAGE = 256, 10
+_Image = tuple[Sequence[int], Mapping[str, Any]]  # its tokens, and the processor's inputs for them
 # Natural text, because on random tokens a real model's rounding is far larger than in use.
 _TEXT = (
     "A baker made twelve loaves of bread in the morning and sold seven of them before noon. "
@@ -41,14 +47,21 @@ def choose_path(model: Model, source: Source, *, trains: bool) -> None:
     name, text = source.name, source.tokenizer.encode(_TEXT)
     if model.head.linear is None:
         log.warning("%s has a head that cannot be run in chunks, so it needs more memory.", name)
-    reasons = []
+    reasons, image = [], None
+    if source.images and (example := source.images.example):  # so some row has one
+        small = example.settings.model_copy(update={"size": _IMAGE_SIDE})
+        image = source.images.alone(replace(example, settings=small))
     for path in _candidates(model, trains):
-        if reason := next(filter(None, ranks.gather(_fault(model, path, text, trains))), None):
+        if reason := next(
+            filter(None, ranks.gather(_fault(model, path, text, trains, image))), None
+        ):
             reasons.append(reason)
             continue
         if reasons:
             log.warning("%s runs on a slower path (%s): %s.", name, path, reasons[0])
         return
+    if image and not _fault(model, path, text, trains, None):
+        raise InputError(f"etude cannot give images to {name}: {reasons[-1]}. It trains on text.")
     wider = " Try precision=fp32." * (model.hardware.precision != "fp32")
     raise InputError(f"etude cannot run {name} correctly: {reasons[-1]}.{wider}")
 
@@ -67,13 +80,15 @@ def _candidates(model: Model, trains: bool) -> Iterator[ComputePath]:
         yield ComputePath("padded", packed=False, pad_prompts=False)
 
 
-def _fault(model: Model, path: ComputePath, text: Sequence[int], trains: bool) -> str | None:
+def _fault(
+    model: Model, path: ComputePath, text: Sequence[int], trains: bool, image: _Image | None
+) -> str | None:
     """Why this rank cannot take the path, if it cannot."""
     try:
         model.take(path)
         # Every rank runs the same, so a sharded model stays in step.
         with ranks.alone(), torch.enable_grad(), _failures_deferred(model):
-            mismatch = _mismatch(model, text, trains)
+            mismatch = _mismatch(model, text, trains, image)
     except UnsupportedModelError as error:
         return str(error)
     except torch.OutOfMemoryError:
@@ -110,18 +125,26 @@ def _failures_deferred(model: Model) -> Iterator[None]:
             raise failures[0]
 
 
-def _mismatch(model: Model, text: Sequence[int], trains: bool) -> str | None:
+def _mismatch(model: Model, text: Sequence[int], trains: bool, image: _Image | None) -> str | None:
     # Two rows on one prompt, and a shorter prompt that shares its start.
-    episodes = [Episode(Task("", prompt_ids=tuple(text[:n])), i) for i, n in enumerate((16, 16, 9))]
+    prompt = (*text[:_BEFORE_IMAGE], *(image[0] if image else ()), *text[_BEFORE_IMAGE:16])
+    prompts = prompt, prompt, tuple(text[:9])
+    episodes = [Episode(Task("", prompt_ids=ids), number) for number, ids in enumerate(prompts)]
     if trains:
-        _two_turns(model, episodes, told=text[22:25])
+        # A plain forward would take an image's id in a reply for one more patch.
+        patch = {int(token) for token in prompt if has_patches([token])}
+        for seed in range(20):
+            episodes = [Episode(episode.task, episode.sample) for episode in episodes]
+            _two_turns(model, episodes, text[22:25], seed)
+            if all(patch.isdisjoint(episode.completion_ids) for episode in episodes):
+                break
     else:
         for episode, start in zip(episodes, (16, 22, 9), strict=True):
             episode.append(text[start : start + _DECODE_STEPS], trainable=True)
     logprob_limit, gradient_limit = _TOLERANCE[model.hardware.dtype]
 
     with _few_trained(model.module) as watched:
-        expected, expected_gradient = _plain(model, episodes, watched)
+        expected, expected_gradient = _plain(model, episodes, watched, image)
         results = {"log-probs": torch.cat(model.logprobs(episodes, 1.0))}
         if trains:
             sampled = torch.tensor([e.sampler_logprobs for e in episodes]).flatten()
@@ -132,7 +155,8 @@ def _mismatch(model: Model, text: Sequence[int], trains: bool) -> str | None:
                 return f"its {what} are off by {error:.2g}"
         if trains:
             objective = Objective([Loss(lambda batch: batch.logprobs.sum())])
-            accumulate(model, objective, [episodes], Metrics())
+            (small := copy.copy(model)).token_budget = 2 * len(episodes[0].completion_ids) + 2
+            accumulate(small, objective, [episodes], Metrics())  # as two trees on one trunk
             difference = _take_gradient(watched) - expected_gradient
             error = float(difference.norm() / expected_gradient.norm().clamp(min=1e-12))
             if not error <= gradient_limit:
@@ -140,9 +164,9 @@ def _mismatch(model: Model, text: Sequence[int], trains: bool) -> str | None:
     return None
 
 
-def _two_turns(model: Model, episodes: Sequence[Episode], told: Sequence[int]) -> None:
+def _two_turns(model: Model, episodes: Sequence[Episode], told: Sequence[int], seed: int) -> None:
     """In one session, so that the second starts from the first's cache."""
-    sampling = Sampling(_DECODE_STEPS // 2)
+    sampling = Sampling(_DECODE_STEPS // 2, seed=seed)
     with BuiltinSampler(model, Ending(), kv_budget=1 << 20).session(sampling) as session:
         for episode in episodes:
             session.submit(episode)
@@ -154,15 +178,18 @@ def _two_turns(model: Model, episodes: Sequence[Episode], told: Sequence[int]) -
 
 
 def _plain(
-    model: Model, episodes: Sequence[Episode], watched: list[nn.Parameter]
+    model: Model, episodes: Sequence[Episode], watched: list[nn.Parameter], image: _Image | None
 ) -> tuple[Tensor, Tensor]:
     """Log-probs, and their mean's gradient, from transformers alone, one sequence at a time."""
     path, results = model.path, []
     model.take(ComputePath("padded"))
     for episode in episodes:
         ids = model.tensor([[*episode.task.prompt_ids, *episode.completion_ids]])
+        inputs = {"input_ids": ids}
+        if image and has_patches(episode.task.prompt_ids):
+            inputs = _around(image[1], ids)
         with model.hardware.autocast(), torch.set_grad_enabled(bool(watched)):
-            logits = model.run(partial(model.module, input_ids=ids, use_cache=False)).logits[0]
+            logits = model.run(partial(model.module, **inputs, use_cache=False)).logits[0]
         start = len(episode.task.prompt_ids)
         logits = logits[start - 1 : -1, : model.head.vocabulary].float()
         logprobs = pick(logits.log_softmax(-1), ids[0, start:])
@@ -171,6 +198,15 @@ def _plain(
         results.append(logprobs.detach().cpu())
     model.take(path)
     return torch.cat(results), _take_gradient(watched)
+
+
+def _around(alone: Mapping[str, Any], ids: Tensor) -> dict[str, Any]:
+    """An image's own inputs, for a line that has text before and after it."""
+    inputs = {k: v.to(ids.device) if isinstance(v, Tensor) else v for k, v in alone.items()}
+    after = ids.shape[1] - _BEFORE_IMAGE - alone["input_ids"].shape[1]
+    for name in (name for name in alone if name.endswith("token_type_ids")):
+        inputs[name] = F.pad(inputs[name], (_BEFORE_IMAGE, after))
+    return inputs | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
 
 @contextmanager

@@ -17,9 +17,10 @@ import transformers
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.utils.hub import cached_file
 
+from etude.data.images.processor import ImageProcessor
 from etude.engine.load.adapters import Adapter, has_adapter, merged
 from etude.engine.load.location import ORIGINS, run_of
-from etude.engine.load.published import is_multimodal, processor_files
+from etude.engine.load.published import is_multimodal, processor_files, processor_template
 from etude.engine.parallel.state import load_state
 from etude.errors import InputError, explained
 from etude.system.records import DAMAGED, read_record
@@ -27,6 +28,7 @@ from etude.system.records import DAMAGED, read_record
 log = logging.getLogger(__name__)
 
 BASE_RECORD = "adapter_base.json"  # beside an adapter that etude trained
+_UNPACKED = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}  # as they load
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Source:
     early: bool = False
     multimodal: bool = False
     processor: Mapping[str, bytes] = field(default_factory=dict)  # its files, by name
+    images: ImageProcessor | None = None  # if it can see
 
     @classmethod
     def find(cls, key: str, model: Any, tokenizer: Any = None) -> Self:
@@ -78,9 +81,14 @@ class Source:
         places = [model if isinstance(model, str) else origin]
         places += [each.base for each in adapter.chain] if adapter else []
         processor = processor_files(places) if multimodal else {}
-        return replace(
+        found = replace(
             found, config=config, tokenizer=tokenizer, end_ids=tuple(ends), processor=processor
         )
+        if early or not processor:
+            return found
+        if "image" not in str(tokenizer.chat_template):
+            tokenizer.chat_template = processor_template(places) or tokenizer.chat_template
+        return replace(found, images=ImageProcessor(key, found.name, config, tokenizer, processor))
 
     @property
     def _auto(self) -> Any:
@@ -133,6 +141,14 @@ class Source:
             return range(0)
         return range(len(self.skeleton().get_input_embeddings().weight), self._token_ids)
 
+    def check_trainable(self) -> None:
+        packing, named = _packing(self.config), isinstance(self.model, str)
+        if packing and not (named and packing in _UNPACKED):
+            raise InputError(
+                f"{self.key}: {self.name} is quantised with {packing}, so it cannot be trained. "
+                "Name the model that it was made from, or an FP8 or MXFP4 folder."
+            )
+
     def check_ids(self, ids: Iterable[int], where: str) -> None:
         for token in filter(self.lacking.__contains__, ids):
             raise InputError(
@@ -141,6 +157,11 @@ class Source:
                 "Use the model's own tokenizer, or save the model after "
                 "resize_token_embeddings(len(tokenizer))."
             )
+
+    @property
+    def limits(self) -> dict[str, Any]:
+        """What a `Template` needs to know of it."""
+        return {"end_ids": self.end_ids, "context": self.context, "images": self.images}
 
     def skeleton(self) -> Any:
         """The architecture with no weights."""
@@ -184,7 +205,8 @@ class Source:
         checkpoint, or to stack experts."""
         if not isinstance(self.model, str):
             return True
-        return not self.plain or any(p.dim() > 2 for p in self.skeleton().parameters())
+        changed = not self.plain or bool(_packing(self.config))
+        return changed or any(p.dim() > 2 for p in self.skeleton().parameters())
 
     def map(self, dtype: torch.dtype) -> Any:
         """On the CPU, with its weights as stored, to be cast to `dtype` a layer at a time.
@@ -227,7 +249,8 @@ def find_tokenizer(key: str, given: Any) -> Any:
     if not (given and isinstance(given, str)):
         raise InputError(f"{key} has no tokenizer to load. Set {setting} to one, or to its name.")
     with explained(f"{key}: found no tokenizer at '{given}'. Name one with {setting}."):
-        tokenizer: Any = AutoTokenizer.from_pretrained(given)
+        # Mistral's own kind has no chat template, and will not encode its special tokens.
+        tokenizer: Any = AutoTokenizer.from_pretrained(given, mistral_format=False)
         if not tokenizer.encode("a", add_special_tokens=False):
             raise ValueError("it has no vocabulary")
         return tokenizer
@@ -322,8 +345,17 @@ def _in_shards(name: str) -> bool:
     return (Path(name) / "state").is_dir() and not any(Path(name).glob("*.safetensors"))
 
 
+def _packing(config: Any) -> str:
+    """How its weights are quantised, if they are."""
+    given = getattr(config, "quantization_config", None) or {}
+    method = (given if isinstance(given, dict) else vars(given)).get("quant_method", "")
+    return str(getattr(method, "value", method) or "bitsandbytes" * bool(given))
+
+
 def _load(kind: Any, name: str, dtype: Any) -> Any:
     arguments: dict[str, Any] = {"pretrained_model_name_or_path": name}
+    if unpacking := _UNPACKED.get(_packing(AutoConfig.from_pretrained(name))):
+        arguments["quantization_config"] = getattr(transformers, unpacking)(dequantize=True)
     if _in_shards(name) and (shards := load_state(Path(name), "policy")["policy"]):
         config = AutoConfig.from_pretrained(name)
         kind = kind._model_mapping[type(config)]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import repeat
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -12,12 +13,16 @@ from torch import Tensor, nn
 
 from etude.engine import ranks
 from etude.engine.attention import interface
+from etude.engine.attention.recompute import lean_activations
 from etude.engine.attention.survey import survey
 from etude.engine.attention.tree import Line, Tree, cut
-from etude.engine.attention.tree_layout import TreeLayout
+from etude.engine.attention.tree_layout import TreeLayout, TrunkLayout
+from etude.engine.attention.trunk import Trunk, trunks
 from etude.engine.device.hardware import Hardware
 from etude.engine.model.head import Head, measure_head
 from etude.engine.model.picking import kept_for, padded_ids, pick, pick_both
+from etude.engine.model.routing import Routed, Routing
+from etude.engine.model.vision import Vision
 from etude.engine.parallel import sharding
 from etude.episode import Episode
 from etude.errors import TrainingError
@@ -60,6 +65,9 @@ class Model:
         self.root = root or sharding.Root(module)
         self.hardware = hardware
         self.token_budget = token_budget
+        self.vision = Vision(module, hardware)
+        self.routing = Routing()
+        self.shares_trunks = True
         self.version = 0  # optimiser steps taken
         self.path = ComputePath("padded")
         # Wrapped around every forward: how a LoRA policy doubles as its own reference.
@@ -133,25 +141,66 @@ class Model:
     def tensor(self, values: Sequence[Any]) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=self.hardware.device)
 
-    def tree_layout(self, tree: Tree) -> TreeLayout:
-        return TreeLayout(tree, self.hardware.device, self.path.attention == "flash")
+    def tree_body(
+        self,
+        tree: Tree,
+        wrap: Callable[[TreeLayout], interface.Layout] = lambda layout: layout,
+        trunk: Trunk | None = None,
+    ) -> Tensor:
+        stretches = [(s.span, s.path[-2] if s.path[1:] else None) for s in tree.segments]
+        pictured = self.vision.picture(tree.tokens, stretches)
+        flash, ahead = self.path.attention == "flash", pictured.ahead if pictured else None
+        layout = TreeLayout(tree, self.hardware.device, flash, ahead, trunk)
+        positions = self.tensor(tree.positions) + (self.vision.shift(trunk.tokens) if trunk else 0)
+        with self.vision.showing(pictured):
+            return self.flat_body(self.tensor(tree.tokens), positions, wrap(layout))
 
-    def forward(self, lines: Sequence[Line]) -> Tensor:
+    def on_trunks(self, batches: Sequence[Sequence[Line]]) -> Iterator[Trunk | None]:
+        """The trunk of each micro-batch. Asking for the next says that its backward is done."""
+        possible = self.shares_trunks and not (self.path.padded or sharding.is_sharded(self.root))
+        runs = trunks(batches, self.token_budget // 8) if possible else [(range(len(batches)), ())]
+        for run, tokens in runs:
+            if trunk := Trunk(tokens) if tokens else None:
+                with lean_activations():
+                    self.run(
+                        partial(self.tree_body, Tree([Line(tokens)]), partial(TrunkLayout, trunk))
+                    )
+            yield from repeat(trunk, len(run))
+            if trunk:
+                trunk.backward()
+
+    @contextmanager
+    def padded_inputs(self, rows: Sequence[Sequence[int]]) -> Iterator[dict[str, Tensor]]:
+        """For rows of one length, with their images shown to the forwards within."""
+        ids, width = self.tensor(rows), len(rows[0])
+        stretches = [(range(start, start + width), None) for start in range(0, ids.numel(), width)]
+        pictured = self.vision.picture([token for row in rows for token in row], stretches)
+        with self.vision.showing(pictured):
+            yield {"input_ids": ids, **(pictured.marks(ids) if pictured else {})}
+
+    def forward(
+        self, lines: Sequence[Line], routed: Routed | None = None, trunk: Trunk | None = None
+    ) -> Tensor:
         """Hidden states of every line's wanted places, end to end. Call it inside `run`."""
-        if not self.path.padded:
-            tree = Tree(lines)
-            inputs = self.tensor(tree.tokens), self.tensor(tree.positions)
-            hidden = self.flat_body(*inputs, self.tree_layout(tree))
-            # Lines may want the same place. Of the ways to gather, this one adds up their
-            # gradients in a fixed order on both the CPU and CUDA.
-            return F.embedding(self.tensor(tree.wanted_indices()), hidden)
-        # Padding goes on the right, where no causal layer, recurrent or not, can see it.
+        tree = None if self.path.padded else Tree(lines, len(trunk.tokens) if trunk else 0)
         width = max(map(len, lines))
+        if tree:
+            wanted = tree.wanted_indices()
+        else:
+            wanted = [row * width + n for row, line in enumerate(lines) for n in line.wanted]
+        if routed and self.routing.routers:
+            routed.expect(wanted, self.hardware.device)
+        hidden = self.tree_body(tree, trunk=trunk) if tree else self._padded_body(lines, width)
+        # Lines may want the same place. Of the ways to gather, this one adds up their gradients in
+        # a fixed order on both the CPU and CUDA.
+        return F.embedding(self.tensor(wanted), hidden)
+
+    def _padded_body(self, lines: Sequence[Line], width: int) -> Tensor:
+        # Padding goes on the right, where no causal layer, recurrent or not, can see it.
         rows = [[*line.tokens] + [0] * (width - len(line)) for line in lines]
-        ids = self.tensor(rows)
-        hidden = self.body(input_ids=ids, attention_mask=torch.ones_like(ids)).flatten(0, 1)
-        wanted = [row * width + place for row, line in enumerate(lines) for place in line.wanted]
-        return hidden.index_select(0, self.tensor(wanted))
+        with self.padded_inputs(rows) as inputs:
+            mask = torch.ones_like(inputs["input_ids"])
+            return self.body(**inputs, attention_mask=mask).flatten(0, 1)
 
     def hidden_states(
         self, episodes: Sequence[Episode], prompts: Sequence[Sequence[int]] | None = None
@@ -193,7 +242,7 @@ class Model:
             logprobs = self._over_vocabulary(hidden, some, temperature, both)
             return torch.cat([logprobs, also(hidden)[:, None]], -1)
 
-        found = self.infer(episodes, score)
+        found = self.infer(episodes, score, as_sampled=True)
         for episode, rows in zip(episodes, found, strict=True):
             episode.keep_old_logprobs(rows[:, 0].clone(), rows[:, 1].clone(), self.version)
         return [rows[:, 2] for rows in found]
@@ -219,8 +268,13 @@ class Model:
         episodes: Sequence[Episode],
         finish: Callable[[Tensor, Sequence[Episode]], Tensor],
         prompts: Sequence[Sequence[int]] | None = None,
+        *,
+        as_sampled: bool = False,
     ) -> list[Tensor]:
-        """Per episode, its rows of `finish(a micro-batch's hidden states, its episodes)`."""
+        """Per episode, its rows of `finish(a micro-batch's hidden states, its episodes)`.
+
+        With `as_sampled`, the sampler's routing is replayed if the run asks for that.
+        """
         branches = [episode.branches for episode in episodes]
         prompts = prompts or [branch.task.prompt_ids for own in branches for branch in own]
         if len(prompts) != sum(map(len, branches)):
@@ -232,17 +286,23 @@ class Model:
         ]
         results: list[Tensor] = []
 
-        def work(numbers: list[int]) -> None:
-            hidden = self.forward([line for n in numbers for line in lines[n]] or [IDLE_LINE])
-            if numbers:
-                rows = finish(hidden, [episodes[n] for n in numbers]).cpu()
-                results.extend(rows.split([len(episodes[n].completion_ids) for n in numbers]))
+        def work(numbers: list[int], own: list[Line], trunk: Trunk | None) -> None:
+            some = [episodes[n] for n in numbers]
+            routing = self.routing if as_sampled and self.routing.replay else Routing()
+            known = (e.routes.get(n) for e in some for n in range(len(e.completion_ids)))
+            with routing.watching(known) as routed:
+                hidden = self.forward(own or [IDLE_LINE], routed, trunk)
+            if some:
+                rows = finish(hidden, some).cpu()
+                results.extend(rows.split([len(episode.completion_ids) for episode in some]))
 
         # With no backward, only one layer's activations are alive at a time.
         budget = self.token_budget * (1 if self.head.linear is None else 2)
         batches = cut(lines, budget, padded=self.path.padded)
-        for numbers in ranks.equalize(batches) if sharding.is_sharded(self.root) else batches:
-            self.run(partial(work, numbers))
+        batches = ranks.equalize(batches) if sharding.is_sharded(self.root) else batches
+        joined = [[line for n in numbers for line in lines[n]] for numbers in batches]
+        for batch in zip(batches, joined, self.on_trunks(joined), strict=True):
+            self.run(partial(work, *batch))
         return results
 
 

@@ -85,7 +85,8 @@ def shard(
     policy = CPUOffloadPolicy(hardware.device.type == "cuda") if offload else OffloadPolicy()
     for parameter in whole:
         parameter.data = parameter.data.to(hardware.device)
-    for part in [*reversed(layers_of(module)), root]:
+    layers = [layer for layer in layers_of(module) if not whole.issuperset(layer.parameters())]
+    for part in [*reversed(layers), root]:
         for parameter in part.parameters():
             if parameter not in whole and not is_shard(parameter):
                 parameter.data = parameter.data.to(dtype)

@@ -25,6 +25,7 @@ class Notes:
     means: list[tuple[str, Tensor, int]] = field(default_factory=list)
     stored: list[tuple[PerToken, Episode, Tensor, Tensor]] = field(default_factory=list)
     had_gradient: set[bool] = field(default_factory=set)  # of each batch that is trained on
+    loads: list[Tensor] = field(default_factory=list)  # of the experts, in each micro-batch
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,9 @@ from torch import Tensor
 from etude.engine import ranks
 from etude.engine.attention.recompute import lean_activations
 from etude.engine.attention.tree import Line, cut
+from etude.engine.attention.trunk import Trunk
 from etude.engine.model.forward import IDLE_LINE, Model
+from etude.engine.model.routing import Routed
 from etude.engine.update.batch import Batch, ChunkRows, Notes, Tokens
 from etude.episode import Episode, Group, flatten
 from etude.errors import InputError, TrainingError
@@ -70,22 +72,29 @@ def accumulate(
     terms = [(loss, count) for loss, count in zip(objective.losses, counts, strict=True) if count]
 
     units = groups if objective.unit == "group" else [[episode] for episode in episodes]
-    units = [
-        u for u in units if terms and any(e.token_count and objective.has_signal(e) for e in u)
-    ]
+    balance = model.routing.balance * torch.is_grad_enabled()
+    signal = (lambda _: True) if balance else objective.has_signal
+    units = [u for u in units if terms and any(e.token_count and signal(e) for e in u)]
+    if balance:
+        balance /= max(1, sum(ranks.gather(sum(map(_token_count, episodes)))))
     lines = [_lines(unit) for unit in units]
     batches = ranks.equalize(cut(lines, model.token_budget, padded=model.path.padded))
 
     notes = Notes(model.version if torch.is_grad_enabled() else None)
-    for numbers in batches:
-        _run(model, objective, terms, flatten([units[n] for n in numbers]), notes)
+    joined = [[line for n in numbers for line in lines[n]] for numbers in batches]
+    for number, trunk in enumerate(model.on_trunks(joined)):
+        some = flatten([units[n] for n in batches[number]])
+        _run(model, objective, terms, balance, some, trunk, notes)
     if torch.is_grad_enabled() and {*ranks.pooled([*notes.had_gradient])} == {False}:
         raise TrainingError(
             "The loss has no gradient. Build it from batch.logprobs, full_logprobs, hidden or "
             "over_vocabulary, without detaching them; old_logprobs has none."
         )
     _apply(notes, metrics)
-    for name in {name for loss in objective.losses for name in _metric_names(loss)}:
+    if model.routing.routers and torch.is_grad_enabled():
+        _log_load(notes.loads, metrics)
+    names = {name for loss in objective.losses for name in _metric_names(loss)}
+    for name in names | ({"loss/balance"} if balance else set()):
         metrics.add(name, 0, 1 / ranks.world_size())  # a mean over updates, a sum over ranks
     return bool(batches)
 
@@ -102,7 +111,9 @@ def _run(
     model: Model,
     objective: Objective,
     terms: Sequence[tuple[Loss, float]],
+    balance: float,
     episodes: list[Episode],
+    trunk: Trunk | None,
     notes: Notes,
 ) -> None:
     """Forward and backward on one micro-batch."""
@@ -129,17 +140,42 @@ def _run(
 
     def forward() -> Tensor:
         with lean_activations():
-            hidden = model.forward(_lines(episodes) or [IDLE_LINE])
+            hidden = model.forward(_lines(episodes) or [IDLE_LINE], routed, trunk)
         if not episodes:
             return model.head.project(hidden).sum() * 0
+        routing = _routing_loss(routed, balance, episodes, notes) if routed.chosen else 0
         if objective.unit != "token":
-            return evaluate(tokens, hidden)
+            return evaluate(tokens, hidden) + routing
         # Not the loss itself, but a number with its gradient.
-        return (hidden * model.head.sum_by_chunks(hidden, evaluate_piece)).sum()
+        return (hidden * model.head.sum_by_chunks(hidden, evaluate_piece)).sum() + routing
 
-    total = model.run(forward)
-    if total.requires_grad:
-        total.backward()
+    known = (e.routes.get(n) for e, numbers in spans for n in numbers.tolist())
+    with model.routing.watching(known) as routed:
+        total = model.run(forward)
+        if total.requires_grad:
+            total.backward()
+
+
+def _routing_loss(
+    routed: Routed, weight: float, episodes: Sequence[Episode], notes: Notes
+) -> Tensor | float:
+    notes.loads.append(routed.load())
+    if routed.sampled:
+        differs = routed.mismatches()
+        notes.means.append(("moe/routing_mismatch", differs.sum(), differs.numel()))
+    if not weight:
+        return 0.0
+    loss = weight * routed.imbalance([episode.token_count for episode in episodes])
+    notes.means += [(name, loss.detach(), 0) for name in ("loss", "loss/balance")]
+    return loss
+
+
+def _log_load(loads: Sequence[Tensor], metrics: Metrics) -> None:
+    """A collective. Each figure is a mean over the layers."""
+    if every := ranks.pooled([torch.stack([*loads]).sum(0).cpu()] if loads else []):
+        load = torch.stack(every).sum(0)
+        metrics.add("moe/max_load", float((load.amax(1) / load.mean(1)).mean()))
+        metrics.add("moe/idle_experts", float((load == 0).float().mean()))
 
 
 def _total(loss: Loss, batch: Batch) -> Tensor:

@@ -28,7 +28,7 @@ class Critic:
         if source:
             self._model = Policy(
                 source, policy.hardware, policy.token_budget, lora, run.settings.seed,
-                optim.activation_checkpointing,
+                optim.activation_checkpointing, optim.train_vision,
             )  # fmt: skip
             # Nothing reads its output head, and ranks must agree on which weights have gradients.
             module = self._model.module

@@ -38,6 +38,7 @@ class PPO(Anchored):
             raise InputError(f"ppo.kl_horizon counts samples, and a batch has {batch}. Raise it.")
         self._coefficient = options.kl_reward_coef
         self._critic_source: Source | None = None
+        self._critic_sees = True
         self._updating: list[Episode] = []
 
     def unused(self) -> dict[str, str]:
@@ -60,6 +61,17 @@ class PPO(Anchored):
         if source.context and source.context < (model.context or 0):
             raise InputError(f"{key} has a shorter context than the policy. Choose another.")
         self._critic_source = source
+        self._critic_sees = (source.processor, type(source.config)) == (
+            model.processor,
+            type(model.config),
+        )
+
+    def check_task(self, task: Task) -> None:
+        if task.images and not self._critic_sees:
+            raise InputError(
+                f"{task.origin}: the row has an image, which the critic would not read as the "
+                "policy does. Give ppo.critic a model with the policy's class and processor."
+            )
 
     def extra_memory(self, policy: ModelSize) -> int:
         size = ModelSize.of(self._critic_source.skeleton()).parameters if self._critic_source else 0

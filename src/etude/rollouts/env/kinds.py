@@ -99,7 +99,8 @@ class Gym(Kind):
         if "prompt" not in self._named and own not in str(observation):
             return _appended(task, f"\n\n{observation}")
         system = [message for message in task.messages[:1] if message["role"] == "system"]
-        return replace(task, prompt=[*system, {"role": "user", "content": str(observation)}])
+        told = "".join(mark for mark in task.images if mark not in str([system, observation]))
+        return replace(task, prompt=[*system, {"role": "user", "content": f"{told}{observation}"}])
 
 
 def _appended(task: Task, text: str) -> Task:

@@ -130,9 +130,19 @@ class Inputs:
         encoder = Encoder(self.policy.template, teacher, self.replies, new_tokens, *limit)
         return replace(encoder, equip=self.rollout.equip) if self.rollout else encoder
 
+    def _sees(self) -> bool:
+        data, why = self.settings.data, ""
+        if self.policy and not self.policy.template.images:
+            why = f"{self.policy.source.name} is not an image-text model with processor files"
+        elif self.settings.env.kind == "agent":
+            why = "env.agent writes its own prompts, in text"
+        if why and (data.images or "images" in data.columns):
+            raise no_effect("data.images" if data.images else "data.columns.images", why)
+        return not why and data.images is not False
+
     def _parts(self, kind: Callable[..., list[Part]]) -> list[Part]:
         needs_prompt = self.replies or not (self.rollout and self.rollout.makes_prompts)
-        needs = {"needs_reply": self.replies, "needs_prompt": needs_prompt}
+        needs = {"needs_reply": self.replies, "needs_prompt": needs_prompt, "sees": self._sees()}
         return kind(self.settings.data, withheld=self.withheld, **needs)
 
     def _read(

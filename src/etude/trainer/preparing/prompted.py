@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from etude.config.section import Section
 from etude.config.tables import CommandSettings
 from etude.config.unused import no_effect
 from etude.data.chat.template import Template
@@ -29,7 +30,7 @@ from etude.system.files import open_text
 
 _ROWS_READ = 256  # to find the added tokens that replies hold
 _PROMPTING = (
-    *(("data", name) for name in ("system", "chat", "template_options", "tools")),
+    *(("data", name) for name in ("system", "chat", "template_options", "tools", "images")),
     ("sample", "opening"),
 )
 
@@ -66,6 +67,7 @@ class PromptedModel:
                 stored = RunFolder(run).stored_config() or {}
         for table, name in _PROMPTING:
             theirs, ours = stored.get(table, {}).get(name), getattr(getattr(settings, table), name)
+            ours = ours.model_dump(exclude_none=True) if isinstance(ours, Section) else ours
             if theirs not in (None, "", {}, ours):
                 yield (
                     f"{model.removesuffix('/model')} was trained with {table}.{name} = "
@@ -108,11 +110,12 @@ class PromptedModel:
         With `fp32` its weights are held as trained ones are, whatever precision it computes in.
         """
         source, settings = self.source, self.settings
-        size = replace(ModelSize.of(source.skeleton()), trained=0)
+        size = replace(ModelSize.of(source.skeleton()), trained=0, adapted=True)
         wider = 4 * size.parameters * (fp32 and hardware.dtype != torch.float32)
         memory = MemoryPlan(hardware, size, others, False, wider)
         module = source.load(torch.float32 if fp32 else hardware.dtype, hardware.device)
         model = Model(module.requires_grad_(), hardware, source.vocabulary, memory.token_budget())
+        model.vision = replace(model.vision, tower=source.images)
         choose_path(model, source, trains=True)  # only that check covers decoding
         module.requires_grad_(False)
         budget = settings.sample.kv_budget or memory.kv_budget()
@@ -126,8 +129,7 @@ def find_policy(settings: CommandSettings, key: str = "model", *other: Any) -> P
     source = Source.find(key, *places)
     if settings.data.chat_template:
         source.tokenizer.chat_template = _read_chat_template(settings.data.chat_template)
-    limits = {"end_ids": source.end_ids, "context": source.context}
-    template = template_of(settings)(source.name, source.tokenizer, **limits)
+    template = template_of(settings)(source.name, source.tokenizer, **source.limits)
     return PromptedModel(source, template, settings)
 
 

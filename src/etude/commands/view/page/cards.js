@@ -2,7 +2,7 @@
 
 const KNOWN = new Set([
   "step", "group", "sample", "prompt", "completion", "answer", "tokens", "truncated", "score", "kl_penalty",
-  "reward", "scores", "feedback", "per_token", "teacher_prompt", "teacher_hint", "system",
+  "reward", "scores", "feedback", "per_token", "teacher_prompt", "teacher_hint", "system", "thumbnails",
 ]);
 const HINTS = { demonstration: "a right answer", feedback: "the feedback", context: "the context" };
 
@@ -43,15 +43,23 @@ function searchable(row) {
   return [row.completion, tokens, ...textsOfTurns(row), ...messages, row.answer, ...Object.values(row.feedback ?? {}), ...logged].map(asText).join("\n");
 }
 
-function promptHead(title, row) {
+/** Text with its images in their places. The first of a step's `rows` to have one holds it. */
+function pictured(text, rows) {
+  return textBlock(text?.split(/(<image:[0-9a-f]{16}>)/).map((part, n) => {
+    const src = n % 2 && rows.find((row) => row.thumbnails?.[part])?.thumbnails[part];
+    return /^data:image\/jpeg;base64,/.test(src) ? el("img.picture", { src, alt: part }) : part;
+  }));
+}
+
+function promptHead(title, row, rows) {
   const messages = promptOf(row);
   const last = messages.pop();
-  const earlier = messages.map(({ role, text }) => [el("div.role", {}, role), textBlock(text)]);
+  const earlier = messages.map(({ role, text }) => [el("div.role", {}, role), pictured(text, rows)]);
   return el("div.prompt", {},
     el("h3", {}, title),
     el("div", {},
       messages.length > 0 && el("details", {}, el("summary", {}, counted(messages.length, "earlier message")), earlier),
-      textBlock(last?.text),
+      pictured(last?.text, rows),
     ),
     row.answer != null && el("p.text.faint", {}, fact("answer", asText(row.answer))),
     isPlayed(row) && row.played.tools && el("p.text.faint", {}, fact("tools", row.played.tools.join(", "))),

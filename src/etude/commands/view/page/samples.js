@@ -56,7 +56,7 @@ function drawControls() {
 /** An environment that crashed may not have posed its prompt. */
 const headOf = (rows) => rows.find((row) => !row.played?.crash) ?? rows[0];
 
-function groupOf(rows, { kind, step }, palette) {
+function groupOf(rows, { kind, step }, palette, every) {
   const first = headOf(rows);
   const place = searchesAll() ? `${kind === "eval" ? "Validation at step" : "Step"} ${whole(step)}, group` : "Group";
   const cards = rows.map((row) => {
@@ -64,16 +64,17 @@ function groupOf(rows, { kind, step }, palette) {
     const follow = kind === "eval" && el("button", { onclick }, "Follow through training");
     return sampleCard(`Sample ${row.sample}`, row, first, palette, follow);
   });
-  return el("section.group", {}, promptHead(`${place} ${first.group}`, first), cards);
+  return el("section.group", {}, promptHead(`${place} ${first.group}`, first, every), cards);
 }
 
 // These yield [a group to show, the samples that it adds, the step that has been read], or [] for
 // the end, until the run saves more.
 
 async function* groups(file, palette) {
-  const rows = matching(await rowsOf(file), searchPattern());
+  const every = await rowsOf(file);
+  const rows = matching(every, searchPattern());
   for (const [group, own] of Map.groupBy(rows, (row) => row.group)) {
-    if (overAllSteps() || state.group === null || state.group === group) yield [groupOf(own, file, palette), own.length];
+    if (overAllSteps() || state.group === null || state.group === group) yield [groupOf(own, file, palette, every), own.length];
   }
 }
 
@@ -89,9 +90,10 @@ async function* everyMatch(palette) {
 
 async function* story(palette) {
   const isFollowed = (row) => row.group === state.follow.group && row.sample === state.follow.sample;
-  const anchor = (await rowsAt(state.step)).find(isFollowed);
+  const every = await rowsAt(state.step);
+  const anchor = every.find(isFollowed);
   if (!anchor) return;
-  const section = el("section.group", {}, promptHead(`Group ${anchor.group}, sample ${anchor.sample}, at each validation`, anchor));
+  const section = el("section.group", {}, promptHead(`Group ${anchor.group}, sample ${anchor.sample}, at each validation`, anchor, every));
   for (let step = -1; ; ) {
     const next = savedSteps().find((own) => own > step);
     if (next === undefined) {
@@ -155,7 +157,7 @@ function drawSamples(inPlace = false) {
     if (stale()) return;
     const heads = [...Map.groupBy(rows, (row) => row.group).values()].map(headOf);
     if (!heads.some((row) => row.group === state.group)) remember({ group: null });
-    const named = heads.map((row) => [row.group, `${row.group}: ${messagesOf(row.prompt).at(-1)?.text.slice(0, 50)}`]);
+    const named = heads.map((row) => [row.group, `${row.group}: ${messagesOf(row.prompt).at(-1)?.text.replace(/<image:\w+>/g, "🖼 ").slice(0, 50)}`]);
     offer($("group"), [["", `All ${counted(heads.length, "group")}`], ...named], state.group ?? "");
     const palette = paletteFor(rows, first);
     drawLegend(palette);

@@ -83,7 +83,7 @@ def parquet_rows(path: Path) -> Iterator[Any]:
         yield from _rows(str(path), _unbatched(file.iter_batches(512)), file.schema_arrow)
 
 
-def object_rows(name: str, rows: Any) -> Iterator[Any]:
+def object_rows(name: str, rows: Any, *, undecoded: bool = False) -> Iterator[Any]:
     """The rows of a pandas, Polars or Arrow table, of a `datasets` object, or of a list."""
     if hasattr(rows, "__arrow_c_stream__"):
         import pyarrow
@@ -94,10 +94,12 @@ def object_rows(name: str, rows: Any) -> Iterator[Any]:
         return _rows(name, _unbatched(table.to_batches(512)), table.schema)
     if hasattr(rows, "features") and hasattr(rows, "with_format"):
         form = getattr(rows, "format", {})
+        schema = rows.features and rows.features.arrow_schema
         if form.get("type") != "custom":  # numpy's and torch's would round doubles to float32
             shown = {key: form[key] for key in form.keys() & {"columns", "output_all_columns"}}
-            rows = rows.with_format(None, **shown)
-        return _rows(name, rows, rows.features and rows.features.arrow_schema)
+            rows = rows.with_format("arrow" if undecoded else None, **shown)
+            rows = _unbatched(rows.iter(64)) if undecoded else rows
+        return _rows(name, rows, schema)
     return (_from_numpy(row) if isinstance(row, Mapping) else row for row in rows)
 
 

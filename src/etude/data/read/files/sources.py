@@ -33,6 +33,7 @@ class DataSource:
     split: str | None = None
     subset: str | None = None
     documents: bool = False  # so a file of plain text is a row
+    undecoded: bool = False  # so the images of a `datasets` object come as their files' bytes
 
     @property
     def _suffixes(self) -> tuple[str, ...]:
@@ -149,7 +150,7 @@ class DataSource:
         # A named split may be a slice, such as "train[:1000]", which only `datasets` can read.
         loaded = self._through_datasets("load_dataset", name, self.subset, split=self.split)
         rows = loaded if self.split else loaded[self._choose_split(loaded)]
-        return _numbered(name, object_rows(name, rows))
+        return _numbered(name, object_rows(name, rows, undecoded=self.undecoded))
 
     def _object_rows(self, rows: Any) -> Rows:
         self._refuse_choice(["subset"])
@@ -160,7 +161,7 @@ class DataSource:
         is_table = hasattr(rows, "__arrow_c_stream__")
         if isinstance(rows, Mapping) or not (is_table or isinstance(rows, Iterable)):
             raise InputError(f"{self.key} must be a path, a name, a Dataset or a list of rows.")
-        return _numbered(self.name, object_rows(self.name, rows))
+        return _numbered(self.name, object_rows(self.name, rows, undecoded=self.undecoded))
 
     def _through_datasets(self, function: str, *arguments: Any, **keywords: Any) -> Any:
         import datasets

@@ -1,0 +1,199 @@
+"""One image of a row, and the mark that holds its place in a message's text.
+
+A mark is made from the image's content. So whatever compares, hashes or rewords prompts as text
+tells images apart and keeps them in place, without knowing of them.
+"""
+
+import base64
+import hashlib
+import io
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import PIL.Image
+import PIL.ImageOps
+
+from etude.config.tables import ImageSettings
+from etude.episode import Message, Task
+from etude.errors import InputError, first_line
+
+MARK = re.compile("(<image:[0-9a-f]{16}>)")
+
+# Not all that Pillow knows, as it runs other programs to read some.
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+_LARGEST_DOWNLOAD = 100 << 20
+_THUMBNAIL = 320
+
+
+@dataclass(frozen=True)
+class Image:
+    mark: str
+    stored: Path | bytes = field(repr=False)
+    origin: str
+    settings: ImageSettings
+
+    @classmethod
+    def read(cls, given: Any, origin: str, settings: ImageSettings) -> "Image":
+        """Decodes it once, so that a broken one is refused before any weights load."""
+        stored = _located(given, origin, settings)
+        image = cls(_mark(_content(stored)), stored, origin, settings)
+        image._decoded().close()
+        return image
+
+    def _content(self) -> bytes:
+        if _mark(content := _content(self.stored)) != self.mark:
+            raise InputError(f"the image {self.stored!s} has changed since the run began.")
+        return content
+
+    def _decoded(self) -> PIL.Image.Image:
+        name = f"the image {self.stored}" if isinstance(self.stored, Path) else "an image"
+        file = io.BytesIO(self._content())
+        try:
+            picture = PIL.Image.open(file, formats=_FORMATS)
+            if picture.width * picture.height <= self.settings.max_pixels:
+                return PIL.ImageOps.exif_transpose(picture)
+            size = f"{picture.width:,} × {picture.height:,} pixels, over data.images.max_pixels"
+        except PIL.Image.DecompressionBombError:
+            size = "more pixels than Pillow reads"
+        except (OSError, ValueError, SyntaxError) as error:
+            raise InputError(
+                f"{name} is not a whole {', '.join(_FORMATS[:-1])} or {_FORMATS[-1]} file. "
+                "Save it again, or remove the row."
+            ) from error
+        raise InputError(f"{name} has {size}. Make it smaller.")
+
+    def open(self) -> PIL.Image.Image:
+        """Upright, in RGB, on white where it is transparent, and within `data.images.size`."""
+        with of_row(self.origin):
+            picture = self._decoded()
+        if picture.mode.startswith("I;16"):  # which Pillow would clip to white
+            picture = picture.convert("I").point(lambda level: level / 257)
+        if picture.has_transparency_data:
+            white = PIL.Image.new("RGBA", picture.size, "white")
+            picture = PIL.Image.alpha_composite(white, picture.convert("RGBA"))
+        picture = picture.convert("RGB")
+        if side := self.settings.size:
+            picture.thumbnail((side, side), PIL.Image.Resampling.LANCZOS)
+        return picture
+
+    def data_url(self) -> str:
+        return _data_url(_saved(self.open(), "PNG"), "png")
+
+    def thumbnail(self) -> str:
+        (picture := self.open()).thumbnail((_THUMBNAIL, _THUMBNAIL))
+        return _data_url(_saved(picture, "JPEG"), "jpeg")
+
+    def reference(self) -> str:
+        """Text from which it reads back the same, wherever that is stored."""
+        if isinstance(self.stored, Path):
+            return str(self.stored)
+        return _data_url(self.stored, str(PIL.Image.open(io.BytesIO(self.stored)).format).lower())
+
+
+@contextmanager
+def of_row(origin: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{origin}: {error}") from error
+
+
+def shown_in(task: Task) -> list[Image]:
+    """The images of a task's prompt, in the order in which they occur."""
+    marks = (mark for message in task.messages for mark in MARK.findall(message["content"]))
+    return [task.images[mark] for mark in marks if mark in task.images] if task.images else []
+
+
+def with_parts(
+    message: Message, images: Mapping[str, Image], part: Callable[[Image], Message]
+) -> Message:
+    """A message that has images, with its content as a list of parts."""
+    pieces = MARK.split(message["content"]) if images else []
+    if images.keys().isdisjoint(pieces):
+        return message
+    parts = [part(images[p]) if p in images else {"type": "text", "text": p} for p in pieces if p]
+    return message | {"content": parts}
+
+
+def _mark(content: bytes) -> str:
+    return f"<image:{hashlib.blake2b(content, digest_size=8).hexdigest()}>"
+
+
+def _saved(picture: PIL.Image.Image, kind: str) -> bytes:
+    picture.save(buffer := io.BytesIO(), kind)
+    return buffer.getvalue()
+
+
+def _data_url(content: bytes, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def _content(stored: Path | bytes) -> bytes:
+    try:
+        return stored if isinstance(stored, bytes) else stored.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read the image {stored!s}: {error.strerror}.") from error
+
+
+def _located(given: Any, origin: str, settings: ImageSettings) -> Path | bytes:
+    if isinstance(given, Mapping):  # as `datasets` and OpenAI's API store one
+        keys = ("bytes", "image", "image_url", "url", "path")
+        return _located(next(filter(None, map(given.get, keys)), None), origin, settings)
+    if isinstance(given, PIL.Image.Image):
+        try:
+            upright = PIL.ImageOps.exif_transpose(given)
+        except OSError as error:
+            raise InputError(f"an image is broken. ({first_line(error)})") from error
+        return _saved(upright.convert("RGB") if upright.mode == "CMYK" else upright, "PNG")
+    if isinstance(given, bytes):
+        return given
+    if not isinstance(given, str | Path):
+        raise InputError(f"an image must be a path, a URL or a file's bytes, not {given!r:.40}.")
+    if (text := str(given).strip()).startswith("data:"):
+        try:
+            return base64.b64decode(text.partition(",")[2])
+        except ValueError as error:
+            raise InputError("an image's data: URL is not in base64.") from error
+    if text.lower().startswith(("http://", "https://")):
+        return _fetched(text, settings)
+    return _found(Path(text.removeprefix("file://")), origin)
+
+
+def _found(path: Path, origin: str) -> Path:
+    """A relative path starts from the data file's folder, or else from the current one."""
+    starts = (Path(origin[: comma.start()]) for comma in re.finditer(", ", origin))
+    try:
+        folders = [*(file.parent for file in starts if file.is_file()), Path()]
+        for folder in folders:
+            if (file := folder / path.expanduser()).is_file():
+                return file.resolve()
+    except (OSError, ValueError, RuntimeError):  # not even a possible name
+        pass
+    raise InputError(
+        f"there is no image {str(path)!r:.200}, beside the data or in the current folder. If the "
+        "column holds something else, set data.images=false."
+    )
+
+
+def _fetched(url: str, settings: ImageSettings) -> bytes:
+    import httpx2
+
+    if not settings.fetch:
+        raise InputError(
+            f"an image is at {url:.200}, and etude fetches nothing that a row names unless you set "
+            "data.images.fetch=true."
+        )
+    content = bytearray()
+    try:
+        with httpx2.stream("GET", url, follow_redirects=True, timeout=30) as response:
+            for chunk in response.raise_for_status().iter_bytes():
+                content += chunk
+                if len(content) > _LARGEST_DOWNLOAD:
+                    raise InputError(f"the image at {url:.200} is over 100 MB. Make it smaller.")
+    except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+        raise InputError(f"cannot fetch the image {url:.200}. ({first_line(error)})") from error
+    return bytes(content)

@@ -1,0 +1,72 @@
+"""Put a row's images into its conversation, however the row says where they go."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from etude.config.tables import ImageSettings
+from etude.data.images.image import Image
+from etude.episode import Message
+from etude.errors import InputError
+
+_PLACEHOLDER = "<image>"  # as LLaVA's and verl's data have it
+_HOLDERS = ("image", "image_url", "url", "path", "bytes")
+
+
+class Gallery:
+    """The images of one row."""
+
+    def __init__(self, origin: str, settings: ImageSettings, column: Any) -> None:
+        """`column` holds one, several or none."""
+        self._origin, self._settings = origin, settings
+        self.images: dict[str, Image] = {}
+        given = column if isinstance(column, list | tuple) else [column]
+        self._unplaced = [self._mark(each) for each in given if each is not None]
+        self._count = len(self._unplaced)
+
+    def _mark(self, given: Any) -> str:
+        image = Image.read(given, self._origin, self._settings)
+        return self.images.setdefault(image.mark, image).mark
+
+    def marked(self, turn: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A stored message, with a mark for each of its image parts."""
+        if not isinstance(parts := turn.get("content"), list):
+            return turn
+        return {**turn, "content": [*map(self._part, parts)]}
+
+    def _part(self, part: Any) -> Any:
+        if not isinstance(part, Mapping):
+            return part
+        held = next(filter(None, map(part.get, _HOLDERS)), None)
+        if "image" not in str(part.get("type") or ("image" if part.get("image") else "")):
+            return part
+        if held is None and not self._unplaced:
+            raise InputError(
+                f"the messages have places for more images than the row's {self._count}. Give "
+                "each image part an 'image', or list them all in a column named 'images'."
+            )
+        return {"type": "text", "text": self._unplaced.pop(0) if held is None else self._mark(held)}
+
+    def placed(self, turns: list[Message]) -> list[Message]:
+        """Those that no part has taken go where the text says, or else before the question."""
+        turns = [{**turn} for turn in turns]
+        asking = [turn for turn in turns if turn["role"] != "assistant"]
+        if marks := self._unplaced:
+            places = sum(turn["content"].count(_PLACEHOLDER) for turn in asking)
+            taken = self._count - len(marks)
+            if (places or taken) and places != len(marks):
+                raise InputError(
+                    f"the row has {self._count} images, but its messages have places for "
+                    f"{places + taken}. Give each one a place, or none of them."
+                )
+            for mark in marks if places else ():
+                turn = next(turn for turn in asking if _PLACEHOLDER in turn["content"])
+                turn["content"] = turn["content"].replace(_PLACEHOLDER, mark, 1)
+            for turn in [] if places else [t for t in asking if t["role"] == "user"][:1]:
+                turn["content"] = "".join(marks) + turn["content"]
+        for mark in self.images:
+            spoken = (turn["content"] for turn in turns if turn["role"] == "assistant")
+            if any(mark in text for text in spoken) or all(
+                mark not in t["content"] for t in asking
+            ):
+                raise InputError("an image is not in a prompt, and a model writes only text.")
+        return turns

@@ -1,0 +1,197 @@
+"""A model's own processor, asked which tokens stand for an image and which tensors go with them."""
+
+import copy
+import inspect
+import json
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+from etude.data.images.image import Image
+from etude.errors import InputError, did_you_mean, explained, first_line
+
+
+@dataclass(eq=False)
+class Sight:
+    """An image as one model is given it. It lasts as long as some prompt holds its tokens."""
+
+    image: Image
+    processor: "ImageProcessor"
+    text: str  # what stands for it in a prompt
+    size: int  # the tokens in that which are its patches
+    encoded: dict[object, Any] = field(default_factory=dict)  # by the vision tower that has seen it
+
+    def inputs(self) -> Mapping[str, Any]:
+        """For a prompt of this image alone. They are made anew, as pixels take much room."""
+        return self.processor.process(self.image)
+
+
+class Patch(int):
+    """The id of a token that holds part of an image. It equals only the same part of that image.
+
+    So prefixes are shared by the content of their images, wherever ids are compared.
+    """
+
+    sight: Sight
+    number: int
+
+    def __new__(cls, token: int, sight: Sight, number: int) -> "Patch":
+        patch = super().__new__(cls, token)
+        patch.sight, patch.number = sight, number
+        return patch
+
+    def __eq__(self, other: object) -> bool:
+        return _key(self) == _key(other)
+
+    def __ne__(self, other: object) -> bool:
+        return _key(self) != _key(other)
+
+    def __lt__(self, other: int) -> bool:
+        return _key(self) < _key(other)
+
+    def __gt__(self, other: int) -> bool:
+        return _key(self) > _key(other)
+
+    def __hash__(self) -> int:
+        return hash(_key(self))
+
+    def __deepcopy__(self, _: object) -> "Patch":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another rank makes the sight anew, with its own processor."""
+        return _arrived, (int(self), self.sight.processor.key, self.sight.image, self.number)
+
+
+def _key(token: Any) -> tuple[Any, ...]:
+    return (int(token), token.sight.image.mark, token.number) if type(token) is Patch else (token,)
+
+
+def has_patches(tokens: Sequence[int]) -> bool:
+    return Patch in {*map(type, tokens)}
+
+
+_PROCESSORS: "WeakValueDictionary[str, ImageProcessor]" = WeakValueDictionary()
+
+
+def _arrived(token: int, processor: str, image: Image, number: int) -> Patch:
+    return Patch(token, _PROCESSORS[processor].sight(image), number)
+
+
+class ImageProcessor:
+    """It loads at the first image, so a model whose processor cannot load still trains on text."""
+
+    def __init__(
+        self, key: str, name: str, config: Any, tokenizer: Any, files: Mapping[str, bytes]
+    ) -> None:
+        """`key` is the setting that names the model, and `files` are its processor's."""
+        self.key, self._name, self._config = key, name, config
+        self._tokenizer, self._files = tokenizer, files
+        self._sights: WeakValueDictionary[str, Sight] = WeakValueDictionary()
+        self._forms: dict[tuple[int, int], tuple[str, int]] = {}  # by the size of an image
+        self.example: Image | None = None  # the first that it was shown
+
+    @cached_property
+    def _own(self) -> Any:
+        with explained(f"{self.key}: cannot load the image processor of {self._name}."):
+            processor = _load(self._config, copy.deepcopy(self._tokenizer), self._files)
+            self.placeholder: str = processor.image_token  # what a chat template writes for one
+            self.patch_id: int = self._config.image_token_id
+        _PROCESSORS[self.key] = self
+        return processor
+
+    def process(self, image: Image, picture: Any = None) -> Mapping[str, Any]:
+        own, options = self._own, dict(image.settings.options)
+        known = {*own.image_processor.valid_kwargs.__annotations__}
+        numbers = {name for name, value in vars(own).items() if type(value) is int}
+        for option in options.keys() & numbers:  # such as the tokens for each tile
+            setattr(own, option, options.pop(option))
+        for option in options.keys() - (known := known | numbers):
+            raise InputError(
+                f"data.images.options.{option}: the processor of {self._name} has no such option. "
+                + did_you_mean(option, known)
+            )
+        # Some stretch every image to this, which would undo its shrinking.
+        usual = {name: side for name, side in dict(own.image_processor.size or {}).items() if side}
+        if image.settings.size and usual.keys() == {"longest_edge"}:
+            options.setdefault("size", {"longest_edge": min(image.settings.size, *usual.values())})
+        pictures = [[picture or image.open()]]
+        try:
+            inputs: Mapping[str, Any] = own(
+                text=[self.placeholder], images=pictures, add_special_tokens=False,
+                return_tensors="pt", **options,
+            )  # fmt: skip
+        except Exception as error:  # each has its own limits, such as on a picture's proportions
+            raise InputError(
+                f"{image.origin}: the processor of {self._name} refuses an image. "
+                f"({first_line(error)})"
+            ) from error
+        return inputs
+
+    def sight(self, image: Image) -> Sight:
+        self.example = self.example or image
+        if (sight := self._sights.get(image.mark)) is None:
+            if (picture := image.open()).size not in self._forms:
+                self._forms[picture.size] = self._form(self.process(image, picture))
+            sight = self._sights[image.mark] = Sight(image, self, *self._forms[picture.size])
+        return sight
+
+    def alone(self, image: Image) -> tuple[list[int], Mapping[str, Any]]:
+        """An image's tokens, and all its inputs, with nothing kept for later."""
+        inputs = self.process(image)
+        sight = Sight(image, self, *self._form(inputs))
+        return [*self.with_patches(inputs["input_ids"][0].tolist(), [sight])], inputs
+
+    def _form(self, inputs: Mapping[str, Any]) -> tuple[str, int]:
+        ids = inputs["input_ids"][0].tolist()
+        text = self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        return text, ids.count(self.patch_id)
+
+    def expanded(self, text: str, sights: Sequence[Sight]) -> str:
+        """It is done in the text, as some merge with what is around them when tokenized."""
+        first, *rest = text.split(self.placeholder)
+        return first + "".join(s.text + after for s, after in zip(sights, rest, strict=False))
+
+    def with_patches(self, ids: Sequence[int], sights: Sequence[Sight]) -> tuple[int, ...]:
+        patches = (Patch(self.patch_id, s, number) for s in sights for number in range(s.size))
+        return tuple(next(patches, i) if i == self.patch_id else i for i in ids)
+
+
+def processor_class(name: str) -> Any:
+    import transformers
+
+    if name != "PixtralProcessor" or find_spec("torchvision"):
+        return getattr(transformers, name)
+    # Its file takes one helper from the torchvision processor's, which PIL's has too.
+    home = "transformers.models.pixtral"
+    twin = import_module(f"{home}.image_processing_pil_pixtral")
+    sys.modules.setdefault(f"{home}.image_processing_pixtral", twin)
+    return getattr(import_module(f"{home}.processing_pixtral"), name)
+
+
+def _load(config: Any, tokenizer: Any, files: Mapping[str, bytes]) -> Any:
+    """Without its parts for video and sound, which need torchvision and more."""
+    from transformers.models.auto import processing_auto
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+    with tempfile.TemporaryDirectory() as folder:
+        config.save_pretrained(folder)
+        for name, content in files.items():
+            (Path(folder) / name).write_bytes(content)
+        # Always PIL's, so that the pixels do not depend on what else is installed.
+        images = AutoImageProcessor.from_pretrained(folder, backend="pil")
+    stored = json.loads(files.get("processor_config.json", b"{}"))
+    names = vars(processing_auto)["PROCESSOR_MAPPING_NAMES"]
+    usual = processor_class(stored.get("processor_class") or names[config.model_type])
+    kind: Any = type(usual.__name__, (usual,), {"check_argument_for_proper_class": lambda *_: None})
+    taken = inspect.signature(usual.__init__).parameters
+    parts = dict.fromkeys(usual.get_attributes())
+    parts |= {"image_processor": images, "tokenizer": tokenizer}
+    return kind(**{name: value for name, value in stored.items() if name in taken} | parts)
