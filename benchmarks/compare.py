@@ -1,7 +1,7 @@
-"""Run etude and TRL in turn on the same work, on the CPU in fp32, and print a table.
+"""Run etude and TRL in turn on the same work, on the CPU, and print a table.
 
-Each is a process of its own, and the two take turns on the cores. There is a row for each
-micro-batch that TRL is given.
+Both compute in bf16 if the processor multiplies in it, and otherwise in fp32. Each is a process of
+its own, and the two take turns on the cores. There is a row for each micro-batch that TRL is given.
 """
 
 import argparse
@@ -14,16 +14,16 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from turns import take_turns
 
-from workloads import STUDENT, TEACHER, WORKLOADS, rows
+from workloads import STUDENT, TEACHER, WORKLOADS, precision, rows
 
 # The fastest of those tried on two cores.
 TRL_MICRO_BATCH = {"grpo": 2, "opd": 2, "grpo-4shot": 1, "sft": 2, "sdpo": 2, "rloo": 2, "dpo": 8}
-TRL_MICRO_BATCH |= {"grpo-hybrid": 1, "grpo-images": 4}
+TRL_MICRO_BATCH |= {"grpo-hybrid": 1, "grpo-images": 4, "dpo-pairs": 1, "reward-model": 1}
 
 
 # Seconds of TRL to a second of etude, so that the two end at about the same time.
 TRL_TURN = {"grpo": 2, "opd": 2.4, "grpo-4shot": 8, "sft": 2, "sdpo": 2, "rloo": 2.8, "dpo": 2.5}
-TRL_TURN |= {"grpo-hybrid": 8, "grpo-images": 8}
+TRL_TURN |= {"grpo-hybrid": 8, "grpo-images": 8, "dpo-pairs": 2.3, "reward-model": 1.9}
 
 
 def race(name, gsm8k, steps, micro_batch, patient):
@@ -51,7 +51,8 @@ def pace(report):
 
 def matmul_rate():
     """FLOP/s of the best of several large products."""
-    a, best = torch.randn(2048, 2048), float("inf")
+    dtype = torch.bfloat16 if precision() == "bf16" else torch.float32
+    a, best = torch.randn(2048, 2048, dtype=dtype), float("inf")
     for _ in range(20):
         start = time.perf_counter()
         a @ a
@@ -95,7 +96,7 @@ def compare(name, gsm8k, steps, size, patient):
         for phase in ("sample", "credit", "update")
     ]
     over = ""
-    if work.model == STUDENT:
+    if work.model == STUDENT and not work.pairs:
         floor = least_flop(work, rows(work, gsm8k, steps), total(ours, "tokens")) / rate
         over = f"{seconds / floor:.1f}× ({rate / 1e9:.0f} GFLOP/s)"
     return [

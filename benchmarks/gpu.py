@@ -45,7 +45,7 @@ WORKS = {
 }
 
 
-def run_etude(work, student, teacher, tokenizer, prompts, steps):
+def run_etude(work, student, teacher, tokenizer, prompts, steps, **settings):
     own = {"method": "grpo", "rewards": [varied_reward]}
     if teacher:
         own = {"method": "opd", "teacher": {"model": teacher, "tokenizer": tokenizer}}
@@ -62,7 +62,7 @@ def run_etude(work, student, teacher, tokenizer, prompts, steps):
                 "max_new_tokens": work.new_tokens,
             },
             optim={"lr": LEARNING_RATE, "activation_checkpointing": work.long},
-            **own,
+            **own | settings,
         ).metrics
 
 
@@ -134,14 +134,34 @@ def phases(work, student, teacher, row, peak):
         yield f"{tokens / seconds:,.0f} ({flop / seconds / peak:.0%})" if flop else ""
 
 
+def prepared(work):
+    """The work at a size for this machine, and its student, teacher, tokenizer and prompts."""
+    if DEVICE != "cuda":
+        work = replace(work, student="toy", teacher=work.teacher and "toy")
+        work = replace(work, prompts=2, group=2, prompt_tokens=8, new_tokens=4)
+    torch.manual_seed(0)
+    rng, student = random.Random(0), make_model(work.student, DEVICE)
+    teacher = work.teacher and make_model(work.teacher, DEVICE)
+    letters = [rng.choices(string.ascii_letters, k=work.prompt_tokens) for _ in range(work.prompts)]
+    return work, (student, teacher, make_tokenizer(), [*map("".join, letters)])
+
+
+def measured(run, work, models, steps):
+    """The mean of each metric, after the first step."""
+    gc.collect()
+    if DEVICE == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    rows = run(work, *models, steps)[1:]
+    return {key: statistics.mean(row.get(key, 0) for row in rows) for key in rows[0]}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=WORKS, default=[*WORKS])
     parser.add_argument("--steps", type=int, default=3, help="the first is not counted")
     parser.add_argument("--tflops", type=float, default=989, help="dense bf16; an H100's or H200's")
     args = parser.parse_args()
-    torch.manual_seed(0)
-    rng, tokenizer = random.Random(0), make_tokenizer()
     if DEVICE == "cuda":
         print(torch.cuda.get_device_name(), "torch", torch.__version__)
     else:
@@ -149,24 +169,11 @@ def main():
     print("| work | by | step, s | sample, tokens/s (FLOP use) | teacher | update | peak, GB |")
     print("|---" * 7 + "|")
     for name in args.rows:
-        work = WORKS[name]
-        if DEVICE != "cuda":
-            work = replace(work, student="toy", teacher=work.teacher and "toy")
-            work = replace(work, prompts=2, group=2, prompt_tokens=8, new_tokens=4)
-        student = make_model(work.student, DEVICE)
-        teacher = work.teacher and make_model(work.teacher, DEVICE)
-        letters = [
-            rng.choices(string.ascii_letters, k=work.prompt_tokens) for _ in range(work.prompts)
-        ]
+        work, models = prepared(WORKS[name])
         for run in (run_etude, run_plain)[: 1 if work.long else 2]:
-            gc.collect()
-            if DEVICE == "cuda":
-                torch.cuda.empty_cache()
-                torch.cuda.reset_peak_memory_stats()
-            rows = run(work, student, teacher, tokenizer, [*map("".join, letters)], args.steps)[1:]
-            row = {key: statistics.mean(r.get(key, 0) for r in rows) for key in rows[0]}
+            row = measured(run, work, models, args.steps)
             cells = [name, run.__name__.removeprefix("run_"), f"{row['step_time']:.1f}"]
-            cells += phases(work, student, teacher, row, args.tflops * 1e12)
+            cells += phases(work, *models[:2], row, args.tflops * 1e12)
             cells.append(f"{Hardware.choose().peak_memory() / 1e9:.0f}")
             print("|", " | ".join(cells), "|", flush=True)
 

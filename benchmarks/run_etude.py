@@ -12,6 +12,7 @@ from workloads import (
     DEMONSTRATION,
     IMAGE_SIDE,
     LEARNING_RATE,
+    PAIR_REPLY,
     SEEING,
     TEACHER,
     arguments,
@@ -35,6 +36,8 @@ def main():
         "sdpo": {**rewarded, "sdpo": sdpo},
         "opd": {**sampling, "teacher.model": TEACHER},
     }.get(work.method, rewarded)
+    if work.pairs:
+        own = {}
     if work.model == SEEING:
         own["data.images.size"] = IMAGE_SIDE
     if args.padded:
@@ -46,21 +49,23 @@ def main():
             out=out,
             steps=args.steps,
             device="cpu",
-            precision="fp32",
             data={"train": rows(work, args.gsm8k, args.steps), "shuffle": False},
             sample={"prompts": work.prompts},
             optim={"lr": LEARNING_RATE},
             **own | args.options,
         )
+    episodes = work.prompts * work.group_size
     report(
         [
             {
                 "seconds": row["step_time"],
-                "tokens": row["completions/mean_length"] * work.prompts * work.group_size,
+                "tokens": episodes
+                * (2 * PAIR_REPLY if work.pairs else row["completions/mean_length"]),
                 "phases": {k[5:]: v for k, v in row.items() if k.startswith("time/")},
             }
             for row in result.metrics
-        ]
+        ],
+        compiles=args.options.get("compile", False),
     )
 
 

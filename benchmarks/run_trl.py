@@ -19,10 +19,12 @@ from workloads import (
     DEMONSTRATION,
     IMAGE_SIDE,
     LEARNING_RATE,
+    PAIR_REPLY,
     SEEING,
     STUDENT,
     TEACHER,
     arguments,
+    precision,
     report,
     rows,
     varied_reward,
@@ -65,6 +67,12 @@ def build(work, data, options):
     if work.method == "sft":
         config = trl.SFTConfig(**options)
         return trl.SFTTrainer(load(STUDENT), args=config, train_dataset=Dataset.from_list(data))
+    if work.pairs:
+        name = {"dpo": "DPO", "reward_model": "Reward"}[work.method]
+        config = getattr(trl, f"{name}Config")(**options, model_init_kwargs={"dtype": "float32"})
+        return getattr(trl, f"{name}Trainer")(
+            STUDENT, args=config, train_dataset=Dataset.from_list(data)
+        )
     rewarded = {"reward_funcs": varied_reward, "train_dataset": Dataset.from_list(data)}
     if work.method == "dpo":
         from trl.experimental.online_dpo import OnlineDPOConfig, OnlineDPOTrainer
@@ -138,13 +146,16 @@ def main():
     data = rows(work, args.gsm8k, args.steps)
     episodes = work.prompts * work.group_size
     with tempfile.TemporaryDirectory() as out:
-        options = trainer_options(out, work, args.steps, args.micro_batch) | args.options
+        options = trainer_options(out, work, args.steps, args.micro_batch)
+        options |= {"bf16": precision() == "bf16"} | args.options
         trainer, clock = build(work, data, options), Clock()
         trainer.add_callback(clock)
-        sampled = count_sampled_tokens(trainer) if work.method == "dpo" else []
+        sampled = count_sampled_tokens(trainer) if work.method == "dpo" and not work.pairs else []
         trainer.train()
 
-    if work.method == "sft":
+    if work.pairs:
+        tokens = [2 * PAIR_REPLY * episodes] * args.steps
+    elif work.method == "sft":
         tokenizer = AutoTokenizer.from_pretrained(STUDENT)
         # The reply and its end token.
         lengths = [len(tokenizer.encode(row["completion"][0]["content"])) + 1 for row in data]

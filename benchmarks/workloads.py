@@ -13,6 +13,7 @@ STUDENT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 HYBRID, SEEING = "qwen3_5_text", "HuggingFaceTB/SmolVLM-256M-Instruct"
 IMAGE_SIDE = 512  # one tile, of 64 tokens
+PAIR_PROMPT, PAIR_REPLY = 500, 100
 LEARNING_RATE = 1e-6
 # For SDPO, every sample counts as a success, so each has a demonstration and none is skipped.
 DEMONSTRATION = "\n\nA correct answer is:\n\n{}\n\nNow answer the question."
@@ -26,6 +27,7 @@ class Workload:
     max_new_tokens: int = 128
     shots: int = 0
     model: str = STUDENT
+    pairs: bool = False  # the rows hold the replies
 
     def published(self) -> str:
         """The model's name, or its folder."""
@@ -64,6 +66,8 @@ WORKLOADS = {
     "grpo-4shot": Workload("grpo", max_new_tokens=64, shots=4),
     "grpo-hybrid": Workload("grpo", max_new_tokens=64, shots=4, model=HYBRID),
     "grpo-images": Workload("grpo", prompts=2, max_new_tokens=32, model=SEEING),
+    "dpo-pairs": Workload("dpo", group_size=1, pairs=True),
+    "reward-model": Workload("reward_model", group_size=1, pairs=True),
     "sft": Workload("sft", prompts=32, group_size=1),
 }
 
@@ -77,6 +81,8 @@ def rows(workload: Workload, gsm8k: Path, steps: int) -> list[dict]:
         drawn = islice(shapes(), workload.prompts * steps)
         return [{"prompt": asked, "image": row["image"]} for row in drawn]
     problems = [json.loads(line) for line in gsm8k.read_text(encoding="utf-8").splitlines()]
+    if workload.pairs:
+        return _pairs(problems, workload.prompts * steps)
     shots = "".join(
         f"Question: {shot['question']}\nAnswer: {shot['answer']}\n\n"
         for shot in problems[1000 : 1000 + workload.shots]
@@ -88,6 +94,30 @@ def rows(workload: Workload, gsm8k: Path, steps: int) -> list[dict]:
             row["completion"] = [{"role": "assistant", "content": problem["answer"]}]
         result.append(row)
     return result
+
+
+def _pairs(problems, count):
+    """Prompts and replies of so many tokens, cut from the problems' text."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(STUDENT)
+    ids = (token for own in problems for token in tokenizer.encode(" ".join(own.values())))
+
+    def said(role, tokens):
+        return [{"role": role, "content": tokenizer.decode([*islice(ids, tokens)]).strip()}]
+
+    return [
+        {"prompt": said("user", PAIR_PROMPT)}
+        | {side: said("assistant", PAIR_REPLY) for side in ("chosen", "rejected")}
+        for _ in range(count)
+    ]
+
+
+def precision():
+    """The faster on this machine, which etude takes by default."""
+    from etude.engine.device.hardware import Hardware
+
+    return Hardware.choose("cpu").precision
 
 
 def varied_reward(completion_ids, **_):
@@ -110,8 +140,12 @@ def arguments(description, **more):
     return parser.parse_args()
 
 
-def report(steps: list[dict], **extra) -> None:
-    """Print one JSON line: each step's `seconds` and `tokens`, and the process's peak memory."""
+def report(steps: list[dict], compiles: bool = False, **extra) -> None:
+    """Print one JSON line: each step's `seconds` and `tokens`, and the peak memory.
+
+    If it `compiles`, that includes the largest process that it started.
+    """
     unit = 1 if sys.platform == "darwin" else 1024
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    own, child = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    peak = (own.ru_maxrss + child.ru_maxrss * compiles) * unit
     print(json.dumps({"steps": steps, "peak_memory": peak, **extra}))

@@ -188,7 +188,9 @@ def sizes(values, *defaults):
 def one_step(values):
     """Overrides for a training run of one small step."""
     defaults = ["sample.prompts"]
-    if values["method"] != "sft":
+    method = values.get("method")
+    offline = method in tiny.STORED or (method == "dpo" and "rewards" not in values)
+    if not (offline or str(values.get("opd", {}).get("on_policy")) in ("0", "0.0")):
         defaults += ["sample.group_size", "sample.max_new_tokens"]
     elif "rewards" in values:
         defaults += ["eval.max_new_tokens"]

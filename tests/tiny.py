@@ -201,6 +201,9 @@ def write_rows(path, rows):
 
 
 ROWS = [{"prompt": f"{a}+{a + 1}?", "answer": str(2 * a + 1)} for a in range(12)]
+PAIRS = [row | {"chosen": f"It is {row['answer']}.", "rejected": "No idea"} for row in ROWS]
+LABELLED = [row | {"label": n % 3 > 0} for n, row in enumerate(ROWS)]
+STORED = {"sft": ROWS, "kto": LABELLED, "reward_model": PAIRS}  # for the methods that never sample
 
 
 def varied(completion_ids, **_):
@@ -222,11 +225,11 @@ def settings(method, out, **changes):
         "steps": 2,
         "device": "cpu",
         "precision": "fp32",
-        "data.train": ROWS,
+        "data.train": STORED.get(method, ROWS),
         "sample.prompts": 3,
         "optim.lr": 1e-3,
     }
-    if method != "sft":
+    if method not in STORED:
         base |= {"sample.group_size": 4, "sample.max_new_tokens": 12}
     if method in ("grpo", "dr_grpo", "dapo", "rloo", "gspo", "cispo", "ppo", "dpo"):
         base["rewards"] = [varied]
@@ -234,6 +237,9 @@ def settings(method, out, **changes):
         base["rewards"] = [{"function": commented, "name": "varied"}]
     if method == "opd":
         base |= {"teacher.model": model("qwen3", seed=1), "teacher.tokenizer": tokenizer()}
+    if method == "dpo" and changes.get("data.train") is PAIRS:
+        base = {k: v for k, v in base.items() if k == "sample.prompts" or "sample" not in k}
+        del base["rewards"]
     return base | changes
 
 

@@ -9,17 +9,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
+from etude.config.chatting import ChatSettings
 from etude.config.reading import Config, checked, parse_words, read_values
 from etude.config.recipes import copy_out, descriptions
 from etude.config.tables import SamplingSettings
-from etude.config.unused import refuse_unused
+from etude.config.unused import no_effect, refuse_unused
 from etude.errors import RESUMABLE, EndpointError, InputError, TrainingError, exit_status
 from etude.runs.display import printable
-from etude.system.files import user_path
 from etude.system.output import output_guarded
 from etude.system.signals import handling
 from etude.trainer.interrupts import stop_at_once
@@ -99,13 +99,19 @@ def train(words: Words = None, nproc: Processes = 1) -> None:
 
 
 @app.command(context_settings=_FLAGS_AS_WORDS)
-def check(words: Words = None, nproc: Processes = 1) -> None:
+def check(
+    words: Words = None,
+    nproc: Processes = 1,
+    gpu_memory: Annotated[
+        float | None, typer.Option(help="Plan for GPUs of so many GB, and not for this machine.")
+    ] = None,
+) -> None:
     """Show a run's settings, data and memory, without loading weights."""
     with _explained():
         config = Config.read(*parse_words(words or []))
         from etude.commands.check import report
 
-        for text in report(config, nproc):
+        for text in report(config, nproc, gpu_memory):
             typer.echo(printable(text))
 
 
@@ -128,7 +134,7 @@ def evaluate(
         request = Evaluation.read(*parse_words(words or []))
         from etude.commands.evaluate import job, report
 
-        result = job.evaluate(request)
+        result = job.measure(request)
     typer.echo(json.dumps(result) if as_json else printable("\n".join(report.report(result))))
 
 
@@ -151,13 +157,13 @@ def recipes(
 
 @app.command(context_settings=_FLAGS_AS_WORDS)
 def sample(words: Words = None) -> None:
-    """Write a model's or a chat endpoint's replies as SFT data. The same command resumes."""
+    """Write a model's or an endpoint's replies as SFT data or pairs. The same command resumes."""
     with _explained(resumable=True):
         settings = checked(SamplingSettings, read_values(*parse_words(words or [])))
         refuse_unused(settings)
         from etude.commands.sample import job
 
-        if not job.sample(settings):
+        if not job.write(settings).finished:
             raise typer.Exit(RESUMABLE)
 
 
@@ -165,13 +171,36 @@ def sample(words: Words = None) -> None:
 def export(
     checkpoint: Annotated[Path, typer.Argument(help="A checkpoint, or a run for its latest.")],
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new folder.")],
+    dtype: Annotated[Literal["fp32", "bf16"], typer.Option(help="Of the weights.")] = "fp32",
+    push: Annotated[
+        str | None, typer.Option(metavar="USER/NAME", help="Also upload it to huggingface.co.")
+    ] = None,
+    private: Annotated[
+        bool, typer.Option("--private/--public", help="For a repository that is new.")
+    ] = True,
 ) -> None:
     """Write a checkpoint as a transformers model folder."""
     with _explained():
         from etude.commands.export import export
 
-        used = export(user_path(checkpoint), user_path(folder))
-        typer.echo(printable(f"Wrote {used} to {folder}"), err=True)
+        if not (private or push):
+            raise no_effect("--public", "there is no --push")
+        used = export(checkpoint, folder, dtype=dtype, push=push, private=private)
+        uploaded = f", and uploaded it as {push}" * bool(push)
+        typer.echo(printable(f"Wrote {used} to {folder}{uploaded}"), err=True)
+
+
+@app.command(context_settings=_FLAGS_AS_WORDS)
+def chat(
+    model: Annotated[str, typer.Argument(help="A model's name or folder, a run or a checkpoint.")],
+    words: Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE")] = None,
+) -> None:
+    """Talk to a model. A run's model gets the system prompt and tools that it trained with."""
+    with _explained():
+        settings = ChatSettings.read(model, *parse_words(words or []))
+        from etude.commands.chat import chat
+
+        chat(settings)
 
 
 @app.command()

@@ -42,6 +42,9 @@ class Task:
     held_out: bool = False  # a validation row, which is never trained on
     images: Mapping[str, Image] = field(default_factory=dict)  # by their marks in the prompt's text
     image_column: str = ""  # which of the `columns` they came from, if any
+    rejected: Task | None = None  # in a pair, the same with the worse reply; this has the better
+    label: bool | None = None  # whether the reply is a good one, where the row says
+    whole: bool = False  # the prompt and the reply are one text, which takes no chat template
 
     @property
     def messages(self) -> list[Message]:

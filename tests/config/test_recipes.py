@@ -28,8 +28,8 @@ def prepare(name):
     values = VALUES[name]
     if miniature.lacks_sandbox(values):
         pytest.skip("bubblewrap cannot run here")
-    if values["model"].startswith("runs/"):
-        [earlier] = [other for other in VALUES if VALUES[other]["out"] == values["model"]]
+    models = [model for key, model in miniature.leaves(values) if key.endswith("model")]
+    for earlier in (other for other in VALUES if VALUES[other]["out"] in models):
         prepare(earlier)
         step(earlier)
     miniature.provide_models(values)

@@ -40,6 +40,10 @@ def self_teaching_model():
 def changes_for(method):
     return {
         "sft": lambda: {"data.train": [row | {"completion": "ABCDEFGH" * 2} for row in tiny.ROWS]},
+        "kto": lambda: {
+            "data.train": [r | {"chosen": "ABCDEFGH" * 2, "rejected": "éàü"} for r in tiny.ROWS],
+            "kto.beta": 0.01,
+        },
         "opd": lambda: {"teacher.model": low_model(), "opd.divergence": "sampled"},
         "sdpo": lambda: {
             "model": self_teaching_model(),
@@ -60,14 +64,19 @@ def flip(method):
             episode.advantages = -episode.advantages
         return [group[::-1] for group in groups]  # which swaps DPO's pairs
 
-    if method.name in ("sft", "opd", "sdpo"):  # their advantage is worked out inside the loss
+    if method.name in (
+        "sft",
+        "opd",
+        "sdpo",
+        "kto",
+    ):  # their advantage is worked out inside the loss
         method.losses = lambda: [loss.scaled(-1) for loss in losses()]
     else:
         method.credit = flipped
 
 
 @pytest.mark.parametrize("flipped", [False, True], ids=["as it is", "flipped"])
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [name for name in METHODS if name != "reward_model"])
 def test_it_learns_to_write_low_ids(method, flipped, tmp_path):
     torch.manual_seed(0)
     changes = {"optim.lr": 0.01, "sample.prompts": 6, "steps": STEPS, **changes_for(method)}

@@ -1,5 +1,6 @@
 """In bf16 a step learns what it does in fp32, and rounding is never taken for a moved policy."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -9,6 +10,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 import etude
 from etude.config.catalog import METHODS
 from etude.engine.decode.request import Ending
+from etude.engine.update.gradients import Loss, Objective, accumulate
+from etude.metrics import Metrics
 
 import tiny
 
@@ -31,6 +34,10 @@ CASES = {name: (name, {}) for name in METHODS} | {
     "sdpo with rloo": (
         "sdpo",
         {"sdpo.grpo_weight": 0.5, "grpo": {"ratio": "sequence", "kl_reward_coef": 0.01}},
+    ),
+    "dpo, on pairs": (
+        "dpo",
+        {"rewards": None, "sample.group_size": None, "sample.max_new_tokens": None},
     ),
     "ppo": ("ppo", {"rewards": logits}),
     "ppo, critic model": ("ppo", {"rewards": logits, "ppo.critic": "copy"}),
@@ -60,8 +67,10 @@ class Replay:
 def step(method, out, replay, **changes):
     """The gradient that the optimiser is given, and the step's metrics."""
     own = {"sample.prompts": 2, "optim.max_grad_norm": 0, "optim.passes": 1}
-    if method == "sft":
-        own["data.train"] = [{"prompt": "Count.", "completion": str([*range(100)])[:LENGTH]}] * 2
+    if method in tiny.STORED or ("rewards" in changes and not changes["rewards"]):
+        up, down = (str([*range(100)][::way])[:LENGTH] for way in (1, -1))
+        sides = {"chosen": up, "rejected": down} if method != "sft" else {"completion": up}
+        own["data.train"] = [{"prompt": prompt, **sides} for prompt in ("Count.", "Go on.")]
     else:
         own["sample.max_new_tokens"] = LENGTH
     loop, found = tiny.loop(method, out, **own | changes), []
@@ -85,7 +94,7 @@ def test_a_steps_gradient_in_bf16_is_that_in_fp32_and_nothing_is_clipped(case, t
     assert 0 < (narrow - wide).norm() / wide.norm() < 0.08
     moved = {key: row[key] for key in row if key.startswith("clip_ratio/") or key == "approx_kl"}
     assert not any(moved.values())
-    assert moved or method in ("sft", "opd", "sdpo", "dpo")
+    assert moved or method in (*tiny.STORED, "opd", "sdpo", "dpo")
 
 
 @pytest.mark.parametrize("changes", [SEQUENCE, {"grpo.kl_reward_coef": 0.01}])
@@ -142,3 +151,56 @@ def test_the_update_turns_gradients_on(where, tmp_path):
     settings = tiny.settings("grpo", tmp_path / where) | own
     with getattr(torch, where, torch.enable_grad)():
         assert etude.train(**settings).metrics[-1]["grad_norm"] == expected > 0
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_5_text", "qwen2_moe"])
+def test_in_bf16_weights_are_cast_once_an_update_and_no_activation_is_wider(kind, small_pieces):
+    policy = tiny.policy(tiny.model(kind), replace(tiny.CPU, dtype=torch.bfloat16), token_budget=20)
+    masters, seen = {p: p.data_ptr() for p in policy.module.parameters()}, []
+    layer = policy.module.get_decoder().layers[-1]
+    norm = layer.input_layernorm.weight
+    layer.register_forward_hook(lambda _, x, y: seen.append((x[0].dtype, y.dtype, norm.data)))
+    objective = Objective([Loss(lambda batch: batch.logprobs.sum() + batch.hidden.sum() * 0)])
+    accumulate(policy, objective, tiny.groups(), Metrics())
+    assert len(seen) > 2
+    assert {(x, y, w.dtype, w.data_ptr()) for x, y, w in seen} == {
+        (*[torch.bfloat16] * 3, seen[0][2].data_ptr())
+    }
+    assert masters == {p: p.data_ptr() for p in policy.module.parameters()}
+    assert {p.grad.dtype for p in masters} == {torch.float32}
+    # A sum that was kept in bf16 would have no digit beyond bf16's.
+    assert not any(p.grad.equal(p.grad.bfloat16().float()) for p in masters if p.numel() > 99)
+
+
+def test_a_methods_own_layer_gets_fp32_states_in_bf16(tmp_path):
+    class Probe(etude.Method):
+        def losses(self):
+            return [etude.Loss(lambda batch: (batch.hidden @ torch.ones(32)).sum())]
+
+    assert tiny.loop(Probe, tmp_path, precision="bf16").step()["grad_norm"] > 0
+
+
+@pytest.mark.parametrize(
+    ("amx", "recorded", "resumed"), [(0, 1, "bf16"), (0, 0, "fp32"), (1, 0, "bf16")]
+)
+def test_auto_takes_any_bf16_and_a_run_keeps_its_choice(
+    amx, recorded, resumed, tmp_path, monkeypatch
+):
+    def processor(*, bf16, amx=False):
+        monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: bf16)
+        monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: amx)
+        monkeypatch.setattr(torch.cpu, "_init_amx", lambda: amx)
+
+    def chosen(out):
+        return tiny.plan("sft", out, precision="auto").hardware.precision
+
+    processor(bf16=True)
+    assert chosen(tmp_path) == "bf16"
+    etude.train(**tiny.settings("sft", tmp_path, precision="auto", steps=1))
+    if not recorded:  # as an earlier release left it
+        record = json.loads((tmp_path / "inputs.json").read_text())
+        del record["precision"]
+        (tmp_path / "inputs.json").write_text(json.dumps(record))
+    processor(bf16=not recorded, amx=bool(amx))
+    assert chosen(tmp_path) == resumed
+    assert chosen(tmp_path / "new") == ("fp32" if recorded else "bf16")

@@ -11,7 +11,7 @@ import oracle
 import tiny
 
 
-@pytest.mark.parametrize("method", [name for name in METHODS if name != "sft"])
+@pytest.mark.parametrize("method", [name for name in METHODS if name not in tiny.STORED])
 def test_the_first_importance_ratio_is_one(method, tmp_path):
     own = {"opd": {"divergence": "sampled", "discount": 0.5}} if method == "opd" else {}
     sample = {"sample.top_p": 0.6, "sample.temperature": 0.8, "optim.minibatches": 2}

@@ -10,7 +10,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from etude.data.chat.template import Template
-from etude.engine.decode import decoder
 from etude.engine.decode.draw import Sampling
 from etude.engine.decode.request import Ending
 from etude.engine.decode.sampler import BuiltinSampler
@@ -19,6 +18,7 @@ from etude.rollouts.player import Player, reply_text
 from etude.rollouts.rollout import Rollout, Speak
 
 import oracle
+import stand_in
 import tiny
 
 TEMPLATE = Template("tiny", tiny.tokenizer())
@@ -109,14 +109,10 @@ def test_a_row_that_waits_keeps_its_cache_while_the_others_go_on():
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_5_text"])
 def test_a_graphs_warm_up_and_idle_rows_spoil_no_row(kind, monkeypatch):
-    class Eager:
-        def replay(self, function, rehearse, *inputs):
-            rehearse(*inputs)
-            return function(*inputs)
-
-    monkeypatch.setattr(decoder, "Graphs", Eager)
     monkeypatch.setattr(policy := policy_of(kind), "path", replace(policy.path, graph=True))
-    assert_as_a_plain_forward(played(policy, Delayed([0, 7, 30, 2]))[0], kind)
+    with stand_in.recorded_graphs():
+        episodes, _ = played(policy, Delayed([0, 7, 30, 2]))
+    assert_as_a_plain_forward(episodes, kind)
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_5_text"])

@@ -67,9 +67,15 @@ CASES = {name: (name, {}) for name in METHODS} | {
     "sdpo, lora": ("sdpo", {"lora.rank": 2}),
     "ppo, critic model": ("ppo", {"model": "qwen3", "ppo.critic": "copy", "sample.prompts": 1}),
     "dpo, one pair": ("dpo", {**LONELY, "rewards": [LONELY["rewards"]], "data.holdout": None}),
+    "dpo, stored": ("dpo", {"data.train": tiny.PAIRS, "sample.prompts": 7}),
+    "reward_model, one pair": ("reward_model", {"model": "qwen3", "sample.prompts": 1}),
+    "opd, on replies": ("opd", {"opd.on_policy": 0.5}),
+    "sft, muon": ("sft", {"optim.name": "muon", "optim.lr": 1e-5}),
+    "grpo, ends": ("grpo", {"lora": {"rank": 2, "targets": ["embed_tokens", "lm_head"]}}),
 }
+NARROW = ["sft", "sft, experts", "sdpo", "grpo, lora"]
 FAULTS = ["crashes", "is wrong"]
-RESUMED = ["sft, experts", "grpo, lora", "sdpo", "ppo, critic model", "grpo, images"]
+RESUMED = ["sft, experts", "grpo, lora", "sdpo", "ppo, critic model", "grpo, images", "sft, muon"]
 
 
 def settings(case, folder, out, **more):
@@ -81,9 +87,9 @@ def settings(case, folder, out, **more):
     return tiny.settings(method, folder / out / case, **own)
 
 
-def first_gradients(case, folder, out):
+def first_gradients(case, folder, out, **more):
     """Before clipping, with the episodes that they came from."""
-    keywords = settings(case, folder, out)
+    keywords = settings(case, folder, out, **more)
     loop = tiny.loop(keywords.pop("method"), keywords.pop("out"), **keywords)
     run, method = loop.run, loop.method
     groups = method.collect(run.take(run.settings.sample.prompts))
@@ -99,7 +105,7 @@ def held_bytes(folder, out):
     """Of the policy, its gradients, Adam's moments and the teacher, in the update."""
     keywords = settings("opd", folder, out)
     loop = tiny.loop(keywords.pop("method"), keywords.pop("out"), **keywords)
-    loop.optimizer._adamw.zero_grad = lambda: None
+    loop.optimizer._drop_gradients = lambda: None
     loop.step()
     run = loop.run
     tensors = [*run.policy.module.parameters(), *run.teacher.model.module.parameters()]
@@ -121,7 +127,7 @@ def paths_when_one_rank_is_faulty(folder, fault):
     with pytest.MonkeyPatch.context() as patch:
         if ranks.rank() == 1:
             patch.setattr(TreeLayout, "attend", faulty)
-        patch.setattr(hardware, "_has_fast_bf16", lambda _: ranks.rank() == 0)
+        patch.setattr(hardware, "_has_fast_bf16", lambda *_, **__: ranks.rank() == 0)
         keywords = settings("opd", folder, fault, precision="auto")
         loop = tiny.loop(keywords.pop("method"), keywords.pop("out"), **keywords)
         models = loop.run.policy, loop.run.teacher.model
@@ -139,6 +145,8 @@ def run_rank(rank, size, folder):
         assert [backend.options._timeout.seconds for backend in backends] == [777, 777]
         return
     results = {case: first_gradients(case, folder, "gradients") for case in CASES}
+    for case in NARROW:
+        results[case, "bf16"] = first_gradients(case, folder, "bf16", precision="bf16")
     results["bytes"] = held_bytes(folder, "bytes")
     results |= {fault: paths_when_one_rank_is_faulty(folder, fault) for fault in FAULTS}
     for case in CASES:
@@ -202,6 +210,15 @@ def test_two_ranks_draw_the_same_samples_and_give_the_same_gradient_and_run(case
             for run in (one, two)
         ]
         assert texts[0] == texts[1]
+
+
+@pytest.mark.parametrize("case", NARROW)
+def test_two_ranks_gather_in_bf16_and_sum_gradients_in_fp32(case, folder):
+    drawn, expected = first_gradients(case, folder, "bf16-one", precision="bf16")
+    found, gradients = torch.load(folder / "1.pt")[case, "bf16"]
+    assert found == drawn
+    assert {gradient.dtype for gradient in gradients.values()} == {torch.float32}
+    assert oracle.gradient_error(gradients, expected) < 0.03
 
 
 @pytest.mark.parametrize("case", RESUMED)

@@ -1,11 +1,13 @@
 """`etude check`: what a run would do, with no weights loaded and nothing written."""
 
 import json
+import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import groupby
+from typing import Any
 
 import tomli_w
 
@@ -26,8 +28,26 @@ _ROWS_MEASURED = 64
 _CHARACTERS_SHOWN = 1500
 
 
-def report(config: Config, processes: int = 1) -> list[str]:
-    with finding_sources(config.settings.out), closing(Plan(config, processes)) as plan:
+def check(
+    config: str | os.PathLike[str] | None = None,
+    /,
+    *,
+    nproc: int = 1,
+    gpu_memory: float | None = None,
+    **settings: Any,
+) -> str:
+    """What `train` would do with the same arguments: its settings, rows and memory, as text.
+
+    `nproc` and `gpu_memory`, in GB, plan for another machine. Raises InputError for bad input.
+    """
+    return "\n".join(report(Config.read(config, settings), nproc, gpu_memory))
+
+
+def report(config: Config, processes: int = 1, gpu_memory: float | None = None) -> list[str]:
+    own = config.settings
+    if processes < 1 or (gpu_memory is not None and not 0 < gpu_memory < math.inf):
+        raise InputError("The number of processes and a GPU's memory must be above 0.")
+    with finding_sources(own.out, own.branch), closing(Plan(config, processes, gpu_memory)) as plan:
         return [*_report(plan)]
 
 
@@ -116,7 +136,9 @@ def _posed(plan: Plan, task: Task) -> Episode:
 def _show(plan: Plan, task: Task) -> Iterator[str]:
     [group] = from_data([task])
     for episode in group:
-        if len(group) > 1:
+        if task.rejected or task.label is not None:
+            yield f"-- the {episode.logged.get('pair', 'good' if task.label else 'bad')} reply"
+        elif len(group) > 1:
             yield f"-- fork {episode.sample + 1} of {len(group)}, as the template rewrites turns"
         yield from _show_episode(plan, episode)
     if task.answer is not None and plan.rewards:
@@ -133,7 +155,11 @@ def _show_episode(plan: Plan, episode: Episode) -> Iterator[str]:
         parts.append((label, tokenizer, plan.policy.template.prompt_ids(other)))
     marked = zip(episode.completion_ids, episode.trainable, strict=True)
     for trained, run in groupby(marked, lambda pair: pair[1]):
-        label = "it is trained to write" if trained else "it reads"
+        label = "it reads"
+        if trained:
+            bad = task.label is False or episode.logged.get("pair") == "rejected"
+            label = f"it is trained {'not ' * bad}to write"
+            label = "it scores" if plan.method.name == "reward_model" else label
         parts.append((label, tokenizer, tuple(token for token, _ in run)))
     for label, reader, ids in parts:
         text, half = reader.decode(ids), _CHARACTERS_SHOWN // 2

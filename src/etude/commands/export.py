@@ -1,26 +1,73 @@
 """`etude export`: any checkpoint as a folder that plain transformers loads."""
 
 import json
+import os
 import shutil
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 import torch
+from huggingface_hub import HfApi
+from huggingface_hub.utils import validate_repo_id
 from transformers import GenerationConfig
 
+from etude.engine.load.classifier import as_classifier
 from etude.engine.load.location import run_of
+from etude.engine.load.progress import no_progress_bars_for_weights
 from etude.engine.load.source import Source
 from etude.engine.parallel.state import load_state, on_disk
-from etude.errors import InputError
+from etude.errors import InputError, explained
 from etude.runs.card import write_card
 from etude.runs.checkpoints import damage, last_whole, write_folder
 from etude.runs.folder import RunFolder
 from etude.runs.sources import write_base
+from etude.system.files import user_path
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+_BASE = "base_model_name_or_path"
 
 
-def export(checkpoint: Path, target: Path) -> Path:
-    """Returns the checkpoint that was used: for a run folder, its last whole one."""
+def export(
+    checkpoint: str | os.PathLike[str],
+    folder: str | os.PathLike[str],
+    *,
+    dtype: Literal["fp32", "bf16"] = "fp32",
+    push: str | None = None,
+    private: bool = True,
+) -> Path:
+    """Write a checkpoint, or a run's last one, to a new folder. Returns the one that was used.
+
+    `push` names a repository on huggingface.co to upload the folder to, as USER/NAME.
+    """
+    if dtype not in _DTYPES:
+        raise InputError(f"dtype is fp32 or bf16, not {dtype!r}.")
+    if push:
+        with explained(f"--push takes a name such as USER/NAME, not '{push}'.", (ValueError,)):
+            validate_repo_id(push)
+    with no_progress_bars_for_weights():
+        used = _write(user_path(checkpoint), target := user_path(folder), _DTYPES[dtype])
+    if push:
+        _upload(target, push, private=private)
+    return used
+
+
+def _upload(folder: Path, name: str, *, private: bool) -> None:
+    with explained(
+        f"{folder} is written, but was not uploaded. Log in with `hf auth login`, check the name, "
+        f"and then run: hf upload {name} {folder}"
+    ):
+        hub = HfApi()
+        repository = hub.create_repo(name, private=private, exist_ok=True).repo_id
+        # An adapter's config may name a folder of this machine as its base.
+        base = folder / "adapter" / "adapter_config.json"
+        local = base.exists() and Path(json.loads(base.read_bytes())[_BASE] or ".").exists()
+        left_out = ["base/*", *["adapter/*"] * local]
+        hub.upload_folder(repo_id=repository, folder_path=folder, ignore_patterns=left_out)
+
+
+def _write(checkpoint: Path, target: Path, dtype: torch.dtype) -> Path:
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise InputError(f"{target} exists. Name a new folder.")
     if latest := last_whole(RunFolder(checkpoint).checkpoints()):
@@ -30,7 +77,7 @@ def export(checkpoint: Path, target: Path) -> Path:
     elif problem := damage(checkpoint):
         raise InputError(f"The checkpoint {checkpoint} is damaged: {problem}.")
     source = Source.find("CHECKPOINT", str(checkpoint))
-    module = source.load(torch.float32, torch.device("cpu"))
+    module = source.load(dtype, torch.device("cpu"))
     module.generation_config = GenerationConfig.from_pretrained(checkpoint)
     run = RunFolder(checkpoint.resolve().parent.parent)
 
@@ -43,6 +90,8 @@ def export(checkpoint: Path, target: Path) -> Path:
                 shutil.copy(file, folder / "adapter")
             if source.adapter:
                 _settle_base(source, folder, target.resolve())
+            if (head := load_state(checkpoint, "classifier").get("classifier")) is not None:
+                as_classifier(folder, head, source.tokenizer.pad_token_id)
             if checkpoint.resolve() in run.checkpoints():
                 with suppress(ValueError):  # the run's config or metrics are gone, or unreadable
                     write_card(folder, run, load_state(checkpoint, "step")["step"])
@@ -62,5 +111,5 @@ def _settle_base(source: Source, folder: Path, target: Path) -> None:
         write_base(replace(source, model=base, adapter=under), folder / "base")
         base = str(target / "base")
     file = folder / "adapter" / "adapter_config.json"
-    config = json.loads(file.read_bytes()) | {"base_model_name_or_path": base}
+    config = json.loads(file.read_bytes()) | {_BASE: base}
     file.write_text(json.dumps(config, indent=2), encoding="utf-8")

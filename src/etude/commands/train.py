@@ -56,7 +56,7 @@ def train_from(config: Config, started: float | None = None) -> Result:
     with joined(hardware, settings.parallel.timeout), no_progress_bars_for_weights():
         display = Display(quiet=ranks.rank() > 0)
         folder = RunFolder(settings.out, writes=not ranks.rank())
-        with closing(folder), finding_sources(settings.out):
+        with closing(folder), finding_sources(settings.out, settings.branch):
             # A place that is not yet a run's is touched only once the plan is found sound.
             with ranks.together():
                 folder.lock(create=False)
@@ -101,13 +101,13 @@ def _run(plan: Plan, display: Display, started: float) -> bool:
     if not loop.run.policy.version:
         display.say("No batch had any signal to learn from, so the model is unchanged.")
     if loop.run.stop_reason:
-        display.say(f"The method ended the run: {loop.run.stop_reason}")
+        display.say(f"The run ended early: {loop.run.stop_reason}")
     return finished
 
 
 def _unlearnable(plan: Plan, policy: Policy) -> list[str]:
     any_end = plan.method.samples and not plan.method.uses_teacher
-    adapts = plan.settings.lora.rank
+    adapts = plan.settings.lora.rank and not policy.head.adapter
     return plan.policy.unlearnable(policy, plan.train, any_end=any_end) if adapts else []
 
 

@@ -27,6 +27,10 @@ METHODS = {
     "cispo": BuiltIn("methods.presets:CISPO"),
     "ppo": BuiltIn("methods.ppo.method:PPO", "methods.ppo.settings:PPOSettings"),
     "dpo": BuiltIn("methods.dpo:DPO", "methods.tables:DPOSettings"),
+    "kto": BuiltIn("methods.kto:KTO", "methods.tables:KTOSettings"),
+    "reward_model": BuiltIn(
+        "methods.reward_model:RewardModel", "methods.tables:RewardModelSettings"
+    ),
 }
 REWARDS = {
     "math": BuiltIn("rewards.rules.math:MathReward"),

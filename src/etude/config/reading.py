@@ -18,7 +18,7 @@ from etude.config.section import Section, dotted, keys_of, leaves, unknown_key, 
 from etude.config.tables import CommandSettings, Settings
 from etude.config.unused import no_effect
 from etude.errors import InputError, did_you_mean, first_line
-from etude.system.files import open_text
+from etude.system.files import open_text, user_path
 from etude.system.plugins import is_plugin
 
 # How a run's config.toml stands in for an object or rows.
@@ -37,6 +37,12 @@ class Config:
     @classmethod
     def read(cls, file: str | os.PathLike[str] | None, overrides: Mapping[str, Any]) -> "Config":
         values = read_values(file, overrides)
+        if (
+            file is None
+            and "method" not in values
+            and isinstance(given := values.get("branch"), str | Path)
+        ):
+            values = read_values(_config_of(given), {"out": None, **overrides})
         tables = {key: values.pop(key) for key in [*values] if key not in Settings.model_fields}
         method = values.get("method")
         own = isinstance(method, type) or (isinstance(method, str) and is_plugin(method))
@@ -69,6 +75,15 @@ class Config:
                 why = f"its settings go in [{name}]" if other == self.settings.method else why
                 raise no_effect(f"[{other}]", why or f"the method is {name}")
             raise InputError(unknown_key(other, [*keys_of(Settings), name]))
+
+
+def _config_of(checkpoint: str | Path) -> Path:
+    """A branch that has no config of its own starts from its run's."""
+    path = user_path(checkpoint)
+    for run in (path, path.parent.parent):
+        if (run / "config.toml").is_file():
+            return run / "config.toml"
+    raise InputError(f"branch: {checkpoint} is not a checkpoint in a run folder.")
 
 
 def checked(kind: type[S], values: Mapping[str, Any]) -> S:

@@ -18,6 +18,11 @@ def _path_as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def described(value: object) -> str:
+    """What stands for a Python object in a stored config."""
+    return f"<{getattr(value, '__qualname__', type(value).__name__)}>"
+
+
 def as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 

@@ -1,4 +1,4 @@
-"""What keeps a policy near its reference, and its entropy up: shared by GRPO, PPO and DPO."""
+"""What keeps a policy near its reference, and its entropy up: shared by GRPO, PPO, DPO and KTO."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +9,7 @@ from torch import Tensor
 from etude.config.tables import Settings as RunSettings
 from etude.engine.device.memory import ModelSize
 from etude.engine.model.ema import EmaWeights
+from etude.engine.model.forward import Model
 from etude.engine.update.batch import Batch
 from etude.engine.update.gradients import Loss
 from etude.episode import Episode, Group
@@ -37,9 +38,12 @@ class Anchored(Method):
         """As 0, an unscored episode would push the rest of its group up."""
         return [[episode for episode in group if episode.reward is not None] for group in groups]
 
+    @property
+    def anchor(self) -> Model:
+        return self._refreshed.model if self._refreshed else self.run.reference
+
     def read_reference(self, episodes: Sequence[Episode]) -> None:
-        model = self._refreshed.model if self._refreshed else self.run.reference
-        found = model.logprobs(episodes, self.settings.sample.temperature)
+        found = self.anchor.logprobs(episodes, self.settings.sample.temperature)
         for episode, logprobs in zip(episodes, found, strict=True):
             episode.reference_logprobs = logprobs
 

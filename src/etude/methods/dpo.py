@@ -1,30 +1,50 @@
-"""Online DPO (arXiv 2402.04792): prefer each group's best sample to its worst."""
+"""DPO: prefer one reply to another.
+
+The pairs are the data's or, with rewards, each group's best and worst sample (arXiv 2402.04792).
+"""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from etude.config.tables import Settings as RunSettings
+from etude.data.read.replies import Replies
 from etude.engine.update.batch import Batch
 from etude.engine.update.gradients import Loss
-from etude.episode import Episode, Group, Task, differs, flatten
-from etude.methods.anchor import Anchored
+from etude.episode import Group, Task, differs, flatten
+from etude.methods.stored import Remembering, measure_losses
 from etude.methods.tables import DPOSettings
-from etude.objectives.policy import preference_loss, reweighted
+from etude.objectives import preferences
+from etude.objectives.policy import reweighted
+from etude.rollouts.data import from_data, is_chosen
+
+_DEFAULTS = {"simpo": {"beta": 2.0}, "orpo": {"nll_coef": 1.0}}
 
 
-def _chosen(episode: Episode) -> bool:
-    return episode.logged.get("pair") == "chosen"
-
-
-class DPO(Anchored):
+class DPO(Remembering):
     name = "dpo"
     Settings = DPOSettings
     options: DPOSettings
-    compares_samples = True
     unit = "group"
 
+    def __init__(self, options: DPOSettings, settings: RunSettings) -> None:
+        super().__init__(options.with_defaults(**_DEFAULTS.get(options.loss, {})), settings)
+        self.samples = self.uses_rewards = self.compares_samples = bool(settings.rewards)
+
+    def given_replies(self) -> Replies | None:
+        return None if self.samples else "pairs"
+
+    def collect(self, tasks: Sequence[Task]) -> list[Group]:
+        return super().collect(tasks) if self.samples else from_data(tasks)
+
     def credit(self, groups: list[Group]) -> list[Group]:
+        pairs = self._best_and_worst(groups) if self.samples else groups
+        if self.options.anchored:
+            self.read_reference(flatten(pairs))
+        return pairs
+
+    def _best_and_worst(self, groups: list[Group]) -> list[Group]:
         pairs = []
         for group in self.scored(groups):
             ranked = sorted(group, key=lambda episode: episode.unpenalized)
@@ -34,33 +54,56 @@ class DPO(Anchored):
                 pairs.append([best := ranked[-1], worst := ranked[0]])
                 best.logged["pair"], worst.logged["pair"] = "chosen", "rejected"
                 self.run.metrics.add("dpo/score_margin", best.unpenalized - worst.unpenalized)
-        self.read_reference(flatten(pairs))
         return pairs
+
+    def _weights(self, batch: Batch) -> Tensor:
+        return self.importance_weights(batch) if self.samples else torch.ones(())
 
     def losses(self) -> Sequence[Loss]:
         def nll(batch: Batch) -> Tensor:
-            weights = self.importance_weights(batch) * batch.gather(_chosen)
+            weights = self._weights(batch) * batch.gather(is_chosen)
             return -self.options.nll_coef * (batch.full_logprobs * weights).sum()
 
-        extra = [Loss(nll, lambda e: e.token_count * _chosen(e), "nll")] * bool(
-            self.options.nll_coef
-        )
-        return [Loss(self._preference, _chosen), *extra, *self.entropy_bonus()]
+        sft = Loss(nll, lambda episode: episode.token_count * is_chosen(episode), "nll")
+        extra = [sft] * bool(self.options.nll_coef)
+        return [Loss(self._preference, is_chosen), *extra, *self.entropy_bonus()]
 
     def _preference(self, batch: Batch) -> Tensor:
-        logprobs = reweighted(batch.full_logprobs, self.importance_weights(batch))
-        ratios = logprobs - batch.gather(lambda episode: episode.reference_logprobs)
-        sums = batch.sum_per_episode(ratios)
-        batch.log("kl", ratios)
-        batch.log("kl_per_sequence", sums)
-        if self.options.length_normalize:
-            sums = sums / torch.tensor([e.token_count for e in batch.episodes], device=sums.device)
-        chosen, rejected = (self.options.beta * sums).view(-1, 2).T
+        options, values = self.options, reweighted(batch.full_logprobs, self._weights(batch))
+        if options.anchored:
+            values = values - batch.gather(lambda episode: episode.reference_logprobs)
+        sums = batch.sum_per_episode(values)
+        if options.anchored and self.samples:
+            batch.log("kl", values)
+            batch.log("kl_per_sequence", sums)
+        if options.averages:
+            sums = sums / sums.new_tensor([episode.token_count for episode in batch.episodes])
+        chosen, rejected = (options.beta * sums).view(-1, 2).T
         batch.log("rewards/chosen", chosen)
         batch.log("rewards/rejected", rejected)
         batch.log("rewards/margins", chosen - rejected)
         batch.log("rewards/accuracies", chosen > rejected)
-        return preference_loss(chosen, rejected).sum()
+        if not self.samples:
+            batch.log("accuracy", chosen > rejected)
+        match options.loss:
+            case "robust":
+                losses = preferences.robust_loss(chosen, rejected, options.label_smoothing)
+            case "hinge":
+                losses = preferences.hinge_loss(chosen, rejected)
+            case "ipo":
+                losses = preferences.ipo_loss(chosen, rejected, options.beta)
+            case "orpo":
+                odds = preferences.log_odds(sums).view(-1, 2).T
+                losses = options.beta * preferences.preference_loss(*odds)
+            case _:
+                lead = options.margin * (options.loss == "simpo")
+                losses = preferences.preference_loss(
+                    chosen, rejected + lead, options.label_smoothing
+                )
+        return losses.sum()
 
     def validate(self, tasks: Sequence[Task], groups: list[Group]) -> None:
-        self.drift([episode for episode in flatten(groups) if episode.token_count])
+        if not self.samples:
+            measure_losses(self, self.collect(tasks))
+        elif self.options.anchored:
+            self.drift([episode for episode in flatten(groups) if episode.token_count])

@@ -58,7 +58,7 @@ class GRPO(Anchored):
         # In place of a preset's value, a switch does change something.
         idle = [f"grpo.{key}" for key in self._idle() if key not in self.preset]
         return self.unused_with_one_update(
-            "grpo.clip_low", "grpo.clip_high", "grpo.cispo_cap", *idle
+            "grpo.clip_low", "grpo.clip_high", "grpo.dual_clip", "grpo.cispo_cap", *idle
         )
 
     def notes(self) -> list[str]:
@@ -165,7 +165,8 @@ class GRPO(Anchored):
             batch.log("clip_ratio/region_mean", ratio > options.cispo_cap)
         else:
             own = ratio if options.ratio == "token" else self._sequence_ratio(batch)
-            loss = clipped_loss(own, advantages, options.clip_low, options.clip_high)
+            limits = options.clip_low, options.clip_high, options.dual_clip
+            loss = clipped_loss(own, advantages, *limits)
             log_clipping(batch, loss, own, advantages)
         loss = loss * self.importance_weights(batch)
         if not options.kl_coef:

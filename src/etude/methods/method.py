@@ -9,6 +9,7 @@ from torch import Tensor
 from etude.config.section import Section
 from etude.config.tables import Settings as RunSettings
 from etude.data.read.layouts import ANY_COLUMN
+from etude.data.read.replies import Replies
 from etude.data.tasks import TaskSet
 from etude.engine.device.memory import ModelSize
 from etude.engine.load.source import Source
@@ -78,6 +79,10 @@ class Method:
     def check_data(self, train: TaskSet) -> None:
         """Likewise, for the training rows as a whole."""
 
+    def given_replies(self) -> Replies | None:
+        """Those that it takes from each row."""
+        return None if self.samples else "one"
+
     def columns_read(self) -> Collection[str]:
         """The data's columns that it reads itself. Unless it says, a user's method may read any."""
         return () if type(self).__module__.startswith("etude.") else (ANY_COLUMN,)
@@ -130,6 +135,10 @@ class Method:
 
     def validate(self, tasks: Sequence[Task], groups: list[Group]) -> None:
         """Add to `run.metrics` for some validation tasks and their samples, if there are any."""
+
+    def classifier_head(self) -> Tensor | None:
+        """[1, width], if the result is to be saved as a sequence classifier."""
+        return None
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and JSON values, nested at will, to keep in checkpoints."""

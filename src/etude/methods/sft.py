@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from etude.data.read.replies import Replies
 from etude.engine.update.gradients import Loss
 from etude.episode import Group, Task
 from etude.methods.method import Method
@@ -10,6 +11,9 @@ from etude.rollouts.data import from_data
 
 class SFT(Method):
     samples = False
+
+    def given_replies(self) -> Replies:
+        return "one or whole"
 
     def collect(self, tasks: Sequence[Task]) -> list[Group]:
         return from_data(tasks)

@@ -1,4 +1,4 @@
-"""The `[grpo]` and `[dpo]` tables, apart from their methods so that they need no torch."""
+"""Some methods' tables, apart from those methods so that they need no torch."""
 
 from typing import Literal
 
@@ -37,6 +37,8 @@ class GRPOSettings(AnchorSettings):
     """The ratio is clipped at 1 − `clip_low`. Clipping needs several updates per batch."""
     clip_high: float = Field(0.2, gt=0)
     """The ratio is clipped at 1 + `clip_high`."""
+    dual_clip: float | None = Field(None, gt=1)
+    """Where the advantage is negative, the ratio is also clipped at this. 3 is usual."""
     cispo_cap: float = Field(5.0, ge=1)
     """For `cispo`: the largest ratio that weights a token."""
     kl_coef: float = Field(0.0, ge=0)
@@ -55,7 +57,7 @@ class GRPOSettings(AnchorSettings):
         return bool(self.kl_coef or self.kl_reward_coef)
 
     def unused(self) -> dict[str, str]:
-        keys = ["cispo_cap"] if self.loss == "clip" else ["clip_low", "clip_high"]
+        keys = ["cispo_cap"] if self.loss == "clip" else ["clip_low", "clip_high", "dual_clip"]
         unused = super().unused() | dict.fromkeys(keys, f"grpo.loss is '{self.loss}'")
         if not self.overlong_fraction:
             unused["overlong_penalty"] = "grpo.overlong_fraction is 0"
@@ -63,9 +65,43 @@ class GRPOSettings(AnchorSettings):
 
 
 class DPOSettings(AnchorSettings):
+    loss: Literal["sigmoid", "robust", "hinge", "ipo", "simpo", "orpo"] = "sigmoid"
+    """[How a pair is compared](preferences.md#dpo). The last two need no reference."""
     beta: float = Field(0.1, gt=0)
-    """β in −log σ(β·[Σ(log p − log p_ref) of the best sample − the same of the worst])."""
+    """β, which scales a reply's log-ratio to the reference. Default: 0.1; for `simpo`, 2."""
+    label_smoothing: float = Field(0.0, ge=0, lt=0.5)
+    """For `sigmoid`, `robust` and `simpo`: the share of pairs thought to be the wrong way round."""
+    margin: float = Field(0.5, ge=0)
+    """For `simpo`: γ, by which the chosen reply should lead."""
     length_normalize: bool = False
-    """Divide each sum by its sample's length. This wants a `beta` of 1 or more."""
+    """Divide each reply's log-ratio by its length. This wants a `beta` of 1 or more."""
     nll_coef: float = Field(0.0, ge=0)
-    """The weight of the best samples' cross-entropy, per token."""
+    """The weight of SFT's loss on the chosen replies. Default: 0; for `orpo`, 1."""
+
+    @property
+    def anchored(self) -> bool:
+        return self.loss not in ("simpo", "orpo")
+
+    @property
+    def averages(self) -> bool:
+        return self.length_normalize or self.loss in ("ipo", "simpo", "orpo")
+
+    def unused(self) -> dict[str, str]:
+        keys = ["label_smoothing"] * (self.loss in ("hinge", "ipo", "orpo"))
+        keys += ["margin"] * (self.loss != "simpo") + ["reference_refresh"] * (not self.anchored)
+        keys += ["length_normalize"] * (self.loss in ("ipo", "simpo", "orpo"))
+        return dict.fromkeys(keys, f"dpo.loss is '{self.loss}'")
+
+
+class KTOSettings(AnchorSettings):
+    beta: float = Field(0.1, gt=0)
+    """β, which scales a reply's log-ratio to the reference."""
+    good_weight: float = Field(1.0, gt=0)
+    """The weight of a good reply's loss. Raise it if good ones are rare."""
+    bad_weight: float = Field(1.0, gt=0)
+    """The weight of a bad reply's loss."""
+
+
+class RewardModelSettings(Section):
+    center_coef: float = Field(0.0, ge=0)
+    """The weight of (chosen + rejected)², which keeps scores near 0. 0.01 is usual."""

@@ -16,9 +16,15 @@ def probability_ratio(logprobs: Tensor, old_logprobs: Tensor) -> Tensor:
     return _log_ratio(logprobs, old_logprobs).exp()
 
 
-def clipped_loss(ratio: Tensor, advantages: Tensor, low: float, high: float) -> Tensor:
-    """−min(r·A, clip(r, 1 − low, 1 + high)·A). PPO, arXiv 1707.06347."""
-    return -torch.minimum(ratio * advantages, ratio.clamp(1 - low, 1 + high) * advantages)
+def clipped_loss(
+    ratio: Tensor, advantages: Tensor, low: float, high: float, dual: float | None = None
+) -> Tensor:
+    """−min(r·A, clip(r, 1 − low, 1 + high)·A). PPO, arXiv 1707.06347.
+
+    Where A < 0 that has no limit, so `dual` caps the ratio there too. arXiv 1912.09729.
+    """
+    capped = ratio.clamp(max=dual).where(advantages < 0, ratio) if dual else ratio
+    return -torch.minimum(capped * advantages, ratio.clamp(1 - low, 1 + high) * advantages)
 
 
 def truncated_importance(old_logprobs: Tensor, sampler_logprobs: Tensor, cap: float) -> Tensor:
@@ -60,11 +66,6 @@ def cispo_loss(ratio: Tensor, advantages: Tensor, logprobs: Tensor, cap: float) 
 def reweighted(values: Tensor, weights: Tensor) -> Tensor:
     """The same values, with their gradients weighted: for a loss that is no sum over tokens."""
     return values.detach() + weights * (values - values.detach())
-
-
-def preference_loss(chosen: Tensor, rejected: Tensor) -> Tensor:
-    """−log σ(chosen − rejected), of β·(log p − log p_ref) for each pair. DPO, arXiv 2305.18290."""
-    return -torch.nn.functional.logsigmoid(chosen - rejected)
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:

@@ -22,9 +22,10 @@ class Coverage:
         judging = {name for name, reward in rewards.items() if not reward.shaping}
         self._judging = judging or {*rewards}
 
-    def see(self, task: Task) -> None:
+    def see(self, task: Task) -> tuple[str, ...]:
+        """Returns the rewards that can score it."""
         self._sources.add(task.source)
-        faults = []
+        faults, suited = [], []
         for name, reward in self._rewards.items():
             if not reward.covers(task):
                 continue
@@ -36,11 +37,13 @@ class Coverage:
             if fault:
                 self._unused.setdefault(name, fault := f"{task.origin}: {fault}")
             else:
-                self._used.add(name)
+                suited.append(name)
             if name in self._judging:
                 faults.append(fault)
         if self._strict and self._judging and all(faults):
             raise InputError(faults[0] if faults else self._left_out(task))
+        self._used.update(suited)
+        return tuple(suited)
 
     def _left_out(self, task: Task) -> str:
         listed = {source for name in self._judging for source in self._rewards[name].sources or ()}

@@ -37,12 +37,22 @@ def best_steps(rows: Iterable[Row], metric: str) -> set[int]:
 
 def best_step(rows: Iterable[Row], metric: str) -> int | None:
     """`metric` is `checkpoint.best`. Step 0 is the initial model, which needs no checkpoint."""
+    return int(max((pair for pair in _ranked(rows, metric) if pair[1]), default=(0, 0))[1]) or None
+
+
+def since_best(rows: Iterable[Row], metric: str) -> int:
+    """The validations since the last one that was better than all before it."""
+    values = [value for value, _ in _ranked(rows, metric)]
+    return len(values) - 1 - values.index(max(values)) if values else 0
+
+
+def _ranked(rows: Iterable[Row], metric: str) -> list[tuple[float, float]]:
+    """Each validation's value, where higher is better, and its step."""
     validations, name = comparable(rows), metric.removeprefix("-")
     if metric == "auto":
         name = next((usual for usual in _USUAL if usual in _names(validations)), "")
     sign = -1 if metric.startswith("-") or name.endswith(("loss", "kl")) else 1
-    ranked = [(sign * row[name], row["step"]) for row in validations if row.get(name) is not None]
-    return int(max((pair for pair in ranked if pair[1]), default=(0, 0))[1]) or None
+    return [(sign * row[name], row["step"]) for row in validations if row.get(name) is not None]
 
 
 def _names(validations: Iterable[Row]) -> set[str]:

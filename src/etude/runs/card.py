@@ -18,7 +18,7 @@ from etude.runs.folder import RunFolder
 from etude.runs.hiding import HIDDEN, Hider, secrets_of, shareable
 
 _TRAINING = re.compile(
-    r"loss|reward|score|kl_penalty|kl|teacher_kl|entropy|rewards/.*/mean"
+    r"loss|accuracy|reward|score|kl_penalty|kl|teacher_kl|entropy|rewards/.*/mean"
     r"|completions/(mean_length|clipped_ratio)"
 )
 
@@ -40,11 +40,13 @@ def _blocks(name: str, settings: dict[str, Any], rows: Rows, step: int) -> Itera
     yield f"---\n{yaml.safe_dump(_metadata(settings), sort_keys=False)}---"
     yield f"# {_text(name)}"
     adapted = bool(settings.get("lora", {}).get("rank"))
+    scores = settings["method"] == "reward_model"
+    kind = "is a sequence classifier" if scores else "has the original's class"
     merged = " Its LoRA adapter is merged in, and kept alone in `adapter/`."
     yield (
         f"This is {_text(settings['model'])} after {step:,} step{'s' * (step != 1)} of "
         f"{_text(settings['method'])}, trained with etude {version('etude')}. "
-        "It has the original's class, and loads with `from_pretrained`." + merged * adapted
+        f"It {kind}, and loads with `from_pretrained`." + merged * adapted
     )
     held_out = [{"step": row["step"]} | _held_out(row) for row in comparable(rows)]
     yield "## Held-out results"
@@ -67,7 +69,7 @@ def _metadata(settings: Mapping[str, Any]) -> dict[str, Any]:
     sources = [part["path"] for part in train.values()] if isinstance(train, dict) else [train]
     metadata = {
         "library_name": "transformers",
-        "pipeline_tag": "text-generation",
+        "pipeline_tag": "text-classification" if method == "reward_model" else "text-generation",
         "base_model": _on_hub(settings["model"], "model", "config.json") and settings["model"],
         "datasets": [
             name for name in dict.fromkeys(sources) if _on_hub(name, "dataset", "README.md")

@@ -1,6 +1,7 @@
 """What a run shows: a live bar on a terminal, plain lines elsewhere, and a closing summary."""
 
 import re
+import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ from etude.runs.folder import RunFolder
 # The metrics worth a glance, with their short names.
 _KEY = {
     "loss": "loss",
+    "accuracy": "accuracy",
     "score": "score",
     "kl_penalty": "kl_penalty",
     "reward": "reward",
@@ -77,9 +79,11 @@ def _clock(seconds: float) -> str:
 
 class Display:
     def __init__(self, *, quiet: bool = False) -> None:
+        # In a notebook, plain lines, which stream as they come and need no widgets.
         self._console = Console(
-            stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False
-        )
+            stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False,
+            force_jupyter=False, force_terminal=False if "ipykernel" in sys.modules else None,
+        )  # fmt: skip
         self._steps = self._step = self._first = 0
         self._started, self._seconds = time.monotonic(), 0.0
         self._eta = self._latest = self._activity = ""

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from etude.engine.load.location import ORIGINS, SOURCES, Origins, checkpoints_in, copy_in
+from etude.engine.load.location import ORIGINS, SOURCES, Origins, checkpoints_in, copy_in, run_of
 from etude.engine.load.policy import Policy
 from etude.engine.load.source import Source
 from etude.engine.parallel.state import load_state, write_once
@@ -25,14 +25,15 @@ _INDEX = "sources.json"
 
 
 @contextmanager
-def finding_sources(out: str) -> Iterator[None]:
+def finding_sources(out: str, branch: str | None = None) -> Iterator[None]:
     """Around planning and loading the run in `out`."""
     run = user_path(out).resolve()
     unchecked = resumes = bool(checkpoints_in(run))
     if resumes and (file := run / SOURCES / _INDEX).is_file():
         with explained(f"{file} is damaged. Restore it, or choose another out.", DAMAGED):
             unchecked = bool(read_record(file, FORMAT)["unchecked_adapters"])
-    token = ORIGINS.set(Origins(run, resumes, unchecked, _began_early(run)))
+    parent = branch and not resumes and (run_of(user_path(branch)) or user_path(branch))
+    token = ORIGINS.set(Origins(run, resumes, unchecked, _began_early(parent or run)))
     try:
         yield
     finally:

@@ -19,6 +19,12 @@ def user_path(given: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(given))
 
 
+def cache_folder() -> Path:
+    """For what can be made again, and so may be deleted at any time."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "etude")
+    return user_path(os.environ.get("ETUDE_CACHE") or usual)
+
+
 def format_of(path: Path) -> str:
     """The suffix that says what a file holds: `.csv` for `a.CSV.gz`."""
     return Path(path.stem if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()

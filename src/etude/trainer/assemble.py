@@ -39,7 +39,7 @@ def assemble(plan: Plan, display: Display) -> Driver:
     sampler = (
         plan.vllm.start(policy, ending, lambda: run)
         if plan.vllm
-        else BuiltinSampler(policy, ending, plan.kv_budget)
+        else BuiltinSampler(policy, ending, plan.kv_budget, plan.memory.kept_by_sampler())
     )
     stream = TaskStream(plan.train, settings.seed, settings.data.shuffle)
     player = Player(sampler, template, plan.rollout)
@@ -47,7 +47,7 @@ def assemble(plan: Plan, display: Display) -> Driver:
     if plan.teacher:
         run.teacher = plan.teacher
         run.teacher.load(run.load)
-    plan.rewards.load(settings.device, settings.precision)
+    plan.rewards.load(settings.device, plan.hardware.precision)
     if method.uses_reference:
         run.reference = policy.reference(settings.frozen)
     with torch.random.fork_rng(devices=[]):  # a method's own layers start alike for one seed
@@ -62,9 +62,14 @@ def assemble(plan: Plan, display: Display) -> Driver:
     models += [run.reference] if method.uses_reference and run.reference not in models else []
     frozen = fingerprint(b"".join(model.frozen_sample for model in models))
     saver = Saver(method, optimizer, plan.folder, plan.train.digest, frozen)
-    loop = Driver(method, run, optimizer, saver, plan.validation, plan.folder, display)
+    loop = Driver(
+        method, run, optimizer, saver, plan.validation, plan.folder, display, plan.steering
+    )
     loop.setup = plan.resumption.setup
-    if checkpoint := plan.resumption.checkpoint:
+    if branch := plan.resumption.branch:
+        saver.branch(branch.checkpoint, same_rows=branch.same_rows(plan.train))
+        display.say(f"Going on from step {run.step} of {branch.run.path}.")
+    elif checkpoint := plan.resumption.checkpoint:
         saver.restore(checkpoint)
         display.say(f"Resuming from step {run.step}.")
     plan.hardware.keep_freed_memory()

@@ -22,6 +22,7 @@ from etude.runs.folder import RunFolder
 from etude.runs.samples import SAMPLES_KEPT, sample_rows
 from etude.trainer.interrupts import Deadline, stop_requests
 from etude.trainer.saving import Saver
+from etude.trainer.steering import Steering
 from etude.trainer.step import step
 from etude.trainer.validation import validate
 from etude.trainer.warnings import Warnings
@@ -40,6 +41,7 @@ class Driver:
     validation: TaskSet | None
     folder: RunFolder
     display: Display
+    steering: Steering
     setup: int = 0  # which of the run's ways of validating this is
 
     def train(self, deadline: Deadline | None = None) -> bool:
@@ -54,7 +56,9 @@ class Driver:
         run, settings, first = self.run, self.run.settings, self.run.step
         with stop_requests() as interrupted, self.display.training(run.step, run.steps):
             if self._validation_owed:
-                self._record(self.validate())
+                with self._saved_if_scoring_fails(row := self.validate()):
+                    self._steer(row)
+                self._record(row)
             while not self._finished:
                 # Each start takes a step, so that a job that requeues cannot do so for ever.
                 late = run.step > first and self._out_of_time()
@@ -64,9 +68,13 @@ class Driver:
                 with self._saved_if_scoring_fails():
                     row = self.step()
                 # After a signal there may be only seconds left, so validation waits for the resume.
-                if self._validates(run.step) and not any(ranks.gather(interrupted.is_set())):
-                    with self._saved_if_scoring_fails(row):
+                hurried = any(ranks.gather(interrupted.is_set()))
+                with self._saved_if_scoring_fails(row):
+                    if self._validates(run.step) and not hurried:
                         row |= self.validate()
+                    self._steer(row)
+                    if self._validates(run.step) and not (hurried or "time/eval" in row):
+                        row |= self.validate()  # as that has made it the last step
                 self._record(row)
                 due = _due(run.step, settings.checkpoint.every) or run.step in self._best
                 if self._finished or due:
@@ -75,6 +83,10 @@ class Driver:
                 return False
             self.saver.model()
         return True
+
+    def _steer(self, row: Row) -> None:
+        reason = self.steering.reason_to_stop({"step": self.run.step, **row}, self._validations)
+        self.run.stop_reason = self.run.stop_reason or reason
 
     def step(self) -> Row:
         """Take a step, and return its metrics."""

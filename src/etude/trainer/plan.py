@@ -3,15 +3,17 @@
 import copy
 import math
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from importlib.util import find_spec
 
 from etude.config.reading import Config
 from etude.config.unused import no_effect
 from etude.data.chat.lengths import Encoder
+from etude.data.checking import Check
 from etude.data.tasks import TaskSet
 from etude.engine import ranks
 from etude.engine.device.hardware import Hardware, idle_gpu
-from etude.engine.device.memory import MemoryPlan, ModelSize
+from etude.engine.device.memory import MemoryPlan, ModelSize, layer_matrices
 from etude.engine.load.policy import choose_trained
 from etude.engine.model.routing import routers_of
 from etude.engine.parallel.sharding import layers_of
@@ -24,7 +26,6 @@ from etude.runs.trackers.tracking import check_installed
 from etude.teachers.roster import Teachers
 from etude.teachers.teacher import Student
 from etude.trainer.preparing.inputs import (
-    Check,
     Inputs,
     RewardCheck,
     check_group_size,
@@ -39,33 +40,46 @@ from etude.trainer.preparing.prompted import (
 )
 from etude.trainer.preparing.resolved import Resolved, make_method
 from etude.trainer.resuming import Resumption
+from etude.trainer.steering import Steering
 
 
 class Plan:
-    def __init__(self, config: Config, processes: int | None = None) -> None:
+    def __init__(
+        self, config: Config, processes: int | None = None, gpu_memory: float | None = None
+    ) -> None:
         """Every rank makes one, and closes it.
 
-        `processes` plans for another number of them than are running.
+        `processes` plans for another number of them than are running, and `gpu_memory` for GPUs
+        of so many GB.
         """
         with ExitStack() as cleanup:  # unless all goes well
-            self._settle(config, processes, cleanup)
+            self._settle(config, processes, gpu_memory, cleanup)
             self.close = cleanup.pop_all().close
 
-    def _settle(self, config: Config, processes: int | None, cleanup: ExitStack) -> None:
+    def _settle(
+        self, config: Config, processes: int | None, gpu_memory: float | None, cleanup: ExitStack
+    ) -> None:
         self.processes = processes or ranks.world_size()
         self.method = method = make_method(config)
         self.settings = settings = method.settings  # which may have other defaults
         check_installed(settings.trackers)
+        self.steering = Steering(settings)
         self.policy = find_policy(settings)
         self.policy.source.check_trainable()
         self.teacher = self._find_teachers() if method.uses_teacher else None
         self.resolved = Resolved(method)
         self.folder = RunFolder(settings.out, writes=not ranks.rank())
         self.resumption = Resumption(self.folder, self.resolved, self.policy.template)
-        self.hardware = Hardware.choose(settings.device, settings.precision).spread(
-            self.processes, settings.parallel.shard_size, settings.parallel.timeout
+        precision = ranks.gather(self.resumption.precision)[0]
+        hardware = (
+            Hardware.imagined(settings.device, precision, gpu_memory)
+            if gpu_memory
+            else Hardware.choose(settings.device, precision)
         )
-        self._check_frozen()
+        self.hardware = replace(hardware, compiles=settings.compile).spread(
+            self.processes, self._shard_size(), settings.parallel.timeout
+        )
+        self._check_savings()
         self.rollout = cleanup.enter_context(
             closing(rollout_of(settings.env, self.policy.template))
         )
@@ -88,10 +102,11 @@ class Plan:
             scoring,
             self.policy,
             self.teacher,
-            not method.samples,
+            method.given_replies(),
             withheld,
             method.name,
             self.rollout,
+            [each.options for each in (method, *method.included)],
         )
         self.train, self.validation = self._read_data()
         self._check_images()
@@ -104,13 +119,30 @@ class Plan:
         epochs = settings.epochs or 1
         steps = settings.steps or math.ceil(epochs * len(self.train) / settings.sample.prompts)
         self.steps = self.resumption.settle(self.train, self.validation, steps)
+        self.resumption.inputs["precision"] = self.hardware.precision
 
-    def _check_frozen(self) -> None:
-        frozen = self.settings.frozen
+    def _shard_size(self) -> int | None:
+        settings, size = self.settings, self.settings.parallel.shard_size
+        eight_bit = settings.optim.name == "adamw_8bit" and not settings.lora.rank
+        if not (settings.lora.four_bit or eight_bit):
+            return size
+        if (size or 1) > 1:
+            key = "optim.name=adamw_8bit" if eight_bit else "lora.four_bit"
+            raise InputError(f"With {key}, weights cannot be sharded. Remove parallel.shard_size.")
+        return 1
+
+    def _check_savings(self) -> None:
+        settings, frozen = self.settings, self.settings.frozen
         if frozen.offload and self.hardware.device.type != "cuda":
             raise InputError("frozen.offload moves weights off a CUDA device, and there is none.")
-        if frozen.four_bit and not find_spec("bitsandbytes"):
-            raise InputError("frozen.four_bit needs bitsandbytes: pip install bitsandbytes")
+        packed = {
+            "frozen.four_bit": frozen.four_bit,
+            "lora.four_bit": settings.lora.four_bit,
+            "optim.name=adamw_8bit": settings.optim.name == "adamw_8bit",
+        }
+        for key in filter(packed.get, packed):
+            if not find_spec("bitsandbytes"):
+                raise InputError(f"{key} needs bitsandbytes: pip install bitsandbytes")
 
     def _check_images(self) -> None:
         settings = self.settings
@@ -155,11 +187,22 @@ class Plan:
             and self.method.uses_reference
         ):
             frozen += ModelSize.of(skeleton).parameters
+        ends = skeleton.get_input_embeddings(), skeleton.get_output_embeddings()
+        if self.vllm and (settings.lora.four_bit or any(hasattr(e, "base_layer") for e in ends)):
+            raise InputError(
+                "etude cannot send vLLM a 4-bit base, or an adapter on the embeddings or the head. "
+                "Remove sample.engine, to use the built-in sampler."
+            )
+        if settings.optim.name != "adamw" and not layer_matrices(skeleton):
+            raise no_effect("optim.name", "no matrix of a layer is trained")
         size, methods = ModelSize.of(skeleton), (self.method, *self.method.included)
         extra = sum(method.extra_memory(size) for method in methods)
         whole = self.hardware.dtype.itemsize * self.rewards.parameter_count()
         whole += self.vllm.resident if self.vllm else 0
-        return MemoryPlan(self.hardware, size, frozen, checkpointing, extra, settings.frozen, whole)
+        return MemoryPlan(
+            self.hardware, size, frozen, checkpointing, extra, settings.frozen, whole,
+            settings.optim.name, settings.lora.four_bit, self.method.samples and not self.vllm,
+        )  # fmt: skip
 
     def _read_data(self) -> tuple[TaskSet, TaskSet | None]:
         settings, data, samples = self.settings, self.settings.data, self.method.samples
@@ -168,8 +211,12 @@ class Plan:
         scored = self.method.uses_rewards or data.holdout or not data.validates
         admit = self._inputs.admit if scored else self._inputs.check_tokens
         longest = max(in_training, in_validation if data.holdout else 0)
-        checks = self.method.check_task, admit, *self._fits_vllm(longest)
-        train = self._inputs.training(longest, *checks)
+        # A user's own check may count on seeing every row, here and at every start.
+        check = self.method.check_task
+        built_in = [check] if check.__module__.startswith("etude.") else []
+        train = self._inputs.training(longest, *built_in, admit, *self._fits_vllm(longest))
+        for task in () if built_in else train.turns():
+            check(task)
         if not data.validates:
             return train, None
         if data.holdout:
@@ -200,6 +247,7 @@ class Plan:
         cached = activations and self.method.samples and not self.vllm
         ways = {
             "set lora.rank": not own.lora.rank,
+            "set lora.four_bit=true": own.lora.rank and not (own.lora.four_bit or self.vllm),
             "set optim.activation_checkpointing=true": activations
             and not own.optim.activation_checkpointing,
             "set frozen.four_bit=true": frozen and not (own.frozen.four_bit or own.frozen.offload),
@@ -213,7 +261,8 @@ class Plan:
 
     def warnings(self) -> list[str]:
         """What should stay with the run, for whoever reads its results."""
-        gpus = [*filter(None, ranks.gather(idle_gpu(self.settings.device)))]
+        idle = None if self.hardware.memory else idle_gpu(self.settings.device)
+        gpus = [*filter(None, ranks.gather(idle))]
         return self.resumption.warnings + gpus[:1]
 
     def notes(self) -> list[str]:

@@ -7,6 +7,7 @@ from etude.config.section import leaves
 from etude.data.chat.template import Template
 from etude.data.tasks import TaskSet
 from etude.engine import ranks
+from etude.engine.device.hardware import FIRST_AUTO
 from etude.engine.load.location import copy_in
 from etude.engine.parallel.state import load_state
 from etude.errors import InputError
@@ -22,6 +23,7 @@ from etude.runs.fingerprints import (
     respelt,
 )
 from etude.runs.folder import RunFolder
+from etude.trainer.branching import Branch
 from etude.trainer.preparing.resolved import Resolved
 from etude.trainer.saving import READING
 
@@ -32,7 +34,7 @@ def _validation_keys(tables: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: real_path(value) if isinstance(value, str) else value
         for key, value in leaves(tables)
-        if key.startswith(("eval.", "data.eval")) and key != "eval.every"
+        if key.startswith(("eval.", "data.eval")) and key not in ("eval.every", "eval.patience")
     }
 
 
@@ -59,6 +61,14 @@ class Resumption:
             self.warnings.append("config.toml was missing, so the settings may have changed.")
         if edited:
             self.warnings.append(f"config.toml was edited: {'; '.join(edited[:8])}.")
+
+    @property
+    def precision(self) -> str:
+        """For `Hardware.choose`. A run keeps what `auto` chose, on whatever machine it goes on."""
+        given = self._resolved.settings.precision
+        if given != "auto" or not self._folder.checkpoints():
+            return given
+        return str(self._before.get("precision", FIRST_AUTO))
 
     def _differences(self, stored: Mapping[str, Any], *, rows: bool) -> list[str]:
         """In where the rows are, or in everything else."""
@@ -91,7 +101,14 @@ class Resumption:
                 "from. Choose another out; to train its result further, give it as model."
             )
         state = load_state(self.checkpoint, "data", "step", "reading") if self.checkpoint else {}
-        self.step = int(state.get("step", 0))
+        new = settings.branch and not self.checkpoint
+        self.branch = Branch(settings.branch, self._resolved) if new and settings.branch else None
+        self.step = self.branch.step if self.branch else int(state.get("step", 0))
+        if self.branch and steps <= self.step:
+            raise InputError(
+                f"branch: the checkpoint is of step {self.step}, and this run's {steps} steps "
+                "count those too. Raise steps."
+            )
         digests = dict(self._before.get("digests", {}))
         for tasks in filter(None, (train, validation)):  # rows with reordered keys keep theirs
             tasks.digest = digests.setdefault(tasks.unordered, tasks.digest)
@@ -107,6 +124,11 @@ class Resumption:
             best_steps(folder.metrics(), settings.checkpoint.best)  # refuses an unknown name
         else:  # it starts over
             self._before, self._stored, self.warnings = {}, None, []
+        if self.branch and not self.branch.same_rows(train):
+            self.warnings.append(
+                f"The rows of data.train are not those of {self.branch.run.path}, so they are "
+                "taken from their start."
+            )
         self.finished = ranks.gather(self.step == steps and folder.finished)[0]
 
         edits = self._before.get("edits", 0) + self._note_edits()

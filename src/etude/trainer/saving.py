@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from etude.engine import ranks
+from etude.engine.load.classifier import as_classifier
 from etude.engine.parallel.state import load_state, on_disk, save_state, write_once
 from etude.engine.update.optimizer import Optimizer
-from etude.errors import InputError
+from etude.errors import InputError, explained
 from etude.methods.method import Method
 from etude.runs.card import write_card
 from etude.runs.checkpoints import seal, write_folder
@@ -43,6 +44,7 @@ class Saver:
             "policy": run.policy.shards,
             "optimizer": self.optimizer.state_dict(),
             "method": self.method.state_dict(),
+            "classifier": self.method.classifier_head(),
         }
 
     def checkpoint(self, best: Collection[int]) -> None:
@@ -64,6 +66,8 @@ class Saver:
         def write(folder: Path) -> None:
             with on_disk():  # only rank 0 can fail, and only after the weights are gathered
                 run.policy.export(folder, run.template.stop_ids)
+            if (head := self.method.classifier_head()) is not None:
+                write_once(as_classifier, folder, head, run.template.tokenizer.pad_token_id)
             write_once(write_card, folder, self.folder, run.step)
             seal(folder)
             write_once(carry_over, self.folder.model, folder)
@@ -72,12 +76,23 @@ class Saver:
         write_once(self.folder.finish)
 
     def restore(self, folder: Path) -> None:
-        run = self.method.run
         if load_state(folder, "frozen")["frozen"] != self.frozen_digest:
             raise InputError(
                 f"out: {self.folder.path} holds a different run: the weights of model or "
                 "teacher.model have changed since it began. Choose another out."
             )
+        self._load(folder)
+
+    def branch(self, folder: Path, *, same_rows: bool) -> None:
+        """Its teacher, and any other setting that the checkpoint does not hold, may differ."""
+        run = self.method.run
+        problem = f"branch: {folder} does not hold the state that this run's method needs."
+        with explained(f"{problem} Keep its method's settings.", (LookupError, ValueError)):
+            self._load(folder)
+        run.stop_reason, run.stream.position = None, run.stream.position * same_rows
+
+    def _load(self, folder: Path) -> None:
+        run = self.method.run
         state = load_state(folder, like=self._state() if run.policy.hardware.shards > 1 else None)
         run.policy.restore(folder, state.get("policy"))
         run.step, run.stream.position = state["step"], state["position"]

@@ -303,7 +303,7 @@ class Own(SFT):
         (
             PLAIN | {"chosen": "A", "rejected": "B"},
             {},
-            ": 'chosen', 'rejected'. etude does not train on stored pairs of replies.",
+            ": 'chosen', 'rejected'. To train on pairs, use method=dpo with no rewards.",
         ),
         (PLAIN | {"images": ["a.png"]}, {}, ": 'images'. The model is given text only."),
         (PLAIN | {"history": "Long.", "functions": ["f"]}, {}, ": 'history', 'functions'."),

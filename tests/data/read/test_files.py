@@ -313,7 +313,7 @@ def test_documents_and_tools_may_be_compressed(tmp_path):
     (tmp_path / "book.txt.gz").write_bytes(gzip.compress(b"a b"))
     assert rows_of(tmp_path, documents=True) == [{"text": "a b"}]
     (tools := tmp_path / "tools.json.gz").write_bytes(gzip.compress(json.dumps(TOOLS).encode()))
-    [part] = training_parts(DataSettings(train="addition", tools=str(tools)), needs_reply=False)
+    [part] = training_parts(DataSettings(train="addition", tools=str(tools)), replies=None)
     assert part.layout.tools == TOOLS
 
 

@@ -1,6 +1,7 @@
 """Validate each model as training would, keep every sample, and work out the result."""
 
 import gc
+import os
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,6 +15,7 @@ from etude.commands.evaluate.intervals import CONFIDENCE, Estimate
 from etude.commands.evaluate.output import ResultFolder
 from etude.commands.evaluate.request import Evaluation
 from etude.commands.evaluate.subject import Subject, find_subjects
+from etude.config.section import described as described_object
 from etude.config.tables.evaluating import EvaluationSettings
 from etude.data.stream import TaskStream
 from etude.engine.device.hardware import Hardware, idle_gpu
@@ -35,8 +37,15 @@ FORMAT = 1
 _FILES = {"model": "samples.jsonl", "baseline": "baseline.jsonl"}
 
 
-def evaluate(request: Evaluation) -> dict[str, Any]:
-    """Returns what `result.json` holds."""
+def evaluate(config: str | os.PathLike[str] | None = None, /, **settings: Any) -> dict[str, Any]:
+    """Measure a model. Takes a run folder or a config, and the keys of `etude eval`.
+
+    Returns what `result.json` holds. Raises InputError for bad input.
+    """
+    return measure(Evaluation.read(os.fspath(config) if config else None, settings))
+
+
+def measure(request: Evaluation) -> dict[str, Any]:
     settings, display = request.settings, Display()
     output = ResultFolder(settings.out, settings.model)
     hardware = Hardware.choose(settings.device, settings.precision)
@@ -104,9 +113,7 @@ class _Measuring:
     def _load(self, subject: Subject) -> RunState:
         gc.collect()  # the last model, which is in cycles
         settings, others = self.settings, self.rewards.parameter_count()
-        # Held as the run held them, the weights give its samples in bf16 too.
-        as_trained = bool(settings.method and not settings.lora.rank)
-        sampler = subject.policy.load_sampler(self.hardware, others, fp32=as_trained)
+        sampler = subject.policy.load_sampler(self.hardware, others)
         self.display.say(
             f"Evaluating {subject.name}: {self.hardware.device.type}, "
             f"{self.hardware.precision}, {sampler.model.path}."
@@ -149,10 +156,14 @@ def _defining(settings: EvaluationSettings, hardware: Hardware) -> dict[str, Any
     """The settings that the figures depend on."""
     kept: dict[str, Any] = dict.fromkeys(["tokenizer", "data", "rewards"], True)
     kept["sample"] = {"opening", "after_thinking"}
-    values = settings.model_dump(mode="json", include=kept, exclude_defaults=True)
+    values = settings.model_dump(
+        mode="json", include=kept, exclude_defaults=True, fallback=described_object
+    )
     if settings.env.active:
-        values["env"] = settings.env.model_dump(mode="json", exclude_none=True)
-    drawn = settings.eval.model_dump(exclude={"every"})
+        values["env"] = settings.env.model_dump(
+            mode="json", exclude_none=True, fallback=described_object
+        )
+    drawn = settings.eval.model_dump(exclude={"every", "patience"})
     return {key: value for key, value in values.items() if value} | {
         "seed": settings.seed,
         "device": hardware.device.type,

@@ -6,7 +6,7 @@ are passed over. Any key that is typed, or is in another kind of config, must ha
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,7 @@ class Evaluation:
     own_rewards: bool  # so are the rewards, which then need not suit every row
     notes: list[str]
     withheld: tuple[str, ...] = ()  # the columns that the config's method reads
+    trained: Mapping[str, Any] = field(default_factory=dict)  # that config, as it is written
 
     @classmethod
     def read(cls, file: str | None, overrides: Mapping[str, Any]) -> "Evaluation":
@@ -77,7 +78,8 @@ class Evaluation:
         if settings.sample.engine != "builtin":
             notes.append("The run samples with vLLM. This uses the built-in sampler's draws.")
         own_rows = training and not other_rows
-        return cls(settings, own_rows, own_rows and "rewards" not in typed, notes, withheld)
+        own_rewards = own_rows and "rewards" not in typed
+        return cls(settings, own_rows, own_rewards, notes, withheld, read_values(file, {}))
 
 
 def _has_no_rows(values: Mapping[str, Any]) -> bool:

@@ -3,9 +3,15 @@
 from contextlib import ExitStack, closing
 
 from etude.commands.evaluate.request import Evaluation
-from etude.config.tables.evaluating import EvaluationSettings
+from etude.config.tables.env import KINDS
+from etude.data.read.replies import Replies
 from etude.data.tasks import TaskSet
 from etude.errors import InputError
+from etude.methods.dpo import DPO
+from etude.methods.kto import KTO
+from etude.methods.opd.method import OPD
+from etude.methods.reward_model import RewardModel
+from etude.methods.sft import SFT
 from etude.rewards.weighted import Rewards
 from etude.rollouts.choose import rollout_of
 from etude.runs.checkpoints import damage
@@ -35,7 +41,7 @@ class Subject:
         settings = request.settings
         scoring = RewardCheck(rewards, "none" if request.own_rewards else "all")
         # SFT measures a row with its reply, which decides the rows that are over data.max_length.
-        replies = request.own_rows and not _samples(settings)
+        replies = _replies(request) if request.own_rows else None
         inputs = Inputs(
             settings,
             scoring,
@@ -74,11 +80,25 @@ def find_subjects(request: Evaluation, cleanup: ExitStack) -> tuple[list[Subject
     return subjects, rewards
 
 
-def _samples(settings: EvaluationSettings) -> bool:
-    """A class that was given from Python is only described, and is taken to sample if it can."""
-    if settings.method.startswith("<"):
-        return settings.data.turns != "together"
-    return method_class(settings.method).samples
+def _replies(request: Evaluation) -> Replies | None:
+    """As `Method.given_replies`, though the method is not made."""
+    settings, trained = request.settings, request.trained
+    if settings.method.startswith("<"):  # a class from Python, which is taken to sample if it can
+        return "one" if settings.data.turns == "together" else None
+    kind = method_class(settings.method)
+    if issubclass(kind, RewardModel):
+        raise InputError(
+            "A reward model writes nothing to evaluate. Its run's eval/accuracy is in "
+            "metrics.jsonl, and `etude grade` scores replies with it."
+        )
+    if issubclass(kind, DPO):
+        plays = any(name in trained.get("env", ()) for name in KINDS)
+        return None if plays or trained.get("rewards") else "pairs"
+    if issubclass(kind, OPD):
+        return "one" if float(trained.get("opd", {}).get("on_policy", 1)) < 1 else None
+    if issubclass(kind, SFT | KTO):
+        return "labelled" if issubclass(kind, KTO) else "one or whole"
+    return None if kind.samples else "one"
 
 
 def _origins(tasks: TaskSet) -> tuple[str, ...]:

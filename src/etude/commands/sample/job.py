@@ -2,22 +2,25 @@
 
 import hashlib
 import json
+import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from itertools import islice
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from etude.commands.sample.output import RepliesFile
 from etude.commands.sample.remote import RemoteWriter
-from etude.commands.sample.rows import LEFT_OUT, flaw, lines_of
+from etude.commands.sample.rows import LEFT_OUT, flaw, lines_of, pair_line
+from etude.config.reading import checked, read_values
 from etude.config.section import leaves
 from etude.config.tables import SamplingSettings
-from etude.config.unused import no_effect
+from etude.config.unused import no_effect, refuse_unused
 from etude.data.read.parts import training_parts
-from etude.episode import Episode, Task, flatten
+from etude.episode import Episode, Task, differs, flatten
 from etude.errors import InputError, ScoringError, StoppedError
 from etude.rewards.passing import Passing
 from etude.rewards.reward import Call
@@ -43,8 +46,23 @@ _STRAYS = 2  # so few prompts at the very end may all fail through faults of the
 _READERS = 1  # the version of how rows are read
 
 
-def sample(settings: SamplingSettings) -> bool:
-    """Returns whether it finished, as against being interrupted."""
+@dataclass(frozen=True)
+class Samples:
+    path: Path  # of the JSON Lines file
+    finished: bool  # False if it was interrupted; the same call goes on
+    counts: dict[str, int]  # of the prompts, the rows that were kept, and each kind left out
+
+
+def sample(config: str | os.PathLike[str] | None = None, /, **settings: Any) -> Samples:
+    """Write a model's replies to a file, or go on with one. Takes the keys of `etude sample`.
+
+    Raises InputError for bad input.
+    """
+    refuse_unused(own := checked(SamplingSettings, read_values(config, settings)))
+    return write(own)
+
+
+def write(settings: SamplingSettings) -> Samples:
     output = RepliesFile(settings.out)
     moved = _claim_settings(settings, output)
     writer: LocalWriter | RemoteWriter
@@ -57,7 +75,8 @@ def sample(settings: SamplingSettings) -> bool:
     with closing(writer), closing(rewards_of(settings, writer.rollout, needed=False)) as rewards:
         passing = _passing(settings, rewards, display := Display())
         inputs = Inputs(settings, RewardCheck(rewards), writer.policy, rollout=writer.rollout)
-        return _Writing(settings, writer, rewards, passing, output, display, moved).run(inputs)
+        finished = _Writing(settings, writer, rewards, passing, output, display, moved).run(inputs)
+    return Samples(output.path, finished, dict(output.counts))
 
 
 def _claim_settings(settings: SamplingSettings, output: RepliesFile) -> bool:
@@ -86,7 +105,7 @@ def _passing(settings: SamplingSettings, rewards: Rewards, display: Display) -> 
     if "min_score" in settings.model_fields_set and not rewards:
         raise no_effect("min_score", "there are no rewards, and env.factory has no get_reward()")
     passing = Passing.of(rewards, settings.min_score, relative=True)
-    for own in rewards.entries:
+    for own in () if settings.pairs else rewards.entries:
         name, reward = own.name, own.reward
         if own.weight < 0:
             raise InputError(
@@ -116,6 +135,8 @@ class _Writing:
 
     @property
     def _what(self) -> str:
+        if self.settings.pairs:
+            return "pairs"
         return "episodes" if self.settings.env.active else "replies"
 
     def run(self, inputs: Inputs) -> bool:
@@ -138,7 +159,7 @@ class _Writing:
 
     def _check_data(self, inputs: Inputs) -> int:
         out = self.output.path.resolve()
-        for part in training_parts(self.settings.data, needs_reply=False):
+        for part in training_parts(self.settings.data, replies=None):
             place = user_path(part.source.name).resolve()
             if out.is_relative_to(place) or fnmatch(str(out), str(place)):
                 raise InputError(f"out would be read as part of {part.source.key}. Choose another.")
@@ -171,25 +192,24 @@ class _Writing:
         own, held, barren = self.settings.sample, Counter[str](), 0
         with stop_requests() as interrupted:
             while not interrupted.is_set() and (some := [*islice(tasks, own.prompts)]):
-                episodes, fates = self._batch(some)
+                episodes, fates, lines = self._batch(some)
                 held += Counter(fates) + Counter(prompts=len(some))
                 faults = [*filter(None, map(_fault, episodes))]
                 if faults:
                     self.display.say(f"{len(faults):,} {self._what} failed. The first: {faults[0]}")
-                barren = barren + 1 if faults and not {"kept", "low"} & {*fates} else 0
+                barren = barren + 1 if faults and not {"kept", "low", "tied"} & {*fates} else 0
                 last = some[-1].position + 1 == total
                 stray = self.output.counts and held["prompts"] <= _STRAYS
                 if barren >= _PATIENCE or (barren and last and not stray):
                     raise ScoringError("Every reply failed. Once that is mended, run this again.")
                 if not barren or last:
-                    kept = (e for e, fate in zip(episodes, fates, strict=True) if fate == "kept")
-                    self.output.add("".join(map(lines_of, kept)), held)
+                    self.output.add(lines, held)
                     held, counts = Counter(), self.output.counts
                     asked = f"{counts['prompts']:,}/{total:,} prompts"
                     self.display.say(f"{asked}, {counts['kept']:,} {self._what} kept")
 
-    def _batch(self, tasks: Sequence[Task]) -> tuple[list[Episode], list[str]]:
-        """The replies, and what becomes of each."""
+    def _batch(self, tasks: Sequence[Task]) -> tuple[list[Episode], list[str], str]:
+        """The replies, what becomes of them, and the lines to write."""
         groups = [[Episode(t, n) for n in range(self.settings.sample.group_size)] for t in tasks]
         try:
             self.writer.write(episodes := flatten(groups))
@@ -197,7 +217,16 @@ class _Writing:
                 self.rewards.assign([[e for e in group if not flaw(e)] for group in groups], Call())
         finally:
             self.writer.release()
-        return episodes, [flaw(episode) or self._verdict(episode) for episode in episodes]
+        if self.settings.pairs:
+            fates = [flaw(e) or "unscored" for e in episodes if flaw(e) or e.reward is None]
+            usable = (
+                [e for e in group if not flaw(e) and e.reward is not None] for group in groups
+            )
+            pairs = [pair_line(group) if differs(group) else "" for group in usable]
+            return episodes, fates + ["kept" if line else "tied" for line in pairs], "".join(pairs)
+        fates = [flaw(episode) or self._verdict(episode) for episode in episodes]
+        kept = (e for e, fate in zip(episodes, fates, strict=True) if fate == "kept")
+        return episodes, fates, "".join(map(lines_of, kept))
 
     def _verdict(self, episode: Episode) -> str:
         passed = self.passing.verdict(episode) if self.passing.rewards else True

@@ -1,6 +1,6 @@
 """Which replies and episodes SFT could learn from, and the rows that they become."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from etude.data.chat.replies import split_thinking
 from etude.data.chat.targets import with_think_tags
@@ -16,6 +16,7 @@ LEFT_OUT = {
     "malformed": "with a malformed call",
     "empty": "with no answer",
     "low": "below min_score",
+    "tied": "prompts with no two replies of different scores",
     "unscored": "that a reward failed on or did not score",
     "refused": "refused by the server",
     "crashed": "whose environment crashed",
@@ -53,7 +54,17 @@ def _flaw_in_turns(episode: Episode) -> str | None:
 
 
 def lines_of(episode: Episode) -> str:
-    return "".join(_line(episode, task, messages) for task, messages in _conversations(episode))
+    own = {"reward": episode.reward}
+    return "".join(_line(task, {"messages": said}, own) for task, said in _conversations(episode))
+
+
+def pair_line(group: Sequence[Episode]) -> str:
+    """The best and the worst of some scored replies to one prompt."""
+    worst, *_, best = sorted(group, key=lambda episode: episode.unpenalized)
+    task, sides = best.task, {"chosen": best, "rejected": worst}
+    said = {name: next(_conversations(e))[1][len(task.messages) :] for name, e in sides.items()}
+    scores = {f"{name}_reward": episode.reward for name, episode in sides.items()}
+    return _line(task, {"prompt": task.messages, **said}, scores)
 
 
 def _conversations(episode: Episode) -> Iterator[tuple[Task, list[Message]]]:
@@ -79,15 +90,15 @@ def _image_part(image: Image) -> Message:
     return {"type": "image", "image": image.reference()}
 
 
-def _line(episode: Episode, task: Task, messages: list[Message]) -> str:
-    added = {"tools": task.tools, "data_source": task.source, "reward": episode.reward}
+def _line(task: Task, said: dict[str, list[Message]], scores: dict[str, float | None]) -> str:
+    added = {"tools": task.tools, "data_source": task.source, **scores}
     # A verdict on the row's own reply says nothing of the new one.
-    replaced = {*_REPLACED, *(row_weights(task.columns) if task.reply else ())}
+    replaced = {*_REPLACED, *said, *(row_weights(task.columns) if task.reply else ())}
     if task.images:  # which go into the messages, and read from there wherever the file lies
-        messages = [with_parts(message, task.images, _image_part) for message in messages]
+        said = {k: [with_parts(m, task.images, _image_part) for m in v] for k, v in said.items()}
         replaced |= {task.image_column}
     return json_line(
-        {"messages": messages}
+        said
         | {name: value for name, value in task.columns.items() if name not in replaced}
         | {name: value for name, value in added.items() if value is not None}
     )

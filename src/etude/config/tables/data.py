@@ -12,9 +12,12 @@ from pydantic import (
 from etude.config.section import Named, Section, Text, validated
 
 Columns = dict[
-    Literal["prompt", "completion", "answer", "system", "tools", "images", "tests", "hidden_tests"],
+    Literal[
+        "prompt", "completion", "answer", "system", "tools", "images", "tests", "hidden_tests",
+        "chosen", "rejected", "label", "text",
+    ],
     Text,
-]
+]  # fmt: skip
 
 
 class MixSettings(Section):
@@ -92,7 +95,7 @@ class DataSettings(Section):
     """Validate on this many of `train`'s prompts, or on this fraction if below 1."""
     columns: Columns = {}
     """The column, or dotted path, for `prompt`, `completion`, `answer`, `system`, `tools`,
-    `images`, `tests` or `hidden_tests`."""
+    `images`, `tests`, `hidden_tests`, `chosen`, `rejected`, `label` or `text`."""
     system: str | None = None
     """The system prompt for rows without their own."""
     tools: list[dict[str, Any]] | Text | None = None
@@ -108,9 +111,9 @@ class DataSettings(Section):
     """Which assistant turns of a conversation are used. `all` makes each a task of its own. For
     SFT, `together` trains on each too, but as one task and in one pass, which is far faster."""
     max_length: int | None = Field(None, ge=2)
-    """The most tokens in a prompt; in SFT, in a prompt and its reply."""
+    """The most tokens in a prompt, with its reply where the data gives that."""
     overlong: Literal["drop", "truncate"] = "drop"
-    """For a row over `max_length`. In SFT, `truncate` cuts the reply and gives it no end token."""
+    """For a row over `max_length`. `truncate` cuts the data's reply, and gives it no end token."""
     shuffle: bool = True
     """False keeps the file's order."""
     special_tokens: bool = False

@@ -15,11 +15,15 @@ class LoraSettings(Section):
     """The adapter is scaled by `alpha / rank`."""
     targets: Literal["all-linear"] | Annotated[list[Text], Field(min_length=1)] = "all-linear"
     """The names of the layers to adapt. `all-linear` is
-    [the text side's linear layers](models.md#what-lora-adapts). The embeddings and the head cannot
-    be targets."""
+    [the text side's linear layers](models.md#what-lora-adapts), and may stand in a list, as in
+    `["all-linear", "embed_tokens", "lm_head"]`."""
+    four_bit: bool = False
+    """QLoRA: hold the base's linear layers, but not its head, in 4 bits. It needs bitsandbytes."""
 
     def unused(self) -> dict[str, str]:
-        return {} if self.rank else dict.fromkeys(["alpha", "targets"], "lora.rank is 0")
+        return (
+            {} if self.rank else dict.fromkeys(["alpha", "targets", "four_bit"], "lora.rank is 0")
+        )
 
 
 class MoeSettings(Section):

@@ -95,6 +95,9 @@ class VllmSettings(EndpointSettings):
 class EvalSettings(Section):
     every: int = Field(50, ge=0)
     """Steps between validations, besides those at the start and the end. 0 leaves only those."""
+    patience: int | None = Field(None, ge=1)
+    """Finish the run after this many validations in a row that do not better the metric of
+    `checkpoint.best`. Default: never."""
     prompts: int | None = Field(None, ge=1)
     """Validate on the first so many rows. Default: all."""
     samples: int = Field(1, ge=1)

@@ -54,12 +54,17 @@ class Settings(Section):
     max_time: Annotated[float | None, BeforeValidator(_seconds)] = Field(None, gt=0)
     """Save and stop, with exit status 75, before the command has taken this long: seconds, `90m`,
     `4h` or `3:50:00`."""
+    branch: Text | None = None
+    """Another run's checkpoint to [go on from](runs.md#branch-a-run), with its optimiser, its place
+    in the data and its step count."""
     seed: int = Field(0, ge=0, lt=2**63)
     """Keys the data order, every sampled token and LoRA's initial weights."""
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     """`auto` takes the first of CUDA, MPS and the CPU that is present."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """`auto` is bf16 on a GPU or CPU (AMX) that is fast at it."""
+    """`auto` is bf16 on a GPU or CPU that multiplies in it. A resumed run keeps its choice."""
+    compile: bool = False
+    """[Fuse element-wise work](engine.md#compiling) with `torch.compile`."""
     env: EnvSettings = EnvSettings()
     """Tools, a game or an agent, for [episodes of several turns](agents.md)."""
     rewards: Annotated[list[RewardSettings], BeforeValidator(as_list)] = []
@@ -68,6 +73,9 @@ class Settings(Section):
         list[Literal["tensorboard", "wandb", "mlflow"]], BeforeValidator(as_list)
     ] = []
     """Where the metrics are also sent."""
+    callbacks: Annotated[list[Named], BeforeValidator(as_list)] = []
+    """Functions, as `my_file.py:function`, that are given each row of metrics. One that returns
+    true, or a reason, finishes the run."""
     data: DataSettings
     """The rows, and how they become prompts."""
     sample: SampleSettings = SampleSettings()
@@ -118,6 +126,11 @@ class Settings(Section):
             raise ValueError(f"format is {self.format}, but this etude reads {FORMAT}; upgrade it")
         if self.steps and self.epochs:
             raise ValueError("steps and epochs both give the run's length; set only one")
+        if self.eval.patience and not (self.eval.every and self.checkpoint.best != "none"):
+            raise ValueError(
+                "eval.patience needs validations during the run (eval.every), and a metric to "
+                "compare them by (checkpoint.best)"
+            )
         if self.vllm.ahead and not self.sample.importance_cap:
             raise ValueError(
                 "vllm.ahead trains on older weights' samples, which needs the correction that "

@@ -8,8 +8,11 @@ from etude.config.section import Section, Text
 
 
 class OptimSettings(Section):
+    name: Literal["adamw", "adamw_8bit", "muon"] = "adamw"
+    """The optimiser of the layers' matrices; AdamW takes the other weights. `adamw_8bit` needs
+    bitsandbytes. `muon` is scaled to suit AdamW's learning rates."""
     lr: float = Field(1e-5, gt=0)
-    """AdamW's peak learning rate. LoRA usually wants about ten times that of full training."""
+    """The peak learning rate. LoRA usually wants about ten times that of full training."""
     betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (
         0.9,
         0.999,
@@ -21,8 +24,11 @@ class OptimSettings(Section):
     """Applies to matrices, not to norms and biases."""
     warmup_steps: int = Field(0, ge=0)
     """Steps of linear warm-up."""
-    decay: Literal["constant", "linear", "cosine"] = "constant"
-    """How the learning rate falls towards 0 at the end of the run."""
+    decay: Literal["constant", "linear", "cosine", "wsd"] = "constant"
+    """How the learning rate falls towards 0 at the end of the run. `wsd` (warm up, stable, decay)
+    holds it, and then lets it fall linearly."""
+    decay_share: float = Field(0.2, gt=0, le=1)
+    """For `wsd`: the last share of the steps after warm-up, over which it falls."""
     max_grad_norm: float = Field(1.0, ge=0)
     """The gradient is clipped to this norm. 0 turns clipping off."""
     minibatches: int = Field(1, ge=1)
@@ -36,6 +42,9 @@ class OptimSettings(Section):
     token_budget: int | None = Field(None, ge=1)
     """Tokens per micro-batch beyond its first prompt. It changes only speed, memory and rounding.
     Default: from total memory."""
+
+    def unused(self) -> dict[str, str]:
+        return {} if self.decay == "wsd" else {"decay_share": "optim.decay is not 'wsd'"}
 
 
 class ParallelSettings(Section):

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from etude.config.section import Section, Text, as_list
+from etude.config.section import Section, Text, as_list, described
 from etude.config.tables.data import DataSettings
 from etude.config.tables.endpoint import EndpointSettings
 from etude.config.tables.env import EnvSettings, with_environment
@@ -51,6 +51,7 @@ class SamplingSettings(EndpointSettings):
     limit: int | None = Field(None, ge=1)
     rewards: Annotated[list[RewardSettings], BeforeValidator(as_list)] = []
     min_score: float = 1.0
+    pairs: bool = False
     extra_body: dict[str, Any] = {}
     data: DataSettings
     sample: DrawSettings = DrawSettings()
@@ -67,6 +68,16 @@ class SamplingSettings(EndpointSettings):
                 "[env] needs a local model: etude plays an episode token by token, which a chat "
                 "endpoint does not allow. Remove url and set model, or remove [env]."
             )
+        if self.pairs and not (self.sample.group_size > 1 and any(r.weight for r in self.rewards)):
+            raise InputError(
+                "pairs=true writes each prompt's best and worst reply, so it needs rewards, and a "
+                "sample.group_size of at least 2."
+            )
+        if self.pairs and self.env.kind:
+            raise InputError(
+                f"pairs=true needs episodes that start from one prompt, which env.{self.env.kind} "
+                "does not promise. Remove one of them."
+            )
         if not self.out.lower().endswith(".jsonl"):
             raise InputError(f"out is the file to write, such as replies.jsonl, not {self.out}.")
         for name, part in self.data.train.items() if type(self.data.train) is dict else ():
@@ -82,7 +93,9 @@ class SamplingSettings(EndpointSettings):
             unused |= dict.fromkeys(_LOCAL, "the model is behind a url")
         else:
             unused |= dict.fromkeys([*_ACCESS, "extra_body"], "url is not set")
-        if not self.rewards:
+        if self.pairs:
+            unused["min_score"] = "pairs=true compares replies with each other"
+        elif not self.rewards:
             unused["min_score"] = "there are no rewards"
         elif not any(reward.weight for reward in self.rewards):
             # A weight of 0 is the one way to keep an environment's own score from filtering.
@@ -96,7 +109,9 @@ class SamplingSettings(EndpointSettings):
         free["sample"] = {"prompts", "kv_budget"}
         free["env"] = {"timeout", "concurrency", "lockstep"}
         free["rewards"] = {"__all__": {*_ACCESS, "time_limit", "thread"}}
-        values = self.model_dump(mode="json", exclude=free, exclude_defaults=True)
+        values = self.model_dump(
+            mode="json", exclude=free, exclude_defaults=True, fallback=described
+        )
         if self.url:
             values["sample"] = values.get("sample", {}) | self.sample.cuts()
         for name in ("data", "sample", "env"):

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, get_args
 
 from etude.data.chat.template import MARGIN, Template
 from etude.data.read.messages import says_nothing
 from etude.episode import Task
 from etude.errors import InputError
+
+Verdict = Literal["fits", "truncated", "dropped"]
 
 _SPECIAL_TOKENS = 8  # more than any tokenizer adds to a text
 
@@ -28,27 +30,39 @@ class Encoder:
         task = self.equip(task)
         if task.earlier:
             task = replace(task, earlier=tuple(map(self.encode, task.earlier)))
-        task = self.policy.encode(task, with_reply=self.with_reply, limit=self.max_length)
+        if task.rejected:
+            task = replace(task, rejected=self.encode(task.rejected))
+        template = self.policy.of(task)
+        task = template.encode(task, with_reply=self.with_reply, limit=self.max_length)
+        if not task.prompt_ids and task.whole:  # with no BOS, nothing predicts its first token
+            task = replace(task, prompt_ids=task.reply_ids[:1], reply_ids=task.reply_ids[1:])
         if self.max_length is None:
             return task
         # The end token is the last, so a reply that is cut loses it.
         return replace(task, reply_ids=task.reply_ids[: self.max_length - len(task.prompt_ids)])
 
-    def judge(self, task: Task) -> Literal["fits", "truncated", "dropped"]:
+    def judge(self, task: Task) -> Verdict:
+        """A pair is judged by the worst of its turns."""
+        sides = filter(None, (task, task.rejected))
+        verdicts = {self._judge(turn) for side in sides for turn in (*side.earlier, side)}
+        return max(verdicts, key=get_args(Verdict).index)
+
+    def _judge(self, task: Task) -> Verdict:
         if self.with_reply and says_nothing(task.reply or {}):
             raise InputError(
                 f"{task.origin}: the row has no reply to train on. Give it a 'completion' or a "
                 "last assistant message, or set data.columns.completion."
             )
         task = self.equip(task)
-        verdict: Literal["fits", "truncated"] = "fits"
+        verdict: Verdict = "fits"
+        policy = self.policy.of(task)
         for template in self._readers(task):
             if self._surely_fits(template, task):
                 continue
-            limit = (template is self.policy and self.max_length) or template.context
+            limit = (template is policy and self.max_length) or template.context
             encoded = template.encode(task, with_reply=self.with_reply, limit=limit)
             prompt, reply = len(encoded.prompt_ids), len(encoded.reply_ids)
-            if template is self.policy and self.max_length and prompt + reply > self.max_length:
+            if template is policy and self.max_length and prompt + reply > self.max_length:
                 if not self.truncate or prompt >= self.max_length:
                     return "dropped"
                 verdict, reply = "truncated", self.max_length - prompt
@@ -58,7 +72,7 @@ class Encoder:
 
     def _readers(self, task: Task) -> Iterator[Template]:
         """Lazily, as a row that is dropped needs no teacher."""
-        yield self.policy
+        yield self.policy.of(task)
         if self.teacher:
             yield self.teacher(task)
 

@@ -76,6 +76,14 @@ class Template:
         self.end_id: int = self._ends.answer  # what closes an answer
         self.stop_ids: frozenset[int] = self._ends.ids
 
+    def of(self, task: Task) -> "Template":
+        return self._for_whole_texts if task.whole else self
+
+    @cached_property
+    def _for_whole_texts(self) -> "Template":
+        own: dict[str, Any] = {"context": self.context, "special_tokens": not self._guards}
+        return Template(self.name, self.tokenizer, chat=False, end_ids=self.stop_ids, **own)
+
     @cached_property
     def _thinking(self) -> ThinkingMarks:
         return ThinkingMarks.find(self._raw) if self.chat else ThinkingMarks()

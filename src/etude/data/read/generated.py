@@ -38,6 +38,36 @@ def review_openings() -> Iterator[dict[str, str]]:
         yield {"prompt": f"{start} {part} {verb}"}
 
 
+def _opinions() -> Iterator[tuple[str, str, str, bool]]:
+    """A request for an opinion, a kind one, a harsh one, and the toss of a coin."""
+    kind = "wonderful superb charming gripping moving clever beautiful fresh delightful brilliant"
+    harsh = "dreadful clumsy tedious flat tiresome silly ugly stale forgettable awful"
+    forms = ["The {} is {} and {}.", "I found the {} {}, even {}.", "Its {} feels {} and {}."]
+    genres = "comedy thriller western musical drama cartoon romance mystery horror adventure"
+    parts = "story acting script ending cast plot music dialogue opening pacing editing lighting"
+    asks = ["Review the {} of this {} in a sentence.", "What did you think of the {} in that {}?"]
+    asks += ["Describe the {} of the new {}.", "How was the {} in the {} that you saw?"]
+    for number, (ask, part, genre) in enumerate(product(asks, parts.split(), genres.split())):
+        rng = random.Random(number)
+        good, bad = (
+            rng.choice(forms).format(part, *rng.sample(words.split(), 2)) for words in (kind, harsh)
+        )
+        yield ask.format(part, genre), good, bad, rng.random() < 0.5
+
+
+def reviews() -> Iterator[dict[str, str]]:
+    """One-line opinions on films, of which half are kind."""
+    return ({"prompt": p, "completion": a if coin else b} for p, a, b, coin in _opinions())
+
+
+def review_pairs() -> Iterator[dict[str, str]]:
+    return ({"prompt": p, "chosen": a, "rejected": b} for p, a, b, _ in _opinions())
+
+
+def review_labels() -> Iterator[dict[str, Any]]:
+    return (row | {"label": own[-1]} for row, own in zip(reviews(), _opinions(), strict=True))
+
+
 def python_reference() -> Iterator[dict[str, str]]:
     """Real prose that every machine has: the language reference that Python ships for `help()`."""
     from pydoc_data.topics import topics
@@ -89,6 +119,9 @@ GENERATED: dict[str, Callable[[], Iterator[dict[str, Any]]]] = {
     "episodes": episodes,
     "names": names,
     "shapes": shapes,
+    "reviews": reviews,
+    "review-pairs": review_pairs,
+    "review-labels": review_labels,
     "review-openings": review_openings,
     "python-reference": python_reference,
 }

@@ -1,17 +1,21 @@
 """From the `[data]` settings to the data sets that they name, each with its layout."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from etude.config.tables import DataSettings, ImageSettings, PlainTextSettings
 from etude.data.read.files.plaintext import cut
 from etude.data.read.files.sources import DataSource
-from etude.data.read.files.textfiles import read_json
+from etude.data.read.files.textfiles import Rows, read_json
 from etude.data.read.layouts import Reading, RowLayout
 from etude.data.read.messages import read_tools
+from etude.data.read.replies import LAYOUTS, Replies, WholeTextLayout
 from etude.errors import InputError
+
+_WORTH_CACHING = 1 << 20  # bytes
 
 
 @dataclass(frozen=True)
@@ -25,36 +29,50 @@ class Part:
     text: PlainTextSettings | None = None  # how to cut its rows, if they are documents
     together: bool = False  # a row's turns are one task
 
-    def readings(self) -> Iterator[Reading]:
+    @cached_property
+    def _source(self) -> DataSource:
         if self.text:
-            source = replace(self.source, documents=True)
-            rows = cut(source.rows([self.text.column.lower()]), self.text)
-        else:
-            source = replace(self.source, undecoded=bool(self.layout.images))
-            rows = source.rows(self.layout.known_columns)
-        for origin, row in rows:
-            reading = self.layout.read(origin, row)
-            if self.name:
-                reading.tasks = [replace(task, source=self.name) for task in reading.tasks]
-            yield reading
+            return replace(self.source, documents=True)
+        whole = isinstance(self.layout, WholeTextLayout)
+        return replace(self.source, undecoded=bool(self.layout.images), whole_texts=whole)
+
+    def rows(self) -> Rows:
+        if self.text:
+            return cut(self._source.rows([self.text.column.lower()]), self.text)
+        return self._source.rows(self.layout.known_columns)
+
+    def read(self, origin: str, row: Any) -> Reading:
+        reading = self.layout.read(origin, row)
+        if self.name:
+            reading.tasks = [replace(task, source=self.name) for task in reading.tasks]
+        return reading
+
+    @staticmethod
+    def fingerprint(parts: Sequence["Part"]) -> str | None:
+        """Of the rows and of how they are read, if they can be told apart and are worth it."""
+        sizes = [part._source.size for part in parts]
+        if None in sizes or sum(filter(None, sizes)) < _WORTH_CACHING:
+            return None
+        how = [replace(part, source=replace(part.source, given=part.source.name)) for part in parts]
+        return repr([how, [part._source.fingerprint for part in parts]])
 
 
 def training_parts(
     data: DataSettings,
     *,
-    needs_reply: bool,
+    replies: Replies | None,
     withheld: Collection[str] = (),
     needs_prompt: bool = True,
     sees: bool = False,
 ) -> list[Part]:
     source = DataSource("data.train", data.train, data.split, data.subset)
-    return _parts(source, data, needs_reply, withheld, needs_prompt, sees)
+    return _parts(source, data, replies, withheld, needs_prompt, sees)
 
 
 def validation_parts(
     data: DataSettings,
     *,
-    needs_reply: bool,
+    replies: Replies | None,
     withheld: Collection[str] = (),
     needs_prompt: bool = True,
     sees: bool = False,
@@ -63,13 +81,13 @@ def validation_parts(
     same = isinstance(given, str) and isinstance(data.train, str) and given == data.train
     subset = data.eval_subset or (data.subset if same else None)
     source = DataSource("data.eval", given, data.eval_split, subset)
-    return _parts(source, data, needs_reply, withheld, needs_prompt, sees)
+    return _parts(source, data, replies, withheld, needs_prompt, sees)
 
 
 def _parts(
     source: DataSource,
     data: DataSettings,
-    needs_reply: bool,
+    replies: Replies | None,
     withheld: Collection[str],
     needs_prompt: bool,
     sees: bool,
@@ -78,17 +96,17 @@ def _parts(
     if isinstance(tools, str):
         tools = [tool for _, tool in read_json(Path(tools))]
     every_turn, together = data.turns != "last", data.turns == "together"
-    if together and not needs_reply:
+    if together and not replies:
         raise InputError(
             "data.turns=together is for training on a conversation's own replies, as SFT does. To "
             "sample a reply at every turn, set data.turns=all."
         )
-    layout = RowLayout(
+    layout = LAYOUTS[replies](
         data.columns,
         data.system,
         read_tools(tools),
         every_turn,
-        needs_reply,
+        bool(replies),
         withheld,
         needs_prompt,
         (data.images or ImageSettings()) if sees else None,

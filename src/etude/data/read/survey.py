@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, TypeVar
+from dataclasses import dataclass, field
+from itertools import starmap
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from etude.data.read.layouts import ANY_COLUMN, Reading, column_of, present
 from etude.data.read.masks import weights
@@ -25,6 +27,9 @@ _LEFT_OUT = {
     "If that is not what the column means, rename it.",
     "masked turns": "{n:,} assistant turns of {name} are marked as not to be trained on, and are "
     "no more than context.",
+    "half pairs": "{n:,} rows of {name} have an empty 'chosen' or 'rejected': skipped.",
+    "ties": "{n:,} rows of {name} have the same 'chosen' and 'rejected': skipped.",
+    "no label": "{n:,} rows of {name} have an empty label: skipped.",
     "empty turns": "{n:,} assistant turns of {name} have no text, thinking or tool call: skipped.",
 }
 _DOUBTFUL = {
@@ -44,82 +49,112 @@ _IN_TRAINING = {
     "are trained.",
 }
 _UNSUPPORTED = {
-    "etude does not train on stored pairs of replies.": {"chosen", "rejected"},
+    "To train on pairs, use method=dpo with no rewards.": {"chosen", "rejected"},
     "The model is given text only.": {"image", "images"},
     "etude reads no video or sound.": {"video", "videos", "audio", "audios"},
 }
 
 
+@dataclass
+class Tally:
+    rows: int = 0  # that have a task
+    counts: Counter[str] = field(default_factory=Counter)
+    unread: Counter[str] = field(default_factory=Counter)
+    marks: dict[str, None] = field(default_factory=dict)
+    ignored: dict[tuple[str, str], bool] = field(default_factory=dict)  # by role and field
+    unfit: str = ""  # why the first row that does not suit the model was skipped
+
+    def add(self, later: "Tally") -> None:
+        self.rows += later.rows
+        self.counts += later.counts
+        self.unread += later.unread
+        self.marks |= later.marks
+        self.ignored = later.ignored | self.ignored
+        self.unfit = self.unfit or later.unfit
+
+
 class Survey:
-    def __init__(self, part: Part, template: "Template | None" = None) -> None:
+    def __init__(
+        self, part: Part, template: "Template | None" = None, tally: Tally | None = None
+    ) -> None:
         """With a `template`, it also finds the fields of messages that this ignores."""
         self._part, self._template, self._name = part, template, part.source.name
-        self._rows = 0
-        self._counts: Counter[str] = Counter()
-        self._unread: Counter[str] = Counter()
-        self._marks: dict[str, None] = {}
-        self._ignored: dict[tuple[str, str], bool] = {}  # by role and field
-        self._unfit = ""  # why the first row that does not suit the model was skipped
+        self.tally = tally or Tally()
 
     def rows(self, judge: Callable[[Task], Verdict]) -> Iterator[list[tuple[Task, Verdict]]]:
         """The tasks of each row that has any, with what `judge` says of them."""
-        kept = False
-        for reading in self._part.readings():
+        yield from self.judged(self._part.rows(), judge)
+        self.conclude()
+
+    def judged(
+        self, rows: Iterable[tuple[str, Any]], judge: Callable[[Task], Verdict]
+    ) -> Iterator[list[tuple[Task, Verdict]]]:
+        """Likewise, for some of the rows."""
+        for reading in starmap(self._part.read, rows):
             try:
                 judged = [(task, judge(task)) for task in reading.tasks]
             except InputError as error:
                 if not reading.optional:
                     raise
-                self._counts["unfit"] += 1
-                self._unfit = self._unfit or str(error)
+                self.tally.counts["unfit"] += 1
+                self.tally.unfit = self.tally.unfit or str(error)
                 continue
             self._count(reading)
             if judged:
-                kept = True
                 yield judged
-        if not kept and (reasons := self._unfit or " ".join(self._counted(_LEFT_OUT))):
+
+    def conclude(self) -> None:
+        if not self.tally.rows and (
+            reasons := self.tally.unfit or " ".join(self._counted(_LEFT_OUT))
+        ):
             raise InputError(f"{self._part.source.key}: no row is left. {reasons}")
 
     def _count(self, reading: Reading) -> None:
-        self._counts.update(reading.counts)
-        self._marks |= dict.fromkeys(reading.marks)
+        self.tally.counts.update(reading.counts)
+        self.tally.marks |= dict.fromkeys(reading.marks)
         if not reading.tasks:
             return
-        self._rows += 1
+        self.tally.rows += 1
         for key, value in reading.row.items():
             if column_of(key) not in reading.used and present(value):
-                self._unread[key] += 1
+                self.tally.unread[key] += 1
         last = reading.tasks[-1]
         for message in (*last.messages, last.reply or {}) if self._template else ():
-            for field in message.keys() - _OWN_FIELDS:
-                place = message["role"], field
-                if self._template and place not in self._ignored and field not in weights(message):
-                    self._ignored[place] = self._template.ignores(last, *place)
+            for name in message.keys() - _OWN_FIELDS:
+                place = message["role"], name
+                if (
+                    self._template
+                    and place not in self.tally.ignored
+                    and name not in weights(message)
+                ):
+                    self.tally.ignored[place] = self._template.ignores(last, *place)
 
     def _counted(self, wordings: Mapping[str, str]) -> list[str]:
-        marks, calls = _listed(map(repr, self._marks)), self._counts["earlier calls"]
+        marks, calls = _listed(map(repr, self.tally.marks)), self.tally.counts["earlier calls"]
         every = "together" if self._part.layout.needs_reply else "all"
         return [
             wording.format(n=count, name=self._name, marks=marks, calls=calls, every=every)
             for kind, wording in wordings.items()
-            if (count := self._counts[kind])
+            if (count := self.tally.counts[kind])
         ]
 
     def notes(self, readers: Readers, *, training: bool) -> list[str]:
         notes = self._counted(_LEFT_OUT | _DOUBTFUL | (_IN_TRAINING if training else {}))
-        if count := self._counts["unfit"]:
-            notes.append(f"{count:,} rows of {self._name} are skipped. The first: {self._unfit}")
-        if fields := sorted({repr(f) for (_, f), ignored in self._ignored.items() if ignored}):
+        if count := self.tally.counts["unfit"]:
+            notes.append(
+                f"{count:,} rows of {self._name} are skipped. The first: {self.tally.unfit}"
+            )
+        if fields := sorted({repr(f) for (_, f), ignored in self.tally.ignored.items() if ignored}):
             notes.append(f"Nothing reads these message fields of {self._name}: {_listed(fields)}.")
         return notes + self._unread_columns(readers)
 
     def _unread_columns(self, readers: Readers) -> list[str]:
         read = {column_of(name) for names in readers.values() for name in names}
-        unread = {key: n for key, n in self._unread.items() if column_of(key) not in read}
+        unread = {key: n for key, n in self.tally.unread.items() if column_of(key) not in read}
         if not unread:
             return []
         names = _listed(
-            repr(key) + f" (in {count:,} rows)" * (count < self._rows)
+            repr(key) + f" (in {count:,} rows)" * (count < self.tally.rows)
             for key, count in unread.items()
         )
         note = f"Nothing reads these columns of {self._name}"

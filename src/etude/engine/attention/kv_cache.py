@@ -38,6 +38,11 @@ class KVCache:
         # For each scan of a forward, the state after each prompt, and after each row's last token.
         self.states: list[tuple[Tensor, Tensor]] = []
 
+    def tensors(self) -> list[Tensor]:
+        return [
+            x for own in (*self.prompts.values(), *self.rows.values(), *self.states) for x in own
+        ]
+
     def allocate(self, layer: Layer, key: Tensor, value: Tensor) -> None:
         """On first use, when the layer has shown its own head count and widths."""
         if layer.number in self.rows:

@@ -22,8 +22,8 @@ def lean_activations() -> AbstractContextManager[None]:
 
 def _recipe(tensor: Tensor) -> Recipe | None:
     node: Any = tensor.grad_fn
-    if node is None:
-        return None
+    if node is None or "recipe" in vars(tensor):
+        return vars(tensor).get("recipe")
     if node.name() == "SiluBackward0":
         return lambda: F.silu(node._saved_self)
     # A product holds both factors only when both need a gradient.

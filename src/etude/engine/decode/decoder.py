@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -9,13 +10,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from etude.engine.attention.kv_cache import CatchUp, DecodeStep, Prefill, Stretch
+from etude.engine.attention.kv_cache import (
+    CacheShape,
+    CatchUp,
+    DecodeStep,
+    KVCache,
+    Prefill,
+    Stretch,
+)
 from etude.engine.attention.tree import Line, Tree, cut
 from etude.engine.decode.draw import Sampling, draw
 from etude.engine.decode.request import Ending, Request
 from etude.engine.decode.seating import Prompt, Row, Seating
 from etude.engine.decode.session import Session
-from etude.engine.device.graphs import Graphs
+from etude.engine.device.fusing import compiled
+from etude.engine.device.graphs import Graphs, Places
 from etude.engine.device.memory import ModelSize
 from etude.engine.device.sizes import MAX_ROWS
 from etude.engine.model.forward import Model
@@ -26,16 +35,32 @@ State = tuple[int, int, int, int, int, int]
 _SEAT = 2
 
 
+@dataclass
+class Workspace:
+    """What one session may leave for the next, so that its graphs need not be captured again."""
+
+    graphs: Graphs = field(default_factory=Graphs)
+    weights: Places = field(default_factory=dict)  # those that decoding has joined
+    cache: KVCache = field(default_factory=lambda: KVCache(CacheShape(0, 0, 0, 0, 0)))
+    routed: int = 0  # the columns of a step's result that hold the experts of a mixture
+
+    @property
+    def size(self) -> int:
+        return sum(tensor.nbytes for tensor in (*self.weights.values(), *self.cache.tensors()))
+
+
 class Decoder(Session):
     def __init__(
-        self, model: Model, sampling: Sampling, ending: Ending, version: int, kv_budget: int
-    ) -> None:
+        self, model: Model, sampling: Sampling, ending: Ending, version: int, kv_budget: int,
+        workspace: Workspace,
+    ) -> None:  # fmt: skip
         super().__init__(sampling, ending, version)
-        self._model, self._graphs = model, Graphs()
+        self._model, self._workspace = model, workspace
         state = ModelSize.of(model.module).state_tokens(model.hardware.dtype)
         self._seating = Seating(kv_budget, MAX_ROWS[model.hardware.device.type], state)
-        self._arranged = False
-        self._routed = 0  # the columns of a step's result that hold the experts of a mixture
+        self._seating.cache, self._arranged = workspace.cache, False
+        tensors = *model.module.parameters(), *model.module.buffers(), *workspace.weights.values()
+        self._addresses = [tensor.data_ptr() for tensor in tensors]
 
     def release(self, episode: Episode) -> None:
         self._seating.release(episode)
@@ -43,11 +68,11 @@ class Decoder(Session):
 
     def _work(self, new: list[Request], awaited: Collection[Future[Any]]) -> list[Request]:
         """One token for each live row."""
-        seating, cache = self._seating, self._seating.cache
+        seating, workspace = self._seating, self._workspace
         if new:
             seating.add(new)
-        if seating.cache is not cache:
-            self._graphs = Graphs()
+            workspace.cache = seating.cache
+            workspace.graphs.keep_if_reading((self._addresses, seating.cache, self.sampling))
         if new or not self._arranged:
             self._prefill(slots := seating.arrange())
             if fresh := [row for row in seating.live if not row.held]:
@@ -59,11 +84,11 @@ class Decoder(Session):
                     row.start = starts[row.slot]
             self._catch_up()
         drawn = self._step().cpu()
-        routes = drawn[:, : self._routed].numpy().astype(np.int16)
+        routes = drawn[:, : workspace.routed].numpy().astype(np.int16)
         for row, result, route in zip(
-            seating.live, drawn[:, self._routed :].tolist(), routes, strict=False
+            seating.live, drawn[:, workspace.routed :].tolist(), routes, strict=False
         ):
-            if self._routed:
+            if workspace.routed:
                 episode = row.request.episode
                 episode.routes[len(episode.completion_ids)] = route.tobytes()
             row.held.append(row.request.last_token)
@@ -143,10 +168,11 @@ class Decoder(Session):
         layout = DecodeStep(cache, state.T[1:-1], model.path.attention == "flash", extent)
         with model.routing.watching() as routed:
             hidden = model.flat_body(tokens, positions, layout)
-        drawn = draw(model.head, model.head.project(hidden), uniforms, self.sampling)
+        drawing = compiled(draw) if model.path.fused else draw
+        drawn = drawing(model.head, model.head.project(hidden), uniforms, self.sampling)
         if not routed.chosen:
             return drawn
-        self._routed = (routes := routed.routes()).shape[1]
+        self._workspace.routed = (routes := routed.routes()).shape[1]
         return torch.cat([routes.float(), drawn], 1)  # so that a step is read back at once
 
     def _replay(self, state: list[State], uniforms: np.ndarray) -> Tensor:
@@ -168,4 +194,6 @@ class Decoder(Session):
             """With every row idle, so that no state advances."""
             self._forward(state.index_fill(1, state.new_tensor([_SEAT]), -1), uniforms)
 
-        return self._graphs.replay(self._forward, rehearse, *inputs)
+        return self._workspace.graphs.replay(
+            self._forward, rehearse, self._model.hardware.device, *inputs
+        )

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
-from etude.engine.decode.decoder import Decoder
+from etude.engine.decode.decoder import Decoder, Workspace
 from etude.engine.decode.draw import Sampling
 from etude.engine.decode.padded import PaddedDecoder
 from etude.engine.decode.request import Ending
@@ -21,11 +21,21 @@ class BuiltinSampler(Sampler):
     model: Model
     ending: Ending
     kv_budget: int  # tokens in the cache
+    kept_bytes: int = 0  # that may stay taken between sessions, so that graphs last
+    _left: list[Workspace] = field(default_factory=list, init=False)  # by the last session
 
     @contextmanager
     def session(self, sampling: Sampling) -> Iterator[Session]:
-        with self.model.whole() as model, model.mode(), torch.inference_mode():
-            kind = PaddedDecoder if model.path.padded else Decoder
-            weights = decode_weights(text_side(model.module), model.hardware)
-            with weights if model.path.packed else nullcontext():
-                yield kind(model, sampling, self.ending, self.model.version, self.kv_budget)
+        workspace = self._left.pop() if self._left else Workspace()
+        with self.model.whole() as model:
+            lasts = bool(self.kept_bytes) and model.path.graph and model is self.model
+            if lasts and model.casts is None:
+                model.casts = {}  # which the update needs in any case
+            places = workspace.weights if lasts else None
+            weights = decode_weights(text_side(model.module), model.hardware, places)
+            packing = weights if model.path.packed else nullcontext()
+            with model.at_work(), torch.inference_mode(), packing:
+                own = model, sampling, self.ending, self.model.version, self.kv_budget
+                yield PaddedDecoder(*own) if model.path.padded else Decoder(*own, workspace)
+        if lasts and workspace.size <= self.kept_bytes:
+            self._left.append(workspace)

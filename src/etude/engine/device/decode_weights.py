@@ -1,9 +1,9 @@
 """Copies of the linear layers' weights, laid out for decoding and dropped afterwards.
 
 A decode step multiplies a few rows by every weight, so it is bound by how the weights are read.
-On a CPU, oneDNN's blocked layout doubles the speed of such products. Elsewhere the gain is to
-cast fp32 weights to bf16 once, not at every token. The copies take the place of the gradients,
-which do not exist while sampling.
+On a CPU, oneDNN's blocked layout doubles the speed of such products. Everywhere, layers with one
+input make one product. The copies take the place of the gradients, which do not exist while
+sampling.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from etude.engine.device.graphs import Places, in_place
 from etude.engine.device.hardware import Hardware
 
 # The layout suits any row count; oneDNN only takes this as a hint.
@@ -26,16 +27,15 @@ _SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
 @contextmanager
-def decode_weights(module: nn.Module, hardware: Hardware) -> Iterator[None]:
+def decode_weights(
+    module: nn.Module, hardware: Hardware, places: Places | None = None
+) -> Iterator[None]:
     layers: list[Any] = [m for m in module.modules() if type(m) in (nn.Linear, Conv1D)]
     usual = [vars(layer).get("forward") for layer in layers]
-    experts = {p: p.data for n, p in module.named_parameters() if p.dim() == 3 and ".experts." in n}
     try:
-        for stack, weights in experts.items():
-            stack.data = weights.to(hardware.dtype)
         fused = set()
         for siblings in _siblings(module):
-            product = _Fused(siblings, hardware)
+            product = _Fused(siblings, hardware, places)
             for number, layer in enumerate(siblings):
                 layer.forward = partial(product.part, number)
                 fused.add(layer)
@@ -45,8 +45,6 @@ def decode_weights(module: nn.Module, hardware: Hardware) -> Iterator[None]:
                 layer.forward = _linear(weight.detach(), layer.bias, hardware)
         yield
     finally:
-        for stack, weights in experts.items():
-            stack.data = weights
         for layer, forward in zip(layers, usual, strict=True):
             vars(layer).pop("forward", None)
             if forward:
@@ -66,9 +64,13 @@ def _siblings(module: nn.Module) -> Iterator[list[Any]]:
 class _Fused:
     """One product for layers that are called on the same input, as each call has a fixed cost."""
 
-    def __init__(self, layers: list[Any], hardware: Hardware) -> None:
-        bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
-        self._linear = _linear(torch.cat([layer.weight for layer in layers]), bias, hardware)
+    def __init__(self, layers: list[Any], hardware: Hardware, places: Places | None) -> None:
+        def joined(name: str) -> Tensor:
+            parts = [getattr(layer, name).to(hardware.dtype) for layer in layers]
+            return in_place(places, (layers[0], name), torch.cat(parts))
+
+        bias = None if layers[0].bias is None else joined("bias")
+        self._linear = _linear(joined("weight"), bias, hardware)
         self._widths = [layer.out_features for layer in layers]
         self._input: Tensor | None = None
         self._parts: dict[int, Tensor] = {}

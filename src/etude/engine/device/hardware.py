@@ -19,6 +19,9 @@ from etude.errors import InputError
 
 log = logging.getLogger(__name__)
 
+# What `auto` means for a run that did not store its choice: of CPUs, only those with AMX took bf16.
+FIRST_AUTO = "auto, as first released"
+
 
 @dataclass(frozen=True)
 class Hardware:
@@ -26,10 +29,15 @@ class Hardware:
     dtype: torch.dtype
     shards: int = 1  # the processes that each model's weights are spread over
     timeout: timedelta | None = None  # for which a process waits for the others
+    memory: int | None = None  # of a device that is only planned for
+    compiles: bool = False  # element-wise work
 
     @classmethod
     def choose(cls, device: str = "auto", precision: str = "auto") -> "Hardware":
-        """A collective, as ranks on unlike machines must still compute alike."""
+        """A collective, as ranks on unlike machines must still compute alike.
+
+        `precision` may also be `FIRST_AUTO`.
+        """
         present = {
             "cuda": torch.cuda.is_available(),
             "mps": torch.backends.mps.is_available(),
@@ -40,10 +48,10 @@ class Hardware:
         elif not present[device]:
             why = device == "cuda" and _unusable_gpu()
             raise InputError(why or f"device is '{device}', but torch sees none. Use device=auto.")
-        fast = all(ranks.gather(_has_fast_bf16(device)))
+        fast = all(ranks.gather(_has_fast_bf16(device, amx_only=precision == FIRST_AUTO)))
         if precision == "bf16" and not fast:
             log.warning("This %s has no fast bf16; precision=fp32 may be quicker.", device)
-        bf16 = fast if precision == "auto" else precision == "bf16"
+        bf16 = fast if precision in ("auto", FIRST_AUTO) else precision == "bf16"
         dtype = torch.bfloat16 if bf16 else torch.float32
         if device != "cuda" or "LOCAL_RANK" not in os.environ:
             return cls(torch.device(device), dtype)
@@ -51,6 +59,14 @@ class Hardware:
             raise InputError(f"There are more processes here than the {number} GPUs. Start fewer.")
         torch.cuda.set_device(number)
         return cls(torch.device(device, number), dtype)
+
+    @classmethod
+    def imagined(cls, device: str, precision: str, gigabytes: float) -> "Hardware":
+        """A GPU that is not here. Makers count its memory in units of 2³⁰ bytes."""
+        if device not in ("auto", "cuda"):
+            raise InputError(f"--gpu-memory plans for a GPU, but device is '{device}'. Remove one.")
+        dtype = torch.float32 if precision == "fp32" else torch.bfloat16
+        return cls(torch.device("cuda"), dtype, memory=int(gigabytes * 2**30))
 
     def spread(self, processes: int, shard_size: int | None, timeout: float) -> "Hardware":
         shards = min(shard_size or processes, processes)
@@ -86,6 +102,8 @@ class Hardware:
 
     def total_memory(self) -> int:
         """Total, not free: what is free changes from run to run, and the results would too."""
+        if self.memory:
+            return self.memory
         if self.device.type == "cuda":
             return int(torch.cuda.get_device_properties(self.device).total_memory)
         if self.device.type == "mps":
@@ -134,8 +152,12 @@ def _unusable_gpu() -> str | None:
     return None
 
 
-def _has_fast_bf16(device: str) -> bool:
+def _has_fast_bf16(device: str, *, amx_only: bool) -> bool:
     if device == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     # A virtual machine may list AMX and still refuse its use, which `_init_amx` finds out.
-    return bool(device == "cpu" and torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx())
+    amx = torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
+    # On x86, oneDNN's own answer would count emulation too.
+    arm = platform.machine() == "aarch64" and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    others = not amx_only and (arm or torch.cpu._is_avx512_bf16_supported())
+    return device == "cpu" and bool(amx or others)

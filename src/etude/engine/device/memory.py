@@ -16,6 +16,18 @@ _RUNTIME = 600 << 20  # Python, torch and the tokenizer, or the CUDA context
 _CHUNK_COPIES = 7  # fp32 tensors of a chunk's size that a divergence and its gradient may hold
 
 
+_MOMENT_BYTES = {"adamw": 8, "adamw_8bit": 2, "muon": 4}  # for a weight of a layer's matrix
+_FOUR_BIT = 0.8  # bytes: half of one, its scales, and embeddings that stay as they are
+
+
+def layer_matrices(module: Any) -> list[nn.Parameter]:
+    """Those that are trained. Embeddings and heads suit neither Muon nor 8-bit moments."""
+    ends = [module.get_input_embeddings(), module.get_output_embeddings()]
+    ends += [layer for layer in module.modules() if isinstance(layer, nn.Embedding)]
+    outer = {parameter for end in ends if end for parameter in end.parameters()}
+    return [p for p in module.parameters() if p.requires_grad and p.dim() == 2 and p not in outer]
+
+
 @dataclass(frozen=True)
 class ModelSize:
     parameters: int
@@ -29,6 +41,7 @@ class ModelSize:
     cached: int  # the keys and values of one token, over all layers
     state: int  # the recurrent states of one sequence, likewise
     adapted: bool = False  # whether only an adapter is trained
+    matrices: int = 0  # the parameters of `layer_matrices`
 
     @classmethod
     def of(cls, module: Any) -> "ModelSize":
@@ -62,6 +75,7 @@ class ModelSize:
             cached=2 * (keys or layers * key_width),
             state=sum(map(_state_size, parts)),
             adapted=not all(p.requires_grad for p in module.get_decoder().parameters()),
+            matrices=sum(p.numel() for p in layer_matrices(module)),
         )
 
     def state_tokens(self, dtype: torch.dtype) -> int:
@@ -93,6 +107,9 @@ class MemoryPlan:
     extra: int = 0  # bytes that the method holds, such as a critic or a moving average
     frozen: FrozenSettings = field(default_factory=FrozenSettings)
     unsharded: int = 0  # bytes that every rank holds whole: reward models, and vLLM's share
+    optimizer: str = "adamw"
+    four_bit: bool = False  # the adapter's base
+    samples: bool = False  # to train, with the built-in sampler
 
     @property
     def _item(self) -> int:
@@ -101,8 +118,10 @@ class MemoryPlan:
     @property
     def resident(self) -> int:
         """Weights, gradients and Adam's moments: 16 bytes a trained parameter."""
-        base = self._item * (self.policy.parameters - self.policy.trained)
-        own = 4 * self._gradients + (self.extra + base) // self.hardware.shards
+        size, each = self.policy, _FOUR_BIT if self.four_bit else self._item
+        base = int(each * (size.parameters - size.trained))
+        spared = (8 - _MOMENT_BYTES[self.optimizer]) * size.matrices / (4 * size.trained or 1)
+        own = int((4 - spared) * self._gradients) + (self.extra + base) // self.hardware.shards
         return _RUNTIME + own + self._frozen + self.unsharded
 
     @property
@@ -111,8 +130,8 @@ class MemoryPlan:
 
     @property
     def _frozen(self) -> int:
-        if self.frozen.four_bit:  # half a byte, its scales, and embeddings that stay as they are
-            return int(0.8 * self.frozen_parameters)
+        if self.frozen.four_bit:
+            return int(_FOUR_BIT * self.frozen_parameters)
         spread = self._item * self.frozen_parameters // self.hardware.shards
         return 0 if self.frozen.offload else spread
 
@@ -124,7 +143,7 @@ class MemoryPlan:
         """
         size = self.policy
         whole = size.outer + 2 * (size.parameters - size.outer) // size.layers
-        each = self._item if size.adapted else 12  # with a gradient and its copy
+        each = self._item if size.adapted else self._item + 8  # with a gradient and its copy
         frozen = self._item * size.outer * bool(self.frozen_parameters)
         return (each * whole + frozen) * (self.hardware.shards > 1)
 
@@ -133,15 +152,14 @@ class MemoryPlan:
         """The sampler's copies of the weights, which take the place of the gradients."""
         size, hardware = self.policy, self.hardware
         rearranged = hardware.device.type == "cpu" or size.width <= WIDEST_FUSED
-        # Gathered weights are already cast.
-        copies = 1 + rearranged if hardware.shards > 1 else rearranged or not size.adapted
+        cast = hardware.dtype != torch.float32 and not size.adapted
+        copies = (hardware.shards > 1 or cast) + (rearranged and not self.four_bit)
         return copies * self._item * size.parameters - self._gradients
 
     @property
     def _update_overhead(self) -> int:
         chunk = 4 * _CHUNK_COPIES * CHUNK_LOGITS[self.hardware.device.type]
-        # Autocast keeps a bf16 copy of each trained weight for the backward.
-        casts = self.hardware.dtype == torch.bfloat16 and not self.checkpointing
+        casts = self.hardware.dtype == torch.bfloat16 and self.hardware.shards == 1
         return chunk + 2 * self.policy.trained * casts + self._gathered
 
     @property
@@ -149,9 +167,9 @@ class MemoryPlan:
         size = self.policy
         matrices = 2 * size.mlp_width + 2 * size.query_width + 2 * size.key_width
         layer = 8 * size.width + self._item * matrices
-        if self.hardware.dtype == torch.bfloat16:  # each projection keeps its own cast input
-            layer += 10 * size.width + 4 * (size.query_width + size.key_width)
-        kept = 4 * size.width if self.checkpointing else layer
+        if self.hardware.dtype == torch.bfloat16:  # norms work in fp32, and keep both
+            layer += 4 * size.width + 4 * (size.query_width + size.key_width)
+        kept = self._item * size.width if self.checkpointing else layer
         return size.layers * kept + 4 * layer
 
     @property
@@ -161,8 +179,14 @@ class MemoryPlan:
     def _spare(self) -> int:
         return int(0.85 * self.hardware.total_memory()) - self.resident
 
+    def kept_by_sampler(self) -> int:
+        """The most that it holds on to during an update, for its CUDA graphs."""
+        lasts = self.hardware.device.type == "cuda" and self.hardware.shards == 1
+        return max(0, self._spare() - self._update_overhead) // 3 * (lasts and self.samples)
+
     def token_budget(self) -> int:
-        fits = int(0.8 * (self._spare() - self._update_overhead)) // self._per_training_token
+        room = self._spare() - self._update_overhead - self.kept_by_sampler()
+        fits = int(0.8 * room) // self._per_training_token
         return max(256, min(FULL_SPEED_TOKENS[self.hardware.device.type], fits // 256 * 256))
 
     def kv_budget(self) -> int:
@@ -177,4 +201,5 @@ class MemoryPlan:
         if cached_tokens and self.hardware.device.type == "cpu" and self.hardware.shards > 1:
             # The gathered weights leave holes among the shards, which the heap keeps.
             return self.resident + self._gradients + sampling + update
+        update += sampling * (cached_tokens and 0 < sampling <= self.kept_by_sampler())
         return self.resident + max(update, sampling if cached_tokens else 0)

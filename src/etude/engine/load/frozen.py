@@ -32,7 +32,7 @@ def load_frozen(
         sample, root = weight_sample(module.requires_grad_(False).parameters()), None
         tower = whole_tower(module, source, dtype)
         if settings.four_bit:
-            _quantize(module, hardware)
+            quantize(module, hardware, "frozen.four_bit")
         elif not in_place:
             root = sharding.shard(module, hardware, dtype, tower, offload=settings.offload)
     model = Model(module, hardware, vocabulary, token_budget, root)
@@ -61,12 +61,12 @@ def _body_linears(module: Any) -> list[tuple[str, nn.Linear]]:
     return [(n, m) for n, m in module.named_modules() if type(m) is nn.Linear and m is not head]
 
 
-def _quantize(module: Any, hardware: Hardware) -> None:
+def quantize(module: Any, hardware: Hardware, key: str) -> None:
     """To NF4, a layer at a time. Each rank holds the whole result."""
     import bitsandbytes.nn as bnb
 
     if not (layers := _body_linears(module)):
-        raise InputError(f"frozen.four_bit: {type(module).__name__} has no linear layers for it.")
+        raise InputError(f"{key}: {type(module).__name__} has no linear layers for it.")
     for parameter in module.parameters():
         if not any(parameter is layer.weight for _, layer in layers):
             parameter.data = parameter.data.to(hardware.device, hardware.dtype)
@@ -79,6 +79,7 @@ def _quantize(module: Any, hardware: Hardware) -> None:
         small.support_avx512bf16_for_cpu = False
         module.set_submodule(name, small.to(hardware.device))
     module.to(hardware.device)
+    module.is_loaded_in_4bit = True  # for peft
 
 
 def _store_compactly(module: Any) -> list[nn.Linear]:

@@ -1,6 +1,7 @@
 """Put a LoRA adapter into a model, and find the tokens that it cannot teach."""
 
 import re
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -25,7 +26,10 @@ def add_adapter(
 
     targets: Any = lora.targets
     if isinstance(targets, str) and not early:
-        targets = _default_targets(module, "" if vision else _text_side(module))
+        targets = ["all-linear"]
+    named = [] if isinstance(targets, str) else [name for name in targets if name != "all-linear"]
+    if "all-linear" in targets and not isinstance(targets, str):
+        targets = [*_default_targets(module, "" if vision else _text_side(module)), *named]
     config = peft.LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha,  # type: ignore[arg-type]
@@ -36,18 +40,17 @@ def add_adapter(
     )
     names = [name for name, _ in module.named_modules()]
     ends = (module.get_input_embeddings(), module.get_output_embeddings())
-    for target in [] if isinstance(lora.targets, str) else lora.targets:
+    for target in named:
         # peft passes over a target that matches nothing, so long as another one matches.
         matches = [name for name in names if f".{name}".endswith(f".{target}")]
         if not matches:
-            linear = [n for n, m in module.named_modules() if type(m) in _LINEAR and m not in ends]
+            linear = [n for n, m in module.named_modules() if isinstance(m, _LINEAR) or m in ends]
             known = {name.rpartition(".")[2] for name in linear}
             raise InputError(
                 f"lora.targets: no layer is named '{target}'. There are {sorted(known)}."
             )
-        if any(module.get_submodule(name) in ends for name in matches):
-            raise InputError(f"lora.targets: '{target}' cannot take an adapter. Use lora.rank=0.")
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*(tie_word_embeddings|fan_in_fan_out)")  # both are met
         torch.default_generator.manual_seed(seed)
         with explained("lora.targets do not suit this model.", (ValueError,)):
             wrapper: Any = peft.get_peft_model(module, config)
@@ -70,7 +73,7 @@ def _text_side(module: Any) -> str:
 
 
 def _outside_text(module: Any) -> str | None:
-    return f"(?!{re.escape(start)}).*" if (start := _text_side(module)) else None
+    return f"(?!{re.escape(start)}|(.*\\.)?lm_head$).*" if (start := _text_side(module)) else None
 
 
 def _default_targets(module: Any, start: str) -> list[str]:

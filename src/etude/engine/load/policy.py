@@ -19,7 +19,8 @@ from etude.config.tables import FrozenSettings, LoraSettings, MoeSettings
 from etude.config.unused import no_effect
 from etude.engine import ranks
 from etude.engine.device.hardware import Hardware
-from etude.engine.load.frozen import load_frozen, whole_tower
+from etude.engine.load.adapters import Adapter, merged
+from etude.engine.load.frozen import load_frozen, quantize, whole_tower
 from etude.engine.load.lora import add_adapter
 from etude.engine.load.selfcheck import choose_path
 from etude.engine.load.source import BASE_RECORD, Source, fingerprint, weight_sample
@@ -51,11 +52,16 @@ class Policy(Model):
         if self.base and Path(self.base).exists():
             self.base = str(Path(self.base).resolve())
         with sharding.in_turn(hardware, sharded and source.copied):
-            module = source.map(dtype) if sharded else source.load(dtype, hardware.device)
+            mapped = sharded or lora.four_bit
+            module = source.map(dtype) if mapped else source.load(dtype, hardware.device)
             tower = whole_tower(module.requires_grad_(), source, dtype)
+            self._four_bit = lora.four_bit
+            if unquantized := lora.four_bit and weight_sample(module.parameters()):
+                quantize(module.requires_grad_(False), hardware, "lora.four_bit")
             module.generation_config = _saveable(module.generation_config)
             self._adapter = choose_trained(module, source, lora, seed, train_vision)
-            sample = weight_sample(p for p in module.parameters() if not p.requires_grad)
+            frozen = (p for p in module.parameters() if not p.requires_grad)
+            sample = unquantized or weight_sample(frozen)
             # An adapter is small, and stays whole on every rank.
             adapter = [p for p in module.parameters() if p.requires_grad and lora.rank]
             kept = [*adapter, *tower]
@@ -99,6 +105,12 @@ class Policy(Model):
             raise no_effect("moe", f"the routers of {self.source.name} do not end in a top-k")
         self.routing = replace(self.routing, balance=settings.balance, replay=settings.replay)
 
+    def freeze_head(self) -> None:
+        """Where nothing reads the logits: ranks must agree on which weights have gradients."""
+        table = self.module.get_input_embeddings().weight
+        for parameter in self.module.get_output_embeddings().parameters():
+            parameter.requires_grad &= parameter is table
+
     def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
         """A collective: each weight under the plain model's name, with any adapter merged in."""
         stored = self.module.state_dict().keys()
@@ -119,7 +131,7 @@ class Policy(Model):
             size, budget = self.head.vocabulary, self.token_budget
             return load_frozen(self.source, self.hardware, size, budget, settings)
         view = copy.copy(self)
-        view.mode = self._adapter.disable_adapter
+        view.mode, view.head = self._adapter.disable_adapter, replace(self.head, adapter=None)
         return view
 
     @property
@@ -159,14 +171,20 @@ class Policy(Model):
             module = gathered.module if gathered else self.module
             if self._adapter:
                 self.save(folder / "adapter", stop_ids)
-                # In fp32, where a small change survives; on the CPU, where there is room.
-                copies = {
-                    id(p): nn.Parameter(p.to("cpu", torch.float32, copy=True))
-                    for p in module.parameters()
-                }
-                module = copy.deepcopy(self._whole_adapter, copies).merge_and_unload()
+                module = self._merged(module, folder / "adapter")
             module.save_pretrained(folder)
             self._save_text_side(folder, stop_ids)
+
+    def _merged(self, module: Any, saved: Path) -> Any:
+        """In fp32, where a small change survives; on the CPU, where there is room."""
+        if self._four_bit:  # into the base as it was, as peft would load it
+            base = self.source.load(torch.float32, torch.device("cpu"))
+            base.generation_config = module.generation_config
+            return Adapter(str(saved), self.source.name, None, False).merge_into(base, check=True)
+        copies = {
+            id(p): nn.Parameter(p.to("cpu", torch.float32, copy=True)) for p in module.parameters()
+        }
+        return merged(copy.deepcopy(self._whole_adapter, copies))
 
     def _save_text_side(self, folder: Path, stop_ids: Collection[int]) -> None:
         self.source.save_processing(folder)

@@ -67,6 +67,15 @@ def choose_path(model: Model, source: Source, *, trains: bool) -> None:
 
 
 def _candidates(model: Model, trains: bool) -> Iterator[ComputePath]:
+    paths = _unfused(model, trains)
+    if model.hardware.compiles:
+        log.warning("Compiling. That takes a minute or two the first time, and is then kept.")
+        yield replace(first := next(paths), fused=True)
+        yield first
+    yield from paths
+
+
+def _unfused(model: Model, trains: bool) -> Iterator[ComputePath]:
     graph = trains and model.hardware.device.type == "cuda"
     for attention in ("flash", "sdpa"):
         if attention == "sdpa" or all(ranks.gather(flash.available(model.hardware))):
@@ -181,8 +190,18 @@ def _plain(
     model: Model, episodes: Sequence[Episode], watched: list[nn.Parameter], image: _Image | None
 ) -> tuple[Tensor, Tensor]:
     """Log-probs, and their mean's gradient, from transformers alone, one sequence at a time."""
-    path, results = model.path, []
+    path = model.path
     model.take(ComputePath("padded"))
+    with model.at_work():
+        results = _plain_logprobs(model, episodes, watched, image)
+    model.take(path)
+    return results, _take_gradient(watched)
+
+
+def _plain_logprobs(
+    model: Model, episodes: Sequence[Episode], watched: list[nn.Parameter], image: _Image | None
+) -> Tensor:
+    results = []
     for episode in episodes:
         ids = model.tensor([[*episode.task.prompt_ids, *episode.completion_ids]])
         inputs = {"input_ids": ids}
@@ -196,8 +215,7 @@ def _plain(
         if watched:
             (logprobs.mean() / len(episodes)).backward()
         results.append(logprobs.detach().cpu())
-    model.take(path)
-    return torch.cat(results), _take_gradient(watched)
+    return torch.cat(results)
 
 
 def _around(alone: Mapping[str, Any], ids: Tensor) -> dict[str, Any]:

@@ -22,7 +22,7 @@ class EmaWeights:
         self._trained = [p for p in policy.module.parameters() if p.requires_grad]
         self.weights = [parameter.detach().clone() for parameter in self._trained]
         self.model = copy.copy(policy)
-        self.model.mode = self._swapped
+        self.model.mode, self.model.casts = self._swapped, None
         # Losses use this head beside the policy's, so if it is trained it needs a layer of its own.
         own = {id(p): weight for p, weight in zip(self._trained, self.weights, strict=True)}
         linear, self._head = policy.head.linear, nn.Linear(1, 1, bias=False, device="meta")
@@ -30,11 +30,16 @@ class EmaWeights:
         self._head_weights = {name: own[id(p)] for name, p in named if id(p) in own}
         if self._head_weights:
             self.model.head = replace(policy.head, linear=self._head)
+        if low := policy.head.adapter:
+            # Aliases, which stay the average's while the weights themselves are swapped.
+            down, up = (own[id(part)].detach() for part in (low.down, low.up))
+            self.model.head = replace(policy.head, adapter=low._replace(down=down, up=up))
         self._gather_head()
 
     def _gather_head(self) -> None:
         for name, weight in self._head_weights.items():
-            setattr(self._head, name, nn.Parameter(sharding.whole(weight), requires_grad=False))
+            whole = sharding.whole(weight).to(self.model.hardware.dtype)
+            setattr(self._head, name, nn.Parameter(whole, requires_grad=False))
 
     @contextmanager
     def _swapped(self) -> Iterator[None]:

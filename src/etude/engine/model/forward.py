@@ -18,8 +18,11 @@ from etude.engine.attention.survey import survey
 from etude.engine.attention.tree import Line, Tree, cut
 from etude.engine.attention.tree_layout import TreeLayout, TrunkLayout
 from etude.engine.attention.trunk import Trunk, trunks
+from etude.engine.device.fusing import fused
+from etude.engine.device.graphs import Places
 from etude.engine.device.hardware import Hardware
-from etude.engine.model.head import Head, measure_head
+from etude.engine.device.narrowing import narrowed
+from etude.engine.model.head import Head, LowRank, measure_head
 from etude.engine.model.picking import kept_for, padded_ids, pick, pick_both
 from etude.engine.model.routing import Routed, Routing
 from etude.engine.model.vision import Vision
@@ -38,6 +41,7 @@ class ComputePath:
     graph: bool = False  # decode steps are replayed from a CUDA graph
     packed: bool = True  # decode steps use rearranged copies of the weights
     pad_prompts: bool = True  # on the padded path, unequal prompts can be sampled together
+    fused: bool = False  # element-wise work is compiled
 
     @property
     def padded(self) -> bool:
@@ -47,7 +51,8 @@ class ComputePath:
         if self.padded:
             return "padded batches"
         flash = self.attention == "flash"
-        return "prefix tree" + ", FlashAttention" * flash + ", CUDA graph" * self.graph
+        extras = {"FlashAttention": flash, "CUDA graph": self.graph, "compiled": self.fused}
+        return ", ".join(["prefix tree", *filter(extras.get, extras)])
 
 
 class Model:
@@ -72,15 +77,21 @@ class Model:
         self.path = ComputePath("padded")
         # Wrapped around every forward: how a LoRA policy doubles as its own reference.
         self.mode: Callable[[], AbstractContextManager[object]] = nullcontext
+        self._at_work = False
+        self.casts: Places | None = None  # of the weights, if they are kept between uses
+        # Methods get hidden states in the precision of the weights, to suit layers of their own.
+        self._stored_as = module.get_input_embeddings().weight.dtype
         self._plain_attention = module.config._attn_implementation
         self._layers: list[tuple[int, int | None]] = []
 
-        self._output = linear = module.get_output_embeddings()
-        with hardware.autocast():
+        self._output = output = module.get_output_embeddings()
+        linear = output.base_layer if (adapter := LowRank.of(output)) else output
+        with hardware.autocast(), torch.no_grad():
             plain = type(linear) is nn.Linear
-            with torch.no_grad():
-                transform = self.run(partial(measure_head, module, linear)) if plain else None
-        self.head = Head(hardware, linear if transform else None, vocabulary, *(transform or ()))
+            transform = self.run(partial(measure_head, module, output)) if plain else None
+        self.head = Head(hardware, None, vocabulary)
+        if transform:
+            self.head = Head(hardware, linear, vocabulary, *transform, adapter=adapter)
 
     @property
     def width(self) -> int:
@@ -99,15 +110,27 @@ class Model:
             self._layers = survey(self.module)
         name = self._plain_attention if path.padded else interface.NAME
         self.module.config.get_text_config()._attn_implementation = name
-        self.path = path
+        self.path, self.head = path, replace(self.head, fused=path.fused)
 
     def map_end_token(self, own: int, other: int) -> None:
         """Report the probability of this model's end token as that of another model's."""
         self.head = replace(self.head, swap=(own, other))
 
+    @contextmanager
+    def at_work(self) -> Iterator[None]:
+        """In its mode and its precision. Around many forwards, it casts the weights once."""
+        with ExitStack() as stack:
+            if not self._at_work:
+                stack.enter_context(self.mode())
+                stack.enter_context(narrowed(self.module, self.hardware.dtype, self.casts))
+                stack.enter_context(fused(self.module) if self.path.fused else nullcontext())
+                stack.callback(setattr, self, "_at_work", False)
+                self._at_work = True
+            yield
+
     def run(self, work: Callable[[], T]) -> T:
         """Call `work`, which may use the body and the head, as one forward of the root."""
-        with self.mode():
+        with self.at_work():
             result: T = self.root(work)
             if sharding.is_sharded(self.root) and not torch.is_grad_enabled():
                 self.root.reshard()  # type: ignore[operator]  # as no backward will
@@ -193,7 +216,8 @@ class Model:
         hidden = self.tree_body(tree, trunk=trunk) if tree else self._padded_body(lines, width)
         # Lines may want the same place. Of the ways to gather, this one adds up their gradients in
         # a fixed order on both the CPU and CUDA.
-        return F.embedding(self.tensor(wanted), hidden)
+        hidden = F.embedding(self.tensor(wanted), hidden)
+        return hidden.to(self._stored_as) if self.head.linear else hidden
 
     def _padded_body(self, lines: Sequence[Line], width: int) -> Tensor:
         # Padding goes on the right, where no causal layer, recurrent or not, can see it.
@@ -301,8 +325,9 @@ class Model:
         batches = cut(lines, budget, padded=self.path.padded)
         batches = ranks.equalize(batches) if sharding.is_sharded(self.root) else batches
         joined = [[line for n in numbers for line in lines[n]] for numbers in batches]
-        for batch in zip(batches, joined, self.on_trunks(joined), strict=True):
-            self.run(partial(work, *batch))
+        with self.at_work():
+            for batch in zip(batches, joined, self.on_trunks(joined), strict=True):
+                self.run(partial(work, *batch))
         return results
 
 

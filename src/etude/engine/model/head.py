@@ -2,14 +2,30 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from etude.engine.device.fusing import compiled
 from etude.engine.device.hardware import Hardware
 from etude.engine.device.sizes import CHUNK_LOGITS, PIECE_LOGITS
+
+
+class LowRank(NamedTuple):
+    """LoRA's term in a head."""
+
+    down: Tensor
+    up: Tensor
+    scale: float
+
+    @classmethod
+    def of(cls, layer: Any) -> "LowRank | None":
+        if not hasattr(layer, "lora_A"):
+            return None
+        down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+        return cls(down, up, layer.scaling["default"])
 
 
 @dataclass(frozen=True)
@@ -21,6 +37,8 @@ class Head:
     scale: float = 1.0
     softcap: float | None = None
     swap: tuple[int, int] | None = None  # two ids that trade places
+    adapter: LowRank | None = None
+    fused: bool = False
 
     def chunks(self, rows: int, logits: Mapping[str, int] = CHUNK_LOGITS) -> list[slice]:
         """Slices of near-equal size; a small remainder would cost a full read of the weights."""
@@ -29,11 +47,21 @@ class Head:
         return [slice(rows * i // count, rows * (i + 1) // count) for i in range(count)]
 
     def project(self, hidden: Tensor) -> Tensor:
+        if self.linear is None:
+            return hidden
         with self.hardware.autocast():
-            return hidden if self.linear is None else self.linear.forward(hidden)
+            projected = self.linear.forward(hidden)
+            if own := self.adapter:
+                projected += F.linear(own.scale * F.linear(hidden, own.down), own.up)
+        return projected
 
     def normalize(self, projected: Tensor, temperature: float) -> Tensor:
         """[tokens, head width] → fp32 log-probs, [tokens, vocabulary]."""
+        inside = torch.compiler.is_compiling()
+        work = compiled(Head._normalize) if self.fused and not inside else Head._normalize
+        return work(self, projected, temperature)
+
+    def _normalize(self, projected: Tensor, temperature: float) -> Tensor:
         if projected.shape[-1] > self.vocabulary:
             projected = projected[:, : self.vocabulary]
         logits, scale = projected.float(), self.scale
@@ -64,11 +92,9 @@ class Head:
         """
         dtype, linear, learning = self.hardware.dtype, self.linear, hidden.requires_grad
         hidden, gradient = hidden.detach(), torch.zeros_like(hidden)
-        weight = None if linear is None else linear.weight.to(dtype)
-        bias = None if linear is None or linear.bias is None else linear.bias.to(dtype)
         for rows in self.chunks(len(hidden)):
             inputs = hidden[rows].to(dtype)
-            logits = inputs.clone() if weight is None else F.linear(inputs, weight, bias)
+            logits = inputs.clone() if linear is None else self.project(inputs)
             for piece in self.chunks(len(inputs), PIECE_LOGITS):
                 own, projected = (
                     x[piece].detach().requires_grad_() for x in (hidden[rows], logits)
@@ -81,21 +107,30 @@ class Head:
                 # The logits have served, and their gradient takes their place.
                 logits[piece] = 0 if projected.grad is None else projected.grad
             if learning:
-                gradient[rows] += self.pull_back(logits, inputs, weight)
+                gradient[rows] += self.pull_back(logits, inputs)
         return gradient
 
-    def pull_back(self, gradient: Tensor, inputs: Tensor, weight: Tensor | None) -> Tensor:
+    def pull_back(self, gradient: Tensor, inputs: Tensor) -> Tensor:
         """From the projection's gradient, add to the head's own, and return that of `inputs`."""
-        if (linear := self.linear) is None or weight is None:
+        if (linear := self.linear) is None:
             return gradient
-        if linear.weight.requires_grad:
-            if linear.weight.dtype == gradient.dtype:
-                _gradient_of(linear.weight).addmm_(gradient.T, inputs)
-            else:
-                _gradient_of(linear.weight).add_(gradient.T @ inputs)
-            if linear.bias is not None:
-                _gradient_of(linear.bias).add_(gradient.sum(0))
-        return gradient @ weight
+        if linear.bias is not None and linear.bias.requires_grad:
+            _gradient_of(linear.bias).add_(gradient.sum(0))
+        result = _through(linear.weight, gradient, inputs)
+        if own := self.adapter:
+            inner = own.scale * inputs @ own.down.to(inputs.dtype).T
+            result += _through(own.down, own.scale * _through(own.up, gradient, inner), inputs)
+        return result
+
+
+def _through(weight: Tensor, gradient: Tensor, inputs: Tensor) -> Tensor:
+    """The backward of `inputs @ weight.T`."""
+    if weight.requires_grad:
+        if (total := _gradient_of(weight)).dtype == gradient.dtype:
+            total.addmm_(gradient.T, inputs)
+        else:
+            total.add_(gradient.T @ inputs)
+    return gradient @ weight.to(gradient.dtype)
 
 
 class _Projection(torch.autograd.Function):
@@ -109,15 +144,12 @@ class _Projection(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        inputs, weight = (
-            x.to(gradient.dtype) for x in (*ctx.saved_tensors, ctx.head.linear.weight)
-        )
-        return ctx.head.pull_back(gradient, inputs, weight), None
+        return ctx.head.pull_back(gradient, ctx.saved_tensors[0].to(gradient.dtype)), None
 
 
 def _gradient_of(parameter: Tensor) -> Tensor:
     if parameter.grad is None:
-        parameter.grad = torch.zeros_like(parameter)
+        parameter.grad = torch.zeros_like(parameter, dtype=parameter.grad_dtype)
     return parameter.grad
 
 

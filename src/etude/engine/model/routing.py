@@ -18,10 +18,6 @@ from torch.overrides import TorchFunctionMode
 
 Route = bytes  # a token's experts, as int16 in the shape [layers, k]
 
-# Autocast passes this product over, so that fp32 experts would multiply in fp32.
-for _device in ("cpu", "cuda"):
-    torch.library.register_autocast("aten::_grouped_mm", _device, torch.bfloat16)
-
 
 def routers_of(module: Any) -> list[nn.Module]:
     """A plain linear layer is not one: its block then chooses the experts itself."""

@@ -30,14 +30,9 @@ class GatheredCopy:
         self.module.to(hardware.device)
 
     def for_sampling(self, sharded: nn.Module) -> AbstractContextManager[None]:
-        """Matrices come in the precision that they are multiplied in."""
-        table = sharded.get_input_embeddings().weight  # type: ignore[operator]
-
-        def fetch(weight: Tensor) -> Tensor:
-            narrow = weight.dim() > 1 and weight is not table
-            return sharding.whole(weight.detach().to(self._hardware.dtype) if narrow else weight)
-
-        return self._filled(sharded, fetch)
+        """In the precision of the work."""
+        dtype = self._hardware.dtype
+        return self._filled(sharded, lambda weight: sharding.whole(weight.detach().to(dtype)))
 
     def for_saving(self, sharded: nn.Module) -> AbstractContextManager[None]:
         """In the host memory of rank 0 alone."""

@@ -26,6 +26,11 @@ class Root(nn.Module):
         self.module = module
 
     def forward(self, work: Callable[[], T]) -> T:
+        if is_sharded(self):
+            # FSDP2 has gathered this group in bf16, but a head's gradient is a sum of many chunks.
+            for parameter in self.parameters():
+                if parameter.requires_grad and not is_shard(parameter):
+                    parameter.grad_dtype = torch.float32
         return work()
 
 
@@ -79,10 +84,16 @@ def shard(
     Weights are cast and moved a layer at a time, so one that is mapped from its file is never
     in memory whole. With `offload`, the shards wait in host memory.
     """
-    from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+    from torch.distributed.fsdp import (
+        CPUOffloadPolicy,
+        MixedPrecisionPolicy,
+        OffloadPolicy,
+        fully_shard,
+    )
 
     root, whole = Root(module), {*kept_whole}
     policy = CPUOffloadPolicy(hardware.device.type == "cuda") if offload else OffloadPolicy()
+    precision = MixedPrecisionPolicy(hardware.dtype, torch.float32, cast_forward_inputs=False)
     for parameter in whole:
         parameter.data = parameter.data.to(hardware.device)
     layers = [layer for layer in layers_of(module) if not whole.issuperset(layer.parameters())]
@@ -94,6 +105,7 @@ def shard(
             part,
             mesh=_mesh(hardware),
             reshard_after_forward=part is not root,
+            mp_policy=precision,
             offload_policy=policy,
             ignored_params=whole,
         )

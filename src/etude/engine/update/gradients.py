@@ -82,9 +82,10 @@ def accumulate(
 
     notes = Notes(model.version if torch.is_grad_enabled() else None)
     joined = [[line for n in numbers for line in lines[n]] for numbers in batches]
-    for number, trunk in enumerate(model.on_trunks(joined)):
-        some = flatten([units[n] for n in batches[number]])
-        _run(model, objective, terms, balance, some, trunk, notes)
+    with model.at_work():
+        for number, trunk in enumerate(model.on_trunks(joined)):
+            some = flatten([units[n] for n in batches[number]])
+            _run(model, objective, terms, balance, some, trunk, notes)
     if torch.is_grad_enabled() and {*ranks.pooled([*notes.had_gradient])} == {False}:
         raise TrainingError(
             "The loss has no gradient. Build it from batch.logprobs, full_logprobs, hidden or "

@@ -1,4 +1,4 @@
-"""One optimiser step: gradients, clipping, AdamW and its schedule."""
+"""One optimiser step: gradients, clipping, the update and its schedule."""
 
 import logging
 import math
@@ -9,6 +9,7 @@ import torch
 
 from etude.config.tables import OptimSettings
 from etude.engine import ranks
+from etude.engine.device.memory import layer_matrices
 from etude.engine.model.forward import Model, heads_at_hand
 from etude.engine.parallel import sharding
 from etude.engine.update.gradients import Objective, accumulate
@@ -19,7 +20,8 @@ from etude.metrics import Metrics
 log = logging.getLogger(__name__)
 
 MAX_NON_FINITE_IN_A_ROW = 5
-_MOMENTS = ("exp_avg", "exp_avg_sq")
+# The state that each keeps for a weight, in the weight's shape.
+_MOMENTS = {"AdamW": ("exp_avg", "exp_avg_sq"), "Muon": ("momentum_buffer",)}
 
 
 def schedule(settings: OptimSettings, step: int, steps: int) -> float:
@@ -29,6 +31,8 @@ def schedule(settings: OptimSettings, step: int, steps: int) -> float:
     progress = (step - settings.warmup_steps) / (steps - settings.warmup_steps)
     if settings.decay == "cosine":
         return (1 + math.cos(math.pi * progress)) / 2
+    if settings.decay == "wsd":
+        return min(1.0, (1 - progress) / settings.decay_share)
     return 1 - progress if settings.decay == "linear" else 1.0
 
 
@@ -43,22 +47,33 @@ class Optimizer:
         """`extra_groups` are a method's own parameters; losses may use the heads of `frozen`."""
         self._policy, self._settings, self._frozen = policy, settings, frozen
         trained = [p for p in policy.module.parameters() if p.requires_grad]
+        matrices = [] if settings.name == "adamw" else layer_matrices(policy.module)
+        apart = {*matrices}
         groups: list[dict[str, Any]] = [
-            {"params": [p for p in trained if p.dim() > 1]},
+            {"params": [p for p in trained if p.dim() > 1 and p not in apart]},
             {"params": [p for p in trained if p.dim() <= 1], "weight_decay": 0.0},
             *extra_groups,
         ]
-        self._adamw = torch.optim.AdamW(
-            groups, settings.lr, settings.betas, settings.eps, settings.weight_decay, fused=True
-        )
-        self._peaks = [group["lr"] for group in self._adamw.param_groups]
-        self._parameters = [p for group in self._adamw.param_groups for p in group["params"]]
+        rates = settings.lr, settings.betas, settings.eps, settings.weight_decay
+        # By their keys in a checkpoint.
+        self._each: dict[str, Any] = {"moments": torch.optim.AdamW(groups, *rates, fused=True)}
+        if settings.name == "muon":
+            self._each["matrices"] = torch.optim.Muon(
+                matrices, settings.lr, settings.weight_decay, adjust_lr_fn="match_rms_adamw"
+            )
+        elif settings.name == "adamw_8bit":
+            import bitsandbytes
+
+            self._each["matrices"] = bitsandbytes.optim.AdamW8bit(matrices, *rates)
+        self._peaks = [group["lr"] for own in self._each.values() for group in own.param_groups]
+        self._parameters = [p for own in self._each.values() for p in _parameters(own)]
         self._non_finite = 0
 
     def set_step(self, step: int, steps: int) -> float:
         """Set, and return, the learning rate for a step of the loop."""
         factor = schedule(self._settings, step, steps)
-        for group, peak in zip(self._adamw.param_groups, self._peaks, strict=True):
+        groups = (group for own in self._each.values() for group in own.param_groups)
+        for group, peak in zip(groups, self._peaks, strict=True):
             group["lr"] = peak * factor
         return self._settings.lr * factor
 
@@ -72,11 +87,16 @@ class Optimizer:
         else:
             if limit := self._settings.max_grad_norm:
                 self._clip(limit / (float(norm) + 1e-6))
-            self._adamw.step()
+            for own in self._each.values():
+                own.step()
             self._policy.version += 1
             self._non_finite = 0
             metrics.add("grad_norm", float(norm))
-        self._adamw.zero_grad()
+        self._drop_gradients()
+
+    def _drop_gradients(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
 
     def compute_gradients(
         self, objective: Objective, groups: Sequence[Group], metrics: Metrics
@@ -90,7 +110,7 @@ class Optimizer:
             except torch.OutOfMemoryError:
                 self._halve_budget()
             # Outside the handler, where the traceback no longer holds the activations.
-            self._adamw.zero_grad()
+            self._drop_gradients()
             torch.cuda.empty_cache()
 
     def _halve_budget(self) -> None:
@@ -120,27 +140,42 @@ class Optimizer:
             )
 
     def state_dict(self) -> dict[str, Any]:
-        moments = self._adamw.state_dict()["state"]
-        # Before the first step too, so that a checkpoint's shards have somewhere to go.
-        for number, parameter in enumerate(self._parameters):
-            if sharding.is_shard(parameter) and number not in moments:
-                moments[number] = {name: torch.zeros_like(parameter) for name in _MOMENTS}
-                moments[number]["step"] = torch.zeros(())
         return {
-            "moments": moments,
+            **{key: _moments(own) for key, own in self._each.items()},
             "version": self._policy.version,
             "non_finite": self._non_finite,
             "token_budget": self._policy.token_budget,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for number, own in state["moments"].items():
-            parameter = self._parameters[number]
-            for name in _MOMENTS if sharding.is_shard(parameter) else ():
-                if not sharding.is_shard(saved := own[name]):  # from a checkpoint of format 1
-                    own[name] = torch.empty_like(parameter)
-                    sharding.assign(own[name], saved)
-        self._adamw.load_state_dict({**self._adamw.state_dict(), "state": state["moments"]})
+        for key, own in self._each.items():
+            _load_moments(own, state[key])
         self._policy.version, self._non_finite = state["version"], state["non_finite"]
         if not self._settings.token_budget:  # the planned one is less on smaller hardware
             self._policy.token_budget = min(self._policy.token_budget, state["token_budget"])
+
+
+def _parameters(optimizer: Any) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _moments(optimizer: Any) -> Any:
+    moments = optimizer.state_dict()["state"]
+    # Before the first step too, so that a checkpoint's shards have somewhere to go.
+    for number, parameter in enumerate(_parameters(optimizer)):
+        if sharding.is_shard(parameter) and number not in moments:
+            names = _MOMENTS[type(optimizer).__name__]
+            moments[number] = {name: torch.zeros_like(parameter) for name in names}
+            moments[number]["step"] = torch.zeros(())
+    return moments
+
+
+def _load_moments(optimizer: Any, moments: dict[int, Any]) -> None:
+    parameters = _parameters(optimizer)
+    for number, own in moments.items():
+        parameter = parameters[number]
+        for name in _MOMENTS[type(optimizer).__name__] if sharding.is_shard(parameter) else ():
+            if not sharding.is_shard(saved := own[name]):  # from a checkpoint of format 1
+                own[name] = torch.empty_like(parameter)
+                sharding.assign(own[name], saved)
+    optimizer.load_state_dict({**optimizer.state_dict(), "state": moments})

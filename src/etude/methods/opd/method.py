@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from etude.config.tables import Settings as RunSettings
+from etude.data.read.replies import Replies
 from etude.engine.model.picking import pick
 from etude.engine.update.batch import Batch
 from etude.engine.update.gradients import Loss
@@ -17,6 +18,7 @@ from etude.methods.watching import compare, watch
 from etude.objectives.advantages import discounted_sums, distillation_advantages, group_advantages
 from etude.objectives.divergences import divergence, kl
 from etude.objectives.policy import probability_ratio
+from etude.rollouts.data import from_data
 from etude.teachers.roster import Teachers
 from etude.teachers.teacher import Grade
 
@@ -34,13 +36,48 @@ class OPD(Method):
                 "opd.reward_weight compares the samples of a prompt with each other, so "
                 "sample.group_size must be at least 2."
             )
+        self.samples &= options.on_policy > 0
+        if options.on_policy < 1:
+            self._check_mixing()
         # Whether a token's advantage depends on other tokens, and so cannot wait for the loss.
         self._in_advance = options.discount > 0
+
+    def _check_mixing(self) -> None:
+        options, settings = self.options, self.settings
+        obstacles = {
+            "opd.divergence=sampled holds only for the student's samples": options.divergence
+            == "sampled",
+            "opd.reward_weight compares samples": options.reward_weight,
+            "[env] plays its own episodes": options.on_policy and settings.env.active,
+            "vllm.ahead samples for every prompt": settings.vllm.ahead,
+            "data.turns=together is for SFT": settings.data.turns == "together",
+        }
+        for why in filter(obstacles.get, obstacles):
+            raise InputError(f"opd.on_policy is below 1, but {why}. Remove one of them.")
+
+    def given_replies(self) -> Replies | None:
+        return "one" if self.options.on_policy < 1 else None
+
+    def collect(self, tasks: Sequence[Task]) -> list[Group]:
+        """Every stretch of the data has the right share of samples. Validation only samples."""
+        share = 1 if self.run.validating else self.options.on_policy
+        given = [t for t in tasks if int((t.position + 1) * share) == int(t.position * share)]
+        for episode in flatten(groups := from_data(given)):
+            episode.text = self.run.template.decode(episode.task, episode.completion_ids)
+            episode.entropy = torch.nan  # which is of samples
+        taken = {task.position for task in given}
+        others = [task for task in tasks if task.position not in taken]
+        return (super().collect(others) if share else []) + groups
 
     def suit(self, teachers: Teachers) -> None:
         """Settle the divergence, once it is known what the teachers can give."""
         self._in_advance |= any(teacher.why_aligned for teacher in teachers)
         if why := teachers.why_sampled:
+            if self.options.on_policy < 1:
+                raise InputError(
+                    f"opd.on_policy below 1 needs the teacher's whole distribution, but {why}. "
+                    "To learn from the data's replies alone, use method=sft."
+                )
             self.options = self.options.with_defaults(divergence="sampled")
             if self.options.divergence != "sampled":
                 raise InputError(
@@ -142,7 +179,7 @@ class OPD(Method):
             teachers = [self.run.teacher.distribution(temperature=1.0)]
             return compare(batch, teachers)[0] * batch.gather(_graded)
 
-        episodes = flatten(groups)
+        episodes = flatten(groups if self.samples else from_data(tasks))
         if self.run.teacher.why_sampled:
             self._estimate_kl(episodes)
             return

@@ -22,6 +22,8 @@ class OPDSettings(Section):
     """For `sampled`: add later tokens' advantages, discounted by this."""
     reward_weight: float = Field(0.0, ge=0)
     """The weight of a task reward, less its group's mean. With 0, rewards are only reported."""
+    on_policy: float = Field(1.0, ge=0, le=1)
+    """The share of prompts that the student samples for. The others take the data's replies."""
 
     def unused(self) -> dict[str, str]:
         keys = ["top_k"] if self.divergence == "sampled" else ["kl_coef", "discount"]

@@ -30,10 +30,7 @@ class Critic:
                 source, policy.hardware, policy.token_budget, lora, run.settings.seed,
                 optim.activation_checkpointing, optim.train_vision,
             )  # fmt: skip
-            # Nothing reads its output head, and ranks must agree on which weights have gradients.
-            module = self._model.module
-            for parameter in module.get_output_embeddings().parameters():
-                parameter.requires_grad &= parameter is module.get_input_embeddings().weight
+            self._model.freeze_head()
         # From zero, so that the first advantages are not the noise of a random layer.
         self._head = nn.Linear(self._model.width, 1, device=policy.hardware.device)
         nn.init.zeros_(self._head.weight)

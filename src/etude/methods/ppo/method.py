@@ -42,7 +42,7 @@ class PPO(Anchored):
         self._updating: list[Episode] = []
 
     def unused(self) -> dict[str, str]:
-        keys = ("clip_low", "clip_high", "value_clip", "stop_kl")
+        keys = ("clip_low", "clip_high", "dual_clip", "value_clip", "stop_kl")
         unused = {"env.discount": "ppo discounts from token to token, by ppo.discount"}
         return unused | self.unused_with_one_update(*(f"ppo.{key}" for key in keys))
 
@@ -139,7 +139,8 @@ class PPO(Anchored):
     def _policy_loss(self, batch: Batch) -> Tensor:
         ratio = probability_ratio(batch.logprobs, batch.old_logprobs)
         advantages = batch.gather(lambda episode: episode.advantages)
-        loss = clipped_loss(ratio, advantages, self.options.clip_low, self.options.clip_high)
+        own = self.options
+        loss = clipped_loss(ratio, advantages, own.clip_low, own.clip_high, own.dual_clip)
         log_clipping(batch, loss, ratio, advantages)
         moved = kl_estimate(batch.old_logprobs, batch.logprobs)
         batch.log("approx_kl", moved)
@@ -173,9 +174,12 @@ class PPO(Anchored):
 
     def state_dict(self) -> dict[str, Any]:
         own = {"critic": self._critic.state_dict(), "kl_coef": self._coefficient}
-        return super().state_dict() | own
+        return super().state_dict() | own | {"first_kl_coef": self.options.kl_reward_coef}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._critic.load_state_dict(state["critic"])
-        self._coefficient = state["kl_coef"]
+        # Unless this is a branch, with a weight of its own.
+        first = self.options.kl_reward_coef
+        if self.options.adapts and state.get("first_kl_coef", first) == first:
+            self._coefficient = state["kl_coef"]

@@ -29,6 +29,8 @@ class PPOSettings(AnchorSettings):
     """The ratio is clipped at 1 − `clip_low`. Clipping needs several updates per batch."""
     clip_high: float = Field(0.2, gt=0)
     """The ratio is clipped at 1 + `clip_high`."""
+    dual_clip: float | None = Field(None, gt=1)
+    """Where the advantage is negative, the ratio is also clipped at this. 3 is usual."""
     kl_reward_coef: float = Field(0.2, ge=0)
     """c at the start, in each token's reward −c·(log p − log p_ref). The default suits scores that
     spread over a few units, such as logits."""

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import torch.nn.functional as F
 
@@ -12,7 +13,8 @@ from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN, split_thinking
 from etude.data.chat.special import SpecialText
 from etude.data.chat.targets import with_think_tags, without_thinking
 from etude.engine.device.hardware import Hardware
-from etude.episode import Episode, Score, Task
+from etude.engine.load.source import Source
+from etude.episode import Episode, Message, Score, Task
 from etude.errors import InputError, explained
 from etude.rewards.models.scorer import Scorer, prompt_text, special_text
 from etude.rewards.models.sequence_model import ClassifierSource, Encoded, SequenceModel
@@ -111,21 +113,16 @@ class ClassifierReward(Scorer[Encoded]):
         return Encoded(tuple(ids), tuple(found.get("token_type_ids", [()])[0]))
 
     def _rendered(self, task: Task, reply: str) -> str:
-        turns = [*task.messages, {"role": "assistant", "content": reply}]
         with explained(  # a template is a program, and may raise anything
             f"the chat template of {self._source.name} refuses the conversation. Change it, or "
             "set rewards.model.input to 'text'."
         ):
-            text: str = self._source.tokenizer.apply_chat_template(
-                self._special.escape(turns), tools=self._special.escape(task.tools), tokenize=False
-            )
-        return text
+            message = {"role": "assistant", "content": reply}
+            return _chat_text(self._source.tokenizer, self._special, task, message)
 
     def _reply(self, sample: str) -> str:
         """Thinking that never closes leaves an empty reply. With no score, it could pay."""
-        if self._settings.thinking or (reply := split_thinking(sample)[1] or "") == sample:
-            return sample
-        return reply.lstrip("\n")
+        return sample if self._settings.thinking else _answer(sample)
 
     def _jobs(self, episodes: Sequence[Episode], call: Call) -> list[list[Encoded] | Score]:
         return [self._text(self._before(e), self._reply(e.text), call) for e in episodes]
@@ -170,6 +167,36 @@ class ClassifierReward(Scorer[Encoded]):
         what = f"the {output} of '{names[self._label]}'" if len(names) > 1 else "its quality"
         feedback = f"A model read the reply and put {what} at {values[0]:.3g}. Higher is better."
         return Score(values[0], feedback)
+
+
+def _answer(sample: str) -> str:
+    reply = split_thinking(sample)[1] or ""
+    return sample if reply == sample else reply.lstrip("\n")
+
+
+def _chat_text(tokenizer: Any, special: SpecialText, task: Task, reply: Message) -> str:
+    turns, tools = special.escape([*task.messages, reply]), special.escape(task.tools)
+    return str(tokenizer.apply_chat_template(turns, tools=tools, tokenize=False))
+
+
+class DefaultInput:
+    """What a model will be shown as a reward with `input` unset, and so is to be trained on."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self._special = source, special_text(source.tokenizer)
+
+    def ids(self, task: Task, reply: Message) -> tuple[int, ...]:
+        """Up to the token that transformers scores, which is the last that is not padding."""
+        tokenizer, context = self._source.tokenizer, self._source.context
+        reply = without_thinking(reply) | {"content": _answer(reply["content"])}
+        if tokenizer.chat_template and not task.whole:
+            ids = self._special.encode(_chat_text(tokenizer, self._special, task, reply))
+        else:
+            text = prompt_text(task) + reply["content"]
+            ids = tokenizer.encode(text, split_special_tokens=True, verbose=False)
+        while len(ids) > 1 and ids[-1] == tokenizer.pad_token_id:
+            ids.pop()
+        return tuple(ids[-(context or 0) :])
 
 
 def _same_name(wanted: object, name: object) -> bool:

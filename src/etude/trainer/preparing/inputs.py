@@ -4,28 +4,37 @@ It needs no torch, as neither does a command whose model is behind a server.
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from importlib.metadata import version
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Literal
+from numbers import Real
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
 
+from etude.config.section import Section, leaves
 from etude.config.tables import CommandSettings
 from etude.config.unused import no_effect
 from etude.data.chat.lengths import Encoder
+from etude.data.checking import Check
 from etude.data.read.parts import Part, training_parts, validation_parts
+from etude.data.read.replies import PARTS, Replies
 from etude.data.read.survey import Survey
 from etude.data.tasks import TaskSet
 from etude.episode import Task
 from etude.errors import InputError
 from etude.rewards.coverage import Coverage, readers
 from etude.rewards.weighted import Rewards
+from etude.runs.fingerprints import digest, fingerprint
 
 if TYPE_CHECKING:
     from etude.rollouts.rollout import Rollout
     from etude.teachers.roster import Teachers
     from etude.trainer.preparing.prompted import PromptedModel
 
-Check = Callable[[Task], Any]
+# With the method's own, the tables that the checks of rows read.
+_DECISIVE = ("data", "rewards", "env", "teacher", "teachers", "sample", "eval", "vllm")
 
 
 def check_group_size(settings: CommandSettings, comparing: Iterable[str]) -> None:
@@ -67,9 +76,9 @@ class RewardCheck(Coverage):
         super().__init__({} if rows == "none" else rewards.by_name, strict=rows == "all")
         self.rewards, self._columns = rewards, dict[str, None]()
 
-    def see(self, task: Task) -> None:
-        super().see(task)
+    def see(self, task: Task) -> tuple[str, ...]:
         self._columns |= dict.fromkeys(task.columns)
+        return super().see(task)
 
     def conclude(self, *sets: TaskSet) -> None:
         """Each of `sets`, or else the rows that it saw, must have the columns that rewards take."""
@@ -84,10 +93,11 @@ class Inputs:
     scoring: RewardCheck
     policy: "PromptedModel | None"  # None if it is behind a server
     teachers: "Teachers | None" = None
-    replies: bool = False  # whether a row is read, and measured, with its reply
+    replies: Replies | None = None  # that a row is read, and measured, with
     withheld: Collection[str] = ()  # the columns that a method reads
     method: str | None = None  # the name of the one that trains on the rows, if any does
     rollout: "Rollout | None" = None
+    options: Sequence[Section] = ()  # of that method
     notes: list[str] = field(init=False)  # on the model, and on the rows read so far
 
     def __post_init__(self) -> None:
@@ -106,10 +116,11 @@ class Inputs:
             self.admit(held.task(number, number))
         return held
 
-    def admit(self, task: Task) -> None:
+    def admit(self, task: Task) -> Hashable:
         """Refuse a row that the models cannot read, or the rewards cannot score."""
-        self.scoring.see(task)
+        suited = self.scoring.see(task)
         self.check_tokens(task)
+        return suited
 
     def check_tokens(self, task: Task) -> None:
         """Refuse a row in which a tokenizer finds a token that its model lacks."""
@@ -120,14 +131,15 @@ class Inputs:
         if teacher and teacher.source and teacher.source.lacking:
             found.append((teacher.source, teacher.template.encode(task, with_reply=False)))
         for source, encoded in found:
-            source.check_ids(encoded.prompt_ids, f"{task.origin}: the prompt")
-            source.check_ids(encoded.reply_ids, f"{task.origin}: the reply")
+            for side in filter(None, (encoded, encoded.rejected)):
+                source.check_ids(side.prompt_ids, f"{task.origin}: the prompt")
+                source.check_ids(side.reply_ids, f"{task.origin}: the reply")
 
     def _encoder(self, new_tokens: int = 0) -> Encoder:
         assert self.policy
         data, teacher = self.settings.data, self.teachers.admit if self.teachers else None
-        limit = data.max_length, self.replies and data.overlong == "truncate"
-        encoder = Encoder(self.policy.template, teacher, self.replies, new_tokens, *limit)
+        limit = data.max_length, bool(self.replies) and data.overlong == "truncate"
+        encoder = Encoder(self.policy.template, teacher, bool(self.replies), new_tokens, *limit)
         return replace(encoder, equip=self.rollout.equip) if self.rollout else encoder
 
     def _sees(self) -> bool:
@@ -141,17 +153,45 @@ class Inputs:
         return not why and data.images is not False
 
     def _parts(self, kind: Callable[..., list[Part]]) -> list[Part]:
-        needs_prompt = self.replies or not (self.rollout and self.rollout.makes_prompts)
-        needs = {"needs_reply": self.replies, "needs_prompt": needs_prompt, "sees": self._sees()}
-        return kind(self.settings.data, withheld=self.withheld, **needs)
+        needs_prompt = bool(self.replies) or not (self.rollout and self.rollout.makes_prompts)
+        needs = {"replies": self.replies, "needs_prompt": needs_prompt, "sees": self._sees()}
+        parts = kind(self.settings.data, withheld=self.withheld, **needs)
+        for name in {name for part in parts for name in part.layout.columns} & PARTS.keys():
+            if self.method and self.replies not in PARTS[name]:
+                raise no_effect(f"data.columns.{name}", f"{self.method} reads no such column")
+        return parts
 
     def _read(
         self, kind: Callable[..., list[Part]], new_tokens: int, checks: Sequence[Check]
     ) -> TaskSet:
-        tasks = TaskSet(self._parts(kind), self._encoder(new_tokens), checks)
+        about = partial(self._circumstances, new_tokens, [check.__name__ for check in checks])
+        tasks = TaskSet(self._parts(kind), self._encoder(new_tokens), checks, about)
         trained = bool(self.method) and kind is training_parts
         self._note(f"{tasks.judged} of {tasks.name}", tasks.verdicts, [tasks], trained=trained)
         return tasks
+
+    def _circumstances(self, *more: object) -> str:
+        """All but the rows that decides how they are judged: settings, models and code."""
+        assert self.policy
+        tables = {name: getattr(self.settings, name, None) for name in _DECISIVE}
+        tables["data"] = dict(self.settings.data) | {"train": None, "eval": None}
+        tables["method"] = self.method, self.options, self.replies
+        given = [
+            (key, fingerprint(key, value) or (value if isinstance(value, str | Real) else ""))
+            for key, value in leaves(tables)
+        ]
+        models = [
+            (one.template.tokenizer.chat_template, one.template.context, source and source.lacking)
+            for one in (self.policy, *(self.teachers or ()))
+            for source in [one.source]
+        ]
+        words = [
+            digest([tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else repr(tokenizer)])
+            for one in (self.policy, *(self.teachers or ()))
+            for tokenizer in [one.template.tokenizer]
+        ]
+        code = digest(map(Path.read_bytes, sorted(Path(__file__).parents[2].rglob("*.py"))))
+        return repr([given, models, words, code, version("transformers"), more])
 
     def _note(
         self, what: str, verdicts: Counter[str], read: Iterable[TaskSet | Survey], *, trained: bool

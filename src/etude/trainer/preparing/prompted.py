@@ -7,8 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from etude.config.section import Section
 from etude.config.tables import CommandSettings
 from etude.config.unused import no_effect
@@ -94,7 +92,8 @@ class PromptedModel:
             f"The head of {self.source.name} was never trained for {names}, and LoRA leaves the "
             f"head as it is, so the model will not learn to write {'them' if found[1:] else 'it'}"
             f"{', or to end its replies' * bool(ends & {*found})}. Set lora.rank=0, or start from "
-            "a model that was trained with this chat template."
+            "a model that was trained with this chat template. Or add the head and the embeddings "
+            "to lora.targets."
         ]
 
     def ending(self, after_thinking: int | None) -> Ending:
@@ -102,18 +101,12 @@ class PromptedModel:
         complete = None if after is None else partial(template.past_thinking, after)
         return Ending(template.stop_ids, template.context, complete)
 
-    def load_sampler(
-        self, hardware: Hardware, others: int, *, fp32: bool = False
-    ) -> BuiltinSampler:
-        """The model, loaded only to be sampled from, beside `others` parameters of other models.
-
-        With `fp32` its weights are held as trained ones are, whatever precision it computes in.
-        """
+    def load_sampler(self, hardware: Hardware, others: int) -> BuiltinSampler:
+        """The model, loaded only to be sampled from, beside `others` parameters of other models."""
         source, settings = self.source, self.settings
         size = replace(ModelSize.of(source.skeleton()), trained=0, adapted=True)
-        wider = 4 * size.parameters * (fp32 and hardware.dtype != torch.float32)
-        memory = MemoryPlan(hardware, size, others, False, wider)
-        module = source.load(torch.float32 if fp32 else hardware.dtype, hardware.device)
+        memory = MemoryPlan(hardware, size, others, False)
+        module = source.load(hardware.dtype, hardware.device)
         model = Model(module.requires_grad_(), hardware, source.vocabulary, memory.token_budget())
         model.vision = replace(model.vision, tower=source.images)
         choose_path(model, source, trains=True)  # only that check covers decoding

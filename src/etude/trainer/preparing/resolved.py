@@ -8,7 +8,7 @@ from torch import nn
 
 from etude.config.catalog import METHODS
 from etude.config.reading import Config, merge
-from etude.config.section import Section, leaves
+from etude.config.section import Section, described, leaves
 from etude.config.tables.endpoint import EndpointSettings
 from etude.config.tables.top import NO_VALIDATION, Settings
 from etude.config.unused import in_effect, no_effect, within
@@ -24,7 +24,8 @@ _FREE = (
     "out", "steps", "epochs", "device", "eval", "checkpoint", "sample.kv_budget",
     "optim.token_budget", "optim.activation_checkpointing", "max_time", "parallel",
     "frozen.offload", "sample.engine", "vllm", "trackers", "data.eval", "data.eval_split",
-    "data.eval_subset", "env.timeout", "env.concurrency", "env.lockstep",
+    "data.eval_subset", "env.timeout", "env.concurrency", "env.lockstep", "callbacks", "branch",
+    "compile",
 )  # fmt: skip
 _ACCESS = (*EndpointSettings.model_fields, "time_limit", "thread")
 _DATA = ("data.train", "data.eval")
@@ -51,6 +52,8 @@ def make_method(config: Config) -> Method:
         method.uses_reference |= other.uses_reference
         method.unit = other.unit if method.unit == "token" else method.unit
     check_group_size(settings, [m.name for m in (method, *method.included) if m.compares_samples])
+    if method.given_replies() in ("pairs", "labelled") and settings.data.turns != "last":
+        raise no_effect("data.turns", f"{method.name} trains the replies that a row judges")
     own_episodes = not (isinstance(method, SFT) or kind.collect.__module__.startswith("etude."))
     if settings.data.turns == "together" and own_episodes:
         why = f"{method.name} has its own collect(), which takes a task as one turn"
@@ -83,8 +86,8 @@ def _unused(method: Method) -> dict[str, str]:
     if built_in and not (method.uses_teacher or (method.uses_reference and not settings.lora.rank)):
         unused["frozen"] = "this run has no separate teacher or reference model"
     if method.samples:
-        if settings.data.overlong == "truncate":
-            unused["data.overlong"] = "only SFT replies are truncated; a prompt is never cut"
+        if settings.data.overlong == "truncate" and not method.given_replies():
+            unused["data.overlong"] = "only the data's replies are truncated; a prompt is never cut"
         return unused
     sampler = ["sample.kv_budget", "sample.engine"]  # which validation may use
     for key in {f"sample.{key}" for key, _ in settings.sample} - {"sample.prompts", *sampler}:
@@ -92,10 +95,13 @@ def _unused(method: Method) -> dict[str, str]:
     unused["moe.replay"] = f"{name} does not sample to train"
     unused["vllm.ahead"] = unused["vllm.staleness"] = f"{name} does not sample to train"
     playing = {f"env.{key}" for key, _ in settings.env} - {"env.tools"}  # which the rows show
+    if method.uses_teacher and built_in:
+        del unused["sample.temperature"]  # at which it is compared with the policy
     if not settings.data.validates:
         unused |= dict.fromkeys([*playing, "rewards", *sampler], NO_VALIDATION)
     elif not settings.rewards:
         draws = {f"eval.{key}" for key, _ in settings.eval} - {"eval.every", "eval.prompts"}
+        draws -= {"eval.patience"}
         why = f"with no rewards, {name} does not sample to validate"
         unused |= dict.fromkeys([*draws, *sampler, *playing], why)
     return unused
@@ -112,7 +118,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, nn.Module):
         sample = weight_sample(value.parameters(), torch.float32)
         return f"<{type(value).__name__} {fingerprint(sample)}>"
-    return f"<{getattr(value, '__qualname__', type(value).__name__)}>"
+    return described(value)
 
 
 def _rows(value: Any) -> Any:
@@ -138,6 +144,9 @@ class Resolved:
         tables: dict[str, Any] = {}
         merge(tables, self._values)
         return tables
+
+    def values(self, *tables: str) -> dict[str, Any]:
+        return {key: value for key, value in leaves(self._values) if within(key, *tables)}
 
     def named(self) -> Iterator[tuple[str, Any]]:
         """The defining settings as they were given, objects too, but for the rows."""

@@ -1,10 +1,12 @@
 """Find the rows that a setting names: a file, folder, glob, hub name, generated task or object."""
 
 import glob
+import hashlib
 import logging
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,10 @@ _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "st
 _ABOUT_DATA = re.compile(r"readme|licen[cs]e|_success", re.IGNORECASE)
 
 
+class _Files(list[Path]):
+    """As against a list of rows."""
+
+
 @dataclass(frozen=True)
 class DataSource:
     key: str  # the setting that names it
@@ -34,6 +40,7 @@ class DataSource:
     subset: str | None = None
     documents: bool = False  # so a file of plain text is a row
     undecoded: bool = False  # so the images of a `datasets` object come as their files' bytes
+    whole_texts: bool = False  # as `documents`, for the files that are named and not in a folder
 
     @property
     def _suffixes(self) -> tuple[str, ...]:
@@ -45,12 +52,41 @@ class DataSource:
 
     def rows(self, known: Collection[str]) -> Rows:
         """`known` are the column names by which a CSV file's header is recognised."""
+        if isinstance(found := self._found, _Files):
+            in_folder = user_path(self.given).is_dir()
+            return (row for file in found for row in self._read(file, known, in_folder))
+        rows = found() if isinstance(self.given, str) and callable(found) else found
+        return _numbered(self.name, object_rows(self.name, rows, undecoded=self.undecoded))
+
+    @property
+    def size(self) -> int | None:
+        """In bytes, if it has a `fingerprint`."""
+        if isinstance(found := self._found, _Files):
+            plain = all(file.is_file() for file in found)  # a pipe can be read only once
+            return sum(file.stat().st_size for file in found) if plain else None
+        known = getattr(found, "_fingerprint", None) and not found.format["format_kwargs"]
+        return int(found.data.nbytes) if known else None
+
+    @property
+    def fingerprint(self) -> list[str]:
+        """Of the content, since a file's time and size can stay as they were."""
+        if not isinstance(found := self._found, _Files):
+            return [found._fingerprint]
+        digests = []
+        for file in found:
+            with explained(f"Cannot read {file}.", (OSError,)), file.open("rb") as stream:
+                digests.append(f"{file} {hashlib.file_digest(stream, 'sha256').hexdigest()}")
+        return digests
+
+    @cached_property
+    def _found(self) -> Any:
+        """The files, an object that holds the rows, or a function that makes them."""
         given = self.given
         if not isinstance(given, str):
-            return self._object_rows(given)
+            return self._split_of(given)
         path = user_path(given)
         if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
-            return self._object_rows(self._through_datasets("load_from_disk", str(path)))
+            return self._split_of(self._through_datasets("load_from_disk", str(path)))
         if path.is_dir():
             files = self._files_of_split(path)
         elif path.exists() or any(character in given for character in "*?["):
@@ -58,14 +94,15 @@ class DataSource:
             matches = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))
             files = sorted(file for file in matches if not file.is_dir())
         elif given in GENERATED:
-            return self._object_rows(GENERATED[given]())
+            self._refuse_choice(["subset", "split"])
+            return GENERATED[given]
         elif re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", given) and not _looks_local(path):
-            return self._hub_rows(given)
+            return self._from_hub(given)
         else:
             raise InputError(f"{self.key}: '{given}' does not exist. {_nearest(path)}".strip())
         if not files:
             raise InputError(f"{self.key}: '{given}' has no {', '.join(self._suffixes)} files.")
-        return (row for file in files for row in self._read(file, known, path.is_dir()))
+        return _Files(files)
 
     def _read(self, file: Path, known: Collection[str], in_folder: bool) -> Rows:
         if (kind := format_of(file)) in _JSON:
@@ -84,7 +121,7 @@ class DataSource:
                 f"{file}: etude reads {', '.join(_SUFFIXES)}, and text files compressed as "
                 f"{', '.join(COMPRESSIONS)}. Save it as one of those."
             )
-        if not self.documents:
+        if not (self.documents or self.whole_texts):
             raise InputError(
                 f"{file} is plain text. To cut it into prefixes and continuations, set "
                 f"data.text=true. Otherwise save its rows as one of {', '.join(_SUFFIXES)}."
@@ -146,13 +183,12 @@ class DataSource:
             )
         return by_split[self._choose_split([*filter(None, by_split)])]
 
-    def _hub_rows(self, name: str) -> Rows:
+    def _from_hub(self, name: str) -> Any:
         # A named split may be a slice, such as "train[:1000]", which only `datasets` can read.
         loaded = self._through_datasets("load_dataset", name, self.subset, split=self.split)
-        rows = loaded if self.split else loaded[self._choose_split(loaded)]
-        return _numbered(name, object_rows(name, rows, undecoded=self.undecoded))
+        return loaded if self.split else loaded[self._choose_split(loaded)]
 
-    def _object_rows(self, rows: Any) -> Rows:
+    def _split_of(self, rows: Any) -> Any:
         self._refuse_choice(["subset"])
         if isinstance(rows, Mapping) and all(hasattr(v, "column_names") for v in rows.values()):
             rows = rows[self._choose_split(rows)]
@@ -161,7 +197,7 @@ class DataSource:
         is_table = hasattr(rows, "__arrow_c_stream__")
         if isinstance(rows, Mapping) or not (is_table or isinstance(rows, Iterable)):
             raise InputError(f"{self.key} must be a path, a name, a Dataset or a list of rows.")
-        return _numbered(self.name, object_rows(self.name, rows, undecoded=self.undecoded))
+        return rows
 
     def _through_datasets(self, function: str, *arguments: Any, **keywords: Any) -> Any:
         import datasets

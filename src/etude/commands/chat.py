@@ -1,0 +1,99 @@
+"""`etude chat`: talk to a model, which is prompted and calls its tools as it does in training."""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from dataclasses import replace
+
+from etude.config.chatting import ChatSettings
+from etude.engine.decode.draw import Sampling
+from etude.engine.decode.sampler import BuiltinSampler
+from etude.engine.device.hardware import Hardware
+from etude.engine.load.progress import no_progress_bars_for_weights
+from etude.episode import Episode, Message, Task
+from etude.errors import InputError, ScoringError
+from etude.rollouts.choose import rollout_of
+from etude.rollouts.player import Player
+from etude.runs.display import Display, printable
+from etude.trainer.preparing.prompted import check_template_options, find_policy
+
+_HELP = "Type a message. /new starts again, Ctrl-C stops a reply, and Ctrl-D or /quit leaves."
+
+
+def chat(settings: ChatSettings) -> None:
+    display, policy = Display(), find_policy(settings)
+    check_template_options(settings, [policy.template])
+    with closing(rollout_of(settings.env, policy.template)) as rollout:
+        with no_progress_bars_for_weights():
+            sampler = policy.load_sampler(Hardware.choose(settings.device, settings.precision), 0)
+        for note in (*settings.notes, *policy.notes(), _HELP):
+            display.say(note)
+        talk = _Talk(settings, sampler, Player(sampler, policy.template, rollout))
+        for line in _typed():
+            if line == "/new":
+                talk.messages.clear()
+            elif line:
+                try:
+                    talk.answer(line)
+                except (InputError, ScoringError) as error:
+                    display.say(str(error))
+                except KeyboardInterrupt:
+                    display.say("\nStopped. The model will not remember that message.")
+
+
+def _typed() -> Iterator[str]:
+    """Prompts go to stderr, so that a pipe gets the replies alone."""
+    with suppress(EOFError, KeyboardInterrupt):
+        while True:
+            print("> " * sys.stdin.isatty(), end="", file=sys.stderr, flush=True)
+            if (line := input().strip()) == "/quit":
+                return
+            yield line
+
+
+class _Talk:
+    def __init__(self, settings: ChatSettings, sampler: BuiltinSampler, player: Player) -> None:
+        self._settings, self._template, self._rollout = settings, player.template, player.rollout
+        watching = replace(sampler, ending=replace(sampler.ending, complete=self._show))
+        self._player, self._asked = replace(player, sampler=watching), 0
+        self.messages: list[Message] = []
+
+    def answer(self, text: str) -> None:
+        own, template = self._settings.sample, self._template
+        asked = [*self.messages * template.chat, {"role": "user", "content": text}]
+        self._asked += 1  # which keys the draws, so that asking again may give another answer
+        task = Task(asked, self._settings.data.system, origin="chat", position=self._asked)
+        task = template.encode(self._rollout.equip(task), with_reply=False, limit=template.context)
+        if template.context and len(task.prompt_ids) >= template.context:
+            raise InputError("The conversation fills the model's context. Type /new.")
+        self._turn, self._shown = 0, ""
+        drawn = own.max_new_tokens, own.temperature, own.top_p, own.top_k, self._settings.seed
+        try:
+            self._player.play([episode := Episode(task)], Sampling(*drawn))
+        finally:
+            self._rollout.release()
+        self._show(episode, ended=True)
+        print(" [cut off]" * episode.truncated, flush=True)
+        said = episode.messages or [{"role": "assistant", "content": episode.text}]
+        self.messages = asked + said
+
+    def _show(self, episode: Episode, *, ended: bool = False) -> bool:
+        """After each token. Prints what is new, and never ends the turn."""
+        for turn in (turns := episode.turns)[self._turn :]:
+            text = "".join(f"\n[{_result(message)}]\n" for message in turn.messages)
+            if turn.by_policy:
+                ids = episode.completion_ids[turn.tokens.start : turn.tokens.stop]
+                text = self._template.decode(episode.task, ids)
+            if turn is turns[-1] and not ended:
+                text = text.rstrip("\ufffd")  # a character that is not yet whole
+            print(printable(text[len(self._shown) :]), end="", flush=True)
+            self._shown = text
+            if turn is not turns[-1]:
+                self._turn, self._shown = self._turn + 1, ""
+        return False
+
+
+def _result(message: Message) -> str:
+    text = json.dumps(message["content"], ensure_ascii=False)
+    return f"{message.get('name', message['role'])}: {text}"

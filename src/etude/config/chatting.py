@@ -1,0 +1,52 @@
+"""The settings of `etude chat`: those of `etude sample` that say how one model is prompted."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from pydantic import Field
+
+from etude.config.reading import DESCRIBED, checked, merge, read_values
+from etude.config.section import dotted, leaves
+from etude.config.tables import SamplingSettings
+from etude.config.unused import no_effect, refuse_unused, within
+from etude.errors import InputError
+from etude.system.files import user_path
+
+_FROM_A_RUN = (
+    "data.system", "data.chat", "data.template_options", "sample.opening", "env.tools",
+    "env.max_turns", "env.max_tokens", "env.max_result", "env.timeout",
+)  # fmt: skip
+_OWN = (
+    *_FROM_A_RUN, "tokenizer", "seed", "device", "precision", "data.chat_template",
+    "sample.max_new_tokens", "sample.temperature", "sample.top_p", "sample.top_k",
+)  # fmt: skip
+
+
+class ChatSettings(SamplingSettings):
+    notes: list[str] = Field([], exclude=True)
+
+    @classmethod
+    def read(cls, model: str, file: str | None, overrides: Mapping[str, Any]) -> Self:
+        if file is not None:
+            raise InputError(f"'{file}' is not a key=value. etude chat takes one model.")
+        typed = dotted(read_values(None, overrides))
+        for key in (key for key in typed if not within(key, *_OWN)):
+            raise no_effect(key, f"etude chat reads only {', '.join(_OWN)}")
+        values: dict[str, Any] = {"model": model, "out": "-.jsonl", "data": {"train": "-"}}
+        trained = _trained_with(model)
+        if any(DESCRIBED.fullmatch(str(tool)) for _, tool in leaves(trained.get("env.tools"))):
+            del trained["env.tools"]
+            values["notes"] = ["The run's tools were Python objects. Name them with env.tools=…"]
+        merge(values, trained)
+        merge(values, overrides)
+        refuse_unused(settings := checked(cls, values), typed=typed)
+        return settings
+
+
+def _trained_with(model: str) -> dict[str, Any]:
+    path = user_path(model)
+    for run in (path, *path.parents[:2]) if path.is_dir() else ():
+        if (run / "config.toml").is_file() and (run / "metrics.jsonl").is_file():
+            stored = dotted(read_values(run / "config.toml", {}))
+            return {key: value for key, value in stored.items() if within(key, *_FROM_A_RUN)}
+    return {}

@@ -1,0 +1,179 @@
+"""Check a data set's rows, a batch at a time and on every core, and note what they come to."""
+
+import hashlib
+import json
+import pickle
+from array import array
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from etude.data.chat.lengths import Encoder
+from etude.data.read.files.textfiles import Rows
+from etude.data.read.parts import Part
+from etude.data.read.survey import Survey, Tally
+from etude.data.spool import Spool
+from etude.episode import Task
+from etude.errors import InputError
+from etude.system.forking import mapped
+
+# It may refuse a turn. If it keeps count of what it sees, it returns what makes this turn's count
+# differ from another's: see `Findings.witnesses`.
+Check = Callable[[Task], Hashable]
+
+_BATCH, _BATCH_WITH_IMAGES = 256, 16
+_BATCHES_HERE = 20  # before other processes are worth starting
+
+
+def hashed(*parts: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())
+
+
+def hash_of_prompt(task: Task) -> int:
+    """Without the system prompt: under another one, it is still the same question."""
+    if task.prompt == "" and not task.whole:  # an environment will make it from the row
+        return hashed(json.dumps(task.columns, skipkeys=True, default=_kind))
+    said = [task.reply or {}] if task.prompt == "" else task.messages
+    return hashed([(m["role"], m["content"]) for m in said if m["role"] != "system"])
+
+
+def _kind(value: object) -> str:
+    """An object's own text may hold its address, which would differ when the run resumes."""
+    return type(value).__name__
+
+
+@dataclass
+class Findings:
+    """Of the turns that were kept, but for the `verdicts`."""
+
+    verdicts: Counter[str] = field(default_factory=Counter)
+    with_special_text: int = 0
+    # The first turn of each kind. Shown these alone, a check ends up as if it had seen them all,
+    # so it needs none of the turns that were checked in another process or at an earlier start.
+    witnesses: dict[Hashable, Task] = field(default_factory=dict)
+
+    def add(self, later: "Findings") -> None:
+        self.verdicts += later.verdicts
+        self.with_special_text += later.with_special_text
+        for kind, task in later.witnesses.items():
+            self.witnesses.setdefault(kind, task)
+
+
+@dataclass
+class _Batch:
+    tally: Tally
+    findings: Findings = field(default_factory=Findings)
+    stored: bytearray = field(default_factory=bytearray)
+    index: list[int] = field(default_factory=list)  # with offsets into `stored`
+    rows: list[int] = field(default_factory=list)
+    texts: list[str] = field(default_factory=list)
+    sorted_texts: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Checked:
+    # Per turn: its offset; hashes of its prompt, row's last prompt and content; its part.
+    index: NDArray[np.uint64]
+    # The rows' last prompts. Dropped ones too, so that a length limit does not move the hold-out.
+    distinct: NDArray[np.uint64]
+    digest: str  # of every row's content, in order
+    unordered: str  # likewise, whatever the order of a row's keys
+    findings: Findings
+    tallies: list[Tally]  # by part
+
+
+def check_rows(
+    parts: Sequence[Part], encoder: Encoder, checks: Sequence[Check], spool: Spool
+) -> Checked:
+    """Writes each task's turns to `spool`."""
+    index, rows, findings, tallies = array("Q"), array("Q"), Findings(), []
+    digest, unordered = (hashlib.blake2b(digest_size=8) for _ in range(2))
+    for number, part in enumerate(parts):
+        kept, seen, source = len(index), len(rows), part.source
+        tallies.append(tally := Tally())
+        work = partial(_check_batch, part, number, encoder, checks)
+        batches = _batches(part.rows(), _BATCH_WITH_IMAGES if part.layout.images else _BATCH)
+        with _progress(source.name) as progress:
+            for batch in mapped(work, batches, first_here=_BATCHES_HERE):
+                batch.index[::5] = [offset + spool.end for offset in batch.index[::5]]
+                spool.write(batch.stored)
+                index.extend(batch.index)
+                rows.extend(batch.rows)
+                digest.update("".join(batch.texts).encode())
+                unordered.update("".join(batch.sorted_texts).encode())
+                findings.add(batch.findings)
+                tally.add(batch.tally)
+                progress.update(len(batch.rows))
+        Survey(part, tally=tally).conclude()
+        if len(rows) == seen:
+            raise InputError(f"{source.key}: {source.name} has no rows.")
+        if len(index) == kept:
+            raise InputError(
+                f"Every row of {source.name} is longer than data.max_length. Raise it."
+            )
+    table = np.frombuffer(index, dtype=np.uint64).reshape(-1, 5)
+    distinct = np.unique(np.frombuffer(rows, dtype=np.uint64))
+    return Checked(table, distinct, digest.hexdigest(), unordered.hexdigest(), findings, tallies)
+
+
+def _progress(name: str) -> Any:
+    layout = "{desc}: {n:,} rows in {elapsed}"
+    return tqdm(desc=f"Checking {name!r:.60}", bar_format=layout, delay=3, mininterval=2)
+
+
+def _batches(rows: Rows, size: int) -> Iterator[list[tuple[str, Any]]]:
+    batch = []
+    try:
+        for row in rows:
+            batch.append(row)
+            if len(batch) == size:
+                yield batch
+                batch = []
+    except InputError:
+        yield batch  # which may have an earlier fault
+        raise
+    yield batch
+
+
+def _check_batch(
+    part: Part, number: int, encoder: Encoder, checks: Sequence[Check], rows: list[tuple[str, Any]]
+) -> _Batch:
+    survey = Survey(part, encoder.policy)
+    batch = _Batch(survey.tally)
+    for judged in survey.judged(rows, encoder.judge):
+        prompts = [hash_of_prompt(task) for task, _ in judged]
+        batch.rows.append(prompts[-1])
+        batch.findings.verdicts.update(verdict for _, verdict in judged)
+        turns = [
+            (task, prompt)
+            for (task, verdict), prompt in zip(judged, prompts, strict=True)
+            if verdict != "dropped"
+        ]
+        for some in [turns] if part.together and turns else [[turn] for turn in turns]:
+            batch.findings.with_special_text += encoder.policy.has_special_text(some[-1][0])
+            for task, prompt in some:
+                kind = _shape(task), task is some[-1][0], *(check(task) for check in checks)
+                batch.findings.witnesses.setdefault(kind, task)
+                content = hashed(task.messages, task.tools, task.reply, task.answer, *_judged(task))
+                text = json.dumps([content, task.columns], skipkeys=True, default=_kind)
+                batch.texts.append(text)
+                batch.sorted_texts.append(json.dumps(json.loads(text), sort_keys=True))
+                batch.index += len(batch.stored), prompt, prompts[-1], content, number
+            batch.stored += pickle.dumps([task for task, _ in some])
+    return batch
+
+
+def _judged(task: Task) -> list[object]:
+    worse = [task.rejected.messages, task.rejected.reply] if task.rejected else []
+    return [*worse, *[task.label] * (task.label is not None)]
+
+
+def _shape(task: Task) -> Hashable:
+    calls = any("tool_calls" in message for message in (*task.messages, task.reply or {}))
+    return task.source, tuple(task.columns), bool(task.tools), calls, bool(task.images), task.label

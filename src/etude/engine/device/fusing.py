@@ -1,0 +1,107 @@
+"""Fuse element-wise work with `torch.compile`: norms, rotary positions and the gated product.
+
+The regions are small and take any number of tokens, so each is compiled once for every layer and
+shape. The start-up check compares the result with the plain model, and drops it if it fails.
+"""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from typing import Any, TypeVar, cast
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from etude.system.files import cache_folder
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# With and without gradients, for one row and for many, and for each model's widths and strides.
+_VARIANTS = 64
+_ROTARY = "apply_rotary_pos_emb"
+_GATED = {"gate_proj", "up_proj", "down_proj", "act_fn"}
+_forwards: WeakKeyDictionary[nn.Module, Callable[..., Tensor] | None] = WeakKeyDictionary()
+
+
+def compiled(function: Function) -> Function:
+    return cast(Function, _compiled(function))
+
+
+@cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    # torch's own place for it is a temporary folder, which may not outlast the job.
+    if "torchinductor_" in os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torchinductor_"):
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder() / "compiled")
+    return torch.compile(function, dynamic=True, fullgraph=True)
+
+
+@contextmanager
+def fused(module: Any) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(torch._dynamo.config.patch(recompile_limit=_VARIANTS))
+        for layer in module.get_decoder().modules():
+            if layer not in _forwards:
+                _forwards[layer] = _fused_forward(layer)
+            if (forward := _forwards[layer]) and "forward" not in vars(layer):
+                layer.forward = partial(forward, layer)
+                stack.callback(delattr, layer, "forward")
+        home = sys.modules[type(module.get_decoder()).__module__]
+        if (rotary := getattr(home, _ROTARY, None)) and not isinstance(rotary, partial):
+            stack.callback(setattr, home, _ROTARY, rotary)
+            setattr(home, _ROTARY, partial(compiled(rotary)))
+        yield
+
+
+def _fused_forward(layer: Any) -> Callable[..., Tensor] | None:
+    if {name for name, _ in layer.named_children()} == _GATED and _is_plain(layer):
+        return _gated_mlp
+    eps = getattr(layer, "variance_epsilon", getattr(layer, "eps", None))
+    if not (type(layer).__name__.endswith("RMSNorm") and eps and hasattr(layer, "weight")):
+        return None
+    # Some scale by the weight, and some by one more. Feeding it known numbers tells which.
+    x = torch.linspace(-1, 2, layer.weight.shape[-1], device="cpu")[None]
+    weight = x[0].flip(0)
+    with torch.no_grad():
+        own = torch.func.functional_call(layer, {"weight": weight}, (x,))
+    for offset in (0.0, 1.0):
+        if torch.allclose(own, _norm(x, weight, eps, offset), atol=1e-5):
+            return partial(_rms_norm, eps, offset)
+    return None
+
+
+def _is_plain(mlp: nn.Module) -> bool:
+    """Whether its code uses nothing but those four, such as a multiplier or a clamp."""
+    return {*type(mlp).forward.__code__.co_names} == _GATED
+
+
+def _norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
+    wide = x.float()
+    scaled = wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
+    return (scaled * (offset + weight.float())).to(x.dtype)
+
+
+def _gated(activation: nn.Module, gate: Tensor, up: Tensor) -> Tensor:
+    product: Tensor = activation(gate) * up
+    return product
+
+
+def _rms_norm(eps: float, offset: float, layer: Any, x: Tensor) -> Tensor:
+    return _lean(_norm, x.flatten(0, -2), layer.weight, eps, offset).view(x.shape)
+
+
+def _gated_mlp(layer: Any, x: Tensor) -> Any:
+    gate, up = layer.gate_proj(x), layer.up_proj(x)
+    product = _lean(_gated, layer.act_fn, gate.flatten(0, -2), up.flatten(0, -2))
+    return layer.down_proj(product.view(gate.shape))
+
+
+def _lean(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
+    """Backward holds the inputs anyway, so `lean_activations` is told how to rebuild the result."""
+    result = compiled(function)(*inputs)
+    if result.requires_grad:
+        held = (x.detach() if isinstance(x, Tensor) else x for x in inputs)
+        vars(result)["recipe"] = partial(compiled(function), *held)
+    return result

@@ -1,0 +1,70 @@
+"""Save a language model and a linear head as one of transformers' sequence classifiers."""
+
+import copy
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from transformers import AutoModelForSequenceClassification as Classifier
+
+from etude.engine.load.source import Source
+from etude.errors import InputError
+
+
+def check_classifies(source: Source) -> None:
+    head = None
+    if type(source.config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        with torch.device("meta"):
+            head = getattr(Classifier.from_config(copy.deepcopy(source.config)), "score", None)
+    if not isinstance(head, nn.Linear) or head.bias is not None:
+        raise InputError(
+            f"{source.key}: transformers has no {source.config.model_type} classifier with one "
+            "linear head, so the reward model could not be loaded. Name another model."
+        )
+
+
+def stored_head(source: Source) -> Tensor | None:
+    """That of a folder which holds a reward model already."""
+    kinds = "".join(source.config.architectures or ())
+    if not (isinstance(source.model, str) and "SequenceClassification" in kinds):
+        return None
+    head: Tensor = Classifier.from_pretrained(source.model, dtype="auto").score.weight
+    return head.detach().float().clone() if len(head) == 1 else None
+
+
+def as_classifier(folder: Path, head: Tensor, pad_id: int | None) -> None:
+    """Rewrite a saved language model, and its adapter if it has one."""
+    with _quietly():  # of the head that it lacks
+        module, report = Classifier.from_pretrained(
+            folder, num_labels=1, dtype="auto", output_loading_info=True
+        )
+    if missing := sorted({*report["missing_keys"]} - {"score.weight"}):
+        raise InputError(f"The classifier of {folder} would lack {missing[0]}.")
+    module.score.weight.data = head.to("cpu", module.dtype)
+    module.config.get_text_config().pad_token_id = pad_id
+    for file in [*folder.glob("model*.safetensors*"), folder / "generation_config.json"]:
+        file.unlink(missing_ok=True)
+    module.save_pretrained(folder)
+    if (file := folder / "adapter" / "adapter_config.json").exists():
+        config: dict[str, Any] = json.loads(file.read_bytes())
+        config |= {"task_type": "SEQ_CLS", "modules_to_save": ["score"]}
+        file.write_text(json.dumps(config, indent=2), encoding="utf-8")
+        weights = load_file(file := file.with_name("adapter_model.safetensors"))
+        file.unlink()  # which is mapped
+        save_file(weights | {"base_model.model.score.weight": head.cpu().clone()}, file)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    level = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(level)

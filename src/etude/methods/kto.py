@@ -1,0 +1,81 @@
+"""KTO (arXiv 2402.01306): make good replies likelier, and bad ones less so, with no pairs."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from etude.config.tables import Settings as RunSettings
+from etude.data.read.replies import Replies
+from etude.engine import ranks
+from etude.engine.update.batch import Batch
+from etude.engine.update.gradients import Loss
+from etude.episode import Episode, Group, Task, flatten
+from etude.errors import InputError
+from etude.methods.stored import Remembering, measure_losses
+from etude.methods.tables import KTOSettings
+from etude.objectives.preferences import kto_loss
+from etude.rollouts.data import from_data, is_chosen
+
+
+class KTO(Remembering):
+    name = "kto"
+    Settings = KTOSettings
+    options: KTOSettings
+    samples = uses_rewards = False
+    unit = "episode"
+
+    def __init__(self, options: KTOSettings, settings: RunSettings) -> None:
+        super().__init__(options, settings)
+        if settings.sample.prompts < 2 * settings.optim.minibatches:
+            raise InputError(
+                "kto puts each reply after another row's prompt, so an update needs two rows. "
+                "Raise sample.prompts."
+            )
+
+    def given_replies(self) -> Replies:
+        return "labelled"
+
+    def collect(self, tasks: Sequence[Task]) -> list[Group]:
+        return from_data(tasks)
+
+    def credit(self, groups: list[Group]) -> list[Group]:
+        self.read_reference(flatten(groups))
+        return groups
+
+    def before_update(self, groups: list[Group]) -> None:
+        """How far the policy has moved: its log-ratio on each reply after the next row's prompt."""
+        run, episodes = self.run, flatten(groups)
+        prompts = dict(ranks.pooled([(e.task.position, e.task.prompt_ids) for e in episodes]))
+        order = sorted(prompts)
+        after = dict(zip(order, order[1:] + order[:1], strict=True))
+        mixed = []
+        for episode in episodes:
+            task = Task("", prompt_ids=prompts[after[episode.task.position]])
+            reply = episode.alone(episode.branches[0])
+            length = len(task.prompt_ids) + len(reply.completion_ids)
+            if len(order) > 1 and length <= (run.template.context or length):
+                mixed.append(Episode(task, 0, reply.completion_ids, reply.trainable))
+        pairs = zip(run.policy.logprobs(mixed, 1.0), self.anchor.logprobs(mixed, 1.0), strict=True)
+        sums = [
+            float((own - reference)[torch.tensor(episode.trainable)].sum())
+            for episode, (own, reference) in zip(mixed, pairs, strict=True)
+        ]
+        self._kl = max(0.0, sum(every := sorted(ranks.pooled(sums))) / max(1, len(every)))
+        run.metrics.add("kl_per_sequence", self._kl)
+
+    def losses(self) -> Sequence[Loss]:
+        return [Loss(self._loss, lambda _: 1), *self.entropy_bonus()]
+
+    def _loss(self, batch: Batch) -> Tensor:
+        options, reference = self.options, batch.gather(lambda e: e.reference_logprobs)
+        rewards = options.beta * batch.sum_per_episode(batch.logprobs - reference)
+        good = torch.tensor([*map(is_chosen, batch.episodes)], device=rewards.device)
+        losses = kto_loss(rewards, options.beta * self._kl, good)
+        for episode, reward in zip(batch.episodes, rewards, strict=True):
+            batch.log("rewards/chosen" if is_chosen(episode) else "rewards/rejected", reward)
+        batch.log("accuracy", losses < 0.5)
+        return (losses * torch.where(good, options.good_weight, options.bad_weight)).sum()
+
+    def validate(self, tasks: Sequence[Task], groups: list[Group]) -> None:
+        measure_losses(self, self.collect(tasks))

@@ -1,0 +1,53 @@
+"""`branch`: a new run that goes on from another's checkpoint."""
+
+from etude.config.section import leaves
+from etude.config.unused import within
+from etude.data.tasks import TaskSet
+from etude.engine.load.location import run_of
+from etude.engine.parallel.state import load_state
+from etude.errors import InputError
+from etude.runs.checkpoints import last_whole
+from etude.runs.fingerprints import respelt
+from etude.runs.folder import RunFolder
+from etude.system.files import user_path
+from etude.trainer.preparing.resolved import Resolved
+
+# What decides which weights and state a checkpoint holds. Any other setting may change.
+_FIXED = ("model", "tokenizer", "lora", "optim.name", "optim.train_vision", "ppo.critic")
+
+
+class Branch:
+    def __init__(self, given: str, resolved: Resolved) -> None:
+        """A collective. A run folder stands for its last checkpoint."""
+        path = user_path(given)
+        found = last_whole(
+            [path] if (path / "state.json").is_file() else RunFolder(path).checkpoints()
+        )
+        if not (found and (run := run_of(found))):
+            raise InputError(
+                f"branch: {given} is not a checkpoint in a run folder. Name one, such as "
+                "runs/a/checkpoints/step-000050."
+            )
+        self.checkpoint, self.run = found, RunFolder(run)
+        if run == user_path(resolved.settings.out).resolve():
+            raise InputError("branch needs a new folder to write to. Set out.")
+        state = load_state(found, "step", "data")
+        self.step, self._data = int(state["step"]), state["data"]
+        self._refuse_changes(resolved)
+
+    def _refuse_changes(self, resolved: Resolved) -> None:
+        stored = self.run.inputs().get("settings") or self.run.stored_config() or {}
+        old = {key: value for key, value in leaves(stored) if within(key, *_FIXED)}
+        # An earlier release's config lacks the later keys, which then had their defaults.
+        old = {"optim.name": "adamw", "optim.train_vision": False, "lora.four_bit": False} | old
+        for key, new in resolved.values(*_FIXED).items():
+            was = old.get(key, new if key == "ppo.critic" else "unset")
+            if was != new and not respelt(key, was, new):
+                raise InputError(
+                    f"branch: {key} was {was!r:.80} and is now {new!r:.80}, which the checkpoint "
+                    f"would not fit. To take only its weights, write model={self.checkpoint}."
+                )
+
+    def same_rows(self, train: TaskSet) -> bool:
+        known = self.run.inputs().get("digests", {})
+        return bool(self._data == known.get(train.unordered, train.digest))

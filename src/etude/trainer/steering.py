@@ -1,0 +1,49 @@
+"""What may finish a run before its last step: the user's callbacks, and patience running out."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from etude.config.tables import Settings
+from etude.engine import ranks
+from etude.errors import InputError, ScoringError
+from etude.runs.best import since_best
+from etude.system.isolation import contained
+from etude.system.plugins import is_plugin, load_plugin, located
+
+Row = Mapping[str, float]
+
+
+class Steering:
+    def __init__(self, settings: Settings) -> None:
+        self._patience, self._metric = settings.eval.patience, settings.checkpoint.best
+        self._callbacks = [*map(_callback, settings.callbacks)]
+
+    def reason_to_stop(self, row: Row, earlier: Sequence[Row]) -> str | None:
+        """A collective. `earlier` are the validations before this row."""
+        with ranks.together(), contained():
+            reasons = [] if ranks.rank() else [_called(own, row) for own in self._callbacks]
+        patience = self._patience if "time/eval" in row else None
+        if patience and since_best([*earlier, row], self._metric) >= patience:
+            reasons.append(f"{patience} validations in a row were no better (eval.patience).")
+        return ranks.gather(next(filter(None, reasons), None))[0]
+
+
+def _callback(given: Any) -> Callable[[Row], object]:
+    found: Callable[[Row], object] = (
+        load_plugin(given) if isinstance(given, str) and is_plugin(given) else given
+    )
+    if not callable(found) or isinstance(found, type):
+        raise InputError(
+            f"callbacks: {given!r:.60} is not a function. Name one that takes a row of metrics, "
+            "as in my_file.py:function."
+        )
+    return found
+
+
+def _called(callback: Callable[[Row], object], row: Row) -> str | None:
+    name = getattr(callback, "__name__", type(callback).__name__)
+    try:
+        answer = callback(dict(row))
+        return answer if isinstance(answer, str) else f"{name} asked for it." * bool(answer)
+    except Exception as error:
+        raise ScoringError(f"The callback {name} failed. {located(error)}") from error

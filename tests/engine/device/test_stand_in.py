@@ -1,0 +1,110 @@
+"""What a GPU would refuse, or wait for, found without one."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import etude
+from etude.config.catalog import METHODS
+from etude.config.tables import OptimSettings
+from etude.engine.decode.decoder import Decoder
+from etude.engine.decode.draw import Sampling
+from etude.engine.decode.request import Ending
+from etude.engine.decode.sampler import BuiltinSampler
+from etude.engine.device import decode_weights
+from etude.engine.model.forward import ComputePath
+from etude.engine.update.gradients import Loss, Objective
+from etude.engine.update.optimizer import Optimizer
+from etude.episode import flatten
+from etude.metrics import Metrics
+
+import stand_in
+import tiny
+
+CASES = {name: (name, {}) for name in METHODS} | {
+    "grpo, with every extra": (
+        "grpo",
+        {
+            "grpo": {"kl_coef": 0.1, "entropy_coef": 0.01, "reference_refresh": 1},
+            "sample": {"top_p": 0.9, "importance_level": "sequence"},
+            "optim.minibatches": 2,
+        },
+    ),
+    "lora on a hybrid": ("rloo", {"model": tiny.model("qwen3_5_text"), "lora.rank": 2}),
+    "experts": ("grpo", {"model": tiny.model("qwen2_moe"), "moe": {"balance": 1, "replay": True}}),
+    "opd, sampled": ("opd", {"opd": {"divergence": "sampled", "discount": 0.5}}),
+    "ppo, with a critic": ("ppo", {"ppo.critic": "copy"}),
+    "dpo, on pairs": ("dpo", {"data.train": tiny.PAIRS}),
+    "tools": ("grpo", {"env.gym": "guess", "env.max_turns": 2, "env.lockstep": True}),
+}
+
+
+def test_the_stand_in_is_as_strict_as_cuda():
+    with stand_in.as_the_device() as device:
+        here, there = torch.ones(3), torch.ones(3, device=stand_in.DEVICE)
+        assert (there * torch.tensor(2.0))[torch.tensor([0])].device == stand_in.DEVICE
+        assert here.device != stand_in.DEVICE
+        for mixing in (torch.add, lambda a, b: torch.cat([a, b]), lambda a, b: a[b.long()]):
+            with pytest.raises(RuntimeError, match="same device"):
+                mixing(here, there)
+        with pytest.raises(TypeError, match="numpy"):
+            there.numpy()
+        assert device.reads == 0
+        assert (there.cpu() + here).tolist() == [float(2 * there[0])] * 3
+        assert device.reads == 2
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_every_method_trains_validates_and_resumes_with_one_read_a_token(
+    case, tmp_path, monkeypatch
+):
+    method, changes = CASES[case]
+    settings = tiny.settings(method, tmp_path, **{"data.holdout": 2, "steps": 1} | changes)
+    step, reads = Decoder._work, []
+
+    def counted(decoder, new, awaited):
+        before, settled = device.reads, decoder._arranged and not new
+        finished = step(decoder, new, awaited)
+        reads.extend([device.reads - before] * settled)
+        return finished
+
+    monkeypatch.setattr(Decoder, "_work", counted)
+    with stand_in.as_the_device() as device:
+        etude.train(**settings)
+        row = etude.train(**settings | {"steps": 2}).metrics[-1]
+    assert row["step"] == 2
+    assert row["grad_norm"] > 0
+    # transformers' own experts read back which of them are used, unless it has a grouped kernel.
+    stored = method in tiny.STORED or case == "dpo, on pairs"
+    assert {*reads} == (set() if stored else {1}) or case == "experts"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("kind", "lora"), [("qwen2", None), ("lfm2", None), ("llama", {"rank": 2})]
+)
+def test_graphs_outlast_updates_and_read_the_new_weights(kind, lora, dtype, monkeypatch):
+    monkeypatch.setattr(decode_weights, "_has_onednn", lambda _: False)
+    policy = tiny.policy(tiny.model(kind), replace(tiny.CPU, dtype=dtype), lora=lora)
+    policy.take(ComputePath("sdpa", graph=True))
+    optimizer = Optimizer(policy, OptimSettings(lr=0.02))
+    objective = Objective([Loss(lambda batch: batch.logprobs.sum())])
+
+    def error_after_an_update(sampler, temperature=1.0):
+        optimizer.update(objective, tiny.groups(), Metrics())
+        episodes = flatten(tiny.groups(lengths=(0, 0), seed=policy.version))
+        sampler.extend(episodes, Sampling(5, temperature))
+        sampled = torch.tensor([e.sampler_logprobs for e in episodes]).flatten()
+        return (torch.cat(policy.logprobs(episodes, temperature)) - sampled).abs().mean()
+
+    limit = 1e-4 if dtype == torch.float32 else 0.06
+    with stand_in.recorded_graphs() as captured:
+        lasting = BuiltinSampler(policy, Ending(), 10_000, kept_bytes=1 << 30)
+        assert max(error_after_an_update(lasting) for _ in range(3)) < limit
+        assert len(captured) == 1
+        assert error_after_an_update(lasting, temperature=0.5) < 2 * limit
+        assert len(captured) == 2
+        cramped = BuiltinSampler(policy, Ending(), 10_000, kept_bytes=100)
+        assert max(error_after_an_update(cramped) for _ in range(2)) < limit
+        assert len(captured) == 4

@@ -1,0 +1,253 @@
+"""The methods that judge the data's own replies, beside TRL or a formula written out."""
+
+import json
+
+import pytest
+import torch
+from datasets import Dataset
+from peft import AutoPeftModelForSequenceClassification
+from safetensors.torch import load_file
+from torch.nn.functional import logsigmoid
+from transformers import AutoModelForSequenceClassification
+
+import etude
+from etude.engine.model.forward import Model
+from etude.episode import flatten
+
+import oracle
+import peers
+import tiny
+
+STORED = {"dpo": {"data.train": tiny.PAIRS}, "kto": {}, "reward_model": {}}
+SMALL = {"optim.token_budget": 8, "sample.prompts": 4}
+
+
+def taken(method, out, **changes):
+    """A run whose policy has moved, a plain copy of that, and a step's groups."""
+    loop = tiny.loop(method, out, **STORED[method] | SMALL | changes)
+    plain, _ = peers.moved(loop)
+    return loop, plain, loop.method.credit(loop.method.collect(loop.run.take(4)))
+
+
+def as_inputs(pairs, prefix=""):
+    """From the ids of each prompt and its completion."""
+    reads = {
+        "input_ids": lambda own: [*own[0], *own[1]],
+        "attention_mask": lambda own: [1] * (len(own[0]) + len(own[1])),
+        "completion_mask": lambda own: [0] * len(own[0]) + [1] * len(own[1]),
+    }
+    return {prefix + name: peers.padded(pairs, read) for name, read in reads.items()}
+
+
+def ids_of(episodes):
+    return [(episode.task.prompt_ids, episode.completion_ids) for episode in episodes]
+
+
+def assert_as(loss, loop, plain, groups):
+    loss.backward()
+    found = oracle.method_gradients(loop, groups)
+    assert oracle.gradient_error(found, oracle.gradients(plain)) < 1e-4
+    assert loop.run.metrics.values()["loss"] == pytest.approx(loss.item(), abs=2e-5)
+
+
+def peer(name, plain, folder, rows, *reference, **options):
+    import trl
+
+    config = getattr(trl, f"{name}Config")(folder, **peers.PLAIN, **options)
+    own = {"train_dataset": Dataset.from_list(rows), "processing_class": tiny.tokenizer()}
+    return getattr(trl, f"{name}Trainer")(plain, *reference, args=config, **own)
+
+
+@pytest.mark.parametrize(
+    ("own", "theirs"),
+    [
+        ({}, {}),
+        ({"loss": "hinge"}, {"loss_type": ["hinge"]}),
+        ({"loss": "ipo"}, {"loss_type": ["ipo"]}),
+        (
+            {"loss": "robust", "label_smoothing": 0.2},
+            {"loss_type": ["robust"], "label_smoothing": 0.2},
+        ),
+        ({"nll_coef": 0.3}, {"loss_type": ["sigmoid", "sft"], "loss_weights": [1.0, 0.3]}),
+    ],
+    ids=str,
+)
+def test_dpo_equals_trls(own, theirs, tmp_path, small_pieces):
+    loop, plain, groups = taken("dpo", tmp_path / "run", dpo=own | {"beta": 0.7})
+    trainer = peer("DPO", plain, tmp_path, tiny.PAIRS, tiny.model(), beta=0.7, **theirs)
+    inputs = as_inputs(ids_of(flatten([*zip(*groups, strict=True)])))
+    assert_as(trainer._compute_loss(trainer.model.train(), inputs, False), loop, plain, groups)
+
+
+@pytest.mark.parametrize("loss", ["sigmoid", "simpo", "orpo"])
+def test_smoothing_simpo_and_orpo_equal_their_papers(loss, tmp_path):
+    own = {"loss": loss} | ({} if loss == "orpo" else {"label_smoothing": 0.1})
+    loop, plain, groups = taken("dpo", tmp_path, dpo=own)
+    assert hasattr(loop.run, "reference") == (loss == "sigmoid")
+    each = [[oracle.logprobs(plain, episode) for episode in pair] for pair in groups]
+    won, lost = torch.stack([torch.stack([x.mean() for x in pair]) for pair in each]).T
+    if loss == "orpo":
+        odds = [mean.exp() / (1 - mean.exp()) for mean in (won, lost)]
+        sft = -torch.cat([pair[0] for pair in each]).mean()
+        return assert_as(
+            sft - 0.1 * logsigmoid((odds[0] / odds[1]).log()).mean(), loop, plain, groups
+        )
+    lead = 2 * (won - lost) - 0.5
+    if loss == "sigmoid":
+        start = [[oracle.logprobs(tiny.model(), e).sum().item() for e in pair] for pair in groups]
+        ratios = torch.stack([torch.stack([x.sum() for x in p]) for p in each]) - torch.tensor(
+            start
+        )
+        lead = 0.1 * (ratios[:, 0] - ratios[:, 1])
+    assert_as(-(0.9 * logsigmoid(lead) + 0.1 * logsigmoid(-lead)).mean(), loop, plain, groups)
+
+
+def test_kto_equals_trls(tmp_path):
+    own = {"beta": 0.5, "good_weight": 1.5, "bad_weight": 0.7}
+    rows = [row | {"completion": f"So {row['answer']}"} for row in tiny.LABELLED]
+    changes = {"data.train": rows, "data.shuffle": False}
+    loop, plain, groups = taken("kto", tmp_path / "run", kto=own, **changes)
+    episodes = flatten(groups)
+    # Towards these replies, so that the baseline is above its floor of 0.
+    torch.cat([oracle.logprobs(plain, episode) for episode in episodes]).mean().backward()
+    for name, gradient in oracle.gradients(plain).items():
+        plain.get_parameter(name).data += 0.02 * gradient
+    loop.run.policy.module.load_state_dict(plain.state_dict())
+    theirs = {"beta": 0.5, "desirable_weight": 1.5, "undesirable_weight": 0.7}
+    trainer = peer("KTO", plain, tmp_path, rows, tiny.model(), **theirs)
+    pairs = ids_of(episodes)
+    mixed = [(prompt, pairs[n - 1][1]) for n, (prompt, _) in enumerate(pairs)]
+    labels = {"label": torch.tensor([episode.task.label for episode in episodes])}
+    inputs = as_inputs(pairs) | as_inputs(mixed, "KL_") | labels
+    assert_as(trainer._compute_loss(trainer.model.train(), inputs, False), loop, plain, groups)
+    [theirs] = trainer._metrics["train"]["kl"]
+    assert loop.run.metrics.values()["kl_per_sequence"] == pytest.approx(theirs, abs=1e-4) != 0
+
+
+def conversation(row, side):
+    said = [("user", row["prompt"]), ("assistant", row[side])]
+    messages = [{"role": role, "content": text} for role, text in said]
+    return tiny.tokenizer().apply_chat_template(messages)["input_ids"]
+
+
+def test_the_reward_model_equals_trls(tmp_path):
+    rows = [row | {"margin": n / 4} for n, row in enumerate(tiny.PAIRS[:4])]
+    changes = {"data.train": rows, "reward_model.center_coef": 0.1}
+    loop, plain, groups = taken("reward_model", tmp_path / "run", **changes)
+    plain.config.num_labels, plain.config.pad_token_id = 1, tiny.END
+    scorer = AutoModelForSequenceClassification.from_config(plain.config)
+    scorer.model, scorer.score.weight.data = plain.model, loop.method.classifier_head().clone()
+    trainer = peer("Reward", scorer, tmp_path, rows, center_rewards_coefficient=0.1)
+    texts = [conversation(row, side) for side in ("chosen", "rejected") for row in rows]
+    inputs = trainer.data_collator(
+        [
+            {"chosen_ids": chosen, "rejected_ids": rejected, "margin": row["margin"]}
+            for row, chosen, rejected in zip(rows, texts, texts[4:], strict=False)
+        ]
+    )
+    assert_as(trainer.compute_loss(scorer, inputs), loop, plain, groups)
+    torch.testing.assert_close(loop.method._head.grad, scorer.score.weight.grad)
+
+
+@pytest.mark.parametrize(
+    ("kind", "rank", "ending"), [("llama", 0, "\n"), ("qwen3", 2, ""), ("qwen3_5_text", 0, "\n")]
+)
+def test_a_reward_model_scores_alike_in_training_in_transformers_and_as_a_reward(
+    kind, rank, ending, tmp_path
+):
+    """With no ending, a conversation's last token is the pad token, which transformers skips."""
+    words = tiny.tokenizer(tiny.CHAT.replace("<end>\n{% endfor %}", f"<end>{ending}{{% endfor %}}"))
+    base = tiny.save(tmp_path / "base", tiny.model(kind), words)
+    own = {"model": base, "tokenizer": None, "lora.rank": rank, "data.eval": tiny.PAIRS[:1]}
+    run = etude.train(**tiny.settings("reward_model", tmp_path / "run", **own, steps=6))
+    expected, row = run.metrics[-1]["eval/rewards/chosen"], tiny.PAIRS[0]
+    assert run.metrics[-1]["eval/accuracy"] == 1
+    assert run.metrics[-1]["eval/loss"] < run.metrics[0]["eval/loss"]
+
+    said = [
+        {"role": "user", "content": row["prompt"]},
+        {"role": "assistant", "content": row["chosen"]},
+    ]
+    inputs = words.apply_chat_template(said, return_tensors="pt")
+    etude.export(run.out, tmp_path / "exported")
+    loaded = [
+        *map(AutoModelForSequenceClassification.from_pretrained, (run.model, tmp_path / "exported"))
+    ]
+    if rank:
+        adapter = run.model / "adapter"
+        loaded.append(
+            AutoPeftModelForSequenceClassification.from_pretrained(
+                adapter, num_labels=1, pad_token_id=tiny.END
+            )
+        )
+    for model in loaded:
+        assert model(**inputs).logits.item() == pytest.approx(expected, abs=1e-4)
+
+    reward = {"rewards": [{"name": "model", "model": str(run.out)}], "data.train": tiny.PAIRS[:1]}
+    loop = tiny.loop("ppo", tmp_path / "ppo", **reward)
+    episode = etude.Episode(loop.run.stream.take(1)[0], text=row["chosen"])
+    loop.run.score([[episode]])
+    assert episode.reward == pytest.approx(expected, abs=1e-4)
+    assert loop.step()["grad_norm"] > 0
+
+
+def test_a_reward_model_goes_on_from_its_own_head(tmp_path):
+    held = {"data.eval": tiny.PAIRS[:3]}
+    first = etude.train(**tiny.settings("reward_model", tmp_path / "a", **held))
+    again = etude.train(**tiny.settings("reward_model", tmp_path / "b", model=first.out, **held))
+    assert again.metrics[0]["eval/loss"] == pytest.approx(first.metrics[-1]["eval/loss"], abs=1e-5)
+
+
+def test_the_reference_reads_each_reply_once_even_across_a_resume(tmp_path, monkeypatch):
+    read, logprobs = [], Model.logprobs
+
+    def counted(model, episodes, *more):
+        read.extend(episode.task.origin for episode in episodes if episode.task.origin)
+        return logprobs(model, episodes, *more)
+
+    monkeypatch.setattr(Model, "logprobs", counted)
+    for steps in (5, 9):
+        changes = {"steps": steps, "data.holdout": 2, "eval.every": 2}
+        rows = etude.train(**tiny.settings("dpo", tmp_path, **STORED["dpo"], **changes)).metrics
+    assert len(read) == 2 * len({*read}) == 2 * len(tiny.PAIRS)
+    assert rows[0]["eval/loss"] == pytest.approx(0.6931, abs=1e-4)
+    assert (rows[-1]["eval/accuracy"], rows[-1]["eval/loss"] < 0.4) == (1, True)
+
+
+@pytest.mark.parametrize("method", STORED)
+def test_lora_in_bf16_on_a_hybrid_learns_and_resumes_bit_for_bit(method, tmp_path):
+    own = {"model": tiny.model("qwen3_5_text"), "lora.rank": 2, "precision": "bf16"}
+    own |= {"data.train": tiny.PAIRS, "data.holdout": 3, "eval.every": 1}
+    for out, steps in [("parts", 2), ("parts", 5), ("whole", 5)]:
+        rows = etude.train(**tiny.settings(method, tmp_path / out, steps=steps, **own)).metrics
+    assert rows[-1]["eval/loss"] < rows[0]["eval/loss"] - 0.02
+    weights = [load_file(tmp_path / out / "model/model.safetensors") for out in ("parts", "whole")]
+    torch.testing.assert_close(*weights, atol=0, rtol=0)
+
+
+def test_opd_on_the_datas_replies_is_the_plain_divergence_on_them(tmp_path):
+    offline = {"sample.group_size": None, "sample.max_new_tokens": None, "data.holdout": 2}
+    loop = tiny.loop("opd", tmp_path, opd={"on_policy": 0, "divergence": "forward_kl"}, **offline)
+    plain, teacher = tiny.model(), tiny.model("qwen3", seed=1)
+    groups = loop.method.credit(loop.method.collect(tasks := loop.run.take(3)))
+    assert [tuple(e.completion_ids) for e in flatten(groups)] == [t.reply_ids for t in tasks]
+    p, q = (
+        torch.cat([oracle.logits(model, e) for e in flatten(groups)]).log_softmax(-1)
+        for model in (plain, teacher)
+    )
+    assert_as((q.exp() * (q - p)).sum(-1).mean(), loop, plain, groups)
+    assert loop.validate()["eval/teacher_kl"] > 0
+
+
+def test_opd_samples_its_share_of_the_prompts_and_all_in_validation(tmp_path):
+    changes = {"opd.on_policy": 0.25, "sample.prompts": 4, "data.holdout": 2}
+    run = etude.train(**tiny.settings("opd", tmp_path, **changes))
+
+    def saved(name):
+        return [*map(json.loads, (run.out / "samples" / name).read_bytes().splitlines())]
+
+    rows = saved("train-000002.jsonl")
+    assert [row["completion"] == row["answer"] for row in rows] == [True] * 3 + [False] * 4
+    assert not any(row["completion"] == row["answer"] for row in saved("eval-000002.jsonl"))
+    with pytest.raises(etude.InputError, match="only for the student's samples"):
+        tiny.plan("opd", tmp_path / "b", **changes, **{"opd.divergence": "sampled"})
