@@ -132,9 +132,9 @@ def offline():
             WorkerPool.close(pool)
 
 
-def etude(*words):
+def etude(*words, typed=None):
     """Returns what the command printed."""
-    result = CliRunner().invoke(app, [*words], catch_exceptions=False)
+    result = CliRunner().invoke(app, [*words], typed, catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return result.stdout
 

@@ -32,9 +32,9 @@ def refusal(*words):
 def translations():
     """The guide's rows: a key of TRL's or verl's, and the keys of etude's beside it."""
     for section in re.split(r"^#+ ", GUIDE, flags=re.M):
-        if "| note |" in section:
+        if "| etude |" in section and not section.startswith("Defaults"):
             for line in re.findall(r"^\| `.*", section, re.M):
-                theirs, ours = (re.findall(r"`([\w.]+)", x) for x in line.split("|")[-4:-2])
+                theirs, ours = (re.findall(r"`([\w.]+)", x) for x in line.split("|")[-3:-1])
                 yield from ((key, ours) for key in theirs if key not in KEYS)
 
 

@@ -63,7 +63,8 @@ def test_a_recipe_takes_a_step(name, tmp_path, monkeypatch):
 def test_each_recipe_describes_itself_and_is_in_the_manual():
     page = (miniature.ROOT / "docs/recipes.md").read_text("utf-8")
     on_cpu, on_gpu = (
-        {*re.findall(r"^\| `([\w-]+)` \|", part, re.M)} for part in page.split("\n## On GPUs\n")
+        {*re.findall(r"`([\w-]+)`", " ".join(re.findall(r"^\| (`.*?) \|", part, re.M)))}
+        for part in page.split("\n## On GPUs\n")
     )
     lines = {name: path.read_text("utf-8").splitlines()[0] for name, path in RECIPES.items()}
     assert all(line.startswith("# ") and len(line) <= 100 for line in lines.values())

@@ -1,8 +1,9 @@
-"""The settings page is as the code has it, and the manual's example of a method trains."""
+"""The manual is short, its settings are as the code has them, and its example method trains."""
 
 import re
 import runpy
 from pathlib import Path
+from typing import Literal
 
 import pytest
 
@@ -23,7 +24,9 @@ def script():
 
 class Described(Section):
     rate: float = 1e-5
-    """How fast | slow."""
+    """How fast."""
+    shape: Literal["flat", "round"] = "round"
+    """Its outline."""
     size: int | None = None
     """How many. Default: all."""
 
@@ -38,16 +41,23 @@ def test_the_settings_page_is_current(script):
     built_in = [*METHODS.values(), *REWARDS.values()]
     kinds = [Settings, *(each.load().Settings for each in built_in)]
     names = {key.rpartition(".")[2] for kind in kinds for key in keys_of(kind)}
-    assert names <= {*re.findall(r"^(?:\| `|### `\[)(\w+)", text, re.MULTILINE)}
+    listed = re.findall(r"^- (`.*?`)(?: \(|: See )|^### `\[(\w+)", text, re.MULTILINE)
+    assert names <= {*re.findall(r"\w+", str(listed))}
 
 
 def test_a_setting_needs_a_description_of_its_own(script):
-    assert script["keys_table"](Described).splitlines()[2:] == [
-        "| `rate` | number | 1e-5 | How fast \\| slow. |",
-        "| `size` | integer | all | How many. |",
+    assert script["keys"]("A", Described, seen := {}).splitlines()[2:] == [
+        "- `rate` (1e-5): How fast.",
+        "- `shape` (`round`; choose from `flat`, `round`): Its outline.",
+        "- `size` (all): How many.",
     ]
+    assert script["keys"]("B", Described, seen).endswith("- `rate`, `shape`, `size`: See [A](#a).")
     with pytest.raises(SystemExit, match=r"Describe Undescribed\.size"):
-        script["keys_table"](Undescribed)
+        script["keys"]("C", Undescribed, {})
+
+
+def test_the_manual_is_under_its_word_limit():
+    assert sum(len(page.read_text("utf-8").split()) for page in DOCS.glob("*.md")) < 28_000
 
 
 def test_the_example_method_trains_and_resumes_from_its_own_file(tmp_path):

@@ -1,13 +1,15 @@
 """The manual's commands, configs and Python run as written, and its links lead somewhere.
 
 Each code block is found by reading the pages, and runs in a folder of its own, on the stand-ins of
-`miniature`. One that needs a server, a GPU or an account is validated and not run.
+`miniature`. One that needs a server, a GPU or an account is validated and not run. The tutorial
+is followed from top to bottom, in one folder.
 """
 
 import ast
 import dataclasses
 import importlib
 import re
+import runpy
 import shlex
 import shutil
 import tomllib
@@ -43,6 +45,7 @@ PAGES = {
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.M | re.S)
 COMMANDS = typer.main.get_command(app).commands
 WRITES = {("view", "html"), ("export", "folder"), ("recipes", "file")}  # other paths are read
+TUTORIAL = "docs/tutorial.md"
 STUDENT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # Rows that suit any reward, and `etude grade`. The prose is for `data.text`.
@@ -50,9 +53,18 @@ _ANY = {"completion": "#### 20", "tests": ["assert f() == 1"], "text": miniature
 ROWS = [row | _ANY for row in miniature.GSM8K]
 
 
+def unrolled(script):
+    """With each `for` loop written out."""
+
+    def written_out(loop):
+        return "".join(loop[3].replace(f"${loop[1]}", value) for value in loop[2].split())
+
+    return re.sub(r"^for (\w+) in (.*?); do\n(.*?)^done$", written_out, script, flags=re.M | re.S)
+
+
 def commands_in(script):
     """The words after each `etude` that starts a command, and the file that it prints to."""
-    for line in script.replace("\\\n", " ").splitlines():
+    for line in unrolled(script).replace("\\\n", " ").splitlines():
         if not re.search(r"(?<![\w/.-])etude\s", line):
             continue
         lexer = shlex.shlex(line, posix=True, punctuation_chars=True)
@@ -70,7 +82,7 @@ def blocks(wanted):
         pytest.param(page, block[2], id=f"{page}:{text[: block.start()].count(chr(10)) + 1}")
         for page, text in PAGES.items()
         for block in FENCE.finditer(text)
-        if wanted(block[1], block[2])
+        if page != TUTORIAL and wanted(block[1], block[2])
     ]
 
 
@@ -143,6 +155,11 @@ class Reader:
         if any(re.search(r"^\[|…|\.\.\.", word) for word in words):
             return ""  # a synopsis
         given = COMMANDS[name].make_context(name, [*words]).params
+        if name == "chat":
+            self.provide(given["model"])
+            return miniature.etude(name, *words, "sample.max_new_tokens=8", typed="Hello.\n")
+        if given.get("push"):  # which needs an account
+            del words[(at := words.index("--push")) : at + 2]
         if "words" in given:
             return self.configured(name, words, given)
         for key, value in given.items():
@@ -157,6 +174,9 @@ class Reader:
         self.provide(config or ".")
         values = read_values(None if Path(config or ".").is_dir() else config, overrides)
         self.provide_inputs(values)
+        if "branch" in values:
+            miniature.provide_models(read_values(self.finished / "config.toml", {}))
+            return miniature.etude(name, *words, "steps=2")
         if name in ("train", "check"):
             validate(values)
         elif name == "sample":
@@ -238,9 +258,29 @@ def test_configs_train(config, reader):
 @pytest.mark.parametrize(("page", "program"), PROGRAMS)
 def test_python_runs(page, program, reader, monkeypatch):
     monkeypatch.setattr(etude, "train", reader.train)
+    miniature.provide_model(STUDENT)
     for run in re.findall(r"(?<!out=\")runs/[\w.-]+", program):
         reader.provide(run)
     exec(compile(program, page, "exec"), {"__name__": "__main__"})
+
+
+@pytest.mark.parametrize("page", [TUTORIAL])
+def test_the_tutorial_needs_only_what_is_on_its_page(page, reader, monkeypatch):
+    monkeypatch.setattr(reader, "provide", lambda _: None)
+    printed, text = {}, PAGES[page]
+    for block in FENCE.finditer(text):
+        if block[1] in ("python", "toml"):
+            *_, name = re.findall(r"Save this as `(.*?)`", text[: block.start()])
+            Path(name).write_text(block[2], "utf-8")
+            if block[1] == "python":
+                runpy.run_path(name, run_name="__main__")
+        elif block[1] == "sh":
+            printed |= {words[0]: reader.command(words) for words, _ in commands_in(block[2])}
+    assert [*printed] == ["check", "train", "view", "eval", "chat", "export"]
+    assert "to our billing team" in printed["check"]
+    assert "pass@1" in printed["eval"]
+    assert printed["chat"].strip()
+    assert Path("tickets-model/model.safetensors").is_file()
 
 
 @pytest.mark.parametrize("page", ["README.md"])
@@ -332,11 +372,12 @@ def test_the_keys_beside_trl_and_verl_are_ours():
 
 
 def test_trl_has_the_keys_and_defaults_that_are_given_for_it():
-    homes = ["trl", *(f"trl.experimental.{name}" for name in ("sdpo", "online_dpo", "gkd"))]
+    experimental = ("sdpo", "online_dpo", "gkd", "cpo", "orpo")
+    homes = ["trl", *(f"trl.experimental.{name}" for name in experimental)]
     named = [(h, row, word) for h, row in comparisons() for word in row.get("TRL", [])]
     assert len(named) > 100
     for heading, row, word in named:
-        [config] = row.get("config", ["GRPOConfig"])
+        [config] = row.get("config") or re.findall(r"`(\w+)`", heading) or ["GRPOConfig"]
         for home in homes:
             with suppress(AttributeError):
                 kind = getattr(importlib.import_module(home), config)
