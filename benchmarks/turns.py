@@ -17,6 +17,7 @@ import numpy as np
 import psutil
 
 _VARIABLE = "BENCHMARK_PAUSED_FILE"
+_ENVIRONMENT = dict(os.environ)  # before importing etude adds to it, as that is not the peer's
 
 
 def use_own_clock():
@@ -31,7 +32,7 @@ class _Player:
         self.paused = np.memmap(folder / "paused", np.float64, "w+", shape=1)
         self.log = folder / "log"
         with self.log.open("wb") as log:
-            environment = os.environ | {_VARIABLE: str(folder / "paused")}
+            environment = _ENVIRONMENT | {_VARIABLE: str(folder / "paused")}
             self.process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
         self.pause()
 

@@ -20,7 +20,7 @@ _READS = {
     "item", "tolist", "__bool__", "__int__", "__float__", "__index__", "__contains__", "equal",
     "allclose", "nonzero", "unique", "masked_select",
 }  # fmt: skip
-_CROSSING = {"copy_", "__set__", "_has_compatible_shallow_copy_type", "backward"}
+_CROSSING = {"copy_", "__set__", "_has_compatible_shallow_copy_type", "backward", "__deepcopy__"}
 
 
 def place_of(tensor):

@@ -203,3 +203,15 @@ def test_openmp_spins_briefly_unless_the_user_has_chosen():
 
     assert int(spins()) <= 10_000
     assert (spins(GOMP_SPINCOUNT="7"), spins(OMP_WAIT_POLICY="ACTIVE")) == ("7", "None")
+
+
+def test_weights_are_as_readable_as_the_files_beside_them(run, tmp_path):
+    etude.export(run.out, tmp_path / "export")
+    for folder in (run.model, tmp_path / "export"):
+        assert len({file.stat().st_mode for file in folder.rglob("*") if file.is_file()}) == 1
+
+
+def test_chat_says_that_it_leaves_a_runs_game_out(tmp_path):
+    own = {"model": tiny.save(tmp_path / "base", tiny.model()), "tokenizer": None, "steps": 1}
+    game = etude.train(**tiny.settings("grpo", tmp_path / "run", **own | {"env.gym": "guess"}))
+    assert "env.gym is not in a chat" in chat(game.out, "").stderr

@@ -10,7 +10,7 @@ from typing import Literal
 
 import torch
 from huggingface_hub import HfApi
-from huggingface_hub.utils import validate_repo_id
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from transformers import GenerationConfig
 
 from etude.engine.load.classifier import as_classifier

@@ -8,6 +8,7 @@ from pydantic import Field
 from etude.config.reading import DESCRIBED, checked, merge, read_values
 from etude.config.section import dotted, leaves
 from etude.config.tables import SamplingSettings
+from etude.config.tables.env import KINDS
 from etude.config.unused import no_effect, refuse_unused, within
 from etude.errors import InputError
 from etude.system.files import user_path
@@ -33,10 +34,14 @@ class ChatSettings(SamplingSettings):
         for key in (key for key in typed if not within(key, *_OWN)):
             raise no_effect(key, f"etude chat reads only {', '.join(_OWN)}")
         values: dict[str, Any] = {"model": model, "out": "-.jsonl", "data": {"train": "-"}}
-        trained = _trained_with(model)
+        stored = _trained_with(model)
+        trained = {key: value for key, value in stored.items() if within(key, *_FROM_A_RUN)}
         if any(DESCRIBED.fullmatch(str(tool)) for _, tool in leaves(trained.get("env.tools"))):
             del trained["env.tools"]
             values["notes"] = ["The run's tools were Python objects. Name them with env.tools=…"]
+        for kind in KINDS:
+            if any(within(key, f"env.{kind}") for key in stored):
+                values["notes"] = [f"The run's env.{kind} is not in a chat. etude eval plays it."]
         merge(values, trained)
         merge(values, overrides)
         refuse_unused(settings := checked(cls, values), typed=typed)
@@ -47,6 +52,5 @@ def _trained_with(model: str) -> dict[str, Any]:
     path = user_path(model)
     for run in (path, *path.parents[:2]) if path.is_dir() else ():
         if (run / "config.toml").is_file() and (run / "metrics.jsonl").is_file():
-            stored = dotted(read_values(run / "config.toml", {}))
-            return {key: value for key, value in stored.items() if within(key, *_FROM_A_RUN)}
+            return dotted(read_values(run / "config.toml", {}))
     return {}

@@ -96,6 +96,7 @@ _NAMES = {
     "grpo.entropy_coef": "entropy_coef entropy_coeff",
     "grpo.reference_refresh": "sync_ref_model ref_model_sync_steps",
     "dpo.beta": "beta",
+    "kto.beta": "beta",
     "opd.divergence": "beta",
     "ppo.kl_reward_coef": "use_kl_in_reward kl_ctrl.kl_coef",
     "ppo.kl_control": "kl_ctrl.type",

@@ -3,7 +3,7 @@
 import os
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,15 +33,18 @@ S = TypeVar("S", bound=CommandSettings)
 class Config:
     settings: Settings
     tables: Mapping[str, Any]  # the rest, which only the method can judge
+    # If the others come from a branch's run, and so are not refused for having no effect.
+    typed: Collection[str] | None = None
 
     @classmethod
     def read(cls, file: str | os.PathLike[str] | None, overrides: Mapping[str, Any]) -> "Config":
-        values = read_values(file, overrides)
+        values, typed = read_values(file, overrides), None
         if (
             file is None
             and "method" not in values
             and isinstance(given := values.get("branch"), str | Path)
         ):
+            typed = [*dotted(values)]
             values = read_values(_config_of(given), {"out": None, **overrides})
         tables = {key: values.pop(key) for key in [*values] if key not in Settings.model_fields}
         method = values.get("method")
@@ -62,7 +65,7 @@ class Config:
         for name, built_in in METHODS.items():
             if name in tables and built_in.table and not own:  # now, before torch loads
                 validated(built_in.options(), tables[name], name)
-        return cls(settings, tables)
+        return cls(settings, tables, typed)
 
     def options(self, name: str, kind: type[Section]) -> Section:
         """A method's own table."""

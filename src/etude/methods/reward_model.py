@@ -93,7 +93,7 @@ class RewardModel(Method):
         batch.log("rewards/margins", chosen - rejected)
         batch.log("accuracy", chosen > rejected)
         margins = chosen.new_tensor([_margin(episode.task) for episode in batch.episodes[::2]])
-        centring = self.options.center_coef * (chosen + rejected).square()
+        centring: Tensor = self.options.center_coef * (chosen + rejected).square()
         return (preference_loss(chosen, rejected + margins) + centring).sum()
 
     def validate(self, tasks: Sequence[Task], groups: list[Group]) -> None:

@@ -31,7 +31,7 @@ def _parts(task: Task) -> Iterator[Episode]:
 
 
 def _pair(task: Task, rejected: Task) -> Group:
-    group = []
+    group: Group = []
     for side in (task, replace(rejected, position=task.position, held_out=task.held_out)):
         episode, *later = _parts(side)
         for part in later:

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
@@ -18,6 +18,9 @@ def replacing(target: Path) -> Iterator[Path]:
     _delete(temporary)
     try:
         yield temporary
+        for path in temporary.rglob("*.safetensors"):  # whose library ignores the umask
+            with suppress(OSError):  # as on a share that has no modes
+                path.chmod(temporary.stat().st_mode & 0o666)
         for path in [*temporary.rglob("*"), temporary] if temporary.is_dir() else [temporary]:
             _sync(path)
         if target.is_dir():  # no system renames a folder onto a full one

@@ -15,7 +15,8 @@ from typing import Any, TypeVar
 
 from etude.errors import InputError
 
-A, B = TypeVar("A"), TypeVar("B")
+A = TypeVar("A")
+B = TypeVar("B")
 
 _MOST_WORKERS = 16
 _SET_PDEATHSIG = 1

@@ -67,7 +67,7 @@ class Plan:
         self.policy = find_policy(settings)
         self.policy.source.check_trainable()
         self.teacher = self._find_teachers() if method.uses_teacher else None
-        self.resolved = Resolved(method)
+        self.resolved = Resolved(method, config.typed)
         self.folder = RunFolder(settings.out, writes=not ranks.rank())
         self.resumption = Resumption(self.folder, self.resolved, self.policy.template)
         precision = ranks.gather(self.resumption.precision)[0]

@@ -125,7 +125,7 @@ class PairLayout(RowLayout):
     ) -> list[Task]:
         """As SFT would read the row with those changes."""
         own = {each.name: getattr(self, each.name) for each in fields(self)}
-        layout = RowLayout(**own | {"columns": columns, "every_turn": every_turn})
+        layout = replace(RowLayout(**own), columns=columns, every_turn=every_turn)
         gone = {"label", *(name.lower() for name in left_out)}  # SFT skips a bad reply
         row = {key: value for key, value in reading.row.items() if key.lower() not in gone}
         inner = Reading(reading.origin, row | dict(changed))

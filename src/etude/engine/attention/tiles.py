@@ -11,6 +11,8 @@ from etude.engine.attention.interface import Layer, Runs
 
 # Where a mask is needed, queries go in blocks, so that it is never length².
 _BLOCK = 256
+# The fused kernel skips what a triangle hides only 512 keys at a time, so blocks waste less.
+_LONG = 2048
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,10 @@ class Tiles:
     ) -> list[Tensor]:  # fmt: skip
         """The gradients of query, key and value. `output` and `mass` may be over more keys."""
         fused = _fuses(layer, key, value)
+        if fused and not torch.cpu._is_amx_tile_supported():  # fp32 is then twice as fast
+            gradient, query, key, value, output = (
+                x.float() for x in (gradient, query, key, value, output)
+            )
         totals = [x.new_zeros(x.shape, dtype=torch.float32) for x in (query, key, value)]
         for tile in self._tiles(fused, query):
             own, seen = tile.queries, tile.keys
@@ -54,9 +60,7 @@ class Tiles:
                 gradient[own], query[own], key[seen], value[seen], output[own], mass[own]
             )
             if fused:
-                parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                    *inputs, 0.0, self._triangle(tile), attn_mask=tile.mask, scale=layer.scale
-                )
+                parts = _fused_backward(layer, tile.mask, self._triangle(tile), *inputs)
             else:
                 parts = _backward(layer, tile.mask, *inputs)
             for total, place, part in zip(
@@ -75,7 +79,7 @@ class Tiles:
         corner = cache(partial(self._corner, like))
         for queries, keys in zip(runs.queries, runs.keys, strict=True):
             # The fused kernel's own triangle lines the first query up with the first key.
-            square = queries == keys <= (runs.window or keys)
+            square = queries == keys <= (runs.window or keys) and not _BLOCK < keys < _LONG
             whole = fused and (square or not runs.causal)
             for low in range(0, queries, size := queries if whole else _BLOCK):
                 high, before = min(low + size, queries), keys - queries
@@ -105,6 +109,20 @@ def joined(results: Iterable[list[Tensor]]) -> list[Tensor]:
 def _fuses(layer: Layer, key: Tensor, value: Tensor) -> bool:
     """SDPA's own kernel is called, as SDPA keeps the mass to itself."""
     return key.device.type == "cpu" and not layer.softcap and key.shape[-1] == value.shape[-1]
+
+
+def _fused_backward(
+    layer: Layer, mask: Tensor | None, triangle: bool, *inputs: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    gradient, query, key, value, *rest = inputs
+    heads = key.shape[1]
+    if heads % torch.get_num_threads():  # a thread takes a key head, and none should be left idle
+        key, value = (x.repeat_interleave(query.shape[1] // heads, 1) for x in (key, value))
+    parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        gradient, query, key, value, *rest, 0.0, triangle, attn_mask=mask, scale=layer.scale
+    )
+    of_key, of_value = (x.unflatten(1, (heads, -1)).sum(2) for x in parts[1:])
+    return parts[0], of_key, of_value
 
 
 def _by_head(*tensors: Tensor) -> list[Tensor]:

@@ -115,7 +115,7 @@ class Head:
         if (linear := self.linear) is None:
             return gradient
         if linear.bias is not None and linear.bias.requires_grad:
-            _gradient_of(linear.bias).add_(gradient.sum(0))
+            gradient_of(linear.bias).add_(gradient.sum(0))
         result = _through(linear.weight, gradient, inputs)
         if own := self.adapter:
             inner = own.scale * inputs @ own.down.to(inputs.dtype).T
@@ -126,10 +126,12 @@ class Head:
 def _through(weight: Tensor, gradient: Tensor, inputs: Tensor) -> Tensor:
     """The backward of `inputs @ weight.T`."""
     if weight.requires_grad:
-        if (total := _gradient_of(weight)).dtype == gradient.dtype:
+        if (total := gradient_of(weight)).dtype == gradient.dtype:
             total.addmm_(gradient.T, inputs)
-        else:
-            total.add_(gradient.T @ inputs)
+        else:  # in pieces, as each is cast before it is added
+            rows = max(1, PIECE_LOGITS[total.device.type] // total.shape[1])
+            for part, own in zip(total.split(rows), gradient.split(rows, 1), strict=True):
+                part.add_(own.T @ inputs)
     return gradient @ weight.to(gradient.dtype)
 
 
@@ -147,7 +149,7 @@ class _Projection(torch.autograd.Function):
         return ctx.head.pull_back(gradient, ctx.saved_tensors[0].to(gradient.dtype)), None
 
 
-def _gradient_of(parameter: Tensor) -> Tensor:
+def gradient_of(parameter: Tensor) -> Tensor:
     if parameter.grad is None:
         parameter.grad = torch.zeros_like(parameter, dtype=parameter.grad_dtype)
     return parameter.grad

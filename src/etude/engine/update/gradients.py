@@ -1,19 +1,22 @@
 """Accumulate the gradient of some losses over episodes, however they are cut and spread."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal, get_args
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from etude.engine import ranks
 from etude.engine.attention.recompute import lean_activations
 from etude.engine.attention.tree import Line, cut
 from etude.engine.attention.trunk import Trunk
 from etude.engine.model.forward import IDLE_LINE, Model
+from etude.engine.model.head import gradient_of
 from etude.engine.model.routing import Routed
+from etude.engine.parallel.sharding import is_sharded
 from etude.engine.update.batch import Batch, ChunkRows, Notes, Tokens
 from etude.episode import Episode, Group, flatten
 from etude.errors import InputError, TrainingError
@@ -82,7 +85,7 @@ def accumulate(
 
     notes = Notes(model.version if torch.is_grad_enabled() else None)
     joined = [[line for n in numbers for line in lines[n]] for numbers in batches]
-    with model.at_work():
+    with model.at_work(), _embedding_by_rows(model) if batches else nullcontext():
         for number, trunk in enumerate(model.on_trunks(joined)):
             some = flatten([units[n] for n in batches[number]])
             _run(model, objective, terms, balance, some, trunk, notes)
@@ -98,6 +101,24 @@ def accumulate(
     for name in names | ({"loss/balance"} if balance else set()):
         metrics.add(name, 0, 1 / ranks.world_size())  # a mean over updates, a sum over ranks
     return bool(batches)
+
+
+@contextmanager
+def _embedding_by_rows(model: Model) -> Iterator[None]:
+    """Add to only the rows that were read. A CPU is slow to get fresh memory for a whole table."""
+    table = model.module.get_input_embeddings()
+    plain = isinstance(table, nn.Embedding) and not (table.sparse or is_sharded(model.root))
+    if not (
+        plain and table.weight.is_cpu and table.weight.requires_grad and torch.is_grad_enabled()
+    ):
+        yield
+        return
+    gradient_of(table.weight)  # which stays dense
+    table.sparse = True
+    try:
+        yield
+    finally:
+        table.sparse = False
 
 
 def _lines(episodes: Sequence[Episode]) -> list[Line]:

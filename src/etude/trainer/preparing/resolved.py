@@ -1,6 +1,6 @@
 """A run's method, and its settings: every default filled in, and nothing that has no effect."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -130,11 +130,11 @@ def _rows(value: Any) -> Any:
 
 
 class Resolved:
-    def __init__(self, method: Method) -> None:
+    def __init__(self, method: Method, typed: Collection[str] | None = None) -> None:
         """Refuses any setting that was given and would have no effect."""
         self.settings, unused = method.settings, _unused(method)
         tables = {"": self.settings} | {f"{m.name}.": m.options for m in (method, *method.included)}
-        found = [each for name, table in tables.items() for each in in_effect(table, name, unused)]
+        found = [x for name, table in tables.items() for x in in_effect(table, name, unused, typed)]
         self._given = {key for key, _, given in found if given}
         values = {key: value for key, value, _ in found if value is not None}
         self._values = {key: (_rows if key in _DATA else _plain)(v) for key, v in values.items()}
