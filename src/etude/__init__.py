@@ -77,6 +77,10 @@ if not TYPE_CHECKING:  # or a type checker would accept any name
         return __all__
 
 
+# oneDNN keeps code and buffers for each shape that it has met, and ours seldom come again.
+for _name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_name, "128")
+
 # An OpenMP thread spins for milliseconds before it sleeps. On a busy machine it then burns the
 # time that the thread which it waits for needs. The runtimes read these as torch is imported.
 if "OMP_WAIT_POLICY" not in os.environ:

@@ -24,7 +24,7 @@ from etude.system.plugins import is_plugin
 # How a run's config.toml stands in for an object or rows.
 DESCRIBED = re.compile(r"<(?:[^<>]|<locals>|<lambda>)+>")
 # Tables whose values pydantic has no type for, and so cannot convert from text.
-_UNTYPED = ("data.template_options.", "extra_body.")
+_UNTYPED = ("data.template_options.", "data.images.options.", "extra_body.")
 
 S = TypeVar("S", bound=CommandSettings)
 

@@ -28,6 +28,7 @@ from etude.system.forking import mapped
 Check = Callable[[Task], Hashable]
 
 _BATCH, _BATCH_WITH_IMAGES = 256, 16
+_BATCH_CHARACTERS = 100_000
 _BATCHES_HERE = 20  # before other processes are worth starting
 
 
@@ -128,13 +129,14 @@ def _progress(name: str) -> Any:
 
 
 def _batches(rows: Rows, size: int) -> Iterator[list[tuple[str, Any]]]:
-    batch = []
+    batch, characters = [], 0
     try:
         for row in rows:
             batch.append(row)
-            if len(batch) == size:
+            characters += len(repr(row)) if size == _BATCH else 0  # images are few enough
+            if len(batch) == size or characters > _BATCH_CHARACTERS:
                 yield batch
-                batch = []
+                batch, characters = [], 0
     except InputError:
         yield batch  # which may have an earlier fault
         raise

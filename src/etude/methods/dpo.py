@@ -35,6 +35,11 @@ class DPO(Remembering):
     def given_replies(self) -> Replies | None:
         return None if self.samples else "pairs"
 
+    def unused(self) -> dict[str, str]:
+        why = "dpo needs a reward to sample; without one, it trains on the data's pairs"
+        drawing = () if self.samples else ("sample.group_size", "sample.max_new_tokens")
+        return super().unused() | dict.fromkeys(drawing, why)
+
     def collect(self, tasks: Sequence[Task]) -> list[Group]:
         return super().collect(tasks) if self.samples else from_data(tasks)
 

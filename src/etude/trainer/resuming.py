@@ -66,8 +66,10 @@ class Resumption:
     def precision(self) -> str:
         """For `Hardware.choose`. A run keeps what `auto` chose, on whatever machine it goes on."""
         given = self._resolved.settings.precision
-        if given != "auto" or not self._folder.checkpoints():
+        if given != "auto":
             return given
+        if not self._folder.checkpoints():  # a vLLM server's --dtype was chosen by the first rule
+            return FIRST_AUTO if self._resolved.settings.vllm.url else given
         return str(self._before.get("precision", FIRST_AUTO))
 
     def _differences(self, stored: Mapping[str, Any], *, rows: bool) -> list[str]:

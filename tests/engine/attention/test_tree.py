@@ -50,6 +50,12 @@ def test_a_long_prompt_does_not_use_up_the_budget():
     assert cut(group, 40, padded=False) == [[0, 1, 2, 3], [4, 5, 6, 7]]
 
 
+def test_a_micro_batch_that_is_nearly_full_ends_with_its_group():
+    lines = [[Line.predicting((p,) * 10, (n,) * 21)] for p in (1, 2) for n in range(4)]
+    assert cut(lines, 115, padded=False) == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    assert cut(lines, 155, padded=False) == [[0, 1, 2, 3, 4, 5, 6], [7]]
+
+
 def test_a_fork_is_charged_for_what_differs_from_any_line_before_it():
     trunk = Line((1,) * 100, range(100))
     other, fork = Line((2,) * 10, range(10)), Line((1,) * 90 + (3,) * 5, range(95))

@@ -46,7 +46,8 @@ def test_each_familys_regions_compute_what_its_own_code_does(kind, monkeypatch):
     called = set()
 
     def uncompiled(function):
-        return lambda *given, **named: called.add(function.__name__) or function(*given, **named)
+        name = getattr(function, "__name__", "apply_rotary_pos_emb")  # which `kernels` may wrap
+        return lambda *given, **named: called.add(name) or function(*given, **named)
 
     monkeypatch.setattr(fusing, "_compiled", uncompiled)
     assert_as_a_plain_forward(uneven(kind))

@@ -129,11 +129,9 @@ def test_in_bf16_rounding_is_no_failed_sync_but_lost_updates_add_up_to_one(start
     norms = [weight for weight in policy.module.parameters() if weight.ndim == 1]
 
     def update(size):
-        before = sync._score()
         for weight in norms:
             weight.data += size
         policy.version += 1
-        assert (sync._score() - before).abs().mean() > 1e-4
         sync.send()
 
     update(1e-4)

@@ -10,6 +10,7 @@ from operator import ne
 _WORTH_SHARING = 8
 # More among completions, which often begin alike: each such call would read their whole prompt.
 _WORTH_SHARING_PAST_PROMPTS = 32
+_FULL_ENOUGH = 0.7  # for a micro-batch to end where a group does
 
 
 @dataclass(frozen=True)
@@ -136,7 +137,12 @@ def cut(units: Sequence[Sequence[Line]], budget: int, *, padded: bool) -> list[l
             if excess <= 0:
                 break
             del sizes[bisect_right(sizes, sizes[-1] - excess) :]
-        stop = start + max(1, len(sizes))
+        stop = whole = start + max(1, len(sizes))
+        # A prompt that is cut off from some of its completions is computed twice.
+        while start < whole < len(units) and units[whole][0].context == units[whole - 1][0].context:
+            whole -= 1
+        if start < whole < stop and sizes[whole - start - 1] >= _FULL_ENOUGH * limit:
+            stop = whole
         batches.append([*range(start, stop)])
         start = stop
     return batches

@@ -10,7 +10,7 @@ from torch import nn
 from etude.config.tables import FrozenSettings
 from etude.engine.device.decode_weights import WIDEST_FUSED
 from etude.engine.device.hardware import Hardware
-from etude.engine.device.sizes import CHUNK_LOGITS, FULL_SPEED_TOKENS
+from etude.engine.device.sizes import CHUNK_LOGITS, CPU_BF16_TOKENS, FULL_SPEED_TOKENS
 
 _RUNTIME = 600 << 20  # Python, torch and the tokenizer, or the CUDA context
 _CHUNK_COPIES = 7  # fp32 tensors of a chunk's size that a divergence and its gradient may hold
@@ -187,7 +187,9 @@ class MemoryPlan:
     def token_budget(self) -> int:
         room = self._spare() - self._update_overhead - self.kept_by_sampler()
         fits = int(0.8 * room) // self._per_training_token
-        return max(256, min(FULL_SPEED_TOKENS[self.hardware.device.type], fits // 256 * 256))
+        kind = self.hardware.device.type
+        most = CPU_BF16_TOKENS if (kind, self._item) == ("cpu", 2) else FULL_SPEED_TOKENS[kind]
+        return max(256, min(most, fits // 256 * 256))
 
     def kv_budget(self) -> int:
         share = 0.8 if self.hardware.device.type == "cuda" else 0.25  # a CPU has other users

@@ -6,5 +6,6 @@ CHUNK_LOGITS = {"cuda": 1 << 28, "mps": 1 << 25, "cpu": 15 << 19}
 PIECE_LOGITS = CHUNK_LOGITS | {"cpu": 1 << 19}
 # Micro-batches larger than this are no faster.
 FULL_SPEED_TOKENS = {"cuda": 32768, "mps": 4096, "cpu": 768}
+CPU_BF16_TOKENS = 1024  # as its products are twice as quick, and its activations smaller
 # Beyond this many rows a decoding step is no faster per row, and its logits keep growing.
 MAX_ROWS = {"cuda": 512, "mps": 128, "cpu": 128}

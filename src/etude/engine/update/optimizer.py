@@ -11,6 +11,7 @@ from etude.config.tables import OptimSettings
 from etude.engine import ranks
 from etude.engine.device.memory import layer_matrices
 from etude.engine.model.forward import Model, heads_at_hand
+from etude.engine.model.vision import tower_of
 from etude.engine.parallel import sharding
 from etude.engine.update.gradients import Objective, accumulate
 from etude.episode import Group
@@ -48,12 +49,14 @@ class Optimizer:
         self._policy, self._settings, self._frozen = policy, settings, frozen
         trained = [p for p in policy.module.parameters() if p.requires_grad]
         matrices = [] if settings.name == "adamw" else layer_matrices(policy.module)
-        apart = {*matrices}
-        groups: list[dict[str, Any]] = [
-            {"params": [p for p in trained if p.dim() > 1 and p not in apart]},
-            {"params": [p for p in trained if p.dim() <= 1], "weight_decay": 0.0},
-            *extra_groups,
-        ]
+        # A tower stays whole on every rank, and a group cannot mix whole weights with shards.
+        apart, tower = {*matrices}, {*tower_of(policy.module)} if policy.vision.learns else set()
+        groups: list[dict[str, Any]] = []
+        for seeing in (False, True) if tower else (False,):
+            some = [p for p in trained if (p in tower) == seeing and p not in apart]
+            groups.append({"params": [p for p in some if p.dim() > 1]})
+            groups.append({"params": [p for p in some if p.dim() <= 1], "weight_decay": 0.0})
+        groups += extra_groups
         rates = settings.lr, settings.betas, settings.eps, settings.weight_decay
         # By their keys in a checkpoint.
         self._each: dict[str, Any] = {"moments": torch.optim.AdamW(groups, *rates, fused=True)}

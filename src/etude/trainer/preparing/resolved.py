@@ -91,7 +91,7 @@ def _unused(method: Method) -> dict[str, str]:
         return unused
     sampler = ["sample.kv_budget", "sample.engine"]  # which validation may use
     for key in {f"sample.{key}" for key, _ in settings.sample} - {"sample.prompts", *sampler}:
-        unused[key] = f"{name} does not sample (see [eval])"
+        unused.setdefault(key, f"{name} does not sample (see [eval])")
     unused["moe.replay"] = f"{name} does not sample to train"
     unused["vllm.ahead"] = unused["vllm.staleness"] = f"{name} does not sample to train"
     playing = {f"env.{key}" for key, _ in settings.env} - {"env.tools"}  # which the rows show
