@@ -72,6 +72,7 @@ def settings(base, out, **changes):
 
 def check(base, plain, folder):
     """It trains exactly and comes out as it went in. `base` holds `plain`. Returns its path."""
+    plain.requires_grad_()  # also a router's bias, whose gradient is 0
     loop = tiny.loop(
         "grpo", folder / "unused", model=base, tokenizer=None, **{"sample.group_size": 3}
     )

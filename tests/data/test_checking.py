@@ -92,6 +92,14 @@ def test_a_dataset_is_cached_and_a_list_is_not(file, passes):
     assert len(passes) == 4
 
 
+def test_a_dataset_made_alike_from_other_text_is_read_again(file, passes):
+    old, new = (Dataset.from_list([{"answer": answer} | row for row in ROWS]) for answer in "12")
+    new._fingerprint = old._fingerprint  # as after `map` with a function that reads a file
+    assert read(old)
+    assert read(new)
+    assert len(passes) == 2
+
+
 def test_the_first_fault_is_named_whichever_process_finds_it(file, passes):
     lines = Path(file).read_text().splitlines()
     lines[120], lines[125], lines[170] = '{"other": 1}', "{oh", '{"other": 2}'

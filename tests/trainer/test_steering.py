@@ -106,3 +106,24 @@ def test_a_branch_takes_its_runs_config_and_the_settings_that_differ(parent, tmp
 def test_a_branch_that_cannot_be_is_refused(changes, complaint, parent, tmp_path):
     with pytest.raises(etude.InputError, match=complaint):
         etude.train(**{"branch": parent, "out": tmp_path / "b", "steps": 3} | changes)
+
+
+def test_a_branch_refuses_a_base_that_has_changed(parent, tmp_path):
+    tiny.save(tmp_path / "base", tiny.model(seed=1))
+    with pytest.raises(etude.InputError, match="the files of model have changed"):
+        etude.train(branch=parent, out=tmp_path / "b", steps=3)
+
+
+def test_branches_and_checkpoints_of_runs_on_pairs(tmp_path):
+    own = {"model": tiny.save(tmp_path / "base", tiny.model("qwen3")), "tokenizer": None}
+    own["data.train"] = tiny.write_rows(tmp_path / "rows.jsonl", tiny.PAIRS)
+    scorer = train(tmp_path / "scorer", "reward_model", **own)
+    last = scorer.out / "checkpoints/step-000002"
+    again = train(tmp_path / "again", "reward_model", **own | {"model": last})
+    assert again.metrics[0]["eval/loss"] == pytest.approx(scorer.metrics[-1]["eval/loss"])
+    own |= {"rewards": None, "sample.group_size": None, "sample.max_new_tokens": None}
+    with pytest.raises(etude.InputError, match="optimiser was of other weights"):
+        train(tmp_path / "other", "dpo", **own, branch=last, steps=3)
+    first = train(tmp_path / "dpo", "dpo", **own)
+    etude.train(branch=first.out, out=tmp_path / "orpo", steps=3, dpo={"loss": "orpo"})
+    assert "nll_coef = 1.0" in (tmp_path / "orpo/config.toml").read_text()

@@ -70,6 +70,8 @@ def _upload(folder: Path, name: str, *, private: bool) -> None:
 def _write(checkpoint: Path, target: Path, dtype: torch.dtype) -> Path:
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise InputError(f"{target} exists. Name a new folder.")
+    if checkpoint.name == "model":
+        checkpoint = run_of(checkpoint) or checkpoint
     if latest := last_whole(RunFolder(checkpoint).checkpoints()):
         checkpoint = latest
     elif not (checkpoint / "state.json").is_file():

@@ -102,6 +102,7 @@ def _run(plan: Plan, display: Display, started: float) -> bool:
         display.say("No batch had any signal to learn from, so the model is unchanged.")
     if loop.run.stop_reason:
         display.say(f"The run ended early: {loop.run.stop_reason}")
+        display.say(f"To go further, start another with branch={plan.folder.path}.")
     return finished
 
 

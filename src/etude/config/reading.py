@@ -45,7 +45,10 @@ class Config:
             and isinstance(given := values.get("branch"), str | Path)
         ):
             typed = [*dotted(values)]
-            values = read_values(_config_of(given), {"out": None, **overrides})
+            # Each loss has its own defaults, which the run's config has spelt out.
+            anew = {"dpo": None} if "dpo.loss" in typed else {}
+            values = read_values(_config_of(given), {"out": None, **anew})
+            _override(values, overrides)
         tables = {key: values.pop(key) for key in [*values] if key not in Settings.model_fields}
         method = values.get("method")
         own = isinstance(method, type) or (isinstance(method, str) and is_plugin(method))
@@ -124,11 +127,15 @@ def read_values(
     values: dict[str, Any] = {}
     if file is not None:
         merge(values, _read_file(os.fspath(file)))
+    _override(values, overrides)
+    return values
+
+
+def _override(values: dict[str, Any], overrides: Mapping[str, Any]) -> None:
     for one, other in (("steps", "epochs"), ("epochs", "steps")):
         if overrides.get(one) is not None:
             values.pop(other, None)
     merge(values, overrides)
-    return values
 
 
 def parse_words(words: Iterable[str]) -> tuple[str | None, dict[str, Any]]:

@@ -28,7 +28,7 @@ from etude.system.forking import mapped
 Check = Callable[[Task], Hashable]
 
 _BATCH, _BATCH_WITH_IMAGES = 256, 16
-_BATCH_CHARACTERS = 100_000
+_BATCH_CHARACTERS = 40_000
 _BATCHES_HERE = 20  # before other processes are worth starting
 
 

@@ -19,6 +19,7 @@ from etude.objectives import preferences
 from etude.objectives.policy import reweighted
 from etude.rollouts.data import from_data, is_chosen
 
+_ROUNDING = 1e-5  # by which a policy may differ from itself, batched otherwise
 _DEFAULTS = {"simpo": {"beta": 2.0}, "orpo": {"nll_coef": 1.0}}
 
 
@@ -87,9 +88,9 @@ class DPO(Remembering):
         batch.log("rewards/chosen", chosen)
         batch.log("rewards/rejected", rejected)
         batch.log("rewards/margins", chosen - rejected)
-        batch.log("rewards/accuracies", chosen > rejected)
+        batch.log("rewards/accuracies", ahead := chosen > rejected + _ROUNDING)
         if not self.samples:
-            batch.log("accuracy", chosen > rejected)
+            batch.log("accuracy", ahead)
         match options.loss:
             case "robust":
                 losses = preferences.robust_loss(chosen, rejected, options.label_smoothing)

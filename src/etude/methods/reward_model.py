@@ -1,6 +1,9 @@
 """A reward model: a linear head on a reply's last token, trained to score the chosen one higher."""
 
+import logging
+import math
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +13,7 @@ from torch import Tensor, nn
 from etude.config.unused import no_effect
 from etude.data.read.layouts import as_text, lookup, present
 from etude.data.read.replies import Replies
+from etude.data.tasks import TaskSet
 from etude.engine.load.classifier import check_classifies, stored_head
 from etude.engine.load.source import Source
 from etude.engine.update.batch import Batch
@@ -23,6 +27,8 @@ from etude.objectives.preferences import preference_loss
 from etude.rewards.models.classifier import DefaultInput
 from etude.rewards.reward import Reward
 from etude.rollouts.data import is_chosen
+
+log = logging.getLogger(__name__)
 
 
 class RewardModel(Method):
@@ -51,6 +57,12 @@ class RewardModel(Method):
         if task.images:
             raise InputError(f"{task.origin}: the row has an image, and a reward model reads text.")
         _margin(task)
+
+    def check_data(self, train: TaskSet) -> None:
+        if train.task(0, 0).whole:
+            log.warning(
+                "Warning: the rows are whole texts, so use this with rewards.model.input=text."
+            )
 
     def setup(self) -> None:
         policy = self.run.policy
@@ -112,7 +124,7 @@ class RewardModel(Method):
 def _margin(task: Task) -> float:
     """By how much the chosen reply should lead."""
     given = lookup(task.columns, "margin")
-    try:
-        return float(as_text(given, "margin")) if present(given) else 0.0
-    except ValueError:
-        raise InputError(f"{task.origin}: 'margin' must be a number, not {given!r:.40}.") from None
+    with suppress(ValueError):
+        if math.isfinite(margin := float(as_text(given, "margin")) if present(given) else 0.0):
+            return margin
+    raise InputError(f"{task.origin}: 'margin' must be a number, not {given!r:.40}.")

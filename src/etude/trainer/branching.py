@@ -7,7 +7,7 @@ from etude.engine.load.location import run_of
 from etude.engine.parallel.state import load_state
 from etude.errors import InputError
 from etude.runs.checkpoints import last_whole
-from etude.runs.fingerprints import respelt
+from etude.runs.fingerprints import differ, respelt
 from etude.runs.folder import RunFolder
 from etude.system.files import user_path
 from etude.trainer.preparing.resolved import Resolved
@@ -17,8 +17,8 @@ _FIXED = ("model", "tokenizer", "lora", "optim.name", "optim.train_vision", "ppo
 
 
 class Branch:
-    def __init__(self, given: str, resolved: Resolved) -> None:
-        """A collective. A run folder stands for its last checkpoint."""
+    def __init__(self, given: str, resolved: Resolved, files: str | None) -> None:
+        """A collective. A run folder stands for its last checkpoint. `files` are the model's."""
         path = user_path(given)
         found = last_whole(
             [path] if (path / "state.json").is_file() else RunFolder(path).checkpoints()
@@ -34,6 +34,12 @@ class Branch:
         state = load_state(found, "step", "data")
         self.step, self._data = int(state["step"]), state["data"]
         self._refuse_changes(resolved)
+        # An adapter's base and a reference are loaded from there.
+        if files and differ(self.run.inputs().get("fingerprints", {}).get("model", files), files):
+            raise InputError(
+                f"branch: the files of model have changed since {run} began. Put them back or, to "
+                f"take only the checkpoint's weights, write model={found}."
+            )
 
     def _refuse_changes(self, resolved: Resolved) -> None:
         stored = self.run.inputs().get("settings") or self.run.stored_config() or {}

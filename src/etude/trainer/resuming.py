@@ -103,8 +103,8 @@ class Resumption:
                 "from. Choose another out; to train its result further, give it as model."
             )
         state = load_state(self.checkpoint, "data", "step", "reading") if self.checkpoint else {}
-        new = settings.branch and not self.checkpoint
-        self.branch = Branch(settings.branch, self._resolved) if new and settings.branch else None
+        start, files = None if self.checkpoint else settings.branch, self._prints.get("model")
+        self.branch = Branch(start, self._resolved, files) if start else None
         self.step = self.branch.step if self.branch else int(state.get("step", 0))
         if self.branch and steps <= self.step:
             raise InputError(

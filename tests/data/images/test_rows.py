@@ -193,3 +193,51 @@ def test_eval_reads_images_and_sample_writes_rows_that_sft_reads(base, plan, tmp
     assert base64.b64decode(sent[-1][1]["image_url"]["url"].partition(",")[2]) == png(SECOND)
     assert "images" not in json.loads(out.read_text().splitlines()[0])
     assert last(plan(str(out), "sft")).prompt_ids == last(plan(rows)).prompt_ids
+
+
+@pytest.mark.parametrize(
+    ("row", "complaint"),
+    [
+        ({"prompt": "<image>How many?", "image": None}, "has an <image> mark, and no image"),
+        ({"prompt": "How many?", "images": ["a.png", None]}, "one of the row's images is empty"),
+        ({"text": "A cat.", "image": "a.png"}, "only a prompt can hold"),
+        ({"prompt": "Hi", "image": PIL.Image.new("F", (8, 8))}, "32-bit levels"),
+    ],
+)
+def test_a_row_that_would_lose_its_image_is_refused(row, complaint, plan, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match=f"row 1: .*{complaint}"):
+        plan([row], "sft")
+
+
+def test_a_part_that_names_a_listed_image_or_its_index_places_it_once(plan):
+    def sizes(*parts):
+        said = [{"role": "user", "content": [{"type": "image"} | part for part in parts]}]
+        task = plan({"prompt": said, "images": ["a.png", "b.png"]}).train.task(1, 1)
+        return [image.open().size for image in shown_in(task)]
+
+    assert sizes({"image": "a.png"}, {"image": "b.png"}) == [FIRST.size, SECOND.size]
+    assert sizes({"index": 1}, {"index": 0}) == [SECOND.size, FIRST.size]
+
+
+def test_other_colour_spaces_and_damaged_exif_are_read(monkeypatch):
+    monkeypatch.setattr(PIL.Image.Exif, "tobytes", lambda _: 1 + "")
+    picture = SECOND.convert("YCbCr")
+    picture.info["exif"] = b"II*\0\x08\0\0\0\x01\0\x12\x01\x03\0\x01\0\0\0\x06\0\0\0\0\0\0\0"
+    assert Image.read(picture, "row", ImageSettings()).open().size == SECOND.size[::-1]
+
+
+@pytest.mark.parametrize(
+    ("changes", "complaint"),
+    [
+        ({"optim.train_vision": True, "lora.targets": ["q_proj"]}, "no layer of the vision tower"),
+        ({"lora.targets": ["q_proj", "merger.linear_fc1"]}, "Set optim.train_vision"),
+        ({"rewards": [{"name": "logprob", "model": tiny.model(), "tokenizer": tiny.tokenizer()}]},
+         "reads only text"),
+    ],
+)  # fmt: skip
+def test_what_would_leave_the_image_out_is_refused(changes, complaint, plan):
+    with pytest.raises(InputError, match=complaint):
+        plan(
+            [{"prompt": "Hi", "continuation": "you", "image": FIRST}], **{"lora.rank": 2} | changes
+        )

@@ -144,3 +144,29 @@ def test_sft_trains_a_whole_text_from_a_column_or_a_file(tmp_path):
     assert read("sft", [{"text": "Once."}], tokenizer=bare) == [["O[nce.<end>]"]]
     texts = plan("sft", [{"text": f"Text {n}"} for n in range(5)], **{"data.holdout": 2})
     assert (len(texts.train), len(texts.validation)) == (3, 2)
+
+
+SIDES = {"chosen": "Blue.", "rejected": "Green."}
+
+
+@pytest.mark.parametrize(
+    ("method", "row", "complaint"),
+    [
+        ("dpo", {"system": "Be brief.", "input": "Sky?", **SIDES}, "no prompt.*'input'.*'chosen'"),
+        ("dpo", {"Prompt": "", **SIDES}, "no prompt, or an empty one"),
+        ("dpo", {"messages": [ASK, GOOD], **SIDES}, "'messages' ends with a reply"),
+        ("dpo", {"prompt": "Sky?", **SIDES, "chosen": ["a"]}, "'chosen or rejected' must be text"),
+        ("sft", {"text": "2+2?", "completion": "4"}, "no prompt"),
+        ("reward_model", {"prompt": "Sky?", **SIDES, "margin": "inf"}, "must be a number"),
+    ],
+)
+def test_a_row_that_would_lose_a_part_is_refused(method, row, complaint):
+    with pytest.raises(etude.InputError, match=complaint):
+        plan(method, [row])
+
+
+def test_a_prompt_that_is_not_used_or_not_there_is_noted():
+    system = {"role": "system", "content": "Be brief."}
+    row = {"prompt": [system, ASK], "chosen": [ASK, GOOD], "rejected": [ASK, BAD]}
+    assert "Nothing reads these columns of data.train: 'prompt'." in plan("dpo", [row]).notes()
+    assert any("read as a whole text" in note for note in plan("dpo", [SIDES]).notes())

@@ -18,6 +18,17 @@ import tiny
 PROCESSOR = '{"image_processor_type": "Theirs"}'
 
 
+def test_longrope_stops_where_its_rows_would_change_each_other(tmp_path):
+    def plan(short):
+        rope = {"rope_type": "longrope", "short_factor": [short] * 4, "long_factor": [3.0] * 4}
+        rope |= {"rope_theta": 1e4, "original_max_position_embeddings": 64}
+        model = tiny.model(rope_parameters=rope, head_dim=8, max_position_embeddings=256)
+        return tiny.plan("grpo", tmp_path, model=model)
+
+    assert (plan(1.0).policy.template.context, plan(3.0).policy.template.context) == (64, 256)
+    assert any("copy long_factor to short_factor" in note for note in plan(1.0).notes())
+
+
 def published(kind, folder):
     tiny.save(folder, families.model(kind))
     (folder / "preprocessor_config.json").write_text(PROCESSOR)

@@ -8,8 +8,9 @@ import base64
 import hashlib
 import io
 import re
+import struct
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ MARK = re.compile("(<image:[0-9a-f]{16}>)")
 
 # Not all that Pillow knows, as it runs other programs to read some.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+_NOT_IN_PNG = ("CMYK", "YCbCr", "HSV", "LAB", "RGBX")
 _LARGEST_DOWNLOAD = 100 << 20
 _THUMBNAIL = 320
 
@@ -55,7 +57,7 @@ class Image:
         try:
             picture = PIL.Image.open(file, formats=_FORMATS)
             if picture.width * picture.height <= self.settings.max_pixels:
-                return PIL.ImageOps.exif_transpose(picture)
+                return _upright(picture, name)
             size = f"{picture.width:,} × {picture.height:,} pixels, over data.images.max_pixels"
         except PIL.Image.DecompressionBombError:
             size = "more pixels than Pillow reads"
@@ -119,6 +121,15 @@ def with_parts(
     return message | {"content": parts}
 
 
+def _upright(picture: PIL.Image.Image, name: str) -> PIL.Image.Image:
+    if picture.mode in ("I", "F"):
+        raise InputError(f"{name} has 32-bit levels, of no known range. Save it with 8 or 16.")
+    picture.load()
+    with suppress(struct.error, TypeError):  # damaged EXIF, which Pillow rewrites after the turn
+        PIL.ImageOps.exif_transpose(picture, in_place=True)
+    return picture
+
+
 def _mark(content: bytes) -> str:
     return f"<image:{hashlib.blake2b(content, digest_size=8).hexdigest()}>"
 
@@ -145,10 +156,10 @@ def _located(given: Any, origin: str, settings: ImageSettings) -> Path | bytes:
         return _located(next(filter(None, map(given.get, keys)), None), origin, settings)
     if isinstance(given, PIL.Image.Image):
         try:
-            upright = PIL.ImageOps.exif_transpose(given)
+            upright = _upright(given.copy(), "an image")
         except OSError as error:
             raise InputError(f"an image is broken. ({first_line(error)})") from error
-        return _saved(upright.convert("RGB") if upright.mode == "CMYK" else upright, "PNG")
+        return _saved(upright.convert("RGB") if upright.mode in _NOT_IN_PNG else upright, "PNG")
     if isinstance(given, bytes):
         return given
     if not isinstance(given, str | Path):

@@ -20,7 +20,10 @@ class Gallery:
         self._origin, self._settings = origin, settings
         self.images: dict[str, Image] = {}
         given = column if isinstance(column, list | tuple) else [column]
-        self._unplaced = [self._mark(each) for each in given if each is not None]
+        self._listed = [self._mark(each) for each in given if each not in (None, "")]
+        if 0 < len(self._listed) < len(given):
+            raise InputError("one of the row's images is empty. Add it, or remove the row.")
+        self._unplaced = [*self._listed]
         self._count = len(self._unplaced)
 
     def _mark(self, given: Any) -> str:
@@ -44,7 +47,20 @@ class Gallery:
                 f"the messages have places for more images than the row's {self._count}. Give "
                 "each image part an 'image', or list them all in a column named 'images'."
             )
-        return {"type": "text", "text": self._unplaced.pop(0) if held is None else self._mark(held)}
+        if held is not None:
+            mark = self._mark(held)
+        elif (index := part.get("index")) is None:
+            mark = self._unplaced[0]
+        elif index in range(self._count):
+            mark = self._listed[index]
+        else:
+            raise InputError(f"an image part's index is {index!r:.20}, of {self._count} images.")
+        if mark in self._unplaced:
+            self._unplaced.remove(mark)
+        return {"type": "text", "text": mark}
+
+    def awaits_any(self, turns: list[Message]) -> bool:
+        return any(_PLACEHOLDER in t["content"] for t in turns if t["role"] == "user")
 
     def placed(self, turns: list[Message]) -> list[Message]:
         """Those that no part has taken go where the text says, or else before the question."""

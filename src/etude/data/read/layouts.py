@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
 from numbers import Real
-from typing import Any
+from typing import Any, NoReturn
 
 from etude.config.tables import ImageSettings
 from etude.data.chat.replies import boxed_answer, hashed_answer, split_thinking
@@ -146,6 +146,10 @@ class RowLayout:
             return "text", text if present(text := lookup(row, "text")) else None
         return "", None
 
+    def _has_column(self, row: dict[str, Any], part: str) -> bool:
+        """Even if it is empty."""
+        return part in self.columns or not row.keys().isdisjoint(_COLUMNS[part])
+
     def _spare(self, row: dict[str, Any]) -> dict[str, Any]:
         """The columns that have no other purpose, by their names in lower case."""
         taken = {*map(column_of, (*self.columns.values(), *self.withheld))} | _KNOWN
@@ -245,6 +249,12 @@ class RowLayout:
                     ]
         return tools or self.tools
 
+    def _prompt_is_missing(self, row: dict[str, Any]) -> NoReturn:
+        raise InputError(
+            f"the row has no prompt, or an empty one. Its columns are {_names(row)}. "
+            "Name one 'prompt', or set data.columns.prompt."
+        )
+
     def _gallery(self, reading: Reading) -> Gallery | None:
         if not self.images:
             return None
@@ -262,10 +272,7 @@ class RowLayout:
         if prompt is None and not self.needs_prompt:
             prompt = ""
         if prompt is None:
-            raise InputError(
-                f"the row has no prompt, or an empty one. Its columns are {_names(row)}. "
-                "Name one 'prompt', or set data.columns.prompt."
-            )
+            self._prompt_is_missing(row)
         spare = self._spare(row)
         history = read_history(spare.get("history")) if isinstance(prompt, str) else None
         if history is not None:
@@ -284,6 +291,10 @@ class RowLayout:
         if gallery and gallery.images:
             turns = gallery.placed(turns)
             prompt = turns[0]["content"] if isinstance(prompt, str) else prompt
+        elif gallery and {*map(column_of, row)} & {*_IMAGES, self.columns.get("images")}:
+            if gallery.awaits_any(turns):
+                raise InputError("the row has an <image> mark, and no image. Add it, or remove it.")
+            reading.counts["no image"] += 1
 
         ends = [number for number, turn in enumerate(turns) if turn["role"] == "assistant"]
         whole = self.needs_reply and not prompt_only and not history

@@ -32,7 +32,11 @@ class WholeTextLayout(RowLayout):
         name = self.columns.get("text", "text")
         if "text" in self.columns:
             self._find(reading.row, "text")  # which refuses a column that the row lacks
-        elif "prompt" in self.columns or self._find(reading.row, "prompt")[1] is not None:
+        elif (
+            "prompt" in self.columns
+            or self._find(reading.row, "prompt")[1] is not None
+            or self._find(reading.row, "completion")[1] is not None  # so the text is a question
+        ):
             return super()._tasks(reading)
         if not present(text := lookup(reading.row, name)):
             return [] if "text" in self.columns else super()._tasks(reading)
@@ -47,6 +51,11 @@ def _whole(layout: RowLayout, reading: Reading, start: str, rest: str) -> Task:
         raise InputError(
             "the row is a whole text, which has no place for data.system or data.tools. Remove "
             "that, or give the row a 'prompt'."
+        )
+    if (gallery := layout._gallery(reading)) and gallery.images:
+        raise InputError(
+            "the row has an image, which only a prompt can hold. Add a 'prompt', such as "
+            "'Describe it.', with the text as its reply."
         )
     source = reading.take("data_source")
     return Task(
@@ -84,8 +93,8 @@ class PairLayout(RowLayout):
         if not all(map(present, sides)):
             reading.counts["half pairs"] += 1
             return []
-        has_prompt = self._find(reading.row, "prompt")[1] is not None
-        if not (has_prompt or any(map(holds_messages, sides))):
+        asks = self._has_column(reading.row, "prompt") or {"input", "system"} & reading.row.keys()
+        if not (asks or any(map(holds_messages, sides))):
             return self._whole_texts(reading, *map(as_text, sides, names))
         own = [self._turns(reading, side, names) for side in sides]
         said = [_conversation(turns[-1]) if turns else [] for turns in own]
@@ -109,9 +118,21 @@ class PairLayout(RowLayout):
         """A task for each assistant turn, as if the row had only this side."""
         columns = {part: name for part, name in self.columns.items() if part != "completion"}
         part, name = "completion", "completion"
-        if holds_messages(side) and _first_role(side) != "assistant":  # it has its own prompt
-            part, name = "prompt", "messages"
-            reading.take(self._find(reading.row, "prompt")[0])
+        column, prompt = self._find(reading.row, "prompt")
+        roles = [*map(_role, decoded(prompt))] if holds_messages(prompt) else ["user"]
+        if holds_messages(side) and (first := _role(decoded(side)[0])) != "assistant":
+            part, name = "prompt", "messages"  # it has its own prompt
+            if roles[0] == first:
+                reading.take(column)
+        elif roles[-1] == "assistant":
+            raise InputError(
+                f"'{column}' ends with a reply, so '{names[0]}' has nothing to answer. Name the "
+                "prompt's column with data.columns.prompt."
+            )
+        elif prompt is None:
+            self._prompt_is_missing(reading.row)
+        elif not holds_messages(side):
+            as_text(side, " or ".join(names))
         return self._plain(reading, {name: side}, columns | {part: name}, names, every_turn=True)
 
     def _plain(
@@ -140,6 +161,7 @@ class PairLayout(RowLayout):
         if chosen == rejected:
             reading.counts["ties"] += 1
             return []
+        reading.counts["whole pairs"] += 1
         start = os.path.commonprefix([chosen, rejected])  # noqa: RUF071
         # Without its last word, which may go on, and the space that tokenizers join to that.
         start = re.sub(r"\s+\S*\Z", "", start) if re.search(r"\s", start) else start[:-1]
@@ -154,9 +176,9 @@ def _side(value: Any) -> Any:
     return [message] if alone else value
 
 
-def _first_role(side: Any) -> str:
-    first = {key: value for key, value in decoded(side)[0].items() if key in ("role", "from")}
-    return str(read_messages([first | {"content": ""}])[0]["role"])
+def _role(message: Message) -> str:
+    named = {key: value for key, value in message.items() if key in ("role", "from")}
+    return str(read_messages([named | {"content": ""}])[0]["role"])
 
 
 def _conversation(task: Task) -> list[Message]:
@@ -197,7 +219,8 @@ LAYOUTS: dict[Replies | None, type[RowLayout]] = {
     "labelled": LabelledLayout,
 }
 # The parts of `data.columns` that only some of them read.
-PARTS: dict[str, tuple[Replies, ...]] = {
+PARTS: dict[str, tuple[Replies | None, ...]] = {
+    "completion": (None, "one", "one or whole", "labelled"),
     "text": ("one or whole",),
     "chosen": ("pairs", "labelled"),
     "rejected": ("pairs", "labelled"),

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification as Classifier
 
 from etude.engine.load.source import Source
+from etude.engine.parallel.state import load_state
 from etude.errors import InputError
 
 
@@ -32,6 +33,9 @@ def check_classifies(source: Source) -> None:
 def stored_head(source: Source) -> Tensor | None:
     """That of a folder which holds a reward model already."""
     kinds = "".join(source.config.architectures or ())
+    if isinstance(source.model, str) and (Path(source.model) / "state.json").is_file():
+        kept: Tensor | None = load_state(Path(source.model), "classifier").get("classifier")
+        return kept
     if not (isinstance(source.model, str) and "SequenceClassification" in kinds):
         return None
     head: Tensor = Classifier.from_pretrained(source.model, dtype="auto").score.weight

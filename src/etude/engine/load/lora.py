@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from etude.config.tables import LoraSettings
+from etude.config.unused import no_effect
 from etude.errors import InputError, explained
 
 _LINEAR = (nn.Linear, Conv1D)
@@ -58,10 +59,26 @@ def add_adapter(
         for layer in module.modules():
             if isinstance(layer, peft.tuners.lora.LoraLayer):
                 layer.reset_lora_parameters("default", True)
+    if not early:
+        _refuse_idle_settings(module, named, vision)
     if targets is not lora.targets and any(name.endswith(".experts") for name in names):
         # peft shortens the names, and on loading would take a short one for the fused experts'.
         wrapper.peft_config["default"].target_modules = {*targets}
     return wrapper
+
+
+def _refuse_idle_settings(module: Any, named: list[str], vision: bool) -> None:
+    adapted = [name for name, layer in module.named_modules() if hasattr(layer, "base_layer")]
+    outside = _outside_text(module)
+    if not outside:
+        return
+    if vision and not any(re.fullmatch(outside, name) for name in adapted):
+        why = "lora.targets names no layer of the vision tower"
+        raise no_effect("optim.train_vision", why, "Add one, or all-linear.")
+    for target in named:
+        if not any(f".{name}".endswith(f".{target}") for name in adapted):
+            why = "it is in the vision tower, which is frozen"
+            raise no_effect(f"'{target}' in lora.targets", why, "Set optim.train_vision.")
 
 
 def _text_side(module: Any) -> str:
@@ -87,7 +104,8 @@ def _default_targets(module: Any, start: str) -> list[str]:
             routed = {"router", "experts"} & {*name.split(".")}
             # Mamba's fused kernels read these weights directly, so peft refuses them.
             read = own == "out_proj" and hasattr(parent, "A_log") and hasattr(parent, "D")
-            targets += [] if routes or routed or read else [name]
+            grouped = hasattr(layer, "n_groups")  # several products, where peft expects one
+            targets += [] if routes or routed or read or grouped else [name]
     return targets
 
 

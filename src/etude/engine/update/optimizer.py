@@ -177,6 +177,9 @@ def _load_moments(optimizer: Any, moments: dict[int, Any]) -> None:
     parameters = _parameters(optimizer)
     for number, own in moments.items():
         parameter = parameters[number]
+        for name in own.keys() & {*_MOMENTS["AdamW"], *_MOMENTS["Muon"], "state1"}:
+            if own[name].shape != parameter.shape:  # which a fused step would not notice
+                raise ValueError("its optimiser was of other weights")
         for name in _MOMENTS[type(optimizer).__name__] if sharding.is_shard(parameter) else ():
             if not sharding.is_shard(saved := own[name]):  # from a checkpoint of format 1
                 own[name] = torch.empty_like(parameter)

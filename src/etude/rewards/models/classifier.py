@@ -16,7 +16,7 @@ from etude.engine.device.hardware import Hardware
 from etude.engine.load.source import Source
 from etude.episode import Episode, Message, Score, Task
 from etude.errors import InputError, explained
-from etude.rewards.models.scorer import Scorer, prompt_text, special_text
+from etude.rewards.models.scorer import Scorer, prompt_text, refuse_images, special_text
 from etude.rewards.models.sequence_model import ClassifierSource, Encoded, SequenceModel
 from etude.rewards.models.settings import ClassifierSettings
 from etude.rewards.reward import Call
@@ -84,6 +84,7 @@ class ClassifierReward(Scorer[Encoded]):
         self._model = SequenceModel(self._source, hardware, budget, example)
 
     def lacks(self, task: Task) -> str | None:
+        refuse_images(task)
         self._source.check_ids(ids := self._encode(task, "").ids, "the text")
         if self._settings.overlong == "skip" and (fault := self._too_long(len(ids))):
             raise InputError(f"even with no reply, {fault} {_TRUNCATE}")

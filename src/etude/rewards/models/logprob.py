@@ -14,7 +14,7 @@ from etude.engine.load.frozen import load_frozen
 from etude.episode import Episode, Score, Task
 from etude.errors import InputError
 from etude.rewards.models.passage import Ids, Passage, Reader
-from etude.rewards.models.scorer import Scorer
+from etude.rewards.models.scorer import Scorer, refuse_images
 from etude.rewards.models.settings import LogprobSettings
 from etude.rewards.reward import Call
 
@@ -49,6 +49,7 @@ class LogprobReward(Scorer[_Job]):
         return "continuation", "reason_start_wrap", "reason_end_wrap"
 
     def lacks(self, task: Task) -> str | None:
+        refuse_images(task)
         own, passage = self._settings, Passage.of(task)
         if not passage.prefix.strip():
             return "the row has no prefix for the reward logprob. Give it a 'prompt'."

@@ -11,7 +11,7 @@ from etude.data.chat.special import SpecialText
 from etude.engine.load.location import model_location
 from etude.engine.load.source import Source
 from etude.episode import Episode, Group, Score, Task, flatten
-from etude.errors import first_line
+from etude.errors import InputError, first_line
 from etude.rewards.models.settings import ScorerSettings
 from etude.rewards.reward import Call, Reward
 
@@ -21,6 +21,11 @@ Job = TypeVar("Job", bound=Hashable)
 def prompt_text(task: Task) -> str:
     """With no template, and without the system prompt, which is addressed to the policy."""
     return "\n\n".join(m["content"] for m in task.messages if m["role"] != "system")
+
+
+def refuse_images(task: Task) -> None:
+    if task.images:
+        raise InputError("the row has an image, and a model that gives rewards reads only text.")
 
 
 def special_text(tokenizer: Any) -> SpecialText:

@@ -49,6 +49,12 @@ class PromptedModel:
                 f"The {source.key.partition('.')[0]} has no chat template, so prompts are raw "
                 "text, and a reply follows with nothing between. Set data.chat_template to use one."
             )
+        if switch := source.rope_switch:
+            notes.append(
+                f"The context of {source.name} is taken as {switch:,} tokens, as a longer row "
+                "would change the positions of the others in its batch. For longer rows, copy "
+                "long_factor to short_factor in its config.json."
+            )
         if template.end_id in source.lacking:
             notes.append(
                 f"{source.name} has no row for the end token "

@@ -71,7 +71,12 @@ class DataSource:
     def fingerprint(self) -> list[str]:
         """Of the content, since a file's time and size can stay as they were."""
         if not isinstance(found := self._found, _Files):
-            return [found._fingerprint]
+            # A Dataset's own is of the functions that made it, which may read files that change.
+            digest = hashlib.sha256()
+            for table in filter(None, (found.data, found._indices)):
+                for batch in table.to_batches(max_chunksize=1 << 14):
+                    digest.update(batch.serialize())
+            return [found._fingerprint, digest.hexdigest()]
         digests = []
         for file in found:
             with explained(f"Cannot read {file}.", (OSError,)), file.open("rb") as stream:
