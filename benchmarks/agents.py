@@ -46,6 +46,10 @@ def tools(longest_delay):
     return [*map(searcher, ["notes", "books", "letters", "papers", "records"])]
 
 
+def no_signal(completions, **_):
+    return [0] * len(completions)
+
+
 def run_etude(args, work, out):
     import etude
     from etude.data.chat.calls import ParsedReply
@@ -69,7 +73,7 @@ def run_etude(args, work, out):
             steps=args.steps,
             device="cpu",
             precision="fp32",
-            rewards=[varied_reward],
+            rewards=[no_signal if args.sample_only else varied_reward],
             env={"tools": tools(args.delay), "lockstep": args.lockstep},
             data={
                 "train": rows(work, args.gsm8k, args.steps),
@@ -147,6 +151,7 @@ def main():
     parser.add_argument("--micro-batch", type=int, default=1, help="TRL's")
     parser.add_argument("--delay", type=float, default=0, help="a tool's longest, in seconds")
     parser.add_argument("--lockstep", action="store_true", help="etude's env.lockstep")
+    parser.add_argument("--sample-only", action="store_true", help="skip etude's update")
     parser.add_argument("--only", choices=["etude", "trl"], help="run one, and print its report")
     args = parser.parse_args()
 

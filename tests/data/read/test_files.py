@@ -136,7 +136,7 @@ def test_a_large_file_is_streamed_not_held(indent, tmp_path):
     held, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert held < 100 * len(rows)
-    assert peak < 6_000_000
+    assert peak < 10_000_000  # a few batches, on their way to other processes
     assert (len(tasks), tasks.task(3999, 0).prompt) == (4000, rows[-1]["prompt"])
 
 
