@@ -198,7 +198,7 @@ def estimate(plan: Plan, posed: Sequence[Task] = ()) -> int:
     sequences = prompts * (1 + size)
     cached = batch + sequences * plan.memory.policy.state_tokens(plan.hardware.dtype)
     cached = min(cached, plan.kv_budget) if plan.method.samples and not plan.vllm else 0
-    return plan.memory.peak(micro_batch, cached)
+    return plan.memory.peak(micro_batch, cached, min(micro_batch, prompts * size * completion))
 
 
 def _memory(plan: Plan, posed: Sequence[Task]) -> str:

@@ -1,5 +1,6 @@
 """Each family, as it is published, trains exactly and comes out as it went in."""
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -106,3 +107,15 @@ def test_the_text_side_of_an_export_loads_in_the_precision_that_was_trained(tmp_
     module.config.text_config.dtype = torch.bfloat16
     tiny.policy(module).export(tmp_path, {tiny.END})
     assert AutoModelForCausalLM.from_pretrained(tmp_path).dtype == torch.float32
+
+
+def test_an_adapter_that_peft_would_not_load_back_is_refused(tmp_path, monkeypatch):
+    load = peft.set_peft_model_state_dict
+
+    def garbling(model, weights):
+        return load(model, {name.replace("mlp.", "mlp.."): x for name, x in weights.items()})
+
+    monkeypatch.setattr(peft, "set_peft_model_state_dict", garbling)
+    with pytest.raises(InputError, match=r"load back a LoRA adapter on model\.layers\.0\.mlp"):
+        tiny.plan("sft", tmp_path, lora={"rank": 2})
+    assert tiny.plan("sft", tmp_path, lora={"rank": 2, "targets": ["q_proj"]}).steps

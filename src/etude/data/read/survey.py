@@ -36,8 +36,8 @@ _DOUBTFUL = {
     "other parts": "{n:,} messages of {name} have a part that is not text, such as an image. The "
     "model is given text only.",
     "no image": "{n:,} rows of {name} have an empty image column: read as text.",
-    "whole pairs": "{n:,} rows of {name} have no prompt, so each side is read as a whole text, with "
-    "no chat template. If a column holds the prompt, name it with data.columns.prompt.",
+    "whole pairs": "{n:,} rows of {name} have no prompt, so each side is read as a whole text, "
+    "with no chat template. If a column holds the prompt, name it with data.columns.prompt.",
     "null arguments": "{n:,} tool calls of {name} have an argument that is null, and it is kept. "
     "If Arrow or pandas added it, give the Parquet file or the Dataset itself.",
     "no arguments": "{n:,} tool calls of {name} have other fields, but no 'arguments'.",

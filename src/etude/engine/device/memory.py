@@ -42,6 +42,7 @@ class ModelSize:
     state: int  # the recurrent states of one sequence, likewise
     adapted: bool = False  # whether only an adapter is trained
     matrices: int = 0  # the parameters of `layer_matrices`
+    vocabulary: int = 0
 
     @classmethod
     def of(cls, module: Any) -> "ModelSize":
@@ -76,6 +77,7 @@ class ModelSize:
             state=sum(map(_state_size, parts)),
             adapted=not all(p.requires_grad for p in module.get_decoder().parameters()),
             matrices=sum(p.numel() for p in layer_matrices(module)),
+            vocabulary=read("vocab_size", default=0),
         )
 
     def state_tokens(self, dtype: torch.dtype) -> int:
@@ -197,8 +199,11 @@ class MemoryPlan:
             4096, int(share * (self._spare() - self._sampling_overhead)) // self._per_cached_token
         )
 
-    def peak(self, micro_batch_tokens: int, cached_tokens: int) -> int:
+    def peak(self, micro_batch_tokens: int, cached_tokens: int, scored: int | None = None) -> int:
+        """`scored` are those of a micro-batch's tokens that have logits, if not all."""
         update = self._update_overhead + micro_batch_tokens * self._per_training_token
+        logits = (scored or micro_batch_tokens) * self.policy.vocabulary
+        update -= 4 * _CHUNK_COPIES * max(0, CHUNK_LOGITS[self.hardware.device.type] - logits)
         sampling = self._sampling_overhead + cached_tokens * self._per_cached_token
         if cached_tokens and self.hardware.device.type == "cpu" and self.hardware.shards > 1:
             # The gathered weights leave holes among the shards, which the heap keeps.

@@ -61,10 +61,27 @@ def add_adapter(
                 layer.reset_lora_parameters("default", True)
     if not early:
         _refuse_idle_settings(module, named, vision)
+    if not early and module.device.type == "meta":
+        _refuse_unreadable(wrapper)
     if targets is not lora.targets and any(name.endswith(".experts") for name in names):
         # peft shortens the names, and on loading would take a short one for the fused experts'.
         wrapper.peft_config["default"].target_modules = {*targets}
     return wrapper
+
+
+def _refuse_unreadable(wrapper: Any) -> None:
+    """peft renames an adapter's tensors as it would a checkpoint's, and skips those it garbles."""
+    import peft
+
+    saved = peft.get_peft_model_state_dict(wrapper, save_embedding_layers=False)
+    with warnings.catch_warnings(action="ignore"):
+        report = peft.set_peft_model_state_dict(wrapper, saved)
+    for name in filter(lambda name: ".lora_" in name, report.missing_keys):
+        layer = name.removeprefix("base_model.model.").partition(".lora_")[0]
+        raise InputError(
+            f"peft could not load back a LoRA adapter on {layer}. Name other lora.targets, or "
+            "remove [lora]."
+        )
 
 
 def _refuse_idle_settings(module: Any, named: list[str], vision: bool) -> None:
