@@ -168,4 +168,6 @@ def test_check_shows_every_turn_and_sizes_for_the_whole_conversation(tmp_path):
 
     plan = tiny.plan("sft", tmp_path, **changes(ROWS[:1], "together", **{"sample.prompts": 1}))
     [last] = drawn(plan.train)
-    assert estimate(plan) == plan.memory.peak(len(last.prompt_ids + last.reply_ids), 0)
+    tokens = len(last.prompt_ids + last.reply_ids)
+    assert plan.memory.peak(tokens, 0, 1) < estimate(plan) <= plan.memory.peak(tokens, 0)
+    assert estimate(plan) == plan.memory.peak(tokens, 0, tokens - len(last.earlier[0].prompt_ids))

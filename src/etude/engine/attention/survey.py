@@ -10,6 +10,13 @@ _RECURRENT = {"conv", "linear_attention", "hybrid", "hybrid_sliding"}
 _KNOWN = {"full_attention", "moe", "mlp", *_WINDOWED, *_RECURRENT}
 
 
+def rope_switch(config: Any) -> int | None:
+    """The length past which LongRoPE rescales a whole forward, and so every row in it."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    switches = rope.get("rope_type") == "longrope" and rope["short_factor"] != rope["long_factor"]
+    return rope["original_max_position_embeddings"] if switches else None
+
+
 def survey(model: Any) -> list[tuple[int, int | None]]:
     """For each layer, the layer that makes its keys, and its window.
 

@@ -123,16 +123,7 @@ class Source:
 
     @property
     def context(self) -> int | None:
-        usual = getattr(self.config.get_text_config(), "max_position_embeddings", None)
-        return self.rope_switch or usual
-
-    @property
-    def rope_switch(self) -> int | None:
-        """The length past which LongRoPE rescales a whole forward, and so other rows in it too."""
-        rope = getattr(self.config.get_text_config(), "rope_parameters", None) or {}
-        switches = rope.get("rope_type") == "longrope" and not self.early
-        switches = switches and rope["short_factor"] != rope["long_factor"]
-        return rope["original_max_position_embeddings"] if switches else None
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
 
     @property
     def vocabulary(self) -> int:

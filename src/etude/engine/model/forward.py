@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from etude.engine import ranks
 from etude.engine.attention import interface
 from etude.engine.attention.recompute import lean_activations
-from etude.engine.attention.survey import survey
+from etude.engine.attention.survey import rope_switch, survey
 from etude.engine.attention.tree import Line, Tree, cut
 from etude.engine.attention.tree_layout import TreeLayout, TrunkLayout
 from etude.engine.attention.trunk import Trunk, trunks
@@ -72,7 +72,7 @@ class Model:
         self.token_budget = token_budget
         self.vision = Vision(module, hardware)
         self.routing = Routing()
-        self.shares_trunks = True
+        self.shares_trunks = not rope_switch(module.config)  # a trunk alone might be short
         self.version = 0  # optimiser steps taken
         self.path = ComputePath("padded")
         # Wrapped around every forward: how a LoRA policy doubles as its own reference.
