@@ -75,7 +75,7 @@ def _refuse_unreadable(wrapper: Any) -> None:
 
     saved = peft.get_peft_model_state_dict(wrapper, save_embedding_layers=False)
     with warnings.catch_warnings(action="ignore"):
-        report = peft.set_peft_model_state_dict(wrapper, saved)
+        report: Any = peft.set_peft_model_state_dict(wrapper, saved)
     for name in filter(lambda name: ".lora_" in name, report.missing_keys):
         layer = name.removeprefix("base_model.model.").partition(".lora_")[0]
         raise InputError(
