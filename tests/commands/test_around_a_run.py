@@ -215,3 +215,10 @@ def test_chat_says_that_it_leaves_a_runs_game_out(tmp_path):
     own = {"model": tiny.save(tmp_path / "base", tiny.model()), "tokenizer": None, "steps": 1}
     game = etude.train(**tiny.settings("grpo", tmp_path / "run", **own | {"env.gym": "guess"}))
     assert "env.gym is not in a chat" in chat(game.out, "").stderr
+
+
+def test_chat_refuses_a_reward_model(tmp_path):
+    own = {"model": tiny.save(tmp_path / "base", tiny.model()), "tokenizer": None, "steps": 1}
+    scorer = etude.train(**tiny.settings("reward_model", tmp_path / "run", **own))
+    for model in (scorer.out, tmp_path / "run/checkpoints/step-000001"):
+        assert "is a reward model" in chat(model, "Hello\n").stderr

@@ -10,6 +10,7 @@ from etude.config.chatting import ChatSettings
 from etude.engine.decode.draw import Sampling
 from etude.engine.decode.sampler import BuiltinSampler
 from etude.engine.device.hardware import Hardware
+from etude.engine.load.classifier import stored_head
 from etude.engine.load.progress import no_progress_bars_for_weights
 from etude.episode import Episode, Message, Task
 from etude.errors import InputError, ScoringError
@@ -23,6 +24,11 @@ _HELP = "Type a message. /new starts again, Ctrl-C stops a reply, and Ctrl-D or 
 
 def chat(settings: ChatSettings) -> None:
     display, policy = Display(), find_policy(settings)
+    if stored_head(policy.source) is not None:
+        raise InputError(
+            f"model: {policy.source.name} is a reward model, which scores replies and writes "
+            "none. Name a language model."
+        )
     check_template_options(settings, [policy.template])
     with closing(rollout_of(settings.env, policy.template)) as rollout:
         with no_progress_bars_for_weights():

@@ -14,7 +14,8 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from transformers import GenerationConfig
 
 from etude.engine.load.classifier import as_classifier
-from etude.engine.load.location import run_of
+from etude.engine.load.drafting import copy_drafting_layers
+from etude.engine.load.location import model_location, run_of
 from etude.engine.load.progress import no_progress_bars_for_weights
 from etude.engine.load.source import Source
 from etude.engine.parallel.state import load_state, on_disk
@@ -82,10 +83,12 @@ def _write(checkpoint: Path, target: Path, dtype: torch.dtype) -> Path:
     module = source.load(dtype, torch.device("cpu"))
     module.generation_config = GenerationConfig.from_pretrained(checkpoint)
     run = RunFolder(checkpoint.resolve().parent.parent)
+    origin = source.origin if source.adapter else _began_from(run)
 
     def write(folder: Path) -> None:
         with on_disk():
             module.save_pretrained(folder)
+            copy_drafting_layers(module, origin, folder)
             source.save_processing(folder)
             for file in checkpoint.glob("adapter_*"):
                 (folder / "adapter").mkdir(exist_ok=True)
@@ -102,6 +105,15 @@ def _write(checkpoint: Path, target: Path, dtype: torch.dtype) -> Path:
         target.parent.mkdir(parents=True, exist_ok=True)
     write_folder(target.resolve(), write)
     return checkpoint
+
+
+def _began_from(run: RunFolder) -> str:
+    """A checkpoint holds only what is trained, and the run's model has the rest."""
+    if run.finished:
+        return str(run.path / "model")
+    with suppress(ValueError):  # its config is unreadable, or names a run that is unfinished
+        return str(model_location("model", (run.stored_config() or {}).get("model", "")))
+    return ""
 
 
 def _settle_base(source: Source, folder: Path, target: Path) -> None:

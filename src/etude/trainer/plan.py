@@ -2,9 +2,11 @@
 
 import copy
 import math
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from importlib.util import find_spec
+from typing import Any
 
 from etude.config.reading import Config
 from etude.config.unused import no_effect
@@ -19,6 +21,7 @@ from etude.engine.model.routing import routers_of
 from etude.engine.parallel.sharding import layers_of
 from etude.engine.vllm.start import VllmSetup
 from etude.errors import InputError
+from etude.methods.method import Method
 from etude.rollouts.choose import rollout_of
 from etude.runs.folder import RunFolder
 from etude.runs.sources import source_notes
@@ -167,6 +170,19 @@ class Plan:
             method.suit(teachers)
         return teachers
 
+    def _check_optimiser(self, skeleton: Any, methods: Sequence[Method]) -> None:
+        optim, matrices = self.settings.optim, layer_matrices(skeleton)
+        if optim.name != "adamw" and not matrices:
+            raise no_effect("optim.name", "no matrix of a layer is trained")
+        others = sum(p.requires_grad for p in skeleton.parameters()) - len(matrices)
+        others += sum(type(m).parameter_groups is not Method.parameter_groups for m in methods)
+        for key in ("betas", "eps") if optim.name == "muon" and not others else ():
+            # Not whether it was given, as a run's config.toml spells the defaults out.
+            if getattr(optim, key) != getattr(type(optim)(), key):
+                raise no_effect(
+                    f"optim.{key}", "it is AdamW's, and Muon takes every trained weight"
+                )
+
     def _plan_memory(self) -> MemoryPlan:
         settings, skeleton = self.settings, self.policy.source.skeleton()
         checkpointing = settings.optim.activation_checkpointing
@@ -193,9 +209,8 @@ class Plan:
                 "etude cannot send vLLM a 4-bit base, or an adapter on the embeddings or the head. "
                 "Remove sample.engine, to use the built-in sampler."
             )
-        if settings.optim.name != "adamw" and not layer_matrices(skeleton):
-            raise no_effect("optim.name", "no matrix of a layer is trained")
         size, methods = ModelSize.of(skeleton), (self.method, *self.method.included)
+        self._check_optimiser(skeleton, methods)
         extra = sum(method.extra_memory(size) for method in methods)
         whole = self.hardware.dtype.itemsize * self.rewards.parameter_count()
         whole += self.vllm.resident if self.vllm else 0

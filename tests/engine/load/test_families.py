@@ -1,9 +1,12 @@
 """Each family, as it is published, trains exactly and comes out as it went in."""
 
+import json
+import shutil
+
 import peft
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import etude
@@ -124,3 +127,29 @@ def test_an_adapter_that_peft_would_not_load_back_is_refused(tmp_path, monkeypat
     with pytest.raises(InputError, match=r"load back a LoRA adapter on model\.layers\.0\.mlp"):
         tiny.plan("sft", tmp_path, lora={"rank": 2})
     assert tiny.plan("sft", tmp_path, lora={"rank": 2, "targets": ["q_proj"]}).steps
+
+
+def indexed(folder):
+    files = json.loads((folder / "model.safetensors.index.json").read_bytes())["weight_map"]
+    return {name: load_file(folder / file)[name] for name, file in files.items()}
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_the_layers_that_draft_tokens_come_out_as_they_went_in(rank, tmp_path):
+    base = tiny.save(tmp_path / "base", plain := families.model("qwen3_5"))
+    draft = torch.randn(4, 4).bfloat16()
+    original = load_file(file := tmp_path / "base/model.safetensors") | {"mtp.fc.weight": draft}
+    file.unlink()
+    save_file(original, file, {"format": "pt"})
+
+    etude.train(**families.settings(base, first := tmp_path / "first", **{"lora.rank": rank}))
+    etude.train(**families.settings(str(first), second := tmp_path / "second"))
+    etude.export(first, tmp_path / "finished")
+    shutil.rmtree(first / "model")
+    etude.export(first, tmp_path / "unfinished")
+
+    for folder in (second / "model", tmp_path / "finished", tmp_path / "unfinished"):
+        assert (found := indexed(folder)).keys() == original.keys()
+        assert found["mtp.fc.weight"].equal(draft)
+        report = type(plain).from_pretrained(folder, output_loading_info=True)[1]
+        assert not report["missing_keys"]

@@ -17,6 +17,7 @@ from etude.engine.model.ema import EmaWeights
 from etude.engine.update.gradients import Loss, Objective, accumulate
 from etude.engine.update.optimizer import Optimizer, schedule
 from etude.episode import flatten
+from etude.errors import InputError
 from etude.metrics import Metrics
 from etude.objectives.policy import clipped_loss
 
@@ -164,3 +165,11 @@ def test_the_dual_clip_takes_effect(method, tmp_path):
         return loop.step()["grad_norm"]
 
     assert norm(dual_clip=1.1) != norm() == norm(dual_clip=1e9)
+
+
+def test_adams_settings_are_refused_only_where_muon_takes_every_weight(tmp_path):
+    own, lora = {"optim.name": "muon", "optim.eps": 1e-6}, {"lora.rank": 2}
+    tiny.plan("sft", tmp_path, **own)
+    tiny.plan("reward_model", tmp_path, **own | lora)
+    with pytest.raises(InputError, match=r"optim\.eps would have no effect"):
+        tiny.plan("sft", tmp_path, **own | lora)

@@ -20,6 +20,7 @@ from etude.config.unused import no_effect
 from etude.engine import ranks
 from etude.engine.device.hardware import Hardware
 from etude.engine.load.adapters import Adapter, merged
+from etude.engine.load.drafting import copy_drafting_layers
 from etude.engine.load.frozen import load_frozen, quantize, whole_tower
 from etude.engine.load.lora import add_adapter
 from etude.engine.load.selfcheck import choose_path
@@ -173,6 +174,7 @@ class Policy(Model):
                 self.save(folder / "adapter", stop_ids)
                 module = self._merged(module, folder / "adapter")
             module.save_pretrained(folder)
+            copy_drafting_layers(self.module, self.source.origin, folder)
             self._save_text_side(folder, stop_ids)
 
     def _merged(self, module: Any, saved: Path) -> Any:

@@ -122,6 +122,13 @@ class Source:
         return self.model if isinstance(self.model, str) else type(self.model).__name__
 
     @property
+    def origin(self) -> str:
+        """The name or folder that its whole weights were read from, if any."""
+        if self.adapter:
+            return self.adapter.chain[-1].base
+        return self.model if isinstance(self.model, str) else str(self.model.name_or_path)
+
+    @property
     def context(self) -> int | None:
         return getattr(self.config.get_text_config(), "max_position_embeddings", None)
 
