@@ -308,8 +308,11 @@ class DecodeStep:
         self, layer: Layer, heads: int, query: Tensor, prompts: list[Tensor], rows: list[Tensor]
     ) -> Tensor:
         slots, prompt_tokens, row_tokens = self._extent
-        prompt_keys, prompt_values = (x[: slots * heads, :prompt_tokens] for x in prompts)
-        row_keys, row_values = (x[: len(query), :row_tokens] for x in rows)
+        used = [x[: slots * heads, :prompt_tokens] for x in prompts]
+        used += [x[: len(query), :row_tokens] for x in rows]
+        if query.is_cpu and query.dtype == torch.bfloat16:  # or bmm copies them, and transposed
+            used = [x.contiguous() for x in used]
+        prompt_keys, prompt_values, row_keys, row_values = used
         on_prompt = self._by_prompt(query, prompt_keys.mT, heads)
         scores = torch.cat([on_prompt, torch.bmm(query, row_keys.mT)], dim=-1)
         scores = layer.cap(scores.float().mul_(layer.scale))
