@@ -1,4 +1,4 @@
-"""A GRPO step of four-turn episodes with tools, in etude and in TRL, on the CPU in fp32.
+"""A GRPO step of four-turn episodes with tools, in etude and in TRL, on the CPU.
 
 A model this small seldom writes a call. So that both do the same turns, each samples exactly 32
 tokens a turn, and is made to read the first three turns as calls. The chat template is Qwen 2.5's,
@@ -72,7 +72,7 @@ def run_etude(args, work, out):
             out=out,
             steps=args.steps,
             device="cpu",
-            precision="fp32",
+            precision=args.precision,
             rewards=[no_signal if args.sample_only else varied_reward],
             env={"tools": tools(args.delay), "lockstep": args.lockstep},
             data={
@@ -107,7 +107,8 @@ def run_trl(args, work, out):
     tokenizer = AutoTokenizer.from_pretrained(args.model, padding_side="left")
     tokenizer.chat_template = TEMPLATE.read_text("utf-8")
     config = trl.GRPOConfig(
-        **trainer_options(out, work, args.steps, args.micro_batch),
+        **trainer_options(out, work, args.steps, args.micro_batch)
+        | {"bf16": args.precision == "bf16"},
         num_generations=work.group_size,
         loss_type="grpo",
         shuffle_dataset=False,
@@ -148,6 +149,7 @@ def main():
     parser.add_argument("--steps", type=int, default=1)
     parser.add_argument("--prompts", type=int, default=4)
     parser.add_argument("--model", default=STUDENT)
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--micro-batch", type=int, default=1, help="TRL's")
     parser.add_argument("--delay", type=float, default=0, help="a tool's longest, in seconds")
     parser.add_argument("--lockstep", action="store_true", help="etude's env.lockstep")
