@@ -100,7 +100,10 @@ class ImageProcessor:
 
     @cached_property
     def _own(self) -> Any:
-        with explained(f"{self.key}: cannot load the image processor of {self._name}."):
+        with explained(
+            f"{self.key}: cannot load the image processor of {self._name}. "
+            "Some need a newer transformers, or torchvision."
+        ):
             processor = _load(self._config, copy.deepcopy(self._tokenizer), self._files)
             self.placeholder: str = processor.image_token  # what a chat template writes for one
             self.patch_id: int = self._config.image_token_id
