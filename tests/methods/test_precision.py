@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import etude
@@ -204,3 +205,16 @@ def test_auto_takes_any_bf16_and_a_run_keeps_its_choice(
     processor(bf16=not recorded, amx=bool(amx))
     assert chosen(tmp_path) == resumed
     assert chosen(tmp_path / "new") == ("fp32" if recorded else "bf16")
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp32"])
+def test_the_model_that_is_written_is_the_one_that_the_run_computed_with(precision, tmp_path):
+    base = tiny.save(tmp_path / "base", tiny.model("llama").bfloat16())
+    own = {"model": base, "tokenizer": None, "precision": precision, "optim.lr": 1e-5}
+    etude.train(**tiny.settings("sft", run := tmp_path / "run", **own))
+    checkpoint = etude.export(run, tmp_path / "exported")
+    masters = load_file(checkpoint / "model.safetensors")
+    assert all(not own.equal(own.bfloat16().float()) for own in masters.values())
+    used = {name: w.bfloat16().float() if precision == "bf16" else w for name, w in masters.items()}
+    for folder in (run / "model", tmp_path / "exported"):
+        torch.testing.assert_close(load_file(folder / "model.safetensors"), used, rtol=0, atol=0)

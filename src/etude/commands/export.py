@@ -13,6 +13,7 @@ from huggingface_hub import HfApi
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from transformers import GenerationConfig
 
+from etude.engine.device.narrowing import round_weights
 from etude.engine.load.classifier import as_classifier
 from etude.engine.load.drafting import copy_drafting_layers
 from etude.engine.load.location import model_location, run_of
@@ -81,6 +82,7 @@ def _write(checkpoint: Path, target: Path, dtype: torch.dtype) -> Path:
         raise InputError(f"The checkpoint {checkpoint} is damaged: {problem}.")
     source = Source.find("CHECKPOINT", str(checkpoint))
     module = source.load(dtype, torch.device("cpu"))
+    round_weights(module, load_state(checkpoint, "rounded").get("rounded", ()))
     module.generation_config = GenerationConfig.from_pretrained(checkpoint)
     run = RunFolder(checkpoint.resolve().parent.parent)
     origin = source.origin if source.adapter else _began_from(run)

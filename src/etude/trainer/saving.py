@@ -42,6 +42,7 @@ class Saver:
             "frozen": self.frozen_digest,
             "stop_reason": run.stop_reason,
             "policy": run.policy.shards,
+            "rounded": run.policy.rounded,
             "optimizer": self.optimizer.state_dict(),
             "method": self.method.state_dict(),
             "classifier": self.method.classifier_head(),

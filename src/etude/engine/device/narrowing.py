@@ -5,7 +5,7 @@ fp32. Here the weights are cast once, so the model runs as one that was loaded i
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -28,10 +28,28 @@ def narrowed(module: Any, dtype: torch.dtype, places: Places | None = None) -> I
             parameter.data = weight
 
 
-def _narrowable(module: Any) -> Iterator[Any]:
-    """Not those that transformers never loads in bf16, nor shards, which FSDP2 casts."""
+def castable(module: Any) -> dict[str, Any]:
+    """The fp32 parameters, but for those that transformers never loads in bf16."""
     strict = getattr(module, "_keep_in_fp32_modules_strict", None) or ()
+    return {
+        name: parameter
+        for name, parameter in module.named_parameters()
+        if parameter.dtype == torch.float32 and not any(re.search(own, name) for own in strict)
+    }
+
+
+def _narrowable(module: Any) -> Iterator[Any]:
+    """Not shards, which FSDP2 casts."""
+    return (p for p in castable(module).values() if not hasattr(p, "full_tensor"))
+
+
+@torch.no_grad()
+def round_weights(module: Any, names: Collection[str]) -> None:
+    """Make these weights, in place, the ones that a run in bf16 computed with.
+
+    The fp32 ones are another model. Published weights lie on bf16's grid, so the cast hides small
+    changes, and training pushes on until enough of them show. Unrounded, they overshoot.
+    """
     for name, parameter in module.named_parameters():
-        whole = not hasattr(parameter, "full_tensor") and parameter.dtype == torch.float32
-        if whole and not any(re.search(pattern, name) for pattern in strict):
-            yield parameter
+        if name in names:
+            parameter.copy_(parameter.bfloat16())

@@ -19,6 +19,7 @@ from etude.config.tables import FrozenSettings, LoraSettings, MoeSettings
 from etude.config.unused import no_effect
 from etude.engine import ranks
 from etude.engine.device.hardware import Hardware
+from etude.engine.device.narrowing import castable, round_weights
 from etude.engine.load.adapters import Adapter, merged
 from etude.engine.load.drafting import copy_drafting_layers
 from etude.engine.load.frozen import load_frozen, quantize, whole_tower
@@ -142,6 +143,14 @@ class Policy(Model):
             dict(self.module.named_parameters()) if self._gathered and not self._adapter else None
         )
 
+    @property
+    def rounded(self) -> list[str]:
+        """The trained weights that it computes with in bf16. An adapter begins at 0, where
+        rounding hides no change."""
+        if self._adapter or self.hardware.dtype == torch.float32:
+            return []
+        return [name for name, own in castable(self.module).items() if own.requires_grad]
+
     def save(self, folder: Path, stop_ids: Collection[int]) -> None:
         """What was trained: a transformers model folder, or a peft adapter folder."""
         if self._adapter:
@@ -163,7 +172,7 @@ class Policy(Model):
     def export(self, folder: Path, stop_ids: Collection[int]) -> None:
         """A folder for plain transformers. An adapter is merged into a copy, and kept beside it.
 
-        A collective, after which rank 0 writes.
+        A collective, after which rank 0 writes. It ends the training, as it rounds the weights.
         """
         gathered = self._gathered
         with gathered.for_saving(self.module) if gathered else nullcontext():
@@ -173,6 +182,7 @@ class Policy(Model):
             if self._adapter:
                 self.save(folder / "adapter", stop_ids)
                 module = self._merged(module, folder / "adapter")
+            round_weights(module, self.rounded)
             module.save_pretrained(folder)
             copy_drafting_layers(self.module, self.source.origin, folder)
             self._save_text_side(folder, stop_ids)
