@@ -34,7 +34,7 @@ def train(method, out):
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     changes = {"steps": STEPS, "data.holdout": 2, "eval.every": 2, "checkpoint.every": 1}
     changes |= {"optim.passes": 2, "optim.decay": "cosine", "sample.prompts": 2}
-    etude.train(**tiny.settings(method, out, **changes))
+    etude.train(**tiny.settings(method, out, precision="auto", **changes))
 
 
 def start(method, out):
@@ -58,7 +58,8 @@ def outcome(out):
         {k: v for k, v in row.items() if "time" not in k and "peak" not in k} for row in rows
     ]
     samples = {file.name: file.read_bytes() for file in (out / "samples").iterdir()}
-    return (out / "model/model.safetensors").read_bytes(), untimed, samples
+    folders = "model", f"checkpoints/step-{STEPS:06d}"  # in bf16, the first is rounded
+    return [(out / own / "model.safetensors").read_bytes() for own in folders], untimed, samples
 
 
 def saved_steps(out):
