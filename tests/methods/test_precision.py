@@ -218,3 +218,11 @@ def test_the_model_that_is_written_is_the_one_that_the_run_computed_with(precisi
     used = {name: w.bfloat16().float() if precision == "bf16" else w for name, w in masters.items()}
     for folder in (run / "model", tmp_path / "exported"):
         torch.testing.assert_close(load_file(folder / "model.safetensors"), used, rtol=0, atol=0)
+
+
+def test_a_branch_in_fp32_goes_on_from_the_weights_that_a_bf16_run_computed_with(tmp_path):
+    etude.train(**tiny.settings("sft", parent := tmp_path / "parent", precision="bf16"))
+    own = {"branch": str(parent / "checkpoints/step-000002"), "steps": 3, "optim.lr": 1e-12}
+    etude.train(**tiny.settings("sft", branch := tmp_path / "branch", precision="fp32", **own))
+    began, ended = (load_file(run / "model/model.safetensors") for run in (parent, branch))
+    torch.testing.assert_close(ended, began, rtol=0, atol=1e-9)

@@ -149,7 +149,9 @@ class Policy(Model):
         rounding hides no change."""
         if self._adapter or self.hardware.dtype == torch.float32:
             return []
-        return [name for name, own in castable(self.module).items() if own.requires_grad]
+        # FSDP2 makes no exceptions.
+        cast = dict(self.module.named_parameters()) if self._gathered else castable(self.module)
+        return [name for name, own in cast.items() if own.requires_grad]
 
     def save(self, folder: Path, stop_ids: Collection[int]) -> None:
         """What was trained: a transformers model folder, or a peft adapter folder."""
