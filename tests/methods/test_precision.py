@@ -11,6 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 import etude
 from etude.config.catalog import METHODS
 from etude.engine.decode.request import Ending
+from etude.engine.parallel.state import load_state
 from etude.engine.update.gradients import Loss, Objective, accumulate
 from etude.metrics import Metrics
 
@@ -226,3 +227,23 @@ def test_a_branch_in_fp32_goes_on_from_the_weights_that_a_bf16_run_computed_with
     etude.train(**tiny.settings("sft", branch := tmp_path / "branch", precision="fp32", **own))
     began, ended = (load_file(run / "model/model.safetensors") for run in (parent, branch))
     torch.testing.assert_close(ended, began, rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("method", "copy", "own"),
+    [
+        ("sdpo", "teacher", {}),
+        ("grpo", "reference", {"grpo.kl_coef": 0.1, "grpo.reference_refresh": 2}),
+    ],
+)
+@pytest.mark.parametrize("precision", ["bf16", "fp32"])
+def test_a_branch_rounds_the_policys_copies_only_if_it_leaves_bf16(
+    method, copy, own, precision, tmp_path
+):
+    etude.train(**tiny.settings(method, parent := tmp_path / "parent", precision="bf16", **own))
+    stored = load_state(start := parent / "checkpoints/step-000002")["method"][copy]
+    assert not any(weight.equal(weight.bfloat16().float()) for weight in stored)
+    own = own | {"branch": str(start), "steps": 3, "precision": precision}
+    loaded = tiny.loop(method, tmp_path / "branch", **own).method.state_dict()[copy]
+    used = [weight.bfloat16().float() if precision == "fp32" else weight for weight in stored]
+    torch.testing.assert_close(loaded, used, rtol=0, atol=0)

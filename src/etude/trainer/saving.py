@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from etude.engine import ranks
-from etude.engine.device.narrowing import round_weights
 from etude.engine.load.classifier import as_classifier
 from etude.engine.parallel.state import load_state, on_disk, save_state, write_once
 from etude.engine.update.optimizer import Optimizer
@@ -88,11 +87,11 @@ class Saver:
     def branch(self, folder: Path, *, same_rows: bool) -> None:
         """Its teacher, and any other setting that the checkpoint does not hold, may differ."""
         run = self.method.run
+        if not run.policy.rounded:  # in fp32, it goes on from what a bf16 parent computed with
+            run.policy.overshot = load_state(folder, "rounded").get("rounded", ())
         problem = f"branch: {folder} does not hold the state that this run's method needs."
         with explained(f"{problem} Keep its method's settings.", (LookupError, ValueError)):
             self._load(folder)
-        if not run.policy.rounded:  # in fp32, it goes on from what a bf16 parent computed with
-            round_weights(run.policy.module, load_state(folder, "rounded").get("rounded", ()))
         run.stop_reason, run.stream.position = None, run.stream.position * same_rows
 
     def _load(self, folder: Path) -> None:

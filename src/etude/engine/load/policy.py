@@ -220,6 +220,7 @@ class Policy(Model):
             shards = saved.load(torch.float32, torch.device("cpu")).state_dict()
         for name, parameter in self.module.named_parameters():
             sharding.assign(parameter, shards[name])
+        round_weights(self.module, self.overshot)
 
 
 def choose_trained(

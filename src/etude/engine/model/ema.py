@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from etude.engine.device.narrowing import round_weights
 from etude.engine.model.forward import Model
 from etude.engine.parallel import sharding
 
@@ -19,6 +20,7 @@ class EmaWeights:
     """
 
     def __init__(self, policy: Model) -> None:
+        self._policy = policy
         self._trained = [p for p in policy.module.parameters() if p.requires_grad]
         self.weights = [parameter.detach().clone() for parameter in self._trained]
         self.model = copy.copy(policy)
@@ -69,4 +71,6 @@ class EmaWeights:
     def load(self, weights: Sequence[Tensor]) -> None:
         for weight, saved in zip(self.weights, weights, strict=True):
             sharding.assign(weight, saved)
+        with self._swapped():
+            round_weights(self._policy.module, self._policy.overshot)
         self._gather_head()

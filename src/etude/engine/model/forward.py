@@ -1,6 +1,6 @@
 """A transformers model, run on etude's fast path or, where that cannot serve it, a padded one."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -79,6 +79,8 @@ class Model:
         self.mode: Callable[[], AbstractContextManager[object]] = nullcontext
         self._at_work = False
         self.casts: Places | None = None  # of the weights, if they are kept between uses
+        # Weights to round as they are loaded: those of a bf16 checkpoint, for a run in fp32.
+        self.overshot: Collection[str] = ()
         # Methods get hidden states in the precision of the weights, to suit layers of their own.
         self._stored_as = module.get_input_embeddings().weight.dtype
         self._plain_attention = module.config._attn_implementation
