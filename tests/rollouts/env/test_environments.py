@@ -290,12 +290,15 @@ def test_a_rows_seed_that_is_no_whole_number_stays_as_it_is(tmp_path):
 
 
 def test_a_game_that_draws_only_for_later_rows_still_gets_its_own_generator(tmp_path):
+    # Two resets are still under way, and yet to draw, when the first is seen to have drawn.
+    delays = iter([0.05, 0.15, 0.15, 0.3])
+
     class Sometimes(Countdown):
         def reset(self, seed, level):
             self.left = 1
             if level:
                 random.seed(seed)
-                time.sleep(0.02)
+                time.sleep(next(delays, 0))
             return str(level and random.random())
 
     own = {

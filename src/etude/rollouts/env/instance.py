@@ -47,11 +47,18 @@ class Instance:
         """With `rolls` no other episode moves, as the global generators are this one's."""
         limit = self._settings.timeout if timed else None
         self._pending += 1
+        unguarded = self._kind.unguarded if self._kind else set()
         if rolls:
+            for other in [*unguarded]:  # or it might draw from this episode's generators
+                wait_for_any([other])
             with self._dice.in_hand():
                 wait_for_any([future := self._caller.start(work, limit)])
         else:
-            yield (future := self._caller.start(work, limit))
+            future = self._caller.start(work, limit)
+            if self._kind and not self._kind.rolls:
+                unguarded.add(future)
+                future.add_done_callback(unguarded.discard)
+            yield future
         self._pending -= not isinstance(error := future.exception(), CallTimeout)
         if not error:
             return future.result()
@@ -89,7 +96,7 @@ class Instance:
             kind.rolls, self._dice = self._dice.used or kind.rolls, Dice(self._seed)
         before = None if rolls else global_state()
         found = yield from self._vital("reset()", start, rolls=rolls)
-        if before and global_state() != before:  # it draws only for some rows
+        if before and (kind.rolls or global_state() != before):  # it draws only for some rows
             kind.rolls = True
             found = yield from self._vital("reset()", start, rolls=True)
         kind.rolls = kind.rolls or self._dice.used

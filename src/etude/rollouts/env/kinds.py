@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Collection
+from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
@@ -28,6 +29,7 @@ class Kind:
         self.tools: list[Tool] = []
         self.scores = True
         self.rolls: bool | None = None  # whether it uses the global generators, once that is seen
+        self.unguarded: set[Future[Any]] = set()  # calls under way that assume that it does not
         self.reused = False
         self.idle: list[tuple[Any, Caller]] = []  # each with the thread that it was made on
 
