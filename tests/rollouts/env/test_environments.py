@@ -308,3 +308,21 @@ def test_a_game_that_draws_only_for_later_rows_still_gets_its_own_generator(tmp_
     }
     episodes, _ = played(tmp_path, ["a"], **own, **{"env.gym": Sometimes})
     assert len({*map(prompt, episodes[3:])}) == 1
+
+
+def test_an_environment_still_being_made_when_another_draws_gets_its_own_generator(tmp_path):
+    making, resetting = iter([0, 0, 0, 0, 0.2, 0.2]), iter([0, 0, 0.05, 0.15, 0.3])
+
+    class Sometimes:
+        def __init__(self):
+            time.sleep(next(making, 0))
+
+        def reset(self, level):
+            if level:
+                time.sleep(next(resetting, 0))
+            return str(level and random.random())
+
+    own = {"data.train": [{"level": 0}, {"level": 1}], "data.shuffle": False}
+    own |= {"sample.group_size": 3, "env.factory": Sometimes}
+    episodes, _ = played(tmp_path, ["a"], **own)
+    assert len({*map(prompt, episodes[3:])}) == 1

@@ -88,12 +88,12 @@ class Instance:
                 make()
             return kind.reset(episode.environment, task, self._seed)
 
-        rolls = kind.rolls is not False
         if kind.idle:
             episode.environment, self._caller = kind.idle.pop()
         elif kind.reused:  # apart, so that `reset` draws the same in a new one as in an old
-            yield from self._vital("reset()", make, rolls=rolls)
+            yield from self._vital("reset()", make, rolls=kind.rolls is not False)
             kind.rolls, self._dice = self._dice.used or kind.rolls, Dice(self._seed)
+        rolls = kind.rolls is not False  # another episode may have drawn while this one was made
         before = None if rolls else global_state()
         found = yield from self._vital("reset()", start, rolls=rolls)
         if before and (kind.rolls or global_state() != before):  # it draws only for some rows
