@@ -32,7 +32,7 @@ def unpacked(tmp_path_factory):
     for path in Path(__file__).parent.glob("stored/*.tar.xz"):
         release = path.name.partition(".")[0]
         shutil.unpack_archive(path, root / release, filter="data")
-        for file in (root / release).rglob("adapter_config.json"):
+        for file in (root / release).rglob("adapter_*.json"):
             file.write_text(file.read_text().replace("<here>", str(root / release)))
             if (sums := file.with_name("checksums.json")).exists():
                 own = {file.name: zlib.crc32(file.read_bytes())}

@@ -13,8 +13,9 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 ARCHIVES = {p.name.split(".")[0]: p for p in sorted(Path(__file__).parent.glob("stored/*.tar.xz"))}
 STORED_AT, NEXT = 2, 3
@@ -28,9 +29,12 @@ def commands_in(path):
 
 
 COMMANDS = {release: commands_in(path) for release, path in ARCHIVES.items()}
-every_run = pytest.mark.parametrize(
-    ("release", "name"), [(release, name) for release in COMMANDS for name in COMMANDS[release]]
-)
+
+
+def runs_named(pattern):
+    every = [(release, name) for release in COMMANDS for name in COMMANDS[release]]
+    chosen = [(release, name) for release, name in every if re.fullmatch(pattern, name)]
+    return pytest.mark.parametrize(("release", "name"), chosen)
 
 
 def rows(path):
@@ -62,19 +66,36 @@ def test_every_method_and_format_is_stored(unpacked):
     assert len([*unpacked.glob("f694e2d/runs/two-ranks/checkpoints/*/state/shard-*")]) == 2
 
 
-@every_run
+def test_agents_pairs_images_and_bf16_are_stored(unpacked):
+    runs = unpacked / "073449a/runs"
+    kinds = {"agent", "dpo-pairs", "kto-lora", "reward-model", "images-lora", "sft-turns"}
+    assert COMMANDS["073449a"].keys() >= kinds | {"bf16-grpo", "bf16-sdpo", "bf16-sft-lora"}
+    assert rows(runs / "agent/metrics.jsonl")[-1]["env/calls"] > 0
+    assert len([*runs.glob("bf16-sft-two-ranks/checkpoints/*/state/shard-*")]) == 2
+    # What it trained is not what it validated, which is rounded to the nearest.
+    trained, validated = (
+        load_file(runs / f"bf16-sft/{folder}/model.safetensors")
+        for folder in ("checkpoints/step-000002", "model")
+    )
+    assert all(trained[key].bfloat16().float().equal(validated[key]) for key in trained)
+    assert not any(trained[key].equal(validated[key]) for key in trained)
+
+
+@runs_named("(?!.*patience).*")
 def test_its_config_opens_it(command, run):
     report = command("check", run / "config.toml", f"steps={NEXT}").stdout
     assert f"resuming from step {STORED_AT}" in report
 
 
-@every_run
+@runs_named(".*")
 def test_it_exports_the_stored_weights(command, run, tmp_path, caplog):
     said = command("export", run, exported := tmp_path / "exported").output
     assert "was trained on" not in said + caplog.text
     stored = load_file(run / "model/model.safetensors")
-    weights = AutoModelForCausalLM.from_pretrained(exported).state_dict()
-    assert weights.keys() == stored.keys() | {"lm_head.weight"}  # which is tied
+    [kind] = AutoConfig.from_pretrained(run / "model").architectures
+    assert AutoConfig.from_pretrained(exported).architectures == [kind]
+    weights = getattr(transformers, kind).from_pretrained(exported).state_dict()
+    assert weights.keys() - {"lm_head.weight"} == stored.keys() - {"lm_head.weight"}  # if tied
     rounding = 1e-6 if "lora" in run.name else 0  # of the merge
     for key, value in stored.items():
         torch.testing.assert_close(weights[key], value, atol=rounding, rtol=0)
@@ -83,7 +104,7 @@ def test_it_exports_the_stored_weights(command, run, tmp_path, caplog):
         ours, theirs = load_file(exported / adapter), load_file(run / "model" / adapter)
         torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
     chat = [{"role": "user", "content": "1+1?"}]
-    ours, theirs = (AutoTokenizer.from_pretrained(folder) for folder in (exported, "base"))
+    ours, theirs = (AutoTokenizer.from_pretrained(folder) for folder in (exported, run / "model"))
     assert ours.apply_chat_template(chat) == theirs.apply_chat_template(chat)
 
 
@@ -108,16 +129,16 @@ def test_the_page_holds_their_metrics_and_samples(command, release, inside, tmp_
         for row in rows(run / "metrics.jsonl"):
             assert {*row, *row.values()} - shown <= {"step"}, run
         samples = [row for file in run.glob("samples/*") for row in rows(file)]
-        assert samples or "sft" in run.name
+        assert samples or re.search("sft|pairs|kto|reward-model", run.name)
         assert {row[key] for row in samples for key in ("prompt", "completion")} <= shown, run
 
 
-@every_run
+@runs_named("(?!bf16|.*patience).*")
 def test_it_resumes_as_the_release_did(command, release, run, tmp_path):
     stored, wanted = tmp_path / "stored", Path("next", run.name)
     command("train", *COMMANDS[release][run.name], f"steps={NEXT}")
 
-    if "sft" not in run.name:
+    if any(wanted.glob("samples/*")):
         keys = ("prompt", "group", "sample", "completion")
         ours, theirs = (
             [[row[key] for key in keys] for row in rows(folder / f"samples/train-{NEXT:06}.jsonl")]
@@ -139,6 +160,34 @@ def test_it_resumes_as_the_release_did(command, release, run, tmp_path):
     assert ours.keys() == theirs.keys()
     for key in theirs:
         assert (ours[key] - theirs[key]).norm() < 2e-3 * (theirs[key] - before[key]).norm(), key
+
+
+@runs_named("bf16.*")
+def test_a_bf16_run_resumes_near_the_release(command, release, run, tmp_path):
+    """Its rounding depends on the processor and on the cast, and so may a sampled token."""
+    stored, wanted = tmp_path / "stored", Path("next", run.name)
+    command("train", *COMMANDS[release][run.name], f"steps={NEXT}")
+
+    *earlier, last = rows(run / "metrics.jsonl")
+    assert earlier == rows(stored / "metrics.jsonl")
+    theirs = rows(wanted / "metrics.jsonl")[-1]
+    near = {"rel": 0.01} if "sft" in run.name else {"rel": 0.5, "abs": 0.01}
+    assert last["loss"] == pytest.approx(theirs["loss"], **near)
+    if "sft" in run.name:
+        gain = earlier[0]["eval/loss"] - theirs["eval/loss"]
+        assert last["eval/loss"] == pytest.approx(theirs["eval/loss"], abs=gain / 3)
+
+    # A step moves a weight by at most its rate, and the cast by at most one step of bf16's grid.
+    file = "model/adapter/adapter_model" if "lora" in run.name else "model/model"
+    before, ours = (load_file(folder / f"{file}.safetensors") for folder in (stored, run))
+    torch.testing.assert_close(ours, before, atol=1.1 * theirs["learning_rate"], rtol=2**-7)
+    assert not all(ours[key].equal(before[key]) for key in before)
+
+
+@runs_named(".*patience")
+def test_a_run_that_patience_ended_stays_ended(command, release, run, tmp_path):
+    assert "eval.patience" in command("train", *COMMANDS[release][run.name]).output
+    assert rows(run / "metrics.jsonl") == rows(tmp_path / "stored/metrics.jsonl")
 
 
 @pytest.mark.parametrize("release", COMMANDS)

@@ -1,4 +1,4 @@
-"""The rewards and the method of the stored runs. Each archive has its own copy."""
+"""The rewards, the tool and the method of the stored runs. Each archive has its own copy."""
 
 import torch
 
@@ -11,6 +11,16 @@ def varied(completion_ids, **_):
 
 def commented(completion_ids, **_):
     return [{"score": float(x > 0.8), "feedback": f"at {x:.1f}"} for x in varied(completion_ids)]
+
+
+def add(a: int, b: int) -> int:
+    """Add two numbers.
+
+    Args:
+        a: One.
+        b: The other.
+    """
+    return a + b
 
 
 class Options(etude.Section):
