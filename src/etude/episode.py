@@ -79,6 +79,7 @@ class Turn:
     reward: float = 0.0  # a game's, for this turn alone
     truncated: bool = False
     malformed: str = ""  # its text as written, if that has a call which its message leaves out
+    rewarded: bool = False  # whether it was given a `reward`, if only 0
 
 
 @dataclass(frozen=True)
@@ -157,6 +158,7 @@ class Episode:
     def annotate(self, number: int = -1, /, **known: Any) -> None:
         """Set some fields of one of the policy's turns, by default its last."""
         turn = self.policy_turns[number]
+        known["rewarded"] = turn.rewarded or "reward" in known
         self._spoken[turn.tokens.start] = replace(turn, **known)
 
     def fork(self, task: Task) -> None:
