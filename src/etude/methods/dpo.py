@@ -13,13 +13,12 @@ from etude.data.read.replies import Replies
 from etude.engine.update.batch import Batch
 from etude.engine.update.gradients import Loss
 from etude.episode import Group, Task, differs, flatten
-from etude.methods.stored import Remembering, measure_losses
+from etude.methods.stored import Remembering
 from etude.methods.tables import DPOSettings
 from etude.objectives import preferences
 from etude.objectives.policy import reweighted
-from etude.rollouts.data import from_data, is_chosen
+from etude.rollouts.data import is_chosen
 
-_ROUNDING = 1e-5  # by which a policy may differ from itself, batched otherwise
 _DEFAULTS = {"simpo": {"beta": 2.0}, "orpo": {"nll_coef": 1.0}}
 
 
@@ -40,9 +39,6 @@ class DPO(Remembering):
         why = "dpo needs a reward to sample; without one, it trains on the data's pairs"
         drawing = () if self.samples else ("sample.group_size", "sample.max_new_tokens")
         return super().unused() | dict.fromkeys(drawing, why)
-
-    def collect(self, tasks: Sequence[Task]) -> list[Group]:
-        return super().collect(tasks) if self.samples else from_data(tasks)
 
     def credit(self, groups: list[Group]) -> list[Group]:
         pairs = self._best_and_worst(groups) if self.samples else groups
@@ -85,10 +81,7 @@ class DPO(Remembering):
         if options.averages:
             sums = sums / sums.new_tensor([episode.token_count for episode in batch.episodes])
         chosen, rejected = (options.beta * sums).view(-1, 2).T
-        batch.log("rewards/chosen", chosen)
-        batch.log("rewards/rejected", rejected)
-        batch.log("rewards/margins", chosen - rejected)
-        batch.log("rewards/accuracies", ahead := chosen > rejected + _ROUNDING)
+        batch.log("rewards/accuracies", ahead := self.judge_pairs(batch, chosen, rejected))
         if not self.samples:
             batch.log("accuracy", ahead)
         match options.loss:
@@ -110,6 +103,6 @@ class DPO(Remembering):
 
     def validate(self, tasks: Sequence[Task], groups: list[Group]) -> None:
         if not self.samples:
-            measure_losses(self, self.collect(tasks))
+            super().validate(tasks, groups)
         elif self.options.anchored:
             self.drift([episode for episode in flatten(groups) if episode.token_count])

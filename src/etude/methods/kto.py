@@ -12,10 +12,10 @@ from etude.engine.update.batch import Batch
 from etude.engine.update.gradients import Loss
 from etude.episode import Episode, Group, Task, flatten
 from etude.errors import InputError
-from etude.methods.stored import Remembering, measure_losses
+from etude.methods.stored import Remembering
 from etude.methods.tables import KTOSettings
 from etude.objectives.preferences import kto_loss
-from etude.rollouts.data import from_data, is_chosen
+from etude.rollouts.data import is_chosen
 
 
 class KTO(Remembering):
@@ -35,9 +35,6 @@ class KTO(Remembering):
 
     def given_replies(self) -> Replies:
         return "labelled"
-
-    def collect(self, tasks: Sequence[Task]) -> list[Group]:
-        return from_data(tasks)
 
     def credit(self, groups: list[Group]) -> list[Group]:
         self.read_reference(flatten(groups))
@@ -71,11 +68,9 @@ class KTO(Remembering):
         options, reference = self.options, batch.gather(lambda e: e.reference_logprobs)
         rewards = options.beta * batch.sum_per_episode(batch.logprobs - reference)
         good = torch.tensor([*map(is_chosen, batch.episodes)], device=rewards.device)
-        losses = kto_loss(rewards, options.beta * self._kl, good)
+        losses = kto_loss(rewards, baseline := options.beta * self._kl, good)
         for episode, reward in zip(batch.episodes, rewards, strict=True):
             batch.log("rewards/chosen" if is_chosen(episode) else "rewards/rejected", reward)
-        batch.log("accuracy", losses < 0.5)
+        margins = torch.where(good, rewards - baseline, baseline - rewards)
+        batch.log("accuracy", self.judge(batch, rewards, margins, ("bad", "good")))
         return (losses * torch.where(good, options.good_weight, options.bad_weight)).sum()
-
-    def validate(self, tasks: Sequence[Task], groups: list[Group]) -> None:
-        measure_losses(self, self.collect(tasks))

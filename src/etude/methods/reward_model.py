@@ -20,8 +20,7 @@ from etude.engine.update.batch import Batch
 from etude.engine.update.gradients import Loss
 from etude.episode import Episode, Group, Task
 from etude.errors import InputError
-from etude.methods.method import Method
-from etude.methods.stored import measure_losses
+from etude.methods.stored import Judging
 from etude.methods.tables import RewardModelSettings
 from etude.objectives.preferences import preference_loss
 from etude.rewards.models.classifier import DefaultInput
@@ -31,7 +30,7 @@ from etude.rollouts.data import is_chosen
 log = logging.getLogger(__name__)
 
 
-class RewardModel(Method):
+class RewardModel(Judging):
     name = "reward_model"
     Settings = RewardModelSettings
     options: RewardModelSettings
@@ -72,13 +71,19 @@ class RewardModel(Method):
             raise no_effect("The head in lora.targets", "a reward model reads no logits")
         policy.freeze_head()
         start = stored_head(policy.source)
-        start = 0.02 * torch.randn(1, policy.width) if start is None else start
+        if start is not None and len(start) > 1:
+            log.warning(
+                "Warning: %s has %d labels, and a reward model has one score, so its head is new.",
+                policy.source.name, len(start),
+            )  # fmt: skip
+        if start is None or len(start) > 1:
+            start = 0.02 * torch.randn(1, policy.width)
         self._head = nn.Parameter(start.to(policy.hardware.device))
 
     def parameter_groups(self) -> Sequence[dict[str, Any]]:
         return [{"params": [self._head], "weight_decay": 0.0}]
 
-    def collect(self, tasks: Sequence[Task]) -> list[Group]:
+    def read(self, tasks: Sequence[Task]) -> list[Group]:
         return [[self._read(task, "chosen"), self._read(task, "rejected")] for task in tasks]
 
     def _read(self, task: Task, which: str) -> Episode:
@@ -100,16 +105,10 @@ class RewardModel(Method):
         ends = torch.tensor([episode.token_count for episode in batch.episodes]).cumsum(0)
         last = batch.hidden[ends.to(batch.hidden.device) - 1]
         chosen, rejected = (last.float() @ self._head.T).view(-1, 2).T
-        batch.log("rewards/chosen", chosen)
-        batch.log("rewards/rejected", rejected)
-        batch.log("rewards/margins", chosen - rejected)
-        batch.log("accuracy", chosen > rejected)
+        batch.log("accuracy", self.judge_pairs(batch, chosen, rejected))
         margins = chosen.new_tensor([_margin(episode.task) for episode in batch.episodes[::2]])
         centring: Tensor = self.options.center_coef * (chosen + rejected).square()
         return (preference_loss(chosen, rejected + margins) + centring).sum()
-
-    def validate(self, tasks: Sequence[Task], groups: list[Group]) -> None:
-        measure_losses(self, self.collect(tasks))
 
     def classifier_head(self) -> Tensor:
         return self._head.detach()

@@ -5,18 +5,92 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from etude.config.tables import Settings as RunSettings
 from etude.data.checking import hashed
 from etude.engine import ranks
 from etude.engine.model.forward import heads_at_hand
+from etude.engine.update.batch import Batch
 from etude.engine.update.gradients import Objective, accumulate
-from etude.episode import Episode, Group
+from etude.episode import Episode, Group, Task, flatten
 from etude.methods.anchor import Anchored
 from etude.methods.method import Method
 from etude.metrics import Metrics
+from etude.rollouts.data import from_data, is_chosen
+
+_ROUNDING = 1e-5  # by which a policy may differ from itself, batched otherwise
 
 
-class Remembering(Anchored):
+class Judging(Method):
+    """It gives each reply a score, which is saved with the samples."""
+
+    def __init__(self, options: Any, settings: RunSettings) -> None:
+        super().__init__(options, settings)
+        self.held_out: list[Group] = []  # the validation rows that it last judged
+
+    def collect(self, tasks: Sequence[Task]) -> list[Group]:
+        if self.samples:
+            return super().collect(tasks)
+        groups = self.read(tasks)
+        for task, group in zip(tasks, groups, strict=True):
+            for episode in group:
+                episode.extras["given_reply"] = (
+                    task if is_chosen(episode) else task.rejected or task
+                )
+        return groups
+
+    def read(self, tasks: Sequence[Task]) -> list[Group]:
+        return from_data(tasks)
+
+    def judge(
+        self, batch: Batch, scores: Tensor, margins: Tensor, sides: tuple[str, str]
+    ) -> Tensor:
+        """Note each episode's score and margin, and return whether the model is right about it.
+
+        `sides` names a worse reply and a better one. Of several passes, the first is kept.
+        """
+        right = margins > _ROUNDING
+        # Left on the device, as reading them here would make the backward wait.
+        rows = torch.stack([scores, margins, right], 1).detach()
+        for episode, row in zip(batch.episodes, rows, strict=True):
+            episode.extras.setdefault("preference_scores", (sides[is_chosen(episode)], row))
+        return right
+
+    def judge_pairs(self, batch: Batch, chosen: Tensor, rejected: Tensor) -> Tensor:
+        """Log the pairs' scores, and return whether the chosen reply leads in each."""
+        batch.log("rewards/chosen", chosen)
+        batch.log("rewards/rejected", rejected)
+        batch.log("rewards/margins", margins := chosen - rejected)
+        scores = torch.stack([chosen, rejected], 1).flatten()
+        return self.judge(batch, scores, margins.repeat_interleave(2), ("rejected", "chosen"))[::2]
+
+    @torch.no_grad()
+    def validate(self, tasks: Sequence[Task], groups: list[Group]) -> None:
+        """On what training would make of the tasks, with all that the losses log."""
+        run, own = self.run, Metrics()
+        self.held_out = judged = self.credit(self.collect(tasks))
+        self.before_update(judged)
+        with heads_at_hand(run.frozen):
+            accumulate(run.policy, Objective(self.losses(), unit=self.unit), judged, own)
+        # A loss is a mean over this batch already, which must weigh as much as it has rows.
+        for name, mean in Metrics.merged(ranks.gather(own)).values().items():
+            if not name.startswith("moe/"):
+                run.metrics.add(name, mean * len(judged), len(judged))
+        for episode in flatten(judged) if groups else ():  # after the samples that rewards scored
+            episode.sample += self.settings.eval.samples
+
+
+def preference(episode: Episode) -> dict[str, Any] | None:
+    """What `Judging.judge` has noted, as it is saved."""
+    if "preference_scores" not in episode.extras:
+        return None
+    side, row = episode.extras["preference_scores"]
+    score, margin, right = row.tolist()
+    return {"side": side, "score": score, "margin": margin, "right": bool(right)}
+
+
+class Remembering(Anchored, Judging):
     """The data's replies come round again, so the reference reads each only once."""
 
     def setup(self) -> None:
@@ -58,17 +132,3 @@ def _key(episode: Episode) -> int:
 def _total(episode: Episode) -> float:
     assert episode.reference_logprobs is not None
     return float(episode.reference_logprobs[torch.tensor(episode.trainable)].double().sum())
-
-
-@torch.no_grad()
-def measure_losses(method: Method, groups: list[Group]) -> None:
-    """Validate on what training would make of the groups, with all that the losses log."""
-    run, own = method.run, Metrics()
-    groups = method.credit(groups)
-    method.before_update(groups)
-    with heads_at_hand(run.frozen):
-        accumulate(run.policy, Objective(method.losses(), unit=method.unit), groups, own)
-    # A loss is a mean over this batch already, which must weigh as much as it has rows.
-    for name, mean in Metrics.merged(ranks.gather(own)).values().items():
-        if not name.startswith("moe/"):
-            run.metrics.add(name, mean * len(groups), len(groups))

@@ -19,9 +19,10 @@ from etude.data.read.messages import is_conversation
 from etude.engine import ranks
 from etude.episode import Episode, Message, place
 from etude.methods.state import RunState
+from etude.methods.stored import preference
 from etude.methods.watching import SAMPLES_KEPT, comparison, detailed, kept_count, kept_ends
 from etude.runs.hiding import Hider, environment_secrets
-from etude.runs.turns import thinking_by_turn, transcript
+from etude.runs.turns import advantages_of, given_reply, thinking_by_turn, transcript
 
 __all__ = ["SAMPLES_KEPT", "described", "sample_rows"]
 
@@ -43,15 +44,16 @@ def sample_rows(run: RunState, episodes: Sequence[Episode]) -> list[dict[str, An
     drawn: set[str] = set()
     for number, (_, rank, n, _) in enumerate(chosen):
         if rank == me:
-            row = hide({**described(own[n]), "step": run.step})
+            given = given_reply(side) if (side := own[n].extras.get("given_reply")) else {}
+            row = hide({**described(own[n]), **given, **_credit(own[n]), "step": run.step})
             rows[number] = {key: _bounded(value) for key, value in row.items()}
-            if own[n].has_transcript:
+            if own[n].has_transcript or "played" in given:
                 rows[number]["played"] = _bounded_turns(row["played"])
             # Once for a step, which the page looks through.
             if new := [i for i in shown_in(own[n].task)[:_IMAGES] if i.mark not in drawn]:
                 rows[number]["thumbnails"] = {image.mark: image.thumbnail() for image in new}
                 drawn |= {image.mark for image in new}
-            if number < with_tokens:
+            if number < with_tokens and not given:
                 rows[number]["per_token"] = hide.tokens(_per_token(run.template, own[n]))
     return [row for _, row in sorted(ranks.pooled([*rows.items()]))]
 
@@ -81,6 +83,15 @@ def described(episode: Episode) -> dict[str, Any]:
     }
 
 
+def _credit(episode: Episode) -> dict[str, Any]:
+    """What the method made of the whole episode, which is kept even where its tokens are not."""
+    saved: dict[str, Any] = {}
+    if (advantages := advantages_of(episode)) is not None:
+        distinct = advantages[torch.tensor(episode.trainable, dtype=torch.bool)].unique()
+        saved |= {"advantage": float(distinct)} if len(distinct) == 1 else {}
+    return saved | ({"preference": noted} if (noted := preference(episode)) else {})
+
+
 def _per_token(template: Template, episode: Episode) -> dict[str, Any]:
     ends, pieces = kept_ends(episode), pieces_of(template)
     tokens = [n for end in ends for n in end]
@@ -101,10 +112,9 @@ def _per_token(template: Template, episode: Episode) -> dict[str, Any]:
     known = (episode.old_full_logprobs, episode.old_logprobs, sampled)
     given = {
         "logprob": next(logprobs for logprobs in known if logprobs is not None),
-        "advantage": episode.advantages,
+        "advantage": advantages_of(episode),
         "teacher_logprob": episode.teacher_logprobs,
     }
-    # A method of the user's own may keep one advantage for a whole episode.
     columns = {
         name: torch.as_tensor(values).detach().cpu().broadcast_to(sampled.shape)[tokens]
         for name, values in given.items()

@@ -4,6 +4,7 @@ import copy
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification as Classifier
 
-from etude.engine.load.source import Source
+from etude.engine.load.source import Source, applied
 from etude.engine.parallel.state import load_state
 from etude.errors import InputError
 
@@ -31,15 +32,24 @@ def check_classifies(source: Source) -> None:
 
 
 def stored_head(source: Source) -> Tensor | None:
-    """That of a folder which holds a reward model already."""
-    kinds = "".join(source.config.architectures or ())
-    if isinstance(source.model, str) and (Path(source.model) / "state.json").is_file():
-        kept: Tensor | None = load_state(Path(source.model), "classifier").get("classifier")
-        return kept
-    if not (isinstance(source.model, str) and "SequenceClassification" in kinds):
+    """[labels, width], if the source is a classifier, or a checkpoint or an adapter of one."""
+    if not isinstance(name := source.model, str):
         return None
-    head: Tensor = Classifier.from_pretrained(source.model, dtype="auto").score.weight
-    return head.detach().float().clone() if len(head) == 1 else None
+    chain = source.adapter.chain if source.adapter else []
+    for folder, adapter in zip_longest([name, *(each.base for each in chain)], chain):
+        if (Path(folder) / "state.json").is_file():
+            kept: Tensor | None = load_state(Path(folder), "classifier").get("classifier")
+            return kept
+        if adapter and (whole := adapter.whole_tensors().get("score.weight")) is not None:
+            return torch.as_tensor(whole).float().clone()
+    if "SequenceClassification" not in "".join(source.config.architectures or ()):
+        return None
+    module = Classifier.from_pretrained(source.origin, dtype="auto")
+    module.score.float()
+    if source.adapter:  # which may add to the head
+        module = applied(source.key, source.adapter, module)
+    head: Tensor = module.score.weight
+    return head.detach().clone()
 
 
 def as_classifier(folder: Path, head: Tensor, pad_id: int | None) -> None:
