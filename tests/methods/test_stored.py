@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from datasets import Dataset
-from peft import AutoPeftModelForSequenceClassification
+from peft import AutoPeftModelForSequenceClassification, LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from torch.nn.functional import logsigmoid
 from transformers import AutoModelForSequenceClassification
@@ -14,6 +14,7 @@ import etude
 from etude.engine.model.forward import Model
 from etude.episode import flatten
 
+import acting
 import oracle
 import peers
 import tiny
@@ -191,11 +192,98 @@ def test_a_reward_model_scores_alike_in_training_in_transformers_and_as_a_reward
     assert loop.step()["grad_norm"] > 0
 
 
-def test_a_reward_model_goes_on_from_its_own_head(tmp_path):
-    held = {"data.eval": tiny.PAIRS[:3]}
-    first = etude.train(**tiny.settings("reward_model", tmp_path / "a", **held))
-    again = etude.train(**tiny.settings("reward_model", tmp_path / "b", model=first.out, **held))
-    assert again.metrics[0]["eval/loss"] == pytest.approx(first.metrics[-1]["eval/loss"], abs=1e-5)
+@pytest.mark.parametrize(
+    ("rank", "part"), [(0, ""), (2, "model/adapter"), (2, "checkpoints/step-000002")]
+)
+def test_a_reward_model_goes_on_from_its_own_head(rank, part, tmp_path):
+    held, base = {"data.eval": tiny.PAIRS[:3]}, tiny.save(tmp_path / "base", tiny.model())
+    own = {"model": base, "lora.rank": rank}
+    first = etude.train(**tiny.settings("reward_model", tmp_path / "a", **own, **held))
+    again = tiny.loop("reward_model", tmp_path / "b", model=first.out / part, **held).validate()
+    assert again["eval/loss"] == pytest.approx(first.metrics[-1]["eval/loss"], abs=1e-5)
+
+
+def classifier(labels=1):
+    config = tiny.model().config
+    config.num_labels = labels
+    return AutoModelForSequenceClassification.from_config(config).eval()
+
+
+@pytest.mark.parametrize(
+    ("on_classifier", "lora"),
+    [
+        (False, {"task_type": "SEQ_CLS", "target_modules": ["q_proj"]}),
+        (True, {"task_type": "SEQ_CLS", "target_modules": ["q_proj"]}),
+        (True, {"target_modules": ["q_proj"]}),
+        (True, {"target_modules": ["q_proj", "score"]}),
+    ],
+    ids=str,
+)
+def test_a_reward_model_starts_as_a_classifiers_adapter_scores(
+    on_classifier, lora, tmp_path, caplog
+):
+    base = tiny.save(tmp_path / "base", classifier() if on_classifier else tiny.model())
+    plain = AutoModelForSequenceClassification.from_pretrained(base, num_labels=1)
+    adapted = get_peft_model(plain, LoraConfig(r=2, init_lora_weights=False, **lora)).eval()
+    for parameter in adapted.parameters():
+        parameter.data += 0.1 * parameter.requires_grad
+    adapted.save_pretrained(tmp_path / "adapter")
+    expected = adapted(torch.tensor([conversation(tiny.PAIRS[0], "chosen")])).logits.item()
+    own = {"model": tmp_path / "adapter", "data.eval": tiny.PAIRS[:1]}
+    found = tiny.loop("reward_model", tmp_path / "run", **own).validate()
+    assert found["eval/rewards/chosen"] == pytest.approx(expected, abs=1e-4)
+    assert "fit no layer" not in caplog.text
+
+
+def test_a_classifier_of_several_labels_is_said_to_get_a_new_head(tmp_path, caplog):
+    loop = tiny.loop(
+        "reward_model", tmp_path / "run", model=tiny.save(tmp_path / "a", classifier(3))
+    )
+    assert loop.method.classifier_head().shape == (1, 32)
+    assert "has 3 labels" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["train", "eval"])
+@pytest.mark.parametrize("method", STORED)
+def test_each_side_is_saved_with_the_score_that_a_plain_model_gives_it(method, kind, tmp_path):
+    rows = [
+        row | {"chosen": "ab"[n % 2], "rejected": "ba"[n % 2]} for n, row in enumerate(tiny.ROWS)
+    ]
+    own = {"data.train": rows[:4], "data.eval": rows[4:8], "data.shuffle": False, "optim.passes": 2}
+    own |= {"sample.group_size": None, "sample.max_new_tokens": None, "rewards": None}
+    with acting.running(tmp_path, method, **own | SMALL) as loop:
+        plain, _ = peers.moved(loop)
+        head = loop.method.classifier_head()
+        head = None if head is None else head.clone()
+        row = loop.validate() if kind == "eval" else loop.step()
+    saved, rows = (
+        loop.folder.samples(kind, loop.run.step),
+        rows[4:8] if kind == "eval" else rows[:4],
+    )
+
+    @torch.no_grad()
+    def score(row, side):
+        ids = torch.tensor([conversation(row, side)])
+        if head is not None:
+            return (plain.model(ids).last_hidden_state[0, -1] @ head.T).item()
+        # The reply is a letter and the end token, which a line break follows.
+        logprobs = [m(ids).logits[0, -4:-2].log_softmax(-1) for m in (plain, tiny.model())]
+        return 0.1 * (logprobs[0] - logprobs[1])[[0, 1], ids[0, -3:-1]].sum().item()
+
+    sides = [(row, side) for row in rows for side in ("chosen", "rejected")]
+    assert [(s["prompt"], s["completion"]) for s in saved] == [
+        (r["prompt"], r[s]) for r, s in sides
+    ]
+    scores, noted = [score(*side) for side in sides], [s["preference"] for s in saved]
+    assert [own["score"] for own in noted] == pytest.approx(scores, abs=1e-4)
+    margins = [scores[n - n % 2] - scores[n | 1] for n in range(8)]
+    if method == "kto":
+        baseline = scores[0] - noted[0]["margin"]
+        margins = [(x - baseline) * (-1) ** n for n, x in enumerate(scores)]
+    assert [own["margin"] for own in noted] == pytest.approx(margins, abs=2e-4)
+    assert [own["right"] for own in noted] == [margin > 0 for margin in margins]
+    if kind == "eval":
+        assert row["eval/accuracy"] == sum(margin > 0 for margin in margins) / 8
 
 
 def test_the_reference_reads_each_reply_once_even_across_a_resume(tmp_path, monkeypatch):

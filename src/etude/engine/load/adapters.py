@@ -105,6 +105,8 @@ class Adapter:
             return merged(wrapper, untie=not self.unchecked)
 
     def _check_keys(self, missing: list[str], unused: list[str], all_needed: bool) -> None:
+        # A classifier's head is no part of the language model: `stored_head` reads it.
+        unused = [key for key in unused if not key.startswith("base_model.model.score.")]
         faults = [
             f"{len(keys)} of {what}, such as {min(keys)}"
             for keys, what in (
