@@ -6,7 +6,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from contextlib import contextmanager, redirect_stdout
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Literal
@@ -19,8 +19,8 @@ from etude.config.recipes import copy_out, descriptions
 from etude.config.tables import SamplingSettings
 from etude.config.unused import no_effect, refuse_unused
 from etude.errors import RESUMABLE, EndpointError, InputError, TrainingError, exit_status
-from etude.runs.display import printable
-from etude.system.output import output_guarded
+from etude.hiding import hide, printable
+from etude.system.output import guard_tracebacks, output_guarded
 from etude.system.signals import handling
 from etude.trainer.interrupts import stop_at_once
 
@@ -49,7 +49,7 @@ _STARTED = time.time()  # before torch's import, which max_time must count too
 @contextmanager
 def _explained(*, resumable: bool = False) -> Iterator[None]:
     """Work that can be resumed also goes on if its output is closed."""
-    with output_guarded() if resumable else nullcontext():
+    with output_guarded(resumable=resumable):
         try:
             yield
         except (InputError, TrainingError) as error:
@@ -63,7 +63,9 @@ def _explained(*, resumable: bool = False) -> Iterator[None]:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
             where = error.filename or f"TMPDIR ({tempfile.gettempdir()}) or the output's folder"
-            typer.echo(f"error: There is no space left for {where}. Free some.", err=True)
+            typer.echo(
+                printable(f"error: There is no space left for {where}. Free some."), err=True
+            )
             raise typer.Exit(1) from None
 
 
@@ -80,6 +82,7 @@ def main(
     ] = False,
 ) -> None:
     """Post-train language models on their own samples."""
+    guard_tracebacks()
 
 
 @app.command(context_settings=_FLAGS_AS_WORDS)
@@ -112,7 +115,7 @@ def check(
         from etude.commands.check import report
 
         for text in report(config, nproc, gpu_memory):
-            typer.echo(printable(text))
+            typer.echo(printable(text, data=True))
 
 
 @app.command("eval", context_settings=_FLAGS_AS_WORDS)
@@ -176,7 +179,7 @@ def export(
         str | None, typer.Option(metavar="USER/NAME", help="Also upload it to huggingface.co.")
     ] = None,
     private: Annotated[
-        bool, typer.Option("--private/--public", help="For a repository that is new.")
+        bool, typer.Option("--private/--public", help="Only --public uploads to a public one.")
     ] = True,
 ) -> None:
     """Write a checkpoint as a transformers model folder."""
@@ -233,4 +236,4 @@ def grade(
         from etude.commands.grade import grade
 
         for row in grade(file, reward):
-            typer.echo(json.dumps(row))
+            typer.echo(json.dumps(hide(row)))

@@ -5,6 +5,8 @@ import textwrap
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from etude.hiding import hide
+
 
 class InputError(ValueError):
     """A setting, file or model that cannot be used. The message names it and the fix."""
@@ -31,6 +33,7 @@ class StoppedError(ScoringError):
 
 
 RESUMABLE = 75  # the exit status of a run that stopped early
+_READ = 20_000  # characters of an exception: enough that a secret near its start is whole
 
 
 def exit_status(error: BaseException) -> int:
@@ -50,8 +53,8 @@ def did_you_mean(word: str, choices: Iterable[str], prefix: str = "") -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's exception, short enough to quote in a message."""
-    lines = str(error).strip().splitlines()
+    """Another library's exception, short enough to quote in a message, and with no secret."""
+    lines = hide(str(error)[:_READ]).strip().splitlines()
     name = type(error).__name__
     return f"{name}: {textwrap.shorten(lines[0], 200, placeholder=' …')}" if lines else name
 

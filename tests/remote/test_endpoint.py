@@ -72,7 +72,7 @@ def test_passing_faults_are_retried_with_doubling_waits():
     ("reply", "tries", "message"),
     [
         ((500, {"error": KEY}), 3, "in 3 tries"),
-        (b"<html>" + KEY.encode(), 3, "not JSON: <html><key>"),
+        (b"<html>" + KEY.encode(), 3, "not JSON: <html><hidden>"),
         ((401, b'{"error": "sk-se\\/cret is wrong"}'), 1, "the key in ETUDE_API_KEY"),
         ((404, b"x" * 195 + KEY.encode()), 1, "Check the url"),
     ],

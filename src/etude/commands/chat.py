@@ -14,9 +14,10 @@ from etude.engine.load.classifier import stored_head
 from etude.engine.load.progress import no_progress_bars_for_weights
 from etude.episode import Episode, Message, Task
 from etude.errors import InputError, ScoringError
+from etude.hiding import printable
 from etude.rollouts.choose import rollout_of
 from etude.rollouts.player import Player
-from etude.runs.display import Display, printable
+from etude.runs.display import Display
 from etude.trainer.preparing.prompted import check_template_options, find_policy
 
 _HELP = "Type a message. /new starts again, Ctrl-C stops a reply, and Ctrl-D or /quit leaves."
@@ -93,7 +94,7 @@ class _Talk:
                 text = self._template.decode(episode.task, ids)
             if turn is turns[-1] and not ended:
                 text = text.rstrip("\ufffd")  # a character that is not yet whole
-            print(printable(text[len(self._shown) :]), end="", flush=True)
+            print(printable(text[len(self._shown) :], data=True), end="", flush=True)
             self._shown = text
             if turn is not turns[-1]:
                 self._turn, self._shown = self._turn + 1, ""

@@ -13,11 +13,13 @@ import yaml
 
 from etude.config.catalog import METHODS, REWARDS
 from etude.config.foreign_keys import advice_for
+from etude.config.parsing import TOML_CHARACTERS, checked_nesting, load_toml, load_yaml
 from etude.config.recipes import shipped
 from etude.config.section import Section, dotted, keys_of, leaves, unknown_key, validated
 from etude.config.tables import CommandSettings, Settings
 from etude.config.unused import no_effect
-from etude.errors import InputError, did_you_mean, first_line
+from etude.config.variables import expanded, with_variables
+from etude.errors import InputError, did_you_mean, explained, first_line
 from etude.system.files import open_text, user_path
 from etude.system.plugins import is_plugin
 
@@ -72,7 +74,9 @@ class Config:
 
     def options(self, name: str, kind: type[Section]) -> Section:
         """A method's own table."""
-        return validated(kind, self.tables.get(name, {}), name)
+        table = self.tables.get(name, {})
+        built_in = kind.__module__.startswith("etude.")
+        return validated(kind, table if built_in else expanded(table, name), name)
 
     def refuse_tables_besides(self, name: str, *more: str) -> None:
         for other in self.tables.keys() - {name, *more}:
@@ -94,10 +98,11 @@ def _config_of(checkpoint: str | Path) -> Path:
 
 def checked(kind: type[S], values: Mapping[str, Any]) -> S:
     """Any command's settings, with what can be refused before torch loads."""
-    settings = validated(kind, values)
-    for own in settings.rewards:
-        if own.function is None and own.name in REWARDS and own.model_extra:
-            validated(REWARDS[own.name].options(), own.model_extra, f"rewards.{own.name}")
+    settings = validated(kind, with_variables(values))
+    for number, own in enumerate(settings.rewards, 1):
+        options = expanded(own.model_extra, f"rewards.{number}")
+        if own.function is None and own.name in REWARDS and options:
+            validated(REWARDS[own.name].options(), options, f"rewards.{own.name}")
     _refuse_described(settings)
     return settings
 
@@ -160,16 +165,17 @@ def parse_words(words: Iterable[str]) -> tuple[str | None, dict[str, Any]]:
             f"'{configs[1]}' is neither the config nor a key=value. Write settings with no "
             "spaces around '=', and quote values that have spaces."
         )
-    return (configs[0] if configs else None), overrides
+    return (configs[0] if configs else None), checked_nesting(overrides, "The command")
 
 
 def parse_value(key: str, text: str) -> Any:
     """Text stays text, for the setting's own type to convert, unless it is a list or a table."""
     if text.startswith(("[", "{", '"')) or key.startswith(_UNTYPED):
-        with suppress(tomllib.TOMLDecodeError, RecursionError):
-            return tomllib.loads(f"value = {text}")["value"]
-        with suppress(yaml.YAMLError, RecursionError):  # also reads JSON, and [a, b] unquoted
-            return text if key == "data.system" else yaml.safe_load(text)
+        with explained(f"{key} cannot be read.", (ValueError,)):
+            with suppress(tomllib.TOMLDecodeError):
+                return load_toml(f"value = {text}", key)["value"]
+            with suppress(yaml.YAMLError):  # also reads JSON, and [a, b] unquoted
+                return text if key == "data.system" else load_yaml(text, key)
     return text or None
 
 
@@ -185,13 +191,15 @@ def _read_file(name: str) -> Mapping[str, Any]:
             f"{path}: a config is a .toml or .yaml file. For data, write data.train={name}."
         )
     with open_text(path) as file:
-        text = file.read()
+        text = file.read(TOML_CHARACTERS + 1)
     try:
-        values = tomllib.loads(text) if path.suffix.lower() == ".toml" else yaml.safe_load(text)
+        values = (load_toml if path.suffix.lower() == ".toml" else load_yaml)(text, str(path))
+    except InputError:
+        raise
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise InputError(f"{path}, line {line}: {error.problem}.") from error
-    except (tomllib.TOMLDecodeError, yaml.YAMLError, RecursionError) as error:
+    except (ValueError, yaml.YAMLError) as error:
         raise InputError(f"{path} cannot be read. {first_line(error)}") from error
     if not isinstance(values, dict) or not values:
         raise InputError(f"{path} holds no settings.")

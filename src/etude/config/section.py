@@ -10,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from etude.config.foreign_keys import advice_for
 from etude.errors import InputError, did_you_mean
+from etude.hiding import hide
 
 _MOST_LISTED = 20  # keys, in the message for an unknown one
 
@@ -110,7 +111,8 @@ def _explain(kind: type[Section], problem: Mapping[str, Any], table: str) -> str
     inner = [known for known in keys if known.startswith(f"{key}.")]
     inner.sort(key=lambda known: not known.endswith(".model"))
     hint = f" Did you mean '{inner[0]}'?" if inner else ""
-    return f"{key}: {problem['input']!r:.60} is not allowed. {wanted.replace('Input', 'It')}.{hint}"
+    given = hide(repr(problem["input"])[:1000])
+    return f"{key}: {given:.60} is not allowed. {wanted.replace('Input', 'It')}.{hint}"
 
 
 def dotted(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -13,6 +13,7 @@ from etude.remote.endpoint import Endpoint
 log = logging.getLogger(__name__)
 
 _PATH = "chat/completions"
+_MEGABYTES = 16  # of a reply, which is millions of tokens
 _CUT_SHORT = ("length", "content_filter", "abort", "error")
 
 
@@ -29,7 +30,8 @@ class Chat:
         self, key: str, settings: EndpointSettings, model: str | None, extra: Mapping[str, Any]
     ) -> None:
         """`extra` is added to every request."""
-        self._endpoint, self.model, self._extra = Endpoint(key, settings), model, extra
+        self._endpoint = Endpoint(key, settings, _MEGABYTES)
+        self.model, self._extra = model, extra
         self._renamed: dict[str, str | None] = {}  # for this server; None leaves a field out
         for name in sorted(extra.keys() & {"messages", "model", "n", "stream"}):
             raise InputError(f"{self._endpoint.prefix}extra_body cannot set '{name}'. Remove it.")

@@ -15,6 +15,7 @@ import tenacity
 
 from etude.config.tables.endpoint import EndpointSettings
 from etude.errors import EndpointError, InputError, did_you_mean, first_line
+from etude.hiding import hide, remember
 from etude.system.eventloop import EventLoop
 
 if TYPE_CHECKING:
@@ -52,6 +53,11 @@ def _wait(state: tenacity.RetryCallState) -> float:
     return max(usual(state), _fault(state).asked)
 
 
+def _quoted(text: str) -> str:
+    """Some servers repeat the key that they refuse. It is hidden before the text is cut."""
+    return " ".join(hide(text[:20_000]).split())
+
+
 @contextmanager
 def at_the_start() -> Iterator[None]:
     """With no run to save yet, a failing server is bad input."""
@@ -62,8 +68,12 @@ def at_the_start() -> Iterator[None]:
 
 
 class Endpoint:
-    def __init__(self, key: str, settings: EndpointSettings) -> None:
-        """`key` is the table that holds the settings, for messages; "" at the top level."""
+    def __init__(self, key: str, settings: EndpointSettings, megabytes: int = 256) -> None:
+        """`key` is the table that holds the settings, for messages; "" at the top level.
+
+        `megabytes` limits each reply.
+        """
+        self._megabytes = megabytes
         self.prefix = f"{key}." if key else ""
         if settings.url is None:
             raise InputError(f"{self.prefix}url is required, such as http://localhost:8000/v1.")
@@ -77,6 +87,7 @@ class Endpoint:
             )
         if not (self._secret.isascii() and self._secret.isprintable()):
             raise InputError(f"{settings.api_key_env} holds characters that no key has.")
+        remember(self._secret)
         self._open: tuple[EventLoop, httpx2.AsyncClient] | None = None
         self._served, self._reached, self._told = 0, False, False
 
@@ -161,8 +172,11 @@ class Endpoint:
         method, content = ("GET", None) if body is None else ("POST", json.dumps(body))
         headers = {"Content-Type": "application/json"} if content else {}
         try:
-            async with asyncio.timeout(own.timeout):
-                response = await client.request(method, url, content=content, headers=headers)
+            async with (
+                asyncio.timeout(own.timeout),
+                client.stream(method, url, content=content, headers=headers) as response,
+            ):
+                received = await self._received(url, response)
         except TimeoutError:
             raise _Transient(f"timed out after {own.timeout:g} s") from None
         except httpx2.HTTPError as error:
@@ -170,11 +184,11 @@ class Endpoint:
         self._reached, status = True, response.status_code
         if status == 200:
             with suppress(ValueError, RecursionError):
-                reply = self._parsed(url, response.content)
+                reply = self._parsed(url, received)
                 self._served += 1
                 return reply
         what = "not JSON" if status == 200 else f"HTTP {status}"
-        problem = f"{what}: {self.redacted(response.text):.200}"
+        problem = f"{what}: {_quoted(received.decode(errors='replace')):.200}"
         if status in (400, 413, 422):
             return self.error(url, "refused a request", problem, status)
         if 200 < status < 500 and status not in _WORTH_RETRYING:
@@ -183,6 +197,16 @@ class Endpoint:
         if asked := _seconds(response.headers.get("Retry-After", "")):
             problem = f"it asks for a wait of {asked:,.0f} s. {problem}"
         raise _Transient(problem, status == 429, asked)
+
+    async def _received(self, url: str, response: "httpx2.Response") -> bytes:
+        """Its size is counted once it is decompressed."""
+        received = bytearray()
+        async for chunk in response.aiter_bytes():
+            received += chunk
+            if len(received) > self._megabytes * 1e6:
+                limit = f"the limit is {self._megabytes} MB. Check the url"
+                raise self.error(url, "sent a reply that is too large", limit)
+        return bytes(received)
 
     def _parsed(self, url: str, content: bytes) -> Any:
         return json.loads(content)
@@ -220,17 +244,9 @@ class Endpoint:
         if unlisted:  # and some give their one model for any name
             log.warning("%s answers to '%s', but does not list it. %s", where, model, advice)
 
-    def redacted(self, text: str) -> str:
-        """Text to quote in a message. Some servers repeat the key that they refuse."""
-        if self._secret:
-            escaped = json.dumps(self._secret)[1:-1]
-            for form in (escaped.replace("/", "\\/"), escaped, self._secret):
-                text = text.replace(form, "<key>")
-        return " ".join(text.split())
-
     def error(self, url: str, what: str, problem: str, status: int = 0) -> EndpointError:
-        where = f"{self.key or 'url'}: {url}"
-        return EndpointError(f"{where} {what}. ({self.redacted(problem):.250})", status)
+        where = hide(f"{self.key or 'url'}: {url}")
+        return EndpointError(f"{where} {what}. ({_quoted(problem):.250})", status)
 
     def close(self) -> None:
         if self._open:

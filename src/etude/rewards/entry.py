@@ -9,6 +9,7 @@ from etude.config.catalog import REWARDS
 from etude.config.section import validated
 from etude.config.tables import RewardSettings
 from etude.config.unused import no_effect, refuse_unused
+from etude.config.variables import expanded
 from etude.episode import Group, Score, flatten
 from etude.errors import InputError, did_you_mean
 from etude.metrics import Metrics
@@ -33,7 +34,7 @@ class Entry:
     def build(cls, settings: RewardSettings) -> "Entry":
         spec = settings.name if settings.function is None else settings.function
         label = None if settings.function is None else settings.name
-        options = settings.model_extra or {}
+        options = expanded(settings.model_extra or {}, "rewards")
         if isinstance(spec, str) and not is_plugin(spec):
             if spec not in REWARDS:
                 raise InputError(

@@ -16,7 +16,8 @@ log = logging.getLogger(__name__)
 _SAMPLE_KEYS = {
     "step", "group", "sample", "prompt", "system", "completion", "answer", "tokens", "truncated",
     "score", "kl_penalty", "reward", "scores", "feedback", "per_token", "origin", "passed",
-    "data_source", "pair", "teacher_prompt", "teacher_hint", "final_answer",
+    "data_source", "pair", "teacher_prompt", "teacher_hint", "final_answer", "advantage",
+    "preference",
 }  # fmt: skip
 
 

@@ -14,6 +14,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from etude.hiding import printable as printable
 from etude.runs.best import best_step, comparable
 from etude.runs.folder import RunFolder
 
@@ -38,11 +39,6 @@ _KEY = {
 _IF_ANY = ("env/failed_calls", "env/timeouts", "env/crashes")
 _EXAMPLES = 4
 _SHOWN = {"sample", "prompt", "completion", "reward", "truncated"}  # of a sample
-
-
-def printable(text: str) -> str:
-    """Data and model output must not steer the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda m: repr(m[0])[1:-1], text)
 
 
 def _number(name: str, value: float | None) -> str:
@@ -116,7 +112,7 @@ class Display:
         return Group(line, Text(self._latest))
 
     def doing(self, activity: str) -> None:
-        self._activity = activity
+        self._activity = printable(activity)
 
     def show(self, row: Mapping[str, float]) -> None:
         self._step = int(row["step"])
@@ -157,7 +153,8 @@ class Display:
             del names["eval/score" if "eval/score" in after else "eval/reward"]
         for key, short in (rewards | names).items():
             if _worth_showing(key, before, after):
-                table.add_row(Text(short), *(_number(key, row.get(key)) for row in (before, after)))
+                numbers = (_number(key, row.get(key)) for row in (before, after))
+                table.add_row(Text(printable(short)), *numbers)
         self._console.print("", table, "", sep="\n")
 
     def _examples(self, before: Sequence[Any], after: Sequence[Any]) -> None:

@@ -5,13 +5,14 @@ import json
 import lzma
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
 from etude.errors import InputError, first_line
 
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
+MAX_UNPACKED = 200_000_000  # bytes, from a compressed file's first megabyte
 
 
 def user_path(given: str | os.PathLike[str]) -> Path:
@@ -30,18 +31,34 @@ def format_of(path: Path) -> str:
     return Path(path.stem if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
 
 
-def _open_bytes(path: Path) -> Any:
+def _open_bytes(path: Path, start: io.BytesIO | None = None) -> Any:
+    """`start` stands in for the file's content."""
     if not (compression := COMPRESSIONS.get(path.suffix.lower())):
         return path.open("rb")
     import pyarrow
 
-    return lzma.open(path) if compression == "xz" else pyarrow.input_stream(path, compression)
+    source = start or path
+    return lzma.open(source) if compression == "xz" else pyarrow.input_stream(source, compression)
+
+
+def _refuse_inflation(path: Path) -> None:
+    with path.open("rb") as file:
+        start, size = io.BytesIO(file.read(1_000_000)), 0
+    with suppress(OSError, EOFError), _open_bytes(path, start) as stream:  # it may be cut short
+        while piece := stream.read(1 << 20):
+            if (size := size + len(piece)) > MAX_UNPACKED:
+                raise InputError(
+                    f"{path}: a megabyte of it unpacks to more than the limit of "
+                    f"{MAX_UNPACKED // 10**6} MB. If it is sound, decompress it first."
+                )
 
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
     """UTF-8, UTF-16 or UTF-32, with any line endings."""
     try:
+        if path.suffix.lower() in COMPRESSIONS:
+            _refuse_inflation(path)
         with _open_bytes(path) as binary:
             encoding = json.detect_encoding(binary.read(4))
         with io.TextIOWrapper(_open_bytes(path), encoding) as file:

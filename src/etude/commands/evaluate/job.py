@@ -17,12 +17,14 @@ from etude.commands.evaluate.request import Evaluation
 from etude.commands.evaluate.subject import Subject, find_subjects
 from etude.config.section import described as described_object
 from etude.config.tables.evaluating import EvaluationSettings
+from etude.config.variables import storable
 from etude.data.stream import TaskStream
 from etude.engine.device.hardware import Hardware, idle_gpu
 from etude.engine.load.policy import Policy
 from etude.engine.load.progress import no_progress_bars_for_weights
 from etude.episode import Episode
 from etude.errors import ScoringError, TrainingError
+from etude.hiding import hide
 from etude.methods.state import RunState
 from etude.rewards.passing import Passing
 from etude.rewards.weighted import Rewards
@@ -70,8 +72,8 @@ def measure(request: Evaluation) -> dict[str, Any]:
         "rows": len(subjects[0].tasks),
         "confidence": CONFIDENCE,
         "pass": {"rewards": [*passing.rewards], "min_score": passing.min_score},
-        "settings": _defining(settings, hardware),
-        "notes": notes,
+        "settings": storable(_defining(settings, hardware)),
+        "notes": hide(notes),
     }
     for subject, (figures, metrics) in zip(subjects, measured, strict=True):
         counts = {name: getattr(figures, name) for name in ("samples", "passed", "unscored")}

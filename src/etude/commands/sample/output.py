@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from etude.config.section import leaves
+from etude.config.variables import same_secret, storable
 from etude.errors import InputError, TrainingError
 from etude.system import atomic
 from etude.system.files import user_path
@@ -73,9 +74,9 @@ class RepliesFile:
     def changes(self, topic: str, values: Mapping[str, Any]) -> list[tuple[str, Any, Any]]:
         """Each key that was claimed otherwise, with its old value and its new."""
         stored = self._state["identity"].get(topic, values) if self.counts else values
-        old, new = dict(leaves(stored)), dict(leaves(values))
+        old, new = dict(leaves(storable(stored))), dict(leaves(storable(values)))
         pairs = [(k, old.get(k, "unset"), new.get(k, "unset")) for k in sorted({*old, *new})]
-        return [(key, a, b) for key, a, b in pairs if a != b]
+        return [(key, a, b) for key, a, b in pairs if a != b and not same_secret(a, b)]
 
     def swap(self, topic: str, values: Mapping[str, Any]) -> Mapping[str, Any]:
         """Note what may change. Returns what was noted before."""
@@ -96,7 +97,7 @@ class RepliesFile:
                 f"out: {self.path} holds replies from other {topic}. Choose another out.\n  "
                 + "\n  ".join(changes[:8])
             )
-        self._state["identity"][topic] = values
+        self._state["identity"][topic] = storable(values)
 
     @contextmanager
     def opened(self) -> Iterator[None]:

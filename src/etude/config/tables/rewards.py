@@ -8,7 +8,8 @@ from etude.config.section import Named, Section, Text
 
 
 class RewardSettings(Section):
-    """One entry of `rewards`. Its other keys are the reward's options."""
+    """One entry of `rewards`. Its other keys are the reward's options, in which `${NAME}` is an
+    environment variable."""
 
     model_config = ConfigDict(extra="allow")
 

@@ -19,8 +19,9 @@ from typing import Any
 
 from etude.engine import ranks
 from etude.errors import InputError, first_line
+from etude.hiding import hide
 from etude.runs.folder import RunFolder
-from etude.runs.hiding import Hider, environment_secrets, shareable
+from etude.runs.hiding import QUERY, shareable
 from etude.runs.trackers.process import PATIENCE
 
 log = logging.getLogger(__name__)
@@ -84,7 +85,7 @@ def _warn(name: str, problem: str) -> None:
         "Warning: the tracker %s failed, which does not affect the run. metrics.jsonl has every "
         "row, and the same command later sends those that are missing. (%s)",
         name,
-        Hider(environment_secrets())(problem),
+        hide(problem, [QUERY]),
     )
 
 

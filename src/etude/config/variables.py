@@ -1,0 +1,123 @@
+"""`${NAME}` in the options that etude passes on, and how they are stored without their secrets."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from etude.config.catalog import METHODS
+from etude.config.tables import Settings
+from etude.config.unused import within
+from etude.errors import InputError
+from etude.hiding import SHORTEST, credentials, hide, is_secret, remember, remember_variable
+
+VARIABLE = re.compile(r"\$(\$?)\{(\w+)\}")  # `$${NAME}` is the text `${NAME}`
+# Besides the rewards and the table of a user's method. A prompt or a template is never expanded.
+PASSED_ON = ("extra_body", "vllm.options", "data.template_options", "data.images.options")
+
+_ASSIGNED = re.compile(r"^([\w-]+)(?:=|: )((?:Bearer |Basic )?\S+)$")  # in a command, or a header
+_SCHEME = re.compile(r"^(Bearer|Basic|Token) ")
+
+# What a text was before it was expanded, by its key and itself.
+_written: dict[tuple[str, str], str] = {}
+
+
+def expanded(value: Any, key: str) -> Any:
+    """A copy with the variables' values. From now on, `hide` knows the secrets in it."""
+    return _changed(_expand, value, key)
+
+
+def _expand(text: Any, key: str) -> Any:
+    def value(found: re.Match[str]) -> str:
+        escaped, name = found.groups()
+        if not (name.isupper() or name in os.environ or is_secret(_name(key), name)):
+            return found[0]  # as in a string.Template
+        if escaped:
+            return found[0][1:]
+        if name not in os.environ:
+            raise InputError(f"{key} needs {found[0]}, which is unset. Export it.")
+        own = os.environ[name].strip()
+        secret = any(own in each for each in _secrets(text.replace(found[0], own), key))
+        remember_variable(name, key=secret or is_secret(name, own) or ".headers." in key)
+        return own
+
+    full = VARIABLE.sub(value, text) if isinstance(text, str) else text
+    if full != text:
+        _written[key, full] = text
+    for secret in _secrets(full, key):
+        remember(secret)
+    return full
+
+
+def storable(value: Any, key: str = "") -> Any:
+    """Settings for a file: an option that holds a secret names a variable in its place."""
+    return _changed(_store, value, key)
+
+
+def _store(value: Any, key: str) -> Any:
+    table = key.partition(".")[0]
+    own_method = "." in key and table not in (*Settings.model_fields, *METHODS, "baseline")
+    if not (own_method or within(key, "rewards", "env.tools", *PASSED_ON)):
+        return value
+    text = _written.get((key, value), value)
+    if not (isinstance(text, str) and hide(text, data=True) != text) and not _secrets(text, key):
+        return text
+    for name, own in sorted(os.environ.items()):  # so that `etude eval RUN` finds it again
+        if is_secret(name, own) and len(own.strip()) >= SHORTEST:
+            text = str(text).replace(own.strip(), f"${{{name}}}")
+    if _secrets(text, key) or hide(text, data=True) != text or not VARIABLE.search(str(text)):
+        return "${ETUDE_" + re.sub(r"\W", "_", key, flags=re.ASCII).upper() + "}"
+    return text
+
+
+def same_secret(old: Any, new: Any) -> bool:
+    """Of two stored values. Where a run takes its key from does not make it another run."""
+    texts = [text for text in (old, new) if isinstance(text, str) and VARIABLE.search(text)]
+    return len(texts) == 2 and any(text.startswith("${ETUDE_") or _all_keys(text) for text in texts)
+
+
+def _all_keys(text: str) -> bool:
+    return all(is_secret(name, os.environ.get(name, "-")) for _, name in VARIABLE.findall(text))
+
+
+def _secrets(value: Any, key: str) -> list[str]:
+    """Those that an option holds in clear."""
+    text = str(value)
+    if text.startswith("--") and "=" not in text:  # a flag, after one that takes no value
+        return []
+    if isinstance(value, int) and len(text) < SHORTEST:
+        return []
+    pairs = [(_name(key), text), *_ASSIGNED.findall(text)]
+    named = [_SCHEME.sub("", own) for name, own in pairs if is_secret(name, own)]
+    # In angle brackets is a tag, or what stands for an object.
+    found = [*named, *credentials(text)]
+    return [each for each in found if not (VARIABLE.search(each) or re.fullmatch("<.*>", each))]
+
+
+def _name(key: str) -> str:
+    return re.sub(r"(\.\d+)+$", "", key).rpartition(".")[2]
+
+
+def _changed(change: Callable[[Any, str], Any], value: Any, key: str) -> Any:
+    """Each text and whole number, with its dotted key. Objects are passed as they are."""
+    if type(value) is dict:
+        return {k: _changed(change, v, f"{key}.{k}".lstrip(".")) for k, v in value.items()}
+    if type(value) in (list, tuple):
+        keys = [f"{key}.{number}" for number in range(1, len(value) + 1)]
+        for n, word in enumerate(value[:-1], 1):  # in a command, a flag names the next word
+            if isinstance(word, str) and re.fullmatch(r"--(?!no-)[\w-]+", word):
+                keys[n] += f".{word[2:]}"
+        return type(value)(_changed(change, *pair) for pair in zip(value, keys, strict=True))
+    # A judge's rubric has fields of its own, as in LaTeX's ${ANSWER}$.
+    return change(value, key) if type(value) in (str, int) and _name(key) != "rubric" else value
+
+
+def with_variables(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """A command's settings, with the tables in `PASSED_ON` expanded."""
+    own = dict(values)
+    for name, value in values.items():
+        if (key := prefix + name) in PASSED_ON:
+            own[name] = expanded(value, key)
+        elif type(value) is dict:
+            own[name] = with_variables(value, f"{key}.")
+    return own

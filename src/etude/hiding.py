@@ -1,0 +1,178 @@
+"""`hide`, which every output passes through: the terminal, logs, files, trackers and the page.
+
+It knows the keys in the environment, and those that the settings have named. It cannot find a key
+that was encoded otherwise than for a URL or JSON, or that a child process prints by itself.
+"""
+
+import json
+import logging
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from itertools import accumulate
+from typing import Any
+from urllib.parse import quote, quote_plus, unquote
+
+HIDDEN = "<hidden>"
+SHORTEST = 6  # to hide a shorter secret wherever it occurs would garble the text
+
+SECRET_NAME = re.compile(
+    r"(?:(?:api|access|auth|secret|private|hf)[_-]?(?:key|token)|secret|password|passwd"
+    r"|authorization|cookie)(?:_?\d+)?$",
+    re.IGNORECASE,
+)
+# These may also be `answer_key` or `stop_token`, so the value decides.
+POSSIBLE_NAME = re.compile(
+    r"(?:^|[_-])(?:key|token|pass|pwd|pat|auth|credentials?)(?:_?\d+)?$", re.IGNORECASE
+)
+_ONE_WORD = re.compile(r"(?=.*[A-Za-z])[^\s<>\[\]{}\\]{8,}")
+_IDENTIFIER = re.compile(r"(?!.*secret)[a-z]{1,15}(?:[_.](?:[a-z]{1,15}\d?|\d{1,4}))*\d?")
+# What data may hold by chance, as when a password is `postgres`: a few words, a number or a tag.
+_ORDINARY = re.compile(r"[A-Za-z][a-z]{,11}(?: [a-z]{1,12}){,2}|[A-Z]{,12}|[\d.]{,12}|<.*>")
+
+# In each pattern, the group is the secret. `${NAME}` is none.
+LOGIN = re.compile(r"://([^/\s]*|[\w.-]+:(?![0-9]+/)[^\s@]{,256})(?<!\})@")
+_CREDENTIALS = (
+    LOGIN,
+    # Some libraries' errors quote a URL without its scheme and host, or a request's headers.
+    re.compile(
+        r"[?&#][\w-]*(?:key|token|secret|password|passwd|sig|signature|auth)="
+        r"""(?!\$\{)([^\s&"'<>]+)""",
+        re.IGNORECASE,
+    ),
+    re.compile(r"\bBearer ((?=\S*[0-9_-])[\w.~+/=-]{8,})"),
+    re.compile(
+        r"""(?:api[_-]?key|password|secret)(?:=|["']: ?)["']?(?!\$\{)([^\s&"'<>,}]{6,})""",
+        re.IGNORECASE,
+    ),
+    re.compile(r"(?<![\w-])((?:sk-|hf_|gh[ops]_|xox[bp]-|AKIA|AIza)(?=[\w-]*[A-Z0-9])[\w-]{16,})"),
+)
+
+Secret = str | re.Pattern[str]
+
+_given: set[str] = set()
+_variables: dict[str, bool] = {}  # by name, with whether each holds a key
+
+
+def is_secret(name: str, value: str) -> bool:
+    """Whether a variable, option or header of this name and value is taken for a key."""
+    if SECRET_NAME.search(name):
+        return bool(value)
+    if not (POSSIBLE_NAME.search(name) and _ONE_WORD.fullmatch(value)):
+        return False
+    one_case = value.islower() or value.isupper() or value.istitle()
+    return not ((one_case and _IDENTIFIER.fullmatch(value.lower())) or os.path.exists(value))
+
+
+def credentials(text: str) -> Iterator[str]:
+    """What its form shows to be secret: a URL's password, a bearer token, and the like."""
+    for pattern in _CREDENTIALS:
+        for found in pattern.findall(text):
+            yield unquote(found.rpartition(":")[2] if pattern is LOGIN else found)
+
+
+def remember(secret: str) -> None:
+    """Hide this from now on."""
+    _given.add(secret.strip())
+
+
+def remember_variable(name: str, *, key: bool) -> None:
+    """From now on its value reads `${NAME}`: in messages and, if it is a `key`, in data too."""
+    _variables[name] = key or _variables.get(name, False)
+
+
+def hide(value: Any, also: Iterable[Secret] = (), *, data: bool = False) -> Any:
+    """A copy of some text, or of lists and tables with text in them, without secrets.
+
+    `data` is what a model reads or writes. It loses only keys that are known and that no text would
+    hold by chance, whereas a message also loses whatever has the form of a credential.
+    """
+    secrets = _secrets(also, data)
+
+    def copy(value: Any) -> Any:
+        if isinstance(value, str):
+            return _replaced([value], secrets)[0]
+        if isinstance(value, Mapping):
+            return {copy(key): copy(item) for key, item in value.items()}
+        return [*map(copy, value)] if isinstance(value, list | tuple) else value
+
+    return copy(value)
+
+
+def hide_pieces(
+    pieces: Sequence[str], also: Iterable[Secret] = (), *, data: bool = False
+) -> list[str]:
+    """`hide` for a text in tokens. A secret is marked in the piece where it starts."""
+    return _replaced(pieces, _secrets(also, data))
+
+
+def printable(text: str, *, data: bool = False) -> str:
+    """For a terminal, which no text from a user, a model or a server may steer."""
+    unsafe = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]"
+    return re.sub(unsafe, lambda found: repr(found[0])[1:-1], hide(text, data=data))
+
+
+def _secrets(also: Iterable[Secret], data: bool) -> dict[Secret, str]:
+    """Each with what takes its place."""
+    known = _known(tuple(os.environ.items()), frozenset(_given), tuple(_variables.items()), data)
+    return dict.fromkeys(also, HIDDEN) | known
+
+
+@lru_cache(maxsize=4)
+def _known(
+    environment: tuple[tuple[str, str], ...],
+    given: frozenset[str],
+    variables: tuple[tuple[str, bool], ...],
+    data: bool,
+) -> dict[Secret, str]:
+    found, values = dict.fromkeys(given, HIDDEN), {name: v.strip() for name, v in environment}
+    for name, value in values.items():
+        own = [value] if is_secret(name, value) else credentials(value)
+        found |= dict.fromkeys(own, HIDDEN)
+    for name, key in variables:
+        # A folder stays, as a tool's error may have to tell the policy of it.
+        if (value := values.get(name, "")) and (key or not (data or os.path.isabs(value))):
+            found[value] = f"${{{name}}}"
+    secrets: dict[Secret, str] = {} if data else dict.fromkeys(_CREDENTIALS, HIDDEN)
+    for secret, mark in found.items():
+        if len(secret) >= SHORTEST and not (data and _ORDINARY.fullmatch(secret)):
+            secrets |= dict.fromkeys(spellings(secret), mark)
+    return secrets
+
+
+def spellings(secret: str) -> set[str]:
+    """As it is, and as a URL, JSON or `repr` would quote it."""
+    escaped = json.dumps(secret)[1:-1]
+    in_urls = (each(secret, safe="", errors="replace") for each in (quote, quote_plus))
+    return {secret, escaped, escaped.replace("/", "\\/"), repr(secret)[1:-1], *in_urls}
+
+
+def _replaced(pieces: Sequence[str], secrets: Mapping[Secret, str]) -> list[str]:
+    text, spans = "".join(pieces), []
+    for secret, mark in secrets.items():
+        if not isinstance(secret, str):
+            spans += [(*found.span(1), mark) for found in secret.finditer(text)]
+        elif secret in text:
+            spans += [(*found.span(), mark) for found in re.finditer(re.escape(secret), text)]
+    if not spans:
+        return [*pieces]
+    shown, covered = [*text], 0
+    for start, stop, mark in sorted(spans, key=lambda span: (span[0], -span[1], span[2])):
+        for n in range(max(start, covered), stop):
+            shown[n] = mark if n == start else ""
+        covered = max(covered, stop)
+    ends = accumulate(map(len, pieces))
+    return ["".join(shown[end - len(own) : end]) for own, end in zip(pieces, ends, strict=True)]
+
+
+def _printable_record(*arguments: Any, **keywords: Any) -> logging.LogRecord:
+    """A logger's filters do not see its children's records, and the handlers are the user's."""
+    record = _usual_record(*arguments, **keywords)
+    if str(record.name).partition(".")[0] == "etude":
+        record.msg, record.args = printable(record.getMessage()), ()
+    return record
+
+
+_usual_record = logging.getLogRecordFactory()
+logging.setLogRecordFactory(_printable_record)
