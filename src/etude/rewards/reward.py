@@ -92,3 +92,11 @@ def lacks_answer(task: Task, reward: str) -> str | None:
         f"the row has no answer for the reward {reward}. "
         "Give it an 'answer', or set data.columns.answer."
     )
+
+
+def quoted(value: object) -> str:
+    """The start of what a user's code returned, for a message."""
+    try:
+        return f"{value!r:.60}"
+    except Exception:  # as for an integer of thousands of digits
+        return f"an unprintable {type(value).__name__}"

@@ -34,8 +34,11 @@ class Rollout:
     scores = False  # whether it sets an episode's `outcome`
     has_environments = False  # for rewards to look at
 
-    def equip(self, task: Task) -> Task:
-        """A row's task with the tools that it will be shown. Raises InputError for a bad row."""
+    def equip(self, task: Task, *, played: bool = True) -> Task:
+        """A row's task with the tools that it will be shown. Raises InputError for a bad row.
+
+        One that is only imitated, and not `played`, needs nothing for an environment's `reset`.
+        """
         return task
 
     def columns_read(self) -> Collection[str]:

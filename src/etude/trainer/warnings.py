@@ -1,7 +1,9 @@
 """Say in plain words, once, when the metrics show a run going wrong."""
 
+import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from statistics import fmean
 
 from etude.methods.method import Method
@@ -10,6 +12,24 @@ from etude.runs.best import setup_of
 Row = Mapping[str, float]
 
 _WINDOW = 5  # steps that a sign must last
+
+
+@contextmanager
+def kept_warnings(keep: Callable[[str], None]) -> Iterator[None]:
+    """Give `keep` whatever tools, environments, agents and rewards are warned of meanwhile."""
+
+    def overhear(record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.WARNING:
+            keep(record.getMessage().removeprefix("Warning: "))
+        return True
+
+    # As a filter: with any handler, Python would no longer print the warning by default.
+    with ExitStack() as stack:
+        for name in [*logging.root.manager.loggerDict]:
+            if name.startswith(("etude.rollouts.", "etude.rewards.")):
+                logging.getLogger(name).addFilter(overhear)
+                stack.callback(logging.getLogger(name).removeFilter, overhear)
+        yield
 
 
 def _mean(rows: Sequence[Row], *names: str) -> float:

@@ -78,9 +78,9 @@ class EnvRollout(Interactive):
             )
         return self._kinds[name]
 
-    def equip(self, task: Task) -> Task:
+    def equip(self, task: Task, *, played: bool = True) -> Task:
         """A row that lists tools is shown just those."""
-        if kind := self._kind_of(task):
+        if (kind := self._kind_of(task)) and played:
             kind.check(task)
         tools = by_name([*self._shared.values(), *(kind.tools if kind else ())])
         for name in map(tool_name, task.tools or ()):
