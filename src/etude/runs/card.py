@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,10 @@ import yaml
 from huggingface_hub import try_to_load_from_cache
 
 from etude.config.catalog import METHODS
+from etude.hiding import HIDDEN, hide
 from etude.runs.best import comparable
 from etude.runs.folder import RunFolder
-from etude.runs.hiding import HIDDEN, Hider, secrets_of, shareable
+from etude.runs.hiding import secrets_of, shareable
 
 _TRAINING = re.compile(
     r"loss|accuracy|reward|score|kl_penalty|kl|teacher_kl|entropy|rewards/.*/mean"
@@ -30,8 +30,9 @@ def write_card(target: Path, run: RunFolder, step: int) -> None:
     if stored := run.stored_config():
         rows = [row for row in run.metrics() if row["step"] <= step]
         # A metric may be named after a setting.
-        hide = cache(Hider(secrets_of(stored)))
-        rows = [{hide(name): value for name, value in row.items()} for row in rows]
+        names = [*{name for row in rows for name in row}]
+        shown = dict(zip(names, hide(names, secrets_of(stored)), strict=True))
+        rows = [{shown[name]: value for name, value in row.items()} for row in rows]
         text = "\n\n".join(_blocks(run.path.resolve().name, shareable(stored), rows, step))
         (target / "README.md").write_text(f"{text}\n", encoding="utf-8", errors="replace")
 

@@ -63,8 +63,11 @@ def real_path(given: str) -> Path:
 
 
 def locates_rows(key: str) -> bool:
-    in_a_mix = key.startswith("data.train.") and key.endswith((".path", ".split", ".subset"))
-    return in_a_mix or key in ("data.train", "data.split", "data.subset", "data.tools")
+    """Whether a change of this key counts only if the rows then read otherwise."""
+    in_a_mix = r"train\..+\.(path|split|subset|columns\.prompt)"
+    return bool(
+        re.fullmatch(rf"data\.(train|split|subset|tools|images|columns\.prompt|{in_a_mix})", key)
+    )
 
 
 def respelt(key: str, old: Any, new: Any) -> bool:

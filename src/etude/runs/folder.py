@@ -17,6 +17,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 from etude.config.tables import FORMAT
 from etude.engine.load.location import CONTINUED, checkpoints_in, is_finished, step_of
 from etude.errors import InputError, TrainingError, first_line, os_explained
+from etude.hiding import hide
 from etude.runs.ownership import set_aside
 from etude.system import atomic
 from etude.system.files import user_path
@@ -57,6 +58,11 @@ class RunFolder:
     @property
     def finished(self) -> bool:
         return is_finished(self.path)
+
+    @property
+    def begun(self) -> bool:
+        """A run that failed before its first step holds nothing, and its fix is often a setting."""
+        return bool(self.checkpoints() or any(row["step"] for row in self.metrics()))
 
     def _stored(self) -> dict[str, Any]:
         try:
@@ -192,6 +198,7 @@ class RunFolder:
 
     def warn(self, step: float, text: str, *, lasting: bool = False) -> None:
         """A `lasting` one is not from the metrics, so it is kept through a resume."""
+        text = hide(text)
         row = {"step": step, "text": text} | ({"lasting": True} if lasting else {})
         new = all(text != said["text"] for said in self.warnings())
         if new and self._metrics.exists():  # else the folder is not yet a run's
@@ -240,7 +247,7 @@ def json_line(row: Mapping[str, Any]) -> str:
     finite = {
         k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()
     }
-    return json.dumps(finite, ensure_ascii=False, default=str) + "\n"
+    return json.dumps(hide(finite, data=True), ensure_ascii=False, default=str) + "\n"
 
 
 def _read(path: Path) -> Iterator[tuple[int, dict[str, Any] | None]]:

@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from etude.data.tasks import TaskSet
 from etude.engine import ranks
 from etude.engine.update.optimizer import Optimizer
-from etude.episode import Episode, flatten
+from etude.episode import Episode, flatten, place
 from etude.errors import ScoringError, StoppedError
 from etude.methods.method import Method
 from etude.methods.state import RunState
+from etude.methods.stored import Judging
 from etude.metrics import Metrics
 from etude.rewards.passing import Passing
 from etude.runs.best import SETUP, best_steps, setup_of
@@ -97,7 +98,7 @@ class Driver:
             collected = step(method, self.optimizer, self.display.doing)
         run.stop_reason = next(filter(None, ranks.gather(run.stop_reason)), run.stop_reason)
         run.describe(collected, sampled=method.samples)
-        if method.samples:
+        if method.samples or isinstance(method, Judging):
             self._save_samples("train", flatten(collected))
         return {
             **self._reduced_metrics(),
@@ -112,12 +113,14 @@ class Driver:
         assert self.validation is not None
         self.display.doing("validating")
         run.metrics, started = Metrics(), time.perf_counter()
+        judging = self.method if isinstance(self.method, Judging) else None
         kept: list[Episode] = []
         with chdir(os.curdir):
             for groups in validate(run, self.validation, self.method):
-                kept += flatten(groups)[: SAMPLES_KEPT - len(kept)]
+                episodes = flatten(groups + (judging.held_out if judging else []))
+                kept += sorted(episodes, key=place)[: SAMPLES_KEPT - len(kept)]
                 passing.log(groups, run.metrics)
-        if self.method.samples or run.rewards:
+        if self.method.samples or run.rewards or judging:
             self._save_samples("eval", kept)
         values = self._reduced_metrics().items()
         row = {f"eval/{name}": value for name, value in values if not name.startswith("time/")}

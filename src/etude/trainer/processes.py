@@ -18,6 +18,7 @@ import torch.distributed as dist
 from etude.engine import ranks
 from etude.engine.device.hardware import Hardware
 from etude.errors import InputError, TrainingError, exit_status, first_line
+from etude.hiding import printable
 from etude.system.signals import STOP, overheard
 
 _POLL = 0.5  # seconds
@@ -68,7 +69,7 @@ class _FailureWatch:
             self._failure = self._failure or (0, 1, "it, or its launcher, has died.")
         if not self._done.wait(_GRACE) and self._failure:
             rank, status, message = self._failure
-            print(f"error: rank {rank} failed: {message}", file=sys.stderr, flush=True)
+            print(printable(f"error: rank {rank} failed: {message}"), file=sys.stderr, flush=True)
             os._exit(status)
 
     def _share_a_stop(self) -> None:

@@ -48,8 +48,7 @@ class Resumption:
         self._prints[_TEMPLATE] = digest([str(template.chat and template.tokenizer.chat_template)])
 
         stored = folder.stored_config()
-        # A run that failed before its first step holds nothing, and its fix is often a setting.
-        self._begun = bool(folder.checkpoints() or any(row["step"] for row in folder.metrics()))
+        self._begun = folder.begun
         self._before = folder.inputs() if self._begun else {}
         recorded = self._before.get("settings")
         # config.toml is also a config to start from, so it may have been edited.

@@ -18,7 +18,7 @@ from etude.runs.ownership import carry_over
 
 # Raise it when the same file may give other tasks than before. A run that was stored under an
 # earlier one then resumes with a warning if its rows differ, where it would be refused.
-READING = 3
+READING = 4
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class Saver:
             "data": self.data_digest,
             "reading": READING,
             "early": run.policy.source.early,
+            "whole_template": True,  # the saved chat template renders all that etude adds
             "frozen": self.frozen_digest,
             "stop_reason": run.stop_reason,
             "policy": run.policy.shards,

@@ -12,10 +12,12 @@ from etude.config.section import Section, described, leaves
 from etude.config.tables.endpoint import EndpointSettings
 from etude.config.tables.top import NO_VALIDATION, Settings
 from etude.config.unused import in_effect, no_effect, within
+from etude.config.variables import same_secret, storable
 from etude.engine.load.source import fingerprint, weight_sample
 from etude.errors import InputError
 from etude.methods.method import Method
 from etude.methods.sft import SFT
+from etude.runs.folder import RunFolder
 from etude.system.plugins import load_plugin
 from etude.trainer.preparing.inputs import check_group_size
 
@@ -45,6 +47,7 @@ def make_method(config: Config) -> Method:
     if kind.name in Settings.model_fields:
         raise InputError(f"method: the name '{kind.name}' is taken by a setting. Choose another.")
     method = kind(config.options(kind.name, kind.Settings).with_defaults(**kind.preset), settings)
+    method.settings = settings = _with_turns(method)
     method.included = [k(config.options(k.name, k.Settings), settings) for k in method.includes]
     config.refuse_tables_besides(*(each.name for each in (method, *method.included)))
     for other in method.included:
@@ -73,6 +76,19 @@ def make_method(config: Config) -> Method:
     return method
 
 
+def _with_turns(method: Method) -> Settings:
+    """Training on the data's replies takes all of them, unless the run began by another rule."""
+    settings, built_in = method.settings, type(method).__module__.startswith("etude.")
+    imitates = isinstance(method, SFT)
+    if not (imitates or (built_in and not method.samples and method.given_replies() == "one")):
+        return settings
+    turns, folder = "together" if imitates else "all", RunFolder(settings.out, writes=False)
+    if folder.exists() and folder.begun:
+        stored = folder.inputs().get("settings") or folder.stored_config() or {}
+        turns = stored.get("data", {}).get("turns", "last")
+    return settings.model_copy(update={"data": settings.data.with_defaults(turns=turns)})
+
+
 def _unused(method: Method) -> dict[str, str]:
     """What the kind of method leaves with no effect, and what it names itself."""
     settings, name = method.settings, method.name
@@ -94,11 +110,13 @@ def _unused(method: Method) -> dict[str, str]:
         unused.setdefault(key, f"{name} does not sample (see [eval])")
     unused["moe.replay"] = f"{name} does not sample to train"
     unused["vllm.ahead"] = unused["vllm.staleness"] = f"{name} does not sample to train"
-    playing = {f"env.{key}" for key, _ in settings.env} - {"env.tools"}  # which the rows show
+    shown = {"env.tools", "env.factory"}  # the rows show their tools
+    playing = {f"env.{key}" for key, _ in settings.env} - shown
     if method.uses_teacher and built_in:
         del unused["sample.temperature"]  # at which it is compared with the policy
     if not settings.data.validates:
-        unused |= dict.fromkeys([*playing, "rewards", *sampler], NO_VALIDATION)
+        implied = settings.env.factory is not None and len(settings.rewards) == 1
+        unused |= dict.fromkeys([*playing, *["rewards"] * (not implied), *sampler], NO_VALIDATION)
     elif not settings.rewards:
         draws = {f"eval.{key}" for key, _ in settings.eval} - {"eval.every", "eval.prompts"}
         draws -= {"eval.patience"}
@@ -137,7 +155,8 @@ class Resolved:
         found = [x for name, table in tables.items() for x in in_effect(table, name, unused, typed)]
         self._given = {key for key, _, given in found if given}
         values = {key: value for key, value, _ in found if value is not None}
-        self._values = {key: (_rows if key in _DATA else _plain)(v) for key, v in values.items()}
+        plain = {key: (_rows if key in _DATA else _plain)(v) for key, v in values.items()}
+        self._values: dict[str, Any] = storable(plain)
         self._raw = {key: value for key, value in values.items() if key not in _DATA}
 
     def tables(self) -> dict[str, Any]:
@@ -154,13 +173,14 @@ class Resolved:
 
     def differences(self, stored: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
         """Each defining key whose value is not the stored config's, with the old and the new."""
-        flat = dict(self._flatten(stored))
+        flat = storable(dict(self._flatten(stored)))
         # A key that the stored config lacks and the user did not set is a later release's.
         for setting in sorted(flat.keys() | self._given):
             old, new = (dict(leaves(own.get(setting), setting)) for own in (flat, self._values))
             for key in old | new:
                 free = within(key, *_FREE) or key.rpartition(".")[2] in _ACCESS
-                if not free and old.get(key) != new.get(key):
+                pair = old.get(key), new.get(key)
+                if not (free or pair[0] == pair[1] or same_secret(*pair)):
                     yield key, old.get(key, "unset"), new.get(key, "unset")
 
     def _flatten(self, table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
