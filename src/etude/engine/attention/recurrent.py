@@ -51,7 +51,8 @@ def _delta_rule(
 
     def step(state: Tensor, lengths: Tensor, *inputs: Tensor) -> Any:
         *heads, decay, rate = inputs
-        return (kernel if decay.shape[1] > 1 else one_token)(
+        # The one-token kernels of flash-linear-attention have no backward.
+        return (kernel if decay.shape[1] > 1 or torch.is_grad_enabled() else one_token)(
             *heads, g=decay, beta=rate, initial_state=state, output_final_state=True,
             use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
         )  # fmt: skip
