@@ -1,6 +1,6 @@
 """A device that keeps its numbers on the CPU, but is as strict as CUDA about where they are."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -10,7 +10,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from etude.engine.device import graphs
 from etude.engine.device.hardware import Hardware
 
 DEVICE = torch.device("cpu", 1)  # torch drops the index, which is free to mark the stand-in
@@ -124,27 +123,46 @@ class _Recorder(TorchDispatchMode):
         return result
 
 
+class _Graph:
+    """As a CUDA graph, a replay repeats the same operators on the same memory, and no Python."""
+
+    def pool(self):
+        return self.memory
+
+    def replay(self):
+        for operator, (arguments, keywords), old, _ in self.calls:
+            new = operator(*arguments, **keywords)
+            for target, value in zip(_tensors(old), _tensors(new), strict=True):
+                if target.data_ptr() != value.data_ptr():
+                    target.copy_(value)
+
+
 @contextmanager
 def recorded_graphs():
-    """As a CUDA graph, a replay repeats the same operators on the same memory, and no Python."""
-    captured = []
+    """In place of torch's CUDA graphs. Yields the list of those that get captured."""
+    captured, capturing = [], []
 
-    def capture(function):
-        with _Recorder() as recorder:
-            output = function()
-        for _, (arguments, _), _, before in reversed(recorder.calls):  # a capture runs nothing
+    @contextmanager
+    def capture(graph, pool=None, capture_error_mode="global"):
+        graph.memory, graph.error_mode = pool or object(), capture_error_mode
+        capturing.append(graph)
+        try:
+            with _Recorder() as recorder:
+                yield
+        finally:
+            capturing.clear()
+        graph.calls = recorder.calls
+        for _, (arguments, _), _, before in reversed(graph.calls):  # a capture runs nothing
             if before is not None:
                 arguments[0].copy_(before)
+        captured.append(graph)
 
-        def replay():
-            for operator, (arguments, keywords), old, _ in recorder.calls:
-                new = operator(*arguments, **keywords)
-                for target, value in zip(_tensors(old), _tensors(new), strict=True):
-                    if target.data_ptr() != value.data_ptr():
-                        target.copy_(value)
-
-        captured.append(replay)
-        return replay, output
-
-    with patch.object(graphs, "capture", capture):
+    with patch.multiple(
+        torch.cuda,
+        CUDAGraph=_Graph,
+        graph=capture,
+        stream=nullcontext,
+        current_stream=lambda: None,
+        is_current_stream_capturing=lambda: bool(capturing),
+    ):
         yield captured

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Collection
 from concurrent.futures import Future
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -70,6 +71,8 @@ def _generate(model: Model, requests: list[Request], sampling: Sampling) -> None
     model.module.generation_config = GenerationConfig(
         max_new_tokens=requests[0].limit, do_sample=False, pad_token_id=0, use_cache=True
     )
+    # On a GPU, transformers 5.17 would copy an expert for each token, at any number of rows.
+    model.module._optimize_model_for_decode = nullcontext
     try:
         with model.hardware.autocast(), model.padded_inputs(rows) as inputs:
             model.module.generate(

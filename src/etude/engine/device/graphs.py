@@ -4,9 +4,12 @@ A graph reads its tensors by address, so it outlasts a step only if they stay wh
 """
 
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from etude.engine.device.hardware import Hardware
 
 Places = dict[Hashable, Tensor]
 
@@ -18,20 +21,31 @@ def in_place(places: Places | None, key: Hashable, value: Tensor) -> Tensor:
     return places[key].copy_(value)
 
 
-def capture(function: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
-    """What replays it, and the tensor that each replay writes."""
-    graph = torch.cuda.CUDAGraph()
-    # Restores the stream even when a failed capture does not.
-    with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph):
-        output = function()
-    return graph.replay, output
+def available(module: nn.Module, hardware: Hardware) -> bool:
+    """A graph cannot wait for the host, as experts do unless torch has a grouped kernel for them.
+
+    transformers would then copy an expert for each token: 26 GB a layer for OLMoE at 256 rows.
+    """
+    if hardware.device.type != "cuda":
+        return False
+    return not any(hasattr(block, "experts") for block in module.modules()) or (
+        hardware.dtype == torch.bfloat16
+        and torch.cuda.get_device_capability(hardware.device)[0] in (9, 10)
+    )
+
+
+def group_experts(module: Any) -> None:
+    """Rule those copies out. Elsewhere they can save launches, but a graph has none to save."""
+    if (config := module.config.get_text_config())._experts_implementation == "auto":
+        config._experts_implementation = "grouped_mm"
 
 
 class Graphs:
-    """One graph for each length of the inputs."""
+    """One graph for each length of the inputs. They share their memory, so a result lasts only
+    until the next replay."""
 
     def __init__(self) -> None:
-        self._graphs: dict[int, tuple[list[Tensor], Callable[[], None], Tensor]] = {}
+        self._graphs: dict[int, tuple[list[Tensor], torch.cuda.CUDAGraph, Tensor]] = {}
         self._reading: object = None
 
     def keep_if_reading(self, addresses: object) -> None:
@@ -50,9 +64,19 @@ class Graphs:
         if (size := len(given[0])) not in self._graphs:
             inputs = [tensor.to(device, copy=True) for tensor in given]
             rehearse(*inputs)  # a real run first, in which it may allocate
-            self._graphs[size] = inputs, *capture(lambda: function(*inputs))
-        inputs, replay, output = self._graphs[size]
+            self._graphs[size] = inputs, *self._capture(lambda: function(*inputs))
+        inputs, graph, output = self._graphs[size]
         for own, tensor in zip(inputs, given, strict=True):
             own.copy_(tensor)
-        replay()
+        graph.replay()
         return output
+
+    def _capture(self, function: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
+        graph = torch.cuda.CUDAGraph()
+        pool = next((other.pool() for _, other, _ in self._graphs.values()), None)
+        with (
+            torch.cuda.stream(torch.cuda.current_stream()),  # which a failed capture leaves changed
+            # In the default mode, a tool that uses CUDA on its own thread would break the capture.
+            torch.cuda.graph(graph, pool, capture_error_mode="thread_local"),
+        ):
+            return graph, function()

@@ -39,11 +39,11 @@ def load_frozen(
     model.frozen_sample, model.vision = sample, replace(model.vision, tower=source.images)
     narrowed = _store_compactly(module) if in_place and hardware.dtype == torch.float32 else []
     try:
-        choose_path(model, source, trains=False)
+        choose_path(model, source, trains=False, samples=False)
     except InputError:  # some layers, such as Mamba's, read a linear layer's weight directly
         for layer in narrowed:
             layer.float()
-        choose_path(model, source, trains=False)
+        choose_path(model, source, trains=False, samples=False)
     return model
 
 

@@ -46,6 +46,7 @@ class Policy(Model):
         seed: int = 0,
         checkpointing: bool = False,
         train_vision: bool = False,
+        samples: bool = True,  # whether the built-in sampler may run it
     ) -> None:
         dtype, sharded = hardware.dtype if lora.rank else torch.float32, hardware.shards > 1
         self.source = source
@@ -79,9 +80,8 @@ class Policy(Model):
         for layer in sharding.layers_of(module) if checkpointing else []:
             layer.forward = partial(_checkpointed, layer)
             self.shares_trunks = False  # a layer that runs again would not find its state in one
-        with self.whole() as model:
-            choose_path(model, source, trains=True)
-            self.take(model.path)
+        # A sharded model samples from a whole copy, which is checked when it is first gathered.
+        choose_path(self, source, trains=True, samples=samples and not sharded)
 
     @contextmanager
     def whole(self) -> Iterator[Model]:
@@ -90,17 +90,23 @@ class Policy(Model):
             return
         with self._gathered.for_sampling(self.module):
             sizes = self.head.vocabulary, self.token_budget
-            self._whole = self._whole or Model(self._gathered.module, self.hardware, *sizes)
-            self._whole.vision = replace(self.vision, module=self._whole.module)
-            self._whole.routing = Routing(routers_of(self._whole.module))
-            yield self._whole
+            model = self._whole or Model(self._gathered.module, self.hardware, *sizes)
+            model.vision = replace(self.vision, module=model.module)
+            model.routing = Routing(routers_of(model.module))
+            if self._whole is None:
+                choose_path(model, self.source, trains=False, samples=True)
+                self._whole = model
+            yield model
 
     def route(self, settings: MoeSettings) -> None:
         """A collective. Only a forward shows whether the routers can be followed."""
         if not (settings.balance or settings.replay):
             return
-        if settings.replay and self.path.padded:
-            raise no_effect("moe.replay", "the padded path does not record the sampler's routing")
+        with self.whole() if settings.replay else nullcontext(self) as sampler:
+            if settings.replay and (self.path.padded or sampler.path.padded):
+                raise no_effect(
+                    "moe.replay", "the padded path does not record the sampler's routing"
+                )
         with torch.no_grad(), self.routing.watching() as routed:
             self.run(partial(self.forward, [IDLE_LINE]))
         if len(routed.chosen) < len(self.routing.routers):

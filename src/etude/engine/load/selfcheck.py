@@ -2,9 +2,9 @@
 
 import copy
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,7 @@ from etude.engine.attention.interface import UnsupportedModelError
 from etude.engine.decode.draw import Sampling
 from etude.engine.decode.request import Ending
 from etude.engine.decode.sampler import BuiltinSampler
-from etude.engine.device import flash
+from etude.engine.device import flash, graphs
 from etude.engine.load.source import Source
 from etude.engine.model.forward import ComputePath, Model
 from etude.engine.model.picking import pick
@@ -42,32 +42,38 @@ _TEXT = (
 )
 
 
-def choose_path(model: Model, source: Source, *, trains: bool) -> None:
+@dataclass(frozen=True)
+class _Use:
+    """What a model will do besides scoring. Nothing else is checked, as it would cost memory."""
+
+    trains: bool
+    samples: bool
+
+
+def choose_path(model: Model, source: Source, *, trains: bool, samples: bool = True) -> None:
     """A collective. Ranks on different paths would not match each other's collectives."""
     name, text = source.name, source.tokenizer.encode(_TEXT)
     if model.head.linear is None:
         log.warning("%s has a head that cannot be run in chunks, so it needs more memory.", name)
-    reasons, image = [], None
+    use, reasons, image = _Use(trains, samples), [], None
     if source.images and (example := source.images.example):  # so some row has one
         small = example.settings.model_copy(update={"size": _IMAGE_SIDE})
         image = source.images.alone(replace(example, settings=small))
-    for path in _candidates(model, trains):
-        if reason := next(
-            filter(None, ranks.gather(_fault(model, path, text, trains, image))), None
-        ):
+    for path in _candidates(model, samples):
+        if reason := next(filter(None, ranks.gather(_fault(model, path, text, use, image))), None):
             reasons.append(reason)
             continue
         if reasons:
             log.warning("%s runs on a slower path (%s): %s.", name, path, reasons[0])
         return
-    if image and not _fault(model, path, text, trains, None):
+    if image and not _fault(model, path, text, use, None):
         raise InputError(f"etude cannot give images to {name}: {reasons[-1]}. It trains on text.")
     wider = " Try precision=fp32." * (model.hardware.precision != "fp32")
     raise InputError(f"etude cannot run {name} correctly: {reasons[-1]}.{wider}")
 
 
-def _candidates(model: Model, trains: bool) -> Iterator[ComputePath]:
-    paths = _unfused(model, trains)
+def _candidates(model: Model, samples: bool) -> Iterator[ComputePath]:
+    paths = _unfused(model, samples)
     if model.hardware.compiles:
         log.warning("Compiling. That takes a minute or two the first time, and is then kept.")
         yield replace(first := next(paths), fused=True)
@@ -75,29 +81,29 @@ def _candidates(model: Model, trains: bool) -> Iterator[ComputePath]:
     yield from paths
 
 
-def _unfused(model: Model, trains: bool) -> Iterator[ComputePath]:
-    graph = trains and model.hardware.device.type == "cuda"
+def _unfused(model: Model, samples: bool) -> Iterator[ComputePath]:
+    graph = samples and all(ranks.gather(graphs.available(model.module, model.hardware)))
     for attention in ("flash", "sdpa"):
         if attention == "sdpa" or all(ranks.gather(flash.available(model.hardware))):
             if graph:
                 yield ComputePath(attention, graph=True)
             yield ComputePath(attention)
-    if trains:
+    if samples:
         yield ComputePath("sdpa", packed=False)
     yield ComputePath("padded")
-    if trains:
+    if samples:
         yield ComputePath("padded", packed=False, pad_prompts=False)
 
 
 def _fault(
-    model: Model, path: ComputePath, text: Sequence[int], trains: bool, image: _Image | None
+    model: Model, path: ComputePath, text: Sequence[int], use: _Use, image: _Image | None
 ) -> str | None:
     """Why this rank cannot take the path, if it cannot."""
     try:
         model.take(path)
         # Every rank runs the same, so a sharded model stays in step.
         with ranks.alone(), torch.enable_grad(), _failures_deferred(model):
-            mismatch = _mismatch(model, text, trains, image)
+            mismatch = _mismatch(model, text, use, image)
     except UnsupportedModelError as error:
         return str(error)
     except torch.OutOfMemoryError:
@@ -113,33 +119,39 @@ def _failures_deferred(model: Model) -> Iterator[None]:
     failures: list[Exception] = []
     tails: list[tuple[Any, ...] | None] = []  # what layers return beside their states, if anything
 
-    def guarded(forward: Callable[..., Any], hidden: Tensor, *rest: Any, **keywords: Any) -> Any:
+    def guarded(layer: nn.Module, hidden: Tensor, *rest: Any, **keywords: Any) -> Any:
         try:
-            output = forward(hidden, *rest, **keywords)
+            output = forwards[layer](hidden, *rest, **keywords)
         except Exception as error:
             failures.append(error)
+            # Its weights still get gradients, which the other ranks wait for.
+            hidden = hidden + sum(0 * p.sum() for p in layer.parameters() if p.requires_grad)
             return hidden if not tails or tails[0] is None else (hidden, *tails[0])
         tails.append(output[1:] if isinstance(output, tuple) else None)
         return output
 
     layers = sharding.layers_of(model.module) if sharding.is_sharded(model.root) else []
+    forwards = {layer: layer.forward for layer in layers}
     for layer in layers:
-        layer.forward = partial(guarded, layer.forward)
+        layer.forward = partial(guarded, layer)
     try:
         yield
+    except Exception:  # in backward, say, which leaves FSDP2 part of the way through
+        getattr(model.root, "reset_iter_state", lambda: None)()
+        raise
     finally:
-        for layer in layers:
-            del layer.forward
+        for layer, forward in forwards.items():
+            layer.forward = forward
         if failures:
             raise failures[0]
 
 
-def _mismatch(model: Model, text: Sequence[int], trains: bool, image: _Image | None) -> str | None:
+def _mismatch(model: Model, text: Sequence[int], use: _Use, image: _Image | None) -> str | None:
     # Two rows on one prompt, and a shorter prompt that shares its start.
     prompt = (*text[:_BEFORE_IMAGE], *(image[0] if image else ()), *text[_BEFORE_IMAGE:16])
     prompts = prompt, prompt, tuple(text[:9])
     episodes = [Episode(Task("", prompt_ids=ids), number) for number, ids in enumerate(prompts)]
-    if trains:
+    if use.samples:
         # A plain forward would take an image's id in a reply for one more patch.
         patch = {int(token) for token in prompt if has_patches([token])}
         for seed in range(20):
@@ -152,25 +164,24 @@ def _mismatch(model: Model, text: Sequence[int], trains: bool, image: _Image | N
             episode.append(text[start : start + _DECODE_STEPS], trainable=True)
     logprob_limit, gradient_limit = _TOLERANCE[model.hardware.dtype]
 
-    with _few_trained(model.module) as watched:
+    # Nothing is judged until all has run, since the ranks of a sharded model must keep in step.
+    with _few_trained(model.module) if use.trains else nullcontext([]) as watched:
         expected, expected_gradient = _plain(model, episodes, watched, image)
         results = {"log-probs": torch.cat(model.logprobs(episodes, 1.0))}
-        if trains:
+        if use.samples:
             sampled = torch.tensor([e.sampler_logprobs for e in episodes]).flatten()
             results["sampled log-probs"] = sampled.where(sampled != 0, expected)
-        for what, found in results.items():
-            error = float((found.flatten() - expected).abs().mean())
-            if not error <= logprob_limit:
-                return f"its {what} are off by {error:.2g}"
-        if trains:
+        if use.trains:
             objective = Objective([Loss(lambda batch: batch.logprobs.sum())])
             (small := copy.copy(model)).token_budget = 2 * len(episodes[0].completion_ids) + 2
             accumulate(small, objective, [episodes], Metrics())  # as two trees on one trunk
-            difference = _take_gradient(watched) - expected_gradient
-            error = float(difference.norm() / expected_gradient.norm().clamp(min=1e-12))
-            if not error <= gradient_limit:
-                return f"its gradient is off by {error:.0%}"
-    return None
+        difference = _take_gradient(watched) - expected_gradient
+    for what, found in results.items():
+        error = float((found.flatten() - expected).abs().mean())
+        if not error <= logprob_limit:
+            return f"its {what} are off by {error:.2g}"
+    error = float(difference.norm() / expected_gradient.norm().clamp(min=1e-12))
+    return None if error <= gradient_limit else f"its gradient is off by {error:.0%}"
 
 
 def _two_turns(model: Model, episodes: Sequence[Episode], told: Sequence[int], seed: int) -> None:
@@ -246,7 +257,9 @@ def _few_trained(module: Any) -> Iterator[list[nn.Parameter]]:
 
 
 def _take_gradient(parameters: Sequence[nn.Parameter]) -> Tensor:
-    parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+    """Of sharded weights, this rank's part."""
+    parts: list[Any] = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+    parts = [part.to_local() if sharding.is_shard(part) else part for part in parts]
     for parameter in parameters:
         parameter.grad = None
     return torch.cat([part.flatten() for part in parts] or [torch.zeros(0)])
