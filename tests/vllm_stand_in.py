@@ -3,11 +3,13 @@ whatever weights it was last given. It has vLLM's traps, and on request its faul
 
 import copy
 import importlib.machinery
+import os
 import sys
 import threading
 import weakref
 from contextlib import contextmanager
 from dataclasses import make_dataclass
+from itertools import cycle
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
@@ -114,6 +116,7 @@ def install(put=sys.modules.__setitem__, fault=lambda load: None, wakes_with_ini
             module.to(getattr(torch, arguments["dtype"])).eval()
             self.engine, self.arguments = Engine(module, fault), arguments
             self.asleep, self.naps = False, 0
+            self.reports_usage = os.environ.get("VLLM_NO_USAGE_STATS") != "1"
             shutdown = weakref.finalize(self, lambda: torch.distributed.destroy_process_group())
             core = SimpleNamespace(shutdown=shutdown)
             self.llm_engine = SimpleNamespace(remove_lora=lambda _: True, engine_core=core)
@@ -165,8 +168,13 @@ def _output(tokens, tops, scored):
 
 
 @contextmanager
-def server(module, fault=lambda load: None, length=1024, lora=16, dev=True, **flags):
-    """Yields the engine, with its `url`. Set `dead` to have it fail every request."""
+def server(module, fault=lambda load: None, length=1024, lora=16, dev=True, parallel=None, **flags):
+    """Yields the engine, with its `url`. Set `dead` to have it fail every request.
+
+    The replicas that `parallel` asks for take turns, and only the first learns of an adapter.
+    """
+    parallel = {"data_parallel_size": 1, "_api_process_count": 1} | (parallel or {})
+    replicas = cycle(range(max(parallel.values())))
     engine = Engine(module, fault)
     engine.dead, engine.paused, engine.tag, engine.names = False, False, "default", set()
     config = {
@@ -180,7 +188,7 @@ def server(module, fault=lambda load: None, length=1024, lora=16, dev=True, **fl
 
     def completions(body):
         assert not engine.paused
-        if body["model"] not in ("tiny", *engine.names):
+        if body["model"] not in ("tiny", *(() if next(replicas) else engine.names)):
             return 404, {"error": "no such model"}
         adapter = body["model"] if body["model"] in engine.names else None
         tokens, tops, scored = engine.complete(body["prompt"], body, adapter)
@@ -200,7 +208,10 @@ def server(module, fault=lambda load: None, length=1024, lora=16, dev=True, **fl
                 lora_config = {"max_lora_rank": lora} if lora else None
                 whole = {"model_config": config, "lora_config": lora_config}
                 whole["load_config"] = {"load_format": config.get("load_format", "auto")}
-                whole["parallel_config"] = {"worker_cls": config.get("worker", "Worker")}
+                whole["parallel_config"] = {
+                    "worker_cls": config.get("worker", "Worker"),
+                    **parallel,
+                }
                 return {
                     "vllm_config": whole,
                     "vllm_env": {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": lora},

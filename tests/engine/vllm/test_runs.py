@@ -10,6 +10,7 @@ from etude.errors import EndpointError, InputError
 
 import tiny
 import vllm_stand_in
+from miniature import ROOT
 
 SMALL = {"sample.prompts": 2, "sample.group_size": 2, "sample.max_new_tokens": 4}
 VLLM = {"sample.engine": "vllm", **SMALL}
@@ -53,7 +54,7 @@ def test_a_missing_vllm_or_nothing_to_sample_is_refused(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "changes", "words"),
     [
-        ({"dev": False}, {}, "VLLM_SERVER_DEV_MODE=1"),
+        ({"dev": False}, {}, "VLLM_SERVER_DEV_MODE=1 VLLM_NO_USAGE_STATS=1"),
         ({"logprobs_mode": "raw_logprobs"}, {}, "--logprobs-mode processed_logprobs"),
         ({"generation_config": "auto"}, {}, "--generation-config vllm"),
         ({"dtype": "torch.bfloat16"}, {}, "--dtype float32"),
@@ -62,6 +63,8 @@ def test_a_missing_vllm_or_nothing_to_sample_is_refused(tmp_path, monkeypatch):
         ({"worker": "CPUWorker"}, {}, "tie_word_embeddings"),
         ({"max_logprobs": 20}, {"sample.top_k": 50}, "--max-logprobs 100"),
         ({"lora": 0}, {"lora.rank": 4}, "--max-lora-rank 8.*RUNTIME_LORA_UPDATING"),
+        ({"parallel": {"data_parallel_hybrid_lb": True}}, {}, "no --data-parallel-hybrid-lb"),
+        ({"parallel": {"data_parallel_external_lb": True}}, {}, "no --data-parallel-external-lb"),
         ({"length": 16}, {}, "16-token context of vLLM"),
     ],
 )
@@ -133,3 +136,30 @@ def test_two_ranks_stop_together_and_save_when_a_sync_silently_fails(command):
     assert "Step 2 is saved" in done.stderr
     assert "Traceback" not in done.stderr
     assert [row["sampling/staleness"] for row in rows] == [0, 1]
+
+
+@pytest.mark.parametrize("parallel", [{"data_parallel_size": 2}, {"_api_process_count": 2}])
+def test_every_replica_of_a_server_samples_what_lora_has_learned(parallel, tmp_path):
+    with vllm_stand_in.server(tiny.model(), parallel=parallel) as engine:
+        changes = VLLM | {"vllm.url": engine.url, "lora.rank": 2, "optim.lr": 0.02}
+        rows = etude.train(**tiny.settings("grpo", tmp_path, **changes)).metrics
+    assert len(engine.loads) == 2
+    assert max(row["sampling/sampling_logp_difference/mean"] for row in rows) < 1e-5
+
+
+@pytest.mark.parametrize(("given", "reports"), [(None, False), ("", False), ("0", True)])
+def test_usage_is_reported_only_on_request(given, reports, tmp_path, monkeypatch):
+    made = vllm_stand_in.install(lambda *entry: monkeypatch.setitem(sys.modules, *entry))
+    monkeypatch.delenv("VLLM_NO_USAGE_STATS", raising=False)
+    if given is not None:
+        monkeypatch.setenv("VLLM_NO_USAGE_STATS", given)
+    etude.train(**tiny.settings("grpo", tmp_path, steps=1, **VLLM))
+    assert made[0].reports_usage == reports
+
+
+def test_the_manuals_servers_report_no_usage():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    lines = [line for page in pages for line in page.read_text().replace("\\\n", "").splitlines()]
+    commands = [line for line in lines if "vllm serve " in line and "`" not in line]
+    assert commands
+    assert [line for line in commands if "VLLM_NO_USAGE_STATS=1" not in line] == []

@@ -78,7 +78,8 @@ class VllmSettings(EndpointSettings):
     options: dict[str, Any] = {}
     """With no server: more arguments for `vllm.LLM`, such as `max_model_len`."""
     merge_lora: bool = False
-    """Send merged weights in place of the LoRA adapter."""
+    """Send merged weights in place of the LoRA adapter. A data-parallel server always gets
+    those."""
     tolerance: float | None = Field(None, gt=0)
     """The most by which vLLM's log-probs may differ from the trainer's, per token, after weights
     are sent. Default: 0.01 in fp32, 0.1 in bf16."""

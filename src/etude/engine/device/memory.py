@@ -112,6 +112,7 @@ class MemoryPlan:
     optimizer: str = "adamw"
     four_bit: bool = False  # the adapter's base
     samples: bool = False  # to train, with the built-in sampler
+    sleeping: int = 0  # bytes that vLLM holds only between updates
 
     @property
     def _item(self) -> int:
@@ -209,4 +210,6 @@ class MemoryPlan:
             # The gathered weights leave holes among the shards, which the heap keeps.
             return self.resident + self._gradients + sampling + update
         update += sampling * (cached_tokens and 0 < sampling <= self.kept_by_sampler())
-        return self.resident + max(update, sampling if cached_tokens else 0)
+        return self.resident + max(
+            update, sampling if cached_tokens else self.sleeping - self._gradients
+        )

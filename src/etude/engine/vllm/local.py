@@ -56,6 +56,7 @@ class LocalVllm:
         folder: Path,
         untied: bool,
     ) -> None:
+        os.environ["VLLM_NO_USAGE_STATS"] = os.environ.get("VLLM_NO_USAGE_STATS") or "1"
         import vllm
 
         self._dialect, self._group = dialect, settings.tensor_parallel

@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.util
+import math
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -15,6 +16,7 @@ from etude.config.tables import Settings
 from etude.config.unused import no_effect
 from etude.engine.decode.request import Ending
 from etude.engine.device.hardware import Hardware
+from etude.engine.device.memory import ModelSize
 from etude.engine.load.policy import Policy
 from etude.engine.load.source import Source
 from etude.engine.vllm.backend import MAX_PADDING, Backend, Dialect, candidates
@@ -28,15 +30,19 @@ from etude.system.files import user_path
 
 _TEMPERATURES = 0.01, 2.0  # vLLM raises a lower one unasked, and refuses a higher one
 _READ_SAFETENSORS = "auto", "hf", "safetensors"  # a server reloads as it first loaded
+_SMALLER_CACHE = "sliding_window", "attention_chunk_size", "kv_lora_rank"  # in a model's config
 
 
 class VllmSetup(ExitStack):
     """As a context, it closes what it starts."""
 
     def __init__(
-        self, settings: Settings, source: Source, hardware: Hardware, processes: int
-    ) -> None:
+        self, settings: Settings, source: Source, hardware: Hardware, processes: int,
+        starts: bool = True,
+    ) -> None:  # fmt: skip
+        """Unless it `starts`, the run is only planned, which takes no vLLM."""
         super().__init__()
+        self.warnings: list[str] = []
         self._settings, self._source, self._hardware = settings, source, hardware
         self._own = own = settings.vllm
         self._adapter = 0 if own.merge_lora else settings.lora.rank
@@ -45,15 +51,49 @@ class VllmSetup(ExitStack):
         self._tied = bool(getattr(source.config, "tie_word_embeddings", False))
         self._untied = self._tied and hardware.device.type == "cpu"
         self._check_sampling()
-        length = self._check_server() if own.url else self._check_local(processes)
+        length = self._check_server() if own.url else self._check_local(processes, starts)
         self.context = min(filter(None, (length, source.context)), default=None)
+        if self._share and hardware.device.type == "cuda":
+            self._check_memory()
+
+    @property
+    def _share(self) -> int:
+        return 0 if self._own.url else int(self._own.memory * self._hardware.total_memory())
+
+    @property
+    def sleeping(self) -> int:
+        """The bytes of the trainer's device that vLLM gives back for an update."""
+        return self._share * (self._own.sleep and self._hardware.device.type in SLEEPS_ON)
 
     @property
     def resident(self) -> int:
-        """The bytes of the trainer's device that vLLM holds during an update."""
-        sleeps = self._own.sleep and self._hardware.device.type in SLEEPS_ON
-        return (
-            0 if self._own.url or sleeps else int(self._own.memory * self._hardware.total_memory())
+        """Those that it keeps."""
+        return self._share - self.sleeping
+
+    def _check_memory(self) -> None:
+        """vLLM starts only with room for the weights and for one sequence of its full length."""
+        own, size = self._own, ModelSize.of(self._source.skeleton())
+        config, each = self._source.config.get_text_config(), self._hardware.dtype.itemsize
+        weights = each * size.parameters / own.tensor_parallel
+        weights -= own.options.get("cpu_offload_gb", 0) * 2**30
+        # A cache that may be smaller than a plain one is left for vLLM to judge.
+        smaller = any(getattr(config, name, None) for name in _SMALLER_CACHE)
+        smaller |= any(key.startswith("kv_cache") for key in own.options)
+        tokens = 0 if smaller else self.context or 0
+        cache = each * size.cached * tokens / own.tensor_parallel
+        if weights + cache <= self._share:
+            return
+        share = math.ceil(20 * (weights + cache) / self._hardware.total_memory() + 1) / 20
+        ways = {
+            f"set vllm.memory={share:g}": share < 1,
+            "lower vllm.options.max_model_len": weights < self._share,
+            "raise vllm.tensor_parallel": True,
+        }
+        raise InputError(
+            f"vllm.memory={own.memory:g} gives vLLM {self._share / 1e9:.1f} GB of each GPU, but "
+            f"its weights take {weights / 1e9:.1f} GB"
+            + f", and one sequence of {tokens:,} tokens {cache / 1e9:.1f} GB more" * bool(tokens)
+            + f". Either {', '.join(filter(ways.get, ways))}, or name a server with vllm.url."
         )
 
     def _check_sampling(self) -> None:
@@ -70,13 +110,15 @@ class VllmSetup(ExitStack):
         if self._adapter > LORA_RANKS[-1]:
             raise InputError(f"vLLM's adapters end at rank {LORA_RANKS[-1]}. Set vllm.merge_lora.")
 
-    def _check_local(self, processes: int) -> int | None:
+    def _check_local(self, processes: int, starts: bool) -> int | None:
         own = self._own
-        if not importlib.util.find_spec("vllm"):
-            raise InputError(
+        if not (installed := importlib.util.find_spec("vllm")):
+            self.warnings.append(
                 "sample.engine is 'vllm', but vLLM is not installed. In a clone of etude, run "
                 "`pip install '.[vllm]'`, or name a server with vllm.url."
             )
+            if starts:
+                raise InputError(*self.warnings)
         if processes % own.tensor_parallel:
             raise InputError(
                 f"vllm.tensor_parallel={own.tensor_parallel} must divide the number of processes, "
@@ -86,7 +128,7 @@ class VllmSetup(ExitStack):
             raise no_effect("vllm.sleep", "it needs a GPU")
         for key in own.options.keys() & fixed_arguments(own, self._hardware, self._adapter).keys():
             raise InputError(f"vllm.options.{key} is set by etude. Remove it.")
-        if own.options:
+        if own.options and installed:
             from vllm import EngineArgs
 
             known = [field.name for field in fields(EngineArgs)]
@@ -94,6 +136,8 @@ class VllmSetup(ExitStack):
                 near = did_you_mean(key, known, "vllm.options.")
                 hint = near if near.endswith("?") else "See `vllm serve --help=all`."
                 raise InputError(f"vllm.options.{key} is no engine argument of vLLM. {hint}")
+        if not isinstance(own.options.get("cpu_offload_gb", 0), int | float):
+            raise InputError("vllm.options.cpu_offload_gb is a number, such as 10.")
         length = own.options.get("max_model_len")
         if length is not None and not (type(length) is int and length > 1):
             raise InputError("vllm.options.max_model_len is a number of tokens, such as 8192.")
@@ -124,7 +168,14 @@ class VllmSetup(ExitStack):
             "--load-format auto": config["load_config"]["load_format"] in _READ_SAFETENSORS,
             f"--max-logprobs {count}, for top-p or top-k": not 0 <= model["max_logprobs"] < count,
         }
-        self._untied = self._tied and "CPU" in config["parallel_config"]["worker_cls"]
+        parallel = config["parallel_config"]
+        for kind in ("external", "hybrid"):
+            flag = f"no --data-parallel-{kind}-lb, under which weights reach only some replicas"
+            needs[flag] = not parallel.get(f"data_parallel_{kind}_lb")
+        # An adapter is known only to the process that answered, so replicas get merged weights.
+        if max(parallel["data_parallel_size"], parallel.get("_api_process_count", 1)) > 1:
+            self._adapter = 0
+        self._untied = self._tied and "CPU" in parallel["worker_cls"]
         if self._untied:
             flags = """--hf-overrides '{"tie_word_embeddings": false}'"""
             needs[flags] = (model["hf_overrides"] or {}).get("tie_word_embeddings") is False
@@ -173,6 +224,6 @@ def _description(routes: Routes) -> Any:
         if error.status != 404:
             raise
         raise InputError(
-            f"vllm: {routes.url} has no routes for weights. Start it with VLLM_SERVER_DEV_MODE=1, "
-            "on a port that only you can reach."
+            f"vllm: {routes.url} has no routes for weights. Start it with VLLM_SERVER_DEV_MODE=1 "
+            "VLLM_NO_USAGE_STATS=1, on a port that only you can reach."
         ) from error
