@@ -149,7 +149,7 @@ class AgentRollout(Interactive):
             raise InputError(f"The request has another episode's tool calls. {_OWN_CLIENT}.")
         if question.tools and self._tools_fault:
             raise InputError(self._tools_fault)
-        task = replace(row, prompt=question.messages, tools=question.tools)
+        task = replace(row, prompt=question.messages, tools=question.tools, prompt_ids=())
         if past := history.continued(question):
             system = any(message["role"] == "system" for message in past.messages)
             if not past.intact or (system and not self._takes_later_system):

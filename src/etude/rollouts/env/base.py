@@ -11,6 +11,7 @@ from etude.engine import ranks
 from etude.engine.decode.draw import Sampling
 from etude.episode import Episode, Score
 from etude.errors import ScoringError
+from etude.hiding import hide
 from etude.rollouts.env.dialogue import Crash, Dialogue
 from etude.rollouts.rollout import Rollout, Script
 from etude.system.eventloop import EventLoop
@@ -38,7 +39,7 @@ class Interactive(Rollout):
         try:
             yield from self.converse(Dialogue(episode, self.template, self.settings), sampling)
         except Crash as crash:
-            episode.outcome = Score(None, f"{episode.task.origin}: {crash}", crashed=True)
+            episode.outcome = Score(None, hide(f"{episode.task.origin}: {crash}"), crashed=True)
 
     def converse(self, dialogue: Dialogue, sampling: Sampling) -> Script:
         raise NotImplementedError

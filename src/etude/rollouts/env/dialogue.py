@@ -49,7 +49,7 @@ class Dialogue:
         encoded = template.encode(shown, with_reply=False, limit=context)
         if context and len(encoded.prompt_ids) >= context and not self.spoken:
             raise Crash(f"its prompt fills the model's context of {context:,} tokens")
-        return self._fork(replace(encoded, prompt=task.prompt))
+        return self._fork(replace(task, prompt_ids=encoded.prompt_ids, opening=encoded.opening))
 
     def resume(self, turn: int, messages: Sequence[Message], task: Task) -> bool:
         """As `tell`, for an earlier turn, at which the episode forks. `task` is all in messages."""

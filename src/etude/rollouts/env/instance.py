@@ -12,6 +12,7 @@ from etude.data.chat.calls import tool_name
 from etude.engine.decode.session import wait_for_any
 from etude.episode import Episode, Message, Task
 from etude.errors import did_you_mean
+from etude.hiding import hide
 from etude.rollouts.env.caller import Caller, CallTimeout
 from etude.rollouts.env.dialogue import Crash
 from etude.rollouts.env.dice import Dice, global_state
@@ -171,10 +172,11 @@ class Instance:
 
     def refuse(self, why: str, name: str = "tool") -> Message:
         self.episode.counts.update(calls=1, failed_calls=1)
-        return {"role": "tool", "name": name, "content": self._shown({"error": why})}
+        return {"role": "tool", "name": name, "content": self._shown({"error": hide(why)})}
 
     def _shown(self, result: Any) -> str:
-        text, limit = as_text(result).encode(errors="replace").decode(), self._settings.max_result
+        text = hide(as_text(result), data=True).encode(errors="replace").decode()
+        limit = self._settings.max_result
         if (extra := len(text) - limit) <= 0:
             return text
         start = (limit + 1) // 2

@@ -102,14 +102,16 @@ class Gym(Kind):
             return _appended(task, f"\n\n{observation}")
         system = [message for message in task.messages[:1] if message["role"] == "system"]
         told = "".join(mark for mark in task.images if mark not in str([system, observation]))
-        return replace(task, prompt=[*system, {"role": "user", "content": f"{told}{observation}"}])
+        prompt = [*system, {"role": "user", "content": f"{told}{observation}"}]
+        return replace(task, prompt=prompt, prompt_ids=())
 
 
 def _appended(task: Task, text: str) -> Task:
     if isinstance(task.prompt, str):
-        return replace(task, prompt=task.prompt + text)
+        return replace(task, prompt=task.prompt + text, prompt_ids=())
     *earlier, last = task.prompt
-    return replace(task, prompt=[*earlier, last | {"content": last["content"] + text}])
+    prompt = [*earlier, last | {"content": last["content"] + text}]
+    return replace(task, prompt=prompt, prompt_ids=())
 
 
 def _observed(observation: Any, info: Any) -> Any:

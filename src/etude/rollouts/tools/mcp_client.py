@@ -19,9 +19,11 @@ import mcp
 from mcp import types
 from mcp.client.streamable_http import streamable_http_client
 
+from etude.config.variables import expanded
 from etude.errors import InputError, did_you_mean, first_line
+from etude.hiding import hide
 from etude.rollouts.env.dialogue import Crash
-from etude.rollouts.tools.mcp_settings import McpSettings, expanded
+from etude.rollouts.tools.mcp_settings import McpSettings
 from etude.rollouts.tools.tool import Tool
 from etude.system.eventloop import EventLoop
 
@@ -86,22 +88,22 @@ class McpClient:
 
     @asynccontextmanager
     async def _transport(self) -> AsyncIterator[Any]:
-        own = self._settings
-        if isinstance(own.mcp, list):
-            program, *arguments = map(expanded, own.mcp)
+        own = expanded(self._settings.model_dump(), "env.tools")
+        if isinstance(own["mcp"], list):
+            program, *arguments = own["mcp"]
             command = mcp.StdioServerParameters(
                 # The PATH has another Python where etude's venv is not activated.
                 command=sys.executable if program == "python" else program,
                 args=arguments,
-                env={name: expanded(value) for name, value in own.env.items()},
+                env=own["env"],
             )
             async with mcp.stdio_client(command, self._log) as streams:
                 yield streams
             return
-        url = expanded(own.mcp)
+        url = own["mcp"]
         async with (
             httpx2.AsyncClient(
-                headers={name: expanded(value) for name, value in own.headers.items()},
+                headers=own["headers"],
                 timeout=httpx2.Timeout(None, connect=30),  # env.timeout ends a call
                 limits=httpx2.Limits(max_connections=None),
                 event_hooks={"response": [self._check_served]},
@@ -133,11 +135,11 @@ class McpClient:
         except (mcp.ConnectionClosedError, mcp.SessionNotFoundError) as error:
             raise Crash(f"{self._name} is gone: {self._explained(_cause(error))}") from None
         except Exception as error:
-            raise RuntimeError(self._settings.hidden(str(error), surely=True)) from None
+            raise RuntimeError(hide(str(error))) from None
         text = "\n".join(map(_text, result.content))
         if not result.content and result.structured_content is not None:
             text = json.dumps(result.structured_content, ensure_ascii=False)
-        text = self._settings.hidden(text, surely=True)
+        text = hide(text, data=True)
         if result.is_error:
             raise RuntimeError(text)
         return text
@@ -146,8 +148,8 @@ class McpClient:
         """With the last line that a command wrote to its standard error."""
         size = os.fstat(number := self._log.fileno()).st_size
         tail = os.pread(number, 2**14, max(size - 2**14, 0)).decode(errors="replace")
-        last = self._settings.hidden(tail).strip().rpartition("\n")[2].strip()
-        why = f"{self._settings.hidden(why).rstrip('.')}."
+        last = hide(tail).strip().rpartition("\n")[2].strip()
+        why = f"{hide(why).rstrip('.')}."
         return f"{why} Its last words: {last:.300}" if last else why
 
     def close(self) -> None:

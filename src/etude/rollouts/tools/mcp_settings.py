@@ -1,6 +1,5 @@
 """An MCP server's table in `env.tools`. It is stored with the run, so secrets are `${NAMES}`."""
 
-import os
 import re
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
@@ -8,11 +7,9 @@ from urllib.parse import parse_qsl, urlsplit
 from pydantic import Field, field_validator, model_validator
 
 from etude.config.section import Section, Text
-from etude.errors import InputError
+from etude.config.variables import VARIABLE
 
-_VARIABLE = re.compile(r"\$\{(\w+)\}")
 _SECRET = re.compile(r"(?:key|token|secret|password|passwd|auth|authorization|cookie)$", re.I)
-_SHORTEST_SECRET = 6  # to hide a shorter one wherever it occurs would garble the text
 
 
 class McpSettings(Section):
@@ -38,7 +35,7 @@ class McpSettings(Section):
     @model_validator(mode="after")
     def _holds_no_secret(self) -> "McpSettings":
         for name, value in self._named():
-            if _SECRET.search(name) and value and not _VARIABLE.search(value):
+            if _SECRET.search(name) and value and not VARIABLE.search(value):
                 raise ValueError(
                     f"env.tools: an MCP server's '{name}' would be stored with the run. Put it in "
                     "an environment variable, and write ${NAME} in its place"
@@ -64,30 +61,3 @@ class McpSettings(Section):
                 value = after
             found += [("", word), (name, value)]
         return found
-
-    def hidden(self, text: str, *, surely: bool = False) -> str:
-        """With `${NAME}` for each variable's value; with `surely`, only for those that are keys.
-
-        Others, such as a folder, the policy may need to read.
-        """
-        names = {
-            name
-            for key, value in self._named()
-            for name in _VARIABLE.findall(value)
-            if not surely or key in self.headers or _SECRET.search(key) or _SECRET.search(name)
-        }
-        for name in sorted(names, key=lambda name: -len(os.environ.get(name, ""))):
-            if len(value := os.environ.get(name, "").strip()) >= _SHORTEST_SECRET:
-                text = text.replace(value, f"${{{name}}}")
-        return text
-
-
-def expanded(text: str) -> str:
-    def value(found: re.Match[str]) -> str:
-        if found[1] not in os.environ:
-            raise InputError(
-                f"env.tools: an MCP server needs {found[0]}, which is unset. Export it."
-            )
-        return os.environ[found[1]].strip()
-
-    return _VARIABLE.sub(value, text)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from etude.config.section import Section, validated
 from etude.config.tables import EnvSettings
 from etude.config.unused import refuse_unused
+from etude.config.variables import expanded
 from etude.errors import InputError
 from etude.rollouts.naming import user_object
 from etude.rollouts.tools.mcp_settings import McpSettings
@@ -37,7 +38,7 @@ def _tools(given: Any, limit: float, cleanup: ExitStack) -> list[Tool]:
             f"env.tools: a table with the keys {', '.join(map(str, given))} is no tool. Write "
             '"my_file.py:function", {name = "python", …} or {mcp = …}.'
         )
-    own = {key: value for key, value in given.items() if key != "name"}
+    own = expanded({key: value for key, value in given.items() if key != "name"}, "env.tools")
     python = PythonTool(_options(PythonSettings, own, PythonSettings.key), limit)
     return cleanup.enter_context(closing(python)).tools()
 
