@@ -3,7 +3,7 @@
 import logging
 from contextlib import suppress
 
-from etude.data.chat.probes import ANSWERING, CALLING, FOLLOW_UP, LATER, RESULT, TOOLS
+from etude.data.chat.probes import ANSWERING, CALLING, FOLLOW_UP, RESULT, TOOLS
 from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN
 from etude.data.chat.template import Template
 from etude.episode import Task
@@ -53,7 +53,7 @@ def check_answers(key: str, student: Template, teacher: Template, role: str) -> 
     message, theirs = RESULT if calls else FOLLOW_UP, None
     with suppress(InputError):
         theirs = teacher.chat and teacher.bridge(task, [teacher.end_id], ANSWERING, [message])
-    if not (theirs and LATER in teacher.tokenizer.decode(theirs.ids)):
+    if not theirs:
         raise InputError(
             f"{key}: {teacher.name} has no chat template that shows a {role}'s message after a "
             f"reply, so it cannot follow the episodes. Set {key}.tokenizer to a tokenizer that has."

@@ -1,7 +1,7 @@
 """Reading tool calls as models write them, and the format for templates that have none."""
 
 import pytest
-from published import call, ids_of, published, text_of, tool
+from published import NAMES, call, ids_of, published, text_of, tool
 
 from etude.data.chat.template import Template
 from etude.episode import Task
@@ -138,6 +138,50 @@ def test_the_schema_gives_a_type_to_what_is_written_as_text(key, written, value)
     assert reply.message["tool_calls"] == [call("add", **{key: value})]
 
 
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"enum": ["3.9", "3.10"]}, "3.10", "3.10"),
+        ({"enum": [3.1, "new"]}, "3.10", 3.1),
+        ({"const": "true"}, "true", "true"),
+        ({"$ref": "#/$defs/Version"}, "3.10", "3.10"),
+        ({"$ref": "#/$defs/Version"}, "4.20", "4.20"),
+        ({"allOf": [{"$ref": "#/$defs/Version"}]}, "3.10", "3.10"),
+        ({"anyOf": [{"$ref": "#/$defs/Version"}, {"type": "null"}]}, "3.10", "3.10"),
+        ({"anyOf": [{"$ref": "#/$defs/Version"}, {"type": "null"}]}, "4.20", "4.20"),
+        ({"anyOf": [{"$ref": "#/$defs/Version"}, {"type": "null"}]}, "null", None),
+        ({"type": "string", "nullable": True}, "null", None),
+        ({"type": "integer", "maximum": 5}, "7", 7),
+        ({"type": "array", "items": {"type": "string"}}, "[1, 2]", [1, 2]),
+        ({"type": "int"}, "7", 7),
+        ({"$ref": "#/$defs/Missing"}, "7", 7),
+    ],
+)
+def test_a_type_may_come_from_any_part_of_the_schema(schema, written, value):
+    version = {"type": "string", "pattern": r"^3\."}
+    parameters = {
+        "properties": {"v": schema},
+        "required": ["v", "w"],
+        "$defs": {"Version": version},
+    }
+    text = f"<tool_call>\n<function=add>\n<parameter=v>\n{written}\n</parameter>\n</function>"
+    tools = [{"type": "function", "function": {"name": "add", "parameters": parameters}}]
+    reply = parsed("qwen3_coder", text + "\n</tool_call>", tools=tools)
+    assert reply.message["tool_calls"] == [call("add", v=value)]
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("lfm2_2_5")])
+def test_quoted_arguments_are_read_back_whether_the_template_escapes_them_or_not(name):
+    template = published(name)
+    for text in ("it's", 'a "b"', "C:\\new\\", "one\ntwo", "f(a='x', b=\"y\", c=1)", "", ":)"):
+        calls = [call("add", text=text, a=1, maybe=text), call("add", more={"k": "='"}, text=text)]
+        reply = {"role": "assistant", "content": "", "tool_calls": calls}
+        task = template.encode(Task("Q", tools=TOOLS, reply=reply), with_reply=True)
+        assert (
+            template.parse(task, task.reply_ids, opening=task.opening, cut=False).message == reply
+        )
+
+
 LISTED = (
     'Tools:\n{"name": "add"}\n'
     'To call one, write <tool_call>{"name": ..., "arguments": {...}}</tool_call>'
@@ -178,5 +222,5 @@ def test_tools_and_turns_need_a_template_that_shows_them():
     with pytest.raises(InputError, match="need a chat template"):
         Template("tiny", tiny.tokenizer(None)).check_turns()
     deaf = tiny.CHAT.replace("in messages", "in messages if m.role != 'tool'")
-    with pytest.raises(InputError, match="leaves out a tool's message"):
+    with pytest.raises(InputError, match="leaves out the tool's message"):
         Template("tiny", tiny.tokenizer(deaf)).check_tools()

@@ -95,7 +95,7 @@ def test_tools_tool_turns_and_options_reach_the_template():
 def test_what_a_template_would_lose_is_refused():
     with pytest.raises(InputError, match="would never see"):
         encoded(None, tools=[{"name": "add"}])
-    with pytest.raises(InputError, match="would never see"):
+    with pytest.raises(InputError, match="leaves out call 1 of the 1 in a turn, to 'add'"):
         encoded("{{ tools }}{{ messages[-1].content }}<end>", {"content": "", "tool_calls": [CALL]})
     with pytest.raises(InputError, match="enable_thinking=true"):
         encoded(SWITCH, "<think>T</think>R", options={"enable_thinking": False})
@@ -163,7 +163,7 @@ def test_published_templates_train_a_tool_call_or_refuse_it():
     forgets = Template(
         "tiny", tiny.tokenizer("{{ tools }}{# tool_calls #}" + DROPS.replace("m.tool_calls", "[]"))
     )
-    with pytest.raises(InputError, match="leaves out the reply's tool call"):
+    with pytest.raises(InputError, match="leaves out call 1 of the 1"):
         target(forgets, content="", tool_calls=[CALL])
 
 

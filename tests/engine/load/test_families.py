@@ -106,8 +106,8 @@ def test_a_template_that_reads_only_lists_of_parts_gets_the_text():
         Template("m", tiny.tokenizer(each)).prompt_ids(Task("Why?")) for each in (tiny.CHAT, parts)
     ]
     assert ids[0] == ids[1]
-    with pytest.raises(InputError, match="leaves out the text"):
-        Template("m", tiny.tokenizer(tiny.CHAT.replace("m.content", "m.words")))
+    with pytest.raises(InputError, match="leaves out the user's message"):
+        Template("m", tiny.tokenizer(tiny.CHAT.replace("m.content", "m.x"))).prompt_ids(Task("Q"))
 
 
 def test_the_text_side_of_an_export_loads_in_the_precision_that_was_trained(tmp_path):

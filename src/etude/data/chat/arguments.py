@@ -4,8 +4,9 @@ import ast
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from etude.data.chat.probes import CALL_ID, KEYS, NAME, TAG, VALUE, loosely
@@ -15,35 +16,57 @@ Reader = Callable[[str], Calls]
 
 NUMBER = 40417
 SAMPLE = dict(zip(KEYS, (VALUE, NUMBER), strict=True))  # the arguments of the call to learn from
+QUOTED = {KEYS[0]: 'It\'s "a"\\n\nb'}
 NAME_PATTERN = r"[\w./-]+"
 
 _JSON = json.JSONDecoder(strict=False)  # models leave line breaks in strings
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
 _BARE_KEY = re.compile(r'(?<=[{,])([^{}\[\],:"]+):')
 _CONSTANTS = {"true": True, "false": False, "null": None}
-_KINDS = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+_STRING = r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')"""
 
 
 class Untyped(str):
     """A value in a notation that writes the number 7 and the text "7" alike."""
 
-    def typed(self, schema: Mapping[str, Any]) -> Any:
-        options = [schema, *schema.get("anyOf", ()), *schema.get("oneOf", ())]
-        kinds = str([option.get("type") for option in options if isinstance(option, Mapping)])
-        kinds += "integer" * ("number" in kinds) + "null" * bool(schema.get("nullable"))
+    def typed(self, key: str, parameters: Mapping[str, Any]) -> Any:
+        """The text or the value that it spells, whichever suits the tool's schema better."""
         for read in (_JSON.decode, lambda text: _literal(_python(text, "eval").body)):
             with suppress(ValueError, RecursionError):
                 value = read(self.strip())
-                kind = "null" if value is None else _KINDS.get(type(value))
-                if "string" not in kinds or (kind and kind in kinds):
+                spelt, text = (_misfit(key, each, parameters) for each in (value, str(self)))
+                if spelt < text or (spelt == text and not isinstance(value, str)):
                     return value
         return str(self)
+
+
+def _misfit(key: str, value: Any, parameters: Mapping[str, Any]) -> tuple[bool, int]:
+    """Whether an argument breaks the schema, and then how many of its types it is not."""
+    from jsonschema import Draft202012Validator, ValidationError
+    from referencing import Registry
+
+    def within(errors: Iterable[ValidationError]) -> Iterator[ValidationError]:
+        for error in errors:
+            yield from [error] * bool(error.absolute_path)  # the others are of missing arguments
+            yield from within(error.context)
+
+    with suppress(Exception):  # a faulty schema may raise anything, and says nothing
+        if value is None and parameters.get("properties", {}).get(key, {}).get("nullable"):
+            return False, 0  # OpenAPI's word, which transformers writes
+        # With a registry of its own, it fetches no $ref from the network.
+        validator = Draft202012Validator(parameters, registry=Registry())
+        errors = [*within(validator.iter_errors({key: value}))]
+        return bool(errors), sum(
+            e.validator == "type" and len(e.absolute_path) == 1 for e in errors
+        )
+    return False, 0
 
 
 def readers(sample: str, header_end: str | None) -> Iterator[Reader]:
     """Readers that may fit a template, given what it writes between the marks around a call."""
     yield _objects
     yield _python_calls
+    yield from (partial(_unescaped_calls, quote) for quote in "'\"")
     before, _, after = sample.partition(NAME)
     if "{" in after:
         yield _name_then_object(before, after, header_end)
@@ -90,6 +113,22 @@ def _python_calls(text: str) -> Calls:
             if not isinstance(node, ast.Call) or node.args or not all(k.arg for k in node.keywords):
                 raise ValueError("it must be a name, with keyword arguments in brackets")
             yield ast.unparse(node.func), {str(k.arg): _literal(k.value) for k in node.keywords}
+
+
+def _unescaped_calls(quote: str, text: str) -> Calls:
+    """As Python, but nothing is escaped between these quotes, so only what follows ends a text."""
+    closing = re.compile(rf"{quote}(?=\s*,\s*\w+\s*=|\s*\)\s*(?:,\s*[\w.]+\(|\]?\s*\Z))")
+    strings, python, at = re.compile(rf"(?s)=\s*{quote}|{_STRING}"), "", 0
+    while found := strings.search(text, at):
+        python, at = python + text[at : found.start()], found.end()
+        values = [text[at : end.start()] for end in closing.finditer(text, at)]
+        if found[1] or not values:
+            python += found[0]
+            continue
+        # The text may be code, which has calls of its own.
+        value = next((v for v in values if v.count("(") == v.count(")")), values[0])
+        python, at = f"{python}={value!r}", at + len(value) + 1
+    return _python_calls(python + text[at:])
 
 
 def _each_call(

@@ -4,10 +4,11 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
-from etude.data.chat.arguments import SAMPLE, Reader, Untyped, readers
+from etude.data.chat.arguments import QUOTED, SAMPLE, Reader, Untyped, readers
 from etude.data.chat.probes import (
     ANSWER,
     ANSWERING,
@@ -60,11 +61,15 @@ class CallSyntax:
             return None
         if texts[2].count(NAME) <= texts[0].count(NAME):  # it takes one call a turn
             del replies[2], texts[2]
-        for syntax in cls._candidates(texts[0], header):
-            found = [syntax.extract(text, TOOLS, cut=False)[1] for text in texts]
-            if found == [reply["tool_calls"] for reply in replies]:
-                return syntax
-        return None
+
+        def reads(syntax: "CallSyntax", text: str, reply: Message) -> bool:
+            return bool(syntax.extract(text, TOOLS, cut=False)[1] == reply["tool_calls"])
+
+        candidates = cls._candidates(texts[0], header)
+        fits = [one for one in candidates if all(map(partial(reads, one), texts, replies))]
+        quoted = calling(QUOTED)  # which tells whether the template escapes
+        best = (one for one in fits if reads(one, written(quoted), quoted))
+        return next(chain(best, fits), None)
 
     @classmethod
     def _candidates(cls, sample: str, header: tuple[str, str] | None) -> Iterator["CallSyntax"]:
@@ -136,9 +141,7 @@ def tool_name(schema: Mapping[str, Any]) -> str:
 def _typed(name: str, arguments: dict[str, Any], tools: Tools) -> dict[str, Any]:
     functions = (tool.get("function", tool) for tool in tools or ())
     parameters = next((f.get("parameters") for f in functions if f.get("name") == name), None)
-    schemas = (parameters or {}).get("properties") or {}
     for key, value in arguments.items():
         if isinstance(value, Untyped):
-            schema = schemas.get(key)
-            arguments[key] = value.typed(schema if isinstance(schema, Mapping) else {})
+            arguments[key] = value.typed(key, parameters or {})
     return call(name, arguments)

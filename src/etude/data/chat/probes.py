@@ -12,7 +12,6 @@ from etude.episode import Message
 from etude.errors import InputError, first_line
 
 Tools = Sequence[Mapping[str, Any]] | None
-Conversation = tuple[list[Message], Tools]
 
 # Words that no template holds, to find the parts by.
 QUESTION, THOUGHT, ANSWER, LATER = "ETUDEASKS", "ETUDETHINKS", "ETUDEREPLY", "ETUDELATER"
@@ -62,7 +61,8 @@ class Renderer:
     name: str
     tokenizer: Any
     options: Mapping[str, Any]
-    adapt: Callable[[list[Message], Tools], Conversation] | None = None  # runs before the template
+    # Gives the messages to render, and Jinja to run before the template.
+    adapt: Callable[[list[Message], Tools], tuple[list[Message], str]] | None = None
     sees: bool = False  # whether a message may hold an `IMAGE`
 
     def mentions(self, word: str) -> bool:
@@ -70,41 +70,38 @@ class Renderer:
 
     def render(self, messages: list[Message], tools: Tools, *, prompt: bool, origin: str) -> str:
         """With `prompt`, the text goes on to where the model writes its next reply."""
-        if self.adapt:
-            messages, tools = self.adapt(messages, tools)
-        if self._reads_parts:
+        messages, preamble = self.adapt(messages, tools) if self.adapt else (messages, "")
+        if self.reads_parts:
             messages = [*map(_in_parts, messages)]
         elif self.sees:
             messages = [_in_parts(m) if IMAGE in (m.get("content") or "") else m for m in messages]
         try:
-            return self._apply(messages, tools, prompt=prompt)
+            return self._apply(messages, tools, preamble, prompt=prompt)
         except Exception as error:  # a template is a program, and may raise anything
             raise InputError(
                 f"{origin}: the chat template of {self.name} refuses this conversation. "
                 f"({first_line(error)})"
             ) from error
 
-    def _apply(self, messages: list[Message], tools: Tools, *, prompt: bool) -> str:
+    def _apply(self, messages: list[Message], tools: Tools, preamble: str, *, prompt: bool) -> str:
         text: str = self.tokenizer.apply_chat_template(
-            messages, tools=tools, add_generation_prompt=prompt, tokenize=False, **self.options
+            messages,
+            tools=tools,
+            chat_template=preamble + self.tokenizer.get_chat_template(None, tools),
+            add_generation_prompt=prompt,
+            tokenize=False,
+            **self.options,
         )
         return text
 
     @cached_property
-    def _reads_parts(self) -> bool:
+    def reads_parts(self) -> bool:
         """Some templates of image-text models find no text in a message that is a plain string."""
         for question in (plain := said("user", QUESTION), _in_parts(plain)):
             with suppress(Exception):
-                if QUESTION in self._apply([question], None, prompt=True).upper():
+                if QUESTION in self._apply([question], None, "", prompt=True).upper():
                     return question is not plain
         return False
-
-    def check_text(self) -> None:
-        if (text := self.attempt([said("user", QUESTION)])) and QUESTION not in text.upper():
-            raise InputError(
-                f"The chat template of {self.name} leaves out the text of a user's message. Set "
-                "data.chat_template to one that shows it."
-            )
 
     def attempt(self, messages: list[Message], tools: Tools = None, *, prompt: bool = True) -> str:
         """Empty if the template refuses."""

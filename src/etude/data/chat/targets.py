@@ -42,22 +42,12 @@ class ReplyTarget:
                 "Try data.template_options.enable_thinking=true."
             )
         if self.marks.own:
-            text = self._in_own_marks(None if answer is None else reply, thinking)
-        else:
-            rendered = None if answer is None else self._as_rendered(reply)
-            # Counted, as a short thought may also be part of the answer.
-            if rendered is None or (
-                thinking and rendered.count(thinking) < written.count(thinking)
-            ):
-                rendered = self._in_think_tags(written) + self._tool_calls(reply)
-            text = rendered
-        for call in reply.get("tool_calls", []):
-            if str(call["function"].get("name")) not in text:
-                raise InputError(
-                    f"{self.task.origin}: the chat template of {self.renderer.name} leaves out "
-                    "the reply's tool call. Set data.chat_template to one that writes it."
-                )
-        return text
+            return self._in_own_marks(None if answer is None else reply, thinking)
+        rendered = None if answer is None else self._as_rendered(reply)
+        # Counted, as a short thought may also be part of the answer.
+        if rendered is None or (thinking and rendered.count(thinking) < written.count(thinking)):
+            return self._in_think_tags(written) + self._tool_calls(reply)
+        return rendered
 
     def _render(self, *messages: Message) -> str:
         task = self.task

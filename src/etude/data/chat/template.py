@@ -4,10 +4,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import pairwise
 from typing import Any
-
-import jinja2
 
 from etude.data.chat.calls import CallSyntax, ParsedReply
 from etude.data.chat.markup import Markup
@@ -18,8 +15,6 @@ from etude.data.chat.probes import (
     QUESTION,
     RESULT,
     TOOLS,
-    Conversation,
-    Renderer,
     Tools,
     said,
 )
@@ -27,14 +22,21 @@ from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN, split_thinking
 from etude.data.chat.special import SpecialText, any_of, in_strings
 from etude.data.chat.targets import ReplyTarget, with_think_tags
 from etude.data.chat.thinking import ThinkingMarks
-from etude.data.chat.tools import ToolSupport
+from etude.data.chat.tools import in_call_order
 from etude.data.chat.turns import Bridge, TurnEnds, named
+from etude.data.chat.writer import Writer
 from etude.data.images.image import shown_in
 from etude.data.images.processor import ImageProcessor, Sight
 from etude.episode import Episode, Message, Task
 from etude.errors import InputError
 
 MARGIN = 4096  # tokens; cutting a text changes none that lie so far before the cut
+
+
+def _in_order(task: Task) -> Task:
+    if not any(message["role"] == "tool" for message in task.messages):
+        return task
+    return replace(task, prompt=in_call_order(task.messages, task.origin), prompt_ids=())
 
 
 class Template:
@@ -56,12 +58,9 @@ class Template:
         self.name, self.tokenizer, self.context = name, tokenizer, context
         self.chat = chat and bool(tokenizer.chat_template)
         self.images = images if self.chat else None
-        self._raw = Renderer(name, tokenizer, dict(options or {}), sees=bool(self.images))
-        self._renderer = replace(self._raw, adapt=self._adapt)
-        if self.chat:
-            self._raw.check_text()
+        self._writer = Writer(name, tokenizer, options, sees=bool(self.images))
+        self._renderer = self._writer.renderer
         self._guards = not special_tokens
-        self._given_tools = False
         added = tokenizer.added_tokens_decoder
         special = {i for i, token in added.items() if token.special} | {*tokenizer.all_special_ids}
         self._hidden_ids = special - {
@@ -69,7 +68,7 @@ class Template:
         }
         self._special = SpecialText(tokenizer, () if special_tokens else self._hidden_ids)
         declared = [token for token in (tokenizer.eos_token_id, *end_ids) if token is not None]
-        probed = self._raw if self.chat else None
+        probed = self._writer.raw if self.chat else None
         self._ends = TurnEnds(probed, self._special, self._hidden_ids, declared)
         if not self._ends.ids:
             raise InputError(f"{name} has no end token. Set its tokenizer's eos_token.")
@@ -86,11 +85,7 @@ class Template:
 
     @cached_property
     def _thinking(self) -> ThinkingMarks:
-        return ThinkingMarks.find(self._raw) if self.chat else ThinkingMarks()
-
-    @cached_property
-    def _tools(self) -> ToolSupport:
-        return ToolSupport.find(self._raw)
+        return self._writer.thinking if self.chat else ThinkingMarks()
 
     @cached_property
     def _calls(self) -> CallSyntax:
@@ -106,20 +101,19 @@ class Template:
     def _markup(self) -> Markup:
         return Markup(self._renderer, self._thinking, self._hidden_ids)
 
-    def _adapt(self, messages: list[Message], tools: Tools) -> Conversation:
-        messages = [*map(self._thinking.adapt, messages)]
-        used = tools or any("tool_calls" in message for message in messages)
-        self._given_tools |= bool(used)
-        return self._tools.adapt(messages, tools) if used else (messages, tools)
-
     def variables(self) -> set[str]:
-        """The names that the chat template uses, as against its text and its objects' fields."""
-        given = self.tokenizer.chat_template if self.chat else ""
-        source = "".join(given.values()) if isinstance(given, dict) else given
-        tokens = [t[1:] for t in jinja2.Environment().lex(source) if t[1] != "whitespace"]
-        return {
-            text for (_, last), (kind, text) in pairwise(tokens) if kind == "name" and last != "."
-        }
+        return self._writer.variables() if self.chat else set()
+
+    def exported(self) -> Any:
+        """The chat template to save with the model."""
+        return self._writer.exported() if self.chat else self.tokenizer.chat_template
+
+    def defaults_to(self, options: Mapping[str, Any]) -> bool:
+        """Whether the template was saved with these options, and is not given others."""
+        if not self.chat or any(options.get(k, v) != v for k, v in self._renderer.options.items()):
+            return False
+        lines = self._writer.defaults(options).splitlines()
+        return all(line in self.tokenizer.get_chat_template() for line in lines)
 
     def _escaped(self, task: Task) -> Task:
         parts = {name: getattr(task, name) for name in ("prompt", "system", "tools", "reply")}
@@ -131,7 +125,7 @@ class Template:
         if task.images and self.images:
             mark = partial(any_of(task.images).sub, IMAGE)
             parts["prompt"] = in_strings(mark, parts["prompt"])
-        return replace(task, **self._special.escape(parts))
+        return replace(task, **self._special.escape(parts), prompt_ids=())
 
     def has_special_text(self, task: Task) -> bool:
         texts = [message["content"] for message in (*task.messages, task.reply) if message]
@@ -143,7 +137,7 @@ class Template:
         def without(message: Message) -> Message:
             return {k: v for k, v in message.items() if (message["role"], k) != (role, field)}
 
-        bare = replace(task, prompt=[*map(without, task.messages)])
+        bare = replace(task, prompt=[*map(without, task.messages)], prompt_ids=())
         try:
             reply = task.reply and without(task.reply)
             return not self.chat or self._apply(bare, reply) == self._apply(task, task.reply)
@@ -156,7 +150,7 @@ class Template:
 
     def _apply(self, task: Task, reply: Message | None = None) -> str:
         messages = [*task.messages, reply] if reply else task.messages
-        return self._renderer.render(messages, task.tools, prompt=not reply, origin=task.origin)
+        return self._writer.text(messages, task.tools, prompt=not reply, origin=task.origin)
 
     def prompt_text(self, task: Task) -> str:
         return self._opened(self._rendered(task))[0]
@@ -174,17 +168,17 @@ class Template:
         return text + (own if tag else self._thinking.from_tags(own)), tag + own
 
     def _rendered(self, task: Task) -> str:
+        if self.chat:
+            return self._apply(task)
         calls = any("tool_calls" in m for m in (*task.messages, task.reply or {}))
-        lost = calls and not self._raw.mentions("tool_calls") and self.chat and self._tools.calls
-        if lost or (not self.chat and (calls or task.tools)):
+        if calls or task.tools:
             raise InputError(
                 f"{task.origin}: the row has {'tool_calls' if calls else 'tools'}, which "
                 f"{self.name} would never see. Use a model whose chat template supports them, or "
                 "set data.chat_template."
             )
-        if self.chat:
-            return self._apply(task)
-        if [m["role"] for m in task.messages] not in (["user"], ["system", "user"]):
+        *before, last = (message["role"] for message in task.messages)
+        if last != "user" or {*before} - {"system", "developer"}:
             raise InputError(
                 f"{task.origin}: a conversation of several turns needs a chat template, and "
                 f"{self.name} is used without one. Set data.chat_template to a chat model's name."
@@ -196,9 +190,10 @@ class Template:
         return self._prompt_ids(text, self._sights(task, text))
 
     def _sights(self, task: Task, prompt: str) -> list[Sight]:
-        if not (self.images and (sights := [*map(self.images.sight, shown_in(task))])):
+        if not (self.images and task.images):
             return []
-        if (places := prompt.count(self.images.placeholder)) != len(sights):
+        sights = [*map(self.images.sight, shown_in(_in_order(task)))]
+        if sights and (places := prompt.count(self.images.placeholder)) != len(sights):
             raise InputError(
                 f"{task.origin}: the prompt has {len(sights)} images, but the chat template of "
                 f"{self.name} writes {places}. Put them in the user's messages, or set "
@@ -217,10 +212,16 @@ class Template:
         """What the model should write after `prompt`, and whether an end token follows it."""
         assert task.reply is not None
         written = with_think_tags(task.reply)
-        target = ReplyTarget(self._renderer, self._thinking, self._ends, task, prompt)
         # A trace that was cut short gets no end token, or the model would learn to quit.
         ends = split_thinking(written)[1] is not None
-        return target.text(task.reply) if self.chat else written, ends
+        if not self.chat:
+            return written, ends
+        target = ReplyTarget(self._renderer, self._thinking, self._ends, _in_order(task), prompt)
+
+        def write(replies: list[Message], _: Tools) -> str:
+            return target.text(*replies)
+
+        return self._writer.check.text("reply", write, [task.reply], None, task.origin), ends
 
     def _start_of(self, text: str, limit: int | None) -> str:
         """Enough of a text to pass `limit`, as tokenizing takes over 100 bytes a character."""
@@ -318,9 +319,14 @@ class Template:
         """What follows a turn's sampled `ids`, which parse as `reply`, to show it `messages`."""
         # Of the task, only its system message and its tools can bear on a later turn's form.
         system = [m for m in task.messages[:1] if m["role"] == "system"]
-        frame = replace(task, prompt=[*system, said("user", QUESTION)], reply=None, images={})
+        frame = Task([*system, said("user", QUESTION)], tools=task.tools, origin=task.origin)
         defused = [self._markup.defuse(m, tools=bool(task.tools)) for m in named(messages, reply)]
-        end, rest = self._ends.following(self._renderer, self._escaped(frame), defused)
+
+        def write(heard: list[Message], _: Tools) -> str:
+            return self._ends.following(self._renderer, self._escaped(frame), heard)
+
+        text = self._writer.check.text("bridge", write, defused, None, task.origin)
+        end, rest = self._ends.split(text)
         rest, opening = self._opened(rest)
         closing = ""
         if not self.stop_ids.intersection(ids[-1:]):
@@ -343,11 +349,11 @@ class Template:
             if role == "tool" or (spoken and role != "assistant"):
                 message = self._markup.defuse(message, tools=bool(task.tools) or role == "tool")
             messages.append(message)
-        return replace(task, prompt=messages)
+        return replace(task, prompt=messages, prompt_ids=())
 
     def tool_format_note(self) -> str | None:
         """Once it has been given tools, if the default format stands in for its own."""
-        return self._tools.note(self.name) if self._given_tools else None
+        return self._writer.tools.note(self.name) if self._writer.given_tools else None
 
     def check_turns(self, role: str = "user") -> None:
         """Refuse a template in which that role's message cannot follow a sampled turn."""
@@ -365,9 +371,4 @@ class Template:
             )
         task = Task("Hello", tools=tools, origin="env")
         self.parse(task, [], opening="", cut=False)
-        bridge = self.bridge(task, [self.end_id], ANSWERING, [message])
-        if LATER not in self.tokenizer.decode(bridge.ids):
-            raise InputError(
-                f"The chat template of {self.name} leaves out a {message['role']}'s message after "
-                "a reply. Set data.chat_template to one that writes it."
-            )
+        self.bridge(task, [self.end_id], ANSWERING, [message])

@@ -1,8 +1,8 @@
-"""What a chat template does with tools, and the default format for what it leaves out."""
+"""What a chat template does with tools, and which result answers which call."""
 
 import json
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, groupby
 from typing import Any
 
 from etude.data.chat.probes import (
@@ -16,22 +16,12 @@ from etude.data.chat.probes import (
     RESULT,
     TOOLS,
     VALUE,
-    Conversation,
     Renderer,
-    Tools,
-    call,
     calling,
     said,
 )
 from etude.episode import Message
-
-_CALL = "<tool_call>{}</tool_call>"
-_RESULT = "<tool_response>{}</tool_response>"
-_HOW = "To call one, write " + _CALL.format('{"name": ..., "arguments": {...}}')
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
+from etude.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -45,12 +35,12 @@ class ToolSupport:
     @classmethod
     def find(cls, renderer: Renderer) -> "ToolSupport":
         def writes(reply: Message) -> bool:
-            return VALUE in renderer.after_question(*_paired([reply]), tools=TOOLS)
+            return VALUE in renderer.after_question(*paired([reply]), tools=TOOLS)
 
         question = said("user", QUESTION)
         definitions = NAME in renderer.attempt([question], TOOLS)
         as_objects = writes(CALLING)
-        as_text = not as_objects and writes(calling(_json({KEYS[0]: VALUE})))
+        as_text = not as_objects and writes(calling(json.dumps({KEYS[0]: VALUE})))
         # A model whose template shows tools has a way of its own to call them, written or not.
         calls = definitions or as_objects or as_text
         results = calls or renderer.after_question(ANSWERING, RESULT, RESULT).count(LATER) == 2
@@ -70,56 +60,64 @@ class ToolSupport:
             + ("." if self.calls else ", and calls are JSON in <tool_call> tags.")
         )
 
-    def adapt(self, messages: list[Message], tools: Tools) -> Conversation:
-        """The conversation in a form of which the template loses nothing."""
-        messages = [*map(self._with_calls, _paired(messages) if self.calls else messages)]
-        if not self.results:
-            messages = _results_as_user_text(messages)
-        if self.definitions or not tools:
-            return messages, tools
-        lines = ["Tools:", *(_json(tool.get("function", tool)) for tool in tools)]
-        listed = "\n".join(lines if self.calls else [*lines, _HOW])
-        first, *rest = messages
-        if first["role"] == "system":
-            return [first | {"content": f"{first['content']}\n\n{listed}"}, *rest], None
-        if self.system is None:
-            return [first | {"content": f"{listed}\n\n{first['content']}"}, *rest], None
-        return [said("system", f"{self.system}\n\n{listed}".lstrip()), *messages], None
-
-    def _with_calls(self, message: Message) -> Message:
-        if "tool_calls" not in message or (self.calls and not self.text_arguments):
-            return message
-        rest = dict(message)
-        calls = rest.pop("tool_calls")
-        parts = [(c["function"].get("name"), c["function"].get("arguments", {})) for c in calls]
-        if self.calls:
-            texts = [call(name, _json(arguments)) for name, arguments in parts]
-            return rest | {"tool_calls": [c | t for c, t in zip(calls, texts, strict=True)]}
-        lines = [_CALL.format(_json(call(*part)["function"])) for part in parts]
-        return rest | {"content": "\n".join(filter(None, [rest["content"], *lines]))}
+    @property
+    def lacking(self) -> dict[str, Any]:
+        """What `additions.jinja` must write in the default format. Empty if nothing."""
+        calls = "text" * self.text_arguments if self.calls else "tags"
+        if self.definitions and not calls:
+            return {}
+        missing = {"definitions": not self.definitions, "calls": calls, "results": not self.results}
+        return {"tools": True, **missing, "system": self.system}
 
 
-def _paired(messages: list[Message]) -> list[Message]:
+def in_call_order(messages: list[Message], origin: str) -> list[Message]:
+    """Most templates write no ids, so a model pairs results with calls by their order alone."""
+    ordered: list[Message] = []
+    waiting: list[Message] = []
+    for role, run in groupby(messages, key=lambda message: message["role"]):
+        some = [*run]
+        if role == "assistant":
+            waiting = [each for message in some for each in message.get("tool_calls") or ()]
+        elif role == "tool":
+            some, waiting = _answering(waiting, some, origin), waiting[len(some) :]
+        ordered += some
+    return ordered
+
+
+def _answering(calls: list[Message], results: list[Message], origin: str) -> list[Message]:
+    """A result answers the call with its id, else one of its tool's, else the first one left."""
+    places: dict[int, int] = {}  # of each result's call
+    ids, names = [c.get("id") for c in calls], [c["function"].get("name") for c in calls]
+    for field, keys in (("tool_call_id", ids), ("name", names)):
+        for number, result in enumerate(results):
+            free = (n for n, key in enumerate(keys) if key and key == result.get(field))
+            for place in () if number in places else free:
+                if place not in places.values():
+                    places[number] = place
+                    break
+    left = (place for place in count() if place not in places.values())
+    found = {places[n] if n in places else next(left): result for n, result in enumerate(results)}
+    for place in {*range(len(results))} - found.keys():
+        raise InputError(
+            f"{origin}: a call to {names[place]!r:.60} has no result, and the model would take a "
+            "later call's for it. Add the result, or remove the call."
+        )
+    return [found[place] for place in range(len(results))]
+
+
+def paired(messages: list[Message]) -> list[Message]:
     """Some templates find a result's call by its id, so calls get ids, and results in order."""
     ids = map(CALL_ID.format, count())
-    paired, waiting = [], []
+    found: list[Message] = []
+    waiting: list[str] = []
     for message in messages:
         if "tool_calls" in message:
-            calls = [{"id": next(ids), **each} for each in message["tool_calls"]]
-            message, waiting = message | {"tool_calls": calls}, [each["id"] for each in calls]
+            # Through JSON, as transformers hides a value of any other type, such as a date.
+            given = json.loads(json.dumps(message["tool_calls"], default=str))
+            calls = [{"id": next(ids), **each} for each in given]
+            waiting = waiting if found and "tool_calls" in found[-1] else []
+            message, waiting = message | {"tool_calls": calls}, waiting + [c["id"] for c in calls]
         elif message["role"] == "tool" and waiting:
-            message = {"tool_call_id": waiting.pop(0), **message}
-        paired.append(message)
-    return paired
-
-
-def _results_as_user_text(messages: list[Message]) -> list[Message]:
-    """Joined into one message, as such templates insist that the roles take turns."""
-    joined: list[Message] = []
-    for message in messages:
-        if message["role"] == "tool":
-            message = said("user", _RESULT.format(message["content"]))
-        if joined and joined[-1]["role"] == message["role"] == "user":
-            message = said("user", f"{joined.pop()['content']}\n{message['content']}")
-        joined.append(message)
-    return joined
+            message = message | {"tool_call_id": waiting.pop(0)}
+        found.append(message)
+    return found

@@ -126,9 +126,7 @@ class TurnEnds:
                 return reply.rpartition(end)[0]
         return reply.rstrip()
 
-    def following(
-        self, renderer: Renderer, task: Task, messages: Sequence[Message]
-    ) -> tuple[str, str]:
+    def following(self, renderer: Renderer, task: Task, messages: Sequence[Message]) -> str:
         """The end token that the template puts before new messages, and all that comes after it.
 
         A made-up reply to the task stands in for the real one, which a template might rewrite.
@@ -149,7 +147,12 @@ class TurnEnds:
                 f"{task.origin}: the chat template of {renderer.name} puts no end token between "
                 "a reply and what follows. Set data.chat_template to one that does."
             )
-        return parts[1], parts[2]
+        return parts[1] + parts[2]
+
+    def split(self, following: str) -> tuple[str, str]:
+        """Its end token, and the rest."""
+        _, end, rest = self._written.split(following, maxsplit=1)
+        return end, rest
 
     def join(self, ids: Sequence[int], closing: str, end: str, rest: str) -> list[int]:
         """The ids of `end` and `rest` after a sampled turn. `closing` is for one that was cut."""

@@ -5,7 +5,7 @@ import hashlib
 import logging
 import re
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -51,6 +51,7 @@ class Source:
     multimodal: bool = False
     processor: Mapping[str, bytes] = field(default_factory=dict)  # its files, by name
     images: ImageProcessor | None = None  # if it can see
+    saved_template: Callable[[], Any] | None = None  # gives the chat template, if not its own
 
     @classmethod
     def find(cls, key: str, model: Any, tokenizer: Any = None) -> Self:
@@ -177,7 +178,10 @@ class Source:
 
     def save_processing(self, folder: Path) -> None:
         """The tokenizer and, for a multimodal model, the processor."""
-        self.tokenizer.save_pretrained(folder)
+        tokenizer = copy.copy(self.tokenizer)
+        if self.saved_template:
+            tokenizer.chat_template = self.saved_template()
+        tokenizer.save_pretrained(folder)
         for name, content in self.processor.items():
             (folder / name).write_bytes(content)
 
