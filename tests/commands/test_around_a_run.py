@@ -20,7 +20,7 @@ from typer.testing import CliRunner
 import etude
 from etude.cli import app
 from etude.engine.decode.request import Request
-from etude.runs.display import printable
+from etude.hiding import printable
 
 import tiny
 
@@ -134,7 +134,7 @@ class Hub(BaseHTTPRequestHandler):
         if self.headers["Authorization"] != "Bearer hf_right":
             status, reply = 401, {"error": "Invalid credentials"}
         elif self.path == "/api/repos/create":
-            state["created"] = json.loads(body)
+            state["created"], status = json.loads(body), 200 if self.server.private else 409
         elif "/preupload/" in self.path:
             files = json.loads(body)["files"]
             reply = {"files": [f | {"uploadMode": "regular", "shouldIgnore": False} for f in files]}
@@ -142,6 +142,12 @@ class Hub(BaseHTTPRequestHandler):
             for line in map(json.loads, body.splitlines()):
                 if line["key"] == "file":
                     state[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+        self.answer(status, reply)
+
+    def do_GET(self):
+        self.answer(200, {"id": "me/adder", "private": self.server.private})
+
+    def answer(self, status, reply):
         self.send_response(status)
         self.send_header("Content-Length", str(len(content := json.dumps(reply).encode())))
         self.end_headers()
@@ -151,20 +157,48 @@ class Hub(BaseHTTPRequestHandler):
         pass
 
 
-def test_export_in_bf16_and_to_a_hub(run, tmp_path, monkeypatch):
+@pytest.fixture
+def hub(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.state = received = {}
+        server.state, server.private = {}, True
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         endpoint = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", endpoint)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_XET", True)
-        monkeypatch.setenv("HF_TOKEN", "hf_wrong")
-        with pytest.raises(etude.InputError, match=r"is written, but was not uploaded.*hf upload"):
-            etude.export(run.out, tmp_path / "refused", push="me/adder")
         monkeypatch.setenv("HF_TOKEN", "hf_right")
-        words = ["export", str(run.out), str(tmp_path / "half"), "--dtype", "bf16"]
-        assert CliRunner().invoke(app, [*words, "--push", "me/adder"]).exit_code == 0
+        yield server
         server.shutdown()
+
+
+@pytest.mark.parametrize("name", ["me/adder", "adder"])
+def test_a_public_repository_that_exists_needs_public(name, run, hub, tmp_path):
+    hub.private = False
+    refused = CliRunner().invoke(app, ["export", str(run.out), str(tmp_path / "a"), "--push", name])
+    assert refused.exit_code == 2
+    assert "me/adder exists and is public" in refused.stderr
+    assert "model.safetensors" not in hub.state
+    assert (tmp_path / "a").exists() == (name == "adder")  # whose owner only the hub can tell
+    etude.export(run.out, tmp_path / "b", push=name, private=False)
+    assert hub.state["model.safetensors"] == (tmp_path / "b/model.safetensors").read_bytes()
+
+
+def test_a_line_that_is_not_utf8_gets_a_message_and_the_chat_goes_on(run):
+    found = chat(run.out, b"caf\xe9\n1+2?\n", "sample.max_new_tokens=4")
+    assert "That line is not utf-8 text" in found.stderr
+    assert found.stdout == chat(run.out, "1+2?\n", "sample.max_new_tokens=4").stdout != ""
+    refused = chat(run.out, "Hi\n", "data.system=caf\udce9")
+    assert refused.exit_code == 2
+    assert "data.system holds a byte that is not UTF-8" in refused.stderr
+
+
+def test_export_in_bf16_and_to_a_hub(run, hub, tmp_path, monkeypatch):
+    received = hub.state
+    monkeypatch.setenv("HF_TOKEN", "hf_wrong")
+    with pytest.raises(etude.InputError, match=r"but was not uploaded.*hf upload.* --private"):
+        etude.export(run.out, tmp_path / "refused", push="me/adder")
+    monkeypatch.setenv("HF_TOKEN", "hf_right")
+    words = ["export", str(run.out), str(tmp_path / "half"), "--dtype", "bf16"]
+    assert CliRunner().invoke(app, [*words, "--push", "me/adder"]).exit_code == 0
     created = received.pop("created")
     assert (created["name"], created["organization"]) == ("adder", "me")
     assert created.get("private") or created["visibility"] == "private"

@@ -4,6 +4,7 @@ from itertools import combinations, product
 import numpy as np
 import pytest
 
+from etude.commands.evaluate.figures import Figures
 from etude.commands.evaluate.intervals import difference, estimate, t_quantile
 from etude.rewards.passing import pass_at
 
@@ -50,6 +51,16 @@ def test_intervals_match_worked_values():
     # Unequal counts pool: residuals of ±1.5 over 4 samples, with one degree of freedom.
     found = estimate({0: [1, 1, 1], 1: [3]}, rate=False)
     assert (found.mean, found.high) == pytest.approx((1.5, 1.5 + 12.706 * 0.75), abs=1e-3)
+
+
+def test_a_counts_interval_ends_at_zero_and_a_rewards_does_not():
+    figures = Figures(passing=None)
+    for name in ("tokens", "env/failed_calls", "rewards/r"):
+        figures._values[name] = prompts([[1, 3], [4, 4], [8, 10]])
+    lows = {name: found.low for name, found in figures.estimates().items()}
+    assert lows == pytest.approx(
+        {"tokens": 0, "env/failed_calls": 0, "rewards/r": -3.957}, abs=1e-3
+    )
 
 
 def test_differences_are_paired_and_match_worked_values():

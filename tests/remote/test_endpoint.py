@@ -1,3 +1,4 @@
+import gzip
 import socket
 import threading
 import time
@@ -10,6 +11,7 @@ from etude.config.section import validated
 from etude.config.tables.endpoint import EndpointSettings
 from etude.errors import EndpointError, InputError
 from etude.remote import endpoint
+from etude.remote.chat import Chat
 from etude.remote.endpoint import Endpoint
 
 from serving import serve
@@ -135,3 +137,20 @@ def test_a_key_in_the_settings_or_a_bad_url_is_refused_without_an_echo(values):
     with pytest.raises(InputError) as raised:
         Endpoint("teacher", validated(EndpointSettings, values, "teacher"))
     assert "sk-se" not in str(raised.value)
+
+
+@pytest.mark.parametrize("status", [200, 500])
+def test_a_huge_reply_is_refused_at_once_by_its_size_when_unpacked(status):
+    packed, asked = gzip.compress(b'"' + b"a" * 17_000_000 + b'"', 1), []
+
+    def answer(*_):
+        asked.append(1)
+        return status, packed, {"Content-Encoding": "gzip"}
+
+    with (
+        serve(answer) as url,
+        closing(Chat("judge", EndpointSettings(url=url, retries=1), "wise", {})) as chat,
+        pytest.raises(EndpointError, match=r"too large.*16 MB"),
+    ):
+        chat.map([{}])
+    assert len(asked) == 1

@@ -167,6 +167,18 @@ def test_a_server_that_does_not_suit_is_refused(server, changes, message, tmp_pa
         tiny.plan("opd", tmp_path, **remote(url, **changes))
 
 
+def test_llama_cpp_is_told_that_it_has_no_prompt_logprobs(tmp_path):
+    def llama_cpp(path, body, _):
+        if path == "/v1/models":
+            return {"data": [{"id": "big", "owned_by": "llamacpp"}]}
+        if path == "/tokenize":
+            return {"tokens": [*body.get("content", "").encode()]}
+        return {"choices": [{"text": "a", "index": 0, "logprobs": None}]}
+
+    with serve(llama_cpp) as url, pytest.raises(etude.InputError, match="has no prompt_logprobs"):
+        tiny.plan("opd", tmp_path, **remote(url))
+
+
 def test_a_dead_server_is_bad_input(tmp_path):
     with serve(Scorer()) as url:
         pass

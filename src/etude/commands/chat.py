@@ -1,5 +1,6 @@
 """`etude chat`: talk to a model, which is prompted and calls its tools as it does in training."""
 
+import io
 import json
 import sys
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from etude.hiding import printable
 from etude.rollouts.choose import rollout_of
 from etude.rollouts.player import Player
 from etude.runs.display import Display
+from etude.system.files import is_text
 from etude.trainer.preparing.prompted import check_template_options, find_policy
 
 _HELP = "Type a message. /new starts again, Ctrl-C stops a reply, and Ctrl-D or /quit leaves."
@@ -40,6 +42,8 @@ def chat(settings: ChatSettings) -> None:
         for line in _typed():
             if line == "/new":
                 talk.messages.clear()
+            elif not is_text(line):
+                display.say(f"That line is not {sys.stdin.encoding} text, so it was not sent.")
             elif line:
                 try:
                     talk.answer(line)
@@ -51,6 +55,8 @@ def chat(settings: ChatSettings) -> None:
 
 def _typed() -> Iterator[str]:
     """Prompts go to stderr, so that a pipe gets the replies alone."""
+    if isinstance(sys.stdin, io.TextIOWrapper):  # or a bad byte would take later lines with it
+        sys.stdin.reconfigure(errors="surrogateescape")
     with suppress(EOFError, KeyboardInterrupt):
         while True:
             print("> " * sys.stdin.isatty(), end="", file=sys.stderr, flush=True)

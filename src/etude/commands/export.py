@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
+import httpx2
 import torch
 from huggingface_hub import HfApi
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
@@ -41,13 +42,17 @@ def export(
 ) -> Path:
     """Write a checkpoint, or a run's last one, to a new folder. Returns the one that was used.
 
-    `push` names a repository on huggingface.co to upload the folder to, as USER/NAME.
+    `push` names a repository on huggingface.co to upload the folder to, as USER/NAME. While
+    `private`, a new one is private and a public one is refused.
     """
     if dtype not in _DTYPES:
         raise InputError(f"dtype is fp32 or bf16, not {dtype!r}.")
     if push:
         with explained(f"--push takes a name such as USER/NAME, not '{push}'.", (ValueError,)):
             validate_repo_id(push)
+        if private and "/" in push:  # before the folder is written, so that --public can be added
+            with suppress(OSError, httpx2.HTTPError):  # `_upload` asks again, and says what failed
+                _refuse_public(push)
     with no_progress_bars_for_weights():
         used = _write(user_path(checkpoint), target := user_path(folder), _DTYPES[dtype])
     if push:
@@ -55,13 +60,23 @@ def export(
     return used
 
 
+def _refuse_public(repository: str) -> None:
+    if not HfApi().model_info(repository).private:
+        raise InputError(
+            f"{repository} exists and is public, so nothing was uploaded. Add --public "
+            "(private=False in Python) to publish the model, or name another repository."
+        )
+
+
 def _upload(folder: Path, name: str, *, private: bool) -> None:
     with explained(
         f"{folder} is written, but was not uploaded. Log in with `hf auth login`, check the name, "
-        f"and then run: hf upload {name} {folder}"
+        f"and then run: hf upload {name} {folder}{' --private' * private}"
     ):
         hub = HfApi()
         repository = hub.create_repo(name, private=private, exist_ok=True).repo_id
+        if private:
+            _refuse_public(repository)
         # An adapter's config may name a folder of this machine as its base.
         base = folder / "adapter" / "adapter_config.json"
         local = base.exists() and Path(json.loads(base.read_bytes())[_BASE] or ".").exists()

@@ -20,7 +20,7 @@ from etude.config.tables import CommandSettings, Settings
 from etude.config.unused import no_effect
 from etude.config.variables import expanded, with_variables
 from etude.errors import InputError, did_you_mean, explained, first_line
-from etude.system.files import open_text, user_path
+from etude.system.files import is_text, open_text, user_path
 from etude.system.plugins import is_plugin
 
 # How a run's config.toml stands in for an object or rows.
@@ -170,6 +170,8 @@ def parse_words(words: Iterable[str]) -> tuple[str | None, dict[str, Any]]:
 
 def parse_value(key: str, text: str) -> Any:
     """Text stays text, for the setting's own type to convert, unless it is a list or a table."""
+    if not (is_text(text) or os.path.exists(text)):
+        raise InputError(f"{key} holds a byte that is not UTF-8. Set the terminal to UTF-8.")
     if text.startswith(("[", "{", '"')) or key.startswith(_UNTYPED):
         with explained(f"{key} cannot be read.", (ValueError,)):
             with suppress(tomllib.TOMLDecodeError):

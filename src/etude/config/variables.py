@@ -35,7 +35,8 @@ def _expand(text: Any, key: str) -> Any:
         if escaped:
             return found[0][1:]
         if name not in os.environ:
-            raise InputError(f"{key} needs {found[0]}, which is unset. Export it.")
+            why = ", as a run does not store its keys" * name.startswith("ETUDE_")
+            raise InputError(f"{key} needs {found[0]}, which is unset. Export it{why}.")
         own = os.environ[name].strip()
         secret = any(own in each for each in _secrets(text.replace(found[0], own), key))
         remember_variable(name, key=secret or is_secret(name, own) or ".headers." in key)

@@ -4,6 +4,7 @@ import io
 import json
 import lzma
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,6 +19,11 @@ MAX_UNPACKED = 200_000_000  # bytes, from a compressed file's first megabyte
 def user_path(given: str | os.PathLike[str]) -> Path:
     """With `~` expanded as a shell does it. `Path.expanduser` raises for `~runs/a`."""
     return Path(os.path.expanduser(given))
+
+
+def is_text(typed: str) -> bool:
+    """Python keeps an undecodable byte of a command or its input as half of a surrogate pair."""
+    return not re.search(r"[\ud800-\udfff]", typed)
 
 
 def cache_folder() -> Path:

@@ -49,6 +49,7 @@ class TeacherServer:
         with at_the_start():
             theirs = self._tokenize(_PROBE)
             if theirs not in (None, text):
+                self._entries([[0, 1]])  # llama.cpp's /tokenize takes other fields than vLLM's
                 raise self._another_tokenizer("it cuts a test sentence into other ids")
             step = len(ids) if self.context else _PIECE
             pieces = [ids[n : n + step + 1] for n in range(0, len(ids), step)]
@@ -120,7 +121,7 @@ class TeacherServer:
     def _fault(self, what: str) -> EndpointError:
         return EndpointError(
             f"{self._key}: {self._endpoint.url} does not answer as vLLM does: {what}. "
-            "A teacher's server must report prompt log-probs."
+            "A teacher's server must report prompt_logprobs, as vLLM does and llama.cpp does not."
         )
 
     def _another_tokenizer(self, sign: str) -> InputError:

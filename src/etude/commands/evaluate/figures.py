@@ -1,6 +1,7 @@
 """What is measured of a model's samples, prompt by prompt."""
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -59,12 +60,15 @@ class Figures:
 
     def is_rate(self, name: str) -> bool:
         values = self._values.get(name, {}).values()
-        count = name == "tokens" or (name.startswith("env/") and name != "env/crashes")
-        return not count and all(0 <= value <= 1 for own in values for value in own)
+        return not _is_count(name) and all(0 <= value <= 1 for own in values for value in own)
 
     def estimates(self) -> dict[str, Estimate]:
         return {
-            name: estimate(self._values[name], rate=self.is_rate(name))
+            name: estimate(
+                self._values[name],
+                rate=self.is_rate(name),
+                least=0.0 if _is_count(name) else -math.inf,
+            )
             for name in sorted(self._values, key=place)
         }
 
@@ -78,6 +82,10 @@ class Figures:
             for name in sorted(self._values.keys() & other._values.keys(), key=place)
         }
         return {name: each for name, each in found.items() if each}
+
+
+def _is_count(name: str) -> bool:
+    return name == "tokens" or (name.startswith("env/") and name != "env/crashes")
 
 
 def place(name: str) -> tuple[int, int, str]:

@@ -20,8 +20,8 @@ class Estimate:
     prompts: int
 
 
-def estimate(values: Values, *, rate: bool) -> Estimate:
-    """Student's interval or, for a `rate` between 0 and 1, Wilson's.
+def estimate(values: Values, *, rate: bool, least: float = -math.inf) -> Estimate:
+    """Student's interval, which ends at `least`; or Wilson's, for a `rate` between 0 and 1.
 
     Wilson's is taken at the number of coin flips that would give the same standard error, so it
     stays within the bounds, and has a width where every prompt fails. Where passes are rare, a few
@@ -33,7 +33,7 @@ def estimate(values: Values, *, rate: bool) -> Estimate:
         return Estimate(mean, None, None, count)
     t = t_quantile(count - 1)
     if not rate:
-        return Estimate(mean, mean - t * error, mean + t * error, count)
+        return Estimate(mean, max(least, mean - t * error), mean + t * error, count)
     spread = (error**2 * count * (count - 1) + _UNSEEN) / (count * mean * (1 - mean) + _UNSEEN)
     pull = t**2 * spread / (count - 1)
     centre = (mean + pull / 2) / (1 + pull)
