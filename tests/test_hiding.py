@@ -61,6 +61,9 @@ TRAIN = (
 
 @pytest.fixture(autouse=True)
 def place(tmp_path, monkeypatch):
+    if hiding := sys.modules.get("etude.hiding"):  # which remembers for as long as a process lasts
+        monkeypatch.setattr(hiding, "_given", set())
+        monkeypatch.setattr(hiding, "_variables", {})
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SHOP_TOKEN", KEY)
     Path("mine.py").write_text(MINE)
