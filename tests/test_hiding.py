@@ -38,12 +38,10 @@ def one(completions, **_):
 def graded(completion_ids, api_key="", **options):
     with open("seen", "w") as file:
         file.write(repr([api_key, options.get("extra")]))
-    print("calling with", api_key)
+    print("\\x1b[1mcalling\\x1b[0m with", api_key, "\\x1b]52;c;aGk=\\x07")
     return [dict(score=sum(ids) % 7 / 7, feedback="sent " + api_key) for ids in completion_ids]
 
 class Mine(etude.SFT):
-    name = "mine"
-
     class Settings(etude.Section):
         password: str = ""
         place: str = ""
@@ -51,6 +49,9 @@ class Mine(etude.SFT):
     def after_batch(self, groups):
         with open("seen", "w") as file:
             file.write(self.options.password + " " + self.options.place)
+
+class Named(Mine):
+    name = "mine"
 """
 SMALL = "model=base device=cpu precision=fp32"
 TRAIN = (
@@ -120,6 +121,7 @@ def test_data_keeps_its_ordinary_text_and_loses_only_real_keys(monkeypatch):
     ordinary = {
         "DB_PASSWORD": "postgres", "ADMIN_SECRET": "12345678", "EOS_TOKEN": "</answer>",
         "SORT_KEY": "created_at_utc_time", "SSH_KEY": sys.executable, "API_KEY": "EMPTY",
+        "CACHE_KEY": "step-by-step",
     }  # fmt: skip
     for name, value in ordinary.items():
         monkeypatch.setenv(name, value)
@@ -197,14 +199,15 @@ def test_a_run_that_was_stored_with_its_key_resumes_and_loses_it(base):
     assert leaks(run("eval run"), run(TRAIN, given, "steps=2")) == []
 
 
-def test_a_methods_options_take_variables_and_store_no_key(base, monkeypatch):
+@pytest.mark.parametrize(("kind", "table"), [("Named", "mine"), ("Mine", "sft")])
+def test_a_methods_options_take_variables_and_store_no_key(kind, table, base, monkeypatch):
     monkeypatch.setenv("PLACE", "north")
-    line = f"train method=mine.py:Mine {SMALL} data.train=rows.jsonl out=run sample.prompts=2"
-    own = "mine.password=zq7-method", "mine.place=${PLACE}"
+    line = f"train method=mine.py:{kind} {SMALL} data.train=rows.jsonl out=run sample.prompts=2"
+    own = f"{table}.password=zq7-method", table + ".place=${PLACE}"
     assert leaks(*(run(line, *own, f"steps={steps}") for steps in (1, 2))) == []
     assert Path("seen").read_text() == "zq7-method north"
-    stored = tomllib.loads(Path("run/config.toml").read_text())["mine"]
-    assert stored == {"password": "${ETUDE_MINE_PASSWORD}", "place": "${PLACE}"}
+    stored = tomllib.loads(Path("run/config.toml").read_text())[table]
+    assert stored == {"password": f"${{ETUDE_{table.upper()}_PASSWORD}}", "place": "${PLACE}"}
 
 
 def test_extra_body_takes_variables_and_stores_no_key():
@@ -214,6 +217,12 @@ def test_extra_body_takes_variables_and_stores_no_key():
         shown = [run(line, "extra_body.api_key=zq7-body", f"limit={n}") for n in (1, 2)]
     assert (bodies[-1]["a"], bodies[-1]["api_key"]) == (KEY, "zq7-body")
     assert leaks(*shown) == []
+
+
+def test_what_a_users_code_prints_keeps_its_colours_and_nothing_worse():
+    tiny.write_rows(Path("graded.jsonl"), [{"completion": "a", "completion_ids": [3]}])
+    shown = run("grade graded.jsonl --reward", reward(api_key=KEY).removeprefix("rewards="))
+    assert "\x1b[1mcalling\x1b[0m with <hidden> \\x1b]52;c;aGk=\\x07\n" in shown
 
 
 def test_a_judges_address_in_its_refusal_is_hidden_for_sharing():

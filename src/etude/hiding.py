@@ -31,6 +31,8 @@ _IDENTIFIER = re.compile(r"(?!.*secret)[a-z]{1,15}(?:[_.](?:[a-z]{1,15}\d?|\d{1,
 # What data may hold by chance, as when a password is `postgres`: a few words, a number or a tag.
 _ORDINARY = re.compile(r"[A-Za-z][a-z]{,11}(?: [a-z]{1,12}){,2}|[A-Z]{,12}|[\d.]{,12}|<.*>")
 
+_PHRASE = re.compile(r"\w*KEY=(?!sk-|.*secret)[a-z]{1,12}(?:-[a-z]{1,12}){1,3}")  # or a cache's key
+
 # In each pattern, the group is the secret. `${NAME}` is none.
 LOGIN = re.compile(r"://([^/\s]*|[\w.-]+:(?![0-9]+/)[^\s@]{,256})(?<!\})@")
 _CREDENTIALS = (
@@ -128,6 +130,8 @@ def _known(
 ) -> dict[Secret, str]:
     found, values = dict.fromkeys(given, HIDDEN), {name: v.strip() for name, v in environment}
     for name, value in values.items():
+        if data and _PHRASE.fullmatch(f"{name}={value}") and not SECRET_NAME.search(name):
+            continue
         own = [value] if is_secret(name, value) else credentials(value)
         found |= dict.fromkeys(own, HIDDEN)
     for name, key in variables:

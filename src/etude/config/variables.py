@@ -15,6 +15,9 @@ VARIABLE = re.compile(r"\$(\$?)\{(\w+)\}")  # `$${NAME}` is the text `${NAME}`
 # Besides the rewards and the table of a user's method. A prompt or a template is never expanded.
 PASSED_ON = ("extra_body", "vllm.options", "data.template_options", "data.images.options")
 
+_IN_AN_ENTRY = re.compile(
+    r"(?:rewards|env\.tools)\.\d+\.(?!(?:name|function|sources|only)(?:\.|$))"
+)
 _ASSIGNED = re.compile(r"^([\w-]+)(?:=|: )((?:Bearer |Basic )?\S+)$")  # in a command, or a header
 _SCHEME = re.compile(r"^(Bearer|Basic|Token) ")
 
@@ -56,9 +59,7 @@ def storable(value: Any, key: str = "") -> Any:
 
 
 def _store(value: Any, key: str) -> Any:
-    table = key.partition(".")[0]
-    own_method = "." in key and table not in (*Settings.model_fields, *METHODS, "baseline")
-    if not (own_method or within(key, "rewards", "env.tools", *PASSED_ON)):
+    if not _is_option(key):
         return value
     text = _written.get((key, value), value)
     if not (isinstance(text, str) and hide(text, data=True) != text) and not _secrets(text, key):
@@ -69,6 +70,16 @@ def _store(value: Any, key: str) -> Any:
     if _secrets(text, key) or hide(text, data=True) != text or not VARIABLE.search(str(text)):
         return "${ETUDE_" + re.sub(r"\W", "_", key, flags=re.ASCII).upper() + "}"
     return text
+
+
+def _is_option(key: str) -> bool:
+    """Whether it is expanded when it is read again."""
+    table, name = [*key.split("."), ""][:2]
+    if table in METHODS:  # a user's subclass may add to it
+        return not (METHODS[table].table and name in METHODS[table].options().model_fields)
+    if name and table not in Settings.model_fields:
+        return True
+    return within(key, *PASSED_ON) or bool(_IN_AN_ENTRY.match(key))
 
 
 def same_secret(old: Any, new: Any) -> bool:

@@ -1,6 +1,7 @@
 """Standard output and error: they show no secret, and a closed pipe need not end a run."""
 
 import os
+import re
 import sys
 import threading
 import traceback
@@ -8,7 +9,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any
 
-from etude.hiding import hide, printable
+from etude.hiding import printable
+
+# All that may steer the terminal: what progress bars and coloured logs draw with.
+_DRAWING = re.compile(
+    r"([\r\x08]|\x1b\[(?:[\d;]*[mAK]|\?25[hl])|\x1b\]8;[\w=.-]*;(?:file://[ -~]*)?\x1b\\)"
+)
 
 
 class _Guarded:
@@ -21,7 +27,9 @@ class _Guarded:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        self._attempt(self._stream.write, hide(text, data=self._data))
+        parts = _DRAWING.split(text)
+        parts[::2] = [part and printable(part, data=self._data) for part in parts[::2]]
+        self._attempt(self._stream.write, "".join(parts))
         return len(text)
 
     def flush(self) -> None:

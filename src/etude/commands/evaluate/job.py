@@ -81,8 +81,8 @@ def measure(request: Evaluation) -> dict[str, Any]:
         result[subject.role] = {"name": subject.name, **counts, **own}
     if len(measured) > 1:
         result["difference"] = _plain(measured[0][0].minus(measured[1][0]))
-    output.finish(result)
-    return result
+    output.finish(shown := dict(hide(result, data=True)))
+    return shown
 
 
 @dataclass

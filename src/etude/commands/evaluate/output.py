@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from etude.errors import InputError, TrainingError
-from etude.hiding import hide
 from etude.runs.folder import json_line
 from etude.system import atomic
 from etude.system.files import user_path
@@ -47,7 +46,7 @@ class ResultFolder:
 
     def finish(self, result: Mapping[str, Any]) -> None:
         with self._explained(TrainingError), atomic.replacing(self.path / "result.json") as file:
-            file.write_text(json.dumps(hide(result, data=True), indent=2) + "\n", encoding="utf-8")
+            file.write_text(json.dumps(result, indent=2) + "\n", encoding="utf-8")
 
     def discard_if_empty(self) -> None:
         with suppress(OSError):
