@@ -120,21 +120,31 @@ def test_dynamic_sampling_fills_the_batch_with_groups_that_differ(tmp_path):
     assert len(collected) == loop.run.stream.position == 5
 
 
-def test_dynamic_sampling_that_finds_no_signal_stops(tmp_path):
+def test_dynamic_sampling_that_never_finds_signal_fails_even_a_short_run(tmp_path):
     changes = {"rewards": lambda completions, **_: [1] * len(completions), "grpo.resample": 2}
-    with pytest.raises(etude.TrainingError, match="no signal: in each of 9 groups"):
+    with pytest.raises(etude.TrainingError, match="no signal in 2 steps in a row"):
         etude.train(**tiny.settings("dapo", tmp_path, **changes))
 
 
-def test_dynamic_sampling_ends_a_run_that_has_learned_its_task_and_writes_the_model(tmp_path):
-    def learned(completion_ids, trainer_state, **_):
-        return [1 if trainer_state.global_step else x for x in tiny.varied(completion_ids)]
+def solved_but_at(*steps):
+    def reward(completion_ids, trainer_state, **_):
+        return [x if trainer_state.global_step in steps else 1 for x in tiny.varied(completion_ids)]
 
-    changes = {"rewards": learned, "steps": 5, "grpo.resample": 1, "sample.max_new_tokens": 3}
-    for _ in range(2):  # the same command again finds it finished
-        result = etude.train(**tiny.settings("dapo", tmp_path, **changes))
-        assert [row["grad_norm"] > 0 for row in result.metrics] == [True, False]
-        assert (result.model / "config.json").is_file()
+    small = {"sample.prompts": 1, "sample.max_new_tokens": 2, "grpo.overlong_fraction": 0}
+    return small | {"rewards": reward, "grpo.resample": 1}
+
+
+def test_a_step_in_which_dynamic_sampling_finds_no_signal_is_skipped(tmp_path):
+    result = etude.train(**tiny.settings("dapo", tmp_path, steps=5, **solved_but_at(1, 4)))
+    assert [row["grad_norm"] > 0 for row in result.metrics] == [False, True, False, False, True]
+    assert [row.get("updates/no_signal", 0) for row in result.metrics] == [1, 0, 1, 1, 0]
+
+
+def test_twenty_skipped_steps_in_a_row_fail_the_run_and_save_it(tmp_path):
+    with pytest.raises(etude.TrainingError, match=r"in 20 steps in a row[\s\S]*Step 22 is saved"):
+        etude.train(**tiny.settings("dapo", tmp_path, steps=99, **solved_but_at(0, 2)))
+    assert not (tmp_path / "model").exists()
+    assert etude.export(tmp_path, tmp_path / "learned").name == "step-000022"
 
 
 @pytest.mark.parametrize("method", ["grpo", "dapo", "dpo"])

@@ -26,6 +26,7 @@ from etude.trainer.assemble import assemble
 from etude.trainer.interrupts import Deadline
 from etude.trainer.plan import Plan
 from etude.trainer.processes import joined
+from etude.trainer.warnings import kept_warnings
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ class Result:
     out: Path
     model: Path | None  # a transformers model folder; None if the run was interrupted
     metrics: list[dict[str, Any]]  # the rows of metrics.jsonl
+    step: int | None = None  # that the model is of: the last, or with eval.patience the best
 
 
 def train(config: str | os.PathLike[str] | None = None, /, **settings: Any) -> Result:
@@ -56,19 +58,16 @@ def train_from(config: Config, started: float | None = None) -> Result:
     with joined(hardware, settings.parallel.timeout), no_progress_bars_for_weights():
         display = Display(quiet=ranks.rank() > 0)
         folder = RunFolder(settings.out, writes=not ranks.rank())
-        with closing(folder), finding_sources(settings.out, settings.branch):
-            # A place that is not yet a run's is touched only once the plan is found sound.
-            with ranks.together():
-                folder.lock(create=False)
-            with closing(Plan(config)) as plan:
-                with ranks.together():
-                    folder.lock()
+        with closing(folder):
+            with ranks.together():  # before anything in the folder is relied on
+                folder.lock()
+            with finding_sources(settings.out, settings.branch), closing(Plan(config)) as plan:
                 finished = _run(plan, display, started)
-    if finished:
-        display.summarize(folder, plan.settings.checkpoint.best)
-    else:
-        display.say("Stopped and saved. The same command resumes the run.")
-    return Result(folder.path, folder.model if finished else None, [*folder.metrics()])
+            if not finished:
+                display.say("Stopped and saved. The same command resumes the run.")
+                return Result(folder.path, None, [*folder.metrics()])
+            display.summarize(folder, plan.settings.checkpoint.best)
+            return Result(folder.path, folder.model, [*folder.metrics()], folder.model_step())
 
 
 def _run(plan: Plan, display: Display, started: float) -> bool:
@@ -92,18 +91,14 @@ def _run(plan: Plan, display: Display, started: float) -> bool:
             log.warning("Warning: %s", text)
             warnings.append(text)
         with ranks.together():
-            plan.folder.begin(tables, loop.run.step, plan.resumption.inputs)
+            resumed = 0 if plan.resumption.branch else loop.run.step
+            plan.folder.begin(tables, resumed, plan.resumption.inputs)
             for text in warnings:
                 plan.folder.warn(loop.run.step, text, lasting=True)
         keep_sources(loop.run.policy, plan.policy.source, lora=bool(plan.settings.lora.rank))
-        with tracked:
-            finished = loop.train(Deadline(limit, started, 12 * plan.memory.policy.trained))
-    if not loop.run.policy.version:
-        display.say("No batch had any signal to learn from, so the model is unchanged.")
-    if loop.run.stop_reason:
-        display.say(f"The run ended early: {loop.run.stop_reason}")
-        display.say(f"To go further, start another with branch={plan.folder.path}.")
-    return finished
+        lasting = kept_warnings(lambda text: plan.folder.warn(loop.run.step, text, lasting=True))
+        with tracked, lasting:
+            return loop.train(Deadline(limit, started, 12 * plan.memory.policy.trained))
 
 
 def _unlearnable(plan: Plan, policy: Policy) -> list[str]:

@@ -22,6 +22,8 @@ from etude.objectives.policy import (
     sequence_ratio,
 )
 
+MAX_SKIPPED_IN_A_ROW = 20
+
 
 class GRPO(Anchored):
     name = "grpo"
@@ -29,6 +31,7 @@ class GRPO(Anchored):
     options: GRPOSettings
     compares_samples = True
     credits_turns = True
+    _skipped = 0
 
     def __init__(self, options: GRPOSettings, settings: RunSettings) -> None:
         super().__init__(options, settings)
@@ -80,19 +83,19 @@ class GRPO(Anchored):
             groups += super().collect(run.take(missing))
         if self.options.resample:
             run.metrics.tally("groups/resampled", len(groups) - len(tasks))
-            if not any(run.gather(any(map(self._differs, groups)))):
-                tried = sum(run.gather(len(groups)))
-                found = (
-                    f"Dynamic sampling found no signal: in each of {tried} groups, every "
-                    "sample has the same reward. The prompts are too hard or too easy."
-                )
-                if not run.step:
-                    raise ScoringError(
-                        f"{found} Change the data, or raise sample.group_size, "
-                        "sample.max_new_tokens or grpo.resample."
-                    )
-                run.stop(found)  # as happens once the task is learned
+            self._count_skipped(found=any(run.gather(any(map(self._differs, groups)))))
         return groups
+
+    def _count_skipped(self, *, found: bool) -> None:
+        """A step in which no group was `found` to differ has nothing to train on."""
+        self._skipped = 0 if found else self._skipped + 1
+        if self._skipped >= min(MAX_SKIPPED_IN_A_ROW, self.run.steps):
+            raise ScoringError(
+                f"Dynamic sampling found no signal in {self._skipped} steps in a row: in each "
+                "group, every sample has the same reward. The prompts are too hard or too easy. "
+                "Change the data, or raise sample.group_size, sample.max_new_tokens or "
+                "grpo.resample. If the task is learned, `etude export` writes the saved model."
+            )
 
     def credit(self, groups: list[Group]) -> list[Group]:
         options, groups = self.options, self.scored(groups)

@@ -1,8 +1,10 @@
 """Which validations can be compared, and which was best. A run may collapse late, so it is kept."""
 
+import math
 from collections.abc import Iterable, Mapping
 
 from etude.errors import InputError, did_you_mean
+from etude.runs.folder import RunFolder
 
 Row = Mapping[str, float]
 
@@ -22,7 +24,7 @@ def comparable(rows: Iterable[Row]) -> list[Row]:
 
 
 def best_steps(rows: Iterable[Row], metric: str) -> set[int]:
-    """The best of each setup. Neither can be said to be better than another's, so all are kept."""
+    """The best of each setup, as setups cannot be compared. If that is step 0, the next too."""
     validations = [row for row in rows if "time/eval" in row]
     setups = {*map(setup_of, validations)}
     alike = ([row for row in validations if setup_of(row) == setup] for setup in setups)
@@ -32,12 +34,30 @@ def best_steps(rows: Iterable[Row], metric: str) -> set[int]:
             raise InputError(
                 f"checkpoint.best: validation has no '{name}'. {did_you_mean(name, names)}"
             )
-    return {step for own in alike if (step := best_step(own, metric))}
+    rankings = (ranking(own, metric) for own in alike)
+    return {step for steps in rankings for step in steps[: 1 + (steps[:1] == [0])]}
+
+
+def ranking(rows: Iterable[Row], metric: str) -> list[int]:
+    """The validated steps from the best down, the start too. `metric` is `checkpoint.best`."""
+    return [int(step) for _, step in sorted(_ranked(rows, metric), reverse=True)]
 
 
 def best_step(rows: Iterable[Row], metric: str) -> int | None:
-    """`metric` is `checkpoint.best`. Step 0 is the initial model, which needs no checkpoint."""
-    return int(max((pair for pair in _ranked(rows, metric) if pair[1]), default=(0, 0))[1]) or None
+    return next(iter(ranking(rows, metric)), None)
+
+
+def verdict(folder: RunFolder, metric: str) -> str | None:
+    """Which step of a finished run validated best, unless the last did."""
+    rows, held = comparable(folder.metrics()), folder.model_step()
+    if (best := best_step(rows, metric)) is None or best == held == rows[-1]["step"]:
+        return None
+    trained = any("step_time" in row for row in folder.metrics() if row["step"] <= best)
+    said = f"Validation was best at {f'step {best}' if trained else 'the start, before training'}"
+    if best == held:
+        return f"{said}, which is what model/ holds."
+    path = folder.checkpoint(best)
+    return f"{said}{f', which is kept in {path}' * path.is_dir()}. model/ holds step {held}."
 
 
 def since_best(rows: Iterable[Row], metric: str) -> int:
@@ -52,7 +72,8 @@ def _ranked(rows: Iterable[Row], metric: str) -> list[tuple[float, float]]:
     if metric == "auto":
         name = next((usual for usual in _USUAL if usual in _names(validations)), "")
     sign = -1 if metric.startswith("-") or name.endswith(("loss", "kl")) else 1
-    return [(sign * row[name], row["step"]) for row in validations if row.get(name) is not None]
+    found = ((row[name], row["step"]) for row in validations if row.get(name) is not None)
+    return [(sign * value, step) for value, step in found if math.isfinite(value)]
 
 
 def _names(validations: Iterable[Row]) -> set[str]:

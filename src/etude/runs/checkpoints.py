@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from etude.engine import ranks
 from etude.engine.parallel.state import on_disk, stored_state, write_once
 from etude.errors import InputError, TrainingError
+from etude.runs.folder import RunFolder
 from etude.runs.ownership import CHECKSUMS, checksum
 from etude.system import atomic
 from etude.system.records import DAMAGED
@@ -59,6 +60,18 @@ def damage(folder: Path) -> str | None:
     except (OSError, SafetensorError, *DAMAGED):
         problem = f"{name} is missing or unreadable"
     return next(filter(None, ranks.gather(problem)), None)
+
+
+def checkpoint_of(run: RunFolder) -> Path | None:
+    """A collective. The one that a run stands for: that of its `model/`, or else its last."""
+    if (step := ranks.gather(run.chosen_step())[0]) is None:
+        return last_whole(run.checkpoints())
+    if problem := damage(folder := run.checkpoint(step)):
+        raise InputError(
+            f"{run.model} came from {folder}, which is damaged ({problem}). Use that model, or "
+            "name another checkpoint."
+        )
+    return folder
 
 
 def last_whole(checkpoints: list[Path]) -> Path | None:

@@ -16,7 +16,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from etude.config.tables import FORMAT
 from etude.engine.load.location import CONTINUED, checkpoints_in, is_finished, step_of
-from etude.errors import InputError, TrainingError, first_line, os_explained
+from etude.errors import InputError, TrainingError, explained, first_line, os_explained
 from etude.hiding import hide
 from etude.runs.ownership import set_aside
 from etude.system import atomic
@@ -24,7 +24,7 @@ from etude.system.files import user_path
 from etude.system.records import DAMAGED, other_format, read_record, write_record
 
 KINDS = ("train", "eval")  # of samples
-_INPUTS_FORMAT = 1
+_INPUTS_FORMAT = _BEST_FORMAT = 1
 
 # However long a run is, each kind of sample keeps the latest files, and one for each stretch.
 _LATEST_FILES = 16
@@ -38,12 +38,14 @@ class RunFolder:
         """Of a run's processes, only the first `writes`."""
         self._writes = writes
         self._lock: BaseFileLock | None = None
+        self._made: list[Path] = []  # to hold the lock
         self.path = user_path(path)
         self.model = self.path / "model"
         self._config = self.path / "config.toml"
         self._metrics = self.path / "metrics.jsonl"
         self._warnings = self.path / "warnings.jsonl"
         self._inputs = self.path / "inputs.json"
+        self._best = self.path / "best.json"
         self._samples = self.path / "samples"
         self._checkpoints = self.path / "checkpoints"
 
@@ -106,14 +108,17 @@ class RunFolder:
     def checkpoints(self) -> list[Path]:
         return checkpoints_in(self.path)
 
-    def lock(self, *, create: bool = True) -> None:
+    def lock(self) -> None:
         """Keep other runs out. The system lets go of the lock when this process ends, however."""
-        file = self.path / ".lock"
-        if self._lock or not self._writes or not (create or file.exists()):
+        if not self._writes:
             return
+        self.stored_config()  # which refuses a folder of the user's own
+        self._made = [path for path in (self.path, *self.path.parents) if not os.path.exists(path)]
         with os_explained(f"out: cannot write to {self.path}"), suppress(Timeout):
             self.path.mkdir(parents=True, exist_ok=True)
-            (lock := FileLock(file, thread_local=False)).acquire(blocking=False)
+            (lock := FileLock(self.path.absolute() / ".lock", thread_local=False)).acquire(
+                blocking=False
+            )
             self._lock = lock
         if not self._lock:
             raise InputError(
@@ -121,9 +126,16 @@ class RunFolder:
             )
 
     def close(self) -> None:
-        if lock := self._lock:
-            self._lock = None
-            lock.release()
+        """A run that was refused before it began leaves nothing behind."""
+        if not (lock := self._lock):
+            return
+        if not self.exists():
+            with suppress(OSError):
+                os.unlink(lock.lock_file)
+                for path in self._made:
+                    path.rmdir()
+        self._lock = None
+        lock.release()
 
     def inputs(self) -> dict[str, Any]:
         """What the run last started with. Folders from before that was recorded have nothing."""
@@ -151,6 +163,7 @@ class RunFolder:
                 atomic.sweep(folder)  # first, as a killed save may have filled the disk
             if self.model.exists():  # it stays until the next is whole
                 (self.path / CONTINUED).touch()
+            self._best.unlink(missing_ok=True)
             atomic.write_text(self._config, tomli_w.dumps(config))
             atomic.write_text(self._metrics, "".join(map(json_line, rows)))
             atomic.write_text(self._warnings, "".join(map(json_line, lasting)))
@@ -165,6 +178,8 @@ class RunFolder:
             raise InputError(f"out: cannot write to {where}: {error.strerror}.") from error
 
     def _forget_after(self, step: int) -> None:
+        if not step and self.checkpoint(0).is_dir():  # the settings may be others now
+            self._remove(self.checkpoint(0))
         for kind in KINDS:
             for number in self.sample_steps(kind):
                 if number > step:
@@ -173,6 +188,21 @@ class RunFolder:
             if step_of(later) > step:  # it is damaged, but may be all that is left of something
                 with atomic.replacing(later.with_suffix(".damaged")) as aside:
                     later.rename(aside)
+
+    def choose(self, step: int) -> None:
+        """Record that `model/` is to hold this step, and not the last."""
+        write_record(self._best, _BEST_FORMAT, step=step)
+
+    def chosen_step(self) -> int | None:
+        """The step in a finished run's `model/`, if that is not the last."""
+        if not (self.finished and self._best.exists()):
+            return None
+        with explained(f"{self._best} is damaged. Name a checkpoint, and not the run.", DAMAGED):
+            return int(read_record(self._best, _BEST_FORMAT)["step"])
+
+    def model_step(self) -> int:
+        chosen = self.chosen_step()
+        return max((row["step"] for row in self.metrics()), default=0) if chosen is None else chosen
 
     def finish(self) -> None:
         (self.path / CONTINUED).unlink(missing_ok=True)
@@ -236,10 +266,14 @@ class RunFolder:
         return self._checkpoints / f"step-{step:06d}"
 
     def prune(self, keep: int, best: Collection[int]) -> None:
-        for old in self.checkpoints()[:-keep]:
-            if step_of(old) not in best:
-                set_aside(old, old.with_suffix(".kept"))
-                atomic.remove(old)
+        for old in [self.checkpoint(0), *self.checkpoints()[:-keep]]:
+            if old.is_dir() and step_of(old) not in best:
+                self._remove(old)
+
+    @staticmethod
+    def _remove(checkpoint: Path) -> None:
+        set_aside(checkpoint, checkpoint.with_suffix(".kept"))
+        atomic.remove(checkpoint)
 
 
 def json_line(row: Mapping[str, Any]) -> str:

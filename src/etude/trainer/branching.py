@@ -6,8 +6,8 @@ from etude.data.tasks import TaskSet
 from etude.engine.load.location import run_of
 from etude.engine.parallel.state import load_state
 from etude.errors import InputError
-from etude.runs.checkpoints import last_whole
-from etude.runs.fingerprints import differ, respelt
+from etude.runs.checkpoints import checkpoint_of, last_whole
+from etude.runs.fingerprints import differ, fingerprint, respelt
 from etude.runs.folder import RunFolder
 from etude.system.files import user_path
 from etude.trainer.preparing.resolved import Resolved
@@ -18,17 +18,17 @@ _FIXED = ("model", "tokenizer", "lora", "optim.name", "optim.train_vision", "ppo
 
 class Branch:
     def __init__(self, given: str, resolved: Resolved, files: str | None) -> None:
-        """A collective. A run folder stands for its last checkpoint. `files` are the model's."""
+        """A collective. `files` is the fingerprint of the model's."""
         path = user_path(given)
-        found = last_whole(
-            [path] if (path / "state.json").is_file() else RunFolder(path).checkpoints()
-        )
+        named = (path / "state.json").is_file()
+        found = last_whole([path]) if named else checkpoint_of(RunFolder(path))
         if not (found and (run := run_of(found))):
             raise InputError(
                 f"branch: {given} is not a checkpoint in a run folder. Name one, such as "
                 "runs/a/checkpoints/step-000050."
             )
         self.checkpoint, self.run = found, RunFolder(run)
+        self.fingerprint = fingerprint("model", str(found))
         if run == user_path(resolved.settings.out).resolve():
             raise InputError("branch needs a new folder to write to. Set out.")
         state = load_state(found, "step", "data")

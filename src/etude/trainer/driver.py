@@ -6,22 +6,27 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import chdir, contextmanager, suppress
 from dataclasses import dataclass
+from threading import Event
+from typing import Any
 
 from etude.data.tasks import TaskSet
 from etude.engine import ranks
+from etude.engine.load.location import step_of
 from etude.engine.update.optimizer import Optimizer
 from etude.episode import Episode, flatten, place
-from etude.errors import ScoringError, StoppedError
+from etude.errors import InputError, ScoringError, StoppedError, TrainingError
 from etude.methods.method import Method
 from etude.methods.state import RunState
 from etude.methods.stored import Judging
 from etude.metrics import Metrics
 from etude.rewards.passing import Passing
-from etude.runs.best import SETUP, best_steps, setup_of
+from etude.runs.best import SETUP, best_steps, ranking, setup_of
 from etude.runs.display import Display
 from etude.runs.folder import RunFolder
 from etude.runs.samples import SAMPLES_KEPT, sample_rows
 from etude.trainer.interrupts import Deadline, stop_requests
+from etude.trainer.processes import failed_everywhere
+from etude.trainer.rescue import LastWholeStep
 from etude.trainer.saving import Saver
 from etude.trainer.steering import Steering
 from etude.trainer.step import step
@@ -45,45 +50,60 @@ class Driver:
     steering: Steering
     setup: int = 0  # which of the run's ways of validating this is
 
+    def __post_init__(self) -> None:
+        self._whole = LastWholeStep(self.saver)
+        self._row: Row = {}  # of metrics that are yet to be recorded
+
     def train(self, deadline: Deadline | None = None) -> bool:
         """Returns whether the run finished, as against being stopped early."""
         self._deadline = deadline or Deadline(None, 0)
         self._recall()
-        with suppress(StoppedError):
-            return self._train()
+        with suppress(StoppedError), stop_requests() as interrupted:
+            with self.display.training(self.run.step, self.run.steps), self._saved_on_error():
+                finished = self._train(interrupted)
+            if finished:
+                self._finish()
+            return finished
         return False
 
-    def _train(self) -> bool:
+    def _train(self, interrupted: Event) -> bool:
         run, settings, first = self.run, self.run.settings, self.run.step
-        with stop_requests() as interrupted, self.display.training(run.step, run.steps):
-            if self._validation_owed:
-                with self._saved_if_scoring_fails(row := self.validate()):
-                    self._steer(row)
-                self._record(row)
-            while not self._finished:
-                # Each start takes a step, so that a job that requeues cannot do so for ever.
-                late = run.step > first and self._out_of_time()
-                if any(ranks.gather(interrupted.is_set() or late)):
-                    self._checkpoint()
-                    return False
-                with self._saved_if_scoring_fails():
-                    row = self.step()
-                # After a signal there may be only seconds left, so validation waits for the resume.
-                hurried = any(ranks.gather(interrupted.is_set()))
-                with self._saved_if_scoring_fails(row):
-                    if self._validates(run.step) and not hurried:
-                        row |= self.validate()
-                    self._steer(row)
-                    if self._validates(run.step) and not (hurried or "time/eval" in row):
-                        row |= self.validate()  # as that has made it the last step
-                self._record(row)
-                due = _due(run.step, settings.checkpoint.every) or run.step in self._best
-                if self._finished or due:
-                    self._checkpoint()
-            if self._validation_owed:
+        # A branch must not depend on its parent any longer, and the start may be the best step.
+        if run.step or settings.eval.patience:
+            self.saver.checkpoint(self.saver.state())
+        if self._validation_owed:
+            self._row = self.validate()
+            self._steer(self._row)
+            self._record()
+        while not self._finished:
+            # Each start takes a step, so that a job that requeues cannot do so for ever.
+            late = run.step > first and self._out_of_time()
+            if any(ranks.gather(interrupted.is_set() or late)):
+                self._checkpoint()
                 return False
-            self.saver.model()
-        return True
+            row = self.step()
+            # After a signal there may be only seconds left, so validation waits for the resume.
+            hurried = any(ranks.gather(interrupted.is_set()))
+            if self._validates(run.step) and not hurried:
+                row |= self.validate()
+            self._steer(row)
+            if self._validates(run.step) and not (hurried or "time/eval" in row):
+                row |= self.validate()  # as that has made it the last step
+            self._record()
+            due = _due(run.step, settings.checkpoint.every) or run.step in self._best
+            if self._finished or due:
+                self._checkpoint()
+        return not self._validation_owed
+
+    def _finish(self) -> None:
+        run, own = self.run, self.run.settings
+        if not run.policy.version:
+            self.display.say("No batch had any signal to learn from, so the model is unchanged.")
+        if run.stop_reason:
+            self.display.say(f"The run ended early: {run.stop_reason}")
+            self.display.say(f"To go further, start another with branch={self.folder.path}.")
+        best_first = ranking(self._validations, own.checkpoint.best)
+        self.saver.model(best_first if own.eval.patience else ())
 
     def _steer(self, row: Row) -> None:
         reason = self.steering.reason_to_stop({"step": self.run.step, **row}, self._validations)
@@ -95,23 +115,28 @@ class Driver:
         run.metrics = Metrics()
         learning_rate = self.optimizer.set_step(run.step, run.steps)
         with chdir(os.curdir):  # and back, if a method's own code leaves
-            collected = step(method, self.optimizer, self.display.doing)
+            collected = step(method, self.optimizer, self.display.doing, self._whole.forget)
         run.stop_reason = next(filter(None, ranks.gather(run.stop_reason)), run.stop_reason)
+        self._whole.mark()
         run.describe(collected, sampled=method.samples)
-        if method.samples or isinstance(method, Judging):
-            self._save_samples("train", flatten(collected))
-        return {
+        self._row = row = {
             **self._reduced_metrics(),
             "learning_rate": learning_rate,
             "epoch": run.stream.epoch,
-            "step_time": time.perf_counter() - started,
             "peak_memory": max(ranks.gather(run.policy.hardware.peak_memory())),
         }
+        try:
+            if method.samples or isinstance(method, Judging):
+                self._save_samples("train", flatten(collected))
+        finally:
+            row["step_time"] = time.perf_counter() - started
+        return row
 
     def validate(self) -> Row:
         run, passing = self.run, Passing.of(self.run.rewards)
         assert self.validation is not None
         self.display.doing("validating")
+        self._whole.mark()
         run.metrics, started = Metrics(), time.perf_counter()
         judging = self.method if isinstance(self.method, Judging) else None
         kept: list[Episode] = []
@@ -156,8 +181,10 @@ class Driver:
             self.folder.warn(row["step"], text)
         return warnings
 
-    def _record(self, row: Row) -> None:
-        row = {"step": self.run.step, **dict(sorted(row.items()))}
+    def _record(self) -> None:
+        if not self._row:
+            return
+        row, self._row = {"step": self.run.step, **dict(sorted(self._row.items()))}, {}
         self.folder.log(row)
         self.display.show(row)
         for warning in self._absorb(row):
@@ -188,28 +215,39 @@ class Driver:
         return near
 
     @contextmanager
-    def _saved_if_scoring_fails(self, row: Row | None = None) -> Iterator[None]:
-        """Scoring comes before any update, so the run is as the last step left it."""
-        position, version = self.run.stream.position, self.run.policy.version
+    def _saved_on_error(self) -> Iterator[None]:
         try:
-            yield
-        except ScoringError as error:
-            if self.run.policy.version != version:  # a method of the user's own scored later
-                raise
-            self.run.stream.position = position
-            if row:
-                self._record(row)
-            self._checkpoint()
-            if self.run.step:
-                error.args = (f"{error}\nStep {self.run.step} is saved; the same command resumes.",)
+            with self._whole.watching():
+                yield
+        except Exception as error:
+            with suppress(Exception):  # as on a broken device; the first error is the one to show
+                if step := self._rescue(error):
+                    saved = f"Step {step} is saved; the same command resumes."
+                    if isinstance(error, InputError | TrainingError):
+                        error.args = (f"{error}\n{saved}",)
+                    else:
+                        error.add_note(saved)
             raise
 
-    def _checkpoint(self) -> None:
+    def _rescue(self, error: Exception) -> int:
+        """Returns the latest step that is saved, if any is."""
+        # Scoring fails on all ranks at once, and casts no doubt on the weights.
+        scoring, state = isinstance(error, ScoringError), self._whole.state
+        if state and (scoring or failed_everywhere(error)):
+            with suppress(InputError):  # which may be the very error
+                self._record()
+            self._checkpoint(state, pruning=scoring)
+        return max(map(step_of, self.folder.checkpoints()), default=0)
+
+    def _checkpoint(self, state: dict[str, Any] | None = None, *, pruning: bool = True) -> None:
         if not self.run.step:
             return
+        self._whole.forget()  # so a save that fails is not tried again
         self.display.doing("saving")
         with self._deadline.timing("save"):
-            self.saver.checkpoint(self._best)
+            self.saver.checkpoint(state or self.saver.state())
+            if pruning:
+                self.saver.prune(self._best)
 
 
 def _due(step: int, every: int) -> bool:

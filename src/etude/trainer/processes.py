@@ -80,9 +80,8 @@ class _FailureWatch:
     def report(self, error: BaseException) -> BaseException:
         """Tell the others, and return what to raise: the error of whichever failed first."""
         explained = isinstance(error, InputError | TrainingError)
-        lost = not explained and isinstance(error, RuntimeError) and _LOST.search(str(error))
         message = str(error) if explained else first_line(error)
-        if lost:
+        if lost := _lost(error):
             message = f"another process of this run has died. ({message})"
         self.stop()
         with suppress(RuntimeError):
@@ -99,6 +98,28 @@ class _FailureWatch:
     def stop(self) -> None:
         self._done.set()
         self._thread.join(_GRACE)
+
+
+def _lost(error: BaseException) -> bool:
+    """Whether it only shows that another process has died."""
+    unexplained = isinstance(error, RuntimeError) and not isinstance(error, TrainingError)
+    return unexplained and bool(_LOST.search(str(error)))
+
+
+def failed_everywhere(error: Exception) -> bool:
+    """Whether every rank has met an error too, so that they can still take a collective."""
+    if (size := ranks.world_size()) == 1:
+        return True
+    if _lost(error):
+        return False
+    store, deadline = cast(Any, dist.group.WORLD).get_group_store(), time.monotonic() + _GRACE
+    store.add("failed", 1)
+    while store.add("failed", 0) % size:
+        if time.monotonic() > deadline:
+            store.add("failed", -1)
+            return False
+        time.sleep(_POLL / 5)
+    return True
 
 
 @contextmanager

@@ -105,6 +105,8 @@ class Resumption:
         start, files = None if self.checkpoint else settings.branch, self._prints.get("model")
         self.branch = Branch(start, self._resolved, files) if start else None
         self.step = self.branch.step if self.branch else int(state.get("step", 0))
+        if self.checkpoint and settings.branch:
+            self._refuse_another_start(settings.branch, files)
         if self.branch and steps <= self.step:
             raise InputError(
                 f"branch: the checkpoint is of step {self.step}, and this run's {steps} steps "
@@ -141,8 +143,17 @@ class Resumption:
             "digests": digests,
             "edits": edits,
             "validations": setups,
+            "start": self.branch.fingerprint if self.branch else self._before.get("start"),
         }
         return steps
+
+    def _refuse_another_start(self, given: str, files: str | None) -> None:
+        """The parent is read only under a new name, as it may have gone on, or be gone."""
+        was, known = (self._stored or {}).get("branch"), self._before.get("start")
+        if was and (real_path(was) == real_path(given) or not known):
+            return
+        if Branch(given, self._resolved, files).fingerprint != known:
+            self._refuse([f"branch was {was or 'unset'}, now {given}"])
 
     def _other_rows(self, state: Mapping[str, Any]) -> None:
         self._refuse(self._differences(self._stored, rows=True) if self._stored else [])

@@ -1,6 +1,6 @@
 """What a checkpoint holds: everything that the next step depends on."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from etude.engine.update.optimizer import Optimizer
 from etude.errors import InputError, explained
 from etude.methods.method import Method
 from etude.runs.card import write_card
-from etude.runs.checkpoints import seal, write_folder
+from etude.runs.checkpoints import damage, seal, write_folder
 from etude.runs.folder import RunFolder
 from etude.runs.ownership import carry_over
 
@@ -31,7 +31,7 @@ class Saver:
     data_digest: str
     frozen_digest: str  # of the weights that checkpoints leave out
 
-    def _state(self) -> dict[str, Any]:
+    def state(self) -> dict[str, Any]:
         run = self.method.run
         return {
             "step": run.step,
@@ -49,21 +49,30 @@ class Saver:
             "classifier": self.method.classifier_head(),
         }
 
-    def checkpoint(self, best: Collection[int]) -> None:
-        """Save this step, and only then remove older ones, except the `best`."""
+    def checkpoint(self, state: dict[str, Any]) -> None:
         run = self.method.run
 
         def write(folder: Path) -> None:
             write_once(run.policy.save, folder, run.template.stop_ids)
-            save_state(self._state(), folder)
+            save_state(state, folder)
             seal(folder)
 
-        if not ranks.gather((target := self.folder.checkpoint(run.step)).exists())[0]:
+        if not ranks.gather((target := self.folder.checkpoint(state["step"])).exists())[0]:
             write_folder(target, write)
-        write_once(self.folder.prune, run.settings.checkpoint.keep, best)
 
-    def model(self) -> None:
+    def prune(self, best: Collection[int]) -> None:
+        write_once(self.folder.prune, self.method.run.settings.checkpoint.keep, best)
+
+    def model(self, wanted: Sequence[int] = ()) -> None:
+        """Of the first `wanted` step that is still kept, or else of this one. It ends the run."""
         run = self.method.run
+        for step in wanted:
+            if step == run.step:
+                break
+            if not damage(checkpoint := self.folder.checkpoint(step)):
+                self._load(checkpoint)
+                write_once(self.folder.choose, step)
+                break
 
         def write(folder: Path) -> None:
             with on_disk():  # only rank 0 can fail, and only after the weights are gathered
@@ -84,6 +93,9 @@ class Saver:
                 "teacher.model have changed since it began. Choose another out."
             )
         self._load(folder)
+        run = self.method.run
+        if (run.stop_reason or "").startswith("Dynamic sampling"):  # which once finished a run
+            run.stop_reason = None
 
     def branch(self, folder: Path, *, same_rows: bool) -> None:
         """Its teacher, and any other setting that the checkpoint does not hold, may differ."""
@@ -97,7 +109,7 @@ class Saver:
 
     def _load(self, folder: Path) -> None:
         run = self.method.run
-        state = load_state(folder, like=self._state() if run.policy.hardware.shards > 1 else None)
+        state = load_state(folder, like=self.state() if run.policy.hardware.shards > 1 else None)
         run.policy.restore(folder, state.get("policy"))
         run.step, run.stream.position = state["step"], state["position"]
         run.stop_reason = state["stop_reason"]

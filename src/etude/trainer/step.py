@@ -14,7 +14,9 @@ from etude.trainer.minibatches import minibatches
 from etude.trainer.validation import without_held_out
 
 
-def step(method: Method, optimizer: Optimizer, doing: Callable[[str], None]) -> list[Group]:
+def step(
+    method: Method, optimizer: Optimizer, doing: Callable[[str], None], updated: Callable[[], None]
+) -> list[Group]:
     """Train on the next tasks, and return the episodes that were made for them."""
     run = method.run
 
@@ -32,6 +34,7 @@ def step(method: Method, optimizer: Optimizer, doing: Callable[[str], None]) -> 
 
     with run.metrics.timing("update"):
         _update(method, optimizer, groups)
+        updated()
         method.after_batch(groups)
 
     run.step += 1

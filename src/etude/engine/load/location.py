@@ -35,9 +35,9 @@ def is_finished(run: Path) -> bool:
 
 
 def checkpoints_in(run: Path) -> list[Path]:
-    """The whole ones, oldest first."""
+    """Those that it can resume from, oldest first. Not step 0, which the settings give again."""
     found = [p for p in run.glob("checkpoints/*/") if re.fullmatch(r"step-\d+", p.name)]
-    return sorted(found, key=step_of)
+    return sorted(filter(step_of, found), key=step_of)
 
 
 def step_of(path: Path) -> int:
