@@ -57,3 +57,71 @@ def test_a_base_model_learns_a_chat_format_and_plain_generate_then_stops(tmp_pat
         0, inputs["input_ids"].shape[1] :
     ]
     assert words.decode(reply) == "<think>two, three</think>5<end>"
+
+
+CALLING = [
+    {"role": "user", "content": "Price?"},
+    {"role": "assistant", "content": "", "tool_calls": [{"name": "price", "arguments": {}}]},
+    {"role": "tool", "content": "3"},
+    {"role": "assistant", "content": "It is 3."},
+]
+CALL = 'CALL {"name": "price", "arguments": {}}<end>'
+
+
+def trained(plan):
+    tasks = [plan.train.task(n, n) for n in range(len(plan.train))]
+    decode = tiny.tokenizer().decode
+    return [[decode(turn.reply_ids) for turn in (*task.earlier, task)] for task in tasks]
+
+
+def test_every_assistant_turn_is_trained_but_those_of_a_prompt(tmp_path):
+    silent = [CALLING[0], {"role": "assistant", "content": ""}, *CALLING[::3]]
+    rows = [
+        {"messages": CALLING},
+        {"prompt": [*CALLING, CALLING[0]], "completion": CALLING[1:]},
+        {"messages": silent},
+    ]
+    both = [CALL, "It is 3.<end>"]
+    assert trained(tiny.plan("sft", tmp_path, **{"data.train": rows})) == [both, both, both[1:]]
+
+
+def test_distilling_on_the_datas_replies_takes_every_turn_too(tmp_path):
+    own = {"opd.on_policy": 0, "sample.group_size": None, "sample.max_new_tokens": None}
+    plan = tiny.plan("opd", tmp_path, **own, **{"data.train": [{"messages": CALLING}]})
+    assert trained(plan) == [[CALL], ["It is 3.<end>"]]
+
+
+def test_a_run_resumes_by_the_rule_that_it_began_with(tmp_path):
+    own = {"data.train": [{"messages": CALLING}]}
+    etude.train(**tiny.settings("sft", tmp_path, steps=1, **own, **{"data.turns": "last"}))
+    plan = tiny.plan("sft", tmp_path, steps=2, **own)
+    assert (plan.resumption.step, plan.warnings(), trained(plan)) == (1, [], [["It is 3.<end>"]])
+
+
+class Shop:
+    def reset(self, sku):
+        pass
+
+    def price(self) -> str:
+        """What it costs."""
+        return "3"
+
+
+class ScoredShop(Shop):
+    def get_reward(self):
+        return 1.0
+
+
+@pytest.mark.parametrize(
+    ("factory", "more"),
+    [(Shop, {}), (ScoredShop, {}), (Shop, {"data.eval": [{"messages": CALLING}]})],
+)
+def test_rows_are_shown_a_factorys_tools_as_its_episodes_are(factory, more, tmp_path):
+    own = {"env.factory": factory, "data.train": [{"messages": CALLING}], **more}
+    played = {"env.factory": factory, "data.train": [{"prompt": "Price?", "sku": "a"}]}
+    [first] = tiny.plan("sft", tmp_path / "a", **own).train.task(0, 0).earlier
+    assert (
+        first.prompt_ids == tiny.plan("grpo", tmp_path / "b", **played).train.task(0, 0).prompt_ids
+    )
+    assert "What it costs." in tiny.tokenizer().decode(first.prompt_ids)
+    assert etude.train(**tiny.settings("sft", tmp_path / "a", steps=1, **own)).model.is_dir()

@@ -17,6 +17,8 @@ from etude.engine.decode.draw import Sampling
 from etude.engine.decode.session import wait_for_any
 from etude.episode import Episode, Task, flatten
 from etude.errors import InputError
+from etude.hiding import printable
+from etude.methods.reward_model import RewardModel
 from etude.rollouts.data import from_data
 from etude.rollouts.env.dialogue import NoPolicy
 from etude.rollouts.rollout import Speak
@@ -40,7 +42,7 @@ def check(
 
     `nproc` and `gpu_memory`, in GB, plan for another machine. Raises InputError for bad input.
     """
-    return "\n".join(report(Config.read(config, settings), nproc, gpu_memory))
+    return printable("\n".join(report(Config.read(config, settings), nproc, gpu_memory)), data=True)
 
 
 def report(config: Config, processes: int = 1, gpu_memory: float | None = None) -> list[str]:
@@ -134,7 +136,7 @@ def _posed(plan: Plan, task: Task) -> Episode:
 
 
 def _show(plan: Plan, task: Task) -> Iterator[str]:
-    [group] = from_data([task])
+    [group] = (plan.method.collect if isinstance(plan.method, RewardModel) else from_data)([task])
     for episode in group:
         if task.rejected or task.label is not None:
             yield f"-- the {episode.logged.get('pair', 'good' if task.label else 'bad')} reply"
@@ -153,14 +155,20 @@ def _show_episode(plan: Plan, episode: Episode) -> Iterator[str]:
         parts.append((f"the {label} reads", template.tokenizer, template.prompt_ids(task)))
     for label, other in plan.method.other_prompts(task).items():
         parts.append((label, tokenizer, plan.policy.template.prompt_ids(other)))
-    marked = zip(episode.completion_ids, episode.trainable, strict=True)
-    for trained, run in groupby(marked, lambda pair: pair[1]):
-        label = "it reads"
-        if trained:
-            bad = task.label is False or episode.logged.get("pair") == "rejected"
-            label = f"it is trained {'not ' * bad}to write"
-            label = "it scores" if plan.method.name == "reward_model" else label
-        parts.append((label, tokenizer, tuple(token for token, _ in run)))
+    if isinstance(plan.method, RewardModel):  # whose episodes end with a token that is not read
+        parts.append(("it scores", tokenizer, tuple(episode.completion_ids[:-1])))
+    else:
+        bad = task.label is False or episode.logged.get("pair") == "rejected"
+        for number, branch in enumerate(episode.branches):
+            if number:
+                label = "as the template rewrites turns, it then reads"
+                parts.append((label, tokenizer, branch.task.prompt_ids))
+            marked = zip(
+                branch.of(episode.completion_ids), branch.of(episode.trainable), strict=True
+            )
+            for trained, run in groupby(marked, lambda pair: pair[1]):
+                label = f"it is trained {'not ' * bad}to write" if trained else "it reads"
+                parts.append((label, tokenizer, tuple(token for token, _ in run)))
     for label, reader, ids in parts:
         text, half = reader.decode(ids), _CHARACTERS_SHOWN // 2
         yield f"-- {label} ({len(ids)} tokens)"

@@ -173,9 +173,12 @@ def _check_batch(
 
 def _judged(task: Task) -> list[object]:
     worse = [task.rejected.messages, task.rejected.reply] if task.rejected else []
-    return [*worse, *[task.label] * (task.label is not None)]
+    labels = [turn.label for turn in (*task.earlier, task) if turn.label is not None]
+    return [*worse, *labels]
 
 
 def _shape(task: Task) -> Hashable:
     calls = any("tool_calls" in message for message in (*task.messages, task.reply or {}))
-    return task.source, tuple(task.columns), bool(task.tools), calls, bool(task.images), task.label
+    roles = frozenset(message["role"] for message in task.messages)
+    shown = bool(task.tools), calls, bool(task.images), roles
+    return task.source, tuple(task.columns), shown, task.label

@@ -29,13 +29,14 @@ class TaskSet:
         Large data is checked once, if `circumstances` describes all else that the result rests on.
         """
         self.name, self.encoder = " and ".join(part.source.name for part in parts), encoder
-        self.judged = "turns" if parts[0].together else "rows"  # what `verdicts` counts
         self._parts = parts
         self._spool, checked = self._checked(checks, circumstances)
         self._use(checked.index)
         self._distinct, self.digest = checked.distinct, checked.digest
         self.unordered, findings = checked.unordered, checked.findings
         self.verdicts, self.with_special_text = findings.verdicts, findings.with_special_text
+        several = parts[0].together and self.verdicts.total() > sum(t.rows for t in checked.tallies)
+        self.judged = "turns" if several else "rows"  # what `verdicts` counts
         self._surveys = [Survey(p, tally=t) for p, t in zip(parts, checked.tallies, strict=True)]
         self.columns: dict[str, None] = {}
         self.sources: dict[str | None, str] = {}  # each `Task.source`, with its first row's origin

@@ -11,9 +11,19 @@ def from_data(tasks: Sequence[Task]) -> list[Group]:
 
     That is one episode, unless the chat template rewrites earlier turns, as Qwen3's drops their
     thinking. The conversation then forks into another, whose task is the turn that it starts at.
-    A pair is two episodes, the chosen one first, and each holds its own forks.
+    A pair is two episodes, the chosen one first, and a labelled reply is one. Each of those holds
+    its own forks, as it is judged whole.
     """
-    return [_pair(task, task.rejected) if task.rejected else [*_parts(task)] for task in tasks]
+    return [*map(_group, tasks)]
+
+
+def _group(task: Task) -> Group:
+    if not task.rejected:
+        return [*_parts(task)] if task.label is None else [_whole(task)]
+    chosen = _whole(task)
+    rejected = _whole(replace(task.rejected, position=task.position, held_out=task.held_out))
+    chosen.logged["pair"], rejected.logged["pair"], rejected.sample = "chosen", "rejected", 1
+    return [chosen, rejected]
 
 
 def _parts(task: Task) -> Iterator[Episode]:
@@ -30,18 +40,14 @@ def _parts(task: Task) -> Iterator[Episode]:
     yield from filter(None, [episode])
 
 
-def _pair(task: Task, rejected: Task) -> Group:
-    group: Group = []
-    for side in (task, replace(rejected, position=task.position, held_out=task.held_out)):
-        episode, *later = _parts(side)
-        for part in later:
-            episode.fork(part.task)
-            for turn in part.turns:
-                ids = part.completion_ids[turn.tokens.start : turn.tokens.stop]
-                episode.append(ids, trainable=turn.by_policy)
-        episode.sample, episode.logged["pair"] = len(group), "rejected" if group else "chosen"
-        group.append(episode)
-    return group
+def _whole(task: Task) -> Episode:
+    episode, *later = _parts(task)
+    for part in later:
+        episode.fork(part.task)
+        for turn in part.turns:
+            ids = part.completion_ids[turn.tokens.start : turn.tokens.stop]
+            episode.append(ids, trainable=turn.by_policy)
+    return episode
 
 
 def is_chosen(episode: Episode) -> bool:

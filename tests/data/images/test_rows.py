@@ -3,6 +3,8 @@
 import base64
 import io
 import json
+import struct
+import zlib
 
 import datasets
 import PIL.Image
@@ -166,6 +168,41 @@ def test_a_picture_is_as_a_person_sees_it():
     assert opened(FIRST, exif=turned).size == FIRST.size[::-1]
 
 
+@pytest.mark.parametrize(
+    ("depth", "colour", "pixels", "clear", "opaque"),
+    [
+        (16, 0, struct.pack(">2H", 5000, 257 * 100), [5000], 100),
+        (16, 2, struct.pack(">6H", *[5000] * 3, *[257 * 100] * 3), [5000] * 3, 100),
+        (4, 0, bytes([0x36]), [3], 6 * 17),
+        (2, 0, bytes([0b01100000]), [1], 2 * 85),
+    ],
+    ids=["grey-16", "colour-16", "grey-4", "grey-2"],
+)
+def test_a_transparent_level_is_white_at_any_depth(depth, colour, pixels, clear, opaque):
+    chunks = [
+        b"IHDR" + struct.pack(">2I5B", 2, 1, depth, colour, 0, 0, 0),
+        b"tRNS" + struct.pack(f">{len(clear)}H", *clear),
+        b"IDAT" + zlib.compress(b"\0" + pixels),
+        b"IEND",
+    ]
+    framed = (struct.pack(f">I{len(c)}sI", len(c) - 4, c, zlib.crc32(c)) for c in chunks)
+    file = b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+    for given in (file, PIL.Image.open(io.BytesIO(file))):
+        assert [*Image.read(given, "", ImageSettings()).open().tobytes()] == [255] * 3 + [
+            opaque
+        ] * 3
+
+
+@pytest.mark.parametrize("changes", [{}, {"data.chat": False}])
+def test_a_model_that_cannot_see_refuses_images_unless_they_are_left_out(changes, tmp_path):
+    own = {"data.train": [{"prompt": "Why?", "completion": "So", "image": "a.png"}], **changes}
+    with pytest.raises(InputError, match=r"row 1: .*not see the image in 'image'.*images=false"):
+        tiny.plan("sft", tmp_path, **own)
+    assert len(tiny.plan("sft", tmp_path, **own, **{"data.images": False}).train) == 1
+    docker = [{"prompt": "Why?", "completion": "So", "image": "python:3.12"}]
+    assert len(tiny.plan("sft", tmp_path, **own | {"data.train": docker}).train) == 1
+
+
 def test_a_reward_that_names_the_column_gets_pictures(base, tmp_path):
     sizes = set()
 
@@ -199,6 +236,15 @@ def test_eval_reads_images_and_sample_writes_rows_that_sft_reads(base, plan, tmp
     ("row", "complaint"),
     [
         ({"prompt": "<image>How many?", "image": None}, "has an <image> mark, and no image"),
+        ({"prompt": "<image>How many?", "completion": "2"}, "has an <image> mark, and no image"),
+        ({"text": "<image>A cat."}, "has an <image> mark, and no image"),
+        (
+            asking({"type": "image", "image": "a.png"}, {"type": "text", "text": "<image>"}),
+            "has an <image> mark, and no image",
+        ),
+        ({"prompt": "Why?", "completion": "So", "file_name": "a.png"}, "columns.images=file_name"),
+        ({"prompt": "Why?", "completion": "So", "figure": FIRST}, "columns.images=figure"),
+        ({"prompt": "<video>Why?", "completion": "So", "videos": ["a.mp4"]}, "reads no video"),
         ({"prompt": "How many?", "images": ["a.png", None]}, "one of the row's images is empty"),
         ({"text": "A cat.", "image": "a.png"}, "only a prompt can hold"),
         ({"prompt": "Hi", "image": PIL.Image.new("F", (8, 8))}, "32-bit levels"),

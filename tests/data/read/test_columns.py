@@ -169,17 +169,18 @@ def calling(*calls):
     return [{"messages": [user("Q"), assistant("", tool_calls=[call])]} for call in calls]
 
 
-def test_a_calls_arguments_are_read_under_any_usual_name_or_are_noted(tmp_path):
+def test_a_calls_arguments_are_read_under_any_usual_name_or_are_refused(tmp_path):
     calls = [{"name": "add", key: {"a": 1}} for key in ("parameters", "args", "input")]
     calls += [{"function": {"name": "add"}, "arguments": '{"a": 1}'}, CALL | {"args": None}]
     plan = planned(tmp_path, calling(*calls))
     assert replies(plan.train) == [f"CALL {json.dumps(CALL)}"] * len(calls)
     assert "tool calls" not in str(plan.notes())
     odd = [{"name": "f", "arguments": none} for none in ("", None, {"a": None})]
-    plan = planned(tmp_path, calling(*odd, {"name": "f", "a": 1}))
+    plan = planned(tmp_path, calling(*odd))
     assert replies(plan.train)[:2] == ['CALL {"name": "f", "arguments": {}}'] * 2
     assert note(plan, "is null").startswith("1 tool calls")
-    assert note(plan, "no 'arguments'").startswith("1 tool calls")
+    with pytest.raises(InputError, match="row 1: a tool call has the field 'a', and no 'argu"):
+        planned(tmp_path, calling({"name": "f", "a": 1}))
 
 
 def test_content_is_read_by_the_kinds_of_its_parts(tmp_path):
@@ -192,17 +193,15 @@ def test_content_is_read_by_the_kinds_of_its_parts(tmp_path):
         (text, "R"),
         (text | {"size": 2}, '{"type": "text", "text": "R", "size": 2}'),
         ({"city": "Zürich"}, '{"city": "Zürich"}'),
-        ([{"type": "image", "text": "", "image": "a.png"}, text], "R"),
     ]
     turns = [assistant(content, tool_calls=float("nan")) for content, _ in contents]
     turns += [assistant(float("nan"), tool_calls=[CALL]), assistant(float("nan"))]
     plan = planned(tmp_path, [{"messages": [user("Q"), turn]} for turn in turns])
     assert replies(plan.train) == [*(reply for _, reply in contents), f"CALL {json.dumps(CALL)}"]
-    assert note(plan, "such as an image").startswith("1 messages")
-    assert "row 10" in note(plan, "1 rows of data.train are skipped")
+    assert "row 9" in note(plan, "1 rows of data.train are skipped")
 
 
-def test_what_arrow_and_pandas_do_to_values_is_undone_or_noted(tmp_path, caplog):
+def test_what_arrow_and_pandas_do_to_values_is_undone_or_noted(tmp_path):
     calls = [CALL, CALL | {"arguments": {"a": 2.5}}]
     table = pyarrow.Table.from_pylist(calling(*calls))
     for rows in (table, table.to_pandas().to_dict("records")):
@@ -213,12 +212,6 @@ def test_what_arrow_and_pandas_do_to_values_is_undone_or_noted(tmp_path, caplog)
 
     pandas.DataFrame({"prompt": ["Q", "R"], "answer": [3, None]}).to_csv(tmp_path / "a.csv")
     assert note(planned(tmp_path, str(tmp_path / "a.csv"), "grpo"), "Int64").startswith("1 answers")
-    classes = datasets.Dataset.from_list([{"prompt": "Q", "answer": "neg"}])
-    (classes := classes.class_encode_column("answer")).to_parquet(tmp_path / "a.parquet")
-    for rows in (classes, str(tmp_path / "a.parquet")):
-        caplog.clear()
-        assert replies(planned(tmp_path, rows).train) == ["0"]
-        assert "'answer' is read as its classes' numbers" in caplog.text
 
 
 OBJECTS = {
@@ -282,7 +275,9 @@ def test_turns_that_are_not_trained_are_counted(tmp_path):
     ]
     rows = [{"messages": turns}] * 2
     for method, every in (("sft", "together"), ("grpo", "all")):
-        found = note(planned(tmp_path, rows, method), f"data.turns={every}")
+        found = note(
+            planned(tmp_path, rows, method, **{"data.turns": "last"}), f"data.turns={every}"
+        )
         assert found.startswith("2 earlier assistant turns of data.train, with 2 tool calls")
     assert "data.turns" not in str(planned(tmp_path, rows, **{"data.turns": "all"}).notes())
 
@@ -305,7 +300,11 @@ class Own(SFT):
             {},
             ": 'chosen', 'rejected'. To train on pairs, use method=dpo with no rewards.",
         ),
-        (PLAIN | {"images": ["a.png"]}, {}, ": 'images'. The model is given text only."),
+        (
+            PLAIN | {"images": ["a.png"]},
+            {"data.images": False},
+            ": 'images'. The model is given text only.",
+        ),
         (PLAIN | {"history": "Long.", "functions": ["f"]}, {}, ": 'history', 'functions'."),
         (PLAIN | {"level": 1, "id": 1}, {"method": "grpo", "rewards": [by_level]}, ": 'id'."),
         (PLAIN | {"id": 1}, {"method": "grpo"}, ", unless the reward varied does: 'id'."),

@@ -151,7 +151,10 @@ def test_tool_calls_reach_templates_as_objects_and_other_columns_are_untouched()
     [task] = RowLayout().tasks(
         "", {"messages": turns, "tools": '[{"name": "add"}]', "Level": [1, None]}
     )
-    assert (task.messages, task.tools) == ([user("Q")], [{"name": "add"}])
+    assert (task.messages, task.tools) == (
+        [user("Q")],
+        [{"type": "function", "function": {"name": "add"}}],
+    )
     assert task.reply["tool_calls"][0]["function"]["arguments"] == {"a": 1}
     assert task.columns["Level"] == [1, None]
 

@@ -165,8 +165,5 @@ def test_a_row_that_would_lose_a_part_is_refused(method, row, complaint):
         plan(method, [row])
 
 
-def test_a_prompt_that_is_not_used_or_not_there_is_noted():
-    system = {"role": "system", "content": "Be brief."}
-    row = {"prompt": [system, ASK], "chosen": [ASK, GOOD], "rejected": [ASK, BAD]}
-    assert "Nothing reads these columns of data.train: 'prompt'." in plan("dpo", [row]).notes()
+def test_a_prompt_that_is_not_there_is_noted():
     assert any("read as a whole text" in note for note in plan("dpo", [SIDES]).notes())

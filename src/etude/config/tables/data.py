@@ -108,8 +108,9 @@ class DataSettings(Section):
     template_options: dict[str, Any] = {}
     """Passed to chat templates, as in `data.template_options.enable_thinking=false`."""
     turns: Literal["last", "all", "together"] = "last"
-    """Which assistant turns of a conversation are used. `all` makes each a task of its own. For
-    SFT, `together` trains on each too, but as one task and in one pass, which is far faster."""
+    """Which assistant turns of a conversation are used. `all` makes each a task of its own, and
+    `together` trains on them as one task and in one pass. SFT's default is `together`, and that of
+    `opd.on_policy=0` is `all`."""
     max_length: int | None = Field(None, ge=2)
     """The most tokens in a prompt, with its reply where the data gives that."""
     overlong: Literal["drop", "truncate"] = "drop"
@@ -122,7 +123,7 @@ class DataSettings(Section):
     text: PlainTextSettings | None = None
     """True, or a `[data.text]` table, cuts documents into a prefix and its continuation."""
     images: ImageSettings | Literal[False] | None = None
-    """A `[data.images]` table, or false to read no column as images."""
+    """A `[data.images]` table, or false to leave the rows' images out."""
 
     @field_validator("text", mode="before")
     @classmethod
@@ -190,4 +191,6 @@ class DataSettings(Section):
         if not self.chat:
             keys = ["tools", "chat_template", "template_options", "images"]
             unused |= dict.fromkeys(keys, "data.chat is false")
+        if self.images is False:  # which lets rows have images that are not shown
+            unused.pop("images", None)
         return unused

@@ -15,12 +15,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import PIL.Image
 import PIL.ImageOps
 
 from etude.config.tables import ImageSettings
 from etude.episode import Message, Task
 from etude.errors import InputError, first_line
+from etude.hiding import hide
 
 MARK = re.compile("(<image:[0-9a-f]{16}>)")
 
@@ -29,6 +31,8 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 _NOT_IN_PNG = ("CMYK", "YCbCr", "HSV", "LAB", "RGBX")
 _LARGEST_DOWNLOAD = 100 << 20
 _THUMBNAIL = 320
+# Pillow scales such a PNG's levels to 8 bits, but not the one that is transparent.
+_TO_8_BITS = {"L;2": 85, "L;4": 17, "RGB;16B": 1 / 256}
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,7 @@ class Image:
         try:
             picture = PIL.Image.open(file, formats=_FORMATS)
             if picture.width * picture.height <= self.settings.max_pixels:
-                return _upright(picture, name)
+                return _upright(_with_scaled_transparency(picture), name)
             size = f"{picture.width:,} × {picture.height:,} pixels, over data.images.max_pixels"
         except PIL.Image.DecompressionBombError:
             size = "more pixels than Pillow reads"
@@ -73,7 +77,9 @@ class Image:
         with of_row(self.origin):
             picture = self._decoded()
         if picture.mode.startswith("I;16"):  # which Pillow would clip to white
-            picture = picture.convert("I").point(lambda level: level / 257)
+            levels = np.asarray(picture)
+            shown = np.where(levels == picture.info.get("transparency"), 255, levels // 257)
+            picture = PIL.Image.fromarray(shown.astype(np.uint8))
         if picture.has_transparency_data:
             white = PIL.Image.new("RGBA", picture.size, "white")
             picture = PIL.Image.alpha_composite(white, picture.convert("RGBA"))
@@ -121,6 +127,18 @@ def with_parts(
     return message | {"content": parts}
 
 
+def _with_scaled_transparency(picture: PIL.Image.Image) -> PIL.Image.Image:
+    """Loads a PNG that has such a level, as only until then does it tell its depth."""
+    clear = picture.info.get("transparency") if picture.format == "PNG" else None
+    tiles = getattr(picture, "tile", None)
+    if clear is not None and tiles and (scale := _TO_8_BITS.get(str(tiles[0][3]))):
+        picture.load()
+        colour = isinstance(clear, tuple)
+        scaled = tuple(int(level * scale) for level in (clear if colour else [clear]))
+        picture.info["transparency"] = scaled if colour else scaled[0]
+    return picture
+
+
 def _upright(picture: PIL.Image.Image, name: str) -> PIL.Image.Image:
     if picture.mode in ("I", "F"):
         raise InputError(f"{name} has 32-bit levels, of no known range. Save it with 8 or 16.")
@@ -156,7 +174,7 @@ def _located(given: Any, origin: str, settings: ImageSettings) -> Path | bytes:
         return _located(next(filter(None, map(given.get, keys)), None), origin, settings)
     if isinstance(given, PIL.Image.Image):
         try:
-            upright = _upright(given.copy(), "an image")
+            upright = _upright(_with_scaled_transparency(given).copy(), "an image")
         except OSError as error:
             raise InputError(f"an image is broken. ({first_line(error)})") from error
         return _saved(upright.convert("RGB") if upright.mode in _NOT_IN_PNG else upright, "PNG")
@@ -195,8 +213,8 @@ def _fetched(url: str, settings: ImageSettings) -> bytes:
 
     if not settings.fetch:
         raise InputError(
-            f"an image is at {url:.200}, and etude fetches nothing that a row names unless you set "
-            "data.images.fetch=true."
+            f"an image is at {hide(url):.200}, and etude fetches nothing that a row names "
+            "unless you set data.images.fetch=true."
         )
     content = bytearray()
     try:
@@ -204,7 +222,11 @@ def _fetched(url: str, settings: ImageSettings) -> bytes:
             for chunk in response.raise_for_status().iter_bytes():
                 content += chunk
                 if len(content) > _LARGEST_DOWNLOAD:
-                    raise InputError(f"the image at {url:.200} is over 100 MB. Make it smaller.")
+                    raise InputError(
+                        f"the image at {hide(url):.200} is over 100 MB. Make it smaller."
+                    )
     except (httpx2.HTTPError, httpx2.InvalidURL) as error:
-        raise InputError(f"cannot fetch the image {url:.200}. ({first_line(error)})") from error
+        raise InputError(
+            f"cannot fetch the image {hide(url):.200}. ({first_line(error)})"
+        ) from error
     return bytes(content)

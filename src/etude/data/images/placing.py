@@ -1,15 +1,44 @@
 """Put a row's images into its conversation, however the row says where they go."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
+import PIL.Image
+
 from etude.config.tables import ImageSettings
 from etude.data.images.image import Image
+from etude.data.read.messages import parts_in
 from etude.episode import Message
 from etude.errors import InputError
 
 _PLACEHOLDER = "<image>"  # as LLaVA's and verl's data have it
-_HOLDERS = ("image", "image_url", "url", "path", "bytes")
+_HOLDERS = ("image", "image_url", "url", "path", "bytes", "value")
+_NAME = re.compile("image|img|photo|picture|screenshot")
+_FILE = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?)\W*\Z", re.IGNORECASE)
+
+
+def holds_image(column: str, value: Any, *, by_name: bool) -> bool:
+    """Whether a cell looks like an image. With `by_name`, its column's name must say so too."""
+    named = bool(_NAME.search(column))
+    if by_name and not named:
+        return False
+    if isinstance(value, list | Mapping):
+        items = value if isinstance(value, list) else map(value.get, _HOLDERS)
+        return any(holds_image(column, item, by_name=by_name) for item in items)
+    if not isinstance(value, str):
+        return isinstance(value, PIL.Image.Image) or (named and isinstance(value, bytes))
+    if value.startswith(("data:image/", *("http://", "https://") * named)):
+        return True
+    return bool(_FILE.search(value[-16:])) and (named or not re.search(r"\s", value))
+
+
+def refuse_marks(texts: list[str]) -> None:
+    if any(_PLACEHOLDER in text for text in texts):
+        raise InputError(
+            "the row has an <image> mark, and no image for it. Add the image, or name its column "
+            "with data.columns.images. If the mark is only text, set data.images=false."
+        )
 
 
 class Gallery:
@@ -32,13 +61,11 @@ class Gallery:
 
     def marked(self, turn: Mapping[str, Any]) -> Mapping[str, Any]:
         """A stored message, with a mark for each of its image parts."""
-        if not isinstance(parts := turn.get("content"), list):
+        if not (isinstance(turn.get("content"), list) and (parts := parts_in(turn))):
             return turn
         return {**turn, "content": [*map(self._part, parts)]}
 
-    def _part(self, part: Any) -> Any:
-        if not isinstance(part, Mapping):
-            return part
+    def _part(self, part: Mapping[str, Any]) -> Mapping[str, Any]:
         held = next(filter(None, map(part.get, _HOLDERS)), None)
         if "image" not in str(part.get("type") or ("image" if part.get("image") else "")):
             return part
@@ -59,9 +86,6 @@ class Gallery:
             self._unplaced.remove(mark)
         return {"type": "text", "text": mark}
 
-    def awaits_any(self, turns: list[Message]) -> bool:
-        return any(_PLACEHOLDER in t["content"] for t in turns if t["role"] == "user")
-
     def placed(self, turns: list[Message]) -> list[Message]:
         """Those that no part has taken go where the text says, or else before the question."""
         turns = [{**turn} for turn in turns]
@@ -79,6 +103,7 @@ class Gallery:
                 turn["content"] = turn["content"].replace(_PLACEHOLDER, mark, 1)
             for turn in [] if places else [t for t in asking if t["role"] == "user"][:1]:
                 turn["content"] = "".join(marks) + turn["content"]
+        refuse_marks([turn["content"] for turn in asking if turn["role"] != "tool"])
         for mark in self.images:
             spoken = (turn["content"] for turn in turns if turn["role"] == "assistant")
             if any(mark in text for text in spoken) or all(

@@ -11,25 +11,26 @@ from typing import Any, NoReturn
 
 from etude.config.tables import ImageSettings
 from etude.data.chat.replies import boxed_answer, hashed_answer, split_thinking
-from etude.data.images.placing import Gallery
+from etude.data.images.placing import Gallery, holds_image
 from etude.data.read import code_prompts
 from etude.data.read.masks import is_masked, row_weights, weights
 from etude.data.read.messages import (
     content_kinds,
+    continued,
     decoded,
-    doubts,
     holds_messages,
     in_python_notation,
     is_conversation,
+    question_end,
     read_history,
     read_messages,
     read_tools,
     says_nothing,
+    within_depth,
 )
 from etude.episode import Message, Task
 from etude.errors import InputError, did_you_mean
 
-MAX_NESTING = 64
 ANY_COLUMN = "*"  # among the columns that a reward or a method reads: it may read any
 _SCALAR = str | Real | Decimal
 
@@ -54,6 +55,8 @@ _KNOWN = {name for names in _COLUMNS.values() for name in names} | {
 # Those of programming problems. They keep their case, as other data has columns of these names.
 _CODE = {"test_list", "input_output", "public_test_cases", "canonical_solution"}
 _IMAGES = ("images", "image")  # likewise
+_SYSTEM = re.compile(r"sys(tem)?[ _-]?(prompt|message|msg|instructions?|content|text)")
+_UNHEARD = {"video": "<video>", "videos": "<video>", "audio": "<audio>", "audios": "<audio>"}
 _IN_A_TABLE = re.compile(r"\.(csv|tsv|xlsx)(\.\w+)?, ", re.IGNORECASE)  # of a row's origin
 
 
@@ -88,6 +91,9 @@ class RowLayout:
     withheld: Collection[str] = ()  # columns that the method reads, such as a teacher's hint
     needs_prompt: bool = True  # not where an environment may make it
     images: ImageSettings | None = None  # if the model can see
+    # The columns that others read. An image in any other is refused, unless this is None.
+    read_elsewhere: Collection[str] | None = None
+    last_reply: bool = False  # every turn of the row's last reply, and none before it
 
     @property
     def known_columns(self) -> set[str]:
@@ -105,9 +111,26 @@ class RowLayout:
             if any(map(present, reading.row.values())):
                 reading.row = self._with_tests(reading.row)
                 reading.tasks = self._tasks(reading)
+            if reading.tasks and self.read_elsewhere is not None:
+                self._refuse_unseen(reading, {*self.read_elsewhere, *reading.used})
             return reading
         except InputError as error:
             raise InputError(f"{origin}: {error}") from error
+
+    def _refuse_unseen(self, reading: Reading, read: set[str]) -> None:
+        task = reading.tasks[-1]
+        for key, value in reading.row.items():
+            if (name := column_of(key)) in read or not present(value):
+                continue
+            if name in _UNHEARD and any(_UNHEARD[name] in m["content"] for m in task.messages):
+                raise InputError(f"the prompt needs '{key}', and etude reads no video or sound.")
+            if not task.images and holds_image(name, value, by_name=not self.images):
+                fix = "Use an image-text model with its processor files and its chat template"
+                raise InputError(
+                    f"the model would not see the image in '{key}'. "
+                    f"{f'Set data.columns.images={key}' if self.images else fix}, or set "
+                    "data.images=false to leave images out."
+                )
 
     def graded(self, origin: str, row: Any) -> tuple[Task, str]:
         """A saved sample: its task, whose prompt may be missing, and its completion."""
@@ -157,16 +180,16 @@ class RowLayout:
         return {name: value for name, value in named if name not in taken and present(value)}
 
     def _messages(self, reading: Reading, value: Any) -> list[Message]:
-        turns = (
-            [*map(reading.gallery.marked, decoded(value))] if reading.gallery else decoded(value)
-        )
+        turns = within_depth(decoded(value)) if isinstance(value, str) else value
+        turns = [*map(reading.gallery.marked, turns)] if reading.gallery else turns
         reading.optional |= in_python_notation(value) or any(t.get("function_call") for t in turns)
         kinds = Counter(kind for turn in turns for kind in content_kinds(turn))
         reading.optional |= bool(kinds["thinking"] or kinds["nan"])
-        reading.counts["other parts"] += kinds["other"]
         messages = read_messages(turns)
         calls = (call for message in messages for call in message.get("tool_calls", ()))
-        reading.counts.update(doubt for call in calls for doubt in doubts(call))
+        for arguments in (call["function"]["arguments"] for call in calls):
+            if isinstance(arguments, Mapping) and None in arguments.values():
+                reading.counts["null arguments"] += 1
         return messages
 
     def _prompt(self, reading: Reading) -> str | list[Message] | None:
@@ -226,8 +249,9 @@ class RowLayout:
 
     def _system(self, reading: Reading, spare: dict[str, Any], first: Message) -> str | None:
         name, value = self._find(reading.row, "system")
-        if not name and isinstance(spare.get("system_prompt"), str):
-            name, value, reading.optional = "system_prompt", spare["system_prompt"], True
+        for other in () if name else filter(_SYSTEM.fullmatch, spare):
+            if isinstance(spare[other], str):
+                name, value, reading.optional = other, spare[other], True
         if value is None:
             return self.system
         if first["role"] != "system" or first["content"] == value:  # a conversation's own wins
@@ -240,13 +264,10 @@ class RowLayout:
         if not tools and "functions" in spare:
             with suppress(InputError):  # the column may hold something else
                 functions = read_tools(spare["functions"]) or []
-                if all("name" in own or "function" in own for own in functions):
+                if all("function" in own for own in functions):
                     reading.take("functions")
                     reading.optional |= bool(functions)
-                    tools = [
-                        own if "function" in own else {"type": "function", "function": own}
-                        for own in functions
-                    ]
+                    tools = functions
         return tools or self.tools
 
     def _prompt_is_missing(self, row: dict[str, Any]) -> NoReturn:
@@ -281,26 +302,32 @@ class RowLayout:
         turns = [*(history or ()), *Task(prompt).messages]
         prompt_only = self._find(row, "prompt")[0] == "prompt"  # as against a whole conversation
         completion = self._find(row, "completion")
+        asked = None  # the number of messages before the reply, if that has a column of its own
         if turns[-1]["role"] != "assistant":
-            turns += self._reply(reading, *completion)
+            if given := self._reply(reading, *completion):
+                asked, turns = len(turns), _with_reply(turns, given, completion[0])
         elif prompt_only:
             raise InputError(
                 "'prompt' ends with an assistant message, and etude cannot continue one. "
                 "If that message is the whole reply, name the column 'messages'."
             )
-        if gallery and gallery.images:
+        if gallery:
             turns = gallery.placed(turns)
-            prompt = turns[0]["content"] if isinstance(prompt, str) else prompt
-        elif gallery and {*map(column_of, row)} & {*_IMAGES, self.columns.get("images")}:
-            if gallery.awaits_any(turns):
-                raise InputError("the row has an <image> mark, and no image. Add it, or remove it.")
-            reading.counts["no image"] += 1
+            prompt = turns[0]["content"] if gallery.images and isinstance(prompt, str) else prompt
+            if not gallery.images and {*map(column_of, row)} & {
+                *_IMAGES,
+                self.columns.get("images"),
+            }:
+                reading.counts["no image"] += 1
 
         ends = [number for number, turn in enumerate(turns) if turn["role"] == "assistant"]
-        whole = self.needs_reply and not prompt_only and not history
+        whole = self.needs_reply and (asked or not (prompt_only or history))
         if turns[-1]["role"] != "assistant" and not (ends and whole):
             ends.append(len(turns))  # a prompt that awaits its reply
         ends = [end for end in ends if any(turn["role"] != "system" for turn in turns[:end])]
+        if ends and self.needs_reply and (prompt_only or self.last_reply):  # the rest is context
+            start = asked or question_end(turns[: ends[-1]])
+            ends = [end for end in ends if end >= start]
         if history and not self.needs_reply:
             ends = ends[-1:]  # the others have no answer to be scored by
         if not ends:
@@ -347,8 +374,8 @@ class RowLayout:
             # A method that samples needs no reply, where the row has an answer of its own.
             if is_masked(reply) and (sft or not answered or end != ends[-1]):
                 counts["masked turns"] += 1
-            elif sft and len(reply) > 2 and says_nothing(reply):  # a bare one is refused later
-                counts["empty turns"] += 1
+            elif sft and says_nothing(reply) and (len(reply) > 2 or end != ends[-1]):
+                counts["empty turns"] += 1  # a row's last, if it is bare, is refused later
             else:
                 usable.append(end)
         chosen = usable
@@ -363,6 +390,17 @@ class RowLayout:
             others = (turn for turn in turns if turn["role"] != "assistant")
             counts["other roles"] += sum(bool(weights(t)) and not is_masked(t) for t in others)
         return chosen
+
+
+def _with_reply(turns: list[Message], reply: list[Message], column: str) -> list[Message]:
+    if reply[0]["role"] in ("assistant", "tool"):
+        return turns + reply
+    if not (whole := continued(turns, reply)):
+        raise InputError(
+            f"'{column}' has a prompt of its own, which is not the row's. To use that one, set "
+            f"data.columns.prompt={column}."
+        )
+    return whole
 
 
 def _masks_row(reading: Reading, spare: dict[str, Any]) -> bool:
@@ -380,14 +418,7 @@ def _tidy(row: Any) -> dict[str, Any]:
     """The row with its known columns in lower case. Other columns stay as they are."""
     if not isinstance(row, Mapping):
         raise InputError(f'a row must be an object such as {{"prompt": …}}, not {row!r:.40}.')
-    level = [value for value in row.values() if isinstance(value, dict | list)]
-    for _ in range(MAX_NESTING):
-        if not level:
-            break
-        children = (c for v in level for c in (v.values() if isinstance(v, dict) else v))
-        level = [child for child in children if isinstance(child, dict | list)]
-    if level:
-        raise InputError(f"the row is nested too deeply; the limit is {MAX_NESTING} levels.")
+    within_depth(row if isinstance(row, dict) else dict(row))
     tidy = {}
     for key, value in row.items():
         name = plain if (plain := str(key).strip().lower()) in _KNOWN else str(key)

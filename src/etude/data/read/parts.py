@@ -1,7 +1,7 @@
 """From the `[data]` settings to the data sets that they name, each with its layout."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from etude.data.read.files.textfiles import Rows, read_json
 from etude.data.read.layouts import Reading, RowLayout
 from etude.data.read.messages import read_tools
 from etude.data.read.replies import LAYOUTS, Replies, WholeTextLayout
+from etude.episode import Task
 from etude.errors import InputError
 
 _WORTH_CACHING = 1 << 20  # bytes
@@ -28,6 +29,8 @@ class Part:
     weight: float | None = None
     text: PlainTextSettings | None = None  # how to cut its rows, if they are documents
     together: bool = False  # a row's turns are one task
+    # Whether the model would read a pair's sides alike.
+    alike: Callable[[Task], bool] | None = field(default=None, repr=False)
 
     @cached_property
     def _source(self) -> DataSource:
@@ -43,6 +46,9 @@ class Part:
 
     def read(self, origin: str, row: Any) -> Reading:
         reading = self.layout.read(origin, row)
+        if self.alike and any(task.rejected and self.alike(task) for task in reading.tasks):
+            reading.counts["alike"] += 1
+            reading.tasks = []
         if self.name:
             reading.tasks = [replace(task, source=self.name) for task in reading.tasks]
         return reading

@@ -7,18 +7,41 @@ from dataclasses import fields, replace
 from itertools import takewhile
 from typing import Any, Literal
 
+from etude.data.images.placing import refuse_marks
 from etude.data.read.layouts import Reading, RowLayout, as_text, column_of, lookup, present
-from etude.data.read.messages import decoded, holds_messages, read_messages, says_nothing
+from etude.data.read.messages import (
+    continued,
+    decoded,
+    gist,
+    holds_messages,
+    question_end,
+    role_of,
+    says_nothing,
+)
 from etude.episode import Message, Task
 from etude.errors import InputError
 
 Replies = Literal["one", "one or whole", "pairs", "labelled"]
 
 _SIDES = ("chosen", "rejected")
+# The columns that may hold a pair. The last three are ms-swift's.
+_PAIRS = (
+    _SIDES,
+    ("chosen_response", "rejected_response"),
+    ("response", "rejected_response"),
+    ("messages", "rejected_response"),
+    ("messages", "rejected_messages"),
+)
 _LABELS = {
-    True: ("true", "1", "yes", "good", "up", "desirable", "👍"),
-    False: ("false", "0", "-1", "no", "bad", "down", "undesirable", "👎"),
+    True: "true 1 yes good up desirable 👍 pos positive correct chosen",
+    False: "false 0 -1 no bad down undesirable 👎 neg negative incorrect rejected",
 }
+# Names of columns that cannot hold a prompt, and of those that surely do.
+_ABOUT_THE_ROW = re.compile(
+    r"(.*[\W_])?(u?u?id|idx|index|hash|source|origin|dataset|split|subset|category|lang(uage)?"
+    r"|model|score|rating|margin|label|date|time|timestamp|license)"
+)
+_ASKING = re.compile(r"query|(user[\W_]?)?input|human|sys(tem)?([\W_]?(prompt|message))?|tools")
 
 
 class WholeTextLayout(RowLayout):
@@ -43,6 +66,13 @@ class WholeTextLayout(RowLayout):
         if holds_messages(text):
             raise InputError(f"'{name}' holds a conversation. Name the column 'messages'.")
         reading.take(name)
+        for key, value in reading.row.items() if "text" not in self.columns else ():
+            if _ASKING.fullmatch(column_of(key)) and present(value):
+                raise InputError(
+                    f"'{name}' would be trained on as a whole text, without '{key}'. Name the "
+                    "prompt and the reply with data.columns.prompt and data.columns.completion, "
+                    f"or set data.columns.text={name} to leave it out."
+                )
         return [_whole(self, reading, "", as_text(text, name))]
 
 
@@ -57,6 +87,7 @@ def _whole(layout: RowLayout, reading: Reading, start: str, rest: str) -> Task:
             "the row has an image, which only a prompt can hold. Add a 'prompt', such as "
             "'Describe it.', with the text as its reply."
         )
+    refuse_marks([start + rest] if gallery else [])
     source = reading.take("data_source")
     return Task(
         start,
@@ -73,16 +104,23 @@ class PairLayout(RowLayout):
 
     @property
     def known_columns(self) -> set[str]:
-        return super().known_columns | {*_SIDES}
+        return super().known_columns | {*_SIDES, "chosen_response", "rejected_response"}
 
-    def _column(self, reading: Reading, part: str) -> str | None:
+    def _column(self, reading: Reading, part: str, usual: str) -> str | None:
         if part in self.columns:
             return self._find(reading.row, part)[0]
-        return next((key for key in reading.row if column_of(key) == part), None)
+        return next((key for key in reading.row if column_of(key) == usual), None)
+
+    def _pair(self, reading: Reading) -> list[str]:
+        """The columns of the two sides, if the row has both."""
+        for usual in _PAIRS:
+            found = (self._column(reading, *each) for each in zip(_SIDES, usual, strict=True))
+            if len(names := [*filter(None, found)]) == 2:
+                return names
+        return []
 
     def _tasks(self, reading: Reading) -> list[Task]:
-        names = [*filter(None, (self._column(reading, part) for part in _SIDES))]
-        if len(names) < 2:
+        if not (names := self._pair(reading)):
             raise InputError(
                 "the row has no 'chosen' and 'rejected' to compare. Its columns are "
                 f"{', '.join(map(repr, [*reading.row][:20]))}. Name them so, or set "
@@ -93,9 +131,16 @@ class PairLayout(RowLayout):
         if not all(map(present, sides)):
             reading.counts["half pairs"] += 1
             return []
+        in_sides = self.columns.get("prompt") in names
         asks = self._has_column(reading.row, "prompt") or {"input", "system"} & reading.row.keys()
-        if not (asks or any(map(holds_messages, sides))):
-            return self._whole_texts(reading, *map(as_text, sides, names))
+        if (in_sides or not asks) and not any(map(holds_messages, sides)):
+            texts = [*map(as_text, sides, names)]
+            if not in_sides:
+                self._refuse_other_text(reading, texts, names[0])
+            return self._whole_texts(reading, *texts)
+        if whole := next(filter(_has_prompt, sides), None):  # the other may be only its last reply
+            start = decoded(whole)[: question_end(decoded(whole))]
+            sides = [s if _has_prompt(s) else start + _as_reply(s, names) for s in sides]
         own = [self._turns(reading, side, names) for side in sides]
         said = [_conversation(turns[-1]) if turns else [] for turns in own]
         if said[0] == said[1] or not all(said):
@@ -111,7 +156,7 @@ class PairLayout(RowLayout):
         if any(says_nothing(turn.reply or {}) for turns in own for turn in turns):
             reading.counts["half pairs"] += 1
             return []
-        chosen, rejected = (replace(turns[-1], earlier=(*turns[:-1],)) for turns in own)
+        chosen, rejected = map(_as_one, own)
         return [replace(chosen, rejected=rejected)]
 
     def _turns(self, reading: Reading, side: Any, names: list[str]) -> list[Task]:
@@ -119,12 +164,11 @@ class PairLayout(RowLayout):
         columns = {part: name for part, name in self.columns.items() if part != "completion"}
         part, name = "completion", "completion"
         column, prompt = self._find(reading.row, "prompt")
-        roles = [*map(_role, decoded(prompt))] if holds_messages(prompt) else ["user"]
-        if holds_messages(side) and (first := _role(decoded(side)[0])) != "assistant":
-            part, name = "prompt", "messages"  # it has its own prompt
-            if roles[0] == first:
-                reading.take(column)
-        elif roles[-1] == "assistant":
+        if _has_prompt(side):
+            part, name = "prompt", "messages"
+            if prompt is not None and column not in names:
+                side = _after_prompt(reading.take(column), decoded(side), column, names[0])
+        elif holds_messages(prompt) and role_of(decoded(prompt)[-1]) == "assistant":
             raise InputError(
                 f"'{column}' ends with a reply, so '{names[0]}' has nothing to answer. Name the "
                 "prompt's column with data.columns.prompt."
@@ -133,7 +177,7 @@ class PairLayout(RowLayout):
             self._prompt_is_missing(reading.row)
         elif not holds_messages(side):
             as_text(side, " or ".join(names))
-        return self._plain(reading, {name: side}, columns | {part: name}, names, every_turn=True)
+        return self._plain(reading, {name: side}, columns | {part: name}, names)
 
     def _plain(
         self,
@@ -142,11 +186,11 @@ class PairLayout(RowLayout):
         columns: Mapping[Any, str],
         left_out: list[str],
         *,
-        every_turn: bool,
+        last_reply: bool = False,
     ) -> list[Task]:
         """As SFT would read the row with those changes."""
         own = {each.name: getattr(self, each.name) for each in fields(self)}
-        layout = replace(RowLayout(**own), columns=columns, every_turn=every_turn)
+        layout = replace(RowLayout(**own), columns=columns, every_turn=True, last_reply=last_reply)
         gone = {"label", *(name.lower() for name in left_out)}  # SFT skips a bad reply
         row = {key: value for key, value in reading.row.items() if key.lower() not in gone}
         inner = Reading(reading.origin, row | dict(changed))
@@ -155,6 +199,20 @@ class PairLayout(RowLayout):
         reading.counts |= inner.counts
         reading.marks = inner.marks
         return [replace(task, columns=reading.row) for task in tasks]
+
+    def _refuse_other_text(self, reading: Reading, sides: list[str], chosen: str) -> None:
+        """Any text that the sides do not hold may be their prompt."""
+        read = {*reading.used, *map(column_of, self.withheld)}
+        for key, value in reading.row.items():
+            name, text = column_of(key), value.strip() if isinstance(value, str) else ""
+            other = holds_messages(value) or not all(text in side for side in sides)
+            number = re.fullmatch(r"[-+\d.,eE]+", text)
+            if other and not (name in read or number or _ABOUT_THE_ROW.fullmatch(name)):
+                raise InputError(
+                    f"the row has no 'prompt', and nothing reads '{key}'. If that is the prompt, "
+                    f"set data.columns.prompt={key}. If each side is a whole text with its own "
+                    f"prompt, set data.columns.prompt={chosen}."
+                )
 
     def _whole_texts(self, reading: Reading, chosen: str, rejected: str) -> list[Task]:
         """The prompt is the words that both start with."""
@@ -176,9 +234,33 @@ def _side(value: Any) -> Any:
     return [message] if alone else value
 
 
-def _role(message: Message) -> str:
-    named = {key: value for key, value in message.items() if key in ("role", "from")}
-    return str(read_messages([named | {"content": ""}])[0]["role"])
+def _has_prompt(side: Any) -> bool:
+    return holds_messages(side) and role_of(decoded(side)[0]) != "assistant"
+
+
+def _as_reply(side: Any, names: list[str]) -> Any:
+    if holds_messages(side):
+        return decoded(side)
+    return [{"role": "assistant", "content": as_text(side, " or ".join(names))}]
+
+
+def _after_prompt(prompt: Any, side: list[Message], column: str, chosen: str) -> list[Message]:
+    """A side that starts before its reply, with whatever of the prompt it does not repeat."""
+    if holds_messages(prompt):
+        whole = continued(decoded(prompt), side)
+    else:
+        text = as_text(prompt, column).strip()
+        whole = side if any(text in gist(turn)[1] for turn in side) else None
+    if not whole:
+        raise InputError(
+            f"the sides have a prompt of their own, which is not that in '{column}'. To use "
+            f"theirs, set data.columns.prompt={chosen}."
+        )
+    return whole
+
+
+def _as_one(turns: list[Task]) -> Task:
+    return replace(turns[-1], earlier=(*turns[:-1],))
 
 
 def _conversation(task: Task) -> list[Message]:
@@ -193,8 +275,8 @@ class LabelledLayout(PairLayout):
         return super().known_columns | {"label"}
 
     def _tasks(self, reading: Reading) -> list[Task]:
-        if not (name := self._column(reading, "label")):
-            if all(self._column(reading, part) for part in _SIDES):
+        if not (name := self._column(reading, "label", "label")):
+            if self._pair(reading):
                 return super()._tasks(reading)
             raise InputError(
                 "the row has no 'label' to say whether its reply is good. Give it true or false, "
@@ -204,11 +286,13 @@ class LabelledLayout(PairLayout):
             reading.counts["no label"] += 1
             return []
         word = as_text(given, name).strip().lower().removesuffix(".0")
-        label = next((label for label, words in _LABELS.items() if word in words), None)
+        label = next((label for label, words in _LABELS.items() if word in words.split()), None)
         if label is None:
-            raise InputError(f"'{name}' must be true or false, or 1 or 0, not {given!r:.40}.")
-        tasks = self._plain(reading, {}, self.columns, [name], every_turn=False)
-        return [replace(task, label=label) for task in tasks]
+            raise InputError(
+                f"'{name}' must be true or false, 1 or 0, or good or bad, not {given!r:.40}."
+            )
+        turns = self._plain(reading, {}, self.columns, [name], last_reply=True)
+        return [_as_one([replace(turn, label=label) for turn in turns])] if turns else []
 
 
 LAYOUTS: dict[Replies | None, type[RowLayout]] = {

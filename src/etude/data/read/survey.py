@@ -10,6 +10,7 @@ from etude.data.read.layouts import ANY_COLUMN, Reading, column_of, present
 from etude.data.read.masks import weights
 from etude.data.read.messages import THINKING_FIELDS
 from etude.data.read.parts import Part
+from etude.data.read.replies import WholeTextLayout
 from etude.episode import Task
 from etude.errors import InputError
 
@@ -29,18 +30,17 @@ _LEFT_OUT = {
     "no more than context.",
     "half pairs": "{n:,} rows of {name} have an empty 'chosen' or 'rejected': skipped.",
     "ties": "{n:,} rows of {name} have the same 'chosen' and 'rejected': skipped.",
+    "alike": "{n:,} rows of {name} have a 'chosen' and a 'rejected' that the model would read "
+    "alike, such as a reward model's that differ only in thinking: skipped.",
     "no label": "{n:,} rows of {name} have an empty label: skipped.",
     "empty turns": "{n:,} assistant turns of {name} have no text, thinking or tool call: skipped.",
 }
 _DOUBTFUL = {
-    "other parts": "{n:,} messages of {name} have a part that is not text, such as an image. The "
-    "model is given text only.",
     "no image": "{n:,} rows of {name} have an empty image column: read as text.",
     "whole pairs": "{n:,} rows of {name} have no prompt, so each side is read as a whole text, "
-    "with no chat template. If a column holds the prompt, name it with data.columns.prompt.",
+    "with no chat template.",
     "null arguments": "{n:,} tool calls of {name} have an argument that is null, and it is kept. "
     "If Arrow or pandas added it, give the Parquet file or the Dataset itself.",
-    "no arguments": "{n:,} tool calls of {name} have other fields, but no 'arguments'.",
     "point zero": "{n:,} answers of {name} end in .0, and are read so. If pandas added that, as it "
     "does in a column with gaps, write the column as Int64.",
 }
@@ -52,7 +52,11 @@ _IN_TRAINING = {
     "are trained.",
 }
 _UNSUPPORTED = {
-    "To train on pairs, use method=dpo with no rewards.": {"chosen", "rejected"},
+    "To train on pairs, use method=dpo with no rewards.": {
+        "chosen",
+        "rejected",
+        "rejected_response",
+    },
     "The model is given text only.": {"image", "images"},
     "etude reads no video or sound.": {"video", "videos", "audio", "audios"},
 }
@@ -111,6 +115,11 @@ class Survey:
             reasons := self.tally.unfit or " ".join(self._counted(_LEFT_OUT))
         ):
             raise InputError(f"{self._part.source.key}: no row is left. {reasons}")
+        if 0 < (bare := self.tally.counts["whole pairs"]) < self.tally.rows:
+            raise InputError(
+                f"{self._name}: {bare:,} pairs have no 'prompt', unlike the others. Add it or, if "
+                "they are whole texts, make them a data set of their own."
+            )
 
     def _count(self, reading: Reading) -> None:
         self.tally.counts.update(reading.counts)
@@ -134,7 +143,7 @@ class Survey:
 
     def _counted(self, wordings: Mapping[str, str]) -> list[str]:
         marks, calls = _listed(map(repr, self.tally.marks)), self.tally.counts["earlier calls"]
-        every = "together" if self._part.layout.needs_reply else "all"
+        every = "together" if isinstance(self._part.layout, WholeTextLayout) else "all"
         return [
             wording.format(n=count, name=self._name, marks=marks, calls=calls, every=every)
             for kind, wording in wordings.items()

@@ -6,7 +6,7 @@ It needs no torch, as neither does a command whose model is behind a server.
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from importlib.metadata import version
 from itertools import islice
 from numbers import Real
@@ -17,7 +17,9 @@ from etude.config.section import Section, leaves
 from etude.config.tables import CommandSettings
 from etude.config.unused import no_effect
 from etude.data.chat.lengths import Encoder
+from etude.data.chat.replies import split_thinking
 from etude.data.checking import Check
+from etude.data.read.layouts import column_of
 from etude.data.read.parts import Part, training_parts, validation_parts
 from etude.data.read.replies import PARTS, Replies
 from etude.data.read.survey import Survey
@@ -29,6 +31,7 @@ from etude.rewards.weighted import Rewards
 from etude.runs.fingerprints import digest, fingerprint
 
 if TYPE_CHECKING:
+    from etude.rewards.models.classifier import DefaultInput
     from etude.rollouts.rollout import Rollout
     from etude.teachers.roster import Teachers
     from etude.trainer.preparing.prompted import PromptedModel
@@ -135,12 +138,15 @@ class Inputs:
                 source.check_ids(side.prompt_ids, f"{task.origin}: the prompt")
                 source.check_ids(side.reply_ids, f"{task.origin}: the reply")
 
-    def _encoder(self, new_tokens: int = 0) -> Encoder:
+    def _encoder(self, new_tokens: int = 0, *, played: bool = False) -> Encoder:
+        """Rows that are `played` must have what their environment starts from."""
         assert self.policy
         data, teacher = self.settings.data, self.teachers.admit if self.teachers else None
         limit = data.max_length, bool(self.replies) and data.overlong == "truncate"
         encoder = Encoder(self.policy.template, teacher, bool(self.replies), new_tokens, *limit)
-        return replace(encoder, equip=self.rollout.equip) if self.rollout else encoder
+        if not self.rollout:
+            return encoder
+        return replace(encoder, equip=partial(self.rollout.equip, played=played))
 
     def _sees(self) -> bool:
         data, why = self.settings.data, ""
@@ -159,13 +165,50 @@ class Inputs:
         for name in {name for part in parts for name in part.layout.columns} & PARTS.keys():
             if self.method and self.replies not in PARTS[name]:
                 raise no_effect(f"data.columns.{name}", f"{self.method} reads no such column")
-        return parts
+        read = {column_of(name) for names in self._readers().values() for name in names}
+        shown = self.settings.data.images is not False and self.settings.env.kind != "agent"
+        elsewhere = sorted({*read, *map(column_of, self.withheld)}) if shown else None
+        return [
+            replace(part, layout=replace(part.layout, read_elsewhere=elsewhere), alike=self._alike)
+            for part in parts
+        ]
+
+    def _alike(self, pair: Task) -> bool:
+        """Whether the sides come to the same tokens. Most differ too plainly to need encoding."""
+        assert pair.rejected
+        sides, encoder = (pair, pair.rejected), self._encoder()
+        replies = [side.reply or {} for side in sides]
+        answers = {(split_thinking(reply["content"])[1] or "").strip() for reply in replies}
+        if len(answers) > 1 and not encoder.truncate:
+            return False
+        if self.method == "reward_model":
+            return len({*map(self._scored.ids, sides, replies)}) == 1
+        if encoder.judge(pair) == "dropped":
+            return False
+        encoded = (encoder.encode(replace(side, rejected=None)) for side in sides)
+        chosen, rejected = ([(t.prompt_ids, t.reply_ids) for t in (*e.earlier, e)] for e in encoded)
+        return chosen == rejected
+
+    @cached_property
+    def _scored(self) -> "DefaultInput":
+        from etude.rewards.models.classifier import DefaultInput  # which imports torch
+
+        assert self.policy
+        return DefaultInput(self.policy.source)
+
+    def _readers(self) -> dict[str, Collection[str]]:
+        """Who reads columns besides the layout, and which."""
+        others = dict(readers(self.scoring.rewards.by_name))
+        others |= {f"the method {self.method}": self.withheld} if self.method else {}
+        return others | ({"the environment": self.rollout.columns_read()} if self.rollout else {})
 
     def _read(
         self, kind: Callable[..., list[Part]], new_tokens: int, checks: Sequence[Check]
     ) -> TaskSet:
         about = partial(self._circumstances, new_tokens, [check.__name__ for check in checks])
-        tasks = TaskSet(self._parts(kind), self._encoder(new_tokens), checks, about)
+        # A row that is only imitated shows its environment's tools, but is not played.
+        encoder = self._encoder(new_tokens, played=bool(new_tokens) or not self.replies)
+        tasks = TaskSet(self._parts(kind), encoder, checks, about)
         trained = bool(self.method) and kind is training_parts
         self._note(f"{tasks.judged} of {tasks.name}", tasks.verdicts, [tasks], trained=trained)
         return tasks
@@ -199,9 +242,7 @@ class Inputs:
         for verdict in filter(verdicts.get, ("dropped", "truncated")):
             count = verdicts[verdict]
             self.notes.append(f"{count:,} {what} are over data.max_length: {verdict}.")
-        others = readers(self.scoring.rewards.by_name)
-        others |= {f"the method {self.method}": self.withheld} if self.method else {}
-        others |= {"the environment": self.rollout.columns_read()} if self.rollout else {}
+        others = self._readers()
         if self.policy and (note := self.policy.template.tool_format_note()):
             self.notes += [note] * (note not in self.notes)
         self.notes += [note for each in read for note in each.notes(others, training=trained)]
@@ -221,7 +262,8 @@ class Inputs:
     def _judge(self, task: Task) -> str:
         if not self.policy:
             return "fits"
-        if (verdict := self._encoder(self.settings.sample.max_new_tokens).judge(task)) == "fits":
+        encoder = self._encoder(self.settings.sample.max_new_tokens, played=True)
+        if (verdict := encoder.judge(task)) == "fits":
             self.check_tokens(task)
         return verdict
 

@@ -23,6 +23,7 @@ from etude.engine.load.policy import Policy
 from etude.engine.load.selfcheck import choose_path
 from etude.engine.load.source import Source, find_tokenizer
 from etude.engine.model.forward import Model
+from etude.engine.parallel import sharding
 from etude.errors import InputError, did_you_mean
 from etude.runs.folder import RunFolder
 from etude.system.files import open_text
@@ -87,9 +88,8 @@ class PromptedModel:
         written = {i for task in drawn for turn in (*task.earlier, task) for i in turn.reply_ids}
         ends = template.stop_ids if any_end else {template.end_id}
         ends = {token for token in ends if token < self.source.vocabulary}
-        with policy.whole() as model:
-            head = model.module.get_output_embeddings().weight.detach()
-            found = untrained_rows(head, ends | (written & {*tokenizer.added_tokens_decoder}))
+        head = sharding.whole(policy.module.get_output_embeddings().weight)
+        found = untrained_rows(head, ends | (written & {*tokenizer.added_tokens_decoder}))
         if not ends <= {*found}:
             found = [token for token in found if token not in ends or token in written]
         if not found:

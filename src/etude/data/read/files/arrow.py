@@ -1,18 +1,17 @@
 """Rows that went through Arrow (Parquet, `datasets` or a frame), as they were before it."""
 
 import json
-import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from etude.data.read.messages import decoded
-from etude.errors import explained
+from etude.errors import InputError, explained
 
-log = logging.getLogger(__name__)
-
+_MAX_RATIO, _ANY_RATIO_UNDER = 1000, 200_000_000  # of a Parquet file's size unpacked
 _NARROW = {"float": np.float32, "halffloat": np.float16}
 # Fields that mark a message, a tool or a call, which a chat template will read.
 _CHAT = {"role", "from", "function", "parameters", "input_schema", "arguments"}
@@ -31,8 +30,13 @@ class _Struct(dict[str, Any]):
         return bool(self.fields or len(self))
 
 
-def _restored(value: Any, kind: Any, chat: bool = False) -> Any:
-    """Arrow gives each struct the fields of all the others, as nulls. `kind` may be unknown."""
+def _restored(
+    value: Any, kind: Any, widened: Callable[[str], bool], chat: bool = False, name: str = ""
+) -> Any:
+    """Arrow gives each struct the fields of all the others, as nulls. `kind` may be unknown.
+
+    `widened` says of a field's `name` whether its whole numbers were integers.
+    """
     if getattr(kind, "extension_name", None) == "arrow.json":
         return decoded(value)  # its nulls are real
     if isinstance(value, float) and (narrow := _NARROW.get(str(kind))):
@@ -40,17 +44,19 @@ def _restored(value: Any, kind: Any, chat: bool = False) -> Any:
     if isinstance(value, np.floating):
         value = float(str(value))  # the shortest digits, so that a float32 0.1 stays 0.1
     if chat and isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
-        return int(value)  # an argument of 1 becomes 1.0 once another call has 2.5
+        return int(value) if widened(name) else value
     if isinstance(value, list) and hasattr(kind, "item_type"):  # a map comes as pairs
-        return {key: _restored(item, kind.item_type) for key, item in value}
+        return {key: _restored(item, kind.item_type, widened) for key, item in value}
     if isinstance(value, list) or (isinstance(value, np.ndarray) and value.dtype.kind in "OU"):
         inner = getattr(kind, "value_type", None)
-        return [_restored(item, inner, chat or _is_chat(item)) for item in value]
+        return [_restored(item, inner, widened, chat or _is_chat(item), name) for item in value]
     if not isinstance(value, dict):
         return value.item() if isinstance(value, np.integer | np.bool_ | np.str_) else value
     kinds = {field.name: field.type for field in kind} if hasattr(kind, "get_field_index") else {}
     within = chat or _is_chat(value)
-    kept = {k: _restored(v, kinds.get(k), within) for k, v in value.items() if v is not None}
+    kept = {
+        k: _restored(v, kinds.get(k), widened, within, k) for k, v in value.items() if v is not None
+    }
     if chat or len(kept) == len(value):  # templates ask whether a field is defined
         return kept
     struct = _Struct(kept)
@@ -62,13 +68,68 @@ def _is_chat(value: Any) -> bool:
     return isinstance(value, dict) and not _CHAT.isdisjoint(value)
 
 
-def _rows(name: str, rows: Iterable[Any], schema: Any) -> Iterator[Any]:
+def _with_fractions(name: str, array: Any) -> Iterator[str]:
+    """The names of the fields, at any depth, that hold a number which is not whole."""
+    import pyarrow
+
+    if pyarrow.types.is_floating(array.type):
+        numbers = array.drop_null().to_numpy()
+        yield from [name] * bool((numbers != np.floor(numbers)).any())
+    elif pyarrow.types.is_struct(array.type):
+        for field, child in zip(array.type, array.flatten(), strict=True):
+            yield from _with_fractions(field.name, child)
+    elif hasattr(array, "flatten") and not pyarrow.types.is_map(array.type):
+        yield from _with_fractions(name, array.flatten())
+
+
+def _declared(value: Any) -> Iterator[tuple[str, str]]:
+    """The names of the numbers in some tools' schemas, each with "integer" or "number"."""
+    value = decoded(value)
+    for name, item in value.items() if isinstance(value, dict) else ():
+        inner = (item.get("items") or item) if isinstance(item, dict) else None
+        if isinstance(inner, dict) and inner.get("type") in ("integer", "number"):
+            yield name, inner["type"]
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _declared(item)
+
+
+def _named(value: Any, feature: Any) -> Any:
+    """With each `ClassLabel` as its class's name. -1 is how `datasets` marks a missing one."""
+    if isinstance(feature, list):
+        feature = {"_type": "List", "feature": feature[0]}
+    if not isinstance(feature, dict):
+        return value
+    if feature.get("_type") == "ClassLabel" and type(value) is int:
+        return feature["names"][value] if 0 <= value < len(feature["names"]) else None
+    inner = feature.get("feature", feature) if "_type" in feature else feature
+    if isinstance(value, list):
+        return [_named(item, inner) for item in value]
+    if isinstance(value, dict) and isinstance(inner, dict):
+        return {key: _named(item, inner.get(key)) for key, item in value.items()}
+    return value
+
+
+def _rows(rows: Iterable[Any], schema: Any, batches: Iterable[Any] | None) -> Iterator[Any]:
+    """`batches` hold at least the nested numbers, if those can be read beforehand.
+
+    An argument of 1 becomes 1.0 once another call has 2.5. So a whole number was an integer if its
+    tool says so or, where that says nothing, if its field has a fraction somewhere.
+    """
     kinds = {field.name: field.type for field in schema or ()}
     about = json.loads(((schema and schema.metadata) or {}).get(b"huggingface", "{}"))
-    for column, feature in about.get("info", {}).get("features", {}).items():
-        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" and column in kinds:
-            log.warning("%s: '%s' is read as its classes' numbers, not their names.", name, column)
-    return ({key: _restored(v, kinds.get(key)) for key, v in row.items()} for row in rows)
+    features = about.get("info", {}).get("features", {})
+    classes = {key: own for key, own in features.items() if "ClassLabel" in str(own)}
+    arrays = (array for batch in batches or () for array in batch.columns if array.type.num_fields)
+    mixed = {name for array in arrays for name in _with_fractions("", array)}
+
+    def widened(row: Mapping[str, Any], name: str) -> bool:
+        declared = dict(_declared([row.get("tools"), row.get("functions")])).get(name)
+        return declared == "integer" if declared else batches is None or name in mixed
+
+    for row in rows:
+        own = partial(widened, row)
+        yield {k: _restored(_named(v, classes.get(k)), kinds.get(k), own) for k, v in row.items()}
 
 
 def _unbatched(batches: Iterable[Any]) -> Iterator[Any]:
@@ -80,7 +141,33 @@ def parquet_rows(path: Path) -> Iterator[Any]:
 
     with explained(f"{path} is not a whole Parquet file.", (pyarrow.ArrowException, OSError)):
         file = pyarrow.parquet.ParquetFile(path)
-        yield from _rows(str(path), _unbatched(file.iter_batches(512)), file.schema_arrow)
+        # A list's items have two dots in their path, and a field of a message has more.
+        floats = (own for own in file.schema if own.physical_type in ("FLOAT", "DOUBLE"))
+        nested = [own.path for own in floats if own.path.count(".") > 2]
+        numbers = file.iter_batches(columns=nested) if nested else ()
+        yield from _rows(_unbatched(_within_limit(path, file)), file.schema_arrow, numbers)
+
+
+def _within_limit(path: Path, file: Any) -> Iterator[Any]:
+    """Its batches. What its footer states is checked at once, and repeated values as they come."""
+    limit = max(_ANY_RATIO_UNDER, _MAX_RATIO * path.stat().st_size)
+    groups = map(file.metadata.row_group, range(file.num_row_groups))
+    chunks = [group.column(number) for group in groups for number in range(group.num_columns)]
+    refusal = InputError(
+        f"{path} unpacks to over {limit / 1e6:,.0f} MB. The limit is {_MAX_RATIO:,} times a "
+        "Parquet file's size. If it is sound, save it as JSON Lines."
+    )
+    if sum(chunk.total_uncompressed_size + 4 * chunk.num_values for chunk in chunks) > limit:
+        raise refusal
+    largest = max((chunk.total_uncompressed_size for chunk in chunks), default=0)  # of any cell
+
+    def counted(size: int = 0) -> Iterator[Any]:
+        for batch in file.iter_batches(min(512, limit // max(1, largest))):
+            if (size := size + batch.nbytes) > limit:
+                raise refusal
+            yield batch
+
+    return counted()
 
 
 def object_rows(name: str, rows: Any, *, undecoded: bool = False) -> Iterator[Any]:
@@ -91,19 +178,23 @@ def object_rows(name: str, rows: Any, *, undecoded: bool = False) -> Iterator[An
         fix = f"{name}: give each column one name and one type, or pass a list of rows."
         with explained(fix, (pyarrow.ArrowException, ValueError, OverflowError)):
             table = pyarrow.table(rows)
-        return _rows(name, _unbatched(table.to_batches(512)), table.schema)
+        return _rows(_unbatched(table.to_batches(512)), table.schema, table.to_batches())
     if hasattr(rows, "features") and hasattr(rows, "with_format"):
         form = getattr(rows, "format", {})
         schema = rows.features and rows.features.arrow_schema
+        batches = rows.data.to_batches() if hasattr(rows, "data") else None  # a stream has none
         if form.get("type") != "custom":  # numpy's and torch's would round doubles to float32
             shown = {key: form[key] for key in form.keys() & {"columns", "output_all_columns"}}
             rows = rows.with_format("arrow" if undecoded else None, **shown)
             rows = _unbatched(rows.iter(64)) if undecoded else rows
-        return _rows(name, rows, schema)
+        return _rows(rows, schema, batches)
     return (_from_numpy(row) if isinstance(row, Mapping) else row for row in rows)
 
 
 def _from_numpy(row: Mapping[Any, Any]) -> dict[Any, Any]:
     """Only numpy's values, such as a frame's records have, may have been through Arrow."""
     kinds = np.ndarray | np.generic
-    return {key: _restored(v, None) if isinstance(v, kinds) else v for key, v in row.items()}
+    return {
+        key: _restored(v, None, lambda _: True) if isinstance(v, kinds) else v
+        for key, v in row.items()
+    }

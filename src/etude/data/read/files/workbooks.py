@@ -2,6 +2,7 @@
 
 import logging
 import re
+import zipfile
 from collections.abc import Collection, Iterator
 from contextlib import closing
 from decimal import Decimal
@@ -14,6 +15,9 @@ from etude.errors import InputError, explained
 
 log = logging.getLogger(__name__)
 
+MAX_UNPACKED = 500_000_000  # bytes
+MAX_CELLS, MAX_CHARACTERS = 10_000_000, 500_000_000  # of a sheet, whose cells may share their text
+_MAX_RATIO, _ANY_RATIO_UNDER = 100, 5_000_000
 _BROKEN = "\0"  # marks a cell without a value, as no cell's text can hold it
 
 
@@ -39,6 +43,13 @@ def read_sheets(path: Path, known: Collection[str], in_folder: bool) -> dict[str
 def _tables(path: Path) -> Iterator[tuple[str, list[Record]]]:
     from openpyxl import load_workbook
 
+    with zipfile.ZipFile(path) as archive:  # which reads no more of a file than its stated size
+        size = sum(file.file_size for file in archive.infolist())
+    if size > min(MAX_UNPACKED, max(_ANY_RATIO_UNDER, _MAX_RATIO * path.stat().st_size)):
+        raise InputError(
+            f"{path} unpacks to {size / 1e6:,.0f} MB. The limit is {_MAX_RATIO} times a workbook's "
+            f"size, and {MAX_UNPACKED // 10**6} MB. Save its rows as CSV."
+        )
     with (  # openpyxl gives either the formulas or their saved values
         closing(load_workbook(path, read_only=True, data_only=True)) as values,
         closing(load_workbook(path, read_only=True)) as formulas,
@@ -47,13 +58,29 @@ def _tables(path: Path) -> Iterator[tuple[str, list[Record]]]:
             for sheet in sheets:
                 sheet.reset_dimensions()  # some programs state too small a size
             if sheet.sheet_state == "visible":
-                rows = [[*map(_text, *pair)] for pair in zip(*sheets, strict=True)]
-                width = max(map(len, rows), default=0)
-                padded = enumerate((row + [""] * (width - len(row)) for row in rows), 1)
-                yield sheet.title, [(line, row) for line, row in padded if "".join(row).strip()]
+                yield sheet.title, _records(f"{path}, sheet {sheet.title}", *sheets)
+
+
+def _records(name: str, values: Any, formulas: Any) -> list[Record]:
+    """The rows that are not blank, all as wide as the widest."""
+    rows, width, cells, characters = list[Record](), 0, 0, 0
+    for line, (own, written) in enumerate(zip(values, formulas, strict=True), 1):
+        row = [*map(_text, own, written)]
+        width, cells = max(width, len(row)), cells + max(1, len(written))
+        characters += sum(map(len, row))
+        if max(cells, width * len(rows)) > MAX_CELLS or characters > MAX_CHARACTERS:
+            raise InputError(
+                f"{name} is over the limit of {MAX_CELLS:,} cells, empty ones included, or "
+                f"{MAX_CHARACTERS:,} characters. Save its rows as CSV."
+            )
+        if any(map(str.strip, row)):
+            rows.append((line, row))
+    return [(line, row + [""] * (width - len(row))) for line, row in rows]
 
 
 def _text(cell: Any, formula: Any) -> str:
+    if formula.value is None:
+        return ""
     value = cell.value
     unsaved = value is None and (cell.data_type, formula.data_type) == ("n", "f")
     if unsaved or cell.data_type == "e":
