@@ -74,6 +74,8 @@ class PromptedModel:
         for table, name in _PROMPTING:
             theirs, ours = stored.get(table, {}).get(name), getattr(getattr(settings, table), name)
             ours = ours.model_dump(exclude_none=True) if isinstance(ours, Section) else ours
+            if name == "template_options" and self.template.defaults_to(theirs or {}):
+                continue  # they were saved in its chat template
             if theirs not in (None, "", {}, ours):
                 yield (
                     f"{model.removesuffix('/model')} was trained with {table}.{name} = "
@@ -113,11 +115,10 @@ class PromptedModel:
         source, settings = self.source, self.settings
         size = replace(ModelSize.of(source.skeleton()), trained=0, adapted=True)
         memory = MemoryPlan(hardware, size, others, False)
-        module = source.load(hardware.dtype, hardware.device)
-        model = Model(module.requires_grad_(), hardware, source.vocabulary, memory.token_budget())
+        module = source.load(hardware.dtype, hardware.device).requires_grad_(False)
+        model = Model(module, hardware, source.vocabulary, memory.token_budget())
         model.vision = replace(model.vision, tower=source.images)
-        choose_path(model, source, trains=True)  # only that check covers decoding
-        module.requires_grad_(False)
+        choose_path(model, source, trains=False, samples=True)
         budget = settings.sample.kv_budget or memory.kv_budget()
         return BuiltinSampler(model, self.ending(settings.sample.after_thinking), budget)
 
@@ -130,7 +131,7 @@ def find_policy(settings: CommandSettings, key: str = "model", *other: Any) -> P
     if settings.data.chat_template:
         source.tokenizer.chat_template = _read_chat_template(settings.data.chat_template)
     template = template_of(settings)(source.name, source.tokenizer, **source.limits)
-    return PromptedModel(source, template, settings)
+    return PromptedModel(replace(source, saved_template=template.exported), template, settings)
 
 
 def template_of(settings: CommandSettings) -> Callable[..., Template]:
