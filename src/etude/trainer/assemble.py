@@ -19,6 +19,7 @@ from etude.trainer.saving import Saver
 def assemble(plan: Plan, display: Display) -> Driver:
     """Load the models, and the last checkpoint if there is one."""
     settings, method, template = plan.settings, plan.method, plan.policy.template
+    built_in = type(method).__module__.startswith("etude.")  # a user's may sample without saying so
     policy = Policy(
         plan.policy.source,
         plan.hardware,
@@ -27,6 +28,7 @@ def assemble(plan: Plan, display: Display) -> Driver:
         settings.seed,
         settings.optim.activation_checkpointing,
         settings.optim.train_vision,
+        samples=plan.samples_builtin or not (plan.vllm or built_in),
     )
     policy.route(settings.moe)
     name = settings.method if method.preset else method.name

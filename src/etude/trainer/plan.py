@@ -94,7 +94,13 @@ class Plan:
         check_template_options(settings, templates)
         self.vllm = None
         if settings.sample.engine == "vllm":
-            self.vllm = VllmSetup(settings, self.policy.source, self.hardware, self.processes)
+            self.vllm = VllmSetup(
+                settings,
+                self.policy.source,
+                self.hardware,
+                self.processes,
+                starts=processes is None,
+            )
         self.memory = self._plan_memory()
 
         # Rewards that are not trained on need suit only the rows that they are reported for.
@@ -144,7 +150,7 @@ class Plan:
             "optim.name=adamw_8bit": settings.optim.name == "adamw_8bit",
         }
         for key in filter(packed.get, packed):
-            if not find_spec("bitsandbytes"):
+            if not (self.hardware.memory or find_spec("bitsandbytes")):
                 raise InputError(f"{key} needs bitsandbytes: pip install bitsandbytes")
 
     def _check_images(self) -> None:
@@ -217,6 +223,7 @@ class Plan:
         return MemoryPlan(
             self.hardware, size, frozen, checkpointing, extra, settings.frozen, whole,
             settings.optim.name, settings.lora.four_bit, self.method.samples and not self.vllm,
+            sleeping=self.vllm.sleeping if self.vllm else 0,
         )  # fmt: skip
 
     def _read_data(self) -> tuple[TaskSet, TaskSet | None]:
@@ -249,6 +256,11 @@ class Plan:
         return [Encoder(template, new_tokens=new_tokens).judge]
 
     @property
+    def samples_builtin(self) -> bool:
+        """Whether the built-in sampler runs, to train or to validate."""
+        return not self.vllm and (self.method.samples or bool(self.rewards and self.validation))
+
+    @property
     def token_budget(self) -> int:
         return self.settings.optim.token_budget or self.memory.token_budget()
 
@@ -260,6 +272,8 @@ class Plan:
         """Only those that this run can take and has not."""
         own, frozen = self.settings, self.memory.frozen_parameters
         cached = activations and self.method.samples and not self.vllm
+        gpus = self.hardware.device.type == "cuda"
+        gathers = activations and gpus and self.samples_builtin and self.hardware.shards > 1
         ways = {
             "set lora.rank": not own.lora.rank,
             "set lora.four_bit=true": own.lora.rank and not (own.lora.four_bit or self.vllm),
@@ -268,7 +282,8 @@ class Plan:
             "set frozen.four_bit=true": frozen and not (own.frozen.four_bit or own.frozen.offload),
             "lower optim.token_budget": activations and self.token_budget > 256,
             "lower sample.kv_budget": cached,
-            "use more processes": self.hardware.device.type == "cuda",
+            "set sample.engine=vllm": gathers,
+            "use more processes": gpus,
             "shorten the episodes": activations,
         }
         listed = "".join(f"{way}, " for way, possible in ways.items() if possible)
@@ -278,7 +293,7 @@ class Plan:
         """What should stay with the run, for whoever reads its results."""
         idle = None if self.hardware.memory else idle_gpu(self.settings.device)
         gpus = [*filter(None, ranks.gather(idle))]
-        return self.resumption.warnings + gpus[:1]
+        return self.resumption.warnings + gpus[:1] + (self.vllm.warnings if self.vllm else [])
 
     def notes(self) -> list[str]:
         """The row counts, and whatever else the user should know before the run."""

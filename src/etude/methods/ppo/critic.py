@@ -28,7 +28,7 @@ class Critic:
         if source:
             self._model = Policy(
                 source, policy.hardware, policy.token_budget, lora, run.settings.seed,
-                optim.activation_checkpointing, optim.train_vision,
+                optim.activation_checkpointing, optim.train_vision, samples=False,
             )  # fmt: skip
             self._model.freeze_head()
         # From zero, so that the first advantages are not the noise of a random layer.
