@@ -6,7 +6,7 @@ import torch
 
 from etude.config.tables import RewardSettings
 from etude.data.read.layouts import RowLayout
-from etude.episode import Episode, flatten
+from etude.episode import Episode, Task, flatten
 from etude.errors import InputError, TrainingError
 from etude.rewards.reward import Call, TrainerState
 from etude.rewards.weighted import Rewards, record_totals
@@ -150,3 +150,17 @@ def test_a_missing_column_or_option_is_refused_at_the_start():
         build({"function": not_a_number, "wieght": 2})
     with pytest.raises(InputError, match=r"Did you mean 'rewards\.math\.timeout'"):
         build({"name": "math", "time_out": 2})
+
+
+def test_a_score_of_thousands_of_digits_is_a_crash_of_that_sample_alone():
+    def huge(completions, log_metric, log_extra, **_):
+        log_metric("size", 10**5000)
+        log_extra("size", [10**5000] * len(completions))
+        return [10**5000 if text == "0" else 1 for text in completions]
+
+    groups = [[Episode(Task("Q"), n, text=str(n)) for n in range(4)]]
+    with closing(build(huge)) as rewards:
+        rewards.assign(groups, Call())
+    scores = [episode.scores["huge"] for episode in groups[0]]
+    assert [score.value for score in scores] == [None, 1, 1, 1]
+    assert "an unprintable int" in scores[0].feedback

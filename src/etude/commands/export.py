@@ -26,6 +26,7 @@ from etude.runs.card import write_card
 from etude.runs.checkpoints import damage, last_whole, write_folder
 from etude.runs.folder import RunFolder
 from etude.runs.sources import write_base
+from etude.runs.templates import with_whole_template
 from etude.system.files import user_path
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -100,6 +101,7 @@ def _write(checkpoint: Path, target: Path, dtype: torch.dtype) -> Path:
     round_weights(module, load_state(checkpoint, "rounded").get("rounded", ()))
     module.generation_config = GenerationConfig.from_pretrained(checkpoint)
     run = RunFolder(checkpoint.resolve().parent.parent)
+    source = with_whole_template(source, checkpoint, run)
     origin = source.origin if source.adapter else _began_from(run)
 
     def write(folder: Path) -> None:

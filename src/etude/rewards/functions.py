@@ -11,7 +11,7 @@ from etude.data.read.layouts import ANY_COLUMN
 from etude.episode import Episode, Group, Message, Score, Task, flatten
 from etude.errors import EndpointError, InputError
 from etude.rewards.logbook import Logbook, finite, plain
-from etude.rewards.reward import Call, Reward
+from etude.rewards.reward import Call, Reward, quoted
 from etude.system.eventloop import EventLoop
 from etude.system.isolation import State, contained
 from etude.system.plugins import located
@@ -70,7 +70,7 @@ class FunctionReward(Reward):
             if not isinstance(results, BaseException):
                 results = plain(results)
                 if not (isinstance(results, list | tuple) and len(results) == len(episodes)):
-                    wrong = f"it returned {results!r:.40}, not a list of {len(episodes)} scores"
+                    wrong = f"it returned {quoted(results)}, not a list of {len(episodes)} scores"
                     return [Score(None, wrong, crashed=True)] * len(episodes)
             elif len(episodes) == 1:
                 results = [results]
@@ -179,7 +179,7 @@ def _read(result: Any) -> Score:
         return Score(None, feedback)
     if not isinstance(value, str) and (number := finite(value)) is not None:
         return Score(number, feedback)
-    return Score(None, f"it returned {result!r:.40}, not a finite number", crashed=True)
+    return Score(None, f"it returned {quoted(result)}, not a finite number", crashed=True)
 
 
 def _copied(value: Any, *, arrays: bool) -> Any:

@@ -4,11 +4,13 @@ import json
 import logging
 import math
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from etude.episode import Episode, Score
 from etude.metrics import Metrics
+from etude.rewards.reward import quoted
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +39,10 @@ def finite(value: Any) -> float | None:
 def _as_json(value: Any) -> Any:
     try:
         text = json.dumps(value, default=lambda x: plain(x) if hasattr(x, "tolist") else str(x))
-    except (TypeError, ValueError):  # for a key, or a cycle
-        return str(value)
+    except (TypeError, ValueError):  # for a key, a cycle, or an integer of thousands of digits
+        with suppress(ValueError):
+            return str(value)
+        return quoted(value)
     return json.loads(text, parse_constant=lambda _: None)
 
 
@@ -62,7 +66,7 @@ class Logbook:
 
     def _add(self, name: str, value: Any, preferred: list[str]) -> None:
         if (number := finite(value)) is None:
-            self._warn(name, f"{value!r:.40} is not a finite number")
+            self._warn(name, f"{quoted(value)} is not a finite number")
         else:
             own = [f"rewards/{self._reward}/{infix}{name}" for infix in ("", "extra/")]
             self.metrics.add_guest(preferred + own, number)

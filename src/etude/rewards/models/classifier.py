@@ -4,7 +4,6 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import torch.nn.functional as F
 
@@ -12,10 +11,11 @@ from etude.config.unused import no_effect
 from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN, split_thinking
 from etude.data.chat.special import SpecialText
 from etude.data.chat.targets import with_think_tags, without_thinking
+from etude.data.chat.writer import Writer
 from etude.engine.device.hardware import Hardware
 from etude.engine.load.source import Source
 from etude.episode import Episode, Message, Score, Task
-from etude.errors import InputError, explained
+from etude.errors import InputError
 from etude.rewards.models.scorer import Scorer, prompt_text, refuse_images, special_text
 from etude.rewards.models.sequence_model import ClassifierSource, Encoded, SequenceModel
 from etude.rewards.models.settings import ClassifierSettings
@@ -39,6 +39,10 @@ class ClassifierReward(Scorer[Encoded]):
     @cached_property
     def _special(self) -> SpecialText:
         return special_text(self._source.tokenizer)
+
+    @cached_property
+    def _writer(self) -> Writer:
+        return Writer(self._source.name, self._source.tokenizer)
 
     @cached_property
     def _chat(self) -> bool:
@@ -114,12 +118,11 @@ class ClassifierReward(Scorer[Encoded]):
         return Encoded(tuple(ids), tuple(found.get("token_type_ids", [()])[0]))
 
     def _rendered(self, task: Task, reply: str) -> str:
-        with explained(  # a template is a program, and may raise anything
-            f"the chat template of {self._source.name} refuses the conversation. Change it, or "
-            "set rewards.model.input to 'text'."
-        ):
-            message = {"role": "assistant", "content": reply}
-            return _chat_text(self._source.tokenizer, self._special, task, message)
+        message = {"role": "assistant", "content": reply}
+        try:
+            return _chat_text(self._writer, self._special, task, message)
+        except InputError as error:
+            raise InputError(f"{error} Or set rewards.model.input to 'text'.") from error
 
     def _reply(self, sample: str) -> str:
         """Thinking that never closes leaves an empty reply. With no score, it could pay."""
@@ -175,9 +178,9 @@ def _answer(sample: str) -> str:
     return sample if reply == sample else reply.lstrip("\n")
 
 
-def _chat_text(tokenizer: Any, special: SpecialText, task: Task, reply: Message) -> str:
+def _chat_text(writer: Writer, special: SpecialText, task: Task, reply: Message) -> str:
     turns, tools = special.escape([*task.messages, reply]), special.escape(task.tools)
-    return str(tokenizer.apply_chat_template(turns, tools=tools, tokenize=False))
+    return writer.text(turns, tools, prompt=False, origin=task.origin or "rewards.model")
 
 
 class DefaultInput:
@@ -185,13 +188,14 @@ class DefaultInput:
 
     def __init__(self, source: Source) -> None:
         self._source, self._special = source, special_text(source.tokenizer)
+        self._writer = Writer(source.name, source.tokenizer)
 
     def ids(self, task: Task, reply: Message) -> tuple[int, ...]:
         """Up to the token that transformers scores, which is the last that is not padding."""
         tokenizer, context = self._source.tokenizer, self._source.context
         reply = without_thinking(reply) | {"content": _answer(reply["content"])}
         if tokenizer.chat_template and not task.whole:
-            ids = self._special.encode(_chat_text(tokenizer, self._special, task, reply))
+            ids = self._special.encode(_chat_text(self._writer, self._special, task, reply))
         else:
             text = prompt_text(task) + reply["content"]
             ids = tokenizer.encode(text, split_special_tokens=True, verbose=False)
