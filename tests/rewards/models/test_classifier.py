@@ -209,7 +209,9 @@ def test_long_texts_fail_or_lose_their_start_and_are_counted(template):
         (
             {},
             {
-                "tokenizer": tiny.tokenizer("{{ messages[-1].content.split('</think>')[-1] }}."),
+                "tokenizer": tiny.tokenizer(
+                    "{% for m in messages %}{{ m.content.split('</think>')[-1] }}.{% endfor %}"
+                ),
                 "thinking": True,
             },
             "drops thinking",

@@ -120,9 +120,14 @@ class ClassifierReward(Scorer[Encoded]):
     def _rendered(self, task: Task, reply: str) -> str:
         message = {"role": "assistant", "content": reply}
         try:
-            return _chat_text(self._writer, self._special, task, message)
+            return _chat_text(
+                self._writer, self._special, replace(task, origin="rewards.model"), message
+            )
         except InputError as error:
-            raise InputError(f"{error} Or set rewards.model.input to 'text'.") from error
+            why = str(error).partition(" Change the conversation")[
+                0
+            ]  # data.chat_template is no fix
+            raise InputError(f"{why} Change it, or set rewards.model.input to 'text'.") from error
 
     def _reply(self, sample: str) -> str:
         """Thinking that never closes leaves an empty reply. With no score, it could pay."""
@@ -180,7 +185,7 @@ def _answer(sample: str) -> str:
 
 def _chat_text(writer: Writer, special: SpecialText, task: Task, reply: Message) -> str:
     turns, tools = special.escape([*task.messages, reply]), special.escape(task.tools)
-    return writer.text(turns, tools, prompt=False, origin=task.origin or "rewards.model")
+    return writer.text(turns, tools, prompt=False, origin=task.origin)
 
 
 class DefaultInput:
