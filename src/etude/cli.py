@@ -172,7 +172,7 @@ def sample(words: Words = None) -> None:
 
 @app.command()
 def export(
-    checkpoint: Annotated[Path, typer.Argument(help="A checkpoint, or a run for its latest.")],
+    checkpoint: Annotated[Path, typer.Argument(help="A checkpoint, or a run for its model.")],
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new folder.")],
     dtype: Annotated[Literal["fp32", "bf16"], typer.Option(help="Of the weights.")] = "fp32",
     push: Annotated[

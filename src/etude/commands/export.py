@@ -23,7 +23,7 @@ from etude.engine.load.source import Source
 from etude.engine.parallel.state import load_state, on_disk
 from etude.errors import InputError, explained
 from etude.runs.card import write_card
-from etude.runs.checkpoints import damage, last_whole, write_folder
+from etude.runs.checkpoints import checkpoint_of, damage, write_folder
 from etude.runs.folder import RunFolder
 from etude.runs.sources import write_base
 from etude.runs.templates import with_whole_template
@@ -41,7 +41,7 @@ def export(
     push: str | None = None,
     private: bool = True,
 ) -> Path:
-    """Write a checkpoint, or a run's last one, to a new folder. Returns the one that was used.
+    """Write a checkpoint, or a run's model, to a new folder. Returns the checkpoint that was used.
 
     `push` names a repository on huggingface.co to upload the folder to, as USER/NAME. While
     `private`, a new one is private and a public one is refused.
@@ -88,10 +88,10 @@ def _upload(folder: Path, name: str, *, private: bool) -> None:
 def _write(checkpoint: Path, target: Path, dtype: torch.dtype) -> Path:
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise InputError(f"{target} exists. Name a new folder.")
-    if checkpoint.name == "model":
-        checkpoint = run_of(checkpoint) or checkpoint
-    if latest := last_whole(RunFolder(checkpoint).checkpoints()):
-        checkpoint = latest
+    if checkpoint.name == "model" and (owner := run_of(checkpoint)):
+        model_location("CHECKPOINT", str(checkpoint := owner))  # refuses a run that has gone on
+    if found := checkpoint_of(RunFolder(checkpoint)):
+        checkpoint = found
     elif not (checkpoint / "state.json").is_file():
         raise InputError(f"{checkpoint} is neither a checkpoint nor a run folder that has one.")
     elif problem := damage(checkpoint):
@@ -116,7 +116,7 @@ def _write(checkpoint: Path, target: Path, dtype: torch.dtype) -> Path:
                 _settle_base(source, folder, target.resolve())
             if (head := load_state(checkpoint, "classifier").get("classifier")) is not None:
                 as_classifier(folder, head, source.tokenizer.pad_token_id)
-            if checkpoint.resolve() in run.checkpoints():
+            if run_of(checkpoint):
                 with suppress(ValueError):  # the run's config or metrics are gone, or unreadable
                     write_card(folder, run, load_state(checkpoint, "step")["step"])
 

@@ -49,7 +49,7 @@ class Config:
             typed = [*dotted(values)]
             # Each loss has its own defaults, which the run's config has spelt out.
             anew = {"dpo": None} if "dpo.loss" in typed else {}
-            values = read_values(_config_of(given), {"out": None, **anew})
+            values = read_values(_config_of(given, values.get("out")), {"out": None, **anew})
             _override(values, overrides)
         tables = {key: values.pop(key) for key in [*values] if key not in Settings.model_fields}
         method = values.get("method")
@@ -87,10 +87,10 @@ class Config:
             raise InputError(unknown_key(other, [*keys_of(Settings), name]))
 
 
-def _config_of(checkpoint: str | Path) -> Path:
-    """A branch that has no config of its own starts from its run's."""
-    path = user_path(checkpoint)
-    for run in (path, path.parent.parent):
+def _config_of(checkpoint: str | Path, out: Any) -> Path:
+    """A branch that is given no config starts from its parent's, and resumes from its own."""
+    path, own = user_path(checkpoint), user_path(str(out))
+    for run in (*[own] * any(own.glob("checkpoints/step-*[1-9]*")), path, path.parent.parent):
         if (run / "config.toml").is_file():
             return run / "config.toml"
     raise InputError(f"branch: {checkpoint} is not a checkpoint in a run folder.")

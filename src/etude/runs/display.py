@@ -15,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from etude.hiding import printable as printable
-from etude.runs.best import best_step, comparable
+from etude.runs.best import comparable, verdict
 from etude.runs.folder import RunFolder
 
 # The metrics worth a glance, with their short names.
@@ -130,15 +130,15 @@ class Display:
 
     def summarize(self, folder: RunFolder, metric: str) -> None:
         """`metric` is `checkpoint.best`."""
-        rows = comparable(folder.metrics())
-        best = best_step(rows, metric)
+        held = folder.model_step()
+        rows = [row for row in comparable(folder.metrics()) if row["step"] <= held]
         if len(rows) > 1:
             self._compare(rows[0], rows[-1])
             self._examples(
                 *(folder.samples("eval", int(row["step"])) for row in (rows[0], rows[-1]))
             )
-        if best and (path := folder.checkpoint(best)) in folder.checkpoints()[:-1]:
-            self.say(f"Validation was best at step {best}, which is kept in {path}")
+        if said := verdict(folder, metric):
+            self.say(said)
         for row in (warnings := folder.warnings()):  # which have scrolled out of sight by now
             self.say(f"Warning at step {row['step']}: {row['text']}")
         count = f", with {len(warnings)} warning{'s' * (len(warnings) > 1)}" * bool(warnings)

@@ -146,8 +146,7 @@ def _step_of(model: str) -> int:
     path = user_path(model)
     if found := re.fullmatch(r"step-(\d+)", path.name):
         return int(found[1])
-    rows = RunFolder(path).metrics() if (path / "config.toml").is_file() else ()
-    return max((int(row["step"]) for row in rows), default=0)
+    return RunFolder(path).model_step() if (path / "config.toml").is_file() else 0
 
 
 def _plain(estimates: dict[str, Estimate]) -> dict[str, Any]:
