@@ -13,6 +13,7 @@ from etude.commands.view.server import ReportServer
 
 CHROMIUM = shutil.which("chromium")
 FIREFOX = shutil.which("firefox-esr") or shutil.which("firefox")
+PHONE = {"viewport": {"width": 390, "height": 700}, "has_touch": True, "is_mobile": True}
 PATIENCE = 60  # seconds to wait for any one thing, on a busy machine
 _OFFLINE = [
     "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking",
@@ -58,6 +59,11 @@ def served(*runs):
             yield server.url
         finally:
             server.shutdown()
+
+
+def at(url, path):
+    """The address of one of a server's answers, with the token."""
+    return url.replace("/?", f"/{path}?")
 
 
 def as_file(*folders):

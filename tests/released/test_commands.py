@@ -106,7 +106,8 @@ def test_view_serves_every_route(unpacked, flag):
     runs = [unpacked / "f694e2d/runs/grpo", unpacked / "3defaee/runs/opd"]
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    browser = shlex.join([sys.executable, "-c", "import sys; print('opened', sys.argv[1])", "%s"])
+    code = "import sys, urllib.request as u; print('opened', u.urlopen(sys.argv[1]).read())"
+    browser = shlex.join([sys.executable, "-c", code, "%s"])
     process = subprocess.Popen(
         [sys.executable, "-m", "etude", "view", *runs, "--port", str(port), flag],
         env={**os.environ, "BROWSER": browser},
@@ -116,7 +117,7 @@ def test_view_serves_every_route(unpacked, flag):
 
     def get(path, status=200):
         with closing(HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
-            connection.request("GET", path)
+            connection.request("GET", f"{path}?{query}")
             reply = connection.getresponse()
             assert reply.status == status
             return reply.read()
@@ -124,9 +125,10 @@ def test_view_serves_every_route(unpacked, flag):
     with process:
         try:
             url = process.stdout.readline().strip()
-            assert url == f"http://127.0.0.1:{port}/"
+            address, _, query = url.partition("?")
+            assert address == f"http://127.0.0.1:{port}/"
             if flag == "--browser":
-                assert process.stdout.readline().split() == ["opened", url]
+                assert url in process.stdout.readline()
             assert b"<!doctype html>" in get("/").lower()
             overview = json.loads(get("/overview"))
             assert overview["version"] == json.loads(get("/version"))

@@ -18,10 +18,11 @@ from etude.data.images.image import shown_in
 from etude.data.read.messages import is_conversation
 from etude.engine import ranks
 from etude.episode import Episode, Message, place
+from etude.hiding import hide
 from etude.methods.state import RunState
 from etude.methods.stored import preference
 from etude.methods.watching import SAMPLES_KEPT, comparison, detailed, kept_count, kept_ends
-from etude.runs.hiding import Hider, environment_secrets
+from etude.runs.hiding import hide_tokens
 from etude.runs.turns import advantages_of, given_reply, thinking_by_turn, transcript
 
 __all__ = ["SAMPLES_KEPT", "described", "sample_rows"]
@@ -39,13 +40,13 @@ def sample_rows(run: RunState, episodes: Sequence[Episode]) -> list[dict[str, An
     offered = [(place(episode), me, n, kept_count(episode)) for n, episode in enumerate(own)]
     chosen = sorted(ranks.pooled(offered))[:SAMPLES_KEPT]
     with_tokens = detailed([count for *_, count in chosen])
-    # Whoever views the run may not have these keys, and so could not hide them.
-    rows, hide = {}, Hider(environment_secrets(), ())
+    rows = {}
     drawn: set[str] = set()
     for number, (_, rank, n, _) in enumerate(chosen):
         if rank == me:
             given = given_reply(side) if (side := own[n].extras.get("given_reply")) else {}
-            row = hide({**described(own[n]), **given, **_credit(own[n]), "step": run.step})
+            row = {**described(own[n]), **given, **_credit(own[n]), "step": run.step}
+            row = hide(row, data=True)  # now, as whoever views the run may not know its keys
             rows[number] = {key: _bounded(value) for key, value in row.items()}
             if own[n].has_transcript or "played" in given:
                 rows[number]["played"] = _bounded_turns(row["played"])
@@ -54,7 +55,7 @@ def sample_rows(run: RunState, episodes: Sequence[Episode]) -> list[dict[str, An
                 rows[number]["thumbnails"] = {image.mark: image.thumbnail() for image in new}
                 drawn |= {image.mark for image in new}
             if number < with_tokens and not given:
-                rows[number]["per_token"] = hide.tokens(_per_token(run.template, own[n]))
+                rows[number]["per_token"] = hide_tokens(_per_token(run.template, own[n]), data=True)
     return [row for _, row in sorted(ranks.pooled([*rows.items()]))]
 
 
@@ -79,7 +80,7 @@ def described(episode: Episode) -> dict[str, Any]:
         **({} if episode.score is None else penalised),
         "reward": episode.reward,
         "scores": {name: score.value for name, score in episode.scores.items()},
-        "feedback": {name: s.feedback for name, s in episode.scores.items() if s.feedback},
+        "feedback": hide({name: s.feedback for name, s in episode.scores.items() if s.feedback}),
     }
 
 

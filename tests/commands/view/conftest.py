@@ -34,7 +34,7 @@ def visit(browser):
         page.set_default_timeout(1000 * PATIENCE)
         page.on("pageerror", trouble.append)
         page.on("console", lambda m: "Content Security Policy" in m.text and trouble.append(m.text))
-        page.route(re.compile(f"^(?!{re.escape(url.partition('#')[0])})"), refuse)
+        page.route(re.compile(f"^(?!{re.escape(re.split('[?#]', url)[0])})"), refuse)
         page.goto(url)
         expect(page.locator("body[data-ready]")).to_be_visible()
         return page

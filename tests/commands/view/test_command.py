@@ -1,10 +1,14 @@
 import http.client
 import json
+import os
+import shlex
 import subprocess
 import sys
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
+from playwright.sync_api import expect
 from typer.testing import CliRunner
 
 from etude.cli import app
@@ -14,7 +18,7 @@ from browsing import served
 
 def get(url, path, **headers):
     connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=10)
-    connection.request("GET", path, headers=headers)
+    connection.request("GET", f"{path}?{urlsplit(url).query}", headers=headers)
     reply = connection.getresponse()
     return reply.status, reply.read()
 
@@ -52,6 +56,40 @@ def test_the_server_gives_only_the_page_and_only_under_its_own_name(write_run):
         for path in ("/config.toml", "/samples/0/../config.toml", "/samples/1/train/1"):
             assert get(url, path)[0] == 404
         assert "cannot listen" in refusal(folder.path, "--port", urlsplit(url).port)
+
+
+def test_nothing_is_served_without_the_token_of_this_start(write_run):
+    folder = write_run("run", samples={("train", 1): [{}]})
+    with served(folder.path) as url, served(folder.path) as other:
+        address, _, token = url.partition("?token=")
+        wrong = ["", "token=", "token=%C3%A9", f"token={token[:-1]}", urlsplit(other).query]
+        for path in ("/", "/version", "/overview", "/samples/0/train/1"):
+            assert get(url, path)[0] == 200
+            for query in wrong:
+                status, text = get(f"{address}?{query}", path)
+                assert (status, text[:16]) == (403, b"Open the address")
+    assert len(token) >= 32
+
+
+def test_the_browser_is_led_to_the_page_with_no_token_on_its_command_line(write_run, browser):
+    opener = shlex.join([sys.executable, "-c", "import sys; print(sys.argv[1])", "%s"])
+    code = (
+        "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
+        "from etude.cli import app; app()"
+    )
+    command = [sys.executable, "-c", code, "view", write_run("run").path]
+    env = {**os.environ, "BROWSER": opener}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env) as process:
+        try:
+            url, given = (process.stdout.readline().strip() for _ in range(2))
+            assert urlsplit(url).query.removeprefix("token=") not in given
+            assert (folder := Path(urlsplit(given).path).parent).stat().st_mode & 0o077 == 0
+            with browser.new_page() as page:
+                page.goto(given)
+                expect(page.locator("#runs")).to_contain_text("step 3 of 99")
+        finally:
+            process.send_signal(2)
+    assert not folder.exists()
 
 
 def test_what_a_run_is_still_writing_is_left_for_later(write_run):

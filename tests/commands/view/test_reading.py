@@ -7,9 +7,7 @@ from etude.episode import Episode, Task
 from etude.runs.samples import sample_rows
 
 import tiny
-from browsing import PLACE, as_file, chart, click_at, drawn, served
-
-PHONE = {"viewport": {"width": 390, "height": 700}, "has_touch": True, "is_mobile": True}
+from browsing import PHONE, PLACE, as_file, chart, click_at, drawn, served
 
 
 def said(name, steps, kind="train"):
@@ -175,18 +173,85 @@ def crowded(write_run):
     return as_file(folder)
 
 
-def test_on_a_phone_a_tap_shows_numbers(visit, crowded):
+def test_on_a_phone_a_tap_shows_numbers_and_brings_a_curves_samples_into_view(visit, crowded):
     page = visit(crowded, **PHONE)
     tip, plot = page.locator("#tip"), chart(page, "Teacher KL")
     page.locator(".token").first.tap()
     expect(tip).to_contain_text("Policy's log-prob−2")
-    plot.tap(position=plot.evaluate(PLACE, [1, 10]))
-    expect(page.locator("#step-name")).to_have_text("step 1")
-    expect(page.locator("#samples")).to_have_attribute("aria-busy", "false")
-    expect(tip).to_have_text("Step 1teacher_kl7")
-    expect(tip).to_be_in_viewport()
     page.locator("h1").tap()
     expect(tip).to_be_hidden()
+
+    sample, button = page.locator(".sample"), page.get_by_text("↑ Teacher KL, step 1: 7")
+    expect(sample).not_to_be_in_viewport()
+    plot.tap(position=plot.evaluate(PLACE, [1, 10]))
+    expect(page.locator("#step-name")).to_have_text("step 1")
+    expect(sample).to_be_in_viewport(ratio=1)
+    expect(button).to_be_in_viewport()
+    button.tap()
+    expect(plot).to_be_in_viewport(ratio=1)
+
+    plot.tap(position=plot.evaluate(PLACE, [2, 10]))
+    expect(sample).to_be_in_viewport(ratio=1)
+    page.go_back()
+    expect(page.locator("#step-name")).to_have_text("step 1")
+    expect(plot).to_be_in_viewport(ratio=1)
+
+
+def test_back_undoes_each_choice_and_returns_to_the_readers_place(visit, write_run):
+    rows = [{"group": n, "completion": f"needle {n}"} for n in range(30)]
+    page = visit(as_file(write_run("run", samples={("eval", n): rows for n in (1, 3)})))
+    cards, search, step = page.locator(".sample"), page.get_by_label("Search"), "#step-name"
+    page.get_by_label("Add a metric").select_option("grad_norm")
+    page.get_by_label("Earlier step").click()
+    expect(page.locator(step)).to_have_text("step 1")
+    for text, count in (("needle 1", 11), ("needle", 30)):
+        search.fill(text)
+        expect(page.locator("#found")).to_contain_text(f"{count} samples match")
+    cards.nth(7).scroll_into_view_if_needed()
+    cards.nth(12).get_by_text("Follow through training").click()
+    expect(cards).to_have_count(2)
+
+    page.go_back()
+    expect(cards.nth(12)).to_be_in_viewport()
+    expect(search).to_have_value("needle")
+    page.go_back()
+    expect(search).to_have_value("")
+    expect(page.locator(step)).to_have_text("step 1")
+    page.go_back()
+    expect(page.locator(step)).to_have_text("step 3")
+    page.go_back()
+    expect(chart(page, "grad_norm")).to_have_count(0)
+    page.go_forward()
+    expect(chart(page, "grad_norm")).to_be_visible()
+
+
+def test_a_search_crosses_a_line_break_but_not_from_one_text_to_another(visit, write_run):
+    call = {"name": "run", "arguments": '{"code": "if x:\\n  return y"}'}
+    rows = [
+        {"completion": "if x:\r\n\n    return y"},
+        {"per_token": {"text": ["if x:", "\n", "return y"]}, "completion": "if x:\nreturn y"},
+        {"played": {"turns": [{"text": "", "tokens": 1, "calls": [call]}]}},
+        {"completion": "if x:", "prompt": "return y"},
+    ]
+    page = visit(as_file(write_run("run", samples={("train", 3): rows})))
+    page.get_by_label("Search").fill("x: return")
+    expect(page.locator("#found")).to_contain_text("3 samples match")
+    expect(page.locator("#samples")).to_have_attribute("aria-busy", "false")
+    marked = page.evaluate("[...CSS.highlights.get('found')].map(String)")
+    assert marked == ["x:\r\n\n    return", "x:\nreturn", "x:\\n  return"]
+
+
+def test_the_table_of_differences_shows_every_row_and_leaves_the_curves_in_view(visit, write_run):
+    runs = [
+        write_run(name, own={f"key{n}": name.count("a") + n for n in range(55)})
+        for name in ["a" * 60, "b" * 60]
+    ]
+    page = visit(as_file(*runs))
+    expect(chart(page, "Teacher KL")).to_be_in_viewport(ratio=1)
+    expect(rows := page.locator("#differences tbody tr")).to_have_count(55)
+    heights = page.locator("#differences > div").evaluate("d => [d.clientHeight, d.scrollHeight]")
+    assert heights[0] == heights[1]
+    assert rows.first.bounding_box()["height"] < 30  # one line, however long the runs' names
 
 
 def test_an_added_chart_comes_into_sight(visit, crowded):

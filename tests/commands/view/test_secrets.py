@@ -4,18 +4,21 @@ import gzip
 import json
 import re
 from base64 import b64decode
+from urllib.parse import urlsplit
 from urllib.request import urlopen
 
 import pytest
 from playwright.sync_api import expect
 
+import etude
 from etude.episode import Episode, Score, Task
 from etude.runs.card import write_card
-from etude.runs.folder import json_line
+from etude.runs.folder import RunFolder, json_line
 from etude.runs.samples import sample_rows
 
 import tiny
-from browsing import as_file, served
+from browsing import as_file, at, served
+from chatting import chat
 
 # Each has "zq" in it, and nothing else here has.
 REWARD = {
@@ -76,7 +79,7 @@ def test_secrets_are_hidden_in_the_file_on_the_server_and_on_the_page(leaky, vis
         run["metrics"] = [*run["metrics"]]  # base64 could spell anything
     assert leaks(in_file) == []
     with served(leaky.path, other.path) as server:
-        answers = {path: json.load(urlopen(server + path)) for path in in_file}
+        answers = {path: json.load(urlopen(at(server, path))) for path in in_file}
     for run in answers["overview"]["runs"]:
         run["metrics"] = [*run["metrics"]]
     assert leaks(answers) == []
@@ -86,6 +89,23 @@ def test_secrets_are_hidden_in_the_file_on_the_server_and_on_the_page(leaky, vis
     expect(page.locator("#warnings")).to_contain_text("The reward failed: <hidden> , <hidden> ,")
     expect(page.locator("#settings")).to_contain_text('"api_key": "<hidden>"')
     expect(page.locator(".reply").last).to_contain_text("/v1?x=1&access_token=<hidden>")
+
+
+def test_a_judges_refusal_does_not_show_the_address_that_the_settings_hide(visit, tmp_path):
+    def verdict(asked, _):
+        return (400, "That is too long.") if "0+1?" in asked else "Score: 7"
+
+    own = {"steps": 1, "data.train": tiny.ROWS[:3], "sample.group_size": 2}
+    with chat(verdict) as url:
+        judge = {"name": "judge", "url": url, "model": "wise"}
+        run = etude.train(**tiny.settings("grpo", tmp_path, rewards=[judge], **own))
+    page = visit(as_file(RunFolder(run.out)))
+    expect(page.locator("#settings")).to_contain_text('"url": "<hidden>"')
+    refused = page.locator(".group", has_text="0+1?")
+    expect(refused.locator("aside").first).to_contain_text(re.compile("refused.*is too long"))
+    expect(refused.get_by_text("not scored")).to_have_count(2)
+    shown = page.locator("main, #warnings").all_text_contents()
+    assert urlsplit(url).hostname not in json.dumps([shown, unpacked(run.out / "page.html")])
 
 
 def test_a_hidden_setting_still_differs_and_a_models_own_words_stay(write_run):

@@ -79,6 +79,53 @@ def test_a_long_episode_keeps_the_ends_of_the_policys_tokens(visit, tmp_path, mo
     expect(turns.nth(1)).to_contain_text("defgh")
 
 
+def numbers(card, name):
+    """What each turn shows under a name, or None."""
+    facts = [turn.locator(".facts span", has_text=name) for turn in card.locator(".turn").all()]
+    texts = [fact.locator("b").all_inner_texts() for fact in facts]
+    return [float(own[0].replace("−", "-")) if own else None for own in texts]
+
+
+@pytest.mark.parametrize("credit", ["turn", "episode"])
+def test_an_advantage_is_shown_where_no_token_was_saved(credit, visit, tmp_path, monkeypatch):
+    def line(episode):
+        return "a" * (1 + episode.sample + (turn_of(episode) == 1))
+
+    monkeypatch.setattr(watching, "END_TOKENS", 2)
+    monkeypatch.setattr(watching, "TOKENS_KEPT", 4)  # of the first episode
+    env = {"gym": acting.Countdown, "credit": credit}
+    episodes, page = page_of(visit, tmp_path, line, env=env, rewards=None)
+    cards = page.locator(".sample").all()
+    for episode, card in zip(sorted(episodes, key=watching.place), cards, strict=True):
+        expect(card.locator(".turn").nth(1).locator(".token")).to_have_count(0)
+        credits = [episode.advantages[turn.tokens.start].item() for turn in episode.policy_turns]
+        assert all(credits)
+        if credit == "turn":
+            assert numbers(card, "advantage") == pytest.approx(credits, abs=6e-3)
+        else:
+            shown = card.locator(".facts span", has_text="advantage").locator("b").inner_text()
+            assert float(shown.replace("−", "-")) == pytest.approx(credits[0], abs=6e-3)
+
+
+class Unkind(acting.Countdown):
+    def step(self, text):
+        if text == "crash":
+            raise RuntimeError("Out of order.")
+        observation, _, *rest = super().step(text)
+        return observation, int(text == "win"), *rest
+
+
+def test_a_turn_shows_a_reward_if_and_only_if_the_game_gave_it_one(visit, tmp_path):
+    def line(episode):
+        lines = [["a", "b", "c"], ["win", "crash"], [call("echo", text="a"), "win", "a", "b"]]
+        return lines[episode.sample][turn_of(episode)]
+
+    own = {"env": {"gym": Unkind, "tools": [echo]}, "sample.group_size": 3, "sample.prompts": 1}
+    _, page = page_of(visit, tmp_path, line, rewards=None, **own)
+    shown = [numbers(card, "reward") for card in page.locator(".sample").all()]
+    assert shown == [[0, 0, 0], [1, None], [None, 1, 0, 0]]
+
+
 def test_a_crash_and_a_fork_stay_text_and_a_logged_value_is_no_episode(visit, write_run):
     told = [{"role": MARKUP, "content": MARKUP}]
     turns = [{"text": MARKUP, "tokens": 1}, {"text": "Two.", "tokens": 1, "fork": told}]

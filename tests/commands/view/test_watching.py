@@ -15,7 +15,7 @@ from playwright.sync_api import expect
 
 from etude.runs.folder import RunFolder
 
-from browsing import served
+from browsing import at, served
 
 NOON = 1_700_049_600  # on 15 November 2023, in UTC
 BRITISH = {"locale": "en-GB", "timezone_id": "UTC"}
@@ -42,7 +42,7 @@ def written_at(folder, time):
 
 
 def state(url):
-    return json.load(urlopen(url + "overview"))["runs"][0]["state"]
+    return json.load(urlopen(at(url, "overview")))["runs"][0]["state"]
 
 
 def advance(folder, step, text, kind="train"):

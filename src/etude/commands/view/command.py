@@ -3,15 +3,16 @@
 import sys
 import threading
 import webbrowser
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from etude.commands.view.document import single_file
 from etude.commands.view.report import Report
 from etude.commands.view.server import ReportServer
 from etude.errors import InputError, os_explained
-from etude.runs.display import printable
+from etude.hiding import printable
 from etude.system import atomic
 from etude.system.files import user_path
 
@@ -25,10 +26,20 @@ def view(runs: Sequence[Path], html: Path | None, port: int, browser: bool) -> N
         return
     with ReportServer(report, port) as server, suppress(KeyboardInterrupt):
         print(server.url, flush=True)
-        _say("The page follows the runs as they go on. Ctrl-C stops it.")
-        if browser:  # some browsers return only once they are closed
-            threading.Thread(target=webbrowser.open, args=[server.url], daemon=True).start()
-        server.serve_forever()
+        _say("Open that address, with its token. The page follows the runs, and Ctrl-C stops it.")
+        with _opened(server.url) if browser else nullcontext():
+            server.serve_forever()
+
+
+@contextmanager
+def _opened(url: str) -> Iterator[None]:
+    """Any user can read a browser's command line, so it gets a private file that leads there."""
+    with TemporaryDirectory(prefix="etude-view-") as folder:
+        file = Path(folder, "open.html")
+        file.write_text(f'<meta http-equiv="refresh" content="0; url={url}">', encoding="utf-8")
+        # Some browsers return only once they are closed.
+        threading.Thread(target=webbrowser.open, args=[file.as_uri()], daemon=True).start()
+        yield
 
 
 def _write(report: Report, target: Path) -> None:

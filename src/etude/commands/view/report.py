@@ -7,15 +7,17 @@ import struct
 from base64 import b64encode
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from etude.commands.view.activity import Activity
-from etude.commands.view.rows import hider, shown_rows
+from etude.commands.view.rows import shown_rows
 from etude.config.section import dotted_text
 from etude.errors import InputError, os_explained
+from etude.hiding import hide
 from etude.runs.folder import KINDS, RunFolder
-from etude.runs.hiding import shareable
+from etude.runs.hiding import secrets_of, shareable
 
 # Counts that a run logs only when they are not 0.
 _COUNT = re.compile(r"(?:eval/)?(?:(rewards/.*/)(?:failed|not_applicable)|updates/.*)", re.DOTALL)
@@ -40,15 +42,16 @@ class Report:
     def overview(self) -> dict[str, Any]:
         """Each run but for its samples, and the settings that differ, be they hidden or not."""
         configs = self._configs()
-        hide, rows = hider(configs), [[*folder.metrics()] for folder in self.folders]
+        hidden = partial(hide, also=secrets_of(*configs))
+        rows = [[*folder.metrics()] for folder in self.folders]
         names = {name for own in rows for row in own for name in row} - {"step"}
         runs = [
             {
-                "name": self._names[n],
-                "settings": dotted_text(hide(shareable(configs[n]))),
-                "warnings": hide(folder.warnings()),
+                "name": hidden(self._names[n]),
+                "settings": dotted_text(hidden(shareable(configs[n]))),
+                "warnings": hidden(folder.warnings()),
                 "steps": [row["step"] for row in rows[n]],
-                "metrics": {hide(name): column for name, column in _columns(rows[n], names)},
+                "metrics": {hidden(name): column for name, column in _columns(rows[n], names)},
                 **_progress(folder, rows[n], self._activities[n].state()),
             }
             for n, folder in enumerate(self.folders)
@@ -56,7 +59,7 @@ class Report:
         texts = [*map(dotted_text, configs)]
         keys = {key for own in texts for key in own} - {"out"}
         differing = [key for key in keys if len({own.get(key) for own in texts}) > 1]
-        return {"runs": runs, "differing": sorted(hide(differing))}
+        return {"runs": runs, "differing": sorted(hidden(differing))}
 
     def samples(self, run: int, kind: str, step: int) -> list[dict[str, Any]]:
         return shown_rows(self.folders[run].samples(kind, step), self._configs())

@@ -3,9 +3,11 @@
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
-from etude.runs.hiding import CREDENTIALS, Hider, secrets_of
+from etude.hiding import hide
+from etude.runs.hiding import hide_tokens, secrets_of
 
 Table = Mapping[str, Any]
 
@@ -14,19 +16,15 @@ _MODELS_TEXT = ("prompt", "system", "completion", "answer")
 _THUMBNAILS = re.compile(r'\{("<image:\w{16}>": "data:image/jpeg;base64,[\w+/=]*"(, )?)+\}')
 
 
-def hider(configs: Sequence[Table]) -> Hider:
-    return Hider({secret for config in configs for secret in secrets_of(config)})
-
-
 def shown_rows(rows: Iterable[Table], configs: Sequence[Table]) -> list[dict[str, Any]]:
-    keys = {secret for config in configs for secret in secrets_of(config, words=False)}
-    strict, lenient = hider(configs), Hider(keys, CREDENTIALS)
+    keys = secrets_of(*configs, words=False)
+    strict, lenient = partial(hide, also=secrets_of(*configs)), partial(hide, also=keys)
 
     def shown(key: str, row: Table) -> Any:
         if key == "per_token" and (tokens := row[key]):
             whole = "left_out" not in tokens or "turns" in tokens  # a turn has its own text
             middle = {} if whole else {"middle": _middle(row["completion"], tokens)}
-            return lenient.tokens(tokens | middle)
+            return hide_tokens(tokens | middle, keys)
         if key == "thumbnails" and _THUMBNAILS.fullmatch(json.dumps(row[key])):
             return row[key]  # in which a run of letters may look like a key
         if key == "played" and isinstance(played := row[key], Mapping) and "turns" in played:

@@ -4,12 +4,27 @@ const KNOWN = new Set([
   "step", "group", "sample", "prompt", "completion", "answer", "tokens", "truncated", "score", "kl_penalty",
   "reward", "scores", "feedback", "per_token", "teacher_prompt", "teacher_hint", "system", "thumbnails",
 ]);
+const SIDES = new Map([["chosen", "Chosen"], ["rejected", "Rejected"], ["good", "Good reply"], ["bad", "Bad reply"]]);
 const HINTS = { demonstration: "a right answer", feedback: "the feedback", context: "the context" };
 
 const textBlock = (...parts) => el("div.text", {}, parts);
 const fact = (name, value) => el("span", {}, `${name} `, el("b", {}, value));
 
-const isKnown = (row, name) => KNOWN.has(name) || (name === "played" && isPlayed(row));
+// In older runs, a reward may have logged a value under one of the later names.
+const isJudged = (row) => SIDES.has(row.preference?.side);
+const isKnown = (row, name) => KNOWN.has(name) || (name === "played" && isPlayed(row))
+  || (name === "advantage" && isNumber(row.advantage)) || (["preference", "pair"].includes(name) && isJudged(row));
+
+const isOfPair = (row) => ["chosen", "rejected"].includes(row.preference?.side);
+const nameOf = (row) => SIDES.get(row.preference?.side) ?? `Sample ${row.sample}`;
+
+/** How far the model is on the right side, for a pair or for a labelled reply. */
+function verdict(row) {
+  if (!isJudged(row)) return null;
+  const { margin, right } = row.preference;
+  const word = right ? "right" : margin > -1e-5 && isNumber(margin) ? "tied" : "wrong";
+  return [fact("margin", figures(margin)), el(`span.flag.${word}`, {}, word)];
+}
 
 /** What a reward or a method logged with a sample, as [name, text] pairs. */
 function loggedOf(row) {
@@ -34,13 +49,13 @@ function promptOf(row) {
   return own ? messages : [{ role: "system", text: asText(row.system).trim() }, ...messages];
 }
 
-/** All that a search looks through. */
+/** All that a search looks through. No match runs from one text into the next. */
 function searchable(row) {
   const messages = [...promptOf(row), ...messagesOf(row.teacher_prompt ?? "")].map((message) => message.text);
   const logged = Object.entries(row).filter(([name]) => !isKnown(row, name)).map(([, value]) => value);
   // Where a long reply's text was shortened, its tokens may hold more of it.
-  const tokens = row.per_token?.left_out && row.per_token.text.toSpliced(row.per_token.left_out[0], 0, "\n").join("");
-  return [row.completion, tokens, ...textsOfTurns(row), ...messages, row.answer, ...Object.values(row.feedback ?? {}), ...logged].map(asText).join("\n");
+  const tokens = row.per_token?.left_out && row.per_token.text.toSpliced(row.per_token.left_out[0], 0, "\0").join("");
+  return [row.completion, tokens, ...textsOfTurns(row), ...messages, row.answer, ...Object.values(row.feedback ?? {}), ...logged].map(asText).join("\0");
 }
 
 /** Text with its images in their places. The first of a step's `rows` to have one holds it. */
@@ -51,7 +66,7 @@ function pictured(text, rows) {
   }));
 }
 
-function promptHead(title, row, rows) {
+function promptHead(title, row, rows, more) {
   const messages = promptOf(row);
   const last = messages.pop();
   const earlier = messages.map(({ role, text }) => [el("div.role", {}, role), pictured(text, rows)]);
@@ -63,6 +78,7 @@ function promptHead(title, row, rows) {
     ),
     row.answer != null && el("p.text.faint", {}, fact("answer", asText(row.answer))),
     isPlayed(row) && row.played.tools && el("p.text.faint", {}, fact("tools", row.played.tools.join(", "))),
+    more,
   );
 }
 
@@ -120,19 +136,23 @@ function reply(row, palette) {
 
 function uncoloured(row, palette) {
   const why = row.per_token ? `Not coloured: this sample has no ${palette.label}.` : "Only the text of this sample was saved.";
-  return palette.limit && !valuesOf(row, palette.name) && el("p.note", {}, why);
+  const given = isJudged(row) && !row.per_token; // the data's replies never have colours
+  return palette.limit && !given && !valuesOf(row, palette.name) && el("p.note", {}, why);
 }
 
-/** The advantage, if every token has the same. */
+/** The advantage, if every token has the same. Older rows have it only by token. */
 function advantageOf(row) {
+  if (isNumber(row.advantage)) return row.advantage;
+  if (isPlayed(row) && row.played.turns.some((turn) => "advantage" in turn)) return null;
   const advantages = [...new Set(row.per_token?.advantage?.filter(isNumber))];
   return advantages.length === 1 ? advantages[0] : null;
 }
 
-/** `head` is the row whose prompt stands above it. */
-function sampleCard(title, row, head, palette, action) {
+/** `head` is the row whose prompt stands above it. `more` follows its facts. */
+function sampleCard(title, row, head, palette, more) {
   const scores = Object.entries(row.scores ?? {});
   const numbers = [
+    [scores.length ? "implicit reward" : "score", isJudged(row) && row.preference.score],
     ["reward", row.reward], ["score", row.score], ["KL penalty", row.kl_penalty],
     ...(scores.length > 1 || scores[0]?.[1] !== (row.score ?? row.reward) ? scores : []),
     ["advantage", advantageOf(row)], ["turns", isPlayed(row) ? row.played.turns.length : null],
@@ -148,7 +168,7 @@ function sampleCard(title, row, head, palette, action) {
       loggedOf(row).filter((own) => !isLong(own)).map(([name, text]) => el("span", {}, `${name} `, el("b.text", {}, text))),
       unscored && el("span.flag", {}, "not scored"),
       row.truncated && el("span.flag", {}, "cut off"),
-      action,
+      more,
     ),
     isPlayed(row) ? conversation(row, head, palette) : reply(row, palette),
     beside(row),

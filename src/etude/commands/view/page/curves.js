@@ -1,6 +1,9 @@
 // The curves: what each panel's chart shows, all on the same range of steps.
 
 const PANELS = [
+  { title: "Accuracy", series: { accuracy: "" } },
+  { title: "Accuracy on sampled pairs", series: { "rewards/accuracies": "" }, unless: "accuracy" },
+  { title: "Validation accuracy", series: { "eval/accuracy": "" } },
   { title: "Teacher KL", unit: "nats per token", series: { teacher_kl: "" } },
   { title: "Reward", series: { reward: "reward", score: "score", kl_penalty: "KL penalty" } },
   { title: "Loss", series: { loss: "" }, unless: "entropy" },
@@ -10,6 +13,8 @@ const PANELS = [
     series: { "eval/reward": "reward", "eval/score": "score", "eval/kl_penalty": "KL penalty" },
   },
   { title: "Validation loss", series: { "eval/loss": "" } },
+  { title: "Scores", series: { "rewards/chosen": "chosen", "rewards/rejected": "rejected" } },
+  { title: "Validation scores", series: { "eval/rewards/chosen": "chosen", "eval/rewards/rejected": "rejected" } },
   { title: "KL to the reference", unit: "nats per token", series: { kl: "" } },
   { title: "Entropy", unit: "nats per token", series: { entropy: "" } },
   {
@@ -116,13 +121,21 @@ function tracesOf(panel, lines, range) {
   });
 }
 
-function readAt(traces, clicked) {
-  const { run, kind, x, from, to } = traces.find((trace) => trace.run === state.run) ?? traces[0];
+async function readAt(title, traces, clicked) {
+  const trace = traces.find((own) => own.run === state.run) ?? traces[0];
+  const { run, kind, x, from, to } = trace;
   const n = x.indexOf(closest(x, clicked));
   // A point may be the mean of several steps, and any of those will do.
   const within = report.runs[run].samples[kind].filter((step) => from[n] <= step && step <= to[n]);
   const step = within.length ? closest(within, clicked) : x[n];
-  chooseSamples({ run, kind, step, latest: false, follow: null, everywhere: false });
+  await chooseSamples({ run, kind, step, latest: false, follow: null, everywhere: false });
+  if (!isStacked() || !savedSteps().length) return;
+  // The chart goes out of sight, so its number comes along, on a button that leads back.
+  const { steps, value } = reading(trace, n);
+  const onclick = () => (charts.get(title)?.figure ?? $("left")).scrollIntoView({ block: "center" });
+  Object.assign($("tapped"), { hidden: false, onclick, textContent: `↑ ${title}, ${steps.toLowerCase()}: ${value}` });
+  hideTip();
+  $("right").scrollIntoView();
 }
 
 function chartFor(panel) {
@@ -131,7 +144,7 @@ function chartFor(panel) {
   const [node, keys, latest] = [el("div.chart"), el("div.keys"), el("output", { title: "The latest value" })];
   const button = panel.added && el("button", { onclick: close, ariaLabel: `Remove ${panel.title}` }, "×");
   const caption = el("figcaption", {}, el("h3", {}, el("span", {}, panel.title), latest, button), keys);
-  const plot = new Chart(node, (zoom) => chooseCurves({ zoom }), readAt);
+  const plot = new Chart(node, (zoom) => chooseCurves({ zoom }), (traces, step) => readAt(panel.title, traces, step));
   const chart = { plot, keys, latest, figure: el("figure", {}, caption, node) };
   charts.set(panel.title, chart);
   $("curves").append(chart.figure);
@@ -186,7 +199,7 @@ async function drawCurves() {
 }
 
 function chooseCurves(changes) {
-  remember(changes);
+  remember(changes, true);
   return drawCurves();
 }
 

@@ -117,10 +117,10 @@ function setTheme(dark) {
 }
 
 /** Show what the address asks for. */
-function drawView() {
+function drawView(place) {
   drawRuns();
   settle();
-  return Promise.all([drawSamples(), drawCurves()]);
+  return Promise.all([drawSamples(place), drawCurves()]);
 }
 
 async function start() {
@@ -130,7 +130,7 @@ async function start() {
   recall();
   onhashchange = () => {
     recall();
-    if (report.runs.length) drawView();
+    if (report.runs.length) drawView(history.state?.place);
   };
   await readRuns();
   await drawView();

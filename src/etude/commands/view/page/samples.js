@@ -15,14 +15,14 @@ function rowsOf(file) {
 const rowsAt = (step) => rowsOf(fileAt(state.run, state.kind, step));
 
 /** Move the choice to the nearest that exists, and say so if that is not the one asked for. */
-function settle() {
+function settle(isNew = false) {
   if (!report.runs[state.run]) state.run = 0;
   const asked = { kind: state.kind, step: state.latest ? null : state.step };
   const kinds = Object.keys(KINDS).filter((kind) => savedSteps(kind).length);
   if (!kinds.includes(state.kind)) state.kind = kinds[0] ?? "train";
   if (state.kind !== "eval") state.follow = null;
   const steps = savedSteps();
-  remember({ step: steps.length && isNumber(asked.step) ? closest(steps, asked.step) : (steps.at(-1) ?? null) });
+  remember({ step: steps.length && isNumber(asked.step) ? closest(steps, asked.step) : (steps.at(-1) ?? null) }, isNew);
   const moved = steps.length && isNumber(asked.step) && (state.step !== asked.step || state.kind !== asked.kind);
   $("instead").hidden = !moved || overAllSteps();
   $("instead").textContent = !moved ? "" :
@@ -49,6 +49,7 @@ function drawControls() {
   $("filters").hidden = !steps.length || Boolean(state.follow);
   $("group").hidden = overAllSteps();
   $("unfollow").hidden = !state.follow;
+  $("tapped").hidden = true;
   for (const id of ["latest", "everywhere", "unfold"]) $(id).checked = state[id];
   $("found").hidden = !state.search || $("filters").hidden;
 }
@@ -59,12 +60,14 @@ const headOf = (rows) => rows.find((row) => !row.played?.crash) ?? rows[0];
 function groupOf(rows, { kind, step }, palette, every) {
   const first = headOf(rows);
   const place = searchesAll() ? `${kind === "eval" ? "Validation at step" : "Step"} ${whole(step)}, group` : "Group";
-  const cards = rows.map((row) => {
-    const onclick = () => chooseSamples({ kind, step, follow: { group: row.group, sample: row.sample } });
-    const follow = kind === "eval" && el("button", { onclick }, "Follow through training");
-    return sampleCard(`Sample ${row.sample}`, row, first, palette, follow);
-  });
-  return el("section.group", {}, promptHead(`${place} ${first.group}`, first, every), cards);
+  const pair = rows.every(isOfPair) && first;
+  const follow = ({ group, sample }) => {
+    const onclick = () => chooseSamples({ kind, step, follow: { group, sample } });
+    return kind === "eval" && el("button", { onclick }, "Follow through training");
+  };
+  const cards = rows.map((row) => sampleCard(nameOf(row), row, first, palette, !pair && [verdict(row), follow(row)]));
+  const head = promptHead(`${place} ${first.group}`, first, every, pair && el("p.facts", {}, verdict(pair), follow(pair)));
+  return el(pair ? "section.group.pair" : "section.group", {}, head, cards);
 }
 
 // These yield [a group to show, the samples that it adds, the step that has been read], or [] for
@@ -72,7 +75,8 @@ function groupOf(rows, { kind, step }, palette, every) {
 
 async function* groups(file, palette) {
   const every = await rowsOf(file);
-  const rows = matching(every, searchPattern());
+  const found = matching(every, searchPattern());
+  const rows = every.filter((row) => found.includes(row) || (isOfPair(row) && found.some((own) => own.group === row.group)));
   for (const [group, own] of Map.groupBy(rows, (row) => row.group)) {
     if (overAllSteps() || state.group === null || state.group === group) yield [groupOf(own, file, palette, every), own.length];
   }
@@ -89,11 +93,13 @@ async function* everyMatch(palette) {
 }
 
 async function* story(palette) {
-  const isFollowed = (row) => row.group === state.follow.group && row.sample === state.follow.sample;
+  const isFollowed = (row) => row.group === state.follow.group && (row.sample === state.follow.sample || isOfPair(row));
   const every = await rowsAt(state.step);
   const anchor = every.find(isFollowed);
   if (!anchor) return;
-  const section = el("section.group", {}, promptHead(`Group ${anchor.group}, sample ${anchor.sample}, at each validation`, anchor, every));
+  const [pair, group] = [isOfPair(anchor), `Group ${anchor.group}`];
+  const title = `${pair ? group : `${group}, ${nameOf(anchor).toLowerCase()}`}, at each validation`;
+  const section = el(pair ? "section.group.pair" : "section.group", {}, promptHead(title, anchor, every));
   for (let step = -1; ; ) {
     const next = savedSteps().find((own) => own > step);
     if (next === undefined) {
@@ -102,9 +108,10 @@ async function* story(palette) {
     }
     step = next;
     // The validation data may have changed when the run was continued. An episode shows its own prompt.
-    const row = (await rowsAt(step)).find((own) => isFollowed(own) && (isPlayed(own) || asText(own.prompt) === asText(anchor.prompt)));
-    if (row) section.append(sampleCard(`Step ${whole(step)}`, row, anchor, palette));
-    yield [section, Number(Boolean(row)), step];
+    const rows = (await rowsAt(step)).filter((own) => isFollowed(own) && ((isPlayed(own) && !isJudged(own)) || asText(own.prompt) === asText(anchor.prompt)));
+    const name = (row) => `Step ${whole(step)}${pair ? `, ${row.preference?.side}` : ""}`;
+    section.append(...rows.map((row, n) => sampleCard(name(row), row, anchor, palette, !n && verdict(row))));
+    yield [section, rows.length, step];
   }
 }
 
@@ -145,8 +152,12 @@ async function extend(stale, wanted = PAGE) {
   nearTheEnd.observe($("more"));
 }
 
-/** `inPlace` keeps the reader where they are in the list. */
-function drawSamples(inPlace = false) {
+/** On a narrow screen the samples are below the curves, and it is the page that scrolls. */
+const isStacked = () => $("right").offsetTop > $("left").offsetTop;
+const readersPlace = () => ({ shown: $("samples").querySelectorAll(".sample").length, top: $("right").scrollTop, y: scrollY });
+
+/** With no `place` to keep the reader at, the list is shown from its start. */
+function drawSamples(place) {
   clearTimeout(listing.typing);
   Object.assign(listing, { number: listing.number + 1, read: [], began: report.runs[state.run].began });
   drawControls();
@@ -162,7 +173,6 @@ function drawSamples(inPlace = false) {
     const palette = paletteFor(rows, first);
     drawLegend(palette);
     CSS.highlights.set("found", new Highlight());
-    const [shown, top] = inPlace ? [$("samples").querySelectorAll(".sample").length, $("right").scrollTop] : [0, 0];
     $("samples").replaceChildren();
     moveTip();
     if (searchesAll()) {
@@ -175,19 +185,20 @@ function drawSamples(inPlace = false) {
       if (state.search) countInStep(rows);
       listing.items = steps.length ? groups(fileAt(state.run, state.kind, state.step), palette) : [].values();
     }
-    await extend(stale, Math.max(PAGE, shown));
+    await extend(stale, Math.max(PAGE, place?.shown ?? 0));
     if (stale()) return;
-    $("right").scrollTop = top;
-    // On a narrow screen it is the page that scrolls.
-    if (!inPlace && $("right").getBoundingClientRect().top < 0) $("right").scrollIntoView();
+    $("right").scrollTop = place?.top ?? 0;
+    if (place) scrollTo(0, place.y);
+    else if ($("right").getBoundingClientRect().top < 0) $("right").scrollIntoView();
   });
 }
 
+/** With no `changes`, it is not the reader who has chosen. */
 async function chooseSamples(changes, inPlace = false) {
   Object.assign(state, changes);
   if (!report.runs.length) return; // the page is still loading, and will show this
-  settle();
-  await drawSamples(inPlace);
+  settle(Object.keys(changes).length > 0);
+  await drawSamples(inPlace ? readersPlace() : null);
   markStep();
 }
 
@@ -224,7 +235,11 @@ for (const id of ["latest", "everywhere", "unfold"]) $(id).onchange = () => choo
 $("search").oninput = () => {
   state.search = $("search").value; // at once, as a click may come before the pause
   clearTimeout(listing.typing);
-  listing.typing = setTimeout(() => chooseSamples({}), 200);
+  listing.typing = setTimeout(() => {
+    // Back undoes a search at once, however often its typing paused.
+    chooseSamples(history.state?.typed ? {} : { search: state.search });
+    history.replaceState({ typed: true }, "");
+  }, 200);
 };
 $("more").onclick = () => loading(extend);
 const nearTheEnd = new IntersectionObserver(

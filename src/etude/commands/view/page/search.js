@@ -1,6 +1,14 @@
 // Which samples a search matches, and how many.
 
-const searchPattern = () => new RegExp(state.search.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"), "i");
+// A search is one line, so its spaces match line breaks too, even as a call's JSON spells them.
+const SPACE = String.raw`(?:\s|\\[nrt])`;
+
+function searchPattern() {
+  const literal = state.search.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
+  // At the start one will do, where many would take a time that is quadratic in a run of them.
+  return new RegExp(literal.replace(/\s+/g, (_, at) => (at ? `${SPACE}+` : SPACE)), "i");
+}
+
 const matching = (rows, pattern) => rows.filter((row) => !state.search || pattern.test(searchable(row)));
 
 /** A run's files of samples, of both kinds, by step. */

@@ -9,12 +9,13 @@ function fromBase64(encoded) {
   return bytes.buffer;
 }
 
+/** A server wants the token that the page's own address has. */
 async function load(path) {
   if (!live) {
     const { body } = new Response(fromBase64($(`packed/${path}`).textContent));
     return new Response(body.pipeThrough(new DecompressionStream("gzip"))).json();
   }
-  const response = await fetch(path).catch(() => {
+  const response = await fetch(path + location.search).catch(() => {
     throw new Error("etude view has stopped.");
   });
   if (!response.ok) throw new Error(await response.text());
@@ -62,9 +63,13 @@ function recall() {
 /** A run on its own has no button that would show it again. */
 const isHidden = (run) => report.runs.length > 1 && state.hidden.includes(run);
 
-function remember(changes) {
+/** A reader's own choice `isNew`: Back undoes it, and returns to their place in the list. */
+function remember(changes, isNew = false) {
   Object.assign(state, changes);
   const pairs = Object.keys(DEFAULTS).map((key) => [key, JSON.stringify(state[key])]);
   const own = pairs.filter(([key, text]) => text !== JSON.stringify(DEFAULTS[key]));
-  history.replaceState(null, "", `#${new URLSearchParams(own)}`);
+  const hash = `#${new URLSearchParams(own)}`;
+  if (!isNew || hash === (location.hash || "#")) return history.replaceState(history.state, "", hash);
+  history.replaceState({ place: readersPlace() }, "");
+  history.pushState(null, "", hash);
 }

@@ -37,9 +37,10 @@ function turnAsRow(row, number) {
 }
 
 function turnCard(row, number, palette) {
-  const { text, calls = [], response = [], fork, reward, truncated, malformed } = row.played.turns[number];
+  const { text, calls = [], response = [], fork, reward, advantage, truncated, malformed } = row.played.turns[number];
   const [own, last] = [turnAsRow(row, number), number === row.played.turns.length - 1];
-  const numbers = [["reward", reward], ["advantage", advantageOf(row) === null ? advantageOf(own) : null]];
+  const crashed = last && row.played.crash != null && !response.length; // older rows give it a reward of 0
+  const numbers = [["reward", !crashed && reward], ["advantage", advantageOf(row) === null && (advantage ?? advantageOf(own))]];
   // The sample says once why it has no colours.
   const colours = palette.limit && valuesOf(own, palette.name) ? palette : { name: "none" };
   return el("div.turn", {},
