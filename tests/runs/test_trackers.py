@@ -14,8 +14,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import etude
 from etude.commands import train as training
+from etude.hiding import HIDDEN
 from etude.runs.folder import RunFolder
-from etude.runs.hiding import HIDDEN, shareable
+from etude.runs.hiding import shareable
 from etude.runs.trackers import tracking as trackers
 
 import tiny

@@ -14,7 +14,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from etude.hiding import printable as printable
+from etude.hiding import printable
 from etude.runs.best import comparable, verdict
 from etude.runs.folder import RunFolder
 

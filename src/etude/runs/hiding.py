@@ -12,8 +12,8 @@ from typing import Any
 from etude.config.catalog import METHODS, REWARDS
 from etude.config.section import leaves
 from etude.config.tables import RewardSettings, Settings
-from etude.hiding import HIDDEN as HIDDEN
 from etude.hiding import (
+    HIDDEN,
     POSSIBLE_NAME,
     SECRET_NAME,
     SHORTEST,
@@ -120,22 +120,3 @@ def _cleaned(value: Any, *, hidden: bool, key: str = "") -> Any:
         return [_cleaned(item, hidden=hidden, key=key) for item in value]
     pin = type(value) is int and SECRET_NAME.search(key)
     return HIDDEN if pin or (hidden and isinstance(value, str)) else value
-
-
-# Until its callers use `hide`.
-CREDENTIALS = (re.compile("(?!)()"),)
-
-
-def environment_secrets() -> set[str]:
-    return set()
-
-
-class Hider:
-    def __init__(self, known: Iterable[Secret], patterns: Iterable[Secret] = (QUERY,)) -> None:
-        self._also, self._data = [*known, *patterns], not patterns
-
-    def __call__(self, value: Any) -> Any:
-        return hide(value, self._also, data=self._data)
-
-    def tokens(self, saved: Mapping[str, Any]) -> dict[str, Any]:
-        return hide_tokens(saved, self._also, data=self._data)
