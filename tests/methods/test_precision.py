@@ -212,21 +212,27 @@ def test_auto_takes_any_bf16_and_a_run_keeps_its_choice(
 def test_the_model_that_is_written_is_the_one_that_the_run_computed_with(precision, tmp_path):
     base = tiny.save(tmp_path / "base", tiny.model("llama").bfloat16())
     own = {"model": base, "tokenizer": None, "precision": precision, "optim.lr": 1e-5}
-    etude.train(**tiny.settings("sft", run := tmp_path / "run", **own))
-    checkpoint = etude.export(run, tmp_path / "exported")
-    masters = load_file(checkpoint / "model.safetensors")
+    loop = tiny.loop("sft", run := tmp_path / "run", **own)
+    loop.step()
+    loop.saver.checkpoint(())
+    with loop.run.policy.at_work():
+        used = {n: p.detach().float().clone() for n, p in loop.run.policy.module.named_parameters()}
+    loop.saver.model()
+    masters = load_file(etude.export(run, tmp_path / "exported") / "model.safetensors")
     assert all(not own.equal(own.bfloat16().float()) for own in masters.values())
-    used = {name: w.bfloat16().float() if precision == "bf16" else w for name, w in masters.items()}
     for folder in (run / "model", tmp_path / "exported"):
         torch.testing.assert_close(load_file(folder / "model.safetensors"), used, rtol=0, atol=0)
 
 
-def test_a_branch_in_fp32_goes_on_from_the_weights_that_a_bf16_run_computed_with(tmp_path):
-    etude.train(**tiny.settings("sft", parent := tmp_path / "parent", precision="bf16"))
-    own = {"branch": str(parent / "checkpoints/step-000002"), "steps": 3, "optim.lr": 1e-12}
-    etude.train(**tiny.settings("sft", branch := tmp_path / "branch", precision="fp32", **own))
-    began, ended = (load_file(run / "model/model.safetensors") for run in (parent, branch))
-    torch.testing.assert_close(ended, began, rtol=0, atol=1e-9)
+@pytest.mark.parametrize("given", ["folder", "object"])
+@pytest.mark.parametrize("frozen", [{}, {"frozen.offload": True}], ids=str)
+def test_a_reference_that_is_off_the_grid_is_cast_as_the_policy_is(given, frozen, tmp_path):
+    own = {"model": tiny.save(tmp_path / "base", tiny.model())} if given == "folder" else {}
+    own |= {"precision": "bf16", "grpo.kl_coef": 0.1, **frozen}
+    run = tiny.loop("grpo", tmp_path / "run", **own).run
+    [episodes, *_] = tiny.groups()
+    ours, theirs = (model.logprobs(episodes, 1.0) for model in (run.policy, run.reference))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -234,16 +240,31 @@ def test_a_branch_in_fp32_goes_on_from_the_weights_that_a_bf16_run_computed_with
     [
         ("sdpo", "teacher", {}),
         ("grpo", "reference", {"grpo.kl_coef": 0.1, "grpo.reference_refresh": 2}),
+        ("ppo", "critic", {"ppo.critic": "copy"}),
     ],
 )
-@pytest.mark.parametrize("precision", ["bf16", "fp32"])
-def test_a_branch_rounds_the_policys_copies_only_if_it_leaves_bf16(
-    method, copy, own, precision, tmp_path
+@pytest.mark.parametrize("recorded", [True, False])
+def test_only_a_checkpoint_with_no_record_of_its_cast_is_rounded_as_it_opens(
+    method, copy, own, recorded, tmp_path
 ):
+    def weights(state):
+        return state[copy]["weights"][2:] if copy == "critic" else state[copy]  # not its head
+
     etude.train(**tiny.settings(method, parent := tmp_path / "parent", precision="bf16", **own))
-    stored = load_state(start := parent / "checkpoints/step-000002")["method"][copy]
+    start = parent / "checkpoints/step-000002"
+    if not recorded:
+        for name in ("rounding.json", "checksums.json"):
+            (start / name).unlink()
+    stored = [
+        *weights(load_state(start)["method"]),
+        *load_file(start / "model.safetensors").values(),
+    ]
     assert not any(weight.equal(weight.bfloat16().float()) for weight in stored)
-    own = own | {"branch": str(start), "steps": 3, "precision": precision}
-    loaded = tiny.loop(method, tmp_path / "branch", **own).method.state_dict()[copy]
-    used = [weight.bfloat16().float() if precision == "fp32" else weight for weight in stored]
+    loop = tiny.loop(method, tmp_path / "branch", branch=str(start), steps=3, **own)
+    policy = dict(loop.run.policy.module.named_parameters())
+    loaded = [
+        *weights(loop.method.state_dict()),
+        *map(policy.get, load_file(start / "model.safetensors")),
+    ]
+    used = [weight if recorded else weight.bfloat16().float() for weight in stored]
     torch.testing.assert_close(loaded, used, rtol=0, atol=0)

@@ -14,12 +14,12 @@ from huggingface_hub import HfApi
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from transformers import GenerationConfig
 
-from etude.engine.device.narrowing import round_weights
 from etude.engine.load.classifier import as_classifier
 from etude.engine.load.drafting import copy_drafting_layers
 from etude.engine.load.location import model_location, run_of
 from etude.engine.load.progress import no_progress_bars_for_weights
-from etude.engine.load.source import Source
+from etude.engine.load.source import BASE_RECORD, Source
+from etude.engine.load.stored_rounding import Rounding
 from etude.engine.parallel.state import load_state, on_disk
 from etude.errors import InputError, explained
 from etude.runs.card import write_card
@@ -28,6 +28,7 @@ from etude.runs.folder import RunFolder
 from etude.runs.sources import write_base
 from etude.runs.templates import with_whole_template
 from etude.system.files import user_path
+from etude.system.records import read_record, write_record
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 _BASE = "base_model_name_or_path"
@@ -98,7 +99,6 @@ def _write(checkpoint: Path, target: Path, dtype: torch.dtype) -> Path:
         raise InputError(f"The checkpoint {checkpoint} is damaged: {problem}.")
     source = Source.find("CHECKPOINT", str(checkpoint))
     module = source.load(dtype, torch.device("cpu"))
-    round_weights(module, load_state(checkpoint, "rounded").get("rounded", ()))
     module.generation_config = GenerationConfig.from_pretrained(checkpoint)
     run = RunFolder(checkpoint.resolve().parent.parent)
     source = with_whole_template(source, checkpoint, run)
@@ -136,13 +136,16 @@ def _began_from(run: RunFolder) -> str:
 
 
 def _settle_base(source: Source, folder: Path, target: Path) -> None:
-    """An early release's adapter may name as its base another adapter, which peft would skip, or
-    a folder that its run will remove."""
+    """The base that an adapter names may be another adapter, which peft would skip, a folder that
+    its run will remove, or the weights from before they were cut to 4 bits."""
     assert source.adapter
-    base, under = source.adapter.base, source.adapter.under
-    if under or run_of(Path(base)):
-        write_base(replace(source, model=base, adapter=under), folder / "base")
-        base = str(target / "base")
+    base, under, rounding = source.adapter.base, source.adapter.under, source.rounding
+    if under or run_of(Path(base)) or rounding.four_bit:
+        plain = replace(source, model=base, adapter=under, rounding=Rounding())
+        write_base(plain, folder / "base", rounding)
+        base, record = str(target / "base"), read_record(folder / "base" / BASE_RECORD, 1)
+        write_record(folder / "adapter" / BASE_RECORD, 1, name=base, weights=record["weights"])
+    replace(rounding, four_bit=False).write(folder / "adapter")
     file = folder / "adapter" / "adapter_config.json"
     config = json.loads(file.read_bytes()) | {_BASE: base}
     file.write_text(json.dumps(config, indent=2), encoding="utf-8")

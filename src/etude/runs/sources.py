@@ -6,13 +6,17 @@ Another run prunes its checkpoints and replaces its `model/`, so their files are
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
+from etude.engine.device.rounding import cast_weights
+from etude.engine.load.four_bit import round_to_four_bits
 from etude.engine.load.location import ORIGINS, SOURCES, Origins, checkpoints_in, copy_in, run_of
 from etude.engine.load.policy import Policy
-from etude.engine.load.source import Source
+from etude.engine.load.source import BASE_RECORD, Source, fingerprint, weight_sample
+from etude.engine.load.stored_rounding import Rounding
 from etude.engine.parallel.state import load_state, write_once
 from etude.errors import explained
 from etude.runs.ownership import CHECKSUMS, link_or_copy
@@ -59,15 +63,17 @@ def keep_sources(policy: Policy, source: Source, *, lora: bool) -> None:
     """A collective, once the run's models are loaded and its folder is begun."""
     if not (origins := ORIGINS.get()):
         return
-    if lora and not source.plain:
-        policy.base = str(origins.run / SOURCES / "base")
+    four_bit = policy.rounding.four_bit
+    own_base = lora and (four_bit or not source.plain)
+    if own_base:
+        policy.base = str(origins.run / SOURCES / ("base-nf4" if four_bit else "base"))
     elif lora and policy.base and Path(policy.base).resolve() in origins.borrowed:
         policy.base = str(copy_in(origins.run, Path(policy.base)))
-    write_once(_write, origins, source if lora and not source.plain else None)
+    write_once(_write, origins, policy if own_base else None)
 
 
-def _write(origins: Origins, base: Source | None) -> None:
-    if not (base or origins.adapters or origins.borrowed):
+def _write(origins: Origins, policy: Policy | None) -> None:
+    if not (policy or origins.adapters or origins.borrowed):
         return
     folder = origins.run / SOURCES
     write_record(folder / _INDEX, FORMAT, unchecked_adapters=origins.unchecked)
@@ -79,12 +85,25 @@ def _write(origins: Origins, base: Source | None) -> None:
             with atomic.replacing(target) as copy:
                 ignore = shutil.ignore_patterns(*left_out, CHECKSUMS)
                 shutil.copytree(original, copy, ignore=ignore, copy_function=link_or_copy)
-    if base and not (origins.resumes and (folder / "base").is_dir()):
-        with atomic.replacing(folder / "base") as copy:
-            write_base(base, copy)
+                Rounding.of(original).write(copy)
+    if policy and policy.base:
+        base, four_bit = Path(policy.base), policy.rounding.four_bit
+        if not (origins.resumes and base.is_dir()):
+            with atomic.replacing(base) as copy:
+                write_base(policy.source, copy, policy.rounding)
+        if four_bit:
+            policy.base_fingerprint = read_record(base / BASE_RECORD, 1)["weights"]
+            policy.rounding = replace(policy.rounding, four_bit=False)
 
 
-def write_base(source: Source, folder: Path) -> None:
-    """As a plain model, which peft can put an adapter on."""
-    source.load(torch.float32, torch.device("cpu")).save_pretrained(folder)
+def write_base(source: Source, folder: Path, rounding: Rounding) -> None:
+    """As a plain model, which peft can put an adapter on. QLoRA's has the values that its 4 bits
+    unpack to, as the adapter has learned to make up for those."""
+    dtype = torch.bfloat16 if rounding.four_bit and rounding.base else torch.float32
+    module = source.read(dtype)
+    if rounding.four_bit:
+        round_to_four_bits(module, dtype)
+    cast_weights(module, dtype).save_pretrained(folder)
     source.save_processing(folder)
+    Rounding().write(folder)
+    write_record(folder / BASE_RECORD, 1, weights=fingerprint(weight_sample(module.parameters())))

@@ -43,7 +43,6 @@ class Saver:
             "frozen": self.frozen_digest,
             "stop_reason": run.stop_reason,
             "policy": run.policy.shards,
-            "rounded": run.policy.rounded,
             "optimizer": self.optimizer.state_dict(),
             "method": self.method.state_dict(),
             "classifier": self.method.classifier_head(),
@@ -100,8 +99,6 @@ class Saver:
     def branch(self, folder: Path, *, same_rows: bool) -> None:
         """Its teacher, and any other setting that the checkpoint does not hold, may differ."""
         run = self.method.run
-        if not run.policy.rounded:  # in fp32, it goes on from what a bf16 parent computed with
-            run.policy.overshot = load_state(folder, "rounded").get("rounded", ())
         problem = f"branch: {folder} does not hold the state that this run's method needs."
         with explained(f"{problem} Keep its method's settings.", (LookupError, ValueError)):
             self._load(folder)

@@ -86,11 +86,10 @@ def test_qlora_trains_as_peft_does_on_the_rounded_weights(tmp_path):
     for weight in (p for p in rounded.model.layers.parameters() if p.dim() == 2):
         packed = quantize_4bit(weight.data, quant_type="nf4", compress_statistics=True)
         weight.data = dequantize_4bit(*packed)
-    plain_loss(in_peft(rounded).eval(), groups).backward()
+    (expected := plain_loss(in_peft(rounded).eval(), groups)).backward()
     accumulate(policy, Objective(LOSSES), groups, Metrics())
     assert oracle.gradient_error(oracle.gradients(policy.module), oracle.gradients(rounded)) < 1e-3
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
-    expected = plain_loss(in_peft(tiny.model(**WIDE)).eval(), groups)
     torch.testing.assert_close(plain_loss(exported, groups), expected)
 
 

@@ -77,9 +77,9 @@ class VllmSettings(EndpointSettings):
     """With no server, on a GPU: vLLM gives its memory back during updates."""
     options: dict[str, Any] = {}
     """With no server: more arguments for `vllm.LLM`, such as `max_model_len`."""
-    merge_lora: bool = False
-    """Send merged weights in place of the LoRA adapter. A data-parallel server always gets
-    those."""
+    merge_lora: bool | None = None
+    """Send merged weights in place of the LoRA adapter, as a data-parallel server always gets.
+    Default: true in bf16, false in fp32."""
     tolerance: float | None = Field(None, gt=0)
     """The most by which vLLM's log-probs may differ from the trainer's, per token, after weights
     are sent. Default: 0.01 in fp32, 0.1 in bf16."""

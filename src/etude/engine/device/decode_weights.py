@@ -2,13 +2,14 @@
 
 A decode step multiplies a few rows by every weight, so it is bound by how the weights are read.
 On a CPU, oneDNN's blocked layout doubles the speed of such products. Everywhere, layers with one
-input make one product. The copies take the place of the gradients, which do not exist while
-sampling.
+input make one product, and on a CPU an adapter is merged in. The copies take the place of the
+gradients, which do not exist while sampling.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from transformers.pytorch_utils import Conv1D
 
 from etude.engine.device.graphs import Places, in_place
 from etude.engine.device.hardware import Hardware
+from etude.engine.device.rounding import cast
 
 # The layout suits any row count; oneDNN only takes this as a hint.
 _TYPICAL_ROWS = 32
@@ -30,19 +32,18 @@ _SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 def decode_weights(
     module: nn.Module, hardware: Hardware, places: Places | None = None
 ) -> Iterator[None]:
-    layers: list[Any] = [m for m in module.modules() if type(m) in (nn.Linear, Conv1D)]
+    layers = _linear_layers(module, merging=hardware.device.type == "cpu")
     usual = [vars(layer).get("forward") for layer in layers]
     try:
         fused = set()
-        for siblings in _siblings(module):
+        for siblings in _siblings(module, {*layers}):
             product = _Fused(siblings, hardware, places)
             for number, layer in enumerate(siblings):
                 layer.forward = partial(product.part, number)
                 fused.add(layer)
         for layer in layers:
             if layer not in fused:
-                weight = layer.weight.T if type(layer) is Conv1D else layer.weight
-                layer.forward = _linear(weight.detach(), layer.bias, hardware)
+                layer.forward = _linear(_weight(layer), layer.bias, hardware)
         yield
     finally:
         for layer, forward in zip(layers, usual, strict=True):
@@ -51,11 +52,34 @@ def decode_weights(
                 layer.forward = forward
 
 
-def _siblings(module: nn.Module) -> Iterator[list[Any]]:
+def _base(layer: Any) -> Any:
+    return getattr(layer, "base_layer", layer)
+
+
+def _linear_layers(module: nn.Module, *, merging: bool) -> list[Any]:
+    """With `merging`, a LoRA layer stands for those within it."""
+    if type(_base(module) if merging else module) in (nn.Linear, Conv1D):
+        return [module]
+    if hasattr(module, "base_layer"):  # its forward reads the weights themselves
+        return []
+    found = (_linear_layers(child, merging=merging) for child in module.children())
+    return [*dict.fromkeys(chain.from_iterable(found))]
+
+
+def _weight(layer: Any) -> Tensor:
+    """[outputs, inputs]. An adapter is merged in as it is for an export."""
+    base = _base(layer)
+    weight: Tensor = base.weight.detach()
+    if base is not layer and not layer.disable_adapters:
+        weight = cast(weight.float() + layer.get_delta_weight("default"), weight.dtype)
+    return weight.T if type(base) is Conv1D else weight
+
+
+def _siblings(module: nn.Module, linear: Collection[Any]) -> Iterator[list[Any]]:
     for parent in module.modules():
         for names in _SAME_INPUT:
             layers: list[Any] = [getattr(parent, name, None) for name in names]
-            plain = all(type(layer) is nn.Linear for layer in layers)
+            plain = all(layer in linear and type(_base(layer)) is nn.Linear for layer in layers)
             narrow = plain and layers[0].in_features <= WIDEST_FUSED
             if narrow and len({(layer.in_features, layer.bias is None) for layer in layers}) == 1:
                 yield layers
@@ -65,12 +89,12 @@ class _Fused:
     """One product for layers that are called on the same input, as each call has a fixed cost."""
 
     def __init__(self, layers: list[Any], hardware: Hardware, places: Places | None) -> None:
-        def joined(name: str) -> Tensor:
-            parts = [getattr(layer, name).to(hardware.dtype) for layer in layers]
+        def joined(read: Callable[[Any], Tensor], name: str) -> Tensor:
+            parts = [read(layer).to(hardware.dtype) for layer in layers]
             return in_place(places, (layers[0], name), torch.cat(parts))
 
-        bias = None if layers[0].bias is None else joined("bias")
-        self._linear = _linear(joined("weight"), bias, hardware)
+        bias = None if layers[0].bias is None else joined(lambda layer: layer.bias, "bias")
+        self._linear = _linear(joined(_weight, "weight"), bias, hardware)
         self._widths = [layer.out_features for layer in layers]
         self._input: Tensor | None = None
         self._parts: dict[int, Tensor] = {}

@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from etude.config.tables import LoraSettings
 from etude.config.unused import no_effect
+from etude.engine.model.lora import add_before_rounding
 from etude.errors import InputError, explained
 
 _LINEAR = (nn.Linear, Conv1D)
@@ -55,10 +56,10 @@ def add_adapter(
         torch.default_generator.manual_seed(seed)
         with explained("lora.targets do not suit this model.", (ValueError,)):
             wrapper: Any = peft.get_peft_model(module, config)
-        # peft rounds its first draw to the base's precision, which depends on how that is loaded.
         for layer in module.modules():
             if isinstance(layer, peft.tuners.lora.LoraLayer):
-                layer.reset_lora_parameters("default", True)
+                _draw_again(layer)
+                add_before_rounding(layer)
     if not early:
         _refuse_idle_settings(module, named, vision)
     if not early and module.device.type == "meta":
@@ -67,6 +68,16 @@ def add_adapter(
         # peft shortens the names, and on loading would take a short one for the fused experts'.
         wrapper.peft_config["default"].target_modules = {*targets}
     return wrapper
+
+
+def _draw_again(layer: Any) -> None:
+    """peft's own draw is rounded to the base's precision, and on a GPU is not from the seed."""
+    places = {p: p.device for p in layer.parameters() if p.requires_grad and not p.is_meta}
+    for parameter in places:
+        parameter.data = parameter.data.cpu()
+    layer.reset_lora_parameters("default", True)
+    for parameter, device in places.items():
+        parameter.data = parameter.data.to(device)
 
 
 def _refuse_unreadable(wrapper: Any) -> None:

@@ -19,13 +19,15 @@ from etude.config.tables import FrozenSettings, LoraSettings, MoeSettings
 from etude.config.unused import no_effect
 from etude.engine import ranks
 from etude.engine.device.hardware import Hardware
-from etude.engine.device.narrowing import castable, round_weights
+from etude.engine.device.rounding import cast_weights, nearest, round_weights
 from etude.engine.load.adapters import Adapter, merged
 from etude.engine.load.drafting import copy_drafting_layers
-from etude.engine.load.frozen import load_frozen, quantize, whole_tower
+from etude.engine.load.four_bit import quantize
+from etude.engine.load.frozen import load_frozen, whole_tower
 from etude.engine.load.lora import add_adapter
 from etude.engine.load.selfcheck import choose_path
 from etude.engine.load.source import BASE_RECORD, Source, fingerprint, weight_sample
+from etude.engine.load.stored_rounding import Rounding, ToBf16
 from etude.engine.model.forward import IDLE_LINE, Model
 from etude.engine.model.routing import Routing, routers_of
 from etude.engine.model.vision import Vision, tower_of
@@ -56,15 +58,17 @@ class Policy(Model):
             self.base = str(Path(self.base).resolve())
         with sharding.in_turn(hardware, sharded and source.copied):
             mapped = sharded or lora.four_bit
-            module = source.map(dtype) if mapped else source.load(dtype, hardware.device)
+            module = source.map(dtype) if mapped else source.read(dtype)
+            of_base = weight_sample(module.parameters()) if lora.rank else b""  # before any cast
             tower = whole_tower(module.requires_grad_(), source, dtype)
-            self._four_bit = lora.four_bit
-            if unquantized := lora.four_bit and weight_sample(module.parameters()):
+            if lora.four_bit:
                 quantize(module.requires_grad_(False), hardware, "lora.four_bit")
+            elif not sharded:
+                cast_weights(module, dtype).to(hardware.device)
             module.generation_config = _saveable(module.generation_config)
             self._adapter = choose_trained(module, source, lora, seed, train_vision)
             frozen = (p for p in module.parameters() if not p.requires_grad)
-            sample = unquantized or weight_sample(frozen)
+            sample = of_base or weight_sample(frozen)
             # An adapter is small, and stays whole on every rank.
             adapter = [p for p in module.parameters() if p.requires_grad and lora.rank]
             kept = [*adapter, *tower]
@@ -73,7 +77,9 @@ class Policy(Model):
             self._whole_adapter: Any = whole.adapter if whole else self._adapter
             root = sharding.shard(module, hardware, dtype, kept) if sharded else None
         super().__init__(module, hardware, source.vocabulary, token_budget, root)
-        self.frozen_sample = sample
+        self.frozen_sample, self.base_fingerprint = sample, fingerprint(sample)
+        how: ToBf16 = "keyed" if hardware.dtype == torch.bfloat16 else None
+        self.rounding = Rounding(how, how if lora.rank else None, lora.four_bit)
         self.vision = Vision(module, hardware, source.images, train_vision)
         self.routing = Routing(routers_of(module))
         # Not transformers' switch, which works only in training mode, with dropout on.
@@ -149,26 +155,16 @@ class Policy(Model):
             dict(self.module.named_parameters()) if self._gathered and not self._adapter else None
         )
 
-    @property
-    def rounded(self) -> list[str]:
-        """The trained weights that it computes with in bf16. An adapter begins at 0, where
-        rounding hides no change."""
-        if self._adapter or self.hardware.dtype == torch.float32:
-            return []
-        # FSDP2 makes no exceptions.
-        cast = dict(self.module.named_parameters()) if self._gathered else castable(self.module)
-        return [name for name, own in cast.items() if own.requires_grad]
-
     def save(self, folder: Path, stop_ids: Collection[int]) -> None:
         """What was trained: a transformers model folder, or a peft adapter folder."""
         if self._adapter:
             self.save_adapter(folder)
-            weights = fingerprint(self.frozen_sample)
-            write_record(folder / BASE_RECORD, 1, name=self.base, weights=weights)
+            write_record(folder / BASE_RECORD, 1, name=self.base, weights=self.base_fingerprint)
         elif self._gathered:
             self._gathered.module.config.save_pretrained(folder)
         else:
             self.module.save_pretrained(folder)
+        self.rounding.write(folder)
         self._save_text_side(folder, stop_ids)
 
     def save_adapter(self, folder: Path) -> None:
@@ -190,15 +186,17 @@ class Policy(Model):
             if self._adapter:
                 self.save(folder / "adapter", stop_ids)
                 module = self._merged(module, folder / "adapter")
-            round_weights(module, self.rounded)
+            self.rounding.round_weights(module)  # as transformers and vLLM take the nearest
             module.save_pretrained(folder)
+            Rounding().write(folder)
             copy_drafting_layers(self.module, self.source.origin, folder)
             self._save_text_side(folder, stop_ids)
 
     def _merged(self, module: Any, saved: Path) -> Any:
         """In fp32, where a small change survives; on the CPU, where there is room."""
-        if self._four_bit:  # into the base as it was, as peft would load it
+        if getattr(module, "is_loaded_in_4bit", False):
             base = self.source.load(torch.float32, torch.device("cpu"))
+            replace(self.rounding, four_bit=True).round_base(base)
             base.generation_config = module.generation_config
             return Adapter(str(saved), self.source.name, None, False).merge_into(base, check=True)
         copies = {
@@ -223,10 +221,12 @@ class Policy(Model):
             return
         if shards is None:
             saved = Source.find("checkpoint", str(folder), self.source.tokenizer)
-            shards = saved.load(torch.float32, torch.device("cpu")).state_dict()
+            shards = replace(saved, rounding=Rounding()).read(torch.float32).state_dict()
         for name, parameter in self.module.named_parameters():
             sharding.assign(parameter, shards[name])
-        round_weights(self.module, self.overshot)
+        self.overshot = Rounding.of(folder).overshoots
+        if self.overshot:
+            round_weights(self.module, nearest)
 
 
 def choose_trained(

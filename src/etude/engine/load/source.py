@@ -18,9 +18,11 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.utils.hub import cached_file
 
 from etude.data.images.processor import ImageProcessor
+from etude.engine.device.rounding import cast_weights
 from etude.engine.load.adapters import Adapter, has_adapter, merged
 from etude.engine.load.location import ORIGINS, run_of
 from etude.engine.load.published import is_multimodal, processor_files, processor_template
+from etude.engine.load.stored_rounding import Rounding
 from etude.engine.parallel.state import load_state
 from etude.errors import InputError, explained
 from etude.system.records import DAMAGED, read_record
@@ -52,16 +54,18 @@ class Source:
     processor: Mapping[str, bytes] = field(default_factory=dict)  # its files, by name
     images: ImageProcessor | None = None  # if it can see
     saved_template: Callable[[], Any] | None = None  # gives the chat template, if not its own
+    rounding: Rounding = field(default_factory=Rounding)
 
     @classmethod
     def find(cls, key: str, model: Any, tokenizer: Any = None) -> Self:
-        adapter, plain = None, not has_adapter(model)
+        adapter, plain, rounding = None, not has_adapter(model), Rounding()
         if not plain:
             with explained(f"{key}: cannot merge the adapter into the model."):
                 model = merged(copy.deepcopy(model))
         if isinstance(model, str):
             adapter, config, generation = _read(key, model, cls.fix)
-            plain = not adapter and not _in_shards(model)
+            rounding = Rounding.of(model)
+            plain = not (adapter or _in_shards(model) or rounding.weights)
         elif isinstance(model, transformers.PreTrainedModel) and cls._takes(model):
             config, generation = model.config, getattr(model, "generation_config", None)
         else:
@@ -71,7 +75,9 @@ class Source:
             )
         early = bool((origins := ORIGINS.get()) and origins.early)
         multimodal = is_multimodal(model, config, adapter, early=early)
-        found = cls(key, model, config, None, (), adapter, plain, early, multimodal)
+        found = cls(
+            key, model, config, None, (), adapter, plain, early, multimodal, rounding=rounding
+        )
         config = found._suited()
         ends: list[int] = []
         for holder in (generation, config.get_text_config()):
@@ -187,22 +193,26 @@ class Source:
 
     def load(self, dtype: torch.dtype, device: torch.device) -> Any:
         """A module of etude's own: a user's object is copied, never changed."""
-        if isinstance(self.model, str):
-            module = self._named(dtype)
-        else:
-            module = _cast(copy.deepcopy(self.model), dtype)
-        return self._adjusted(module).to(device)
+        return cast_weights(self.read(dtype), dtype).to(device)
+
+    def read(self, dtype: torch.dtype) -> Any:
+        """To be cast to `dtype`, which is done only where it rounds nothing."""
+        exact = dtype == torch.float32 or (dtype == self.config.dtype and not self.adapter)
+        if isinstance(self.model, str) and exact:
+            return self._adjusted(self._named(dtype))
+        return self.map(dtype)
 
     def _named(self, dtype: Any) -> Any:
         with explained(f"{self.key}: cannot load the weights of '{self.model}'."):
-            if not self.adapter:
-                return self._pretrained(self.model, dtype)
-            module = self._pretrained(self.adapter.chain[-1].base, torch.float32)
-        module = applied(self.key, self.adapter, module)
-        for each in reversed(self.adapter.chain):
-            with suppress(OSError):
-                module.generation_config = GenerationConfig.from_pretrained(each.name)
-        return module if dtype == "auto" else _cast(module, dtype)
+            module = self._pretrained(self.origin, torch.float32 if self.adapter else dtype)
+        if self.adapter:
+            self.rounding.round_base(module)
+            module = applied(self.key, self.adapter, module)
+            for each in reversed(self.adapter.chain):
+                with suppress(OSError):
+                    module.generation_config = GenerationConfig.from_pretrained(each.name)
+        self.rounding.round_weights(module)
+        return module
 
     def _pretrained(self, name: str, dtype: Any) -> Any:
         module = _load(self._auto, name, dtype)
@@ -212,8 +222,8 @@ class Source:
 
     @property
     def copied(self) -> bool:
-        """Whether `map` must make the weights anew: to merge an adapter, to join the shards of a
-        checkpoint, or to stack experts."""
+        """Whether `map` must make the weights anew: to merge an adapter, to join or round a
+        checkpoint's weights, or to stack experts."""
         if not isinstance(self.model, str):
             return True
         changed = not self.plain or bool(_packing(self.config))
@@ -227,7 +237,9 @@ class Source:
         from accelerate import init_empty_weights
 
         if not isinstance(self.model, str):
-            return self.load(dtype, torch.device("cpu"))
+            module = copy.deepcopy(self.model).cpu()
+            module.config.dtype = dtype
+            return self._adjusted(module)
         module = self._named("auto")
         # Some constants, such as Gemma's embedding scale, are rounded to the precision of a load.
         with init_empty_weights(include_buffers=False):
@@ -374,11 +386,4 @@ def _load(kind: Any, name: str, dtype: Any) -> Any:
     module, report = kind.from_pretrained(**arguments, dtype=dtype, output_loading_info=True)
     if missing := sorted(report["missing_keys"]):  # transformers would fill them at random
         raise ValueError(f"it lacks {len(missing)} tensors, such as {missing[0]}")
-    return module
-
-
-def _cast(module: Any, dtype: torch.dtype) -> Any:
-    """Not `module.to(dtype)`, which would round the rotary frequencies too."""
-    for parameter in module.parameters():
-        parameter.data = parameter.data.to(dtype)
     return module

@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from etude.engine.device.narrowing import round_weights
+from etude.engine.device.rounding import nearest, round_weights
 from etude.engine.model.forward import Model
 from etude.engine.parallel import sharding
 
@@ -40,7 +40,7 @@ class EmaWeights:
 
     def _gather_head(self) -> None:
         for name, weight in self._head_weights.items():
-            whole = sharding.whole(weight).to(self.model.hardware.dtype)
+            whole = sharding.whole(weight, self.model.hardware.dtype)
             setattr(self._head, name, nn.Parameter(whole, requires_grad=False))
 
     @contextmanager
@@ -71,6 +71,7 @@ class EmaWeights:
     def load(self, weights: Sequence[Tensor]) -> None:
         for weight, saved in zip(self.weights, weights, strict=True):
             sharding.assign(weight, saved)
-        with self._swapped():
-            round_weights(self._policy.module, self._policy.overshot)
+        if self._policy.overshot:
+            with self._swapped():
+                round_weights(self._policy.module, nearest)
         self._gather_head()

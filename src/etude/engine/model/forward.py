@@ -1,6 +1,6 @@
 """A transformers model, run on etude's fast path or, where that cannot serve it, a padded one."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,8 +21,9 @@ from etude.engine.attention.trunk import Trunk, trunks
 from etude.engine.device.fusing import fused
 from etude.engine.device.graphs import Places
 from etude.engine.device.hardware import Hardware
-from etude.engine.device.narrowing import narrowed
-from etude.engine.model.head import Head, LowRank, measure_head
+from etude.engine.device.rounding import computing_in
+from etude.engine.model.head import Head, measure_head
+from etude.engine.model.lora import LowRank
 from etude.engine.model.picking import kept_for, padded_ids, pick, pick_both
 from etude.engine.model.routing import Routed, Routing
 from etude.engine.model.vision import Vision
@@ -79,8 +80,7 @@ class Model:
         self.mode: Callable[[], AbstractContextManager[object]] = nullcontext
         self._at_work = False
         self.casts: Places | None = None  # of the weights, if they are kept between uses
-        # Weights to round as they are loaded: those of a bf16 checkpoint, for a run in fp32.
-        self.overshot: Collection[str] = ()
+        self.overshot = False  # the checkpoint that it was restored from: see `Rounding`
         # Methods get hidden states in the precision of the weights, to suit layers of their own.
         self._stored_as = module.get_input_embeddings().weight.dtype
         self._plain_attention = module.config._attn_implementation
@@ -124,7 +124,7 @@ class Model:
         with ExitStack() as stack:
             if not self._at_work:
                 stack.enter_context(self.mode())
-                stack.enter_context(narrowed(self.module, self.hardware.dtype, self.casts))
+                stack.enter_context(computing_in(self.hardware.dtype, self.module, self.casts))
                 stack.enter_context(fused(self.module) if self.path.fused else nullcontext())
                 stack.callback(setattr, self, "_at_work", False)
                 self._at_work = True

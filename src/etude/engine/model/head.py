@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,21 +11,7 @@ from torch import Tensor, nn
 from etude.engine.device.fusing import compiled
 from etude.engine.device.hardware import Hardware
 from etude.engine.device.sizes import CHUNK_LOGITS, PIECE_LOGITS
-
-
-class LowRank(NamedTuple):
-    """LoRA's term in a head."""
-
-    down: Tensor
-    up: Tensor
-    scale: float
-
-    @classmethod
-    def of(cls, layer: Any) -> "LowRank | None":
-        if not hasattr(layer, "lora_A"):
-            return None
-        down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
-        return cls(down, up, layer.scaling["default"])
+from etude.engine.model.lora import LowRank
 
 
 @dataclass(frozen=True)
@@ -50,10 +36,9 @@ class Head:
         if self.linear is None:
             return hidden
         with self.hardware.autocast():
-            projected = self.linear.forward(hidden)
-            if own := self.adapter:
-                projected += F.linear(own.scale * F.linear(hidden, own.down), own.up)
-        return projected
+            if self.adapter:
+                return self.adapter.added_to(self.linear, hidden)
+            return self.linear.forward(hidden)
 
     def normalize(self, projected: Tensor, temperature: float) -> Tensor:
         """[tokens, head width] → fp32 log-probs, [tokens, vocabulary]."""

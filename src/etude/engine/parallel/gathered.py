@@ -32,7 +32,7 @@ class GatheredCopy:
     def for_sampling(self, sharded: nn.Module) -> AbstractContextManager[None]:
         """In the precision of the work."""
         dtype = self._hardware.dtype
-        return self._filled(sharded, lambda weight: sharding.whole(weight.detach().to(dtype)))
+        return self._filled(sharded, lambda weight: sharding.whole(weight, dtype))
 
     def for_saving(self, sharded: nn.Module) -> AbstractContextManager[None]:
         """In the host memory of rank 0 alone."""

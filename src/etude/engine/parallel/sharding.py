@@ -1,8 +1,10 @@
 """Put a model where it runs: on one device, or in shards over several, with FSDP2."""
 
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from etude.engine import ranks
 from etude.engine.device.hardware import Hardware
+from etude.engine.device.rounding import cast
 
 T = TypeVar("T")
 
@@ -100,7 +103,7 @@ def shard(
     for part in [*reversed(layers), root]:
         for parameter in part.parameters():
             if parameter not in whole and not is_shard(parameter):
-                parameter.data = parameter.data.to(dtype)
+                parameter.data = cast(parameter, dtype)
         sharded: Any = fully_shard(
             part,
             mesh=_mesh(hardware),
@@ -112,7 +115,40 @@ def shard(
         # Losses are already divided by a count over all ranks, so gradients add. FSDP2 averages.
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
+        if dtype != hardware.dtype:
+            _cast_as_gathered(sharded, hardware.dtype)
     return root
+
+
+def _cast_as_gathered(part: Any, dtype: torch.dtype) -> None:
+    """Put etude's cast in place of FSDP2's biased one, through its all-gather extension.
+
+    FSDP2 looks for the extension on each local tensor. A tensor subclass would bring it there, but
+    would also reach the optimiser and the checkpoints.
+    """
+
+    def inputs(shard: Any, _mesh: object) -> Any:
+        return (_cast_shard(shard, dtype),), None
+
+    def parameter(outputs: Any, _metadata: None, _dtype: object, *, out: Any = None) -> Any:
+        return (outputs[0], ()) if out is None else None  # `out` is a view of the outputs already
+
+    group = part._get_fsdp_state()._fsdp_param_group
+    for held in group.fsdp_params if group else ():
+        local = held.sharded_param._local_tensor
+        local.fsdp_pre_all_gather = partial(inputs, held.sharded_param)
+        local.fsdp_post_all_gather = parameter
+        held._init_extensions()
+
+
+@torch.no_grad()
+def _cast_shard(shard: Any, dtype: torch.dtype) -> Tensor:
+    """This rank's rows of the whole tensor's cast, padded to as many as the first rank has."""
+    mesh, local, row = shard.device_mesh, shard.to_local(), shard.shape[1:]
+    rows = math.ceil(len(shard) / mesh["shard"].size())
+    part = cast(local, dtype, mesh.get_local_rank("shard") * rows * row.numel())
+    missing = rows - len(part)
+    return torch.cat([part, part.new_zeros(missing, *row)]) if missing else part
 
 
 def is_sharded(root: nn.Module) -> bool:
@@ -123,9 +159,16 @@ def is_shard(tensor: Tensor) -> bool:
     return hasattr(tensor, "full_tensor")
 
 
-def whole(tensor: Any) -> Tensor:
-    """A collective, if the tensor is a shard."""
-    result: Tensor = tensor.detach().full_tensor() if is_shard(tensor) else tensor.detach()
+def whole(tensor: Any, dtype: torch.dtype | None = None) -> Tensor:
+    """A collective, if the tensor is a shard. That is cast first, so that less is sent."""
+    tensor, dtype = tensor.detach(), dtype or tensor.dtype
+    if not is_shard(tensor):
+        return cast(tensor, dtype)
+    if dtype != tensor.dtype:
+        local = _cast_shard(tensor, dtype)[: len(tensor.to_local())]
+        layout = {"shape": tensor.shape, "stride": tensor.stride()}
+        tensor = type(tensor).from_local(local, tensor.device_mesh, tensor.placements, **layout)
+    result: Tensor = tensor.full_tensor()
     return result
 
 

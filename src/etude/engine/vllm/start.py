@@ -45,7 +45,9 @@ class VllmSetup(ExitStack):
         self.warnings: list[str] = []
         self._settings, self._source, self._hardware = settings, source, hardware
         self._own = own = settings.vllm
-        self._adapter = 0 if own.merge_lora else settings.lora.rank
+        # vLLM adds an adapter's term to an output that it has rounded, so in bf16 it may vanish.
+        merges = hardware.dtype != torch.float32 if own.merge_lora is None else own.merge_lora
+        self._adapter = 0 if merges else settings.lora.rank
         self._rows = int(source.config.get_text_config().vocab_size)
         # On a CPU, vLLM goes on using a packed copy of a tied head after a reload.
         self._tied = bool(getattr(source.config, "tie_word_embeddings", False))

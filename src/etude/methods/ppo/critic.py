@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from etude.engine.device.rounding import nearest, round_weights
 from etude.engine.load.policy import Policy
 from etude.engine.load.source import Source
 from etude.engine.parallel import sharding
@@ -94,3 +95,5 @@ class Critic:
             sharding.assign(parameter, saved)
         if self._optimizer:
             self._optimizer.load_state_dict(state["optimizer"])
+            if self._run.policy.overshot:
+                round_weights(self._model.module, nearest)

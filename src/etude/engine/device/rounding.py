@@ -1,0 +1,128 @@
+"""The one cast from fp32 to bf16, for training, sampling, serving and exporting.
+
+Published weights lie on bf16's grid, so rounding to the nearest would hide every update of under
+half a step. This cast is unbiased: it adds a fixed random offset to a weight's low 16 bits, and
+cuts them off. A weight on the grid stays as it is, and any other rounds away from zero with the
+probability of its remainder.
+
+The offset depends only on the element's place in the whole tensor. So it is the same at every
+step, on any number of ranks, and under whatever name peft, tying or another class gives the tensor.
+"""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from etude.engine.device.graphs import Places, in_place
+
+_PERIOD = 262_139  # of the offsets. It is prime, so that they never line up with a matrix's rows.
+_PERIODS_AT_ONCE = {"cpu": 1}  # which fits the cache; a GPU wants fewer, larger kernels
+_PERIODS_ELSEWHERE = 32
+
+Cast = Callable[[Tensor, torch.dtype], Tensor]
+
+
+@cache
+def _offsets(device: torch.device) -> Tensor:
+    """Evenly spread numbers below 2¹⁶, shuffled, and twice over so that a period is one slice.
+
+    Stored runs depend on these, so they come from a hash and not from a library's generator.
+    """
+    keys = np.frombuffer(hashlib.shake_128(b"etude").digest(8 * _PERIOD), "<u8")
+    offsets = (keys.argsort().astype(np.int64) << 16) // _PERIOD
+    with torch.inference_mode(False):
+        return torch.from_numpy(np.tile(offsets, 2).astype(np.int32)).to(device)
+
+
+def _on_grid(values: Tensor, offsets: Tensor) -> Tensor:
+    rounded = (values.view(torch.int32) + offsets).bitwise_and_(-1 << 16).view(torch.float32)
+    # This is `rounded`, except that it keeps a NaN whose bits the offset has carried away.
+    return torch.clamp(values, rounded, rounded, out=rounded)
+
+
+@torch.no_grad()
+def cast(weight: Tensor, dtype: torch.dtype, start: int = 0) -> Tensor:
+    """`start` is the place of its first element, if it is a shard of a larger tensor."""
+    if dtype != torch.bfloat16 or weight.dtype == dtype:
+        return weight.detach().to(dtype)
+    result = torch.empty_like(weight, dtype=dtype, memory_format=torch.contiguous_format)
+    offsets = _offsets(weight.device)[start % _PERIOD :]
+    for piece, target in zip(_pieces(weight.reshape(-1)), _pieces(result.view(-1)), strict=True):
+        target.copy_(_on_grid(piece.float(), offsets[: piece.shape[-1]]))
+    return result
+
+
+def _pieces(flat: Tensor) -> list[Tensor]:
+    """Rows of one period each, a few at a time, and then what is left."""
+    rows = len(flat) // _PERIOD
+    size = _PERIODS_AT_ONCE.get(flat.device.type, _PERIODS_ELSEWHERE)
+    whole = flat[: rows * _PERIOD].view(rows, _PERIOD).split(size) if rows else ()
+    return [*whole, flat[rows * _PERIOD :]]
+
+
+@torch.no_grad()
+def cast_rows(rows: Tensor, ids: Tensor, dtype: torch.dtype) -> Tensor:
+    """`cast(table, dtype)[ids]`, from `table[ids]` alone."""
+    if dtype != torch.bfloat16:
+        return rows.to(dtype)
+    width = rows.shape[-1]
+    offsets = _offsets(rows.device).unfold(0, width, 1)[ids * width % _PERIOD]
+    return _on_grid(rows.float(), offsets).to(dtype)
+
+
+def nearest(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """The biased cast, which a run that was stored with no record of its rounding used."""
+    return weight.to(dtype)
+
+
+def _castable(module: Any) -> list[Any]:
+    """The parameters, but for those that transformers never loads in bf16."""
+    strict = getattr(module, "_keep_in_fp32_modules_strict", None) or ()
+    return [
+        parameter
+        for name, parameter in module.named_parameters()
+        if parameter.is_floating_point() and not any(re.search(own, name) for own in strict)
+    ]
+
+
+def cast_weights(module: Any, dtype: torch.dtype) -> Any:
+    """Not `module.to(dtype)`, which is biased, and would round the rotary frequencies too."""
+    for parameter in module.parameters() if dtype == torch.float32 else _castable(module):
+        parameter.data = cast(parameter, dtype)
+    return module
+
+
+@torch.no_grad()
+def round_weights(module: Any, how: Cast = cast) -> None:
+    """Put the weights on bf16's grid, in place, where any later cast leaves them as they are."""
+    for parameter in _castable(module):
+        if parameter.dtype != torch.bfloat16:
+            parameter.copy_(how(parameter, torch.bfloat16))
+
+
+@contextmanager
+def computing_in(dtype: torch.dtype, module: Any, places: Places | None = None) -> Iterator[None]:
+    """Each fp32 parameter holds a cast of itself, and gathers its gradient in fp32.
+
+    Autocast alone would cast a weight at every product, and leave the activations between products
+    in fp32. Shards are left to FSDP2, which casts them as it gathers.
+    """
+    parameters = [] if dtype == torch.float32 else _castable(module)
+    masters = {
+        p: p.data for p in parameters if p.dtype == torch.float32 and not hasattr(p, "full_tensor")
+    }
+    try:
+        for parameter, weight in masters.items():
+            parameter.grad_dtype = torch.float32
+            parameter.data = in_place(places, parameter, cast(weight, dtype))
+        yield
+    finally:
+        for parameter, weight in masters.items():
+            parameter.data = weight

@@ -1,0 +1,115 @@
+"""LoRA's forward, in which the adapter's term is added before anything is rounded.
+
+peft adds it to the base layer's output. In bf16 that is on the grid already, so a small term
+vanishes, and the model that trains is not the one that merging the adapter gives.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from etude.engine.device.rounding import cast, cast_rows
+
+
+class LowRank(NamedTuple):
+    """LoRA's term in a linear layer."""
+
+    down: Tensor
+    up: Tensor
+    scale: float
+
+    @classmethod
+    def of(cls, layer: Any) -> "LowRank | None":
+        if not hasattr(layer, "lora_A"):
+            return None
+        down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+        return cls(down, up, layer.scaling["default"])
+
+    def added_to(self, base: Any, inputs: Tensor) -> Tensor:
+        """The adapted layer's output. A product sums in fp32, and the term starts that sum."""
+        flat = inputs.flatten(0, -2).to(self.down.dtype)
+        term = F.linear(F.linear(flat, self.down), self.up)
+        if _is_four_bit(base):
+            output = _FourBitProduct.apply(term, flat, base, self.scale)  # type: ignore[no-untyped-call]
+        else:
+            weight = base.weight if isinstance(base, Conv1D) else base.weight.T
+            output = torch.addmm(term, flat, weight, beta=self.scale)
+        result: Tensor = output if base.bias is None else output + base.bias.to(output.dtype)
+        return result.unflatten(0, inputs.shape[:-1])
+
+
+def add_before_rounding(layer: Any) -> None:
+    """Give one of peft's LoRA layers this module's forward."""
+    base = layer.base_layer
+    forward: Callable[..., Any] = _with_merged_weight
+    if type(base) in (nn.Linear, Conv1D) or _is_four_bit(base):
+        forward = _linear
+    elif isinstance(base, nn.Embedding):
+        forward = _embedding
+    layer.forward = partial(_unless_disabled, forward, layer)
+
+
+def _unless_disabled(forward: Callable[..., Any], layer: Any, *given: Any, **named: Any) -> Any:
+    own = layer.base_layer if layer.disable_adapters else partial(forward, layer)
+    return own(*given, **named)
+
+
+def _linear(layer: Any, inputs: Tensor) -> Tensor:
+    term = LowRank.of(layer)
+    assert term
+    return term.added_to(layer.base_layer, inputs)
+
+
+def _embedding(layer: Any, ids: Tensor) -> Tensor:
+    base = layer.base_layer
+    down, up = layer.lora_embedding_A["default"], layer.lora_embedding_B["default"]
+    term = layer.scaling["default"] * F.linear(F.embedding(ids, down.T, base.padding_idx), up)
+    rows = F.embedding(ids, base.weight)
+    rows = _with_gradient_of(term, cast_rows(rows.float() + term.detach(), ids, rows.dtype))
+    scale = getattr(base, "embed_scale", None)  # as Gemma has
+    return rows if scale is None else rows * torch.as_tensor(scale).to(rows.dtype)
+
+
+def _with_merged_weight(layer: Any, *given: Any, **named: Any) -> Any:
+    """For convolutions, fused experts, and linear layers that have a forward of their own."""
+    base, name = layer.get_base_layer(), getattr(layer, "parameter_name", "weight")
+    weight, term = getattr(base, name), layer.get_delta_weight("default")
+    merged = _with_gradient_of(term, cast(weight.float() + term.detach(), weight.dtype))
+    # Fused experts have a wrapper for each tensor, one within another.
+    path = next(path for path, inner in layer.base_layer.named_modules() if inner is base)
+    weights = {f"{path}.{name}".lstrip("."): merged}
+    return torch.func.functional_call(layer.base_layer, weights, given, named)
+
+
+def _with_gradient_of(term: Tensor, value: Tensor) -> Tensor:
+    return value + (term - term.detach()).to(value.dtype) if term.requires_grad else value
+
+
+def _is_four_bit(layer: Any) -> bool:
+    return hasattr(layer, "quant_state")
+
+
+def dequantized(weight: Any) -> Tensor:
+    from bitsandbytes.functional import dequantize_4bit
+
+    values: Tensor = dequantize_4bit(weight.data, weight.quant_state)
+    return values
+
+
+class _FourBitProduct(torch.autograd.Function):
+    """`addmm`, with a weight that is unpacked again for the backward, and not kept."""
+
+    @staticmethod
+    def forward(ctx: Any, term: Tensor, inputs: Tensor, layer: Any, scale: float) -> Tensor:
+        ctx.layer, ctx.scale = layer, scale
+        return torch.addmm(term, inputs, dequantized(layer.weight).T, beta=scale)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        of_inputs = gradient @ dequantized(ctx.layer.weight) if ctx.needs_input_grad[1] else None
+        return ctx.scale * gradient, of_inputs, None, None

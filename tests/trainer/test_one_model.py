@@ -1,0 +1,142 @@
+"""What a run validates, saves and exports is one model. This file is also the ranks' program."""
+
+import json
+import sys
+from itertools import product
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from peft import AutoPeftModelForCausalLM
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+import etude
+
+import launching
+import tiny
+
+SHARE = 0.05  # of what a run gained in loss, by which two forms of its model may differ
+# Rates at which nearly every weight moves by less than half a step of bf16's grid.
+KINDS = {
+    "full": {"optim.lr": 1e-5},
+    "lora": {"optim.lr": 1e-4, "lora.rank": 8},
+    "qlora": {"optim.lr": 1e-4, "lora.rank": 8, "lora.four_bit": True},
+}
+PRECISIONS = ["bf16", "fp32"]
+ROWS = [{"prompt": f"{n}?", "completion": f"It is {n}, as I said."} for n in range(10, 18)]
+UNSEEN = [{"prompt": f"{n}?", "completion": f"It is {n}, as I said."} for n in range(20, 26)]
+
+
+def base():
+    """On bf16's grid, as published weights are. Two ranks cannot share its rows evenly."""
+    return tiny.model(hidden_size=128, intermediate_size=257, initializer_range=0.1).bfloat16()
+
+
+def settings(folder, out, **changes):
+    own = {"model": str(folder / "base"), "tokenizer": None, "steps": 6, "sample.prompts": 2}
+    own |= {"data.train": ROWS, "data.eval": UNSEEN, "optim.max_grad_norm": 0}
+    return tiny.settings("sft", folder / out, **own | changes)
+
+
+def train_all(folder, size):
+    for kind, precision in product(KINDS, PRECISIONS):
+        out = f"{kind}-{precision}-{size}"
+        etude.train(**settings(folder, out, precision=precision, **KINDS[kind]))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    tiny.save((folder := tmp_path_factory.mktemp("runs")) / "base", base())
+    train_all(folder, 1)
+    launching.start(__file__, 2, folder)
+    return folder
+
+
+def validations(run):
+    rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return [row["eval/loss"] for row in rows if "eval/loss" in row]
+
+
+@torch.no_grad()
+def plain_loss(module):
+    """By transformers alone. A reply is trained up to its end token, without the newline."""
+    words, total, count = tiny.tokenizer(), 0.0, 0
+    for row in UNSEEN:
+        chat = [{"role": "user", "content": row["prompt"]}]
+        prompt = words.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+        reply = [*words.encode(row["completion"], add_special_tokens=False), tiny.END]
+        logits = module(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1].float()
+        total += torch.nn.functional.cross_entropy(logits, torch.tensor(reply), reduction="sum")
+        count += len(reply)
+    return float(total / count)
+
+
+def loss_in_etude(folder, model, precision):
+    loop = tiny.loop(**settings(folder, "new", model=str(model), precision=precision))
+    return loop.validate()["eval/loss"]
+
+
+@pytest.mark.xdist_group("one model")
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_form_of_a_runs_model_has_what_it_gained(kind, precision, size, folder, tmp_path):
+    run = folder / f"{kind}-{precision}-{size}"
+    first, validated = validations(run)
+    checkpoint = etude.export(run, tmp_path / "bf16", dtype="bf16")
+    etude.export(checkpoint, tmp_path / "fp32")
+
+    def load(path, dtype=torch.float32, auto=AutoModelForCausalLM):
+        return plain_loss(auto.from_pretrained(path, dtype=dtype))
+
+    losses = {
+        "model/": load(run / "model"),
+        "the bf16 export": load(tmp_path / "bf16", torch.bfloat16),
+        **{f"the checkpoint in {p}": loss_in_etude(folder, checkpoint, p) for p in PRECISIONS},
+        "model/ in bf16": loss_in_etude(folder, run / "model", "bf16"),
+    }
+    if kind != "full":
+        for adapter in (checkpoint, run / "model/adapter", tmp_path / "bf16/adapter"):
+            losses[f"{adapter} in peft"] = load(adapter, auto=AutoPeftModelForCausalLM)
+    elif size == 1:
+        losses["the checkpoint in transformers"] = load(checkpoint)
+    if precision == "bf16":  # as vLLM loads it
+        losses["model/ rounded to the nearest"] = load(run / "model", torch.bfloat16)
+    gain = first - validated
+    assert losses == pytest.approx(dict.fromkeys(losses, validated), abs=SHARE * gain)
+
+    start, end = validations(folder / f"{kind}-fp32-1")
+    assert gain == pytest.approx(start - end, rel=SHARE)
+    saved, exported = (
+        load_file(at / "model.safetensors") for at in (run / "model", tmp_path / "fp32")
+    )
+    torch.testing.assert_close(exported, saved, rtol=0, atol=0 if precision == "bf16" else 1e-7)
+
+
+def gathers_the_cast(folder):
+    """FSDP2 and the sampler's whole copy have the very weights that `model/` gets."""
+    loop = tiny.loop(**settings(folder, "gathered", precision="bf16", **KINDS["full"]))
+    loop.step()
+    policy, seen = loop.run.policy, {}
+    layer = policy.module.get_decoder().layers[0].mlp.up_proj
+    layer.register_forward_hook(lambda own, *_: seen.update(fsdp=own.weight.detach().clone()))
+    loop.validate()
+    with policy.whole() as model:
+        seen["sampler"] = model.module.get_decoder().layers[0].mlp.up_proj.weight.detach().clone()
+    loop.saver.model()
+    saved = load_file(folder / "gathered/model/model.safetensors")
+    weight = saved["model.layers.0.mlp.up_proj.weight"]
+    assert not weight.equal(base().model.layers[0].mlp.up_proj.weight.float())
+    assert seen["fsdp"].float().equal(weight)
+    assert seen["sampler"].float().equal(weight)
+
+
+if __name__ == "__main__":
+    rank, size, place = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3])
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{place}/store", rank=rank, world_size=size)
+    train_all(place, size)
+    gathers_the_cast(place)
+    dist.destroy_process_group()
