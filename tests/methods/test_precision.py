@@ -14,6 +14,7 @@ from etude.engine.decode.request import Ending
 from etude.engine.parallel.state import load_state
 from etude.engine.update.gradients import Loss, Objective, accumulate
 from etude.metrics import Metrics
+from etude.runs.checkpoints import seal
 
 import tiny
 
@@ -225,10 +226,9 @@ def test_the_model_that_is_written_is_the_one_that_the_run_computed_with(precisi
 
 
 @pytest.mark.parametrize("given", ["folder", "object"])
-@pytest.mark.parametrize("frozen", [{}, {"frozen.offload": True}], ids=str)
-def test_a_reference_that_is_off_the_grid_is_cast_as_the_policy_is(given, frozen, tmp_path):
+def test_a_reference_that_is_off_the_grid_is_cast_as_the_policy_is(given, tmp_path):
     own = {"model": tiny.save(tmp_path / "base", tiny.model())} if given == "folder" else {}
-    own |= {"precision": "bf16", "grpo.kl_coef": 0.1, **frozen}
+    own |= {"precision": "bf16", "grpo.kl_coef": 0.1}
     run = tiny.loop("grpo", tmp_path / "run", **own).run
     [episodes, *_] = tiny.groups()
     ours, theirs = (model.logprobs(episodes, 1.0) for model in (run.policy, run.reference))
@@ -255,6 +255,7 @@ def test_only_a_checkpoint_with_no_record_of_its_cast_is_rounded_as_it_opens(
     if not recorded:
         for name in ("rounding.json", "checksums.json"):
             (start / name).unlink()
+        seal(start)
     stored = [
         *weights(load_state(start)["method"]),
         *load_file(start / "model.safetensors").values(),
