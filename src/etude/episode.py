@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, groupby, pairwise
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -19,7 +19,10 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Task:
-    """One prompt from the data, with whatever its row says about a good reply."""
+    """One prompt from the data, with whatever its row says about a good reply.
+
+    `dataclasses.replace` encodes a changed text again, unless it is given `prompt_ids` too.
+    """
 
     prompt: str | Sequence[Message]
     system: str | None = None
@@ -45,6 +48,23 @@ class Task:
     rejected: Task | None = None  # in a pair, the same with the worse reply; this has the better
     label: bool | None = None  # whether the reply is a good one, where the row says
     whole: bool = False  # the prompt and the reply are one text, which takes no chat template
+
+    # What made the ids, and `prompt_ids` with the text that they stand for.
+    encoder: Callable[[Task], Task] | None = field(default=None, repr=False, compare=False)
+    _encoded: tuple[object, object] = field(default=(None, None), repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        text = self.prompt, self.system, self.tools, self.reply, self.images, self.whole
+        ids, their_text = self._encoded
+        if not (ids and ids is self.prompt_ids and text != their_text):
+            vars(self)["_encoded"] = self.prompt_ids, text
+        elif self.encoder:
+            vars(self).update(vars(self.encoder(replace(self, prompt_ids=()))))
+        else:
+            raise ValueError(
+                "This task's ids were made by hand or in another process, so they cannot follow a "
+                "new text. Replace prompt_ids too, or set them to () and call run.encode(task)."
+            )
 
     @property
     def messages(self) -> list[Message]:
@@ -230,7 +250,9 @@ class Episode:
         *earlier, last = [turn for turn in self.turns if turn.messages]
         branch = next(branch for branch in self.branches if last.tokens.start in branch.tokens)
         said = [m for turn in earlier if turn.tokens.start in branch.tokens for m in turn.messages]
-        return replace(branch.task, prompt=[*branch.task.messages, *said], system=None)
+        return replace(
+            branch.task, prompt=[*branch.task.messages, *said], system=None, prompt_ids=()
+        )
 
     @property
     def hit_limit(self) -> bool:

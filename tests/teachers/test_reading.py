@@ -7,6 +7,7 @@ import pytest
 import torch
 from teaching import Scorer, sentencepiece
 
+import etude
 from etude.episode import flatten
 from etude.errors import InputError
 
@@ -170,6 +171,7 @@ THINKS_LATER = chat() + "{% if add_generation_prompt and messages[1:] %}<think>{
         (None, {}, "no chat template that shows a user's message"),
         (NO_RESULTS, {"env.tools": [add]}, "shows a tool's message"),
         (THINKS_LATER, {}, "starts its reply inside <think>"),
+        (chat().replace("CALL", "RUN"), {"env.tools": [add]}, "teach the student calls that fail"),
     ],
 )
 def test_a_teacher_that_cannot_follow_is_refused_at_the_start(template, changes, message, tmp_path):
@@ -178,7 +180,10 @@ def test_a_teacher_that_cannot_follow_is_refused_at_the_start(template, changes,
         tiny.Plan(tiny.Config.read(None, acting.settings(tmp_path, "opd", **own)))
 
 
-def test_a_teacher_that_calls_tools_in_another_form_is_warned_of(tmp_path, caplog):
+def test_a_run_whose_teacher_calls_tools_in_another_form_still_resumes(tmp_path, monkeypatch):
     own = {"teacher.tokenizer": tiny.tokenizer(chat().replace("CALL", "RUN")), "env.tools": [add]}
-    tiny.Plan(tiny.Config.read(None, acting.settings(tmp_path, "opd", **own))).close()
-    assert caplog.text.count("will teach the student calls that fail") == 1
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("etude.teachers.fit._calls_alike", lambda *_: True)
+        etude.train(**acting.settings(tmp_path, "opd", **own) | {"steps": 1})
+    result = etude.train(**acting.settings(tmp_path, "opd", **own) | {"steps": 2})
+    assert result.metrics[-1]["step"] == 2

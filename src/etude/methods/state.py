@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from etude.config.tables import MAX_KEPT, Settings
+from etude.data.chat.lengths import Encoder
 from etude.data.chat.replies import split_thinking
 from etude.data.chat.template import Template
 from etude.data.stream import TaskStream
@@ -111,12 +112,17 @@ class RunState:
         self.stream.position -= count
         return tasks
 
+    def encode(self, task: Task) -> Task:
+        """A task of the method's own making, with the ids of the policy's template."""
+        return Encoder(self.template, with_reply=bool(task.reply)).encode(task)
+
     def sample(
         self, tasks: Sequence[Task], size: int | None = None, sampling: Sampling | None = None
     ) -> list[Group]:
         """A group for each task, as the run's rollout plays it."""
         own = self.settings.sample
         size = size or (self.settings.eval.samples if self.validating else own.group_size)
+        tasks = [task if task.prompt_ids else self.encode(task) for task in tasks]
         self._play(flatten(groups := unplayed(tasks, size)), sampling)
         if not (sampling or self.validating) and self.step + 1 < self.steps:
             with self.metrics.timing("sample"):

@@ -34,8 +34,6 @@ class Encoder:
             task = replace(task, rejected=self.encode(task.rejected))
         template = self.policy.of(task)
         task = template.encode(task, with_reply=self.with_reply, limit=self.max_length)
-        if not task.prompt_ids and task.whole:  # with no BOS, nothing predicts its first token
-            task = replace(task, prompt_ids=task.reply_ids[:1], reply_ids=task.reply_ids[1:])
         if self.max_length is None:
             return task
         # The end token is the last, so a reply that is cut loses it.

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -37,6 +37,23 @@ def _in_order(task: Task) -> Task:
     if not any(message["role"] == "tool" for message in task.messages):
         return task
     return replace(task, prompt=in_call_order(task.messages, task.origin), prompt_ids=())
+
+
+@dataclass(frozen=True)
+class _Again:
+    """A task's `encoder`. It is shared by a copy of the task, and stays behind if that is sent."""
+
+    template: "Template"
+    with_reply: bool
+
+    def __call__(self, task: Task) -> Task:
+        return self.template.of(task).encode(task, with_reply=self.with_reply and bool(task.reply))
+
+    def __deepcopy__(self, memo: object) -> "_Again":
+        return self
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        return type(None), ()
 
 
 class Template:
@@ -253,7 +270,10 @@ class Template:
             if ends and not self.stop_ids.intersection(reply_ids[-1:]):
                 calls = task.reply and task.reply.get("tool_calls")
                 reply_ids.append(self._ends.call if calls else self.end_id)
-        return replace(task, prompt_ids=prompt_ids, reply_ids=tuple(reply_ids), opening=opening)
+        if not prompt_ids and task.whole:  # with no BOS, nothing predicts its first token
+            prompt_ids, reply_ids = tuple(reply_ids[:1]), reply_ids[1:]
+        ids: dict[str, Any] = {"prompt_ids": prompt_ids, "reply_ids": tuple(reply_ids)}
+        return replace(task, **ids, opening=opening, encoder=_Again(self, with_reply))
 
     def decode(self, task: Task, ids: Sequence[int]) -> str:
         """A completion as rewards and people read it. Nothing is ever encoded from this."""

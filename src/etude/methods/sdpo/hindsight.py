@@ -39,7 +39,7 @@ class Moment:
         task, ids = self.branch.task, self.episode.completion_ids
         if not self.before:
             messages = self.messages(wording, told.as_text(template, task))
-            hinted = template.prompt_ids(replace(task, prompt=messages, system=None))
+            hinted = template.prompt_ids(replace(task, prompt=messages, system=None, prompt_ids=()))
             if not self.branch.tokens.start:
                 return hinted
             # A fork's prompt may hold sampled ids, such as thinking, that its messages lack.

@@ -177,7 +177,7 @@ class Hints:
             last = next((m for m in reversed(messages) if m["role"] == "user"), messages[-1])
             values = {"question": last["content"], told.hint: told.text, "attempt": told.attempt}
             last["content"] = fill(self._options.template(told.hint), values)
-        return replace(task, prompt=messages, system=None)
+        return replace(task, prompt=messages, system=None, prompt_ids=())
 
 
 def spoken(episode: Episode, turns: Sequence[Turn] = ()) -> str:
