@@ -205,7 +205,10 @@ def estimate(plan: Plan, posed: Sequence[Task] = ()) -> int:
     micro_batch = min(batch, prompt + max(plan.token_budget, completion))
     sequences = prompts * (1 + size)
     cached = batch + sequences * plan.memory.policy.state_tokens(plan.hardware.dtype)
-    cached = min(cached, plan.kv_budget) if plan.method.samples and not plan.vllm else 0
+    if plan.validation and not plan.method.samples:  # only validation samples
+        rows = -(-len(plan.validation) // plan.processes)
+        cached = rows * (prompt + plan.settings.eval.samples * plan.settings.eval_max_new_tokens)
+    cached = min(cached, plan.kv_budget) if plan.samples_builtin else 0
     return plan.memory.peak(micro_batch, cached, min(micro_batch, prompts * size * completion))
 
 

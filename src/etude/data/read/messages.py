@@ -29,6 +29,7 @@ _ROLES = {
     "observation": "tool",
     "ipython": "tool",
 }
+_PLAIN = ("system", "user", "assistant")
 _BODIES = {"content", "value", "tool_calls", "function_call"}
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
 _ABOUT_A_CALL = {"id", "call_id", "index", "type", "status", "function", "name"}
@@ -143,6 +144,9 @@ def parts_in(turn: Mapping[str, Any]) -> list[Mapping[str, Any]]:
 
 def _read_turn(turn: Mapping[str, Any]) -> Iterator[Message]:
     """A stored message, after any results that it holds as parts."""
+    if len(turn) == 2 and turn.get("role") in _PLAIN and isinstance(turn.get("content"), str):
+        yield {"role": turn["role"], "content": turn["content"]}  # most are so, and this is quick
+        return
     role, parts, given = role_of(turn), parts_in(turn), _content(turn)
     if not _BODIES & turn.keys():
         raise InputError("a message has no 'content'.")
