@@ -19,6 +19,7 @@ class MathSettings(Section):
 class MathReward(Reward):
     Settings = MathSettings
     best_score = 1.0
+    reads_turns = False
 
     def __init__(self, settings: MathSettings) -> None:
         self._timeout = settings.timeout

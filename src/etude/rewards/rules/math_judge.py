@@ -3,12 +3,14 @@
 import logging
 import re
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import math_verify
 
 from etude.data.chat.replies import boxed_answer, hashed_answer, split_thinking
 from etude.rewards.rules import math_notation as notation
+from etude.rewards.rules import math_units as units
 from etude.rewards.rules.math_numbers import equal
 from etude.rewards.rules.workers import serve
 
@@ -23,8 +25,15 @@ _RESTATED = re.compile(
     r"(?=[\s:*$]*[-\d\\])",
     re.IGNORECASE,
 )
-_WORDS = re.compile(r"(?<![\\{a-zA-Z])(?!and\b)[a-zA-Z]{3,}")
-_UNIT = re.compile(r"(?: (?!percent)[a-zA-Z]{3,})+$")
+# A word has a vowel and is no run of the alphabet, unlike the products `lwh` and `abc`.
+_WORD = r"(?!(?:abc|abcd|abcde|xyz|wxyz|uvw)\b)(?=[a-zA-Z]*[aeiouyAEIOUY])[a-zA-Z]{3,}"
+_WORDS = re.compile(rf"(?<![\\{{a-zA-Z])(?!and\b){_WORD}")
+_UNIT = re.compile(rf"(?: (?!percent){_WORD})+$")
+_LATEX = math_verify.LatexExtractionConfig()
+_READERS = (
+    replace(_LATEX, normalization_config=replace(_LATEX.normalization_config, units=False)),
+    math_verify.ExprExtractionConfig(),
+)
 
 
 def judge(completion: str, answer: str, cues: Collection[str] = ()) -> tuple[float, str]:
@@ -50,7 +59,7 @@ def _judge(completion: str, answer: str, asks_for_ratio: bool) -> tuple[float, s
         if _GUESSES.search(marked or final[-80:]):
             return 0.0, "The reply gives several answers."
     marked = marked and _plain_digits(marked)
-    if marked and _plain(marked) == _plain(answer):
+    if marked and (_plain(marked) == _plain(answer) or notation.same_scaled(answer, marked)):
         return 1.0, ""
     if not asks_for_ratio and (wanted := notation.times(answer, only=True)):
         given = notation.times(marked) if marked else notation.times(final)[-len(wanted) :]
@@ -61,20 +70,41 @@ def _judge(completion: str, answer: str, asks_for_ratio: bool) -> tuple[float, s
         answer = str(wanted[0][0] // 3600)  # a full hour may be given as a number
     if numbers := notation.joined(answer, only=True):
         right = numbers == (notation.joined(marked) if marked else notation.joined(final)[-1:])
+        right &= not units.differ(units.stated(answer)[-1:], units.stated(marked or "")[-1:])
         return (1.0, "") if right else (0.0, "The final answer is not the right range or date.")
     final = notation.without_scale_words(final)
+    wanted_units, given_units = units.stated(answer), units.stated(marked or "")
     if lists := notation.as_list(answer, marked or final):
+        given_units = given_units or (units.stated(final)[-len(wanted_units) :] * (not marked))
         answer, marked = lists[0], lists[1] or marked
     found = _parse_prose(final) if marked is None else _parse_marked(marked)
     if not found:
         return 0.0, "The reply has no final answer."
-    written = str(found[-1])
+    # A reply's `5m` or `60g` is far more often a measure than a product.
+    amount = _without_unit(
+        found, [*wanted_units, *["m", "g", "L"] * bool(_NUMBER.fullmatch(answer))]
+    )
+    written = str(amount[-1])
     # Otherwise "What is 55 + 65?" could be answered by repeating it.
     if _NUMBER.fullmatch(answer) and _UNFINISHED.fullmatch(written.rpartition("=")[2]):
         return 0.0, f"The final answer, {written:.80}, is not worked out."
-    if equal(_parse_marked(answer), found) and not notation.spelt_apart(answer, written):
+    given_units = given_units or units.beside(written, final)
+    expected = _without_unit(whole := _parse_marked(answer), given_units)
+    is_formula = expected is whole and whole and getattr(whole[0], "free_symbols", None)
+    if not is_formula and units.differ(wanted_units, given_units):
+        return 0.0, f"The final answer, {written:.80}, is wrong, or has the wrong unit."
+    either = bool(re.search(r"\bor\b|\\cup", marked or final[-200:]))
+    stripped = expected is not whole or amount is not found
+    right = equal(expected, amount, either) or (stripped and equal(whole, found, either))
+    if right and not notation.spelt_apart(answer, written):
         return 1.0, ""
     return 0.0, f"The final answer, {written:.80}, is wrong."
+
+
+def _without_unit(found: list[Any], expected: Collection[str]) -> list[Any]:
+    written = str(found[-1]).strip() if found else ""
+    amount = units.without_unit(written, expected)
+    return found if amount == written else _parse_marked(amount) or found
 
 
 def _plain_digits(text: str) -> str:
@@ -91,7 +121,7 @@ def _plain(text: str) -> str:
 
 def _parse(text: str) -> list[Any]:
     # The pool keeps the time.
-    found: list[Any] = math_verify.parse(text, parsing_timeout=None)
+    found: list[Any] = math_verify.parse(text, _READERS, parsing_timeout=None)
     return found
 
 
@@ -106,6 +136,7 @@ def _parse_marked(text: str) -> list[Any]:
     text = notation.with_power_of_ten(text)
     text = notation.ratio_as_tuple(_UNIT.sub("", text) if re.search(r"[\\^]", text) else text)
     phrase = " " in text and _WORDS.search(re.sub(r"\\[a-z]+\{[^{}]*\}", "", text))
+    phrase = phrase or re.fullmatch(r"[\d.,]+ [a-z]{2}s", text)  # 12 pcs
     return _parse_prose(text) if phrase else _parse(f"\\boxed{{{text}}}")
 
 

@@ -118,6 +118,26 @@ def without_scale_words(text: str) -> str:
     return _TERMS.sub(digits, text)
 
 
+def same_scaled(answer: str, given: str) -> bool:
+    """Whether they are one number, as `$7M` and `7,000,000` are. An answer's `2k` is a product."""
+
+    def value(text: str) -> Fraction | None:
+        pattern = rf"(?:\\?\$)?(-?{_DECIMAL}) ?({'|'.join(_SUFFIXES)})?"
+        if not (found := re.fullmatch(pattern, unwrapped(text))):
+            return None
+        return Fraction(found[1].replace(",", "")) * (
+            _SCALES[_SUFFIXES[found[2]]] if found[2] else 1
+        )
+
+    if not any(text.rstrip("} ")[-1:].isalpha() for text in (answer, given)):
+        return False
+    return (
+        not re.fullmatch(r"\d+k", answer)
+        and value(given) is not None
+        and value(given) == value(answer)
+    )
+
+
 def without_exponents(prose: str) -> str:
     """Outside a formula, only the 4 of `4e-21` would be read."""
     return _SCIENTIFIC.sub(lambda m: f"{Decimal(f'{m[1]}e{m[2] or m[3]}'):f}", prose)
@@ -140,7 +160,7 @@ def joined(text: str, *, only: bool = False) -> list[list[Decimal]]:
         month = _MONTHS.index((date[1] or date[4]).lower()) + 1
         return f"{date[5] or 0}-{month}-{date[2] or date[3]}"
 
-    text = _DATE.sub(digits, _unwrapped(text).replace("\\%", "%"))
+    text = _DATE.sub(digits, unwrapped(text).replace("\\%", "%"))
     if only and not re.fullmatch(r"(?: [a-zA-Z]{2,})*", _JOINED.sub("", text)):
         return []
     return [[Decimal(n.replace(",", "")) for n in found if n] for found in _JOINED.findall(text)]
@@ -154,13 +174,13 @@ def spelt_apart(answer: str, given: str) -> bool:
     return bool(is_name and given.isalpha() and given.lower() != answer.lower())
 
 
-def _unwrapped(text: str) -> str:
+def unwrapped(text: str) -> str:
     return " ".join(_TEXT.sub(r" \1 ", text).replace("{:}", ":").split())
 
 
 def as_list(answer: str, given: str) -> tuple[str, str | None] | None:
     """If the answer is plain numbers, perhaps with units: it and the last such list, in LaTeX."""
-    if not (whole := _LIST.fullmatch(_unwrapped(answer).rstrip("."))):
+    if not (whole := _LIST.fullmatch(unwrapped(answer).rstrip("."))):
         return None
     ordered = len({unit for *_, unit in _ITEM.findall(whole[0]) if unit}) > 1  # 3 ft 2 in
 
@@ -168,7 +188,7 @@ def as_list(answer: str, given: str) -> tuple[str, str | None] | None:
         items = ", ".join("".join(item[:3]).replace(",", "") for item in _ITEM.findall(found[0]))
         return f"({items})" if ordered else items
 
-    given = _unwrapped(given)
+    given = unwrapped(given)
     for found in _LIST.finditer(given):
         # What stands beside it may be more of the list, in another notation.
         before, after = given[: found.start()], given[found.end() :]
@@ -203,7 +223,7 @@ def ratio_as_tuple(text: str) -> str:
 
 def times(text: str, *, only: bool = False) -> list[Time]:
     """The times of day in a text. With `only`, none if it has other numbers too."""
-    text = _unwrapped(text)
+    text = unwrapped(text)
     if only and re.search(r"\d", _TIME.sub("", text)):
         return []
     return [

@@ -17,17 +17,51 @@ _DIGITS = 6
 _HALF = sympy.Rational(1, 2)
 
 
-def equal(expected: list[Any], given: list[Any]) -> bool:
+def equal(expected: list[Any], given: list[Any], either: bool = False) -> bool:
+    """With `either`, the given inequalities are joined by "or"."""
+    if expected and given:
+        expected, given = _as_sets(expected, given, either)
     with patch.object(grader, "sympy_numeric_eq", _same_number):
         same = partial(grader.verify, timeout_seconds=None)
         if not same(expected, given):
             return False
         # A list is parsed as a set, which forgets how often it has each item.
         ours, theirs = (getattr(x[0], "_unsorted_args", x[:1]) for x in (expected, given))
+        if len(ours) == 1:  # "3, 3" is a double root, and no second guess
+            return True
         repeated = [x for items in (ours, theirs) for x in items if items.count(x) > 1]
         return all(
             sum(same(x, y) for y in ours) == sum(same(x, y) for y in theirs) for x in set(repeated)
         )
+
+
+def _as_sets(expected: list[Any], given: list[Any], either: bool) -> tuple[list[Any], list[Any]]:
+    """Where one is an inequality that is solved, and the other is too or is an interval."""
+    sets = _range(expected[0], either=False), _range(given[0], either)
+    if any(each is None for each in sets):
+        return expected, given
+    unknowns = expected[0].free_symbols | given[0].free_symbols
+    return ([sets[0]], [sets[1]]) if len(unknowns) == 1 else (expected, given)
+
+
+def _range(value: Any, either: bool) -> Any:
+    """None for `2x < 8`, which math-verify would solve, so that repeating the question paid."""
+    if isinstance(value, sympy.Interval | sympy.Union):
+        return None if value.free_symbols else value
+    if isinstance(value, sympy.And | sympy.FiniteSet):
+        parts = [_range(part, either) for part in value.args]
+        if any(
+            part is None or not item.free_symbols
+            for part, item in zip(parts, value.args, strict=True)
+        ):
+            return None
+        shared, is_list = sympy.Intersection(*parts), isinstance(value, sympy.FiniteSet)
+        return sympy.Union(*parts) if is_list and (either or shared.is_empty) else shared
+    if isinstance(value, sympy.Lt | sympy.Le | sympy.Gt | sympy.Ge | sympy.Ne):
+        for own in (value, value.reversed):
+            if own.lhs.is_Symbol and own.rhs.is_number:
+                return own.func(sympy.Dummy(real=True), grader.safe_sympy_doit(own.rhs)).as_set()
+    return None
 
 
 def _same_number(a: Any, b: Any, *precision: int) -> bool:

@@ -1,0 +1,136 @@
+"""The unit of an answer: where it starts, and whether two answers have the same one.
+
+math-verify would drop any last letters that could be one, such as the h of `\\pi r^2 h`.
+"""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+
+from etude.rewards.rules.math_notation import unwrapped
+
+_PREFIXES = {
+    "": "", "k": "kilo", "c": "centi", "d": "deci", "m": "milli", "µ": "micro", "n": "nano",
+    "M": "mega", "G": "giga", "T": "tera",
+}  # fmt: skip
+# Each symbol, with the prefixes that it takes and its names.
+_METRIC = {
+    "m": ("kcdmµn", "meter metre"), "g": ("kmµ", "gram gramme"), "L": ("cdmµ", "liter litre"),
+    "s": ("mµn", "second sec"), "J": ("kM", "joule"), "W": ("kmMG", "watt"), "V": ("km", "volt"),
+    "N": ("k", "newton"), "Pa": ("kMG", "pascal"), "Hz": ("kMG", "hertz"), "Wh": ("kM", ""),
+    "A": ("m", "ampere amp"), "B": ("kMGT", "byte"), "cal": ("k", "calorie"), "mol": ("m", "mole"),
+    "eV": ("kMG", ""),
+}  # fmt: skip
+_OTHERS = (
+    "inch inches in, foot feet ft, yard yd, mile mi, acre, hectare ha, ounce oz, pound lb £, "
+    "ton tonne, gallon gal, quart qt, pint, cup, teaspoon tsp, tablespoon tbsp, "
+    "minute min, h hour hr, day, week, month, year yr, decade, century centuries, "
+    "dollar usd $, cent penny pennies ¢, pence, nickel, dime, euro eur €, yen ¥, rupee ₹, "
+    "percent %, degree deg °, radian rad, kelvin K, ohm Ω, atm, psi, bit, "
+    "degree/C celsius °C, degree/F fahrenheit °F, mile/h mph, km/h kph kmph kmh, "
+    "L l, mL ml cc, kg kilo, kB KB"
+)
+
+
+def _spellings() -> Iterator[tuple[str, str]]:
+    for symbol, (prefixes, names) in _METRIC.items():
+        for prefix in ("", *prefixes):
+            yield prefix + symbol, prefix + symbol
+            yield from ((_PREFIXES[prefix] + name, prefix + symbol) for name in names.split())
+    for names in map(str.split, _OTHERS.split(",")):
+        yield from ((name, names[0]) for name in names)
+
+
+_UNITS = dict(_spellings())
+_UNITS |= {
+    f"{name}s": unit for name, unit in _UNITS.items() if name[2:] or name in ("lb", "hr", "kg")
+}
+_UNITS |= {name.title(): unit for name, unit in _UNITS.items() if name[3:]}
+_NAME = "|".join(map(re.escape, sorted(_UNITS, key=len, reverse=True)))
+_FACTOR = re.compile(
+    rf"(?:(?P<before>square|sq\.?|cubic|cu\.?) )?(?P<name>{_NAME})(?![a-zA-Z])"
+    r"(?: ?(?P<after>\^\{?[23]\}?|[²³]|squared|cubed))?(?:(?<!\bin)|(?! [a-zA-Z]))"  # "5 in all"
+)
+_ANY = re.sub(r"\?P<\w+>", "?:", _FACTOR.pattern)
+_UNIT = rf"{_ANY}(?:(?: ?/ ?| per | an? | each ){_ANY})*"
+_QUANTITY = re.compile(
+    rf"([$£€¥₹]) ?(-?\d[\d,]*(?:\.\d+)?)|(\d[\d,]*(?:\.\d+)?|[}})π]|\\pi)[ -]?({_UNIT})"
+)
+_NUMBER = r"-?(?:\\?\$)?[\d,]*\.?\d+"
+_VARIABLE = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]")
+_WRAPPED = r"\\(?:text[a-z]*|mathrm|mbox) ?\{(?:[^{}]|\{[^{}]*\})*\}(?:\^\{?-?\d\}?|[²³])?"
+_GAP = r"(?:\s|\\[ ,;:!]|~)"
+_IN_TEXT = re.compile(rf"{_WRAPPED}(?:(?:{_GAP}|/|\\cdot)*{_WRAPPED})*\.?$")
+_BARE = re.compile(rf"({_GAP}{{0,4}})(?<![a-zA-Z\\])({_UNIT})\.?$")
+
+
+def _flat(text: str) -> str:
+    """Without the markup that may stand between a number and its unit."""
+    text = re.sub(r"(?<!\\)\$([^$\n]*[^$\s\\])\$(?!\d)", r"\1", text)  # a formula, not a price
+    text = re.sub(r"\\boxed\{([^{}]*)\}", r"\1", unwrapped(text))
+    text = re.sub(r"\^\{?\\circ\}?", "°", re.sub(r"\\(?=[$%])|\*\*|\\[()]", "", text))
+    return re.sub(r"(?:°|degrees?) ?(?:(C)(?:elsius)?|(F)(?:ahrenheit)?)\b", r"°\1\2", text)
+
+
+def _canonical(unit: str) -> str:
+    def factor(found: re.Match[str]) -> str:
+        power = f"{found['before'] or ''}{found['after'] or ''}"
+        return _UNITS[found["name"]] + (
+            "" if not power else "³" if re.search("cu|3|³", power) else "²"
+        )
+
+    return "/".join(map(factor, _FACTOR.finditer(unit)))
+
+
+def _quantities(text: str) -> list[tuple[str, str]]:
+    """Each number that has a known unit, with that unit."""
+    found = _QUANTITY.findall(_flat(text))
+    return [((a or b).replace(",", ""), _canonical(sign or unit)) for sign, a, b, unit in found]
+
+
+def _same(one: str, other: str) -> bool:
+    """`$5` may stand for `$5 per day`, and `5°` for `5°C`, but no length stands for a speed."""
+    short, long = sorted((one, other), key=len)
+    speed = re.fullmatch(r"(?:.?m|mile|foot)/[sh]²?", long)
+    return short == long or (long.startswith(f"{short}/") and not speed)
+
+
+def stated(text: str) -> list[str]:
+    return [unit for _, unit in _quantities(text)]
+
+
+def beside(number: str, reply: str) -> list[str]:
+    """The unit, if any, with which a reply last has this number."""
+    reply, number = _flat(reply[-2000:]), number.replace(",", "").lstrip("-")
+    places = re.finditer(r"(?:[$£€¥₹] ?-?)?(\d(?:,?\d)*(?:\.\d+)?)(?=(.{0,40}))", reply)
+    texts = [place[0] + place[2] for place in places if place[1].replace(",", "") == number]
+    found = _quantities(texts[-1])[:1] if texts else []
+    return [unit for own, unit in found if own.lstrip("-") == number]
+
+
+def differ(wanted: Sequence[str], given: Sequence[str]) -> bool:
+    """Either may leave its units out. Nothing is converted."""
+    if len(given) == len(wanted):
+        return not all(map(_same, given, wanted))
+    return bool(wanted) and not all(any(_same(unit, each) for each in wanted) for unit in given)
+
+
+def without_unit(text: str, expected: Collection[str]) -> str:
+    """Letters that could be variables are a unit only after a number, and most need a space.
+
+    `5m` is a length only if that unit is `expected`.
+    """
+    start = max(0, len(text) - 80)
+    if (found := _IN_TEXT.search(text, start)) and (value := text[: found.start()].strip()):
+        unit = unwrapped(found[0])
+        is_symbol = re.fullmatch(r"\\\w+\{[a-zA-Z]\}", found[0]) and unit not in _UNITS
+        keeps = (is_symbol and "circ" not in value) or unit.startswith("percent")
+        return text if keeps else re.sub(rf"{_GAP}{{0,4}}\\?$", "", value)
+    if not (found := _BARE.search(text, start)) or _canonical(found[2]) == "percent":
+        return text
+    value, gap, unit = text[: found.start()], found[1], found[2]
+    amount = re.sub(r"^[a-zA-Z] ?= ?", "", value)
+    if not re.search(r"(?:[\d})π]|\\pi|\\circ)$", amount) or _VARIABLE.search(amount):
+        return text
+    letters, plain = len(re.sub(r"[^a-zA-Z]", "", unit)), re.fullmatch(_NUMBER, amount)
+    sure = (plain and gap) if letters == 1 else (plain or gap)
+    return value if sure or _canonical(unit) in expected else text
