@@ -1,5 +1,6 @@
 """`etude grade`: score saved completions with a run's rewards."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -11,7 +12,7 @@ from etude.config.tables import RewardSettings
 from etude.data.read.files.sources import DataSource
 from etude.data.read.layouts import RowLayout, lookup, present
 from etude.data.read.messages import decoded
-from etude.episode import Episode, Group
+from etude.episode import Episode, Group, Task
 from etude.errors import InputError
 from etude.rewards.reward import Call
 from etude.rewards.weighted import Rewards
@@ -19,6 +20,8 @@ from etude.system.plugins import is_plugin
 from etude.trainer.preparing.inputs import RewardCheck
 
 _ROWS_AT_ONCE = 256
+_SHORTENED = re.compile(r"\[… [\d,]+ (?:characters|messages) left out …\]")  # by a run, in a sample
+_SCORED = ("completion", "answer", "final_answer", "prompt", "system")
 
 
 def grade(file: str, options: Sequence[str]) -> Iterator[dict[str, Any]]:
@@ -63,6 +66,7 @@ def _check(file: str, rewards: Rewards) -> dict[int, int]:
     last_rows, scoring = {}, RewardCheck(rewards)
     for number, (key, episode) in enumerate(_episodes(file)):
         task, last_rows[key] = episode.task, number
+        _check_whole(task, rewards)
         scoring.see(task)
         uncounted = episode.text and not episode.token_count
         for name, reward in rewards.by_name.items():
@@ -75,6 +79,25 @@ def _check(file: str, rewards: Rewards) -> dict[int, int]:
         raise InputError(f"{file} has no rows.")
     scoring.conclude()
     return last_rows
+
+
+def _check_whole(task: Task, rewards: Rewards) -> None:
+    """A run's saved sample may lack some of what was scored, and would then score otherwise."""
+    columns, fix = task.columns, "The run's own scores are in its 'scores'."
+    if "scores" not in columns:
+        return
+    for name in _SCORED:
+        if _SHORTENED.search(str(columns.get(name))):
+            raise InputError(
+                f"{task.origin}: the run saved only the two ends of this sample's {name}, so it "
+                f"cannot be graded. Remove the row. {fix}"
+            )
+    for name, reward in rewards.by_name.items():
+        if present(columns.get("played")) and reward.reads_turns and reward.covers(task):
+            raise InputError(
+                f"{task.origin}: the reward {name} reads all of an episode's turns, and only the "
+                f"last can be graded. {fix}"
+            )
 
 
 def _episodes(file: str) -> Iterator[tuple[int, Episode]]:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from etude.episode import Episode, Group, Score, Task, flatten
+from etude.hiding import hide
 from etude.metrics import Metrics
 
 
@@ -31,6 +32,7 @@ class Reward:
     best_score: float | None = None  # if there is a limit
     compares_samples = False  # True if it has no score for a group of one
     counts_tokens = False  # which saved completions may not state
+    reads_turns = True  # False if it reads no more of an episode than its last reply
     sources: Collection[str] | None = None  # from its entry's key of that name
 
     def covers(self, task: Task) -> bool:
@@ -75,6 +77,8 @@ class Reward:
 class Rule(Reward):
     """A reward that rates each episode alone, and at once."""
 
+    reads_turns = False
+
     def rate(self, episode: Episode) -> Score:
         raise NotImplementedError
 
@@ -97,6 +101,6 @@ def lacks_answer(task: Task, reward: str) -> str | None:
 def quoted(value: object) -> str:
     """The start of what a user's code returned, for a message."""
     try:
-        return f"{value!r:.60}"
+        return f"{hide(repr(value)[:1000]):.60}"
     except Exception:  # as for an integer of thousands of digits
         return f"an unprintable {type(value).__name__}"

@@ -23,6 +23,7 @@ _Job = tuple[tuple[str, ...] | str, Suite]  # the code's readings, or why there 
 class CodeReward(Reward):
     Settings = CodeSettings
     best_score = 1.0
+    reads_turns = False
 
     def __init__(self, settings: CodeSettings) -> None:
         self._settings = settings

@@ -70,6 +70,7 @@ class LengthReward(Rule):
 
     def __init__(self, settings: LengthSettings) -> None:
         self._settings, self.counts_tokens = settings, settings.unit == "tokens"
+        self.reads_turns = not self.counts_tokens and settings.part != "answer"
 
     def rate(self, episode: Episode) -> Score:
         own = self._settings
