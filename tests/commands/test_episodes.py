@@ -5,6 +5,7 @@ import re
 import shlex
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from published import published
@@ -323,6 +324,48 @@ def test_sample_leaves_out_what_sft_should_not_learn():
     assert [trained_text(episode) for episode in imitated()] == [
         [f"{text}<end>" for text in texts] for texts in ([*scripts[0], "b"], scripts[6])
     ]
+
+
+def test_sample_leaves_out_episodes_whose_tool_never_worked():
+    def line(episode):
+        b = "x" if episode.task.position in broken else 2
+        return "ok" if turn_of(episode) else call("add", a=1, b=b)
+
+    words = f"{SAMPLE} data.train=rows.jsonl env.tools=mine.py:add limit=3"
+    with saying(line):
+        broken = {0, 1, 2}
+        assert "add: TypeError" in etude(words, status=1).stderr
+        broken = {1}
+        said = etude(words).stderr
+    assert "2 episodes are in out.jsonl. Left out: 1 in which every call of a tool failed" in said
+    assert [row["messages"][2]["content"] for row in lines()] == ["3", "3"]
+
+
+def test_grade_refuses_a_saved_sample_that_is_not_whole():
+    def run(out, text):
+        own = {"model": "student", "rewards": "exact", "steps": 1, "sample.prompts": 1}
+        own |= {"data.train": [{"prompt": "Say.", "answer": "5"}], "sample.max_new_tokens": 20}
+        with saying(["a"]), patch("etude.rollouts.player.reply_text", lambda *_: text):
+            assert train(**acting.settings(out, **own)).metrics[0]["reward"] == 1
+        return f"grade {out}/samples/train-000001.jsonl --reward exact"
+
+    assert json.loads(etude(run("short", r"\boxed{5}")).stdout.splitlines()[0])["score"] == 1
+    refused = etude(run("long", "So. " * 1200 + r"\boxed{5}" + " So." * 1200), status=2)
+    assert "only the two ends of this sample's completion" in refused.stderr
+    assert not refused.stdout
+
+
+def test_grade_refuses_an_episode_to_a_reward_that_read_all_its_turns():
+    with saying([call("add", a=1, b=2), "3"]):
+        words = "data.eval=rows.jsonl eval.prompts=1 env.tools=mine.py:add rewards=exact"
+        etude(f"eval {LOCAL} {words} out=result")
+    command = "grade result/samples.jsonl --reward"
+    assert (
+        json.loads(etude(f"{command} exact").stdout)["score"]
+        == lines("result/samples.jsonl")[0]["reward"]
+    )
+    words = """'{name="length", limit=3, unit="words"}'"""
+    assert "all of an episode's turns" in etude(f"{command} {words}", status=2).stderr
 
 
 def test_sample_closes_environments_after_scoring_and_resumes():

@@ -14,6 +14,7 @@ from etude.errors import ScoringError
 from etude.metrics import Metrics
 from etude.remote.endpoint import at_the_start
 from etude.rewards.entry import Entry
+from etude.rewards.environment import cap_unfinished
 from etude.rewards.logbook import save_columns
 from etude.rewards.reward import Call, Reward
 from etude.system.isolation import contained
@@ -84,6 +85,8 @@ class Rewards:
             terms = [weight * s.value for weight, s in scores if weight and s.value is not None]
             crashed = any(weight and score.crashed for weight, score in scores)
             episode.reward = sum(terms) if terms and not crashed else None
+        for group in groups:
+            cap_unfinished(group)
 
     def score(
         self,

@@ -5,8 +5,10 @@ It lasts from call to call, as async clients stay bound to the loop that they we
 
 import asyncio
 import threading
+from collections import deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -17,21 +19,30 @@ class _Daemons(ThreadPoolExecutor):
 
     def __init__(self) -> None:
         super().__init__()
-        self._slots = threading.Semaphore(self._max_workers)
+        self._waiting: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
+        self._lock, self._busy = threading.Lock(), 0
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         future: Future[T] = Future()
-
-        def run() -> None:
-            with self._slots:
-                if future.set_running_or_notify_cancel():
-                    try:
-                        future.set_result(fn(*args, **kwargs))
-                    except BaseException as error:
-                        future.set_exception(error)
-
-        threading.Thread(target=run, daemon=True).start()
+        with self._lock:
+            self._waiting.append((partial(fn, *args, **kwargs), future))
+            if self._busy < self._max_workers:
+                threading.Thread(target=self._serve, daemon=True).start()
+                self._busy += 1
         return future
+
+    def _serve(self) -> None:
+        while True:
+            with self._lock:
+                if not self._waiting:
+                    self._busy -= 1
+                    return
+                work, future = self._waiting.popleft()
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(work())
+                except BaseException as error:
+                    future.set_exception(error)
 
 
 class EventLoop:
@@ -50,6 +61,15 @@ class EventLoop:
 
     def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def after(self, seconds: float, action: Callable[[], None]) -> Future[None]:
+        """A timer that needs no thread of its own. Cancel the future to stop it."""
+
+        async def later() -> None:
+            await asyncio.sleep(seconds)
+            action()
+
+        return self.start(later())
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         """Wait for the result. An interruption cancels the work, as does closing the loop."""

@@ -66,7 +66,23 @@ def contained(own: State | None = None) -> Iterator[State]:
         apply({name: before[name] for name in changes})
 
 
-def keep_own_folder() -> None:
-    """Part this thread's working folder from the others', where Linux permits it."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).unshare(_CLONE_FS)
+def keep_own_folder() -> bool:
+    """Part this thread's working folder from the others'. Returns whether the system permits it."""
+    return sys.platform == "linux" and not ctypes.CDLL(None).unshare(_CLONE_FS)
+
+
+@contextmanager
+def in_folder(own: State) -> Iterator[None]:
+    """Work in the folder where the last use of `own` ended, and then come back."""
+    usual = _folder()
+    with suppress(KeyError, OSError):
+        os.chdir(own["folder"])
+    try:
+        yield
+    finally:
+        if usual and (now := _folder()) != usual:
+            own["folder"] = now or usual
+            with suppress(OSError):
+                os.chdir(usual)
+        else:
+            own.clear()

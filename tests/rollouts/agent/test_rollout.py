@@ -515,6 +515,61 @@ def test_an_overlong_episode_stays_in_training(limit, told, fork, ending, turns,
     assert len(str(episodes[0].turns)) < 10**4
 
 
+def stalling(own):
+    """Goes on until the policy says a number, which is its cost."""
+    messages = [user("a")]
+    while not (reply := say(own, *messages)).content.isdigit():
+        messages += [reply, user("b")]
+    return -int(reply.content)
+
+
+@pytest.mark.parametrize("limit", [{"env.max_turns": 2}, {"env.max_tokens": 40}])
+def test_an_overlong_episode_is_never_above_a_finished_one(limit, tmp_path):
+    def line(episode):
+        return ["25w", "7ww", "www"][episode.task.position][episode.sample]
+
+    own = {"sample.prompts": 3, "sample.group_size": 3}
+    episodes, row = play(tmp_path, line, stalling, **own | limit)
+    assert [episode.reward for episode in episodes] == [-2, -5, -5] + [-7] * 6
+    assert row["rewards/env/mean"] == -6
+
+
+def test_nor_do_other_rewards_lift_it_above_one(tmp_path):
+    def bonus(completions, **_):
+        return [3.0 * (each[-1]["content"] == "w") for each in completions]
+
+    own = {"env.max_turns": 1, "rewards": [bonus]}
+    episodes, _ = play(tmp_path, lambda e: "2w"[e.sample], stalling, **own)
+    assert [episode.reward for episode in episodes] == [-2, -2]
+
+
+def test_a_request_past_a_limit_is_refused_and_the_episode_goes_on(tmp_path):
+    def body(own):
+        def post(content, **headers):
+            url, key = f"{own.base_url}chat/completions", f"Bearer {own.api_key}"
+            reply = own._client.post(url, content=content, headers={"authorization": key} | headers)
+            assert (reply.status_code, reply.json()["error"]["code"]) == (413, "request_too_large")
+            return reply.json()["error"]["message"]
+
+        def chunks():
+            yield b'{"messages": [{"role": "tool", "content": "'
+            yield from [b"x" * 10**6] * 20
+            yield b'"}]}'
+
+        assert "16 MB" in post(chunks())
+        assert "16 MB" in post(b"".join(chunks()))
+        for depth in (70, 10**5):
+            nested = "[" * depth + "]" * depth
+            assert "64 levels" in post(f'{{"messages": {json.dumps([user("a")])}, "x": {nested}}}')
+        assert "100,000 JSON values" in post(json.dumps({"messages": [user("")] * 40_000}))
+        with pytest.raises(openai.BadRequestError, match="stop"):
+            ask(own, user("a"), stop=[*map(str, range(65))])
+        return float(say(own, user("a")).content)
+
+    episodes, _ = play(tmp_path, ["1"], body)
+    assert [episode.reward for episode in episodes] == [1, 1]
+
+
 def test_an_agent_that_raises_leaves_its_episode_unscored(tmp_path, caplog):
     def body(own):
         return 1 / int(say(own, user("a")).content)

@@ -13,7 +13,7 @@ from etude.errors import InputError, ScoringError
 
 import acting
 import tiny
-from acting import Countdown, call, played
+from acting import Countdown, call, played, turn_of
 
 WORDS = tiny.tokenizer()
 ALONE = {"rewards": None, "data.train": None}
@@ -326,3 +326,50 @@ def test_an_environment_still_being_made_when_another_draws_gets_its_own_generat
     own |= {"sample.group_size": 3, "env.factory": Sometimes}
     episodes, _ = played(tmp_path, ["a"], **own)
     assert len({*map(prompt, episodes[3:])}) == 1
+
+
+def test_a_kind_that_draws_late_does_not_draw_from_another_kinds_generator(tmp_path):
+    class Early:
+        def reset(self):
+            time.sleep(0.1)
+            return str(random.random())
+
+    class Late:
+        def reset(self, level):
+            if level:
+                time.sleep(0.05)
+                random.random()
+            return "Go."
+
+    rows = [{"environment": "late", "level": n} for n in (0, 1)] + [{"environment": "early"}]
+    own = {"env.factory": {"early": Early, "late": Late}, "data.train": rows}
+    own |= {"data.shuffle": False, "sample.prompts": 3}
+    episodes, _ = played(tmp_path, ["a"], **own)
+    assert prompt(episodes[4]) == prompt(episodes[5])
+
+
+def test_a_game_that_draws_only_in_its_steps_draws_alike_in_a_group(tmp_path):
+    class Dice(Countdown):
+        def step(self, text):
+            return random.random(), *super().step(text)[1:]
+
+    episodes, _ = played(tmp_path, ["a"], **{"env.gym": Dice})
+    said = [[turn.response[0]["content"] for turn in e.policy_turns] for e in episodes]
+    assert said[0] == said[1] != said[2] == said[3]
+
+
+@pytest.mark.parametrize(
+    ("pay", "scores"), [(0, [-2, -5, -5]), (-4, [-2, -9, -12]), (1, [-2, -4, 3])]
+)
+def test_a_game_that_a_limit_ends_gains_nothing_by_it(pay, scores, tmp_path):
+    class Costly:
+        def reset(self, seed):
+            return "Go."
+
+        def step(self, text):
+            return "On.", {"a": -2, "b": -5, "w": pay}[text], text != "w", False, {}
+
+    own = ALONE | {"env.gym": Costly, "env.max_turns": 3, "sample.group_size": 3}
+    episodes, row = played(tmp_path, lambda e: ["a", "wb", "www"][e.sample][turn_of(e)], **own)
+    assert [episode.reward for episode in episodes] == scores * 2
+    assert row["rewards/env/mean"] == pytest.approx(sum(scores) / 3)

@@ -97,17 +97,8 @@ def test_rewards_get_a_list_as_a_list_and_the_model_reads_it_as_text(tmp_path):
     lines = [call("rows", count=1), call("rows", count=0), call("add", a=1, b=2), "ok"]
     episodes, _ = played(tmp_path, lines, **{"env.tools": [rows, add], "rewards": [reward]})
     assert seen == [[[(0, "x")], [], "3"]] * 4
-    assert results(episodes[0]) == ["[(0, 'x')]", "[]", "3"]
+    assert results(episodes[0]) == ['[[0, "x"]]', "[]", "3"]
     assert not episodes[0].listed
-
-
-def test_an_image_is_not_passed_off_as_text(tmp_path):
-    def shot() -> list:
-        """Shows."""
-        return [{"type": "image", "image": object()}]
-
-    with pytest.raises(ScoringError, match="returned an image"):
-        played(tmp_path, [call("shot")], **{"env.tools": [shot]})
 
 
 def alarmed(seconds: int) -> str:

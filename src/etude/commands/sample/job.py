@@ -25,6 +25,7 @@ from etude.errors import InputError, ScoringError, StoppedError
 from etude.rewards.passing import Passing
 from etude.rewards.reward import Call
 from etude.rewards.weighted import Rewards
+from etude.rollouts.env.health import broken_tool
 from etude.runs.display import Display
 from etude.runs.fingerprints import fingerprint, locates_rows, respelt
 from etude.system.files import user_path
@@ -234,9 +235,9 @@ class _Writing:
 
 
 def _fault(episode: Episode) -> str | None:
-    """What went wrong with the server, the environment or a reward, and not with the reply."""
+    """What went wrong with the server, the environment, a tool or a reward, and not the reply."""
     if episode.outcome.crashed:
         return episode.outcome.feedback
     faults = [f"the reward {k}: {s.feedback}" for k, s in episode.scores.items() if s.crashed]
-    fault = episode.extras.get("refusal") or next(iter(faults), None)
+    fault = episode.extras.get("refusal") or broken_tool(episode) or next(iter(faults), None)
     return f"{episode.task.origin}: {fault}" if fault else None

@@ -8,12 +8,14 @@ from etude.data.images.image import Image, with_parts
 from etude.data.read.masks import row_weights
 from etude.data.read.messages import THINKING_FIELDS
 from etude.episode import Episode, Message, Task
+from etude.rollouts.env.health import broken_tool
 from etude.runs.folder import json_line
 
 LEFT_OUT = {
     "truncated": "cut off (raise sample.max_new_tokens)",
     "unfinished": "still calling tools at a limit (raise env.max_turns or env.max_tokens)",
     "malformed": "with a malformed call",
+    "broken": "in which every call of a tool failed",
     "empty": "with no answer",
     "low": "below min_score",
     "tied": "prompts with no two replies of different scores",
@@ -48,6 +50,8 @@ def _flaw_in_turns(episode: Episode) -> str | None:
         return "truncated"
     if any(turn.malformed for turn in turns):
         return "malformed"
+    if broken_tool(episode) or 0 < episode.counts["calls"] == episode.counts["failed_calls"]:
+        return "broken"
     if not all(reply["content"] or "tool_calls" in reply for reply in replies):
         return "empty"
     return "unfinished" if episode.truncated and "tool_calls" in replies[-1] else None

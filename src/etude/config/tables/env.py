@@ -33,7 +33,8 @@ class EnvSettings(Section):
     """Seconds for one call of a tool, `reset` or `step`, or between an agent's requests."""
     concurrency: int | None = Field(None, ge=1)
     """The most episodes in play at once, in each process. With it, an environment is closed when
-    its episode ends, and not after the rewards have seen it. Default: all."""
+    its episode ends, and not after the rewards have seen it. Default: all, or 256 of an agent
+    that is not async."""
     lockstep: bool = False
     """Start each round of turns together. Episodes then wait for the slowest, and the run does not
     depend on the order in which tools answer, even in its rounding."""

@@ -13,6 +13,10 @@ from etude.data.chat.probes import Tools, call, said
 from etude.data.chat.special import in_strings
 from etude.episode import Message
 
+MAX_BYTES = 16_000_000  # of a request, which is several times the longest context
+_MAX_VALUES, _MAX_DEPTH = 100_000, 64  # of its JSON
+_MAX_STOPS = 64  # each of which is sought after every token
+
 
 class Refusal(Exception):
     """A request that gets an error, and would get it again."""
@@ -93,7 +97,7 @@ class _Body(BaseModel):
     tools: list[_WireTool] | None = None
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
-    stop: Annotated[list[str], BeforeValidator(as_list)] | None = None
+    stop: Annotated[list[str], BeforeValidator(as_list), Field(max_length=_MAX_STOPS)] | None = None
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
 
@@ -113,9 +117,14 @@ class Question:
     stream_usage: bool
 
 
+def too_large(limit: str) -> Refusal:
+    why = f"The request is over the limit of {limit}. Shorten its messages and tools' results."
+    return Refusal(why, code="request_too_large", status=413)
+
+
 def read_question(raw: bytes) -> Question:
     try:
-        given = _whole_characters(json.loads(raw))
+        given = _read_json(raw)
         if not isinstance(given, dict):
             raise ValueError("it is another kind of value")
         body = _Body.model_validate(given)
@@ -123,7 +132,7 @@ def read_question(raw: bytes) -> Question:
         fault = error.errors()[0]
         place = ".".join(map(str, fault["loc"]))
         raise Refusal(f"{place}: {fault['msg']}.", place) from None
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise Refusal(f"The body is not a JSON object: {error}.") from None
     others = {k: v for k, v in (body.model_extra or {}).items() if v not in (None, [])}
     for key, (plain, fix) in _UNSUPPORTED.items():
@@ -147,14 +156,27 @@ def read_question(raw: bytes) -> Question:
     )
 
 
-def _whole_characters(value: Any) -> Any:
-    """A client may cut a text within a surrogate pair, which tokenizers refuse."""
+def _read_json(text: str | bytes) -> Any:
+    too_deep = too_large(f"{_MAX_DEPTH} levels of nesting")
+    try:
+        level, count = [value := json.loads(text)], 0
+    except RecursionError:
+        raise too_deep from None
+    for _ in range(_MAX_DEPTH):
+        nested = [each for each in level if isinstance(each, dict | list)]
+        if (count := count + sum(map(len, nested))) > _MAX_VALUES:
+            raise too_large(f"{_MAX_VALUES:,} JSON values")
+        level = [x for each in nested for x in (each.values() if isinstance(each, dict) else each)]
+    if level:
+        raise too_deep
+    # A client may cut a text within a surrogate pair, which tokenizers refuse.
     return in_strings(lambda text: text.encode(errors="replace").decode(), value)
 
 
 def _messages(messages: Sequence[_WireMessage]) -> Iterator[Message]:
     """Without ids: results are named, and in the order of their calls, as templates pair them."""
     calls: list[_FunctionCall] = []
+    places: dict[str | None, int] = {}  # of those calls, by their ids
     results: list[tuple[int, Message]] = []
 
     def in_order() -> list[Message]:
@@ -164,9 +186,7 @@ def _messages(messages: Sequence[_WireMessage]) -> Iterator[Message]:
         role = "system" if given.role == "developer" else given.role
         message = said(role, _text(given.content, f"messages.{number}.content"))
         if role == "tool":
-            ids = [each.id for each in calls]
-            known = given.tool_call_id and given.tool_call_id in ids
-            place = ids.index(given.tool_call_id) if known else len(results)
+            place = places.get(given.tool_call_id, len(results))
             name = calls[place].function.name if place < len(calls) else given.name or "tool"
             results.append((place, message | {"name": name}))
             continue
@@ -174,6 +194,7 @@ def _messages(messages: Sequence[_WireMessage]) -> Iterator[Message]:
         results = []
         if role == "assistant":
             calls = given.tool_calls or []
+            places = {each.id: n for n, each in reversed([*enumerate(calls)]) if each.id}
             parts = {
                 "reasoning_content": given.reasoning_content,
                 "tool_calls": [call(c.function.name, _arguments(c.function)) for c in calls],
@@ -185,8 +206,8 @@ def _messages(messages: Sequence[_WireMessage]) -> Iterator[Message]:
 
 def _arguments(function: _Function) -> Any:
     if isinstance(function.arguments, str):
-        with suppress(ValueError, RecursionError):
-            return _whole_characters(json.loads(function.arguments or "{}"))
+        with suppress(ValueError, Refusal):
+            return _read_json(function.arguments or "{}")
     return function.arguments
 
 

@@ -17,6 +17,7 @@ from etude.data.read.layouts import ANY_COLUMN
 from etude.engine.decode.draw import Sampling
 from etude.episode import Episode, Score, Task
 from etude.errors import InputError
+from etude.rewards.environment import Unfinished
 from etude.rollouts.agent.answering import Answer
 from etude.rollouts.agent.asking import Question, Refusal
 from etude.rollouts.agent.history import History
@@ -33,6 +34,7 @@ from etude.system.plugins import located
 if TYPE_CHECKING:
     from etude.rollouts.agent.server import AgentServer
 
+_PLAIN_AGENTS = 256  # in play at once, as each holds a thread from its start to its end
 _LIMITS = "env.max_turns, env.max_tokens or the model's context"
 _OWN_CLIENT = (
     "Make a client in each episode, with the base_url and the api_key that the agent is called "
@@ -53,6 +55,8 @@ class AgentRollout(Interactive):
                 "env.agent must take three arguments: row, base_url, api_key."
             ) from None
         template.check_turns()
+        if not inspect.iscoroutinefunction(self._agent):
+            self.concurrency = self.concurrency or _PLAIN_AGENTS
         self._notes = AgentNotes()
         self._call_ids: set[str] = set()  # given out since the last scoring
 
@@ -73,7 +77,7 @@ class AgentRollout(Interactive):
 
     def converse(self, dialogue: Dialogue, sampling: Sampling) -> Script:
         inbox, row = Inbox(), _row(dialogue.episode.task)
-        with self._server.admitting(inbox) as key, closing(Caller(self.loop)) as caller:
+        with self._server.admitting(inbox) as key, closing(Caller(self.pool)) as caller:
             agent = caller.start(partial(self._agent, row, self._server.base_url, key), None)
             agent.add_done_callback(lambda _: inbox.ring())
             try:
@@ -97,9 +101,7 @@ class AgentRollout(Interactive):
             late.set()
             inbox.ring()
 
-        timer = threading.Timer(self.settings.timeout, give_up)
-        timer.daemon = True
-        timer.start()
+        timer = self.pool.clock.after(self.settings.timeout, give_up)
         try:
             while True:
                 bell = inbox.bell()
@@ -192,12 +194,7 @@ class AgentRollout(Interactive):
             value = read_reward("the agent", agent.result())
         if overlong and value is None:
             # With no score it would leave training, and nothing would teach the policy to finish.
-            self._notes.once(
-                "limit",
-                f"An episode reached {_LIMITS}, and the agent returned no score, so it gets 0. To "
-                "choose the score, catch the error whose code is 'episode_limit'.",
-            )
-            return Score(0.0, "The episode reached its limit before it was finished.")
+            return Unfinished(0.0, "The episode reached its limit before it was finished.")
         if fault:
             raise Crash(fault)
         if not dialogue.spoken:

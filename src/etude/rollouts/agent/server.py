@@ -15,7 +15,7 @@ from starlette.requests import ClientDisconnect
 
 from etude.errors import TrainingError, os_explained
 from etude.rollouts.agent.answering import MODEL, completion, error, events
-from etude.rollouts.agent.asking import Refusal, read_question
+from etude.rollouts.agent.asking import MAX_BYTES, Refusal, read_question, too_large
 from etude.rollouts.agent.inbox import Inbox
 
 _HOST = "127.0.0.1"
@@ -111,7 +111,7 @@ class AgentServer:
 
     async def _chat(self, request: Request, inbox: Inbox) -> Response:
         try:
-            question = read_question(await request.body())
+            question = read_question(await _body(request))
         except Refusal as refusal:
             self._refused(refusal)
             raise
@@ -132,6 +132,18 @@ class AgentServer:
             text = "".join(events(question, answer))
             return Response(text, media_type="text/event-stream")
         return _json(completion(question, answer))
+
+
+async def _body(request: Request) -> bytes:
+    """One that is sent in chunks states no length."""
+    body, refusal = bytearray(), too_large(f"{MAX_BYTES // 10**6} MB")
+    if int(request.headers.get("content-length", 0)) > MAX_BYTES:
+        raise refusal
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BYTES:
+            raise refusal
+    return bytes(body)
 
 
 def _json(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:

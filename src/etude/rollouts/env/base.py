@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import cached_property
 
 from etude.config.tables import EnvSettings
@@ -12,13 +12,15 @@ from etude.engine.decode.draw import Sampling
 from etude.episode import Episode, Score
 from etude.errors import ScoringError
 from etude.hiding import hide
+from etude.rewards.environment import UnfinishedScores
+from etude.rollouts.env.caller import ThreadPool
 from etude.rollouts.env.dialogue import Crash, Dialogue
 from etude.rollouts.rollout import Rollout, Script
-from etude.system.eventloop import EventLoop
 
 log = logging.getLogger(__name__)
 
 _PATIENCE = 3  # batches in a row in which at least half of the episodes crash
+_THREADS = 128  # each of which reserves 8 MB for its stack
 
 
 class Interactive(Rollout):
@@ -27,13 +29,11 @@ class Interactive(Rollout):
         self.lockstep, self.concurrency = settings.lockstep, settings.concurrency
         self.cleanup = ExitStack()
         self._bad_batches, self._worked, self._warned = 0, False, False
+        self._unfinished = UnfinishedScores()
 
     @cached_property
-    def loop(self) -> EventLoop:
-        """One for the run, as an async client stays bound to the loop that first used it."""
-        loop = EventLoop()
-        self.cleanup.callback(loop.close)
-        return loop
+    def pool(self) -> ThreadPool:
+        return self.cleanup.enter_context(closing(ThreadPool(max(_THREADS, self.concurrency or 0))))
 
     def script(self, episode: Episode, sampling: Sampling) -> Script:
         try:
@@ -52,8 +52,9 @@ class Interactive(Rollout):
         }
 
     def review(self, episodes: Sequence[Episode]) -> None:
-        outcomes = ranks.pooled([e.outcome if e.outcome.crashed else None for e in episodes])
-        causes = [outcome.feedback for outcome in outcomes if outcome]
+        outcomes = ranks.pooled([episode.outcome for episode in episodes])
+        self._unfinished.lower(episodes, outcomes)
+        causes = [outcome.feedback for outcome in outcomes if outcome.crashed]
         self._worked |= len(causes) < len(outcomes)
         if outcomes:
             self._bad_batches = (self._bad_batches + 1) * (2 * len(causes) >= len(outcomes))

@@ -1,21 +1,33 @@
 """Warn of tools that are broken or overloaded, which a policy would learn to do without."""
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from etude.engine import ranks
 from etude.episode import Episode
+from etude.rollouts.env.results import Unreadable
 
 log = logging.getLogger(__name__)
 
-_ENOUGH = 16  # errors, with no call that worked, to blame the tool and not the policy
+WORKED = "worked/"  # before a tool's name, in an episode's counts
+_ENOUGH = 8  # errors since a call worked, to blame the tool and not the policy
+
+
+def broken_tool(episode: Episode) -> str | None:
+    """The first error of a tool whose every call in the episode failed."""
+    return next((e for e in episode.errors if not episode.counts[WORKED + _tool(e)]), None)
+
+
+def _tool(error: str) -> str:
+    return error.partition(": ")[0]
 
 
 class ToolHealth:
     def __init__(self) -> None:
-        self._errors: Counter[str] = Counter()
-        self._watching = self._timely = True
+        self._errors: dict[str, Counter[str]] = defaultdict(Counter)  # since each tool last worked
+        self._warned: set[str] = set()
+        self._timely = True
 
     def review(self, episodes: Sequence[Episode]) -> None:
         """A collective."""
@@ -27,10 +39,18 @@ class ToolHealth:
                 "%d of %d calls took longer than env.timeout. Raise it or, if they wait for each "
                 "other, set env.concurrency.", counts["timeouts"], counts["calls"],
             )  # fmt: skip
-        self._watching &= counts["calls"] == counts["failed_calls"]
-        if self._watching:
-            self._errors.update(error for _, own in found for error in own)
-        if self._watching and self._errors.total() >= _ENOUGH:
-            self._watching = False
-            commonest = self._errors.most_common(1)[0][0]
-            log.warning("No call of a tool has worked yet. The commonest error: %.300s", commonest)
+        for error in (error for _, own in found for error in own):
+            self._errors[_tool(error)][error] += 1
+            if error.startswith(f"{_tool(error)}: {Unreadable.START}"):  # never the policy's fault
+                self._warn(_tool(error), f"A call failed for what the tool returned. {error}.")
+        for name, errors in self._errors.items():
+            if counts[WORKED + name]:
+                errors.clear()
+            elif errors.total() >= _ENOUGH:
+                why = f"The commonest error: {errors.most_common(1)[0][0]:.300}"
+                self._warn(name, f"All of the last {errors.total()} calls of a tool failed. {why}")
+
+    def _warn(self, tool: str, text: str) -> None:
+        if tool not in self._warned:
+            self._warned.add(tool)
+            log.warning("%s", text)

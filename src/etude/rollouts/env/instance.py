@@ -13,10 +13,12 @@ from etude.engine.decode.session import wait_for_any
 from etude.episode import Episode, Message, Task
 from etude.errors import did_you_mean
 from etude.hiding import hide
-from etude.rollouts.env.caller import Caller, CallTimeout
+from etude.rollouts.env.caller import Caller, CallTimeout, quotable
 from etude.rollouts.env.dialogue import Crash
 from etude.rollouts.env.dice import Dice, global_state
-from etude.rollouts.env.kinds import Kind, as_text, closer, read_reward, read_step
+from etude.rollouts.env.health import WORKED
+from etude.rollouts.env.kinds import Kind, closer, read_reward, read_step
+from etude.rollouts.env.results import Unreadable, as_text
 from etude.rollouts.naming import keywords
 from etude.rollouts.rollout import Waiting
 from etude.rollouts.tools.tool import Tool
@@ -36,7 +38,10 @@ class Instance:
         caller: Caller,
         settings: EnvSettings,
         seed: int,
+        unguarded: set[Future[Any]],
     ) -> None:
+        """`unguarded` has every episode's calls that run without generators of their own."""
+        self._unguarded = unguarded
         self.episode, self._kind, self._caller, self._settings = episode, kind, caller, settings
         self._shared, self._seed, self._dice = shared, seed, Dice(seed)
         self._closing: Future[Any] | None = None
@@ -48,17 +53,16 @@ class Instance:
         """With `rolls` no other episode moves, as the global generators are this one's."""
         limit = self._settings.timeout if timed else None
         self._pending += 1
-        unguarded = self._kind.unguarded if self._kind else set()
         if rolls:
-            for other in [*unguarded]:  # or it might draw from this episode's generators
+            for other in [*self._unguarded]:  # or it might draw from this episode's generators
                 wait_for_any([other])
             with self._dice.in_hand():
                 wait_for_any([future := self._caller.start(work, limit)])
         else:
             future = self._caller.start(work, limit)
-            if self._kind and not self._kind.rolls:
-                unguarded.add(future)
-                future.add_done_callback(unguarded.discard)
+            if timed:  # the others run in a process of their own
+                self._unguarded.add(future)
+                future.add_done_callback(self._unguarded.discard)
             yield future
         self._pending -= not isinstance(error := future.exception(), CallTimeout)
         if not error:
@@ -108,12 +112,14 @@ class Instance:
 
     def step(self, text: str) -> Waiting[tuple[Message, float, bool]]:
         """What the game says, its reward, and whether it is over."""
-        assert self._kind
-        work = partial(self.episode.environment.step, text)
-        result = yield from self._vital("step()", work, rolls=bool(self._kind.rolls))
+        kind, work = self._kind, partial(self.episode.environment.step, text)
+        assert kind
+        rolls, kind.stepped = kind.rolls or not kind.stepped, True
+        before = None if rolls else global_state()
+        result = yield from self._vital("step()", work, rolls=rolls)
+        kind.rolls = kind.rolls or self._dice.used or bool(before and before != global_state())
         observation, reward, over = read_step(result)
-        said = self._shown("" if observation is None else observation)
-        return {"role": "user", "content": said}, reward, over
+        return {"role": "user", "content": self._shown(observation)}, reward, over
 
     def final_reward(self, answer: str) -> Waiting[float | None]:
         work = self.episode.environment.get_reward
@@ -136,17 +142,23 @@ class Instance:
         function = shared.function if shared else getattr(self.episode.environment, name)
         try:
             result = yield from self._use(partial(function, **arguments), shared)
+            text = as_text(result)
+        except Unreadable as error:
+            return self._failed(name, error)
         except _Failed as failed:
             if isinstance(failed.error, Crash):  # such as the death of a tool's server
                 raise failed.error from None
-            if not isinstance(failed.error, CallTimeout):
-                self.episode.errors.append(f"{name}: {located(failed.error)}")
-            return self.refuse(str(failed.error) or type(failed.error).__name__, name)
-        self.episode.counts["calls"] += 1
-        message = {"role": "tool", "name": name, "content": self._shown(result)}
+            return self._failed(name, failed.error)
+        self.episode.counts.update(["calls", f"{WORKED}{name}"])
+        message = {"role": "tool", "name": name, "content": self._shown(text)}
         if isinstance(result, list):
             self.episode.listed.append((message, [*result]))
         return message
+
+    def _failed(self, name: str, error: BaseException) -> Message:
+        why = str(error) if isinstance(error, Unreadable) else located(error)
+        self.episode.errors.append(f"{name}: {why}")
+        return self.refuse(str(error) or type(error).__name__, name)
 
     def _use(self, work: Callable[[], Any], shared: Tool | None) -> Waiting[Any]:
         """TRL calls tools on the main thread, so some set alarms, which work nowhere else."""
@@ -168,14 +180,15 @@ class Instance:
             self.episode.counts["timeouts"] += 1
             raise _Failed(CallTimeout.after(limit)) from None
         except (Exception, SystemExit) as error:
-            raise _Failed(error) from None
+            raise _Failed(quotable(error)) from None
 
     def refuse(self, why: str, name: str = "tool") -> Message:
         self.episode.counts.update(calls=1, failed_calls=1)
-        return {"role": "tool", "name": name, "content": self._shown({"error": hide(why)})}
+        told = str({"error": hide(why)})  # as TRL writes it
+        return {"role": "tool", "name": name, "content": self._shown(told)}
 
-    def _shown(self, result: Any) -> str:
-        text = hide(as_text(result), data=True).encode(errors="replace").decode()
+    def _shown(self, text: str) -> str:
+        text = hide(text, data=True).encode(errors="replace").decode()
         limit = self._settings.max_result
         if (extra := len(text) - limit) <= 0:
             return text

@@ -3,7 +3,6 @@
 import copy
 import inspect
 from collections.abc import Callable, Collection
-from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
@@ -12,8 +11,10 @@ from etude.data.read.layouts import ANY_COLUMN
 from etude.episode import Task
 from etude.errors import InputError, did_you_mean
 from etude.rewards.logbook import finite
+from etude.rewards.reward import quoted
 from etude.rollouts.env.caller import Caller
 from etude.rollouts.env.dialogue import Crash
+from etude.rollouts.env.results import Unreadable, as_text
 from etude.rollouts.naming import keywords, taken, user_object
 from etude.rollouts.tools.tool import Tool
 
@@ -29,7 +30,7 @@ class Kind:
         self.tools: list[Tool] = []
         self.scores = True
         self.rolls: bool | None = None  # whether it uses the global generators, once that is seen
-        self.unguarded: set[Future[Any]] = set()  # calls under way that assume that it does not
+        self.stepped = False  # whether a call of `step` has been watched for that
         self.reused = False
         self.idle: list[tuple[Any, Caller]] = []  # each with the thread that it was made on
 
@@ -85,7 +86,7 @@ class Factory(Kind):
         ]
 
     def opened(self, task: Task, observation: Any) -> Task:
-        return _appended(task, as_text(observation))
+        return _appended(task, _observed("reset()", observation))
 
 
 class Gym(Kind):
@@ -93,12 +94,12 @@ class Gym(Kind):
     steps = True
 
     def opened(self, task: Task, observation: Any) -> Task:
-        if isinstance(observation, tuple) and len(observation) == 2:
-            observation = _observed(*observation)
-        if observation is None:
+        has_info = isinstance(observation, tuple) and len(observation) == 2
+        first, info = observation if has_info else (observation, None)
+        if not (observation := _observed("reset()", first, info)) and first is None:
             return task
         own = task.messages[-1]["content"]
-        if "prompt" not in self._named and own not in str(observation):
+        if "prompt" not in self._named and own not in observation:
             return _appended(task, f"\n\n{observation}")
         system = [message for message in task.messages[:1] if message["role"] == "system"]
         told = "".join(mark for mark in task.images if mark not in str([system, observation]))
@@ -114,36 +115,30 @@ def _appended(task: Task, text: str) -> Task:
     return replace(task, prompt=prompt, prompt_ids=())
 
 
-def _observed(observation: Any, info: Any) -> Any:
+def _observed(source: str, observation: Any, info: Any = None) -> str:
     """GEM's games keep their board in `info`."""
     suffix = info.get("suffix") if isinstance(info, dict) else None
-    return "\n".join(str(part) for part in (observation, suffix) if part) if suffix else observation
+    try:
+        texts = [as_text(part) for part in (observation, suffix) if part is not None]
+    except Unreadable as error:
+        raise Crash(f"{source} failed: {error}") from None
+    return "\n".join(filter(None, texts))
 
 
-def as_text(result: Any) -> str:
-    """TRL takes a list of content blocks as a message's content."""
-    kinds = [isinstance(b, dict) and b.get("type") for b in result] if type(result) is list else []
-    if not kinds or not all(k in ("text", "image") and k in result[n] for n, k in enumerate(kinds)):
-        return str(result)
-    if "image" in kinds:
-        raise Crash("it returned an image, and an episode takes only text")
-    return "".join(str(block["text"]) for block in result)
-
-
-def read_step(result: Any) -> tuple[Any, float, bool]:
+def read_step(result: Any) -> tuple[str, float, bool]:
     """The observation, the reward, and whether the game is over."""
     if not (isinstance(result, tuple | list) and len(result) == 5):
         wanted = "(observation, reward, terminated, truncated, info)"
-        raise Crash(f"step() returned {result!r:.60}, not {wanted}")
+        raise Crash(f"step() returned {quoted(result)}, not {wanted}")
     observation, reward, terminated, truncated, info = result
     reward = read_reward("step()", reward) or 0.0
-    return _observed(observation, info), reward, bool(terminated or truncated)
+    return _observed("step()", observation, info), reward, bool(terminated or truncated)
 
 
 def read_reward(source: str, value: Any) -> float | None:
     number = None if value is None or isinstance(value, str) else finite(value)
     if number is None and value is not None:
-        raise Crash(f"{source} gave the reward {value!r:.40}, which is not a finite number")
+        raise Crash(f"{source} gave the reward {quoted(value)}, which is not a finite number")
     return number
 
 

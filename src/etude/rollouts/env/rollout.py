@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import Collection, Sequence
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from typing import Any
 
 from etude.config.tables import EnvSettings
 from etude.data.chat.calls import tool_name
@@ -12,6 +13,7 @@ from etude.data.chat.template import Template
 from etude.engine.decode.draw import Sampling
 from etude.episode import Episode, Score, Task
 from etude.errors import InputError, StoppedError, did_you_mean
+from etude.rewards.environment import Unfinished
 from etude.rollouts.env.base import Interactive
 from etude.rollouts.env.caller import Caller
 from etude.rollouts.env.dialogue import Dialogue
@@ -19,7 +21,7 @@ from etude.rollouts.env.dice import Dice, seed_of
 from etude.rollouts.env.health import ToolHealth
 from etude.rollouts.env.instance import Instance
 from etude.rollouts.env.kinds import Kind, closer, kinds_of
-from etude.rollouts.rollout import Script
+from etude.rollouts.rollout import Script, Waiting
 from etude.rollouts.tools.tool import by_name
 from etude.rollouts.tools.toolbox import load_tools
 from etude.system.plugins import located
@@ -32,6 +34,7 @@ class EnvRollout(Interactive):
     def __init__(self, settings: EnvSettings, template: Template) -> None:
         super().__init__(settings, template)
         self._open: list[Instance] = []
+        self._calls: set[Future[Any]] = set()
         self._close_failed = False
         self._health = ToolHealth()
         with self.cleanup:  # unless all goes well
@@ -51,7 +54,7 @@ class EnvRollout(Interactive):
     def _study(self, kind: Kind) -> None:
         """Make an instance, to see its methods."""
         with ExitStack() as ending, Dice(0).in_hand():
-            caller = ending.enter_context(closing(Caller(self.loop)))
+            caller = ending.enter_context(closing(Caller(self.pool)))
             if error := (made := caller.start(kind.make, self.settings.timeout)).exception():
                 raise InputError(
                     f"{kind.key} failed when called with no arguments. {located(error)}"
@@ -97,20 +100,23 @@ class EnvRollout(Interactive):
 
     def converse(self, dialogue: Dialogue, sampling: Sampling) -> Script:
         episode, task = dialogue.episode, dialogue.episode.task
-        kind, caller, seed = self._kind_of(task), Caller(self.loop), seed_of(task, sampling)
-        instance = Instance(episode, kind, self._shared, caller, self.settings, seed)
+        kind, caller, seed = self._kind_of(task), Caller(self.pool), seed_of(task, sampling)
+        instance = Instance(episode, kind, self._shared, caller, self.settings, seed, self._calls)
         self._open.append(instance)
         if (posed := (yield from instance.reset())) is not task:
             dialogue.begin(posed)
-        yield from self._turns(dialogue, instance, game=bool(kind and kind.steps))
+        finished = yield from self._turns(dialogue, instance, game=bool(kind and kind.steps))
         turns = [turn for turn in episode.turns if turn.by_policy]
         if kind and kind.steps:
             last = "\n".join(message["content"] for message in turns[-1].response)
-            episode.outcome = Score(sum(turn.reward for turn in turns), last)
+            total = sum(turn.reward for turn in turns)
+            # Points that it has earned are a verdict, as in a game that goes on while it is won.
+            episode.outcome = (Score if finished or total > 0 else Unfinished)(total, last)
         elif kind and kind.scores:
             # A last turn that calls a tool was stopped by a limit, short of its answer.
             answer = "" if turns[-1].response else turns[-1].messages[0]["content"]
-            episode.outcome = Score((yield from instance.final_reward(answer)))
+            value = yield from instance.final_reward(answer)
+            episode.outcome = Score(value) if finished or value is not None else Unfinished(None)
 
     def script(self, episode: Episode, sampling: Sampling) -> Script:
         yield from super().script(episode, sampling)
@@ -118,7 +124,8 @@ class EnvRollout(Interactive):
             instance = next(each for each in self._open if each.episode is episode)
             yield from filter(None, [instance.close()])
 
-    def _turns(self, dialogue: Dialogue, instance: Instance, *, game: bool) -> Script:
+    def _turns(self, dialogue: Dialogue, instance: Instance, *, game: bool) -> Waiting[bool]:
+        """Returns whether the episode ended before a limit did."""
         while True:
             reply = yield from dialogue.speak()
             response = []
@@ -129,13 +136,13 @@ class EnvRollout(Interactive):
                 response.insert(place, instance.refuse(fault))
             if not response:
                 if not game:
-                    return
+                    return True
                 observation, reward, over = yield from instance.step(reply.message["content"])
                 dialogue.episode.annotate(reward=reward, response=(response := [observation]))
                 if over:
-                    return
+                    return True
             if not dialogue.tell(response):
-                return
+                return False
 
     def review(self, episodes: Sequence[Episode]) -> None:
         self._health.review(episodes)

@@ -23,6 +23,7 @@ from etude.config.variables import expanded
 from etude.errors import InputError, did_you_mean, first_line
 from etude.hiding import hide
 from etude.rollouts.env.dialogue import Crash
+from etude.rollouts.env.results import Unreadable
 from etude.rollouts.tools.mcp_settings import McpSettings
 from etude.rollouts.tools.tool import Tool
 from etude.system.eventloop import EventLoop
@@ -142,6 +143,8 @@ class McpClient:
         text = hide(text, data=True)
         if result.is_error:
             raise RuntimeError(text)
+        if result.content and all(_text(block) == _left_out(block) for block in result.content):
+            raise Unreadable(f"{result.content[0].type} content")
         return text
 
     def _explained(self, why: str) -> str:
@@ -174,7 +177,11 @@ def _text(block: types.ContentBlock) -> str:
     if isinstance(block, types.ResourceLink):
         return str(block.uri)
     held = block.resource if isinstance(block, types.EmbeddedResource) else block
-    return str(getattr(held, "text", f"[{block.type} left out]"))
+    return str(getattr(held, "text", _left_out(block)))
+
+
+def _left_out(block: types.ContentBlock) -> str:
+    return f"[{block.type} left out]"
 
 
 def _cause(error: BaseException) -> str:

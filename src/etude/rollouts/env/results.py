@@ -1,0 +1,70 @@
+"""What a tool or a game returns, as the text that the policy reads."""
+
+import inspect
+import re
+from collections.abc import Awaitable, Iterator, Mapping, Set
+from typing import Any
+
+import numpy as np
+
+from etude.data.read.content import result_text
+from etude.errors import first_line
+
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]{6,}")  # in the text of an object that has none
+
+
+class Unreadable(Exception):
+    """No text says what the value holds."""
+
+    START = "its result must be text, or data that JSON can hold, but is"
+
+    def __init__(self, what: str) -> None:
+        super().__init__(f"{self.START} {what}")
+
+
+def as_text(result: Any) -> str:
+    try:
+        return result_text(_plain(result))
+    except Unreadable:
+        raise
+    except Exception as error:  # such as a list that holds itself, or an integer of 5,000 digits
+        raise Unreadable(f"a value that has no text ({first_line(error):.80})") from None
+
+
+def _plain(value: Any) -> Any:
+    """In JSON's types. Any other object becomes its own text, as a date does."""
+    match value:
+        case np.bool_() | np.integer():
+            return value.item()
+        case np.floating():
+            return float(str(value))  # in the digits that its precision has
+        case None | str() | int() | float():
+            return value
+        case Mapping():
+            return {as_text(key): _plain(item) for key, item in value.items()}
+        case list() | tuple() if not hasattr(value, "_fields"):
+            return [*map(_plain, value)]
+        case Set():
+            return sorted(map(_plain, value), key=str)
+        case bytes() | bytearray():
+            return _decoded(value)
+    if inspect.iscoroutine(value):
+        value.close()  # or Python would warn of each
+    text, kind = str(value), type(value).__name__
+    if _is_picture(value, text):
+        raise Unreadable(f"an image ({kind})")
+    if isinstance(value, Iterator | Awaitable) or _ADDRESS.search(text):
+        raise Unreadable(f"an object of the class {kind}")
+    return text
+
+
+def _decoded(data: bytes | bytearray) -> str:
+    if "\ufffd" in (text := data.decode(errors="replace")) or "\0" in text:
+        raise Unreadable("bytes that are not text")
+    return text
+
+
+def _is_picture(value: Any, text: str) -> bool:
+    """An image, a plot, or an array of pixels, whose text leaves nearly all of them out."""
+    drawn = any(hasattr(value, name) for name in ("_repr_png_", "_repr_jpeg_", "savefig"))
+    return drawn or (getattr(value, "ndim", 0) >= 3 and "..." in text)
