@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from etude.engine.attention import kv_cache, tree_layout
+from etude.engine.decode.sampler import BuiltinSampler
 from etude.engine.device import decode_weights
 
 import oracle
@@ -73,3 +74,21 @@ def test_the_check_leaves_no_trace(caplog):
     policy = tiny.policy(tiny.model())
     assert not caplog.records
     assert all(p.requires_grad and p.grad is None for p in policy.module.parameters())
+
+
+@pytest.mark.parametrize(
+    ("method", "changes", "decodes"),
+    [
+        ("sft", {"data.holdout": 2}, 0),
+        ("sft", {"data.holdout": 2, "rewards": [tiny.varied]}, 1),
+        ("ppo", {"ppo.critic": "copy"}, 1),
+    ],
+)
+def test_decoding_is_checked_only_for_a_model_that_will_sample(
+    method, changes, decodes, tmp_path, monkeypatch
+):
+    """Its copies of the weights, and its cache, are memory that the others never need."""
+    sessions, session = [], BuiltinSampler.session
+    monkeypatch.setattr(BuiltinSampler, "session", lambda *a: sessions.append(1) or session(*a))
+    tiny.loop(method, tmp_path, **changes)
+    assert len(sessions) == decodes
