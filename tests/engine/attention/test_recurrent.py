@@ -44,7 +44,7 @@ def without_backward(model, monkeypatch):
 
 @pytest.mark.parametrize("kind", ["qwen3_5_text", "qwen3_next", "falcon_h1", "lfm2"])
 def test_a_stretch_of_one_token_has_its_gradient(kind, monkeypatch):
-    plain, groups = tiny.model(kind), tiny.groups(prompts=(5,), lengths=(2, 100))
+    plain, groups = tiny.model(kind), tiny.groups(prompts=(21,), lengths=(2, 100))
     without_backward(plain, monkeypatch)
     policy = tiny.policy(plain)
     assert not policy.path.padded
