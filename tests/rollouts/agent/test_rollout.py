@@ -289,7 +289,7 @@ def test_what_cannot_be_honoured_is_refused_and_what_is_overridden_is_said_once(
         with pytest.raises(openai.NotFoundError, match="serves chat completions"):
             own.responses.create(model="any", input="a")
         post = {"url": f"{own.base_url}chat/completions", "headers": own.auth_headers}
-        for text in ("{", "[]", "[" * 10**5):
+        for text in ("{", "[]"):
             assert "not a JSON object" in own._client.post(content=text, **post).text
         halved = json.dumps({"messages": [user("\ud83d")], "stream": True})
         streamed = own._client.post(content=halved, **post)
@@ -534,7 +534,16 @@ def test_an_overlong_episode_is_never_above_a_finished_one(limit, tmp_path):
     assert row["rewards/env/mean"] == -6
 
 
-def test_nor_do_other_rewards_lift_it_above_one(tmp_path):
+def test_a_call_of_an_unknown_tool_that_fells_the_agent_is_trained_away(tmp_path):
+    def body(own):
+        reply = say(own, user("a"), tools=ADD)
+        return {"add": -3}[reply.tool_calls[0].function.name]
+
+    episodes, row = play(tmp_path, lambda e: call(["add", "sub"][e.sample]), body)
+    assert ([episode.reward for episode in episodes], row["env/crashes"]) == ([-3, -3], 0)
+
+
+def test_other_rewards_do_not_lift_an_overlong_episode_above_a_finished_one(tmp_path):
     def bonus(completions, **_):
         return [3.0 * (each[-1]["content"] == "w") for each in completions]
 

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import etude
+from etude.data.chat.template import Template
 from etude.errors import InputError, ScoringError
 
 import acting
@@ -373,3 +374,33 @@ def test_a_game_that_a_limit_ends_gains_nothing_by_it(pay, scores, tmp_path):
     episodes, row = played(tmp_path, lambda e: ["a", "wb", "www"][e.sample][turn_of(e)], **own)
     assert [episode.reward for episode in episodes] == scores * 2
     assert row["rewards/env/mean"] == pytest.approx(sum(scores) / 3)
+
+
+def test_a_factory_whose_score_is_still_0_at_the_limit_gains_nothing_by_it(tmp_path):
+    class Bill:
+        def reset(self):
+            return "Go."
+
+        def wait(self) -> str:
+            """Waits."""
+            return "On."
+
+        def get_reward(self, answer):
+            return -len(answer)
+
+    own = ALONE | {"env.factory": Bill, "env.max_turns": 2}
+    episodes, _ = played(tmp_path, lambda e: call("wait") if e.sample else "abc", **own)
+    assert [episode.reward for episode in episodes] == [-3] * 4
+
+
+def test_a_turn_that_the_template_refuses_costs_only_its_episode(tmp_path, monkeypatch):
+    def bridge(template, task, ids, reply, messages):
+        if reply["content"] == "b":
+            raise InputError("the template leaves out a message")
+        return usual(template, task, ids, reply, messages)
+
+    usual = Template.bridge
+    monkeypatch.setattr(Template, "bridge", bridge)
+    own = {"env.gym": Countdown, "sample.prompts": 1, "sample.group_size": 3}
+    episodes, _ = played(tmp_path, lambda e: "aab"[e.sample], **own)
+    assert [episode.reward is None for episode in episodes] == [False, False, True]

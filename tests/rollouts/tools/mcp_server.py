@@ -33,6 +33,11 @@ def photo():
 
 
 @server.tool()
+def sketch():
+    return Image(data=b"x", format="png")
+
+
+@server.tool()
 async def hang() -> str:
     await anyio.sleep_forever()
 

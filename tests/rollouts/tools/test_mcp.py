@@ -13,6 +13,7 @@ import etude
 from etude.config.tables import EnvSettings
 from etude.errors import InputError, ScoringError
 from etude.rollouts.env.dialogue import Crash
+from etude.rollouts.env.results import Unreadable
 from etude.rollouts.tools import mcp_client, toolbox
 from etude.runs.hiding import shareable
 from etude.system.eventloop import EventLoop
@@ -91,6 +92,8 @@ def test_a_command_gets_only_its_own_variables_and_no_key_comes_back(connect):
     found = [use("variable", name=name) for name in ("PLACE", "SHOP_KEY", "DOOR")]
     assert found == ["/back/room/top", "${DOOR}", "unset"]
     assert use("photo") == "A cup:\n[image left out]"
+    with pytest.raises(Unreadable, match="image content"):
+        use("sketch")
     for arguments in ({}, {"name": "\ud800"}):
         with pytest.raises(RuntimeError):
             use("price", **arguments)

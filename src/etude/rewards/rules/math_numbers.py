@@ -46,6 +46,8 @@ def _as_sets(expected: list[Any], given: list[Any], either: bool) -> tuple[list[
 
 def _range(value: Any, either: bool) -> Any:
     """None for `2x < 8`, which math-verify would solve, so that repeating the question paid."""
+    if isinstance(value, sympy.Eq) and value.lhs.is_Symbol:  # as `x \in [-2, 7]` is parsed
+        return _range(value.rhs, either) if isinstance(value.rhs, sympy.Set) else None
     if isinstance(value, sympy.Interval | sympy.Union):
         return None if value.free_symbols else value
     if isinstance(value, sympy.And | sympy.FiniteSet):

@@ -27,7 +27,7 @@ _OTHERS = (
     "dollar usd $, cent penny pennies ¢, pence, nickel, dime, euro eur €, yen ¥, rupee ₹, "
     "percent %, degree deg °, radian rad, kelvin K, ohm Ω, atm, psi, bit, "
     "degree/C celsius °C, degree/F fahrenheit °F, mile/h mph, km/h kph kmph kmh, "
-    "L l, mL ml cc, kg kilo, kB KB"
+    "L l, mL ml ML cc, kg kilo Kg KG, km Km KM, cm CM, kB KB"
 )
 
 
@@ -60,6 +60,11 @@ _VARIABLE = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]")
 _WRAPPED = r"\\(?:text[a-z]*|mathrm|mbox) ?\{(?:[^{}]|\{[^{}]*\})*\}(?:\^\{?-?\d\}?|[²³])?"
 _GAP = r"(?:\s|\\[ ,;:!]|~)"
 _IN_TEXT = re.compile(rf"{_WRAPPED}(?:(?:{_GAP}|/|\\cdot)*{_WRAPPED})*\.?$")
+# What is never a product, though it may touch its number: an ordinal, an hour, a temperature.
+_TOUCHING = re.compile(
+    r"(?:(?<=1)st|(?<=2)nd|(?<=3)rd|th|\^\{\\text\{(?:st|nd|rd|th)\}\}| ?[ap]\.?m\.?"
+    r"| ?(?:°|\^\{?\\circ\}?) ?[CF])$"
+)
 _BARE = re.compile(rf"({_GAP}{{0,4}})(?<![a-zA-Z\\])({_UNIT})\.?$")
 
 
@@ -120,11 +125,15 @@ def without_unit(text: str, expected: Collection[str]) -> str:
     `5m` is a length only if that unit is `expected`.
     """
     start = max(0, len(text) - 80)
+    if re.fullmatch(_NUMBER, value := _TOUCHING.sub("", text)):
+        return value
+    if re.fullmatch(rf"\\text\{{{_NUMBER} {_UNIT}\}}", text):
+        return unwrapped(text).partition(" ")[0]
     if (found := _IN_TEXT.search(text, start)) and (value := text[: found.start()].strip()):
         unit = unwrapped(found[0])
         is_symbol = re.fullmatch(r"\\\w+\{[a-zA-Z]\}", found[0]) and unit not in _UNITS
         keeps = (is_symbol and "circ" not in value) or unit.startswith("percent")
-        return text if keeps else re.sub(rf"{_GAP}{{0,4}}\\?$", "", value)
+        return text if keeps else re.sub(rf"{_GAP}{{0,4}}[\\/]?$", "", value)
     if not (found := _BARE.search(text, start)) or _canonical(found[2]) == "percent":
         return text
     value, gap, unit = text[: found.start()], found[1], found[2]

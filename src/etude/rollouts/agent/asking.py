@@ -183,7 +183,7 @@ def _messages(messages: Sequence[_WireMessage]) -> Iterator[Message]:
         return [result for _, result in sorted(results, key=lambda pair: pair[0])]
 
     for number, given in enumerate(messages):
-        role = "system" if given.role == "developer" else given.role
+        role = given.role
         message = said(role, _text(given.content, f"messages.{number}.content"))
         if role == "tool":
             place = places.get(given.tool_call_id, len(results))

@@ -25,7 +25,7 @@ from etude.rollouts.agent.inbox import Inbox, Ticket
 from etude.rollouts.agent.notes import AgentNotes
 from etude.rollouts.env.base import Interactive
 from etude.rollouts.env.caller import Caller
-from etude.rollouts.env.dialogue import Crash, Dialogue, NoPolicy
+from etude.rollouts.env.dialogue import Crash, Dialogue, NoPolicy, Spoken
 from etude.rollouts.env.kinds import read_reward
 from etude.rollouts.naming import user_object
 from etude.rollouts.rollout import Script, Waiting
@@ -153,7 +153,7 @@ class AgentRollout(Interactive):
             raise InputError(self._tools_fault)
         task = replace(row, prompt=question.messages, tools=question.tools, prompt_ids=())
         if past := history.continued(question):
-            system = any(message["role"] == "system" for message in past.messages)
+            system = any(message["role"] in ("system", "developer") for message in past.messages)
             if not past.intact or (system and not self._takes_later_system):
                 dialogue.episode.annotate(past.turn, response=past.messages)
             elif past.turn == len(dialogue.spoken) - 1:
@@ -195,6 +195,10 @@ class AgentRollout(Interactive):
         if overlong and value is None:
             # With no score it would leave training, and nothing would teach the policy to finish.
             return Unfinished(0.0, "The episode reached its limit before it was finished.")
+        if fault and agent.done() and dialogue.spoken and _unknown_calls(dialogue.spoken[-1]):
+            why = "The agent raised an error when the policy called a tool that does not exist"
+            self._notes.once("unknown", f"{why}, which counts against the policy: {fault}")
+            return Unfinished(0.0, "The last turn calls a tool that does not exist.")
         if fault:
             raise Crash(fault)
         if not dialogue.spoken:
@@ -208,15 +212,18 @@ def _row(task: Task) -> dict[str, Any]:
     return copy.deepcopy({**found, **task.columns})
 
 
+def _unknown_calls(turn: Spoken) -> int:
+    offered = {*map(tool_name, turn.task.tools or ())}
+    return sum(tool_name(call) not in offered for call in turn.reply.get("tool_calls", ()))
+
+
 def _answer(dialogue: Dialogue, question: Question, sampling: Sampling) -> Waiting[Answer]:
     reply = yield from dialogue.speak(question.limit, question.stop)
     episode, turn, message = dialogue.episode, dialogue.spoken[-1], reply.message
     calls, faults = len(message.get("tool_calls", ())), len(reply.malformed)
     # The same in every run, in case an agent shows them to the policy.
     stem = "_".join(map(str, ("call", *sampling.key(episode), len(dialogue.spoken))))
-    offered = {*map(tool_name, turn.task.tools or ())}
-    unknown = sum(tool_name(call) not in offered for call in message.get("tool_calls", ()))
-    episode.counts.update(calls=calls + faults, failed_calls=faults + unknown)
+    episode.counts.update(calls=calls + faults, failed_calls=faults + _unknown_calls(turn))
     if faults and not calls:  # so that the agent can see what went wrong
         message = message | {"content": turn.answer}
     ids = [f"{stem}_{number}" for number in range(calls)]

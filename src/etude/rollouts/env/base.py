@@ -10,7 +10,7 @@ from etude.data.chat.template import Template
 from etude.engine import ranks
 from etude.engine.decode.draw import Sampling
 from etude.episode import Episode, Score
-from etude.errors import ScoringError
+from etude.errors import InputError, ScoringError
 from etude.hiding import hide
 from etude.rewards.environment import UnfinishedScores
 from etude.rollouts.env.caller import ThreadPool
@@ -38,7 +38,7 @@ class Interactive(Rollout):
     def script(self, episode: Episode, sampling: Sampling) -> Script:
         try:
             yield from self.converse(Dialogue(episode, self.template, self.settings), sampling)
-        except Crash as crash:
+        except (Crash, InputError) as crash:  # such as a template that would lose a result
             episode.outcome = Score(None, hide(f"{episode.task.origin}: {crash}"), crashed=True)
 
     def converse(self, dialogue: Dialogue, sampling: Sampling) -> Script:

@@ -108,15 +108,16 @@ class EnvRollout(Interactive):
         finished = yield from self._turns(dialogue, instance, game=bool(kind and kind.steps))
         turns = [turn for turn in episode.turns if turn.by_policy]
         if kind and kind.steps:
-            last = "\n".join(message["content"] for message in turns[-1].response)
-            total = sum(turn.reward for turn in turns)
-            # Points that it has earned are a verdict, as in a game that goes on while it is won.
-            episode.outcome = (Score if finished or total > 0 else Unfinished)(total, last)
+            value: float | None = sum(turn.reward for turn in turns)
+            feedback = "\n".join(message["content"] for message in turns[-1].response)
         elif kind and kind.scores:
             # A last turn that calls a tool was stopped by a limit, short of its answer.
             answer = "" if turns[-1].response else turns[-1].messages[0]["content"]
-            value = yield from instance.final_reward(answer)
-            episode.outcome = Score(value) if finished or value is not None else Unfinished(None)
+            value, feedback = (yield from instance.final_reward(answer)), ""
+        else:
+            return
+        # Points that it has earned are a verdict, as in a game that goes on while it is won.
+        episode.outcome = (Score if finished or (value or 0) > 0 else Unfinished)(value, feedback)
 
     def script(self, episode: Episode, sampling: Sampling) -> Script:
         yield from super().script(episode, sampling)
