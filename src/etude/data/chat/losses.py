@@ -1,5 +1,6 @@
 """The one check that a rendering has each message, call and result, in its order."""
 
+import json
 import re
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
@@ -86,8 +87,8 @@ class LossCheck:
         return [*filter(None, map(str.strip, pieces))]
 
     def _lost(self, messages: list[Message], said: _Said, text: str) -> _Lost | None:
-        """Most texts stand as they were given. For the rest, their words must."""
-        return _first_lost(messages, said, partial(_end_of, text)) and _first_lost(
+        """Most texts stand as they were given, or as JSON. For the rest, their words must."""
+        return _first_lost(messages, said, partial(_end_of_whole, text)) and _first_lost(
             messages, said, partial(self._end_of_words, _plain(text))
         )
 
@@ -101,6 +102,11 @@ class LossCheck:
 def _end_of(text: str, piece: str, at: int) -> int:
     start = text.find(piece, at)
     return start if start < 0 else start + len(piece)
+
+
+def _end_of_whole(text: str, piece: str, at: int) -> int:
+    end = _end_of(text, piece, at)
+    return end if end >= 0 else _end_of(text, json.dumps(piece, ensure_ascii=False)[1:-1], at)
 
 
 def _plain(text: str) -> str:
