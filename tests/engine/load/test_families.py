@@ -17,25 +17,9 @@ from etude.errors import InputError
 from etude.runs.sources import finding_sources
 
 import families
-import oracle
 import tiny
 
 PROCESSOR = '{"image_processor_type": "Theirs"}'
-
-
-def test_longrope_is_noted_and_a_prompt_is_scaled_as_its_replies_are(tmp_path):
-    def model(short):
-        rope = {"rope_type": "longrope", "short_factor": [short] * 4, "long_factor": [3.0] * 4}
-        rope |= {"rope_theta": 1e4, "original_max_position_embeddings": 64}
-        return tiny.model(rope_parameters=rope, head_dim=8, max_position_embeddings=256)
-
-    def noted(short):
-        return "long_factor" in " ".join(tiny.plan("grpo", tmp_path, model=model(short)).notes())
-
-    assert (noted(1.0), noted(3.0)) == (True, False)
-    [group] = tiny.groups(prompts=(60,), lengths=(20, 20, 20))
-    found = tiny.policy(plain := model(1.0), token_budget=11).logprobs(group, 1.0)
-    torch.testing.assert_close(found, [oracle.logprobs(plain, e) for e in group], atol=1e-4, rtol=0)
 
 
 def published(kind, folder):

@@ -31,7 +31,7 @@ class Request:
         limit: int | None = None,
         complete: Complete | None = None,
     ) -> None:
-        self.episode, self._stop_ids = episode, ending.stop_ids
+        self.episode, self.complete, self._stop_ids = episode, complete, ending.stop_ids
         self._tests = [test for test in (ending.complete, complete) if test]
         # Tokens that the episode already has are prompt to the sampler, and cannot end it.
         branch = episode.branches[-1]

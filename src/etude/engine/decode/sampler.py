@@ -8,6 +8,7 @@ import torch
 
 from etude.engine.decode.decoder import Decoder, Workspace
 from etude.engine.decode.draw import Sampling
+from etude.engine.decode.long_rope import LongRopeSession
 from etude.engine.decode.padded import PaddedDecoder
 from etude.engine.decode.request import Ending
 from etude.engine.decode.session import Sampler, Session
@@ -35,7 +36,15 @@ class BuiltinSampler(Sampler):
             weights = decode_weights(text_side(model.module), model.hardware, places)
             packing = weights if model.path.packed else nullcontext()
             with model.at_work(), torch.inference_mode(), packing:
-                own = model, sampling, self.ending, self.model.version, self.kv_budget
-                yield PaddedDecoder(*own) if model.path.padded else Decoder(*own, workspace)
+                session = self._decoder(model, sampling, workspace)
+                if model.rope_switch:
+                    long = self._decoder(model, sampling, Workspace())
+                    session = LongRopeSession(session, long, model.module, model.rope_switch)
+                yield session
         if lasts and workspace.size <= self.kept_bytes:
             self._left.append(workspace)
+
+    def _decoder(self, model: Model, sampling: Sampling, workspace: Workspace) -> Session:
+        budget = self.kv_budget // 2 if model.rope_switch else self.kv_budget
+        own = model, sampling, self.ending, self.model.version, budget
+        return PaddedDecoder(*own) if model.path.padded else Decoder(*own, workspace)

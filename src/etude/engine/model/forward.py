@@ -73,7 +73,8 @@ class Model:
         self.token_budget = token_budget
         self.vision = Vision(module, hardware)
         self.routing = Routing()
-        self.shares_trunks = not rope_switch(module.config)  # a trunk alone might be short
+        self.rope_switch = rope_switch(module.config)
+        self.shares_trunks = not self.rope_switch  # a trunk alone might be short
         self.version = 0  # optimiser steps taken
         self.path = ComputePath("padded")
         # Wrapped around every forward: how a LoRA policy doubles as its own reference.
@@ -207,6 +208,21 @@ class Model:
         self, lines: Sequence[Line], routed: Routed | None = None, trunk: Trunk | None = None
     ) -> Tensor:
         """Hidden states of every line's wanted places, end to end. Call it inside `run`."""
+        if not (switch := self.rope_switch):
+            return self._forward(lines, routed, trunk)
+        # A line past LongRoPE's switch would rescale the others, so each kind has its own pass.
+        states, unused = {}, []
+        for long in (False, True):
+            if some := [n for n, line in enumerate(lines) if (len(line) > switch) == long]:
+                hidden = self._forward([lines[n] for n in some], routed)
+                states |= zip(some, hidden.split([len(lines[n].wanted) for n in some]), strict=True)
+            elif sharding.is_sharded(self.root):  # as another rank may have some
+                unused.append(self._forward([IDLE_LINE])[:0])
+        return torch.cat([*(states[n] for n in range(len(lines))), *unused])
+
+    def _forward(
+        self, lines: Sequence[Line], routed: Routed | None = None, trunk: Trunk | None = None
+    ) -> Tensor:
         tree = None if self.path.padded else Tree(lines, len(trunk.tokens) if trunk else 0)
         width = max(map(len, lines))
         if tree:

@@ -12,7 +12,6 @@ from etude.config.tables import CommandSettings
 from etude.config.unused import no_effect
 from etude.data.chat.template import Template
 from etude.data.tasks import TaskSet
-from etude.engine.attention.survey import rope_switch
 from etude.engine.decode.request import Ending
 from etude.engine.decode.sampler import BuiltinSampler
 from etude.engine.device.hardware import Hardware
@@ -50,12 +49,6 @@ class PromptedModel:
             notes.append(
                 f"The {source.key.partition('.')[0]} has no chat template, so prompts are raw "
                 "text, and a reply follows with nothing between. Set data.chat_template to use one."
-            )
-        if switch := rope_switch(source.config):
-            notes.append(
-                f"In {source.name}, an episode of over {switch:,} tokens changes the log-probs of "
-                "shorter ones in its batch. If some are that long, copy long_factor to "
-                "short_factor in its config.json."
             )
         if template.end_id in source.lacking:
             notes.append(

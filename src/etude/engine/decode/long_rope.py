@@ -1,0 +1,64 @@
+"""Sampling under LongRoPE, which rescales all of a forward's positions once any is past its switch.
+
+Rows on the two sides of the switch are decoded apart. One that reaches it is read again at the
+long scale, as transformers' `generate` does for a single row.
+"""
+
+from collections.abc import Collection, Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch.nn.functional as F
+from torch import nn
+
+from etude.engine.decode.request import Request
+from etude.engine.decode.session import Session
+from etude.episode import Episode
+
+
+class LongRopeSession(Session):
+    def __init__(self, short: Session, long: Session, module: nn.Module, switch: int) -> None:
+        super().__init__(short.sampling, short._ending, short._version)
+        self._short, self._long, self._switch = short, long, switch
+        self._rotaries = [m for m in module.modules() if "RotaryEmbedding" in type(m).__name__]
+        self._turns: dict[Episode, tuple[Request, int]] = {}  # and where each would reach its limit
+
+    def release(self, episode: Episode) -> None:
+        self._short.release(episode)
+        self._long.release(episode)
+
+    def _work(self, new: list[Request], awaited: Collection[Future[Any]]) -> list[Request]:
+        for request in new:
+            episode, room = request.episode, self._switch + 1 - len(request.prompt)
+            self._turns[episode] = request, len(episode.completion_ids) + request.limit
+            self._short.submit(episode, min(request.limit, room), request.complete)
+        ended = []
+        for episode in self._short.advance() if self._short.busy else ():
+            request, end = self._turns[episode]
+            if episode.truncated and (left := end - len(episode.completion_ids)):
+                self._short.release(episode)
+                self._long.submit(episode, left, request.complete)
+            else:
+                ended.append(episode)
+        if self._long.busy:
+            with self._at_the_long_scale():
+                ended += self._long.advance()
+        return [self._turns.pop(episode)[0] for episode in ended]
+
+    @contextmanager
+    def _at_the_long_scale(self) -> Iterator[None]:
+        """Even for a short prompt: each call is shown one more position, past the switch."""
+
+        def lengthen(_: nn.Module, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
+            states, positions = *given, *named.values()
+            return (states, F.pad(positions, (0, 1), value=self._switch)), {}
+
+        def shorten(_: nn.Module, _given: object, angles: tuple[Any, ...]) -> Any:
+            return tuple(part[..., :-1, :] for part in angles)
+
+        with ExitStack() as hooks:
+            for rotary in self._rotaries:
+                hooks.enter_context(rotary.register_forward_pre_hook(lengthen, with_kwargs=True))
+                hooks.enter_context(rotary.register_forward_hook(shorten))
+            yield
