@@ -13,8 +13,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
+import calling
 import chatting
 import serving
+import tiny
 import vllm_stand_in
 
 KEYS = tomllib.loads((Path(__file__).parent / "stored" / "keys.toml").read_text(encoding="utf-8"))
@@ -50,6 +52,7 @@ def write_inputs():
     write("long.jsonl", [shared | {"completion": WORDS * 5}, graded[1]])
     write("coded.jsonl", [{"completion": "print(0.5001)", "tests": TESTS}])
     Path("template.jinja").write_text(TEMPLATE)
+    tiny.save(Path("experts"), tiny.model("qwen2_moe"))
     torch.manual_seed(0)
     classifier = AutoModelForSequenceClassification.from_pretrained("base", pad_token_id=2)
     classifier.save_pretrained("classifier")
@@ -130,15 +133,18 @@ def doors(command, unpacked, tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("keys"))
-        for name in ("base", "teacher", "own.py"):
+        for name in ("base", "teacher"):
             Path(name).symlink_to(unpacked / "f694e2d" / name)
+        for name in ("own.py", "seer", "images", "images.jsonl", "pairs.jsonl", "labels.jsonl"):
+            Path(name).symlink_to(unpacked / "073449a" / name)
+        Path("parent").symlink_to(unpacked / "f694e2d/runs/grpo")
         patch.setenv("MY_KEY", "a-key")
         write_inputs()
         vllm_stand_in.install(lambda name, module: patch.setitem(sys.modules, name, module))
         served = vllm_stand_in.server(AutoModelForCausalLM.from_pretrained("base"))
         with chatting.chat(reply) as chat, served as engine, serving.serve(remote_teacher) as url:
             places = {"$chat": chat, "$vllm": engine.url, "$teacher": url}
-            places["$python"] = sys.executable
+            places |= {"$python": sys.executable, "$agent": f"{calling.__file__}:forking"}
             gc.freeze()  # or each evaluation spends most of its time collecting what is imported
             yield Doors(command, places, requests)
             gc.unfreeze()

@@ -27,6 +27,8 @@ def rows(path):
 
 def test_every_name_is_there():
     names = "Batch Episode InputError Loss Method Result Section Task TrainingError train".split()  # noqa: SIM905
+    names += "check evaluate export Samples sample DPO GRPO KTO OPD PPO SDPO SFT".split()  # noqa: SIM905
+    names += ["CISPO", "DAPO", "DrGRPO", "GSPO", "RLOO", "RewardModel"]
     assert {*names} <= {*etude.__all__}
     assert [getattr(etude, name).__name__ for name in names] == names
     assert issubclass(etude.InputError, ValueError)

@@ -185,9 +185,17 @@ def test_a_bf16_run_resumes_near_the_release(command, release, run, tmp_path):
 
 
 @runs_named(".*patience")
-def test_a_run_that_patience_ended_stays_ended(command, release, run, tmp_path):
+def test_a_run_that_patience_ended_stays_ended_with_its_best(command, release, run, tmp_path):
     assert "eval.patience" in command("train", *COMMANDS[release][run.name]).output
-    assert rows(run / "metrics.jsonl") == rows(tmp_path / "stored/metrics.jsonl")
+    metrics = rows(run / "metrics.jsonl")
+    assert metrics == rows(tmp_path / "stored/metrics.jsonl")
+    best = min(metrics, key=lambda row: row["eval/loss"])["step"]
+    assert best < metrics[-1]["step"]
+    ours, theirs = (
+        load_file(run / folder / "model.safetensors")
+        for folder in ("model", f"checkpoints/step-{best:06}")
+    )
+    torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("release", COMMANDS)

@@ -2,9 +2,12 @@
 
 import os
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file
 
 import etude
@@ -14,6 +17,7 @@ from etude.methods.ppo.method import PPO
 from etude.runs.folder import RunFolder
 from etude.trainer import driver
 
+import launching
 import tiny
 
 SMALL = {"sample.prompts": 2, "sample.group_size": 2, "sample.max_new_tokens": 3, "steps": 3}
@@ -176,3 +180,41 @@ def test_a_folder_that_holds_one_branch_refuses_another(parent, tmp_path):
         etude.train(branch=run / "checkpoints/step-000001", **own)
     moved = run.rename(tmp_path / "moved") / "checkpoints/step-000002"
     assert etude.train(branch=moved, **own).step == 3
+
+
+def test_two_ranks_save_after_an_error_and_go_back_to_the_best_step(tmp_path):
+    launching.start(__file__, 2, tmp_path)
+
+    def held(name):
+        return load_file(tmp_path / name / "model.safetensors")
+
+    torch.testing.assert_close(held("failed/model"), held("whole/model"), atol=0, rtol=0)
+    for best, expected in ((0, "base"), (1, "short/model")):
+        etude.export(tmp_path / f"best-{best}", tmp_path / f"exported-{best}")
+        for name in (f"best-{best}/model", f"exported-{best}"):
+            torch.testing.assert_close(held(name), held(expected), atol=0, rtol=0)
+
+
+def run_rank(rank, size, folder):
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
+    if not rank:
+        tiny.save(folder / "base", tiny.model())
+    with pytest.MonkeyPatch.context() as patch:
+        failing(patch, Running, "_per_token", step=2)  # where the weights are gathered
+        with pytest.raises(ZeroDivisionError, match="Step 2 is saved"):
+            train(folder / "failed")
+    for name, steps in {"failed": 3, "whole": 3, "short": 1}.items():
+        train(folder / name, steps=steps)
+    patient = {"data.eval": tiny.ROWS[:2], "checkpoint.best": "eval/own_loss"}
+    for best in (0, 1):
+        Running.validate = lambda self, *_, best=best: self.run.metrics.add(
+            "own_loss", abs(self.run.step - best)
+        )
+        assert (
+            train(folder / f"best-{best}", eval={"every": 1, "patience": 1}, **patient).step == best
+        )
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    run_rank(int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]))
