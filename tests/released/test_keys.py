@@ -38,7 +38,7 @@ def write(name, rows):
 
 def write_inputs():
     asked = [{"prompt": f"{n}+{n}?", "query": f"{n}?", "answer": str(2 * n)} for n in range(4)]
-    write("asked.jsonl", [row | {"data_source": "a"} for row in asked])
+    write("asked.jsonl", [row | {"data_source": "a", "who": "Ada"} for row in asked])
     for number, split in enumerate(["train", "test", "dev"]):
         write(f"sets/main/{split}.jsonl", asked[number:])
         write(f"sets/other/{split}.jsonl", asked[: number + 2])

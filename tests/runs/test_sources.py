@@ -119,7 +119,8 @@ def test_a_run_says_which_prompting_of_its_model_it_leaves_out(tmp_path):
     assert notes("grpo", model=str(first)) == [*own]
     assert notes("grpo", model=str(first / "checkpoints/step-000001"), **own) == []
     assert notes("grpo", model=str(first), **own | {"data.system": "Go on."}) == ["data.system"]
-    assert notes("opd", **{"teacher.model": str(first)}) == [*own]
+    left_out = [key for key in own if key != "data.template_options"]  # which its template keeps
+    assert notes("opd", **{"teacher.model": str(first)}) == left_out
     raw = train(tmp_path / "raw", tokenizer=words, **{"data.chat": False}).out
     assert notes("grpo", model=str(raw)) == ["data.chat"]
 

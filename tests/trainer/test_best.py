@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 
 import pytest
 import torch
@@ -131,6 +132,20 @@ def test_where_the_best_checkpoint_is_gone_the_next_best_is_taken(train, monkeyp
         etude.export(run.out, run.out.with_name("exported"))
     assert train("run").step == 2
     assert "Validation was best at step 1. model/ holds step 2." in capfd.readouterr().err
+
+
+def test_patience_that_runs_out_on_resuming_ends_the_run_for_good(train, monkeypatch):
+    scripted(monkeypatch, 3, 1, 4, 5, 0)
+
+    def interrupt(self, groups):
+        if self.run.step == 2:
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(SFT, "after_batch", interrupt)
+    assert train("run").model is None
+    for _ in range(2):
+        run = train("run")
+        assert (run.step, run.metrics[-1]["step"]) == (1, 3)
 
 
 def test_a_saved_start_does_not_hold_a_run_to_its_settings(train, tmp_path, monkeypatch):

@@ -78,7 +78,7 @@ def test_the_checkpoint_that_validated_best_outlives_a_collapse(tmp_path):
 def test_which_way_is_best():
     rows = [
         {"step": step, "time/eval": 1, "eval/loss": loss, "eval/entropy": entropy}
-        for step, loss, entropy in [(0, 0, 9), (1, 3, 1), (2, 1, 2), (3, 2, 3)]
+        for step, loss, entropy in [(0, 9, 1.5), (1, 3, 1), (2, 1, 2), (3, 2, 3)]
     ]
     choices = ["auto", "eval/entropy", "-eval/entropy", "none"]
     assert [best_step(rows, metric) for metric in choices] == [2, 3, 1, None]

@@ -75,6 +75,8 @@ class Driver:
             self._row = self.validate()
             self._steer(self._row)
             self._record()
+        elif any(row["step"] == run.step for row in self._validations):  # perhaps after its save
+            run.stop_reason = run.stop_reason or self.steering.out_of_patience(self._validations)
         while not self._finished:
             # Each start takes a step, so that a job that requeues cannot do so for ever.
             late = run.step > first and self._out_of_time()

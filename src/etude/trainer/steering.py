@@ -22,10 +22,14 @@ class Steering:
         """A collective. `earlier` are the validations before this row."""
         with ranks.together(), contained():
             reasons = [] if ranks.rank() else [_called(own, row) for own in self._callbacks]
-        patience = self._patience if "time/eval" in row else None
-        if patience and since_best([*earlier, row], self._metric) >= patience:
-            reasons.append(f"{patience} validations in a row were no better (eval.patience).")
+        if "time/eval" in row:
+            reasons.append(self.out_of_patience([*earlier, row]))
         return ranks.gather(next(filter(None, reasons), None))[0]
+
+    def out_of_patience(self, validations: Sequence[Row]) -> str | None:
+        if self._patience and since_best(validations, self._metric) >= self._patience:
+            return f"{self._patience} validations in a row were no better (eval.patience)."
+        return None
 
 
 def _callback(given: Any) -> Callable[[Row], object]:
