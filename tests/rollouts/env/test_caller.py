@@ -67,14 +67,16 @@ def test_each_keeps_its_own_working_folder(pair, tmp_path, monkeypatch):
 
 
 def test_async_tools_that_hand_work_to_threads_get_no_thread_each():
-    usual = threading.active_count()
-
-    def count():
-        time.sleep(0.002)
-        return threading.active_count()
+    usual, go_on = threading.active_count(), threading.Event()
 
     async def many():
-        return await asyncio.gather(*(asyncio.to_thread(count) for _ in range(300)))
+        run = asyncio.get_running_loop().run_in_executor
+        calls = [run(None, go_on.wait) for _ in range(100)]
+        threads = threading.active_count()
+        go_on.set()
+        return threads, await asyncio.gather(*calls)
 
     with closing(EventLoop()) as loop:
-        assert max(loop.run(many())) - usual <= 33
+        threads, results = loop.run(many())
+    assert threads - usual <= 33
+    assert results == [True] * 100

@@ -342,6 +342,9 @@ def test_a_kind_that_draws_late_does_not_draw_from_another_kinds_generator(tmp_p
                 random.random()
             return "Go."
 
+        def close(self):
+            """So that it is made and reset in one call."""
+
     rows = [{"environment": "late", "level": n} for n in (0, 1)] + [{"environment": "early"}]
     own = {"env.factory": {"early": Early, "late": Late}, "data.train": rows}
     own |= {"data.shuffle": False, "sample.prompts": 3}
