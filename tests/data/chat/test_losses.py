@@ -17,6 +17,7 @@ from etude.data.chat.template import Template
 from etude.episode import Task
 from etude.errors import InputError
 
+import seeing
 import tiny
 
 TOOLS = [tool("stock", sku="string", n="integer"), tool("order", sku="string", n="integer")]
@@ -181,6 +182,26 @@ def test_results_follow_the_order_of_their_calls(name):
     text = trained(template, asked(BOTH, NINE, THREE, reply=done))
     assert re.findall(r"nails|bolts|N=3|B=9", text) == ["nails", "bolts", "N=3", "B=9"]
     assert text == trained(template, asked(BOTH, THREE, NINE, reply=done))
+
+
+def test_a_results_image_moves_with_it_and_one_that_is_left_out_is_refused(tmp_path):
+    def encoded(results, **changes):
+        rows = [{"messages": [said("user", "Q"), BOTH, *results]}]
+        own = {"model": folder, "tokenizer": None, "data.train": rows} | changes
+        return tiny.plan("grpo", tmp_path / "run", **own).train.task(0, 0).prompt_ids
+
+    folder = seeing.published("qwen3_vl", tmp_path / "model")
+    pictures = seeing.picture(0), seeing.picture(1, (8, 20))
+    results = [
+        result | {"content": [{"type": "image", "image": picture}]}
+        for result, picture in zip((THREE, NINE), pictures, strict=True)
+    ]
+    assert encoded(results[::-1]) == encoded(results)
+    (file := tmp_path / "blind.jinja").write_text(
+        tiny.CHAT.replace("m.content", "m.content if m.content is string")
+    )
+    with pytest.raises(InputError, match=r"has 2 images, but the chat template .* writes 0"):
+        encoded(results, **{"data.chat_template": str(file)})
 
 
 def test_a_result_with_no_id_goes_by_its_name_and_one_that_is_missing_is_refused():
