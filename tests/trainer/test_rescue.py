@@ -203,7 +203,13 @@ def run_rank(rank, size, folder):
         failing(patch, Running, "_per_token", step=2)  # where the weights are gathered
         with pytest.raises(ZeroDivisionError, match="Step 2 is saved"):
             train(folder / "failed")
-    for name, steps in {"failed": 3, "whole": 3, "short": 1}.items():
+    with pytest.MonkeyPatch.context() as patch:  # in one rank's rollouts alone
+        if rank:
+            broken = "etude.rollouts.player.reply_text", None
+            patch.setattr(Running, "after_batch", lambda *_: patch.setattr(*broken))
+        with pytest.raises(Exception, match=r"not callable\nStep 3 is saved"):
+            train(folder / "failed", steps=4)
+    for name, steps in {"failed": 4, "whole": 4, "short": 1}.items():
         train(folder / name, steps=steps)
     patient = {"data.eval": tiny.ROWS[:2], "checkpoint.best": "eval/own_loss"}
     for best in (0, 1):

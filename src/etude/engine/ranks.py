@@ -19,6 +19,10 @@ class RankError(Exception):
     """What `all_or_none` raises on every rank."""
 
 
+class PeerError(Exception):
+    """What `together` raises in place of another rank's unexpected error."""
+
+
 def _joined() -> bool:
     return dist.is_available() and dist.is_initialized() and not _alone.get()
 
@@ -103,12 +107,17 @@ def equalize(batches: list[list[T]]) -> list[list[T]]:
 @contextmanager
 def together() -> Iterator[None]:
     """Around work with no collective in it: what fails on one rank then fails on all."""
-    own = None
+    own: Exception | None = None
+    told: Exception | None = None
     try:
         yield
     except (InputError, TrainingError) as error:
-        own = error
-    if failure := next(filter(None, gather(own)), None):
+        own = told = error
+    except (RuntimeError, RankError):  # as a collective raises, after which another could hang
+        raise
+    except Exception as error:  # which might not survive pickling
+        own, told = error, PeerError(f"rank {rank()} failed: {first_line(error)}")
+    if failure := next(filter(None, gather(told)), None):
         raise own or failure
 
 
