@@ -215,7 +215,7 @@ def test_the_model_that_is_written_is_the_one_that_the_run_computed_with(precisi
     own = {"model": base, "tokenizer": None, "precision": precision, "optim.lr": 1e-5}
     loop = tiny.loop("sft", run := tmp_path / "run", **own)
     loop.step()
-    loop.saver.checkpoint(())
+    loop.saver.checkpoint(loop.saver.state())
     with loop.run.policy.at_work():
         used = {n: p.detach().float().clone() for n, p in loop.run.policy.module.named_parameters()}
     loop.saver.model()

@@ -235,6 +235,24 @@ def test_a_reward_model_starts_as_a_classifiers_adapter_scores(
     assert "fit no layer" not in caplog.text
 
 
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_reward_model_goes_on_from_one_whose_embeddings_are_not_tied(rank, tmp_path):
+    own = {"data.eval": tiny.PAIRS[:2], "steps": 1}
+    first = etude.train(
+        **tiny.settings("reward_model", tmp_path / "a", model=tiny.model("qwen3"), **own)
+    )
+    own |= {"model": first.out, "lora.rank": rank}
+    second = etude.train(**tiny.settings("reward_model", tmp_path / "b", **own))
+    score = "eval/rewards/chosen"
+    assert second.metrics[0][score] == pytest.approx(first.metrics[-1][score], abs=1e-5)
+    etude.export(second.out, tmp_path / "exported")
+    plain = AutoModelForSequenceClassification.from_pretrained(tmp_path / "exported")
+    scores = [plain(torch.tensor([conversation(row, "chosen")])).logits for row in tiny.PAIRS[:2]]
+    assert torch.cat(scores).mean().item() == pytest.approx(second.metrics[-1][score], abs=1e-4)
+    with pytest.raises(etude.InputError, match=r"lm_head\.weight"):
+        etude.train(**tiny.settings("sft", tmp_path / "c", model=first.out))
+
+
 def test_a_classifier_of_several_labels_is_said_to_get_a_new_head(tmp_path, caplog):
     loop = tiny.loop(
         "reward_model", tmp_path / "run", model=tiny.save(tmp_path / "a", classifier(3))

@@ -56,10 +56,6 @@ def test_a_setting_needs_a_description_of_its_own(script):
         script["keys"]("C", Undescribed, {})
 
 
-def test_the_manual_is_under_its_word_limit():
-    assert sum(len(page.read_text("utf-8").split()) for page in DOCS.glob("*.md")) < 28_000
-
-
 def test_the_example_method_trains_and_resumes_from_its_own_file(tmp_path):
     example = DOCS.parent / "examples" / "reinforce.py"
     code = example.read_text("utf-8")

@@ -34,6 +34,7 @@ class Method:
     uses_rewards = False
     uses_teacher = False
     uses_reference = False
+    uses_logits = True  # False if it reads only hidden states, so that the model needs no head
     unit: Unit = "token"  # what a loss must see whole: "token", "episode" or "group"
     compares_samples = False  # True if it learns only from differences within a group
     credits_turns = False  # True if it acts on env.credit, which is otherwise refused

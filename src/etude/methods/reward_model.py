@@ -35,6 +35,7 @@ class RewardModel(Judging):
     Settings = RewardModelSettings
     options: RewardModelSettings
     samples = False
+    uses_logits = False
     unit = "group"
 
     def unused(self) -> dict[str, str]:

@@ -28,19 +28,19 @@ class UnfinishedScores:
     """Keeps a limit from paying better than an ending, on a scale where 0 is not the worst."""
 
     def __init__(self) -> None:
-        self._lowest = 0.0  # in the latest batch that had a finished episode
+        self.lowest = 0.0  # in the latest batch that had a finished episode
 
     def lower(self, episodes: Sequence[Episode], batch: Iterable[Score]) -> None:
         """A group's unfinished episodes go down together, to no more than its worst finished one.
 
         Where it has none, the `batch` of all ranks' outcomes stands in.
         """
-        self._lowest = min(_finished(batch), default=self._lowest)
+        self.lowest = min(_finished(batch), default=self.lowest)
         groups: dict[int, Group] = defaultdict(list)
         for episode in episodes:
             groups[episode.task.position].append(episode)
         for group in groups.values():
-            floor = min(_finished(episode.outcome for episode in group), default=self._lowest)
+            floor = min(_finished(episode.outcome for episode in group), default=self.lowest)
             cut = {e: v for e in group if is_unfinished(e) and (v := e.outcome.value) is not None}
             if (best := max(cut.values(), default=floor)) > floor:
                 for episode, value in cut.items():

@@ -54,6 +54,13 @@ class Rollout:
     def review(self, episodes: Sequence[Episode]) -> None:
         """A collective, on those just played. Raises ScoringError if the run should not go on."""
 
+    def state_dict(self) -> dict[str, Any]:
+        """What later scores depend on, for a checkpoint."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
     def release(self) -> None:
         """The episodes so far have been scored, so close their environments."""
 

@@ -68,6 +68,8 @@ class Plan:
         check_installed(settings.trackers)
         self.steering = Steering(settings)
         self.policy = find_policy(settings)
+        if not method.uses_logits:
+            self.policy = replace(self.policy, source=self.policy.source.without_need_of_head())
         self.policy.source.check_trainable()
         self.teacher = self._find_teachers() if method.uses_teacher else None
         self.resolved = Resolved(method, config.typed)

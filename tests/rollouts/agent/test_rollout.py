@@ -534,6 +534,21 @@ def test_an_overlong_episode_is_never_above_a_finished_one(limit, tmp_path):
     assert row["rewards/env/mean"] == -6
 
 
+def test_a_resumed_run_remembers_the_score_that_unfinished_episodes_get(tmp_path):
+    def agent(row, url, key):
+        with client(url, key) as own:
+            return stalling(own)
+
+    def reward(line):
+        own = ALONE | {"env.agent": agent, "env.max_turns": 2}
+        with acting.running(tmp_path, **own) as loop, acting.saying([line]):
+            row = loop.step()
+            loop.saver.checkpoint(loop.saver.state())
+        return row["reward"]
+
+    assert [reward("7"), reward("w")] == [-7, -7]
+
+
 def test_a_call_of_an_unknown_tool_that_fells_the_agent_is_trained_away(tmp_path):
     def body(own):
         reply = say(own, user("a"), tools=ADD)

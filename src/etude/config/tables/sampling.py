@@ -98,7 +98,7 @@ class EvalSettings(Section):
     """Steps between validations, besides those at the start and the end. 0 leaves only those."""
     patience: int | None = Field(None, ge=1)
     """Finish the run after this many validations in a row that do not better the metric of
-    `checkpoint.best`. Default: never."""
+    `checkpoint.best`, and write the best step as `model/`. Default: never."""
     prompts: int | None = Field(None, ge=1)
     """Validate on the first so many rows. Default: all."""
     samples: int = Field(1, ge=1)

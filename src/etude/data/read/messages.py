@@ -156,7 +156,9 @@ def _read_turn(turn: Mapping[str, Any]) -> Iterator[Message]:
         message.pop("from", None)
     if message.get("value") in (given, ""):
         del message["value"]
-    texts, thoughts, calls = [], [], []
+    texts: list[str] = []
+    thoughts: list[str] = []
+    calls = []
     for part in parts:
         if (kind := kind_of(part)) == "result" and role == "user":
             yield _result(part)

@@ -20,7 +20,7 @@ def body_linears(module: Any) -> list[tuple[str, nn.Linear]]:
 def _packed(layer: nn.Linear, dtype: torch.dtype, device: torch.device) -> Any:
     import bitsandbytes.nn as bnb
 
-    small = bnb.Linear4bit(
+    small: Any = bnb.Linear4bit(
         layer.in_features, layer.out_features, False, dtype, quant_type="nf4", device="meta"
     )
     small.weight = bnb.Params4bit(layer.weight.data, False, quant_type="nf4", module=small)

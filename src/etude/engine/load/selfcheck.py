@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -165,7 +165,8 @@ def _mismatch(model: Model, text: Sequence[int], use: _Use, image: _Image | None
     logprob_limit, gradient_limit = _TOLERANCE[model.hardware.dtype]
 
     # Nothing is judged until all has run, since the ranks of a sharded model must keep in step.
-    with _few_trained(model.module) if use.trains else nullcontext([]) as watched:
+    with ExitStack() as stack:
+        watched = stack.enter_context(_few_trained(model.module)) if use.trains else []
         expected, expected_gradient = _plain(model, episodes, watched, image)
         results = {"log-probs": torch.cat(model.logprobs(episodes, 1.0))}
         if use.samples:

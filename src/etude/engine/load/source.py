@@ -55,6 +55,7 @@ class Source:
     images: ImageProcessor | None = None  # if it can see
     saved_template: Callable[[], Any] | None = None  # gives the chat template, if not its own
     rounding: Rounding = field(default_factory=Rounding)
+    headless: bool = False  # a classifier, whose embeddings stand in for the head that it lacks
 
     @classmethod
     def find(cls, key: str, model: Any, tokenizer: Any = None) -> Self:
@@ -155,6 +156,11 @@ class Source:
             return range(0)
         return range(len(self.skeleton().get_input_embeddings().weight), self._token_ids)
 
+    def without_need_of_head(self) -> Self:
+        classifies = "SequenceClassification" in "".join(self.config.architectures or ())
+        lacks = classifies and not getattr(self.config, "tie_word_embeddings", False)
+        return replace(self, headless=True, plain=False) if lacks else self
+
     def check_trainable(self) -> None:
         packing, named = _packing(self.config), isinstance(self.model, str)
         if packing and not (named and packing in _UNPACKED):
@@ -215,7 +221,7 @@ class Source:
         return module
 
     def _pretrained(self, name: str, dtype: Any) -> Any:
-        module = _load(self._auto, name, dtype)
+        module = _load(self._auto, name, dtype, headless=self.headless)
         if self.adapter:
             _check_base(self.key, self.adapter.chain[-1], weight_sample(module.parameters()))
         return module
@@ -375,7 +381,7 @@ def _packing(config: Any) -> str:
     return str(getattr(method, "value", method) or "bitsandbytes" * bool(given))
 
 
-def _load(kind: Any, name: str, dtype: Any) -> Any:
+def _load(kind: Any, name: str, dtype: Any, *, headless: bool = False) -> Any:
     arguments: dict[str, Any] = {"pretrained_model_name_or_path": name}
     if unpacking := _UNPACKED.get(_packing(AutoConfig.from_pretrained(name))):
         arguments["quantization_config"] = getattr(transformers, unpacking)(dequantize=True)
@@ -384,6 +390,9 @@ def _load(kind: Any, name: str, dtype: Any) -> Any:
         kind = kind._model_mapping[type(config)]
         arguments = {"pretrained_model_name_or_path": None, "config": config, "state_dict": shards}
     module, report = kind.from_pretrained(**arguments, dtype=dtype, output_loading_info=True)
+    if headless and "lm_head.weight" in report["missing_keys"]:
+        report["missing_keys"].remove("lm_head.weight")
+        module.lm_head.weight.data.copy_(module.get_input_embeddings().weight)
     if missing := sorted(report["missing_keys"]):  # transformers would fill them at random
         raise ValueError(f"it lacks {len(missing)} tensors, such as {missing[0]}")
     return module

@@ -211,7 +211,8 @@ class Model:
         if not (switch := self.rope_switch):
             return self._forward(lines, routed, trunk)
         # A line past LongRoPE's switch would rescale the others, so each kind has its own pass.
-        states, unused = {}, []
+        states: dict[int, Tensor] = {}
+        unused = []
         for long in (False, True):
             if some := [n for n, line in enumerate(lines) if (len(line) > switch) == long]:
                 hidden = self._forward([lines[n] for n in some], routed)

@@ -40,7 +40,7 @@ class LowRank(NamedTuple):
             weight = base.weight if isinstance(base, Conv1D) else base.weight.T
             output = torch.addmm(term, flat, weight, beta=self.scale)
         result: Tensor = output if base.bias is None else output + base.bias.to(output.dtype)
-        return result.unflatten(0, inputs.shape[:-1])
+        return result.view(*inputs.shape[:-1], result.shape[-1])
 
 
 def add_before_rounding(layer: Any) -> None:

@@ -36,8 +36,8 @@ def _spellings() -> Iterator[tuple[str, str]]:
         for prefix in ("", *prefixes):
             yield prefix + symbol, prefix + symbol
             yield from ((_PREFIXES[prefix] + name, prefix + symbol) for name in names.split())
-    for names in map(str.split, _OTHERS.split(",")):
-        yield from ((name, names[0]) for name in names)
+    for alike in map(str.split, _OTHERS.split(",")):
+        yield from ((name, alike[0]) for name in alike)
 
 
 _UNITS = dict(_spellings())

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from functools import cached_property
+from typing import Any
 
 from etude.config.tables import EnvSettings
 from etude.data.chat.template import Template
@@ -50,6 +51,12 @@ class Interactive(Rollout):
             **{f"env/{n}": episode.counts[n] for n in ("calls", "failed_calls", "timeouts")},
             "env/crashes": episode.outcome.crashed,
         }
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"lowest_score": self._unfinished.lowest}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._unfinished.lowest = state.get("lowest_score", 0.0)
 
     def review(self, episodes: Sequence[Episode]) -> None:
         outcomes = ranks.pooled([episode.outcome for episode in episodes])

@@ -188,7 +188,7 @@ class Instance:
         return {"role": "tool", "name": name, "content": self._shown(told)}
 
     def _shown(self, text: str) -> str:
-        text = hide(text, data=True).encode(errors="replace").decode()
+        text = str(hide(text, data=True)).encode(errors="replace").decode()
         limit = self._settings.max_result
         if (extra := len(text) - limit) <= 0:
             return text

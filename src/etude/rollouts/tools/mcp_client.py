@@ -140,7 +140,7 @@ class McpClient:
         text = "\n".join(map(_text, result.content))
         if not result.content and result.structured_content is not None:
             text = json.dumps(result.structured_content, ensure_ascii=False)
-        text = hide(text, data=True)
+        text = str(hide(text, data=True))
         if result.is_error:
             raise RuntimeError(text)
         if result.content and all(_text(block) == _left_out(block) for block in result.content):
