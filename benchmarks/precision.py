@@ -19,6 +19,10 @@ import torch
 PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
 
 
+def has_bf16():
+    return torch.cuda.is_available() or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 def widened(kernel, keys, *tensors, **options):
     if tensors[0].dtype != torch.bfloat16:
         return kernel.call_boxed(keys, *tensors, **options)
@@ -43,9 +47,8 @@ def main():
     parser.add_argument("--metric", default="eval/reward")
     given = parser.parse_args()
     own = {key: json.loads(value) for key, value in (w.split("=", 1) for w in given.settings)}
-    native = torch.cuda.is_available() or torch.ops.mkldnn._is_mkldnn_bf16_supported()
     for precision in given.precisions:
-        emulated = None if native or precision == "fp32" else emulate_bf16()
+        emulated = None if has_bf16() or precision == "fp32" else emulate_bf16()
         ends = []
         for seed in given.seeds:
             out = tempfile.mkdtemp()

@@ -2,7 +2,8 @@
 
     python tests/faults.py --kills 50
 
-Half of the kills wait for a checkpoint to be under way.
+Half of the kills wait for a checkpoint to be under way. Set PRECISION=bf16 to run in that on a
+processor that would not choose it.
 """
 
 import argparse
@@ -34,7 +35,9 @@ def train(method, out):
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     changes = {"steps": STEPS, "data.holdout": 2, "eval.every": 2, "checkpoint.every": 1}
     changes |= {"optim.passes": 2, "optim.decay": "cosine", "sample.prompts": 2}
-    etude.train(**tiny.settings(method, out, precision="auto", **changes))
+    etude.train(
+        **tiny.settings(method, out, precision=os.environ.get("PRECISION", "auto"), **changes)
+    )
 
 
 def start(method, out):
