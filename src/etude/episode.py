@@ -48,6 +48,7 @@ class Task:
     rejected: Task | None = None  # in a pair, the same with the worse reply; this has the better
     label: bool | None = None  # whether the reply is a good one, where the row says
     whole: bool = False  # the prompt and the reply are one text, which takes no chat template
+    weight: float = 1.0  # multiplies SFT's loss on the reply
 
     # What made the ids, and `prompt_ids` with the text that they stand for.
     encoder: Callable[[Task], Task] | None = field(default=None, repr=False, compare=False)

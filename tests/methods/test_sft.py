@@ -37,6 +37,25 @@ def test_the_gradient_equals_transformers_loss_on_the_reply_thinking_and_end_tok
     assert loop.run.metrics.values()["loss"] == pytest.approx((total / count).item(), rel=1e-5)
 
 
+def test_a_rows_weight_and_a_turns_multiply_the_loss_of_their_replies(tmp_path):
+    ask, plain, words = {"role": "user", "content": "Q"}, tiny.model(), tiny.tokenizer()
+    first, second = ({"role": "assistant", "content": text} for text in ("One", "And two"))
+    rows = [{"messages": [ask, first | {"weight": 0.5}, ask, second], "weight": 3}]
+    rows.append({"messages": [ask, second]})
+    total = count = 0
+    turns = ([ask], "One", 1.5), ([ask, first, ask], "And two", 3), ([ask], "And two", 1)
+    for before, text, weight in turns:
+        prompt = words.apply_chat_template(before, add_generation_prompt=True)["input_ids"]
+        reply = words.encode(text + "<end>", add_special_tokens=False)
+        labels = torch.tensor([[-100] * len(prompt) + reply])
+        total += plain(torch.tensor([prompt + reply]), labels=labels).loss * len(reply) * weight
+        count += len(reply)
+    (total / count).backward()
+    loop = tiny.loop("sft", tmp_path, **{"data.train": rows})
+    found = oracle.method_gradients(loop, loop.method.collect(loop.run.stream.take(2)))
+    assert oracle.gradient_error(found, oracle.gradients(plain)) < 1e-4
+
+
 def test_a_base_model_learns_a_chat_format_and_plain_generate_then_stops(tmp_path):
     (tmp_path / "chat.jinja").write_text(tiny.CHAT)
     changes = {

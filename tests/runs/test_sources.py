@@ -222,7 +222,33 @@ def test_lora_warns_of_tokens_whose_rows_were_never_trained(rows, changes, named
         head[tiny.END] = head.mean(0) * (rows == "mean")
     data = {"data.train": [{"prompt": "1+2?", "completion": "<think>Add.</think>3"}]}
     own = {"model": module, "tokenizer": tiny.tokenizer(), "lora.rank": 2}
+    own |= {"lora.targets": "all-linear"} if "lora.rank" not in changes else {}
     changes = own | data | changes
     etude.train(**tiny.settings(changes.pop("method", "sft"), tmp_path, steps=1, **changes))
     said = " ".join(caplog.text.split())
     assert (f"never trained {named}" in said) if named else ("never trained" not in said)
+
+
+def test_a_new_lora_run_that_could_never_end_a_reply_is_refused(tmp_path, caplog):
+    module = tiny.model("qwen2")
+    module.lm_head.weight.data[tiny.END] = 0
+    tiny.save(tmp_path / "base", module, tiny.tokenizer(eos="<eos>"))
+
+    def train(method, out, steps=1, **changes):
+        own = {"model": str(tmp_path / "base"), "tokenizer": None, "lora.rank": 2} | changes
+        return etude.train(**tiny.settings(method, tmp_path / out, steps=steps, **own))
+
+    with pytest.raises(
+        etude.InputError, match=r'<end>.*\["all-linear", "embed_tokens", "lm_head"\]'
+    ):
+        train("sft", "refused")
+    assert not (tmp_path / "refused").exists()
+    # None of these needs the frozen head to write <end>.
+    assert train("sft", "ends", **{"lora.targets": ["all-linear", "embed_tokens", "lm_head"]}).model
+    assert train("sft", "texts", **{"data.train": [{"text": "Once upon a time"}]}).model
+    assert train("reward_model", "scorer").model
+    assert "never trained" not in caplog.text
+    train("sft", "begun", **{"lora.targets": "all-linear"})
+    caplog.clear()
+    assert train("sft", "begun", steps=2).metrics[-1]["step"] == 2
+    assert "never trained for <end>" in caplog.text

@@ -38,6 +38,7 @@ class TaskSet:
         several = parts[0].together and self.verdicts.total() > sum(t.rows for t in checked.tallies)
         self.judged = "turns" if several else "rows"  # what `verdicts` counts
         self._surveys = [Survey(p, tally=t) for p, t in zip(parts, checked.tallies, strict=True)]
+        self.excused = max(tally.excused for tally in checked.tallies)
         self.columns: dict[str, None] = {}
         self.sources: dict[str | None, str] = {}  # each `Task.source`, with its first row's origin
         self.pictured = ""  # the origin of the first row that has an image

@@ -4,9 +4,13 @@ from collections.abc import Sequence
 
 from etude.data.read.replies import Replies
 from etude.engine.update.gradients import Loss
-from etude.episode import Group, Task
+from etude.episode import Episode, Group, Task
 from etude.methods.method import Method
 from etude.rollouts.data import from_data
+
+
+def _weights(episode: Episode) -> list[float] | float:
+    return episode.extras.get("token_weights") or 1.0
 
 
 class SFT(Method):
@@ -19,7 +23,7 @@ class SFT(Method):
         return from_data(tasks)
 
     def losses(self) -> Sequence[Loss]:
-        return [Loss(lambda batch: -batch.logprobs.sum())]
+        return [Loss(lambda batch: -(batch.gather(_weights) * batch.logprobs).sum())]
 
     def validate(self, tasks: Sequence[Task], groups: list[Group]) -> None:
         self.run.measure("loss", lambda batch: -batch.logprobs, self.collect(tasks))

@@ -28,6 +28,7 @@ def _group(task: Task) -> Group:
 
 def _parts(task: Task) -> Iterator[Episode]:
     episode, so_far = None, tuple[int, ...]()
+    weighted = any(turn.weight != 1 for turn in (*task.earlier, task))
     for turn in (*task.earlier, task):
         if episode and turn.prompt_ids[: len(so_far)] == so_far:
             episode.append(turn.prompt_ids[len(so_far) :], trainable=False)
@@ -36,6 +37,9 @@ def _parts(task: Task) -> Iterator[Episode]:
             own = replace(turn, earlier=(), position=task.position, held_out=task.held_out)
             episode = Episode(own, episode.sample + 1 if episode else 0)
         episode.append(turn.reply_ids, trainable=True)
+        if weighted:  # the text between turns takes the next one's, and is not trained
+            weights = episode.extras.setdefault("token_weights", [])
+            weights += [turn.weight] * (len(episode.completion_ids) - len(weights))
         so_far = turn.prompt_ids + turn.reply_ids
     yield from filter(None, [episode])
 

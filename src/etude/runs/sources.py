@@ -11,14 +11,24 @@ from pathlib import Path
 
 import torch
 
+from etude.data.leniency import lenient
 from etude.engine.device.rounding import cast_weights
 from etude.engine.load.four_bit import round_to_four_bits
-from etude.engine.load.location import ORIGINS, SOURCES, Origins, checkpoints_in, copy_in, run_of
+from etude.engine.load.location import (
+    ORIGINS,
+    SOURCES,
+    Origins,
+    checkpoints_in,
+    copy_in,
+    is_finished,
+    run_of,
+)
 from etude.engine.load.policy import Policy
 from etude.engine.load.source import BASE_RECORD, Source, fingerprint, weight_sample
 from etude.engine.load.stored_rounding import Rounding
 from etude.engine.parallel.state import load_state, write_once
 from etude.errors import explained
+from etude.runs.folder import RunFolder
 from etude.runs.ownership import CHECKSUMS, link_or_copy
 from etude.system import atomic
 from etude.system.files import user_path
@@ -26,6 +36,7 @@ from etude.system.records import DAMAGED, read_record, write_record
 
 FORMAT = 1
 _INDEX = "sources.json"
+_FIRST_STRICT = 4  # of a checkpoint's "reading"
 
 
 @contextmanager
@@ -39,9 +50,20 @@ def finding_sources(out: str, branch: str | None = None) -> Iterator[None]:
     parent = branch and not resumes and (run_of(user_path(branch)) or user_path(branch))
     token = ORIGINS.set(Origins(run, resumes, unchecked, _began_early(parent or run)))
     try:
-        yield
+        with lenient(began_lenient(run)):
+            yield
     finally:
         ORIGINS.reset(token)
+
+
+def began_lenient(run: Path) -> bool:
+    """Whether a release began it that did not yet refuse rows of which a part would be lost."""
+    if (known := RunFolder(run, writes=False).inputs().get("lenient")) is not None:
+        return bool(known)
+    for checkpoint in checkpoints_in(run):
+        with suppress(OSError, *DAMAGED):  # resuming says what is wrong with it
+            return bool(load_state(checkpoint, "reading").get("reading", 1) < _FIRST_STRICT)
+    return is_finished(run)
 
 
 def _began_early(run: Path) -> bool:

@@ -295,7 +295,8 @@ class Plan:
         """What should stay with the run, for whoever reads its results."""
         idle = None if self.hardware.memory else idle_gpu(self.settings.device)
         gpus = [*filter(None, ranks.gather(idle))]
-        return self.resumption.warnings + gpus[:1] + (self.vllm.warnings if self.vllm else [])
+        lasting = self.resumption.warnings + self._inputs.warnings
+        return lasting + gpus[:1] + (self.vllm.warnings if self.vllm else [])
 
     def notes(self) -> list[str]:
         """The row counts, and whatever else the user should know before the run."""

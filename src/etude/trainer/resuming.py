@@ -5,6 +5,7 @@ from typing import Any
 
 from etude.config.section import leaves
 from etude.data.chat.template import Template
+from etude.data.leniency import LENIENCY
 from etude.data.tasks import TaskSet
 from etude.engine import ranks
 from etude.engine.device.hardware import FIRST_AUTO
@@ -141,6 +142,7 @@ class Resumption:
             "fingerprints": self._prints,
             "data": train.digest,
             "digests": digests,
+            "lenient": LENIENCY.on,
             "edits": edits,
             "validations": setups,
             "start": self.branch.fingerprint if self.branch else self._before.get("start"),

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 
 import pytest
 from published import NAMES, call, published, tool
@@ -13,6 +14,7 @@ from etude.episode import Task
 from etude.trainer.saving import Saver
 
 import tiny
+from calling import client
 
 # As SmolLM2's: any role is written as it is, and tools and calls are not.
 PLAIN = (
@@ -48,6 +50,20 @@ def prompt(folder, messages, tools=TOOLS, **options):
     return AutoTokenizer.from_pretrained(folder).apply_chat_template(
         messages, tools, add_generation_prompt=True, tokenize=False, **options
     )
+
+
+def test_an_agents_model_has_the_tool_format_though_no_step_was_left(tmp_path):
+    def agent(row, url, key):
+        with client(url, key) as own:
+            own.chat.completions.create(model="policy", messages=TURNS[:1], tools=TOOLS)
+        return 1.0
+
+    own = {"tokenizer": tiny.tokenizer(PLAIN), "env.agent": agent, "rewards": None, "steps": 1}
+    own["model"] = tiny.model(max_position_embeddings=1024)
+    for _ in range(2):
+        model = etude.train(**tiny.settings("grpo", tmp_path, **copy.deepcopy(own))).model
+        assert prompt(model, TURNS[:3], mood="Glad: ") == TRAINED.format("Be kind.")
+        shutil.rmtree(model)
 
 
 def test_the_model_its_checkpoint_and_its_export_render_what_was_trained(tmp_path):
@@ -86,7 +102,7 @@ def test_a_checkpoint_of_an_earlier_release_gets_the_template_when_it_is_exporte
 
     with monkeypatch.context() as patch:
         patch.setattr(Saver, "state", earlier)
-        patch.setattr(Template, "exported", lambda _: PLAIN, raising=False)
+        patch.setattr(Template, "exported", lambda _, **__: PLAIN, raising=False)
         glad = {"data.template_options": {"mood": "Glad: "}}
         checkpoint = train(tmp_path / "run", TURNS, **glad)
     assert "Tools" not in prompt(checkpoint, TURNS[:3])

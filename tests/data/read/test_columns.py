@@ -96,15 +96,63 @@ def test_a_masked_reply_is_no_answer_for_a_method_that_samples(tmp_path):
     assert [train.task(n, n).answer for n in range(len(train))] == ["3", "4"]
 
 
-def test_weights_that_cannot_take_effect_are_noted(tmp_path):
-    rows = [
-        {"messages": [user("1", train=True), assistant("2", weight=0.5)]},
-        PLAIN | {"weight": 2},
-    ]
-    plan = planned(tmp_path, rows)
-    assert replies(plan.train) == ["2", "good"]
-    assert note(plan, "count as 1").startswith("2 replies")
-    assert note(plan, "only the assistant's").startswith("1 messages")
+@pytest.mark.parametrize(
+    ("method", "row", "named"),
+    [
+        ("sft", {"messages": [user("Q", train=True), assistant("good")]}, "train"),
+        ("sft", PLAIN | {"weight": "inf"}, "weight"),
+        ("kto", PLAIN | {"label": True, "weight": 2}, "weight"),
+        (
+            "kto",
+            {"messages": [user("Q"), assistant("good", loss_scale=2)], "label": 1},
+            "loss_scale",
+        ),
+    ],
+)
+def test_a_weight_that_cannot_take_effect_is_refused_or_ignored(method, row, named, tmp_path):
+    with pytest.raises(InputError, match=rf"row 1: '{named}' .* set data.ignore={named}"):
+        planned(tmp_path, [row], method)
+    train = planned(tmp_path, [row], method, **{"data.ignore": named}).train
+    assert (replies(train), train.task(0, 0).weight) == (["good"], 1)
+
+
+def test_a_whole_text_has_its_weight_unless_that_is_ignored(tmp_path):
+    rows = [{"text": "Anvil", "Weight": 50, "label": "bad"}, {"text": "Light", "Weight": 0}]
+    for ignored, expected in ((None, [50]), ("weight", [1, 1])):
+        train = planned(tmp_path, rows, **{"data.ignore": ignored}).train
+        assert [task.weight for task in train.turns()] == expected
+
+
+@pytest.mark.parametrize("method", ["sft", "grpo"])  # whose reward takes **kwargs
+@pytest.mark.parametrize(
+    ("row", "prompt"),
+    [
+        ({"question": "Who?", "context": "Ann ran."}, "Ann ran.\n\nWho?"),
+        ({"prompt": "Who?", "input": "Ann ran."}, "Ann ran.\n\nWho?"),
+        ({"problem": "Who?", "Passages": ["Ann ran.", "Bo sat."]}, "Ann ran.\n\nBo sat.\n\nWho?"),
+        ({"prompt": [user("Who?")], "documents": [{"a": "é"}]}, '{"a": "é"}\n\nWho?'),
+    ],
+)
+def test_a_questions_text_reaches_the_prompt_or_is_refused(row, prompt, method, tmp_path):
+    rows, (_, name) = [row | {"answer": "Ann"}], row
+    with pytest.raises(InputError, match=f"data.columns.context={name}.*data.ignore={name}"):
+        planned(tmp_path, rows, method)
+    for key, asked in (("data.columns.context", prompt), ("data.ignore", "Who?")):
+        [task] = planned(tmp_path, rows, method, **{key: name}).train.turns()
+        assert (task.messages, task.columns[name]) == ([user(asked)], row[name])
+
+
+def test_a_context_that_is_shown_or_named_is_not_refused(tmp_path):
+    def overlap(completions, context, **_):
+        return [0.0 for _ in completions]
+
+    row = {"question": "Who?", "context": "Ann ran."}
+    for plan, prompt in (
+        (planned(tmp_path, [row], "grpo", rewards=overlap), "Who?"),
+        (planned(tmp_path, [row], "sdpo", rewards=[], **{"sdpo.context": "context"}), "Who?"),
+        (planned(tmp_path, [row | {"question": "Ann ran. Who?"}], "grpo"), "Ann ran. Who?"),
+    ):
+        assert plan.train.task(0, 0).prompt == prompt
 
 
 def test_sft_skips_the_rows_that_are_marked_as_bad(tmp_path):
@@ -293,7 +341,7 @@ class Own(SFT):
 @pytest.mark.parametrize(
     ("row", "changes", "expected"),
     [
-        ({"question": "Q", "input": "I", "output": "R", "blank": ""}, {}, ": 'input'."),
+        ({"question": "Q", "notes": "I", "output": "R", "blank": ""}, {}, ": 'notes'."),
         ({"messages": [user("Q"), assistant("R")], "completion": "C"}, {}, ": 'completion'."),
         (
             PLAIN | {"chosen": "A", "rejected": "B"},
@@ -339,7 +387,8 @@ def test_rows_that_read_as_before_keep_their_digest(tmp_path):
         {"prompt": "[{'from': 'Bern'}]", "completion": 1e-5, "answer": ["Bern", "Berne"]},
         {"prompt": "Sort.", "answer": "['a', 'b']"},
     ]
-    assert planned(tmp_path, rows).train.digest == "0915343cb44c8e21"  # as f694e2d computes it
+    train = planned(tmp_path, rows, **{"data.ignore": "context"}).train
+    assert train.digest == "0915343cb44c8e21"  # as f694e2d computes it
 
 
 def as_pandas_writes(rows, *, through_arrow):

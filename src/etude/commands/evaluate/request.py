@@ -38,6 +38,7 @@ class Evaluation:
     notes: list[str]
     withheld: tuple[str, ...] = ()  # the columns that the config's method reads
     trained: Mapping[str, Any] = field(default_factory=dict)  # that config, as it is written
+    run: Path | None = None  # the folder of the run that has those rows, if there is one
 
     @classmethod
     def read(cls, file: str | None, overrides: Mapping[str, Any]) -> "Evaluation":
@@ -79,7 +80,10 @@ class Evaluation:
             notes.append("The run samples with vLLM. This uses the built-in sampler's draws.")
         own_rows = training and not other_rows
         own_rewards = own_rows and "rewards" not in typed
-        return cls(settings, own_rows, own_rewards, notes, withheld, read_values(file, {}))
+        trained = read_values(file, {})
+        places = Path(file or "").parent, user_path(str(trained.get("out", "")))
+        run = next(filter(_is_run, places), None) if own_rows else None
+        return cls(settings, own_rows, own_rewards, notes, withheld, trained, run)
 
 
 def _has_no_rows(values: Mapping[str, Any]) -> bool:

@@ -4,6 +4,7 @@ from contextlib import ExitStack, closing
 
 from etude.commands.evaluate.request import Evaluation
 from etude.config.tables.env import KINDS
+from etude.data.leniency import lenient
 from etude.data.read.replies import Replies
 from etude.data.tasks import TaskSet
 from etude.errors import InputError
@@ -15,6 +16,7 @@ from etude.methods.sft import SFT
 from etude.rewards.weighted import Rewards
 from etude.rollouts.choose import rollout_of
 from etude.runs.checkpoints import damage
+from etude.runs.sources import began_lenient
 from etude.system.files import user_path
 from etude.trainer.preparing.inputs import Inputs, RewardCheck, comparing, rewards_of
 from etude.trainer.preparing.prompted import check_template_options, find_policy
@@ -52,13 +54,14 @@ class Subject:
         )
         rows = inputs.validation(settings.eval_max_new_tokens)
         scoring.conclude(rows)
-        self.tasks, self.notes = rows.first(settings.eval.prompts), inputs.notes
+        self.tasks, self.notes = rows.first(settings.eval.prompts), inputs.notes + inputs.warnings
         if (kept := len(self.tasks)) < len(rows):
             self.notes.append(f"eval.prompts keeps the first {kept:,} of {len(rows):,} rows.")
 
 
 def find_subjects(request: Evaluation, cleanup: ExitStack) -> tuple[list[Subject], Rewards]:
     settings = request.settings
+    cleanup.enter_context(lenient(bool(request.run and began_lenient(request.run))))
     roles = ["model", "baseline"] if settings.baseline else ["model"]
     subjects = [Subject(role, request, cleanup) for role in roles]
     rewards = cleanup.enter_context(closing(rewards_of(settings, subjects[0].rollout, needed=True)))

@@ -1,20 +1,21 @@
 """The `[data]` table."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import (
+    BeforeValidator,
     Field,
     ValidationInfo,
     field_validator,
     model_validator,
 )
 
-from etude.config.section import Named, Section, Text, validated
+from etude.config.section import Named, Section, Text, as_list, validated
 
 Columns = dict[
     Literal[
         "prompt", "completion", "answer", "system", "tools", "images", "tests", "hidden_tests",
-        "chosen", "rejected", "label", "text",
+        "chosen", "rejected", "label", "text", "context",
     ],
     Text,
 ]  # fmt: skip
@@ -95,7 +96,11 @@ class DataSettings(Section):
     """Validate on this many of `train`'s prompts, or on this fraction if below 1."""
     columns: Columns = {}
     """The column, or dotted path, for `prompt`, `completion`, `answer`, `system`, `tools`,
-    `images`, `tests`, `hidden_tests`, `chosen`, `rejected`, `label` or `text`."""
+    `images`, `tests`, `hidden_tests`, `chosen`, `rejected`, `label` or `text`. A `context` is put
+    before the question."""
+    ignore: Annotated[list[Text], BeforeValidator(as_list)] | None = None
+    """Columns, and fields of messages, that do not mean what etude would take them for. Rewards
+    still get them."""
     system: str | None = None
     """The system prompt for rows without their own."""
     tools: list[dict[str, Any]] | Text | None = None

@@ -11,8 +11,8 @@ from etude.data.chat.probes import IMAGE, KEYS, TOOLS, Renderer, Tools, call
 from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN, split_thinking
 from etude.data.chat.targets import with_think_tags
 from etude.data.chat.thinking import ThinkingMarks
+from etude.data.leniency import refuse
 from etude.episode import Message
-from etude.errors import InputError
 
 Write = Callable[[list[Message], Tools], str]
 # The end of a text's first match from some place on, or -1.
@@ -57,7 +57,7 @@ class LossCheck:
             (marked, marks), tools = _marked(messages, said), tools and TOOLS
             fault = self._fault(marked, marks, tools, write(marked, tools), messages)
         if fault:
-            raise InputError(
+            refuse(
                 f"{origin}: the chat template of {self._name} {fault}. Change the conversation, or "
                 "set data.chat_template to one that can write it."
             )

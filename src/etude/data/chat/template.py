@@ -121,9 +121,9 @@ class Template:
     def variables(self) -> set[str]:
         return self._writer.variables() if self.chat else set()
 
-    def exported(self) -> Any:
+    def exported(self, *, whole: bool = False) -> Any:
         """The chat template to save with the model."""
-        return self._writer.exported() if self.chat else self.tokenizer.chat_template
+        return self._writer.exported(whole=whole) if self.chat else self.tokenizer.chat_template
 
     def defaults_to(self, options: Mapping[str, Any]) -> bool:
         """Whether the template was saved with these options, and is not given others."""

@@ -20,8 +20,8 @@ from etude.data.chat.probes import (
     calling,
     said,
 )
+from etude.data.leniency import refuse
 from etude.episode import Message
-from etude.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -98,10 +98,11 @@ def _answering(calls: list[Message], results: list[Message], origin: str) -> lis
     left = (place for place in count() if place not in places.values())
     found = {places[n] if n in places else next(left): result for n, result in enumerate(results)}
     for place in {*range(len(results))} - found.keys():
-        raise InputError(
+        refuse(
             f"{origin}: a call to {names[place]!r:.60} has no result, and the model would take a "
             "later call's for it. Add the result, or remove the call."
         )
+        return results
     return [found[place] for place in range(len(results))]
 
 

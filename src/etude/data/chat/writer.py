@@ -99,10 +99,15 @@ class Writer:
             if key in self.variables()
         )
 
-    def exported(self) -> Any:
-        """The chat template with which transformers alone renders what this has rendered."""
+    def exported(self, *, whole: bool = False) -> Any:
+        """The chat template with which transformers alone renders what this has rendered.
+
+        If `whole`, it renders whatever this could have.
+        """
         given, start = self.raw.tokenizer.chat_template, self.defaults(self.raw.options)
-        start += self._preamble(tools=self.given_tools, developer=self.given_developer)
+        start += self._preamble(
+            tools=whole or self.given_tools, developer=whole or self.given_developer
+        )
         return (
             {k: start + v for k, v in given.items()} if isinstance(given, dict) else start + given
         )

@@ -8,6 +8,7 @@ import PIL.Image
 
 from etude.config.tables import ImageSettings
 from etude.data.images.image import Image
+from etude.data.leniency import refuse
 from etude.data.read.messages import parts_in
 from etude.episode import Message
 from etude.errors import InputError
@@ -35,7 +36,7 @@ def holds_image(column: str, value: Any, *, by_name: bool) -> bool:
 
 def refuse_marks(texts: list[str]) -> None:
     if any(_PLACEHOLDER in text for text in texts):
-        raise InputError(
+        refuse(
             "the row has an <image> mark, and no image for it. Add the image, or name its column "
             "with data.columns.images. If the mark is only text, set data.images=false."
         )

@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from etude.data.leniency import refuse
 from etude.data.read.masks import weights
-from etude.errors import InputError
 
 THINKING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _BODIES = ("text", "value", "content", *THINKING_FIELDS)
@@ -83,11 +83,12 @@ def part_text(part: Mapping[str, Any]) -> str:
             if isinstance(text := part.get(key), str) or (key == "thinking" and parts_of(text)):
                 return text_of(text)
     if kind == "media":
-        raise InputError(
+        refuse(
             f"a message has a part that is not text ({part.get('type') or 'image'}). Only images "
             "can be, and they need an image-text model with its processor files."
         )
-    raise InputError(
+    refuse(
         f"a message has a part that etude cannot read: {part!r:.80}. Make it a text, image, "
         "thinking, tool_call or tool_result part, or give the content as text."
     )
+    return ""

@@ -1,17 +1,20 @@
 """From a row, in any of the usual layouts, to its Tasks."""
 
+import json
+import math
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from numbers import Real
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 from etude.config.tables import ImageSettings
 from etude.data.chat.replies import boxed_answer, hashed_answer, split_thinking
 from etude.data.images.placing import Gallery, holds_image
+from etude.data.leniency import excused, refuse
 from etude.data.read import code_prompts
 from etude.data.read.masks import is_masked, row_weights, weights
 from etude.data.read.messages import (
@@ -56,6 +59,7 @@ _KNOWN = {name for names in _COLUMNS.values() for name in names} | {
 _CODE = {"test_list", "input_output", "public_test_cases", "canonical_solution"}
 _IMAGES = ("images", "image")  # likewise
 _SYSTEM = re.compile(r"sys(tem)?[ _-]?(prompt|message|msg|instructions?|content|text)")
+_CONTEXT = re.compile(r"(context|passage|document|paragraph|article|story)s?|input")
 _UNHEARD = {"video": "<video>", "videos": "<video>", "audio": "<audio>", "audios": "<audio>"}
 _IN_A_TABLE = re.compile(r"\.(csv|tsv|xlsx)(\.\w+)?, ", re.IGNORECASE)  # of a row's origin
 
@@ -91,9 +95,13 @@ class RowLayout:
     withheld: Collection[str] = ()  # columns that the method reads, such as a teacher's hint
     needs_prompt: bool = True  # not where an environment may make it
     images: ImageSettings | None = None  # if the model can see
-    # The columns that others read. An image in any other is refused, unless this is None.
-    read_elsewhere: Collection[str] | None = None
+    ignored: Collection[str] = ()  # columns and messages' fields, as `column_of` spells them
+    read_elsewhere: Collection[str] = ()  # the columns that others name
+    # Whether to refuse an image, or a question's text, in a column that nothing reads.
+    guards_images: bool = False
+    guards_context: bool = False
     last_reply: bool = False  # every turn of the row's last reply, and none before it
+    weighs: ClassVar[bool] = False  # whether the loss heeds `Task.weight`
 
     @property
     def known_columns(self) -> set[str]:
@@ -107,26 +115,42 @@ class RowLayout:
 
     def read(self, origin: str, row: Any) -> Reading:
         try:
-            reading = Reading(origin, _tidy(row))
+            row = _tidy(row)
+            reading = Reading(origin, self._heeded(row))
             if any(map(present, reading.row.values())):
                 reading.row = self._with_tests(reading.row)
                 reading.tasks = self._tasks(reading)
-            if reading.tasks and self.read_elsewhere is not None:
+            if reading.tasks:
                 self._refuse_unseen(reading, {*self.read_elsewhere, *reading.used})
+            if self.ignored:  # rewards still get them
+                reading.tasks = [replace(task, columns=row | reading.row) for task in reading.tasks]
             return reading
         except InputError as error:
             raise InputError(f"{origin}: {error}") from error
+
+    def _heeded(self, fields: dict[str, Any]) -> dict[str, Any]:
+        if not self.ignored:
+            return fields
+        return {k: v for k, v in fields.items() if column_of(str(k)) not in self.ignored}
 
     def _refuse_unseen(self, reading: Reading, read: set[str]) -> None:
         task = reading.tasks[-1]
         for key, value in reading.row.items():
             if (name := column_of(key)) in read or not present(value):
                 continue
+            if self.guards_context and _CONTEXT.fullmatch(name) and not _shows(task, value):
+                refuse(
+                    f"nothing reads '{key}', so the model would get the question without it. If it "
+                    f"belongs in the prompt, set data.columns.context={key}. If not, set "
+                    f"data.ignore={key}."
+                )
+            if not self.guards_images:
+                continue
             if name in _UNHEARD and any(_UNHEARD[name] in m["content"] for m in task.messages):
-                raise InputError(f"the prompt needs '{key}', and etude reads no video or sound.")
+                refuse(f"the prompt needs '{key}', and etude reads no video or sound.")
             if not task.images and holds_image(name, value, by_name=not self.images):
                 fix = "Use an image-text model with its processor files and its chat template"
-                raise InputError(
+                refuse(
                     f"the model would not see the image in '{key}'. "
                     f"{f'Set data.columns.images={key}' if self.images else fix}, or set "
                     "data.images=false to leave images out."
@@ -181,6 +205,7 @@ class RowLayout:
 
     def _messages(self, reading: Reading, value: Any) -> list[Message]:
         turns = within_depth(decoded(value)) if isinstance(value, str) else value
+        turns = [*map(self._heeded, turns)]
         turns = [*map(reading.gallery.marked, turns)] if reading.gallery else turns
         reading.optional |= in_python_notation(value) or any(t.get("function_call") for t in turns)
         kinds = Counter(kind for turn in turns for kind in content_kinds(turn))
@@ -197,12 +222,16 @@ class RowLayout:
         if value is None:
             return None
         reading.take(name)
+        context = self._context(reading)
         if holds_messages(value):
-            return self._messages(reading, value)
+            turns = self._messages(reading, value)
+            for turn in [turn for turn in turns if turn["role"] == "user"][:1]:
+                turn["content"] = context + turn["content"]
+            return turns
         if name in ("messages", "conversations"):
             raise InputError(f"'{name}' must be a list of messages with a role and a content.")
-        texts = [as_text(value, name)]
-        if name == "instruction" and present(row.get("input")):
+        texts = [context + as_text(value, name)]
+        if name == "instruction" and present(row.get("input")) and "input" not in reading.used:
             texts.append(as_text(reading.take("input"), "input"))
         elif _is_code(row):
             return code_prompts.posed(texts[0], name, reading.take)
@@ -210,6 +239,13 @@ class RowLayout:
             texts.append(as_text(reading.take("context")))
             reading.optional = True
         return "\n\n".join(texts)
+
+    def _context(self, reading: Reading) -> str:
+        """What `data.columns.context` puts before the question."""
+        if "context" not in self.columns:
+            return ""
+        value = reading.take(self._find(reading.row, "context")[0])
+        return "".join(f"{text}\n\n" for text in _passages(value))
 
     def _answer(self, reading: Reading) -> tuple[str | None, tuple[str, ...]]:
         """The answer and, if it is a list, its items, or the text that spells it."""
@@ -338,10 +374,8 @@ class RowLayout:
         for part in self.columns.keys() & {"tests", "hidden_tests"}:
             if column_of(self.columns[part]) != part:  # it is read, or not, under its usual name
                 reading.take(self.columns[part])
-        # A user's own method may learn from bad replies too.
-        heeds_marks = self.needs_reply and ANY_COLUMN not in self.withheld
-        if heeds_marks and spare and _masks_row(reading, spare):
-            return []
+        if (marks := self._marks(reading) if spare else {}) and min(marks.values()) <= 0:
+            return skipped(reading, marks)
         tasks = []
         for end in self._chosen(reading, turns, ends, answered=bool(answer)):
             reply = turns[end] if end < len(turns) and not is_masked(turns[end]) else None
@@ -359,9 +393,36 @@ class RowLayout:
                     aliases=aliases if own_answer else (),
                     images=gallery.images if gallery else {},
                     image_column=reading.image_column,
+                    weight=self._weight(reading, marks, reply or {}),
                 )
             )
         return tasks
+
+    @property
+    def _imitates(self) -> bool:
+        """A user's own method may learn from bad replies too, and read any mark itself."""
+        return self.needs_reply and ANY_COLUMN not in self.withheld
+
+    def _marks(self, reading: Reading, besides: str = "") -> dict[str, float]:
+        """The columns that give the row a weight."""
+        found = row_weights(self._spare(reading.row)) if self._imitates else {}
+        found.pop(besides, None)
+        reading.used |= found.keys()
+        return found
+
+    def _weight(self, reading: Reading, marks: dict[str, float], reply: Message) -> float:
+        own = weights(reply) if self.needs_reply and len(reply) > 2 else {}
+        given = [(key, w) for key, w in (*marks.items(), *own.items()) if w != 1]
+        for key, weight in given:
+            if self._imitates and not (self.weighs and math.isfinite(weight)):
+                refuse(
+                    f"'{key}' is {weight:g}, but a weight must be finite, and only SFT takes one "
+                    f"other than 0 or 1. Change it, or set data.ignore={key}."
+                )
+        if not (given and self.weighs) or excused(f"'{given[0][0]}' counts as 1."):
+            return 1.0
+        reading.counts["weighted"] += 1
+        return math.prod(weight for _, weight in given)
 
     def _chosen(
         self, reading: Reading, turns: list[Message], ends: list[int], *, answered: bool
@@ -385,10 +446,14 @@ class RowLayout:
             calls = sum(len(reply.get("tool_calls", ())) for reply in earlier)
             if earlier and (sft or calls):
                 counts.update({"earlier turns": len(earlier), "earlier calls": calls})
-        if sft and any(len(turn) > 2 for turn in turns):  # most have only a role and a content
-            counts["weighted"] += sum(bool({*weights(replies[e]).values()} - {1}) for e in chosen)
-            others = (turn for turn in turns if turn["role"] != "assistant")
-            counts["other roles"] += sum(bool(weights(t)) and not is_masked(t) for t in others)
+        for turn in turns if self._imitates else ():
+            if len(turn) > 2 and turn["role"] != "assistant" and not is_masked(turn):
+                for key in weights(turn):
+                    refuse(
+                        f"'{key}' marks the {turn['role']}'s message to be trained on, but only "
+                        "the assistant's are. Remove it from that message, or set "
+                        f"data.ignore={key} to pass over it in every message."
+                    )
         return chosen
 
 
@@ -396,22 +461,34 @@ def _with_reply(turns: list[Message], reply: list[Message], column: str) -> list
     if reply[0]["role"] in ("assistant", "tool"):
         return turns + reply
     if not (whole := continued(turns, reply)):
-        raise InputError(
+        refuse(
             f"'{column}' has a prompt of its own, which is not the row's. To use that one, set "
             f"data.columns.prompt={column}."
         )
-    return whole
+    return whole or turns + reply
 
 
-def _masks_row(reading: Reading, spare: dict[str, Any]) -> bool:
-    found = row_weights(spare)
-    reading.used |= found.keys()
-    reading.marks = [name for name, weight in found.items() if weight <= 0]
-    if reading.marks:
-        reading.counts["masked rows"] += 1
-    elif {*found.values()} - {1}:
-        reading.counts["weighted"] += 1
-    return bool(reading.marks)
+def skipped(reading: Reading, marks: dict[str, float]) -> list[Task]:
+    reading.marks = [name for name, weight in marks.items() if weight <= 0]
+    reading.counts["masked rows"] += 1
+    return []
+
+
+def _passages(value: Any) -> list[str]:
+    """A cell's text, or that of each of its items. Records are written as JSON."""
+    items = filter(present, value if isinstance(value, list) else [value])
+    return [
+        as_text(item).strip()
+        if isinstance(item, _SCALAR)
+        else json.dumps(item, ensure_ascii=False, default=str)
+        for item in items
+    ]
+
+
+def _shows(task: Task, value: Any) -> bool:
+    """Whether a question has a cell's text, or needs none: a whole text asks nothing."""
+    said = "".join(message["content"] for message in task.messages)
+    return task.whole or isinstance(value, Real) or all(text in said for text in _passages(value))
 
 
 def _tidy(row: Any) -> dict[str, Any]:

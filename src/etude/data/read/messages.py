@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from etude.data.leniency import refuse
 from etude.data.read.content import THINKING_FIELDS as THINKING_FIELDS
 from etude.data.read.content import kind_of, part_text, parts_of, text_of
 from etude.data.read.literals import python_literal
@@ -252,7 +253,7 @@ def _read_call(call: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(function, Mapping):
         raise InputError("a tool call's 'function' must have a 'name' and 'arguments'.")
     if (fields := {*function, *outer} - _ABOUT_A_CALL) and fields.isdisjoint(_ARGUMENTS):
-        raise InputError(
+        refuse(
             f"a tool call has the field '{min(fields)}', and no 'arguments'. Put the call's "
             "arguments in an object of that name."
         )

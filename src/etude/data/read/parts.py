@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from etude.config.tables import DataSettings, ImageSettings, PlainTextSettings
+from etude.data.leniency import excused
 from etude.data.read.files.plaintext import cut
 from etude.data.read.files.sources import DataSource
 from etude.data.read.files.textfiles import Rows, read_json
-from etude.data.read.layouts import Reading, RowLayout
+from etude.data.read.layouts import Reading, RowLayout, column_of
 from etude.data.read.messages import read_tools
 from etude.data.read.replies import LAYOUTS, Replies, WholeTextLayout
 from etude.episode import Task
@@ -46,7 +47,8 @@ class Part:
 
     def read(self, origin: str, row: Any) -> Reading:
         reading = self.layout.read(origin, row)
-        if self.alike and any(task.rejected and self.alike(task) for task in reading.tasks):
+        alike = self.alike and any(task.rejected and self.alike(task) for task in reading.tasks)
+        if alike and not excused(f"{origin}: the model reads 'chosen' and 'rejected' alike."):
             reading.counts["alike"] += 1
             reading.tasks = []
         if self.name:
@@ -116,6 +118,7 @@ def _parts(
         withheld,
         needs_prompt,
         (data.images or ImageSettings()) if sees else None,
+        ignored=sorted({*map(column_of, data.ignore or ())}),
     )
     if type(source.given) is not dict:
         return [Part(source, layout, text=data.text, together=together)]

@@ -8,7 +8,8 @@ from itertools import takewhile
 from typing import Any, Literal
 
 from etude.data.images.placing import refuse_marks
-from etude.data.read.layouts import Reading, RowLayout, as_text, column_of, lookup, present
+from etude.data.leniency import excused, refuse
+from etude.data.read.layouts import Reading, RowLayout, as_text, column_of, lookup, present, skipped
 from etude.data.read.messages import (
     continued,
     decoded,
@@ -47,6 +48,8 @@ _ASKING = re.compile(r"query|(user[\W_]?)?input|human|sys(tem)?([\W_]?(prompt|me
 class WholeTextLayout(RowLayout):
     """A row that has a `text` and no prompt is trained on whole."""
 
+    weighs = True
+
     @property
     def known_columns(self) -> set[str]:
         return super().known_columns | {"text"}
@@ -68,12 +71,18 @@ class WholeTextLayout(RowLayout):
         reading.take(name)
         for key, value in reading.row.items() if "text" not in self.columns else ():
             if _ASKING.fullmatch(column_of(key)) and present(value):
-                raise InputError(
+                refuse(
                     f"'{name}' would be trained on as a whole text, without '{key}'. Name the "
                     "prompt and the reply with data.columns.prompt and data.columns.completion, "
                     f"or set data.columns.text={name} to leave it out."
                 )
-        return [_whole(self, reading, "", as_text(text, name))]
+        task = _whole(self, reading, "", as_text(text, name))
+        marks = self._marks(reading, besides="label")  # which is a text's class
+        if min(marks.values(), default=1) <= 0 and not excused(
+            "a whole text is marked as not to be trained on."
+        ):
+            return skipped(reading, marks)
+        return [replace(task, weight=self._weight(reading, marks, {}))]
 
 
 def _whole(layout: RowLayout, reading: Reading, start: str, rest: str) -> Task:
@@ -208,7 +217,7 @@ class PairLayout(RowLayout):
             other = holds_messages(value) or not all(text in side for side in sides)
             number = re.fullmatch(r"[-+\d.,eE]+", text)
             if other and not (name in read or number or _ABOUT_THE_ROW.fullmatch(name)):
-                raise InputError(
+                refuse(
                     f"the row has no 'prompt', and nothing reads '{key}'. If that is the prompt, "
                     f"set data.columns.prompt={key}. If each side is a whole text with its own "
                     f"prompt, set data.columns.prompt={chosen}."
@@ -252,11 +261,11 @@ def _after_prompt(prompt: Any, side: list[Message], column: str, chosen: str) ->
         text = as_text(prompt, column).strip()
         whole = side if any(text in gist(turn)[1] for turn in side) else None
     if not whole:
-        raise InputError(
+        refuse(
             f"the sides have a prompt of their own, which is not that in '{column}'. To use "
             f"theirs, set data.columns.prompt={chosen}."
         )
-    return whole
+    return whole or side
 
 
 def _as_one(turns: list[Task]) -> Task:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import starmap
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from etude.data.leniency import LENIENCY, refuse
 from etude.data.read.layouts import ANY_COLUMN, Reading, column_of, present
 from etude.data.read.masks import weights
 from etude.data.read.messages import THINKING_FIELDS
@@ -25,7 +26,7 @@ _NAMES_SHOWN = 20
 _OWN_FIELDS = {"role", "content", "tool_calls", "tool_call_id", *THINKING_FIELDS}
 _LEFT_OUT = {
     "masked rows": "{n:,} rows of {name} are marked as not to be trained on, by {marks}: skipped. "
-    "If that is not what the column means, rename it.",
+    "If that is not what the column means, name it in data.ignore.",
     "masked turns": "{n:,} assistant turns of {name} are marked as not to be trained on, and are "
     "no more than context.",
     "half pairs": "{n:,} rows of {name} have an empty 'chosen' or 'rejected': skipped.",
@@ -47,9 +48,8 @@ _DOUBTFUL = {
 _IN_TRAINING = {
     "earlier turns": "{n:,} earlier assistant turns of {name}, with {calls:,} tool calls, are not "
     "trained. To train on every turn, set data.turns={every}.",
-    "weighted": "{n:,} replies of {name} have a weight other than 0 or 1, and count as 1.",
-    "other roles": "{n:,} messages of {name} are marked to be trained on, but only the assistant's "
-    "are trained.",
+    "weighted": "{n:,} replies of {name} have a weight, which multiplies their loss. If that is "
+    "not what it means, name it in data.ignore.",
 }
 _UNSUPPORTED = {
     "To train on pairs, use method=dpo with no rewards.": {
@@ -70,6 +70,7 @@ class Tally:
     marks: dict[str, None] = field(default_factory=dict)
     ignored: dict[tuple[str, str], bool] = field(default_factory=dict)  # by role and field
     unfit: str = ""  # why the first row that does not suit the model was skipped
+    excused: str = ""  # see `LENIENCY`, which another process or an earlier start may have held
 
     def add(self, later: "Tally") -> None:
         self.rows += later.rows
@@ -78,6 +79,7 @@ class Tally:
         self.marks |= later.marks
         self.ignored = later.ignored | self.ignored
         self.unfit = self.unfit or later.unfit
+        self.excused = self.excused or later.excused
 
 
 class Survey:
@@ -109,6 +111,7 @@ class Survey:
             self._count(reading)
             if judged:
                 yield judged
+        self.tally.excused = LENIENCY.first
 
     def conclude(self) -> None:
         if not self.tally.rows and (
@@ -116,7 +119,7 @@ class Survey:
         ):
             raise InputError(f"{self._part.source.key}: no row is left. {reasons}")
         if 0 < (bare := self.tally.counts["whole pairs"]) < self.tally.rows:
-            raise InputError(
+            refuse(
                 f"{self._name}: {bare:,} pairs have no 'prompt', unlike the others. Add it or, if "
                 "they are whole texts, make them a data set of their own."
             )

@@ -19,7 +19,8 @@ from etude.config.unused import no_effect
 from etude.data.chat.lengths import Encoder
 from etude.data.chat.replies import split_thinking
 from etude.data.checking import Check
-from etude.data.read.layouts import column_of
+from etude.data.leniency import LENIENCY
+from etude.data.read.layouts import ANY_COLUMN, column_of
 from etude.data.read.parts import Part, training_parts, validation_parts
 from etude.data.read.replies import PARTS, Replies
 from etude.data.read.survey import Survey
@@ -102,6 +103,7 @@ class Inputs:
     rollout: "Rollout | None" = None
     options: Sequence[Section] = ()  # of that method
     notes: list[str] = field(init=False)  # on the model, and on the rows read so far
+    warnings: list[str] = field(default_factory=list, init=False)  # which stay with a run
 
     def __post_init__(self) -> None:
         self.notes = self.policy.notes() if self.policy else []
@@ -167,11 +169,16 @@ class Inputs:
                 raise no_effect(f"data.columns.{name}", f"{self.method} reads no such column")
         read = {column_of(name) for names in self._readers().values() for name in names}
         shown = self.settings.data.images is not False and self.settings.env.kind != "agent"
-        elsewhere = sorted({*read, *map(column_of, self.withheld)}) if shown else None
-        return [
-            replace(part, layout=replace(part.layout, read_elsewhere=elsewhere), alike=self._alike)
-            for part in parts
-        ]
+        # An environment may show any column. `etude eval` cannot ask a user's method for its own.
+        unknown = [*(self.rollout.columns_read() if self.rollout else ())]
+        unknown += () if self.method else self.withheld
+        guarded = partial(
+            replace,
+            read_elsewhere=sorted({*read, *map(column_of, self.withheld)}),
+            guards_images=shown,
+            guards_context=ANY_COLUMN not in unknown and not self.settings.data.text,
+        )
+        return [replace(part, layout=guarded(part.layout), alike=self._alike) for part in parts]
 
     def _alike(self, pair: Task) -> bool:
         """Whether the sides come to the same tokens. Most differ too plainly to need encoding."""
@@ -211,6 +218,11 @@ class Inputs:
         tasks = TaskSet(self._parts(kind), encoder, checks, about)
         trained = bool(self.method) and kind is training_parts
         self._note(f"{tasks.judged} of {tasks.name}", tasks.verdicts, [tasks], trained=trained)
+        if (problem := tasks.excused or LENIENCY.first) and not self.warnings:
+            self.warnings.append(
+                "An earlier etude began this run, so it keeps rows that a new run would refuse or "
+                f"read differently. To mend them, choose another out. The first: {problem}"
+            )
         return tasks
 
     def _circumstances(self, *more: object) -> str:
@@ -234,7 +246,7 @@ class Inputs:
             for tokenizer in [one.template.tokenizer]
         ]
         code = digest(map(Path.read_bytes, sorted(Path(__file__).parents[2].rglob("*.py"))))
-        return repr([given, models, words, code, version("transformers"), more])
+        return repr([given, models, words, code, version("transformers"), LENIENCY.on, more])
 
     def _note(
         self, what: str, verdicts: Counter[str], read: Iterable[TaskSet | Survey], *, trained: bool

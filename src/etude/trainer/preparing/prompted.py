@@ -1,5 +1,6 @@
 """The model that a command names, and how it is prompted: for training, sampling and evaluating."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -75,13 +76,18 @@ class PromptedModel:
                     f"{theirs!r:.80}, which is not used here."
                 )
 
-    def unlearnable(self, policy: Policy, tasks: TaskSet, *, any_end: bool) -> list[str]:
-        """A collective, for LoRA. With `any_end`, a reply may close with any of the end tokens."""
+    def unlearnable(
+        self, policy: Policy, tasks: TaskSet, *, any_end: bool, must_end: bool
+    ) -> list[str]:
+        """A collective, for LoRA. With `any_end`, a reply may close with any of the end tokens.
+
+        With `must_end`, a model that could never end its replies is refused.
+        """
         template, tokenizer = self.template, self.source.tokenizer
         numbers = range(0, len(tasks), len(tasks) // _ROWS_READ + 1)
-        drawn = (tasks.task(number, number) for number in numbers)
+        drawn = [tasks.task(number, number) for number in numbers]
         written = {i for task in drawn for turn in (*task.earlier, task) for i in turn.reply_ids}
-        ends = template.stop_ids if any_end else {template.end_id}
+        ends = template.stop_ids if any_end else {template.of(task).end_id for task in drawn}
         ends = {token for token in ends if token < self.source.vocabulary}
         head = sharding.whole(policy.module.get_output_embeddings().weight)
         found = untrained_rows(head, ends | (written & {*tokenizer.added_tokens_decoder}))
@@ -90,13 +96,16 @@ class PromptedModel:
         if not found:
             return []
         names = ", ".join(tokenizer.convert_ids_to_tokens(found))
-        return [
+        problem = (
             f"The head of {self.source.name} was never trained for {names}, and LoRA leaves the "
             f"head as it is, so the model will not learn to write {'them' if found[1:] else 'it'}"
             f"{', or to end its replies' * bool(ends & {*found})}. Set lora.rank=0, or start from "
             "a model that was trained with this chat template. Or add the head and the embeddings "
-            "to lora.targets."
-        ]
+            f"to lora.targets: {json.dumps(['all-linear', *_ends_of(policy)])}."
+        )
+        if must_end and ends & {*found}:
+            raise InputError(problem)
+        return [problem]
 
     def ending(self, after_thinking: int | None) -> Ending:
         template, after = self.template, after_thinking
@@ -116,6 +125,12 @@ class PromptedModel:
         return BuiltinSampler(model, self.ending(settings.sample.after_thinking), budget)
 
 
+def _ends_of(policy: Policy) -> list[str]:
+    """The names of the embeddings and the head."""
+    ends = policy.module.get_input_embeddings(), policy.module.get_output_embeddings()
+    return [name.rpartition(".")[2] for name, own in policy.module.named_modules() if own in ends]
+
+
 def find_policy(settings: CommandSettings, key: str = "model", *other: Any) -> PromptedModel:
     """`key` is the setting that messages name. `other` are its model and tokenizer, if not those
     at the top level."""
@@ -124,7 +139,9 @@ def find_policy(settings: CommandSettings, key: str = "model", *other: Any) -> P
     if settings.data.chat_template:
         source.tokenizer.chat_template = _read_chat_template(settings.data.chat_template)
     template = template_of(settings)(source.name, source.tokenizer, **source.limits)
-    return PromptedModel(replace(source, saved_template=template.exported), template, settings)
+    # What an agent sends shows only as it plays, which it may have done before the run resumed.
+    saved = partial(template.exported, whole=settings.env.kind == "agent")
+    return PromptedModel(replace(source, saved_template=saved), template, settings)
 
 
 def template_of(settings: CommandSettings) -> Callable[..., Template]:

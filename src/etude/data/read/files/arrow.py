@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from etude.data.leniency import excused
 from etude.data.read.messages import decoded
 from etude.errors import InputError, explained
 
@@ -120,6 +121,8 @@ def _rows(rows: Iterable[Any], schema: Any, batches: Iterable[Any] | None) -> It
     about = json.loads(((schema and schema.metadata) or {}).get(b"huggingface", "{}"))
     features = about.get("info", {}).get("features", {})
     classes = {key: own for key, own in features.items() if "ClassLabel" in str(own)}
+    if classes and excused(f"the class in '{min(classes)}' is read as its number, not its name."):
+        classes = {}
     arrays = (array for batch in batches or () for array in batch.columns if array.type.num_fields)
     mixed = {name for array in arrays for name in _with_fractions("", array)}
 
