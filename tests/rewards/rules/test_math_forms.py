@@ -141,7 +141,25 @@ BOXED = [
     ("2k", ["k + k"], ["2000", "2"]),
     ("3", ["3, 3", "x = 3, x = 3"], ["3, 4", "3, 3, 4", "(3, 3)", "3M"]),
     ("3, 3", ["3 and 3"], ["3, 4"]),
+    (r"10,\!080", ["10080", "10,080", r"10,\!080"], ["10, 80", "80, 10"]),
+    (r"\$32,\!348", ["32348", r"\$32,348"], ["348"]),
+    ("11111111100", [r"11,\! 111,\! 111,\! 100"], ["11, 111, 100"]),
+    ("2mg", ["2gm", "2 mg"], ["2", "2m"]),
+    (r"\frac{3}{2} mg", ["1.5gm"], ["1.5"]),
+    ("250", ["250mg", "250 mg", "250 rpm", "250 ppm", "250 mmHg"], [r"250\text{ or 300}"]),
+    ("£5", ["5", "5 pounds", "£5.00"], ["€5", "5 pence", "£6"]),
+    ("2.5", ["€2.50", r"2 \text{ and a half}"], ["€2"]),
+    ("40 sq ft", ["40 sqft"], ["40 ft"]),
+    (r"2\sqrt{3}", [r"2\sqrt{3} m"], [r"2\sqrt{3} h"]),
+    ("20 m/s", [r"20\text{ m s}^{-1}"], [r"20 \mathrm{~m} \mathrm{~s}^{-2}"]),
+    ("9.8 m/s^2", [r"9.8 \mathrm{~m} \mathrm{~s}^{-2}"], [r"9.8\text{ m s}^{-1}"]),
     # An inequality counts as its interval once it is solved.
+    (
+        "[1,3)",
+        [r"\{x \mid 1 \le x < 3\}", r"\left\{x \in \mathbb{R} : 1 \le x < 3\right\}"],
+        [r"\{x | 1 < x < 3\}", r"\{x \in \mathbb{Z} : 1 \le x < 3\}"],
+    ),
+    (r"\{x | x > 2\}", [r"(2, \infty)", "x > 2", r"\{x \mid 2 < x\}"], [r"\{x | x > 3\}"]),
     (
         "[-2,7]",
         [
@@ -189,6 +207,7 @@ PROSE = [
         ["It is 5 km.", r"It is \boxed{5} km.", r"It is $\boxed{5}$ feet.", "#### 5 km"],
     ),
     ("$5", ["It costs $5.", "It is $5$.", "It is 5 dollars each."], ["It is 5 cents."]),
+    ("€5", ["It is €5.", "It is 5 euros."], ["It is £5.", "It is €6."]),
     ("5 cents", ["It is $5$ cents.", "It is 5¢."], ["It costs $5.", r"It is \$\boxed{5}."]),
     ("12", [r"The area is $12 \text{ cm}^2$.", "It is $12 cm$."], ["It is $12 ab$."]),
 ]

@@ -80,10 +80,7 @@ def _judge(completion: str, answer: str, asks_for_ratio: bool) -> tuple[float, s
     found = _parse_prose(final) if marked is None else _parse_marked(marked)
     if not found:
         return 0.0, "The reply has no final answer."
-    # A reply's `5m` or `60g` is far more often a measure than a product.
-    amount = _without_unit(
-        found, [*wanted_units, *["m", "g", "L"] * bool(_NUMBER.fullmatch(answer))]
-    )
+    amount = _without_unit(found, [*wanted_units, *units.likely(answer)])
     written = str(amount[-1])
     # Otherwise "What is 55 + 65?" could be answered by repeating it.
     if _NUMBER.fullmatch(answer) and _UNFINISHED.fullmatch(written.rpartition("=")[2]):

@@ -36,11 +36,16 @@ _RAISED = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺", "0123456789-+")
 _RESPELT: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"(?:(?<![\w-])[Nn]egative|(?:^|(?<=\bis )|(?<=[:={] )|(?<=\{))minus) (?=\$?\d)": "-",
     r"−|–(?=\d)": "-",
+    r"(?<=\d),\\! ?(?=\d{3}(?!\d))": "",  # as MATH sets off thousands
+    r"\\text\{ ?or (-?[\d.]+)\}": r"\\text{ or } \1",  # or it would pass for a unit
+    # The set of all x that meet a condition.
+    r"(?:\\left)?\\\{ ?[a-z](?: ?\\in ?\\mathbb\{R\})?(?: |\\,)*(?:\\mid|[|:])(?: |\\,)*"
+    r"(.{1,100}?) ?(?:\\right)?\\\}": r"\1",
     r"(?<![\w$])-\$(?=\d[\d,.]*(?:\s[a-z]|$))": "-",
     r"(?<=\d)\^\{(st|nd|rd|th)\}": r"\1",
     r"(?<=\d)[⁰¹²³⁴-⁹⁻⁺]+": lambda m: f"^{{{m[0].translate(_RAISED)}}}",
     r"(?<=\d) (squared|cubed)\b(?! [a-z])": lambda m: "^{2}" if m[1] == "squared" else "^{3}",
-    r"(?<=\d)(?<![./]\d)(?:½| and a half\b)": ".5",
+    r"(?<=\d)(?<![./]\d)(?:½| and a half\b| ?\\text\{ and a half\})": ".5",
     r"(?<![\w.,/^])(\d{1,3}) ([1-9])/([2-9]|[1-9]\d)(?![\w/]|\.\d)": (
         lambda m: f"{int(m[1]) * int(m[3]) + int(m[2])}/{m[3]}"
     ),

@@ -26,6 +26,7 @@ _OTHERS = (
     "minute min, h hour hr, day, week, month, year yr, decade, century centuries, "
     "dollar usd $, cent penny pennies ¢, pence, nickel, dime, euro eur €, yen ¥, rupee ₹, "
     "percent %, degree deg °, radian rad, kelvin K, ohm Ω, atm, psi, bit, "
+    "rpm, bpm, ppm, mmHg, dB, Mbps, foot² sqft, "
     "degree/C celsius °C, degree/F fahrenheit °F, mile/h mph, km/h kph kmph kmh, "
     "L l, mL ml ML cc, kg kilo Kg KG, km Km KM, cm CM, kB KB"
 )
@@ -65,6 +66,7 @@ _TOUCHING = re.compile(
     r"(?:(?<=1)st|(?<=2)nd|(?<=3)rd|th|\^\{\\text\{(?:st|nd|rd|th)\}\}| ?[ap]\.?m\.?"
     r"| ?(?:°|\^\{?\\circ\}?) ?[CF])$"
 )
+_INVERSE = re.compile(r"(?<=[a-zA-Z])(?: ?(?:\\cdot|·) ?| )([a-zA-Z]+) ?\^\{?-([123])\}?")  # m s^-1
 _BARE = re.compile(rf"({_GAP}{{0,4}})(?<![a-zA-Z\\])({_UNIT})\.?$")
 
 
@@ -72,6 +74,7 @@ def _flat(text: str) -> str:
     """Without the markup that may stand between a number and its unit."""
     text = re.sub(r"(?<!\\)\$([^$\n]*[^$\s\\])\$(?!\d)", r"\1", text)  # a formula, not a price
     text = re.sub(r"\\boxed\{([^{}]*)\}", r"\1", unwrapped(text))
+    text = _INVERSE.sub(lambda m: f"/{m[1]}" + f"^{m[2]}" * (m[2] != "1"), text)
     text = re.sub(r"\^\{?\\circ\}?", "°", re.sub(r"\\(?=[$%])|\*\*|\\[()]", "", text))
     return re.sub(r"(?:°|degrees?) ?(?:(C)(?:elsius)?|(F)(?:ahrenheit)?)\b", r"°\1\2", text)
 
@@ -97,6 +100,11 @@ def _same(one: str, other: str) -> bool:
     short, long = sorted((one, other), key=len)
     speed = re.fullmatch(r"(?:.?m|mile|foot)/[sh]²?", long)
     return short == long or (long.startswith(f"{short}/") and not speed)
+
+
+def likely(answer: str) -> list[str]:
+    """Where the answer has no variable, a reply's `5m` or `60g` is far more often a measure."""
+    return [] if _VARIABLE.search(answer) else ["m", "g", "L", "mg"]
 
 
 def stated(text: str) -> list[str]:
@@ -125,7 +133,7 @@ def without_unit(text: str, expected: Collection[str]) -> str:
     `5m` is a length only if that unit is `expected`.
     """
     start = max(0, len(text) - 80)
-    if re.fullmatch(_NUMBER, value := _TOUCHING.sub("", text)):
+    if re.fullmatch(_NUMBER, value := _TOUCHING.sub("", text).lstrip("£€¥₹ ")):
         return value
     if re.fullmatch(rf"\\text\{{{_NUMBER} {_UNIT}\}}", text):
         return unwrapped(text).partition(" ")[0]
@@ -141,5 +149,5 @@ def without_unit(text: str, expected: Collection[str]) -> str:
     if not re.search(r"(?:[\d})π]|\\pi|\\circ)$", amount) or _VARIABLE.search(amount):
         return text
     letters, plain = len(re.sub(r"[^a-zA-Z]", "", unit)), re.fullmatch(_NUMBER, amount)
-    sure = (plain and gap) if letters == 1 else (plain or gap)
+    sure = (plain and gap) if letters == 1 or unit == "mg" else (plain or gap)  # or a weight
     return value if sure or _canonical(unit) in expected else text
