@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import sympy
 from PIL import Image
 
 import etude
@@ -73,6 +74,16 @@ def unprintable():
     raise KeyError(10**5000)
 
 
+class Page:
+    """Like a parsed page, it answers to any name."""
+
+    def __getattr__(self, name):
+        return None
+
+    def __str__(self):
+        return "<p>Hello</p>"
+
+
 UNREADABLE = [
     lambda: Image.new("RGB", (2, 2)),
     lambda: [{"type": "image", "image": Image.new("RGB", (2, 2))}],
@@ -100,6 +111,10 @@ READABLE = [
     ("é\n".encode(), "é\n"),
     ("<object object at 0x7f81aa00bb00>", "<object object at 0x7f81aa00bb00>"),
     (SimpleNamespace(a=1), "namespace(a=1)"),
+    (SimpleNamespace(log="fault at 0x7f81aa00"), "namespace(log='fault at 0x7f81aa00')"),
+    (sympy.sqrt(2), "sqrt(2)"),
+    ([sympy.Integer(-2), sympy.Rational(1, 2)], '["-2", "1/2"]'),
+    (Page(), "<p>Hello</p>"),
 ]
 
 

@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Awaitable, Iterator, Mapping, Set
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from etude.data.read.content import result_text
 from etude.errors import first_line
 
-_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]{6,}")  # in the text of an object that has none
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]{6,}>")  # in the text of an object that has none
 
 
 class Unreadable(Exception):
@@ -66,5 +67,6 @@ def _decoded(data: bytes | bytearray) -> str:
 
 def _is_picture(value: Any, text: str) -> bool:
     """An image, a plot, or an array of pixels, whose text leaves nearly all of them out."""
-    drawn = any(hasattr(value, name) for name in ("_repr_png_", "_repr_jpeg_", "savefig"))
-    return drawn or (getattr(value, "ndim", 0) >= 3 and "..." in text)
+    has = partial(hasattr, type(value))  # an instance may answer to any name, as a parsed page does
+    drawn = text.startswith("<") and (has("_repr_png_") or has("_repr_jpeg_"))  # unlike a formula
+    return drawn or has("savefig") or (has("ndim") and value.ndim >= 3 and "..." in text)
