@@ -12,6 +12,8 @@ from typer.testing import CliRunner
 
 import etude
 from etude.cli import app
+from etude.config.variables import expanded, storable
+from etude.hiding import hide
 from etude.runs.hiding import secrets_of
 
 import acting
@@ -136,6 +138,38 @@ def test_data_keeps_its_ordinary_text_and_loses_only_real_keys(monkeypatch):
     row = json.loads(Path("out.jsonl").read_text())
     assert [m["content"] for m in row["messages"]] == [text, f"{text} <hidden> <hidden>"]
     assert row["created_at_utc_time"] == 1
+
+
+RANDOM = "zq81xYvT03mmKa77LpQ2"
+
+
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        *((name, "{}") for name in ("API_KEY_PROD", "TOKEN_SHOP", "SHOPKEY", "SECRET_KEY_BASE")),
+        ("SHOP_API_KEYS", "first,{}"),
+        ("SHOP_API_KEY", "{},second"),
+        ("AUTHORIZATION", "Bearer {}"),
+        ("SHOP_CREDS", '{{"token": "{}"}}'),
+        ("STORE_CONNECTION_STRING", "AccountName=shop;AccountKey={}==;Port=1"),
+    ],
+)
+def test_a_key_is_found_under_a_longer_name_and_among_other_fields(name, form, monkeypatch):
+    assert RANDOM in hide(RANDOM, data=True)
+    monkeypatch.setenv(name, form.format(RANDOM))
+    assert hide(f"{RANDOM} is refused", data=True) == "<hidden> is refused"
+
+
+def test_an_option_is_stored_unless_it_is_a_key():
+    ordinary = {
+        "answer_key": "gsm8k_answer", "label_key": "groundTruth", "end_token": "FINAL_ANSWER:",
+        "first_pass": "gpt-4o-mini", "path": "data/hf_Qwen2_5_7B_Instruct_outputs",
+        "tokenizer_revision": "3f9a1c07be52d4468e0a", "key_file": "/etc/3f9a1c07be52d4468e0a",
+    }  # fmt: skip
+    keys = {"shopKey": RANDOM, "api_keys": [RANDOM], "key_shop": RANDOM, "cache_key": RANDOM}
+    stored = storable({"rewards": [ordinary, keys]})["rewards"]
+    assert stored[0] == expanded(ordinary, "rewards") == hide(ordinary) == ordinary
+    assert RANDOM not in str(stored[1])
 
 
 def reward(**options):

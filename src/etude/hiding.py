@@ -26,6 +26,19 @@ SECRET_NAME = re.compile(
 POSSIBLE_NAME = re.compile(
     r"(?:^|[_-])(?:key|token|pass|pwd|pat|auth|credentials?)(?:_?\d+)?$", re.IGNORECASE
 )
+# These hold a key only if it looks drawn at random: `API_KEY_PROD`, `botToken`, `answer_key`.
+_DISTANT_NAME = re.compile(
+    r"(?i:key|token|secret|passphrase|bearer|cred|credential|webhook|dsn|connection_string)"
+    r"(?:[sS]?(?![A-Za-z])|(?<=[a-z])(?=[A-Z]))"
+)
+_PLAIN_NAME = re.compile(
+    r"(?:answer|solution|label|target|question|prompt|input|output|text|column|field|sort|cache)_key$"
+    r"|(?:answer|think|start|end|stop|[be]os|pad|sep)_token$|(?:first|second)_pass$",
+    re.IGNORECASE,
+)
+_RANDOM = re.compile(
+    r"(?<![\w+-])(?=[\w+-]*?(?:[A-Za-z]\d|\d[A-Za-z]))(?=[\w+-]*?[A-Za-z\d]{12})[\w+-]{16,}"
+)
 _ONE_WORD = re.compile(r"(?=.*[A-Za-z])[^\s<>\[\]{}\\]{8,}")
 _IDENTIFIER = re.compile(r"(?!.*secret)[a-z]{1,15}(?:[_.](?:[a-z]{1,15}\d?|\d{1,4}))*\d?")
 # What data may hold by chance, as when a password is `postgres`: a few words, a number or a tag.
@@ -48,7 +61,8 @@ _CREDENTIALS = (
         r"""(?:api[_-]?key|password|secret)(?:=|["']: ?)["']?(?!\$\{)([^\s&"'<>,}]{6,})""",
         re.IGNORECASE,
     ),
-    re.compile(r"(?<![\w-])((?:sk-|hf_|gh[ops]_|xox[bp]-|AKIA|AIza)(?=[\w-]*[A-Z0-9])[\w-]{16,})"),
+    re.compile(r"(?<![\w-])((?:sk-|xox[bp]-|AKIA|AIza)(?=[\w-]*[A-Z0-9])[\w-]{16,})"),
+    re.compile(r"(?<![\w-])((?:hf|gh[ops])_(?=\w*[A-Z0-9])[A-Za-z0-9]{16,})"),
 )
 
 Secret = str | re.Pattern[str]
@@ -61,8 +75,9 @@ def is_secret(name: str, value: str) -> bool:
     """Whether a variable, option or header of this name and value is taken for a key."""
     if SECRET_NAME.search(name):
         return bool(value)
-    if not (POSSIBLE_NAME.search(name) and _ONE_WORD.fullmatch(value)):
-        return False
+    if _PLAIN_NAME.search(name) or not (POSSIBLE_NAME.search(name) and _ONE_WORD.fullmatch(value)):
+        drawn = _DISTANT_NAME.search(name) and _RANDOM.search(value)
+        return bool(drawn) and not (value.startswith(("/", "~", ".")) or os.path.exists(value))
     one_case = value.islower() or value.isupper() or value.istitle()
     return not ((one_case and _IDENTIFIER.fullmatch(value.lower())) or os.path.exists(value))
 
@@ -132,8 +147,9 @@ def _known(
     for name, value in values.items():
         if data and _PHRASE.fullmatch(f"{name}={value}") and not SECRET_NAME.search(name):
             continue
-        own = [value] if is_secret(name, value) else credentials(value)
-        found |= dict.fromkeys(own, HIDDEN)
+        # One variable may hold a list of keys, or a key among other fields.
+        own = [value, *_RANDOM.findall(value)] if is_secret(name, value) else []
+        found |= dict.fromkeys([*own, *credentials(value)], HIDDEN)
     for name, key in variables:
         # A folder stays, as a tool's error may have to tell the policy of it.
         if (value := values.get(name, "")) and (key or not (data or os.path.isabs(value))):

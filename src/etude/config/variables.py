@@ -38,7 +38,12 @@ def _expand(text: Any, key: str) -> Any:
         if escaped:
             return found[0][1:]
         if name not in os.environ:
-            why = ", as a run does not store its keys" * name.startswith("ETUDE_")
+            stored = name.startswith("ETUDE_")
+            why = (
+                ", as a run does not store its keys"
+                if stored
+                else f", or write ${found[0]} for text"
+            )
             raise InputError(f"{key} needs {found[0]}, which is unset. Export it{why}.")
         own = os.environ[name].strip()
         secret = any(own in each for each in _secrets(text.replace(found[0], own), key))
