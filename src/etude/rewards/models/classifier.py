@@ -124,9 +124,8 @@ class ClassifierReward(Scorer[Encoded]):
                 self._writer, self._special, replace(task, origin="rewards.model"), message
             )
         except InputError as error:
-            why = str(error).partition(" Change the conversation")[
-                0
-            ]  # data.chat_template is no fix
+            # The template's own advice, data.chat_template, is no fix here.
+            why = str(error).partition(" Change the conversation")[0]
             raise InputError(f"{why} Change it, or set rewards.model.input to 'text'.") from error
 
     def _reply(self, sample: str) -> str:
