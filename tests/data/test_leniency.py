@@ -27,6 +27,7 @@ KEEPS = "An earlier etude began this run"
         ("sft", PLAIN | {"system": "Be brief."}),
         ("sft", PLAIN | {"image": "cat.png"}),
         ("sft", PLAIN | {"weight": 2}),
+        ("sft", PLAIN | {"label": "bad"}),
         ("sft", {"messages": [ASK | {"train": True}, REPLY]}),
         ("sft", {"messages": [ASK | {"content": [{"text": "Q"}, {"type": "image"}]}, REPLY]}),
         ("kto", PLAIN | {"label": True, "weight": 2}),

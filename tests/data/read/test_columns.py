@@ -116,6 +116,12 @@ def test_a_weight_that_cannot_take_effect_is_refused_or_ignored(method, row, nam
     assert (replies(train), train.task(0, 0).weight) == (["good"], 1)
 
 
+def test_a_weight_on_a_part_of_a_reply_is_refused(tmp_path):
+    reply = assistant([{"type": "text", "text": "R", "weight": 0.5}])
+    with pytest.raises(InputError, match="row 1: a part of a message has a weight"):
+        planned(tmp_path, [{"messages": [user("Q"), reply]}])
+
+
 def test_a_whole_text_has_its_weight_unless_that_is_ignored(tmp_path):
     rows = [{"text": "Anvil", "Weight": 50, "label": "bad"}, {"text": "Light", "Weight": 0}]
     for ignored, expected in ((None, [50]), ("weight", [1, 1])):

@@ -86,6 +86,19 @@ def test_sft_skips_the_class_that_is_named_bad():
     assert [task.prompt for task in tasks("sft", classified(["bad", "good"], [0, 1]))] == ["1?"]
 
 
+def test_a_label_that_the_reply_states_is_its_class_and_no_verdict():
+    pairs = ("bad", "bad"), ("It is Bad.", "bad"), ("false", False), ("A bad guess.", "bad")
+    rows = [{"prompt": "Rate.", "completion": text, "label": label} for text, label in pairs]
+    assert [task.reply["content"] for task in tasks("sft", rows)] == ["bad", "It is Bad.", "false"]
+
+
+@pytest.mark.parametrize("prompt", ["Q\r\nx", [said("user", "Q\r\nx")]])
+def test_a_pairs_prompt_may_be_spaced_unlike_its_sides(prompt):
+    ask = said("user", "Q\nx")
+    [task] = tasks("dpo", [{"prompt": prompt, "chosen": [ask, GOOD], "rejected": [ask, BAD]}])
+    assert (task.messages, task.reply, task.rejected.reply) == ([ask], GOOD, BAD)
+
+
 def test_a_class_label_is_its_name_as_an_answer_and_at_any_depth():
     letters = datasets.ClassLabel(names=["A", "B"])
     features = {"prompt": datasets.Value("string"), "answer": letters}

@@ -16,7 +16,7 @@ from etude.data.chat.replies import boxed_answer, hashed_answer, split_thinking
 from etude.data.images.placing import Gallery, holds_image
 from etude.data.leniency import excused, refuse
 from etude.data.read import code_prompts
-from etude.data.read.masks import is_masked, row_weights, weights
+from etude.data.read.masks import VERDICTS, is_masked, row_weights, weights
 from etude.data.read.messages import (
     content_kinds,
     continued,
@@ -374,7 +374,8 @@ class RowLayout:
         for part in self.columns.keys() & {"tests", "hidden_tests"}:
             if column_of(self.columns[part]) != part:  # it is read, or not, under its usual name
                 reading.take(self.columns[part])
-        if (marks := self._marks(reading) if spare else {}) and min(marks.values()) <= 0:
+        marks = self._marks(reading, "label" * _is_class(spare, turns[-1])) if spare else {}
+        if min(marks.values(), default=1) <= 0:
             return skipped(reading, marks)
         tasks = []
         for end in self._chosen(reading, turns, ends, answered=bool(answer)):
@@ -466,6 +467,16 @@ def _with_reply(turns: list[Message], reply: list[Message], column: str) -> list
             f"data.columns.prompt={column}."
         )
     return whole or turns + reply
+
+
+def _is_class(columns: Mapping[str, Any], reply: Message) -> bool:
+    """Whether the `label` is no verdict on the reply, as when the reply ends by stating it."""
+    word = str(columns.get("label")).strip().lower()
+    if word not in VERDICTS:
+        return False
+    stated = re.findall(r"\w+|👎", reply["content"][-40:].lower())[-1:] == [word]
+    before = word not in ("true", "false")  # as earlier releases judged
+    return before if stated != before and excused(f"a row has the label {word}.") else stated
 
 
 def skipped(reading: Reading, marks: dict[str, float]) -> list[Task]:

@@ -7,7 +7,7 @@ from typing import Any
 _WEIGHTS = {"weight", "loss_weight", "sample_weight", "loss_scale"}
 _SWITCHES = {"loss", "train", "training", "trainable", "loss_mask", "step_loss_mask", "masked"}
 _WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
-_VERDICTS = {"true": 1.0, "false": 0.0, "bad": 0.0, "undesirable": 0.0, "👎": 0.0}
+VERDICTS = {"true": 1.0, "false": 0.0, "bad": 0.0, "undesirable": 0.0, "👎": 0.0}
 
 
 def weights(message: Mapping[Any, Any]) -> dict[str, float]:
@@ -26,9 +26,9 @@ def weights(message: Mapping[Any, Any]) -> dict[str, float]:
 def row_weights(row: Mapping[str, Any]) -> dict[str, float]:
     """Likewise, with `label`. As a number, that is a class, and a row's `loss` a measurement."""
     verdicts = {
-        name: _VERDICTS[word]
+        name: VERDICTS[word]
         for name in ("label", "loss")
-        if (word := str(row.get(name)).strip().lower()) in _VERDICTS
+        if (word := str(row.get(name)).strip().lower()) in VERDICTS
     }
     return {name: weight for name, weight in weights(row).items() if name != "loss"} | verdicts
 

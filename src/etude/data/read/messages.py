@@ -9,7 +9,7 @@ from etude.data.leniency import refuse
 from etude.data.read.content import THINKING_FIELDS as THINKING_FIELDS
 from etude.data.read.content import kind_of, part_text, parts_of, text_of
 from etude.data.read.literals import python_literal
-from etude.data.read.masks import is_masked
+from etude.data.read.masks import is_masked, weights
 from etude.episode import Message
 from etude.errors import InputError
 
@@ -174,6 +174,8 @@ def _read_turn(turn: Mapping[str, Any]) -> Iterator[Message]:
         message.setdefault("reasoning_content", thinking)
     if any(map(is_masked, parts)):
         message["weight"] = 0  # a reply is trained whole or not at all
+    elif any({*weights(part).values()} - {1} for part in parts):
+        refuse("a part of a message has a weight, which only a whole reply takes. Move it there.")
     if _role(turn) in ("function_call", "tool_call") and content:
         written, content = _decoded_twice(content), ""
         calls += written if isinstance(written, list) else [written]
@@ -228,7 +230,8 @@ def continued(prompt: Sequence[Message], reply: Sequence[Message]) -> list[Messa
 def gist(turn: Message) -> tuple[str, str]:
     """A stored message's role and words, by which to compare it with another."""
     texts = [part_text(part) for part in parts_in(turn) if kind_of(part) == "text"]
-    return role_of(turn), ("".join(texts) if parts_in(turn) else str(_content(turn))).strip()
+    text = "".join(texts) if parts_in(turn) else str(_content(turn))
+    return role_of(turn), " ".join(text.split())
 
 
 def question_end(turns: Sequence[Message]) -> int:

@@ -258,7 +258,7 @@ def _after_prompt(prompt: Any, side: list[Message], column: str, chosen: str) ->
     if holds_messages(prompt):
         whole = continued(decoded(prompt), side)
     else:
-        text = as_text(prompt, column).strip()
+        text = " ".join(as_text(prompt, column).split())
         whole = side if any(text in gist(turn)[1] for turn in side) else None
     if not whole:
         refuse(
