@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from etude.engine.decode.draw import Sampling
 from etude.engine.vllm import local, server, start
@@ -77,6 +78,19 @@ def test_samples_follow_each_update_and_a_lora_base_never_changes(where, lora, s
     assert all(map(torch.equal, frozen, before))
 
 
+@pytest.mark.parametrize("lora", [{}, {"lora.rank": 2}], ids=str)
+def test_in_bf16_vllm_holds_the_very_weights_of_the_saved_model(lora, started, tmp_path):
+    base = tiny.model().bfloat16().float()
+    loop, engine = started("process", model=base, precision="bf16", **lora, **{"optim.lr": 1e-5})
+    loop.step()
+    loop.run.sample(loop.run.take(1))
+    loop.saver.model()
+    saved = load_file(tmp_path / "model/model.safetensors")
+    held = {name: engine.module.get_parameter(name).float() for name in saved}
+    torch.testing.assert_close(held, saved, rtol=0, atol=0)
+    assert not all(weight.equal(base.get_parameter(name)) for name, weight in saved.items())
+
+
 @both
 def test_a_tied_head_follows_its_embedding(where, started, monkeypatch):
     monkeypatch.setattr(server, "_FILE_BYTES", 20_000)
@@ -88,8 +102,6 @@ def test_a_tied_head_follows_its_embedding(where, started, monkeypatch):
 
 
 def test_experts_are_sent_as_a_checkpoint_has_them(started, tmp_path_factory):
-    from safetensors.torch import load_file
-
     module, folder = tiny.model("qwen2_moe"), tmp_path_factory.mktemp("moe")
     module.save_pretrained(folder)
     # The stand-in cannot load experts under those names, so only what it was sent is looked at.
