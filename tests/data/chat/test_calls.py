@@ -170,6 +170,21 @@ def test_a_type_may_come_from_any_part_of_the_schema(schema, written, value):
     assert reply.message["tool_calls"] == [call("add", v=value)]
 
 
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"type": "dict", "properties": {"v": {"type": "string"}}},
+        {"properties": {"v": {"type": "string", "enum": None}}, "required": None},
+        {"v": {"type": "str"}},
+    ],
+)
+def test_a_string_stays_one_in_a_schema_that_is_not_valid(parameters):
+    text = "<tool_call>\n<function=add>\n<parameter=v>\n3.10\n</parameter>\n</function>"
+    tools = [{"type": "function", "function": {"name": "add", "parameters": parameters}}]
+    reply = parsed("qwen3_5_think", text + "\n</tool_call>", tools=tools)
+    assert reply.message["tool_calls"] == [call("add", v="3.10")]
+
+
 @pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("lfm2_2_5")])
 def test_quoted_arguments_are_read_back_whether_the_template_escapes_them_or_not(name):
     template = published(name)
