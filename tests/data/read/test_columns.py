@@ -161,6 +161,15 @@ def test_a_context_that_is_shown_or_named_is_not_refused(tmp_path):
         assert plan.train.task(0, 0).prompt == prompt
 
 
+def test_a_column_that_the_messages_were_made_from_is_not_refused(tmp_path):
+    messages = [user("Go on: Ann\nran."), assistant("Bo sat.")]
+    kept = [{"story": "Bo sat."}, {"input": messages[:1]}, {"context": "Ann ran."}, {"context": {}}]
+    plan = planned(tmp_path, [{"messages": messages, **column} for column in kept])
+    assert replies(plan.train) == ["Bo sat."] * 4
+    with pytest.raises(InputError, match="nothing reads 'input'"):
+        planned(tmp_path, [{"messages": messages, "input": [user("Who?")]}])
+
+
 def test_sft_skips_the_rows_that_are_marked_as_bad(tmp_path):
     marks = [{"label": False}, {"Label": "False"}, {"weight": 0}, {"train": False}]
     rows = [{"prompt": "Q", "completion": "bad", **mark} for mark in marks]

@@ -497,9 +497,13 @@ def _passages(value: Any) -> list[str]:
 
 
 def _shows(task: Task, value: Any) -> bool:
-    """Whether a question has a cell's text, or needs none: a whole text asks nothing."""
-    said = "".join(message["content"] for message in task.messages)
-    return task.whole or isinstance(value, Real) or all(text in said for text in _passages(value))
+    """Whether a question or its reply has a cell's text, or needs none, as a whole text does."""
+    if task.whole or isinstance(value, Real) or (isinstance(value, dict) and not value):
+        return True
+    if is_conversation(value) and all("role" in turn for turn in value):
+        value = [turn.get("content") for turn in value]
+    said = " ".join(" ".join(m["content"] for m in (*task.messages, task.reply) if m).split())
+    return all(" ".join(text.split()) in said for text in _passages(value))
 
 
 def _tidy(row: Any) -> dict[str, Any]:
