@@ -105,8 +105,9 @@ def test_a_tools_error_that_quotes_a_key_and_escapes_is_harmless_everywhere(line
     def speak(episode):
         return "Done." if acting.turn_of(episode) else acting.call("shop")
 
+    status = int(line.startswith("sample"))  # which keeps no episode whose tool always fails
     with acting.saying(speak):
-        shown = run(f"{line} {SMALL} env.tools=mine.py:shop rewards=mine.py:one")
+        shown = run(f"{line} {SMALL} env.tools=mine.py:shop rewards=mine.py:one", status=status)
     shown += "".join(caplog.messages)
     assert leaks(shown) == []
     assert r"\x1b]0;title\x07\x1b[2J\x9b31m refused <hidden>" in shown
