@@ -126,6 +126,15 @@ class Hardware:
         return peak if sys.platform == "darwin" else peak * 1024
 
 
+def first_auto(device: str) -> str:
+    """The precision that a run which stored no choice is taken to have had, as when it resumes."""
+    if device in ("auto", "cuda") and torch.cuda.is_available():
+        fast = _has_fast_bf16("cuda", amx_only=True)
+    else:
+        fast = device == "cuda" or _has_fast_bf16(device.replace("auto", "cpu"), amx_only=True)
+    return "bf16" if fast else "fp32"
+
+
 def idle_gpu(device: str) -> str | None:
     """The warning for a `device` setting that falls to the CPU beside a GPU."""
     why = device == "auto" and not torch.cuda.is_available() and _unusable_gpu()

@@ -82,14 +82,16 @@ def nearest(weight: Tensor, dtype: torch.dtype) -> Tensor:
     return weight.to(dtype)
 
 
-def _castable(module: Any) -> list[Any]:
-    """The parameters, but for those that transformers never loads in bf16."""
+def is_cast(module: Any, name: str, weight: Tensor) -> bool:
+    """Not a vector that transformers never loads in bf16. Such a matrix, as a router may have, is
+    cast, or autocast would round it to the nearest."""
     strict = getattr(module, "_keep_in_fp32_modules_strict", None) or ()
-    return [
-        parameter
-        for name, parameter in module.named_parameters()
-        if parameter.is_floating_point() and not any(re.search(own, name) for own in strict)
-    ]
+    matrix = sum(size > 1 for size in weight.shape) > 1
+    return weight.is_floating_point() and (matrix or not any(re.search(s, name) for s in strict))
+
+
+def _castable(module: Any) -> list[Any]:
+    return [weight for name, weight in module.named_parameters() if is_cast(module, name, weight)]
 
 
 def cast_weights(module: Any, dtype: torch.dtype) -> Any:

@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification as Classifier
 
+from etude.engine.device.rounding import cast
 from etude.engine.load.source import Source, applied
 from etude.engine.parallel.state import load_state
 from etude.errors import InputError
@@ -60,7 +61,7 @@ def as_classifier(folder: Path, head: Tensor, pad_id: int | None) -> None:
         )
     if missing := sorted({*report["missing_keys"]} - {"score.weight"}):
         raise InputError(f"The classifier of {folder} would lack {missing[0]}.")
-    module.score.weight.data = head.to("cpu", module.dtype)
+    module.score.weight.data = cast(head.cpu(), module.dtype)
     module.config.get_text_config().pad_token_id = pad_id
     for file in [*folder.glob("model*.safetensors*"), folder / "generation_config.json"]:
         file.unlink(missing_ok=True)

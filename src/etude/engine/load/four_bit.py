@@ -3,12 +3,17 @@
 from typing import Any
 
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from etude.engine.device.hardware import Hardware
 from etude.engine.device.rounding import cast
 from etude.engine.model.lora import dequantized
 from etude.errors import InputError
+
+_BLOCK = 64  # weights that share a scale
+# In the config of a model whose weights were put on NF4's levels, and so of all that come from it.
+_NEAR_LEVELS = "etude_near_nf4"
 
 
 def body_linears(module: Any) -> list[tuple[str, nn.Linear]]:
@@ -17,13 +22,35 @@ def body_linears(module: Any) -> list[tuple[str, nn.Linear]]:
     return [(n, m) for n, m in module.named_modules() if type(m) is nn.Linear and m is not head]
 
 
-def _packed(layer: nn.Linear, dtype: torch.dtype, device: torch.device) -> Any:
+def _on_levels(weight: Tensor) -> Tensor:
+    """Each weight on one of its two neighbouring levels, without bias.
+
+    What QLoRA learns is far less than a level, so the nearest would give its base back.
+    """
+    from bitsandbytes.functional import get_4bit_type
+
+    levels, count = get_4bit_type("nf4", weight.device), weight.numel()
+    blocks = F.pad(weight.flatten().float(), (0, -count % _BLOCK)).view(-1, _BLOCK)
+    scales = blocks.abs().amax(1, keepdim=True)
+    values = (blocks / scales).nan_to_num_()
+    below = torch.bucketize(values, levels[1:-1], out_int32=True)
+    places = below + (values - levels[below]) / levels.diff()[below]
+    # From 128, bf16 has only whole numbers. The start gives other offsets than the weights had.
+    chosen = cast(places + 128, torch.bfloat16, start=1).int() - 128
+    result: Tensor = (levels[chosen] * scales).flatten()[:count].view_as(weight)
+    return result
+
+
+def _packed(module: Any, layer: nn.Linear, dtype: torch.dtype, device: torch.device) -> Any:
     import bitsandbytes.nn as bnb
 
+    weight = layer.weight.data
+    if getattr(module.config, _NEAR_LEVELS, False):
+        weight = _on_levels(weight.to(device))
     small: Any = bnb.Linear4bit(
         layer.in_features, layer.out_features, False, dtype, quant_type="nf4", device="meta"
     )
-    small.weight = bnb.Params4bit(layer.weight.data, False, quant_type="nf4", module=small)
+    small.weight = bnb.Params4bit(weight, False, blocksize=_BLOCK, quant_type="nf4", module=small)
     # Its CPU inference kernel would repack the weights, which only suits bf16.
     small.support_avx512bf16_for_cpu = False
     small.to(device).quant_state.dtype = dtype  # that it unpacks to, whatever the file had
@@ -39,7 +66,7 @@ def quantize(module: Any, hardware: Hardware, key: str) -> None:
         if parameter not in weights:
             parameter.data = cast(parameter, hardware.dtype).to(hardware.device)
     for name, layer in layers:
-        small = _packed(layer, hardware.dtype, hardware.device)
+        small = _packed(module, layer, hardware.dtype, hardware.device)
         small.bias = layer.bias
         module.set_submodule(name, small)
     module.to(hardware.device)
@@ -50,4 +77,5 @@ def round_to_four_bits(module: Any, dtype: torch.dtype) -> None:
     """Give its linear layers the values that a run in `dtype` unpacks them to."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     for _, layer in body_linears(module):
-        layer.weight.data = dequantized(_packed(layer, dtype, device).weight).cpu()
+        layer.weight.data = dequantized(_packed(module, layer, dtype, device).weight).cpu()
+    setattr(module.config, _NEAR_LEVELS, True)

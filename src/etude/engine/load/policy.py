@@ -60,7 +60,7 @@ class Policy(Model):
             mapped = sharded or lora.four_bit
             module = source.map(dtype) if mapped else source.read(dtype)
             of_base = weight_sample(module.parameters()) if lora.rank else b""  # before any cast
-            tower = whole_tower(module.requires_grad_(), source, dtype)
+            tower = [] if lora.four_bit else whole_tower(module.requires_grad_(), source, dtype)
             if lora.four_bit:
                 quantize(module.requires_grad_(False), hardware, "lora.four_bit")
             elif not sharded:
@@ -218,6 +218,8 @@ class Policy(Model):
 
             weights = load_file(folder / "adapter_model.safetensors")
             peft.set_peft_model_state_dict(self._whole_adapter, weights)
+            if Rounding.of(folder).base == "nearest":
+                self._take_nearest_base()
             return
         if shards is None:
             saved = Source.find("checkpoint", str(folder), self.source.tokenizer)
@@ -227,6 +229,17 @@ class Policy(Model):
         self.overshot = Rounding.of(folder).overshoots
         if self.overshot:
             round_weights(self.module, nearest)
+
+    def _take_nearest_base(self) -> None:
+        """An adapter that began on that base stays on it, as the other cast is another model."""
+        on_grid = self.source.config.dtype == torch.bfloat16 and not self.source.adapter
+        if on_grid or getattr(self.module, "is_loaded_in_4bit", False):
+            return
+        self.rounding = replace(self.rounding, base="nearest")
+        round_weights(base := self.source.map(self.hardware.dtype), nearest)
+        for name, parameter in self.module.named_parameters():
+            if not parameter.requires_grad:
+                sharding.assign(parameter, base.get_parameter(name.replace(".base_layer", "")).data)
 
 
 def choose_trained(

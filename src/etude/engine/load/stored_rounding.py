@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import torch
 
+from etude.engine.device.hardware import first_auto
 from etude.engine.device.rounding import cast, cast_weights, nearest, round_weights
 from etude.engine.load.four_bit import round_to_four_bits
 from etude.engine.load.location import SOURCES, run_of
@@ -67,10 +68,12 @@ def _unrecorded(folder: Path) -> Rounding:
             config = tomllib.loads((run / "config.toml").read_text("utf-8"))
         with suppress(OSError, *DAMAGED):  # what `auto` chose
             config["precision"] = read_record(run / "inputs.json", 1)["precision"]
+    if config.get("precision") == "auto":
+        config["precision"] = first_auto(config.get("device", "auto"))
     how: ToBf16 = "nearest" if config.get("precision") == "bf16" else None
     lora = config.get("lora", {})
     if run and folder.resolve().parent.name == SOURCES:  # as the run that keeps it loaded it
-        return Rounding(weights=how)
+        return Rounding(weights=None if lora.get("four_bit") else how)
     if (folder / "adapter_config.json").is_file():
         return Rounding(base=how, four_bit=bool(lora.get("four_bit")))
     with suppress(OSError, *DAMAGED):  # a checkpoint may have left its run

@@ -145,8 +145,8 @@ def _cast_as_gathered(part: Any, dtype: torch.dtype) -> None:
 def _cast_shard(shard: Any, dtype: torch.dtype) -> Tensor:
     """This rank's rows of the whole tensor's cast, padded to as many as the first rank has."""
     mesh, local, row = shard.device_mesh, shard.to_local(), shard.shape[1:]
-    rows = math.ceil(len(shard) / mesh["shard"].size())
-    part = cast(local, dtype, mesh.get_local_rank("shard") * rows * row.numel())
+    rows = math.ceil(len(shard) / mesh.shape[-1])  # slicing the mesh would take 0.3 ms a tensor
+    part = cast(local, dtype, mesh.get_coordinate()[-1] * rows * row.numel())
     missing = rows - len(part)
     return torch.cat([part, part.new_zeros(missing, *row)]) if missing else part
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from etude.engine import ranks
-from etude.engine.device.rounding import cast
+from etude.engine.device.rounding import cast, is_cast
 from etude.engine.load.policy import Policy
 from etude.engine.load.source import Source
 from etude.engine.model.picking import pick
@@ -93,7 +93,9 @@ class Sync:
 
         for name, weight in weights:
             names = [name, *(alias for alias, own in self._aliases.items() if own == name)]
-            rounded = dict.fromkeys(names, cast(weight, self._policy.hardware.dtype))
+            narrows = is_cast(self._skeleton, name, weight)
+            dtype = self._policy.hardware.dtype if narrows else weight.dtype
+            rounded = dict.fromkeys(names, cast(weight, dtype))
             yield from revert_weight_conversion(self._skeleton, rounded).items()
 
     def _send_adapter(self, tag: str) -> None:
