@@ -76,7 +76,8 @@ def test_every_method_trains_validates_and_resumes_with_one_read_a_token(
     assert row["step"] == 2
     assert row["grad_norm"] > 0
     # transformers' own experts read back which of them are used, unless it has a grouped kernel.
-    assert {*reads} == {1} or case == "experts"
+    decodes = method not in tiny.STORED and case != "dpo, on pairs"
+    assert {*reads} == ({1} if decodes else set()) or case == "experts"
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

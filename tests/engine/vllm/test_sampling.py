@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from etude.engine.decode.draw import Sampling
+from etude.engine.device.rounding import cast
 from etude.engine.vllm import local, server, start
 from etude.engine.vllm.backend import VllmJob
 from etude.episode import Episode, flatten
@@ -146,8 +147,10 @@ def test_in_bf16_rounding_is_no_failed_sync_but_lost_updates_add_up_to_one(start
         policy.version += 1
         sync.send()
 
-    update(1e-4)
-    assert all((weight.bfloat16() == 1).all() for weight in norms)  # so there was nothing to lose
+    update(1e-6)
+    assert all(
+        (cast(weight, torch.bfloat16) == 1).all() for weight in norms
+    )  # so there was nothing to lose
     with pytest.raises(ScoringError, match="still holds the initial ones"):
         [update(0.005) for _ in range(40)]
 

@@ -32,7 +32,8 @@ _SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 def decode_weights(
     module: nn.Module, hardware: Hardware, places: Places | None = None
 ) -> Iterator[None]:
-    layers = _linear_layers(module, merging=hardware.device.type == "cpu")
+    # A merged copy is new in each session, so a graph that lasts could not read it.
+    layers = _linear_layers(module, merging=hardware.device.type == "cpu" and places is None)
     usual = [vars(layer).get("forward") for layer in layers]
     try:
         fused = set()

@@ -4,7 +4,6 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from etude.engine import ranks
 from etude.episode import Episode
 from etude.rollouts.env.results import Unreadable
 
@@ -29,9 +28,8 @@ class ToolHealth:
         self._warned: set[str] = set()
         self._timely = True
 
-    def review(self, episodes: Sequence[Episode]) -> None:
-        """A collective."""
-        found = ranks.pooled([(episode.counts, episode.errors) for episode in episodes])
+    def review(self, found: Sequence[tuple[Counter[str], Sequence[str]]]) -> None:
+        """Takes the counts and the errors of every rank's episodes."""
         counts = sum((own for own, _ in found), Counter[str]())
         if self._timely and counts["timeouts"] > counts["calls"] / 10 > 0:
             self._timely = False

@@ -10,6 +10,7 @@ from typing import Any
 from etude.config.tables import EnvSettings
 from etude.data.chat.calls import tool_name
 from etude.data.chat.template import Template
+from etude.engine import ranks
 from etude.engine.decode.draw import Sampling
 from etude.episode import Episode, Score, Task
 from etude.errors import InputError, StoppedError, did_you_mean
@@ -146,7 +147,7 @@ class EnvRollout(Interactive):
                 return False
 
     def review(self, episodes: Sequence[Episode]) -> None:
-        self._health.review(episodes)
+        self._health.review(ranks.pooled([(e.counts, e.errors) for e in episodes]))
         super().review(episodes)
 
     def release(self) -> None:
