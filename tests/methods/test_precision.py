@@ -175,6 +175,24 @@ def test_in_bf16_weights_are_cast_once_an_update_and_no_activation_is_wider(kind
     assert not any(p.grad.equal(p.grad.bfloat16().float()) for p in masters if p.numel() > 99)
 
 
+@torch.no_grad()
+def test_an_adapter_whose_term_is_below_the_grid_still_changes_a_bf16_policy():
+    base, hardware = tiny.model().bfloat16(), replace(tiny.CPU, dtype=torch.bfloat16)
+    with torch.enable_grad():
+        policy = tiny.policy(base, hardware, lora={"rank": 2})
+    layer, inputs = policy.module.model.layers[0].mlp.up_proj, torch.randn(4000, 32).bfloat16()
+
+    def outputs():
+        with policy.at_work(), hardware.autocast():
+            return layer(inputs).double()
+
+    before = outputs()
+    layer.lora_B["default"].weight.normal_(std=1e-4 / layer.scaling["default"])
+    term = inputs.double() @ layer.get_delta_weight("default").double().T
+    kept = ((outputs() - before) * term).sum() / term.square().sum()
+    assert float(kept) == pytest.approx(1, abs=0.1)
+
+
 def test_a_methods_own_layer_gets_fp32_states_in_bf16(tmp_path):
     class Probe(etude.Method):
         def losses(self):

@@ -39,10 +39,13 @@ def fails_on_one_prompt(completion_ids, answer, **_):
 
 
 LONELY = {"rewards": {"function": first_prompt_only, "name": "varied"}, "data.shuffle": False}
+IN_ORDER = {"data.shuffle": False, "data.holdout": None}
+ONE_LONG = [{"prompt": "a" * 40, "completion": "b"}, *tiny.ROWS]  # on one rank, in the first step
 PICTURED = {"model": "qwen3_vl", "tokenizer": None, "data.train": seeing.rows(), "data.holdout": 1}
 CASES = {name: (name, {}) for name in METHODS} | {
     "sft, experts": ("sft", {"model": "qwen2_moe", "optim.activation_checkpointing": True}),
     "sft, gemma": ("sft", {"model": "gemma2"}),
+    "sft, one long row": ("sft", {"model": "long rope", "data.train": ONE_LONG, **IN_ORDER}),
     "opd, one prompt": (
         "opd",
         {"sample.prompts": 1, "opd": {"divergence": "sampled", "discount": 1}},
@@ -165,6 +168,9 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     for kind in ("llama", "qwen3", "qwen2_moe", "gemma2"):
         tiny.save(folder / kind, tiny.model(kind).bfloat16())
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
+    rope |= {"rope_theta": 1e4, "original_max_position_embeddings": 48}
+    tiny.save(folder / "long rope", tiny.model(rope_parameters=rope).bfloat16())
     tiny.save(folder / "qwen3_5", families.model("qwen3_5").bfloat16())  # with a vision tower
     seeing.published("qwen3_vl", folder / "qwen3_vl")
     for case in RESUMED:

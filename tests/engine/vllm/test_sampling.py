@@ -147,10 +147,8 @@ def test_in_bf16_rounding_is_no_failed_sync_but_lost_updates_add_up_to_one(start
         policy.version += 1
         sync.send()
 
-    update(1e-6)
-    assert all(
-        (cast(weight, torch.bfloat16) == 1).all() for weight in norms
-    )  # so there was nothing to lose
+    update(1e-6)  # which the cast does not show, so there is nothing to lose
+    assert all((cast(weight, torch.bfloat16) == 1).all() for weight in norms)
     with pytest.raises(ScoringError, match="still holds the initial ones"):
         [update(0.005) for _ in range(40)]
 
