@@ -76,7 +76,7 @@ def _began_early(run: Path) -> bool:
 def source_notes() -> list[str]:
     origins = ORIGINS.get()
     return [
-        f"The run uses {folder} as it was at the start, which it keeps in {SOURCES}/."
+        f"The run uses {folder} as it was at the start, and keeps a copy in {SOURCES}/."
         for folder in sorted(origins.borrowed if origins else ())
     ]
 
