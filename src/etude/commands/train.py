@@ -17,7 +17,6 @@ from etude.engine.device.hardware import Hardware
 from etude.engine.load.policy import Policy
 from etude.engine.load.progress import no_progress_bars_for_weights
 from etude.errors import TrainingError
-from etude.methods.reward_model import RewardModel
 from etude.runs.display import Display
 from etude.runs.folder import RunFolder
 from etude.runs.sources import finding_sources, keep_sources
@@ -105,7 +104,7 @@ def _run(plan: Plan, display: Display, started: float) -> bool:
 def _unlearnable(plan: Plan, policy: Policy) -> list[str]:
     any_end = plan.method.samples and not plan.method.uses_teacher
     lora = plan.settings.lora
-    if not lora.rank or policy.head.adapter or isinstance(plan.method, RewardModel):
+    if not lora.rank or policy.head.adapter or not plan.method.uses_logits:
         return []
     chosen = plan.resumption.step or "targets" in lora.model_fields_set
     return plan.policy.unlearnable(policy, plan.train, any_end=any_end, must_end=not chosen)

@@ -33,7 +33,7 @@ def expanded(value: Any, key: str) -> Any:
 def _expand(text: Any, key: str) -> Any:
     def value(found: re.Match[str]) -> str:
         escaped, name = found.groups()
-        if not (name.isupper() or name in os.environ or is_secret(_name(key), name)):
+        if not (name.isupper() or name in os.environ or is_secret(option_name(key), name)):
             return found[0]  # as in a string.Template
         if escaped:
             return found[0][1:]
@@ -104,14 +104,15 @@ def _secrets(value: Any, key: str) -> list[str]:
         return []
     if isinstance(value, int) and len(text) < SHORTEST:
         return []
-    pairs = [(_name(key), text), *_ASSIGNED.findall(text)]
+    pairs = [(option_name(key), text), *_ASSIGNED.findall(text)]
     named = [_SCHEME.sub("", own) for name, own in pairs if is_secret(name, own)]
     # In angle brackets is a tag, or what stands for an object.
     found = [*named, *credentials(text)]
     return [each for each in found if not (VARIABLE.search(each) or re.fullmatch("<.*>", each))]
 
 
-def _name(key: str) -> str:
+def option_name(key: str) -> str:
+    """The last part of a dotted key that is no place in a list."""
     return re.sub(r"(\.\d+)+$", "", key).rpartition(".")[2]
 
 
@@ -126,7 +127,9 @@ def _changed(change: Callable[[Any, str], Any], value: Any, key: str) -> Any:
                 keys[n] += f".{word[2:]}"
         return type(value)(_changed(change, *pair) for pair in zip(value, keys, strict=True))
     # A judge's rubric has fields of its own, as in LaTeX's ${ANSWER}$.
-    return change(value, key) if type(value) in (str, int) and _name(key) != "rubric" else value
+    return (
+        change(value, key) if type(value) in (str, int) and option_name(key) != "rubric" else value
+    )
 
 
 def with_variables(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

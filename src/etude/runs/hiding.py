@@ -12,6 +12,7 @@ from typing import Any
 from etude.config.catalog import METHODS, REWARDS
 from etude.config.section import leaves
 from etude.config.tables import RewardSettings, Settings
+from etude.config.variables import option_name
 from etude.hiding import (
     HIDDEN,
     POSSIBLE_NAME,
@@ -104,7 +105,7 @@ def _texts(tables: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """Each text and whole number, with the name that it is under."""
     for key, value in leaves(dict(tables)):
         if isinstance(value, str | int):
-            yield re.sub(r"(\.\d+)+$", "", key).rpartition(".")[2], str(value)
+            yield option_name(key), str(value)
 
 
 def _private(key: str, value: Any) -> bool:

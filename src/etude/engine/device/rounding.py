@@ -23,8 +23,7 @@ from torch import Tensor
 from etude.engine.device.graphs import Places, in_place
 
 _PERIOD = 262_139  # of the offsets. It is prime, so that they never line up with a matrix's rows.
-_PERIODS_AT_ONCE = {"cpu": 1}  # which fits the cache; a GPU wants fewer, larger kernels
-_PERIODS_ELSEWHERE = 32
+_PERIODS_ON_A_GPU = 32  # at once, for fewer kernels. A CPU takes one, which fits its cache.
 
 Cast = Callable[[Tensor, torch.dtype], Tensor]
 
@@ -62,7 +61,7 @@ def cast(weight: Tensor, dtype: torch.dtype, start: int = 0) -> Tensor:
 def _pieces(flat: Tensor) -> list[Tensor]:
     """Rows of one period each, a few at a time, and then what is left."""
     rows = len(flat) // _PERIOD
-    size = _PERIODS_AT_ONCE.get(flat.device.type, _PERIODS_ELSEWHERE)
+    size = 1 if flat.is_cpu else _PERIODS_ON_A_GPU
     whole = flat[: rows * _PERIOD].view(rows, _PERIOD).split(size) if rows else ()
     return [*whole, flat[rows * _PERIOD :]]
 

@@ -43,7 +43,7 @@ def stored_head(source: Source) -> Tensor | None:
             return kept
         if adapter and (whole := adapter.whole_tensors().get("score.weight")) is not None:
             return torch.as_tensor(whole).float().clone()
-    if "SequenceClassification" not in "".join(source.config.architectures or ()):
+    if not source.classifies:
         return None
     module = Classifier.from_pretrained(source.origin, dtype="auto")
     module.score.float()

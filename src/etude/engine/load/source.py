@@ -156,9 +156,13 @@ class Source:
             return range(0)
         return range(len(self.skeleton().get_input_embeddings().weight), self._token_ids)
 
+    @property
+    def classifies(self) -> bool:
+        """Whether its weights were saved as a sequence classifier's."""
+        return "SequenceClassification" in "".join(self.config.architectures or ())
+
     def without_need_of_head(self) -> Self:
-        classifies = "SequenceClassification" in "".join(self.config.architectures or ())
-        lacks = classifies and not getattr(self.config, "tie_word_embeddings", False)
+        lacks = self.classifies and not getattr(self.config, "tie_word_embeddings", False)
         return replace(self, headless=True, plain=False) if lacks else self
 
     def check_trainable(self) -> None:
