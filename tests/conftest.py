@@ -15,6 +15,16 @@ settings.load_profile("quick")
 torch.set_num_threads(1)  # tiny models gain nothing from more, and workers share the cores
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
     os.environ["ETUDE_CACHE"] = str(tmp_path_factory.mktemp("cache"))

@@ -78,7 +78,7 @@ def check(base, plain, folder):
     )
     groups = loop.method.credit(loop.method.collect(loop.run.stream.take(2)))
     for episode in (episodes := flatten(groups)):
-        logprobs, sampled = oracle.logprobs(plain, episode), torch.tensor(episode.sampler_logprobs)
+        logprobs, sampled = oracle.logprobs(plain, episode), torch.tensor(episode.sampled.logprobs)
         torch.testing.assert_close(sampled, logprobs.detach(), atol=2e-4, rtol=0)
         (-(episode.advantages * logprobs).mean() / len(episodes)).backward()
     found, expected = oracle.method_gradients(loop, groups), oracle.gradients(plain)

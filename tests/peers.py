@@ -34,9 +34,12 @@ def moved(loop, staleness=0.0, mismatch=0.0):
     loop.run.policy.module.load_state_dict(plain.state_dict())
     for episode in flatten(groups):
         now = oracle.logprobs(plain, episode, temperature)
-        episode.old_logprobs = episode.old_full_logprobs = now + staleness * torch.randn_like(now)
+        episode.old_logprobs = episode.credit.old_full_logprobs = (
+            now + staleness * torch.randn_like(now)
+        )
         sampled = episode.old_logprobs + mismatch * torch.randn_like(now)
-        episode.sampler_logprobs = sampled.tolist()
+        episode.sampled.logprobs = sampled.tolist()
+        episode.sampled.mask = [*episode.trainable]
         episode.extras["reference"] = oracle.logprobs(start, episode, temperature)
     return plain, groups
 
@@ -52,7 +55,7 @@ def inputs(episodes):
         "completion_ids": padded(episodes, lambda e: e.completion_ids),
         "completion_mask": padded(episodes, lambda e: [1] * e.token_count),
         "old_per_token_logps": padded(episodes, lambda e: e.old_logprobs),
-        "sampling_per_token_logps": padded(episodes, lambda e: e.sampler_logprobs),
+        "sampling_per_token_logps": padded(episodes, lambda e: e.sampled.logprobs),
         "ref_per_token_logps": padded(episodes, lambda e: e.extras["reference"]),
         "num_items_in_batch": torch.tensor(sum(e.token_count for e in episodes)),
     }

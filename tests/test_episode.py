@@ -70,3 +70,23 @@ def test_a_methods_models_read_the_prompt_that_it_gives_them(tmp_path):
     for episode, found in zip(method.episodes, method.found, strict=True):
         expected = oracle.logprobs(tiny.model(), episode, prompt_ids=rendered("Hint"))
         torch.testing.assert_close(found, expected.detach(), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("copied", [replace, copy.copy])
+def test_a_copy_keeps_its_forks_and_shares_nothing_with_the_original(copied):
+    episode = etude.Episode(etude.Task("One?"))
+    episode.append([4, 5], trainable=True, logprobs=[-1.0, 0.0], version=3)
+    episode.fork(etude.Task("Two?"))
+    episode.append([6], trainable=False)
+    episode.reward = 1.0
+
+    other = copied(episode)
+    assert [branch.task.prompt for branch in other.branches] == ["One?", "Two?"]
+    other.append([7], trainable=True, logprobs=[-2.0], version=4)
+    other.penalize(0.25)
+    other.advantages = torch.ones(4)
+
+    assert other.sampled.mask == [True, True, False, True]  # a certain token was sampled too
+    assert (other.sampled.versions[-1], other.reward, other.unpenalized) == (4, 0.75, 1.0)
+    assert (episode.completion_ids, episode.sampled.logprobs) == ([4, 5, 6], [-1.0, 0.0, 0.0])
+    assert (episode.reward, episode.advantages) == (1.0, None)

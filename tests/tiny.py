@@ -12,6 +12,7 @@ from etude.config.tables import LoraSettings
 from etude.engine.device.hardware import Hardware
 from etude.engine.load.policy import Policy
 from etude.engine.load.source import Source
+from etude.engine.mesh import Mesh
 from etude.episode import Episode, Task
 from etude.runs.display import Display
 from etude.trainer.assemble import assemble
@@ -244,7 +245,7 @@ def settings(method, out, **changes):
 
 
 def plan(method, out, **changes):
-    return Plan(Config.read(None, settings(method, out, **changes)))
+    return Plan(Config.read(None, settings(method, out, **changes)), mesh=Mesh.world())
 
 
 def loop(method, out, **changes):

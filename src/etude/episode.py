@@ -6,12 +6,10 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, groupby, pairwise
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, cast
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from etude.data.images.image import Image
 
 Message = dict[str, Any]
 T = TypeVar("T")
@@ -43,7 +41,8 @@ class Task:
     # Under data.turns=together, the conversation's earlier turns, which are trained with this one.
     earlier: tuple[Task, ...] = ()
     held_out: bool = False  # a validation row, which is never trained on
-    images: Mapping[str, Image] = field(default_factory=dict)  # by their marks in the prompt's text
+    # By their marks in the prompt's text. Only `data/images` looks inside one.
+    images: Mapping[str, Any] = field(default_factory=dict)
     image_column: str = ""  # which of the `columns` they came from, if any
     rejected: Task | None = None  # in a pair, the same with the worse reply; this has the better
     label: bool | None = None  # whether the reply is a good one, where the row says
@@ -114,61 +113,155 @@ class Branch:
         return values[self.tokens.start : self.tokens.stop]
 
 
-@dataclass(eq=False)
-class Episode:
-    """One completion of a task, in one turn or in many.
+@dataclass
+class Sampled:
+    """What the sampler recorded of an episode. Each list has one entry per completion token."""
 
-    Every list and tensor has one entry per completion token, and tensors live on the CPU.
-    """
-
-    task: Task
-    sample: int = 0  # its number within the group
-    completion_ids: list[int] = field(default_factory=list)
-    trainable: list[bool] = field(default_factory=list)
-    sampler_logprobs: list[float] = field(default_factory=list)  # 0 where not sampled
-    # Under top-p or top-k, the ids that each token was drawn from; none where not sampled.
-    kept_ids: list[Sequence[int]] = field(default_factory=list)
-    policy_version: int = 0  # optimiser steps taken when its first token was sampled
+    mask: list[bool] = field(default_factory=list)  # False for the data's tokens, or a tool's
+    logprobs: list[float] = field(default_factory=list)  # padded with 0 where `mask` is False
+    versions: list[int] = field(default_factory=list)  # updates that the weights had had; likewise
+    # By the token's number: under top-p or top-k, the ids that it was drawn from.
+    kept_ids: dict[int, Sequence[int]] = field(default_factory=dict)
+    # By the token's number: in a mixture of experts, those that were taken to predict it.
+    routes: dict[int, bytes] = field(default_factory=dict, repr=False)
     entropy: float = 0.0  # summed over the sampled tokens
-    truncated: bool = False  # stopped by a length limit, not by an end token
-    text: str = ""  # the policy's reply, which starts with the task's opening
+    attempt: int = 0  # how often this step has sampled on from the same tokens; keys the draws
 
-    scores: dict[str, Score] = field(default_factory=dict)
-    reward: float | None = None  # the weighted sum of the scores; None if unscored
-    score: float | None = None  # where a KL penalty comes off the reward, what it was before
+    def extend(self, count: int, logprobs: Sequence[float] | None = None, version: int = 0) -> None:
+        self.mask += [logprobs is not None] * count
+        self.logprobs += [0.0] * count if logprobs is None else logprobs
+        self.versions += [version] * count
+
+
+@dataclass
+class Interaction:
+    """What came of playing an episode against tools, a game or an agent."""
+
+    outcome: Score = Score(None)  # the environment's verdict
+    counts: Counter[str] = field(default_factory=Counter)  # of calls, and of their faults
+    errors: list[str] = field(default_factory=list)  # that tools raised
+    # These two are kept only until the episode has been scored.
+    environment: Any = field(default=None, repr=False)
+    listed: list[tuple[Message, list[Any]]] = field(default_factory=list)  # tools' list results
+
+
+@dataclass
+class Scoring:
+    """What the rewards made of an episode."""
+
+    scores: dict[str, Score] = field(default_factory=dict)  # by the reward's name
+    reward: float | None = None  # their weighted sum, less any KL penalty; None if unscored
+    before_penalty: float | None = None  # None unless a KL penalty has been taken off
     kl_penalty: float | None = None
-    logged: dict[str, Any] = field(default_factory=dict)  # saved with the sample
 
-    # Filled in by methods, and by the update.
+
+@dataclass
+class Credit:
+    """What a method has worked out for its losses. Tensors have one row per completion token."""
+
     advantages: Tensor | None = None
     old_logprobs: Tensor | None = None  # of the distribution that was sampled
     old_full_logprobs: Tensor | None = None  # before top-p and top-k
     reference_logprobs: Tensor | None = None
     teacher_logprobs: Tensor | None = None
     teacher_hidden: Tensor | None = None
-    extras: dict[str, Any] = field(default_factory=dict)  # for a method of your own
-    attempt: int = 0  # how often this step has sampled the same tokens on; keys the draws
-    # Where it is played against tools, a game or an agent.
-    environment: Any = field(default=None, init=False, repr=False)  # until it has been scored
-    outcome: Score = field(default=Score(None), init=False)  # the environment's own verdict
-    counts: Counter[str] = field(default_factory=Counter, init=False)  # of calls, and their faults
-    errors: list[str] = field(default_factory=list, init=False, repr=False)  # that tools raised
-    # Each tool's message that was made from a list, with that list, until it has been scored.
-    listed: list[tuple[Message, list[Any]]] = field(default_factory=list, init=False, repr=False)
-    # In a mixture of experts, those that the sampler took to predict a token, by its number.
-    routes: dict[int, bytes] = field(default_factory=dict, init=False, repr=False)
-    _forks: dict[int, Task] = field(default_factory=dict, init=False, repr=False)  # by first token
-    _spoken: dict[int, Turn] = field(default_factory=dict, init=False, repr=False)  # by first token
-    # Where a pass of their own found the old log-probs: the policy's version, and what it found.
-    _measured: tuple[int, Tensor] | None = field(default=None, init=False, repr=False)
+    # Where a separate pass found the old log-probs: the policy's version, and what it found.
+    _measured: tuple[int, Tensor] | None = field(default=None, repr=False)
+    _notes: dict[type, Any] = field(default_factory=dict, repr=False)
+
+    def put(self, note: T) -> T:
+        """Keep what only one method needs, such as PPO's returns, in a class of that method's."""
+        self._notes[type(note)] = note
+        return note
+
+    def get(self, kind: type[T]) -> T | None:
+        """The note of this class that was `put`, if any."""
+        return self._notes.get(kind)
+
+    def keep_old_logprobs(self, sampled: Tensor, full: Tensor, version: int) -> None:
+        self.old_logprobs, self.old_full_logprobs = sampled, full
+        self._measured = version, sampled.clone()
+
+    def measured_by(self, version: int | None) -> bool:
+        """Whether the old log-probs are that policy's, and not ones that a method has set."""
+        kept, now = self._measured, self.old_logprobs
+        return bool(kept and kept[0] == version and now is not None and kept[1].equal(now))
+
+
+class _FieldOf(Generic[T]):
+    """Lets a field of one of an episode's parts be read and set on the episode itself."""
+
+    def __init__(self, part: str) -> None:
+        self._part = part
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, episode: Episode | None, owner: type) -> T:
+        value: Any = self if episode is None else getattr(getattr(episode, self._part), self._name)
+        return cast(T, value)
+
+    def __set__(self, episode: Episode, value: T) -> None:
+        setattr(getattr(episode, self._part), self._name, value)
+
+
+@dataclass(eq=False)
+class Episode:
+    """One completion of a task, in one turn or in many.
+
+    The rollout writes its tokens and turns, `sampled` and `interaction`. Rewards write `scoring`,
+    and the method `credit`. Tensors live on the CPU.
+    """
+
+    task: Task
+    sample: int = 0  # its number within the group
+    completion_ids: list[int] = field(default_factory=list)
+    trainable: list[bool] = field(default_factory=list)  # for each of those
+    text: str = ""  # the policy's reply, which starts with the task's opening
+    truncated: bool = False  # stopped by a length limit, not by an end token
+    side: Literal["chosen", "rejected"] | None = None  # if it is one of a pair
+    # Both are by the number of their first token.
+    _forks: dict[int, Task] = field(default_factory=dict, repr=False)
+    _spoken: dict[int, Turn] = field(default_factory=dict, repr=False)
+
+    sampled: Sampled = field(default_factory=Sampled)
+    interaction: Interaction = field(default_factory=Interaction)
+    scoring: Scoring = field(default_factory=Scoring)
+    credit: Credit = field(default_factory=Credit)
+    logged: dict[str, Any] = field(default_factory=dict)  # saved with the sample, and never read
+    extras: dict[str, Any] = field(default_factory=dict)  # the user's; etude puts nothing here
+
+    reward = _FieldOf[float | None]("scoring")
+    scores = _FieldOf[dict[str, Score]]("scoring")
+    advantages = _FieldOf["Tensor | None"]("credit")
+    old_logprobs = _FieldOf["Tensor | None"]("credit")
+    reference_logprobs = _FieldOf["Tensor | None"]("credit")
+    teacher_logprobs = _FieldOf["Tensor | None"]("credit")
+
+    def __post_init__(self) -> None:
+        # A copy by `dataclasses.replace` must not share its tokens or its reward with the original.
+        parts = self.sampled, self.interaction, self.scoring, self.credit
+        self.sampled, self.interaction, self.scoring, self.credit = map(_unshared, parts)
+        self.completion_ids, self.trainable = [*self.completion_ids], [*self.trainable]
+        self._forks, self._spoken = dict(self._forks), dict(self._spoken)
+        if not self.sampled.mask:
+            self.sampled.extend(len(self.completion_ids))
+
+    def __copy__(self) -> Self:
+        return replace(self)
 
     def append(
-        self, ids: Sequence[int], *, trainable: bool, logprobs: Sequence[float] | None = None
+        self,
+        ids: Sequence[int],
+        *,
+        trainable: bool,
+        logprobs: Sequence[float] | None = None,
+        version: int = 0,
     ) -> None:
         """Add tokens: sampled ones with their log-probs, a target, or a tool's output."""
         self.completion_ids += ids
         self.trainable += [trainable] * len(ids)
-        self.sampler_logprobs += [0.0] * len(ids) if logprobs is None else logprobs
+        self.sampled.extend(len(ids), logprobs, version)
 
     def hear(self, ids: Sequence[int], messages: Sequence[Message], opening: str = "") -> None:
         """Add a turn of a tool's or a user's, with the template's text around it."""
@@ -236,7 +329,7 @@ class Episode:
     @property
     def has_transcript(self) -> bool:
         """Whether it is saved turn by turn. A crash may come before the first."""
-        return self.played or self.outcome.crashed
+        return self.played or self.interaction.outcome.crashed
 
     @property
     def messages(self) -> list[Message]:
@@ -260,29 +353,27 @@ class Episode:
         """Whether it is truncated, or went on after a turn that was."""
         return self.truncated or any(turn.truncated for turn in self._spoken.values())
 
-    def keep_old_logprobs(self, sampled: Tensor, full: Tensor, version: int) -> None:
-        self.old_logprobs, self.old_full_logprobs = sampled, full
-        self._measured = version, sampled.clone()
-
-    def measured_by(self, version: int | None) -> bool:
-        """Whether the old log-probs are that policy's, and not ones that a method has set."""
-        own, now = self._measured, self.old_logprobs
-        return bool(own and own[0] == version and now is not None and own[1].equal(now))
-
     def penalize(self, kl_penalty: float) -> None:
         """Take a KL penalty off the reward. The two parts are logged apart."""
         assert self.reward is not None
-        self.score, self.kl_penalty, self.reward = self.reward, kl_penalty, self.reward - kl_penalty
+        self.scoring.before_penalty, self.scoring.kl_penalty = self.reward, kl_penalty
+        self.reward -= kl_penalty
 
     @property
     def unpenalized(self) -> float:
         """The reward before any KL penalty; 0 if unscored."""
-        return (self.reward or 0.0) if self.score is None else self.score
+        before = self.scoring.before_penalty
+        return (self.reward or 0.0) if before is None else before
 
     @property
     def token_count(self) -> int:
         """The number of trainable tokens."""
         return sum(self.trainable)
+
+
+def _unshared(part: Any) -> Any:
+    held = vars(part).items()
+    return replace(part, **{name: x.copy() for name, x in held if isinstance(x, list | dict)})
 
 
 Group = list[Episode]

@@ -60,7 +60,7 @@ def test_importance_weights_scale_each_token_s_gradient_and_entropy_is_a_bonus(t
         )
         pull = 0.1 * torch.sigmoid(0.1 * (worst - best)).detach() / len(pairs)
         for sign, own, episode in zip((-1, 1), logprobs, pair, strict=True):
-            weights = (episode.old_logprobs - torch.tensor(episode.sampler_logprobs)).exp()
+            weights = (episode.old_logprobs - torch.tensor(episode.sampled.logprobs)).exp()
             total += sign * pull * (weights.clamp(max=2) * own).sum()
     logits = torch.cat([oracle.logits(plain, episode) for episode in flatten(pairs)])
     (total - 0.2 * torch.distributions.Categorical(logits=logits).entropy().mean()).backward()

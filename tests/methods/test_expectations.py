@@ -27,7 +27,8 @@ def words():
 
 
 def episode(ids, reward=0.0):
-    made = Episode(TASK, reward=reward)
+    made = Episode(TASK)
+    made.reward = reward
     made.append(ids, trainable=True)
     return made
 

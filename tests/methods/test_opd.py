@@ -92,7 +92,8 @@ def test_the_sampled_estimator_has_a_detached_advantage(discount, tmp_path):
         ahead = torch.arange(len(gap)) - torch.arange(len(gap))[:, None]
         episode.extras["expected"] = 0.5 * (discount ** ahead.clamp(min=0)).triu() @ gap
         # A sampler that was e times too unlikely to draw these has its weight capped at 2.
-        episode.sampler_logprobs = (own.detach() - episode.sample % 2).tolist()
+        episode.sampled.logprobs = (own.detach() - episode.sample % 2).tolist()
+        episode.sampled.mask = [*episode.trainable]
         terms.append(-(1 + episode.sample % 2) * episode.extras["expected"] * own)
     torch.cat(terms).mean().backward()
 

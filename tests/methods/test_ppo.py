@@ -74,7 +74,8 @@ def test_credit_and_gradients_equal_a_plain_computation(own_model, tmp_path, sma
     critic._model.version += 1
     for episode in episodes:
         episode.old_logprobs += 0.3 * torch.randn(len(episode.trainable))
-        episode.sampler_logprobs = episode.old_logprobs.tolist()
+        episode.sampled.logprobs = episode.old_logprobs.tolist()
+        episode.sampled.mask = [*episode.trainable]
         episode.extras["values"] += 0.3 * torch.randn(len(episode.trainable))
     ratio = joined(lambda e: oracle.logprobs(plain, e) - e.old_logprobs).exp()
     policy_loss = torch.max(-advantages * ratio, -advantages * ratio.clamp(0.8, 1.2)).mean()

@@ -11,6 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 import etude
 from etude.config.catalog import METHODS
 from etude.engine.decode.request import Ending
+from etude.engine.mesh import SOLO
 from etude.engine.parallel.state import load_state
 from etude.engine.update.gradients import Loss, Objective, accumulate
 from etude.metrics import Metrics
@@ -63,8 +64,8 @@ class Replay:
             self.first = episodes
             return
         for episode, first in zip(episodes, self.first, strict=True):
-            episode.append(first.completion_ids, trainable=True, logprobs=first.sampler_logprobs)
-            episode.kept_ids, episode.truncated = first.kept_ids, first.truncated
+            episode.append(first.completion_ids, trainable=True, logprobs=first.sampled.logprobs)
+            episode.sampled.kept_ids, episode.truncated = first.sampled.kept_ids, first.truncated
 
 
 def step(method, out, replay, **changes):
@@ -273,7 +274,7 @@ def test_only_a_checkpoint_with_no_record_of_its_cast_is_rounded_as_it_opens(
     if not recorded:
         for name in ("rounding.json", "checksums.json"):
             (start / name).unlink()
-        seal(start)
+        seal(SOLO, start)
     stored = [
         *weights(load_state(start)["method"]),
         *load_file(start / "model.safetensors").values(),

@@ -39,7 +39,7 @@ def prepared(out, verdicts=VERDICTS, **changes):
         for episode, (value, feedback) in zip(group, own, strict=True):
             episode.scores, episode.reward = {"varied": Score(value, feedback)}, value
             episode.text = f"<think>hm</think> answer {episode.sample}"
-            for part in (episode.completion_ids, episode.trainable, episode.sampler_logprobs):
+            for part in (episode.completion_ids, episode.trainable, episode.sampled.logprobs):
                 del part[6 + episode.sample :]
     return loop, groups
 
@@ -125,7 +125,7 @@ def test_loss_and_gradient_equal_two_plain_forwards_and_trl(tmp_path, small_piec
     loop, groups = prepared(tmp_path, sdpo=options, **sample, **{"optim.token_budget": 40})
     for episode in flatten(groups) if "importance_clip" in options else []:
         stale = torch.linspace(-1, 1, episode.token_count)
-        episode.old_logprobs = torch.tensor(episode.sampler_logprobs) + stale
+        episode.old_logprobs = torch.tensor(episode.sampled.logprobs) + stale
     student = plain_copy(loop)
     (loss := plain_loss(loop, groups, student)).backward()
     assert oracle.gradient_error(gradients(loop, groups), oracle.gradients(student)) < 2e-4

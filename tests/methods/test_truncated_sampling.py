@@ -57,10 +57,10 @@ def test_ratios_use_the_ids_that_were_kept_and_the_kl_uses_them_all(kind, tmp_pa
 
 
 def test_a_nucleus_is_cut_at_the_ids_that_can_be_remembered(tmp_path, monkeypatch):
-    monkeypatch.setattr("etude.methods.state.MAX_KEPT", 20)
+    monkeypatch.setattr("etude.run_state.MAX_KEPT", 20)
     loop = tiny.loop("grpo", tmp_path, **{"sample.top_p": 0.99})
     episodes = flatten(loop.run.sample(loop.run.stream.take(1)))
-    assert {len(ids) for episode in episodes for ids in episode.kept_ids} == {20}
+    assert {len(ids) for episode in episodes for ids in episode.sampled.kept_ids.values()} == {20}
     assert loop.step()["sampling/sampling_logp_difference/mean"] < 1e-5
 
 

@@ -27,7 +27,7 @@ def test_a_turn_that_was_cut_counts_although_the_episode_went_on(tmp_path):
     episodes, row = acting.played(
         tmp_path, moving(["a", "b" * 9, "c"], "abc"), "ppo", **UNPAID | own
     )
-    assert [episode.score for episode in episodes] == [-2, 0]
+    assert [episode.scoring.before_penalty for episode in episodes] == [-2, 0]
     assert row["completions/clipped_ratio"] == 0.5
 
 

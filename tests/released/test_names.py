@@ -45,12 +45,6 @@ def test_every_name_is_there():
             "prompt system tools reply answer columns origin source prompt_ids reply_ids opening "
             "position",
         ),
-        (
-            "Episode",
-            "task sample completion_ids trainable sampler_logprobs kept_ids policy_version entropy "
-            "truncated text scores reward score kl_penalty logged advantages old_logprobs "
-            "old_full_logprobs reference_logprobs teacher_logprobs teacher_hidden extras",
-        ),
     ],
 )
 def test_fields_go_by_name_and_by_position(kind, fields):
@@ -62,13 +56,18 @@ def test_fields_go_by_name_and_by_position(kind, fields):
 def test_tasks_episodes_and_losses():
     task = etude.Task("2+2?", system="Be brief.")
     assert task.messages == [{"role": "system", "content": "Be brief."}, *CHAT]
-    episode = etude.Episode(task, reward=1.0)
+    episode = etude.Episode(task)
+    episode.reward = 1.0
     episode.append([4, 5], trainable=True, logprobs=[-1.0, -2.0])
     episode.append(ids=[6], trainable=False)
     assert (episode.completion_ids, episode.trainable) == ([4, 5, 6], [True, True, False])
-    assert episode.sampler_logprobs[:2] == [-1.0, -2.0]
+    assert episode.sampled.logprobs[:2] == [-1.0, -2.0]
     episode.penalize(kl_penalty=0.25)
-    assert (episode.reward, episode.score, episode.kl_penalty) == (0.75, 1.0, 0.25)
+    assert (episode.reward, episode.scoring.before_penalty, episode.scoring.kl_penalty) == (
+        0.75,
+        1.0,
+        0.25,
+    )
     assert (episode.unpenalized, episode.token_count) == (1.0, 2)
     loss = etude.Loss(lambda batch: 3).scaled(weight=2, name="twice")
     assert (loss.total(None), loss.count(episode), loss.name) == (6, 2, "twice")

@@ -114,7 +114,7 @@ class Everything(etude.Method):
             assert episode.reward == episode.scores["varied"].value == score
             episode.penalize(self.options.penalty)
             episode.advantages = torch.full([len(episode.completion_ids)], episode.reward)
-            episode.teacher_hidden = hidden
+            episode.credit.teacher_hidden = hidden
             episode.extras["stored"] = torch.zeros(len(episode.completion_ids))
             episode.logged["turns"] = 2
         if not run.step:  # the policy is still `base`
@@ -135,7 +135,7 @@ class Everything(etude.Method):
         close(run.teacher.logprobs(episodes), [plain("teacher", e)[1] for e in episodes])
         for episode in episodes:
             drawn = torch.tensor(episode.trainable)
-            close(episode.old_logprobs[drawn], torch.tensor(episode.sampler_logprobs)[drawn])
+            close(episode.old_logprobs[drawn], torch.tensor(episode.sampled.logprobs)[drawn])
 
     def has_signal(self, episode):
         return episode.task.position != 1

@@ -9,7 +9,7 @@ from etude.data.read.layouts import RowLayout
 from etude.episode import Episode, Task, flatten
 from etude.errors import InputError, TrainingError
 from etude.rewards.reward import Call, TrainerState
-from etude.rewards.weighted import Rewards, record_totals
+from etude.rewards.weighted import Rewards, record_totals, unpenalized_rewards
 
 ROWS = [
     {"prompt": "Q", "answer": "w #### 3", "level": 1},
@@ -37,8 +37,8 @@ def run(*entries):
     ]
     call = Call(TrainerState(global_step=7))
     with closing(build(*entries)) as rewards:
-        rewards.score(groups, call)
-    record_totals(groups, call.metrics)
+        rewards.review(rewards.score(groups, call))
+    record_totals(groups, call.metrics, unpenalized_rewards(groups))
     return flatten(groups), call.metrics.values()
 
 
@@ -73,7 +73,11 @@ def test_rewards_that_differ_by_rounding_or_a_kl_penalty_count_as_equal():
     episodes, metrics = run(sums)
     assert metrics["frac_reward_zero_std"] == 0.5
     episodes[0].penalize(0.25)
-    record_totals([episodes[:2]], later := Call(TrainerState(global_step=7)).metrics)
+    record_totals(
+        [episodes[:2]],
+        later := Call(TrainerState(global_step=7)).metrics,
+        unpenalized_rewards([episodes[:2]]),
+    )
     assert later.values()["frac_reward_zero_std"] == 1
 
 

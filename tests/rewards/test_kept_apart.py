@@ -29,7 +29,7 @@ def score(*entries, task=None):
     task = task or Task("Q", answer="right")
     group, call = [Episode(task, text=text, completion_ids=[1]) for text in "ab"], Call()
     with closing(Rewards([RewardSettings.model_validate(e) for e in entries])) as rewards:
-        rewards.score([group], call)
+        rewards.review(rewards.score([group], call))
     return group, call.metrics
 
 

@@ -44,7 +44,7 @@ code = "import os, time\\nwhile os.path.exists(%r): time.sleep(0.1)" % sys.argv[
 text = "```python\\n%s\\n```\\n\\\\boxed{9^{9^{9^{9}}}}" % code
 with closing(Rewards([*map(RewardSettings.model_validate, entries)])) as rewards:
     try:
-        rewards.score([[Episode(task, text=text)]], Call())
+        rewards.review(rewards.score([[Episode(task, text=text)]], Call()))
     except Stop:
         print("stopped")
 print("closed", "torch" in sys.modules)

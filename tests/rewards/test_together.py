@@ -23,7 +23,7 @@ def build(*entries):
 def step(rewards, sources="ab"):
     groups = [[Episode(Task("Q", source=s), text=s + n) for n in "01"] for s in sources]
     call = Call()
-    rewards.score(groups, call)
+    rewards.review(rewards.score(groups, call))
     return [episode for group in groups for episode in group], call.metrics.values()
 
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import etude
-from etude.engine import ranks
+from etude.engine.mesh import Mesh
 from etude.engine.parallel import sharding
 from etude.episode import flatten
 from etude.rollouts.rollout import Rollout, Speak
@@ -188,7 +188,7 @@ def stepped(loop, loss):
 
     with register_optimizer_step_pre_hook(keep):
         loop.step()
-    groups, plain = ranks.pooled(trained), tiny.model()
+    groups, plain = Mesh.world().concat(trained), tiny.model()
     loss(plain, groups, loop.run.settings.sample.max_new_tokens).backward()
     assert oracle.gradient_error(found, oracle.gradients(plain)) < 2e-4
     return groups
@@ -203,7 +203,7 @@ def check(case, folder):
     loop.method.validate = lambda tasks, groups: (validated.extend(groups), validate(tasks, groups))
     groups, row = stepped(loop, loss), loop.validate()
 
-    held_out = flatten(ranks.pooled(validated))
+    held_out = flatten(Mesh.world().concat(validated))
     assert (len(groups), len(held_out)) == (3, 3)
     for episode in flatten(groups) + held_out:
         turns = [True, False, True] + [False, True] * (episode.task.position == 1)
@@ -257,8 +257,8 @@ def rebalance():
     """Returns what this rank ends with, and how many items it was sent."""
     arrived = []
     Parcel.arrived = arrived.append
-    own = [Parcel(n) for n in ([9, 7, 1, 2], [3])[ranks.rank()]]
-    return [x.n for x in ranks.rebalanced(own, lambda x: x.n, lambda x: x.n)], arrived
+    own = [Parcel(n) for n in ([9, 7, 1, 2], [3])[Mesh.world().rank]]
+    return [x.n for x in Mesh.world().rebalanced(own, lambda x: x.n, lambda x: x.n)], arrived
 
 
 class Parcel:

@@ -20,7 +20,7 @@ def fetching(answer, who=None):
 
     def line(episode):
         if turn_of(episode):
-            return answer.replace("CODE", episode.environment._code)
+            return answer.replace("CODE", episode.interaction.environment._code)
         return call("lookup", who=who or episode.task.columns["who"])
 
     return line
@@ -42,7 +42,7 @@ def test_lookup_pays_for_the_code_that_the_tool_gave(tmp_path):
         fetching("CODE or 12"),
         fetching("CODE", who="Nobody"),
         fetching("CODE " + call("lookup", who="Ada")),
-        lambda episode: episode.environment._code,
+        lambda episode: episode.interaction.environment._code,
     ],
     ids=["unsaid", "longer", "hedged", "another name", "still calling", "lucky"],
 )

@@ -75,7 +75,7 @@ def assert_as_a_plain_forward(episodes, kind):
     for episode in episodes:
         assert [turn.by_policy for turn in episode.turns] == [True, False, True, False, True]
         expected = oracle.logprobs(plain, episode).detach() * torch.tensor(episode.trainable)
-        assert episode.sampler_logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+        assert episode.sampled.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 @cache
@@ -126,7 +126,7 @@ def test_a_rewritten_history_is_read_again(kind):
             episode.hear([60, 61, 62], TOLD)
             yield Speak(1)
             episode.completion_ids[-3] = 99
-            episode.trainable[-1], episode.sampler_logprobs[-1] = False, 0.0
+            episode.trainable[-1], episode.sampled.mask[-1] = False, False
             yield Speak()
 
     episodes, read = played(policy_of(kind), Rewriting(), prompts=(21,))
@@ -134,7 +134,7 @@ def test_a_rewritten_history_is_read_again(kind):
         assert read == 20 + sum(len(episode.completion_ids) + 2 for episode in episodes)
     for episode in episodes:
         expected = oracle.logprobs(tiny.model(kind), episode)[-1].item()
-        assert episode.sampler_logprobs[-1] == pytest.approx(expected, abs=1e-4)
+        assert episode.sampled.logprobs[-1] == pytest.approx(expected, abs=1e-4)
 
 
 def test_every_script_is_closed_when_one_fails():

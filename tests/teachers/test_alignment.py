@@ -90,7 +90,8 @@ def test_gpt2_and_smollm2_give_the_advantages_worked_out_by_hand(tmp_path):
     expected = torch.cat([(b.sum() - a.sum()).expand(len(a)) for a, b in pieces])
     (-expected * p).mean().backward()
 
-    episode.sampler_logprobs = p.tolist()
+    episode.sampled.logprobs = p.tolist()
+    episode.sampled.mask = [*episode.trainable]
     found = oracle.method_gradients(loop, loop.method.credit([[episode]]))
     torch.testing.assert_close(episode.advantages, expected, atol=1e-3, rtol=0)
     assert oracle.gradient_error(found, oracle.gradients(student)) < 1e-4

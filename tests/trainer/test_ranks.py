@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 import etude
 from etude.config.catalog import METHODS
-from etude.engine import ranks
 from etude.engine.attention.tree_layout import TreeLayout
 from etude.engine.device import hardware
+from etude.engine.mesh import Mesh
 from etude.engine.parallel import sharding
 from etude.metrics import Metrics
 
@@ -97,7 +97,7 @@ def first_gradients(case, folder, out, **more):
     run, method = loop.run, loop.method
     groups = method.collect(run.take(run.settings.sample.prompts))
     drawn = sorted(
-        ranks.pooled([(g[0].task.position, [e.completion_ids for e in g]) for g in groups])
+        Mesh.world().concat([(g[0].task.position, [e.completion_ids for e in g]) for g in groups])
     )
     run.metrics = Metrics()
     gradients = oracle.method_gradients(loop, method.credit(groups))
@@ -128,9 +128,9 @@ def paths_when_one_rank_is_faulty(folder, fault):
         return 1.1 * attend(*arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        if ranks.rank() == 1:
+        if Mesh.world().rank == 1:
             patch.setattr(TreeLayout, "attend", faulty)
-        patch.setattr(hardware, "_has_fast_bf16", lambda *_, **__: ranks.rank() == 0)
+        patch.setattr(hardware, "_has_fast_bf16", lambda *_, **__: Mesh.world().rank == 0)
         keywords = settings("opd", folder, fault, precision="auto")
         loop = tiny.loop(keywords.pop("method"), keywords.pop("out"), **keywords)
         models = loop.run.policy, loop.run.teacher.model
@@ -143,7 +143,9 @@ def run_rank(rank, size, folder):
         for steps in (1, 2):
             parallel = {"shard_size": 2, "timeout": 777}
             etude.train(**settings("sdpo", folder, "hybrid", steps=steps, parallel=parallel))
-        [mesh] = sharding._meshes.values()
+        keywords = settings("sdpo", folder, "hybrid groups", parallel=parallel)
+        loop = tiny.loop(keywords.pop("method"), keywords.pop("out"), **keywords)
+        mesh = next(loop.run.policy.module.parameters()).device_mesh
         backends = [group._get_backend(torch.device("cpu")) for group in mesh.get_all_groups()]
         assert [backend.options._timeout.seconds for backend in backends] == [777, 777]
         return
@@ -160,7 +162,7 @@ def run_rank(rank, size, folder):
     torch.save(results, folder / f"{rank}.pt")
 
 
-pytestmark = pytest.mark.xdist_group("ranks")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
 
 
 @pytest.fixture(scope="module")

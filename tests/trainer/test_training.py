@@ -57,10 +57,10 @@ def test_a_crashed_run_resumes_bit_for_bit(method, changes, tmp_path, monkeypatc
     whole = train(method, tmp_path / "whole", **changes)
     save_state = saving.save_state
 
-    def die_in_the_second_save(state, folder):
+    def die_in_the_second_save(mesh, state, folder):
         if state["step"] == 6:
             raise etude.TrainingError("No space left on device")
-        save_state(state, folder)
+        save_state(mesh, state, folder)
 
     with monkeypatch.context() as patch:
         patch.setattr(saving, "save_state", die_in_the_second_save)

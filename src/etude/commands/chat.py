@@ -84,6 +84,7 @@ class _Talk:
         drawn = own.max_new_tokens, own.temperature, own.top_p, own.top_k, self._settings.seed
         try:
             self._player.play([episode := Episode(task)], Sampling(*drawn))
+            self._rollout.review([episode], self._rollout.reports([episode]))
         finally:
             self._rollout.release()
         self._show(episode, ended=True)

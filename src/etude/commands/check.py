@@ -70,8 +70,8 @@ def _report(plan: Plan) -> Iterator[str]:
     resumed = f", resuming from step {done:,}" if (done := plan.resumption.step) else ""
     yield f"{plan.steps:,} steps of {plan.settings.sample.prompts} rows{resumed}."
     episodes = [_posed(plan, task) for task in _first(plan, _ROWS_SHOWN)]
-    if all(episode.outcome.crashed for episode in episodes):
-        raise InputError(f"The environment crashed. {episodes[0].outcome.feedback}")
+    if all(episode.interaction.outcome.crashed for episode in episodes):
+        raise InputError(f"The environment crashed. {episodes[0].interaction.outcome.feedback}")
     tasks = [episode.task for episode in episodes]
     if plan.method.samples and plan.settings.env.kind == "agent":
         yield "env.agent is run up to its first request, which is shown and gets an error."
@@ -80,8 +80,8 @@ def _report(plan: Plan) -> Iterator[str]:
         yield from _tools(plan, _first(plan, _ROWS_MEASURED))
     for number, episode in enumerate(episodes, 1):
         yield f"\n== Row {number}"
-        if episode.outcome.crashed:
-            yield f"Warning: the environment crashed. {episode.outcome.feedback}"
+        if episode.interaction.outcome.crashed:
+            yield f"Warning: the environment crashed. {episode.interaction.outcome.feedback}"
         else:
             yield from _show(plan, episode.task)
     if teachers := plan.teacher:
@@ -139,7 +139,7 @@ def _show(plan: Plan, task: Task) -> Iterator[str]:
     [group] = (plan.method.collect if isinstance(plan.method, RewardModel) else from_data)([task])
     for episode in group:
         if task.rejected or task.label is not None:
-            yield f"-- the {episode.logged.get('pair', 'good' if task.label else 'bad')} reply"
+            yield f"-- the {episode.side or ('good' if task.label else 'bad')} reply"
         elif len(group) > 1:
             yield f"-- fork {episode.sample + 1} of {len(group)}, as the template rewrites turns"
         yield from _show_episode(plan, episode)
@@ -158,7 +158,7 @@ def _show_episode(plan: Plan, episode: Episode) -> Iterator[str]:
     if isinstance(plan.method, RewardModel):  # whose episodes end with a token that is not read
         parts.append(("it scores", tokenizer, tuple(episode.completion_ids[:-1])))
     else:
-        bad = task.label is False or episode.logged.get("pair") == "rejected"
+        bad = task.label is False or episode.side == "rejected"
         for number, branch in enumerate(episode.branches):
             if number:
                 label = "as the template rewrites turns, it then reads"
@@ -200,13 +200,13 @@ def estimate(plan: Plan, posed: Sequence[Task] = ()) -> int:
     else:
         completion = max(len(episode.completion_ids) for episode in flatten(groups))
         size = max(map(len, groups))
-    prompts = -(-sample.prompts // plan.processes)
+    prompts = -(-sample.prompts // plan.mesh.processes)
     batch = prompts * (prompt + size * completion)
     micro_batch = min(batch, prompt + max(plan.token_budget, completion))
     sequences = prompts * (1 + size)
     cached = batch + sequences * plan.memory.policy.state_tokens(plan.hardware.dtype)
     if plan.validation and not plan.method.samples:  # only validation samples
-        rows = -(-len(plan.validation) // plan.processes)
+        rows = -(-len(plan.validation) // plan.mesh.processes)
         cached = rows * (prompt + plan.settings.eval.samples * plan.settings.eval_max_new_tokens)
     cached = min(cached, plan.kv_budget) if plan.samples_builtin else 0
     return plan.memory.peak(micro_batch, cached, min(micro_batch, prompts * size * completion))
@@ -217,7 +217,7 @@ def _memory(plan: Plan, posed: Sequence[Task]) -> str:
     total = hardware.total_memory()
     advice = f" That is unlikely to fit. {plan.ways_to_save_memory()}"
     return (
-        f"About {peak / 1e9:.1f} GB{' a process' * (plan.processes > 1)} "
+        f"About {peak / 1e9:.1f} GB{' a process' * (plan.mesh.processes > 1)} "
         f"of the {total / 1e9:.1f} GB on {hardware.device.type}, in "
         f"{hardware.precision}, training {plan.memory.policy.trained:,} parameters in "
         f"micro-batches of {plan.token_budget:,} tokens." + advice * (peak > total)

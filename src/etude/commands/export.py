@@ -20,6 +20,7 @@ from etude.engine.load.location import model_location, run_of
 from etude.engine.load.progress import no_progress_bars_for_weights
 from etude.engine.load.source import BASE_RECORD, Source
 from etude.engine.load.stored_rounding import Rounding
+from etude.engine.mesh import Mesh
 from etude.engine.parallel.state import load_state, on_disk
 from etude.errors import InputError, explained
 from etude.runs.card import write_card
@@ -87,15 +88,16 @@ def _upload(folder: Path, name: str, *, private: bool) -> None:
 
 
 def _write(checkpoint: Path, target: Path, dtype: torch.dtype) -> Path:
+    mesh = Mesh.world()  # a program that has joined several processes calls it in each
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise InputError(f"{target} exists. Name a new folder.")
     if checkpoint.name == "model" and (owner := run_of(checkpoint)):
         model_location("CHECKPOINT", str(checkpoint := owner))  # refuses a run that has gone on
-    if found := checkpoint_of(RunFolder(checkpoint)):
+    if found := checkpoint_of(mesh, RunFolder(checkpoint)):
         checkpoint = found
     elif not (checkpoint / "state.json").is_file():
         raise InputError(f"{checkpoint} is neither a checkpoint nor a run folder that has one.")
-    elif problem := damage(checkpoint):
+    elif problem := damage(mesh, checkpoint):
         raise InputError(f"The checkpoint {checkpoint} is damaged: {problem}.")
     source = Source.find("CHECKPOINT", str(checkpoint))
     module = source.load(dtype, torch.device("cpu"))
@@ -105,7 +107,7 @@ def _write(checkpoint: Path, target: Path, dtype: torch.dtype) -> Path:
     origin = source.origin if source.adapter else _began_from(run)
 
     def write(folder: Path) -> None:
-        with on_disk():
+        with on_disk(mesh):
             module.save_pretrained(folder)
             copy_drafting_layers(module, origin, folder)
             source.save_processing(folder)
@@ -120,9 +122,9 @@ def _write(checkpoint: Path, target: Path, dtype: torch.dtype) -> Path:
                 with suppress(ValueError):  # the run's config or metrics are gone, or unreadable
                     write_card(folder, run, load_state(checkpoint, "step")["step"])
 
-    with on_disk():
+    with on_disk(mesh):
         target.parent.mkdir(parents=True, exist_ok=True)
-    write_folder(target.resolve(), write)
+    write_folder(mesh, target.resolve(), write)
     return checkpoint
 
 

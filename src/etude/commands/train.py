@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 from etude.config.reading import Config
-from etude.engine import ranks
 from etude.engine.device.hardware import Hardware
 from etude.engine.load.policy import Policy
 from etude.engine.load.progress import no_progress_bars_for_weights
@@ -55,13 +54,16 @@ def train_from(config: Config, started: float | None = None) -> Result:
     settings = config.settings
     started = started or time.time()
     hardware = Hardware.choose(settings.device, "fp32")
-    with joined(hardware, settings.parallel.timeout), no_progress_bars_for_weights():
-        display = Display(quiet=ranks.rank() > 0)
-        folder = RunFolder(settings.out, writes=not ranks.rank())
+    with joined(hardware, settings.parallel.timeout) as mesh, no_progress_bars_for_weights():
+        display = Display(quiet=mesh.rank > 0)
+        folder = RunFolder(settings.out, writes=not mesh.rank)
         with closing(folder):
-            with ranks.together():  # before anything in the folder is relied on
+            with mesh.together():  # before anything in the folder is relied on
                 folder.lock()
-            with finding_sources(settings.out, settings.branch), closing(Plan(config)) as plan:
+            with (
+                finding_sources(settings.out, settings.branch),
+                closing(Plan(config, mesh=mesh)) as plan,
+            ):
                 finished = _run(plan, display, started)
             if not finished:
                 display.say("Stopped and saved. The same command resumes the run.")
@@ -90,7 +92,7 @@ def _run(plan: Plan, display: Display, started: float) -> bool:
         for text in _unlearnable(plan, loop.run.policy):
             log.warning("Warning: %s", text)
             warnings.append(text)
-        with ranks.together():
+        with plan.mesh.together():
             resumed = 0 if plan.resumption.branch else loop.run.step
             plan.folder.begin(tables, resumed, plan.resumption.inputs)
             for text in warnings:

@@ -53,9 +53,9 @@ class Anchored(Method):
         self.run.keep_old_logprobs(episodes)
         ratios = []
         for episode in episodes:
-            assert episode.old_full_logprobs is not None
+            assert episode.credit.old_full_logprobs is not None
             assert episode.reference_logprobs is not None
-            ratio = episode.old_full_logprobs - episode.reference_logprobs
+            ratio = episode.credit.old_full_logprobs - episode.reference_logprobs
             ratios.append(ratio[torch.tensor(episode.trainable, dtype=torch.bool)])
             self.run.metrics.add("kl", total := float(ratios[-1].sum()), episode.token_count)
             self.run.metrics.add("kl_per_sequence", total)

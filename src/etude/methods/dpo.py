@@ -54,7 +54,7 @@ class DPO(Remembering):
             self.run.metrics.tally("dpo/dropped_ties", tied)
             if not tied:
                 pairs.append([best := ranked[-1], worst := ranked[0]])
-                best.logged["pair"], worst.logged["pair"] = "chosen", "rejected"
+                best.side, worst.side = "chosen", "rejected"
                 self.run.metrics.add("dpo/score_margin", best.unpenalized - worst.unpenalized)
         return pairs
 

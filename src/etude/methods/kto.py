@@ -7,7 +7,6 @@ from torch import Tensor
 
 from etude.config.tables import Settings as RunSettings
 from etude.data.read.replies import Replies
-from etude.engine import ranks
 from etude.engine.update.batch import Batch
 from etude.engine.update.gradients import Loss
 from etude.episode import Episode, Group, Task, flatten
@@ -43,7 +42,7 @@ class KTO(Remembering):
     def before_update(self, groups: list[Group]) -> None:
         """How far the policy has moved: its log-ratio on each reply after the next row's prompt."""
         run, episodes = self.run, flatten(groups)
-        prompts = dict(ranks.pooled([(e.task.position, e.task.prompt_ids) for e in episodes]))
+        prompts = dict(run.concat([(e.task.position, e.task.prompt_ids) for e in episodes]))
         order = sorted(prompts)
         after = dict(zip(order, order[1:] + order[:1], strict=True))
         mixed = []
@@ -58,7 +57,7 @@ class KTO(Remembering):
             float((own - reference)[torch.tensor(episode.trainable)].sum())
             for episode, (own, reference) in zip(mixed, pairs, strict=True)
         ]
-        self._kl = max(0.0, sum(every := sorted(ranks.pooled(sums))) / max(1, len(every)))
+        self._kl = max(0.0, sum(every := sorted(run.concat(sums))) / max(1, len(every)))
         run.metrics.add("kl_per_sequence", self._kl)
 
     def losses(self) -> Sequence[Loss]:

@@ -17,9 +17,9 @@ from etude.engine.update.batch import Batch
 from etude.engine.update.gradients import Loss, Unit, check_unit
 from etude.episode import Episode, Group, Task
 from etude.errors import InputError
-from etude.methods.state import RunState
 from etude.objectives.policy import masked_importance, truncated_importance
 from etude.rewards.reward import Reward
+from etude.run_state import RunState
 from etude.teachers.roster import Teachers
 
 
@@ -151,8 +151,9 @@ class Method:
     def importance_weights(self, batch: Batch) -> Tensor:
         """The correction for a sampler that differs from the trainer. Logs the difference."""
         own, old = self.settings.sample, batch.old_logprobs
-        sampled = batch.gather(lambda episode: episode.sampler_logprobs)
-        sampled = _where_sampled(sampled, old)
+        # A token that came from the data needs no correction.
+        drawn = batch.gather(lambda episode: episode.sampled.mask).bool()
+        sampled = torch.where(drawn, batch.gather(lambda episode: episode.sampled.logprobs), old)
         batch.log("sampling/sampling_logp_difference/mean", (old - sampled).abs())
         if not own.importance_cap:
             return torch.ones_like(sampled)
@@ -164,16 +165,11 @@ class Method:
         return weights
 
 
-def _where_sampled(sampler_logprobs: Tensor, old: Tensor) -> Tensor:
-    """A token with a log-prob of 0 came from the data, or was certain: it needs no correction."""
-    return torch.where(sampler_logprobs == 0, old, sampler_logprobs)
-
-
 def _sequence_gap(episode: Episode) -> float:
     """log p_trainer − log p_sampler over a whole episode, of which a batch may hold only a part."""
     if "sequence_gap" not in episode.extras:
         assert episode.old_logprobs is not None
-        old = episode.old_logprobs
-        gaps = old - _where_sampled(torch.tensor(episode.sampler_logprobs), old)
+        gaps = episode.old_logprobs - torch.tensor(episode.sampled.logprobs)
+        gaps = gaps.where(torch.tensor(episode.sampled.mask), 0)
         episode.extras["sequence_gap"] = float(gaps[torch.tensor(episode.trainable)].sum())
     return float(episode.extras["sequence_gap"])

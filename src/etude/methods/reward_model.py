@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -87,7 +87,7 @@ class RewardModel(Judging):
     def read(self, tasks: Sequence[Task]) -> list[Group]:
         return [[self._read(task, "chosen"), self._read(task, "rejected")] for task in tasks]
 
-    def _read(self, task: Task, which: str) -> Episode:
+    def _read(self, task: Task, which: Literal["chosen", "rejected"]) -> Episode:
         side = task if which == "chosen" else task.rejected
         assert side
         assert side.reply
@@ -96,7 +96,7 @@ class RewardModel(Judging):
         episode = Episode(replace(task, prompt_ids=ids[:start]), int(which == "rejected"))
         # A state is that which predicts a token, so the last one needs a token after it.
         episode.append([*ids[start:], 0], trainable=True)
-        episode.logged["pair"] = which
+        episode.side = which
         return episode
 
     def losses(self) -> Sequence[Loss]:

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from etude.config.tables import Settings as RunSettings
 from etude.data.checking import hashed
-from etude.engine import ranks
 from etude.engine.model.forward import heads_at_hand
 from etude.engine.update.batch import Batch
 from etude.engine.update.gradients import Objective, accumulate
@@ -74,7 +73,7 @@ class Judging(Method):
         with heads_at_hand(run.frozen):
             accumulate(run.policy, Objective(self.losses(), unit=self.unit), judged, own)
         # A loss is a mean over this batch already, which must weigh as much as it has rows.
-        for name, mean in Metrics.merged(ranks.gather(own)).values().items():
+        for name, mean in Metrics.merged(run.gather(own)).values().items():
             if not name.startswith("moe/"):
                 run.metrics.add(name, mean * len(judged), len(judged))
         for episode in flatten(judged) if groups else ():  # after the samples that rewards scored
@@ -104,7 +103,7 @@ class Remembering(Anchored, Judging):
         keys = [*map(_key, episodes)]
         new = {key: e for key, e in zip(keys, episodes, strict=True) if key not in self._remembered}
         super().read_reference([*new.values()])
-        self._remembered.update(ranks.pooled([(key, _total(e)) for key, e in new.items()]))
+        self._remembered.update(self.run.concat([(key, _total(e)) for key, e in new.items()]))
         for key, episode in zip(keys, episodes, strict=True):
             mean = self._remembered[key] / episode.token_count
             episode.reference_logprobs = torch.full((len(episode.completion_ids),), mean)

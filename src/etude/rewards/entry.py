@@ -70,7 +70,8 @@ class Entry:
     ) -> Callable[[], tuple[list[Score], Metrics]]:
         """Returns the function that finishes the work, or does all of it if it has no thread."""
         own = [
-            [e for e in g if not e.outcome.crashed and self.reward.covers(e.task)] for g in groups
+            [e for e in g if not e.interaction.outcome.crashed and self.reward.covers(e.task)]
+            for g in groups
         ]
         own = [*filter(None, own)]
         call = Call(state, Metrics(), self.name)  # Metrics are not safe to share among threads

@@ -17,7 +17,7 @@ class EnvReward(Rule):
         pass
 
     def rate(self, episode: Episode) -> Score:
-        return episode.outcome
+        return episode.interaction.outcome
 
 
 class Unfinished(Score):
@@ -40,11 +40,19 @@ class UnfinishedScores:
         for episode in episodes:
             groups[episode.task.position].append(episode)
         for group in groups.values():
-            floor = min(_finished(episode.outcome for episode in group), default=self.lowest)
-            cut = {e: v for e in group if is_unfinished(e) and (v := e.outcome.value) is not None}
+            floor = min(
+                _finished(episode.interaction.outcome for episode in group), default=self.lowest
+            )
+            cut = {
+                e: v
+                for e in group
+                if is_unfinished(e) and (v := e.interaction.outcome.value) is not None
+            }
             if (best := max(cut.values(), default=floor)) > floor:
                 for episode, value in cut.items():
-                    episode.outcome = replace(episode.outcome, value=floor + (value - best))
+                    episode.interaction.outcome = replace(
+                        episode.interaction.outcome, value=floor + (value - best)
+                    )
 
 
 def _finished(outcomes: Iterable[Score]) -> list[float]:
@@ -52,7 +60,7 @@ def _finished(outcomes: Iterable[Score]) -> list[float]:
 
 
 def is_unfinished(episode: Episode) -> bool:
-    return isinstance(episode.outcome, Unfinished)
+    return isinstance(episode.interaction.outcome, Unfinished)
 
 
 def cap_unfinished(group: Group) -> None:

@@ -96,7 +96,7 @@ class FunctionReward(Reward):
         self, episodes: Sequence[Episode], call: Call, book: Logbook
     ) -> dict[str, Any]:
         tasks = [episode.task for episode in episodes]
-        environments = [episode.environment for episode in episodes]
+        environments = [episode.interaction.environment for episode in episodes]
         names = self._columns | {name: None for task in tasks for name in task.columns}
         return {
             **{name: [self._column(task, name) for task in tasks] for name in names},
@@ -161,7 +161,7 @@ class FunctionReward(Reward):
 def _completion(episode: Episode) -> str | list[Message]:
     if episode.played:
         # As in TRL, whose rewards tell rows that were found from none by the list.
-        lists = {id(message): {"content": result} for message, result in episode.listed}
+        lists = {id(message): {"content": result} for message, result in episode.interaction.listed}
         return [message | lists.get(id(message), {}) for message in episode.messages]
     text = episode.text
     return (

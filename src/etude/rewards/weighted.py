@@ -3,10 +3,9 @@
 import logging
 import statistics
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
 
 from etude.config.tables import RewardSettings
 from etude.episode import Group, Score, differs, flatten
@@ -23,6 +22,8 @@ log = logging.getLogger(__name__)
 
 _PATIENCE = 3  # batches in a row on which a reward fails and gives no score
 _RECORDED = ("mean", "failed", "not_applicable")
+
+Verdict = tuple[float | None, dict[str, Score]]  # an episode's reward, and its scores
 
 
 class Rewards:
@@ -88,28 +89,26 @@ class Rewards:
         for group in groups:
             cap_unfinished(group)
 
-    def score(
-        self,
-        groups: Sequence[Group],
-        call: Call,
-        together: Callable[[], AbstractContextManager[None]] = nullcontext,
-        pool: Callable[[list[Any]], list[Any]] = list,
-    ) -> None:
-        """`assign`, with the metrics and the warnings that a run needs.
-
-        `together` and `pool` are those of `ranks`: one bad row may be all that one rank has, so
-        failures are judged over the whole batch.
-        """
-        if not self.entries:
-            return
-        with together():
-            if episodes := flatten(groups):
-                self.assign(groups, call)
+    def score(self, groups: Sequence[Group], call: Call) -> list[Verdict]:
+        """`assign`, with each reward's metrics. Returns what `review` needs of each episode."""
+        if not (self.entries and (episodes := flatten(groups))):
+            return []
+        self.assign(groups, call)
         for entry in self.entries:
-            scores = [episode.scores[entry.name] for episode in episodes]
-            _record(entry.name, scores, call.metrics)
-            self._judge(entry, pool([s if s.crashed else Score(s.value) for s in scores]))
-        totals = {*pool([episode.reward for episode in episodes])}
+            _record(entry.name, [episode.scores[entry.name] for episode in episodes], call.metrics)
+        return [
+            (e.reward, {name: s if s.crashed else Score(s.value) for name, s in e.scores.items()})
+            for e in episodes
+        ]
+
+    def review(self, batch: Sequence[Verdict]) -> None:
+        """Warn of failures, or raise ScoringError for too many.
+
+        It takes the verdicts of all ranks, as one bad row may be all that one rank has.
+        """
+        for entry in self.entries:
+            self._judge(entry, [scores[entry.name] for _, scores in batch])
+        totals = {reward for reward, _ in batch}
         if totals == {None} and not self._warned_unscored:
             self._warned_unscored = True
             log.warning("No reward gave a score to any sample of a batch. Does one return None?")
@@ -144,23 +143,25 @@ def _record(name: str, scores: Sequence[Score], metrics: Metrics) -> None:
         metrics.tally(f"rewards/{name}/not_applicable", absent)
 
 
-def record_totals(
-    groups: Sequence[Group], metrics: Metrics, pool: Callable[[list[float]], list[float]] = list
-) -> None:
+def unpenalized_rewards(groups: Sequence[Group]) -> list[float]:
+    return [episode.unpenalized for episode in flatten(groups) if episode.reward is not None]
+
+
+def record_totals(groups: Sequence[Group], metrics: Metrics, batch: Sequence[float]) -> None:
     """Spreads are of the scores: a KL penalty would make every group seem to have a signal.
 
-    `pool` joins this rank's scores with the others'.
+    `batch` has the `unpenalized_rewards` of all ranks.
     """
-    rewards = [episode.unpenalized for episode in flatten(groups) if episode.reward is not None]
-    penalized = any(episode.kl_penalty is not None for episode in flatten(groups))
+    rewards = unpenalized_rewards(groups)
+    penalized = any(episode.scoring.kl_penalty is not None for episode in flatten(groups))
     for episode in flatten(groups):
         if episode.reward is not None:
             metrics.add("reward", episode.reward)
             if penalized:
                 metrics.add("score", episode.unpenalized)
-                metrics.add("kl_penalty", episode.kl_penalty or 0)
-    if len(everyone := pool(rewards)) > 1:
-        metrics.add("reward_std", statistics.stdev(everyone) * len(rewards), len(rewards))
+                metrics.add("kl_penalty", episode.scoring.kl_penalty or 0)
+    if len(batch) > 1:
+        metrics.add("reward_std", statistics.stdev(batch) * len(rewards), len(rewards))
     for group in groups:
         if len(group) > 1 and group[0].scores:
             metrics.add("frac_reward_zero_std", not differs(group, penalized=False))

@@ -22,7 +22,7 @@ def _group(task: Task) -> Group:
         return [*_parts(task)] if task.label is None else [_whole(task)]
     chosen = _whole(task)
     rejected = _whole(replace(task.rejected, position=task.position, held_out=task.held_out))
-    chosen.logged["pair"], rejected.logged["pair"], rejected.sample = "chosen", "rejected", 1
+    chosen.side, rejected.side, rejected.sample = "chosen", "rejected", 1
     return [chosen, rejected]
 
 
@@ -56,4 +56,4 @@ def _whole(task: Task) -> Episode:
 
 def is_chosen(episode: Episode) -> bool:
     """Whether it is the better of a pair or, in none, is labelled good."""
-    return episode.logged.get("pair") == "chosen" or bool(episode.task.label)
+    return episode.side == "chosen" or bool(episode.task.label)

@@ -11,7 +11,6 @@ from typing import Any
 
 from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN
 from etude.data.chat.template import Template
-from etude.engine import ranks
 from etude.engine.decode.draw import Sampling
 from etude.engine.decode.session import Sampler, Session
 from etude.episode import Episode, Group, Task
@@ -29,12 +28,12 @@ class Player:
     def play(
         self, episodes: Sequence[Episode], sampling: Sampling, rollout: Rollout | None = None
     ) -> float:
-        """A collective, however many turns each rank's episodes take.
+        """Returns the seconds for which the sampler had nothing to do but wait.
 
-        Returns the seconds for which the sampler had nothing to do but wait.
+        Every rank calls it, as a sharded model's sampler gathers its weights at the start.
         """
         rollout, idle = rollout or self.rollout, 0.0
-        with ranks.together(), self.sampler.session(sampling) as session, ExitStack() as stack:
+        with self.sampler.session(sampling) as session, ExitStack() as stack:
             scripts = {
                 e: stack.enter_context(closing(rollout.script(e, sampling))) for e in episodes
             }
@@ -45,7 +44,6 @@ class Player:
                     episode.text = reply_text(self.template, episode)
                     stage.resume(episode)
                 idle += 0 if busy else time.perf_counter() - started
-        rollout.review(episodes)
         return idle
 
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from etude.engine.decode.draw import Sampling
 from etude.engine.decode.request import Complete
-from etude.episode import Episode, Task
+from etude.episode import Episode, Interaction, Task
 
 T = TypeVar("T")
 
@@ -51,8 +51,15 @@ class Rollout:
         """The `env/` metrics of an episode that it has played."""
         return {}
 
-    def review(self, episodes: Sequence[Episode]) -> None:
-        """A collective, on those just played. Raises ScoringError if the run should not go on."""
+    def reports(self, episodes: Sequence[Episode]) -> list[Interaction]:
+        """What `review` needs to know of these episodes, in a form that other ranks can be sent."""
+        return []
+
+    def review(self, episodes: Sequence[Episode], batch: Sequence[Interaction]) -> None:
+        """Settle the episodes just played, given the `reports` of the whole batch.
+
+        Raises ScoringError if the run should not go on.
+        """
 
     def state_dict(self) -> dict[str, Any]:
         """What later scores depend on, for a checkpoint."""

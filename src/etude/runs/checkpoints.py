@@ -8,7 +8,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from etude.engine import ranks
+from etude.engine.mesh import Mesh
 from etude.engine.parallel.state import on_disk, stored_state, write_once
 from etude.errors import InputError, TrainingError
 from etude.runs.folder import RunFolder
@@ -19,13 +19,13 @@ from etude.system.records import DAMAGED
 log = logging.getLogger(__name__)
 
 
-def write_folder(target: Path, write: Callable[[Path], None]) -> None:
+def write_folder(mesh: Mesh, target: Path, write: Callable[[Path], None]) -> None:
     """A collective. `write` fills a temporary folder, which rank 0 then syncs and renames."""
     try:
         with ExitStack() as renaming:
-            write_once(lambda: renaming.enter_context(atomic.replacing(target)).mkdir())
+            write_once(mesh, lambda: renaming.enter_context(atomic.replacing(target)).mkdir())
             write(atomic.partial(target))
-            write_once(renaming.close)
+            write_once(mesh, renaming.close)
     except TrainingError as error:
         raise TrainingError(
             f"Cannot save {target}; earlier checkpoints are whole. Free some disk space, and the "
@@ -33,16 +33,16 @@ def write_folder(target: Path, write: Callable[[Path], None]) -> None:
         ) from error
 
 
-def seal(folder: Path) -> None:
+def seal(mesh: Mesh, folder: Path) -> None:
     """A collective. safetensors notices a short file, but not a changed byte."""
     names = [str(path.relative_to(folder)) for path in sorted(folder.rglob("*")) if path.is_file()]
-    names = ranks.gather(names)[0]  # a network file system may show each rank another list
-    with on_disk():
-        own = [(name, checksum(folder / name)) for name in ranks.share(names)]
-    write_once((folder / CHECKSUMS).write_text, json.dumps(dict(ranks.pooled(own))), "utf-8")
+    names = mesh.broadcast(names)  # a network file system may show each rank another list
+    with on_disk(mesh):
+        own = [(name, checksum(folder / name)) for name in mesh.share(names)]
+    write_once(mesh, (folder / CHECKSUMS).write_text, json.dumps(dict(mesh.concat(own))), "utf-8")
 
 
-def damage(folder: Path) -> str | None:
+def damage(mesh: Mesh, folder: Path) -> str | None:
     """A collective: what is wrong with a checkpoint, if anything."""
     problem, name = None, "state.json"
     try:
@@ -52,21 +52,21 @@ def damage(folder: Path) -> str | None:
         else:
             name = CHECKSUMS
             checksums = json.loads((folder / name).read_bytes())
-            for name in ranks.share(sorted(checksums)):
+            for name in mesh.share(sorted(checksums)):
                 if checksum(folder / name) != checksums[name]:
                     problem = f"{name} has changed since it was written"
     except InputError:
         raise
     except (OSError, SafetensorError, *DAMAGED):
         problem = f"{name} is missing or unreadable"
-    return next(filter(None, ranks.gather(problem)), None)
+    return next(filter(None, mesh.gather(problem)), None)
 
 
-def checkpoint_of(run: RunFolder) -> Path | None:
+def checkpoint_of(mesh: Mesh, run: RunFolder) -> Path | None:
     """A collective. The one that a run stands for: that of its `model/`, or else its last."""
-    if (step := ranks.gather(run.chosen_step())[0]) is None:
-        return last_whole(run.checkpoints())
-    if problem := damage(folder := run.checkpoint(step)):
+    if (step := mesh.broadcast(run.chosen_step())) is None:
+        return last_whole(mesh, run.checkpoints())
+    if problem := damage(mesh, folder := run.checkpoint(step)):
         raise InputError(
             f"{run.model} came from {folder}, which is damaged ({problem}). Use that model, or "
             "name another checkpoint."
@@ -74,11 +74,11 @@ def checkpoint_of(run: RunFolder) -> Path | None:
     return folder
 
 
-def last_whole(checkpoints: list[Path]) -> Path | None:
+def last_whole(mesh: Mesh, checkpoints: list[Path]) -> Path | None:
     """A collective. None only if there are no checkpoints at all."""
-    checkpoints = ranks.gather(checkpoints)[0]
+    checkpoints = mesh.broadcast(checkpoints)
     for folder in reversed(checkpoints):
-        if not (problem := damage(folder)):
+        if not (problem := damage(mesh, folder)):
             return folder
         if folder == checkpoints[0]:
             raise InputError(

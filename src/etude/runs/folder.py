@@ -36,7 +36,7 @@ _DECODER = json.JSONDecoder(parse_constant=lambda _: None)  # NaN, within a logg
 class RunFolder:
     def __init__(self, path: str | Path, *, writes: bool = True) -> None:
         """Of a run's processes, only the first `writes`."""
-        self._writes = writes
+        self.writes = writes
         self._lock: BaseFileLock | None = None
         self._made: list[Path] = []  # to hold the lock
         self.path = user_path(path)
@@ -110,7 +110,7 @@ class RunFolder:
 
     def lock(self) -> None:
         """Keep other runs out. The system lets go of the lock when this process ends, however."""
-        if not self._writes:
+        if not self.writes:
             return
         self.stored_config()  # which refuses a folder of the user's own
         self._made = [path for path in (self.path, *self.path.parents) if not os.path.exists(path)]
@@ -152,7 +152,7 @@ class RunFolder:
         self, config: Mapping[str, Any], step: int, inputs: Mapping[str, Any] | None = None
     ) -> None:
         """Claim the folder, and forget what was written after `step`, which will be run again."""
-        if not self._writes:
+        if not self.writes:
             return
         rows = [row for row in self.metrics() if step and row["step"] <= step]
         # The metrics give rise to the other warnings again.
@@ -223,7 +223,7 @@ class RunFolder:
 
     def save_samples(self, kind: str, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
         self._write(self.sample_file(kind, step), "w", rows)
-        for old in _thinned_out(self.sample_steps(kind), step) if self._writes else ():
+        for old in _thinned_out(self.sample_steps(kind), step) if self.writes else ():
             self.sample_file(kind, old).unlink(missing_ok=True)
 
     def warn(self, step: float, text: str, *, lasting: bool = False) -> None:
@@ -239,7 +239,7 @@ class RunFolder:
         return [row for row in rows if isinstance(row.get("step"), int | float)]
 
     def _write(self, path: Path, mode: str, rows: Iterable[Mapping[str, Any]]) -> None:
-        if not self._writes:
+        if not self.writes:
             return
         fix = "The checkpoints are whole, and the same command resumes from the last."
         with (

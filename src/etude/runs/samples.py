@@ -16,12 +16,11 @@ from etude.data.chat.special import in_strings
 from etude.data.chat.template import Template
 from etude.data.images.image import shown_in
 from etude.data.read.messages import is_conversation
-from etude.engine import ranks
 from etude.episode import Episode, Message, place
 from etude.hiding import hide
-from etude.methods.state import RunState
 from etude.methods.stored import preference
 from etude.methods.watching import SAMPLES_KEPT, comparison, detailed, kept_count, kept_ends
+from etude.run_state import RunState
 from etude.runs.hiding import hide_tokens
 from etude.runs.turns import advantages_of, given_reply, thinking_by_turn, transcript
 
@@ -36,9 +35,9 @@ _END_MESSAGES = 4  # of a long conversation, at each end
 
 def sample_rows(run: RunState, episodes: Sequence[Episode]) -> list[dict[str, Any]]:
     """The rows of the first episodes over all ranks, each of which calls this."""
-    own, me = sorted(episodes, key=place)[:SAMPLES_KEPT], ranks.rank()
+    own, me = sorted(episodes, key=place)[:SAMPLES_KEPT], run.mesh.data.rank
     offered = [(place(episode), me, n, kept_count(episode)) for n, episode in enumerate(own)]
-    chosen = sorted(ranks.pooled(offered))[:SAMPLES_KEPT]
+    chosen = sorted(run.concat(offered))[:SAMPLES_KEPT]
     with_tokens = detailed([count for *_, count in chosen])
     rows = {}
     drawn: set[str] = set()
@@ -56,16 +55,17 @@ def sample_rows(run: RunState, episodes: Sequence[Episode]) -> list[dict[str, An
                 drawn |= {image.mark for image in new}
             if number < with_tokens and not given:
                 rows[number]["per_token"] = hide_tokens(_per_token(run.template, own[n]), data=True)
-    return [row for _, row in sorted(ranks.pooled([*rows.items()]))]
+    return [row for _, row in sorted(run.concat([*rows.items()]))]
 
 
 def described(episode: Episode) -> dict[str, Any]:
     """A sample in full, but for its tokens."""
-    penalised = {"score": episode.score, "kl_penalty": episode.kl_penalty}
+    penalised = {"score": episode.scoring.before_penalty, "kl_penalty": episode.scoring.kl_penalty}
     aliases = episode.task.aliases
     listed = aliases not in ((), (episode.task.answer,))
     return {
         **episode.logged,
+        **({"pair": episode.side} if episode.side else {}),
         "group": episode.task.position,
         "sample": episode.sample,
         "prompt": episode.task.prompt,
@@ -77,7 +77,7 @@ def described(episode: Episode) -> dict[str, Any]:
         **({"final_answer": aliases if aliases[1:] else aliases[0]} if listed else {}),
         "tokens": episode.token_count,
         "truncated": episode.truncated,
-        **({} if episode.score is None else penalised),
+        **({} if episode.scoring.before_penalty is None else penalised),
         "reward": episode.reward,
         "scores": {name: score.value for name, score in episode.scores.items()},
         "feedback": hide({name: s.feedback for name, s in episode.scores.items() if s.feedback}),
@@ -109,8 +109,8 @@ def _per_token(template: Template, episode: Episode) -> dict[str, Any]:
     if len(tokens) < length:
         saved["left_out"] = [len(tokens) // 2, length - len(tokens) // 2]
 
-    sampled = torch.tensor(episode.sampler_logprobs)
-    known = (episode.old_full_logprobs, episode.old_logprobs, sampled)
+    sampled = torch.tensor(episode.sampled.logprobs)
+    known = (episode.credit.old_full_logprobs, episode.old_logprobs, sampled)
     given = {
         "logprob": next(logprobs for logprobs in known if logprobs is not None),
         "advantage": advantages_of(episode),

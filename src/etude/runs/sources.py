@@ -91,7 +91,7 @@ def keep_sources(policy: Policy, source: Source, *, lora: bool) -> None:
         policy.base = str(origins.run / SOURCES / ("base-nf4" if four_bit else "base"))
     elif lora and policy.base and Path(policy.base).resolve() in origins.borrowed:
         policy.base = str(copy_in(origins.run, Path(policy.base)))
-    write_once(_write, origins, policy if own_base else None)
+    write_once(policy.hardware.mesh, _write, origins, policy if own_base else None)
 
 
 def _write(origins: Origins, policy: Policy | None) -> None:

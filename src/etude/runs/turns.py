@@ -37,7 +37,11 @@ def transcript(episode: Episode) -> dict[str, Any]:
     saved: dict[str, Any] = {"turns": turns}
     if tools := episode.task.tools:
         saved["tools"] = [*map(tool_name, tools)]
-    return saved | ({"crash": episode.outcome.feedback} if episode.outcome.crashed else {})
+    return saved | (
+        {"crash": episode.interaction.outcome.feedback}
+        if episode.interaction.outcome.crashed
+        else {}
+    )
 
 
 def advantages_of(episode: Episode) -> Tensor | None:

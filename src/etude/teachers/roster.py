@@ -16,7 +16,7 @@ from etude.engine.update.batch import Batch, ByEpisode
 from etude.episode import Episode, Task
 from etude.errors import InputError, did_you_mean
 from etude.teachers.fit import check_thinking
-from etude.teachers.teacher import Grade, Student, Teacher
+from etude.teachers.teacher import Grade, Student, Teacher, Waiting
 
 T = TypeVar("T")
 
@@ -114,7 +114,10 @@ class Teachers:
     def parameter_count(self) -> int:
         return sum(ModelSize.of(source.skeleton()).parameters for source, _ in self._local())
 
-    def load(self, load: Callable[..., Model]) -> None:
+    def load(self, load: Callable[..., Model], waiting: Waiting) -> None:
+        """The run supplies both the local models and the way to wait for a server."""
+        for teacher in self:
+            teacher.waiting = waiting
         for source, teachers in self._local():
             model = load(source, vocabulary=teachers[0].vocabulary)
             for teacher in teachers:

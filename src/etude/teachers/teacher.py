@@ -3,6 +3,7 @@
 import copy
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from itertools import chain
 
@@ -11,14 +12,12 @@ from torch import Tensor
 
 from etude.config.tables import TeacherSettings
 from etude.data.chat.template import Template
-from etude.engine import ranks
 from etude.engine.load.location import model_location
 from etude.engine.load.source import Source, find_tokenizer
 from etude.engine.model.forward import Model
 from etude.engine.update.batch import Distribution
 from etude.episode import Episode, Task
 from etude.errors import InputError
-from etude.system.signals import abandonable
 from etude.teachers.alignment import Aligner
 from etude.teachers.fit import vocabulary_difference
 from etude.teachers.reading import UNGRADED, BranchReading, TeacherReader
@@ -28,6 +27,7 @@ from etude.teachers.spelling import Spelling
 log = logging.getLogger(__name__)
 
 _Ask = Callable[[list[Episode], list[Sequence[int]]], list[Tensor]]  # completions, after prompts
+Waiting = Callable[[], AbstractContextManager[None]]
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,7 @@ class Grade:
 
 class Teacher:
     model: Model  # once loaded, unless it is remote
+    waiting: Waiting  # once loaded: what its requests to a server are made within
 
     def __init__(self, name: str | None, settings: TeacherSettings, student: Student) -> None:
         """Loads no weights. `name` is None for `[teacher]`."""
@@ -134,7 +135,7 @@ class Teacher:
         def logprobs(lines: list[Episode], prompts: list[Sequence[int]]) -> list[Tensor]:
             if not self._server:
                 return self._own.logprobs(lines, temperature or self.temperature, prompts)
-            with ranks.together(), abandonable():
+            with self.waiting():
                 return self._server.logprobs(prompts, [line.completion_ids for line in lines])
 
         return [_grade(*parts) for parts in self._run(episodes, logprobs)]
@@ -173,10 +174,10 @@ def _grade(episode: Episode, readings: list[BranchReading], found: list[Tensor])
     graded, read = ours != UNGRADED, theirs != UNGRADED
     logprobs = torch.cat([torch.zeros(0), *found])[read]
     totals = torch.zeros(len(ours)).index_add(0, theirs[read], logprobs)
-    shares = torch.tensor(episode.sampler_logprobs or [0.0] * len(ours))
+    shares = torch.tensor(episode.sampled.logprobs)
     shares[graded] = totals[ours[graded]] / ours[graded].bincount()[ours[graded]]
     return Grade(shares, ours)
 
 
 def _teacher_hidden(episode: Episode) -> Tensor | None:
-    return episode.teacher_hidden
+    return episode.credit.teacher_hidden

@@ -8,8 +8,8 @@ from etude.engine.load.policy import Policy
 from etude.engine.load.source import fingerprint
 from etude.engine.parallel.state import check_storable
 from etude.engine.update.optimizer import Optimizer
-from etude.methods.state import RunState
 from etude.rollouts.player import Player
+from etude.run_state import RunState
 from etude.runs.display import Display
 from etude.trainer.driver import Driver
 from etude.trainer.plan import Plan
@@ -34,7 +34,7 @@ def assemble(plan: Plan, display: Display) -> Driver:
     name = settings.method if method.preset else method.name
     display.say(
         f"{name} on {plan.policy.source.name} for {plan.steps:,} steps: "
-        f"{f'{plan.processes} × ' * (plan.processes > 1)}"
+        f"{f'{plan.mesh.processes} × ' * (plan.mesh.processes > 1)}"
         f"{plan.hardware.device.type}, {plan.hardware.precision}, {policy.path}."
     )
     ending = plan.policy.ending(settings.sample.after_thinking)
@@ -48,7 +48,7 @@ def assemble(plan: Plan, display: Display) -> Driver:
     run: RunState = RunState(settings, plan.steps, policy, player, plan.rewards, stream)
     if plan.teacher:
         run.teacher = plan.teacher
-        run.teacher.load(run.load)
+        run.teacher.load(run.load, run.together)
     plan.rewards.load(settings.device, plan.hardware.precision)
     if method.uses_reference:
         run.reference = policy.reference(settings.frozen)

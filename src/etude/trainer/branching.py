@@ -4,6 +4,7 @@ from etude.config.section import leaves
 from etude.config.unused import within
 from etude.data.tasks import TaskSet
 from etude.engine.load.location import run_of
+from etude.engine.mesh import Mesh
 from etude.engine.parallel.state import load_state
 from etude.errors import InputError
 from etude.runs.checkpoints import checkpoint_of, last_whole
@@ -17,11 +18,11 @@ _FIXED = ("model", "tokenizer", "lora", "optim.name", "optim.train_vision", "ppo
 
 
 class Branch:
-    def __init__(self, given: str, resolved: Resolved, files: str | None) -> None:
+    def __init__(self, mesh: Mesh, given: str, resolved: Resolved, files: str | None) -> None:
         """A collective. `files` is the fingerprint of the model's."""
         path = user_path(given)
         named = (path / "state.json").is_file()
-        found = last_whole([path]) if named else checkpoint_of(RunFolder(path))
+        found = last_whole(mesh, [path]) if named else checkpoint_of(mesh, RunFolder(path))
         if not (found and (run := run_of(found))):
             raise InputError(
                 f"branch: {given} is not a checkpoint in a run folder. Name one, such as "

@@ -10,16 +10,15 @@ from threading import Event
 from typing import Any
 
 from etude.data.tasks import TaskSet
-from etude.engine import ranks
 from etude.engine.load.location import step_of
 from etude.engine.update.optimizer import Optimizer
 from etude.episode import Episode, flatten, place
 from etude.errors import InputError, ScoringError, StoppedError, TrainingError
 from etude.methods.method import Method
-from etude.methods.state import RunState
 from etude.methods.stored import Judging
 from etude.metrics import Metrics
 from etude.rewards.passing import Passing
+from etude.run_state import RunState
 from etude.runs.best import SETUP, best_steps, ranking, setup_of
 from etude.runs.display import Display
 from etude.runs.folder import RunFolder
@@ -80,12 +79,12 @@ class Driver:
         while not self._finished:
             # Each start takes a step, so that a job that requeues cannot do so for ever.
             late = run.step > first and self._out_of_time()
-            if any(ranks.gather(interrupted.is_set() or late)):
+            if any(run.mesh.gather(interrupted.is_set() or late)):
                 self._checkpoint()
                 return False
             row = self.step()
             # After a signal there may be only seconds left, so validation waits for the resume.
-            hurried = any(ranks.gather(interrupted.is_set()))
+            hurried = any(run.mesh.gather(interrupted.is_set()))
             if self._validates(run.step) and not hurried:
                 row |= self.validate()
             self._steer(row)
@@ -118,14 +117,14 @@ class Driver:
         learning_rate = self.optimizer.set_step(run.step, run.steps)
         with chdir(os.curdir):  # and back, if a method's own code leaves
             collected = step(method, self.optimizer, self.display.doing, self._whole.forget)
-        run.stop_reason = next(filter(None, ranks.gather(run.stop_reason)), run.stop_reason)
+        run.stop_reason = next(filter(None, run.mesh.gather(run.stop_reason)), run.stop_reason)
         self._whole.mark()
         run.describe(collected, sampled=method.samples)
         self._row = row = {
             **self._reduced_metrics(),
             "learning_rate": learning_rate,
             "epoch": run.stream.epoch,
-            "peak_memory": max(ranks.gather(run.policy.hardware.peak_memory())),
+            "peak_memory": max(run.mesh.gather(run.policy.hardware.peak_memory())),
         }
         try:
             if method.samples or isinstance(method, Judging):
@@ -158,9 +157,11 @@ class Driver:
         self.folder.save_samples(kind, self.run.step, sample_rows(self.run, episodes))
 
     def _reduced_metrics(self) -> Row:
-        values = Metrics.merged(ranks.gather(self.run.metrics)).values()
+        values = Metrics.merged(self.run.gather(self.run.metrics)).values()
         alike = ("time/", "updates/")  # every rank has tallied these
-        return {k: v / ranks.world_size() if k.startswith(alike) else v for k, v in values.items()}
+        return {
+            k: v / self.run.mesh.data.size if k.startswith(alike) else v for k, v in values.items()
+        }
 
     def _recall(self) -> None:
         """Take up what the metrics so far imply. Only rank 0 is sure to see their file as it is."""
@@ -168,7 +169,7 @@ class Driver:
         self._warnings = Warnings(self.method, run.steps, len(self.validation or ()))
         self._validations: list[Row] = []
         self._best: set[int] = set()
-        for row in ranks.gather([] if ranks.rank() else [*self.folder.metrics()])[0]:
+        for row in run.mesh.broadcast([] if run.mesh.rank else [*self.folder.metrics()]):
             self._absorb(row)
 
     def _absorb(self, row: Row) -> list[str]:
@@ -235,7 +236,7 @@ class Driver:
         """Returns the latest step that is saved, if any is."""
         # Scoring fails on all ranks at once, and casts no doubt on the weights.
         scoring, state = isinstance(error, ScoringError), self._whole.state
-        if state and (scoring or failed_everywhere(error)):
+        if state and (scoring or failed_everywhere(self.run.mesh, error)):
             with suppress(InputError):  # which may be the very error
                 self._record()
             self._checkpoint(state, pruning=scoring)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from datetime import timedelta
 from importlib.util import find_spec
 from typing import Any
 
@@ -13,10 +14,10 @@ from etude.config.unused import no_effect
 from etude.data.chat.lengths import Encoder
 from etude.data.checking import Check
 from etude.data.tasks import TaskSet
-from etude.engine import ranks
 from etude.engine.device.hardware import Hardware, idle_gpu
 from etude.engine.device.memory import MemoryPlan, ModelSize, layer_matrices
 from etude.engine.load.policy import choose_trained
+from etude.engine.mesh import SOLO, Mesh
 from etude.engine.model.routing import routers_of
 from etude.engine.parallel.sharding import layers_of
 from etude.engine.vllm.start import VllmSetup
@@ -48,7 +49,12 @@ from etude.trainer.steering import Steering
 
 class Plan:
     def __init__(
-        self, config: Config, processes: int | None = None, gpu_memory: float | None = None
+        self,
+        config: Config,
+        processes: int | None = None,
+        gpu_memory: float | None = None,
+        *,
+        mesh: Mesh = SOLO,
     ) -> None:
         """Every rank makes one, and closes it.
 
@@ -56,34 +62,37 @@ class Plan:
         of so many GB.
         """
         with ExitStack() as cleanup:  # unless all goes well
-            self._settle(config, processes, gpu_memory, cleanup)
+            self._settle(config, mesh, processes, gpu_memory, cleanup)
             self.close = cleanup.pop_all().close
 
     def _settle(
-        self, config: Config, processes: int | None, gpu_memory: float | None, cleanup: ExitStack
+        self,
+        config: Config,
+        mesh: Mesh,
+        processes: int | None,
+        gpu_memory: float | None,
+        cleanup: ExitStack,
     ) -> None:
-        self.processes = processes or ranks.world_size()
         self.method = method = make_method(config)
         self.settings = settings = method.settings  # which may have other defaults
+        self.mesh = mesh = self._arranged(Mesh(shard=processes) if processes else mesh)
         check_installed(settings.trackers)
-        self.steering = Steering(settings)
+        self.steering = Steering(settings, mesh)
         self.policy = find_policy(settings)
         if not method.uses_logits:
             self.policy = replace(self.policy, source=self.policy.source.without_need_of_head())
         self.policy.source.check_trainable()
         self.teacher = self._find_teachers() if method.uses_teacher else None
         self.resolved = Resolved(method, config.typed)
-        self.folder = RunFolder(settings.out, writes=not ranks.rank())
-        self.resumption = Resumption(self.folder, self.resolved, self.policy.template)
-        precision = ranks.gather(self.resumption.precision)[0]
+        self.folder = RunFolder(settings.out, writes=not mesh.rank)
+        self.resumption = Resumption(mesh, self.folder, self.resolved, self.policy.template)
+        precision = mesh.broadcast(self.resumption.precision)
         hardware = (
-            Hardware.imagined(settings.device, precision, gpu_memory)
+            Hardware.imagined(settings.device, precision, gpu_memory, mesh)
             if gpu_memory
-            else Hardware.choose(settings.device, precision)
+            else Hardware.choose(settings.device, precision, mesh)
         )
-        self.hardware = replace(hardware, compiles=settings.compile).spread(
-            self.processes, self._shard_size(), settings.parallel.timeout
-        )
+        self.hardware = replace(hardware, compiles=settings.compile)
         self._check_savings()
         self.rollout = cleanup.enter_context(
             closing(rollout_of(settings.env, self.policy.template))
@@ -100,7 +109,7 @@ class Plan:
                 settings,
                 self.policy.source,
                 self.hardware,
-                self.processes,
+                self.mesh.processes,
                 starts=processes is None,
             )
         self.memory = self._plan_memory()
@@ -131,6 +140,17 @@ class Plan:
         steps = settings.steps or math.ceil(epochs * len(self.train) / settings.sample.prompts)
         self.steps = self.resumption.settle(self.train, self.validation, steps)
         self.resumption.inputs["precision"] = self.hardware.precision
+
+    def _arranged(self, mesh: Mesh) -> Mesh:
+        """The same processes, along the axes that `[parallel]` asks for."""
+        shard = min(self._shard_size() or mesh.processes, mesh.processes)
+        replicate, left_over = divmod(mesh.processes, shard)
+        if left_over:
+            raise InputError(
+                f"parallel.shard_size must divide the {mesh.processes} processes evenly."
+            )
+        timeout = timedelta(seconds=self.settings.parallel.timeout)
+        return Mesh(replicate, shard, group=mesh.group, timeout=timeout)
 
     def _shard_size(self) -> int | None:
         settings, size = self.settings, self.settings.parallel.shard_size
@@ -275,7 +295,7 @@ class Plan:
         own, frozen = self.settings, self.memory.frozen_parameters
         cached = activations and self.method.samples and not self.vllm
         gpus = self.hardware.device.type == "cuda"
-        gathers = activations and gpus and self.samples_builtin and self.hardware.shards > 1
+        gathers = activations and gpus and self.samples_builtin and self.hardware.mesh.shard > 1
         ways = {
             "set lora.rank": not own.lora.rank,
             "set lora.four_bit=true": own.lora.rank and not (own.lora.four_bit or self.vllm),
@@ -294,7 +314,7 @@ class Plan:
     def warnings(self) -> list[str]:
         """What should stay with the run, for whoever reads its results."""
         idle = None if self.hardware.memory else idle_gpu(self.settings.device)
-        gpus = [*filter(None, ranks.gather(idle))]
+        gpus = [*filter(None, self.mesh.gather(idle))]
         lasting = self.resumption.warnings + self._inputs.warnings
         return lasting + gpus[:1] + (self.vllm.warnings if self.vllm else [])
 
@@ -328,7 +348,7 @@ class Plan:
                 f"env.max_tokens ends an episode at {env.max_tokens:,} tokens, before "
                 f"sample.max_new_tokens ends a turn at {turn:,}. Raise it."
             )
-        if (idle := self.processes - self.settings.sample.prompts) > 0:
+        if (idle := self.mesh.processes - self.settings.sample.prompts) > 0:
             notes.append(f"{idle} processes will have no prompt to work on. Raise sample.prompts.")
         fixed = not self.rollout.makes_prompts  # or else rows that read alike are other tasks
         if fixed and (count := self.train.duplicates):

@@ -15,8 +15,8 @@ from typing import Any, cast
 
 import torch.distributed as dist
 
-from etude.engine import ranks
 from etude.engine.device.hardware import Hardware
+from etude.engine.mesh import Mesh
 from etude.errors import InputError, TrainingError, exit_status, first_line
 from etude.hiding import printable
 from etude.system.signals import STOP, overheard
@@ -106,13 +106,13 @@ def _lost(error: BaseException) -> bool:
     return unexplained and bool(_LOST.search(str(error)))
 
 
-def failed_everywhere(error: Exception) -> bool:
+def failed_everywhere(mesh: Mesh, error: Exception) -> bool:
     """Whether every rank has met an error too, so that they can still take a collective."""
-    if (size := ranks.world_size()) == 1:
+    if (size := mesh.size) == 1:
         return True
     if _lost(error):
         return False
-    store, deadline = cast(Any, dist.group.WORLD).get_group_store(), time.monotonic() + _GRACE
+    store, deadline = mesh.group.get_group_store(), time.monotonic() + _GRACE
     store.add("failed", 1)
     while store.add("failed", 0) % size:
         if time.monotonic() > deadline:
@@ -123,10 +123,10 @@ def failed_everywhere(error: Exception) -> bool:
 
 
 @contextmanager
-def joined(hardware: Hardware, timeout: float) -> Iterator[None]:
+def joined(hardware: Hardware, timeout: float) -> Iterator[Mesh]:
     """Does nothing in a single process, or where the caller has set up torch.distributed."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or dist.is_initialized():
-        yield
+        yield Mesh.world()
         return
     limit = timedelta(seconds=timeout)
     try:
@@ -151,10 +151,10 @@ def joined(hardware: Hardware, timeout: float) -> Iterator[None]:
             cast(Any, store).clone(), rank, size, min(timeout, _SILENCE), signalled
         )
         try:
-            yield
-            ranks.gather(None)
+            yield (mesh := Mesh.world())
+            mesh.barrier()
             watch.stop()
-            ranks.gather(None)  # so that the store outlives every watch
+            mesh.barrier()  # so that the store outlives every watch
         except BaseException as error:
             if (first := watch.report(error)) is error:
                 raise

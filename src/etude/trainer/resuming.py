@@ -7,9 +7,9 @@ from etude.config.section import leaves
 from etude.data.chat.template import Template
 from etude.data.leniency import LENIENCY
 from etude.data.tasks import TaskSet
-from etude.engine import ranks
 from etude.engine.device.hardware import FIRST_AUTO
 from etude.engine.load.location import copy_in
+from etude.engine.mesh import Mesh
 from etude.engine.parallel.state import load_state
 from etude.errors import InputError
 from etude.runs.best import best_steps, setup_of
@@ -40,9 +40,11 @@ def _validation_keys(tables: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class Resumption:
-    def __init__(self, folder: RunFolder, resolved: Resolved, template: Template) -> None:
+    def __init__(
+        self, mesh: Mesh, folder: RunFolder, resolved: Resolved, template: Template
+    ) -> None:
         """Refuses a folder that holds another run, as far as can be told without the rows."""
-        self._folder, self._resolved = folder, resolved
+        self._mesh, self._folder, self._resolved = mesh, folder, resolved
         self.warnings: list[str] = []  # which stay with the run
         found = {key: fingerprint(key, value) for key, value in resolved.named()}
         self._prints = {key: value for key, value in found.items() if value}
@@ -96,7 +98,7 @@ class Resumption:
     def settle(self, train: TaskSet, validation: TaskSet | None, steps: int) -> int:
         """A collective. Finds the checkpoint, and returns the run's length."""
         folder, settings = self._folder, self._resolved.settings
-        self.checkpoint = last_whole(folder.checkpoints())
+        self.checkpoint = last_whole(self._mesh, folder.checkpoints())
         if self.checkpoint is None and folder.model.is_dir():
             raise InputError(
                 f"out: the run in {folder.path} has finished, and has no checkpoint to go on "
@@ -104,7 +106,7 @@ class Resumption:
             )
         state = load_state(self.checkpoint, "data", "step", "reading") if self.checkpoint else {}
         start, files = None if self.checkpoint else settings.branch, self._prints.get("model")
-        self.branch = Branch(start, self._resolved, files) if start else None
+        self.branch = Branch(self._mesh, start, self._resolved, files) if start else None
         self.step = self.branch.step if self.branch else int(state.get("step", 0))
         if self.checkpoint and settings.branch:
             self._refuse_another_start(settings.branch, files)
@@ -133,7 +135,7 @@ class Resumption:
                 f"The rows of data.train are not those of {self.branch.run.path}, so they are "
                 "taken from their start."
             )
-        self.finished = ranks.gather(self.step == steps and folder.finished)[0]
+        self.finished = self._mesh.broadcast(self.step == steps and folder.finished)
 
         edits = self._before.get("edits", 0) + self._note_edits()
         setups = self._setups(validation, edits)
@@ -154,7 +156,7 @@ class Resumption:
         was, known = (self._stored or {}).get("branch"), self._before.get("start")
         if was and (real_path(was) == real_path(given) or not known):
             return
-        if Branch(given, self._resolved, files).fingerprint != known:
+        if Branch(self._mesh, given, self._resolved, files).fingerprint != known:
             self._refuse([f"branch was {was or 'unset'}, now {given}"])
 
     def _other_rows(self, state: Mapping[str, Any]) -> None:
@@ -209,7 +211,7 @@ class Resumption:
             old, new = map(_validation_keys, (self._stored, self._resolved.tables()))
             setups += ["unrecorded"] * (old != new)
         setups += [now] * (now not in setups)
-        self.setup = ranks.gather(setups.index(now))[0]
+        self.setup = self._mesh.broadcast(setups.index(now))
         if earlier and self._stored and self.setup != setup_of(earlier[-1]):
             then = "so results are compared, and the best step is chosen, only among like ones"
             if self.finished:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from etude.engine import ranks
 from etude.engine.load.classifier import as_classifier
+from etude.engine.mesh import Mesh
 from etude.engine.parallel.state import load_state, on_disk, save_state, write_once
 from etude.engine.update.optimizer import Optimizer
 from etude.errors import InputError, explained
@@ -31,6 +31,10 @@ class Saver:
     data_digest: str
     frozen_digest: str  # of the weights that checkpoints leave out
 
+    @property
+    def _mesh(self) -> Mesh:
+        return self.method.run.mesh
+
     def state(self) -> dict[str, Any]:
         run = self.method.run
         return {
@@ -53,15 +57,15 @@ class Saver:
         run = self.method.run
 
         def write(folder: Path) -> None:
-            write_once(run.policy.save, folder, run.template.stop_ids)
-            save_state(state, folder)
-            seal(folder)
+            write_once(self._mesh, run.policy.save, folder, run.template.stop_ids)
+            save_state(self._mesh, state, folder)
+            seal(self._mesh, folder)
 
-        if not ranks.gather((target := self.folder.checkpoint(state["step"])).exists())[0]:
-            write_folder(target, write)
+        if not self._mesh.broadcast((target := self.folder.checkpoint(state["step"])).exists()):
+            write_folder(self._mesh, target, write)
 
     def prune(self, best: Collection[int]) -> None:
-        write_once(self.folder.prune, self.method.run.settings.checkpoint.keep, best)
+        write_once(self._mesh, self.folder.prune, self.method.run.settings.checkpoint.keep, best)
 
     def model(self, wanted: Sequence[int] = ()) -> None:
         """Of the first `wanted` step that is still kept, or else of this one. It ends the run."""
@@ -69,22 +73,26 @@ class Saver:
         for step in wanted:
             if step == run.step:
                 break
-            if not damage(checkpoint := self.folder.checkpoint(step)):
+            if not damage(self._mesh, checkpoint := self.folder.checkpoint(step)):
                 self._load(checkpoint)
-                write_once(self.folder.choose, step)
+                write_once(self._mesh, self.folder.choose, step)
                 break
 
         def write(folder: Path) -> None:
-            with on_disk():  # only rank 0 can fail, and only after the weights are gathered
+            with on_disk(
+                self._mesh
+            ):  # only rank 0 can fail, and only after the weights are gathered
                 run.policy.export(folder, run.template.stop_ids)
             if (head := self.method.classifier_head()) is not None:
-                write_once(as_classifier, folder, head, run.template.tokenizer.pad_token_id)
-            write_once(write_card, folder, self.folder, run.step)
-            seal(folder)
-            write_once(carry_over, self.folder.model, folder)
+                write_once(
+                    self._mesh, as_classifier, folder, head, run.template.tokenizer.pad_token_id
+                )
+            write_once(self._mesh, write_card, folder, self.folder, run.step)
+            seal(self._mesh, folder)
+            write_once(self._mesh, carry_over, self.folder.model, folder)
 
-        write_folder(self.folder.model, write)
-        write_once(self.folder.finish)
+        write_folder(self._mesh, self.folder.model, write)
+        write_once(self._mesh, self.folder.finish)
 
     def restore(self, folder: Path) -> None:
         if load_state(folder, "frozen")["frozen"] != self.frozen_digest:
@@ -107,7 +115,9 @@ class Saver:
 
     def _load(self, folder: Path) -> None:
         run = self.method.run
-        state = load_state(folder, like=self.state() if run.policy.hardware.shards > 1 else None)
+        state = load_state(
+            folder, like=self.state() if run.policy.hardware.mesh.shard > 1 else None
+        )
         run.policy.restore(folder, state.get("policy"))
         run.step, run.stream.position = state["step"], state["position"]
         run.stop_reason = state["stop_reason"]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from etude.config.tables import Settings
-from etude.engine import ranks
+from etude.engine.mesh import Mesh
 from etude.errors import InputError, ScoringError
 from etude.runs.best import since_best
 from etude.system.isolation import contained
@@ -14,17 +14,18 @@ Row = Mapping[str, float]
 
 
 class Steering:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, mesh: Mesh) -> None:
+        self._mesh = mesh
         self._patience, self._metric = settings.eval.patience, settings.checkpoint.best
         self._callbacks = [*map(_callback, settings.callbacks)]
 
     def reason_to_stop(self, row: Row, earlier: Sequence[Row]) -> str | None:
         """A collective. `earlier` are the validations before this row."""
-        with ranks.together(), contained():
-            reasons = [] if ranks.rank() else [_called(own, row) for own in self._callbacks]
+        with self._mesh.together(), contained():
+            reasons = [] if self._mesh.rank else [_called(own, row) for own in self._callbacks]
         if "time/eval" in row:
             reasons.append(self.out_of_patience([*earlier, row]))
-        return ranks.gather(next(filter(None, reasons), None))[0]
+        return self._mesh.broadcast(next(filter(None, reasons), None))
 
     def out_of_patience(self, validations: Sequence[Row]) -> str | None:
         if self._patience and since_best(validations, self._metric) >= self._patience:

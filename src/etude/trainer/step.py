@@ -5,7 +5,6 @@ Every rank runs all of it, each on its own share of the episodes.
 
 from collections.abc import Callable
 
-from etude.engine import ranks
 from etude.engine.update.gradients import Objective
 from etude.engine.update.optimizer import Optimizer
 from etude.episode import Group, flatten, place
@@ -26,7 +25,7 @@ def step(
         collected = method.collect(tasks)  # the rollout plays them, and the rewards score them
 
     # Now that their lengths are known, deal the groups out again by their tokens.
-    collected = ranks.rebalanced([*filter(None, collected)], lambda g: place(g[0]), _tokens)
+    collected = run.mesh.data.rebalanced([*filter(None, collected)], lambda g: place(g[0]), _tokens)
 
     doing("updating")
     with run.metrics.timing("credit"):
@@ -44,7 +43,9 @@ def step(
 def _update(method: Method, optimizer: Optimizer, groups: list[Group]) -> None:
     run, sample = method.run, method.run.settings.sample
     objective = Objective(method.losses(), sample.temperature, method.unit, method.has_signal)
-    batches = [*minibatches(groups, run.settings, run.step, whole=method.unit == "group")]
+    batches = [
+        *minibatches(groups, run.settings, run.step, run.mesh.data, whole=method.unit == "group")
+    ]
 
     # Old log-probs are the policy's before any update. The first update finds its own, unless it
     # needs a whole episode's at once.
@@ -56,7 +57,7 @@ def _update(method: Method, optimizer: Optimizer, groups: list[Group]) -> None:
     for batch in batches:
         method.before_update(batch)
         optimizer.update(objective, batch, run.metrics)
-        if not all(ranks.gather(method.after_update())):
+        if not all(run.mesh.gather(method.after_update())):
             break
 
 

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 
 from etude.data.tasks import TaskSet
-from etude.engine import ranks
+from etude.engine.mesh import RankError
 from etude.episode import Group, Task, flatten
 from etude.methods.method import Method
-from etude.methods.state import RunState
 from etude.metrics import Metrics
+from etude.run_state import RunState
 
 log = logging.getLogger(__name__)
 
@@ -29,9 +29,9 @@ def validate(run: RunState, tasks: TaskSet, method: Method | None = None) -> Ite
 
     A collective, so every rank must run it to its end.
     """
-    size = max(1, _EPISODES // run.settings.eval.samples) * ranks.world_size()
+    size = max(1, _EPISODES // run.settings.eval.samples) * run.mesh.data.size
     for start in range(0, len(tasks), size):
-        numbers = ranks.share(range(start, min(start + size, len(tasks))))
+        numbers = run.mesh.data.share(range(start, min(start + size, len(tasks))))
         some = [replace(tasks.task(n, position=n), held_out=True) for n in numbers]
         with run.environments():
             groups = _collected(method, some) if method and method.samples else None
@@ -53,12 +53,12 @@ def _collected(method: Method, tasks: Sequence[Task]) -> list[Group] | None:
     run, metrics = method.run, method.run.metrics
     run.metrics = Metrics()
     built_in = type(method).collect.__module__.startswith("etude.")
-    guard = nullcontext() if built_in else ranks.all_or_none()
+    guard = nullcontext() if built_in else run.mesh.all_or_none()
     try:
         with guard, run.validation() as rounds, _unchanged(method):
             returned = {*flatten(method.collect(tasks))}
         metrics.absorb(run.metrics)
-    except ranks.RankError as error:
+    except RankError as error:
         log.warning(
             "Warning: %s.collect failed on the validation rows, which are sampled without it. It "
             "must allow for groups of eval.samples, or check run.validating. (%s)",

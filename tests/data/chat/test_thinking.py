@@ -17,7 +17,7 @@ def test_the_opening_is_read_and_shown_but_not_trained(tmp_path):
     for episode in flatten(run.sample(run.stream.take(1))):
         assert tiny.tokenizer().decode(episode.task.prompt_ids).endswith("assistant\nSo:")
         assert episode.text.startswith("So:")
-        assert len(episode.completion_ids) == len(episode.sampler_logprobs) <= 12
+        assert len(episode.completion_ids) == len(episode.sampled.logprobs) <= 12
 
 
 def test_a_tag_that_the_template_opens_is_not_opened_again():

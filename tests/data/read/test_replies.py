@@ -103,7 +103,7 @@ def test_labels_as_people_write_them():
     planned = plan("kto", [*rows, tiny.PAIRS[0]])
     groups = from_data([planned.train.task(n, n) for n in range(len(planned.train))])
     assert [group[0].task.label for group in groups[:-1]] == [True] * 6 + [False] * 6
-    assert [episode.logged["pair"] for episode in groups[-1]] == ["chosen", "rejected"]
+    assert [episode.side for episode in groups[-1]] == ["chosen", "rejected"]
     assert "1 rows of data.train have an empty label: skipped." in planned.notes()
 
 

@@ -58,7 +58,7 @@ def test_an_idle_rank_runs_backward_and_decoding_keeps_the_one_token_kernel(monk
     policy = tiny.policy(plain)
     calls.clear()
     with monkeypatch.context() as patch:
-        patch.setattr("etude.engine.ranks.equalize", lambda batches: [*batches, []])
+        patch.setattr("etude.engine.mesh.Mesh.equalize", lambda _, batches: [*batches, []])
         assert accumulate(policy, LIKELIHOOD, [], Metrics())
     assert not calls
     episodes = flatten(tiny.groups(prompts=(5,), lengths=(0,)))

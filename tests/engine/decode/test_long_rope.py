@@ -49,4 +49,4 @@ def test_each_token_is_drawn_at_the_scale_of_its_own_row_so_far(models):
         assert (len(ids), episode.truncated) == (10, True)
         steps = [plain(torch.tensor([[*prompt, *ids[:n]]])).logits[0, -1] for n in range(10)]
         expected = torch.stack(steps).log_softmax(-1)[range(10), ids]
-        assert episode.sampler_logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+        assert episode.sampled.logprobs == pytest.approx(expected.tolist(), abs=1e-4)

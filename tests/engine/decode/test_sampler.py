@@ -42,7 +42,7 @@ def test_greedy_samples_equal_generate_and_logprobs_equal_a_plain_forward(kind):
     for episode in episodes:
         expected = oracle.logprobs(plain, episode, 0.7)
         torch.testing.assert_close(
-            torch.tensor(episode.sampler_logprobs), expected, atol=1e-4, rtol=0
+            torch.tensor(episode.sampled.logprobs), expected, atol=1e-4, rtol=0
         )
 
 
@@ -186,7 +186,7 @@ def test_a_scripted_two_turn_episode_has_a_plain_forwards_gradient(kind):
         assert episode.trainable[length - 4 : length + 1] == [True, False, False, False, True]
         mask = torch.tensor(episode.trainable)
         expected = oracle.logprobs(plain, episode)[mask]
-        recorded = torch.tensor(episode.sampler_logprobs)[mask]
+        recorded = torch.tensor(episode.sampled.logprobs)[mask]
         torch.testing.assert_close(recorded, expected, atol=1e-4, rtol=0)
         total += expected.sum()
     (total / sum(episode.token_count for episode in episodes)).backward()

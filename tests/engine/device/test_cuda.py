@@ -87,7 +87,7 @@ def test_fp32_equals_a_plain_forward(kind):
     episodes = flatten(tiny.groups(lengths=(0,) * 4))
     BuiltinSampler(policy, Ending(STOPS), 200).extend(episodes, Sampling(20))
     for episode in episodes:
-        recorded = torch.tensor(episode.sampler_logprobs)
+        recorded = torch.tensor(episode.sampled.logprobs)
         torch.testing.assert_close(recorded, oracle.logprobs(plain, episode), atol=1e-3, rtol=0)
 
 
@@ -101,7 +101,7 @@ def test_bf16_takes_flash_and_a_graph_and_sampler_and_trainer_agree_after_update
         optimizer.update(LIKELIHOOD, tiny.groups(seed=seed), Metrics())
         episodes = flatten(tiny.groups(lengths=(0,) * 50))  # enough for graphs of three sizes
         BuiltinSampler(policy, Ending(STOPS), 10_000).extend(episodes, Sampling(30, seed=seed))
-    recorded = torch.tensor([value for e in episodes for value in e.sampler_logprobs])
+    recorded = torch.tensor([value for e in episodes for value in e.sampled.logprobs])
     assert (torch.cat(policy.logprobs(episodes, 1.0)) - recorded).abs().mean() < 0.02
 
 

@@ -71,5 +71,5 @@ def test_a_captured_step_copies_no_experts(monkeypatch):
     operators = {str(call[0]) for graph in captured for call in graph.calls}
     assert any("grouped_mm" in name for name in operators)
     for episode in episodes:
-        sampled = torch.tensor(episode.sampler_logprobs)
+        sampled = torch.tensor(episode.sampled.logprobs)
         torch.testing.assert_close(sampled, oracle.logprobs(plain, episode), atol=1e-4, rtol=0)

@@ -95,7 +95,7 @@ def test_graphs_outlast_updates_and_read_the_new_weights(kind, lora, dtype, monk
         optimizer.update(objective, tiny.groups(), Metrics())
         episodes = flatten(tiny.groups(lengths=(0, 0), seed=policy.version))
         sampler.extend(episodes, Sampling(5, temperature))
-        sampled = torch.tensor([e.sampler_logprobs for e in episodes]).flatten()
+        sampled = torch.tensor([e.sampled.logprobs for e in episodes]).flatten()
         return (torch.cat(policy.logprobs(episodes, temperature)) - sampled).abs().mean()
 
     limit = 1e-4 if dtype == torch.float32 else 0.06

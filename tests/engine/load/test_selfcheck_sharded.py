@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 
 import etude
-from etude.engine import ranks
 from etude.engine.attention.kv_cache import DecodeStep
 from etude.engine.attention.tree_layout import TreeLayout
+from etude.engine.mesh import Mesh
 
 import launching
 import tiny
@@ -82,7 +82,7 @@ def run_rank(rank, size, folder):
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
     results = {"validated": most_held("sft", folder / "validated", VALIDATED)}
     with vllm_stand_in.server(deep()) as engine:
-        server = {"vllm.url": ranks.gather(engine.url)[0]}
+        server = {"vllm.url": Mesh.world().gather(engine.url)[0]}
         for case, (method, changes) in NEVER_WHOLE.items():
             own = changes | (server if "vllm" in case else {})
             results[case] = most_held(method, folder / case, own)

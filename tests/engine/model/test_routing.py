@@ -85,7 +85,7 @@ def test_the_samplers_routing_is_recorded_and_replayed(kind, tmp_path):
     for episode in (episodes := flatten(groups)):
         layers, logprobs = routed(plain, episode)
         (-(episode.advantages * logprobs).mean() / len(episodes)).backward()
-        recorded = np.frombuffer(b"".join(episode.routes.values()), np.int16).reshape(
+        recorded = np.frombuffer(b"".join(episode.sampled.routes.values()), np.int16).reshape(
             -1, len(layers), 2
         )
         expected = torch.stack([chosen for *_, chosen in layers], 1)
@@ -96,11 +96,11 @@ def test_the_samplers_routing_is_recorded_and_replayed(kind, tmp_path):
 
     # As if rounding had sent one episode's last token to other experts in the last layer.
     episode, count = episodes[0], layers[-1][0].shape[1]
-    route = np.frombuffer(episode.routes[last := episode.token_count - 1], np.int16).copy()
+    route = np.frombuffer(episode.sampled.routes[last := episode.token_count - 1], np.int16).copy()
     route[-2:] = (
         (route[-2:] + 1) % count if abs(route[-1] - route[-2]) != count // 2 else route[-2:] ^ 1
     )
-    episode.routes[last], before = route.tobytes(), episode.old_logprobs
+    episode.sampled.routes[last], before = route.tobytes(), episode.old_logprobs
     taken = []
     block = [m for m in run.policy.module.modules() if hasattr(m, "experts")][-1]
     block.experts.register_forward_pre_hook(lambda _, given: taken.append(given[1][-1].tolist()))

@@ -39,7 +39,7 @@ def check_exact(kind, base, loop):
     patch = plain.module.config.image_token_id  # which plain transformers cannot have in a reply
     groups = loop.method.credit([[e for e in g if patch not in e.completion_ids] for g in groups])
     for episode in (episodes := flatten(groups)):
-        logprobs, sampled = plain.logprobs(episode), torch.tensor(episode.sampler_logprobs)
+        logprobs, sampled = plain.logprobs(episode), torch.tensor(episode.sampled.logprobs)
         torch.testing.assert_close(sampled, logprobs.detach(), atol=2e-4, rtol=0)
         (-(episode.advantages * logprobs).mean() / len(episodes)).backward()
     found, expected = oracle.method_gradients(loop, groups), oracle.gradients(plain.module)

@@ -132,8 +132,8 @@ def test_in_bf16_sampler_and_trainer_agree_after_several_updates(lora):
         BuiltinSampler(policy, Ending(), 1000).extend(episodes, Sampling(16, seed=seed))
         if seed < 4:
             optimizer.update(LIKELIHOOD, [episodes], Metrics())
-    sampler = torch.tensor([episode.sampler_logprobs for episode in episodes])
-    assert {episode.policy_version for episode in episodes} == {4}
+    sampler = torch.tensor([episode.sampled.logprobs for episode in episodes])
+    assert {version for episode in episodes for version in episode.sampled.versions} == {4}
     assert (torch.stack(policy.logprobs(episodes, 1.0)) - sampler).abs().mean() < 0.02
     # A sampler that still had the first weights would be this far off.
     assert (torch.stack([oracle.logprobs(plain, e) for e in episodes]) - sampler).abs().mean() > 0.3

@@ -66,7 +66,7 @@ def test_adapted_ends_train_sample_and_export_as_in_peft(kind, unit, tmp_path, s
     )
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "model", attn_implementation="eager")
     for episode in new:
-        sampled = torch.tensor(episode.sampler_logprobs)
+        sampled = torch.tensor(episode.sampled.logprobs)
         torch.testing.assert_close(sampled, oracle.logprobs(merged, episode), atol=1e-4, rtol=0)
 
 

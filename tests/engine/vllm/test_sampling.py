@@ -60,8 +60,8 @@ def assert_on_policy(run, temperature=1.0):
     for episode in episodes:
         with torch.no_grad():
             expected = oracle.logprobs(plain(run.policy), episode, temperature).tolist()
-        assert episode.sampler_logprobs == pytest.approx(expected, abs=1e-4)
-        assert episode.policy_version == run.policy.version
+        assert episode.sampled.logprobs == pytest.approx(expected, abs=1e-4)
+        assert {*episode.sampled.versions} == {run.policy.version}
     return episodes
 
 
@@ -186,8 +186,8 @@ def test_draws_are_keyed_and_the_padding_is_never_drawn(where, started):
     for episode in episodes:
         own = oracle.logits(module, episode)[:, : tiny.VOCABULARY].log_softmax(-1)
         expected = own[range(len(own)), episode.completion_ids].tolist()
-        assert episode.sampler_logprobs == pytest.approx(expected, abs=1e-4)
-        assert episode.entropy == pytest.approx(-sum(expected), abs=1e-3)
+        assert episode.sampled.logprobs == pytest.approx(expected, abs=1e-4)
+        assert episode.sampled.entropy == pytest.approx(-sum(expected), abs=1e-3)
 
 
 @both
@@ -199,9 +199,11 @@ def test_kept_ids_and_entropy_are_the_built_in_sampler_s(where, top_k, top_p, st
     for episode in flatten(loop.run.sample(loop.run.take(1))):
         whole = oracle.logits(tiny.model(), episode).detach().log_softmax(-1)
         logprobs, ids = _truncate(whole, Sampling(4, 1.0, top_p, top_k))
-        assert [{*kept} for kept in episode.kept_ids] == [{*row} - {-1} for row in ids.tolist()]
+        assert [{*kept} for kept in episode.sampled.kept_ids.values()] == [
+            {*row} - {-1} for row in ids.tolist()
+        ]
         entropy = -(logprobs.exp() * logprobs).nansum()
-        assert episode.entropy == pytest.approx(float(entropy), abs=1e-3)
+        assert episode.sampled.entropy == pytest.approx(float(entropy), abs=1e-3)
     assert loop.step()["sampling/sampling_logp_difference/mean"] < 1e-5
 
 
@@ -301,9 +303,9 @@ def test_samples_made_ahead_are_as_stale_as_is_logged(bound, ages, loads, starte
         assert (row["sampling/sampling_logp_difference/mean"] > 1e-3) == bool(age)
         assert sorted(group[0].task.position for group in seen[-1]) == [2 * step, 2 * step + 1]
         for episode in flatten(seen[-1]):
-            assert episode.policy_version == step - age
+            assert {*episode.sampled.versions} == {step - age}
             expected = oracle.logprobs(weights[step - age], episode).tolist()
-            assert episode.sampler_logprobs == pytest.approx(expected, abs=1e-4)
+            assert episode.sampled.logprobs == pytest.approx(expected, abs=1e-4)
     assert (len(engine.generated), len(engine.loads)) == (5 * 4, loads)  # none twice or in vain
 
 
@@ -313,7 +315,7 @@ def test_validation_is_never_stale_and_spoils_nothing_made_ahead(started):
     loop.step()
     for episode in flatten(run.sample(run.peek(2), 2, Sampling(4, stream=1))):
         expected = oracle.logprobs(plain(run.policy), episode).tolist()
-        assert episode.sampler_logprobs == pytest.approx(expected, abs=1e-4)
+        assert episode.sampled.logprobs == pytest.approx(expected, abs=1e-4)
     assert loop.step()["sampling/staleness"] == 1
     assert len(engine.loads) == 2
 
@@ -328,7 +330,7 @@ def test_dynamic_sampling_keeps_within_the_bound(started):
 
     def watched(tasks):
         groups = collect(tasks)
-        ages.extend(loop.run.policy.version - e.policy_version for e in flatten(groups))
+        ages.extend(loop.run.policy.version - e.sampled.versions[0] for e in flatten(groups))
         return groups
 
     loop.method.collect = watched
@@ -350,7 +352,7 @@ def test_a_game_is_played_turn_by_turn_on_the_present_weights(where, started):
                 own = torch.tensor(episode.trainable)
                 with torch.no_grad():
                     expected = oracle.logprobs(weights, episode)[own]
-                found = torch.tensor(episode.sampler_logprobs)[own]
+                found = torch.tensor(episode.sampled.logprobs)[own]
                 torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
             assert row["grad_norm"] > 0
     finally:

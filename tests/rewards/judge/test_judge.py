@@ -28,7 +28,7 @@ def judged(verdict, texts, *others, task=TASK, **options):
         chat(lambda asked, body: bodies.append(body) or verdict(asked, body)) as url,
         build(url, *others, model="wise", **options) as rewards,
     ):
-        rewards.score([group], call)
+        rewards.review(rewards.score([group], call))
     return group, call.metrics.values(), bodies
 
 

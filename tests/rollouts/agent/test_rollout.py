@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from etude.engine import ranks
+from etude.engine.mesh import Mesh
 from etude.engine.parallel import sharding
 from etude.episode import flatten
 from etude.errors import InputError, ScoringError
@@ -193,18 +193,18 @@ def check_gradient(folder):
 
         with register_optimizer_step_pre_hook(keep):
             driver.step()
-    episodes = flatten(groups := ranks.pooled(groups))
+    episodes = flatten(groups := Mesh.world().concat(groups))
     assert [len(group) for group in groups] == [3] * 3
     assert {len(episode.branches) for episode in episodes} == {1, 3}
     for group in groups:
-        rewards = torch.tensor([episode.outcome.value for episode in group])
+        rewards = torch.tensor([episode.interaction.outcome.value for episode in group])
         for advantage, e in zip((rewards - rewards.mean()) / (rewards.std() + 1e-4), group):  # noqa: B905
             for branch in e.branches:
                 prompt, own = branch.task.prompt_ids, branch.of(e.completion_ids)
                 logits = plain(torch.tensor([[*prompt, *own]])).logits[0, len(prompt) - 1 : -1]
                 mask = torch.tensor(branch.of(e.trainable))
                 logprobs = logits.log_softmax(-1)[range(len(own)), own][mask]
-                sampled = torch.tensor(branch.of(e.sampler_logprobs))[mask]
+                sampled = torch.tensor(branch.of(e.sampled.logprobs))[mask]
                 torch.testing.assert_close(logprobs, sampled, atol=1e-4, rtol=0)
                 total -= advantage * logprobs.sum()
     (total / sum(episode.token_count for episode in episodes)).backward()
@@ -229,7 +229,7 @@ def test_lockstep_does_not_depend_on_which_agent_is_quicker(tmp_path):
             return len(say(own, user("a"), first, user("b")).content)
 
         own = {"env.lockstep": True, "sample.group_size": 3, "sample.max_new_tokens": 8}
-        return [e.sampler_logprobs for e in play(tmp_path / name, [None], body, **own)[0]]
+        return [e.sampled.logprobs for e in play(tmp_path / name, [None], body, **own)[0]]
 
     assert logprobs("a", [0, 0.1, 0.2]) == logprobs("b", [0.2, 0, 0])
 

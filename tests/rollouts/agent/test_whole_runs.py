@@ -61,7 +61,7 @@ def test_a_call_is_continued_by_its_ids_and_a_fork_reads_as_the_template_writes(
     with acting.running(tmp_path, **own) as driver, acting.saying(lines, spelling, end=""):
         [episode] = flatten(driver.run.sample(driver.run.take(1), 1))
 
-    assert (episode.outcome.value, len(episode.branches)) == (1, 2)
+    assert (episode.interaction.outcome.value, len(episode.branches)) == (1, 2)
     trained = torch.tensor(episode.completion_ids)[torch.tensor(episode.trainable)]
     assert trained.tolist() == [*first, *last, *last]
     numbered = calling | {"tool_calls": [call("add", a=2) | {"id": "call00000"}]}

@@ -64,7 +64,11 @@ def test_a_factory_as_trl_has_it(tmp_path, caplog):
         assert f"{counter.row['prompt']} Reach {counter.target}." in WORDS.decode(
             episode.task.prompt_ids
         )
-        assert (closed_when_scored, counter.closed, episode.environment) == (False, True, None)
+        assert (closed_when_scored, counter.closed, episode.interaction.environment) == (
+            False,
+            True,
+            None,
+        )
     targets = [counter.target for counter, _ in seen]
     assert targets[0] == targets[1] != targets[2] == targets[3]
     assert not caplog.records
@@ -162,7 +166,7 @@ def test_in_lockstep_a_factorys_methods_go_on_with_the_draws_of_its_reset(tmp_pa
     for episode in episodes:
         alone = random.Random(int(prompt(episode)))
         assert episode.messages[-2]["content"] == str(alone.random())
-        assert episode.outcome.value == alone.random()
+        assert episode.interaction.outcome.value == alone.random()
 
 
 @pytest.mark.parametrize(

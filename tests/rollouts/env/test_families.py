@@ -75,7 +75,7 @@ def test_the_ids_that_are_trained_were_sampled_and_the_two_agree(name, tmp_path)
         assert [m["content"] for m in episode.messages[-2:]] == ["5", answer]
         assert split_thinking(episode.text)[1].strip() == answer
         logprobs = oracle.logprobs(plain, episode)[mask]
-        sampled = torch.tensor(episode.sampler_logprobs)[mask]
+        sampled = torch.tensor(episode.sampled.logprobs)[mask]
         torch.testing.assert_close(sampled, logprobs.detach(), atol=1e-4, rtol=0)
         loss -= advantage * 0.5 / (0.5**0.5 + 1e-4) * logprobs.mean() / 2
     loss.backward()

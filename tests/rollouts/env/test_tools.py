@@ -42,7 +42,7 @@ def test_a_call_is_answered_and_only_the_policys_tokens_are_trained(tmp_path):
         assert (episode.text, episode.truncated) == ("5", False)
         own = torch.tensor(episode.trainable)
         expected = oracle.logprobs(tiny.model(), episode)[own]
-        torch.testing.assert_close(torch.tensor(episode.sampler_logprobs)[own], expected.float())
+        torch.testing.assert_close(torch.tensor(episode.sampled.logprobs)[own], expected.float())
     assert (row["env/turns"], row["env/calls"], row["env/failed_calls"]) == (2, 1, 0)
     assert row["completions/mean_length"] == len(call("add", a=2, b=3)) + 3
 

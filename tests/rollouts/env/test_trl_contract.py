@@ -98,7 +98,7 @@ def test_rewards_get_a_list_as_a_list_and_the_model_reads_it_as_text(tmp_path):
     episodes, _ = played(tmp_path, lines, **{"env.tools": [rows, add], "rewards": [reward]})
     assert seen == [[[(0, "x")], [], "3"]] * 4
     assert results(episodes[0]) == ['[[0, "x"]]', "[]", "3"]
-    assert not episodes[0].listed
+    assert not episodes[0].interaction.listed
 
 
 def alarmed(seconds: int) -> str:

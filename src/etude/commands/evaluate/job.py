@@ -25,10 +25,10 @@ from etude.engine.load.progress import no_progress_bars_for_weights
 from etude.episode import Episode
 from etude.errors import ScoringError, TrainingError
 from etude.hiding import hide
-from etude.methods.state import RunState
 from etude.rewards.passing import Passing
 from etude.rewards.weighted import Rewards
 from etude.rollouts.player import Player
+from etude.run_state import RunState
 from etude.runs.display import Display
 from etude.runs.folder import RunFolder
 from etude.runs.samples import described

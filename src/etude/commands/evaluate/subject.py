@@ -7,6 +7,7 @@ from etude.config.tables.env import KINDS
 from etude.data.leniency import lenient
 from etude.data.read.replies import Replies
 from etude.data.tasks import TaskSet
+from etude.engine.mesh import SOLO
 from etude.errors import InputError
 from etude.methods.dpo import DPO
 from etude.methods.kto import KTO
@@ -32,7 +33,7 @@ class Subject:
             key, named = "baseline.model", dict(settings.baseline)
         self.role, self.name = role, named["model"]
         folder = user_path(self.name)
-        if (folder / "checksums.json").is_file() and (problem := damage(folder)):
+        if (folder / "checksums.json").is_file() and (problem := damage(SOLO, folder)):
             raise InputError(f"{role}: the checkpoint {folder} is damaged: {problem}.")
         self.policy = find_policy(settings, key, self.name, named["tokenizer"])
         # Each has its own, as each reads tools and turns through its own template.

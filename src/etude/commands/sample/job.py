@@ -236,8 +236,8 @@ class _Writing:
 
 def _fault(episode: Episode) -> str | None:
     """What went wrong with the server, the environment, a tool or a reward, and not the reply."""
-    if episode.outcome.crashed:
-        return episode.outcome.feedback
+    if episode.interaction.outcome.crashed:
+        return episode.interaction.outcome.feedback
     faults = [f"the reward {k}: {s.feedback}" for k, s in episode.scores.items() if s.crashed]
     fault = episode.extras.get("refusal") or broken_tool(episode) or next(iter(faults), None)
     return f"{episode.task.origin}: {fault}" if fault else None

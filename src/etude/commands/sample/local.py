@@ -34,6 +34,7 @@ class LocalWriter:
         own, seed = self._settings.sample, self._settings.seed
         sampling = Sampling(own.max_new_tokens, own.temperature, own.top_p, own.top_k, seed)
         Player(self._sampler, self.policy.template, self.rollout).play(episodes, sampling)
+        self.rollout.review(episodes, self.rollout.reports(episodes))
 
     def release(self) -> None:
         self.rollout.release()

@@ -30,7 +30,7 @@ def flaw(episode: Episode) -> str | None:
     """Why it is left out, whatever it would score."""
     if "refusal" in episode.extras:
         return "refused"
-    if episode.outcome.crashed:
+    if episode.interaction.outcome.crashed:
         return "crashed"
     if episode.played:
         return _flaw_in_turns(episode)
@@ -50,7 +50,10 @@ def _flaw_in_turns(episode: Episode) -> str | None:
         return "truncated"
     if any(turn.malformed for turn in turns):
         return "malformed"
-    if broken_tool(episode) or 0 < episode.counts["calls"] == episode.counts["failed_calls"]:
+    if (
+        broken_tool(episode)
+        or 0 < episode.interaction.counts["calls"] == episode.interaction.counts["failed_calls"]
+    ):
         return "broken"
     if not all(reply["content"] or "tool_calls" in reply for reply in replies):
         return "empty"

@@ -92,7 +92,7 @@ class Decoder(Session):
         ):
             if workspace.routed:
                 episode = row.request.episode
-                episode.routes[len(episode.completion_ids)] = route.tobytes()
+                episode.sampled.routes[len(episode.completion_ids)] = route.tobytes()
             row.held.append(row.request.last_token)
             row.request.accept(*result)
         finished = [row.request for row in seating.live if row.request.done]

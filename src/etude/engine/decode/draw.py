@@ -26,7 +26,7 @@ class Sampling:
     remember: int = 0  # if not 0, top-p and top-k keep at most this many ids, and report them
 
     def key(self, episode: Episode) -> tuple[int, ...]:
-        again = (episode.attempt,) if episode.attempt else ()
+        again = (episode.sampled.attempt,) if episode.sampled.attempt else ()
         return self.stream, episode.task.position, episode.sample, *again
 
     def uniforms(self, episode: Episode, count: int) -> NDArray[np.float32]:

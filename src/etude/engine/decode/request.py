@@ -45,6 +45,7 @@ class Request:
         self.limit = min(n for n in (sampling.max_new_tokens, limit, room) if n is not None)
         self.uniforms = sampling.uniforms(episode, max(self.limit, 0))
         self.drawn = 0
+        self.version = 0  # of the weights that draw its next token, which the sampler sets
         self.last_token = self.prompt[-1]
         self.done = episode.truncated = self.limit <= 0
 
@@ -63,11 +64,12 @@ class Request:
         self.last_token = int(token)
         self.drawn += 1
         if kept:
-            own = self.episode.kept_ids
-            own += [()] * (len(self.episode.completion_ids) - len(own))
-            own.append(array("i", [int(number) for number in kept if number >= 0]))
-        self.episode.append([self.last_token], trainable=True, logprobs=[logprob])
-        self.episode.entropy += entropy
+            ids = array("i", [int(number) for number in kept if number >= 0])
+            self.episode.sampled.kept_ids[len(self.episode.completion_ids)] = ids
+        self.episode.append(
+            [self.last_token], trainable=True, logprobs=[logprob], version=self.version
+        )
+        self.episode.sampled.entropy += entropy
         ended = self.last_token in self._stop_ids or any(test(self.episode) for test in self._tests)
         self.done = ended or self.drawn == self.limit
         self.episode.truncated = self.done and not ended

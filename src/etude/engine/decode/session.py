@@ -29,9 +29,9 @@ class Session(ABC):
         self, episode: Episode, limit: int | None = None, complete: Complete | None = None
     ) -> None:
         """Ask for the episode's next turn, of at most `limit` tokens, or until `complete`."""
-        if not episode.token_count:
-            episode.policy_version = self._version
-        self._submitted.append(Request(episode, self.sampling, self._ending, limit, complete))
+        request = Request(episode, self.sampling, self._ending, limit, complete)
+        request.version = self._version
+        self._submitted.append(request)
 
     def advance(self, awaited: Collection[Future[Any]] = ()) -> list[Episode]:
         """Do a little work, and return the episodes whose turn has ended.

@@ -7,14 +7,13 @@ import platform
 import subprocess
 import sys
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass, replace
-from datetime import timedelta
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 import torch
 
-from etude.engine import ranks
+from etude.engine.mesh import SOLO, Mesh
 from etude.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -27,13 +26,12 @@ FIRST_AUTO = "auto, as first released"
 class Hardware:
     device: torch.device
     dtype: torch.dtype
-    shards: int = 1  # the processes that each model's weights are spread over
-    timeout: timedelta | None = None  # for which a process waits for the others
+    mesh: Mesh = SOLO
     memory: int | None = None  # of a device that is only planned for
     compiles: bool = False  # element-wise work
 
     @classmethod
-    def choose(cls, device: str = "auto", precision: str = "auto") -> "Hardware":
+    def choose(cls, device: str = "auto", precision: str = "auto", mesh: Mesh = SOLO) -> "Hardware":
         """A collective, as ranks on unlike machines must still compute alike.
 
         `precision` may also be `FIRST_AUTO`.
@@ -48,33 +46,27 @@ class Hardware:
         elif not present[device]:
             why = device == "cuda" and _unusable_gpu()
             raise InputError(why or f"device is '{device}', but torch sees none. Use device=auto.")
-        fast = all(ranks.gather(_has_fast_bf16(device, amx_only=precision == FIRST_AUTO)))
+        if mesh.processes > 1 and device == "mps":
+            raise InputError("MPS runs one process. Start one, or set device=cpu.")
+        fast = all(mesh.gather(_has_fast_bf16(device, amx_only=precision == FIRST_AUTO)))
         if precision == "bf16" and not fast:
             log.warning("This %s has no fast bf16; precision=fp32 may be quicker.", device)
         bf16 = fast if precision in ("auto", FIRST_AUTO) else precision == "bf16"
         dtype = torch.bfloat16 if bf16 else torch.float32
         if device != "cuda" or "LOCAL_RANK" not in os.environ:
-            return cls(torch.device(device), dtype)
+            return cls(torch.device(device), dtype, mesh)
         if (number := int(os.environ["LOCAL_RANK"])) >= torch.cuda.device_count():
             raise InputError(f"There are more processes here than the {number} GPUs. Start fewer.")
         torch.cuda.set_device(number)
-        return cls(torch.device(device, number), dtype)
+        return cls(torch.device(device, number), dtype, mesh)
 
     @classmethod
-    def imagined(cls, device: str, precision: str, gigabytes: float) -> "Hardware":
+    def imagined(cls, device: str, precision: str, gigabytes: float, mesh: Mesh) -> "Hardware":
         """A GPU that is not here. Makers count its memory in units of 2³⁰ bytes."""
         if device not in ("auto", "cuda"):
             raise InputError(f"--gpu-memory plans for a GPU, but device is '{device}'. Remove one.")
         dtype = torch.float32 if precision == "fp32" else torch.bfloat16
-        return cls(torch.device("cuda"), dtype, memory=int(gigabytes * 2**30))
-
-    def spread(self, processes: int, shard_size: int | None, timeout: float) -> "Hardware":
-        shards = min(shard_size or processes, processes)
-        if processes % shards:
-            raise InputError(f"parallel.shard_size must divide the {processes} processes evenly.")
-        if processes > 1 and self.device.type == "mps":
-            raise InputError("MPS runs one process. Start one, or set device=cpu.")
-        return replace(self, shards=shards, timeout=timedelta(seconds=timeout))
+        return cls(torch.device("cuda"), dtype, mesh, int(gigabytes * 2**30))
 
     @property
     def backend(self) -> str:

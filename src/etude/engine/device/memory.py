@@ -124,18 +124,18 @@ class MemoryPlan:
         size, each = self.policy, _FOUR_BIT if self.four_bit else self._item
         base = int(each * (size.parameters - size.trained))
         spared = (8 - _MOMENT_BYTES[self.optimizer]) * size.matrices / (4 * size.trained or 1)
-        own = int((4 - spared) * self._gradients) + (self.extra + base) // self.hardware.shards
+        own = int((4 - spared) * self._gradients) + (self.extra + base) // self.hardware.mesh.shard
         return _RUNTIME + own + self._frozen + self.unsharded
 
     @property
     def _gradients(self) -> int:
-        return 4 * self.policy.trained // (1 if self.policy.adapted else self.hardware.shards)
+        return 4 * self.policy.trained // (1 if self.policy.adapted else self.hardware.mesh.shard)
 
     @property
     def _frozen(self) -> int:
         if self.frozen.four_bit:
             return int(_FOUR_BIT * self.frozen_parameters)
-        spread = self._item * self.frozen_parameters // self.hardware.shards
+        spread = self._item * self.frozen_parameters // self.hardware.mesh.shard
         return 0 if self.frozen.offload else spread
 
     @property
@@ -148,7 +148,7 @@ class MemoryPlan:
         whole = size.outer + 2 * (size.parameters - size.outer) // size.layers
         each = self._item if size.adapted else self._item + 8  # with a gradient and its copy
         frozen = self._item * size.outer * bool(self.frozen_parameters)
-        return (each * whole + frozen) * (self.hardware.shards > 1)
+        return (each * whole + frozen) * (self.hardware.mesh.shard > 1)
 
     @property
     def _sampling_overhead(self) -> int:
@@ -156,13 +156,13 @@ class MemoryPlan:
         size, hardware = self.policy, self.hardware
         rearranged = hardware.device.type == "cpu" or size.width <= WIDEST_FUSED
         cast = hardware.dtype != torch.float32 and not size.adapted
-        copies = (hardware.shards > 1 or cast) + (rearranged and not self.four_bit)
+        copies = (hardware.mesh.shard > 1 or cast) + (rearranged and not self.four_bit)
         return copies * self._item * size.parameters - self._gradients
 
     @property
     def _update_overhead(self) -> int:
         chunk = 4 * _CHUNK_COPIES * CHUNK_LOGITS[self.hardware.device.type]
-        casts = self.hardware.dtype == torch.bfloat16 and self.hardware.shards == 1
+        casts = self.hardware.dtype == torch.bfloat16 and self.hardware.mesh.shard == 1
         return chunk + 2 * self.policy.trained * casts + self._gathered
 
     @property
@@ -184,7 +184,7 @@ class MemoryPlan:
 
     def kept_by_sampler(self) -> int:
         """The most that it holds on to during an update, for its CUDA graphs."""
-        lasts = self.hardware.device.type == "cuda" and self.hardware.shards == 1
+        lasts = self.hardware.device.type == "cuda" and self.hardware.mesh.shard == 1
         return max(0, self._spare() - self._update_overhead) // 3 * (lasts and self.samples)
 
     def token_budget(self) -> int:
@@ -206,7 +206,7 @@ class MemoryPlan:
         logits = (scored or micro_batch_tokens) * self.policy.vocabulary
         update -= 4 * _CHUNK_COPIES * max(0, CHUNK_LOGITS[self.hardware.device.type] - logits)
         sampling = self._sampling_overhead + cached_tokens * self._per_cached_token
-        if cached_tokens and self.hardware.device.type == "cpu" and self.hardware.shards > 1:
+        if cached_tokens and self.hardware.device.type == "cpu" and self.hardware.mesh.shard > 1:
             # The gathered weights leave holes among the shards, which the heap keeps.
             return self.resident + self._gradients + sampling + update
         update += sampling * (cached_tokens and 0 < sampling <= self.kept_by_sampler())

@@ -27,7 +27,7 @@ def load_frozen(
     settings: FrozenSettings | None = None,
 ) -> Model:
     settings = settings or FrozenSettings()
-    in_place = hardware.shards == 1 and not (settings.offload or settings.four_bit)
+    in_place = hardware.mesh.shard == 1 and not (settings.offload or settings.four_bit)
     with sharding.in_turn(hardware, not in_place and source.copied):
         dtype = hardware.dtype
         module = source.read(dtype) if in_place else source.map(dtype)

@@ -17,7 +17,6 @@ from transformers import GenerationConfig
 
 from etude.config.tables import FrozenSettings, LoraSettings, MoeSettings
 from etude.config.unused import no_effect
-from etude.engine import ranks
 from etude.engine.device.hardware import Hardware
 from etude.engine.device.rounding import cast_weights, nearest, round_weights
 from etude.engine.load.adapters import Adapter, merged
@@ -50,7 +49,7 @@ class Policy(Model):
         train_vision: bool = False,
         samples: bool = True,  # whether the built-in sampler may run it
     ) -> None:
-        dtype, sharded = hardware.dtype if lora.rank else torch.float32, hardware.shards > 1
+        dtype, sharded = hardware.dtype if lora.rank else torch.float32, hardware.mesh.shard > 1
         self.source = source
         self._whole: Model | None = None
         self.base = source.model if isinstance(source.model, str) else None  # that adapters name
@@ -180,7 +179,7 @@ class Policy(Model):
         """
         gathered = self._gathered
         with gathered.for_saving(self.module) if gathered else nullcontext():
-            if ranks.rank():
+            if self.hardware.mesh.rank:
                 return
             module = gathered.module if gathered else self.module
             if self._adapter:

@@ -13,13 +13,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from etude.data.images.processor import has_patches
-from etude.engine import ranks
 from etude.engine.attention.interface import UnsupportedModelError
 from etude.engine.decode.draw import Sampling
 from etude.engine.decode.request import Ending
 from etude.engine.decode.sampler import BuiltinSampler
 from etude.engine.device import flash, graphs
 from etude.engine.load.source import Source
+from etude.engine.mesh import SOLO
 from etude.engine.model.forward import ComputePath, Model
 from etude.engine.model.picking import pick
 from etude.engine.parallel import sharding
@@ -60,7 +60,9 @@ def choose_path(model: Model, source: Source, *, trains: bool, samples: bool = T
         small = example.settings.model_copy(update={"size": _IMAGE_SIDE})
         image = source.images.alone(replace(example, settings=small))
     for path in _candidates(model, samples):
-        if reason := next(filter(None, ranks.gather(_fault(model, path, text, use, image))), None):
+        if reason := next(
+            filter(None, model.hardware.mesh.gather(_fault(model, path, text, use, image))), None
+        ):
             reasons.append(reason)
             continue
         if reasons:
@@ -82,9 +84,11 @@ def _candidates(model: Model, samples: bool) -> Iterator[ComputePath]:
 
 
 def _unfused(model: Model, samples: bool) -> Iterator[ComputePath]:
-    graph = samples and all(ranks.gather(graphs.available(model.module, model.hardware)))
+    graph = samples and all(
+        model.hardware.mesh.gather(graphs.available(model.module, model.hardware))
+    )
     for attention in ("flash", "sdpa"):
-        if attention == "sdpa" or all(ranks.gather(flash.available(model.hardware))):
+        if attention == "sdpa" or all(model.hardware.mesh.gather(flash.available(model.hardware))):
             if graph:
                 yield ComputePath(attention, graph=True)
             yield ComputePath(attention)
@@ -102,7 +106,7 @@ def _fault(
     try:
         model.take(path)
         # Every rank runs the same, so a sharded model stays in step.
-        with ranks.alone(), torch.enable_grad(), _failures_deferred(model):
+        with _without_peers(model), torch.enable_grad(), _failures_deferred(model):
             mismatch = _mismatch(model, text, use, image)
     except UnsupportedModelError as error:
         return str(error)
@@ -111,6 +115,16 @@ def _fault(
     except Exception as error:  # a kernel may fail in any way, and the next path may not
         return f"{path} failed with {first_line(error)}"
     return mismatch and f"with {path}, {mismatch}"
+
+
+@contextmanager
+def _without_peers(model: Model) -> Iterator[None]:
+    """A rank that has failed would miss the collectives that count tokens and micro-batches."""
+    model.peers, peers = SOLO, model.peers
+    try:
+        yield
+    finally:
+        model.peers = peers
 
 
 @contextmanager
@@ -170,7 +184,7 @@ def _mismatch(model: Model, text: Sequence[int], use: _Use, image: _Image | None
         expected, expected_gradient = _plain(model, episodes, watched, image)
         results = {"log-probs": torch.cat(model.logprobs(episodes, 1.0))}
         if use.samples:
-            sampled = torch.tensor([e.sampler_logprobs for e in episodes]).flatten()
+            sampled = torch.tensor([e.sampled.logprobs for e in episodes]).flatten()
             results["sampled log-probs"] = sampled.where(sampled != 0, expected)
         if use.trains:
             objective = Objective([Loss(lambda batch: batch.logprobs.sum())])

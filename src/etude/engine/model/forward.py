@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from etude.engine import ranks
 from etude.engine.attention import interface
 from etude.engine.attention.recompute import lean_activations
 from etude.engine.attention.survey import rope_switch, survey
@@ -70,6 +69,7 @@ class Model:
         self.module = module.eval()  # for good: dropout would make the first ratio differ from 1
         self.root = root or sharding.Root(module)
         self.hardware = hardware
+        self.peers = hardware.mesh.data  # the ranks that run it on other episodes
         self.token_budget = token_budget
         self.vision = Vision(module, hardware)
         self.routing = Routing()
@@ -287,7 +287,7 @@ class Model:
 
         found = self.infer(episodes, score, as_sampled=True)
         for episode, rows in zip(episodes, found, strict=True):
-            episode.keep_old_logprobs(rows[:, 0].clone(), rows[:, 1].clone(), self.version)
+            episode.credit.keep_old_logprobs(rows[:, 0].clone(), rows[:, 1].clone(), self.version)
         return [rows[:, 2] for rows in found]
 
     def _over_vocabulary(
@@ -332,7 +332,7 @@ class Model:
         def work(numbers: list[int], own: list[Line], trunk: Trunk | None) -> None:
             some = [episodes[n] for n in numbers]
             routing = self.routing if as_sampled and self.routing.replay else Routing()
-            known = (e.routes.get(n) for e in some for n in range(len(e.completion_ids)))
+            known = (e.sampled.routes.get(n) for e in some for n in range(len(e.completion_ids)))
             with routing.watching(known) as routed:
                 hidden = self.forward(own or [IDLE_LINE], routed, trunk)
             if some:
@@ -342,7 +342,7 @@ class Model:
         # With no backward, only one layer's activations are alive at a time.
         budget = self.token_budget * (1 if self.head.linear is None else 2)
         batches = cut(lines, budget, padded=self.path.padded)
-        batches = ranks.equalize(batches) if sharding.is_sharded(self.root) else batches
+        batches = self.peers.equalize(batches) if sharding.is_sharded(self.root) else batches
         joined = [[line for n in numbers for line in lines[n]] for numbers in batches]
         with self.at_work():
             for batch in zip(batches, joined, self.on_trunks(joined), strict=True):

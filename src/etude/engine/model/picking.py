@@ -30,7 +30,7 @@ def pick_both(distribution: Tensor, ids: Tensor, kept: Tensor) -> Tensor:
 
 
 def kept_for(episode: Episode, tokens: Iterable[int]) -> list[Sequence[int]]:
-    return [episode.kept_ids[n] if n < len(episode.kept_ids) else () for n in tokens]
+    return [episode.sampled.kept_ids.get(n, ()) for n in tokens]
 
 
 def padded_ids(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from etude.engine import ranks
 from etude.engine.device.hardware import Hardware
 from etude.engine.parallel import sharding
 
@@ -39,7 +38,7 @@ class GatheredCopy:
 
         def fetch(weight: Tensor) -> Tensor:
             whole = sharding.whole(weight)
-            return whole.new_empty(0) if ranks.rank() else whole.cpu()
+            return whole.new_empty(0) if self._hardware.mesh.rank else whole.cpu()
 
         return self._filled(sharded, fetch)
 

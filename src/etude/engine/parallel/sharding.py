@@ -12,13 +12,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from etude.engine import ranks
 from etude.engine.device.hardware import Hardware
 from etude.engine.device.rounding import cast
+from etude.engine.mesh import Axis, Mesh
 
 T = TypeVar("T")
-
-_meshes: dict[tuple[Any, Hardware], Any] = {}  # each makes communicators, so models share one
 
 
 class Root(nn.Module):
@@ -41,36 +39,32 @@ def layers_of(module: nn.Module) -> list[nn.Module]:
     return [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
 
 
-def _mesh(hardware: Hardware) -> Any:
+def _device_mesh(hardware: Hardware) -> Any:
+    """The axes of the mesh that FSDP2 uses."""
     from torch.distributed.device_mesh import DeviceMesh
 
+    mesh, kind = hardware.mesh, hardware.device.type
     if not dist.is_initialized():  # offloading, in a single process
         dist.init_process_group(hardware.backend, store=dist.HashStore(), rank=0, world_size=1)
-    if (key := (dist.group.WORLD, hardware)) not in _meshes:
-        grid = torch.arange(ranks.world_size()).view(-1, hardware.shards)
-        kind = hardware.device.type
-        if len(grid) == 1:
-            _meshes[key] = DeviceMesh(kind, grid[0], mesh_dim_names=("shard",))
-        else:  # groups that the mesh made itself would have torch's default timeout
-            groups = [
-                dist.new_subgroups_by_enumeration(members.tolist(), hardware.timeout)[0]
-                for members in (grid.T, grid)
-            ]
-            names = ("replicate", "shard")
-            _meshes[key] = DeviceMesh.from_group(groups, kind, grid, mesh_dim_names=names)
-    return _meshes[key]
+    shards: Any = mesh.along("shard").group or dist.group.WORLD
+    if mesh.replicate == 1:
+        return DeviceMesh.from_group(shards, kind, mesh_dim_names=("shard",))
+    names: tuple[Axis, ...] = "replicate", "shard"
+    grid = torch.tensor(dist.get_process_group_ranks(mesh.along(*names).group))
+    groups = [mesh.along("replicate").group, shards]
+    return DeviceMesh.from_group(groups, kind, grid.view(-1, mesh.shard), mesh_dim_names=names)
 
 
 @contextmanager
 def in_turn(hardware: Hardware, needed: bool) -> Iterator[None]:
     """Around loading and sharding, so that a machine holds one whole copy at a time."""
-    if not (needed and hardware.shards > 1):
+    if not (needed and hardware.mesh.shard > 1):
         yield
         return
-    _mesh(hardware)  # the only collective in sharding
-    own = int(os.environ.get("LOCAL_RANK", ranks.rank()))
-    for turn in range(max(ranks.gather(own)) + 1):
-        with ranks.together():
+    _device_mesh(hardware)  # the only collective in sharding
+    own = int(os.environ.get("LOCAL_RANK", hardware.mesh.rank))
+    for turn in range(max(hardware.mesh.gather(own)) + 1):
+        with hardware.mesh.together():
             if turn == own:
                 yield
 
@@ -94,7 +88,7 @@ def shard(
         fully_shard,
     )
 
-    root, whole = Root(module), {*kept_whole}
+    root, whole, device_mesh = Root(module), {*kept_whole}, _device_mesh(hardware)
     policy = CPUOffloadPolicy(hardware.device.type == "cuda") if offload else OffloadPolicy()
     precision = MixedPrecisionPolicy(hardware.dtype, torch.float32, cast_forward_inputs=False)
     for parameter in whole:
@@ -106,7 +100,7 @@ def shard(
                 parameter.data = cast(parameter, dtype)
         sharded: Any = fully_shard(
             part,
-            mesh=_mesh(hardware),
+            mesh=device_mesh,
             reshard_after_forward=part is not root,
             mp_policy=precision,
             offload_policy=policy,
@@ -192,14 +186,14 @@ def gathered(root: Any) -> Iterator[None]:
         root.reshard()
 
 
-def total_gradient_norm(parameters: list[nn.Parameter]) -> Tensor:
+def total_gradient_norm(parameters: list[nn.Parameter], peers: Mesh) -> Tensor:
     """Sum over ranks the gradients that FSDP2 has not summed, and return the norm of them all."""
     unsharded = [p for p in parameters if not is_shard(p)]
-    if ranks.world_size() > 1:
+    if peers.size > 1:
         for parameter in unsharded:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-            dist.all_reduce(parameter.grad)
+            peers.all_reduce(parameter.grad)
     norm = torch.nn.utils.get_total_norm([p.grad for p in unsharded if p.grad is not None])
     if shards := [p.grad for p in parameters if is_shard(p) and p.grad is not None]:
         of_shards = whole(torch.nn.utils.get_total_norm(shards))

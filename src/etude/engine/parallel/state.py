@@ -16,7 +16,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from etude.engine import ranks
+from etude.engine.mesh import Mesh
 from etude.engine.parallel.sharding import is_shard
 from etude.errors import InputError, TrainingError, first_line
 from etude.system.records import read_record
@@ -26,20 +26,19 @@ _FILE_BYTES = 64 << 20  # a rank holds a file's tensors twice while it writes th
 
 
 @contextmanager
-def on_disk() -> Iterator[None]:
+def on_disk(mesh: Mesh) -> Iterator[None]:
     """Around writing with no collective in it. If one rank's disk fails, every rank says so."""
-    with ranks.together():
+    with mesh.together():
         try:
             yield
         except (OSError, SafetensorError) as error:
             raise TrainingError(first_line(error)) from error
 
 
-def write_once(write: Callable[..., object], *arguments: Any) -> None:
+def write_once(mesh: Mesh, write: Callable[..., object], *arguments: Any) -> None:
     """A collective: rank 0 writes, and the others wait for it."""
-    first = not ranks.rank()
-    with on_disk(), ranks.alone():
-        if first:
+    with on_disk(mesh):
+        if not mesh.rank:
             write(*arguments)
 
 
@@ -54,7 +53,7 @@ def check_storable(state: Any, name: str) -> None:
     json.dumps(state, default=refuse)
 
 
-def save_state(state: Any, folder: Path) -> None:
+def save_state(mesh: Mesh, state: Any, folder: Path) -> None:
     """A collective. Whatever is not sharded must be the same on every rank."""
     import torch.distributed.checkpoint as dcp
 
@@ -72,7 +71,7 @@ def save_state(state: Any, folder: Path) -> None:
                 storages.add(tensor.untyped_storage().data_ptr())
                 tensor = tensor.clone() if shared else tensor
             tensors[name := str(len(tensors))] = tensor
-            files[name] = 1 + size // (_FILE_BYTES * ranks.world_size())
+            files[name] = 1 + size // (_FILE_BYTES * mesh.size)
             size += tensor.numel() * tensor.element_size()
             kind = str(tensor.dtype).removeprefix("torch.")
             return {"tensor": name, "shape": [*tensor.shape], "dtype": kind}
@@ -83,8 +82,8 @@ def save_state(state: Any, folder: Path) -> None:
     text = json.dumps({"format": FORMAT, "state": encode(state)})
     writer = dcp.HuggingFaceStorageWriter(str(folder / "state"), files, save_distributed=True)
     with _explained():
-        dcp.save(tensors, storage_writer=writer, no_dist=ranks.world_size() == 1)
-    write_once((folder / "state.json").write_text, text, "utf-8")
+        dcp.save(tensors, storage_writer=writer, process_group=mesh.group, no_dist=not mesh.group)
+    write_once(mesh, (folder / "state.json").write_text, text, "utf-8")
 
 
 def stored_state(folder: Path) -> dict[str, Any]:

@@ -167,15 +167,16 @@ class Batch:
         It does so even if another pass has found them. That pass rounds differently, which in
         bf16 would give ratios far enough from 1 to be clipped.
         """
+        version = self._notes.version
 
         def kept(episode: Episode) -> Tensor | float:
-            own = getattr(episode, name)
-            return torch.nan if own is None or episode.measured_by(self._notes.version) else own
+            old, measured = getattr(episode.credit, name), episode.credit.measured_by(version)
+            return torch.nan if old is None or measured else old
 
         def target(episode: Episode) -> Tensor:
-            if getattr(episode, name) is None:
-                setattr(episode, name, torch.zeros(len(episode.completion_ids)))
-            return torch.as_tensor(getattr(episode, name))
+            if getattr(episode.credit, name) is None:
+                setattr(episode.credit, name, torch.zeros(len(episode.completion_ids)))
+            return torch.as_tensor(getattr(episode.credit, name))
 
         known = self.gather(kept)
         self.store(target, old := torch.where(known.isnan(), now.detach(), known))

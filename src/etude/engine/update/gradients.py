@@ -9,10 +9,10 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor, nn
 
-from etude.engine import ranks
 from etude.engine.attention.recompute import lean_activations
 from etude.engine.attention.tree import Line, cut
 from etude.engine.attention.trunk import Trunk
+from etude.engine.mesh import Mesh
 from etude.engine.model.forward import IDLE_LINE, Model
 from etude.engine.model.head import gradient_of
 from etude.engine.model.routing import Routed
@@ -71,7 +71,7 @@ def accumulate(
     """
     episodes = [episode for episode in flatten(groups) if episode.token_count]
     local = [sum(map(loss.count, episodes)) for loss in objective.losses]
-    counts = [sum(column) for column in zip(*ranks.gather(local), strict=True)]
+    counts = [sum(column) for column in zip(*model.peers.gather(local), strict=True)]
     terms = [(loss, count) for loss, count in zip(objective.losses, counts, strict=True) if count]
 
     units = groups if objective.unit == "group" else [[episode] for episode in episodes]
@@ -79,9 +79,9 @@ def accumulate(
     signal = (lambda _: True) if balance else objective.has_signal
     units = [u for u in units if terms and any(e.token_count and signal(e) for e in u)]
     if balance:
-        balance /= max(1, sum(ranks.gather(sum(map(_token_count, episodes)))))
+        balance /= max(1, sum(model.peers.gather(sum(map(_token_count, episodes)))))
     lines = [_lines(unit) for unit in units]
-    batches = ranks.equalize(cut(lines, model.token_budget, padded=model.path.padded))
+    batches = model.peers.equalize(cut(lines, model.token_budget, padded=model.path.padded))
 
     notes = Notes(model.version if torch.is_grad_enabled() else None)
     joined = [[line for n in numbers for line in lines[n]] for numbers in batches]
@@ -89,17 +89,17 @@ def accumulate(
         for number, trunk in enumerate(model.on_trunks(joined)):
             some = flatten([units[n] for n in batches[number]])
             _run(model, objective, terms, balance, some, trunk, notes)
-    if torch.is_grad_enabled() and {*ranks.pooled([*notes.had_gradient])} == {False}:
+    if torch.is_grad_enabled() and {*model.peers.concat([*notes.had_gradient])} == {False}:
         raise TrainingError(
             "The loss has no gradient. Build it from batch.logprobs, full_logprobs, hidden or "
             "over_vocabulary, without detaching them; old_logprobs has none."
         )
     _apply(notes, metrics)
     if model.routing.routers and torch.is_grad_enabled():
-        _log_load(notes.loads, metrics)
+        _log_load(notes.loads, metrics, model.peers)
     names = {name for loss in objective.losses for name in _metric_names(loss)}
     for name in names | ({"loss/balance"} if balance else set()):
-        metrics.add(name, 0, 1 / ranks.world_size())  # a mean over updates, a sum over ranks
+        metrics.add(name, 0, 1 / model.peers.size)  # a mean over updates, a sum over ranks
     return bool(batches)
 
 
@@ -171,7 +171,7 @@ def _run(
         # Not the loss itself, but a number with its gradient.
         return (hidden * model.head.sum_by_chunks(hidden, evaluate_piece)).sum() + routing
 
-    known = (e.routes.get(n) for e, numbers in spans for n in numbers.tolist())
+    known = (e.sampled.routes.get(n) for e, numbers in spans for n in numbers.tolist())
     with model.routing.watching(known) as routed:
         total = model.run(forward)
         if total.requires_grad:
@@ -192,9 +192,9 @@ def _routing_loss(
     return loss
 
 
-def _log_load(loads: Sequence[Tensor], metrics: Metrics) -> None:
+def _log_load(loads: Sequence[Tensor], metrics: Metrics, peers: Mesh) -> None:
     """A collective. Each figure is a mean over the layers."""
-    if every := ranks.pooled([torch.stack([*loads]).sum(0).cpu()] if loads else []):
+    if every := peers.concat([torch.stack([*loads]).sum(0).cpu()] if loads else []):
         load = torch.stack(every).sum(0)
         metrics.add("moe/max_load", float((load.amax(1) / load.mean(1)).mean()))
         metrics.add("moe/idle_experts", float((load == 0).float().mean()))

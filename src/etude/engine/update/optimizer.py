@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from etude.config.tables import OptimSettings
-from etude.engine import ranks
 from etude.engine.device.memory import layer_matrices
 from etude.engine.model.forward import Model, heads_at_hand
 from etude.engine.model.vision import tower_of
@@ -109,7 +108,11 @@ class Optimizer:
             try:
                 with heads_at_hand(self._frozen), torch.enable_grad():  # users' code may not
                     ran = accumulate(self._policy, objective, groups, metrics)
-                return sharding.total_gradient_norm(self._parameters) if ran else None
+                return (
+                    sharding.total_gradient_norm(self._parameters, self._policy.peers)
+                    if ran
+                    else None
+                )
             except torch.OutOfMemoryError:
                 self._halve_budget()
             # Outside the handler, where the traceback no longer holds the activations.
@@ -118,7 +121,7 @@ class Optimizer:
 
     def _halve_budget(self) -> None:
         half = self._policy.token_budget // 2
-        if ranks.world_size() > 1:
+        if self._policy.hardware.mesh.size > 1:
             raise TrainingError(f"Out of memory. Resume with optim.token_budget={max(half, 1)}.")
         if half < 16:
             raise torch.OutOfMemoryError("A single episode does not fit.")

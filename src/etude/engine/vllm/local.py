@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 
 from etude.config.tables import MAX_KEPT, VllmSettings
-from etude.engine import ranks
 from etude.engine.device.hardware import Hardware
 from etude.engine.load.source import Source
 from etude.engine.vllm.backend import Completion, Dialect, VllmJob, Weights
@@ -60,6 +59,7 @@ class LocalVllm:
         import vllm
 
         self._dialect, self._group = dialect, settings.tensor_parallel
+        self._mesh = hardware.mesh
         self._adapter: Any = None
         self._alone = not dist.is_initialized()
         if self._alone:  # vLLM joins the group that it finds, and this one opens no port
@@ -136,14 +136,14 @@ class LocalVllm:
             yield
         finally:
             none: Sequence[VllmJob] = ()
-            while self._group > 1 and any(everyone := ranks.gather(none)):
+            while self._group > 1 and any(everyone := self._mesh.gather(none)):
                 self._generate(everyone)
 
     def start(self, jobs: Sequence[VllmJob]) -> list[Future[Completion]]:
         """They are done on return, as the engine has no thread of its own."""
         if not jobs:
             return []
-        replies = self._generate(ranks.gather(jobs) if self._group > 1 else [jobs])
+        replies = self._generate(self._mesh.gather(jobs) if self._group > 1 else [jobs])
         futures: list[Future[Completion]] = [Future() for _ in jobs]
         for job, future, reply in zip(jobs, futures, replies, strict=False):
             [output] = reply.outputs
@@ -153,8 +153,8 @@ class LocalVllm:
 
     def _generate(self, everyone: Sequence[Sequence[VllmJob]]) -> Any:
         """The replies, from this rank's on. An engine's ranks must give it the same requests."""
-        place = ranks.rank() % self._group
-        shares = everyone[ranks.rank() % len(everyone) - place :][: self._group]
+        place = self._mesh.rank % self._group
+        shares = everyone[self._mesh.rank % len(everyone) - place :][: self._group]
         requests = [(job.prompt, self._dialect.parameters(job)) for one in shares for job in one]
         return self._run(requests)[sum(map(len, shares[:place])) :] if requests else []
 

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from etude.engine import ranks
 from etude.engine.decode.draw import Sampling
 from etude.engine.decode.request import Ending, Request
 from etude.engine.decode.session import Sampler, Session, wait_for_any
@@ -47,7 +46,7 @@ class VllmSampler(Sampler):
     ) -> None:
         """A collective. The policy must be as the run first had it, with no checkpoint loaded."""
         self._policy, self._backend, self._sync, self._ending = policy, backend, sync, ending
-        self._bound, self._progress = staleness, progress
+        self._bound, self._progress, self._mesh = staleness, progress, policy.hardware.mesh
         self._held = _Held(policy.version, 0)
         self._ahead: dict[VllmJob, Started] = {}
         self._settled = True
@@ -60,11 +59,13 @@ class VllmSampler(Sampler):
         # Where samples were made ahead, the weights that made them also serve for the rest.
         recent = not sampling.stream and self._ahead and self._age(self._held) <= self._bound
         with self._backend.awake() as woken:
-            if self._sync.version != self._policy.version and not any(ranks.gather(bool(recent))):
+            if self._sync.version != self._policy.version and not any(
+                self._mesh.gather(bool(recent))
+            ):
                 self._send()
             elif woken:
                 self._sync.check()
-            with ranks.together(), self._backend.serving():
+            with self._mesh.together(), self._backend.serving():
                 yield _VllmSession(self, sampling, self._ending, self._held.version)
 
     def expect(self, coming: Callable[[], list[Episode]], sampling: Sampling) -> None:
@@ -91,8 +92,7 @@ class VllmSampler(Sampler):
 
     def accept(self, request: Request, started: Started, sampling: Sampling) -> None:
         completion, held = started[0].result(), started[1]
-        if not request.episode.token_count:
-            request.episode.policy_version = held.version
+        request.version = held.version
         if not sampling.stream:
             self._progress().metrics.add("sampling/staleness", self._age(held))
         rows = completion.tokens, completion.logprobs, completion.entropies, completion.kept
@@ -113,7 +113,7 @@ class VllmSampler(Sampler):
             self._held.step = self._progress().step
         if not self._settled:
             self._settled = True
-            with ranks.together(), self._backend.serving(), abandonable():
+            with self._mesh.together(), self._backend.serving(), abandonable():
                 for future, _ in self._ahead.values():
                     future.result()
 

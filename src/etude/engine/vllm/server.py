@@ -13,7 +13,6 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from etude.config.tables import VllmSettings
-from etude.engine import ranks
 from etude.engine.vllm.backend import Completion, Dialect, VllmJob, Weights
 from etude.errors import EndpointError, ScoringError, first_line
 from etude.remote.endpoint import Endpoint
@@ -56,7 +55,8 @@ class Routes(Endpoint):
 class VllmServer:
     shared = True
 
-    def __init__(self, settings: VllmSettings, dialect: Dialect, folder: Path) -> None:
+    def __init__(self, settings: VllmSettings, dialect: Dialect, folder: Path, rank: int) -> None:
+        self._rank = rank
         self._settings, self._dialect, self._folder = settings, dialect, folder
         self._routes = Routes("vllm", settings)
         self._model = self._base = self._tag = ""
@@ -68,7 +68,7 @@ class VllmServer:
     def load_weights(self, weights: Weights, tag: str) -> None:
         self._model = self._base = self._base or self._routes.base_model()["id"]
         self._tag = tag
-        if ranks.rank():
+        if self._rank:
             return
         folder, post = self._folder / tag, self._routes.request
         try:
@@ -82,7 +82,7 @@ class VllmServer:
 
     def load_adapter(self, folder: Path, tag: str) -> None:
         self._model = self._tag = tag
-        if ranks.rank():
+        if self._rank:
             return
         post = self._routes.request
         with self._updating(tag):
@@ -110,7 +110,7 @@ class VllmServer:
         post("../resume", {})
 
     def score(self, ids: Sequence[int]) -> list[float] | None:
-        if ranks.rank():  # requests that share a batch would change each other's rounding
+        if self._rank:  # requests that share a batch would change each other's rounding
             return None
         body = {"prompt": [*ids], "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
         with self.serving(), abandonable():

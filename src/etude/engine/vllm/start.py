@@ -200,7 +200,7 @@ class VllmSetup(ExitStack):
             out = user_path(self._settings.out).resolve()
             name = f".vllm-{hashlib.blake2b(bytes(out), digest_size=4).hexdigest()}"
             folder = user_path(own.folder or out).resolve() / name
-            backend = VllmServer(own, dialect, folder)
+            backend = VllmServer(own, dialect, folder, hardware.mesh.rank)
         else:
             folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="etude-vllm-")))
             backend = LocalVllm(

@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from etude.engine import ranks
 from etude.engine.device.rounding import cast, is_cast
 from etude.engine.load.policy import Policy
 from etude.engine.load.source import Source
@@ -60,11 +59,11 @@ class Sync:
         self.version: int | None = None  # that vLLM is known to hold
         self._policy, self._backend, self._folder = policy, backend, folder
         self._adapter, self._tolerance = adapter, tolerance
-        self._skeleton = source.skeleton()
+        self._mesh, self._skeleton = policy.hardware.mesh, source.skeleton()
         self._aliases: dict[str, str] = self._skeleton.all_tied_weights_keys if untied else {}
-        self._writes = not (backend.shared and ranks.rank())
+        self._writes = not (backend.shared and self._mesh.rank)
         self.clear()  # of what a killed run left
-        self._name, self._sent = f"etude-{ranks.gather(secrets.token_hex(4))[0]}", 0
+        self._name, self._sent = f"etude-{self._mesh.broadcast(secrets.token_hex(4))}", 0
         self._probe = source.tokenizer.encode(_PROBE)[: min(_PROBE_TOKENS, (context or 1000) - 1)]
         self._readings: list[_Reading] = []  # the first, and the last at which vLLM's changed
 
@@ -72,7 +71,7 @@ class Sync:
         """A collective. Returns what `check` does."""
         policy, tag = self._policy, f"{self._name}-{self._sent}"
         self.version = None
-        with ranks.together():
+        with self._mesh.together():
             # A new adapter is zero, so the first sync sends its base, whatever vLLM had.
             if self._adapter and self._sent:
                 self._send_adapter(tag)
@@ -114,11 +113,11 @@ class Sync:
         have moved since an earlier sync and vLLM's have not, it still holds that sync's weights.
         """
         trainer, difference = self._score(), 0.0
-        with ranks.together():
+        with self._mesh.together():
             if (scored := self._backend.score(self._probe)) is not None:
                 reading = _Reading(self._policy.version, trainer, torch.tensor(scored))
                 difference = self._judge(reading)
-        return ranks.gather(difference)[0]
+        return self._mesh.broadcast(difference)
 
     def _judge(self, now: _Reading) -> float:
         failed = f"vllm: the weights of update {now.version} failed to sync"

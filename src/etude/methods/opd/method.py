@@ -64,7 +64,7 @@ class OPD(Method):
         given = [t for t in tasks if int((t.position + 1) * share) == int(t.position * share)]
         for episode in flatten(groups := from_data(given)):
             episode.text = self.run.template.decode(episode.task, episode.completion_ids)
-            episode.entropy = torch.nan  # which is of samples
+            episode.sampled.entropy = torch.nan  # which is of samples
         taken = {task.position for task in given}
         others = [task for task in tasks if task.position not in taken]
         return (super().collect(others) if share else []) + groups
@@ -100,8 +100,8 @@ class OPD(Method):
         if self._in_advance:
             self.run.keep_old_logprobs(episodes)
             for episode, grade in zip(episodes, grades, strict=True):
-                assert episode.old_full_logprobs is not None
-                self._credit_pieces(episode, grade, episode.old_full_logprobs)
+                assert episode.credit.old_full_logprobs is not None
+                self._credit_pieces(episode, grade, episode.credit.old_full_logprobs)
         return groups
 
     def _credit_task(self, group: Group) -> None:
@@ -132,7 +132,7 @@ class OPD(Method):
     def _keep_teacher_states(self, episodes: list[Episode]) -> None:
         for episode, hidden in zip(episodes, self.run.teacher.hidden_states(episodes), strict=True):
             self._note_graded(episode, hidden.any(-1))
-            episode.teacher_hidden = hidden
+            episode.credit.teacher_hidden = hidden
             # Filled in by the loss, which runs the teacher's head anyway.
             episode.teacher_logprobs = torch.zeros(len(hidden))
         watch(episodes, _graded)
@@ -196,7 +196,7 @@ class OPD(Method):
         grades, own = run.teacher.grades(episodes, 1.0), run.policy.logprobs(episodes, 1.0)
         for episode, grade, logprobs in zip(episodes, grades, own, strict=True):
             self._note_graded(episode, grade.graded)
-            episode.old_full_logprobs = logprobs
+            episode.credit.old_full_logprobs = logprobs
             episode.teacher_logprobs = grade.logprobs.where(grade.graded, logprobs)
             gaps = logprobs - episode.teacher_logprobs
             total = float(gaps[torch.tensor(episode.trainable, dtype=torch.bool)].sum())

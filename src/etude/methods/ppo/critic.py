@@ -14,9 +14,9 @@ from etude.engine.update.gradients import Loss, Objective
 from etude.engine.update.optimizer import Optimizer
 from etude.episode import Episode, Group
 from etude.methods.ppo.settings import PPOSettings
-from etude.methods.state import RunState
 from etude.metrics import Metrics
 from etude.objectives.policy import value_loss
+from etude.run_state import RunState
 
 
 class Critic:

@@ -161,7 +161,9 @@ class PPO(Anchored):
     def after_batch(self, groups: list[Group]) -> None:
         super().after_batch(groups)
         options = self.options
-        penalties = self._across_ranks([torch.tensor([e.kl_penalty for e in flatten(groups)])])
+        penalties = self._across_ranks(
+            [torch.tensor([e.scoring.kl_penalty for e in flatten(groups)])]
+        )
         if options.adapts and len(penalties):
             kl, share = (
                 float(penalties.mean()) / self._coefficient,

@@ -142,7 +142,7 @@ class SDPO(Method):
         for episode, told in zip(group, hints, strict=True):
             made, shortened = [], False
             for branch in episode.branches:
-                if told and branch.tokens and not episode.outcome.crashed:
+                if told and branch.tokens and not episode.interaction.outcome.crashed:
                     original = branch.task.prompt_ids
                     shortened |= (shown := fitted(original, told)) != told
                     if shown:
@@ -156,7 +156,7 @@ class SDPO(Method):
         wording = self.options.hindsight_template
         for episode in group:
             made, shortened, feedback = [], False, self._hints.feedback(episode)
-            for moment in () if episode.outcome.crashed else moments(episode):
+            for moment in () if episode.interaction.outcome.crashed else moments(episode):
                 if told := moment.told(wording, feedback):
                     prompt = cache(partial(moment.prompt, self.run.template, wording))
                     shown = self._fitted(told, prompt, len(moment.turn.tokens))

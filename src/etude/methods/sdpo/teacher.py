@@ -12,9 +12,9 @@ from etude.engine.model.ema import EmaWeights
 from etude.engine.update.batch import Batch, Distribution
 from etude.episode import Episode
 from etude.methods.sdpo.settings import SDPOSettings
-from etude.methods.state import RunState
 from etude.methods.watching import Measures, compare, reverse_kl
 from etude.objectives.divergences import geometric_mixture
+from etude.run_state import RunState
 
 
 @dataclass(frozen=True)

@@ -85,7 +85,9 @@ class AgentRollout(Interactive):
                     why = f"The episode has reached {_LIMITS}. Return its score."
                     inbox.close(Refusal(why, code="episode_limit"))
                     yield from self._next(inbox, agent)
-                dialogue.episode.outcome = self._outcome(dialogue, agent, overlong=overlong)
+                dialogue.episode.interaction.outcome = self._outcome(
+                    dialogue, agent, overlong=overlong
+                )
             except NoPolicy as stop:  # the agent may have things to tidy up
                 inbox.close(Refusal(str(stop)))
                 yield from self._next(inbox, agent)
@@ -184,7 +186,7 @@ class AgentRollout(Interactive):
     def _outcome(self, dialogue: Dialogue, agent: Future[Any], *, overlong: bool) -> Score:
         value, fault = None, ""
         if not agent.done():
-            dialogue.episode.counts["timeouts"] += 1
+            dialogue.episode.interaction.counts["timeouts"] += 1
             fault = f"the agent was silent for {self.settings.timeout:g} seconds (env.timeout)"
             if inspect.iscoroutinefunction(self._agent):
                 fault += ". A call that blocks in an async agent holds up every episode"
@@ -223,7 +225,9 @@ def _answer(dialogue: Dialogue, question: Question, sampling: Sampling) -> Waiti
     calls, faults = len(message.get("tool_calls", ())), len(reply.malformed)
     # The same in every run, in case an agent shows them to the policy.
     stem = "_".join(map(str, ("call", *sampling.key(episode), len(dialogue.spoken))))
-    episode.counts.update(calls=calls + faults, failed_calls=faults + _unknown_calls(turn))
+    episode.interaction.counts.update(
+        calls=calls + faults, failed_calls=faults + _unknown_calls(turn)
+    )
     if faults and not calls:  # so that the agent can see what went wrong
         message = message | {"content": turn.answer}
     ids = [f"{stem}_{number}" for number in range(calls)]

@@ -3,14 +3,14 @@
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from etude.config.tables import EnvSettings
 from etude.data.chat.template import Template
-from etude.engine import ranks
 from etude.engine.decode.draw import Sampling
-from etude.episode import Episode, Score
+from etude.episode import Episode, Interaction, Score
 from etude.errors import InputError, ScoringError
 from etude.hiding import hide
 from etude.rewards.environment import UnfinishedScores
@@ -40,7 +40,9 @@ class Interactive(Rollout):
         try:
             yield from self.converse(Dialogue(episode, self.template, self.settings), sampling)
         except (Crash, InputError) as crash:  # such as a template that would lose a result
-            episode.outcome = Score(None, hide(f"{episode.task.origin}: {crash}"), crashed=True)
+            episode.interaction.outcome = Score(
+                None, hide(f"{episode.task.origin}: {crash}"), crashed=True
+            )
 
     def converse(self, dialogue: Dialogue, sampling: Sampling) -> Script:
         raise NotImplementedError
@@ -48,8 +50,11 @@ class Interactive(Rollout):
     def figures(self, episode: Episode) -> dict[str, float]:
         return {
             "env/turns": sum(turn.by_policy for turn in episode.turns),
-            **{f"env/{n}": episode.counts[n] for n in ("calls", "failed_calls", "timeouts")},
-            "env/crashes": episode.outcome.crashed,
+            **{
+                f"env/{n}": episode.interaction.counts[n]
+                for n in ("calls", "failed_calls", "timeouts")
+            },
+            "env/crashes": episode.interaction.outcome.crashed,
         }
 
     def state_dict(self) -> dict[str, Any]:
@@ -58,8 +63,11 @@ class Interactive(Rollout):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._unfinished.lowest = state.get("lowest_score", 0.0)
 
-    def review(self, episodes: Sequence[Episode]) -> None:
-        outcomes = ranks.pooled([episode.outcome for episode in episodes])
+    def reports(self, episodes: Sequence[Episode]) -> list[Interaction]:
+        return [replace(e.interaction, environment=None, listed=[]) for e in episodes]
+
+    def review(self, episodes: Sequence[Episode], batch: Sequence[Interaction]) -> None:
+        outcomes = [report.outcome for report in batch]
         self._unfinished.lower(episodes, outcomes)
         causes = [outcome.feedback for outcome in outcomes if outcome.crashed]
         self._worked |= len(causes) < len(outcomes)

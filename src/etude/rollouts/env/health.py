@@ -15,7 +15,14 @@ _ENOUGH = 8  # errors since a call worked, to blame the tool and not the policy
 
 def broken_tool(episode: Episode) -> str | None:
     """The first error of a tool whose every call in the episode failed."""
-    return next((e for e in episode.errors if not episode.counts[WORKED + _tool(e)]), None)
+    return next(
+        (
+            e
+            for e in episode.interaction.errors
+            if not episode.interaction.counts[WORKED + _tool(e)]
+        ),
+        None,
+    )
 
 
 def _tool(error: str) -> str:

@@ -67,7 +67,7 @@ class Instance:
         self._pending -= not isinstance(error := future.exception(), CallTimeout)
         if not error:
             return future.result()
-        self.episode.counts["timeouts"] += isinstance(error, CallTimeout)
+        self.episode.interaction.counts["timeouts"] += isinstance(error, CallTimeout)
         raise _Failed(error)
 
     def _vital(self, name: str, work: Callable[[], Any], *, rolls: bool) -> Waiting[Any]:
@@ -86,15 +86,15 @@ class Instance:
             return task
 
         def make() -> None:
-            episode.environment = kind.make()
+            episode.interaction.environment = kind.make()
 
         def start() -> Any:
-            if episode.environment is None:
+            if episode.interaction.environment is None:
                 make()
-            return kind.reset(episode.environment, task, self._seed)
+            return kind.reset(episode.interaction.environment, task, self._seed)
 
         if kind.idle:
-            episode.environment, self._caller = kind.idle.pop()
+            episode.interaction.environment, self._caller = kind.idle.pop()
         elif kind.reused:  # apart, so that `reset` draws the same in a new one as in an old
             yield from self._vital("reset()", make, rolls=kind.rolls is not False)
             kind.rolls, self._dice = self._dice.used or kind.rolls, Dice(self._seed)
@@ -112,7 +112,7 @@ class Instance:
 
     def step(self, text: str) -> Waiting[tuple[Message, float, bool]]:
         """What the game says, its reward, and whether it is over."""
-        kind, work = self._kind, partial(self.episode.environment.step, text)
+        kind, work = self._kind, partial(self.episode.interaction.environment.step, text)
         assert kind
         rolls, kind.stepped = kind.rolls or not kind.stepped, True
         before = None if rolls else global_state()
@@ -122,7 +122,7 @@ class Instance:
         return {"role": "user", "content": self._shown(observation)}, reward, over
 
     def final_reward(self, answer: str) -> Waiting[float | None]:
-        work = self.episode.environment.get_reward
+        work = self.episode.interaction.environment.get_reward
         if "answer" in keywords(work)[0]:
             work = partial(work, answer=answer)
         found = yield from self._vital("get_reward()", work, rolls=self._methods_roll)
@@ -139,7 +139,9 @@ class Instance:
         if name not in offered:
             return self.refuse(f"There is no tool '{name}'. {did_you_mean(name, offered)}", name)
         shared = self._shared.get(name)
-        function = shared.function if shared else getattr(self.episode.environment, name)
+        function = (
+            shared.function if shared else getattr(self.episode.interaction.environment, name)
+        )
         try:
             result = yield from self._use(partial(function, **arguments), shared)
             text = as_text(result)
@@ -149,15 +151,15 @@ class Instance:
             if isinstance(failed.error, Crash):  # such as the death of a tool's server
                 raise failed.error from None
             return self._failed(name, failed.error)
-        self.episode.counts.update(["calls", f"{WORKED}{name}"])
+        self.episode.interaction.counts.update(["calls", f"{WORKED}{name}"])
         message = {"role": "tool", "name": name, "content": self._shown(text)}
         if isinstance(result, list):
-            self.episode.listed.append((message, [*result]))
+            self.episode.interaction.listed.append((message, [*result]))
         return message
 
     def _failed(self, name: str, error: BaseException) -> Message:
         why = str(error) if isinstance(error, Unreadable) else located(error)
-        self.episode.errors.append(f"{name}: {why}")
+        self.episode.interaction.errors.append(f"{name}: {why}")
         return self.refuse(str(error) or type(error).__name__, name)
 
     def _use(self, work: Callable[[], Any], shared: Tool | None) -> Waiting[Any]:
@@ -177,13 +179,13 @@ class Instance:
         try:
             return run_here(work, limit := self._settings.timeout)
         except Overdue:
-            self.episode.counts["timeouts"] += 1
+            self.episode.interaction.counts["timeouts"] += 1
             raise _Failed(CallTimeout.after(limit)) from None
         except (Exception, SystemExit) as error:
             raise _Failed(quotable(error)) from None
 
     def refuse(self, why: str, name: str = "tool") -> Message:
-        self.episode.counts.update(calls=1, failed_calls=1)
+        self.episode.interaction.counts.update(calls=1, failed_calls=1)
         told = str({"error": hide(why)})  # as TRL writes it
         return {"role": "tool", "name": name, "content": self._shown(told)}
 
@@ -197,21 +199,21 @@ class Instance:
 
     def close(self) -> Future[Any] | None:
         """Starts closing the environment, the first time that it is called."""
-        if not self._closing and (close := closer(self.episode.environment)):
+        if not self._closing and (close := closer(self.episode.interaction.environment)):
             self._closing = self._caller.start(close, self._settings.timeout)
         if not self._reusable():
             self._caller.close()
         return self._closing
 
     def _reusable(self) -> bool:
-        sound = not (self._pending or self.episode.outcome.crashed)
+        sound = not (self._pending or self.episode.interaction.outcome.crashed)
         return bool(self._kind and self._kind.reused and sound)
 
     def release(self) -> None:
         """After `close`, once nothing will look at the environment."""
         if self._kind and self._reusable():
-            self._kind.idle.append((self.episode.environment, self._caller))
-        self.episode.environment, self.episode.listed = None, []
+            self._kind.idle.append((self.episode.interaction.environment, self._caller))
+        self.episode.interaction.environment, self.episode.interaction.listed = None, []
 
 
 class _Failed(Exception):

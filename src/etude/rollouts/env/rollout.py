@@ -10,9 +10,8 @@ from typing import Any
 from etude.config.tables import EnvSettings
 from etude.data.chat.calls import tool_name
 from etude.data.chat.template import Template
-from etude.engine import ranks
 from etude.engine.decode.draw import Sampling
-from etude.episode import Episode, Score, Task
+from etude.episode import Episode, Interaction, Score, Task
 from etude.errors import InputError, StoppedError, did_you_mean
 from etude.rewards.environment import Unfinished
 from etude.rollouts.env.base import Interactive
@@ -118,7 +117,9 @@ class EnvRollout(Interactive):
         else:
             return
         # Points that it has earned are a verdict, as in a game that goes on while it is won.
-        episode.outcome = (Score if finished or (value or 0) > 0 else Unfinished)(value, feedback)
+        episode.interaction.outcome = (Score if finished or (value or 0) > 0 else Unfinished)(
+            value, feedback
+        )
 
     def script(self, episode: Episode, sampling: Sampling) -> Script:
         yield from super().script(episode, sampling)
@@ -146,9 +147,9 @@ class EnvRollout(Interactive):
             if not dialogue.tell(response):
                 return False
 
-    def review(self, episodes: Sequence[Episode]) -> None:
-        self._health.review(ranks.pooled([(e.counts, e.errors) for e in episodes]))
-        super().review(episodes)
+    def review(self, episodes: Sequence[Episode], batch: Sequence[Interaction]) -> None:
+        self._health.review([(report.counts, report.errors) for report in batch])
+        super().review(episodes, batch)
 
     def release(self) -> None:
         instances, self._open = self._open, []

@@ -17,7 +17,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from etude.engine import ranks
 from etude.errors import InputError, first_line
 from etude.hiding import hide
 from etude.runs.folder import RunFolder
@@ -97,7 +96,7 @@ def tracking(
 
     At the end they get time to finish, but hardly any past `until`, a `time.time()`.
     """
-    if ranks.rank():
+    if not folder.writes:
         yield
         return
     if not (rows := sum(1 for _ in folder.metrics())):

@@ -18,11 +18,11 @@ from etude.data.chat.lengths import Encoder
 from etude.data.chat.replies import split_thinking
 from etude.data.chat.template import Template
 from etude.data.stream import TaskStream
-from etude.engine import ranks
 from etude.engine.decode.draw import Sampling
 from etude.engine.load.frozen import load_frozen
 from etude.engine.load.policy import Policy
 from etude.engine.load.source import Source
+from etude.engine.mesh import Mesh
 from etude.engine.model.forward import Model, heads_at_hand
 from etude.engine.update.batch import Batch
 from etude.engine.update.gradients import Loss, Objective, accumulate
@@ -30,19 +30,13 @@ from etude.episode import Episode, Group, Task, flatten, place
 from etude.errors import TrainingError
 from etude.metrics import Metrics
 from etude.rewards.reward import Call, TrainerState
-from etude.rewards.weighted import Rewards, record_totals
+from etude.rewards.weighted import Rewards, record_totals, unpenalized_rewards
 from etude.rollouts.player import Player, unplayed
 from etude.rollouts.rollout import Rollout
 from etude.system.signals import abandonable
 from etude.teachers.roster import Teachers
 
 T = TypeVar("T")
-
-
-@contextmanager
-def _together() -> Iterator[None]:
-    with ranks.together(), abandonable():
-        yield
 
 
 class _NotLoaded(TrainingError, AttributeError):
@@ -76,6 +70,16 @@ class RunState:
             return object.__getattribute__(self, name)
 
     @property
+    def mesh(self) -> Mesh:
+        return self.policy.hardware.mesh
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Around slow work that is this rank's alone: a failure or a stop ends it on every rank."""
+        with self.mesh.together(), abandonable():
+            yield
+
+    @property
     def template(self) -> Template:
         return self.player.template
 
@@ -104,7 +108,9 @@ class RunState:
 
     def take(self, count: int) -> list[Task]:
         """This rank's share of the next tasks."""
-        return ranks.balanced(self.stream.take(count), lambda t: len(t.prompt_ids + t.reply_ids))
+        return self.mesh.data.balanced(
+            self.stream.take(count), lambda t: len(t.prompt_ids + t.reply_ids)
+        )
 
     def peek(self, count: int) -> list[Task]:
         """What `take` would give."""
@@ -149,13 +155,16 @@ class RunState:
                 place(episode),
                 hash((*episode.task.prompt_ids, *episode.completion_ids)),
             )
-            episode.attempt = max(episode.attempt, attempts[key])
-            attempts[key] = episode.attempt + 1
+            episode.sampled.attempt = max(episode.sampled.attempt, attempts[key])
+            attempts[key] = episode.sampled.attempt + 1
         if self._rounds is not None:
             self._rounds.append([*episodes])
-            ranks.gather(None)  # for `all_or_none`, before the sampler gathers weights
+            self.mesh.barrier()  # for `all_or_none`, before the sampler gathers weights
         with self.metrics.timing("sample"):
-            idle = self.player.play(episodes, sampling, rollout)
+            with self.mesh.together():
+                idle = self.player.play(episodes, sampling, rollout)
+            rollout = rollout or self.player.rollout
+            rollout.review(episodes, self.concat(rollout.reports(episodes)))
         if self.settings.env.active:
             self.metrics.tally("time/sampler_idle", idle)
 
@@ -172,7 +181,9 @@ class RunState:
         """Set each episode's `scores` and `reward`."""
         state = TrainerState(self.step, self.steps, self.stream.epoch)
         with self.metrics.timing("score"):
-            self.rewards.score(groups, Call(state, self.metrics), _together, ranks.pooled)
+            with self.together():
+                verdicts = self.rewards.score(groups, Call(state, self.metrics))
+            self.rewards.review(self.concat(verdicts))
 
     def keep_old_logprobs(self, episodes: Sequence[Episode]) -> None:
         """Find the policy's log-probs now, for the episodes that lack them."""
@@ -182,7 +193,7 @@ class RunState:
     def describe(self, groups: Sequence[Group], *, sampled: bool) -> None:
         """Log what the episodes are like, once credit has put any penalty into their rewards."""
         add = self.metrics.add
-        record_totals(groups, self.metrics, ranks.pooled)
+        record_totals(groups, self.metrics, self.concat(unpenalized_rewards(groups)))
         for episode in flatten(groups):
             add("completions/mean_length", episode.token_count)
             if episode.task.source and episode.reward is not None:
@@ -191,8 +202,8 @@ class RunState:
                 for name, value in self.player.rollout.figures(episode).items():
                     add(name, value)
                 add("completions/clipped_ratio", episode.hit_limit)
-                if not math.isnan(episode.entropy):  # which vLLM's greedy samples do not show
-                    add("entropy", episode.entropy, episode.token_count)
+                if not math.isnan(episode.sampled.entropy):  # vLLM's greedy samples show none
+                    add("entropy", episode.sampled.entropy, episode.token_count)
                 self._describe_thinking(episode)
 
     def _describe_thinking(self, episode: Episode) -> None:
@@ -216,7 +227,7 @@ class RunState:
         with heads_at_hand(self.frozen):
             accumulate(self.policy, Objective([Loss(lambda b: per_token(b).sum())]), groups, own)
         tokens = sum(episode.token_count for episode in flatten(groups))
-        mean = Metrics.merged(ranks.gather(own)).values()["loss"]
+        mean = Metrics.merged(self.gather(own)).values()["loss"]
         for each in (name, *also) if tokens else ():
             self.metrics.add(each, mean * tokens, tokens)
 
@@ -232,7 +243,11 @@ class RunState:
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value."""
-        return ranks.gather(value)
+        return self.mesh.data.gather(value)
+
+    def concat(self, values: Sequence[T]) -> list[T]:
+        """Every rank's values in one list."""
+        return self.mesh.data.concat(values)
 
     def stop(self, reason: str) -> None:
         """Finish the run after this step."""
