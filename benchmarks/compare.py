@@ -2,6 +2,7 @@
 
 Both compute in bf16 if the processor multiplies in it, and otherwise in fp32. Each is a process of
 its own, and the two take turns on the cores. There is a row for each micro-batch that TRL is given.
+With `--against`, the peer is another clone of etude, to show whether a change has slowed it.
 """
 
 import argparse
@@ -35,9 +36,12 @@ def race(name, gsm8k, steps, micro_batch, patient):
     ]
     if not micro_batch:
         commands[1] = [*commands[0], "--padded"]
-    outputs = take_turns(commands, [1, TRL_TURN[name]], patient)
+    return reports(name, micro_batch, take_turns(commands, [1, TRL_TURN[name]], patient))
+
+
+def reports(name, peer, outputs):
     lines = [next(x for x in output.splitlines() if x.startswith('{"steps"')) for output in outputs]
-    print(name, micro_batch, *lines, sep="\n", file=sys.stderr, flush=True)
+    print(name, peer, *lines, sep="\n", file=sys.stderr, flush=True)
     return map(json.loads, lines)
 
 
@@ -112,6 +116,32 @@ def compare(name, gsm8k, steps, size, patient):
     ]
 
 
+def compare_clones(name, gsm8k, steps, other, patient):
+    commands = [
+        [
+            "env",
+            f"PYTHONPATH={clone / 'src'}",
+            sys.executable,
+            clone / "benchmarks/run_etude.py",
+            name,
+            gsm8k,
+            str(steps),
+        ]
+        for clone in (Path(__file__).parents[1], other)
+    ]
+    both = [*reports(name, other, take_turns(commands, [1, 1], patient))]
+    paces = [f"{1000 * pace(report):.1f}" for report in both]
+    sizes = [f"{report['peak_memory'] / 1e9:.2f}" for report in both]
+    return [name, *paces, f"{pace(both[1]) / pace(both[0]):.2f}×", *sizes]
+
+
+def table(header, rows):
+    print("|", " | ".join(header), "|")
+    print("|---" * len(header) + "|")
+    for row in rows:
+        print("|", " | ".join(row), "|", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gsm8k", type=Path, help="GSM8K's train.jsonl")
@@ -123,16 +153,19 @@ def main():
         "--micro-batches", nargs="+", type=int, help="for TRL to try; 0 is etude, padded"
     )
     parser.add_argument("--patient", action="store_true", help="pause while the machine is busy")
+    parser.add_argument("--against", type=Path, help="another clone of etude, in place of TRL")
     args = parser.parse_args()
+    work = args.gsm8k, args.steps
+
+    if args.against:
+        header = ["work", "this, ms/token", "other, ms/token", "speed", "this, GB", "other, GB"]
+        table(header, (compare_clones(n, *work, args.against, args.patient) for n in args.rows))
+        return
 
     header = ["work", "etude, ms/token", "TRL, ms/token (micro-batch)", "speed", "etude, GB"]
     header += ["TRL, GB", "memory", "sample / teacher / update", "time over the matmul limit"]
-    print("|", " | ".join(header), "|")
-    print("|---" * len(header) + "|")
-    for name in args.rows:
-        for size in args.micro_batches or [TRL_MICRO_BATCH[name]]:
-            row = compare(name, args.gsm8k, args.steps, size, args.patient)
-            print("|", " | ".join(row), "|", flush=True)
+    races = [(n, size) for n in args.rows for size in args.micro_batches or [TRL_MICRO_BATCH[n]]]
+    table(header, (compare(name, *work, size, args.patient) for name, size in races))
 
 
 if __name__ == "__main__":

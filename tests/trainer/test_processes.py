@@ -33,7 +33,7 @@ def varied(completion_ids, **_):
 """
 METHOD = """
 import os, pathlib, time
-from etude.methods.grpo import GRPO
+from etude import GRPO
 
 class Fragile(GRPO):
     def credit(self, groups):
@@ -49,6 +49,8 @@ RUN = (
     "precision=fp32 steps=100000"
 )
 ETUDE = [sys.executable, "-m", "etude", *RUN.split()]
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
