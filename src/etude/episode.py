@@ -220,6 +220,8 @@ class Episode:
     text: str = ""  # the policy's reply, which starts with the task's opening
     truncated: bool = False  # stopped by a length limit, not by an end token
     side: Literal["chosen", "rejected"] | None = None  # if it is one of a pair
+    given: Task | None = None  # the row's side that it spells out, if a method judges that reply
+    token_weights: list[float] = field(default_factory=list)  # the data's; empty if all are 1
     # Both are by the number of their first token.
     _forks: dict[int, Task] = field(default_factory=dict, repr=False)
     _spoken: dict[int, Turn] = field(default_factory=dict, repr=False)

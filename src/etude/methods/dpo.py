@@ -3,7 +3,8 @@
 The pairs are the data's or, with rewards, each group's best and worst sample (arXiv 2402.04792).
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,18 +23,20 @@ from etude.rollouts.data import is_chosen
 _DEFAULTS = {"simpo": {"beta": 2.0}, "orpo": {"nll_coef": 1.0}}
 
 
-class DPO(Remembering):
+class DPO(Remembering, fully_declared=True):
     name = "dpo"
     Settings = DPOSettings
     options: DPOSettings
+    reply_kind = "pairs"
     unit = "group"
 
     def __init__(self, options: DPOSettings, settings: RunSettings) -> None:
         super().__init__(options.with_defaults(**_DEFAULTS.get(options.loss, {})), settings)
         self.samples = self.uses_rewards = self.compares_samples = bool(settings.rewards)
 
-    def given_replies(self) -> Replies | None:
-        return None if self.samples else "pairs"
+    @classmethod
+    def given_replies_under(cls, table: Mapping[str, Any], *, rewarded: bool) -> Replies | None:
+        return None if rewarded else cls.reply_kind
 
     def unused(self) -> dict[str, str]:
         why = "dpo needs a reward to sample; without one, it trains on the data's pairs"

@@ -25,7 +25,7 @@ from etude.objectives.policy import (
 MAX_SKIPPED_IN_A_ROW = 20
 
 
-class GRPO(Anchored):
+class GRPO(Anchored, fully_declared=True):
     name = "grpo"
     Settings = GRPOSettings
     options: GRPOSettings

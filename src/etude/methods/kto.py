@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from etude.config.tables import Settings as RunSettings
-from etude.data.read.replies import Replies
 from etude.engine.update.batch import Batch
 from etude.engine.update.gradients import Loss
 from etude.episode import Episode, Group, Task, flatten
@@ -17,11 +16,12 @@ from etude.objectives.preferences import kto_loss
 from etude.rollouts.data import is_chosen
 
 
-class KTO(Remembering):
+class KTO(Remembering, fully_declared=True):
     name = "kto"
     Settings = KTOSettings
     options: KTOSettings
     samples = uses_rewards = False
+    reply_kind = "labelled"
     unit = "episode"
 
     def __init__(self, options: KTOSettings, settings: RunSettings) -> None:
@@ -31,9 +31,6 @@ class KTO(Remembering):
                 "kto puts each reply after another row's prompt, so an update needs two rows. "
                 "Raise sample.prompts."
             )
-
-    def given_replies(self) -> Replies:
-        return "labelled"
 
     def credit(self, groups: list[Group]) -> list[Group]:
         self.read_reference(flatten(groups))

@@ -1,7 +1,7 @@
 """The interface that every method, built in or not, is written against."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -30,7 +30,10 @@ class Method:
     Settings: ClassVar[type[Section]] = Section
     preset: ClassVar[Mapping[str, Any]] = {}  # other defaults for those settings
 
+    # What it needs. The plan reads these after `__init__`, which may set them.
     samples = True  # False when episodes are the data's own replies
+    reply_kind: Replies = "one"  # what a row must then hold
+    default_turns: Literal["last", "all", "together"] = "last"  # for data.turns
     uses_rewards = False
     uses_teacher = False
     uses_reference = False
@@ -38,12 +41,24 @@ class Method:
     unit: Unit = "token"  # what a loss must see whole: "token", "episode" or "group"
     compares_samples = False  # True if it learns only from differences within a group
     credits_turns = False  # True if it acts on env.credit, which is otherwise refused
+    judges_replies = False  # True if it scores the data's replies, which are saved as samples
+    trains_classifier = False  # True if the result scores whole conversations, and writes nothing
     includes: Sequence[type["Method"]] = ()  # methods that it calls on, each with its own table
+    fully_declared: ClassVar[bool] = False  # see `__init_subclass__`
 
-    included: Sequence["Method"] = ()  # those, once `__init__` has run
+    included: Sequence["Method"] = ()  # those of `includes`, once `__init__` has run
     run: RunState  # there from `setup` on
+    judged_held_out: Sequence[Group] = ()  # with `judges_replies`, what `validate` last judged
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, *, fully_declared: bool = False) -> None:
+        """With `fully_declared=True`, a class promises to need nothing that it does not declare.
+
+        It reads no column beyond `columns_read`, loads no model beyond its teacher and reference,
+        and samples only if it says `samples`. Its `check_task` may be run in other processes, and
+        skipped for rows that passed at an earlier start. A subclass brings code of its own, so it
+        does not inherit the promise.
+        """
+        cls.fully_declared = fully_declared
         if not hasattr(cls, "name"):
             cls.name = cls.__name__.lower()
 
@@ -53,6 +68,25 @@ class Method:
         if type(self).losses is Method.losses:
             raise InputError(f"method: {type(self).__name__} must define losses().")
         check_unit(self.unit)
+
+    @property
+    def with_included(self) -> Sequence["Method"]:
+        return self, *self.included
+
+    @property
+    def may_sample(self) -> bool:
+        """Whether its own code may call `run.sample`, so that the policy must be able to decode."""
+        return self.samples or not self.fully_declared
+
+    @property
+    def may_load_models(self) -> bool:
+        """Whether its own code may call `run.load`."""
+        return not self.fully_declared
+
+    @property
+    def checks_every_row(self) -> bool:
+        """Whether `check_task` must be shown all rows, in order, in this process, at each start."""
+        return not self.fully_declared and type(self).check_task is not Method.check_task
 
     def unused(self) -> dict[str, str]:
         """Dotted keys that would have no effect, and why. Setting one is refused."""
@@ -82,11 +116,16 @@ class Method:
 
     def given_replies(self) -> Replies | None:
         """Those that it takes from each row."""
-        return None if self.samples else "one"
+        return None if self.samples else self.reply_kind
+
+    @classmethod
+    def given_replies_under(cls, table: Mapping[str, Any], *, rewarded: bool) -> Replies | None:
+        """The same from its table in a run's config, for `etude eval`, which makes no method."""
+        return None if cls.samples else cls.reply_kind
 
     def columns_read(self) -> Collection[str]:
-        """The data's columns that it reads itself. Unless it says, a user's method may read any."""
-        return () if type(self).__module__.startswith("etude.") else (ANY_COLUMN,)
+        """The data's columns that it reads itself. Unless it says, it may read any."""
+        return () if self.fully_declared else (ANY_COLUMN,)
 
     def notes(self) -> list[str]:
         """What the user should know before the run."""

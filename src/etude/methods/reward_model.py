@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from etude.config.unused import no_effect
 from etude.data.read.layouts import as_text, lookup, present
-from etude.data.read.replies import Replies
 from etude.data.tasks import TaskSet
 from etude.engine.load.classifier import check_classifies, stored_head
 from etude.engine.load.source import Source
@@ -30,12 +29,14 @@ from etude.rollouts.data import is_chosen
 log = logging.getLogger(__name__)
 
 
-class RewardModel(Judging):
+class RewardModel(Judging, fully_declared=True):
     name = "reward_model"
     Settings = RewardModelSettings
     options: RewardModelSettings
     samples = False
+    reply_kind = "pairs"
     uses_logits = False
+    trains_classifier = True
     unit = "group"
 
     def unused(self) -> dict[str, str]:
@@ -46,9 +47,6 @@ class RewardModel(Judging):
     def check(self, model: Source, rewards: Mapping[str, Reward]) -> None:
         check_classifies(model)
         self._input = DefaultInput(model)
-
-    def given_replies(self) -> Replies:
-        return "pairs"
 
     def columns_read(self) -> Collection[str]:
         return [*super().columns_read(), "margin"]

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from etude.data.read.replies import Replies
 from etude.engine.update.gradients import Loss
 from etude.episode import Episode, Group, Task
 from etude.methods.method import Method
@@ -10,14 +9,13 @@ from etude.rollouts.data import from_data
 
 
 def _weights(episode: Episode) -> list[float] | float:
-    return episode.extras.get("token_weights") or 1.0
+    return episode.token_weights or episode.extras.get("token_weights") or 1.0
 
 
-class SFT(Method):
+class SFT(Method, fully_declared=True):
     samples = False
-
-    def given_replies(self) -> Replies:
-        return "one or whole"
+    reply_kind = "one or whole"
+    default_turns = "together"
 
     def collect(self, tasks: Sequence[Task]) -> list[Group]:
         return from_data(tasks)

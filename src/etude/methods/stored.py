@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from etude.config.tables import Settings as RunSettings
 from etude.data.checking import hashed
 from etude.engine.model.forward import heads_at_hand
 from etude.engine.update.batch import Batch
@@ -24,9 +23,8 @@ _ROUNDING = 1e-5  # by which a policy may differ from itself, batched otherwise
 class Judging(Method):
     """It gives each reply a score, which is saved with the samples."""
 
-    def __init__(self, options: Any, settings: RunSettings) -> None:
-        super().__init__(options, settings)
-        self.held_out: list[Group] = []  # the validation rows that it last judged
+    judges_replies = True
+    held_out: Sequence[Group] = ()
 
     def collect(self, tasks: Sequence[Task]) -> list[Group]:
         if self.samples:
@@ -34,7 +32,7 @@ class Judging(Method):
         groups = self.read(tasks)
         for task, group in zip(tasks, groups, strict=True):
             for episode in group:
-                episode.extras["given_reply"] = (
+                episode.given = episode.extras["given_reply"] = (
                     task if is_chosen(episode) else task.rejected or task
                 )
         return groups
@@ -68,7 +66,7 @@ class Judging(Method):
     def validate(self, tasks: Sequence[Task], groups: list[Group]) -> None:
         """On what training would make of the tasks, with all that the losses log."""
         run, own = self.run, Metrics()
-        self.held_out = judged = self.credit(self.collect(tasks))
+        self.held_out = self.judged_held_out = judged = self.credit(self.collect(tasks))
         self.before_update(judged)
         with heads_at_hand(run.frozen):
             accumulate(run.policy, Objective(self.losses(), unit=self.unit), judged, own)

@@ -1,6 +1,7 @@
 """On-policy distillation: the student samples, and a teacher grades every token."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ from etude.teachers.roster import Teachers
 from etude.teachers.teacher import Grade
 
 
-class OPD(Method):
+class OPD(Method, fully_declared=True):
     Settings = OPDSettings
     options: OPDSettings
     uses_teacher = True
@@ -36,7 +37,8 @@ class OPD(Method):
                 "opd.reward_weight compares the samples of a prompt with each other, so "
                 "sample.group_size must be at least 2."
             )
-        self.samples &= options.on_policy > 0
+        if not options.on_policy:
+            self.samples, self.default_turns = False, "all"
         if options.on_policy < 1:
             self._check_mixing()
         # Whether a token's advantage depends on other tokens, and so cannot wait for the loss.
@@ -57,6 +59,10 @@ class OPD(Method):
 
     def given_replies(self) -> Replies | None:
         return "one" if self.options.on_policy < 1 else None
+
+    @classmethod
+    def given_replies_under(cls, table: Mapping[str, Any], *, rewarded: bool) -> Replies | None:
+        return "one" if float(table.get("on_policy", 1)) < 1 else None
 
     def collect(self, tasks: Sequence[Task]) -> list[Group]:
         """Every stretch of the data has the right share of samples. Validation only samples."""

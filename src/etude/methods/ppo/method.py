@@ -24,7 +24,7 @@ from etude.objectives.policy import adapted_kl_coef, clipped_loss, kl_estimate, 
 from etude.rewards.reward import Reward
 
 
-class PPO(Anchored):
+class PPO(Anchored, fully_declared=True):
     name = "ppo"
     Settings = PPOSettings
     options: PPOSettings

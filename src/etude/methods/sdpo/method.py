@@ -45,7 +45,7 @@ def _taught_count(episode: Episode) -> int:
     return int(_taught(episode).sum())
 
 
-class SDPO(Method):
+class SDPO(Method, fully_declared=True):
     Settings = SDPOSettings
     options: SDPOSettings
 

@@ -16,7 +16,6 @@ from etude.config.variables import same_secret, storable
 from etude.engine.load.source import fingerprint, weight_sample
 from etude.errors import InputError
 from etude.methods.method import Method
-from etude.methods.sft import SFT
 from etude.runs.folder import RunFolder
 from etude.system.plugins import load_plugin
 from etude.trainer.preparing.inputs import check_group_size
@@ -57,8 +56,8 @@ def make_method(config: Config) -> Method:
     check_group_size(settings, [m.name for m in (method, *method.included) if m.compares_samples])
     if method.given_replies() in ("pairs", "labelled") and settings.data.turns != "last":
         raise no_effect("data.turns", f"{method.name} trains the replies that a row judges")
-    own_episodes = not (isinstance(method, SFT) or kind.collect.__module__.startswith("etude."))
-    if settings.data.turns == "together" and own_episodes:
+    takes_turns = method.fully_declared or method.default_turns != "last"
+    if settings.data.turns == "together" and not (takes_turns or kind.collect is Method.collect):
         why = f"{method.name} has its own collect(), which takes a task as one turn"
         raise no_effect("data.turns=together", why, "Set data.turns=all.")
     if method.uses_teacher and settings.teacher.model is None and not settings.teachers:
@@ -78,11 +77,10 @@ def make_method(config: Config) -> Method:
 
 def _with_turns(method: Method) -> Settings:
     """Training on the data's replies takes all of them, unless the run began by another rule."""
-    settings, built_in = method.settings, type(method).__module__.startswith("etude.")
-    imitates = isinstance(method, SFT)
-    if not (imitates or (built_in and not method.samples and method.given_replies() == "one")):
+    settings = method.settings
+    if method.default_turns == "last":
         return settings
-    turns, folder = "together" if imitates else "all", RunFolder(settings.out, writes=False)
+    turns, folder = method.default_turns, RunFolder(settings.out, writes=False)
     if folder.exists() and folder.begun:
         stored = folder.inputs().get("settings") or folder.stored_config() or {}
         turns = stored.get("data", {}).get("turns", "last")
@@ -98,8 +96,8 @@ def _unused(method: Method) -> dict[str, str]:
     if not any(each.credits_turns for each in (method, *method.included)):
         why = f"{name} does not credit turns with their rewards, as the GRPO family and ppo do"
         unused["env.credit"] = unused["env.discount"] = why
-    built_in = type(method).__module__.startswith("etude.")  # a user's may load models of its own
-    if built_in and not (method.uses_teacher or (method.uses_reference and not settings.lora.rank)):
+    separate = method.uses_teacher or (method.uses_reference and not settings.lora.rank)
+    if not (separate or method.may_load_models):
         unused["frozen"] = "this run has no separate teacher or reference model"
     if method.samples:
         if settings.data.overlong == "truncate" and not method.given_replies():
@@ -112,7 +110,7 @@ def _unused(method: Method) -> dict[str, str]:
     unused["vllm.ahead"] = unused["vllm.staleness"] = f"{name} does not sample to train"
     shown = {"env.tools", "env.factory"}  # the rows show their tools
     playing = {f"env.{key}" for key, _ in settings.env} - shown
-    if method.uses_teacher and built_in:
+    if method.uses_teacher:
         del unused["sample.temperature"]  # at which it is compared with the policy
     if not settings.data.validates:
         implied = settings.env.factory is not None and len(settings.rewards) == 1
