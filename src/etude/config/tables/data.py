@@ -122,6 +122,9 @@ class DataSettings(Section):
     """For a row over `max_length`. `truncate` cuts the data's reply, and gives it no end token."""
     shuffle: bool = True
     """False keeps the file's order."""
+    strict: bool = True
+    """False keeps a row of which the model would miss a part, and skips one that it cannot be given
+    at all, with a warning. True refuses both."""
     special_tokens: bool = False
     """True reads text such as `<|im_end|>` in the data as that token, for prompts that are already
     templated."""
