@@ -23,7 +23,7 @@ from etude.engine.load.frozen import load_frozen
 from etude.engine.load.policy import Policy
 from etude.engine.load.source import Source
 from etude.engine.mesh import Mesh
-from etude.engine.model.forward import Model, heads_at_hand
+from etude.engine.model.forward import Model, unsharded_heads
 from etude.engine.update.batch import Batch
 from etude.engine.update.gradients import Loss, Objective, accumulate
 from etude.episode import Episode, Group, Task, flatten, place
@@ -224,7 +224,7 @@ class RunState:
         It counts towards the means named in `also` too.
         """
         own = Metrics()
-        with heads_at_hand(self.frozen):
+        with unsharded_heads(self.frozen):
             accumulate(self.policy, Objective([Loss(lambda b: per_token(b).sum())]), groups, own)
         tokens = sum(episode.token_count for episode in flatten(groups))
         mean = Metrics.merged(self.gather(own)).values()["loss"]

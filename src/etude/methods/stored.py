@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from etude.data.checking import hashed
-from etude.engine.model.forward import heads_at_hand
+from etude.engine.model.forward import unsharded_heads
 from etude.engine.update.batch import Batch
 from etude.engine.update.gradients import Objective, accumulate
 from etude.episode import Episode, Group, Task, flatten
@@ -68,7 +68,7 @@ class Judging(Method):
         run, own = self.run, Metrics()
         self.held_out = self.judged_held_out = judged = self.credit(self.collect(tasks))
         self.before_update(judged)
-        with heads_at_hand(run.frozen):
+        with unsharded_heads(run.frozen):
             accumulate(run.policy, Objective(self.losses(), unit=self.unit), judged, own)
         # A loss is a mean over this batch already, which must weigh as much as it has rows.
         for name, mean in Metrics.merged(run.gather(own)).values().items():

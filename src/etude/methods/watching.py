@@ -7,7 +7,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from etude.engine.model.picking import pick
+from etude.engine.model.logprobs import gather_logprobs
 from etude.engine.update.batch import Batch, Other
 from etude.episode import Episode, place
 from etude.objectives.divergences import kl
@@ -102,7 +102,9 @@ def compare(
         notes = student.new_zeros(len(ids), 3 + 2 * TOP_TOKENS)
         if due.any():
             with torch.no_grad():
-                notes[:, :3] = torch.stack([values[0], pick(student, ids), pick(teacher, ids)], -1)
+                notes[:, :3] = torch.stack(
+                    [values[0], gather_logprobs(student, ids), gather_logprobs(teacher, ids)], -1
+                )
                 notes[due, 3:] = _top(teacher if due.all() else teacher[due])
         return torch.column_stack([*values, notes])
 

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from etude.engine.attention.tree import Line, Tree, cut
+from etude.engine.attention.tree import TokenSequence, Tree, pack_micro_batches
 
 # Runs of few distinct tokens, so that prompts often share long starts.
 runs = st.lists(st.sampled_from([(1,) * 9, (2,) * 5, (3,)]), max_size=4).map(lambda r: sum(r, ()))
@@ -11,7 +11,7 @@ runs = st.lists(st.sampled_from([(1,) * 9, (2,) * 5, (3,)]), max_size=4).map(lam
 def a_line(draw):
     tokens = draw(runs) + draw(runs)
     places = draw(st.sets(st.integers(0, len(tokens) - 1))) if tokens else ()
-    return Line(tokens, sorted(places))
+    return TokenSequence(tokens, sorted(places))
 
 
 lines = st.lists(a_line(), min_size=1, max_size=8)
@@ -30,7 +30,7 @@ def test_each_path_spells_its_line_at_the_right_positions(lines):
 
 @given(lines, st.integers(1, 80), st.booleans())
 def test_micro_batches_keep_the_order_and_the_budget(lines, budget, padded):
-    batches = cut([[line] for line in lines], budget, padded=padded)
+    batches = pack_micro_batches([[line] for line in lines], budget, padded=padded)
     assert [n for batch in batches for n in batch] == [*range(len(lines))]
     for batch in batches:
         held = [lines[n] for n in batch]
@@ -39,34 +39,39 @@ def test_micro_batches_keep_the_order_and_the_budget(lines, budget, padded):
 
 
 def test_the_shift_gives_one_output_per_completion_token():
-    assert Line.predicting([1, 2, 3], [4, 5]) == Line((1, 2, 3, 4), range(2, 4))
-    assert Line.predicting([1], [4]) == Line((1,), range(1))
+    assert TokenSequence.predicting([1, 2, 3], [4, 5]) == TokenSequence((1, 2, 3, 4), range(2, 4))
+    assert TokenSequence.predicting([1], [4]) == TokenSequence((1,), range(1))
     only = [True, False, True, False]
-    assert Line.predicting([1, 2], [3, 4, 5, 6], only) == Line((1, 2, 3, 4), (1, 3))
+    assert TokenSequence.predicting([1, 2], [3, 4, 5, 6], only) == TokenSequence(
+        (1, 2, 3, 4), (1, 3)
+    )
 
 
 def test_a_long_prompt_does_not_use_up_the_budget():
-    group = [[Line((7,) * 1000 + (n,) * 10, range(1000, 1010))] for n in range(8)]
-    assert cut(group, 40, padded=False) == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    group = [[TokenSequence((7,) * 1000 + (n,) * 10, range(1000, 1010))] for n in range(8)]
+    assert pack_micro_batches(group, 40, padded=False) == [[0, 1, 2, 3], [4, 5, 6, 7]]
 
 
 def test_a_micro_batch_that_is_nearly_full_ends_with_its_group():
-    lines = [[Line.predicting((p,) * 10, (n,) * 21)] for p in (1, 2) for n in range(4)]
-    assert cut(lines, 115, padded=False) == [[0, 1, 2, 3], [4, 5, 6, 7]]
-    assert cut(lines, 155, padded=False) == [[0, 1, 2, 3, 4, 5, 6], [7]]
+    lines = [[TokenSequence.predicting((p,) * 10, (n,) * 21)] for p in (1, 2) for n in range(4)]
+    assert pack_micro_batches(lines, 115, padded=False) == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    assert pack_micro_batches(lines, 155, padded=False) == [[0, 1, 2, 3, 4, 5, 6], [7]]
 
 
 def test_a_fork_is_charged_for_what_differs_from_any_line_before_it():
-    trunk = Line((1,) * 100, range(100))
-    other, fork = Line((2,) * 10, range(10)), Line((1,) * 90 + (3,) * 5, range(95))
-    assert cut([[trunk], [other], [fork]], 115, padded=False) == [[0, 1, 2]]
-    assert cut([[trunk], [other], [fork]], 114, padded=False) == [[0, 1], [2]]
+    trunk = TokenSequence((1,) * 100, range(100))
+    other, fork = (
+        TokenSequence((2,) * 10, range(10)),
+        TokenSequence((1,) * 90 + (3,) * 5, range(95)),
+    )
+    assert pack_micro_batches([[trunk], [other], [fork]], 115, padded=False) == [[0, 1, 2]]
+    assert pack_micro_batches([[trunk], [other], [fork]], 114, padded=False) == [[0, 1], [2]]
 
 
 def test_samples_that_begin_alike_for_a_few_tokens_keep_a_segment_each():
-    group = [Line.predicting((7,) * 50, (1,) * 2 * n + (2,) * 30) for n in range(8)]
+    group = [TokenSequence.predicting((7,) * 50, (1,) * 2 * n + (2,) * 30) for n in range(8)]
     assert [segment.depth for segment in Tree(group).segments] == [0] + [50] * 8
     # So those tokens are computed for each, and charged.
     size = sum(2 * n + 29 for n in range(8)) + 1
-    assert len(cut([[line] for line in group], size, padded=False)) == 1
-    assert len(cut([[line] for line in group], size - 1, padded=False)) == 2
+    assert len(pack_micro_batches([[line] for line in group], size, padded=False)) == 1
+    assert len(pack_micro_batches([[line] for line in group], size - 1, padded=False)) == 2

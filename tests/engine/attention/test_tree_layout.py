@@ -5,9 +5,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from etude.engine.attention import passes, tiles
+from etude.engine.attention import cascade, tiles
 from etude.engine.attention.interface import Layer
-from etude.engine.attention.tree import Line, Tree
+from etude.engine.attention.tree import TokenSequence, Tree
 from etude.engine.attention.tree_layout import TreeLayout
 
 CPU = torch.device("cpu")
@@ -33,7 +33,7 @@ def dense(tree, layer, query, key, value):
 
 
 def error(lines, window, softcap, sinks, width, dtype):
-    tree = Tree([Line(sum(words, ())) for words in lines])
+    tree = Tree([TokenSequence(sum(words, ())) for words in lines])
     torch.manual_seed(0)
     shapes = [(len(tree.tokens), *rest) for rest in ((4, 8), (2, 8), (2, width))] + [(4,)] * sinks
     inputs = [torch.randn(shape).to(dtype) for shape in shapes]
@@ -67,8 +67,10 @@ def test_outputs_and_gradients_equal_a_dense_mask(block, lines, window, softcap,
 @pytest.mark.parametrize("window", [None, 1024])
 def test_a_system_prompts_keys_are_not_held_for_each_branch(window, monkeypatch):
     system = tuple(range(4000))
-    tree = Tree([Line((*system, *[p] * 17, *[r] * 24)) for p in range(64) for r in range(8)])
-    given, kept, inputs = [], [], passes.Pass.inputs
+    tree = Tree(
+        [TokenSequence((*system, *[p] * 17, *[r] * 24)) for p in range(64) for r in range(8)]
+    )
+    given, kept, inputs = [], [], cascade.PartialAttention.inputs
 
     def watched(*arguments):
         given.append(len((found := inputs(*arguments))[1]))
@@ -78,7 +80,7 @@ def test_a_system_prompts_keys_are_not_held_for_each_branch(window, monkeypatch)
         kept.append(tensor.numel())
         return tensor.detach()
 
-    monkeypatch.setattr(passes.Pass, "inputs", watched)
+    monkeypatch.setattr(cascade.PartialAttention, "inputs", watched)
     query, key, value = torch.randn(3, len(tree.tokens), 1, 4, requires_grad=True)
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
         layer = Layer(0, 1.0, window, None)

@@ -24,7 +24,7 @@ def models(request):
     plain = tiny.model(rope_parameters=rope, head_dim=8, max_position_embeddings=256)
     policy = tiny.policy(plain)
     assert not policy.path.padded
-    policy.take(ComputePath(request.param))
+    policy.set_path(ComputePath(request.param))
     return policy, plain
 
 

@@ -11,7 +11,7 @@ import etude
 from etude.config.tables import OptimSettings
 from etude.engine.attention.interface import Layer
 from etude.engine.attention.kv_cache import CacheShape, DecodeStep, KVCache
-from etude.engine.attention.tree import Line, Tree
+from etude.engine.attention.tree import TokenSequence, Tree
 from etude.engine.attention.tree_layout import TreeLayout
 from etude.engine.decode import decoder
 from etude.engine.decode.draw import Sampling
@@ -42,7 +42,9 @@ def relative_error(found, expected):
 @pytest.mark.parametrize("window", [None, 1, 8, 200])
 def test_flash_equals_sdpa_over_a_tree(window):
     groups = tiny.groups(prompts=(300, 13, 1), lengths=(140, 1, 9))
-    tree = Tree([Line.predicting(e.task.prompt_ids, e.completion_ids) for e in flatten(groups)])
+    tree = Tree(
+        [TokenSequence.predicting(e.task.prompt_ids, e.completion_ids) for e in flatten(groups)]
+    )
     torch.manual_seed(0)
     inputs = [
         torch.randn(len(tree.tokens), heads, 64, device=CUDA).bfloat16() for heads in (6, 2, 2, 6)

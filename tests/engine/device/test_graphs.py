@@ -34,7 +34,7 @@ def test_graphs_share_one_pool_which_goes_with_them():
     graphs = Graphs()
     with stand_in.recorded_graphs() as captured:
         assert [int(doubled(graphs, size).sum()) for size in (4, 2, 1, 4)] == [8, 4, 2, 8]
-        graphs.keep_if_reading("other weights")
+        graphs.invalidate_if_changed("other weights")
         doubled(graphs, 4)
     # torch refuses a pool whose graphs have all gone.
     assert [graph.pool() is captured[0].pool() for graph in captured] == [True, True, True, False]
@@ -62,7 +62,7 @@ def test_experts_are_captured_only_where_they_have_a_grouped_kernel(
 def test_a_captured_step_copies_no_experts(monkeypatch):
     plain = tiny.model("qwen2_moe")
     policy = tiny.policy(plain)
-    policy.take(replace(policy.path, graph=True))
+    policy.set_path(replace(policy.path, graph=True))
     episodes = flatten(tiny.groups(lengths=(0, 0)))
     with stand_in.recorded_graphs() as captured, monkeypatch.context() as patch:
         # As transformers sees a card with no grouped kernel: its bandwidth, and False.

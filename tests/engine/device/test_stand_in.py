@@ -87,7 +87,7 @@ def test_every_method_trains_validates_and_resumes_with_one_read_a_token(
 def test_graphs_outlast_updates_and_read_the_new_weights(kind, lora, dtype, monkeypatch):
     monkeypatch.setattr(decode_weights, "_has_onednn", lambda _: False)
     policy = tiny.policy(tiny.model(kind), replace(tiny.CPU, dtype=dtype), lora=lora)
-    policy.take(ComputePath("sdpa", graph=True))
+    policy.set_path(ComputePath("sdpa", graph=True))
     optimizer = Optimizer(policy, OptimSettings(lr=0.02))
     objective = Objective([Loss(lambda batch: batch.logprobs.sum())])
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import etude
 from etude.engine.model.forward import ComputePath
-from etude.engine.model.vision import Pictured, Vision
+from etude.engine.model.vision import ImageInputs, Vision
 from etude.episode import flatten
 from etude.errors import InputError
 
@@ -61,15 +61,15 @@ def test_a_tower_that_trains_has_the_plain_gradient(kind, path, tmp_path):
     base = seeing.published(kind, tmp_path / "base")
     changes = {"optim.train_vision": True, "optim.token_budget": 16}
     loop = tiny.loop("grpo", tmp_path / "run", **given(base, **SHORT, **changes))
-    loop.run.policy.take(ComputePath(path))
+    loop.run.policy.set_path(ComputePath(path))
     assert check_exact(kind, base, loop)
 
 
 @pytest.mark.parametrize(
     ("kind", "fault"),
     [
-        ("qwen3_vl", (Pictured, "move", lambda *_, **__: None)),
-        ("gemma3", (Pictured, "fill", print)),
+        ("qwen3_vl", (ImageInputs, "move", lambda *_, **__: None)),
+        ("gemma3", (ImageInputs, "fill", print)),
     ],
 )
 def test_a_model_whose_images_come_out_wrong_is_refused(kind, fault, tmp_path, monkeypatch):

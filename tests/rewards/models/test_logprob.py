@@ -204,8 +204,8 @@ def test_a_scorer_with_think_tokens_reads_them_as_tokens():
 def test_a_group_shares_its_prefix_its_baseline_and_its_equal_samples(monkeypatch):
     rewards, task = build(), task_of(ROW | {"prompt": PREFIX * 20})
     rewards.load("cpu", "fp32")
-    sizes, body = [], Model.flat_body
-    monkeypatch.setattr(Model, "flat_body", lambda *a: sizes.append(len(a[1])) or body(*a))
+    sizes, body = [], Model.forward_flat
+    monkeypatch.setattr(Model, "forward_flat", lambda *a: sizes.append(len(a[1])) or body(*a))
     group = [Episode(task, text=text) for text in "abababab"]
     rewards.assign([group], Call())
     prefix, own = len(ids(PREFIX * 20)), len(ids("<think>a</think>" + NEXT))

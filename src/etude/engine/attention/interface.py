@@ -38,7 +38,7 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Runs:
+class SeqLens:
     """What a kernel attends over: the lengths of runs of queries, and of each one's keys."""
 
     queries: Sequence[int]

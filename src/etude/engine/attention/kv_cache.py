@@ -10,9 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from etude.engine.attention.cascade import (
+    CascadeAttention,
+    PartialAttention,
+    apply_sinks,
+    sliding_window_parts,
+)
 from etude.engine.attention.interface import Layer, Recurrence
-from etude.engine.attention.passes import Pass, Passes, past_sinks, windowed
-from etude.engine.attention.scans import Stretches, with_zero
+from etude.engine.attention.scans import ScanBatches, with_zero_row
 from etude.engine.attention.tree_layout import TreeLayout
 from etude.engine.device import flash
 
@@ -130,7 +135,7 @@ class Prefill:
     def scan(self, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
         states, _ = self.cache.states_of(next(self.scans), recurrence, self.slots.device)
         output, ends = self.tree.scan_to_ends(recurrence, inputs)
-        states[self.line_slots] = torch.cat(ends)[self.tree.line_ends]
+        states[self.line_slots] = torch.cat(ends)[self.tree.last_state_indices]
         return output
 
 
@@ -155,7 +160,7 @@ class CatchUp:
     ) -> None:
         self._cache, self._stretches, self._scans = cache, stretches, count()
         self._device, self._use_flash = device, use_flash
-        self._passes: dict[int | None, Passes] = {}
+        self._passes: dict[int | None, CascadeAttention] = {}
         self._prompts = {stretch.slot: stretch.prompt_length for stretch in stretches}
         self._queries = _end_to_end(len(stretch.tokens) for stretch in stretches)
 
@@ -169,7 +174,9 @@ class CatchUp:
             parts += [rows[stretch.row, :, : stretch.tokens.stop] for stretch in self._stretches]
             seen.append(torch.cat(parts, 1).transpose(0, 1))
         if layer.window not in self._passes:
-            self._passes[layer.window] = Passes(*self._plan(layer.window), self._use_flash)
+            self._passes[layer.window] = CascadeAttention(
+                *self._plan(layer.window), self._use_flash
+            )
         return self._passes[layer.window].attend(layer, query, *seen)
 
     @cached_property
@@ -178,7 +185,7 @@ class CatchUp:
         places = [(stretch.row, place) for stretch in self._stretches for place in stretch.tokens]
         return torch.tensor(places, device=self._device).T
 
-    def _plan(self, window: int | None) -> tuple[list[Pass], list[Pass]]:
+    def _plan(self, window: int | None) -> tuple[list[PartialAttention], list[PartialAttention]]:
         """The keys are each prompt's, once, and then each row's."""
         stretches, device = self._stretches, self._device
         spans = _end_to_end([*self._prompts.values(), *(each.tokens.stop for each in stretches)])
@@ -187,24 +194,26 @@ class CatchUp:
         every = [*zip(self._queries, prompts, spans[len(of_slot) :], strict=True)]
         if window and any(len(prompt) + len(own) > window for _, prompt, own in every):
             pairs = ((queries, keys) for queries, *keys in every)
-            return windowed(pairs, window, spans[-1].stop, device), []
+            return sliding_window_parts(pairs, window, spans[-1].stop, device), []
         shared = []
         for prompt, group in groupby(every, lambda each: each[1]):
             runs = [queries for queries, _, _ in group]
             shared += [(range(runs[0].start, runs[-1].stop), [prompt])] if prompt else []
-        first = Pass([(queries, [own]) for queries, _, own in every], device, causal=True)
-        return [first], [Pass(shared, device, causal=False)] if shared else []
+        first = PartialAttention(
+            [(queries, [own]) for queries, _, own in every], device, causal=True
+        )
+        return [first], [PartialAttention(shared, device, causal=False)] if shared else []
 
     def scan(self, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
         _, states = self._cache.states_of(next(self._scans), recurrence, self._device)
         stretches, rows = self._scanned
-        output, states[rows] = stretches.scan(recurrence.step, states[rows], with_zero(inputs))
+        output, states[rows] = stretches.scan(recurrence.step, states[rows], with_zero_row(inputs))
         return output[stretches.tokens.argsort()]
 
     @cached_property
-    def _scanned(self) -> tuple[Stretches, Tensor]:
+    def _scanned(self) -> tuple[ScanBatches, Tensor]:
         rows = torch.tensor([stretch.row for stretch in self._stretches], device=self._device)
-        return Stretches(self._queries, self._device), rows
+        return ScanBatches(self._queries, self._device), rows
 
 
 def _end_to_end(lengths: Iterable[int]) -> list[range]:
@@ -351,4 +360,4 @@ class DecodeStep:
 def _past_sinks(output: Tensor, mass: Tensor, sinks: Tensor) -> Tensor:
     """For a decode step, whose heads are folded into its rows."""
     by_head = (-1, len(sinks))
-    return past_sinks(output.view(*by_head, output.shape[-1]), mass.view(by_head), sinks)
+    return apply_sinks(output.view(*by_head, output.shape[-1]), mass.view(by_head), sinks)

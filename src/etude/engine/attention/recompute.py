@@ -16,7 +16,7 @@ from torch import Tensor
 Recipe = Callable[[], Tensor]
 
 
-def lean_activations() -> AbstractContextManager[None]:
+def recomputed_activations() -> AbstractContextManager[None]:
     return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
 
 

@@ -12,7 +12,7 @@ from etude.engine.attention.interface import Step
 CHUNK = 64  # the kernels pad to a multiple of this; a Mamba's own 256 would mostly be padding
 
 
-class Stretches:
+class ScanBatches:
     """Those of like length go in one padded batch, so that padding at most doubles the work."""
 
     def __init__(self, spans: Sequence[range], device: torch.device) -> None:
@@ -34,7 +34,7 @@ class Stretches:
         self.tokens = torch.tensor([token for n in order for token in spans[n]], device=device)
 
     def scan(self, step: Step, states: Tensor, padded: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """The outputs for `tokens`, and each stretch's last state. `padded` is from `with_zero`."""
+        """The outputs for `tokens`, and each stretch's last state. `padded` is from `with_zero_row`."""
         outputs, ends = [], []
         for numbers, lengths, places, real in self._batches:
             inputs = (
@@ -46,5 +46,5 @@ class Stretches:
         return torch.cat(outputs), torch.cat(ends).index_select(0, self._unsort)
 
 
-def with_zero(inputs: Sequence[Tensor]) -> list[Tensor]:
+def with_zero_row(inputs: Sequence[Tensor]) -> list[Tensor]:
     return [F.pad(x, (0, 0) * (x.dim() - 1) + (1, 0)) for x in inputs]

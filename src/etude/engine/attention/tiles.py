@@ -7,7 +7,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from etude.engine.attention.interface import Layer, Runs
+from etude.engine.attention.interface import Layer, SeqLens
 
 # Where a mask is needed, queries go in blocks, so that it is never length².
 _BLOCK = 256
@@ -22,10 +22,10 @@ class _Tile:
     mask: Tensor | None  # to add to the scores
 
 
-class Tiles:
+class TiledAttention:
     """All tensors are [tokens, heads, …]. A mass is the log-sum-exp of a query's scores."""
 
-    def __init__(self, runs: Runs) -> None:
+    def __init__(self, runs: SeqLens) -> None:
         self._runs = runs
         self._made: dict[tuple[bool, torch.dtype], list[_Tile]] = {}  # for every layer
 

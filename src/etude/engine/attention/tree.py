@@ -14,7 +14,7 @@ _FULL_ENOUGH = 0.7  # for a micro-batch to end where a group does
 
 
 @dataclass(frozen=True)
-class Line:
+class TokenSequence:
     """A model's input, and the places in it whose outputs are wanted, in order."""
 
     tokens: tuple[int, ...]
@@ -23,7 +23,7 @@ class Line:
     @classmethod
     def predicting(
         cls, prompt: Sequence[int], completion: Sequence[int], only: Sequence[bool] | None = None
-    ) -> "Line":
+    ) -> "TokenSequence":
         """The next-token shift, made here alone: wanted output i predicts completion[i].
 
         With `only`, it predicts the i-th of the tokens marked there, and the line ends at the last.
@@ -65,7 +65,7 @@ _Fork = tuple[int, int, int, tuple[int, ...]]  # a range of the sorted lines, th
 class Tree:
     """Segments are laid out depth-first, so a segment's descendants follow it in one range."""
 
-    def __init__(self, lines: Sequence[Line], given: int = 0) -> None:
+    def __init__(self, lines: Sequence[TokenSequence], given: int = 0) -> None:
         """The first `given` tokens, which all lines share, are computed elsewhere and left out."""
         self.lines, self.given = lines, given
         self.tokens: list[int] = []
@@ -119,7 +119,9 @@ class Tree:
         return indices
 
 
-def cut(units: Sequence[Sequence[Line]], budget: int, *, padded: bool) -> list[list[int]]:
+def pack_micro_batches(
+    units: Sequence[Sequence[TokenSequence]], budget: int, *, padded: bool
+) -> list[list[int]]:
     """Cut units, in order, into micro-batches, and return the unit numbers in each.
 
     A micro-batch holds its first prompt and `budget` further tokens, or else a single unit.
@@ -148,7 +150,7 @@ def cut(units: Sequence[Sequence[Line]], budget: int, *, padded: bool) -> list[l
     return batches
 
 
-def _cells(units: Iterator[Sequence[Line]]) -> Iterator[int]:
+def _cells(units: Iterator[Sequence[TokenSequence]]) -> Iterator[int]:
     """The size of a padded batch, as each unit joins it."""
     rows = width = 0
     for unit in units:
@@ -156,7 +158,7 @@ def _cells(units: Iterator[Sequence[Line]]) -> Iterator[int]:
         yield rows * width
 
 
-def _distinct_tokens(units: Iterator[Sequence[Line]]) -> Iterator[int]:
+def _distinct_tokens(units: Iterator[Sequence[TokenSequence]]) -> Iterator[int]:
     """The size of a tree that shares all it can, as each unit joins it."""
     held: list[tuple[int, ...]] = []  # sorted
     size = 0

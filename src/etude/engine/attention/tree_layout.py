@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from etude.engine.attention.cascade import CascadeAttention, PartialAttention, sliding_window_parts
 from etude.engine.attention.interface import Layer, Recurrence
-from etude.engine.attention.passes import Pass, Passes, windowed
-from etude.engine.attention.scans import Stretches, with_zero
+from etude.engine.attention.scans import ScanBatches, with_zero_row
+from etude.engine.attention.shared_prefix import SharedPrefix
 from etude.engine.attention.tree import Segment, Tree
-from etude.engine.attention.trunk import Trunk
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class TreeLayout:
         device: torch.device,
         use_flash: bool,
         ahead: Ahead | None = None,
-        trunk: Trunk | None = None,
+        trunk: SharedPrefix | None = None,
     ) -> None:
         """`trunk` holds what the tree is given."""
         self._ahead, self._trunk, self._scans = ahead or Ahead((), ()), trunk, count()
@@ -39,7 +39,7 @@ class TreeLayout:
         self._given = [range(len(tree.tokens), len(tree.tokens) + tree.given)] if trunk else []
         self._tree, self._device, self._use_flash = tree, device, use_flash
         self._longest = max(map(len, tree.lines))
-        self._passes: dict[tuple[int | None, bool], Passes] = {}
+        self._passes: dict[tuple[int | None, bool], CascadeAttention] = {}
 
     @cached_property
     def _levels(self) -> list[list[Segment]]:
@@ -52,32 +52,42 @@ class TreeLayout:
         if (window, ahead) not in self._passes:
             first, further = (self._windowed(window), []) if window else self._shared()
             further += self._backwards() if ahead else []
-            self._passes[window, ahead] = Passes(first, further, self._use_flash)
+            self._passes[window, ahead] = CascadeAttention(first, further, self._use_flash)
         if self._trunk:
             pairs = zip((key, value), self._trunk.keys[layer.number], strict=True)
             key, value = map(torch.cat, pairs)
         return self._passes[window, ahead].attend(layer, query, key, value)
 
-    def _backwards(self) -> list[Pass]:
+    def _backwards(self) -> list[PartialAttention]:
         """Read from its end, a span's view of its later tokens is one more causal pass."""
         pairs = [(span[-2::-1], [span[:0:-1]]) for span in self._ahead.spans if len(span) > 1]
-        return [Pass(pairs, self._device, causal=True)] if pairs else []
+        return [PartialAttention(pairs, self._device, causal=True)] if pairs else []
 
-    def _shared(self) -> tuple[list[Pass], list[Pass]]:
+    def _shared(self) -> tuple[list[PartialAttention], list[PartialAttention]]:
         """Each segment over itself; then, level by level, its descendants over it."""
         segments = self._tree.segments
         ends = {number: segment.span.stop for segment in segments for number in segment.path}
         every = range(len(self._tree.tokens))
-        further = [Pass([(every, self._given)], self._device, causal=False)] if self._given else []
+        further = (
+            [PartialAttention([(every, self._given)], self._device, causal=False)]
+            if self._given
+            else []
+        )
         for level in self._levels[:-1]:
             below = ((range(s.span.stop, ends[s.path[-1]]), [s.span]) for s in level)
-            further.append(Pass([pair for pair in below if pair[0]], self._device, causal=False))
-        return [Pass([(s.span, [s.span]) for s in segments], self._device, causal=True)], further
+            further.append(
+                PartialAttention([pair for pair in below if pair[0]], self._device, causal=False)
+            )
+        return [
+            PartialAttention([(s.span, [s.span]) for s in segments], self._device, causal=True)
+        ], further
 
-    def _windowed(self, window: int) -> list[Pass]:
+    def _windowed(self, window: int) -> list[PartialAttention]:
         segments = self._tree.segments
         pairs = ((s.span, self._given + [segments[n].span for n in s.path]) for s in segments)
-        return windowed(pairs, window, len(self._tree.tokens) + self._tree.given, self._device)
+        return sliding_window_parts(
+            pairs, window, len(self._tree.tokens) + self._tree.given, self._device
+        )
 
     def scan(self, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
         return self.scan_to_ends(recurrence, inputs)[0]
@@ -96,7 +106,7 @@ class TreeLayout:
     def _scan(
         self, recurrence: Recurrence, first: Tensor, *inputs: Tensor
     ) -> tuple[Tensor, list[Tensor]]:
-        padded, outputs, ends = with_zero(inputs), [], [first]
+        padded, outputs, ends = with_zero_row(inputs), [], [first]
         for stretches, parents in self._forks:
             output, end = stretches.scan(recurrence.step, ends[-1].index_select(0, parents), padded)
             outputs.append(output)
@@ -104,13 +114,13 @@ class TreeLayout:
         return torch.cat(outputs).index_select(0, self._unsort), ends[1:]
 
     @cached_property
-    def _forks(self) -> list[tuple[Stretches, Tensor]]:
+    def _forks(self) -> list[tuple[ScanBatches, Tensor]]:
         """Each level's segments, and the place of each one's parent in the level above."""
         forks = []
         above: dict[tuple[int, ...], int] = {(): 0}
         for level in self._levels:
             parents = torch.tensor([above[s.path[:-1]] for s in level], device=self._device)
-            forks.append((Stretches([segment.span for segment in level], self._device), parents))
+            forks.append((ScanBatches([segment.span for segment in level], self._device), parents))
             above = {segment.path: place for place, segment in enumerate(level)}
         return forks
 
@@ -119,17 +129,17 @@ class TreeLayout:
         return torch.cat([stretches.tokens for stretches, _ in self._forks]).argsort()
 
     @cached_property
-    def line_ends(self) -> Tensor:
+    def last_state_indices(self) -> Tensor:
         """For each line, the place of its last state among all the levels'."""
         places = {s.path: n for n, s in enumerate(s for level in self._levels for s in level)}
         return torch.tensor([places[path] for path in self._tree.paths], device=self._device)
 
 
 @dataclass(frozen=True)
-class TrunkLayout:
+class SharedPrefixLayout:
     """Attends over a trunk's one line, and keeps what later tokens will read of it."""
 
-    trunk: Trunk
+    trunk: SharedPrefix
     tree: TreeLayout
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

@@ -18,13 +18,13 @@ from etude.engine.attention.kv_cache import (
     Prefill,
     Stretch,
 )
-from etude.engine.attention.tree import Line, Tree, cut
+from etude.engine.attention.tree import TokenSequence, Tree, pack_micro_batches
 from etude.engine.decode.draw import Sampling, draw
 from etude.engine.decode.request import Ending, Request
 from etude.engine.decode.seating import Prompt, Row, Seating
 from etude.engine.decode.session import Session
 from etude.engine.device.fusing import compiled
-from etude.engine.device.graphs import Graphs, Places, group_experts
+from etude.engine.device.graphs import Graphs, StaticBuffers, group_experts
 from etude.engine.device.memory import ModelSize
 from etude.engine.device.sizes import MAX_ROWS
 from etude.engine.model.forward import Model
@@ -40,7 +40,7 @@ class Workspace:
     """What one session may leave for the next, so that its graphs need not be captured again."""
 
     graphs: Graphs = field(default_factory=Graphs)
-    weights: Places = field(default_factory=dict)  # those that decoding has joined
+    weights: StaticBuffers = field(default_factory=dict)  # those that decoding has joined
     cache: KVCache = field(default_factory=lambda: KVCache(CacheShape(0, 0, 0, 0, 0)))
     routed: int = 0  # the columns of a step's result that hold the experts of a mixture
 
@@ -74,7 +74,7 @@ class Decoder(Session):
         if new:
             seating.add(new)
             workspace.cache = seating.cache
-            workspace.graphs.keep_if_reading((self._addresses, seating.cache, self.sampling))
+            workspace.graphs.invalidate_if_changed((self._addresses, seating.cache, self.sampling))
         if new or not self._arranged:
             self._prefill(slots := seating.arrange())
             if fresh := [row for row in seating.live if not row.held]:
@@ -102,8 +102,10 @@ class Decoder(Session):
     def _prefill(self, slots: Mapping[Prompt, int]) -> None:
         model = self._model
         prompts = [*filter(None, slots)]
-        lines = [Line(prompt) for prompt in prompts]
-        for numbers in cut([[line] for line in lines], model.token_budget, padded=False):
+        lines = [TokenSequence(prompt) for prompt in prompts]
+        for numbers in pack_micro_batches(
+            [[line] for line in lines], model.token_budget, padded=False
+        ):
             tree = Tree([lines[n] for n in numbers])
             layout = partial(
                 Prefill,
@@ -113,7 +115,7 @@ class Decoder(Session):
                 model.tensor([slots[prompts[n]] for n in numbers for _ in prompts[n]]),
                 model.tensor([i for n in numbers for i in range(len(prompts[n]))]),
             )
-            model.tree_body(tree, layout)
+            model.forward_tree(tree, layout)
 
     def _catch_up(self) -> None:
         """Read in what the live rows have been told since their last turn."""
@@ -131,7 +133,7 @@ class Decoder(Session):
                 row.held = own[:-1]
             use_flash = model.path.attention == "flash"
             layout = CatchUp(self._seating.cache, stretches, model.hardware.device, use_flash)
-            model.flat_body(model.tensor(tokens), model.tensor(positions), layout)
+            model.forward_flat(model.tensor(tokens), model.tensor(positions), layout)
 
     def _behind(self) -> Iterator[list[Row]]:
         """The rows that lack some tokens' keys and values, a micro-batch at a time."""
@@ -168,8 +170,8 @@ class Decoder(Session):
         model, cache = self._model, self._seating.cache
         tokens, *_, positions = state.T
         layout = DecodeStep(cache, state.T[1:-1], model.path.attention == "flash", extent)
-        with model.routing.watching() as routed:
-            hidden = model.flat_body(tokens, positions, layout)
+        with model.routing.recording() as routed:
+            hidden = model.forward_flat(tokens, positions, layout)
         drawing = compiled(draw) if model.path.fused else draw
         drawn = drawing(model.head, model.head.project(hidden), uniforms, self.sampling)
         if not routed.chosen:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from etude.engine.model.head import Head
-from etude.engine.model.picking import pick
+from etude.engine.model.logprobs import gather_logprobs
 from etude.episode import Episode
 
 _BLOCK = 256
@@ -50,7 +50,7 @@ def draw(head: Head, projected: Tensor, uniforms: Tensor, sampling: Sampling) ->
     probabilities = logprobs.exp()
     tokens = _choose(probabilities, uniforms) if sampling.temperature else logprobs.argmax(-1)
     entropy = -(probabilities * logprobs).nansum(-1)
-    drawn = torch.stack([tokens.float(), pick(logprobs, tokens), entropy], dim=-1)
+    drawn = torch.stack([tokens.float(), gather_logprobs(logprobs, tokens), entropy], dim=-1)
     return drawn if kept is None or not sampling.remember else torch.cat([drawn, kept.float()], -1)
 
 

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from etude.engine.device.graphs import Places, in_place
+from etude.engine.device.graphs import StaticBuffers, to_static_buffer
 from etude.engine.device.hardware import Hardware
 from etude.engine.device.rounding import cast
 
@@ -30,7 +30,7 @@ _SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 @contextmanager
 def decode_weights(
-    module: nn.Module, hardware: Hardware, places: Places | None = None
+    module: nn.Module, hardware: Hardware, places: StaticBuffers | None = None
 ) -> Iterator[None]:
     # A merged copy is new in each session, so a graph that lasts could not read it.
     layers = _linear_layers(module, merging=hardware.device.type == "cpu" and places is None)
@@ -89,10 +89,10 @@ def _siblings(module: nn.Module, linear: Collection[Any]) -> Iterator[list[Any]]
 class _Fused:
     """One product for layers that are called on the same input, as each call has a fixed cost."""
 
-    def __init__(self, layers: list[Any], hardware: Hardware, places: Places | None) -> None:
+    def __init__(self, layers: list[Any], hardware: Hardware, places: StaticBuffers | None) -> None:
         def joined(read: Callable[[Any], Tensor], name: str) -> Tensor:
             parts = [read(layer).to(hardware.dtype) for layer in layers]
-            return in_place(places, (layers[0], name), torch.cat(parts))
+            return to_static_buffer(places, (layers[0], name), torch.cat(parts))
 
         bias = None if layers[0].bias is None else joined(lambda layer: layer.bias, "bias")
         self._linear = _linear(joined(_weight, "weight"), bias, hardware)

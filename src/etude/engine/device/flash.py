@@ -16,7 +16,7 @@ from torch import Tensor
 from etude.engine.device.hardware import Hardware
 
 if TYPE_CHECKING:
-    from etude.engine.attention.interface import Layer, Runs
+    from etude.engine.attention.interface import Layer, SeqLens
 
 
 def available(hardware: Hardware) -> bool:
@@ -36,7 +36,7 @@ def serves(layer: Layer, key: Tensor, value: Tensor) -> bool:
 class Varlen:
     """As `Tiles`, in one call."""
 
-    def __init__(self, runs: Runs, device: torch.device) -> None:
+    def __init__(self, runs: SeqLens, device: torch.device) -> None:
         offsets = (
             torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
             for lengths in (runs.queries, runs.keys)

@@ -99,7 +99,7 @@ def _gated_mlp(layer: Any, x: Tensor) -> Any:
 
 
 def _lean(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
-    """Backward holds the inputs anyway, so `lean_activations` is told how to rebuild the result."""
+    """Backward holds the inputs anyway, so `recomputed_activations` is told how to rebuild the result."""
     result = compiled(function)(*inputs)
     if result.requires_grad:
         held = (x.detach() if isinstance(x, Tensor) else x for x in inputs)

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from etude.engine.device.hardware import Hardware
 
-Places = dict[Hashable, Tensor]
+StaticBuffers = dict[Hashable, Tensor]
 
 
-def in_place(places: Places | None, key: Hashable, value: Tensor) -> Tensor:
+def to_static_buffer(places: StaticBuffers | None, key: Hashable, value: Tensor) -> Tensor:
     """The value, at the address that this key's first one had, if there are `places` to keep."""
     if places is None or places.setdefault(key, value) is value:
         return value
@@ -48,7 +48,7 @@ class Graphs:
         self._graphs: dict[int, tuple[list[Tensor], torch.cuda.CUDAGraph, Tensor]] = {}
         self._reading: object = None
 
-    def keep_if_reading(self, addresses: object) -> None:
+    def invalidate_if_changed(self, addresses: object) -> None:
         """`addresses` stands for all that the function reads, besides its inputs."""
         if addresses != self._reading:
             self._graphs, self._reading = {}, addresses

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from etude.engine.device.graphs import Places, in_place
+from etude.engine.device.graphs import StaticBuffers, to_static_buffer
 
 _PERIOD = 262_139  # of the offsets. It is prime, so that they never line up with a matrix's rows.
 _PERIODS_ON_A_GPU = 32  # at once, for fewer kernels. A CPU takes one, which fits its cache.
@@ -109,7 +109,9 @@ def round_weights(module: Any, how: Cast = cast) -> None:
 
 
 @contextmanager
-def computing_in(dtype: torch.dtype, module: Any, places: Places | None = None) -> Iterator[None]:
+def computing_in(
+    dtype: torch.dtype, module: Any, places: StaticBuffers | None = None
+) -> Iterator[None]:
     """Each fp32 parameter holds a cast of itself, and gathers its gradient in fp32.
 
     Autocast alone would cast a weight at every product, and leave the activations between products
@@ -122,7 +124,7 @@ def computing_in(dtype: torch.dtype, module: Any, places: Places | None = None) 
     try:
         for parameter, weight in masters.items():
             parameter.grad_dtype = torch.float32
-            parameter.data = in_place(places, parameter, cast(weight, dtype))
+            parameter.data = to_static_buffer(places, parameter, cast(weight, dtype))
         yield
     finally:
         for parameter, weight in masters.items():

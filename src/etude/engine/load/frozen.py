@@ -41,11 +41,11 @@ def load_frozen(
             root = sharding.shard(module, hardware, dtype, tower, offload=settings.offload)
     model = Model(module, hardware, vocabulary, token_budget, root)
     model.frozen_sample, model.vision = sample, replace(model.vision, tower=source.images)
-    narrowed = _store_compactly(module) if in_place and hardware.dtype == torch.float32 else []
+    in_bf16 = _store_compactly(module) if in_place and hardware.dtype == torch.float32 else []
     try:
         choose_path(model, source, trains=False, samples=False)
     except InputError:  # some layers, such as Mamba's, read a linear layer's weight directly
-        for layer in narrowed:
+        for layer in in_bf16:
             layer.float()
         choose_path(model, source, trains=False, samples=False)
     return model
@@ -62,15 +62,15 @@ def whole_tower(module: Any, source: Source, dtype: torch.dtype) -> list[nn.Para
 def _store_compactly(module: Any) -> list[nn.Linear]:
     """Most weights are published in bf16. Widened only while in use, they take half the memory
     and give the same bits."""
-    narrowed = []
+    in_bf16 = []
     for _, layer in body_linears(module):
         narrow = layer.weight.bfloat16()
         if torch.equal(narrow.float(), layer.weight):
             layer.weight.data = narrow
-            layer.forward = partial(_widened, layer)  # type: ignore[method-assign]
-            narrowed.append(layer)
-    return narrowed
+            layer.forward = partial(_linear_in_fp32, layer)  # type: ignore[method-assign]
+            in_bf16.append(layer)
+    return in_bf16
 
 
-def _widened(layer: nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
+def _linear_in_fp32(layer: nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
     return nn.functional.linear(inputs, layer.weight.float(), layer.bias)

@@ -27,7 +27,7 @@ from etude.engine.load.lora import add_adapter
 from etude.engine.load.selfcheck import choose_path
 from etude.engine.load.source import BASE_RECORD, Source, fingerprint, weight_sample
 from etude.engine.load.stored_rounding import Rounding, ToBf16
-from etude.engine.model.forward import IDLE_LINE, Model
+from etude.engine.model.forward import DUMMY_SEQUENCE, Model
 from etude.engine.model.routing import Routing, routers_of
 from etude.engine.model.vision import Vision, tower_of
 from etude.engine.parallel import sharding
@@ -112,8 +112,8 @@ class Policy(Model):
                 raise no_effect(
                     "moe.replay", "the padded path does not record the sampler's routing"
                 )
-        with torch.no_grad(), self.routing.watching() as routed:
-            self.run(partial(self.forward, [IDLE_LINE]))
+        with torch.no_grad(), self.routing.recording() as routed:
+            self.run(partial(self.forward, [DUMMY_SEQUENCE]))
         if len(routed.chosen) < len(self.routing.routers):
             raise no_effect("moe", f"the routers of {self.source.name} do not end in a top-k")
         self.routing = replace(self.routing, balance=settings.balance, replay=settings.replay)

@@ -21,7 +21,7 @@ from etude.engine.device import flash, graphs
 from etude.engine.load.source import Source
 from etude.engine.mesh import SOLO
 from etude.engine.model.forward import ComputePath, Model
-from etude.engine.model.picking import pick
+from etude.engine.model.logprobs import gather_logprobs
 from etude.engine.parallel import sharding
 from etude.engine.update.gradients import Loss, Objective, accumulate
 from etude.episode import Episode, Task
@@ -104,7 +104,7 @@ def _fault(
 ) -> str | None:
     """Why this rank cannot take the path, if it cannot."""
     try:
-        model.take(path)
+        model.set_path(path)
         # Every rank runs the same, so a sharded model stays in step.
         with _without_peers(model), torch.enable_grad(), _failures_deferred(model):
             mismatch = _mismatch(model, text, use, image)
@@ -217,10 +217,10 @@ def _plain(
 ) -> tuple[Tensor, Tensor]:
     """Log-probs, and their mean's gradient, from transformers alone, one sequence at a time."""
     path = model.path
-    model.take(ComputePath("padded"))
+    model.set_path(ComputePath("padded"))
     with model.at_work():
         results = _plain_logprobs(model, episodes, watched, image)
-    model.take(path)
+    model.set_path(path)
     return results, _take_gradient(watched)
 
 
@@ -237,7 +237,7 @@ def _plain_logprobs(
             logits = model.run(partial(model.module, **inputs, use_cache=False)).logits[0]
         start = len(episode.task.prompt_ids)
         logits = logits[start - 1 : -1, : model.head.vocabulary].float()
-        logprobs = pick(logits.log_softmax(-1), ids[0, start:])
+        logprobs = gather_logprobs(logits.log_softmax(-1), ids[0, start:])
         if watched:
             (logprobs.mean() / len(episodes)).backward()
         results.append(logprobs.detach().cpu())

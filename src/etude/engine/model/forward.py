@@ -12,19 +12,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from etude.engine.attention import interface
-from etude.engine.attention.recompute import lean_activations
-from etude.engine.attention.survey import rope_switch, survey
-from etude.engine.attention.tree import Line, Tree, cut
-from etude.engine.attention.tree_layout import TreeLayout, TrunkLayout
-from etude.engine.attention.trunk import Trunk, trunks
+from etude.engine.attention.recompute import recomputed_activations
+from etude.engine.attention.shared_prefix import SharedPrefix, plan_shared_prefixes
+from etude.engine.attention.support import rope_switch, survey
+from etude.engine.attention.tree import TokenSequence, Tree, pack_micro_batches
+from etude.engine.attention.tree_layout import SharedPrefixLayout, TreeLayout
 from etude.engine.device.fusing import fused
-from etude.engine.device.graphs import Places
+from etude.engine.device.graphs import StaticBuffers
 from etude.engine.device.hardware import Hardware
 from etude.engine.device.rounding import computing_in
 from etude.engine.model.head import Head, measure_head
+from etude.engine.model.logprobs import gather_kept_and_full, gather_logprobs, kept_for, padded_ids
 from etude.engine.model.lora import LowRank
-from etude.engine.model.picking import kept_for, padded_ids, pick, pick_both
-from etude.engine.model.routing import Routed, Routing
+from etude.engine.model.routing import Routing, RoutingRecord
 from etude.engine.model.vision import Vision
 from etude.engine.parallel import sharding
 from etude.episode import Episode
@@ -80,7 +80,7 @@ class Model:
         # Wrapped around every forward: how a LoRA policy doubles as its own reference.
         self.mode: Callable[[], AbstractContextManager[object]] = nullcontext
         self._at_work = False
-        self.casts: Places | None = None  # of the weights, if they are kept between uses
+        self.casts: StaticBuffers | None = None  # of the weights, if they are kept between uses
         self.overshot = False  # the checkpoint that it was restored from: see `Rounding`
         # Methods get hidden states in the precision of the weights, to suit layers of their own.
         self._stored_as = module.get_input_embeddings().weight.dtype
@@ -108,7 +108,7 @@ class Model:
         """A collective: this model with all its weights on this rank."""
         yield self
 
-    def take(self, path: ComputePath) -> None:
+    def set_path(self, path: ComputePath) -> None:
         if not path.padded:
             self._layers = survey(self.module)
         name = self._plain_attention if path.padded else interface.NAME
@@ -155,7 +155,7 @@ class Model:
             logits: Tensor = self.module(**inputs, use_cache=False).logits
         return captured[0] if captured else logits
 
-    def flat_body(self, tokens: Tensor, positions: Tensor, layout: interface.Layout) -> Tensor:
+    def forward_flat(self, tokens: Tensor, positions: Tensor, layout: interface.Layout) -> Tensor:
         """[tokens] → [tokens, width], with `layout` saying who attends to whom."""
         return self.body(
             input_ids=tokens[None],
@@ -167,11 +167,11 @@ class Model:
     def tensor(self, values: Sequence[Any]) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=self.hardware.device)
 
-    def tree_body(
+    def forward_tree(
         self,
         tree: Tree,
         wrap: Callable[[TreeLayout], interface.Layout] = lambda layout: layout,
-        trunk: Trunk | None = None,
+        trunk: SharedPrefix | None = None,
     ) -> Tensor:
         stretches = [(s.span, s.path[-2] if s.path[1:] else None) for s in tree.segments]
         pictured = self.vision.picture(tree.tokens, stretches)
@@ -179,17 +179,27 @@ class Model:
         layout = TreeLayout(tree, self.hardware.device, flash, ahead, trunk)
         positions = self.tensor(tree.positions) + (self.vision.shift(trunk.tokens) if trunk else 0)
         with self.vision.showing(pictured):
-            return self.flat_body(self.tensor(tree.tokens), positions, wrap(layout))
+            return self.forward_flat(self.tensor(tree.tokens), positions, wrap(layout))
 
-    def on_trunks(self, batches: Sequence[Sequence[Line]]) -> Iterator[Trunk | None]:
+    def on_trunks(
+        self, batches: Sequence[Sequence[TokenSequence]]
+    ) -> Iterator[SharedPrefix | None]:
         """The trunk of each micro-batch. Asking for the next says that its backward is done."""
         possible = self.shares_trunks and not (self.path.padded or sharding.is_sharded(self.root))
-        runs = trunks(batches, self.token_budget // 8) if possible else [(range(len(batches)), ())]
+        runs = (
+            plan_shared_prefixes(batches, self.token_budget // 8)
+            if possible
+            else [(range(len(batches)), ())]
+        )
         for run, tokens in runs:
-            if trunk := Trunk(tokens) if tokens else None:
-                with lean_activations():
+            if trunk := SharedPrefix(tokens) if tokens else None:
+                with recomputed_activations():
                     self.run(
-                        partial(self.tree_body, Tree([Line(tokens)]), partial(TrunkLayout, trunk))
+                        partial(
+                            self.forward_tree,
+                            Tree([TokenSequence(tokens)]),
+                            partial(SharedPrefixLayout, trunk),
+                        )
                     )
             yield from repeat(trunk, len(run))
             if trunk:
@@ -205,7 +215,10 @@ class Model:
             yield {"input_ids": ids, **(pictured.marks(ids) if pictured else {})}
 
     def forward(
-        self, lines: Sequence[Line], routed: Routed | None = None, trunk: Trunk | None = None
+        self,
+        lines: Sequence[TokenSequence],
+        routed: RoutingRecord | None = None,
+        trunk: SharedPrefix | None = None,
     ) -> Tensor:
         """Hidden states of every line's wanted places, end to end. Call it inside `run`."""
         if not (switch := self.rope_switch):
@@ -218,11 +231,14 @@ class Model:
                 hidden = self._forward([lines[n] for n in some], routed)
                 states |= zip(some, hidden.split([len(lines[n].wanted) for n in some]), strict=True)
             elif sharding.is_sharded(self.root):  # as another rank may have some
-                unused.append(self._forward([IDLE_LINE])[:0])
+                unused.append(self._forward([DUMMY_SEQUENCE])[:0])
         return torch.cat([*(states[n] for n in range(len(lines))), *unused])
 
     def _forward(
-        self, lines: Sequence[Line], routed: Routed | None = None, trunk: Trunk | None = None
+        self,
+        lines: Sequence[TokenSequence],
+        routed: RoutingRecord | None = None,
+        trunk: SharedPrefix | None = None,
     ) -> Tensor:
         tree = None if self.path.padded else Tree(lines, len(trunk.tokens) if trunk else 0)
         width = max(map(len, lines))
@@ -232,13 +248,13 @@ class Model:
             wanted = [row * width + n for row, line in enumerate(lines) for n in line.wanted]
         if routed and self.routing.routers:
             routed.expect(wanted, self.hardware.device)
-        hidden = self.tree_body(tree, trunk=trunk) if tree else self._padded_body(lines, width)
+        hidden = self.forward_tree(tree, trunk=trunk) if tree else self._padded_body(lines, width)
         # Lines may want the same place. Of the ways to gather, this one adds up their gradients in
         # a fixed order on both the CPU and CUDA.
         hidden = F.embedding(self.tensor(wanted), hidden)
         return hidden.to(self._stored_as) if self.head.linear else hidden
 
-    def _padded_body(self, lines: Sequence[Line], width: int) -> Tensor:
+    def _padded_body(self, lines: Sequence[TokenSequence], width: int) -> Tensor:
         # Padding goes on the right, where no causal layer, recurrent or not, can see it.
         rows = [[*line.tokens] + [0] * (width - len(line)) for line in lines]
         with self.padded_inputs(rows) as inputs:
@@ -264,7 +280,9 @@ class Model:
         """Per episode, the log-prob of each of its tokens, with no gradient."""
 
         def score(hidden: Tensor, some: Sequence[Episode]) -> Tensor:
-            return self._over_vocabulary(hidden, some, temperature, lambda d, ids, _: pick(d, ids))
+            return self._over_vocabulary(
+                hidden, some, temperature, lambda d, ids, _: gather_logprobs(d, ids)
+            )
 
         return self.infer(episodes, score, prompts)
 
@@ -280,7 +298,7 @@ class Model:
             kept = [ids for e in some for ids in kept_for(e, range(len(e.completion_ids)))]
 
             def both(distribution: Tensor, ids: Tensor, rows: slice) -> Tensor:
-                return pick_both(distribution, ids, padded_ids(kept[rows], ids.device))
+                return gather_kept_and_full(distribution, ids, padded_ids(kept[rows], ids.device))
 
             logprobs = self._over_vocabulary(hidden, some, temperature, both)
             return torch.cat([logprobs, also(hidden)[:, None]], -1)
@@ -324,24 +342,27 @@ class Model:
             raise TrainingError("Give a prompt for each of the `branches` of each episode.")
         given = iter(prompts)
         lines = [
-            [Line.predicting(next(given), branch.of(episode.completion_ids)) for branch in own]
+            [
+                TokenSequence.predicting(next(given), branch.of(episode.completion_ids))
+                for branch in own
+            ]
             for episode, own in zip(episodes, branches, strict=True)
         ]
         results: list[Tensor] = []
 
-        def work(numbers: list[int], own: list[Line], trunk: Trunk | None) -> None:
+        def work(numbers: list[int], own: list[TokenSequence], trunk: SharedPrefix | None) -> None:
             some = [episodes[n] for n in numbers]
             routing = self.routing if as_sampled and self.routing.replay else Routing()
             known = (e.sampled.routes.get(n) for e in some for n in range(len(e.completion_ids)))
-            with routing.watching(known) as routed:
-                hidden = self.forward(own or [IDLE_LINE], routed, trunk)
+            with routing.recording(known) as routed:
+                hidden = self.forward(own or [DUMMY_SEQUENCE], routed, trunk)
             if some:
                 rows = finish(hidden, some).cpu()
                 results.extend(rows.split([len(episode.completion_ids) for episode in some]))
 
         # With no backward, only one layer's activations are alive at a time.
         budget = self.token_budget * (1 if self.head.linear is None else 2)
-        batches = cut(lines, budget, padded=self.path.padded)
+        batches = pack_micro_batches(lines, budget, padded=self.path.padded)
         batches = self.peers.equalize(batches) if sharding.is_sharded(self.root) else batches
         joined = [[line for n in numbers for line in lines[n]] for numbers in batches]
         with self.at_work():
@@ -351,7 +372,7 @@ class Model:
 
 
 @contextmanager
-def heads_at_hand(models: Sequence[Model]) -> Iterator[None]:
+def unsharded_heads(models: Sequence[Model]) -> Iterator[None]:
     """Gather sharded heads once, for use outside their own models' forwards."""
     with ExitStack() as stack:
         for model in models:
@@ -360,4 +381,4 @@ def heads_at_hand(models: Sequence[Model]) -> Iterator[None]:
 
 
 # What a rank with no work runs, so that it takes part in the others' collectives.
-IDLE_LINE = Line((0,), (0,))
+DUMMY_SEQUENCE = TokenSequence((0,), (0,))

@@ -27,7 +27,7 @@ def routers_of(module: Any) -> list[nn.Module]:
 
 
 @dataclass
-class Routed:
+class RoutingRecord:
     """What the routers did in one forward, by layer."""
 
     logits: dict[int, Tensor] = field(default_factory=dict)  # [tokens, experts]
@@ -86,7 +86,7 @@ class Routed:
 
 
 class _Watch(TorchFunctionMode):
-    def __init__(self, routed: Routed, layer: int, replay: bool) -> None:
+    def __init__(self, routed: RoutingRecord, layer: int, replay: bool) -> None:
         super().__init__()
         self._routed, self._layer, self._replay = routed, layer, replay
         self._logits: Tensor | None = None
@@ -116,9 +116,9 @@ class Routing:
     replay: bool = False
 
     @contextmanager
-    def watching(self, known: Iterable[Route | None] = ()) -> Iterator[Routed]:
+    def recording(self, known: Iterable[Route | None] = ()) -> Iterator[RoutingRecord]:
         """Around one forward, and its backward if it has one."""
-        routed = Routed(known=known)
+        routed = RoutingRecord(known=known)
 
         def watched(layer: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             with _Watch(routed, layer, self.replay):

@@ -46,7 +46,7 @@ class _Encoded:
 
 
 @dataclass(frozen=True)
-class Pictured:
+class ImageInputs:
     """The images of one forward. Places count through all of its rows."""
 
     places: Tensor
@@ -161,7 +161,7 @@ class Vision:
 
     def picture(
         self, tokens: Sequence[int], stretches: Sequence[tuple[range, int | None]]
-    ) -> Pictured | None:
+    ) -> ImageInputs | None:
         """`stretches` cover the tokens. Each has the number of the one that it follows, if any."""
         if not has_patches(tokens):
             return None
@@ -190,10 +190,10 @@ class Vision:
             spread = shifts[:, None].repeat(1, own[0].shape[1])
             offsets = spread.index_add(0, places, torch.cat(own)[picks]).T.to(device)
         ahead = Ahead([*_runs(patches)], every[0].ahead)
-        return Pictured(places.to(device), rows, offsets, ahead, every[0].types)
+        return ImageInputs(places.to(device), rows, offsets, ahead, every[0].types)
 
     @contextmanager
-    def showing(self, pictured: Pictured | None) -> Iterator[None]:
+    def showing(self, pictured: ImageInputs | None) -> Iterator[None]:
         """Around one forward, or around a generation, whose later forwards have no images."""
         if pictured is None:
             yield

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from etude.engine.model.head import Head
-from etude.engine.model.picking import kept_for, padded_ids, pick_both
+from etude.engine.model.logprobs import gather_kept_and_full, kept_for, padded_ids
 from etude.episode import Episode
 from etude.errors import TrainingError
 
@@ -18,7 +18,7 @@ PerToken = Callable[[Episode], Tensor | Sequence[float] | float | None]
 
 
 @dataclass
-class Notes:
+class PendingOutputs:
     """What losses log and store. It takes effect only once their whole update has succeeded."""
 
     version: int | None = None  # of the weights that are being trained
@@ -118,7 +118,7 @@ class Batch:
         hidden: Tensor,
         head: Head,
         temperature: float,
-        notes: Notes,
+        notes: PendingOutputs,
     ) -> None:
         self._piece = tokens if isinstance(tokens, ChunkRows) else None
         self._tokens = tokens.chunk[tokens.rows] if isinstance(tokens, ChunkRows) else tokens
@@ -140,7 +140,7 @@ class Batch:
         kept = [ids for e, tokens in self._tokens.spans for ids in kept_for(e, tokens.tolist())]
         ids = self.token_ids, padded_ids(kept, self.hidden.device)
         # Picking holds only the log-probs, so three chunks take less than one of a divergence.
-        return self._by_chunks(pick_both, ids, held=3)
+        return self._by_chunks(gather_kept_and_full, ids, held=3)
 
     @cached_property
     def logprobs(self) -> Tensor:

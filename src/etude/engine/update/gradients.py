@@ -9,15 +9,15 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor, nn
 
-from etude.engine.attention.recompute import lean_activations
-from etude.engine.attention.tree import Line, cut
-from etude.engine.attention.trunk import Trunk
+from etude.engine.attention.recompute import recomputed_activations
+from etude.engine.attention.shared_prefix import SharedPrefix
+from etude.engine.attention.tree import TokenSequence, pack_micro_batches
 from etude.engine.mesh import Mesh
-from etude.engine.model.forward import IDLE_LINE, Model
+from etude.engine.model.forward import DUMMY_SEQUENCE, Model
 from etude.engine.model.head import gradient_of
-from etude.engine.model.routing import Routed
+from etude.engine.model.routing import RoutingRecord
 from etude.engine.parallel.sharding import is_sharded
-from etude.engine.update.batch import Batch, ChunkRows, Notes, Tokens
+from etude.engine.update.batch import Batch, ChunkRows, PendingOutputs, Tokens
 from etude.episode import Episode, Group, flatten
 from etude.errors import InputError, TrainingError
 from etude.metrics import Metrics
@@ -81,9 +81,11 @@ def accumulate(
     if balance:
         balance /= max(1, sum(model.peers.gather(sum(map(_token_count, episodes)))))
     lines = [_lines(unit) for unit in units]
-    batches = model.peers.equalize(cut(lines, model.token_budget, padded=model.path.padded))
+    batches = model.peers.equalize(
+        pack_micro_batches(lines, model.token_budget, padded=model.path.padded)
+    )
 
-    notes = Notes(model.version if torch.is_grad_enabled() else None)
+    notes = PendingOutputs(model.version if torch.is_grad_enabled() else None)
     joined = [[line for n in numbers for line in lines[n]] for numbers in batches]
     with model.at_work(), _embedding_by_rows(model) if batches else nullcontext():
         for number, trunk in enumerate(model.on_trunks(joined)):
@@ -121,9 +123,11 @@ def _embedding_by_rows(model: Model) -> Iterator[None]:
         table.sparse = False
 
 
-def _lines(episodes: Sequence[Episode]) -> list[Line]:
+def _lines(episodes: Sequence[Episode]) -> list[TokenSequence]:
     return [
-        Line.predicting(b.task.prompt_ids, b.of(episode.completion_ids), b.of(episode.trainable))
+        TokenSequence.predicting(
+            b.task.prompt_ids, b.of(episode.completion_ids), b.of(episode.trainable)
+        )
         for episode in episodes
         for b in episode.branches
     ]
@@ -135,8 +139,8 @@ def _run(
     terms: Sequence[tuple[Loss, float]],
     balance: float,
     episodes: list[Episode],
-    trunk: Trunk | None,
-    notes: Notes,
+    trunk: SharedPrefix | None,
+    notes: PendingOutputs,
 ) -> None:
     """Forward and backward on one micro-batch."""
     masks = [torch.tensor(episode.trainable, dtype=torch.bool) for episode in episodes]
@@ -161,8 +165,8 @@ def _run(
         return torch.stack(values).sum()
 
     def forward() -> Tensor:
-        with lean_activations():
-            hidden = model.forward(_lines(episodes) or [IDLE_LINE], routed, trunk)
+        with recomputed_activations():
+            hidden = model.forward(_lines(episodes) or [DUMMY_SEQUENCE], routed, trunk)
         if not episodes:
             return model.head.project(hidden).sum() * 0
         routing = _routing_loss(routed, balance, episodes, notes) if routed.chosen else 0
@@ -172,14 +176,14 @@ def _run(
         return (hidden * model.head.sum_by_chunks(hidden, evaluate_piece)).sum() + routing
 
     known = (e.sampled.routes.get(n) for e, numbers in spans for n in numbers.tolist())
-    with model.routing.watching(known) as routed:
+    with model.routing.recording(known) as routed:
         total = model.run(forward)
         if total.requires_grad:
             total.backward()
 
 
 def _routing_loss(
-    routed: Routed, weight: float, episodes: Sequence[Episode], notes: Notes
+    routed: RoutingRecord, weight: float, episodes: Sequence[Episode], notes: PendingOutputs
 ) -> Tensor | float:
     notes.loads.append(routed.load())
     if routed.sampled:
@@ -214,7 +218,7 @@ def _metric_names(loss: Loss) -> list[str]:
     return ["loss", f"loss/{loss.name}"] if loss.name else ["loss"]
 
 
-def _apply(notes: Notes, metrics: Metrics) -> None:
+def _apply(notes: PendingOutputs, metrics: Metrics) -> None:
     if notes.means:  # one transfer from the device for all of them
         totals = torch.stack([total.float() for _, total, _ in notes.means]).tolist()
         for (name, _, count), total in zip(notes.means, totals, strict=True):

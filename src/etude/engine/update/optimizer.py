@@ -9,7 +9,7 @@ import torch
 
 from etude.config.tables import OptimSettings
 from etude.engine.device.memory import layer_matrices
-from etude.engine.model.forward import Model, heads_at_hand
+from etude.engine.model.forward import Model, unsharded_heads
 from etude.engine.model.vision import tower_of
 from etude.engine.parallel import sharding
 from etude.engine.update.gradients import Objective, accumulate
@@ -106,7 +106,7 @@ class Optimizer:
         """Fill every `.grad` and return their norm, or None if no rank had any signal."""
         while True:
             try:
-                with heads_at_hand(self._frozen), torch.enable_grad():  # users' code may not
+                with unsharded_heads(self._frozen), torch.enable_grad():  # users' code may not
                     ran = accumulate(self._policy, objective, groups, metrics)
                 return (
                     sharding.total_gradient_norm(self._parameters, self._policy.peers)

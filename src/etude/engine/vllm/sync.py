@@ -12,7 +12,7 @@ from torch import Tensor
 from etude.engine.device.rounding import cast, is_cast
 from etude.engine.load.policy import Policy
 from etude.engine.load.source import Source
-from etude.engine.model.picking import pick
+from etude.engine.model.logprobs import gather_logprobs
 from etude.engine.vllm.backend import Backend, Weights
 from etude.engine.vllm.server import writing
 from etude.episode import Episode, Task
@@ -151,7 +151,7 @@ class Sync:
         head = replace(policy.head, vocabulary=1 << 24)  # a prompt is scored with the padding rows
 
         def logprobs(hidden: Tensor, _: object) -> Tensor:
-            return pick(head.distribution(hidden, 1.0), policy.tensor(ids[1:]))
+            return gather_logprobs(head.distribution(hidden, 1.0), policy.tensor(ids[1:]))
 
         return policy.infer([episode], logprobs)[0]
 

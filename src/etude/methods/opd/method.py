@@ -8,7 +8,7 @@ from torch import Tensor
 
 from etude.config.tables import Settings as RunSettings
 from etude.data.read.replies import Replies
-from etude.engine.model.picking import pick
+from etude.engine.model.logprobs import gather_logprobs
 from etude.engine.update.batch import Batch
 from etude.engine.update.gradients import Loss
 from etude.episode import Episode, Group, Task, flatten
@@ -168,7 +168,7 @@ class OPD(Method, fully_declared=True):
             )
             exact = options.divergence == "reverse_kl" and not options.top_k
             reverse_kl = loss.detach() if exact else kl(student.detach(), teacher)
-            return reverse_kl, loss, pick(teacher, ids)
+            return reverse_kl, loss, gather_logprobs(teacher, ids)
 
         teachers = [self.run.teacher.distribution()]
         reverse_kl, loss, teacher_logprobs = compare(batch, teachers, measures)

@@ -12,7 +12,7 @@ from etude.config.tables import Settings as RunSettings
 from etude.data.tasks import TaskSet
 from etude.engine.device.memory import ModelSize
 from etude.engine.load.source import Source
-from etude.engine.model.picking import pick
+from etude.engine.model.logprobs import gather_logprobs
 from etude.engine.update.batch import Batch
 from etude.engine.update.gradients import Loss
 from etude.episode import Episode, Group, Task, flatten
@@ -221,8 +221,8 @@ class SDPO(Method, fully_declared=True):
 
         def measures(student: Tensor, teacher: Tensor, ids: Tensor) -> Sequence[Tensor]:
             if options.divergence == "sampled":
-                own = pick(student, ids)
-                loss = -distillation_advantages(own, pick(teacher, ids)) * own
+                own = gather_logprobs(student, ids)
+                loss = -distillation_advantages(own, gather_logprobs(teacher, ids)) * own
             else:
                 loss = divergence(
                     options.divergence, student, teacher,

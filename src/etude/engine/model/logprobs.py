@@ -9,12 +9,12 @@ from torch import Tensor
 from etude.episode import Episode
 
 
-def pick(distribution: Tensor, ids: Tensor) -> Tensor:
+def gather_logprobs(distribution: Tensor, ids: Tensor) -> Tensor:
     """[tokens, vocabulary], [tokens] → each token's own entry."""
     return distribution.gather(-1, ids[:, None]).squeeze(-1)
 
 
-def pick_both(distribution: Tensor, ids: Tensor, kept: Tensor) -> Tensor:
+def gather_kept_and_full(distribution: Tensor, ids: Tensor, kept: Tensor) -> Tensor:
     """[tokens, 2]: each log-prob among its `kept` ids, if it has any, and in the whole.
 
     The nucleus is never worked out again, as it could then lack the very token that was drawn.

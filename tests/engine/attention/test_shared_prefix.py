@@ -5,8 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from etude.engine.attention.tree import Line
-from etude.engine.attention.trunk import trunks
+from etude.engine.attention.shared_prefix import plan_shared_prefixes
+from etude.engine.attention.tree import TokenSequence
 from etude.engine.update.gradients import Loss, Objective, accumulate
 from etude.episode import flatten
 from etude.metrics import Metrics
@@ -33,22 +33,28 @@ def test_gradients_are_plain_and_each_prompt_is_computed_once(kind):
 def test_a_start_that_all_share_wins_over_each_groups_own_when_it_saves_more():
     def batches(common, own):
         prompts = [(1,) * common + (group,) * own for group in (2, 2, 3, 3)]
-        return [[Line.predicting((*prompt, 0), [5, 6])] for prompt in prompts]
+        return [[TokenSequence.predicting((*prompt, 0), [5, 6])] for prompt in prompts]
 
-    assert [(len(run), len(ids)) for run, ids in trunks(batches(80, 5), 10)] == [(4, 80)]
-    assert [(len(run), len(ids)) for run, ids in trunks(batches(20, 60), 10)] == [(2, 80)] * 2
-    assert [(len(run), len(ids)) for run, ids in trunks(batches(2, 5), 10)] == [(1, 0)] * 4
+    assert [(len(run), len(ids)) for run, ids in plan_shared_prefixes(batches(80, 5), 10)] == [
+        (4, 80)
+    ]
+    assert [(len(run), len(ids)) for run, ids in plan_shared_prefixes(batches(20, 60), 10)] == [
+        (2, 80)
+    ] * 2
+    assert [(len(run), len(ids)) for run, ids in plan_shared_prefixes(batches(2, 5), 10)] == [
+        (1, 0)
+    ] * 4
 
 
 _IDS = st.lists(st.integers(0, 1), max_size=6)
-_LINES = st.builds(lambda prompt, reply: Line.predicting([0, *prompt], reply), _IDS, _IDS).filter(
-    len
-)
+_LINES = st.builds(
+    lambda prompt, reply: TokenSequence.predicting([0, *prompt], reply), _IDS, _IDS
+).filter(len)
 
 
 @given(st.lists(st.lists(_LINES, max_size=3), max_size=6))
 def test_every_line_goes_on_from_its_trunk_and_wants_nothing_in_it(batches):
-    runs = trunks(batches, 0)
+    runs = plan_shared_prefixes(batches, 0)
     assert [number for run, _ in runs for number in run] == [*range(len(batches))]
     for run, ids in runs:
         for line in (line for number in run for line in batches[number]):

@@ -10,12 +10,12 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from etude.engine.attention.tree import Line, shared_length
+from etude.engine.attention.tree import TokenSequence, shared_length
 
 _LONGEST_RUN = 256  # micro-batches on one trunk, which bounds the search
 
 
-class Trunk:
+class SharedPrefix:
     def __init__(self, tokens: tuple[int, ...]) -> None:
         self.tokens = tokens
         self.keys: dict[int, list[Tensor]] = {}  # and values, by the layer that made them
@@ -34,7 +34,9 @@ class Trunk:
             torch.autograd.backward([made for made, _ in reached], [own for _, own in reached])
 
 
-def trunks(batches: Sequence[Sequence[Line]], cost: int) -> list[tuple[range, tuple[int, ...]]]:
+def plan_shared_prefixes(
+    batches: Sequence[Sequence[TokenSequence]], cost: int
+) -> list[tuple[range, tuple[int, ...]]]:
     """Runs of micro-batches, each with the prefix to compute apart, which may be empty.
 
     They save the most tokens, if one more forward costs as much as `cost` tokens.
@@ -59,7 +61,7 @@ def trunks(batches: Sequence[Sequence[Line]], cost: int) -> list[tuple[range, tu
     return runs[::-1]
 
 
-def _start(lines: Sequence[Line]) -> tuple[int, ...]:
+def _start(lines: Sequence[TokenSequence]) -> tuple[int, ...]:
     """What they all begin with, short of any place that is wanted and of any line's end."""
     first = lines[0].tokens if lines else ()
     lengths = (min(shared_length(first, line.context), len(line) - 1) for line in lines)

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from etude.engine.attention.interface import Layer, Runs
-from etude.engine.attention.tiles import Tiles, joined
+from etude.engine.attention.interface import Layer, SeqLens
+from etude.engine.attention.tiles import TiledAttention, joined
 from etude.engine.device import flash
 
 Pair = tuple[range, Sequence[range]]  # some queries, and the keys that they see
@@ -35,7 +35,7 @@ class Places:
             total.index_add_(0, self.index, part.to(total.dtype))
 
 
-class Pass:
+class PartialAttention:
     """No query is in two of its pairs."""
 
     def __init__(
@@ -49,21 +49,23 @@ class Pass:
         self.queries = Places([queries for queries, _ in pairs], device)
         self.keys = Places([span for _, keys in pairs for span in keys], device)
         lengths = [len(queries) for queries, _ in pairs], [sum(map(len, keys)) for _, keys in pairs]
-        self.runs, self._device = Runs(*lengths, causal, window), device
-        self._tiles = Tiles(self.runs)
+        self.runs, self._device = SeqLens(*lengths, causal, window), device
+        self._tiles = TiledAttention(self.runs)
 
     @cached_property
     def _varlen(self) -> flash.Varlen:
         return flash.Varlen(self.runs, self._device)
 
-    def kernel(self, use_flash: bool) -> Tiles | flash.Varlen:
+    def kernel(self, use_flash: bool) -> TiledAttention | flash.Varlen:
         return self._varlen if use_flash else self._tiles
 
     def inputs(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return query[self.queries.index], key[self.keys.index], value[self.keys.index]
 
 
-def windowed(pairs: Iterable[Pair], window: int, limit: int, device: torch.device) -> list[Pass]:
+def sliding_window_parts(
+    pairs: Iterable[Pair], window: int, limit: int, device: torch.device
+) -> list[PartialAttention]:
     """Causal passes. Each branch sees another part of its prefix, so that part is gathered.
 
     No pass has more than `limit` keys, and one is gathered at a time.
@@ -79,13 +81,13 @@ def windowed(pairs: Iterable[Pair], window: int, limit: int, device: torch.devic
             groups.append([])
             size = more
         groups[-1].append((queries, keys))
-    return [Pass(group, device, causal=True, window=window) for group in groups]
+    return [PartialAttention(group, device, causal=True, window=window) for group in groups]
 
 
 @dataclass(frozen=True)
-class Passes:
-    first: Sequence[Pass]  # which hold every query once, in order
-    further: Sequence[Pass] = ()
+class CascadeAttention:
+    first: Sequence[PartialAttention]  # which hold every query once, in order
+    further: Sequence[PartialAttention] = ()
     use_flash: bool = False
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -93,7 +95,7 @@ class Passes:
         return output
 
 
-def past_sinks(output: Tensor, mass: Tensor, sinks: Tensor) -> Tensor:
+def apply_sinks(output: Tensor, mass: Tensor, sinks: Tensor) -> Tensor:
     """A sink is one more score for each head, whose value is zero. mass: [tokens, heads]."""
     return output * (mass - sinks).sigmoid()[..., None].to(output.dtype)
 
@@ -104,11 +106,11 @@ class _Merged(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, layer: Layer,
-        passes: Passes,
+        passes: CascadeAttention,
     ) -> Any:  # fmt: skip
         use_flash = passes.use_flash and flash.serves(layer, key, value)
 
-        def run(each: Pass) -> list[Tensor]:
+        def run(each: PartialAttention) -> list[Tensor]:
             with torch.autocast(query.device.type, enabled=False):  # as in backward
                 return each.kernel(use_flash).forward(layer, *each.inputs(query, key, value))
 
@@ -119,7 +121,7 @@ class _Merged(torch.autograd.Function):
             output[places] = output[places].lerp_(part.float(), share)
             mass[places] = torch.logaddexp(mass[places], more)
         if sinks is not None:
-            output = past_sinks(output, mass, sinks)
+            output = apply_sinks(output, mass, sinks)
             mass = torch.logaddexp(mass, sinks.float())
         # Contiguous, so that the next layer keeps this tensor and not a copy.
         output = output.to(value.dtype).contiguous()
