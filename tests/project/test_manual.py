@@ -242,6 +242,7 @@ def whole(part):
 
 
 @pytest.mark.parametrize(("page", "script"), SCRIPTS)
+@pytest.mark.slow
 def test_commands_run(script, reader):
     for words, files in commands_in(script):
         printed = reader.command(words)
@@ -250,12 +251,14 @@ def test_commands_run(script, reader):
 
 
 @pytest.mark.parametrize(("page", "config"), CONFIGS)
+@pytest.mark.slow
 def test_configs_train(config, reader):
     Path("page.toml").write_text(tomli_w.dumps(whole(tomllib.loads(config))), "utf-8")
     reader.command(["train", "page.toml"])
 
 
 @pytest.mark.parametrize(("page", "program"), PROGRAMS)
+@pytest.mark.slow
 def test_python_runs(page, program, reader, monkeypatch):
     monkeypatch.setattr(etude, "train", reader.train)
     miniature.provide_model(STUDENT)
@@ -265,6 +268,7 @@ def test_python_runs(page, program, reader, monkeypatch):
 
 
 @pytest.mark.parametrize("page", [TUTORIAL])
+@pytest.mark.slow
 def test_the_tutorial_needs_only_what_is_on_its_page(page, reader, monkeypatch):
     monkeypatch.setattr(reader, "provide", lambda _: None)
     printed, text = {}, PAGES[page]
@@ -294,6 +298,7 @@ def test_the_tutorial_needs_only_what_is_on_its_page(page, reader, monkeypatch):
         ("cd a && A=1 torchrun -m etude train grpo \\\n data.train=rows.txt", "does not exist"),
     ],
 )
+@pytest.mark.slow
 def test_a_stale_command_fails(command, complaint, reader):
     [(words, _)] = commands_in(command)
     with pytest.raises(Exception, match=complaint):
@@ -371,6 +376,7 @@ def test_the_keys_beside_trl_and_verl_are_ours():
             assert value == field.default or "that differ" not in heading, word
 
 
+@pytest.mark.slow
 def test_trl_has_the_keys_and_defaults_that_are_given_for_it():
     experimental = ("sdpo", "online_dpo", "gkd", "cpo", "orpo")
     homes = ["trl", *(f"trl.experimental.{name}" for name in experimental)]
