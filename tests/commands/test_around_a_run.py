@@ -214,7 +214,7 @@ def test_export_in_bf16_and_to_a_hub(run, hub, tmp_path, monkeypatch):
 def test_the_public_names_are_typed_and_a_notebook_gets_lines_as_they_come(
     tmp_path, capfd, monkeypatch
 ):
-    source = (Path(etude.__file__)).read_text("utf-8")
+    source = (Path(etude.__file__).with_suffix(".pyi")).read_text("utf-8")
     assert sorted(re.findall(r"import (\w+) as \1$", source, re.M)) == etude.__all__ == dir(etude)
     assert all(getattr(etude, name).__name__ == name for name in etude.__all__)
 
