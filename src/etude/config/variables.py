@@ -64,7 +64,7 @@ def storable(value: Any, key: str = "") -> Any:
 
 
 def _store(value: Any, key: str) -> Any:
-    if not _is_option(key):
+    if not is_option(key):
         return value
     text = _written.get((key, value), value)
     if not (isinstance(text, str) and hide(text, data=True) != text) and not _secrets(text, key):
@@ -77,7 +77,7 @@ def _store(value: Any, key: str) -> Any:
     return text
 
 
-def _is_option(key: str) -> bool:
+def is_option(key: str) -> bool:
     """Whether it is expanded when it is read again."""
     table, name = [*key.split("."), ""][:2]
     if table in METHODS:  # a user's subclass may add to it
