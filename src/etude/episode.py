@@ -126,6 +126,9 @@ class Sampled:
     routes: dict[int, bytes] = field(default_factory=dict, repr=False)
     entropy: float = 0.0  # summed over the sampled tokens
     attempt: int = 0  # how often this step has sampled on from the same tokens; keys the draws
+    # From a chat endpoint, which gives no tokens: the reply's calls, or why there is no reply.
+    tool_calls: Sequence[Message] = ()
+    refusal: str = ""
 
     def extend(self, count: int, logprobs: Sequence[float] | None = None, version: int = 0) -> None:
         self.mask += [logprobs is not None] * count
@@ -165,8 +168,7 @@ class Credit:
     reference_logprobs: Tensor | None = None
     teacher_logprobs: Tensor | None = None
     teacher_hidden: Tensor | None = None
-    # Where a separate pass found the old log-probs: the policy's version, and what it found.
-    _measured: tuple[int, Tensor] | None = field(default=None, repr=False)
+    measured_at: int | None = None  # the policy's version, if a separate pass found the old ones
     _notes: dict[type, Any] = field(default_factory=dict, repr=False)
 
     def put(self, note: T) -> T:
@@ -178,14 +180,17 @@ class Credit:
         """The note of this class that was `put`, if any."""
         return self._notes.get(kind)
 
+    def __getitem__(self, kind: type[T]) -> T:
+        if (note := self.get(kind)) is None:
+            raise LookupError(f"The episode has no {kind.__name__}. Call super().credit(groups).")
+        return note
+
     def keep_old_logprobs(self, sampled: Tensor, full: Tensor, version: int) -> None:
-        self.old_logprobs, self.old_full_logprobs = sampled, full
-        self._measured = version, sampled.clone()
+        self.old_logprobs, self.old_full_logprobs, self.measured_at = sampled, full, version
 
     def measured_by(self, version: int | None) -> bool:
-        """Whether the old log-probs are that policy's, and not ones that a method has set."""
-        kept, now = self._measured, self.old_logprobs
-        return bool(kept and kept[0] == version and now is not None and kept[1].equal(now))
+        """Whether a separate pass found the old log-probs with that version of the policy."""
+        return version is not None and version == self.measured_at
 
 
 class _FieldOf(Generic[T]):
@@ -236,9 +241,17 @@ class Episode:
     reward = _FieldOf[float | None]("scoring")
     scores = _FieldOf[dict[str, Score]]("scoring")
     advantages = _FieldOf["Tensor | None"]("credit")
-    old_logprobs = _FieldOf["Tensor | None"]("credit")
+    old_full_logprobs = _FieldOf["Tensor | None"]("credit")
     reference_logprobs = _FieldOf["Tensor | None"]("credit")
     teacher_logprobs = _FieldOf["Tensor | None"]("credit")
+
+    @property
+    def old_logprobs(self) -> Tensor | None:
+        return self.credit.old_logprobs
+
+    @old_logprobs.setter
+    def old_logprobs(self, logprobs: Tensor | None) -> None:
+        self.credit.old_logprobs, self.credit.measured_at = logprobs, None  # so that they stand
 
     def __post_init__(self) -> None:
         # A copy by `dataclasses.replace` must not share its tokens or its reward with the original.

@@ -80,15 +80,17 @@ def test_held_out_rows_are_never_trained_on_wherever_it_keeps_them(tmp_path, cap
     assert "kept episodes of validation rows" in caplog.text
 
 
-def test_one_that_scores_nothing_or_cannot_validate_is_validated_as_before(tmp_path, caplog):
+def test_one_that_scores_nothing_is_validated_as_usual(tmp_path):
+    usual, _ = validation(None, tmp_path)
+    assert validation(lambda self, tasks: self.run.sample(tasks), tmp_path)[0] == usual
+
+
+def test_one_that_cannot_take_validations_groups_is_told_why(tmp_path):
     def in_pairs(self, tasks):
         return [[group[0], group[1]] for group in self.run.sample(tasks)]
 
-    usual, _ = validation(None, tmp_path)
-    assert validation(lambda self, tasks: self.run.sample(tasks), tmp_path)[0] == usual
-    assert "collect failed" not in caplog.text
-    assert validation(in_pairs, tmp_path)[0] == usual
-    assert "Own.collect failed on the validation rows" in caplog.text
+    with pytest.raises(IndexError, match=r"groups of eval\.samples"):
+        validation(in_pairs, tmp_path)
 
 
 def test_asking_for_the_same_samples_again_draws_new_ones_reproducibly(tmp_path):

@@ -18,7 +18,7 @@ from etude.config.recipes import shipped
 from etude.config.section import Section, dotted, keys_of, leaves, unknown_key, validated
 from etude.config.tables import CommandSettings, Settings
 from etude.config.unused import no_effect
-from etude.config.variables import expanded, with_variables
+from etude.config.variables import expanded, is_option, with_variables
 from etude.errors import InputError, did_you_mean, explained, first_line
 from etude.system.files import is_text, open_text, user_path
 from etude.system.plugins import is_plugin
@@ -53,44 +53,55 @@ class Config:
             _override(values, overrides)
         tables = {key: values.pop(key) for key in [*values] if key not in Settings.model_fields}
         method = values.get("method")
-        own = isinstance(method, type) or (isinstance(method, str) and is_plugin(method))
-        known, unknown = [*keys_of(Settings), *METHODS], []
-        for key, value in tables.items():
-            if not (isinstance(value, dict) and (own or key in METHODS)):
-                foreign = [inner for inner in dotted({key: value}) if advice_for(inner, known)]
-                unknown += [unknown_key(each, known) for each in foreign or [key]]
-        if unknown:
-            raise InputError("\n".join(unknown))
+        # Which tables a user's method takes is known only once its file, and so torch, has loaded.
+        is_users = isinstance(method, type) or (isinstance(method, str) and is_plugin(method))
+        possible = [key for key in tables if is_users or key in METHODS]
+        _refuse_unknown(tables, [key for key in possible if isinstance(tables[key], dict)], METHODS)
         settings = checked(Settings, values)
-        if not own and str(method) not in METHODS:
+        if not is_users and str(method) not in METHODS:
             raise InputError(
                 f"There is no method '{method}'. {did_you_mean(str(method), METHODS)} "
                 "Name your own as 'my_file.py:MyMethod'."
             )
         for name, built_in in METHODS.items():
-            if name in tables and built_in.table and not own:  # now, before torch loads
+            if name in tables and built_in.table and not is_users:  # now, before torch loads
                 validated(built_in.options(), tables[name], name)
         return cls(settings, tables, typed)
 
     def options(self, name: str, kind: type[Section]) -> Section:
-        """A method's own table."""
+        """A method's table, in which the keys that a user's method adds may name variables."""
         table = self.tables.get(name, {})
-        built_in = kind.__module__.startswith("etude.")
-        return validated(kind, table if built_in else expanded(table, name), name)
+        values = {
+            key: expanded(value, f"{name}.{key}") if is_option(f"{name}.{key}") else value
+            for key, value in table.items()
+        }
+        return validated(kind, values, name)
 
     def refuse_tables_besides(self, name: str, *more: str) -> None:
+        names = sorted({name, *more, *METHODS})
+        _refuse_unknown(self.tables, names, names)
         for other in self.tables.keys() - {name, *more}:
-            if other in METHODS:
-                why = "sdpo.grpo_weight is 0" if (name, other) == ("sdpo", "grpo") else ""
-                why = f"its settings go in [{name}]" if other == self.settings.method else why
-                raise no_effect(f"[{other}]", why or f"the method is {name}")
-            raise InputError(unknown_key(other, [*keys_of(Settings), name]))
+            why = "sdpo.grpo_weight is 0" if (name, other) == ("sdpo", "grpo") else ""
+            why = f"its settings go in [{name}]" if other == self.settings.method else why
+            raise no_effect(f"[{other}]", why or f"the method is {name}")
+
+
+def _refuse_unknown(
+    tables: Mapping[str, Any], allowed: Collection[str], suggested: Iterable[str]
+) -> None:
+    known, problems = [*keys_of(Settings), *suggested], []
+    for key in (key for key in tables if key not in allowed):
+        foreign = [inner for inner in dotted({key: tables[key]}) if advice_for(inner, known)]
+        problems += [unknown_key(each, known) for each in foreign or [key]]
+    if problems:
+        raise InputError("\n".join(problems))
 
 
 def _config_of(checkpoint: str | Path, out: Any) -> Path:
     """A branch that is given no config starts from its parent's, and resumes from its own."""
-    path, own = user_path(checkpoint), user_path(str(out))
-    for run in (*[own] * any(own.glob("checkpoints/step-*[1-9]*")), path, path.parent.parent):
+    path, branch = user_path(checkpoint), user_path(str(out))
+    begun = any(branch.glob("checkpoints/step-*[1-9]*"))
+    for run in (*[branch] * begun, path, path.parent.parent):
         if (run / "config.toml").is_file():
             return run / "config.toml"
     raise InputError(f"branch: {checkpoint} is not a checkpoint in a run folder.")
@@ -99,21 +110,21 @@ def _config_of(checkpoint: str | Path, out: Any) -> Path:
 def checked(kind: type[S], values: Mapping[str, Any]) -> S:
     """Any command's settings, with what can be refused before torch loads."""
     settings = validated(kind, with_variables(values))
-    for number, own in enumerate(settings.rewards, 1):
-        options = expanded(own.model_extra, f"rewards.{number}")
-        if own.function is None and own.name in REWARDS and options:
-            validated(REWARDS[own.name].options(), options, f"rewards.{own.name}")
+    for number, reward in enumerate(settings.rewards, 1):
+        options = expanded(reward.model_extra, f"rewards.{number}")
+        if reward.function is None and reward.name in REWARDS and options:
+            validated(REWARDS[reward.name].options(), options, f"rewards.{reward.name}")
     _refuse_described(settings)
     return settings
 
 
 def _refuse_described(settings: CommandSettings) -> None:
-    named = [("model", settings.model), *(("rewards", own.function) for own in settings.rewards)]
+    named = [("model", settings.model), *(("rewards", r.function) for r in settings.rewards)]
     named += [(re.sub(r"\.\d+$", "", key), value) for key, value in leaves(settings.env, "env")]
     for name in (name for name in ("train", "eval") if f"data.{name}" not in settings.unused()):
         rows = getattr(settings.data, name)
         if type(rows) is dict:
-            named += [(f"data.{name}.{own}.path", part.path) for own, part in rows.items()]
+            named += [(f"data.{name}.{source}.path", part.path) for source, part in rows.items()]
         else:
             named.append((f"data.{name}", rows))
     for key, value in named:

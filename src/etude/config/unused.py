@@ -30,8 +30,8 @@ def in_effect(
     Any other is refused if it was given, or with `typed` only if it is among those keys. The
     reasons in `unused` come before a table's own, and a table's before those of tables inside it.
     """
-    own = {prefix + key: why for key, why in section.unused().items()}
-    unused = {**unused, **own, **unused}
+    of_table = {prefix + key: why for key, why in section.unused().items()}
+    unused = {**unused, **of_table, **unused}
     for name, value in section:
         key = prefix + name
         if isinstance(value, Section):

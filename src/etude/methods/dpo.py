@@ -3,14 +3,12 @@
 The pairs are the data's or, with rewards, each group's best and worst sample (arXiv 2402.04792).
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from etude.config.tables import Settings as RunSettings
-from etude.data.read.replies import Replies
 from etude.engine.update.batch import Batch
 from etude.engine.update.gradients import Loss
 from etude.episode import Group, Task, differs, flatten
@@ -33,10 +31,6 @@ class DPO(Remembering, fully_declared=True):
     def __init__(self, options: DPOSettings, settings: RunSettings) -> None:
         super().__init__(options.with_defaults(**_DEFAULTS.get(options.loss, {})), settings)
         self.samples = self.uses_rewards = self.compares_samples = bool(settings.rewards)
-
-    @classmethod
-    def given_replies_under(cls, table: Mapping[str, Any], *, rewarded: bool) -> Replies | None:
-        return None if rewarded else cls.reply_kind
 
     def unused(self) -> dict[str, str]:
         why = "dpo needs a reward to sample; without one, it trains on the data's pairs"

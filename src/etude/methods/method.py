@@ -1,7 +1,7 @@
 """The interface that every method, built in or not, is written against."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,6 +29,9 @@ class Method:
     name: ClassVar[str]  # of its table in the config; by default, the class's in lower case
     Settings: ClassVar[type[Section]] = Section
     preset: ClassVar[Mapping[str, Any]] = {}  # other defaults for those settings
+    # A second table, for a subclass whose `Settings` are its parent's. It is named after the class.
+    ExtraSettings: ClassVar[type[Section] | None] = None
+    extra_name: ClassVar[str]
 
     # What it needs. The plan reads these after `__init__`, which may set them.
     samples = True  # False when episodes are the data's own replies
@@ -46,6 +49,7 @@ class Method:
     includes: Sequence[type["Method"]] = ()  # methods that it calls on, each with its own table
     fully_declared: ClassVar[bool] = False  # see `__init_subclass__`
 
+    extra_options: Any  # the values of `ExtraSettings`, there even in `__init__`
     included: Sequence["Method"] = ()  # those of `includes`, once `__init__` has run
     run: RunState  # there from `setup` on
     judged_held_out: Sequence[Group] = ()  # with `judges_replies`, what `validate` last judged
@@ -61,6 +65,8 @@ class Method:
         cls.fully_declared = fully_declared
         if not hasattr(cls, "name"):
             cls.name = cls.__name__.lower()
+        if "ExtraSettings" in vars(cls):
+            cls.extra_name = cls.__name__.lower()
 
     def __init__(self, options: Any, settings: RunSettings) -> None:
         """Called before any model loads: the place to raise InputError."""
@@ -72,6 +78,12 @@ class Method:
     @property
     def with_included(self) -> Sequence["Method"]:
         return self, *self.included
+
+    @property
+    def tables(self) -> dict[str, Section]:
+        """Its tables of the config, by name."""
+        extra = {self.extra_name: self.extra_options} if self.ExtraSettings else {}
+        return {method.name: method.options for method in self.with_included} | extra
 
     @property
     def may_sample(self) -> bool:
@@ -117,11 +129,6 @@ class Method:
     def given_replies(self) -> Replies | None:
         """Those that it takes from each row."""
         return None if self.samples else self.reply_kind
-
-    @classmethod
-    def given_replies_under(cls, table: Mapping[str, Any], *, rewarded: bool) -> Replies | None:
-        """The same from its table in a run's config, for `etude eval`, which makes no method."""
-        return None if cls.samples else cls.reply_kind
 
     def columns_read(self) -> Collection[str]:
         """The data's columns that it reads itself. Unless it says, it may read any."""
@@ -189,26 +196,30 @@ class Method:
 
     def importance_weights(self, batch: Batch) -> Tensor:
         """The correction for a sampler that differs from the trainer. Logs the difference."""
-        own, old = self.settings.sample, batch.old_logprobs
+        sample, old = self.settings.sample, batch.old_logprobs
         # A token that came from the data needs no correction.
         drawn = batch.gather(lambda episode: episode.sampled.mask).bool()
         sampled = torch.where(drawn, batch.gather(lambda episode: episode.sampled.logprobs), old)
         batch.log("sampling/sampling_logp_difference/mean", (old - sampled).abs())
-        if not own.importance_cap:
+        if not sample.importance_cap:
             return torch.ones_like(sampled)
-        if own.importance_level == "sequence":
+        if sample.importance_level == "sequence":
             old, sampled = batch.gather(_sequence_gap), torch.zeros_like(sampled)
-        correction = masked_importance if own.importance_mode == "mask" else truncated_importance
-        weights = correction(old, sampled, own.importance_cap)
+        correction = masked_importance if sample.importance_mode == "mask" else truncated_importance
+        weights = correction(old, sampled, sample.importance_cap)
         batch.log("sampling/importance_sampling_ratio/mean", weights)
         return weights
 
 
+class _SequenceGap(NamedTuple):
+    total: float
+
+
 def _sequence_gap(episode: Episode) -> float:
     """log p_trainer − log p_sampler over a whole episode, of which a batch may hold only a part."""
-    if "sequence_gap" not in episode.extras:
+    if not episode.credit.get(_SequenceGap):
         assert episode.old_logprobs is not None
         gaps = episode.old_logprobs - torch.tensor(episode.sampled.logprobs)
         gaps = gaps.where(torch.tensor(episode.sampled.mask), 0)
-        episode.extras["sequence_gap"] = float(gaps[torch.tensor(episode.trainable)].sum())
-    return float(episode.extras["sequence_gap"])
+        episode.credit.put(_SequenceGap(float(gaps[episode.trainable].sum())))
+    return episode.credit[_SequenceGap].total

@@ -19,8 +19,8 @@ def minibatches(
     """
     count, me = settings.optim.minibatches, peers.rank
     units = [[group] if whole else [[episode] for episode in group] for group in groups]
-    own = [(place(g[0]), me, n, len(units[n])) for n, g in enumerate(groups) if g]
-    everyone = sorted(peers.concat(own))
+    local = [(place(g[0]), me, n, len(units[n])) for n, g in enumerate(groups) if g]
+    everyone = sorted(peers.concat(local))
     generator = np.random.default_rng([settings.seed, step, count])
     for _ in range(settings.optim.passes):
         order = [everyone[n] for n in generator.permutation(len(everyone))]

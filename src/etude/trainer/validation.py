@@ -5,7 +5,6 @@ import logging
 import random
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -13,10 +12,8 @@ import numpy as np
 import torch
 
 from etude.data.tasks import TaskSet
-from etude.engine.mesh import RankError
 from etude.episode import Group, Task, flatten
 from etude.methods.method import Method
-from etude.metrics import Metrics
 from etude.run_state import RunState
 
 log = logging.getLogger(__name__)
@@ -34,10 +31,11 @@ def validate(run: RunState, tasks: TaskSet, method: Method | None = None) -> Ite
         numbers = run.mesh.data.share(range(start, min(start + size, len(tasks))))
         some = [replace(tasks.task(n, position=n), held_out=True) for n in numbers]
         with run.environments():
-            groups = _collected(method, some) if method and method.samples else None
-            if groups is None:
+            if method and method.samples:
+                groups = _collected(method, some)
+            else:
                 with run.validation():
-                    groups = run.sample(some) if run.rewards or (method and method.samples) else []
+                    groups = run.sample(some) if run.rewards else []
                 run.score(groups)
         if method:
             method.validate(some, groups)
@@ -45,28 +43,24 @@ def validate(run: RunState, tasks: TaskSet, method: Method | None = None) -> Ite
         yield groups
 
 
-def _collected(method: Method, tasks: Sequence[Task]) -> list[Group] | None:
-    """What the method's `collect` makes of the tasks; None if it cannot take them.
+def _collected(method: Method, tasks: Sequence[Task]) -> list[Group]:
+    """What the method's `collect` makes of the tasks, while it works on a copy of its attributes.
 
     What it sampled and then passed over counts too, or keeping the best would flatter the model.
     """
-    run, metrics = method.run, method.run.metrics
-    run.metrics = Metrics()
-    built_in = type(method).collect.__module__.startswith("etude.")
-    guard = nullcontext() if built_in else run.mesh.all_or_none()
+    run, attributes = method.run, vars(method)
+    method.__dict__ = _copied(attributes)
     try:
-        with guard, run.validation() as rounds, _unchanged(method):
+        with run.validation() as rounds:
             returned = {*flatten(method.collect(tasks))}
-        metrics.absorb(run.metrics)
-    except RankError as error:
-        log.warning(
-            "Warning: %s.collect failed on the validation rows, which are sampled without it. It "
-            "must allow for groups of eval.samples, or check run.validating. (%s)",
-            type(method).__name__, error,
-        )  # fmt: skip
-        return None
+    except Exception as error:
+        error.add_note(
+            "This was in validation, which calls collect() with groups of eval.samples. A method "
+            "can tell by run.validating."
+        )
+        raise
     finally:
-        run.metrics = metrics
+        method.__dict__ = attributes
 
     # Earlier rounds that it returns nothing of only led up to the others.
     counted = [played for played in rounds if returned & {*played}] or rounds[-1:]
@@ -82,7 +76,7 @@ def _collected(method: Method, tasks: Sequence[Task]) -> list[Group] | None:
 
 
 def without_held_out(groups: list[Group]) -> list[Group]:
-    """A method's own `collect` may have kept some, in a place that `_unchanged` does not reach."""
+    """A method's own `collect` may have kept some, in a place that `_copied` does not reach."""
     if not any(episode.task.held_out for episode in flatten(groups)):
         return groups
     log.warning(
@@ -92,20 +86,8 @@ def without_held_out(groups: list[Group]) -> list[Group]:
     return [[episode for episode in group if not episode.task.held_out] for group in groups]
 
 
-@contextmanager
-def _unchanged(method: Method) -> Iterator[None]:
-    """So that validating changes neither what it keeps, such as episodes, nor what it draws."""
-    attributes = vars(method)
-    before = dict(attributes)
-    attributes |= _copied(before)
-    try:
-        yield
-    finally:
-        attributes.clear()
-        attributes |= before
-
-
 def _copied(value: Any) -> Any:
+    """Containers and random generators are copied, and other objects, such as models, shared."""
     if isinstance(value, dict | list | deque):
         copied = copy.copy(value)
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):

@@ -18,7 +18,7 @@ _WINDOW = 5  # steps that a sign must last
 def kept_warnings(keep: Callable[[str], None]) -> Iterator[None]:
     """Give `keep` whatever tools, environments, agents and rewards are warned of meanwhile."""
 
-    def overhear(record: logging.LogRecord) -> bool:
+    def pass_on(record: logging.LogRecord) -> bool:
         if record.levelno >= logging.WARNING:
             keep(record.getMessage().removeprefix("Warning: "))
         return True
@@ -27,8 +27,8 @@ def kept_warnings(keep: Callable[[str], None]) -> Iterator[None]:
     with ExitStack() as stack:
         for name in [*logging.root.manager.loggerDict]:
             if name.startswith(("etude.rollouts.", "etude.rewards.")):
-                logging.getLogger(name).addFilter(overhear)
-                stack.callback(logging.getLogger(name).removeFilter, overhear)
+                logging.getLogger(name).addFilter(pass_on)
+                stack.callback(logging.getLogger(name).removeFilter, pass_on)
         yield
 
 
@@ -115,11 +115,11 @@ class Warnings:
                 "noise. Start again with a lower optim.lr."
             )  # fmt: skip
         if (gap := _mean(recent, "sampling/sampling_logp_difference/mean")) > 0.1:
-            own = method.settings
+            settings = method.settings
             fixes = {
-                "Use precision=fp32.": own.precision != "fp32",
-                "Set sample.importance_cap=2.": not own.sample.importance_cap,
-                "Turn vllm.ahead off.": own.vllm.ahead,
+                "Use precision=fp32.": settings.precision != "fp32",
+                "Set sample.importance_cap=2.": not settings.sample.importance_cap,
+                "Turn vllm.ahead off.": settings.vllm.ahead,
             }
             yield "sampler", (
                 f"The sampler's log-probs differ from the trainer's by {gap:.2g} a token, so the "

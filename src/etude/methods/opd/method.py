@@ -1,7 +1,6 @@
 """On-policy distillation: the student samples, and a teacher grades every token."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -59,10 +58,6 @@ class OPD(Method, fully_declared=True):
 
     def given_replies(self) -> Replies | None:
         return "one" if self.options.on_policy < 1 else None
-
-    @classmethod
-    def given_replies_under(cls, table: Mapping[str, Any], *, rewarded: bool) -> Replies | None:
-        return "one" if float(table.get("on_policy", 1)) < 1 else None
 
     def collect(self, tasks: Sequence[Task]) -> list[Group]:
         """Every stretch of the data has the right share of samples. Validation only samples."""

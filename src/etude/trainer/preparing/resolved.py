@@ -12,10 +12,11 @@ from etude.config.section import Section, described, leaves
 from etude.config.tables.endpoint import EndpointSettings
 from etude.config.tables.top import NO_VALIDATION, Settings
 from etude.config.unused import in_effect, no_effect, within
-from etude.config.variables import same_secret, storable
+from etude.config.variables import storable
 from etude.engine.load.source import fingerprint, weight_sample
 from etude.errors import InputError
 from etude.methods.method import Method
+from etude.runs.changes import changes
 from etude.runs.folder import RunFolder
 from etude.system.plugins import load_plugin
 from etude.trainer.preparing.inputs import check_group_size
@@ -41,19 +42,36 @@ def method_class(given: Any) -> type[Method]:
     return kind
 
 
-def make_method(config: Config) -> Method:
-    settings, kind = config.settings, method_class(config.settings.method)
+def _construct(kind: type[Method], config: Config) -> Method:
+    """The method, given its tables of the config."""
+    for parent in (base for base in kind.__mro__ if issubclass(base, Method)):
+        if parent.fully_declared and not issubclass(kind.Settings, parent.Settings):
+            raise InputError(
+                f"method: {kind.__name__}.Settings lacks the settings of {parent.__name__}. For a "
+                "table of its own beside them, call it ExtraSettings."
+            )
     if kind.name in Settings.model_fields:
         raise InputError(f"method: the name '{kind.name}' is taken by a setting. Choose another.")
-    method = kind(config.options(kind.name, kind.Settings).with_defaults(**kind.preset), settings)
+    method = kind.__new__(kind)
+    if kind.ExtraSettings:
+        if kind.extra_name in (kind.name, *METHODS, *Settings.model_fields):
+            raise InputError(f"method: the table [{kind.extra_name}] is taken. Rename the class.")
+        method.extra_options = config.options(kind.extra_name, kind.ExtraSettings)
+    options = config.options(kind.name, kind.Settings).with_defaults(**kind.preset)
+    kind.__init__(method, options, config.settings)
+    return method
+
+
+def make_method(config: Config) -> Method:
+    method = _construct(kind := method_class(config.settings.method), config)
     method.settings = settings = _with_turns(method)
     method.included = [k(config.options(k.name, k.Settings), settings) for k in method.includes]
-    config.refuse_tables_besides(*(each.name for each in (method, *method.included)))
+    config.refuse_tables_besides(*method.tables)
     for other in method.included:
         method.uses_rewards |= other.uses_rewards
         method.uses_reference |= other.uses_reference
         method.unit = other.unit if method.unit == "token" else method.unit
-    check_group_size(settings, [m.name for m in (method, *method.included) if m.compares_samples])
+    check_group_size(settings, [m.name for m in method.with_included if m.compares_samples])
     if method.given_replies() in ("pairs", "labelled") and settings.data.turns != "last":
         raise no_effect("data.turns", f"{method.name} trains the replies that a row judges")
     takes_turns = method.fully_declared or method.default_turns != "last"
@@ -90,10 +108,10 @@ def _with_turns(method: Method) -> Settings:
 def _unused(method: Method) -> dict[str, str]:
     """What the kind of method leaves with no effect, and what it names itself."""
     settings, name = method.settings, method.name
-    unused = {key: why for m in (method, *method.included) for key, why in m.unused().items()}
+    unused = {key: why for m in method.with_included for key, why in m.unused().items()}
     if not method.uses_teacher:
         unused["teacher"] = unused["teachers"] = f"{name} has no teacher"
-    if not any(each.credits_turns for each in (method, *method.included)):
+    if not any(each.credits_turns for each in method.with_included):
         why = f"{name} does not credit turns with their rewards, as the GRPO family and ppo do"
         unused["env.credit"] = unused["env.discount"] = why
     separate = method.uses_teacher or (method.uses_reference and not settings.lora.rank)
@@ -149,7 +167,7 @@ class Resolved:
     def __init__(self, method: Method, typed: Collection[str] | None = None) -> None:
         """Refuses any setting that was given and would have no effect."""
         self.settings, unused = method.settings, _unused(method)
-        tables = {"": self.settings} | {f"{m.name}.": m.options for m in (method, *method.included)}
+        tables = {"": self.settings} | {f"{name}.": table for name, table in method.tables.items()}
         found = [x for name, table in tables.items() for x in in_effect(table, name, unused, typed)]
         self._given = {key for key, _, given in found if given}
         values = {key: value for key, value, _ in found if value is not None}
@@ -174,12 +192,9 @@ class Resolved:
         flat = storable(dict(self._flatten(stored)))
         # A key that the stored config lacks and the user did not set is a later release's.
         for setting in sorted(flat.keys() | self._given):
-            old, new = (dict(leaves(own.get(setting), setting)) for own in (flat, self._values))
-            for key in old | new:
-                free = within(key, *_FREE) or key.rpartition(".")[2] in _ACCESS
-                pair = old.get(key), new.get(key)
-                if not (free or pair[0] == pair[1] or same_secret(*pair)):
-                    yield key, old.get(key, "unset"), new.get(key, "unset")
+            for key, old, new in changes(flat.get(setting), self._values.get(setting), setting):
+                if not (within(key, *_FREE) or key.rpartition(".")[2] in _ACCESS):
+                    yield key, old, new
 
     def _flatten(self, table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
         for name, value in table.items():
