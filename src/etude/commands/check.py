@@ -15,15 +15,16 @@ from etude.config.reading import Config
 from etude.data.chat.calls import tool_name
 from etude.engine.decode.draw import Sampling
 from etude.engine.decode.session import wait_for_any
+from etude.engine.mesh import Mesh
 from etude.episode import Episode, Task, flatten
 from etude.errors import InputError
 from etude.hiding import printable
-from etude.methods.reward_model import RewardModel
 from etude.rollouts.data import from_data
 from etude.rollouts.env.dialogue import NoPolicy
 from etude.rollouts.rollout import Speak
 from etude.runs.sources import finding_sources
-from etude.trainer.plan import Plan
+from etude.trainer.plan import Plan, make_plan
+from etude.trainer.preparing.hardware import choose_hardware
 
 _ROWS_SHOWN = 2
 _ROWS_MEASURED = 64
@@ -46,10 +47,14 @@ def check(
 
 
 def report(config: Config, processes: int = 1, gpu_memory: float | None = None) -> list[str]:
-    own = config.settings
+    settings = config.settings
     if processes < 1 or (gpu_memory is not None and not 0 < gpu_memory < math.inf):
         raise InputError("The number of processes and a GPU's memory must be above 0.")
-    with finding_sources(own.out, own.branch), closing(Plan(config, processes, gpu_memory)) as plan:
+    hardware = choose_hardware(settings, Mesh(shard=processes), gpu_memory)
+    with (
+        finding_sources(settings.out, settings.branch),
+        closing(make_plan(config, hardware, dry_run=True)) as plan,
+    ):
         return [*_report(plan)]
 
 
@@ -65,8 +70,8 @@ def _report(plan: Plan) -> Iterator[str]:
             yield f"{plan.method.name}.{key} = {json.dumps(value)}{yours}"
         yield ""
     yield "== Data"
-    yield from plan.notes()
-    yield from (f"Warning: {text}" for text in plan.warnings())
+    yield from plan.notes
+    yield from (f"Warning: {text}" for text in plan.warnings)
     resumed = f", resuming from step {done:,}" if (done := plan.resumption.step) else ""
     yield f"{plan.steps:,} steps of {plan.settings.sample.prompts} rows{resumed}."
     episodes = [_posed(plan, task) for task in _first(plan, _ROWS_SHOWN)]
@@ -136,7 +141,7 @@ def _posed(plan: Plan, task: Task) -> Episode:
 
 
 def _show(plan: Plan, task: Task) -> Iterator[str]:
-    [group] = (plan.method.collect if isinstance(plan.method, RewardModel) else from_data)([task])
+    [group] = (plan.method.collect if plan.method.trains_classifier else from_data)([task])
     for episode in group:
         if task.rejected or task.label is not None:
             yield f"-- the {episode.side or ('good' if task.label else 'bad')} reply"
@@ -155,7 +160,7 @@ def _show_episode(plan: Plan, episode: Episode) -> Iterator[str]:
         parts.append((f"the {label} reads", template.tokenizer, template.prompt_ids(task)))
     for label, other in plan.method.other_prompts(task).items():
         parts.append((label, tokenizer, plan.policy.template.prompt_ids(other)))
-    if isinstance(plan.method, RewardModel):  # whose episodes end with a token that is not read
+    if plan.method.trains_classifier:  # whose episodes end with a token that is not read
         parts.append(("it scores", tokenizer, tuple(episode.completion_ids[:-1])))
     else:
         bad = task.label is False or episode.side == "rejected"
@@ -200,13 +205,13 @@ def estimate(plan: Plan, posed: Sequence[Task] = ()) -> int:
     else:
         completion = max(len(episode.completion_ids) for episode in flatten(groups))
         size = max(map(len, groups))
-    prompts = -(-sample.prompts // plan.mesh.processes)
+    prompts = -(-sample.prompts // plan.hardware.mesh.processes)
     batch = prompts * (prompt + size * completion)
     micro_batch = min(batch, prompt + max(plan.token_budget, completion))
     sequences = prompts * (1 + size)
     cached = batch + sequences * plan.memory.policy.state_tokens(plan.hardware.dtype)
     if plan.validation and not plan.method.samples:  # only validation samples
-        rows = -(-len(plan.validation) // plan.mesh.processes)
+        rows = -(-len(plan.validation) // plan.hardware.mesh.processes)
         cached = rows * (prompt + plan.settings.eval.samples * plan.settings.eval_max_new_tokens)
     cached = min(cached, plan.kv_budget) if plan.samples_builtin else 0
     return plan.memory.peak(micro_batch, cached, min(micro_batch, prompts * size * completion))
@@ -217,7 +222,7 @@ def _memory(plan: Plan, posed: Sequence[Task]) -> str:
     total = hardware.total_memory()
     advice = f" That is unlikely to fit. {plan.ways_to_save_memory()}"
     return (
-        f"About {peak / 1e9:.1f} GB{' a process' * (plan.mesh.processes > 1)} "
+        f"About {peak / 1e9:.1f} GB{' a process' * (plan.hardware.mesh.processes > 1)} "
         f"of the {total / 1e9:.1f} GB on {hardware.device.type}, in "
         f"{hardware.precision}, training {plan.memory.policy.trained:,} parameters in "
         f"micro-batches of {plan.token_budget:,} tokens." + advice * (peak > total)

@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Iterator
-from contextlib import chdir, closing, contextmanager, nullcontext
+from contextlib import chdir, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,9 +21,9 @@ from etude.runs.folder import RunFolder
 from etude.runs.sources import finding_sources, keep_sources
 from etude.runs.trackers.tracking import tracking
 from etude.system.output import output_guarded
-from etude.trainer.assemble import assemble
-from etude.trainer.interrupts import Deadline
-from etude.trainer.plan import Plan
+from etude.trainer.build import build_trainer
+from etude.trainer.plan import Plan, make_plan
+from etude.trainer.preparing.hardware import choose_hardware
 from etude.trainer.processes import joined
 from etude.trainer.warnings import kept_warnings
 
@@ -62,7 +62,7 @@ def train_from(config: Config, started: float | None = None) -> Result:
                 folder.lock()
             with (
                 finding_sources(settings.out, settings.branch),
-                closing(Plan(config, mesh=mesh)) as plan,
+                closing(make_plan(config, choose_hardware(settings, mesh))) as plan,
             ):
                 finished = _run(plan, display, started)
             if not finished:
@@ -76,9 +76,9 @@ def _run(plan: Plan, display: Display, started: float) -> bool:
     """Returns whether the run has finished."""
     limit, tables = plan.settings.max_time, plan.resolved.tables()
     tracked = tracking(plan.settings.trackers, plan.folder, tables, limit and started + limit)
-    for note in plan.notes():
+    for note in plan.notes:
         display.say(note)
-    for text in (warnings := plan.warnings()):
+    for text in plan.warnings:
         log.warning("Warning: %s", text)
     if plan.resumption.finished:
         for text in plan.resumption.warnings:
@@ -86,21 +86,24 @@ def _run(plan: Plan, display: Display, started: float) -> bool:
         display.say(f"This run has done its {plan.steps} steps. Raise steps to continue it.")
         with tracked:  # a tracker may be new, or behind
             return True
-    with closing(plan.rewards), plan.vllm or nullcontext(), _out_of_memory_explained(plan):
+    with _out_of_memory_explained(plan):
         with chdir(os.curdir):  # and back, if a method's own code leaves
-            loop = assemble(plan, display)
-        for text in _unlearnable(plan, loop.run.policy):
+            trainer = build_trainer(plan, display, started)
+        run = trainer.run
+
+        def keep_warning(text: str) -> None:
+            plan.folder.warn(run.step, text, lasting=True)
+
+        for text in (unlearnable := _unlearnable(plan, run.policy)):
             log.warning("Warning: %s", text)
-            warnings.append(text)
-        with plan.mesh.together():
-            resumed = 0 if plan.resumption.branch else loop.run.step
-            plan.folder.begin(tables, resumed, plan.resumption.inputs)
-            for text in warnings:
-                plan.folder.warn(loop.run.step, text, lasting=True)
-        keep_sources(loop.run.policy, plan.policy.source, lora=bool(plan.settings.lora.rank))
-        lasting = kept_warnings(lambda text: plan.folder.warn(loop.run.step, text, lasting=True))
-        with tracked, lasting:
-            return loop.train(Deadline(limit, started, 12 * plan.memory.policy.trained))
+        with run.mesh.together():
+            inputs = plan.resumption.inputs | {"precision": plan.hardware.precision}
+            plan.folder.begin(tables, 0 if plan.resumption.branch else run.step, inputs)
+            for text in plan.warnings + unlearnable:
+                keep_warning(text)
+        keep_sources(run.policy, plan.policy.source, lora=bool(plan.settings.lora.rank))
+        with tracked, kept_warnings(keep_warning):
+            return trainer.train()
 
 
 def _unlearnable(plan: Plan, policy: Policy) -> list[str]:

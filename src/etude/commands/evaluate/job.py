@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -18,22 +18,19 @@ from etude.commands.evaluate.subject import Subject, find_subjects
 from etude.config.section import described as described_object
 from etude.config.tables.evaluating import EvaluationSettings
 from etude.config.variables import storable
-from etude.data.stream import TaskStream
 from etude.engine.device.hardware import Hardware, idle_gpu
-from etude.engine.load.policy import Policy
 from etude.engine.load.progress import no_progress_bars_for_weights
 from etude.episode import Episode
 from etude.errors import ScoringError, TrainingError
 from etude.hiding import hide
 from etude.rewards.passing import Passing
 from etude.rewards.weighted import Rewards
+from etude.rollout_worker import Progress, RolloutWorker
 from etude.rollouts.player import Player
-from etude.run_state import RunState
 from etude.runs.display import Display
 from etude.runs.folder import RunFolder
 from etude.runs.samples import described
 from etude.system.files import user_path
-from etude.trainer.validation import validate
 
 FORMAT = 1
 _FILES = {"model": "samples.jsonl", "baseline": "baseline.jsonl"}
@@ -97,9 +94,12 @@ class _Measuring:
 
     def measure(self, subject: Subject) -> tuple[Figures, dict[str, float]]:
         """The figures, and the metrics that validation and the rewards log."""
-        run, total = self._load(subject), len(subject.tasks)
+        worker, total = self._load(subject), len(subject.tasks)
         figures = Figures(self.passing, subject.rollout)
-        for groups in validate(run, subject.tasks):
+        for tasks in worker.held_out_batches(subject.tasks, self.settings.eval.samples):
+            with worker.environments():
+                groups = worker.evaluate(tasks, self.settings)
+            worker.describe(groups, sampled=True)
             for group in groups:
                 figures.add(group)
                 self.output.add(_FILES[subject.role], map(self._row, group))
@@ -109,10 +109,10 @@ class _Measuring:
                 f"No sample of {subject.name} was scored, so there is no result. "
                 "Does the reward suit these rows?"
             )
-        metrics = sorted(run.metrics.values().items())
+        metrics = sorted(worker.metrics.values().items())
         return figures, {name: value for name, value in metrics if not name.startswith("time/")}
 
-    def _load(self, subject: Subject) -> RunState:
+    def _load(self, subject: Subject) -> RolloutWorker:
         gc.collect()  # the last model, which is in cycles
         settings, others = self.settings, self.rewards.parameter_count()
         sampler = subject.policy.load_sampler(self.hardware, others)
@@ -120,10 +120,8 @@ class _Measuring:
             f"Evaluating {subject.name}: {self.hardware.device.type}, "
             f"{self.hardware.precision}, {sampler.model.path}."
         )
-        policy = cast(Policy, sampler.model)  # only a method would need more than a Model
-        steps, stream = settings.steps or self.step, TaskStream(subject.tasks, settings.seed)
         player = Player(sampler, subject.policy.template, subject.rollout)
-        return RunState(settings, steps, policy, player, self.rewards, stream, step=self.step)
+        return RolloutWorker(player, self.rewards, Progress(settings.steps or self.step, self.step))
 
     def _row(self, episode: Episode) -> dict[str, Any]:
         """Unlike a run's saved samples, it is never shortened, so that it can be graded again."""

@@ -4,10 +4,10 @@ import logging
 from collections.abc import Sequence
 
 from etude.config.tables import SamplingSettings
-from etude.engine.decode.draw import Sampling
 from etude.engine.device.hardware import Hardware, idle_gpu
 from etude.engine.load.source import fingerprint, weight_sample
 from etude.episode import Episode
+from etude.rollout_worker import RolloutWorker, sampling_of
 from etude.rollouts.choose import rollout_of
 from etude.rollouts.player import Player
 from etude.trainer.preparing.prompted import check_template_options, find_policy
@@ -27,14 +27,12 @@ class LocalWriter:
         """Returns what tells this model from another. `others` parameters share the memory."""
         if warning := idle_gpu(self._settings.device):
             log.warning("Warning: %s", warning)
-        self._sampler = self.policy.load_sampler(self._hardware, others)
-        return fingerprint(weight_sample(self._sampler.model.module.parameters()))
+        sampler = self.policy.load_sampler(self._hardware, others)
+        self._worker = RolloutWorker(Player(sampler, self.policy.template, self.rollout))
+        return fingerprint(weight_sample(sampler.model.module.parameters()))
 
     def write(self, episodes: Sequence[Episode]) -> None:
-        own, seed = self._settings.sample, self._settings.seed
-        sampling = Sampling(own.max_new_tokens, own.temperature, own.top_p, own.top_k, seed)
-        Player(self._sampler, self.policy.template, self.rollout).play(episodes, sampling)
-        self.rollout.review(episodes, self.rollout.reports(episodes))
+        self._worker.play(episodes, sampling_of(self._settings))
 
     def release(self) -> None:
         self.rollout.release()

@@ -13,16 +13,16 @@ from etude.system.plugins import is_plugin, load_plugin, located
 Row = Mapping[str, float]
 
 
-class Steering:
+class EarlyStopping:
     def __init__(self, settings: Settings, mesh: Mesh) -> None:
         self._mesh = mesh
         self._patience, self._metric = settings.eval.patience, settings.checkpoint.best
         self._callbacks = [*map(_callback, settings.callbacks)]
 
-    def reason_to_stop(self, row: Row, earlier: Sequence[Row]) -> str | None:
-        """A collective. `earlier` are the validations before this row."""
+    def reason(self, row: Row, earlier: Sequence[Row]) -> str | None:
+        """A collective. Why the run should stop, if it should, given the `earlier` validations."""
         with self._mesh.together(), contained():
-            reasons = [] if self._mesh.rank else [_called(own, row) for own in self._callbacks]
+            reasons = [] if self._mesh.rank else [_called(each, row) for each in self._callbacks]
         if "time/eval" in row:
             reasons.append(self.out_of_patience([*earlier, row]))
         return self._mesh.broadcast(next(filter(None, reasons), None))

@@ -1,33 +1,28 @@
-"""What surrounds the step: when to stop, validate, report and save. Every rank runs it."""
+"""The training loop: it takes steps, and validates, logs, saves and stops. Every rank runs it."""
 
 import logging
 import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import chdir, contextmanager, suppress
-from dataclasses import dataclass
 from threading import Event
 from typing import Any
 
-from etude.data.tasks import TaskSet
 from etude.engine.load.location import step_of
 from etude.engine.update.optimizer import Optimizer
 from etude.episode import Episode, flatten, place
 from etude.errors import InputError, ScoringError, StoppedError, TrainingError
-from etude.methods.method import Method
-from etude.methods.stored import Judging
 from etude.metrics import Metrics
 from etude.rewards.passing import Passing
 from etude.run_state import RunState
 from etude.runs.best import SETUP, best_steps, ranking, setup_of
 from etude.runs.display import Display
-from etude.runs.folder import RunFolder
 from etude.runs.samples import SAMPLES_KEPT, sample_rows
 from etude.trainer.interrupts import Deadline, stop_requests
+from etude.trainer.plan import Plan
 from etude.trainer.processes import failed_everywhere
 from etude.trainer.rescue import LastWholeStep
 from etude.trainer.saving import Saver
-from etude.trainer.steering import Steering
 from etude.trainer.step import step
 from etude.trainer.validation import validate
 from etude.trainer.warnings import Warnings
@@ -37,26 +32,31 @@ log = logging.getLogger(__name__)
 Row = dict[str, float]
 
 
-@dataclass
-class Driver:
-    method: Method
-    run: RunState
-    optimizer: Optimizer
-    saver: Saver
-    validation: TaskSet | None
-    folder: RunFolder
-    display: Display
-    steering: Steering
-    setup: int = 0  # which of the run's ways of validating this is
+class Trainer:
+    def __init__(
+        self,
+        plan: Plan,
+        run: RunState,
+        optimizer: Optimizer,
+        saver: Saver,
+        display: Display,
+        deadline: Deadline,
+    ) -> None:
+        self.run, self.optimizer, self.saver, self.display = run, optimizer, saver, display
+        self.method, self.validation, self.folder = plan.method, plan.validation, plan.folder
+        self._early_stopping, self._deadline = plan.early_stopping, deadline
+        self._setup = plan.resumption.setup  # which of the run's ways of validating this is
+        self._warnings = Warnings(plan.method, plan.steps, len(plan.validation or ()))
+        self._whole = LastWholeStep(saver)
+        self._row: Row = {}  # the metrics that are yet to be recorded
+        self._validations: list[Row] = []
+        self._best: set[int] = set()  # the steps whose checkpoints are kept for their validation
 
-    def __post_init__(self) -> None:
-        self._whole = LastWholeStep(self.saver)
-        self._row: Row = {}  # of metrics that are yet to be recorded
-
-    def train(self, deadline: Deadline | None = None) -> bool:
+    def train(self) -> bool:
         """Returns whether the run finished, as against being stopped early."""
-        self._deadline = deadline or Deadline(None, 0)
-        self._recall()
+        mesh = self.run.mesh  # only rank 0 is sure to see the metrics' file as it is
+        for row in mesh.broadcast([] if mesh.rank else [*self.folder.metrics()]):
+            self._absorb(row)
         with suppress(StoppedError), stop_requests() as interrupted:
             with self.display.training(self.run.step, self.run.steps), self._saved_on_error():
                 finished = self._train(interrupted)
@@ -70,12 +70,13 @@ class Driver:
         # A branch must not depend on its parent any longer, and the start may be the best step.
         if run.step or settings.eval.patience:
             self.saver.checkpoint(self.saver.state())
-        if self._validation_owed:
+        if self._validation_pending:
             self._row = self.validate()
-            self._steer(self._row)
+            self._stop_if_due(self._row)
             self._record()
         elif any(row["step"] == run.step for row in self._validations):  # perhaps after its save
-            run.stop_reason = run.stop_reason or self.steering.out_of_patience(self._validations)
+            reason = self._early_stopping.out_of_patience(self._validations)
+            run.stop_reason = run.stop_reason or reason
         while not self._finished:
             # Each start takes a step, so that a job that requeues cannot do so for ever.
             late = run.step > first and self._out_of_time()
@@ -87,27 +88,27 @@ class Driver:
             hurried = any(run.mesh.gather(interrupted.is_set()))
             if self._validates(run.step) and not hurried:
                 row |= self.validate()
-            self._steer(row)
+            self._stop_if_due(row)
             if self._validates(run.step) and not (hurried or "time/eval" in row):
                 row |= self.validate()  # as that has made it the last step
             self._record()
             due = _due(run.step, settings.checkpoint.every) or run.step in self._best
             if self._finished or due:
                 self._checkpoint()
-        return not self._validation_owed
+        return not self._validation_pending
 
     def _finish(self) -> None:
-        run, own = self.run, self.run.settings
+        run, settings = self.run, self.run.settings
         if not run.policy.version:
             self.display.say("No batch had any signal to learn from, so the model is unchanged.")
         if run.stop_reason:
             self.display.say(f"The run ended early: {run.stop_reason}")
             self.display.say(f"To go further, start another with branch={self.folder.path}.")
-        best_first = ranking(self._validations, own.checkpoint.best)
-        self.saver.model(best_first if own.eval.patience else ())
+        best_first = ranking(self._validations, settings.checkpoint.best)
+        self.saver.model(best_first if settings.eval.patience else ())
 
-    def _steer(self, row: Row) -> None:
-        reason = self.steering.reason_to_stop({"step": self.run.step, **row}, self._validations)
+    def _stop_if_due(self, row: Row) -> None:
+        reason = self._early_stopping.reason({"step": self.run.step, **row}, self._validations)
         self.run.stop_reason = self.run.stop_reason or reason
 
     def step(self) -> Row:
@@ -123,11 +124,11 @@ class Driver:
         self._row = row = {
             **self._reduced_metrics(),
             "learning_rate": learning_rate,
-            "epoch": run.stream.epoch,
+            "epoch": run.epoch,
             "peak_memory": max(run.mesh.gather(run.policy.hardware.peak_memory())),
         }
         try:
-            if method.samples or isinstance(method, Judging):
+            if method.samples or method.judges_replies:
                 self._save_samples("train", flatten(collected))
         finally:
             row["step_time"] = time.perf_counter() - started
@@ -139,18 +140,17 @@ class Driver:
         self.display.doing("validating")
         self._whole.mark()
         run.metrics, started = Metrics(), time.perf_counter()
-        judging = self.method if isinstance(self.method, Judging) else None
         kept: list[Episode] = []
         with chdir(os.curdir):
             for groups in validate(run, self.validation, self.method):
-                episodes = flatten(groups + (judging.held_out if judging else []))
+                episodes = flatten([*groups, *self.method.judged_held_out])
                 kept += sorted(episodes, key=place)[: SAMPLES_KEPT - len(kept)]
                 passing.log(groups, run.metrics)
-        if self.method.samples or run.rewards or judging:
+        if self.method.samples or run.rewards or self.method.judges_replies:
             self._save_samples("eval", kept)
         values = self._reduced_metrics().items()
         row = {f"eval/{name}": value for name, value in values if not name.startswith("time/")}
-        row |= {SETUP: self.setup} if self.setup else {}
+        row |= {SETUP: self._setup} if self._setup else {}
         return {**row, "time/eval": time.perf_counter() - started}
 
     def _save_samples(self, kind: str, episodes: Sequence[Episode]) -> None:
@@ -159,21 +159,11 @@ class Driver:
     def _reduced_metrics(self) -> Row:
         values = Metrics.merged(self.run.gather(self.run.metrics)).values()
         alike = ("time/", "updates/")  # every rank has tallied these
-        return {
-            k: v / self.run.mesh.data.size if k.startswith(alike) else v for k, v in values.items()
-        }
-
-    def _recall(self) -> None:
-        """Take up what the metrics so far imply. Only rank 0 is sure to see their file as it is."""
-        run = self.run
-        self._warnings = Warnings(self.method, run.steps, len(self.validation or ()))
-        self._validations: list[Row] = []
-        self._best: set[int] = set()
-        for row in run.mesh.broadcast([] if run.mesh.rank else [*self.folder.metrics()]):
-            self._absorb(row)
+        ranks = self.run.mesh.data.size
+        return {k: v / ranks if k.startswith(alike) else v for k, v in values.items()}
 
     def _absorb(self, row: Row) -> list[str]:
-        """Returns the warnings that a row of metrics gives rise to."""
+        """Take a row of metrics into account, and return the warnings that it gives rise to."""
         self._deadline.note("step", row.get("step_time", 0))
         self._deadline.note("validation", row.get("time/eval", 0))
         if "time/eval" in row:
@@ -204,9 +194,9 @@ class Driver:
         )
 
     @property
-    def _validation_owed(self) -> bool:
-        """As the first of its setup, or where a signal or a failure kept it from being made."""
-        done = [row["step"] for row in self._validations if setup_of(row) == self.setup]
+    def _validation_pending(self) -> bool:
+        """Whether this step needs a validation that it lacks, as after a signal or a failure."""
+        done = [row["step"] for row in self._validations if setup_of(row) == self._setup]
         due = self._validates(self.run.step) or bool(self.validation and not done)
         return due and self.run.step not in done
 

@@ -1,0 +1,155 @@
+"""Play and score episodes: in training, and in the commands that only sample from a model.
+
+Playing, scoring and describing are collectives: every rank calls them, if only with no episodes.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from etude.config.tables import CommandSettings, Settings
+from etude.data.chat.replies import split_thinking
+from etude.data.chat.template import Template
+from etude.data.tasks import TaskSet
+from etude.engine.decode.draw import Sampling
+from etude.engine.mesh import SOLO, Mesh
+from etude.episode import Episode, Group, Task, flatten
+from etude.metrics import Metrics
+from etude.rewards.reward import Call, TrainerState
+from etude.rewards.weighted import Rewards, record_totals, unpenalized_rewards
+from etude.rollouts.player import Player, unplayed
+from etude.rollouts.rollout import Rollout
+from etude.system.signals import abandonable
+
+T = TypeVar("T")
+
+_EPISODES = 512  # of validation that each rank holds at once
+
+
+def sampling_of(settings: CommandSettings) -> Sampling:
+    """How `[sample]` says to draw tokens."""
+    table = settings.sample
+    drawn = table.temperature, table.top_p, table.top_k
+    return Sampling(table.max_new_tokens, *drawn, settings.seed)
+
+
+def eval_sampling_of(settings: Settings) -> Sampling:
+    """How `[eval]` says to. The draws are the same each time, so that a change is the model's."""
+    drawn = settings.eval.temperature, settings.eval.top_p, settings.eval.top_k
+    return Sampling(settings.eval_max_new_tokens, *drawn, settings.seed, stream=1)
+
+
+@dataclass
+class Progress:
+    """How far a run has come. The run shares it with a sampler that works ahead."""
+
+    steps: int = 0  # in the whole run
+    step: int = 0  # steps finished
+    metrics: Metrics = field(default_factory=Metrics)  # of the step or validation under way
+
+
+@dataclass
+class RolloutWorker:
+    player: Player
+    rewards: Rewards = field(default_factory=lambda: Rewards([]))
+    progress: Progress = field(default_factory=Progress)
+    mesh: Mesh = SOLO
+
+    @property
+    def template(self) -> Template:
+        return self.player.template
+
+    @property
+    def metrics(self) -> Metrics:
+        return self.progress.metrics
+
+    @metrics.setter
+    def metrics(self, metrics: Metrics) -> None:
+        self.progress.metrics = metrics
+
+    @property
+    def epoch(self) -> float:
+        """The passes that have been made over the training rows."""
+        return 0.0
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value."""
+        return self.mesh.data.gather(value)
+
+    def concat(self, values: Sequence[T]) -> list[T]:
+        """Every rank's values in one list."""
+        return self.mesh.data.concat(values)
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Around slow work that is this rank's alone: a failure or a stop ends it on every rank."""
+        with self.mesh.together(), abandonable():
+            yield
+
+    @contextmanager
+    def environments(self) -> Iterator[None]:
+        """Those that episodes open within it are closed at its end, when rewards have seen them."""
+        try:
+            yield
+        finally:
+            self.player.rollout.release()
+
+    def play(
+        self, episodes: Sequence[Episode], sampling: Sampling, rollout: Rollout | None = None
+    ) -> float:
+        """Play each episode to its end. Returns the seconds for which the sampler only waited."""
+        rollout = rollout or self.player.rollout
+        with self.metrics.timing("sample"):
+            with self.mesh.together():
+                idle = self.player.play(episodes, sampling, rollout)
+            rollout.review(episodes, self.concat(rollout.reports(episodes)))
+        return idle
+
+    def score(self, groups: Sequence[Group]) -> None:
+        """Set each episode's `scores` and `reward`."""
+        state = TrainerState(self.progress.step, self.progress.steps, self.epoch)
+        with self.metrics.timing("score"):
+            with self.together():
+                verdicts = self.rewards.score(groups, Call(state, self.metrics))
+            self.rewards.review(self.concat(verdicts))
+
+    def held_out_batches(self, rows: TaskSet, samples: int) -> Iterator[list[Task]]:
+        """This rank's share of validation rows, in batches that suit `samples` episodes a row."""
+        size = max(1, _EPISODES // samples) * self.mesh.data.size
+        for start in range(0, len(rows), size):
+            numbers = self.mesh.data.share(range(start, min(start + size, len(rows))))
+            yield [replace(rows.task(n, position=n), held_out=True) for n in numbers]
+
+    def evaluate(self, tasks: Sequence[Task], settings: Settings) -> list[Group]:
+        """A group for each task, played under the settings of `[eval]` and scored."""
+        groups = unplayed(tasks, settings.eval.samples)
+        self.play(flatten(groups), eval_sampling_of(settings))
+        self.score(groups)
+        return groups
+
+    def describe(self, groups: Sequence[Group], *, sampled: bool) -> None:
+        """Log what the episodes are like, once credit has put any penalty into their rewards."""
+        add = self.metrics.add
+        record_totals(groups, self.metrics, self.concat(unpenalized_rewards(groups)))
+        for episode in flatten(groups):
+            add("completions/mean_length", episode.token_count)
+            if episode.task.source and episode.reward is not None:
+                add(f"sources/{episode.task.source}/reward", episode.reward)
+            if sampled:
+                for name, value in self.player.rollout.figures(episode).items():
+                    add(name, value)
+                add("completions/clipped_ratio", episode.hit_limit)
+                if not math.isnan(episode.sampled.entropy):  # vLLM's greedy samples show none
+                    add("entropy", episode.sampled.entropy, episode.token_count)
+                self._describe_thinking(episode)
+
+    def _describe_thinking(self, episode: Episode) -> None:
+        """Its length is summed over the turns, and each thought counts as closed or not."""
+        turns = self.template.replies(episode) if episode.played else [episode]
+        lengths = [*map(self.template.thinking_length, turns)]
+        self.metrics.add("thinking/mean_length", sum(lengths))
+        for turn, length in zip(turns, lengths, strict=True):
+            closed = split_thinking(turn.text)[1] is not None
+            self.metrics.add("thinking/closed_ratio", closed and length > 0, length > 0)

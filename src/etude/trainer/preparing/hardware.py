@@ -1,0 +1,61 @@
+"""The hardware that a run is planned for: its devices, their precision and their mesh."""
+
+from dataclasses import replace
+from datetime import timedelta
+from importlib.util import find_spec
+
+from etude.config.tables import Settings
+from etude.engine.device.hardware import FIRST_AUTO, Hardware
+from etude.engine.mesh import SOLO, Mesh
+from etude.errors import InputError
+from etude.runs.folder import RunFolder
+
+
+def choose_hardware(
+    settings: Settings, mesh: Mesh = SOLO, gpu_memory: float | None = None
+) -> Hardware:
+    """A collective. With `gpu_memory`, the devices are GPUs of so many GB that are not here."""
+    mesh = _arranged(settings, mesh)
+    precision = mesh.broadcast(_precision(settings))
+    if gpu_memory:
+        hardware = Hardware.imagined(settings.device, precision, gpu_memory, mesh)
+    else:
+        hardware = Hardware.choose(settings.device, precision, mesh)
+    if settings.frozen.offload and hardware.device.type != "cuda":
+        raise InputError("frozen.offload moves weights off a CUDA device, and there is none.")
+    quantized = "frozen.four_bit" if settings.frozen.four_bit else _quantizes_policy(settings)
+    if quantized and not (gpu_memory or find_spec("bitsandbytes")):
+        raise InputError(f"{quantized} needs bitsandbytes: pip install bitsandbytes")
+    return replace(hardware, compiles=settings.compile)
+
+
+def _precision(settings: Settings) -> str:
+    """A run keeps what `auto` chose, on whatever machine it resumes."""
+    if settings.precision != "auto":
+        return settings.precision
+    if not (folder := RunFolder(settings.out, writes=False)).checkpoints():
+        return "auto"
+    return str(folder.inputs().get("precision", FIRST_AUTO))
+
+
+def _quantizes_policy(settings: Settings) -> str | None:
+    """The setting that quantizes the policy's weights or its optimiser's state, if one does."""
+    if settings.lora.four_bit:
+        return "lora.four_bit"
+    return "optim.name=adamw_8bit" if settings.optim.name == "adamw_8bit" else None
+
+
+def _arranged(settings: Settings, mesh: Mesh) -> Mesh:
+    """The same processes, along the axes that `[parallel]` asks for."""
+    shard, lora = settings.parallel.shard_size, settings.lora
+    # An adapter is never sharded, so its optimiser's state may be quantized.
+    if (key := _quantizes_policy(settings)) and (lora.four_bit or not lora.rank):
+        if (shard or 1) > 1:
+            raise InputError(f"With {key}, weights cannot be sharded. Remove parallel.shard_size.")
+        shard = 1
+    shard = min(shard or mesh.processes, mesh.processes)
+    replicate, left_over = divmod(mesh.processes, shard)
+    if left_over:
+        raise InputError(f"parallel.shard_size must divide the {mesh.processes} processes evenly.")
+    timeout = timedelta(seconds=settings.parallel.timeout)
+    return Mesh(replicate, shard, group=mesh.group, timeout=timeout)
