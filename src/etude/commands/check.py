@@ -50,12 +50,17 @@ def report(config: Config, processes: int = 1, gpu_memory: float | None = None) 
     settings = config.settings
     if processes < 1 or (gpu_memory is not None and not 0 < gpu_memory < math.inf):
         raise InputError("The number of processes and a GPU's memory must be above 0.")
-    hardware = choose_hardware(settings, Mesh(shard=processes), gpu_memory)
     with (
         finding_sources(settings.out, settings.branch),
-        closing(make_plan(config, hardware, dry_run=True)) as plan,
+        closing(plan_for(config, processes, gpu_memory)) as plan,
     ):
         return [*_report(plan)]
+
+
+def plan_for(config: Config, processes: int = 1, gpu_memory: float | None = None) -> Plan:
+    """The plan for a machine that may not be this one."""
+    hardware = choose_hardware(config.settings, Mesh(shard=processes), gpu_memory)
+    return make_plan(config, hardware, dry_run=True)
 
 
 def _report(plan: Plan) -> Iterator[str]:
