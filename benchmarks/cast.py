@@ -13,13 +13,13 @@ import run_etude
 from precision import emulate_bf16, has_bf16
 
 from etude.engine.device import rounding
-from etude.trainer.driver import Driver
+from etude.trainer.trainer import Trainer
 
 
 def main():
     cast, step, seconds = (
         rounding.nearest if os.getenv("NEAREST") else rounding.cast,
-        Driver.step,
+        Trainer.step,
         [],
     )
 
@@ -36,7 +36,7 @@ def main():
         return row
 
     _emulated = has_bf16() or emulate_bf16()
-    with patch.object(rounding, "cast", timed_cast), patch.object(Driver, "step", timed_step):
+    with patch.object(rounding, "cast", timed_cast), patch.object(Trainer, "step", timed_step):
         run_etude.main()
 
 

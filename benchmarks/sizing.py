@@ -10,11 +10,10 @@ from unittest.mock import patch
 
 import torch
 
-from etude.commands.check import estimate
+from etude.commands.check import estimate, plan_for
 from etude.config.reading import Config
 from etude.engine.device.hardware import Hardware
 from etude.runs.folder import RunFolder
-from etude.trainer.plan import Plan
 
 from shapes import make_config, make_tokenizer
 from workloads import varied_reward
@@ -39,7 +38,7 @@ def columns(teacher):
 
 def fewest(settings, memory):
     for count in COUNTS:
-        peak = estimate(plan := Plan(Config.read(None, settings), count))
+        peak = estimate(plan := plan_for(Config.read(None, settings), count))
         # The estimate shrinks the cache to what is left, which must hold a few whole samples.
         roomy = not plan.method.samples or plan.kv_budget >= 8 * (PROMPT + COMPLETION)
         if peak <= 0.9 * memory and roomy:
@@ -67,7 +66,7 @@ def compare(runs, processes):
     print("| run | estimate, GB | measured, GB | error |\n|---|---|---|---|")
     for run in runs:
         with tempfile.TemporaryDirectory() as out:
-            expected = estimate(Plan(Config.read(run / "config.toml", {"out": out}), processes))
+            expected = estimate(plan_for(Config.read(run / "config.toml", {"out": out}), processes))
         found = max(row.get("peak_memory", 0) for row in RunFolder(run).metrics())
         error = expected / found - 1
         print(f"| {run.name} | {expected / 1e9:.2f} | {found / 1e9:.2f} | {error:+.0%} |")

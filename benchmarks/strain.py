@@ -12,10 +12,9 @@ from pathlib import Path
 
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from etude.commands.check import estimate
+from etude.commands.check import estimate, plan_for
 from etude.config.reading import Config, parse_words
 from etude.runs.folder import RunFolder
-from etude.trainer.plan import Plan
 
 from shapes import make_tokenizer
 from workloads import STUDENT
@@ -50,7 +49,7 @@ def long(folder):
         rows = write(folder / "rows.jsonl", [{"prompt": "p" * tokens, "completion": "c" * 8}])
         words = ["method=sft", f"model={folder / 'model'}", f"out={folder / str(tokens)}", rows]
         words += ["steps=1", "sample.prompts=1", "device=cpu"]
-        expected = estimate(Plan(Config.read(*parse_words(words))))
+        expected = estimate(plan_for(Config.read(*parse_words(words))))
         command("train", *words)
         peak = max(row["peak_memory"] for row in RunFolder(folder / str(tokens)).metrics())
         print(f"{tokens:,} tokens: {peak / 1e9:.2f} GB, estimated as {expected / 1e9:.2f}")

@@ -12,10 +12,10 @@ import torch
 import trl
 from datasets import Dataset
 
+from etude.commands.check import plan_for
 from etude.config.reading import Config
 from etude.data.stream import TaskStream
 from etude.rewards.rules.math_judge import judge
-from etude.trainer.plan import Plan
 
 
 def math(completions, answer, **_):
@@ -29,7 +29,7 @@ def main():
     args = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as scratch:
-        plan = Plan(Config.read("grpo", {"out": scratch, "seed": args.seed}))
+        plan = plan_for(Config.read("grpo", {"out": scratch, "seed": args.seed}))
         settings, sample = plan.settings, plan.settings.sample
         tasks = TaskStream(plan.train, args.seed).take(plan.steps * sample.prompts)
         config = trl.GRPOConfig(

@@ -61,11 +61,9 @@ def settings(out, method="grpo", **changes):
 @contextmanager
 def running(out, method="grpo", **changes):
     """A run to step by hand. A change of None removes a key."""
-    plan = tiny.Plan(
-        tiny.Config.read(None, settings(out, method, **changes)), mesh=tiny.Mesh.world()
-    )
+    plan = tiny.plan_of(settings(out, method, **changes))
     try:
-        driver = tiny.assemble(plan, tiny.Display())
+        driver = tiny.build_trainer(plan, tiny.Display())
         plan.folder.begin(plan.resolved.tables(), 0)
         yield driver
     finally:

@@ -15,8 +15,9 @@ from etude.engine.load.source import Source
 from etude.engine.mesh import Mesh
 from etude.episode import Episode, Task
 from etude.runs.display import Display
-from etude.trainer.assemble import assemble
-from etude.trainer.plan import Plan
+from etude.trainer.build import build_trainer
+from etude.trainer.plan import make_plan
+from etude.trainer.preparing.hardware import choose_hardware
 
 SPECIAL = ["<eos>", "<bos>", "<turn>", "<end>", "<think>", "</think>"]
 EOS, BOS, TURN, END = range(4)
@@ -244,13 +245,18 @@ def settings(method, out, **changes):
     return base | changes
 
 
+def plan_of(keywords):
+    config = Config.read(None, keywords)
+    return make_plan(config, choose_hardware(config.settings, Mesh.world()))
+
+
 def plan(method, out, **changes):
-    return Plan(Config.read(None, settings(method, out, **changes)), mesh=Mesh.world())
+    return plan_of(settings(method, out, **changes))
 
 
 def loop(method, out, **changes):
     """A run with its models loaded, ready to be stepped by hand."""
     planned = plan(method, out, **changes)
-    assembled = assemble(planned, Display())
+    trainer = build_trainer(planned, Display())
     planned.folder.begin(planned.resolved.tables(), 0)
-    return assembled
+    return trainer

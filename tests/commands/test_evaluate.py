@@ -9,7 +9,6 @@ from typer.testing import CliRunner
 
 from etude.cli import app
 from etude.engine.load.source import Source
-from etude.trainer import validation
 
 import tiny
 
@@ -103,7 +102,7 @@ def test_the_figures_are_those_of_the_saved_samples_in_batches_of_any_size(monke
     assert found["truncated"] == pytest.approx(np.mean([row["truncated"] for row in rows]))
     assert rows[-1]["origin"] == "rows.jsonl, line 12"
 
-    monkeypatch.setattr(validation, "_EPISODES", 30)
+    monkeypatch.setattr("etude.rollout_worker._EPISODES", 30)
     again = evaluate(f"{PARITY} eval.samples=6")
     assert (again["out"], again["model"]["figures"]) == (
         str(Path("evals/student-2")),

@@ -44,7 +44,7 @@ def test_a_row_is_read_as_it_was(method, row, tmp_path):
         task = plan.train.task(0, 0)
     said = tiny.tokenizer().decode(task.prompt_ids + task.reply_ids)
     assert (said, task.weight) == ("<bos><turn>user\nQ<end>\n<turn>assistant\nR<end>", 1)
-    assert [KEEPS in text for text in plan.warnings()] == [True]
+    assert [KEEPS in text for text in plan.warnings] == [True]
 
 
 def test_a_class_stays_the_number_that_its_rewards_compare_with(tmp_path):

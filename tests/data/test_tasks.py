@@ -26,12 +26,12 @@ def test_long_rows_are_dropped_or_their_replies_cut_with_no_end_token(tmp_path):
     data = {"train": MIXED, "max_length": FRAME + 7}
     dropping = tiny.plan("sft", tmp_path, data=data)
     assert [task.prompt for task in everything(dropping.train)] == ["a"]
-    assert "2 rows of data.train are over data.max_length: dropped." in dropping.notes()
+    assert "2 rows of data.train are over data.max_length: dropped." in dropping.notes
 
     cutting = tiny.plan("sft", tmp_path, data=data | {"overlong": "truncate"})
     replies = [tiny.tokenizer().decode(task.reply_ids) for task in everything(cutting.train)]
     assert replies == ["short<end>", "longlo"]
-    assert [note.split()[::7] for note in cutting.notes()[1:]] == [
+    assert [note.split()[::7] for note in cutting.notes[1:]] == [
         ["1", "dropped."],
         ["1", "truncated."],
     ]
@@ -64,7 +64,7 @@ def test_the_hold_out_is_by_prompt_whatever_the_seed_order_or_system_prompt(tmp_
 
 def test_duplicates_and_leaked_validation_rows_are_reported(tmp_path):
     data = {"train": tiny.ROWS[:6] + tiny.ROWS[:2], "eval": tiny.ROWS[3:]}
-    assert tiny.plan("grpo", tmp_path, data=data).notes() == [
+    assert tiny.plan("grpo", tmp_path, data=data).notes == [
         "8 rows to train on, 9 to validate on.",
         "2 training rows repeat another one.",
         "3 validation prompts are also in the training data.",

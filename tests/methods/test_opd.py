@@ -146,7 +146,7 @@ def test_another_vocabulary_of_equal_size_is_aligned_by_bytes_or_refused(tmp_pat
     other = {"teacher.tokenizer": tiny.tokenizer(reverse=True)}
     plan = tiny.plan("opd", tmp_path, **other, **{"opd.kl_coef": 0.5})
     assert plan.resolved.tables()["opd"]["divergence"] == "sampled"
-    assert "aligned with the student's by bytes" in plan.notes()[-1]
+    assert "aligned with the student's by bytes" in plan.notes[-1]
     with pytest.raises(etude.InputError, match=r"another vocabulary \(id 6.*divergence=sampled"):
         tiny.plan("opd", tmp_path, **other, **{"opd.divergence": "reverse_kl"})
 

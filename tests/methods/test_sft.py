@@ -114,7 +114,7 @@ def test_a_run_resumes_by_the_rule_that_it_began_with(tmp_path):
     own = {"data.train": [{"messages": CALLING}]}
     etude.train(**tiny.settings("sft", tmp_path, steps=1, **own, **{"data.turns": "last"}))
     plan = tiny.plan("sft", tmp_path, steps=2, **own)
-    assert (plan.resumption.step, plan.warnings(), trained(plan)) == (1, [], [["It is 3.<end>"]])
+    assert (plan.resumption.step, plan.warnings, trained(plan)) == (1, [], [["It is 3.<end>"]])
 
 
 class Shop:

@@ -119,7 +119,7 @@ def test_the_same_turns_are_trained_and_held_out_as_under_all(template, data, tm
     assert together.train.notes({}, training=True) == apart.train.notes({}, training=True)
     if "data.max_length" in data:
         assert together.train.verdicts["truncated" if len(data) > 1 else "dropped"] > 1
-        assert "turns of data.train are over data.max_length" in str(together.notes())
+        assert "turns of data.train are over data.max_length" in str(together.notes)
     if "data.holdout" in data:
         assert len(together.validation) == 2
         assert trained(together.validation) == trained(apart.validation)
@@ -137,7 +137,7 @@ def test_a_mix_and_its_repeats_count_conversations(tmp_path):
     mix = {"long": {"path": long, "weight": 1}, "short": {"path": short, "weight": 1}}
     plan = tiny.plan("sft", tmp_path, **changes(mix, "together"))
     assert [[*numbers] for _, numbers in plan.train.pools()] == [[0, 1], [2]]
-    assert {"3 rows to train on.", "1 training rows repeat another one."} <= {*plan.notes()}
+    assert {"3 rows to train on.", "1 training rows repeat another one."} <= {*plan.notes}
 
 
 def test_a_method_that_would_not_train_every_turn_refuses_it(tmp_path):

@@ -113,7 +113,7 @@ def test_a_run_says_which_prompting_of_its_model_it_leaves_out(tmp_path):
     first = train(tmp_path / "first", "grpo", tokenizer=words, **own).out
 
     def notes(method, **changes):
-        found = tiny.plan(method, tmp_path / "run", tokenizer=words, **changes).notes()
+        found = tiny.plan(method, tmp_path / "run", tokenizer=words, **changes).notes
         return [note.split()[4] for note in found if "which is not used here" in note]
 
     assert notes("grpo", model=str(first)) == [*own]
@@ -183,7 +183,7 @@ def test_a_token_with_no_embedding_is_harmless_unless_it_occurs(tmp_path):
     assert train(tmp_path / "a", tokenizer=extended(special=True), **{"data.train": rows}).model
     ends = extended()
     ends.eos_token, ends.chat_template = "<new>", None
-    notes = tiny.plan("grpo", tmp_path / "b", tokenizer=ends).notes()
+    notes = tiny.plan("grpo", tmp_path / "b", tokenizer=ends).notes
     assert any("no row for the end token '<new>'" in note for note in notes)
 
 

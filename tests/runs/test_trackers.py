@@ -246,7 +246,7 @@ def test_only_the_first_rank_reports(tmp_path, monkeypatch):
 
 
 def test_what_cannot_work_is_refused_before_any_model_loads(tmp_path, monkeypatch):
-    monkeypatch.setattr(training, "assemble", None)
+    monkeypatch.setattr(training, "build_trainer", None)
     monkeypatch.setitem(sys.modules, "wandb", None)
     monkeypatch.setitem(sys.modules, "alembic", None)
     monkeypatch.delenv("MLFLOW_TRACKING_URI")

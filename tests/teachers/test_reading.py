@@ -177,7 +177,7 @@ THINKS_LATER = chat() + "{% if add_generation_prompt and messages[1:] %}<think>{
 def test_a_teacher_that_cannot_follow_is_refused_at_the_start(template, changes, message, tmp_path):
     own = GAME | changes | {"teacher.tokenizer": tiny.tokenizer(template)}
     with pytest.raises(InputError, match=message):
-        tiny.Plan(tiny.Config.read(None, acting.settings(tmp_path, "opd", **own)))
+        tiny.plan_of(acting.settings(tmp_path, "opd", **own))
 
 
 def test_a_run_whose_teacher_calls_tools_in_another_form_still_resumes(tmp_path, monkeypatch):

@@ -15,7 +15,7 @@ from etude.commands import train as command
 from etude.methods.grpo import GRPO
 from etude.methods.ppo.method import PPO
 from etude.runs.folder import RunFolder
-from etude.trainer import driver
+from etude.trainer import trainer
 
 import launching
 import tiny
@@ -71,7 +71,7 @@ def failing(monkeypatch, owner, name, step, error=ZeroDivisionError):
         (Running, {}, Running, "collect", 2),
         (Running, {}, Running, "credit", 2),
         (Running, {}, Running, "_per_token", 2),
-        (Running, {}, driver, "sample_rows", 2),
+        (Running, {}, trainer, "sample_rows", 2),
         (Running, {"data.holdout": 2, "eval.every": 2}, Running, "validate", 2),
         # Here the weights have moved, so the checkpoint before stands.
         (Running, {"optim.minibatches": 2}, Running, "after_update", 0),
@@ -114,17 +114,17 @@ def test_a_save_that_fails_does_not_hide_the_error(tmp_path, monkeypatch):
 
 
 def test_a_run_that_plans_already_holds_its_folder(tmp_path, monkeypatch):
-    usual, refusals = command.Plan, []
+    usual, refusals = command.make_plan, []
 
-    def plan(config):
-        monkeypatch.setattr(command, "Plan", usual)
-        planned = usual(config)
+    def plan(*arguments):
+        monkeypatch.setattr(command, "make_plan", usual)
+        planned = usual(*arguments)
         with pytest.raises(etude.InputError, match="another process is training") as raised:
             train(tmp_path / "new/run", seed=1)
         refusals.append(raised.value)
         return planned
 
-    monkeypatch.setattr(command, "Plan", plan)
+    monkeypatch.setattr(command, "make_plan", plan)
     assert "seed = 0" in (train(tmp_path / "new/run").out / "config.toml").read_text()
     assert len(refusals) == 1
 

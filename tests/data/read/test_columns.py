@@ -48,7 +48,7 @@ def replies(tasks):
 
 
 def note(plan, words):
-    [found] = [note for note in plan.notes() if words in note]
+    [found] = [note for note in plan.notes if words in note]
     return found
 
 
@@ -225,7 +225,7 @@ def test_other_layouts_train_as_the_same_conversation_in_messages(tmp_path):
     plan, same = (planned(tmp_path, rows, **{"data.turns": "all"}) for rows in (given, usual))
     assert texts(plan.train) == texts(same.train)
     assert replies(plan.train)[-1] == 'CALL {"name": "add", "arguments": {"a": 1}}'
-    assert not any("Nothing reads" in note for note in plan.notes())
+    assert not any("Nothing reads" in note for note in plan.notes)
 
 
 def calling(*calls):
@@ -237,7 +237,7 @@ def test_a_calls_arguments_are_read_under_any_usual_name_or_are_refused(tmp_path
     calls += [{"function": {"name": "add"}, "arguments": '{"a": 1}'}, CALL | {"args": None}]
     plan = planned(tmp_path, calling(*calls))
     assert replies(plan.train) == [f"CALL {json.dumps(CALL)}"] * len(calls)
-    assert "tool calls" not in str(plan.notes())
+    assert "tool calls" not in str(plan.notes)
     odd = [{"name": "f", "arguments": none} for none in ("", None, {"a": None})]
     plan = planned(tmp_path, calling(*odd))
     assert replies(plan.train)[:2] == ['CALL {"name": "f", "arguments": {}}'] * 2
@@ -342,7 +342,7 @@ def test_turns_that_are_not_trained_are_counted(tmp_path):
             planned(tmp_path, rows, method, **{"data.turns": "last"}), f"data.turns={every}"
         )
         assert found.startswith("2 earlier assistant turns of data.train, with 2 tool calls")
-    assert "data.turns" not in str(planned(tmp_path, rows, **{"data.turns": "all"}).notes())
+    assert "data.turns" not in str(planned(tmp_path, rows, **{"data.turns": "all"}).notes)
 
 
 def by_level(completions, level):
@@ -382,7 +382,7 @@ class Own(SFT):
 def test_columns_that_nothing_reads_are_named(row, changes, expected, tmp_path):
     method = changes.get("method", "sft")
     settings = tiny.settings(method if method == "grpo" else "sft", tmp_path) | changes
-    plan = tiny.Plan(tiny.Config.read(None, settings | {"data.train": [row]}))
+    plan = tiny.plan_of(settings | {"data.train": [row]})
     assert note(plan, "Nothing reads") == "Nothing reads these columns of data.train" + expected
 
 

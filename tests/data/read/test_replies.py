@@ -53,7 +53,7 @@ def read(method, rows, **changes):
 )
 def test_each_layout_of_a_pair_reads_alike(row):
     assert read("dpo", [row]) == [[f"{PROMPT}[Blue.<end>]", f"{PROMPT}[Green.<end>]"]]
-    assert not [note for note in plan("dpo", [row]).notes() if "chosen" in note.lower()]
+    assert not [note for note in plan("dpo", [row]).notes if "chosen" in note.lower()]
 
 
 def test_a_spreadsheet_with_its_own_names_a_title_and_empty_rows(tmp_path):
@@ -85,7 +85,7 @@ def test_every_turn_after_the_two_part_is_trained_and_none_before():
 def test_ties_half_pairs_and_long_pairs_are_left_out_and_counted():
     rows = [{"prompt": "Sky?", "chosen": "Blue.", "rejected": r} for r in ("Blue.", "", "x" * 99)]
     planned = plan("dpo", [*rows, tiny.PAIRS[0]], **{"data.max_length": 50})
-    notes = " ".join(planned.notes())
+    notes = " ".join(planned.notes)
     assert len(planned.train) == 1
     assert all(f"1 rows of data.train {why}" in notes for why in ("have the same", "have an empty"))
     assert "1 rows of data.train are over data.max_length: dropped" in notes
@@ -104,7 +104,7 @@ def test_labels_as_people_write_them():
     groups = from_data([planned.train.task(n, n) for n in range(len(planned.train))])
     assert [group[0].task.label for group in groups[:-1]] == [True] * 6 + [False] * 6
     assert [episode.side for episode in groups[-1]] == ["chosen", "rejected"]
-    assert "1 rows of data.train have an empty label: skipped." in planned.notes()
+    assert "1 rows of data.train have an empty label: skipped." in planned.notes
 
 
 @pytest.mark.parametrize(
@@ -166,4 +166,4 @@ def test_a_row_that_would_lose_a_part_is_refused(method, row, complaint):
 
 
 def test_a_prompt_that_is_not_there_is_noted():
-    assert any("read as a whole text" in note for note in plan("dpo", [SIDES]).notes())
+    assert any("read as a whole text" in note for note in plan("dpo", [SIDES]).notes)

@@ -15,7 +15,7 @@ from etude.engine.decode.draw import Sampling
 from etude.episode import flatten
 from etude.errors import ScoringError
 from etude.runs.display import Display
-from etude.trainer.assemble import assemble
+from etude.trainer.build import build_trainer
 
 import oracle
 import serving
@@ -84,7 +84,7 @@ def exercise(out, vllm, **changes):
     changes = {"model": model(), "steps": 9, "sample.engine": "vllm", "vllm": vllm} | changes
     plan = tiny.plan("grpo", out, device=DEVICE, **changes)
     with plan.vllm:
-        loop = assemble(plan, Display())
+        loop = build_trainer(plan, Display())
         plan.folder.begin(plan.resolved.tables(), 0)
         if "url" not in vllm:  # on a CPU its scheduler sleeps, though its memory does not
             loop.run.player.sampler._backend._sleeps = True

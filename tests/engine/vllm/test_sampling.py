@@ -14,7 +14,7 @@ from etude.engine.vllm.backend import VllmJob
 from etude.episode import Episode, flatten
 from etude.errors import EndpointError, ScoringError
 from etude.runs.display import Display
-from etude.trainer.assemble import assemble
+from etude.trainer.build import build_trainer
 
 import oracle
 import tiny
@@ -39,7 +39,7 @@ def started(tmp_path, monkeypatch):
             made = vllm_stand_in.install(put, fault, wakes_with_initial)
         plan = tiny.plan("grpo", tmp_path, **changes)
         stack.enter_context(plan.vllm)
-        loop = assemble(plan, Display())
+        loop = build_trainer(plan, Display())
         plan.folder.begin(plan.resolved.tables(), 0)
         if where == "process":
             engine = made[0].engine

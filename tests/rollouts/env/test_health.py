@@ -191,5 +191,5 @@ def test_results_come_in_the_order_of_their_calls(tmp_path):
 @pytest.mark.parametrize("limit", [11, 12])
 def test_an_episode_limit_below_the_turns_is_noted(limit, tmp_path):
     plan = tiny.plan("grpo", tmp_path, env={"tools": [add], "max_tokens": limit})
-    assert any("ends an episode at" in note for note in plan.notes()) == (limit == 11)
+    assert any("ends an episode at" in note for note in plan.notes) == (limit == 11)
     plan.close()

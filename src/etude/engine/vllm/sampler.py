@@ -42,7 +42,7 @@ class VllmSampler(Sampler):
         sync: Sync,
         ending: Ending,
         staleness: int,
-        progress: Callable[[], Progress],
+        progress: Progress,
     ) -> None:
         """A collective. The policy must be as the run first had it, with no checkpoint loaded."""
         self._policy, self._backend, self._sync, self._ending = policy, backend, sync, ending
@@ -94,7 +94,7 @@ class VllmSampler(Sampler):
         completion, held = started[0].result(), started[1]
         request.version = held.version
         if not sampling.stream:
-            self._progress().metrics.add("sampling/staleness", self._age(held))
+            self._progress.metrics.add("sampling/staleness", self._age(held))
         rows = completion.tokens, completion.logprobs, completion.entropies, completion.kept
         for token, logprob, entropy, kept in zip(*rows, strict=True):
             if token >= self._policy.head.vocabulary:
@@ -110,7 +110,7 @@ class VllmSampler(Sampler):
     def _settle(self) -> None:
         """Wait for every rank's samples, so that weights never change under one."""
         if self._held.version == self._policy.version:
-            self._held.step = self._progress().step
+            self._held.step = self._progress.step
         if not self._settled:
             self._settled = True
             with self._mesh.together(), self._backend.serving(), abandonable():
@@ -118,10 +118,10 @@ class VllmSampler(Sampler):
                     future.result()
 
     def _age(self, held: _Held) -> int:
-        return self._progress().step - held.step
+        return self._progress.step - held.step
 
     def _send(self) -> None:
-        run = self._progress()
+        run = self._progress
         with run.metrics.timing("sync"):
             difference = self._sync.send()
         run.metrics.add("sampling/sync_difference", difference)

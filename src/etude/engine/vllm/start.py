@@ -4,7 +4,6 @@ import hashlib
 import importlib.util
 import math
 import tempfile
-from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import fields, replace
 from pathlib import Path
@@ -189,9 +188,7 @@ class VllmSetup(ExitStack):
             needs[f"{variable}=1"] = described["vllm_env"].get(variable)
         return [need for need, met in needs.items() if not met]
 
-    def start(
-        self, policy: Policy, ending: Ending, progress: Callable[[], Progress]
-    ) -> VllmSampler:
+    def start(self, policy: Policy, ending: Ending, progress: Progress) -> VllmSampler:
         own, source, hardware = self._own, self._source, self._hardware
         dialect = Dialect(ending.stop_ids, source.vocabulary, self._rows)
         backend: Backend
