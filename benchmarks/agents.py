@@ -54,16 +54,16 @@ def run_etude(args, work, out):
     import etude
     from etude.data.chat.calls import ParsedReply
     from etude.engine.decode.request import Ending
-    from etude.rollouts.env.dialogue import Dialogue
+    from etude.rollouts.env.conversation import Conversation
     from etude.trainer.preparing.prompted import PromptedModel
 
-    def calling(dialogue, speak=Dialogue.speak):
-        message = (yield from speak(dialogue)).message
-        last = sum(turn.by_policy for turn in dialogue.episode.turns) == TURNS
+    def calling(conversation, generate=Conversation.generate):
+        message = (yield from generate(conversation)).message
+        last = sum(turn.by_policy for turn in conversation.episode.turns) == TURNS
         return ParsedReply(message | {"tool_calls": [] if last else [CALL]})
 
     with (
-        patch.object(Dialogue, "speak", calling),
+        patch.object(Conversation, "generate", calling),
         patch.object(PromptedModel, "ending", lambda *_: Ending()),
     ):
         result = etude.train(

@@ -278,7 +278,9 @@ class Episode:
         self.trainable += [trainable] * len(ids)
         self.sampled.extend(len(ids), logprobs, version)
 
-    def hear(self, ids: Sequence[int], messages: Sequence[Message], opening: str = "") -> None:
+    def append_messages(
+        self, ids: Sequence[int], messages: Sequence[Message], opening: str = ""
+    ) -> None:
         """Add a turn of a tool's or a user's, with the template's text around it."""
         start = len(self.completion_ids)
         self.append(ids, trainable=False)
@@ -306,7 +308,7 @@ class Episode:
         tasks = self.task, *self._forks.values()
         return [Branch(task, range(*span)) for task, span in zip(tasks, spans, strict=True)]
 
-    def stretches(self, branch: Branch) -> list[Branch]:
+    def segments(self, branch: Branch) -> list[Branch]:
         """What lies between the messages that a branch has heard, each with its own opening."""
         found, task, start = [], branch.task, branch.tokens.start
         for turn in self._spoken.values():
@@ -315,7 +317,7 @@ class Episode:
                 task, start = replace(task, opening=turn.opening), turn.tokens.stop
         return [*found, Branch(task, range(start, branch.tokens.stop))]
 
-    def alone(self, part: Branch) -> Episode:
+    def excerpt(self, part: Branch) -> Episode:
         """Some of its tokens, as an episode of their own."""
         ids, trainable = part.of(self.completion_ids), part.of(self.trainable)
         return Episode(part.task, self.sample, [*ids], [*trainable])

@@ -19,8 +19,8 @@ from etude.episode import Episode, Group, Task, flatten
 from etude.metrics import Metrics
 from etude.rewards.reward import Call, TrainerState
 from etude.rewards.weighted import Rewards, record_totals, unpenalized_rewards
-from etude.rollouts.player import Player, unplayed
 from etude.rollouts.rollout import Rollout
+from etude.rollouts.runner import EpisodeRunner, new_groups
 from etude.system.signals import abandonable
 
 T = TypeVar("T")
@@ -52,14 +52,14 @@ class Progress:
 
 @dataclass
 class RolloutWorker:
-    player: Player
+    runner: EpisodeRunner
     rewards: Rewards = field(default_factory=lambda: Rewards([]))
     progress: Progress = field(default_factory=Progress)
     mesh: Mesh = SOLO
 
     @property
     def template(self) -> Template:
-        return self.player.template
+        return self.runner.template
 
     @property
     def metrics(self) -> Metrics:
@@ -94,16 +94,16 @@ class RolloutWorker:
         try:
             yield
         finally:
-            self.player.rollout.release()
+            self.runner.rollout.release()
 
     def play(
         self, episodes: Sequence[Episode], sampling: Sampling, rollout: Rollout | None = None
     ) -> float:
         """Play each episode to its end. Returns the seconds for which the sampler only waited."""
-        rollout = rollout or self.player.rollout
+        rollout = rollout or self.runner.rollout
         with self.metrics.timing("sample"):
             with self.mesh.together():
-                idle = self.player.play(episodes, sampling, rollout)
+                idle = self.runner.play(episodes, sampling, rollout)
             rollout.review(episodes, self.concat(rollout.reports(episodes)))
         return idle
 
@@ -124,7 +124,7 @@ class RolloutWorker:
 
     def evaluate(self, tasks: Sequence[Task], settings: Settings) -> list[Group]:
         """A group for each task, played under the settings of `[eval]` and scored."""
-        groups = unplayed(tasks, settings.eval.samples)
+        groups = new_groups(tasks, settings.eval.samples)
         self.play(flatten(groups), eval_sampling_of(settings))
         self.score(groups)
         return groups
@@ -138,7 +138,7 @@ class RolloutWorker:
             if episode.task.source and episode.reward is not None:
                 add(f"sources/{episode.task.source}/reward", episode.reward)
             if sampled:
-                for name, value in self.player.rollout.figures(episode).items():
+                for name, value in self.runner.rollout.metrics(episode).items():
                     add(name, value)
                 add("completions/clipped_ratio", episode.hit_limit)
                 if not math.isnan(episode.sampled.entropy):  # vLLM's greedy samples show none

@@ -27,8 +27,8 @@ from etude.errors import TrainingError
 from etude.metrics import Metrics
 from etude.rewards.weighted import Rewards
 from etude.rollout_worker import Progress, RolloutWorker, eval_sampling_of, sampling_of
-from etude.rollouts.player import Player, unplayed
 from etude.rollouts.rollout import Rollout
+from etude.rollouts.runner import EpisodeRunner, new_groups
 from etude.teachers.roster import Teachers
 
 
@@ -41,14 +41,14 @@ class RunState(RolloutWorker):
         self,
         settings: Settings,
         progress: Progress,
-        player: Player,
+        runner: EpisodeRunner,
         rewards: Rewards,
         stream: TaskStream,
         policy: Policy,
         reference: Model | None,
         teacher: Teachers | None,
     ) -> None:
-        super().__init__(player, rewards, progress, policy.hardware.mesh)
+        super().__init__(runner, rewards, progress, policy.hardware.mesh)
         self.settings, self.steps, self.stream = settings, progress.steps, stream
         self.policy, self._reference, self._teacher = policy, reference, teacher
         self.frozen: list[Model] = []  # the models that `load` has given
@@ -119,11 +119,11 @@ class RunState(RolloutWorker):
         table = self.settings.sample
         size = size or (self.settings.eval.samples if self.validating else table.group_size)
         tasks = [task if task.prompt_ids else self.encode(task) for task in tasks]
-        self._play_afresh(flatten(groups := unplayed(tasks, size)), sampling or self._sampling)
+        self._play_afresh(flatten(groups := new_groups(tasks, size)), sampling or self._sampling)
         if not (sampling or self.validating) and self.step + 1 < self.steps:
             with self.metrics.timing("sample"):
-                self.player.sampler.expect(
-                    lambda: flatten(unplayed(self.peek(table.prompts), size)), self._sampling
+                self.runner.sampler.expect(
+                    lambda: flatten(new_groups(self.peek(table.prompts), size)), self._sampling
                 )
         return groups
 

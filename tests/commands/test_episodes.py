@@ -17,7 +17,7 @@ from etude.commands import check
 from etude.config.reading import Config
 from etude.episode import flatten
 from etude.rollouts.data import from_data
-from etude.rollouts.player import Player
+from etude.rollouts.runner import EpisodeRunner
 
 import acting
 import tiny
@@ -275,8 +275,10 @@ def test_sft_trains_on_what_sample_played(template, monkeypatch):
         model = tiny.model(vocab_size=len(words), max_position_embeddings=8192)
         tiny.save(Path("student"), model, words)
     said = [text + end for text, end in zip(said, ends, strict=True)]
-    played, play = [], Player.play
-    monkeypatch.setattr(Player, "play", lambda own, e, s: (played.extend(e), play(own, e, s)))
+    played, play = [], EpisodeRunner.play
+    monkeypatch.setattr(
+        EpisodeRunner, "play", lambda own, e, s: (played.extend(e), play(own, e, s))
+    )
     with saying(said, words, end=""):
         own = "data.train=rows.jsonl env.tools=mine.py:add rewards=exact limit=3"
         result = etude(f"{SAMPLE} {own} sample.max_new_tokens=90")
@@ -345,7 +347,7 @@ def test_grade_refuses_a_saved_sample_that_is_not_whole():
     def run(out, text):
         own = {"model": "student", "rewards": "exact", "steps": 1, "sample.prompts": 1}
         own |= {"data.train": [{"prompt": "Say.", "answer": "5"}], "sample.max_new_tokens": 20}
-        with saying(["a"]), patch("etude.rollouts.player.reply_text", lambda *_: text):
+        with saying(["a"]), patch("etude.rollouts.runner.reply_text", lambda *_: text):
             assert train(**acting.settings(out, **own)).metrics[0]["reward"] == 1
         return f"grade {out}/samples/train-000001.jsonl --reward exact"
 

@@ -53,10 +53,10 @@ class Replay:
     """Samples of full length the first time, and the same ones in any later run."""
 
     def __init__(self):
-        self.player = self.first = None
+        self.runner = self.first = None
 
     def __getattr__(self, name):
-        return getattr(self.player, name)
+        return getattr(self.runner, name)
 
     def play(self, episodes, sampling, _):
         if self.first is None:
@@ -78,7 +78,7 @@ def step(method, out, replay, **changes):
     else:
         own["sample.max_new_tokens"] = LENGTH
     loop, found = tiny.loop(method, out, **own | changes), []
-    replay.player, loop.run.player = loop.run.player, replay
+    replay.runner, loop.run.runner = loop.run.runner, replay
 
     def keep(optimizer, *_):
         parameters = [p for group in optimizer.param_groups for p in group["params"]]

@@ -26,7 +26,7 @@ def played(result, answer, task=Task("Why?"), thought="Hm hm hm."):  # noqa: B00
     episode = Episode(task, text=answer)
     episode.append([7], trainable=True)
     episode.annotate(messages=[CALLING | {"reasoning_content": thought}])
-    episode.hear([8], [{"role": "tool", "name": "look", "content": result}])
+    episode.append_messages([8], [{"role": "tool", "name": "look", "content": result}])
     episode.append([9], trainable=True)
     episode.annotate(messages=[{"role": "assistant", "content": answer}])
     return episode

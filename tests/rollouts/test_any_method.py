@@ -15,7 +15,7 @@ import etude
 from etude.engine.mesh import Mesh
 from etude.engine.parallel import sharding
 from etude.episode import flatten
-from etude.rollouts.rollout import Rollout, Speak
+from etude.rollouts.rollout import Generate, Rollout
 
 import acting
 import launching
@@ -33,16 +33,16 @@ def rendered(messages, tools=None):
 class TwoTurns(Rollout):
     """With three for the second task, so that ranks take different numbers. Half the third fork."""
 
-    def script(self, episode, sampling):
-        yield Speak(5)
+    def run(self, episode, sampling):
+        yield Generate(5)
         for _ in range(1 + (episode.task.position == 1)):
             echo = [40, episode.completion_ids[-1], *range(41, 43 + episode.sample)]
-            episode.hear(echo, [{"role": "user", "content": "Again."}])
-            yield Speak()
+            episode.append_messages(echo, [{"role": "user", "content": "Again."}])
+            yield Generate()
         if forks(episode):
             task = replace(episode.task, prompt=f"Sum up, {episode.sample}.")
             episode.fork(replace(task, prompt_ids=rendered(task.messages)))
-            yield Speak()
+            yield Generate()
 
 
 def forks(episode):
@@ -198,7 +198,7 @@ def check(case, folder):
     method, changes, loss = (CASES | PRESETS | NARROWED)[case]
     own = EXACT | {"data.eval": tiny.ROWS[:3], "sample.max_new_tokens": 7}
     loop = tiny.loop(method, folder / case, **own | changes)
-    loop.run.player.rollout = TwoTurns()
+    loop.run.runner.rollout = TwoTurns()
     validated, validate = [], loop.method.validate
     loop.method.validate = lambda tasks, groups: (validated.extend(groups), validate(tasks, groups))
     groups, row = stepped(loop, loss), loop.validate()

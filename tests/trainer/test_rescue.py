@@ -205,7 +205,7 @@ def run_rank(rank, size, folder):
             train(folder / "failed")
     with pytest.MonkeyPatch.context() as patch:  # in one rank's rollouts alone
         if rank:
-            broken = "etude.rollouts.player.reply_text", None
+            broken = "etude.rollouts.runner.reply_text", None
             patch.setattr(Running, "after_batch", lambda *_: patch.setattr(*broken))
         with pytest.raises(Exception, match=r"not callable\nStep 3 is saved"):
             train(folder / "failed", steps=4)

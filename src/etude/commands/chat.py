@@ -17,7 +17,7 @@ from etude.episode import Episode, Message, Task
 from etude.errors import InputError, ScoringError
 from etude.hiding import printable
 from etude.rollouts.choose import rollout_of
-from etude.rollouts.player import Player
+from etude.rollouts.runner import EpisodeRunner
 from etude.runs.display import Display
 from etude.system.files import is_text
 from etude.trainer.preparing.prompted import check_template_options, find_policy
@@ -38,7 +38,7 @@ def chat(settings: ChatSettings) -> None:
             sampler = policy.load_sampler(Hardware.choose(settings.device, settings.precision), 0)
         for note in (*settings.notes, *policy.notes(), _HELP):
             display.say(note)
-        talk = _Talk(settings, sampler, Player(sampler, policy.template, rollout))
+        talk = _Talk(settings, sampler, EpisodeRunner(sampler, policy.template, rollout))
         for line in _typed():
             if line == "/new":
                 talk.messages.clear()
@@ -66,10 +66,12 @@ def _typed() -> Iterator[str]:
 
 
 class _Talk:
-    def __init__(self, settings: ChatSettings, sampler: BuiltinSampler, player: Player) -> None:
-        self._settings, self._template, self._rollout = settings, player.template, player.rollout
+    def __init__(
+        self, settings: ChatSettings, sampler: BuiltinSampler, runner: EpisodeRunner
+    ) -> None:
+        self._settings, self._template, self._rollout = settings, runner.template, runner.rollout
         watching = replace(sampler, ending=replace(sampler.ending, complete=self._show))
-        self._player, self._asked = replace(player, sampler=watching), 0
+        self._runner, self._asked = replace(runner, sampler=watching), 0
         self.messages: list[Message] = []
 
     def answer(self, text: str) -> None:
@@ -77,13 +79,15 @@ class _Talk:
         asked = [*self.messages * template.chat, {"role": "user", "content": text}]
         self._asked += 1  # which keys the draws, so that asking again may give another answer
         task = Task(asked, self._settings.data.system, origin="chat", position=self._asked)
-        task = template.encode(self._rollout.equip(task), with_reply=False, limit=template.context)
+        task = template.encode(
+            self._rollout.with_tools(task), with_reply=False, limit=template.context
+        )
         if template.context and len(task.prompt_ids) >= template.context:
             raise InputError("The conversation fills the model's context. Type /new.")
         self._turn, self._shown = 0, ""
         drawn = own.max_new_tokens, own.temperature, own.top_p, own.top_k, self._settings.seed
         try:
-            self._player.play([episode := Episode(task)], Sampling(*drawn))
+            self._runner.play([episode := Episode(task)], Sampling(*drawn))
             self._rollout.review([episode], self._rollout.reports([episode]))
         finally:
             self._rollout.release()

@@ -20,8 +20,8 @@ from etude.episode import Episode, Task, flatten
 from etude.errors import InputError
 from etude.hiding import printable
 from etude.rollouts.data import from_data
-from etude.rollouts.env.dialogue import NoPolicy
-from etude.rollouts.rollout import Speak
+from etude.rollouts.env.conversation import NoPolicy
+from etude.rollouts.rollout import Generate
 from etude.runs.sources import finding_sources
 from etude.trainer.plan import Plan, make_plan
 from etude.trainer.preparing.hardware import choose_hardware
@@ -79,7 +79,7 @@ def _report(plan: Plan) -> Iterator[str]:
     yield from (f"Warning: {text}" for text in plan.warnings)
     resumed = f", resuming from step {done:,}" if (done := plan.resumption.step) else ""
     yield f"{plan.steps:,} steps of {plan.settings.sample.prompts} rows{resumed}."
-    episodes = [_posed(plan, task) for task in _first(plan, _ROWS_SHOWN)]
+    episodes = [_up_to_first_turn(plan, task) for task in _first(plan, _ROWS_SHOWN)]
     if all(episode.interaction.outcome.crashed for episode in episodes):
         raise InputError(f"The environment crashed. {episodes[0].interaction.outcome.feedback}")
     tasks = [episode.task for episode in episodes]
@@ -126,21 +126,21 @@ def _alike(text: str, other: str) -> int:
     return len(os.path.commonprefix([text, other]))  # noqa: RUF071
 
 
-def _posed(plan: Plan, task: Task) -> Episode:
+def _up_to_first_turn(plan: Plan, task: Task) -> Episode:
     """An episode up to the policy's first turn, so after `reset` or an agent's first request."""
     episode, settings = Episode(task), plan.settings
     if not (plan.method.samples and settings.env.kind):
         return episode
     sampling = Sampling(settings.sample.max_new_tokens, seed=settings.seed)
-    with closing(plan.rollout.script(episode, sampling)) as script, suppress(StopIteration):
-        awaited = next(script)
+    with closing(plan.rollout.run(episode, sampling)) as loop, suppress(StopIteration):
+        awaited = next(loop)
         while True:
-            if isinstance(awaited, Speak):
+            if isinstance(awaited, Generate):
                 episode = Episode(episode.task)  # as it was before it is broken off
-                awaited = script.throw(NoPolicy("etude check loads no model to reply with."))
+                awaited = loop.throw(NoPolicy("etude check loads no model to reply with."))
             else:
                 wait_for_any([awaited])
-                awaited = next(script)
+                awaited = next(loop)
     plan.rollout.release()
     return episode
 

@@ -45,7 +45,7 @@ class KTO(Remembering, fully_declared=True):
         mixed = []
         for episode in episodes:
             task = Task("", prompt_ids=prompts[after[episode.task.position]])
-            reply = episode.alone(episode.branches[0])
+            reply = episode.excerpt(episode.branches[0])
             length = len(task.prompt_ids) + len(reply.completion_ids)
             if len(order) > 1 and length <= (run.template.context or length):
                 mixed.append(Episode(task, 0, reply.completion_ids, reply.trainable))

@@ -9,7 +9,7 @@ from etude.rollouts.data import from_data
 
 
 def _weights(episode: Episode) -> list[float] | float:
-    return episode.token_weights or episode.extras.get("token_weights") or 1.0
+    return episode.token_weights or 1.0
 
 
 class SFT(Method, fully_declared=True):

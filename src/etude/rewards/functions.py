@@ -13,7 +13,7 @@ from etude.errors import EndpointError, InputError
 from etude.rewards.logbook import Logbook, finite, plain
 from etude.rewards.reward import Call, Reward, quoted
 from etude.system.eventloop import EventLoop
-from etude.system.isolation import State, contained
+from etude.system.isolation import State, restoring
 from etude.system.plugins import located
 
 _BATCHED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
@@ -125,7 +125,7 @@ class FunctionReward(Reward):
             # An array among the options may be a model's worth of weights.
             given = _copied(taken, arrays=True) | _copied({**self._options}, arrays=False)
             try:
-                with contained(self._state):
+                with restoring(self._state):
                     results.append(self._function(**given))
             except (Exception, SystemExit) as error:  # it may run a sample's call of exit()
                 results.append(error)
@@ -146,7 +146,7 @@ class FunctionReward(Reward):
                 return error
 
         async def together() -> list[Any]:
-            with contained(self._state):
+            with restoring(self._state):
                 return await asyncio.gather(*map(one, awaitables), return_exceptions=True)
 
         self._loop = self._loop or EventLoop()

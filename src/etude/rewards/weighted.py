@@ -16,7 +16,7 @@ from etude.rewards.entry import Entry
 from etude.rewards.environment import cap_unfinished
 from etude.rewards.logbook import save_columns
 from etude.rewards.reward import Call, Reward
-from etude.system.isolation import contained
+from etude.system.isolation import restoring
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ class Rewards:
         """
         episodes = flatten(groups)
         # Each call undoes its own changes too, but calls overlap, and may be abandoned.
-        with contained(), ExitStack() as cleanup:
+        with restoring(), ExitStack() as cleanup:
             # Threads start first and are waited for last, so that the rest overlaps with them.
             started = [(e, e.start(groups, call.state, cleanup)) for e in self.entries]
             started.sort(key=lambda pair: pair[0].threaded)

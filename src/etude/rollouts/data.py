@@ -38,7 +38,7 @@ def _parts(task: Task) -> Iterator[Episode]:
             episode = Episode(own, episode.sample + 1 if episode else 0)
         episode.append(turn.reply_ids, trainable=True)
         if weighted:  # the text between turns takes the next one's, and is not trained
-            weights = episode.extras.setdefault("token_weights", [])
+            weights = episode.token_weights
             weights += [turn.weight] * (len(episode.completion_ids) - len(weights))
         so_far = turn.prompt_ids + turn.reply_ids
     yield from filter(None, [episode])

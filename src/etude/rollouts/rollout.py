@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Speak:
+class Generate:
     """Have the policy take a turn, of at most `limit` tokens besides the usual limits."""
 
     limit: int | None = None
@@ -21,7 +21,7 @@ class Speak:
 
 
 # A script yields what it waits for, and the other episodes go on meanwhile.
-Waiting = Generator[Speak | Future[Any], None, T]
+Waiting = Generator[Generate | Future[Any], None, T]
 Script = Waiting[None]
 
 
@@ -34,7 +34,7 @@ class Rollout:
     scores = False  # whether it sets an episode's `outcome`
     has_environments = False  # for rewards to look at
 
-    def equip(self, task: Task, *, played: bool = True) -> Task:
+    def with_tools(self, task: Task, *, played: bool = True) -> Task:
         """A row's task with the tools that it will be shown. Raises InputError for a bad row.
 
         One that is only imitated, and not `played`, needs nothing for an environment's `reset`.
@@ -44,10 +44,10 @@ class Rollout:
     def columns_read(self) -> Collection[str]:
         return ()
 
-    def script(self, episode: Episode, sampling: Sampling) -> Script:
-        yield Speak()
+    def run(self, episode: Episode, sampling: Sampling) -> Script:
+        yield Generate()
 
-    def figures(self, episode: Episode) -> dict[str, float]:
+    def metrics(self, episode: Episode) -> dict[str, float]:
         """The `env/` metrics of an episode that it has played."""
         return {}
 

@@ -54,7 +54,7 @@ def apply(state: Mapping[str, Any]) -> None:
 
 
 @contextmanager
-def contained(own: State | None = None) -> Iterator[State]:
+def restoring(own: State | None = None) -> Iterator[State]:
     """Run in the state `own`, then undo all changes. At the end, what it yields holds them."""
     before, changes = _current(), State()
     try:

@@ -11,7 +11,7 @@ from typing import Any
 
 from etude.errors import InputError, did_you_mean, first_line
 from etude.system.files import user_path
-from etude.system.isolation import State, apply, contained
+from etude.system.isolation import State, apply, restoring
 
 _LIBRARIES = (sysconfig.get_path("stdlib"), "<")  # and code that has no file
 _ETUDE = Path(__file__).parents[1]
@@ -64,7 +64,7 @@ def _import(path: Path) -> tuple[ModuleType, State]:
         module = ModuleType(name := path.stem if _importable(file) else key)
         module.__file__, sys.modules[name] = str(path.absolute()), module
         try:
-            with contained() as state:
+            with restoring() as state:
                 exec(compile(source, module.__file__, "exec"), vars(module))
         except (Exception, SystemExit) as error:  # a script may parse the command's arguments
             del sys.modules[name]

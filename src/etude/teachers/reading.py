@@ -81,9 +81,9 @@ class TeacherReader:
         as_it_is = self._alike and branch.tokens.start
         reading = BranchReading(branch.task.prompt_ids if as_it_is else prompt(branch.task))
         turns = {turn.tokens.start: turn for turn in episode.turns}
-        for stretch in [branch] if self._alike else episode.stretches(branch):
+        for stretch in [branch] if self._alike else episode.segments(branch):
             start, tokens = len(reading.ids), stretch.tokens
-            self._add(reading, episode.alone(stretch), tokens)
+            self._add(reading, episode.excerpt(stretch), tokens)
             if tokens.stop < branch.tokens.stop:
                 said, heard = turns[tokens.start].messages, turns[tokens.stop]
                 self.check("tool" if heard.messages[0]["role"] == "tool" else "user")

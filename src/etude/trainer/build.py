@@ -11,7 +11,7 @@ from etude.engine.load.source import fingerprint
 from etude.engine.parallel.state import check_storable
 from etude.engine.update.optimizer import Optimizer
 from etude.rollout_worker import Progress
-from etude.rollouts.player import Player
+from etude.rollouts.runner import EpisodeRunner
 from etude.run_state import RunState
 from etude.runs.display import Display
 from etude.trainer.interrupts import Deadline
@@ -75,11 +75,11 @@ def _load_run(plan: Plan, display: Display) -> RunState:
         if plan.vllm
         else BuiltinSampler(policy, ending, plan.kv_budget, plan.memory.kept_by_sampler())
     )
-    player = Player(sampler, plan.policy.template, plan.rollout)
+    runner = EpisodeRunner(sampler, plan.policy.template, plan.rollout)
     stream = TaskStream(plan.train, settings.seed, settings.data.shuffle)
     reference = policy.reference(settings.frozen) if method.uses_reference else None
     run = RunState(
-        settings, progress, player, plan.rewards, stream, policy, reference, plan.teacher
+        settings, progress, runner, plan.rewards, stream, policy, reference, plan.teacher
     )
     if plan.teacher:
         plan.teacher.load(run.load, run.together)

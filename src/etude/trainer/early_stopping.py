@@ -7,7 +7,7 @@ from etude.config.tables import Settings
 from etude.engine.mesh import Mesh
 from etude.errors import InputError, ScoringError
 from etude.runs.best import since_best
-from etude.system.isolation import contained
+from etude.system.isolation import restoring
 from etude.system.plugins import is_plugin, load_plugin, located
 
 Row = Mapping[str, float]
@@ -21,7 +21,7 @@ class EarlyStopping:
 
     def reason(self, row: Row, earlier: Sequence[Row]) -> str | None:
         """A collective. Why the run should stop, if it should, given the `earlier` validations."""
-        with self._mesh.together(), contained():
+        with self._mesh.together(), restoring():
             reasons = [] if self._mesh.rank else [_called(each, row) for each in self._callbacks]
         if "time/eval" in row:
             reasons.append(self.out_of_patience([*earlier, row]))

@@ -49,7 +49,7 @@ class Saver:
             "policy": run.policy.shards,
             "optimizer": self.optimizer.state_dict(),
             "method": self.method.state_dict(),
-            "rollout": run.player.rollout.state_dict(),
+            "rollout": run.runner.rollout.state_dict(),
             "classifier": self.method.classifier_head(),
         }
 
@@ -123,4 +123,4 @@ class Saver:
         run.stop_reason = state["stop_reason"]
         self.optimizer.load_state_dict(state["optimizer"])
         self.method.load_state_dict(state["method"])
-        run.player.rollout.load_state_dict(state.get("rollout", {}))
+        run.runner.rollout.load_state_dict(state.get("rollout", {}))

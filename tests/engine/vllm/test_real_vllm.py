@@ -87,7 +87,7 @@ def exercise(out, vllm, **changes):
         loop = build_trainer(plan, Display())
         plan.folder.begin(plan.resolved.tables(), 0)
         if "url" not in vllm:  # on a CPU its scheduler sleeps, though its memory does not
-            loop.run.player.sampler._backend._sleeps = True
+            loop.run.runner.sampler._backend._sleeps = True
         run, rows = loop.run, [loop.step() for _ in range(3)]
         gaps = [row["sampling/sampling_logp_difference/mean"] for row in rows]
         print("differences:", gaps, [row.get("sampling/sync_difference") for row in rows])
@@ -113,8 +113,8 @@ def exercise(out, vllm, **changes):
             for weight in (p for p in run.policy.module.parameters() if p.requires_grad):
                 weight += 1e-5 * torch.randn_like(weight)
         run.policy.version += 1
-        with run.player.sampler._backend.awake(), pytest.raises(ScoringError, match="still holds"):
-            run.player.sampler._sync.check()
+        with run.runner.sampler._backend.awake(), pytest.raises(ScoringError, match="still holds"):
+            run.runner.sampler._sync.check()
         run.sample(tasks)
 
 

@@ -138,7 +138,7 @@ def test_a_failed_sync_is_caught_however_small_the_update(where, fault, lora, wo
 def test_in_bf16_rounding_is_no_failed_sync_but_lost_updates_add_up_to_one(started):
     changes = {"model": tiny.model().bfloat16(), "precision": "bf16", "vllm.tolerance": 9}
     loop, _ = started("process", lambda load: "nothing" if load else None, **changes)
-    policy, sync = loop.run.policy, loop.run.player.sampler._sync
+    policy, sync = loop.run.policy, loop.run.runner.sampler._sync
     norms = [weight for weight in policy.module.parameters() if weight.ndim == 1]
 
     def update(size):
@@ -233,7 +233,7 @@ def test_end_tokens_the_context_and_going_on_after_a_tool(started):
 
 def test_ranks_that_share_an_engine_ask_for_all_and_keep_their_own(started, monkeypatch):
     loop, engine = started("process")
-    backend = loop.run.player.sampler._backend
+    backend = loop.run.runner.sampler._backend
     shares = [
         [VllmJob((9, 10), 3, 10 * rank + n, Sampling(3)) for n in range(2)] for rank in range(4)
     ]
@@ -281,7 +281,7 @@ def test_a_server_that_has_restarted_is_noticed(started):
 
 def test_closing_does_not_wait_for_a_batch_ahead(started):
     loop, engine = started("server", **{"vllm.ahead": True})
-    sampler = loop.run.player.sampler
+    sampler = loop.run.runner.sampler
     with engine.lock:  # so the server answers nothing
         sampler.expect(lambda: [Episode(task) for task in loop.run.peek(2)], Sampling(4))
         sampler._backend.close()
@@ -356,4 +356,4 @@ def test_a_game_is_played_turn_by_turn_on_the_present_weights(where, started):
                 torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
             assert row["grad_norm"] > 0
     finally:
-        loop.run.player.rollout.close()
+        loop.run.runner.rollout.close()

@@ -12,7 +12,7 @@ import pytest
 import etude
 from etude.config.tables import EnvSettings
 from etude.errors import InputError, ScoringError
-from etude.rollouts.env.dialogue import Crash
+from etude.rollouts.env.conversation import Crash
 from etude.rollouts.env.results import Unreadable
 from etude.rollouts.tools import mcp_client, toolbox
 from etude.runs.hiding import shareable

@@ -9,7 +9,7 @@ import pytest
 
 import etude
 from etude.errors import InputError
-from etude.rollouts.env.dialogue import Crash
+from etude.rollouts.env.conversation import Crash
 from etude.rollouts.tools.python import PythonSettings, PythonTool
 
 import acting

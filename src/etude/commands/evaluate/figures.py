@@ -53,7 +53,7 @@ class Figures:
             found += [("truncated", episode.truncated), ("tokens", episode.token_count)]
             found += [(f"rewards/{name}", score.value) for name, score in episode.scores.items()]
             found += [(f"sources/{task.source}", reward)] if task.source else []
-            found += self.rollout.figures(episode).items()
+            found += self.rollout.metrics(episode).items()
         for name, value in found:
             if value is not None:
                 self._values[name][prompt].append(float(value))

@@ -26,7 +26,7 @@ from etude.hiding import hide
 from etude.rewards.passing import Passing
 from etude.rewards.weighted import Rewards
 from etude.rollout_worker import Progress, RolloutWorker
-from etude.rollouts.player import Player
+from etude.rollouts.runner import EpisodeRunner
 from etude.runs.display import Display
 from etude.runs.folder import RunFolder
 from etude.runs.samples import described
@@ -120,8 +120,8 @@ class _Measuring:
             f"Evaluating {subject.name}: {self.hardware.device.type}, "
             f"{self.hardware.precision}, {sampler.model.path}."
         )
-        player = Player(sampler, subject.policy.template, subject.rollout)
-        return RolloutWorker(player, self.rewards, Progress(settings.steps or self.step, self.step))
+        runner = EpisodeRunner(sampler, subject.policy.template, subject.rollout)
+        return RolloutWorker(runner, self.rewards, Progress(settings.steps or self.step, self.step))
 
     def _row(self, episode: Episode) -> dict[str, Any]:
         """Unlike a run's saved samples, it is never shortened, so that it can be graded again."""

@@ -9,7 +9,7 @@ from etude.engine.load.source import fingerprint, weight_sample
 from etude.episode import Episode
 from etude.rollout_worker import RolloutWorker, sampling_of
 from etude.rollouts.choose import rollout_of
-from etude.rollouts.player import Player
+from etude.rollouts.runner import EpisodeRunner
 from etude.trainer.preparing.prompted import check_template_options, find_policy
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ class LocalWriter:
         if warning := idle_gpu(self._settings.device):
             log.warning("Warning: %s", warning)
         sampler = self.policy.load_sampler(self._hardware, others)
-        self._worker = RolloutWorker(Player(sampler, self.policy.template, self.rollout))
+        self._worker = RolloutWorker(EpisodeRunner(sampler, self.policy.template, self.rollout))
         return fingerprint(weight_sample(sampler.model.module.parameters()))
 
     def write(self, episodes: Sequence[Episode]) -> None:

@@ -24,10 +24,10 @@ class Encoder:
     new_tokens: int = 0  # that will be sampled after the prompt
     max_length: int | None = None
     truncate: bool = False
-    equip: Callable[[Task], Task] = lambda task: task  # with the environment's tools
+    with_tools: Callable[[Task], Task] = lambda task: task  # with the environment's tools
 
     def encode(self, task: Task) -> Task:
-        task = self.equip(task)
+        task = self.with_tools(task)
         if task.earlier:
             task = replace(task, earlier=tuple(map(self.encode, task.earlier)))
         if task.rejected:
@@ -51,7 +51,7 @@ class Encoder:
                 f"{task.origin}: the row has no reply to train on. Give it a 'completion' or a "
                 "last assistant message, or set data.columns.completion."
             )
-        task = self.equip(task)
+        task = self.with_tools(task)
         verdict: Verdict = "fits"
         policy = self.policy.of(task)
         for template in self._readers(task):

@@ -291,7 +291,7 @@ class Template:
         ids, close = episode.completion_ids, self._thinking.close
         if close not in self.tokenizer.decode(ids[max(0, end - len(close)) : end]):
             return False
-        turn = episode.stretches(episode.branches[-1])[-1]  # an earlier one's tag does not count
+        turn = episode.segments(episode.branches[-1])[-1]  # an earlier one's tag does not count
         if close not in self.tokenizer.decode((ids := ids[turn.tokens.start : end])[-len(close) :]):
             return False
         # A template's own mark may close other things too.
@@ -299,8 +299,8 @@ class Template:
 
     def replies(self, episode: Episode) -> list[Episode]:
         """Each of a played episode's replies as an episode of its own, with its text."""
-        parts = (part for branch in episode.branches for part in episode.stretches(branch))
-        alone = (episode.alone(part) for part in parts if part.tokens)
+        parts = (part for branch in episode.branches for part in episode.segments(branch))
+        alone = (episode.excerpt(part) for part in parts if part.tokens)
         return [replace(own, text=self.decode(own.task, own.completion_ids)) for own in alone]
 
     def thinking_length(self, episode: Episode) -> int:

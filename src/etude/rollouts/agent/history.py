@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from etude.episode import Message
-from etude.rollouts.agent.answering import Answer
-from etude.rollouts.agent.asking import Question
+from etude.rollouts.agent.request import Question
+from etude.rollouts.agent.response import Answer
 
 
 def _same(sent: Message, known: Message) -> bool:

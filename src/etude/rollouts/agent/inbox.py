@@ -5,8 +5,8 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from etude.rollouts.agent.answering import Answer
-from etude.rollouts.agent.asking import Question, Refusal
+from etude.rollouts.agent.request import Question, Refusal
+from etude.rollouts.agent.response import Answer
 
 
 @dataclass(eq=False)

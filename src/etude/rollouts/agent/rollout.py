@@ -18,17 +18,17 @@ from etude.engine.decode.draw import Sampling
 from etude.episode import Episode, Score, Task
 from etude.errors import InputError
 from etude.rewards.environment import Unfinished
-from etude.rollouts.agent.answering import Answer
-from etude.rollouts.agent.asking import Question, Refusal
 from etude.rollouts.agent.history import History
 from etude.rollouts.agent.inbox import Inbox, Ticket
-from etude.rollouts.agent.notes import AgentNotes
+from etude.rollouts.agent.request import Question, Refusal
+from etude.rollouts.agent.response import Answer
+from etude.rollouts.agent.warnings import AgentNotes
 from etude.rollouts.env.base import Interactive
 from etude.rollouts.env.caller import Caller
-from etude.rollouts.env.dialogue import Crash, Dialogue, NoPolicy, Spoken
-from etude.rollouts.env.kinds import read_reward
-from etude.rollouts.naming import user_object
+from etude.rollouts.env.conversation import Conversation, Crash, NoPolicy, Spoken
+from etude.rollouts.env.spec import read_reward
 from etude.rollouts.rollout import Script, Waiting
+from etude.rollouts.user_code import user_object
 from etude.system.plugins import located
 
 if TYPE_CHECKING:
@@ -63,8 +63,8 @@ class AgentRollout(Interactive):
     def columns_read(self) -> Collection[str]:
         return ANY_COLUMN, "episode"
 
-    def figures(self, episode: Episode) -> dict[str, float]:
-        return super().figures(episode) | {"env/forks": len(episode.branches) - 1}
+    def metrics(self, episode: Episode) -> dict[str, float]:
+        return super().metrics(episode) | {"env/forks": len(episode.branches) - 1}
 
     def release(self) -> None:
         self._call_ids.clear()
@@ -75,18 +75,18 @@ class AgentRollout(Interactive):
 
         return self.cleanup.enter_context(closing(AgentServer(self._notes.refused)))
 
-    def converse(self, dialogue: Dialogue, sampling: Sampling) -> Script:
-        inbox, row = Inbox(), _row(dialogue.episode.task)
+    def converse(self, conversation: Conversation, sampling: Sampling) -> Script:
+        inbox, row = Inbox(), _row(conversation.episode.task)
         with self._server.admitting(inbox) as key, closing(Caller(self.pool)) as caller:
             agent = caller.start(partial(self._agent, row, self._server.base_url, key), None)
             agent.add_done_callback(lambda _: inbox.ring())
             try:
-                if overlong := (yield from self._serve(dialogue, sampling, inbox, agent)):
+                if overlong := (yield from self._serve(conversation, sampling, inbox, agent)):
                     why = f"The episode has reached {_LIMITS}. Return its score."
                     inbox.close(Refusal(why, code="episode_limit"))
                     yield from self._next(inbox, agent)
-                dialogue.episode.interaction.outcome = self._outcome(
-                    dialogue, agent, overlong=overlong
+                conversation.episode.interaction.outcome = self._outcome(
+                    conversation, agent, overlong=overlong
                 )
             except NoPolicy as stop:  # the agent may have things to tidy up
                 inbox.close(Refusal(str(stop)))
@@ -118,14 +118,14 @@ class AgentRollout(Interactive):
             timer.cancel()
 
     def _serve(
-        self, dialogue: Dialogue, sampling: Sampling, inbox: Inbox, agent: Future[Any]
+        self, conversation: Conversation, sampling: Sampling, inbox: Inbox, agent: Future[Any]
     ) -> Waiting[bool]:
         """Answer requests, one at a time. Returns whether one of them passed a limit."""
-        history, task, refused = History(), dialogue.episode.task, 0
+        history, task, refused = History(), conversation.episode.task, 0
         while ticket := (yield from self._next(inbox, agent)):
             question = ticket.question
             try:
-                if not self._pose(dialogue, history, task, question):
+                if not self._pose(conversation, history, task, question):
                     return True
             except InputError as error:
                 ticket.reply.set_result(refusal := Refusal(str(error), "messages"))
@@ -133,7 +133,7 @@ class AgentRollout(Interactive):
                 if (refused := refused + 1) > self.settings.max_turns:
                     raise Crash(f"the agent goes on sending what is refused. {error}") from None
                 continue
-            answer = yield from _answer(dialogue, question, sampling)
+            answer = yield from _answer(conversation, question, sampling)
             history.add(question, answer)
             self._call_ids.update(answer.call_ids)
             self._notes.overridden(question, sampling)
@@ -147,7 +147,9 @@ class AgentRollout(Interactive):
             ticket.reply.set_result(answer)
         return False
 
-    def _pose(self, dialogue: Dialogue, history: History, row: Task, question: Question) -> bool:
+    def _pose(
+        self, conversation: Conversation, history: History, row: Task, question: Question
+    ) -> bool:
         """Put the request before the policy. False if a limit leaves no room for the reply."""
         if (question.call_ids & self._call_ids) - history.call_ids:
             raise InputError(f"The request has another episode's tool calls. {_OWN_CLIENT}.")
@@ -157,12 +159,12 @@ class AgentRollout(Interactive):
         if past := history.continued(question):
             system = any(message["role"] in ("system", "developer") for message in past.messages)
             if not past.intact or (system and not self._takes_later_system):
-                dialogue.episode.annotate(past.turn, response=past.messages)
-            elif past.turn == len(dialogue.spoken) - 1:
-                return dialogue.tell(past.messages)
+                conversation.episode.annotate(past.turn, response=past.messages)
+            elif past.turn == len(conversation.spoken) - 1:
+                return conversation.tell(past.messages)
             else:
-                return dialogue.resume(past.turn, past.messages, task)
-        return dialogue.begin(task, defuse=True)
+                return conversation.resume(past.turn, past.messages, task)
+        return conversation.begin(task, defuse=True)
 
     @cached_property
     def _tools_fault(self) -> str:
@@ -183,10 +185,10 @@ class AgentRollout(Interactive):
             return False
         return True
 
-    def _outcome(self, dialogue: Dialogue, agent: Future[Any], *, overlong: bool) -> Score:
+    def _outcome(self, conversation: Conversation, agent: Future[Any], *, overlong: bool) -> Score:
         value, fault = None, ""
         if not agent.done():
-            dialogue.episode.interaction.counts["timeouts"] += 1
+            conversation.episode.interaction.counts["timeouts"] += 1
             fault = f"the agent was silent for {self.settings.timeout:g} seconds (env.timeout)"
             if inspect.iscoroutinefunction(self._agent):
                 fault += ". A call that blocks in an async agent holds up every episode"
@@ -197,13 +199,18 @@ class AgentRollout(Interactive):
         if overlong and value is None:
             # With no score it would leave training, and nothing would teach the policy to finish.
             return Unfinished(0.0, "The episode reached its limit before it was finished.")
-        if fault and agent.done() and dialogue.spoken and _unknown_calls(dialogue.spoken[-1]):
+        if (
+            fault
+            and agent.done()
+            and conversation.spoken
+            and _unknown_calls(conversation.spoken[-1])
+        ):
             why = "The agent raised an error when the policy called a tool that does not exist"
             self._notes.once("unknown", f"{why}, which counts against the policy: {fault}")
             return Unfinished(0.0, "The last turn calls a tool that does not exist.")
         if fault:
             raise Crash(fault)
-        if not dialogue.spoken:
+        if not conversation.spoken:
             raise Crash(f"the agent returned without a reply from the policy. {_OWN_CLIENT}")
         return Score(value)
 
@@ -219,12 +226,12 @@ def _unknown_calls(turn: Spoken) -> int:
     return sum(tool_name(call) not in offered for call in turn.reply.get("tool_calls", ()))
 
 
-def _answer(dialogue: Dialogue, question: Question, sampling: Sampling) -> Waiting[Answer]:
-    reply = yield from dialogue.speak(question.limit, question.stop)
-    episode, turn, message = dialogue.episode, dialogue.spoken[-1], reply.message
+def _answer(conversation: Conversation, question: Question, sampling: Sampling) -> Waiting[Answer]:
+    reply = yield from conversation.generate(question.limit, question.stop)
+    episode, turn, message = conversation.episode, conversation.spoken[-1], reply.message
     calls, faults = len(message.get("tool_calls", ())), len(reply.malformed)
     # The same in every run, in case an agent shows them to the policy.
-    stem = "_".join(map(str, ("call", *sampling.key(episode), len(dialogue.spoken))))
+    stem = "_".join(map(str, ("call", *sampling.key(episode), len(conversation.spoken))))
     episode.interaction.counts.update(
         calls=calls + faults, failed_calls=faults + _unknown_calls(turn)
     )

@@ -14,9 +14,9 @@ from fastapi import Depends, FastAPI, Request, Response
 from starlette.requests import ClientDisconnect
 
 from etude.errors import TrainingError, os_explained
-from etude.rollouts.agent.answering import MODEL, completion, error, events
-from etude.rollouts.agent.asking import MAX_BYTES, Refusal, read_question, too_large
 from etude.rollouts.agent.inbox import Inbox
+from etude.rollouts.agent.request import MAX_BYTES, Refusal, read_question, too_large
+from etude.rollouts.agent.response import MODEL, completion, error, events
 
 _HOST = "127.0.0.1"
 _LISTED = {"id": MODEL, "object": "model", "created": 0, "owned_by": "etude"}

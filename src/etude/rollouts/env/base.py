@@ -15,7 +15,7 @@ from etude.errors import InputError, ScoringError
 from etude.hiding import hide
 from etude.rewards.environment import UnfinishedScores
 from etude.rollouts.env.caller import ThreadPool
-from etude.rollouts.env.dialogue import Crash, Dialogue
+from etude.rollouts.env.conversation import Conversation, Crash
 from etude.rollouts.rollout import Rollout, Script
 
 log = logging.getLogger(__name__)
@@ -36,18 +36,18 @@ class Interactive(Rollout):
     def pool(self) -> ThreadPool:
         return self.cleanup.enter_context(closing(ThreadPool(max(_THREADS, self.concurrency or 0))))
 
-    def script(self, episode: Episode, sampling: Sampling) -> Script:
+    def run(self, episode: Episode, sampling: Sampling) -> Script:
         try:
-            yield from self.converse(Dialogue(episode, self.template, self.settings), sampling)
+            yield from self.converse(Conversation(episode, self.template, self.settings), sampling)
         except (Crash, InputError) as crash:  # such as a template that would lose a result
             episode.interaction.outcome = Score(
                 None, hide(f"{episode.task.origin}: {crash}"), crashed=True
             )
 
-    def converse(self, dialogue: Dialogue, sampling: Sampling) -> Script:
+    def converse(self, conversation: Conversation, sampling: Sampling) -> Script:
         raise NotImplementedError
 
-    def figures(self, episode: Episode) -> dict[str, float]:
+    def metrics(self, episode: Episode) -> dict[str, float]:
         return {
             "env/turns": sum(turn.by_policy for turn in episode.turns),
             **{

@@ -16,11 +16,11 @@ from etude.errors import InputError, StoppedError, did_you_mean
 from etude.rewards.environment import Unfinished
 from etude.rollouts.env.base import Interactive
 from etude.rollouts.env.caller import Caller
-from etude.rollouts.env.dialogue import Dialogue
-from etude.rollouts.env.dice import Dice, seed_of
+from etude.rollouts.env.conversation import Conversation
+from etude.rollouts.env.episode_env import Instance
 from etude.rollouts.env.health import ToolHealth
-from etude.rollouts.env.instance import Instance
-from etude.rollouts.env.kinds import Kind, closer, kinds_of
+from etude.rollouts.env.rng import Dice, seed_of
+from etude.rollouts.env.spec import Kind, closer, kinds_of
 from etude.rollouts.rollout import Script, Waiting
 from etude.rollouts.tools.tool import by_name
 from etude.rollouts.tools.toolbox import load_tools
@@ -81,7 +81,7 @@ class EnvRollout(Interactive):
             )
         return self._kinds[name]
 
-    def equip(self, task: Task, *, played: bool = True) -> Task:
+    def with_tools(self, task: Task, *, played: bool = True) -> Task:
         """A row that lists tools is shown just those."""
         if (kind := self._kind_of(task)) and played:
             kind.check(task)
@@ -98,14 +98,14 @@ class EnvRollout(Interactive):
         read = {name for kind in self._kinds.values() for name in kind.columns_read()}
         return read | {"environment", "episode"} if read else read
 
-    def converse(self, dialogue: Dialogue, sampling: Sampling) -> Script:
-        episode, task = dialogue.episode, dialogue.episode.task
+    def converse(self, conversation: Conversation, sampling: Sampling) -> Script:
+        episode, task = conversation.episode, conversation.episode.task
         kind, caller, seed = self._kind_of(task), Caller(self.pool), seed_of(task, sampling)
         instance = Instance(episode, kind, self._shared, caller, self.settings, seed, self._calls)
         self._open.append(instance)
         if (posed := (yield from instance.reset())) is not task:
-            dialogue.begin(posed)
-        finished = yield from self._turns(dialogue, instance, game=bool(kind and kind.steps))
+            conversation.begin(posed)
+        finished = yield from self._turns(conversation, instance, game=bool(kind and kind.steps))
         turns = [turn for turn in episode.turns if turn.by_policy]
         if kind and kind.steps:
             value: float | None = sum(turn.reward for turn in turns)
@@ -121,16 +121,18 @@ class EnvRollout(Interactive):
             value, feedback
         )
 
-    def script(self, episode: Episode, sampling: Sampling) -> Script:
-        yield from super().script(episode, sampling)
+    def run(self, episode: Episode, sampling: Sampling) -> Script:
+        yield from super().run(episode, sampling)
         if self.concurrency:  # which is a limit on those that are open
             instance = next(each for each in self._open if each.episode is episode)
             yield from filter(None, [instance.close()])
 
-    def _turns(self, dialogue: Dialogue, instance: Instance, *, game: bool) -> Waiting[bool]:
+    def _turns(
+        self, conversation: Conversation, instance: Instance, *, game: bool
+    ) -> Waiting[bool]:
         """Returns whether the episode ended before a limit did."""
         while True:
-            reply = yield from dialogue.speak()
+            reply = yield from conversation.generate()
             response = []
             for call in reply.message.get("tool_calls", ()):
                 response.append((yield from instance.answer(call)))
@@ -141,10 +143,10 @@ class EnvRollout(Interactive):
                 if not game:
                     return True
                 observation, reward, over = yield from instance.step(reply.message["content"])
-                dialogue.episode.annotate(reward=reward, response=(response := [observation]))
+                conversation.episode.annotate(reward=reward, response=(response := [observation]))
                 if over:
                     return True
-            if not dialogue.tell(response):
+            if not conversation.tell(response):
                 return False
 
     def review(self, episodes: Sequence[Episode], batch: Sequence[Interaction]) -> None:

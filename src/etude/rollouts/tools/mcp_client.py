@@ -22,7 +22,7 @@ from mcp.client.streamable_http import streamable_http_client
 from etude.config.variables import expanded
 from etude.errors import InputError, did_you_mean, first_line
 from etude.hiding import hide
-from etude.rollouts.env.dialogue import Crash
+from etude.rollouts.env.conversation import Crash
 from etude.rollouts.env.results import Unreadable
 from etude.rollouts.tools.mcp_settings import McpSettings
 from etude.rollouts.tools.tool import Tool

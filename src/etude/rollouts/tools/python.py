@@ -9,7 +9,7 @@ from etude.rewards.code.running import SLACK
 from etude.rewards.code.sandbox import Sandbox, SandboxError, Tester, refusal
 from etude.rewards.code.settings import SandboxSettings
 from etude.rollouts.env.caller import CallTimeout
-from etude.rollouts.env.dialogue import Crash
+from etude.rollouts.env.conversation import Crash
 from etude.rollouts.tools.tool import Tool
 from etude.system.threads import default_threads, map_on_threads
 

@@ -9,10 +9,10 @@ from etude.config.tables import EnvSettings
 from etude.config.unused import refuse_unused
 from etude.config.variables import expanded
 from etude.errors import InputError
-from etude.rollouts.naming import user_object
 from etude.rollouts.tools.mcp_settings import McpSettings
 from etude.rollouts.tools.python import PythonSettings, PythonTool
 from etude.rollouts.tools.tool import Tool
+from etude.rollouts.user_code import user_object
 
 S = TypeVar("S", bound=Section)
 

@@ -148,7 +148,7 @@ class Inputs:
         encoder = Encoder(self.policy.template, teacher, bool(self.replies), new_tokens, *limit)
         if not self.rollout:
             return encoder
-        return replace(encoder, equip=partial(self.rollout.equip, played=played))
+        return replace(encoder, with_tools=partial(self.rollout.with_tools, played=played))
 
     def _sees(self) -> bool:
         data, why = self.settings.data, ""

@@ -14,13 +14,13 @@ from etude.data.chat.template import Template
 from etude.engine.decode.draw import Sampling
 from etude.engine.decode.session import Sampler, Session
 from etude.episode import Episode, Group, Task
-from etude.rollouts.rollout import Rollout, Script, Speak
+from etude.rollouts.rollout import Generate, Rollout, Script
 
 _THINK_TAG = re.compile(f"{THINK_OPEN}|{THINK_CLOSE}")
 
 
 @dataclass
-class Player:
+class EpisodeRunner:
     sampler: Sampler
     template: Template
     rollout: Rollout = field(default_factory=Rollout)
@@ -34,9 +34,7 @@ class Player:
         """
         rollout, idle = rollout or self.rollout, 0.0
         with self.sampler.session(sampling) as session, ExitStack() as stack:
-            scripts = {
-                e: stack.enter_context(closing(rollout.script(e, sampling))) for e in episodes
-            }
+            scripts = {e: stack.enter_context(closing(rollout.run(e, sampling))) for e in episodes}
             stage = _Stage(session, scripts, rollout)
             while stage.go_on():
                 started, busy = time.perf_counter(), session.busy
@@ -54,11 +52,11 @@ class _Stage:
         self._session, self._scripts, self._lockstep = session, scripts, rollout.lockstep
         self._unstarted, self._room = deque(scripts), rollout.concurrency or len(scripts)
         self._waiting: dict[Episode, Future[Any]] = {}
-        self._ready: dict[Episode, Speak] = {}
+        self._ready: dict[Episode, Generate] = {}
 
     def resume(self, episode: Episode) -> None:
         match next(self._scripts[episode], None):
-            case Speak() as speak:
+            case Generate() as speak:
                 self._ready[episode] = speak
             case Future() as future:
                 self._waiting[episode] = future
@@ -93,7 +91,7 @@ class _Stage:
         return bool(self._session.busy or self._waiting)
 
 
-def unplayed(tasks: Sequence[Task], size: int) -> list[Group]:
+def new_groups(tasks: Sequence[Task], size: int) -> list[Group]:
     return [[Episode(task, sample) for sample in range(size)] for task in tasks]
 
 

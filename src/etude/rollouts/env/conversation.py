@@ -11,7 +11,7 @@ from etude.data.chat.targets import with_think_tags
 from etude.data.chat.template import Template
 from etude.data.chat.turns import Bridge
 from etude.episode import Episode, Message, Task
-from etude.rollouts.rollout import Speak, Waiting
+from etude.rollouts.rollout import Generate, Waiting
 
 
 class Crash(Exception):
@@ -33,7 +33,7 @@ class Spoken:
     answer: str  # after the thinking, with any calls as they were written
 
 
-class Dialogue:
+class Conversation:
     def __init__(self, episode: Episode, template: Template, limits: EnvSettings) -> None:
         self.episode, self._template, self._limits = episode, template, limits
         self._task = episode.task  # with the opening of the next turn
@@ -88,12 +88,14 @@ class Dialogue:
             return False
         return True
 
-    def speak(self, limit: int | None = None, stop: Sequence[str] = ()) -> Waiting[ParsedReply]:
+    def generate(self, limit: int | None = None, stop: Sequence[str] = ()) -> Waiting[ParsedReply]:
         """A `stop` text ends the turn. It is left out of the message, but its ids stay."""
         episode, task, start = self.episode, self._task, len(self.episode.completion_ids)
         read = (*task.prompt_ids, *episode.branches[-1].of(episode.completion_ids))
         room = self._limits.max_tokens - start
-        yield Speak(min(room, limit or room), partial(self._stops, stop, start) if stop else None)
+        yield Generate(
+            min(room, limit or room), partial(self._stops, stop, start) if stop else None
+        )
         ids = episode.completion_ids[start:]
         parsed = self._template.parse(task, ids, opening=task.opening, cut=episode.truncated)
         text = self._template.decode(task, ids)
@@ -122,7 +124,7 @@ class Dialogue:
         last, bridge = self.spoken[-1], self._bridge(-1, messages)
         if not (bridge and self._has_room(len(last.read) + len(last.ids), told=len(bridge.ids))):
             return False
-        self.episode.hear(bridge.ids, messages, bridge.opening)
+        self.episode.append_messages(bridge.ids, messages, bridge.opening)
         self._task = replace(self._task, opening=bridge.opening)
         return True
 

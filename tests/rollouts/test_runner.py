@@ -14,8 +14,8 @@ from etude.engine.decode.draw import Sampling
 from etude.engine.decode.request import Ending
 from etude.engine.decode.sampler import BuiltinSampler
 from etude.episode import Episode, Task, flatten
-from etude.rollouts.player import Player, reply_text
-from etude.rollouts.rollout import Rollout, Speak
+from etude.rollouts.rollout import Generate, Rollout
+from etude.rollouts.runner import EpisodeRunner, reply_text
 
 import oracle
 import stand_in
@@ -38,15 +38,15 @@ class Delayed(Rollout):
                 self.due.remove((time, future))
                 future.set_result(None)
 
-    def script(self, episode, sampling):
+    def run(self, episode, sampling):
         number = 3 * episode.task.position + episode.sample
         for turn in range(self.turns):
             if turn != 0 or number % 4 == 3:  # some start late
                 self.due.append((self.clock + self.delays[number % len(self.delays)], Future()))
                 yield self.due[-1][1]
             if turn:
-                episode.hear(range(50, 50 + 1 + 5 * (number % 3)), TOLD)
-            yield Speak()
+                episode.append_messages(range(50, 50 + 1 + 5 * (number % 3)), TOLD)
+            yield Generate()
 
 
 @cache
@@ -66,7 +66,7 @@ def played(policy, rollout, kv_budget=10_000, prompts=(21, 13, 1)):
     table = policy.module.get_input_embeddings()
     with table.register_forward_hook(watch), pytest.MonkeyPatch.context() as patch:
         patch.setattr("etude.engine.decode.session.wait_for_any", lambda _: rollout.tick(idle=True))
-        Player(sampler, TEMPLATE, rollout).play(episodes, Sampling(9))
+        EpisodeRunner(sampler, TEMPLATE, rollout).play(episodes, Sampling(9))
     return episodes, sum(read)
 
 
@@ -121,13 +121,13 @@ def test_a_rewritten_history_is_read_again(kind):
         def tick(self):
             pass
 
-        def script(self, episode, sampling):
-            yield Speak()
-            episode.hear([60, 61, 62], TOLD)
-            yield Speak(1)
+        def run(self, episode, sampling):
+            yield Generate()
+            episode.append_messages([60, 61, 62], TOLD)
+            yield Generate(1)
             episode.completion_ids[-3] = 99
             episode.trainable[-1], episode.sampled.mask[-1] = False, False
-            yield Speak()
+            yield Generate()
 
     episodes, read = played(policy_of(kind), Rewriting(), prompts=(21,))
     if kind == "llama":  # from where it differs, whereas a state cannot go back
@@ -144,9 +144,9 @@ def test_every_script_is_closed_when_one_fails():
         def tick(self):
             pass
 
-        def script(self, episode, sampling):
+        def run(self, episode, sampling):
             try:
-                yield Speak()
+                yield Generate()
                 raise ZeroDivisionError
             finally:
                 closed.append(episode)
@@ -167,7 +167,7 @@ def test_the_text_is_what_the_policy_wrote_since_it_was_last_spoken_to():
     episode.append(ids("\\boxed{42}"), trainable=False)
     episode.append(ids("2"), trainable=True)
     assert reply_text(TEMPLATE, episode) == "<think>Hm</think>4\n2"
-    episode.hear(ids("</think>42"), TOLD, opening="<think>\n")
+    episode.append_messages(ids("</think>42"), TOLD, opening="<think>\n")
     episode.append(ids("So"), trainable=True)
     assert reply_text(TEMPLATE, episode) == "<think>\nSo"
     assert [len(turn.messages) for turn in episode.turns] == [0, 0, 0, 0, 0, 1, 0]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from etude.episode import Message
-from etude.rollouts.agent.asking import Question, Refusal
+from etude.rollouts.agent.request import Question, Refusal
 
 MODEL = "policy"
 

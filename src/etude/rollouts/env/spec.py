@@ -13,10 +13,10 @@ from etude.errors import InputError, did_you_mean
 from etude.rewards.logbook import finite
 from etude.rewards.reward import quoted
 from etude.rollouts.env.caller import Caller
-from etude.rollouts.env.dialogue import Crash
+from etude.rollouts.env.conversation import Crash
 from etude.rollouts.env.results import Unreadable, as_text
-from etude.rollouts.naming import keywords, taken, user_object
 from etude.rollouts.tools.tool import Tool
+from etude.rollouts.user_code import keywords, taken, user_object
 
 
 class Kind:

@@ -14,14 +14,14 @@ from etude.episode import Episode, Message, Task
 from etude.errors import did_you_mean
 from etude.hiding import hide
 from etude.rollouts.env.caller import Caller, CallTimeout, quotable
-from etude.rollouts.env.dialogue import Crash
-from etude.rollouts.env.dice import Dice, global_state
+from etude.rollouts.env.conversation import Crash
 from etude.rollouts.env.health import WORKED
-from etude.rollouts.env.kinds import Kind, closer, read_reward, read_step
 from etude.rollouts.env.results import Unreadable, as_text
-from etude.rollouts.naming import keywords
+from etude.rollouts.env.rng import Dice, global_state
+from etude.rollouts.env.spec import Kind, closer, read_reward, read_step
 from etude.rollouts.rollout import Waiting
 from etude.rollouts.tools.tool import Tool
+from etude.rollouts.user_code import keywords
 from etude.system.plugins import located
 from etude.system.signals import interruptible
 from etude.system.threads import Overdue, run_here

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection
 
 from etude.engine.decode.draw import Sampling
-from etude.rollouts.agent.asking import Question, Refusal
+from etude.rollouts.agent.request import Question, Refusal
 
 log = logging.getLogger(__name__)
 
