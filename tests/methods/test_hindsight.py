@@ -9,8 +9,8 @@ import etude
 from etude.data.chat.template import Template
 from etude.episode import Episode, Task, flatten
 from etude.errors import InputError
-from etude.methods.sdpo.hindsight import moments
-from etude.methods.sdpo.teacher import lessons
+from etude.methods.sdpo.hindsight import turns_in_context
+from etude.methods.sdpo.prompts import hinted_spans
 
 import acting
 import oracle
@@ -102,15 +102,15 @@ def test_the_teacher_keeps_sampled_ids_and_reads_the_environments_text_as_text(t
             len(episode.task.prompt_ids),
         )
         kept = start - len("E\nTassistant\n")
-        for lesson in lessons(episode):
-            original = whole[: start + lesson.tokens.start]
-            assert lesson.prompt[:kept] == whole[:kept]
-            assert lesson.prompt.count(tiny.TURN) == original.count(tiny.TURN)
-            assert WORDS.decode(lesson.prompt).endswith(
+        for span in hinted_spans(episode):
+            original = whole[: start + span.tokens.start]
+            assert span.prompt[:kept] == whole[:kept]
+            assert span.prompt.count(tiny.TURN) == original.count(tiny.TURN)
+            assert WORDS.decode(span.prompt).endswith(
                 "|<end><turn>user\n{question}<end>\n<turn>assistant\n"
             )
-            kept = start + lesson.tokens.stop
-        assert len(lessons(episode)) == 3
+            kept = start + span.tokens.stop
+        assert len(hinted_spans(episode)) == 3
     # Random bytes do not survive being decoded and encoded.
     assert any("\ufffd" in WORDS.decode(episode.completion_ids) for episode in episodes)
 
@@ -121,7 +121,9 @@ def test_turns_share_their_context(tmp_path):
         sizes, embedding = [], driver.run.policy.module.get_input_embeddings()
         embedding.register_forward_pre_hook(lambda _, ids: sizes.append(ids[0].numel()))
         driver.method.before_update(groups)
-    apart = sum(len(one.prompt) + len(one.tokens) for e in flatten(groups) for one in lessons(e))
+    apart = sum(
+        len(one.prompt) + len(one.tokens) for e in flatten(groups) for one in hinted_spans(e)
+    )
     assert 0 < sum(sizes) < apart / 4
 
 
@@ -133,9 +135,9 @@ def test_a_long_result_is_cut_to_fit_and_an_attempt_shows_the_call(tmp_path):
     own = {"env.tools": [shout], "sdpo.max_prompt_tokens": 300}
     own["sdpo.hindsight_template"] = "{question}|{attempt}|{hindsight}"
     driver, [episode, *_], _ = credited(tmp_path, [call("shout"), "ok"], **LOOKING | own)
-    [lesson] = lessons(episode)
-    assert 295 < len(lesson.prompt) <= 300
-    assert '|{"name": "shout", "arguments": {}}|Aaa' in WORDS.decode(lesson.prompt)
+    [span] = hinted_spans(episode)
+    assert 295 < len(span.prompt) <= 300
+    assert '|{"name": "shout", "arguments": {}}|Aaa' in WORDS.decode(span.prompt)
     assert driver.run.metrics.values()["sdpo/shortened"] == 1
 
 
@@ -171,7 +173,7 @@ def test_after_a_fork_the_teacher_reads_the_thinking_that_the_student_did():
     episode.append([9], trainable=True)
     episode.fork(Task(asked("a", "More."), prompt_ids=tuple(rendered(asked(thought, "More.")))))
     episode.append([9], trainable=True)
-    *_, moment = moments(episode)
-    told = moment.told(wording := "{question}|{hindsight}", "Wrong.")
+    *_, place = turns_in_context(episode)
+    told = place.hint(wording := "{question}|{hindsight}", "Wrong.")
     expected = rendered(asked(thought, "More.|Wrong."))
-    assert [*moment.prompt(Template("m", WORDS), wording, told)] == expected
+    assert [*place.prompt(Template("m", WORDS), wording, told)] == expected

@@ -130,7 +130,7 @@ def test_the_sampled_ids_are_trained_on_although_their_text_encodes_otherwise(tm
     words, fed = tiny.tokenizer(), []
     episode = next(e for e in flatten(groups) if "\ufffd" in e.text)
     assert words.encode(episode.text, add_special_tokens=False) != episode.completion_ids
-    for model in (loop.run.policy, loop.run.teacher.model):
+    for model in (loop.run.policy, loop.run.teacher.of(episode.task).model):
         embeddings = model.module.get_input_embeddings()
         embeddings.register_forward_hook(lambda _, ids, __: fed.append(ids[0][0].tolist()))
     oracle.method_gradients(loop, loop.method.credit([[episode]]))

@@ -10,7 +10,7 @@ import etude
 from etude.commands import check
 from etude.config.reading import Config
 from etude.episode import Score, flatten
-from etude.methods.sdpo.teacher import lessons
+from etude.methods.sdpo.prompts import Hinted, hinted_spans
 
 import oracle
 import tiny
@@ -191,7 +191,7 @@ def test_with_lora_the_teacher_runs_the_averaged_adapter(tmp_path):
     for parameter, initial in zip(trained, start, strict=True):
         parameter.data = 0.6 * initial + 0.4 * parameter.data
     [expected] = policy.hidden_states(groups[0][:1], expected_prompts(groups)[:1])
-    torch.testing.assert_close(groups[0][0].extras["teacher_states_0"], expected)
+    torch.testing.assert_close(groups[0][0].credit[Hinted].states[0], expected)
 
 
 def test_a_batch_with_no_active_episode_changes_nothing(tmp_path):
@@ -208,7 +208,7 @@ def test_a_batch_with_no_active_episode_changes_nothing(tmp_path):
 
 def teacher_prompts(loop, groups):
     loop.method.credit(groups)
-    return [own[0].prompt if (own := lessons(e)) else None for e in flatten(groups)]
+    return [own[0].prompt if (own := hinted_spans(e)) else None for e in flatten(groups)]
 
 
 def test_braces_and_special_tokens_in_feedback_stay_text(tmp_path):

@@ -33,13 +33,9 @@ class Anchored(Method):
     def setup(self) -> None:
         self._refreshed = EmaWeights(self.run.policy) if self._refreshes else None
 
-    @staticmethod
-    def scored(groups: Sequence[Group]) -> list[Group]:
-        """As 0, an unscored episode would push the rest of its group up."""
-        return [[episode for episode in group if episode.reward is not None] for group in groups]
-
     @property
     def anchor(self) -> Model:
+        """The reference: the initial model, or the policy as it was at the last refresh."""
         return self._refreshed.model if self._refreshed else self.run.reference
 
     def read_reference(self, episodes: Sequence[Episode]) -> None:
@@ -47,16 +43,16 @@ class Anchored(Method):
         for episode, logprobs in zip(episodes, found, strict=True):
             episode.reference_logprobs = logprobs
 
-    def drift(self, episodes: Sequence[Episode]) -> list[Tensor]:
+    def reference_log_ratios(self, episodes: Sequence[Episode]) -> list[Tensor]:
         """Per episode, log p − log p_ref on each trainable token. Logs it as the KL."""
         self.read_reference(episodes)
         self.run.keep_old_logprobs(episodes)
         ratios = []
         for episode in episodes:
-            assert episode.credit.old_full_logprobs is not None
+            assert episode.old_full_logprobs is not None
             assert episode.reference_logprobs is not None
-            ratio = episode.credit.old_full_logprobs - episode.reference_logprobs
-            ratios.append(ratio[torch.tensor(episode.trainable, dtype=torch.bool)])
+            ratio = episode.old_full_logprobs - episode.reference_logprobs
+            ratios.append(ratio[episode.trainable])
             self.run.metrics.add("kl", total := float(ratios[-1].sum()), episode.token_count)
             self.run.metrics.add("kl_per_sequence", total)
         return ratios
@@ -64,7 +60,9 @@ class Anchored(Method):
     def penalize(self, episodes: Sequence[Episode], coefficient: float) -> list[Tensor]:
         """Take the KL penalty off each reward, and return it token by token."""
         ratios = (
-            self.drift(episodes) if coefficient else [torch.zeros(e.token_count) for e in episodes]
+            self.reference_log_ratios(episodes)
+            if coefficient
+            else [torch.zeros(e.token_count) for e in episodes]
         )
         for episode, ratio in zip(episodes, ratios, strict=True):
             episode.penalize(coefficient * float(ratio.sum()))

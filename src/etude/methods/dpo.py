@@ -12,7 +12,7 @@ from etude.config.tables import Settings as RunSettings
 from etude.engine.update.batch import Batch
 from etude.engine.update.gradients import Loss
 from etude.episode import Group, Task, differs, flatten
-from etude.methods.stored import Remembering
+from etude.methods.stored import CachedReference
 from etude.methods.tables import DPOSettings
 from etude.objectives import preferences
 from etude.objectives.policy import reweighted
@@ -21,7 +21,7 @@ from etude.rollouts.data import is_chosen
 _DEFAULTS = {"simpo": {"beta": 2.0}, "orpo": {"nll_coef": 1.0}}
 
 
-class DPO(Remembering, fully_declared=True):
+class DPO(CachedReference, fully_declared=True):
     name = "dpo"
     Settings = DPOSettings
     options: DPOSettings
@@ -102,4 +102,6 @@ class DPO(Remembering, fully_declared=True):
         if not self.samples:
             super().validate(tasks, groups)
         elif self.options.anchored:
-            self.drift([episode for episode in flatten(groups) if episode.token_count])
+            self.reference_log_ratios(
+                [episode for episode in flatten(groups) if episode.token_count]
+            )

@@ -9,18 +9,12 @@ from etude.config.tables import Settings as RunSettings
 from etude.engine.update.batch import Batch
 from etude.engine.update.gradients import Loss
 from etude.episode import Episode, Group, Task, differs, flatten
-from etude.errors import InputError, ScoringError
+from etude.errors import ScoringError
 from etude.methods.anchor import Anchored
 from etude.methods.tables import GRPOSettings
-from etude.methods.turns import over_turns, returns_differ, turn_returns
+from etude.methods.turns import KLPenalties, over_turns, returns_differ, turn_returns
+from etude.objectives import policy
 from etude.objectives.advantages import group_advantages, overlong_penalty, turn_advantages
-from etude.objectives.policy import (
-    cispo_loss,
-    clipped_loss,
-    kl_estimate,
-    probability_ratio,
-    sequence_ratio,
-)
 
 MAX_SKIPPED_IN_A_ROW = 20
 
@@ -29,84 +23,45 @@ class GRPO(Anchored, fully_declared=True):
     name = "grpo"
     Settings = GRPOSettings
     options: GRPOSettings
-    compares_samples = True
-    credits_turns = True
-    _skipped = 0
+    compares_samples = credits_turns = True
+    _skipped = 0  # steps in a row with nothing to train on
 
     def __init__(self, options: GRPOSettings, settings: RunSettings) -> None:
         super().__init__(options, settings)
-        meant = {"kl_coef", "kl_reward_coef"} <= options.model_fields_set
-        if options.kl_coef and options.kl_reward_coef and not meant:
-            raise InputError(
-                "This preset takes a KL penalty off the reward, and grpo.kl_coef would put a "
-                "second in the loss. Set grpo.kl_reward_coef instead; or set both, to have both."
-            )
-        if options.ratio != "token" and options.loss == "cispo":
-            raise InputError(
-                "grpo.loss='cispo' caps each token's own ratio. Use grpo.ratio='token'."
-            )
-        # With one update, a sequence's ratio is 1 without looking, so tokens may be taken apart.
+        options.refuse_conflicts()
+        # With one update, a sequence's ratio is always 1, so its tokens may be taken apart.
         if options.ratio != "token" and self.updates_per_batch > 1:
             self.unit = "episode"
-
-    def _idle(self) -> list[str]:
-        """The switches whose values give plain GRPO's gradient, as the ratio is always 1."""
-        plain = {
-            "ratio": self.options.ratio == "sequence_mean",
-            "loss": self.options.loss == "cispo",
-        }
-        return [key for key, same in plain.items() if same and self.updates_per_batch == 1]
-
-    def unused(self) -> dict[str, str]:
-        # In place of a preset's value, a switch does change something.
-        idle = [f"grpo.{key}" for key in self._idle() if key not in self.preset]
-        return self.unused_with_one_update(
-            "grpo.clip_low", "grpo.clip_high", "grpo.dual_clip", "grpo.cispo_cap", *idle
-        )
-
-    def notes(self) -> list[str]:
-        return [
-            f"With one update a batch the ratio is always 1, so grpo.{key}={value} gives grpo's "
-            "gradient. For it to matter, raise optim.minibatches or optim.passes."
-            for key, value in self.preset.items()
-            if key in self._idle() and value == getattr(self.options, key)
-        ]
 
     def collect(self, tasks: Sequence[Task]) -> list[Group]:
         """With `resample`, new prompts make up for the groups whose rewards are all equal."""
         run, groups = self.run, super().collect(tasks)
-        if run.validating:
+        if run.validating or not self.options.resample:
             return groups
         for _ in range(self.options.resample):
             if not (missing := sum(run.gather(len(tasks) - sum(map(self._differs, groups))))):
                 break
             groups += super().collect(run.take(missing))
-        if self.options.resample:
-            run.metrics.tally("groups/resampled", len(groups) - len(tasks))
-            self._count_skipped(found=any(run.gather(any(map(self._differs, groups)))))
-        return groups
-
-    def _count_skipped(self, *, found: bool) -> None:
-        """A step in which no group was `found` to differ has nothing to train on."""
-        self._skipped = 0 if found else self._skipped + 1
-        if self._skipped >= min(MAX_SKIPPED_IN_A_ROW, self.run.steps):
+        run.metrics.tally("groups/resampled", len(groups) - len(tasks))
+        self._skipped = 0 if any(run.concat([*map(self._differs, groups)])) else self._skipped + 1
+        if self._skipped >= min(MAX_SKIPPED_IN_A_ROW, run.steps):
             raise ScoringError(
                 f"Dynamic sampling found no signal in {self._skipped} steps in a row: in each "
                 "group, every sample has the same reward. The prompts are too hard or too easy. "
                 "Change the data, or raise sample.group_size, sample.max_new_tokens or "
                 "grpo.resample. If the task is learned, `etude export` writes the saved model."
             )
+        return groups
 
     def credit(self, groups: list[Group]) -> list[Group]:
         options, groups = self.options, self.scored(groups)
         kept = [*filter(self._differs, groups)] if options.resample else groups
         for episode in flatten(groups) if options.overlong_fraction else []:
-            penalty = options.overlong_penalty * self._overlong(episode)
-            episode.reward = episode.unpenalized - penalty
+            episode.reward = episode.unpenalized - self._length_penalty(episode)
         if options.kl_reward_coef:
             penalties = self.penalize(episodes := flatten(groups), options.kl_reward_coef)
-            for episode, own in zip(episodes, penalties, strict=True):
-                episode.extras["kl_penalties"] = own
+            for episode, per_token in zip(episodes, penalties, strict=True):
+                episode.credit.put(KLPenalties(per_token))
         elif options.kl_coef:
             self.read_reference(flatten(kept))
         for group in kept:
@@ -114,19 +69,19 @@ class GRPO(Anchored, fully_declared=True):
                 episode.advantages = advantages
         return kept
 
-    def _overlong(self, episode: Episode) -> float:
-        """By the limit that it came nearest to: that of a turn or, in an environment, its own."""
-        own, longest = self.settings, max((len(t.tokens) for t in episode.policy_turns), default=0)
-        limits = [(longest, own.sample.max_new_tokens)]
-        limits += [(len(episode.completion_ids), own.env.max_tokens)] * own.env.active
-        return max(overlong_penalty(*pair, self.options.overlong_fraction) for pair in limits)
-
-    def _returns(self, group: Group) -> list[Tensor]:
-        return turn_returns(group, self.run.rewards, self.settings.env.discount)
+    def _length_penalty(self, episode: Episode) -> float:
+        """By the limit that it came nearest to: a turn's or, in an environment, the episode's."""
+        options, env = self.options, self.settings.env
+        longest = max((len(turn.tokens) for turn in episode.policy_turns), default=0)
+        limits = [(longest, self.settings.sample.max_new_tokens)]
+        limits += [(len(episode.completion_ids), env.max_tokens)] * env.active
+        share = max(overlong_penalty(*pair, options.overlong_fraction) for pair in limits)
+        return options.overlong_penalty * share
 
     def _differs(self, group: Group) -> bool:
-        by_turn = self.settings.env.by_turn
-        return returns_differ(group, self._returns(group)) if by_turn else differs(group)
+        if not (env := self.settings.env).by_turn:
+            return differs(group)
+        return returns_differ(group, turn_returns(group, self.run.rewards, env.discount))
 
     def _advantages(self, group: Group) -> list[Tensor]:
         """For each episode, each token's."""
@@ -135,8 +90,8 @@ class GRPO(Anchored, fully_declared=True):
         if not self._differs(group):
             return [torch.zeros(length) for length in lengths]
         if self.settings.env.by_turn:
-            turns = [*map(len, returns := self._returns(group))]
-            advantages = turn_advantages(torch.cat(returns), turns, *how)
+            returns = turn_returns(group, self.run.rewards, self.settings.env.discount)
+            advantages = turn_advantages(torch.cat(returns), turns := [*map(len, returns)], *how)
             return [*map(over_turns, group, advantages.split(turns))]
         rewards = torch.tensor([episode.reward for episode in group], dtype=torch.float64)
         return [*map(Tensor.repeat, group_advantages(rewards, *how).float(), lengths)]
@@ -161,21 +116,19 @@ class GRPO(Anchored, fully_declared=True):
 
     def _per_token(self, batch: Batch) -> Tensor:
         options = self.options
-        ratio = probability_ratio(batch.logprobs, batch.old_logprobs)
-        advantages = batch.gather(lambda episode: episode.advantages)
+        ratio = policy.probability_ratio(batch.logprobs, batch.old_logprobs)
         if options.loss == "cispo":
-            loss = cispo_loss(ratio, advantages, batch.logprobs, options.cispo_cap)
+            advantages = batch.gather(lambda episode: episode.advantages)
+            loss = policy.cispo_loss(ratio, advantages, batch.logprobs, options.cispo_cap)
             batch.log("clip_ratio/region_mean", ratio > options.cispo_cap)
         else:
-            own = ratio if options.ratio == "token" else self._sequence_ratio(batch)
-            limits = options.clip_low, options.clip_high, options.dual_clip
-            loss = clipped_loss(own, advantages, *limits)
-            log_clipping(batch, loss, own, advantages)
+            clipped = ratio if options.ratio == "token" else self._sequence_ratio(batch)
+            loss = clip(batch, clipped, options.clip_low, options.clip_high, options.dual_clip)
         loss = loss * self.importance_weights(batch)
         if not options.kl_coef:
             return loss
         reference = batch.gather(lambda episode: episode.reference_logprobs)
-        kl = ratio * kl_estimate(batch.full_logprobs, reference)
+        kl = ratio * policy.kl_estimate(batch.full_logprobs, reference)
         if not options.kl_reward_coef:  # which has logged its own estimate
             batch.log("kl", kl)
         return loss + options.kl_coef * kl
@@ -187,15 +140,37 @@ class GRPO(Anchored, fully_declared=True):
             counts = moved.new_tensor([e.token_count for e in batch.episodes], dtype=torch.long)
             moved = batch.sum_per_episode(moved).repeat_interleave(counts) / lengths
         power = lengths if self.options.ratio == "sequence" else 1
-        return sequence_ratio(batch.logprobs, moved, power)
+        return policy.sequence_ratio(batch.logprobs, moved, power)
 
     def validate(self, tasks: Sequence[Task], groups: list[Group]) -> None:
         if self.options.kl_reward_coef:
             self.penalize(flatten(self.scored(groups)), self.options.kl_reward_coef)
 
+    def _idle_switches(self) -> list[str]:
+        """Those whose values give plain GRPO's gradient, because the ratio is always 1."""
+        idle = {"ratio": "sequence_mean", "loss": "cispo"} if self.updates_per_batch == 1 else {}
+        return [key for key, value in idle.items() if getattr(self.options, key) == value]
 
-def log_clipping(batch: Batch, loss: Tensor, ratio: Tensor, advantages: Tensor) -> None:
-    clipped = loss != -ratio * advantages
-    batch.log("clip_ratio/region_mean", clipped)
+    def unused(self) -> dict[str, str]:
+        # In place of a preset's value, a switch does change something.
+        keys = ["clip_low", "clip_high", "dual_clip", "cispo_cap"]
+        keys += [key for key in self._idle_switches() if key not in self.preset]
+        return self.unused_with_one_update(*(f"grpo.{key}" for key in keys))
+
+    def notes(self) -> list[str]:
+        return [
+            f"With one update a batch the ratio is always 1, so grpo.{key}={value} gives grpo's "
+            "gradient. For it to matter, raise optim.minibatches or optim.passes."
+            for key, value in self.preset.items()
+            if key in self._idle_switches() and value == getattr(self.options, key)
+        ]
+
+
+def clip(batch: Batch, ratio: Tensor, low: float, high: float, dual: float | None) -> Tensor:
+    """PPO's clipped loss on the episodes' advantages. Logs the share of tokens that are clipped."""
+    advantages = batch.gather(lambda episode: episode.advantages)
+    loss = policy.clipped_loss(ratio, advantages, low, high, dual)
+    batch.log("clip_ratio/region_mean", clipped := loss != -ratio * advantages)
     batch.log("clip_ratio/low_mean", clipped & (advantages < 0))
     batch.log("clip_ratio/high_mean", clipped & (advantages > 0))
+    return loss

@@ -10,13 +10,13 @@ from etude.engine.update.batch import Batch
 from etude.engine.update.gradients import Loss
 from etude.episode import Episode, Group, Task, flatten
 from etude.errors import InputError
-from etude.methods.stored import Remembering
+from etude.methods.stored import CachedReference
 from etude.methods.tables import KTOSettings
 from etude.objectives.preferences import kto_loss
 from etude.rollouts.data import is_chosen
 
 
-class KTO(Remembering, fully_declared=True):
+class KTO(CachedReference, fully_declared=True):
     name = "kto"
     Settings = KTOSettings
     options: KTOSettings
@@ -51,8 +51,8 @@ class KTO(Remembering, fully_declared=True):
                 mixed.append(Episode(task, 0, reply.completion_ids, reply.trainable))
         pairs = zip(run.policy.logprobs(mixed, 1.0), self.anchor.logprobs(mixed, 1.0), strict=True)
         sums = [
-            float((own - reference)[torch.tensor(episode.trainable)].sum())
-            for episode, (own, reference) in zip(mixed, pairs, strict=True)
+            float((logprobs - reference)[episode.trainable].sum())
+            for episode, (logprobs, reference) in zip(mixed, pairs, strict=True)
         ]
         self._kl = max(0.0, sum(every := sorted(run.concat(sums))) / max(1, len(every)))
         run.metrics.add("kl_per_sequence", self._kl)

@@ -194,6 +194,11 @@ class Method:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take back what `state_dict` gave."""
 
+    @staticmethod
+    def scored(groups: Sequence[Group]) -> list[Group]:
+        """Leave out unscored episodes. Counted as 0, one would push the rest of its group up."""
+        return [[episode for episode in group if episode.reward is not None] for group in groups]
+
     def importance_weights(self, batch: Batch) -> Tensor:
         """The correction for a sampler that differs from the trainer. Logs the difference."""
         sample, old = self.settings.sample, batch.old_logprobs

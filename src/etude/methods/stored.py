@@ -1,7 +1,7 @@
 """What the methods share that judge the data's own replies: DPO on pairs, KTO and reward models."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,8 +20,13 @@ from etude.rollouts.data import from_data, is_chosen
 _ROUNDING = 1e-5  # by which a policy may differ from itself, batched otherwise
 
 
+class _Verdict(NamedTuple):
+    side: str
+    figures: Tensor  # the reply's score, its margin, and whether the model is right about it
+
+
 class Judging(Method):
-    """It gives each reply a score, which is saved with the samples."""
+    """A method that gives each of the data's replies a score, which is saved with the samples."""
 
     judges_replies = True
     held_out: Sequence[Group] = ()
@@ -51,7 +56,8 @@ class Judging(Method):
         # Left on the device, as reading them here would make the backward wait.
         rows = torch.stack([scores, margins, right], 1).detach()
         for episode, row in zip(batch.episodes, rows, strict=True):
-            episode.extras.setdefault("preference_scores", (sides[is_chosen(episode)], row))
+            if not episode.credit.get(_Verdict):
+                episode.credit.put(_Verdict(sides[is_chosen(episode)], row))
         return right
 
     def judge_pairs(self, batch: Batch, chosen: Tensor, rejected: Tensor) -> Tensor:
@@ -65,13 +71,13 @@ class Judging(Method):
     @torch.no_grad()
     def validate(self, tasks: Sequence[Task], groups: list[Group]) -> None:
         """On what training would make of the tasks, with all that the losses log."""
-        run, own = self.run, Metrics()
+        run, logged = self.run, Metrics()
         self.held_out = self.judged_held_out = judged = self.credit(self.collect(tasks))
         self.before_update(judged)
         with unsharded_heads(run.frozen):
-            accumulate(run.policy, Objective(self.losses(), unit=self.unit), judged, own)
+            accumulate(run.policy, Objective(self.losses(), unit=self.unit), judged, logged)
         # A loss is a mean over this batch already, which must weigh as much as it has rows.
-        for name, mean in Metrics.merged(run.gather(own)).values().items():
+        for name, mean in Metrics.merged(run.gather(logged)).values().items():
             if not name.startswith("moe/"):
                 run.metrics.add(name, mean * len(judged), len(judged))
         for episode in flatten(judged) if groups else ():  # after the samples that rewards scored
@@ -80,45 +86,42 @@ class Judging(Method):
 
 def preference(episode: Episode) -> dict[str, Any] | None:
     """What `Judging.judge` has noted, as it is saved."""
-    if "preference_scores" not in episode.extras:
+    if not (verdict := episode.credit.get(_Verdict)):
         return None
-    side, row = episode.extras["preference_scores"]
-    score, margin, right = row.tolist()
-    return {"side": side, "score": score, "margin": margin, "right": bool(right)}
+    score, margin, right = verdict.figures.tolist()
+    return {"side": verdict.side, "score": score, "margin": margin, "right": bool(right)}
 
 
-class Remembering(Anchored, Judging):
+class CachedReference(Anchored, Judging):
     """The data's replies come round again, so the reference reads each only once."""
 
     def setup(self) -> None:
         super().setup()
-        self._remembered: dict[int, float] = {}  # the same on every rank
+        self._cached: dict[int, float] = {}  # each reply's log-prob; the same on every rank
 
     def read_reference(self, episodes: Sequence[Episode]) -> None:
         """Only a reply's total is kept, so each of its tokens gets the mean."""
         if self.samples or self.options.reference_refresh:
             return super().read_reference(episodes)
         keys = [*map(_key, episodes)]
-        new = {key: e for key, e in zip(keys, episodes, strict=True) if key not in self._remembered}
+        new = {key: e for key, e in zip(keys, episodes, strict=True) if key not in self._cached}
         super().read_reference([*new.values()])
-        self._remembered.update(self.run.concat([(key, _total(e)) for key, e in new.items()]))
+        self._cached.update(self.run.concat([(key, _total(e)) for key, e in new.items()]))
         for key, episode in zip(keys, episodes, strict=True):
-            mean = self._remembered[key] / episode.token_count
+            mean = self._cached[key] / episode.token_count
             episode.reference_logprobs = torch.full((len(episode.completion_ids),), mean)
 
     def state_dict(self) -> dict[str, Any]:
-        if not self._remembered:
+        if not self._cached:
             return super().state_dict()
         # In another batch they would round otherwise, and a resumed run would differ.
-        keys = torch.from_numpy(np.fromiter(self._remembered, np.int64))
-        totals = torch.from_numpy(np.fromiter(self._remembered.values(), np.float64))
+        keys = torch.from_numpy(np.fromiter(self._cached, np.int64))
+        totals = torch.from_numpy(np.fromiter(self._cached.values(), np.float64))
         return super().state_dict() | {"remembered": [keys, totals]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._remembered = dict(
-            zip(*(x.tolist() for x in state.get("remembered", ())), strict=True)
-        )
+        self._cached = dict(zip(*(x.tolist() for x in state.get("remembered", ())), strict=True))
 
 
 def _key(episode: Episode) -> int:
@@ -128,4 +131,4 @@ def _key(episode: Episode) -> int:
 
 def _total(episode: Episode) -> float:
     assert episode.reference_logprobs is not None
-    return float(episode.reference_logprobs[torch.tensor(episode.trainable)].double().sum())
+    return float(episode.reference_logprobs[episode.trainable].double().sum())

@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from etude.config.section import Section
+from etude.errors import InputError
 
 
 class AnchorSettings(Section):
@@ -55,6 +56,19 @@ class GRPOSettings(AnchorSettings):
     @property
     def anchored(self) -> bool:
         return bool(self.kl_coef or self.kl_reward_coef)
+
+    def refuse_conflicts(self) -> None:
+        """Not a validator, as a preset's defaults are applied after validation."""
+        both_given = {"kl_coef", "kl_reward_coef"} <= self.model_fields_set
+        if self.kl_coef and self.kl_reward_coef and not both_given:
+            raise InputError(
+                "This preset takes a KL penalty off the reward, and grpo.kl_coef would put a "
+                "second in the loss. Set grpo.kl_reward_coef instead; or set both, to have both."
+            )
+        if self.ratio != "token" and self.loss == "cispo":
+            raise InputError(
+                "grpo.loss='cispo' caps each token's own ratio. Use grpo.ratio='token'."
+            )
 
     def unused(self) -> dict[str, str]:
         keys = ["cispo_cap"] if self.loss == "clip" else ["clip_low", "clip_high", "dual_clip"]

@@ -1,6 +1,7 @@
 """Credit by turn: what each of the policy's turns earned, and what followed from it."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +12,10 @@ from etude.rewards.environment import EnvReward
 from etude.rewards.weighted import Rewards
 
 
+class KLPenalties(NamedTuple):
+    per_token: Tensor  # for each of the policy's tokens, so that each turn pays its own
+
+
 def turn_rewards(episode: Episode, total: float, rewards: Rewards) -> Tensor:
     """`total` over the policy's turns: each has its own reward, and the last has the rest too."""
     weight = sum(
@@ -18,27 +23,28 @@ def turn_rewards(episode: Episode, total: float, rewards: Rewards) -> Tensor:
         for entry in rewards.entries
         if isinstance(entry.reward, EnvReward) and episode.scores[entry.name].value is not None
     )
-    own = torch.tensor([weight * turn.reward for turn in episode.policy_turns], dtype=torch.float64)
-    if (penalties := episode.extras.get("kl_penalties")) is not None:  # each turn pays its own
-        parts = penalties.split([len(turn.tokens) for turn in episode.policy_turns])
-        own -= own.new_tensor([float(part.sum()) for part in parts])
-    own[-1:] = total - own[:-1].sum()
-    return own
+    turns = episode.policy_turns
+    earned = torch.tensor([weight * turn.reward for turn in turns], dtype=torch.float64)
+    if penalties := episode.credit.get(KLPenalties):
+        parts = penalties.per_token.split([len(turn.tokens) for turn in turns])
+        earned -= earned.new_tensor([float(part.sum()) for part in parts])
+    earned[-1:] = total - earned[:-1].sum()
+    return earned
 
 
 def turn_returns(group: Group, rewards: Rewards, discount: float) -> list[Tensor]:
     """For each scored episode, each turn's discounted return. arXiv 2507.11948."""
     earned = (turn_rewards(e, e.reward, rewards) for e in group if e.reward is not None)
-    return [discounted_sums(own, discount) for own in earned]
+    return [discounted_sums(by_turn, discount) for by_turn in earned]
 
 
 def returns_differ(group: Group, returns: Sequence[Tensor]) -> bool:
     """False if the episodes went alike turn for turn, or if every turn has the same return."""
-    if len(returns := [own for own in returns if len(own)]) < 2:
+    if len(returns := [*filter(len, returns)]) < 2:
         return False
     everyone, first = torch.cat(returns), returns[0]
     noise = rounding(group, everyone.tolist())
-    alike = all(own.shape == first.shape and (own - first).abs().max() <= noise for own in returns)
+    alike = all(r.shape == first.shape and (r - first).abs().max() <= noise for r in returns)
     return not alike and bool(everyone.max() - everyone.min() > noise)
 
 

@@ -1,4 +1,4 @@
-"""Which tokens are saved with a run's samples, and a teacher's view of them, caught in passing."""
+"""Which tokens are saved with a run's samples, and what the loss saw the teacher make of them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ Measures = Callable[[Tensor, Tensor, Tensor], Sequence[Tensor]]
 class Comparison:
     """One row per completion token, NaN until the teacher has seen it."""
 
-    due: Tensor
+    due: Tensor  # whether the token is to be saved, and has not been compared yet
     # The KL, the student's log-prob, the teacher's, then the teacher's top log-probs and ids.
     table: Tensor
 
@@ -73,11 +73,11 @@ def watch(
             due[end.start : end.stop] = True
         if (due := due & taught(episode)).any():
             table = torch.full((len(due), 3 + 2 * TOP_TOKENS), torch.nan)
-            episode.extras["comparison"] = Comparison(due, table)
+            episode.credit.put(Comparison(due, table))
 
 
 def comparison(episode: Episode) -> Comparison | None:
-    return episode.extras.get("comparison")
+    return episode.credit.get(Comparison)
 
 
 def reverse_kl(student: Tensor, teacher: Tensor, _: Tensor) -> Sequence[Tensor]:
@@ -102,17 +102,16 @@ def compare(
         notes = student.new_zeros(len(ids), 3 + 2 * TOP_TOKENS)
         if due.any():
             with torch.no_grad():
-                notes[:, :3] = torch.stack(
-                    [values[0], gather_logprobs(student, ids), gather_logprobs(teacher, ids)], -1
-                )
+                picked = gather_logprobs(student, ids), gather_logprobs(teacher, ids)
+                notes[:, :3] = torch.stack([values[0], *picked], -1)
                 notes[due, 3:] = _top(teacher if due.all() else teacher[due])
         return torch.column_stack([*values, notes])
 
-    due = batch.gather(lambda episode: own.due if (own := comparison(episode)) else False)
+    due = batch.gather(lambda episode: note.due if (note := comparison(episode)) else False)
     results = batch.over_vocabulary(measured, batch.token_ids, due, *teachers)
     count = results.shape[1] - 3 - 2 * TOP_TOKENS
-    batch.store(lambda episode: episode.extras["comparison"].table, results[:, count:], where=due)
-    batch.store(lambda episode: episode.extras["comparison"].due, ~due, where=due)
+    batch.store(lambda e: e.credit[Comparison].table, results[:, count:], where=due)
+    batch.store(lambda e: e.credit[Comparison].due, ~due, where=due)
     return [*results[:, :count].unbind(-1)]
 
 

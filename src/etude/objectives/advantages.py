@@ -28,7 +28,7 @@ def turn_advantages(
     centred = returns - returns.mean()
     if leave_one_out:  # the others' sum is minus an episode's own, now that all sum to 0
         parts = centred.split([*turns])
-        centred = torch.cat([own + own.sum() / (len(returns) - len(own)) for own in parts])
+        centred = torch.cat([part + part.sum() / (len(returns) - len(part)) for part in parts])
     return centred / (returns.std() + 1e-4) if normalize_std else centred
 
 

@@ -50,8 +50,8 @@ def jsd(p: Tensor, q: Tensor, beta: float) -> Tensor:
 def keep_with_tail(logprobs: Tensor, ids: Tensor) -> Tensor:
     """The entries at `ids` ([tokens, k]) and one bucket for all others. arXiv 2601.20802."""
     kept = logprobs.gather(-1, ids)
-    mass = kept.logsumexp(-1, keepdim=True).clamp(max=-1e-7)
-    return torch.cat([kept, (-mass.expm1()).log()], dim=-1)
+    logsumexp = kept.logsumexp(-1, keepdim=True).clamp(max=-1e-7)
+    return torch.cat([kept, (-logsumexp.expm1()).log()], dim=-1)
 
 
 def geometric_mixture(initial: Tensor, current: Tensor, share: float) -> Tensor:

@@ -27,7 +27,7 @@ def _cut(*sequences: list[Token]) -> Iterator[tuple[int, list[list[Token]]]]:
         cuts.append({ends[-1] - end: count for count, end in enumerate(ends, 1)})
     starts = [0] * len(sequences)
     for left in sorted(set(cuts[0]).intersection(*cuts), reverse=True):
-        ends = [own[left] for own in cuts]
+        ends = [counts[left] for counts in cuts]
         yield left, [all_[a:b] for all_, a, b in zip(sequences, starts, ends, strict=True)]
         starts = ends
 
@@ -58,20 +58,20 @@ class Aligner:
         return pieces
 
     def _text(self, ids: list[int], first: bool, last: bool) -> list[Piece]:
-        student, (own_lead, lead) = self._student, self._leads
+        student, (our_lead, lead) = self._student, self._leads
         sampled, data = student.tokens(ids), b"".join(student.bytes[i] for i in ids)
-        leads = first and data.startswith(own_lead) and data != own_lead
-        written = self._teacher.write(lead + data.removeprefix(own_lead) if leads else data)
+        leads = first and data.startswith(our_lead) and data != our_lead
+        written = self._teacher.write(lead + data.removeprefix(our_lead) if leads else data)
         read: list[Token] = []
-        for _, (own, usual, theirs) in _cut(sampled, student.write(data), written):
+        for _, (ours, usual, theirs) in _cut(sampled, student.write(data), written):
             # An unusual split is shown as it is. Graded as the usual one, which is far likelier,
             # it would get a large advantage, and the student would learn to split its words.
-            read += theirs if own == usual else [t for token in own for t in self._alone(token.id)]
+            read += theirs if ours == usual else [t for each in ours for t in self._alone(each.id)]
         # Under other tokens, half a character's probability says nothing of the whole one's.
         unfinished = _unfinished(data) if last and not self._same_tokens else 0
         return [
-            Piece(len(own), [token.id for token in theirs])
-            for left, (own, theirs) in _cut(sampled, read)
+            Piece(len(ours), [token.id for token in theirs])
+            for left, (ours, theirs) in _cut(sampled, read)
             if left >= unfinished
         ]
 

@@ -93,14 +93,14 @@ class TeacherReader:
         self._fit(reading)
         return reading
 
-    def _add(self, reading: BranchReading, own: Episode, tokens: range) -> None:
+    def _add(self, reading: BranchReading, stretch: Episode, tokens: range) -> None:
         if not self._aligner:
-            reading.ids += [self._swap.get(i, i) for i in own.completion_ids]
+            reading.ids += [self._swap.get(i, i) for i in stretch.completion_ids]
             reading.theirs += tokens
             reading.ours += tokens
             return
         start = tokens.start
-        for length, ids in self._aligner.pieces(own):
+        for length, ids in self._aligner.pieces(stretch):
             reading.add(ids, length, start)
             start += length
         reading.add((), tokens.stop - start)  # half a character

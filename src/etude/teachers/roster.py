@@ -27,8 +27,8 @@ class Teachers:
         self._student, self._env = student, settings.env
         # In order of name, so that the order of a config's tables changes nothing.
         named = sorted(settings.teachers.items())
-        self._all = [Teacher(name, own, student) for name, own in named]
-        self._claims = {source: n for n, (_, own) in enumerate(named) for source in own.sources}
+        self._all = [Teacher(name, table, student) for name, table in named]
+        self._claims = {source: n for n, (_, t) in enumerate(named) for source in t.sources}
         self._fallback = None if settings.teacher.model is None else len(named)
         if self._fallback is not None:
             self._all.append(Teacher(None, settings.teacher, student))
@@ -131,12 +131,12 @@ class Teachers:
         self, episodes: Sequence[Episode], ask: Callable[[Teacher, list[Episode]], list[T]]
     ) -> list[T]:
         answers: dict[Episode, T] = {}
-        for teacher, own in self.share_out(episodes):
-            answers.update(zip(own, ask(teacher, own), strict=True))
+        for teacher, share in self.share_out(episodes):
+            answers.update(zip(share, ask(teacher, share), strict=True))
         return [answers[episode] for episode in episodes]
 
     def grades(self, episodes: Sequence[Episode], temperature: float | None = None) -> list[Grade]:
-        return self._each(episodes, lambda teacher, own: teacher.grades(own, temperature))
+        return self._each(episodes, lambda teacher, share: teacher.grades(share, temperature))
 
     def logprobs(self, episodes: Sequence[Episode]) -> list[Tensor]:
         return [grade.logprobs for grade in self.grades(episodes)]

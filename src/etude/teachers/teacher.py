@@ -65,8 +65,8 @@ class Teacher:
         self._server: TeacherServer | None = None
         self.template, size = self._connect(settings) if settings.url else self._find(settings)
 
-        own, theirs = student.template, self.template
-        difference = vocabulary_difference(own, theirs, student.vocabulary, size)
+        ours, theirs = student.template, self.template
+        difference = vocabulary_difference(ours, theirs, student.vocabulary, size)
         self.why_aligned = difference and f"{key}.model has another vocabulary ({difference})"
         if settings.align == "bytes":
             self.why_aligned = f"{key}.align is 'bytes'"
@@ -77,14 +77,14 @@ class Teacher:
         aligner = None
         self._swap: dict[int, int] = {}
         if self.why_aligned:
-            ours = Spelling("model", own, student.vocabulary)
-            aligner = Aligner(ours, Spelling(f"{key}.model", theirs, size))
-        elif theirs.end_id not in own.stop_ids:
+            spelling = Spelling("model", ours, student.vocabulary)
+            aligner = Aligner(spelling, Spelling(f"{key}.model", theirs, size))
+        elif theirs.end_id not in ours.stop_ids:
             # Where the teacher would stop, the student must learn its own way to stop.
-            self._swap = {theirs.end_id: own.end_id, own.end_id: theirs.end_id}
-            ends = own.tokenizer.convert_ids_to_tokens([*self._swap])
+            self._swap = {theirs.end_id: ours.end_id, ours.end_id: theirs.end_id}
+            ends = ours.tokenizer.convert_ids_to_tokens([*self._swap])
             log.warning("The teacher's end token %s is taught as the student's %s.", *ends)
-        self.reader = TeacherReader(key, own, theirs, aligner, self._swap)
+        self.reader = TeacherReader(key, ours, theirs, aligner, self._swap)
 
     def _find(self, settings: TeacherSettings) -> tuple[Template, int]:
         key, student = f"{self.key}.model", self._student
@@ -114,9 +114,9 @@ class Teacher:
 
     def take(self, loaded: Model) -> None:
         """Use weights that other teachers may share, through a head of its own."""
-        self._own = copy.copy(loaded)  # whose ids are the teacher's
-        self._own.head = replace(loaded.head, vocabulary=self.vocabulary)
-        self.model = copy.copy(self._own)
+        self._unswapped = copy.copy(loaded)  # whose ids are the teacher's
+        self._unswapped.head = replace(loaded.head, vocabulary=self.vocabulary)
+        self.model = copy.copy(self._unswapped)
         if self._swap:
             self.model.map_end_token(*self._swap)
 
@@ -125,16 +125,16 @@ class Teacher:
     ) -> Iterator[tuple[Episode, list[BranchReading], list[Tensor]]]:
         """Each episode's readings, and a row of `ask` for each id that they hold."""
         readings = self.reader.read(episodes)
-        due = [reading for own in readings for reading in own if reading.ids]
+        due = [reading for branches in readings for reading in branches if reading.ids]
         lines = [Episode(Task(""), completion_ids=reading.ids) for reading in due]
         found = iter(ask(lines, [reading.prompt for reading in due]))
-        for episode, own in zip(episodes, readings, strict=True):
-            yield episode, own, [next(found) for reading in own if reading.ids]
+        for episode, branches in zip(episodes, readings, strict=True):
+            yield episode, branches, [next(found) for reading in branches if reading.ids]
 
     def grades(self, episodes: Sequence[Episode], temperature: float | None = None) -> list[Grade]:
         def logprobs(lines: list[Episode], prompts: list[Sequence[int]]) -> list[Tensor]:
             if not self._server:
-                return self._own.logprobs(lines, temperature or self.temperature, prompts)
+                return self._unswapped.logprobs(lines, temperature or self.temperature, prompts)
             with self.waiting():
                 return self._server.logprobs(prompts, [line.completion_ids for line in lines])
 

@@ -1,11 +1,12 @@
 """The critic: a value head on the policy's hidden states, or on a model of its own."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from etude.engine.device.rounding import nearest, round_weights
+from etude.engine.load.location import model_location
 from etude.engine.load.policy import Policy
 from etude.engine.load.source import Source
 from etude.engine.parallel import sharding
@@ -13,10 +14,32 @@ from etude.engine.update.batch import Batch
 from etude.engine.update.gradients import Loss, Objective
 from etude.engine.update.optimizer import Optimizer
 from etude.episode import Episode, Group
+from etude.errors import InputError
 from etude.methods.ppo.settings import PPOSettings
 from etude.metrics import Metrics
 from etude.objectives.policy import value_loss
 from etude.run_state import RunState
+
+
+class ValueTargets(NamedTuple):
+    """Each has one entry for each completion token."""
+
+    old_values: Tensor
+    returns: Tensor
+
+
+def find_critic(given: Any, policy: Source) -> Source | None:
+    """The model that `ppo.critic` names. None stands for a head on the policy itself."""
+    key, named = "ppo.critic", isinstance(given, str)
+    if named and given in ("head", "copy"):
+        return policy if given == "copy" else None
+    source = Source.find(key, model_location(key, given), None if named else policy.tokenizer)
+    ours, theirs = policy.tokenizer.get_vocab(), source.tokenizer.get_vocab()
+    if not ours.items() <= theirs.items() or source.vocabulary < policy.vocabulary:
+        raise InputError(f"{key} reads the policy's token ids, so it needs the same vocabulary.")
+    if source.context and source.context < (policy.context or 0):
+        raise InputError(f"{key} has a shorter context than the policy. Choose another.")
+    return source
 
 
 class Critic:
@@ -38,8 +61,8 @@ class Critic:
         nn.init.zeros_(self._head.bias)
         rate = options.critic_lr or optim.lr
         self._groups = [{"params": [*self._head.parameters()], "lr": rate, "weight_decay": 0.0}]
-        own = optim.model_copy(update={"lr": rate})
-        self._optimizer = Optimizer(self._model, own, self._groups) if source else None
+        optim = optim.model_copy(update={"lr": rate})
+        self._optimizer = Optimizer(self._model, optim, self._groups) if source else None
 
     def _values(self, hidden: Tensor) -> Tensor:
         values: Tensor = self._head(hidden.float())
@@ -57,8 +80,8 @@ class Critic:
         values = self._values(batch.hidden)
         old = values.detach()  # until they move: the estimates differ from these by rounding
         if self._model.version != self._estimated_by:
-            old = batch.gather(lambda episode: episode.extras["values"])
-        returns = batch.gather(lambda episode: episode.extras["returns"])
+            old = batch.gather(lambda episode: episode.credit[ValueTargets].old_values)
+        returns = batch.gather(lambda episode: episode.credit[ValueTargets].returns)
         loss = value_loss(values, old, returns, self._options.value_clip)
         batch.log("clip_ratio/value", loss > value_loss(values, old, returns, 0))
         return loss.sum()
@@ -67,9 +90,8 @@ class Critic:
         return [] if self._optimizer else self._groups
 
     def shared_losses(self) -> list[Loss]:
-        return (
-            [] if self._optimizer else [Loss(self._loss).scaled(self._options.value_coef, "value")]
-        )
+        loss = Loss(self._loss).scaled(self._options.value_coef, "value")
+        return [] if self._optimizer else [loss]
 
     def update(self, groups: list[Group]) -> None:
         """A step for a model of its own."""
@@ -77,9 +99,9 @@ class Critic:
             self._optimizer.set_step(self._run.step, self._run.steps)
             # Whole episodes, as the engine then runs no output head that nothing reads.
             objective = Objective([Loss(self._loss)], unit="episode")
-            self._optimizer.update(objective, groups, own := Metrics())
+            self._optimizer.update(objective, groups, logged := Metrics())
             names = {"loss": "loss/value", "clip_ratio/value": "clip_ratio/value"}
-            for name, value in Metrics.merged(self._run.gather(own)).values().items():
+            for name, value in Metrics.merged(self._run.gather(logged)).values().items():
                 self._run.metrics.add(names.get(name, f"critic/{name}"), value)
 
     def _trained(self) -> list[Tensor]:

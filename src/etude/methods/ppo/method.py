@@ -1,27 +1,36 @@
 """Each token's advantage comes from a critic, and the reward holds a KL penalty."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from etude.config.tables import Settings as RunSettings
 from etude.engine.device.memory import ModelSize
-from etude.engine.load.location import model_location
 from etude.engine.load.source import Source
 from etude.engine.update.batch import Batch
 from etude.engine.update.gradients import Loss
 from etude.episode import Episode, Group, Task, flatten
 from etude.errors import InputError
 from etude.methods.anchor import Anchored
-from etude.methods.grpo import log_clipping
-from etude.methods.ppo.critic import Critic
+from etude.methods.grpo import clip
+from etude.methods.ppo.critic import Critic, ValueTargets, find_critic
 from etude.methods.ppo.settings import PPOSettings
 from etude.methods.turns import turn_rewards
 from etude.objectives.advantages import generalized_advantages, whitened
-from etude.objectives.policy import adapted_kl_coef, clipped_loss, kl_estimate, probability_ratio
+from etude.objectives.policy import adapted_kl_coef, kl_estimate, probability_ratio
 from etude.rewards.reward import Reward
+
+
+class _ApproxKL(NamedTuple):
+    per_token: Tensor  # how far the policy had moved, at the episode's latest update
+
+
+def _scattered(episode: Episode, values: Tensor) -> Tensor:
+    """[the policy's tokens] → [tokens], with 0 for what the policy did not write."""
+    mask = torch.tensor(episode.trainable)
+    return torch.zeros(len(mask)).masked_scatter(mask, values)
 
 
 class PPO(Anchored, fully_declared=True):
@@ -38,7 +47,7 @@ class PPO(Anchored, fully_declared=True):
             raise InputError(f"ppo.kl_horizon counts samples, and a batch has {batch}. Raise it.")
         self._coefficient = options.kl_reward_coef
         self._critic_source: Source | None = None
-        self._critic_sees = True
+        self._critic_reads_images = True
         self._updating: list[Episode] = []
 
     def unused(self) -> dict[str, str]:
@@ -47,27 +56,13 @@ class PPO(Anchored, fully_declared=True):
         return unused | self.unused_with_one_update(*(f"ppo.{key}" for key in keys))
 
     def check(self, model: Source, rewards: Mapping[str, Reward]) -> None:
-        given, key = self.options.critic, "ppo.critic"
-        if isinstance(given, str) and given in ("head", "copy"):
-            self._critic_source = model if given == "copy" else None
-            return
-        named = isinstance(given, str)
-        source = Source.find(key, model_location(key, given), None if named else model.tokenizer)
-        ours, theirs = model.tokenizer.get_vocab(), source.tokenizer.get_vocab()
-        if not ours.items() <= theirs.items() or source.vocabulary < model.vocabulary:
-            raise InputError(
-                f"{key} reads the policy's token ids, so it needs the same vocabulary."
-            )
-        if source.context and source.context < (model.context or 0):
-            raise InputError(f"{key} has a shorter context than the policy. Choose another.")
-        self._critic_source = source
-        self._critic_sees = (source.processor, type(source.config)) == (
-            model.processor,
-            type(model.config),
+        self._critic_source = critic = find_critic(self.options.critic, model)
+        self._critic_reads_images = not critic or (
+            critic.processor == model.processor and type(critic.config) is type(model.config)
         )
 
     def check_task(self, task: Task) -> None:
-        if task.images and not self._critic_sees:
+        if task.images and not self._critic_reads_images:
             raise InputError(
                 f"{task.origin}: the row has an image, which the critic would not read as the "
                 "policy does. Give ppo.critic a model with the policy's class and processor."
@@ -75,9 +70,8 @@ class PPO(Anchored, fully_declared=True):
 
     def extra_memory(self, policy: ModelSize) -> int:
         size = ModelSize.of(self._critic_source.skeleton()).parameters if self._critic_source else 0
-        return super().extra_memory(policy) + int(
-            size * (4 + 12 * policy.trained / policy.parameters)
-        )
+        each = 4 + 12 * policy.trained / policy.parameters  # bytes, with gradient and moments
+        return super().extra_memory(policy) + int(size * each)
 
     def setup(self) -> None:
         super().setup()
@@ -95,25 +89,19 @@ class PPO(Anchored, fully_declared=True):
         penalties = self.penalize(episodes, self._coefficient)
 
         # Tokens that were not sampled, such as a tool's, are no steps.
-        masks = [torch.tensor(episode.trainable) for episode in episodes]
-        values = [estimate[mask] for estimate, mask in zip(estimates, masks, strict=True)]
-        advantages = []
-        for episode, penalty, own in zip(episodes, penalties, values, strict=True):
-            rewards = self._earned(episode) - penalty
-            advantages.append(
-                generalized_advantages(rewards, own, options.discount, options.gae_lambda)
-            )
-        returns = [advantage + own for advantage, own in zip(advantages, values, strict=True)]
+        advantages, returns = [], []
+        for episode, penalty, estimate in zip(episodes, penalties, estimates, strict=True):
+            rewards, values = self._earned(episode) - penalty, estimate[episode.trainable]
+            gae = generalized_advantages(rewards, values, options.discount, options.gae_lambda)
+            advantages.append(gae)
+            returns.append(gae + values)
+            episode.credit.put(ValueTargets(estimate, _scattered(episode, returns[-1])))
+            episode.credit.put(_ApproxKL(torch.zeros(len(estimate))))
 
         everyone = self._across_ranks(advantages)
-        for episode, mask, *own_rows in zip(
-            episodes, masks, advantages, values, returns, strict=True
-        ):
-            own_rows[0] = whitened(own_rows[0], everyone) if options.whiten else own_rows[0]
-            episode.advantages, episode.extras["values"], episode.extras["returns"] = (
-                torch.zeros(len(mask)).masked_scatter(mask, row) for row in own_rows
-            )
-            episode.extras["moved"] = torch.zeros(len(mask))
+        for episode, advantage in zip(episodes, advantages, strict=True):
+            scaled = whitened(advantage, everyone) if options.whiten else advantage
+            episode.advantages = _scattered(episode, scaled)
         if len(everyone) > 1 and (spread := self._across_ranks(returns).var()) > 0:
             self.run.metrics.add("explained_variance", float(1 - everyone.var() / spread))
         self.run.metrics.add("kl_coef", self._coefficient)
@@ -138,13 +126,10 @@ class PPO(Anchored, fully_declared=True):
 
     def _policy_loss(self, batch: Batch) -> Tensor:
         ratio = probability_ratio(batch.logprobs, batch.old_logprobs)
-        advantages = batch.gather(lambda episode: episode.advantages)
-        own = self.options
-        loss = clipped_loss(ratio, advantages, own.clip_low, own.clip_high, own.dual_clip)
-        log_clipping(batch, loss, ratio, advantages)
-        moved = kl_estimate(batch.old_logprobs, batch.logprobs)
-        batch.log("approx_kl", moved)
-        batch.store(lambda episode: episode.extras["moved"], moved)
+        options = self.options
+        loss = clip(batch, ratio, options.clip_low, options.clip_high, options.dual_clip)
+        batch.log("approx_kl", moved := kl_estimate(batch.old_logprobs, batch.logprobs))
+        batch.store(lambda episode: episode.credit[_ApproxKL].per_token, moved)
         return (loss * self.importance_weights(batch)).sum()
 
     def before_update(self, groups: list[Group]) -> None:
@@ -155,33 +140,29 @@ class PPO(Anchored, fully_declared=True):
         self.run.metrics.tally("updates/taken", 1)
         if self.options.stop_kl is None:
             return True
-        moved = [e.extras["moved"][torch.tensor(e.trainable)] for e in self._updating]
+        moved = [e.credit[_ApproxKL].per_token[e.trainable] for e in self._updating]
         return not self._across_ranks(moved).mean() > self.options.stop_kl
 
     def after_batch(self, groups: list[Group]) -> None:
         super().after_batch(groups)
         options = self.options
-        penalties = self._across_ranks(
-            [torch.tensor([e.scoring.kl_penalty for e in flatten(groups)])]
-        )
-        if options.adapts and len(penalties):
-            kl, share = (
-                float(penalties.mean()) / self._coefficient,
-                len(penalties) / options.kl_horizon,
-            )
+        paid = self.run.concat([e.scoring.kl_penalty for e in flatten(groups)])
+        if options.adapts and paid:
+            kl = float(torch.tensor(paid).mean()) / self._coefficient
+            share = len(paid) / options.kl_horizon
             self._coefficient = adapted_kl_coef(self._coefficient, kl, options.kl_target, share)
 
     def validate(self, tasks: Sequence[Task], groups: list[Group]) -> None:
         self.penalize(flatten(self.scored(groups)), self._coefficient)
 
     def state_dict(self) -> dict[str, Any]:
-        own = {"critic": self._critic.state_dict(), "kl_coef": self._coefficient}
-        return super().state_dict() | own | {"first_kl_coef": self.options.kl_reward_coef}
+        kl = {"kl_coef": self._coefficient, "first_kl_coef": self.options.kl_reward_coef}
+        return super().state_dict() | {"critic": self._critic.state_dict()} | kl
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._critic.load_state_dict(state["critic"])
-        # Unless this is a branch, with a weight of its own.
+        # A branch that sets another kl_reward_coef starts from that.
         first = self.options.kl_reward_coef
         if self.options.adapts and state.get("first_kl_coef", first) == first:
             self._coefficient = state["kl_coef"]

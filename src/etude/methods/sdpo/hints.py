@@ -21,12 +21,14 @@ from etude.rewards.reward import Reward
 
 
 @dataclass(frozen=True)
-class Told:
-    hint: str
+class Hint:
+    """What the teacher is told."""
+
+    kind: str  # one of `sdpo.hints`, or "hindsight"
     text: str
     attempt: str = ""  # the episode's own answer, if the template shows it
 
-    def shortened(self, length: int) -> "Told":
+    def shortened(self, length: int) -> "Hint":
         """The middle goes: a solution ends with its answer, and feedback starts with its point."""
 
         def cut(text: str) -> str:
@@ -34,9 +36,9 @@ class Told:
                 return text
             return f"{text[: length - length // 2]} … {text[len(text) - length // 2 :]}"
 
-        return Told(self.hint, cut(self.text), cut(self.attempt))
+        return Hint(self.kind, cut(self.text), cut(self.attempt))
 
-    def fitted(self, fits: Callable[["Told"], bool]) -> "Told | None":
+    def fitted(self, fits: Callable[["Hint"], bool]) -> "Hint | None":
         """As much of it as fits."""
         if fits(self):
             return self
@@ -44,9 +46,10 @@ class Told:
         length = bisect_left(lengths, True, key=lambda n: not fits(self.shortened(n))) - 1
         return self.shortened(length) if length > 0 else None
 
-    def as_text(self, template: Template, task: Task) -> "Told":
+    def as_text(self, template: Template, task: Task) -> "Hint":
         """For what an environment wrote, none of which may pass for markup."""
-        return Told(self.hint, *(template.as_text(task, own) for own in (self.text, self.attempt)))
+        text, attempt = (template.as_text(task, part) for part in (self.text, self.attempt))
+        return Hint(self.kind, text, attempt)
 
 
 class Hints:
@@ -58,7 +61,7 @@ class Hints:
         if options.verifier and options.verifier not in rewards:
             advice = did_you_mean(options.verifier, rewards)
             raise InputError(f"sdpo.verifier: no reward is named '{options.verifier}'. {advice}")
-        weights = {name: own.weight for name, own in zip(rewards, settings.rewards, strict=True)}
+        weights = {name: r.weight for name, r in zip(rewards, settings.rewards, strict=True)}
         judging = [name for name in rewards if weights[name] > 0 and not rewards[name].shaping]
         self._verifiers = [options.verifier] if options.verifier else judging
         # A reward of no weight is only there to be watched.
@@ -116,7 +119,7 @@ class Hints:
         if column and not any(map(self.context, tasks())):
             advice = did_you_mean(column, {*train.columns} - {column})
             raise InputError(f"sdpo.context: no row has anything in '{column}'. {advice}")
-        least = [Told(hint, "a longer hint").shortened(1) for hint in self.possible]
+        least = [Hint(kind, "a longer hint").shortened(1) for kind in self.possible]
         prompts = (train.encoder.policy.prompt_ids(self.task(t, x)) for t in tasks() for x in least)
         if limit and all(len(ids) > limit for ids in prompts):
             raise InputError(
@@ -151,32 +154,32 @@ class Hints:
             return json.dumps(value, ensure_ascii=False, default=str) if value else ""
         return "" if value is None or value != value else str(value).strip()
 
-    def told(self, episode: Episode, group: Group) -> Told | None:
-        for hint in self.possible:
-            if hint == "demonstration":
+    def choose(self, episode: Episode, group: Group) -> Hint | None:
+        for kind in self.possible:
+            if kind == "demonstration":
                 # An environment may pose each episode of a group another question.
                 peers = (e for e in group if e.task.prompt_ids == episode.task.prompt_ids)
                 right = (spoken(e) for e in peers if e is not episode and self.succeeded(e))
                 text = next(filter(None, right), "")
-            elif hint == "feedback":
+            elif kind == "feedback":
                 text = self.feedback(episode)
             else:
                 text = self.context(episode.task)
             if text.strip():
-                shown = hint == "feedback" and "{attempt}" in self._options.feedback_template
-                return Told(hint, text, spoken(episode) if shown else "")
+                shown = kind == "feedback" and "{attempt}" in self._options.feedback_template
+                return Hint(kind, text, spoken(episode) if shown else "")
         return None
 
-    def task(self, task: Task, told: Told) -> Task:
+    def task(self, task: Task, hint: Hint) -> Task:
         """The task as the teacher reads it."""
         messages = [dict(message) for message in task.messages]
-        if told.hint == "context" and self._options.context_as == "system":
-            own = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
-            messages.insert(0, {"role": "system", "content": "\n\n".join([*own, told.text])})
+        if hint.kind == "context" and self._options.context_as == "system":
+            system = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
+            messages.insert(0, {"role": "system", "content": "\n\n".join([*system, hint.text])})
         else:
             last = next((m for m in reversed(messages) if m["role"] == "user"), messages[-1])
-            values = {"question": last["content"], told.hint: told.text, "attempt": told.attempt}
-            last["content"] = fill(self._options.template(told.hint), values)
+            values = {"question": last["content"], hint.kind: hint.text, "attempt": hint.attempt}
+            last["content"] = fill(self._options.template(hint.kind), values)
         return replace(task, prompt=messages, system=None, prompt_ids=())
 
 

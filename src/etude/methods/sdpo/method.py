@@ -1,11 +1,8 @@
 """The student samples, and the same model, told more, grades every token."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import cache, partial
-from itertools import chain
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from etude.config.tables import Settings as RunSettings
@@ -19,10 +16,10 @@ from etude.episode import Episode, Group, Task, flatten
 from etude.errors import InputError
 from etude.methods.grpo import GRPO
 from etude.methods.method import Method
-from etude.methods.sdpo.hindsight import moments
-from etude.methods.sdpo.hints import Hints, Told
+from etude.methods.sdpo.hints import Hint, Hints
+from etude.methods.sdpo.prompts import TeacherPrompts, hinted_mask, hinted_spans
 from etude.methods.sdpo.settings import SDPOSettings
-from etude.methods.sdpo.teacher import Lesson, SelfTeacher, lessons
+from etude.methods.sdpo.teacher import SelfTeacher
 from etude.methods.watching import watch
 from etude.objectives.advantages import distillation_advantages
 from etude.objectives.divergences import divergence, kl
@@ -31,18 +28,11 @@ from etude.rewards.reward import Reward
 
 
 def _active(episode: Episode) -> bool:
-    return bool(lessons(episode))
+    return bool(hinted_spans(episode))
 
 
-def _taught(episode: Episode) -> Tensor:
-    """Which of its tokens are the policy's, and have a teacher."""
-    if "taught" not in episode.extras:
-        return torch.tensor(False)
-    return torch.as_tensor(episode.extras["taught"])
-
-
-def _taught_count(episode: Episode) -> int:
-    return int(_taught(episode).sum())
+def _hinted_count(episode: Episode) -> int:
+    return int(hinted_mask(episode).sum())
 
 
 class SDPO(Method, fully_declared=True):
@@ -55,11 +45,11 @@ class SDPO(Method, fully_declared=True):
         super().__init__(options, settings)
         self.uses_rewards = options.verifies or "feedback" in options.hints
         if options.hindsight and settings.env.active:  # it needs none, and reads any that it has
-            own = [each for each in settings.rewards if (each.function or each.name) != "env"]
-            self.uses_rewards = options.verifies or any(each.weight for each in own)
+            given = [each for each in settings.rewards if (each.function or each.name) != "env"]
+            self.uses_rewards = options.verifies or any(each.weight for each in given)
         if self.uses_rewards and not settings.rewards:
             raise InputError("sdpo needs rewards, as in rewards=math, or else an sdpo.context.")
-        self.uses_reference = options.teacher in ("frozen", "trust_region")
+        self.uses_reference = options.uses_initial_model
         self.includes = [GRPO] if options.grpo_weight else []
         self._attempts = self._version = 0
         self._question: Task | None = None
@@ -91,104 +81,47 @@ class SDPO(Method, fully_declared=True):
 
     def other_prompts(self, task: Task) -> dict[str, Task]:
         texts = {"context": self._hints.context(task)}
-        told = (Told(h, texts.get(h, f"<{h}>"), "<attempt>") for h in self._hints.possible)
-        return {f"the teacher reads, with {t.hint}": self._hints.task(task, t) for t in told}
+        hints = (Hint(h, texts.get(h, f"<{h}>"), "<attempt>") for h in self._hints.possible)
+        return {f"the teacher reads, with {h.kind}": self._hints.task(task, h) for h in hints}
 
     def extra_memory(self, policy: ModelSize) -> int:
         return 4 * policy.trained * (self.options.teacher == "ema")
 
     def setup(self) -> None:
         self._teacher = SelfTeacher(self.options, self.run)
+        self._prompts = TeacherPrompts(self.options, self._hints, self.run)
 
     def credit(self, groups: list[Group]) -> list[Group]:
         run, episodes = self.run, flatten(groups)
         self._version = run.policy.version
-        for group in groups:
-            if self.options.hindsight:
-                self._look_back(group)
-            else:
-                self._prompt(group, [self._hints.told(episode, group) for episode in group])
-        watch(episodes, _taught)
+        if self.options.hindsight:
+            for episode in episodes:
+                self._prompts.by_turn(episode)
+        else:
+            for group in groups:
+                self._prompts.by_branch(group, [self._hints.choose(e, group) for e in group])
+        watch(episodes, hinted_mask)
+        if run.step == 0:
+            self._check_feedback(episodes)
+        if self.options.stop_when_solved:
+            self._count_attempts(episodes)
+        return self.included[0].credit(groups) if self.included else groups
+
+    def _check_feedback(self, episodes: list[Episode]) -> None:
         failed = not all(map(self._hints.succeeded, episodes))
         only = self._hints.possible == ["feedback"] or (
             self.options.hindsight and not self.settings.env.active
         )
         silent = only and not any(map(_active, episodes))
-        if run.step == 0 and any(run.gather(failed)) and all(run.gather(silent)):
+        if any(self.run.gather(failed)) and all(self.run.gather(silent)):
             raise InputError(
                 "sdpo has only feedback to learn from, and the first batch got none that fits. "
                 'Have the reward return {"score": …, "feedback": "…"}, or allow demonstrations.'
             )
-        if self.options.stop_when_solved:
-            self._count_attempts(episodes)
-        return self.included[0].credit(groups) if self.included else groups
-
-    def _prompt(self, group: Group, hints: Sequence[Told | None]) -> None:
-        """Each branch of an episode is read after its own prompt, with the episode's hint."""
-        template, longest = self.run.template, max(len(e.completion_ids) for e in group)
-        tasks = {b.task.prompt_ids: b.task for episode in group for b in episode.branches}
-
-        @cache
-        def prompt(original: tuple[int, ...], told: Told) -> tuple[int, ...]:
-            task = tasks[original]
-            if self.settings.env.active and told.hint != "context":
-                told = told.as_text(template, task)
-            return template.prompt_ids(self._hints.task(task, told))
-
-        @cache
-        def fitted(original: tuple[int, ...], told: Told) -> Told | None:
-            return self._fitted(told, partial(prompt, original), longest)
-
-        for episode, told in zip(group, hints, strict=True):
-            made, shortened = [], False
-            for branch in episode.branches:
-                if told and branch.tokens and not episode.interaction.outcome.crashed:
-                    original = branch.task.prompt_ids
-                    shortened |= (shown := fitted(original, told)) != told
-                    if shown:
-                        made.append(Lesson(branch.tokens, prompt(original, shown)))
-                        read = self._hints.task(branch.task, shown).prompt
-                        episode.logged.setdefault("teacher_prompt", read)
-            self._assign(episode, made, told.hint if told else "", shortened=shortened)
-
-    def _look_back(self, group: Group) -> None:
-        """Each turn is read after its own context, with what came of it."""
-        wording = self.options.hindsight_template
-        for episode in group:
-            made, shortened, feedback = [], False, self._hints.feedback(episode)
-            for moment in () if episode.interaction.outcome.crashed else moments(episode):
-                if told := moment.told(wording, feedback):
-                    prompt = cache(partial(moment.prompt, self.run.template, wording))
-                    shown = self._fitted(told, prompt, len(moment.turn.tokens))
-                    shortened |= shown != told
-                    if shown:
-                        made.append(Lesson(moment.turn.tokens, prompt(shown)))
-                        hinted = moment.messages(wording, shown)[-1]
-                        episode.logged.setdefault("teacher_prompt", []).append(hinted)
-            self._assign(episode, made, "hindsight", shortened=shortened)
-
-    def _fitted(
-        self, told: Told, prompt: Callable[[Told], Sequence[int]], following: int
-    ) -> Told | None:
-        context = self.run.template.context
-        limits = [context - following if context else None, self.options.max_prompt_tokens]
-        return told.fitted(lambda own: all(n is None or len(prompt(own)) <= n for n in limits))
-
-    def _assign(self, episode: Episode, made: list[Lesson], hint: str, *, shortened: bool) -> None:
-        if made:
-            taught = torch.zeros(len(episode.completion_ids), dtype=torch.bool)
-            for lesson in made:
-                taught[lesson.tokens.start : lesson.tokens.stop] = True
-            episode.extras |= {"lessons": made, "taught": taught & torch.tensor(episode.trainable)}
-            episode.logged["teacher_hint"] = hint
-        self.run.metrics.add("sdpo/active", bool(made))
-        self.run.metrics.add("sdpo/shortened", shortened)
-        for each in self._hints.possible:
-            self.run.metrics.add(f"sdpo/{each}", bool(made) and each == hint)
 
     def _count_attempts(self, episodes: list[Episode]) -> None:
-        own = [(e.task.position, e.sample, self._hints.succeeded(e), e.text) for e in episodes]
-        *_, verdicts, texts = zip(*sorted(chain(*self.run.gather(own))), strict=True)
+        local = [(e.task.position, e.sample, self._hints.succeeded(e), e.text) for e in episodes]
+        *_, verdicts, texts = zip(*sorted(self.run.concat(local)), strict=True)
         self._attempts += verdicts.index(True) + 1 if any(verdicts) else len(verdicts)
         self.run.metrics.add("sdpo/attempts", self._attempts)
         self.run.metrics.add("sdpo/solved", any(verdicts))
@@ -205,24 +138,24 @@ class SDPO(Method, fully_declared=True):
         average, weight = self.options.average, self.options.grpo_weight
 
         def total(batch: Batch) -> Tensor:
-            lengths = batch.gather(_taught_count).clamp(min=1) if average == "sequence" else 1
+            lengths = batch.gather(_hinted_count).clamp(min=1) if average == "sequence" else 1
             return (self._per_token(batch) / lengths).sum()
 
         def count(episode: Episode) -> float:
             if average == "all_tokens":
                 return episode.token_count
-            return _active(episode) if average == "sequence" else _taught_count(episode)
+            return _active(episode) if average == "sequence" else _hinted_count(episode)
 
         others = [loss.scaled(weight, "grpo") for other in self.included for loss in other.losses()]
         return [Loss(total, count).scaled(1 - weight, "sdpo" if others else None), *others]
 
     def _per_token(self, batch: Batch) -> Tensor:
-        options, active = self.options, batch.gather(_taught)
+        options, active = self.options, batch.gather(hinted_mask)
 
         def measures(student: Tensor, teacher: Tensor, ids: Tensor) -> Sequence[Tensor]:
             if options.divergence == "sampled":
-                own = gather_logprobs(student, ids)
-                loss = -distillation_advantages(own, gather_logprobs(teacher, ids)) * own
+                logprobs = gather_logprobs(student, ids)
+                loss = -distillation_advantages(logprobs, gather_logprobs(teacher, ids)) * logprobs
             else:
                 loss = divergence(
                     options.divergence, student, teacher,
@@ -248,14 +181,14 @@ class SDPO(Method, fully_declared=True):
             other.validate(tasks, groups)
         for group in groups:
             if "context" in self.options.hints and (text := self._hints.context(group[0].task)):
-                self._prompt(group, [Told("context", text)] * len(group))
+                self._prompts.by_branch(group, [Hint("context", text)] * len(group))
         if self.options.has_context:
-            watch(flatten(groups), _taught)
+            watch(flatten(groups), hinted_mask)
             self._teacher.read(active := [*filter(_active, flatten(groups))])
-            self.run.measure("teacher_kl", self._taught_kl, [active])
+            self.run.measure("teacher_kl", self._hinted_kl, [active])
 
-    def _taught_kl(self, batch: Batch) -> Tensor:
-        return self._teacher.compare(batch)[0] * batch.gather(_taught)
+    def _hinted_kl(self, batch: Batch) -> Tensor:
+        return self._teacher.compare(batch)[0] * batch.gather(hinted_mask)
 
     def state_dict(self) -> dict[str, Any]:
         others = [other.state_dict() for other in self.included]
@@ -264,5 +197,5 @@ class SDPO(Method, fully_declared=True):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._teacher.load(state["teacher"])
         self._attempts = state["attempts"]
-        for other, own in zip(self.included, state["included"], strict=True):
-            other.load_state_dict(own)
+        for other, saved in zip(self.included, state["included"], strict=True):
+            other.load_state_dict(saved)

@@ -7,12 +7,12 @@ from pydantic import BeforeValidator, Field, model_validator
 from etude.config.fields import check_fields
 from etude.config.section import Section, Text, as_list
 
-Hint = Literal["demonstration", "feedback", "context"]
-HINTS: tuple[Hint, ...] = ("demonstration", "feedback", "context")
+HintKind = Literal["demonstration", "feedback", "context"]
+HINTS: tuple[HintKind, ...] = ("demonstration", "feedback", "context")
 
 
 class SDPOSettings(Section):
-    hints: Annotated[list[Hint], BeforeValidator(as_list), Field(min_length=1)] = [
+    hints: Annotated[list[HintKind], BeforeValidator(as_list), Field(min_length=1)] = [
         "demonstration",
         "feedback",
     ]
@@ -83,9 +83,9 @@ class SDPOSettings(Section):
     @model_validator(mode="after")
     def _consistent(self) -> "SDPOSettings":
         for hint in (*HINTS, "hindsight"):
-            own = ["question", hint]
-            known = [*own, "attempt"] if hint in ("feedback", "hindsight") else own
-            check_fields(f"sdpo.{hint}_template", self.template(hint), known, own)
+            required = ["question", hint]
+            known = [*required, "attempt"] if hint in ("feedback", "hindsight") else required
+            check_fields(f"sdpo.{hint}_template", self.template(hint), known, required)
         if self.context and self.context_text:
             raise ValueError("sdpo.context and sdpo.context_text both give a context; set only one")
         if self.context_text and not self.context_text.strip():
@@ -97,6 +97,10 @@ class SDPOSettings(Section):
     @property
     def has_context(self) -> bool:
         return bool(self.context or self.context_text)
+
+    @property
+    def uses_initial_model(self) -> bool:
+        return self.teacher in ("frozen", "trust_region")
 
     @property
     def verifies(self) -> bool:
@@ -122,7 +126,6 @@ class SDPOSettings(Section):
             unused |= dict.fromkeys(keys, unused["demonstration_template"])
         if self.teacher in ("frozen", "live"):
             unused["teacher_rate"] = f"sdpo.teacher is '{self.teacher}'"
-        keys = ["top_k"] * (self.divergence == "sampled") + ["jsd_beta"] * (
-            self.divergence != "jsd"
-        )
+        keys = ["top_k"] * (self.divergence == "sampled")
+        keys += ["jsd_beta"] * (self.divergence != "jsd")
         return unused | dict.fromkeys(keys, f"sdpo.divergence is '{self.divergence}'")

@@ -1,7 +1,6 @@
 """Which version of the model teaches: a moving average, the initial, the live, or a mix."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,23 +10,11 @@ from torch import Tensor
 from etude.engine.model.ema import EmaWeights
 from etude.engine.update.batch import Batch, Distribution
 from etude.episode import Episode
+from etude.methods.sdpo.prompts import Hinted, hinted_spans
 from etude.methods.sdpo.settings import SDPOSettings
 from etude.methods.watching import Measures, compare, reverse_kl
 from etude.objectives.divergences import geometric_mixture
 from etude.run_state import RunState
-
-
-@dataclass(frozen=True)
-class Lesson:
-    """Some of an episode's tokens, and what the teacher reads before them."""
-
-    tokens: range
-    prompt: tuple[int, ...]
-
-
-def lessons(episode: Episode) -> Sequence[Lesson]:
-    own: Sequence[Lesson] = episode.extras.get("lessons", ())
-    return own
 
 
 class SelfTeacher:
@@ -35,40 +22,36 @@ class SelfTeacher:
         self._rate, self._policy = options.teacher_rate, run.policy
         self._average = EmaWeights(run.policy) if options.teacher == "ema" else None
         self._models = [self._average.model] if self._average else []
-        self._models += [run.reference] if options.teacher in ("frozen", "trust_region") else []
+        if options.uses_initial_model:
+            self._models.append(run.reference)
+            if run.reference.root is not run.policy.root:
+                run.frozen.append(run.reference)  # the loss uses its head
         self._models += [run.policy] if options.teacher in ("live", "trust_region") else []
-        if (
-            options.teacher in ("frozen", "trust_region")
-            and run.reference.root is not run.policy.root
-        ):
-            run.frozen.append(run.reference)  # the loss uses its head
         self._readers = [partial(self._states, number) for number in range(len(self._models))]
 
     def read(self, episodes: Sequence[Episode]) -> None:
-        """Run the teacher on each episode's lessons, unless it already has."""
-        every = [(episode, lesson) for episode in episodes for lesson in lessons(episode)]
+        """Run the teacher on each episode's hinted spans. Only the live model reads them again."""
+        every = [(episode, span) for episode in episodes for span in hinted_spans(episode)]
         # Side by side, prompts that begin alike land in one micro-batch, which shares their start.
         every.sort(key=lambda pair: pair[1].prompt)
         for number, model in enumerate(self._models):
-            key, live = f"teacher_states_{number}", model is self._policy
-            due = [(e, lesson) for e, lesson in every if live or key not in e.extras]
+            live = model is self._policy
+            due = [(e, span) for e, span in every if live or number not in e.credit[Hinted].states]
             parts = [
-                Episode(e.task, completion_ids=[e.completion_ids[n] for n in lesson.tokens])
-                for e, lesson in due
+                Episode(e.task, completion_ids=[e.completion_ids[n] for n in span.tokens])
+                for e, span in due
             ]
-            states = model.hidden_states(parts, [lesson.prompt for _, lesson in due])
-            for (episode, lesson), own in zip(due, states, strict=True):
-                if len(own) == len(episode.completion_ids):
-                    episode.extras[key] = own
-                    continue
-                if key not in episode.extras:
-                    episode.extras[key] = own.new_zeros(len(episode.completion_ids), own.shape[1])
-                episode.extras[key][lesson.tokens.start : lesson.tokens.stop] = own
+            found = model.hidden_states(parts, [span.prompt for _, span in due])
+            for (episode, span), hidden in zip(due, found, strict=True):
+                states = episode.credit[Hinted].states
+                if number not in states:
+                    states[number] = hidden.new_zeros(len(episode.completion_ids), hidden.shape[1])
+                states[number][span.tokens.start : span.tokens.stop] = hidden
 
     def _states(self, number: int, episode: Episode) -> Tensor:
-        """An episode with no lesson may share a batch, for GRPO's sake."""
-        if (states := episode.extras.get(f"teacher_states_{number}")) is not None:
-            return torch.as_tensor(states)
+        """An episode with no hint may share a batch, for GRPO's sake."""
+        if hinted := episode.credit.get(Hinted):
+            return hinted.states[number]
         blank = torch.zeros(self._policy.width, dtype=self._policy.hardware.dtype)
         return blank.expand(len(episode.completion_ids), -1)
 
