@@ -32,8 +32,8 @@ class Reinforce(etude.Method):
         return [etude.Loss(total)]
 
     def after_batch(self, groups):
-        own = [episode.reward for group in groups for episode in group]
-        if rewards := [reward for rank in self.run.gather(own) for reward in rank]:
+        local = [episode.reward for group in groups for episode in group]
+        if rewards := [reward for rank in self.run.gather(local) for reward in rank]:
             mean = sum(rewards) / len(rewards)
             self.baseline += (1 - self.options.momentum) * (mean - self.baseline)
         self.run.metrics.add("baseline", self.baseline)

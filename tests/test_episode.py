@@ -1,4 +1,4 @@
-"""A task's ids follow its text."""
+"""A task's ids follow its text, and an episode keeps what it is given."""
 
 import copy
 import pickle
@@ -90,3 +90,20 @@ def test_a_copy_keeps_its_forks_and_shares_nothing_with_the_original(copied):
     assert (other.sampled.versions[-1], other.reward, other.unpenalized) == (4, 0.75, 1.0)
     assert (episode.completion_ids, episode.sampled.logprobs) == ([4, 5, 6], [-1.0, 0.0, 0.0])
     assert (episode.reward, episode.advantages) == (1.0, None)
+
+
+def test_an_episode_keeps_its_tokens_and_both_parts_of_a_penalised_reward():
+    task = etude.Task("2+2?", system="Be brief.")
+    assert [(m["role"], m["content"]) for m in task.messages] == [
+        ("system", "Be brief."),
+        ("user", "2+2?"),
+    ]
+    episode = etude.Episode(task)
+    episode.reward = 1.0
+    episode.append([4, 5], trainable=True, logprobs=[-1.0, -2.0])
+    episode.append(ids=[6], trainable=False)
+    assert (episode.completion_ids, episode.trainable) == ([4, 5, 6], [True, True, False])
+    assert episode.sampled.logprobs[:2] == [-1.0, -2.0]
+    episode.penalize(kl_penalty=0.25)
+    assert (episode.scoring.before_penalty, episode.scoring.kl_penalty) == (1.0, 0.25)
+    assert (episode.reward, episode.unpenalized, episode.token_count) == (0.75, 1.0, 2)

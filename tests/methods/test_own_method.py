@@ -1,10 +1,13 @@
 """A method from outside the package, using the parts of the interface that built-in ones skip."""
 
+import tomllib
+
 import pytest
 import torch
 
 import etude
 
+import oracle
 import tiny
 
 
@@ -83,6 +86,80 @@ def test_summing_over_an_episode_is_refused_when_tokens_may_be_split(tmp_path, m
 def test_its_settings_are_checked(tmp_path):
     with pytest.raises(etude.InputError, match=r"Did you mean 'pairs\.stop_after'"):
         train(tmp_path, pairs={"stop_afer": 1})
+
+
+def test_a_section_has_defaults_and_refuses_unknown_keys():
+    class Options(etude.Section):
+        one: int = 1
+        two: int = 2
+
+    options = Options(one="5").with_defaults(one=0, two=0)
+    assert (options.one, options.two, options.unused()) == (5, 0, {})
+    with pytest.raises(ValueError, match="three"):
+        Options(three=3)
+
+
+class Scaled(etude.GRPO):
+    class ExtraSettings(etude.Section):
+        scale: float = 1.0
+
+    def __init__(self, options, settings):
+        super().__init__(options, settings)
+        self.scale = self.extra_options.scale
+
+    def credit(self, groups):
+        for episode in (e for group in super().credit(groups) for e in group):
+            episode.advantages = self.scale * episode.advantages
+            episode.logged["scale"] = self.scale
+        return groups
+
+
+def test_a_subclass_has_a_table_of_its_own_beside_its_parents(tmp_path):
+    shared = {"steps": 1, "rewards": [tiny.varied], "grpo.normalize_std": False}
+    [plain] = etude.train(**tiny.settings("grpo", tmp_path / "plain", **shared)).metrics
+    settings = tiny.settings(Scaled, out := tmp_path / "scaled", **shared)
+    [scaled] = etude.train(**settings, scaled={"scale": 3}).metrics
+    assert scaled["grad_norm"] == pytest.approx(3 * plain["grad_norm"])
+    stored = tomllib.loads((out / "config.toml").read_text())
+    assert (stored["scaled"], stored["grpo"]["normalize_std"]) == ({"scale": 3}, False)
+    assert '"scale": 3' in (out / "samples/train-000001.jsonl").read_text()
+    with pytest.raises(etude.InputError, match=r"scaled\.scale was 3\.0, now 2\.0"):
+        etude.train(**settings | {"steps": 2}, scaled={"scale": 2})
+    with pytest.raises(etude.InputError, match=r"Did you mean 'scaled\.scale'"):
+        etude.train(**settings, scaled={"scael": 2})
+
+
+@pytest.mark.parametrize(
+    ("name", "members", "message"),
+    [
+        ("Mine", {"Settings": Options}, "call it ExtraSettings"),
+        ("Sample", {"ExtraSettings": Options}, r"\[sample\] is taken"),
+        ("GRPO", {"ExtraSettings": Options}, r"\[grpo\] is taken"),
+    ],
+)
+def test_a_table_that_cannot_work_is_refused(name, members, message, tmp_path):
+    with pytest.raises(etude.InputError, match=message):
+        tiny.plan(type(name, (etude.GRPO,), members), tmp_path, rewards=[tiny.varied])
+
+
+def test_it_can_name_its_table(tmp_path):
+    kind = type("Mine", (Pairs,), {"name": "couples"})
+    plan = tiny.plan(kind, tmp_path, rewards=[tiny.varied], couples={"stop_after": 2})
+    assert plan.method.options.stop_after == 2
+
+
+def test_the_policy_scores_its_samples_after_other_prompts(tmp_path):
+    run, plain = tiny.loop("grpo", tmp_path).run, tiny.model()
+    [episodes], prompt = run.sample(run.take(1)), (0, 9, 8)
+    found = run.policy.logprobs(episodes, 1.0, prompts=[prompt] * len(episodes))
+    run.keep_old_logprobs(episodes)
+    for episode, logprobs in zip(episodes, found, strict=True):
+        ids = episode.completion_ids
+        wanted = oracle.after(plain, prompt, ids).log_softmax(-1)[range(len(ids)), ids]
+        torch.testing.assert_close(logprobs, wanted, atol=1e-4, rtol=0)
+        sampled = torch.tensor(episode.sampled.logprobs)
+        torch.testing.assert_close(episode.old_logprobs, sampled, atol=1e-4, rtol=0)
+        torch.testing.assert_close(episode.old_full_logprobs, sampled, atol=1e-4, rtol=0)
 
 
 def losing(total):

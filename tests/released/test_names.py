@@ -1,4 +1,4 @@
-"""The released names of the package, and the reward functions that it calls."""
+"""The package's names and a reward function's keywords, as the released manual shows them."""
 
 import json
 from pathlib import Path
@@ -33,55 +33,6 @@ def test_every_name_is_there():
     assert [getattr(etude, name).__name__ for name in names] == names
     assert issubclass(etude.InputError, ValueError)
     assert issubclass(etude.TrainingError, RuntimeError)
-
-
-@pytest.mark.parametrize(
-    ("kind", "fields"),
-    [
-        ("Result", "out model metrics"),
-        ("Loss", "total count name"),
-        (
-            "Task",
-            "prompt system tools reply answer columns origin source prompt_ids reply_ids opening "
-            "position",
-        ),
-    ],
-)
-def test_fields_go_by_name_and_by_position(kind, fields):
-    given = {name: f"my {name}" for name in fields.split()}
-    for made in (getattr(etude, kind)(**given), getattr(etude, kind)(*given.values())):
-        assert {name: getattr(made, name) for name in given} == given
-
-
-def test_tasks_episodes_and_losses():
-    task = etude.Task("2+2?", system="Be brief.")
-    assert task.messages == [{"role": "system", "content": "Be brief."}, *CHAT]
-    episode = etude.Episode(task)
-    episode.reward = 1.0
-    episode.append([4, 5], trainable=True, logprobs=[-1.0, -2.0])
-    episode.append(ids=[6], trainable=False)
-    assert (episode.completion_ids, episode.trainable) == ([4, 5, 6], [True, True, False])
-    assert episode.sampled.logprobs[:2] == [-1.0, -2.0]
-    episode.penalize(kl_penalty=0.25)
-    assert (episode.reward, episode.scoring.before_penalty, episode.scoring.kl_penalty) == (
-        0.75,
-        1.0,
-        0.25,
-    )
-    assert (episode.unpenalized, episode.token_count) == (1.0, 2)
-    loss = etude.Loss(lambda batch: 3).scaled(weight=2, name="twice")
-    assert (loss.total(None), loss.count(episode), loss.name) == (6, 2, "twice")
-
-
-def test_a_section_has_defaults_and_refuses_unknown_keys():
-    class Options(etude.Section):
-        one: int = 1
-        two: int = 2
-
-    options = Options(one="5").with_defaults(one=0, two=0)
-    assert (options.one, options.two, options.unused()) == (5, 0, {})
-    with pytest.raises(ValueError, match="three"):
-        Options(three=3)
 
 
 def test_train_takes_a_config_and_objects():

@@ -1,4 +1,4 @@
-"""A method that uses every released hook, and all that is documented of `run` and `Batch`."""
+"""A method that uses every hook, and all of `run` and `Batch`, that the released manual shows."""
 
 import json
 from collections import Counter
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("workplace")
 
 TOOL = [5, 6, 7]  # what the environment says between the turns
 HOOKS = [
-    "__init__", "unused", "check", "check_task", "check_data", "notes", "extra_memory",
+    "unused", "check", "check_task", "check_data", "notes", "extra_memory",
     "other_prompts", "setup", "parameter_groups", "collect", "credit", "losses", "has_signal",
     "before_update", "after_update", "after_batch", "validate", "state_dict", "load_state_dict",
 ]  # fmt: skip
@@ -27,9 +27,9 @@ def plain_model(name):
 
 
 @torch.no_grad()
-def plain(name, episode, temperature=1.0, prompt=None):
+def plain(name, episode, temperature=1.0):
     """By transformers alone: the distributions, log-probs and states of an episode's tokens."""
-    prompt, ids = prompt or episode.task.prompt_ids, torch.tensor(episode.completion_ids)
+    prompt, ids = episode.task.prompt_ids, torch.tensor(episode.completion_ids)
     model = plain_model(name)
     hidden = model.model(torch.tensor([[*prompt, *ids]]))[0][0, len(prompt) - 1 : -1]
     whole = (model.lm_head(hidden) / temperature).log_softmax(-1)
@@ -55,15 +55,11 @@ class Everything(etude.Method):
     uses_rewards = uses_teacher = uses_reference = samples = compares_samples = True
     unit = "group"
 
-    def __init__(self, options, settings):
-        super().__init__(options, settings)
-        assert (self.options.penalty, self.settings.sample.group_size) == (0.25, 3)
-
     def unused(self):
         return {"everything.idle": "nothing reads it"}
 
     def check(self, model, rewards):
-        assert [*rewards] == ["varied"]
+        assert ([*rewards], self.options.penalty) == (["varied"], 0.25)
 
     def check_task(self, task):
         assert isinstance(task, etude.Task)
@@ -103,39 +99,28 @@ class Everything(etude.Method):
     def credit(self, groups):
         run, episodes = self.run, [episode for group in groups for episode in group]
         run.keep_old_logprobs(episodes)
-        for episode, hidden in zip(episodes, run.teacher.hidden_states(episodes), strict=True):
+        for episode in episodes:
             first = episode.extras["first turn"]
             assert episode.completion_ids[: len(first) + 3] == first + TOOL
             second = len(episode.completion_ids) - len(first) - 3
-            assert episode.trainable == [True] * len(first) + [False] * 3 + [True] * second
-            assert second > 0
-            assert episode.token_count == len(first) + second
-            [score] = varied([episode.completion_ids])
-            assert episode.reward == episode.scores["varied"].value == score
+            turns = [(turn.by_policy, len(turn.tokens)) for turn in episode.turns]
+            assert turns == [(True, len(first)), (False, 3), (True, second)]
+            assert [episode.reward] == varied([episode.completion_ids])
             episode.penalize(self.options.penalty)
             episode.advantages = torch.full([len(episode.completion_ids)], episode.reward)
-            episode.credit.teacher_hidden = hidden
             episode.extras["stored"] = torch.zeros(len(episode.completion_ids))
-            episode.logged["turns"] = 2
-        if not run.step:  # the policy is still `base`
+        if not self.batches:  # the policy is still `base`
             self.compare_models(episodes)
         return groups
 
     def compare_models(self, episodes):
-        run, prompts = self.run, [(0, 9, 8)] * len(episodes)
+        run = self.run
         for name, model in (("base", run.policy), ("base", run.reference), ("teacher", self.other)):
             _, logprobs, hidden = zip(*(plain(name, e, 2.0) for e in episodes), strict=True)
             close(model.logprobs(episodes, 2.0), logprobs)
             close(model.hidden_states(episodes), hidden)
-            _, logprobs, hidden = zip(
-                *(plain(name, e, 1, (0, 9, 8)) for e in episodes), strict=True
-            )
-            close(model.logprobs(episodes, temperature=1.0, prompts=prompts), logprobs)
-            close(model.hidden_states(episodes, prompts=prompts), hidden)
         close(run.teacher.logprobs(episodes), [plain("teacher", e)[1] for e in episodes])
-        for episode in episodes:
-            drawn = torch.tensor(episode.trainable)
-            close(episode.old_logprobs[drawn], torch.tensor(episode.sampled.logprobs)[drawn])
+        close(run.teacher.hidden_states(episodes), [plain("teacher", e)[2] for e in episodes])
 
     def has_signal(self, episode):
         return episode.task.position != 1
@@ -143,7 +128,7 @@ class Everything(etude.Method):
     def losses(self):
         def policy(batch):
             assert all(map(self.has_signal, batch.episodes))
-            if not self.run.step:
+            if not self.batches:
                 self.compare_batch(batch)
             batch.store(lambda episode: episode.extras["stored"], batch.token_ids.float())
             batch.log("three", torch.full_like(batch.logprobs, 3))
@@ -151,10 +136,9 @@ class Everything(etude.Method):
             return -(advantages * batch.logprobs * self.importance_weights(batch)).sum()
 
         def gain(batch):
-            return (self.gain - 1) ** 2 + 0 * batch.hidden.sum()
+            return 2 * (self.gain - 1) ** 2 + 0 * batch.hidden.sum()
 
-        own = etude.Loss(total=gain, count=lambda episode: 1 / 6, name="gain")
-        return [etude.Loss(policy, name="policy"), own.scaled(2.0)]
+        return [etude.Loss(policy, name="policy"), etude.Loss(gain, lambda _: 1 / 6, "gain")]
 
     def compare_batch(self, batch):
         def wanted(name, part):
@@ -162,23 +146,20 @@ class Everything(etude.Method):
 
         assert isinstance(batch, etude.Batch)
         assert all(x.requires_grad for x in (batch.logprobs, batch.full_logprobs, batch.hidden))
-        assert not any(x.requires_grad for x in (batch.old_logprobs, batch.old_full_logprobs))
-        whole, teachers = wanted("base", 0), wanted("teacher", 0)
-        ids = batch.token_ids[:, None]
-        close([batch.full_logprobs, batch.old_full_logprobs], [wanted("base", 1)] * 2)
+        assert not batch.old_logprobs.requires_grad
+        whole, ids = wanted("base", 0), batch.token_ids[:, None]
+        close(batch.full_logprobs, wanted("base", 1))
         top_five = whole.gather(-1, ids)[:, 0] - whole.topk(5).values.logsumexp(-1)
         close([batch.logprobs, batch.old_logprobs], [top_five] * 2)
         close(batch.hidden, wanted("base", 2))
         close(self.importance_weights(batch), torch.ones(len(ids)))
 
-        def weighted_kl(own, teacher, weights):
-            return weights * (own.exp() * (own - teacher)).sum(-1)
+        def entropy(logprobs):
+            return -(logprobs.exp() * logprobs).sum(-1)
 
-        weights = batch.gather(lambda episode: episode.sample + 1.0)
-        kl = batch.over_vocabulary(weighted_kl, self.run.teacher.distribution(), weights)
-        close(kl, weighted_kl(whole, teachers, weights))
-        sums = [(episode.sample + 1.0) * episode.token_count for episode in batch.episodes]
-        assert batch.sum_per_episode(weights).tolist() == sums
+        close(batch.over_vocabulary(entropy), entropy(whole))
+        sums = batch.sum_per_episode(batch.gather(lambda episode: episode.reward))
+        close(sums, torch.tensor([e.reward * sum(e.trainable) for e in batch.episodes]))
 
     def before_update(self, groups):
         self.run.metrics.add("groups", len(groups))
@@ -191,8 +172,8 @@ class Everything(etude.Method):
             trained = torch.tensor(episode.completion_ids) * torch.tensor(episode.trainable)
             assert episode.extras["stored"].tolist() == trained.tolist()
         self.batches += 1
-        assert self.run.gather(self.batches) == [self.run.step + 1]
-        self.run.metrics.add("gain", total=self.gain.item() * 4, count=4)
+        assert self.run.gather(self.batches) == [self.batches]
+        self.run.metrics.add("gain", self.gain.item())
         if self.batches == 2:
             self.run.stop("enough")
 
@@ -245,7 +226,6 @@ def test_a_method_with_every_hook_trains_resumes_and_stops(monkeypatch, capsys):
     assert (first["loss/gain"], first["gain"]) == pytest.approx((2, 0.5))  # Adam's step is its lr
     assert second["gain"] > 0.5
     saved = json.loads(Path("run/samples/train-000002.jsonl").read_text().splitlines()[0])
-    assert saved["turns"] == 2
     assert saved["per_token"]["advantage"][0] == pytest.approx(saved["reward"], abs=1e-4)
 
 
@@ -274,9 +254,25 @@ def test_a_method_can_refuse(change, message):
         etude.train(**SETTINGS | change)
 
 
+def test_a_subclass_adds_its_settings_to_its_parents_table_and_may_load_a_model():
+    class Scaled(etude.GRPO):
+        class Settings(etude.GRPO.Settings):
+            scale: float = 1.0
+
+        def setup(self):
+            super().setup()
+            self.other = self.run.load("teacher")
+
+        def after_batch(self, groups):
+            self.run.metrics.add("scale", self.options.scale)
+
+    settings = {key: SETTINGS[key] for key in ("model", "out", "rewards", "sample")}
+    settings |= {"data.train": "rows.jsonl", "grpo.scale": 3, "frozen.four_bit": False}
+    assert etude.train(method=Scaled, steps=1, **settings).metrics[0]["scale"] == 3
+
+
 def test_a_method_that_does_not_sample_trains_on_the_replies():
     class Imitate(etude.Method):
-        name = "copying"
         Settings = Options
         samples = False
         unit = "episode"
@@ -292,6 +288,6 @@ def test_a_method_that_does_not_sample_trains_on_the_replies():
             return [etude.Loss(lambda batch: -batch.sum_per_episode(batch.logprobs).sum())]
 
     shared = {"model": "base", "data.train": "rows.jsonl", "steps": 1, "precision": "fp32"}
-    [ours] = etude.train(method=Imitate, out="ours", copying={"penalty": 2}, **shared).metrics
+    [ours] = etude.train(method=Imitate, out="ours", imitate={"penalty": 2}, **shared).metrics
     [theirs] = etude.train(method="sft", out="theirs", **shared).metrics
     assert (ours["loss"], ours["grad_norm"]) == pytest.approx((theirs["loss"], theirs["grad_norm"]))

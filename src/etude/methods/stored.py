@@ -29,7 +29,6 @@ class Judging(Method):
     """A method that gives each of the data's replies a score, which is saved with the samples."""
 
     judges_replies = True
-    held_out: Sequence[Group] = ()
 
     def collect(self, tasks: Sequence[Task]) -> list[Group]:
         if self.samples:
@@ -72,7 +71,7 @@ class Judging(Method):
     def validate(self, tasks: Sequence[Task], groups: list[Group]) -> None:
         """On what training would make of the tasks, with all that the losses log."""
         run, logged = self.run, Metrics()
-        self.held_out = self.judged_held_out = judged = self.credit(self.collect(tasks))
+        self.judged_held_out = judged = self.credit(self.collect(tasks))
         self.before_update(judged)
         with unsharded_heads(run.frozen):
             accumulate(run.policy, Objective(self.losses(), unit=self.unit), judged, logged)

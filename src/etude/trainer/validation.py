@@ -1,11 +1,10 @@
-"""Play and score held-out rows as training would: for a run's validation, and for `etude eval`."""
+"""Play and score held-out rows as training would, and keep them out of training."""
 
 import copy
 import logging
 import random
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,27 +17,19 @@ from etude.run_state import RunState
 
 log = logging.getLogger(__name__)
 
-_EPISODES = 512  # held at once, on each rank
 
-
-def validate(run: RunState, tasks: TaskSet, method: Method | None = None) -> Iterator[list[Group]]:
+def validate(run: RunState, tasks: TaskSet, method: Method) -> Iterator[list[Group]]:
     """Yields this rank's scored groups, a batch at a time, and adds to `run.metrics`.
 
     A collective, so every rank must run it to its end.
     """
-    size = max(1, _EPISODES // run.settings.eval.samples) * run.mesh.data.size
-    for start in range(0, len(tasks), size):
-        numbers = run.mesh.data.share(range(start, min(start + size, len(tasks))))
-        some = [replace(tasks.task(n, position=n), held_out=True) for n in numbers]
+    for some in run.held_out_batches(tasks, run.settings.eval.samples):
         with run.environments():
-            if method and method.samples:
+            if method.samples:
                 groups = _collected(method, some)
             else:
-                with run.validation():
-                    groups = run.sample(some) if run.rewards else []
-                run.score(groups)
-        if method:
-            method.validate(some, groups)
+                groups = run.evaluate(some, run.settings) if run.rewards else []
+        method.validate(some, groups)
         run.describe(groups, sampled=True)
         yield groups
 
