@@ -53,10 +53,10 @@ _LINES = st.builds(
 
 
 @given(st.lists(st.lists(_LINES, max_size=3), max_size=6))
-def test_every_line_goes_on_from_its_trunk_and_wants_nothing_in_it(batches):
+def test_every_line_goes_on_from_its_prefix_and_wants_nothing_in_it(batches):
     runs = plan_shared_prefixes(batches, 0)
     assert [number for run, _ in runs for number in run] == [*range(len(batches))]
     for run, ids in runs:
         for line in (line for number in run for line in batches[number]):
             assert line.tokens[: len(ids)] == ids
-            assert len(ids) <= min([len(line) - 1, *line.wanted])
+            assert len(ids) <= min([len(line) - 1, *line.output_positions])

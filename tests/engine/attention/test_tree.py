@@ -24,8 +24,8 @@ def test_each_path_spells_its_line_at_the_right_positions(lines):
         indices = tree.indices(path)
         assert [tree.tokens[i] for i in indices] == [*line.tokens]
         assert [tree.positions[i] for i in indices] == [*range(len(line))]
-        wanted += [indices[place] for place in line.wanted]
-    assert tree.wanted_indices() == wanted
+        wanted += [indices[place] for place in line.output_positions]
+    assert tree.output_indices() == wanted
 
 
 @given(lines, st.integers(1, 80), st.booleans())
@@ -35,7 +35,9 @@ def test_micro_batches_keep_the_order_and_the_budget(lines, budget, padded):
     for batch in batches:
         held = [lines[n] for n in batch]
         size = len(held) * max(map(len, held)) if padded else len(Tree(held).tokens)
-        assert len(held) == 1 or size - min(held[0].wanted, default=len(held[0])) <= budget
+        assert (
+            len(held) == 1 or size - min(held[0].output_positions, default=len(held[0])) <= budget
+        )
 
 
 def test_the_shift_gives_one_output_per_completion_token():

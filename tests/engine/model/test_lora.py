@@ -13,8 +13,9 @@ from etude.engine.decode.draw import Sampling
 from etude.engine.decode.request import Ending
 from etude.engine.decode.sampler import BuiltinSampler
 from etude.engine.device.decode_weights import decode_weights
-from etude.engine.device.rounding import computing_in
+from etude.engine.device.rounding import compute_weights
 from etude.engine.model.lora import add_before_rounding
+from etude.engine.overrides import applied
 from etude.episode import Episode, Task
 
 import oracle
@@ -75,10 +76,10 @@ def test_a_term_far_below_the_grid_reaches_the_output(kind, decoding):
     inputs = inputs.bfloat16() if inputs.is_floating_point() else inputs
 
     def output():
-        with computing_in(torch.bfloat16, ours):
+        with applied(compute_weights(ours, torch.bfloat16)):
             if not decoding:
                 return ours(inputs).double()
-            with decode_weights(ours, BF16):
+            with applied(decode_weights(ours, BF16)):
                 return ours(inputs).double()
 
     with_term = output()

@@ -68,8 +68,8 @@ def test_a_tower_that_trains_has_the_plain_gradient(kind, path, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "fault"),
     [
-        ("qwen3_vl", (ImageInputs, "move", lambda *_, **__: None)),
-        ("gemma3", (ImageInputs, "fill", print)),
+        ("qwen3_vl", (ImageInputs, "shift_positions", lambda *_, **__: None)),
+        ("gemma3", (ImageInputs, "insert_embeddings", print)),
     ],
 )
 def test_a_model_whose_images_come_out_wrong_is_refused(kind, fault, tmp_path, monkeypatch):

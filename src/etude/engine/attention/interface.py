@@ -16,7 +16,7 @@ from transformers import AttentionInterface
 NAME = "etude"
 
 # Layers whose arguments have been checked, which is too slow to repeat at every decode step.
-_SERVED: WeakSet[nn.Module] = WeakSet()
+_CHECKED: WeakSet[nn.Module] = WeakSet()
 
 
 class UnsupportedModelError(Exception):
@@ -29,7 +29,7 @@ class Layer:
 
     number: int  # of the layer that made its keys
     scale: float
-    window: int | None  # a query sees this many keys, its own included
+    window: int | None  # a query sees this many keys, itself included
     softcap: float | None
     sinks: Tensor | None = None  # [heads]
 
@@ -39,15 +39,15 @@ class Layer:
 
 @dataclass(frozen=True)
 class SeqLens:
-    """What a kernel attends over: the lengths of runs of queries, and of each one's keys."""
+    """The numbers of queries and of keys in each sequence that a kernel attends over."""
 
     queries: Sequence[int]
     keys: Sequence[int]
-    causal: bool  # with a run's last query at its last key
+    causal: bool  # with a sequence's last query aligned to its last key
     window: int | None
 
 
-# (states, lengths, inputs padded with zeros to [stretches, tokens, …]) → (outputs, last states)
+# (states, lengths, inputs padded with zeros to [sequences, tokens, …]) → (outputs, last states)
 Step = Callable[..., tuple[Tensor, Tensor]]
 
 
@@ -85,12 +85,12 @@ def _attention(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """query, key, value: [1, heads, tokens, head_dim]. Returns [1, tokens, heads, head_dim]."""
-    own: Any = module.layer_idx
-    number, window = etude_layers[own]
+    index: Any = module.layer_idx
+    number, window = etude_layers[index]
     layer = Layer(number, scaling or query.shape[-1] ** -0.5, window, softcap, s_aux)
-    if module not in _SERVED:
-        _refuse_the_unknown(module, layer.window, attention_mask, others)
-        _SERVED.add(module)
+    if module not in _CHECKED:
+        _check_supported(module, layer.window, attention_mask, others)
+        _CHECKED.add(module)
     query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
     # Under autocast the rotary embedding leaves queries and keys in fp32.
     if query.dtype != value.dtype:
@@ -98,7 +98,7 @@ def _attention(
     return etude_layout.attend(layer, query, key, value).unsqueeze(0), None
 
 
-def _refuse_the_unknown(
+def _check_supported(
     module: nn.Module, window: int | None, attention_mask: Tensor | None, others: dict[str, Any]
 ) -> None:
     # The start-up check is too short to reach a real window, so the two sources must agree.

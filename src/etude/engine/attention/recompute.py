@@ -5,25 +5,41 @@ autograd already holds what they were made from. Dropping them about halves a la
 a few element-wise passes, with no matrix product repeated and no bit of the gradient changed.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-Recipe = Callable[[], Tensor]
+from etude.engine.overrides import Change, override
+
+Recompute = Callable[[], Tensor]
 
 
-def recomputed_activations() -> AbstractContextManager[None]:
+def checkpointed_layers(layers: Iterable[nn.Module]) -> Iterator[Change]:
+    """Go further, and run whole layers again. transformers' switch for this needs dropout on."""
+    for layer in layers:
+        yield override(layer, "forward", partial(_checkpointed, layer.forward))
+
+
+def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    forward = partial(forward, **kwargs)
+    return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False)
+
+
+def recomputed_activations() -> Change:
     return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
 
 
-def _recipe(tensor: Tensor) -> Recipe | None:
+def _how_to_recompute(tensor: Tensor) -> Recompute | None:
     node: Any = tensor.grad_fn
-    if node is None or "recipe" in vars(tensor):
-        return vars(tensor).get("recipe")
+    if node is None or "recompute" in vars(tensor):
+        return vars(tensor).get("recompute")
     if node.name() == "SiluBackward0":
         return lambda: F.silu(node._saved_self)
     # A product holds both factors only when both need a gradient.
@@ -32,16 +48,16 @@ def _recipe(tensor: Tensor) -> Recipe | None:
     return None
 
 
-def _pack(tensor: Tensor) -> Recipe:
+def _pack(tensor: Tensor) -> Recompute:
     base = tensor if tensor._base is None else tensor._base
-    recipe = _recipe(base) if base._version == 0 and base.is_contiguous() else None
-    if recipe is None:
+    recompute = _how_to_recompute(base) if base._version == 0 and base.is_contiguous() else None
+    if recompute is None:
         kept = tensor.detach()  # the tensor itself would make a cycle with its graph
         return lambda: kept
     view = (tensor.shape, tensor.stride(), tensor.storage_offset())
-    return lambda: recipe().contiguous().as_strided(*view)
+    return lambda: recompute().contiguous().as_strided(*view)
 
 
-def _unpack(recipe: Recipe) -> Tensor:
+def _unpack(recompute: Recompute) -> Tensor:
     with torch.no_grad():
-        return recipe()
+        return recompute()

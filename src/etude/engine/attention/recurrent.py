@@ -3,7 +3,7 @@
 transformers has no registry for these, as it has for attention. But every such layer mixes tokens
 through one of a few functions in its model's file, which stand for well-known kernels and are
 handed the forward's keywords. Each is wrapped there, and differs only when given `etude_layout`.
-All else in a layer stays the model's own code.
+All else in a layer stays the model's code.
 """
 
 import sys
@@ -31,12 +31,12 @@ def _convolution(
     reach = (taps - 1) * dilation
 
     def step(state: Tensor, lengths: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        seen, length = torch.cat([state, inputs.float()], 1), inputs.shape[1]
-        output = seen[:, reach:] * weight[:, -1]
+        window, length = torch.cat([state, inputs.float()], 1), inputs.shape[1]
+        output = window[:, reach:] * weight[:, -1]
         for tap in range(taps - 1):
-            output = output.addcmul(seen.narrow(1, tap * dilation, length), weight[:, tap])
+            output = output.addcmul(window.narrow(1, tap * dilation, length), weight[:, tap])
         last = lengths[:, None] + torch.arange(reach, device=lengths.device)
-        return output.to(inputs.dtype), seen.gather(1, last[..., None].expand(-1, -1, channels))
+        return output.to(inputs.dtype), window.gather(1, last[..., None].expand(-1, -1, channels))
 
     output = layout.scan(Recurrence(step, (reach, channels)), hidden_states[0].T)
     output = output if bias is None else output + bias.to(output.dtype)
@@ -100,20 +100,22 @@ def _dispatch(adapter: Kernel, kernel: Kernel, *arguments: Any, **keywords: Any)
     return adapter(layout, kernel, *arguments, **keywords)
 
 
-def adapt(model: nn.Module) -> bool:
-    """Wrap the kernels that the model's layers use. Whether there are any, and all are known."""
+def register(model: nn.Module) -> bool:
+    """Wrap the kernels that the model's layers use. Returns whether it has any, and all are known.
+
+    The wrappers stay for good. All models of a family share them, on any thread, so removing them
+    after one model's forward could silently give another the plain kernel.
+    """
     files = {type(layer).__module__ for layer in model.modules()}
-    found = [(home, name) for home in map(_home, files) for name in _ADAPTERS if name in home]
-    for home, name in found:
-        if getattr(kernel := home[name], "func", None) is not _dispatch:
-            adapter = partial(
-                _ADAPTERS[name], one_token=home.get(name.replace("chunk", "recurrent"))
-            )
-            home[name] = partial(_dispatch, adapter, kernel)
-    # Mamba-1 has the usual convolution, but a scan of its own.
+    found = [(file, name) for file in map(_globals_of, files) for name in _ADAPTERS if name in file]
+    for file, name in found:
+        if getattr(kernel := file[name], "func", None) is not _dispatch:
+            one_token = file.get(name.replace("chunk", "recurrent"))
+            file[name] = partial(_dispatch, partial(_ADAPTERS[name], one_token=one_token), kernel)
+    # Mamba-1 has the usual convolution, but a scan that has no adapter.
     decaying = {type(layer).__module__ for layer in model.modules() if hasattr(layer, "A_log")}
-    return bool(found) and all(_SCANS.keys() & _home(file) for file in decaying)
+    return bool(found) and all(_SCANS.keys() & _globals_of(name) for name in decaying)
 
 
-def _home(file: str) -> dict[str, Any]:
+def _globals_of(file: str) -> dict[str, Any]:
     return vars(sys.modules[file]) if file in sys.modules else {}

@@ -1,4 +1,4 @@
-"""Run a recurrent layer over many stretches of tokens at once, each from a state of its own."""
+"""Run a recurrent layer over many spans of tokens at once, each from its initial state."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -9,11 +9,11 @@ from torch import Tensor
 
 from etude.engine.attention.interface import Step
 
-CHUNK = 64  # the kernels pad to a multiple of this; a Mamba's own 256 would mostly be padding
+CHUNK = 64  # the kernels pad to a multiple of this; Mamba's default of 256 would mostly be padding
 
 
 class ScanBatches:
-    """Those of like length go in one padded batch, so that padding at most doubles the work."""
+    """Spans of similar length go in one padded batch, so that padding at most doubles the work."""
 
     def __init__(self, spans: Sequence[range], device: torch.device) -> None:
         def size(number: int) -> int:
@@ -25,20 +25,20 @@ class ScanBatches:
             numbers = torch.tensor([*group])
             starts, lengths = torch.tensor([(spans[n].start, len(spans[n])) for n in numbers]).T
             steps = torch.arange(int(lengths.max()))
-            # Padding takes row 0, which is made zero, and the tokens follow it.
-            places = (starts[:, None] + steps + 1) * (steps < lengths[:, None])
-            real = places.flatten().nonzero()[:, 0]
-            self._batches.append([x.to(device) for x in (numbers, lengths, places, real)])
+            # Padding reads row 0, which `with_zero_row` puts before the tokens.
+            indices = (starts[:, None] + steps + 1) * (steps < lengths[:, None])
+            real = indices.flatten().nonzero()[:, 0]
+            self._batches.append([x.to(device) for x in (numbers, lengths, indices, real)])
         self._unsort = torch.tensor(order).argsort().to(device)
         # The token of each row of the output.
         self.tokens = torch.tensor([token for n in order for token in spans[n]], device=device)
 
     def scan(self, step: Step, states: Tensor, padded: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """The outputs for `tokens`, and each stretch's last state. `padded` is from `with_zero_row`."""
+        """The outputs for `tokens`, and each span's last state. `padded`: see `with_zero_row`."""
         outputs, ends = [], []
-        for numbers, lengths, places, real in self._batches:
+        for numbers, lengths, indices, real in self._batches:
             inputs = (
-                x.index_select(0, places.flatten()).unflatten(0, places.shape) for x in padded
+                x.index_select(0, indices.flatten()).unflatten(0, indices.shape) for x in padded
             )
             output, end = step(states.index_select(0, numbers), lengths, *inputs)
             outputs.append(output.flatten(0, 1).index_select(0, real))

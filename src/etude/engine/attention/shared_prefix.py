@@ -1,7 +1,7 @@
 """A prefix that several micro-batches share, computed once for them all.
 
-Later tokens read only its keys, values and last states. Those are cut from its graph, gather their
-gradients from each micro-batch, and then take them back through the prefix in one backward.
+Later tokens read only its keys, values and last recurrent states. Those are detached from its
+graph and add up their gradients from each micro-batch. One backward then runs through the prefix.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from etude.engine.attention.tree import TokenSequence, shared_length
 
-_LONGEST_RUN = 256  # micro-batches on one trunk, which bounds the search
+_LONGEST_RUN = 256  # micro-batches on one prefix, which bounds the search
 
 
 class SharedPrefix:
@@ -20,32 +20,31 @@ class SharedPrefix:
         self.tokens = tokens
         self.keys: dict[int, list[Tensor]] = {}  # and values, by the layer that made them
         self.states: list[Tensor] = []  # for each scan of a forward
-        self._cuts: list[tuple[Tensor, Tensor]] = []
+        self._detached: list[tuple[Tensor, Tensor]] = []
 
-    def cut(self, made: Tensor) -> Tensor:
-        leaf = made.detach().requires_grad_(made.requires_grad)
-        self._cuts.append((made, leaf))
+    def detach(self, tensor: Tensor) -> Tensor:
+        leaf = tensor.detach().requires_grad_(tensor.requires_grad)
+        self._detached.append((tensor, leaf))
         return leaf
 
     def backward(self) -> None:
-        reached = [(made, leaf.grad) for made, leaf in self._cuts if leaf.grad is not None]
-        self.keys, self.states, self._cuts = {}, [], []
+        reached = [(tensor, leaf.grad) for tensor, leaf in self._detached if leaf.grad is not None]
+        self.keys, self.states, self._detached = {}, [], []
         if reached:
-            torch.autograd.backward([made for made, _ in reached], [own for _, own in reached])
+            torch.autograd.backward(*zip(*reached, strict=True))
 
 
 def plan_shared_prefixes(
     batches: Sequence[Sequence[TokenSequence]], cost: int
 ) -> list[tuple[range, tuple[int, ...]]]:
-    """Runs of micro-batches, each with the prefix to compute apart, which may be empty.
+    """Group neighbouring micro-batches, and give each group's prefix, which may be empty.
 
-    They save the most tokens, if one more forward costs as much as `cost` tokens.
+    The grouping saves the most tokens, if one more forward costs as much as `cost` tokens.
     """
-    starts = [*map(_start, batches)]
+    starts = [*map(_common_prefix, batches)]
     shared = [shared_length(*pair) for pair in pairwise(starts)]
-    best: list[tuple[int, int, int]] = [
-        (0, 0, 0)
-    ]  # up to each: the saving, last run and its prefix
+    # For the first n micro-batches: the best saving, its last group's size and prefix length.
+    best = [(0, 0, 0)]
     for stop in range(1, len(batches) + 1):
         lengths = accumulate(reversed(shared[max(0, stop - _LONGEST_RUN) : stop - 1]), min)
         options = [
@@ -53,16 +52,16 @@ def plan_shared_prefixes(
             for count, length in enumerate(lengths, 2)
         ]
         best.append(max([(best[-1][0], 1, 0), *options], key=lambda option: option[0]))
-    runs, stop = [], len(batches)
+    groups, stop = [], len(batches)
     while stop:
         _, count, length = best[stop]
-        runs.append((range(stop - count, stop), starts[stop - 1][:length]))
+        groups.append((range(stop - count, stop), starts[stop - 1][:length]))
         stop -= count
-    return runs[::-1]
+    return groups[::-1]
 
 
-def _start(lines: Sequence[TokenSequence]) -> tuple[int, ...]:
-    """What they all begin with, short of any place that is wanted and of any line's end."""
-    first = lines[0].tokens if lines else ()
-    lengths = (min(shared_length(first, line.context), len(line) - 1) for line in lines)
+def _common_prefix(sequences: Sequence[TokenSequence]) -> tuple[int, ...]:
+    """What they all begin with, stopping before any output position and any last token."""
+    first = sequences[0].tokens if sequences else ()
+    lengths = (min(shared_length(first, s.prompt), len(s) - 1) for s in sequences)
     return first[: min(lengths, default=0)]

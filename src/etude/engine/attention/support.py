@@ -17,17 +17,18 @@ def rope_switch(config: Any) -> int | None:
     return rope["original_max_position_embeddings"] if switches else None
 
 
-def survey(model: Any) -> list[tuple[int, int | None]]:
+def attention_layers(model: Any) -> list[tuple[int, int | None]]:
     """For each layer, the layer that makes its keys, and its window.
 
-    Some models pass the window only in the mask, which etude never gets.
+    Some models pass the window only in the mask, which etude never gets. Raises
+    `UnsupportedModelError` for a model that needs the padded path.
     """
     config, decoder = model.config.get_text_config(), model.get_decoder()
     kinds = getattr(config, "layer_types", None) or []
     if unknown := set(kinds) - _KNOWN:
         raise UnsupportedModelError(f"it has layers of type {', '.join(sorted(unknown))}")
     stateful = getattr(model, "_is_stateful", False) or _RECURRENT & set(kinds)
-    if not (hybrid := recurrent.adapt(decoder)) and stateful:
+    if not (hybrid := recurrent.register(decoder)) and stateful:
         raise UnsupportedModelError("it has recurrent layers of an unknown kind")
     if not (hybrid or model.is_backend_compatible()):  # hybrids use it, but do not say so
         raise UnsupportedModelError("it does not use transformers' attention interface")
@@ -36,11 +37,11 @@ def survey(model: Any) -> list[tuple[int, int | None]]:
         if getattr(config, "attention_chunk_size", None):
             raise UnsupportedModelError("it has chunked attention")
         return [(number, window) for number in range(config.num_hidden_layers)]
-    borrowers = {m.layer_idx for m in decoder.modules() if getattr(m, "is_kv_shared_layer", False)}
-    makers: dict[str, int] = {}
+    sharing = {m.layer_idx for m in decoder.modules() if getattr(m, "is_kv_shared_layer", False)}
+    last_with_keys: dict[str, int] = {}
     layers = []
     for number, kind in enumerate(kinds):
-        if number not in borrowers:
-            makers[kind] = number
-        layers.append((makers[kind], window if kind in _WINDOWED else None))
+        if number not in sharing:
+            last_with_keys[kind] = number
+        layers.append((last_with_keys[kind], window if kind in _WINDOWED else None))
     return layers

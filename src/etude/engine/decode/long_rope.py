@@ -6,7 +6,6 @@ long scale, as transformers' `generate` does for a single row.
 
 from collections.abc import Collection, Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch.nn.functional as F
@@ -14,6 +13,7 @@ from torch import nn
 
 from etude.engine.decode.request import Request
 from etude.engine.decode.session import Session
+from etude.engine.overrides import Change, applied
 from etude.episode import Episode
 
 
@@ -42,13 +42,12 @@ class LongRopeSession(Session):
             else:
                 ended.append(episode)
         if self._long.busy:
-            with self._at_the_long_scale():
+            with applied(self._long_scale_hooks()):
                 ended += self._long.advance()
         return [self._turns.pop(episode)[0] for episode in ended]
 
-    @contextmanager
-    def _at_the_long_scale(self) -> Iterator[None]:
-        """Even for a short prompt: each call is shown one more position, past the switch."""
+    def _long_scale_hooks(self) -> Iterator[Change]:
+        """Force the long scale: each rotary embedding gets one more position, past the switch."""
 
         def lengthen(_: nn.Module, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
             states, positions = *given, *named.values()
@@ -57,8 +56,6 @@ class LongRopeSession(Session):
         def shorten(_: nn.Module, _given: object, angles: tuple[Any, ...]) -> Any:
             return tuple(part[..., :-1, :] for part in angles)
 
-        with ExitStack() as hooks:
-            for rotary in self._rotaries:
-                hooks.enter_context(rotary.register_forward_pre_hook(lengthen, with_kwargs=True))
-                hooks.enter_context(rotary.register_forward_hook(shorten))
-            yield
+        for rotary in self._rotaries:
+            yield rotary.register_forward_pre_hook(lengthen, with_kwargs=True)
+            yield rotary.register_forward_hook(shorten)

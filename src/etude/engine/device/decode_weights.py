@@ -2,12 +2,11 @@
 
 A decode step multiplies a few rows by every weight, so it is bound by how the weights are read.
 On a CPU, oneDNN's blocked layout doubles the speed of such products. Everywhere, layers with one
-input make one product, and on a CPU an adapter is merged in. The copies take the place of the
+input make one product, and on a CPU an adapter is merged in. The copies use the memory of the
 gradients, which do not exist while sampling.
 """
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -20,6 +19,7 @@ from transformers.pytorch_utils import Conv1D
 from etude.engine.device.graphs import StaticBuffers, to_static_buffer
 from etude.engine.device.hardware import Hardware
 from etude.engine.device.rounding import cast
+from etude.engine.overrides import Change, override
 
 # The layout suits any row count; oneDNN only takes this as a hint.
 _TYPICAL_ROWS = 32
@@ -28,29 +28,21 @@ WIDEST_FUSED = 2560
 _SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
-@contextmanager
 def decode_weights(
-    module: nn.Module, hardware: Hardware, places: StaticBuffers | None = None
-) -> Iterator[None]:
-    # A merged copy is new in each session, so a graph that lasts could not read it.
-    layers = _linear_layers(module, merging=hardware.device.type == "cpu" and places is None)
-    usual = [vars(layer).get("forward") for layer in layers]
-    try:
-        fused = set()
-        for siblings in _siblings(module, {*layers}):
-            product = _Fused(siblings, hardware, places)
-            for number, layer in enumerate(siblings):
-                layer.forward = partial(product.part, number)
-                fused.add(layer)
-        for layer in layers:
-            if layer not in fused:
-                layer.forward = _linear(_weight(layer), layer.bias, hardware)
-        yield
-    finally:
-        for layer, forward in zip(layers, usual, strict=True):
-            vars(layer).pop("forward", None)
-            if forward:
-                layer.forward = forward
+    module: nn.Module, hardware: Hardware, buffers: StaticBuffers | None = None
+) -> Iterator[Change]:
+    """Replace the forward of each linear layer with one that reads such a copy."""
+    # A merged copy is new in each session, so a graph that is reused could not read it.
+    layers = _linear_layers(module, merging=hardware.device.type == "cpu" and buffers is None)
+    fused = set()
+    for siblings in _siblings(module, {*layers}):
+        product = _FusedLinear(siblings, hardware, buffers)
+        for number, layer in enumerate(siblings):
+            yield override(layer, "forward", partial(product.part, number))
+        fused.update(siblings)
+    for layer in layers:
+        if layer not in fused:
+            yield override(layer, "forward", _linear(_weight(layer), layer.bias, hardware))
 
 
 def _base(layer: Any) -> Any:
@@ -58,7 +50,7 @@ def _base(layer: Any) -> Any:
 
 
 def _linear_layers(module: nn.Module, *, merging: bool) -> list[Any]:
-    """With `merging`, a LoRA layer stands for those within it."""
+    """The layers to replace. With `merging`, those include LoRA layers, each as a whole."""
     if type(_base(module) if merging else module) in (nn.Linear, Conv1D):
         return [module]
     if hasattr(module, "base_layer"):  # its forward reads the weights themselves
@@ -86,13 +78,15 @@ def _siblings(module: nn.Module, linear: Collection[Any]) -> Iterator[list[Any]]
                 yield layers
 
 
-class _Fused:
+class _FusedLinear:
     """One product for layers that are called on the same input, as each call has a fixed cost."""
 
-    def __init__(self, layers: list[Any], hardware: Hardware, places: StaticBuffers | None) -> None:
+    def __init__(
+        self, layers: list[Any], hardware: Hardware, buffers: StaticBuffers | None
+    ) -> None:
         def joined(read: Callable[[Any], Tensor], name: str) -> Tensor:
             parts = [read(layer).to(hardware.dtype) for layer in layers]
-            return to_static_buffer(places, (layers[0], name), torch.cat(parts))
+            return to_static_buffer(buffers, (layers[0], name), torch.cat(parts))
 
         bias = None if layers[0].bias is None else joined(lambda layer: layer.bias, "bias")
         self._linear = _linear(joined(_weight, "weight"), bias, hardware)

@@ -34,29 +34,29 @@ def serves(layer: Layer, key: Tensor, value: Tensor) -> bool:
 
 
 class Varlen:
-    """As `Tiles`, in one call."""
+    """Has the interface of `TiledAttention`, and runs all the sequences in one kernel."""
 
-    def __init__(self, runs: SeqLens, device: torch.device) -> None:
+    def __init__(self, lengths: SeqLens, device: torch.device) -> None:
         offsets = (
-            torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
-            for lengths in (runs.queries, runs.keys)
+            torch.tensor([0, *accumulate(each)], dtype=torch.int32, device=device)
+            for each in (lengths.queries, lengths.keys)
         )
-        self._shape = *offsets, max(runs.queries), max(runs.keys), 0.0, runs.causal
+        self._shape = *offsets, max(lengths.queries), max(lengths.keys), 0.0, lengths.causal
         self._window = {}
-        if runs.window:
-            self._window = {"window_size_left": runs.window - 1, "window_size_right": 0}
+        if lengths.window:
+            self._window = {"window_size_left": lengths.window - 1, "window_size_right": 0}
         self._dropout_state: list[Tensor] = []  # which backward asks for, and never reads
 
     def forward(self, layer: Layer, *inputs: Tensor) -> list[Tensor]:
-        output, mass, *self._dropout_state, _ = torch.ops.aten._flash_attention_forward(
+        output, logsumexp, *self._dropout_state, _ = torch.ops.aten._flash_attention_forward(
             *map(Tensor.contiguous, inputs), *self._shape, False, scale=layer.scale, **self._window
         )
-        return [output, mass.T]
+        return [output, logsumexp.T]
 
     def backward(self, layer: Layer, *inputs: Tensor) -> list[Tensor]:
-        *others, mass = inputs
+        *others, logsumexp = inputs
         gradients = torch.ops.aten._flash_attention_backward(
-            *map(Tensor.contiguous, (*others, mass.T)), *self._shape, *self._dropout_state,
+            *map(Tensor.contiguous, (*others, logsumexp.T)), *self._shape, *self._dropout_state,
             scale=layer.scale, **self._window,
         )  # fmt: skip
         return [*gradients]
@@ -82,7 +82,7 @@ def attend_cached(
 ) -> tuple[Tensor, Tensor]:
     """One decode step. query: [rows × key heads, repeats, head_dim].
 
-    Each (row, key head) is a sequence of its own, whose queries are the heads that share the
+    Each (row, key head) is a separate sequence, whose queries are the heads that share the
     key head, so that the cache is read once. Returns the output and its log-sum-exp.
     """
     _, repeats, width = query.shape

@@ -7,7 +7,6 @@ shape. The start-up check compares the result with the plain model, and drops it
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
@@ -15,6 +14,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from etude.engine.overrides import Change, override
 from etude.system.files import cache_folder
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -32,27 +32,24 @@ def compiled(function: Function) -> Function:
 
 @cache
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    # torch's own place for it is a temporary folder, which may not outlast the job.
+    # torch's default for its cache is a temporary folder, which may not outlast the job.
     if "torchinductor_" in os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torchinductor_"):
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder() / "compiled")
     return torch.compile(function, dynamic=True, fullgraph=True)
 
 
-@contextmanager
-def fused(module: Any) -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.enter_context(torch._dynamo.config.patch(recompile_limit=_VARIANTS))
-        for layer in module.get_decoder().modules():
-            if layer not in _forwards:
-                _forwards[layer] = _fused_forward(layer)
-            if (forward := _forwards[layer]) and "forward" not in vars(layer):
-                layer.forward = partial(forward, layer)
-                stack.callback(delattr, layer, "forward")
-        home = sys.modules[type(module.get_decoder()).__module__]
-        if (rotary := getattr(home, _ROTARY, None)) and not isinstance(rotary, partial):
-            stack.callback(setattr, home, _ROTARY, rotary)
-            setattr(home, _ROTARY, partial(compiled(rotary)))
-        yield
+def fused_layers(module: Any) -> Iterator[Change]:
+    """Replace the decoder's norms, gated MLPs and rotary function with compiled ones."""
+    yield torch._dynamo.config.patch(recompile_limit=_VARIANTS)
+    for layer in module.get_decoder().modules():
+        if layer not in _forwards:
+            _forwards[layer] = _fused_forward(layer)
+        if (forward := _forwards[layer]) and "forward" not in vars(layer):
+            yield override(layer, "forward", partial(forward, layer))
+    # This is a global of the model's file. If it is a `partial`, another model has replaced it.
+    file = sys.modules[type(module.get_decoder()).__module__]
+    if (rotary := getattr(file, _ROTARY, None)) and not isinstance(rotary, partial):
+        yield override(file, _ROTARY, partial(compiled(rotary)))
 
 
 def _fused_forward(layer: Any) -> Callable[..., Tensor] | None:
@@ -65,21 +62,21 @@ def _fused_forward(layer: Any) -> Callable[..., Tensor] | None:
     x = torch.linspace(-1, 2, layer.weight.shape[-1], device="cpu")[None]
     weight = x[0].flip(0)
     with torch.no_grad():
-        own = torch.func.functional_call(layer, {"weight": weight}, (x,))
+        expected = torch.func.functional_call(layer, {"weight": weight}, (x,))
     for offset in (0.0, 1.0):
-        if torch.allclose(own, _norm(x, weight, eps, offset), atol=1e-5):
+        if torch.allclose(expected, _norm(x, weight, eps, offset), atol=1e-5):
             return partial(_rms_norm, eps, offset)
     return None
 
 
 def _is_plain(mlp: nn.Module) -> bool:
-    """Whether its code uses nothing but those four, such as a multiplier or a clamp."""
+    """Whether its forward uses only its four children, and no multiplier or clamp, say."""
     return {*type(mlp).forward.__code__.co_names} == _GATED
 
 
 def _norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
-    wide = x.float()
-    scaled = wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
+    in_fp32 = x.float()
+    scaled = in_fp32 * (in_fp32.square().mean(-1, keepdim=True) + eps).rsqrt()
     return (scaled * (offset + weight.float())).to(x.dtype)
 
 
@@ -89,19 +86,19 @@ def _gated(activation: nn.Module, gate: Tensor, up: Tensor) -> Tensor:
 
 
 def _rms_norm(eps: float, offset: float, layer: Any, x: Tensor) -> Tensor:
-    return _lean(_norm, x.flatten(0, -2), layer.weight, eps, offset).view(x.shape)
+    return _call_recomputable(_norm, x.flatten(0, -2), layer.weight, eps, offset).view(x.shape)
 
 
 def _gated_mlp(layer: Any, x: Tensor) -> Any:
     gate, up = layer.gate_proj(x), layer.up_proj(x)
-    product = _lean(_gated, layer.act_fn, gate.flatten(0, -2), up.flatten(0, -2))
+    product = _call_recomputable(_gated, layer.act_fn, gate.flatten(0, -2), up.flatten(0, -2))
     return layer.down_proj(product.view(gate.shape))
 
 
-def _lean(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
-    """Backward holds the inputs anyway, so `recomputed_activations` is told how to rebuild the result."""
+def _call_recomputable(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
+    """Call it compiled, and tell `recomputed_activations` how to rebuild the result."""
     result = compiled(function)(*inputs)
     if result.requires_grad:
         held = (x.detach() if isinstance(x, Tensor) else x for x in inputs)
-        vars(result)["recipe"] = partial(compiled(function), *held)
+        vars(result)["recompute"] = partial(compiled(function), *held)
     return result

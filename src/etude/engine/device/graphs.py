@@ -4,21 +4,20 @@ A graph reads its tensors by address, so it outlasts a step only if they stay wh
 """
 
 from collections.abc import Callable, Hashable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from etude.engine.device.hardware import Hardware
 
-StaticBuffers = dict[Hashable, Tensor]
+StaticBuffers = dict[Hashable, Tensor]  # tensors that keep their addresses
 
 
-def to_static_buffer(places: StaticBuffers | None, key: Hashable, value: Tensor) -> Tensor:
-    """The value, at the address that this key's first one had, if there are `places` to keep."""
-    if places is None or places.setdefault(key, value) is value:
+def to_static_buffer(buffers: StaticBuffers | None, key: Hashable, value: Tensor) -> Tensor:
+    """The value at a fixed address, if there are `buffers`: that of this key's first value."""
+    if buffers is None or buffers.setdefault(key, value) is value:
         return value
-    return places[key].copy_(value)
+    return buffers[key].copy_(value)
 
 
 def available(module: nn.Module, hardware: Hardware) -> bool:
@@ -34,40 +33,34 @@ def available(module: nn.Module, hardware: Hardware) -> bool:
     )
 
 
-def group_experts(module: Any) -> None:
-    """Rule those copies out. Elsewhere they can save launches, but a graph has none to save."""
-    if (config := module.config.get_text_config())._experts_implementation == "auto":
-        config._experts_implementation = "grouped_mm"
-
-
 class Graphs:
     """One graph for each length of the inputs. They share their memory, so a result lasts only
     until the next replay."""
 
     def __init__(self) -> None:
         self._graphs: dict[int, tuple[list[Tensor], torch.cuda.CUDAGraph, Tensor]] = {}
-        self._reading: object = None
+        self._addresses: object = None
 
     def invalidate_if_changed(self, addresses: object) -> None:
         """`addresses` stands for all that the function reads, besides its inputs."""
-        if addresses != self._reading:
-            self._graphs, self._reading = {}, addresses
+        if addresses != self._addresses:
+            self._graphs, self._addresses = {}, addresses
 
     def replay(
         self,
         function: Callable[..., Tensor],
-        rehearse: Callable[..., None],
+        warm_up: Callable[..., None],
         device: torch.device,
-        *given: Tensor,
+        *arguments: Tensor,
     ) -> Tensor:
-        """`rehearse` runs the same kernels, and must change nothing that `function` reads."""
-        if (size := len(given[0])) not in self._graphs:
-            inputs = [tensor.to(device, copy=True) for tensor in given]
-            rehearse(*inputs)  # a real run first, in which it may allocate
+        """`warm_up` runs the same kernels, and must change nothing that `function` reads."""
+        if (size := len(arguments[0])) not in self._graphs:
+            inputs = [tensor.to(device, copy=True) for tensor in arguments]
+            warm_up(*inputs)  # outside the capture, so that it may allocate
             self._graphs[size] = inputs, *self._capture(lambda: function(*inputs))
         inputs, graph, output = self._graphs[size]
-        for own, tensor in zip(inputs, given, strict=True):
-            own.copy_(tensor)
+        for static, tensor in zip(inputs, arguments, strict=True):
+            static.copy_(tensor)
         graph.replay()
         return output
 
@@ -75,7 +68,7 @@ class Graphs:
         graph = torch.cuda.CUDAGraph()
         pool = next((other.pool() for _, other, _ in self._graphs.values()), None)
         with (
-            torch.cuda.stream(torch.cuda.current_stream()),  # which a failed capture leaves changed
+            torch.cuda.stream(torch.cuda.current_stream()),  # a failed capture leaves it changed
             # In the default mode, a tool that uses CUDA on its own thread would break the capture.
             torch.cuda.graph(graph, pool, capture_error_mode="thread_local"),
         ):

@@ -21,7 +21,7 @@ _FOUR_BIT = 0.8  # bytes: half of one, its scales, and embeddings that stay as t
 
 
 def layer_matrices(module: Any) -> list[nn.Parameter]:
-    """Those that are trained. Embeddings and heads suit neither Muon nor 8-bit moments."""
+    """The layers' trained matrices. Embeddings and heads suit neither Muon nor 8-bit moments."""
     ends = [module.get_input_embeddings(), module.get_output_embeddings()]
     ends += [layer for layer in module.modules() if isinstance(layer, nn.Embedding)]
     outer = {parameter for end in ends if end for parameter in end.parameters()}
@@ -54,7 +54,7 @@ class ModelSize:
 
         def read(*names: str, default: int) -> int:
             """The largest, where layers differ."""
-            return max(_first(own, names, default) for own in configs)
+            return max(_first(each, names, default) for each in configs)
 
         width, heads = read("hidden_size", default=1024), read("num_attention_heads", default=1)
         head_dim = read("head_dim", default=width // heads)
@@ -110,22 +110,24 @@ class MemoryPlan:
     frozen: FrozenSettings = field(default_factory=FrozenSettings)
     unsharded: int = 0  # bytes that every rank holds whole: reward models, and vLLM's share
     optimizer: str = "adamw"
-    four_bit: bool = False  # the adapter's base
-    samples: bool = False  # to train, with the built-in sampler
+    four_bit: bool = False  # whether the adapter's base is quantised
+    samples: bool = False  # whether training samples with the built-in sampler
     sleeping: int = 0  # bytes that vLLM holds only between updates
 
     @property
-    def _item(self) -> int:
+    def _itemsize(self) -> int:
         return self.hardware.dtype.itemsize
 
     @property
     def resident(self) -> int:
         """Weights, gradients and Adam's moments: 16 bytes a trained parameter."""
-        size, each = self.policy, _FOUR_BIT if self.four_bit else self._item
+        size, each = self.policy, _FOUR_BIT if self.four_bit else self._itemsize
         base = int(each * (size.parameters - size.trained))
         spared = (8 - _MOMENT_BYTES[self.optimizer]) * size.matrices / (4 * size.trained or 1)
-        own = int((4 - spared) * self._gradients) + (self.extra + base) // self.hardware.mesh.shard
-        return _RUNTIME + own + self._frozen + self.unsharded
+        policy = (
+            int((4 - spared) * self._gradients) + (self.extra + base) // self.hardware.mesh.shard
+        )
+        return _RUNTIME + policy + self._frozen + self.unsharded
 
     @property
     def _gradients(self) -> int:
@@ -135,7 +137,7 @@ class MemoryPlan:
     def _frozen(self) -> int:
         if self.frozen.four_bit:
             return int(_FOUR_BIT * self.frozen_parameters)
-        spread = self._item * self.frozen_parameters // self.hardware.mesh.shard
+        spread = self._itemsize * self.frozen_parameters // self.hardware.mesh.shard
         return 0 if self.frozen.offload else spread
 
     @property
@@ -146,18 +148,20 @@ class MemoryPlan:
         """
         size = self.policy
         whole = size.outer + 2 * (size.parameters - size.outer) // size.layers
-        each = self._item if size.adapted else self._item + 8  # with a gradient and its copy
-        frozen = self._item * size.outer * bool(self.frozen_parameters)
+        each = (
+            self._itemsize if size.adapted else self._itemsize + 8
+        )  # with a gradient and its copy
+        frozen = self._itemsize * size.outer * bool(self.frozen_parameters)
         return (each * whole + frozen) * (self.hardware.mesh.shard > 1)
 
     @property
     def _sampling_overhead(self) -> int:
-        """The sampler's copies of the weights, which take the place of the gradients."""
+        """The sampler's copies of the weights, less the gradients, which it does not need."""
         size, hardware = self.policy, self.hardware
         rearranged = hardware.device.type == "cpu" or size.width <= WIDEST_FUSED
         cast = hardware.dtype != torch.float32 and not size.adapted
         copies = (hardware.mesh.shard > 1 or cast) + (rearranged and not self.four_bit)
-        return copies * self._item * size.parameters - self._gradients
+        return copies * self._itemsize * size.parameters - self._gradients
 
     @property
     def _update_overhead(self) -> int:
@@ -169,35 +173,35 @@ class MemoryPlan:
     def _per_training_token(self) -> int:
         size = self.policy
         matrices = 2 * size.mlp_width + 2 * size.query_width + 2 * size.key_width
-        layer = 8 * size.width + self._item * matrices
+        layer = 8 * size.width + self._itemsize * matrices
         if self.hardware.dtype == torch.bfloat16:  # norms work in fp32, and keep both
             layer += 4 * size.width + 4 * (size.query_width + size.key_width)
-        kept = self._item * size.width if self.checkpointing else layer
+        kept = self._itemsize * size.width if self.checkpointing else layer
         return size.layers * kept + 4 * layer
 
     @property
     def _per_cached_token(self) -> int:
-        return self.policy.cached * self._item
+        return self.policy.cached * self._itemsize
 
-    def _spare(self) -> int:
+    def _free(self) -> int:
         return int(0.85 * self.hardware.total_memory()) - self.resident
 
     def kept_by_sampler(self) -> int:
-        """The most that it holds on to during an update, for its CUDA graphs."""
-        lasts = self.hardware.device.type == "cuda" and self.hardware.mesh.shard == 1
-        return max(0, self._spare() - self._update_overhead) // 3 * (lasts and self.samples)
+        """The most bytes that the sampler keeps during an update, for its CUDA graphs."""
+        reused = self.hardware.device.type == "cuda" and self.hardware.mesh.shard == 1
+        return max(0, self._free() - self._update_overhead) // 3 * (reused and self.samples)
 
     def token_budget(self) -> int:
-        room = self._spare() - self._update_overhead - self.kept_by_sampler()
+        room = self._free() - self._update_overhead - self.kept_by_sampler()
         fits = int(0.8 * room) // self._per_training_token
         kind = self.hardware.device.type
-        most = CPU_BF16_TOKENS if (kind, self._item) == ("cpu", 2) else FULL_SPEED_TOKENS[kind]
+        most = CPU_BF16_TOKENS if (kind, self._itemsize) == ("cpu", 2) else FULL_SPEED_TOKENS[kind]
         return max(256, min(most, fits // 256 * 256))
 
     def kv_budget(self) -> int:
         share = 0.8 if self.hardware.device.type == "cuda" else 0.25  # a CPU has other users
         return max(
-            4096, int(share * (self._spare() - self._sampling_overhead)) // self._per_cached_token
+            4096, int(share * (self._free() - self._sampling_overhead)) // self._per_cached_token
         )
 
     def peak(self, micro_batch_tokens: int, cached_tokens: int, scored: int | None = None) -> int:

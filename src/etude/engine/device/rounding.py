@@ -5,14 +5,13 @@ half a step. This cast is unbiased: it adds a fixed random offset to a weight's 
 cuts them off. A weight on the grid stays as it is, and any other rounds away from zero with the
 probability of its remainder.
 
-The offset depends only on the element's place in the whole tensor. So it is the same at every
+The offset depends only on the element's index in the whole tensor. So it is the same at every
 step, on any number of ranks, and under whatever name peft, tying or another class gives the tensor.
 """
 
 import hashlib
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -21,6 +20,7 @@ import torch
 from torch import Tensor
 
 from etude.engine.device.graphs import StaticBuffers, to_static_buffer
+from etude.engine.overrides import Change, override
 
 _PERIOD = 262_139  # of the offsets. It is prime, so that they never line up with a matrix's rows.
 _PERIODS_ON_A_GPU = 32  # at once, for fewer kernels. A CPU takes one, which fits its cache.
@@ -48,7 +48,7 @@ def _on_grid(values: Tensor, offsets: Tensor) -> Tensor:
 
 @torch.no_grad()
 def cast(weight: Tensor, dtype: torch.dtype, start: int = 0) -> Tensor:
-    """`start` is the place of its first element, if it is a shard of a larger tensor."""
+    """`start` is the index of its first element, if it is a shard of a larger tensor."""
     if dtype != torch.bfloat16 or weight.dtype == dtype:
         return weight.detach().to(dtype)
     result = torch.empty_like(weight, dtype=dtype, memory_format=torch.contiguous_format)
@@ -82,8 +82,10 @@ def nearest(weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def is_cast(module: Any, name: str, weight: Tensor) -> bool:
-    """Not a vector that transformers never loads in bf16. Such a matrix, as a router may have, is
-    cast, or autocast would round it to the nearest."""
+    """Whether a weight is cast. Vectors that transformers always keeps in fp32 are not.
+
+    A matrix is cast even then, or autocast would round it to the nearest.
+    """
     strict = getattr(module, "_keep_in_fp32_modules_strict", None) or ()
     matrix = sum(size > 1 for size in weight.shape) > 1
     return weight.is_floating_point() and (matrix or not any(re.search(s, name) for s in strict))
@@ -108,24 +110,16 @@ def round_weights(module: Any, how: Cast = cast) -> None:
             parameter.copy_(how(parameter, torch.bfloat16))
 
 
-@contextmanager
-def computing_in(
-    dtype: torch.dtype, module: Any, places: StaticBuffers | None = None
-) -> Iterator[None]:
-    """Each fp32 parameter holds a cast of itself, and gathers its gradient in fp32.
+def compute_weights(
+    module: Any, dtype: torch.dtype, buffers: StaticBuffers | None = None
+) -> Iterator[Change]:
+    """Make each fp32 parameter hold a cast of itself, while its gradient adds up in fp32.
 
     Autocast alone would cast a weight at every product, and leave the activations between products
     in fp32. Shards are left to FSDP2, which casts them as it gathers.
     """
-    parameters = [] if dtype == torch.float32 else _castable(module)
-    masters = {
-        p: p.data for p in parameters if p.dtype == torch.float32 and not hasattr(p, "full_tensor")
-    }
-    try:
-        for parameter, weight in masters.items():
+    for parameter in [] if dtype == torch.float32 else _castable(module):
+        if parameter.dtype == torch.float32 and not hasattr(parameter, "full_tensor"):
             parameter.grad_dtype = torch.float32
-            parameter.data = to_static_buffer(places, parameter, cast(weight, dtype))
-        yield
-    finally:
-        for parameter, weight in masters.items():
-            parameter.data = weight
+            weight = to_static_buffer(buffers, parameter, cast(parameter.data, dtype))
+            yield override(parameter, "data", weight)

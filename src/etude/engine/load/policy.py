@@ -1,7 +1,7 @@
-"""The model that trains: loading it, having it whole, and saving it."""
+"""The model that trains: loading it, gathering it for the sampler, and saving it."""
 
 import copy
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -12,24 +12,26 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers import GenerationConfig
 
 from etude.config.tables import FrozenSettings, LoraSettings, MoeSettings
 from etude.config.unused import no_effect
+from etude.engine.attention.tree import DUMMY_SEQUENCE
 from etude.engine.device.hardware import Hardware
 from etude.engine.device.rounding import cast_weights, nearest, round_weights
 from etude.engine.load.adapters import Adapter, merged
-from etude.engine.load.drafting import copy_drafting_layers
+from etude.engine.load.export import write_model
 from etude.engine.load.four_bit import quantize
 from etude.engine.load.frozen import load_frozen, whole_tower
 from etude.engine.load.lora import add_adapter
 from etude.engine.load.selfcheck import choose_path
 from etude.engine.load.source import BASE_RECORD, Source, fingerprint, weight_sample
 from etude.engine.load.stored_rounding import Rounding, ToBf16
-from etude.engine.model.forward import DUMMY_SEQUENCE, Model
+from etude.engine.model import modes
+from etude.engine.model.forward import Model
 from etude.engine.model.routing import Routing, routers_of
-from etude.engine.model.vision import Vision, tower_of
+from etude.engine.model.vision import tower_of
+from etude.engine.overrides import override
 from etude.engine.parallel import sharding
 from etude.engine.parallel.gathered import GatheredCopy
 from etude.system.records import write_record
@@ -48,6 +50,7 @@ class Policy(Model):
         checkpointing: bool = False,
         train_vision: bool = False,
         samples: bool = True,  # whether the built-in sampler may run it
+        moe: MoeSettings | None = None,
     ) -> None:
         dtype, sharded = hardware.dtype if lora.rank else torch.float32, hardware.mesh.shard > 1
         self.source = source
@@ -75,18 +78,27 @@ class Policy(Model):
             self._gathered = whole
             self._whole_adapter: Any = whole.adapter if whole else self._adapter
             root = sharding.shard(module, hardware, dtype, kept) if sharded else None
-        super().__init__(module, hardware, source.vocabulary, token_budget, root)
-        self.frozen_sample, self.base_fingerprint = sample, fingerprint(sample)
+        moe = moe or MoeSettings()
+        super().__init__(
+            module,
+            hardware,
+            source.vocabulary,
+            token_budget,
+            root,
+            images=source.images,
+            train_vision=train_vision,
+            routing=Routing(routers_of(module), moe.balance, moe.replay),
+            checkpointing=checkpointing,
+            frozen_sample=sample,
+        )
+        self.base_fingerprint = fingerprint(sample)
+        self.overshot = False
         how: ToBf16 = "keyed" if hardware.dtype == torch.bfloat16 else None
         self.rounding = Rounding(how, how if lora.rank else None, lora.four_bit)
-        self.vision = Vision(module, hardware, source.images, train_vision)
-        self.routing = Routing(routers_of(module))
-        # Not transformers' switch, which works only in training mode, with dropout on.
-        for layer in sharding.layers_of(module) if checkpointing else []:
-            layer.forward = partial(_checkpointed, layer)
-            self.shares_trunks = False  # a layer that runs again would not find its state in one
         # A sharded model samples from a whole copy, which is checked when it is first gathered.
         choose_path(self, source, trains=True, samples=samples and not sharded)
+        if moe.balance or moe.replay:
+            self._check_routing()
 
     @contextmanager
     def whole(self) -> Iterator[Model]:
@@ -94,35 +106,45 @@ class Policy(Model):
             yield self
             return
         with self._gathered.for_sampling(self.module):
-            sizes = self.head.vocabulary, self.token_budget
-            model = self._whole or Model(self._gathered.module, self.hardware, *sizes)
-            model.vision = replace(self.vision, module=model.module)
-            model.routing = Routing(routers_of(model.module))
-            if self._whole is None:
-                choose_path(model, self.source, trains=False, samples=True)
-                self._whole = model
-            yield model
+            self._whole = self._whole or self._sampling_model(self._gathered.module)
+            yield self._whole
 
-    def route(self, settings: MoeSettings) -> None:
-        """A collective. Only a forward shows whether the routers can be followed."""
-        if not (settings.balance or settings.replay):
-            return
-        with self.whole() if settings.replay else nullcontext(self) as sampler:
-            if settings.replay and (self.path.padded or sampler.path.padded):
-                raise no_effect(
-                    "moe.replay", "the padded path does not record the sampler's routing"
-                )
-        with torch.no_grad(), self.routing.recording() as routed:
+    def _sampling_model(self, module: Any) -> Model:
+        model = Model(
+            module,
+            self.hardware,
+            self.head.vocabulary,
+            self.token_budget,
+            images=self.source.images,
+            train_vision=self.vision.learns,
+            routing=Routing(routers_of(module)),
+        )
+        choose_path(model, self.source, trains=False, samples=True)
+        return model
+
+    def _check_routing(self) -> None:
+        """A collective. Only a forward shows whether the routers' choices can be recorded."""
+        if self.routing.replay:
+            with self.whole() as sampler:
+                if self.path.padded or sampler.path.padded:
+                    why = "the padded path does not record the sampler's routing"
+                    raise no_effect("moe.replay", why)
+        with modes.scoring(self), self.routing.recording() as record:
             self.run(partial(self.forward, [DUMMY_SEQUENCE]))
-        if len(routed.chosen) < len(self.routing.routers):
+        if len(record.chosen) < len(self.routing.routers):
             raise no_effect("moe", f"the routers of {self.source.name} do not end in a top-k")
-        self.routing = replace(self.routing, balance=settings.balance, replay=settings.replay)
 
     def freeze_head(self) -> None:
-        """Where nothing reads the logits: ranks must agree on which weights have gradients."""
+        """For a method that reads no logits. Ranks must agree on which weights have gradients."""
         table = self.module.get_input_embeddings().weight
         for parameter in self.module.get_output_embeddings().parameters():
             parameter.requires_grad &= parameter is table
+
+    def load_trained(self, weights: Sequence[Tensor]) -> None:
+        """Set the trained parameters, in the module's order, from whole tensors or shards."""
+        trained = (p for p in self.module.parameters() if p.requires_grad)
+        for parameter, saved in zip(trained, weights, strict=True):
+            sharding.assign(parameter, saved)
 
     def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
         """A collective: each weight under the plain model's name, with any adapter merged in."""
@@ -131,10 +153,10 @@ class Policy(Model):
         for name, parameter in chain(self.module.named_parameters(), buffers):
             if self._adapter and parameter.requires_grad:
                 continue
-            weight, (path, _, own) = sharding.whole(parameter), name.rpartition(".")
+            weight, (path, _, leaf) = sharding.whole(parameter), name.rpartition(".")
             while path.endswith(".base_layer"):  # fused experts have a wrapper for each tensor
                 layer = self.module.get_submodule(path := path.removesuffix(".base_layer"))
-                if getattr(layer, "parameter_name", "weight") == own:
+                if getattr(layer, "parameter_name", "weight") == leaf:
                     weight = weight.float() + layer.get_delta_weight("default").detach()
             yield name.replace(".base_layer", ""), weight
 
@@ -143,9 +165,8 @@ class Policy(Model):
         if self._adapter is None:
             size, budget = self.head.vocabulary, self.token_budget
             return load_frozen(self.source, self.hardware, size, budget, settings)
-        view = copy.copy(self)
-        view.mode, view.head = self._adapter.disable_adapter, replace(self.head, adapter=None)
-        return view
+        head = replace(self.head, adapter=None)
+        return self.view(head=head, swap_weights=self._adapter.disable_adapter)
 
     @property
     def shards(self) -> dict[str, Tensor] | None:
@@ -164,7 +185,8 @@ class Policy(Model):
         else:
             self.module.save_pretrained(folder)
         self.rounding.write(folder)
-        self._save_text_side(folder, stop_ids)
+        self.source.save_processing(folder)
+        self._generation_config(stop_ids).save_pretrained(folder)
 
     def save_adapter(self, folder: Path) -> None:
         self._whole_adapter.save_pretrained(folder, save_embedding_layers=False)
@@ -172,10 +194,11 @@ class Policy(Model):
         config.base_model_name_or_path = self.base
         config.save_pretrained(folder)
 
-    def export(self, folder: Path, stop_ids: Collection[int]) -> None:
+    def export(self, folder: Path, stop_ids: Collection[int], head: Tensor | None = None) -> None:
         """A folder for plain transformers. An adapter is merged into a copy, and kept beside it.
 
         A collective, after which rank 0 writes. It ends the training, as it rounds the weights.
+        With a `head`, the folder is a sequence classifier.
         """
         gathered = self._gathered
         with gathered.for_saving(self.module) if gathered else nullcontext():
@@ -186,10 +209,8 @@ class Policy(Model):
                 self.save(folder / "adapter", stop_ids)
                 module = self._merged(module, folder / "adapter")
             self.rounding.round_weights(module)  # as transformers and vLLM take the nearest
-            module.save_pretrained(folder)
-            Rounding().write(folder)
-            copy_drafting_layers(self.module, self.source.origin, folder)
-            self._save_text_side(folder, stop_ids)
+            with override(module, "generation_config", self._generation_config(stop_ids)):
+                write_model(folder, module, self.source, self.source.origin, head)
 
     def _merged(self, module: Any, saved: Path) -> Any:
         """In fp32, where a small change survives; on the CPU, where there is room."""
@@ -203,12 +224,11 @@ class Policy(Model):
         }
         return merged(copy.deepcopy(self._whole_adapter, copies))
 
-    def _save_text_side(self, folder: Path, stop_ids: Collection[int]) -> None:
-        self.source.save_processing(folder)
+    def _generation_config(self, stop_ids: Collection[int]) -> Any:
         generation = copy.deepcopy(self.module.generation_config)
         generation.eos_token_id = sorted(stop_ids)
         generation._from_model_config = False
-        generation.save_pretrained(folder)
+        return generation
 
     def restore(self, folder: Path, shards: dict[str, Tensor] | None = None) -> None:
         """Load what `save` wrote or, if there were any, the `shards`."""
@@ -262,10 +282,3 @@ def _saveable(generation: Any) -> Any:
         ids = ("bos_token_id", "eos_token_id")
         return GenerationConfig(**{name: getattr(generation, name) for name in ids})
     return generation
-
-
-def _checkpointed(layer: nn.Module, *arguments: Any, **keywords: Any) -> Any:
-    forward = partial(type(layer).forward, layer, **keywords)
-    if not torch.is_grad_enabled():
-        return forward(*arguments)
-    return checkpoint(forward, *arguments, use_reentrant=False, preserve_rng_state=False)

@@ -1,9 +1,8 @@
 """The start-up check: a model takes the fastest path that agrees with a plain forward."""
 
-import copy
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -20,8 +19,11 @@ from etude.engine.decode.sampler import BuiltinSampler
 from etude.engine.device import flash, graphs
 from etude.engine.load.source import Source
 from etude.engine.mesh import SOLO
+from etude.engine.model import modes
 from etude.engine.model.forward import ComputePath, Model
 from etude.engine.model.logprobs import gather_logprobs
+from etude.engine.model.routing import Routing
+from etude.engine.overrides import Change, applied, override
 from etude.engine.parallel import sharding
 from etude.engine.update.gradients import Loss, Objective, accumulate
 from etude.episode import Episode, Task
@@ -60,13 +62,13 @@ def choose_path(model: Model, source: Source, *, trains: bool, samples: bool = T
         small = example.settings.model_copy(update={"size": _IMAGE_SIDE})
         image = source.images.alone(replace(example, settings=small))
     for path in _candidates(model, samples):
-        if reason := next(
-            filter(None, model.hardware.mesh.gather(_fault(model, path, text, use, image))), None
-        ):
+        faults = model.hardware.mesh.gather(_fault(model, path, text, use, image))
+        if reason := next(filter(None, faults), None):
             reasons.append(reason)
             continue
         if reasons:
             log.warning("%s runs on a slower path (%s): %s.", name, path, reasons[0])
+        model.set_path(path)
         return
     if image and not _fault(model, path, text, use, None):
         raise InputError(f"etude cannot give images to {name}: {reasons[-1]}. It trains on text.")
@@ -84,11 +86,10 @@ def _candidates(model: Model, samples: bool) -> Iterator[ComputePath]:
 
 
 def _unfused(model: Model, samples: bool) -> Iterator[ComputePath]:
-    graph = samples and all(
-        model.hardware.mesh.gather(graphs.available(model.module, model.hardware))
-    )
+    hardware = model.hardware
+    graph = samples and all(hardware.mesh.gather(graphs.available(model.module, hardware)))
     for attention in ("flash", "sdpa"):
-        if attention == "sdpa" or all(model.hardware.mesh.gather(flash.available(model.hardware))):
+        if attention == "sdpa" or all(hardware.mesh.gather(flash.available(hardware))):
             if graph:
                 yield ComputePath(attention, graph=True)
             yield ComputePath(attention)
@@ -103,11 +104,13 @@ def _fault(
     model: Model, path: ComputePath, text: Sequence[int], use: _Use, image: _Image | None
 ) -> str | None:
     """Why this rank cannot take the path, if it cannot."""
+    # A rank that has failed would miss the collectives that count tokens, so each counts alone.
+    # Every rank runs the same, so a sharded model stays in step.
+    trial = model.view(peers=SOLO, routing=Routing(model.routing.routers))
     try:
-        model.set_path(path)
-        # Every rank runs the same, so a sharded model stays in step.
-        with _without_peers(model), torch.enable_grad(), _failures_deferred(model):
-            mismatch = _mismatch(model, text, use, image)
+        trial.set_path(path)
+        with torch.enable_grad(), _failures_deferred(trial) as guarded:
+            mismatch = _mismatch(guarded, text, use, image)
     except UnsupportedModelError as error:
         return str(error)
     except torch.OutOfMemoryError:
@@ -118,24 +121,17 @@ def _fault(
 
 
 @contextmanager
-def _without_peers(model: Model) -> Iterator[None]:
-    """A rank that has failed would miss the collectives that count tokens and micro-batches."""
-    model.peers, peers = SOLO, model.peers
-    try:
-        yield
-    finally:
-        model.peers = peers
+def _failures_deferred(model: Model) -> Iterator[Model]:
+    """A view that skips a sharded layer if it fails, so this rank still helps to gather the rest.
 
-
-@contextmanager
-def _failures_deferred(model: Model) -> Iterator[None]:
-    """A sharded layer that fails is skipped, so that this rank still helps to gather the rest."""
+    The first failure is raised on exit.
+    """
     failures: list[Exception] = []
     tails: list[tuple[Any, ...] | None] = []  # what layers return beside their states, if anything
 
-    def guarded(layer: nn.Module, hidden: Tensor, *rest: Any, **keywords: Any) -> Any:
+    def guarded(layer: nn.Module, forward: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
         try:
-            output = forwards[layer](hidden, *rest, **keywords)
+            output = forward(hidden, *args, **kwargs)
         except Exception as error:
             failures.append(error)
             # Its weights still get gradients, which the other ranks wait for.
@@ -144,18 +140,16 @@ def _failures_deferred(model: Model) -> Iterator[None]:
         tails.append(output[1:] if isinstance(output, tuple) else None)
         return output
 
-    layers = sharding.layers_of(model.module) if sharding.is_sharded(model.root) else []
-    forwards = {layer: layer.forward for layer in layers}
-    for layer in layers:
-        layer.forward = partial(guarded, layer)
+    def guards() -> Iterator[Change]:
+        for layer in sharding.layers_of(model.module) if sharding.is_sharded(model.root) else []:
+            yield override(layer, "forward", partial(guarded, layer, layer.forward))
+
     try:
-        yield
+        yield model.view(extra_changes=guards)
     except Exception:  # in backward, say, which leaves FSDP2 part of the way through
         getattr(model.root, "reset_iter_state", lambda: None)()
         raise
     finally:
-        for layer, forward in forwards.items():
-            layer.forward = forward
         if failures:
             raise failures[0]
 
@@ -179,18 +173,19 @@ def _mismatch(model: Model, text: Sequence[int], use: _Use, image: _Image | None
     logprob_limit, gradient_limit = _TOLERANCE[model.hardware.dtype]
 
     # Nothing is judged until all has run, since the ranks of a sharded model must keep in step.
-    with ExitStack() as stack:
-        watched = stack.enter_context(_few_trained(model.module)) if use.trains else []
-        expected, expected_gradient = _plain(model, episodes, watched, image)
+    checked = _early_weights(model.module) if use.trains else []
+    with applied(_training_only(model.module, checked) if checked else ()):
+        expected = _plain_forward(model, episodes, image, trains=bool(checked))
+        expected_gradient = _take_gradient(checked)
         results = {"log-probs": torch.cat(model.logprobs(episodes, 1.0))}
         if use.samples:
             sampled = torch.tensor([e.sampled.logprobs for e in episodes]).flatten()
             results["sampled log-probs"] = sampled.where(sampled != 0, expected)
         if use.trains:
             objective = Objective([Loss(lambda batch: batch.logprobs.sum())])
-            (small := copy.copy(model)).token_budget = 2 * len(episodes[0].completion_ids) + 2
-            accumulate(small, objective, [episodes], Metrics())  # as two trees on one trunk
-        difference = _take_gradient(watched) - expected_gradient
+            small = model.view(token_budget=2 * len(episodes[0].completion_ids) + 2)
+            accumulate(small, objective, [episodes], Metrics())  # two trees, on a shared prefix
+        difference = _take_gradient(checked) - expected_gradient
     for what, found in results.items():
         error = float((found.flatten() - expected).abs().mean())
         if not error <= logprob_limit:
@@ -199,8 +194,10 @@ def _mismatch(model: Model, text: Sequence[int], use: _Use, image: _Image | None
     return None if error <= gradient_limit else f"its gradient is off by {error:.0%}"
 
 
-def _two_turns(model: Model, episodes: Sequence[Episode], told: Sequence[int], seed: int) -> None:
-    """In one session, so that the second starts from the first's cache."""
+def _two_turns(
+    model: Model, episodes: Sequence[Episode], inserted: Sequence[int], seed: int
+) -> None:
+    """Sample twice in one session, so that the second turn starts from the first's cache."""
     sampling = Sampling(_DECODE_STEPS // 2, seed=seed)
     with BuiltinSampler(model, Ending(), kv_budget=1 << 20).session(sampling) as session:
         for episode in episodes:
@@ -208,44 +205,35 @@ def _two_turns(model: Model, episodes: Sequence[Episode], told: Sequence[int], s
         while session.busy:
             for episode in session.advance():
                 if episode.token_count == sampling.max_new_tokens:
-                    episode.append(told, trainable=True)
+                    episode.append(inserted, trainable=True)
                     session.submit(episode)
 
 
-def _plain(
-    model: Model, episodes: Sequence[Episode], watched: list[nn.Parameter], image: _Image | None
-) -> tuple[Tensor, Tensor]:
-    """Log-probs, and their mean's gradient, from transformers alone, one sequence at a time."""
-    path = model.path
-    model.set_path(ComputePath("padded"))
-    with model.at_work():
-        results = _plain_logprobs(model, episodes, watched, image)
-    model.set_path(path)
-    return results, _take_gradient(watched)
-
-
-def _plain_logprobs(
-    model: Model, episodes: Sequence[Episode], watched: list[nn.Parameter], image: _Image | None
+def _plain_forward(
+    model: Model, episodes: Sequence[Episode], image: _Image | None, *, trains: bool
 ) -> Tensor:
+    """Log-probs from transformers alone, a sequence at a time, and the backward of their mean."""
+    (model := model.view()).set_path(ComputePath("padded"))
     results = []
-    for episode in episodes:
-        ids = model.tensor([[*episode.task.prompt_ids, *episode.completion_ids]])
-        inputs = {"input_ids": ids}
-        if image and has_patches(episode.task.prompt_ids):
-            inputs = _around(image[1], ids)
-        with model.hardware.autocast(), torch.set_grad_enabled(bool(watched)):
-            logits = model.run(partial(model.module, **inputs, use_cache=False)).logits[0]
-        start = len(episode.task.prompt_ids)
-        logits = logits[start - 1 : -1, : model.head.vocabulary].float()
-        logprobs = gather_logprobs(logits.log_softmax(-1), ids[0, start:])
-        if watched:
-            (logprobs.mean() / len(episodes)).backward()
-        results.append(logprobs.detach().cpu())
+    with modes.training(model) if trains else modes.scoring(model):
+        for episode in episodes:
+            ids = model.tensor([[*episode.task.prompt_ids, *episode.completion_ids]])
+            inputs = {"input_ids": ids}
+            if image and has_patches(episode.task.prompt_ids):
+                inputs = _with_text_around(image[1], ids)
+            with model.hardware.autocast():
+                logits = model.run(partial(model.module, **inputs, use_cache=False)).logits[0]
+            start = len(episode.task.prompt_ids)
+            logits = logits[start - 1 : -1, : model.head.vocabulary].float()
+            logprobs = gather_logprobs(logits.log_softmax(-1), ids[0, start:])
+            if trains:
+                (logprobs.mean() / len(episodes)).backward()
+            results.append(logprobs.detach().cpu())
     return torch.cat(results)
 
 
-def _around(alone: Mapping[str, Any], ids: Tensor) -> dict[str, Any]:
-    """An image's own inputs, for a line that has text before and after it."""
+def _with_text_around(alone: Mapping[str, Any], ids: Tensor) -> dict[str, Any]:
+    """An image's inputs, extended for a sequence that has text before and after it."""
     inputs = {k: v.to(ids.device) if isinstance(v, Tensor) else v for k, v in alone.items()}
     after = ids.shape[1] - _BEFORE_IMAGE - alone["input_ids"].shape[1]
     for name in (name for name in alone if name.endswith("token_type_ids")):
@@ -253,22 +241,20 @@ def _around(alone: Mapping[str, Any], ids: Tensor) -> dict[str, Any]:
     return inputs | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
 
-@contextmanager
-def _few_trained(module: Any) -> Iterator[list[nn.Parameter]]:
-    """Train only some early weights, whose gradient has passed through every layer."""
-    trained = [p for p in module.parameters() if p.requires_grad]
+def _early_weights(module: Any) -> list[nn.Parameter]:
+    """A few trained weights whose gradient has passed through every layer."""
     embeddings = {id(m.weight) for m in module.modules() if isinstance(m, nn.Embedding)}
     # The decoder's, as a model may start with a vision tower that text never reaches.
-    early = [p for p in module.get_decoder().parameters() if p.requires_grad]
-    watched = [p for p in early if id(p) not in embeddings][:8] or trained
-    try:
-        for parameter in trained:
-            parameter.requires_grad_(any(parameter is other for other in watched))
-        yield watched
-    finally:
-        for parameter in trained:
-            parameter.requires_grad_()
-            parameter.grad = None
+    trained = [p for p in module.get_decoder().parameters() if p.requires_grad]
+    early = [p for p in trained if id(p) not in embeddings][:8]
+    return early or [p for p in module.parameters() if p.requires_grad]
+
+
+def _training_only(module: Any, checked: Sequence[nn.Parameter]) -> Iterator[Change]:
+    """Freeze all other weights, and leave no gradient behind."""
+    for parameter in filter(lambda p: p.requires_grad, module.parameters()):
+        yield override(parameter, "grad", None)
+        yield override(parameter, "requires_grad", any(parameter is p for p in checked))
 
 
 def _take_gradient(parameters: Sequence[nn.Parameter]) -> Tensor:

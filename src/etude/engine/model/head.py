@@ -17,12 +17,12 @@ from etude.engine.model.lora import LowRank
 @dataclass(frozen=True)
 class Head:
     hardware: Hardware
-    # None when the model's head cannot be run apart: its "hidden states" are then its logits.
+    # None when the model's head cannot be run separately: its "hidden states" are then its logits.
     linear: nn.Linear | None
     vocabulary: int  # the tokenizer's; a head may have padding rows beyond it
     scale: float = 1.0
     softcap: float | None = None
-    swap: tuple[int, int] | None = None  # two ids that trade places
+    swap: tuple[int, int] | None = None  # two ids whose logits are exchanged
     adapter: LowRank | None = None
     fused: bool = False
 
@@ -42,8 +42,8 @@ class Head:
 
     def normalize(self, projected: Tensor, temperature: float) -> Tensor:
         """[tokens, head width] → fp32 log-probs, [tokens, vocabulary]."""
-        inside = torch.compiler.is_compiling()
-        work = compiled(Head._normalize) if self.fused and not inside else Head._normalize
+        compiling = torch.compiler.is_compiling()
+        work = compiled(Head._normalize) if self.fused and not compiling else Head._normalize
         return work(self, projected, temperature)
 
     def _normalize(self, projected: Tensor, temperature: float) -> Tensor:
@@ -75,53 +75,54 @@ class Head:
         projection. Its gradient is taken while the logits exist, which saves computing them
         twice. The head's gradient is added to its parameters; that of `hidden` is returned.
         """
-        dtype, linear, learning = self.hardware.dtype, self.linear, hidden.requires_grad
+        dtype, linear, needs_gradient = self.hardware.dtype, self.linear, hidden.requires_grad
         hidden, gradient = hidden.detach(), torch.zeros_like(hidden)
         for rows in self.chunks(len(hidden)):
             inputs = hidden[rows].to(dtype)
             logits = inputs.clone() if linear is None else self.project(inputs)
             for piece in self.chunks(len(inputs), PIECE_LOGITS):
-                own, projected = (
+                states, projected = (
                     x[piece].detach().requires_grad_() for x in (hidden[rows], logits)
                 )
-                with torch.set_grad_enabled(learning):
-                    if (value := loss(rows, piece, own, projected)).requires_grad:
+                with torch.set_grad_enabled(needs_gradient):
+                    if (value := loss(rows, piece, states, projected)).requires_grad:
                         value.backward()
-                if own.grad is not None:
-                    gradient[rows][piece] = own.grad
-                # The logits have served, and their gradient takes their place.
+                if states.grad is not None:
+                    gradient[rows][piece] = states.grad
+                # These logits are not needed again, so their gradient reuses the memory.
                 logits[piece] = 0 if projected.grad is None else projected.grad
-            if learning:
-                gradient[rows] += self.pull_back(logits, inputs)
+            if needs_gradient:
+                gradient[rows] += self.backward(logits, inputs)
         return gradient
 
-    def pull_back(self, gradient: Tensor, inputs: Tensor) -> Tensor:
-        """From the projection's gradient, add to the head's own, and return that of `inputs`."""
+    def backward(self, gradient: Tensor, inputs: Tensor) -> Tensor:
+        """Given the projection's gradient, add to the head's and return that of `inputs`."""
         if (linear := self.linear) is None:
             return gradient
         if linear.bias is not None and linear.bias.requires_grad:
             gradient_of(linear.bias).add_(gradient.sum(0))
-        result = _through(linear.weight, gradient, inputs)
-        if own := self.adapter:
-            inner = own.scale * inputs @ own.down.to(inputs.dtype).T
-            result += _through(own.down, own.scale * _through(own.up, gradient, inner), inputs)
+        result = _linear_backward(linear.weight, gradient, inputs)
+        if lora := self.adapter:
+            inner = lora.scale * inputs @ lora.down.to(inputs.dtype).T
+            of_inner = lora.scale * _linear_backward(lora.up, gradient, inner)
+            result += _linear_backward(lora.down, of_inner, inputs)
         return result
 
 
-def _through(weight: Tensor, gradient: Tensor, inputs: Tensor) -> Tensor:
-    """The backward of `inputs @ weight.T`."""
+def _linear_backward(weight: Tensor, gradient: Tensor, inputs: Tensor) -> Tensor:
+    """For `inputs @ weight.T`: add to the weight's gradient, and return that of `inputs`."""
     if weight.requires_grad:
         if (total := gradient_of(weight)).dtype == gradient.dtype:
             total.addmm_(gradient.T, inputs)
         else:  # in pieces, as each is cast before it is added
             rows = max(1, PIECE_LOGITS[total.device.type] // total.shape[1])
-            for part, own in zip(total.split(rows), gradient.split(rows, 1), strict=True):
-                part.add_(own.T @ inputs)
+            for part, columns in zip(total.split(rows), gradient.split(rows, 1), strict=True):
+                part.add_(columns.T @ inputs)
     return gradient @ weight.to(gradient.dtype)
 
 
 class _Projection(torch.autograd.Function):
-    """Autograd's own backward would make a new gradient of the head's size for every chunk."""
+    """Autograd's backward would make a new gradient of the head's size for every chunk."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, head: Head) -> Tensor:
@@ -131,7 +132,7 @@ class _Projection(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        return ctx.head.pull_back(gradient, ctx.saved_tensors[0].to(gradient.dtype)), None
+        return ctx.head.backward(gradient, ctx.saved_tensors[0].to(gradient.dtype)), None
 
 
 def gradient_of(parameter: Tensor) -> Tensor:
@@ -140,7 +141,17 @@ def gradient_of(parameter: Tensor) -> Tensor:
     return parameter.grad
 
 
-def measure_head(model: nn.Module, linear: nn.Linear) -> tuple[float, float | None] | None:
+def measure_head(model: Any, hardware: Hardware, vocabulary: int, run: Callable[..., Any]) -> Head:
+    """Find out how a model's head can be run. `run` makes a call one forward of the model."""
+    output = model.get_output_embeddings()
+    linear = output.base_layer if (adapter := LowRank.of(output)) else output
+    if type(linear) is nn.Linear and (found := run(lambda: _scale_and_softcap(model, output))):
+        scale, softcap = found
+        return Head(hardware, linear, vocabulary, scale, softcap, adapter=adapter)
+    return Head(hardware, None, vocabulary)
+
+
+def _scale_and_softcap(model: nn.Module, linear: nn.Linear) -> tuple[float, float | None] | None:
     """The scale and soft cap that a model applies after its head, or None if it does more.
 
     Each architecture names these differently in its config, so this feeds known logits through.
@@ -151,7 +162,7 @@ def measure_head(model: nn.Module, linear: nn.Linear) -> tuple[float, float | No
         return F.pad(probe, (0, logits.shape[-1] - len(probe))).expand(logits.shape).clone()
 
     ids = torch.zeros((1, 2), dtype=torch.long, device=probe.device)
-    with torch.no_grad(), linear.register_forward_hook(replace):
+    with linear.register_forward_hook(replace):
         seen = model(input_ids=ids, use_cache=False).logits[0, -1, : len(probe)].float()
     scale, ceiling = float(f"{seen[0] / probe[0]:.6g}"), float(seen[1])
     if scale <= 0:

@@ -10,12 +10,12 @@ from etude.episode import Episode
 
 
 def gather_logprobs(distribution: Tensor, ids: Tensor) -> Tensor:
-    """[tokens, vocabulary], [tokens] → each token's own entry."""
+    """[tokens, vocabulary], [tokens] → each token's entry."""
     return distribution.gather(-1, ids[:, None]).squeeze(-1)
 
 
 def gather_kept_and_full(distribution: Tensor, ids: Tensor, kept: Tensor) -> Tensor:
-    """[tokens, 2]: each log-prob among its `kept` ids, if it has any, and in the whole.
+    """[tokens, 2]: each log-prob among its `kept` ids, if it has any, and in the whole vocabulary.
 
     The nucleus is never worked out again, as it could then lack the very token that was drawn.
     DeepSeek-V3.2, arXiv 2512.02556 §3.1.
@@ -24,12 +24,13 @@ def gather_kept_and_full(distribution: Tensor, ids: Tensor, kept: Tensor) -> Ten
     full = entries[:, 0]
     if not kept.shape[1]:
         return torch.stack([full, full], -1)
-    drawn = kept[:, :1] >= 0
-    mass = entries[:, 1:].masked_fill((kept < 0) & drawn, -torch.inf).logsumexp(-1)
-    return torch.stack([full - mass * drawn[:, 0], full], -1)
+    truncated = kept[:, :1] >= 0
+    logsumexp = entries[:, 1:].masked_fill((kept < 0) & truncated, -torch.inf).logsumexp(-1)
+    return torch.stack([full - logsumexp * truncated[:, 0], full], -1)
 
 
-def kept_for(episode: Episode, tokens: Iterable[int]) -> list[Sequence[int]]:
+def kept_ids(episode: Episode, tokens: Iterable[int]) -> list[Sequence[int]]:
+    """For each of those tokens, the ids that top-p and top-k left to draw from, if they cut any."""
     return [episode.sampled.kept_ids.get(n, ()) for n in tokens]
 
 

@@ -1,6 +1,6 @@
 """LoRA's forward, in which the adapter's term is added before anything is rounded.
 
-peft adds it to the base layer's output. In bf16 that is on the grid already, so a small term
+peft adds it to the base layer's output. In bf16 that is already rounded, so a small term
 vanishes, and the model that trains is not the one that merging the adapter gives.
 """
 
@@ -31,7 +31,7 @@ class LowRank(NamedTuple):
         return cls(down, up, layer.scaling["default"])
 
     def added_to(self, base: Any, inputs: Tensor) -> Tensor:
-        """The adapted layer's output. A product sums in fp32, and the term starts that sum."""
+        """The adapted layer's output. `addmm` adds the term to its fp32 sum, before it rounds."""
         flat = inputs.flatten(0, -2).to(self.down.dtype)
         term = F.linear(F.linear(flat, self.down), self.up)
         if _is_four_bit(base):
@@ -44,7 +44,7 @@ class LowRank(NamedTuple):
 
 
 def add_before_rounding(layer: Any) -> None:
-    """Give one of peft's LoRA layers this module's forward."""
+    """Give one of peft's LoRA layers this file's forward, for good."""
     base = layer.base_layer
     forward: Callable[..., Any] = _with_merged_weight
     if type(base) in (nn.Linear, Conv1D) or _is_four_bit(base):
@@ -54,9 +54,9 @@ def add_before_rounding(layer: Any) -> None:
     layer.forward = partial(_unless_disabled, forward, layer)
 
 
-def _unless_disabled(forward: Callable[..., Any], layer: Any, *given: Any, **named: Any) -> Any:
-    own = layer.base_layer if layer.disable_adapters else partial(forward, layer)
-    return own(*given, **named)
+def _unless_disabled(forward: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
+    call = layer.base_layer if layer.disable_adapters else partial(forward, layer)
+    return call(*args, **kwargs)
 
 
 def _linear(layer: Any, inputs: Tensor) -> Tensor:
@@ -75,15 +75,15 @@ def _embedding(layer: Any, ids: Tensor) -> Tensor:
     return rows if scale is None else rows * torch.as_tensor(scale).to(rows.dtype)
 
 
-def _with_merged_weight(layer: Any, *given: Any, **named: Any) -> Any:
-    """For convolutions, fused experts, and linear layers that have a forward of their own."""
+def _with_merged_weight(layer: Any, *args: Any, **kwargs: Any) -> Any:
+    """For convolutions, fused experts, and linear layers that have a custom forward."""
     base, name = layer.get_base_layer(), getattr(layer, "parameter_name", "weight")
     weight, term = getattr(base, name), layer.get_delta_weight("default")
     merged = _with_gradient_of(term, cast(weight.float() + term.detach(), weight.dtype))
     # Fused experts have a wrapper for each tensor, one within another.
     path = next(path for path, inner in layer.base_layer.named_modules() if inner is base)
     weights = {f"{path}.{name}".lstrip("."): merged}
-    return torch.func.functional_call(layer.base_layer, weights, given, named)
+    return torch.func.functional_call(layer.base_layer, weights, args, kwargs)
 
 
 def _with_gradient_of(term: Tensor, value: Tensor) -> Tensor:

@@ -1,11 +1,12 @@
-"""Images in a forward: each is encoded alone and once, and its rows go into the decoder's input.
+"""Images in a forward: each is encoded alone and once, and its embeddings replace its tokens'.
 
-Nothing here knows a family. The model is run on an image's own tokens, as far as the call of its
-decoder. That call shows the image's rows, their rotary positions and whether they see ahead.
+Nothing here knows a model family. The model is run on an image's tokens alone, and stopped as it
+calls its decoder. That call's arguments hold the image's embeddings, their rotary positions, and
+a mask that shows whether they attend to each other in both directions.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,15 +16,16 @@ from torch import Tensor, nn
 
 from etude.data.images.processor import Patch, Sight, has_patches
 from etude.engine.attention.interface import UnsupportedModelError
-from etude.engine.attention.tree_layout import Ahead
+from etude.engine.attention.tree_layout import BidirectionalSpans
 from etude.engine.device.hardware import Hardware
+from etude.engine.overrides import Change, override
 from etude.errors import TrainingError
 
-_DEEP = "deepstack_visual_embeds"  # rows that Qwen's models add after their first few layers
+_DEEPSTACK = "deepstack_visual_embeds"  # which Qwen's models add after their first few layers
 
 
 def text_side(module: Any) -> nn.Module:
-    """All that text reaches."""
+    """The parts of a model that text goes through."""
     if module.config.get_text_config() is module.config:
         return nn.ModuleList([module])
     parts = module.get_decoder(), module.get_input_embeddings(), module.get_output_embeddings()
@@ -31,193 +33,189 @@ def text_side(module: Any) -> nn.Module:
 
 
 def tower_of(module: Any) -> list[nn.Parameter]:
-    """The other weights: the vision tower, its projector, and any for sound."""
-    own = {*map(id, text_side(module).parameters())}
-    return [parameter for parameter in module.parameters() if id(parameter) not in own]
+    """The weights outside `text_side`: the vision tower, its projector, and any for sound."""
+    for_text = {*map(id, text_side(module).parameters())}
+    return [parameter for parameter in module.parameters() if id(parameter) not in for_text]
 
 
 @dataclass(frozen=True)
-class _Encoded:
-    rows: Tensor  # [patches, the input and each layer that adds more, width]
-    offsets: Tensor | None  # [patches, axes]: from a patch's place to its rotary positions
-    shift: int  # likewise for all that follows the image
-    ahead: frozenset[bool]  # whether the layers in which patches see later ones have a window
-    types: str | None  # the input by which the model's own masks know the patches
+class _EncodedImage:
+    embeddings: Tensor  # [patches, the input and each layer that adds more, width]
+    offsets: Tensor | None  # [patches, axes]: a patch's rotary positions, less its index
+    shift: int  # the same for every token after the image
+    bidirectional_in: frozenset[bool]  # see `BidirectionalSpans.windowed`
+    types_key: str | None  # the input that marks image tokens for the model's masks
 
 
 @dataclass(frozen=True)
 class ImageInputs:
-    """The images of one forward. Places count through all of its rows."""
+    """The images of one forward. Indices count through all of its rows."""
 
-    places: Tensor
-    rows: Tensor
-    offsets: Tensor | None  # [axes, every place]
-    ahead: Ahead
-    types: str | None
+    indices: Tensor  # of the image tokens
+    embeddings: Tensor
+    offsets: Tensor | None  # [axes, all tokens]
+    bidirectional: BidirectionalSpans
+    types_key: str | None
 
-    def marks(self, ids: Tensor) -> dict[str, Tensor]:
-        """For a forward that makes its own masks."""
-        marks = torch.zeros_like(ids).flatten().index_fill(0, self.places, 1).view_as(ids)
-        return {self.types: marks} if self.types else {}
+    def token_types(self, ids: Tensor) -> dict[str, Tensor]:
+        """The extra input for a forward that makes its masks itself."""
+        types = torch.zeros_like(ids).flatten().index_fill(0, self.indices, 1).view_as(ids)
+        return {self.types_key: types} if self.types_key else {}
 
-    def fill(self, given: dict[str, Any]) -> None:
-        """Change the arguments of the decoder."""
-        inputs = given["inputs_embeds"]
-        first, *deeper = self.rows.to(inputs.dtype).unbind(1)
-        given["inputs_embeds"] = (
-            inputs.flatten(0, 1).index_copy(0, self.places, first).view_as(inputs)
-        )
+    def insert_embeddings(self, keywords: dict[str, Any]) -> None:
+        """Put the images into the decoder's arguments."""
+        inputs = keywords["inputs_embeds"]
+        first, *deeper = self.embeddings.to(inputs.dtype).unbind(1)
+        filled = inputs.flatten(0, 1).index_copy(0, self.indices, first)
+        keywords["inputs_embeds"] = filled.view_as(inputs)
         if deeper:
             mask = inputs.new_zeros(inputs.shape[:2], dtype=torch.bool)
-            mask.view(-1)[self.places] = True
-            given |= {"visual_pos_masks": mask, _DEEP: deeper}
+            mask.view(-1)[self.indices] = True
+            keywords |= {"visual_pos_masks": mask, _DEEPSTACK: deeper}
 
-    def move(self, given: dict[str, Any], *, later: bool) -> None:
-        """Likewise. `later` tokens follow the last of each row."""
+    def shift_positions(self, keywords: dict[str, Any], *, decoding: bool) -> None:
+        """Offset the decoder's positions. With `decoding`, tokens follow the last of each row."""
         if self.offsets is None:
             return
-        rows, length, _ = given["inputs_embeds"].shape
-        offsets = self.offsets.unflatten(1, (rows, -1))[..., -1 if later else 0 :]
-        if (positions := given.get("position_ids")) is None:
+        rows, length, _ = keywords["inputs_embeds"].shape
+        offsets = self.offsets.unflatten(1, (rows, -1))[..., -1 if decoding else 0 :]
+        if (positions := keywords.get("position_ids")) is None:
             positions = torch.arange(length, device=offsets.device)
-        # Before its axes, a model may have each token's plain place.
-        spare = len(positions) - len(offsets) if positions.dim() == 3 else 0
-        given["position_ids"] = positions + F.pad(offsets, (0, 0, 0, 0, max(0, spare), 0))
+        # Some models put each token's plain index before the rotary axes.
+        extra = len(positions) - len(offsets) if positions.dim() == 3 else 0
+        keywords["position_ids"] = positions + F.pad(offsets, (0, 0, 0, 0, max(0, extra), 0))
 
 
-class _Reached(Exception):
-    """Carries the arguments of the decoder, which is not run."""
+class _DecoderReached(Exception):
+    """Stops a forward, and carries the arguments that its decoder was called with."""
 
 
 @dataclass(frozen=True)
 class Vision:
     module: Any
     hardware: Hardware
-    tower: object = None  # the same for models that have the same frozen one; None if it has none
-    learns: bool = False
+    tower: object  # the same for models that have the same frozen tower; None if there is none
+    learns: bool
 
-    def _encoded(self, sight: Sight, *, rows: bool = True) -> _Encoded:
+    def _encoded(self, sight: Sight, *, embeddings: bool = True) -> _EncodedImage:
+        """From the image's cache, unless the embeddings of a tower that trains are needed."""
         if self.tower is None:
             raise TrainingError(
                 f"A prompt has an image, which {type(self.module).__name__} cannot see."
             )
         key = self.tower, self.learns
-        if key in sight.encoded and not (rows and self.learns):
-            known: _Encoded = sight.encoded[key]
-            return known
+        if key in sight.encoded and not (embeddings and self.learns):
+            cached: _EncodedImage = sight.encoded[key]
+            return cached
         with nullcontext() if self.learns else torch.no_grad():
             encoded = self._encode(sight)
-        kept = torch.empty(0) if self.learns else encoded.rows.cpu()
-        sight.encoded[key] = replace(encoded, rows=kept)
+        kept = torch.empty(0) if self.learns else encoded.embeddings.cpu()
+        sight.encoded[key] = replace(encoded, embeddings=kept)
         return encoded
 
-    def _encode(self, sight: Sight) -> _Encoded:
+    def _encode(self, sight: Sight) -> _EncodedImage:
         inputs = {
             name: value.to(self.hardware.device) if isinstance(value, Tensor) else value
             for name, value in sight.inputs().items()
         }
-        given = self._call_of_decoder(inputs)
+        call = self._decoder_arguments(inputs)
         ids = inputs["input_ids"][0]
-        places = (ids == sight.processor.patch_id).nonzero()[:, 0]
-        rows = torch.stack([given["inputs_embeds"][0, places], *(given.get(_DEEP) or ())], 1)
+        indices = (ids == sight.processor.patch_id).nonzero()[:, 0]
+        layers = [call["inputs_embeds"][0, indices], *(call.get(_DEEPSTACK) or ())]
         offsets, shift = None, 0
-        if (positions := given.get("position_ids")) is not None and positions.dim() == 3:
-            offsets = (positions[-3:, 0, places] - places).T.cpu()
+        if (positions := call.get("position_ids")) is not None and positions.dim() == 3:
+            offsets = (positions[-3:, 0, indices] - indices).T.cpu()
             shift = int(positions[-3:].max()) + 1 - len(ids)
-        masks = given.get("attention_mask")
+        masks = call.get("attention_mask")
         masks = masks if isinstance(masks, Mapping) else {"full": masks, "sliding": masks}
-        ahead = frozenset(
+        kinds = frozenset(
             "sliding" in kind
             for kind, mask in masks.items()
-            if mask is not None and mask.dim() == 4 and len(places) > 1
-            if mask[0, 0, places[0], places[1]] == 0
+            if mask is not None and mask.dim() == 4 and len(indices) > 1
+            if mask[0, 0, indices[0], indices[1]] == 0
         )
-        types = next((name for name in inputs if name.endswith("token_type_ids") and ahead), None)
-        return _Encoded(rows, offsets, shift, ahead, types)
+        key = next((name for name in inputs if name.endswith("token_type_ids") and kinds), None)
+        return _EncodedImage(torch.stack(layers, 1), offsets, shift, kinds, key)
 
-    def _call_of_decoder(self, inputs: Mapping[str, Any]) -> Any:
+    def _decoder_arguments(self, inputs: Mapping[str, Any]) -> Any:
         def stop(_module: nn.Module, _arguments: object, keywords: object) -> None:
-            raise _Reached(keywords)
+            raise _DecoderReached(keywords)
 
         config, decoder = self.module.config.get_text_config(), self.module.get_decoder()
-        usual, config._attn_implementation = config._attn_implementation, "eager"  # for its masks
         try:
             with (
-                self.hardware.autocast(),
+                override(config, "_attn_implementation", "eager"),  # so that it makes its masks
                 decoder.register_forward_pre_hook(stop, with_kwargs=True),
+                self.hardware.autocast(),
             ):
                 self.module(**inputs, use_cache=False)
-        except _Reached as reached:
+        except _DecoderReached as reached:
             if reached.args[0].get("inputs_embeds") is not None:
                 return reached.args[0]
-        finally:
-            config._attn_implementation = usual
         raise UnsupportedModelError("its images do not go into its decoder as tokens")
 
     def shift(self, tokens: Sequence[int]) -> int:
-        """From the place of what follows these tokens to its rotary position."""
+        """The rotary position of the token that follows these, less its index."""
         firsts = (token for token in tokens if type(token) is Patch and not token.number)
-        return sum(self._encoded(first.sight, rows=False).shift for first in firsts)
+        return sum(self._encoded(first.sight, embeddings=False).shift for first in firsts)
 
-    def picture(
-        self, tokens: Sequence[int], stretches: Sequence[tuple[range, int | None]]
+    def prepare(
+        self, tokens: Sequence[int], segments: Sequence[tuple[range, int | None]]
     ) -> ImageInputs | None:
-        """`stretches` cover the tokens. Each has the number of the one that it follows, if any."""
+        """`segments` cover the tokens. Each has the number of the one that it follows, if any."""
         if not has_patches(tokens):
             return None
-        patches = {place: token for place, token in enumerate(tokens) if type(token) is Patch}
+        patches = {index: token for index, token in enumerate(tokens) if type(token) is Patch}
         sights = dict.fromkeys(patch.sight for patch in patches.values())
         encoded = {sight: self._encoded(sight) for sight in sights}
         starts, total = {}, 0
         for sight in sights:
             starts[sight], total = total, total + sight.size
-        picks = torch.tensor([starts[patch.sight] + patch.number for patch in patches.values()])
-        device, every = self.hardware.device, [*encoded.values()]
-        table = torch.cat([each.rows.to(device) for each in every])
-        rows = F.embedding(picks.to(device), table.flatten(1)).view(-1, *table.shape[1:])
+        rows = torch.tensor([starts[patch.sight] + patch.number for patch in patches.values()])
+        device, images = self.hardware.device, [*encoded.values()]
+        table = torch.cat([image.embeddings.to(device) for image in images])
+        embeddings = F.embedding(rows.to(device), table.flatten(1)).view(-1, *table.shape[1:])
 
-        places, offsets = torch.tensor([*patches]), None
-        if own := [each.offsets for each in every if each.offsets is not None]:
+        indices, offsets = torch.tensor([*patches]), None
+        if within := [image.offsets for image in images if image.offsets is not None]:
             shifts = torch.zeros(len(tokens), dtype=torch.long)
-            after: list[int] = []
-            for span, parent in stretches:
-                shift = 0 if parent is None else after[parent]
+            shift_after: list[int] = []  # each segment
+            for span, parent in segments:
+                shift = 0 if parent is None else shift_after[parent]
                 shifts[span.start : span.stop] = shift
-                for place in filter(patches.__contains__, span):
-                    if patches[place].number == (sight := patches[place].sight).size - 1:
-                        shifts[place + 1 : span.stop] = shift = shift + encoded[sight].shift
-                after.append(shift)
-            spread = shifts[:, None].repeat(1, own[0].shape[1])
-            offsets = spread.index_add(0, places, torch.cat(own)[picks]).T.to(device)
-        ahead = Ahead([*_runs(patches)], every[0].ahead)
-        return ImageInputs(places.to(device), rows, offsets, ahead, every[0].types)
+                for index in filter(patches.__contains__, span):
+                    if patches[index].number == (sight := patches[index].sight).size - 1:
+                        shifts[index + 1 : span.stop] = shift = shift + encoded[sight].shift
+                shift_after.append(shift)
+            by_axis = shifts[:, None].repeat(1, within[0].shape[1])
+            offsets = by_axis.index_add(0, indices, torch.cat(within)[rows]).T.to(device)
+        spans = BidirectionalSpans([*_patch_spans(patches)], images[0].bidirectional_in)
+        return ImageInputs(indices.to(device), embeddings, offsets, spans, images[0].types_key)
 
-    @contextmanager
-    def showing(self, pictured: ImageInputs | None) -> Iterator[None]:
-        """Around one forward, or around a generation, whose later forwards have no images."""
-        if pictured is None:
-            yield
-            return
-        later = False
+    def inserting(self, images: ImageInputs | None) -> Change:
+        """A hook for one forward, or for a generation, whose later forwards have no images."""
+        if images is None:
+            return nullcontext()
+        decoding = False
 
-        def show(_module: nn.Module, arguments: Any, given: dict[str, Any]) -> Any:
-            nonlocal later
-            if not later:
-                pictured.fill(given)
-            pictured.move(given, later=later)
-            later = True
-            return arguments, given
+        def insert(_module: nn.Module, arguments: Any, keywords: dict[str, Any]) -> Any:
+            nonlocal decoding
+            if not decoding:
+                images.insert_embeddings(keywords)
+            images.shift_positions(keywords, decoding=decoding)
+            decoding = True
+            return arguments, keywords
 
-        with self.module.get_decoder().register_forward_pre_hook(show, with_kwargs=True):
-            yield
+        hook: Change = self.module.get_decoder().register_forward_pre_hook(insert, with_kwargs=True)
+        return hook
 
 
-def _runs(patches: Mapping[int, Patch]) -> Iterator[range]:
-    """The places of an image's patches that adjoin. No line leaves a tree within one."""
+def _patch_spans(patches: Mapping[int, Patch]) -> Iterator[range]:
+    """The ranges of consecutive patches of one image. A tree never forks inside such a range."""
     start = None
-    for place, patch in patches.items():
-        start = place if start is None else start
-        following = patches.get(place + 1)
+    for index, patch in patches.items():
+        start = index if start is None else start
+        following = patches.get(index + 1)
         if not (following is not None and following.number == patch.number + 1):
-            yield range(start, place + 1)
+            yield range(start, index + 1)
             start = None

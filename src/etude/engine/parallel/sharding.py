@@ -57,15 +57,15 @@ def _device_mesh(hardware: Hardware) -> Any:
 
 @contextmanager
 def in_turn(hardware: Hardware, needed: bool) -> Iterator[None]:
-    """Around loading and sharding, so that a machine holds one whole copy at a time."""
+    """Let a machine's ranks load and shard one by one, so that it holds one whole copy at most."""
     if not (needed and hardware.mesh.shard > 1):
         yield
         return
     _device_mesh(hardware)  # the only collective in sharding
-    own = int(os.environ.get("LOCAL_RANK", hardware.mesh.rank))
-    for turn in range(max(hardware.mesh.gather(own)) + 1):
+    local_rank = int(os.environ.get("LOCAL_RANK", hardware.mesh.rank))
+    for turn in range(max(hardware.mesh.gather(local_rank)) + 1):
         with hardware.mesh.together():
-            if turn == own:
+            if turn == local_rank:
                 yield
 
 
@@ -154,7 +154,7 @@ def is_shard(tensor: Tensor) -> bool:
 
 
 def whole(tensor: Any, dtype: torch.dtype | None = None) -> Tensor:
-    """A collective, if the tensor is a shard. That is cast first, so that less is sent."""
+    """The full tensor, in `dtype`. For a shard it is a collective, which casts before it sends."""
     tensor, dtype = tensor.detach(), dtype or tensor.dtype
     if not is_shard(tensor):
         return cast(tensor, dtype)
@@ -177,12 +177,12 @@ def assign(target: Any, value: Tensor) -> None:
 
 
 @contextmanager
-def gathered(root: Any) -> Iterator[None]:
-    """Hold the root's own group whole."""
-    if is_sharded(root):
-        root.unshard()
-    yield
-    if is_sharded(root):
+def unsharded(root: Any) -> Iterator[None]:
+    """Gather the root's group of weights: the embeddings, the final norm and the head."""
+    root.unshard()
+    try:
+        yield
+    finally:
         root.reshard()
 
 

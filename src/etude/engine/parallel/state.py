@@ -98,21 +98,21 @@ def load_state(folder: Path, *keys: str, like: Any = None) -> dict[str, Any]:
     stored = stored_state(folder)
     old = load_file(folder / "state.safetensors") if stored["format"] == 1 else None
 
-    def decode(value: Any, own: Any) -> Any:
+    def decode(value: Any, like: Any) -> Any:
         if isinstance(value, list):
-            owns = own if isinstance(own, list | tuple) and len(own) == len(value) else None
-            return [decode(item, owns and owns[n]) for n, item in enumerate(value)]
+            likes = like if isinstance(like, list | tuple) and len(like) == len(value) else None
+            return [decode(item, likes and likes[n]) for n, item in enumerate(value)]
         if not isinstance(value, dict):
             return value
         if "items" in value:
-            own = own if isinstance(own, dict) else {}
-            return {key: decode(item, own.get(key)) for key, item in value["items"]}
+            like = like if isinstance(like, dict) else {}
+            return {key: decode(item, like.get(key)) for key, item in value["items"]}
         if old is not None:
             return old[value["tensor"]].clone()
-        if not (isinstance(own, Tensor) and is_shard(own)):
-            own = torch.empty(value["shape"], dtype=getattr(torch, value["dtype"]))
-        wanted[value["tensor"]] = own.detach()
-        return own
+        if not (isinstance(like, Tensor) and is_shard(like)):
+            like = torch.empty(value["shape"], dtype=getattr(torch, value["dtype"]))
+        wanted[value["tensor"]] = like.detach()
+        return like
 
     items = stored["state"]["items"]
     state = decode({"items": [pair for pair in items if pair[0] in keys or not keys]}, like)

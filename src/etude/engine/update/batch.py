@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from etude.engine.model.head import Head
-from etude.engine.model.logprobs import gather_kept_and_full, kept_for, padded_ids
+from etude.engine.model.logprobs import gather_kept_and_full, kept_ids, padded_ids
 from etude.episode import Episode
 from etude.errors import TrainingError
 
@@ -42,7 +42,7 @@ class Distribution:
 
 @dataclass(frozen=True)
 class ByEpisode:
-    """Several models' distributions as one, where each episode has its own."""
+    """Several models' distributions as one, where each episode uses one of them."""
 
     options: tuple[Distribution, ...]
     number: Callable[[Episode], int]
@@ -55,7 +55,7 @@ Other = Distribution | ByEpisode
 
 
 class Tokens:
-    """Some tokens of some episodes: each episode, with the numbers of those that are meant."""
+    """A selection of tokens: some episodes, each with the indices of its selected tokens."""
 
     def __init__(self, spans: Sequence[tuple[Episode, Tensor]], device: torch.device) -> None:
         self.spans, self._device = spans, device
@@ -84,7 +84,7 @@ class Tokens:
                 parts.append(value[tokens] if value.dim() else value.expand(len(tokens)))
         return torch.cat(parts).to(self._device)
 
-    @torch.no_grad()  # the head may be the policy's own
+    @torch.no_grad()  # the head may be the policy's
     def distribution(self, other: Other, rows: slice) -> Tensor:
         """Some rows' log-probs. All the rows are projected at once, for later calls to share."""
         if other not in self._projections:
@@ -118,16 +118,21 @@ class Batch:
         hidden: Tensor,
         head: Head,
         temperature: float,
-        notes: PendingOutputs,
+        pending: PendingOutputs,
     ) -> None:
         self._piece = tokens if isinstance(tokens, ChunkRows) else None
         self._tokens = tokens.chunk[tokens.rows] if isinstance(tokens, ChunkRows) else tokens
-        self._head, self._temperature, self._notes = head, temperature, notes
+        self._head, self._temperature, self._pending = head, temperature, pending
         self.episodes = [episode for episode, _ in self._tokens.spans]
-        self.hidden = hidden
+        self._hidden = hidden
 
     @cached_property
-    def _own_distribution(self) -> Tensor:
+    def hidden(self) -> Tensor:
+        """The policy's state before each token, [tokens, width], in fp32 and with gradient."""
+        return self._hidden.float()
+
+    @cached_property
+    def _piece_distribution(self) -> Tensor:
         assert self._piece is not None
         return self._head.normalize(self._piece.projected, self._temperature)
 
@@ -136,21 +141,21 @@ class Batch:
         return self.gather(lambda episode: episode.completion_ids)
 
     @cached_property
-    def _both(self) -> Tensor:
-        kept = [ids for e, tokens in self._tokens.spans for ids in kept_for(e, tokens.tolist())]
-        ids = self.token_ids, padded_ids(kept, self.hidden.device)
-        # Picking holds only the log-probs, so three chunks take less than one of a divergence.
-        return self._by_chunks(gather_kept_and_full, ids, held=3)
+    def _kept_and_full(self) -> Tensor:
+        kept = [ids for e, tokens in self._tokens.spans for ids in kept_ids(e, tokens.tolist())]
+        ids = self.token_ids, padded_ids(kept, self._hidden.device)
+        # Gathering saves only the log-probs, so three chunks take less than one of a divergence.
+        return self._by_chunks(gather_kept_and_full, ids, saved=3)
 
     @cached_property
     def logprobs(self) -> Tensor:
         """The policy's log-prob of each token, with gradient, under any top-p and top-k."""
-        return self._both[:, 0]
+        return self._kept_and_full[:, 0]
 
     @cached_property
     def full_logprobs(self) -> Tensor:
         """The same in the whole distribution: what compares with a teacher's or a reference's."""
-        return self._both[:, 1]
+        return self._kept_and_full[:, 1]
 
     @cached_property
     def old_logprobs(self) -> Tensor:
@@ -167,7 +172,7 @@ class Batch:
         It does so even if another pass has found them. That pass rounds differently, which in
         bf16 would give ratios far enough from 1 to be clipped.
         """
-        version = self._notes.version
+        version = self._pending.version
 
         def kept(episode: Episode) -> Tensor | float:
             old, measured = getattr(episode.credit, name), episode.credit.measured_by(version)
@@ -188,34 +193,33 @@ class Batch:
 
     def over_vocabulary(self, function: Callable[..., Tensor], *others: Tensor | Other) -> Tensor:
         """`function(the policy's log-probs over the vocabulary, *others)`, a few rows at a time."""
-        return self._by_chunks(function, others, held=0)
+        return self._by_chunks(function, others, saved=0)
 
     def _by_chunks(
-        self, function: Callable[..., Tensor], others: Sequence[Tensor | Other], held: int
+        self, function: Callable[..., Tensor], others: Sequence[Tensor | Other], saved: int
     ) -> Tensor:
-        """The backward computes each chunk again, but for `held` of them."""
+        """The backward computes each chunk again, except the first `saved` of them."""
 
-        def call(own: Tensor, tokens: Tokens, rows: slice, *parts: Tensor | Other) -> Tensor:
-            return function(
-                own, *(x if isinstance(x, Tensor) else tokens.distribution(x, rows) for x in parts)
-            )
+        def call(logprobs: Tensor, tokens: Tokens, rows: slice, *parts: Tensor | Other) -> Tensor:
+            tensors = (x if isinstance(x, Tensor) else tokens.distribution(x, rows) for x in parts)
+            return function(logprobs, *tensors)
 
         if piece := self._piece:
-            return call(self._own_distribution, piece.chunk, piece.rows, *others)
+            return call(self._piece_distribution, piece.chunk, piece.rows, *others)
 
         def run(rows: slice, hidden: Tensor, *parts: Tensor | Other) -> Tensor:
-            own = self._head.distribution(hidden, self._temperature)
-            return call(own, self._tokens[rows], slice(0, len(hidden)), *parts)
+            logprobs = self._head.distribution(hidden, self._temperature)
+            return call(logprobs, self._tokens[rows], slice(0, len(hidden)), *parts)
 
-        slices = self._head.chunks(len(self.hidden))
+        slices = self._head.chunks(len(self._hidden))
         sizes = [rows.stop - rows.start for rows in slices]
         columns: list[Sequence[Tensor | Other]] = [
             x.split(sizes) if isinstance(x, Tensor) else [x] * len(sizes)
-            for x in (self.hidden, *others)
+            for x in (self._hidden, *others)
         ]
-        again = partial(checkpoint, run, use_reentrant=False)
+        recomputed = partial(checkpoint, run, use_reentrant=False)
         chunks = enumerate(zip(slices, *columns, strict=True))
-        return torch.cat([run(*chunk) if n < held else again(*chunk) for n, chunk in chunks])
+        return torch.cat([run(*chunk) if n < saved else recomputed(*chunk) for n, chunk in chunks])
 
     def sum_per_episode(self, values: Tensor) -> Tensor:
         """[tokens] → [episodes]."""
@@ -225,7 +229,7 @@ class Batch:
 
     def log(self, name: str, values: Tensor) -> None:
         """Report the mean of `values` over the whole step."""
-        self._notes.means.append((name, values.detach().float().sum(), values.numel()))
+        self._pending.means.append((name, values.detach().float().sum(), values.numel()))
 
     def store(self, target: PerToken, values: Tensor, where: Tensor | None = None) -> None:
         """Write `values` into the per-token tensor that `target` takes from each episode.
@@ -236,9 +240,9 @@ class Batch:
         masks = [None] * len(parts) if where is None else self._split(where.cpu())
         for (episode, tokens), part, mask in zip(self._tokens.spans, parts, masks, strict=True):
             if mask is None or mask.all():
-                self._notes.stored.append((target, episode, tokens, part))
+                self._pending.stored.append((target, episode, tokens, part))
             elif mask.any():
-                self._notes.stored.append((target, episode, tokens[mask], part[mask]))
+                self._pending.stored.append((target, episode, tokens[mask], part[mask]))
 
     def _split(self, values: Tensor) -> Sequence[Tensor]:
         parts: Sequence[Tensor] = values.split([len(tokens) for _, tokens in self._tokens.spans])

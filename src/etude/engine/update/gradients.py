@@ -1,22 +1,20 @@
-"""Accumulate the gradient of some losses over episodes, however they are cut and spread."""
+"""Accumulate the gradient of some losses over episodes, across micro-batches and ranks."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal, get_args
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from etude.engine.attention.recompute import recomputed_activations
-from etude.engine.attention.shared_prefix import SharedPrefix
 from etude.engine.attention.tree import TokenSequence, pack_micro_batches
 from etude.engine.mesh import Mesh
-from etude.engine.model.forward import DUMMY_SEQUENCE, Model
-from etude.engine.model.head import gradient_of
+from etude.engine.model import modes
+from etude.engine.model.forward import Model
+from etude.engine.model.micro_batches import MicroBatch, micro_batches
 from etude.engine.model.routing import RoutingRecord
-from etude.engine.parallel.sharding import is_sharded
 from etude.engine.update.batch import Batch, ChunkRows, PendingOutputs, Tokens
 from etude.episode import Episode, Group, flatten
 from etude.errors import InputError, TrainingError
@@ -80,50 +78,30 @@ def accumulate(
     units = [u for u in units if terms and any(e.token_count and signal(e) for e in u)]
     if balance:
         balance /= max(1, sum(model.peers.gather(sum(map(_token_count, episodes)))))
-    lines = [_lines(unit) for unit in units]
-    batches = model.peers.equalize(
-        pack_micro_batches(lines, model.token_budget, padded=model.path.padded)
-    )
+    sequences = [_sequences(unit) for unit in units]
+    batches = pack_micro_batches(sequences, model.token_budget, padded=model.path.padded)
 
-    notes = PendingOutputs(model.version if torch.is_grad_enabled() else None)
-    joined = [[line for n in numbers for line in lines[n]] for numbers in batches]
-    with model.at_work(), _embedding_by_rows(model) if batches else nullcontext():
-        for number, trunk in enumerate(model.on_trunks(joined)):
-            some = flatten([units[n] for n in batches[number]])
-            _run(model, objective, terms, balance, some, trunk, notes)
-    if torch.is_grad_enabled() and {*model.peers.concat([*notes.had_gradient])} == {False}:
+    pending = PendingOutputs(model.version if torch.is_grad_enabled() else None)
+    if batches := model.peers.equalize(batches):
+        with modes.training(model) if torch.is_grad_enabled() else modes.scoring(model):
+            for batch in micro_batches(model, sequences, batches):
+                members = flatten([units[number] for number in batch.units])
+                _forward_backward(model, objective, terms, balance, members, batch, pending)
+    if torch.is_grad_enabled() and {*model.peers.concat([*pending.had_gradient])} == {False}:
         raise TrainingError(
             "The loss has no gradient. Build it from batch.logprobs, full_logprobs, hidden or "
             "over_vocabulary, without detaching them; old_logprobs has none."
         )
-    _apply(notes, metrics)
+    _commit(pending, metrics)
     if model.routing.routers and torch.is_grad_enabled():
-        _log_load(notes.loads, metrics, model.peers)
+        _log_load(pending.loads, metrics, model.peers)
     names = {name for loss in objective.losses for name in _metric_names(loss)}
     for name in names | ({"loss/balance"} if balance else set()):
         metrics.add(name, 0, 1 / model.peers.size)  # a mean over updates, a sum over ranks
     return bool(batches)
 
 
-@contextmanager
-def _embedding_by_rows(model: Model) -> Iterator[None]:
-    """Add to only the rows that were read. A CPU is slow to get fresh memory for a whole table."""
-    table = model.module.get_input_embeddings()
-    plain = isinstance(table, nn.Embedding) and not (table.sparse or is_sharded(model.root))
-    if not (
-        plain and table.weight.is_cpu and table.weight.requires_grad and torch.is_grad_enabled()
-    ):
-        yield
-        return
-    gradient_of(table.weight)  # which stays dense
-    table.sparse = True
-    try:
-        yield
-    finally:
-        table.sparse = False
-
-
-def _lines(episodes: Sequence[Episode]) -> list[TokenSequence]:
+def _sequences(episodes: Sequence[Episode]) -> list[TokenSequence]:
     return [
         TokenSequence.predicting(
             b.task.prompt_ids, b.of(episode.completion_ids), b.of(episode.trainable)
@@ -133,16 +111,16 @@ def _lines(episodes: Sequence[Episode]) -> list[TokenSequence]:
     ]
 
 
-def _run(
+def _forward_backward(
     model: Model,
     objective: Objective,
     terms: Sequence[tuple[Loss, float]],
     balance: float,
     episodes: list[Episode],
-    trunk: SharedPrefix | None,
-    notes: PendingOutputs,
+    micro_batch: MicroBatch,
+    pending: PendingOutputs,
 ) -> None:
-    """Forward and backward on one micro-batch."""
+    """Run one micro-batch. A rank with no `episodes` runs a dummy one, whose gradient is 0."""
     masks = [torch.tensor(episode.trainable, dtype=torch.bool) for episode in episodes]
     spans = [(e, mask.nonzero().squeeze(1)) for e, mask in zip(episodes, masks, strict=True)]
 
@@ -156,43 +134,43 @@ def _run(
         return evaluate(ChunkRows(chunk(rows.start, rows.stop), piece, projected), hidden)
 
     def evaluate(covered: Tokens | ChunkRows, hidden: Tensor) -> Tensor:
-        batch = Batch(covered, hidden, model.head, objective.temperature, notes)
+        batch = Batch(covered, hidden, model.head, objective.temperature, pending)
         values = [_total(loss, batch) / count for loss, count in terms]
         for (loss, _), value in zip(terms, values, strict=True):
-            notes.means += [(name, value.detach(), 0) for name in _metric_names(loss)]
+            pending.means += [(name, value.detach(), 0) for name in _metric_names(loss)]
         if torch.is_grad_enabled() and hidden.requires_grad:
-            notes.had_gradient.add(any(value.requires_grad for value in values))
+            pending.had_gradient.add(any(value.requires_grad for value in values))
         return torch.stack(values).sum()
 
     def forward() -> Tensor:
         with recomputed_activations():
-            hidden = model.forward(_lines(episodes) or [DUMMY_SEQUENCE], routed, trunk)
+            hidden = model.forward(micro_batch.sequences, record, micro_batch.prefix)
         if not episodes:
             return model.head.project(hidden).sum() * 0
-        routing = _routing_loss(routed, balance, episodes, notes) if routed.chosen else 0
+        routing = _routing_loss(record, balance, episodes, pending) if record.chosen else 0
         if objective.unit != "token":
             return evaluate(tokens, hidden) + routing
         # Not the loss itself, but a number with its gradient.
         return (hidden * model.head.sum_by_chunks(hidden, evaluate_piece)).sum() + routing
 
-    known = (e.sampled.routes.get(n) for e, numbers in spans for n in numbers.tolist())
-    with model.routing.recording(known) as routed:
+    routes = (e.sampled.routes.get(n) for e, numbers in spans for n in numbers.tolist())
+    with model.routing.recording(routes) as record:
         total = model.run(forward)
         if total.requires_grad:
             total.backward()
 
 
 def _routing_loss(
-    routed: RoutingRecord, weight: float, episodes: Sequence[Episode], notes: PendingOutputs
+    record: RoutingRecord, weight: float, episodes: Sequence[Episode], pending: PendingOutputs
 ) -> Tensor | float:
-    notes.loads.append(routed.load())
-    if routed.sampled:
-        differs = routed.mismatches()
-        notes.means.append(("moe/routing_mismatch", differs.sum(), differs.numel()))
+    pending.loads.append(record.load())
+    if record.sampled:
+        differs = record.mismatches()
+        pending.means.append(("moe/routing_mismatch", differs.sum(), differs.numel()))
     if not weight:
         return 0.0
-    loss = weight * routed.imbalance([episode.token_count for episode in episodes])
-    notes.means += [(name, loss.detach(), 0) for name in ("loss", "loss/balance")]
+    loss = weight * record.balance_loss([episode.token_count for episode in episodes])
+    pending.means += [(name, loss.detach(), 0) for name in ("loss", "loss/balance")]
     return loss
 
 
@@ -218,12 +196,12 @@ def _metric_names(loss: Loss) -> list[str]:
     return ["loss", f"loss/{loss.name}"] if loss.name else ["loss"]
 
 
-def _apply(notes: PendingOutputs, metrics: Metrics) -> None:
-    if notes.means:  # one transfer from the device for all of them
-        totals = torch.stack([total.float() for _, total, _ in notes.means]).tolist()
-        for (name, _, count), total in zip(notes.means, totals, strict=True):
+def _commit(pending: PendingOutputs, metrics: Metrics) -> None:
+    if pending.means:  # one transfer from the device for all of them
+        totals = torch.stack([total.float() for _, total, _ in pending.means]).tolist()
+        for (name, _, count), total in zip(pending.means, totals, strict=True):
             metrics.add(name, total, count)
-    for target, episode, tokens, values in notes.stored:
+    for target, episode, tokens, values in pending.stored:
         tensor = target(episode)
         assert isinstance(tensor, Tensor), "store() writes into a tensor that the episode has"
         tensor[tokens] = values.to(tensor)

@@ -44,38 +44,40 @@ class Optimizer:
         extra_groups: Sequence[dict[str, Any]] = (),
         frozen: Sequence[Model] = (),
     ) -> None:
-        """`extra_groups` are a method's own parameters; losses may use the heads of `frozen`."""
+        """`extra_groups` are a method's parameters; losses may use the heads of `frozen`."""
         self._policy, self._settings, self._frozen = policy, settings, frozen
         trained = [p for p in policy.module.parameters() if p.requires_grad]
         matrices = [] if settings.name == "adamw" else layer_matrices(policy.module)
         # A tower stays whole on every rank, and a group cannot mix whole weights with shards.
-        apart, tower = {*matrices}, {*tower_of(policy.module)} if policy.vision.learns else set()
+        separate, tower = {*matrices}, {*tower_of(policy.module)} if policy.vision.learns else set()
         groups: list[dict[str, Any]] = []
-        for seeing in (False, True) if tower else (False,):
-            some = [p for p in trained if (p in tower) == seeing and p not in apart]
+        for in_tower in (False, True) if tower else (False,):
+            some = [p for p in trained if (p in tower) == in_tower and p not in separate]
             groups.append({"params": [p for p in some if p.dim() > 1]})
             groups.append({"params": [p for p in some if p.dim() <= 1], "weight_decay": 0.0})
         groups += extra_groups
         rates = settings.lr, settings.betas, settings.eps, settings.weight_decay
-        # By their keys in a checkpoint.
-        self._each: dict[str, Any] = {"moments": torch.optim.AdamW(groups, *rates, fused=True)}
+        adamw = torch.optim.AdamW(groups, *rates, fused=True)
+        self._optimizers: dict[str, Any] = {"moments": adamw}  # by their keys in a checkpoint
         if settings.name == "muon":
-            self._each["matrices"] = torch.optim.Muon(
+            self._optimizers["matrices"] = torch.optim.Muon(
                 matrices, settings.lr, settings.weight_decay, adjust_lr_fn="match_rms_adamw"
             )
         elif settings.name == "adamw_8bit":
             import bitsandbytes
 
-            self._each["matrices"] = bitsandbytes.optim.AdamW8bit(matrices, *rates)
-        self._peaks = [group["lr"] for own in self._each.values() for group in own.param_groups]
-        self._parameters = [p for own in self._each.values() for p in _parameters(own)]
+            self._optimizers["matrices"] = bitsandbytes.optim.AdamW8bit(matrices, *rates)
+        self._peaks = [group["lr"] for group in self._groups()]
+        self._parameters = [p for group in self._groups() for p in group["params"]]
         self._non_finite = 0
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for each in self._optimizers.values() for group in each.param_groups]
 
     def set_step(self, step: int, steps: int) -> float:
         """Set, and return, the learning rate for a step of the loop."""
         factor = schedule(self._settings, step, steps)
-        groups = (group for own in self._each.values() for group in own.param_groups)
-        for group, peak in zip(groups, self._peaks, strict=True):
+        for group, peak in zip(self._groups(), self._peaks, strict=True):
             group["lr"] = peak * factor
         return self._settings.lr * factor
 
@@ -89,8 +91,8 @@ class Optimizer:
         else:
             if limit := self._settings.max_grad_norm:
                 self._clip(limit / (float(norm) + 1e-6))
-            for own in self._each.values():
-                own.step()
+            for each in self._optimizers.values():
+                each.step()
             self._policy.version += 1
             self._non_finite = 0
             metrics.add("grad_norm", float(norm))
@@ -108,11 +110,8 @@ class Optimizer:
             try:
                 with unsharded_heads(self._frozen), torch.enable_grad():  # users' code may not
                     ran = accumulate(self._policy, objective, groups, metrics)
-                return (
-                    sharding.total_gradient_norm(self._parameters, self._policy.peers)
-                    if ran
-                    else None
-                )
+                peers = self._policy.peers
+                return sharding.total_gradient_norm(self._parameters, peers) if ran else None
             except torch.OutOfMemoryError:
                 self._halve_budget()
             # Outside the handler, where the traceback no longer holds the activations.
@@ -147,15 +146,15 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            **{key: _moments(own) for key, own in self._each.items()},
+            **{key: _moments(each) for key, each in self._optimizers.items()},
             "version": self._policy.version,
             "non_finite": self._non_finite,
             "token_budget": self._policy.token_budget,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for key, own in self._each.items():
-            _load_moments(own, state[key])
+        for key, each in self._optimizers.items():
+            _load_moments(each, state[key])
         self._policy.version, self._non_finite = state["version"], state["non_finite"]
         if not self._settings.token_budget:  # the planned one is less on smaller hardware
             self._policy.token_budget = min(self._policy.token_budget, state["token_budget"])
@@ -178,13 +177,13 @@ def _moments(optimizer: Any) -> Any:
 
 def _load_moments(optimizer: Any, moments: dict[int, Any]) -> None:
     parameters = _parameters(optimizer)
-    for number, own in moments.items():
+    for number, state in moments.items():
         parameter = parameters[number]
-        for name in own.keys() & {*_MOMENTS["AdamW"], *_MOMENTS["Muon"], "state1"}:
-            if own[name].shape != parameter.shape:  # which a fused step would not notice
+        for name in state.keys() & {*_MOMENTS["AdamW"], *_MOMENTS["Muon"], "state1"}:
+            if state[name].shape != parameter.shape:  # which a fused step would not notice
                 raise ValueError("its optimiser was of other weights")
         for name in _MOMENTS[type(optimizer).__name__] if sharding.is_shard(parameter) else ():
-            if not sharding.is_shard(saved := own[name]):  # from a checkpoint of format 1
-                own[name] = torch.empty_like(parameter)
-                sharding.assign(own[name], saved)
+            if not sharding.is_shard(saved := state[name]):  # from a checkpoint of format 1
+                state[name] = torch.empty_like(parameter)
+                sharding.assign(state[name], saved)
     optimizer.load_state_dict({**optimizer.state_dict(), "state": moments})
