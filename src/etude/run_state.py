@@ -20,6 +20,7 @@ from etude.engine.load.frozen import load_frozen
 from etude.engine.load.policy import Policy
 from etude.engine.load.source import Source
 from etude.engine.model.forward import Model, unsharded_heads
+from etude.engine.model.scoring import keep_old_logprobs
 from etude.engine.update.batch import Batch
 from etude.engine.update.gradients import Loss, Objective, accumulate
 from etude.episode import Episode, Group, Task, flatten, place
@@ -159,7 +160,7 @@ class RunState(RolloutWorker):
     def keep_old_logprobs(self, episodes: Sequence[Episode]) -> None:
         """Find the policy's log-probs now, for the episodes that lack them."""
         due = [episode for episode in episodes if episode.old_logprobs is None]
-        self.policy.keep_old_logprobs(due, self.settings.sample.temperature)
+        keep_old_logprobs(self.policy, due, self.settings.sample.temperature)
 
     @torch.no_grad()
     def measure(

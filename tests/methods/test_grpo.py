@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import etude
+from etude import run_state
 from etude.commands import check
 from etude.config.reading import Config
 from etude.episode import flatten
@@ -236,10 +237,10 @@ def test_old_logprobs_are_those_before_the_first_update(
 ):
     optim = {"optim.minibatches": minibatches, "optim.passes": passes, "optim.lr": 0.02}
     loop = tiny.loop("grpo", tmp_path, **optim, **{"sample.temperature": 0.7})
-    episodes, extra, logprobs = [], [], loop.run.policy.keep_old_logprobs
+    episodes, extra, logprobs = [], [], run_state.keep_old_logprobs
     monkeypatch.setattr(loop.method, "after_batch", lambda groups: episodes.extend(flatten(groups)))
     monkeypatch.setattr(
-        loop.run.policy, "keep_old_logprobs", lambda e, t: extra.extend(e) or logprobs(e, t)
+        run_state, "keep_old_logprobs", lambda m, e, t: extra.extend(e) or logprobs(m, e, t)
     )
     row = loop.step()
 

@@ -12,6 +12,7 @@ import etude
 from etude.config.catalog import METHODS
 from etude.engine.decode.request import Ending
 from etude.engine.mesh import SOLO
+from etude.engine.model import modes
 from etude.engine.parallel.state import load_state
 from etude.engine.update.gradients import Loss, Objective, accumulate
 from etude.metrics import Metrics
@@ -184,7 +185,7 @@ def test_an_adapter_whose_term_is_below_the_grid_still_changes_a_bf16_policy():
     layer, inputs = policy.module.model.layers[0].mlp.up_proj, torch.randn(4000, 32).bfloat16()
 
     def outputs():
-        with policy.at_work(), hardware.autocast():
+        with modes.scoring(policy), hardware.autocast():
             return layer(inputs).double()
 
     before = outputs()
@@ -235,7 +236,7 @@ def test_the_model_that_is_written_is_the_one_that_the_run_computed_with(precisi
     loop = tiny.loop("sft", run := tmp_path / "run", **own)
     loop.step()
     loop.saver.checkpoint(loop.saver.state())
-    with loop.run.policy.at_work():
+    with modes.scoring(loop.run.policy):
         used = {n: p.detach().float().clone() for n, p in loop.run.policy.module.named_parameters()}
     loop.saver.model()
     masters = load_file(etude.export(run, tmp_path / "exported") / "model.safetensors")

@@ -14,6 +14,7 @@ from etude.engine.device.rounding import cast
 from etude.engine.load.classifier import as_classifier
 from etude.engine.load.source import Source
 from etude.engine.load.stored_rounding import Rounding
+from etude.engine.model import modes
 from etude.engine.vllm.sync import Sync
 
 import tiny
@@ -119,7 +120,7 @@ def test_vllm_is_sent_the_router_that_the_trainer_has(tmp_path):
 def test_a_router_that_transformers_keeps_in_fp32_is_cast_like_the_rest(tmp_path):
     router, policy = routed()
     weight = router.weight
-    with policy.at_work():  # where autocast would take the nearest
+    with modes.scoring(policy):  # where autocast would take the nearest
         assert policy.module.model.layers[1].mixer.gate.weight.bfloat16().equal(cast(weight, BF16))
     policy.export(tmp_path, [tiny.END])
     saved = AutoModelForCausalLM.from_pretrained(tmp_path)

@@ -1,6 +1,5 @@
 """One teacher: local or remote, and its scores of the student's tokens."""
 
-import copy
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -114,11 +113,9 @@ class Teacher:
 
     def take(self, loaded: Model) -> None:
         """Use weights that other teachers may share, through a head of its own."""
-        self._unswapped = copy.copy(loaded)  # whose ids are the teacher's
-        self._unswapped.head = replace(loaded.head, vocabulary=self.vocabulary)
-        self.model = copy.copy(self._unswapped)
-        if self._swap:
-            self.model.map_end_token(*self._swap)
+        head = replace(loaded.head, vocabulary=self.vocabulary)
+        self._unswapped = loaded.view(head=head)  # whose ids are the teacher's
+        self.model = loaded.view(head=replace(head, swap=self._swap or None))
 
     def _run(
         self, episodes: Sequence[Episode], ask: _Ask

@@ -61,8 +61,8 @@ def _load_run(plan: Plan, display: Display) -> RunState:
         settings.optim.activation_checkpointing,
         settings.optim.train_vision,
         samples=plan.samples_builtin or (method.may_sample and not plan.vllm),
+        moe=settings.moe,
     )
-    policy.route(settings.moe)
     name = settings.method if method.preset else method.name
     display.say(
         f"{name} on {plan.policy.source.name} for {plan.steps:,} steps: "

@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from etude.engine.model.routing import routers_of
+from etude.engine.model.scoring import keep_old_logprobs
 from etude.episode import flatten
 from etude.errors import InputError
 
@@ -104,7 +105,7 @@ def test_the_samplers_routing_is_recorded_and_replayed(kind, tmp_path):
     taken = []
     block = [m for m in run.policy.module.modules() if hasattr(m, "experts")][-1]
     block.experts.register_forward_pre_hook(lambda _, given: taken.append(given[1][-1].tolist()))
-    run.policy.keep_old_logprobs([episode], 1.0)
+    keep_old_logprobs(run.policy, [episode], 1.0)
     assert taken == [route[-2:].tolist()]
     assert ((episode.old_logprobs - before).abs() > 1e-4).tolist() == [False] * last + [True]
     run.metrics = type(run.metrics)()

@@ -24,7 +24,7 @@ from etude.engine.decode.request import Ending, Request
 from etude.engine.decode.seating import Prompt, Row, Seating
 from etude.engine.decode.session import Session
 from etude.engine.device.fusing import compiled
-from etude.engine.device.graphs import Graphs, StaticBuffers, group_experts
+from etude.engine.device.graphs import Graphs, StaticBuffers
 from etude.engine.device.memory import ModelSize
 from etude.engine.device.sizes import MAX_ROWS
 from etude.engine.model.forward import Model
@@ -56,8 +56,6 @@ class Decoder(Session):
     ) -> None:  # fmt: skip
         super().__init__(sampling, ending, version)
         self._model, self._workspace = model, workspace
-        if model.path.graph:
-            group_experts(model.module)
         state = ModelSize.of(model.module).state_tokens(model.hardware.dtype)
         self._seating = Seating(kv_budget, MAX_ROWS[model.hardware.device.type], state)
         self._seating.cache, self._arranged = workspace.cache, False

@@ -1,10 +1,8 @@
 """The built-in sampler: the policy itself, on whichever path it takes."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-
-import torch
 
 from etude.engine.decode.decoder import Decoder, Workspace
 from etude.engine.decode.draw import Sampling
@@ -12,9 +10,8 @@ from etude.engine.decode.long_rope import LongRopeSession
 from etude.engine.decode.padded import PaddedDecoder
 from etude.engine.decode.request import Ending
 from etude.engine.decode.session import Sampler, Session
-from etude.engine.device.decode_weights import decode_weights
+from etude.engine.model import modes
 from etude.engine.model.forward import Model
-from etude.engine.model.vision import text_side
 
 
 @dataclass(frozen=True)
@@ -30,12 +27,8 @@ class BuiltinSampler(Sampler):
         workspace = self._left.pop() if self._left else Workspace()
         with self.model.whole() as model:
             lasts = bool(self.kept_bytes) and model.path.graph and model is self.model
-            if lasts and model.casts is None:
-                model.casts = {}  # which the update needs in any case
             places = workspace.weights if lasts else None
-            weights = decode_weights(text_side(model.module), model.hardware, places)
-            packing = weights if model.path.packed else nullcontext()
-            with model.at_work(), torch.inference_mode(), packing:
+            with modes.decoding(model, places):
                 session = self._decoder(model, sampling, workspace)
                 if model.rope_switch:
                     long = self._decoder(model, sampling, Workspace())

@@ -1,6 +1,5 @@
 """Load a model that does not train: a teacher, a reference or a scorer."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -39,8 +38,9 @@ def load_frozen(
             cast_weights(module, dtype).to(hardware.device)
         else:
             root = sharding.shard(module, hardware, dtype, tower, offload=settings.offload)
-    model = Model(module, hardware, vocabulary, token_budget, root)
-    model.frozen_sample, model.vision = sample, replace(model.vision, tower=source.images)
+    model = Model(
+        module, hardware, vocabulary, token_budget, root, images=source.images, frozen_sample=sample
+    )
     in_bf16 = _store_compactly(module) if in_place and hardware.dtype == torch.float32 else []
     try:
         choose_path(model, source, trains=False, samples=False)

@@ -13,6 +13,7 @@ from etude.engine.device.rounding import cast, is_cast
 from etude.engine.load.policy import Policy
 from etude.engine.load.source import Source
 from etude.engine.model.logprobs import gather_logprobs
+from etude.engine.model.scoring import infer
 from etude.engine.vllm.backend import Backend, Weights
 from etude.engine.vllm.server import writing
 from etude.episode import Episode, Task
@@ -153,7 +154,7 @@ class Sync:
         def logprobs(hidden: Tensor, _: object) -> Tensor:
             return gather_logprobs(head.distribution(hidden, 1.0), policy.tensor(ids[1:]))
 
-        return policy.infer([episode], logprobs)[0]
+        return infer(policy, [episode], logprobs)[0]
 
     def clear(self) -> None:
         if self._writes:

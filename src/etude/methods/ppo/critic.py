@@ -9,6 +9,7 @@ from etude.engine.device.rounding import nearest, round_weights
 from etude.engine.load.location import model_location
 from etude.engine.load.policy import Policy
 from etude.engine.load.source import Source
+from etude.engine.model.scoring import infer, keep_old_logprobs
 from etude.engine.parallel import sharding
 from etude.engine.update.batch import Batch
 from etude.engine.update.gradients import Loss, Objective
@@ -72,9 +73,9 @@ class Critic:
         """Each token's value. On the policy, one pass gives the old log-probs too."""
         self._estimated_by = self._model.version
         if self._optimizer:
-            return self._model.infer(episodes, lambda hidden, _: self._values(hidden))
+            return infer(self._model, episodes, lambda hidden, _: self._values(hidden))
         temperature = self._run.settings.sample.temperature
-        return self._model.keep_old_logprobs(episodes, temperature, self._values)
+        return keep_old_logprobs(self._model, episodes, temperature, self._values)
 
     def _loss(self, batch: Batch) -> Tensor:
         values = self._values(batch.hidden)

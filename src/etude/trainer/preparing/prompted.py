@@ -118,8 +118,9 @@ class PromptedModel:
         size = replace(ModelSize.of(source.skeleton()), trained=0, adapted=True)
         memory = MemoryPlan(hardware, size, others, False)
         module = source.load(hardware.dtype, hardware.device).requires_grad_(False)
-        model = Model(module, hardware, source.vocabulary, memory.token_budget())
-        model.vision = replace(model.vision, tower=source.images)
+        model = Model(
+            module, hardware, source.vocabulary, memory.token_budget(), images=source.images
+        )
         choose_path(model, source, trains=False, samples=True)
         budget = settings.sample.kv_budget or memory.kv_budget()
         return BuiltinSampler(model, self.ending(settings.sample.after_thinking), budget)
