@@ -146,7 +146,6 @@ class RunState(RolloutWorker):
             attempts[key] = episode.sampled.attempt + 1
         if self._rounds is not None:
             self._rounds.append([*episodes])
-            self.mesh.barrier()  # for `all_or_none`, before the sampler gathers weights
         idle = self.play(episodes, sampling, rollout)
         if self.settings.env.active:
             self.metrics.tally("time/sampler_idle", idle)

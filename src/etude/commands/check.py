@@ -70,8 +70,8 @@ def _report(plan: Plan) -> Iterator[str]:
         yield f"== The preset {plan.settings.method} sets"
         options = plan.method.options
         for key, value in preset.items():
-            own = getattr(options, key)
-            yours = f" (you set {json.dumps(own)})" if own != value else ""
+            chosen = getattr(options, key)
+            yours = f" (you set {json.dumps(chosen)})" if chosen != value else ""
             yield f"{plan.method.name}.{key} = {json.dumps(value)}{yours}"
         yield ""
     yield "== Data"
@@ -112,17 +112,17 @@ def _tools(plan: Plan, tasks: Sequence[Task]) -> Iterator[str]:
     """Each set of tools, as all that it changes in a prompt, never shortened."""
     template = plan.policy.template
     for names, task in {(*map(tool_name, t.tools),): t for t in tasks if t.tools}.items():
-        own, bare = (template.prompt_ids(each) for each in (task, replace(task, tools=None)))
-        text, other = template.tokenizer.decode(own), template.tokenizer.decode(bare)
-        start = _alike(text, other)
-        stop = len(text) - _alike(text[start:][::-1], other[start:][::-1])
+        equipped, bare = (template.prompt_ids(each) for each in (task, replace(task, tools=None)))
+        text, other = template.tokenizer.decode(equipped), template.tokenizer.decode(bare)
+        start = _common_prefix(text, other)
+        stop = len(text) - _common_prefix(text[start:][::-1], other[start:][::-1])
         yield f"\n== Tools: {', '.join(names)}"
-        yield f"-- the model reads ({len(own) - len(bare)} more tokens in each prompt)"
+        yield f"-- the model reads ({len(equipped) - len(bare)} more tokens in each prompt)"
         # In whole lines, as the two may begin or end alike by chance.
         yield text[text.rfind("\n", 0, start) + 1 : stop] + text[stop:].partition("\n")[0]
 
 
-def _alike(text: str, other: str) -> int:
+def _common_prefix(text: str, other: str) -> int:
     return len(os.path.commonprefix([text, other]))  # noqa: RUF071
 
 
@@ -197,13 +197,13 @@ def _longest_episode(plan: Plan, prompt: int) -> int:
     return min(longest, context - prompt) if context and env.kind != "agent" else longest
 
 
-def estimate(plan: Plan, posed: Sequence[Task] = ()) -> int:
+def estimate(plan: Plan, started: Sequence[Task] = ()) -> int:
     """The peak bytes of a process, if every episode runs to its limit.
 
-    `posed` are some tasks as an environment has made them.
+    `started` are some tasks as an environment has made them.
     """
     sample = plan.settings.sample
-    groups = from_data([*_first(plan, _ROWS_MEASURED), *posed])
+    groups = from_data([*_first(plan, _ROWS_MEASURED), *started])
     prompt = max(len(episode.task.prompt_ids) for episode in flatten(groups))
     if plan.method.samples:
         completion, size = _longest_episode(plan, prompt), sample.group_size
@@ -222,8 +222,8 @@ def estimate(plan: Plan, posed: Sequence[Task] = ()) -> int:
     return plan.memory.peak(micro_batch, cached, min(micro_batch, prompts * size * completion))
 
 
-def _memory(plan: Plan, posed: Sequence[Task]) -> str:
-    peak, hardware = estimate(plan, posed), plan.hardware
+def _memory(plan: Plan, started: Sequence[Task]) -> str:
+    peak, hardware = estimate(plan, started), plan.hardware
     total = hardware.total_memory()
     advice = f" That is unlikely to fit. {plan.ways_to_save_memory()}"
     return (

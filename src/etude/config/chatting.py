@@ -17,7 +17,7 @@ _FROM_A_RUN = (
     "data.system", "data.chat", "data.template_options", "sample.opening", "env.tools",
     "env.max_turns", "env.max_tokens", "env.max_result", "env.timeout",
 )  # fmt: skip
-_OWN = (
+_READ = (
     *_FROM_A_RUN, "tokenizer", "seed", "device", "precision", "data.chat_template",
     "sample.max_new_tokens", "sample.temperature", "sample.top_p", "sample.top_k",
 )  # fmt: skip
@@ -31,8 +31,8 @@ class ChatSettings(SamplingSettings):
         if file is not None:
             raise InputError(f"'{file}' is not a key=value. etude chat takes one model.")
         typed = dotted(read_values(None, overrides))
-        for key in (key for key in typed if not within(key, *_OWN)):
-            raise no_effect(key, f"etude chat reads only {', '.join(_OWN)}")
+        for key in (key for key in typed if not within(key, *_READ)):
+            raise no_effect(key, f"etude chat reads only {', '.join(_READ)}")
         values: dict[str, Any] = {"model": model, "out": "-.jsonl", "data": {"train": "-"}}
         stored = _trained_with(model)
         trained = {key: value for key, value in stored.items() if within(key, *_FROM_A_RUN)}

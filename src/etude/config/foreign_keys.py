@@ -140,8 +140,8 @@ def advice_for(key: str, known: Collection[str]) -> str | None:
         if match(names):
             return f"etude does not need it. {why}"
     best = max(map(match, _NAMES.values()))
-    found = [own for own, names in _NAMES.items() if best and match(names) == best]
-    if found := [own for own in found if own in known or own.partition(".")[0] in known]:
+    found = [ours for ours, names in _NAMES.items() if best and match(names) == best]
+    if found := [ours for ours in found if ours in known or ours.partition(".")[0] in known]:
         choose = ", whichever is meant" * (len(found) > 1)
         return f"In etude that is {' or '.join(map(repr, found))}{choose}."
     return None

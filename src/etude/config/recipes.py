@@ -3,7 +3,7 @@
 from importlib.resources import files
 from pathlib import Path
 
-from etude.errors import InputError, did_you_mean
+from etude.errors import InputError, did_you_mean, os_explained
 from etude.system.files import user_path
 
 
@@ -25,17 +25,12 @@ def copy_out(name: str, target: Path | None) -> Path:
     if (recipe := recipes.get(name.removesuffix(".toml"))) is None:
         raise InputError(f"There is no recipe '{name}'. {did_you_mean(name, recipes)}")
     target = user_path(target or ".")
-    try:
+    with os_explained(f"Cannot write {target}"):
         if target.is_dir():
             target /= recipe.name
         if target.suffix.lower() != ".toml":
             raise InputError(f"{target}: a recipe is TOML. Give a name that ends in .toml.")
-        with target.open("xb") as file:
-            file.write(recipe.read_bytes())
-    except FileExistsError:
-        raise InputError(
-            f"{target} exists. Name another file: etude recipes {recipe.stem} FILE"
-        ) from None
-    except OSError as error:
-        raise InputError(f"Cannot write {target}: {error.strerror}.") from error
+        if target.exists():
+            raise InputError(f"{target} exists. Name another: etude recipes {recipe.stem} FILE")
+        target.write_bytes(recipe.read_bytes())
     return target

@@ -41,11 +41,11 @@ class _FailureWatch:
         self._thread = threading.Thread(target=self._watch, daemon=True)
         self._thread.start()
 
-    def _read(self, own: tuple[int, int, str] | None = None) -> tuple[int, int, str] | None:
-        """The run's first failure, which is `own` if there is no other."""
+    def _read(self, mine: tuple[int, int, str] | None = None) -> tuple[int, int, str] | None:
+        """The run's first failure, which is `mine` if there is no other."""
         with self._lock:
-            if self._failure is None and (own or self._store.check(["failure"])):
-                first = self._store.compare_set("failure", "", json.dumps(own))
+            if self._failure is None and (mine or self._store.check(["failure"])):
+                first = self._store.compare_set("failure", "", json.dumps(mine))
                 self._failure = tuple(json.loads(first))
                 self._store.add("told", 1)
             return self._failure

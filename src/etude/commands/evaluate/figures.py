@@ -60,7 +60,7 @@ class Figures:
 
     def is_rate(self, name: str) -> bool:
         values = self._values.get(name, {}).values()
-        return not _is_count(name) and all(0 <= value <= 1 for own in values for value in own)
+        return not _is_count(name) and all(0 <= value <= 1 for each in values for value in each)
 
     def estimates(self) -> dict[str, Estimate]:
         return {

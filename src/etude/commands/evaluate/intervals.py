@@ -28,7 +28,7 @@ def estimate(values: Values, *, rate: bool, least: float = -math.inf) -> Estimat
     prompts show too little of the spread, so it is drawn towards that of coin flips.
     """
     count = len(values)
-    mean, error = _mean_and_error([(math.fsum(own), len(own)) for own in values.values()])
+    mean, error = _mean_and_error([(math.fsum(each), len(each)) for each in values.values()])
     if count < 2:
         return Estimate(mean, None, None, count)
     t = t_quantile(count - 1)

@@ -57,7 +57,7 @@ def measure(request: Evaluation) -> dict[str, Any]:
             display.say(note)
         passing = Passing.of(rewards, settings.min_score)
         step = _step_of(settings.model)
-        job = _Measuring(settings, hardware, rewards, passing, output, display, step)
+        job = _Evaluator(settings, hardware, rewards, passing, output, display, step)
         output.create()
         with job.failures_explained(), no_progress_bars_for_weights():
             rewards.load(settings.device, settings.precision)
@@ -74,8 +74,8 @@ def measure(request: Evaluation) -> dict[str, Any]:
     }
     for subject, (figures, metrics) in zip(subjects, measured, strict=True):
         counts = {name: getattr(figures, name) for name in ("samples", "passed", "unscored")}
-        own = {"figures": _plain(figures.estimates()), "metrics": metrics}
-        result[subject.role] = {"name": subject.name, **counts, **own}
+        found = {"figures": _plain(figures.estimates()), "metrics": metrics}
+        result[subject.role] = {"name": subject.name, **counts, **found}
     if len(measured) > 1:
         result["difference"] = _plain(measured[0][0].minus(measured[1][0]))
     output.finish(shown := dict(hide(result, data=True)))
@@ -83,7 +83,7 @@ def measure(request: Evaluation) -> dict[str, Any]:
 
 
 @dataclass
-class _Measuring:
+class _Evaluator:
     settings: EvaluationSettings
     hardware: Hardware
     rewards: Rewards

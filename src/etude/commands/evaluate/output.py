@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from etude.errors import InputError, TrainingError
+from etude.errors import InputError, TrainingError, os_explained
 from etude.runs.folder import json_line
 from etude.system import atomic
 from etude.system.files import user_path
@@ -54,11 +54,5 @@ class ResultFolder:
                 samples.unlink()
                 self.path.rmdir()
 
-    @contextmanager
-    def _explained(self, kind: type[Exception]) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise kind(
-                f"out: cannot write to {self.path}: {error.strerror}. Choose another out."
-            ) from error
+    def _explained(self, kind: type[Exception]) -> AbstractContextManager[None]:
+        return os_explained(f"out: cannot write to {self.path}", "Choose another out.", kind)

@@ -51,15 +51,15 @@ def _table(result: Mapping[str, Any], sides: Mapping[str, Any]) -> Iterator[str]
         columns["difference"] = result["difference"]
     names = sorted({name for figures in columns.values() for name in figures}, key=place)
     for kind in ("rewards/", "sources/"):  # one alone would repeat the average
-        if len(own := [name for name in names if name.startswith(kind)]) == 1:
-            names.remove(own[0])
+        if len(lines := [name for name in names if name.startswith(kind)]) == 1:
+            names.remove(lines[0])
     for name in {*names}.intersection(_IF_ANY):
         if not any(side["figures"][name]["mean"] for side in sides.values()):
             names.remove(name)
     prompts = result["model"]["figures"]["tokens"]["prompts"]
     rows = [["", *columns]] if len(columns) > 1 else []
     for name in names:
-        cells = (_cell(name, own.get(name), key, prompts) for key, own in columns.items())
+        cells = (_cell(name, found.get(name), key, prompts) for key, found in columns.items())
         rows.append([name, *cells])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:

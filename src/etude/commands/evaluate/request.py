@@ -5,8 +5,8 @@ are passed over. Any key that is typed, or is in another kind of config, must ha
 """
 
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,6 @@ from etude.config.section import dotted
 from etude.config.tables.env import GENERATED, KINDS
 from etude.config.tables.evaluating import DOES_NOT_TRAIN, EvaluationSettings
 from etude.config.unused import no_effect, refuse_unused, within
-from etude.data.read.layouts import ANY_COLUMN
 from etude.errors import InputError
 from etude.system.files import user_path
 from etude.system.plugins import is_plugin
@@ -33,12 +32,11 @@ _DISPLACES = {
 @dataclass(frozen=True)
 class Evaluation:
     settings: EvaluationSettings
-    own_rows: bool  # they are a training config's, and are read as its method reads them
-    own_rewards: bool  # so are the rewards, which then need not suit every row
+    same_rows: bool  # they are a training config's, and are read as its method reads them
+    same_rewards: bool  # so are the rewards, which then need not suit every row
     notes: list[str]
-    withheld: tuple[str, ...] = ()  # the columns that the config's method reads
-    trained: Mapping[str, Any] = field(default_factory=dict)  # that config, as it is written
-    run: Path | None = None  # the folder of the run that has those rows, if there is one
+    trained: Mapping[str, Any]  # that config, as it is written
+    run: Path | None  # the folder of the run that has those rows, if there is one
 
     @classmethod
     def read(cls, file: str | None, overrides: Mapping[str, Any]) -> "Evaluation":
@@ -48,7 +46,6 @@ class Evaluation:
             overrides = {**overrides, "baseline": {"model": short}}
         values, typed = read_values(file, {}), read_values(None, overrides)
         training, held = "method" in values, _get(values, "data.holdout")
-        withheld = tuple(_method_columns(values))
         if training:
             assert file is not None
             _keep_validation(values, typed, Path(file))
@@ -78,12 +75,12 @@ class Evaluation:
             )
         if settings.sample.engine != "builtin":
             notes.append("The run samples with vLLM. This uses the built-in sampler's draws.")
-        own_rows = training and not other_rows
-        own_rewards = own_rows and "rewards" not in typed
+        same_rows = training and not other_rows
+        same_rewards = same_rows and "rewards" not in typed
         trained = read_values(file, {})
         places = Path(file or "").parent, user_path(str(trained.get("out", "")))
-        run = next(filter(_is_run, places), None) if own_rows else None
-        return cls(settings, own_rows, own_rewards, notes, withheld, trained, run)
+        run = next(filter(_is_run, places), None) if same_rows else None
+        return cls(settings, same_rows, same_rewards, notes, trained, run)
 
 
 def _has_no_rows(values: Mapping[str, Any]) -> bool:
@@ -91,14 +88,6 @@ def _has_no_rows(values: Mapping[str, Any]) -> bool:
     made = any(_get(values, f"env.{kind}") is not None for kind in KINDS)
     chosen = any(_get(values, f"data.{key}") for key in _DISPLACES)
     return made and not chosen and _get(values, "data.train") in (None, GENERATED)
-
-
-def _method_columns(values: Mapping[str, Any]) -> Iterator[str]:
-    """As `Method.columns_read`, so that rows read as in training without the method being made."""
-    if isinstance(hint := _get(values, "sdpo.context"), str):
-        yield hint
-    if "method" in values and str(values["method"]) not in METHODS:
-        yield ANY_COLUMN
 
 
 def _is_run(folder: Path) -> bool:
@@ -127,9 +116,9 @@ def _from_folder(
 
 def _keep_validation(values: dict[str, Any], typed: Mapping[str, Any], file: Path) -> None:
     """Leave a training config's method tables and `out`, and settle which model is meant."""
-    own = is_plugin(method := str(values["method"])) or DESCRIBED.fullmatch(method)
+    custom = is_plugin(method := str(values["method"])) or DESCRIBED.fullmatch(method)
     for key in values.keys() - EvaluationSettings.model_fields.keys():
-        if isinstance(values[key], dict) and (own or key in METHODS):
+        if isinstance(values[key], dict) and (custom or key in METHODS):
             del values[key]
     start, out = values.get("model"), user_path(str(values.pop("out", "")))
     if "model" not in typed:

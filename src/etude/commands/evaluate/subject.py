@@ -1,109 +1,116 @@
-"""A model to evaluate and its rows: all that can be known, and refused, before weights load."""
+"""The models to evaluate and their rows, which are checked before any weights load."""
 
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
+from typing import Any
 
 from etude.commands.evaluate.request import Evaluation
-from etude.config.tables.env import KINDS
-from etude.data.leniency import lenient
+from etude.config.catalog import METHODS
+from etude.config.reading import DESCRIBED, Config, merge
+from etude.config.section import validated
+from etude.config.tables import Settings
+from etude.data.read.layouts import ANY_COLUMN
 from etude.data.read.replies import Replies
 from etude.data.tasks import TaskSet
 from etude.engine.mesh import SOLO
 from etude.errors import InputError
-from etude.methods.dpo import DPO
-from etude.methods.kto import KTO
-from etude.methods.opd.method import OPD
-from etude.methods.reward_model import RewardModel
-from etude.methods.sft import SFT
+from etude.methods.method import Method
 from etude.rewards.weighted import Rewards
 from etude.rollouts.choose import rollout_of
+from etude.rollouts.rollout import Rollout
 from etude.runs.checkpoints import damage
-from etude.runs.sources import began_lenient
 from etude.system.files import user_path
 from etude.trainer.preparing.inputs import Inputs, RewardCheck, comparing, rewards_of
-from etude.trainer.preparing.prompted import check_template_options, find_policy
-from etude.trainer.preparing.resolved import method_class
+from etude.trainer.preparing.prompted import PromptedModel, check_template_options, find_policy
+from etude.trainer.preparing.resolved import make_method, method_class
 
 
+@dataclass(frozen=True)
 class Subject:
-    def __init__(self, role: str, request: Evaluation, cleanup: ExitStack) -> None:
-        """`role` is "model" or "baseline"."""
-        settings = request.settings
-        key, named = "model", dict(settings)
-        if role == "baseline" and settings.baseline:
-            key, named = "baseline.model", dict(settings.baseline)
-        self.role, self.name = role, named["model"]
-        folder = user_path(self.name)
-        if (folder / "checksums.json").is_file() and (problem := damage(SOLO, folder)):
-            raise InputError(f"{role}: the checkpoint {folder} is damaged: {problem}.")
-        self.policy = find_policy(settings, key, self.name, named["tokenizer"])
-        # Each has its own, as each reads tools and turns through its own template.
-        rollout = rollout_of(settings.env, self.policy.template)
-        self.rollout = cleanup.enter_context(closing(rollout))
-
-    def read_rows(self, request: Evaluation, rewards: Rewards) -> None:
-        settings = request.settings
-        scoring = RewardCheck(rewards, "none" if request.own_rewards else "all")
-        # SFT measures a row with its reply, which decides the rows that are over data.max_length.
-        replies = _replies(request) if request.own_rows else None
-        inputs = Inputs(
-            settings,
-            scoring,
-            self.policy,
-            replies=replies,
-            withheld=request.withheld,
-            rollout=self.rollout,
-        )
-        rows = inputs.validation(settings.eval_max_new_tokens)
-        scoring.conclude(rows)
-        self.tasks, self.notes = rows.first(settings.eval.prompts), inputs.notes + inputs.warnings
-        if (kept := len(self.tasks)) < len(rows):
-            self.notes.append(f"eval.prompts keeps the first {kept:,} of {len(rows):,} rows.")
+    role: str  # "model" or "baseline"
+    name: str
+    policy: PromptedModel
+    rollout: Rollout  # one each, as each model reads tools and turns through its own template
+    tasks: TaskSet
+    notes: list[str]
 
 
 def find_subjects(request: Evaluation, cleanup: ExitStack) -> tuple[list[Subject], Rewards]:
     settings = request.settings
-    cleanup.enter_context(lenient(bool(request.run and began_lenient(request.run))))
-    roles = ["model", "baseline"] if settings.baseline else ["model"]
-    subjects = [Subject(role, request, cleanup) for role in roles]
-    rewards = cleanup.enter_context(closing(rewards_of(settings, subjects[0].rollout, needed=True)))
+    named = {"model": (settings.model, settings.tokenizer)}
+    if baseline := settings.baseline:
+        named["baseline"] = baseline.model, baseline.tokenizer
+    policies = [_find(request, role, *names) for role, names in named.items()]
+    if not settings.method:  # a run's options may be its teacher's
+        check_template_options(settings, [policy.template for policy in policies])
+    rollouts = [
+        cleanup.enter_context(closing(rollout_of(settings.env, policy.template)))
+        for policy in policies
+    ]
+    rewards = cleanup.enter_context(closing(rewards_of(settings, rollouts[0], needed=True)))
     for reward in comparing(rewards):
         raise InputError(
             f"{reward} compares a model's samples with each other, so its mean is the same for "
             "every model. Set rewards to others."
         )
-    for subject in subjects:
-        subject.read_rows(request, rewards)
-    paired = settings.baseline and settings.data.max_length
-    if paired and len({_origins(each.tasks) for each in subjects}) > 1:
+
+    subjects, (replies, withheld) = [], _declared(request)
+    for role, policy, rollout in zip(named, policies, rollouts, strict=True):
+        scoring = RewardCheck(rewards, "none" if request.same_rewards else "all")
+        inputs = Inputs(settings, scoring, policy, None, replies, withheld, None, rollout)
+        rows = inputs.validation(settings.eval_max_new_tokens)
+        scoring.conclude(rows)
+        tasks, notes = rows.first(settings.eval.prompts), inputs.notes + inputs.warnings
+        if len(tasks) < len(rows):
+            notes.append(f"eval.prompts keeps the first {len(tasks):,} of {len(rows):,} rows.")
+        subjects.append(Subject(role, named[role][0], policy, rollout, tasks, notes))
+    if baseline and settings.data.max_length and _origins(subjects[0]) != _origins(subjects[1]):
         raise InputError(
             "data.max_length drops other rows for the baseline than for the model, so they "
             "cannot be paired. Raise it, or remove it with data.max_length="
         )
-    if not settings.method:  # a run's options may be its teacher's
-        check_template_options(settings, [each.policy.template for each in subjects])
     return subjects, rewards
 
 
-def _replies(request: Evaluation) -> Replies | None:
-    """As `Method.given_replies`, though the method is not made."""
-    settings, trained = request.settings, request.trained
-    if settings.method.startswith("<"):  # a class from Python, which is taken to sample if it can
-        return "one" if settings.data.turns == "together" else None
-    kind = method_class(settings.method)
-    if issubclass(kind, RewardModel):
+def _find(request: Evaluation, role: str, name: str, tokenizer: str | None) -> PromptedModel:
+    folder = user_path(name)
+    if (folder / "checksums.json").is_file() and (problem := damage(SOLO, folder)):
+        raise InputError(f"{role}: the checkpoint {folder} is damaged: {problem}.")
+    key = "model" if role == "model" else "baseline.model"
+    return find_policy(request.settings, key, name, tokenizer)
+
+
+def _declared(request: Evaluation) -> tuple[Replies | None, list[str]]:
+    """The replies and the columns that the config's method takes from a row.
+
+    They decide how a row is read, and which rows are over `data.max_length`.
+    """
+    settings, same_rows = request.settings, request.same_rows
+    if not (method := _method_of(request)):
+        imitates = same_rows and settings.data.turns == "together"
+        return "one" if imitates else None, [ANY_COLUMN] if settings.method else []
+    if same_rows and method.trains_classifier:
         raise InputError(
             "A reward model writes nothing to evaluate. Its run's eval/accuracy is in "
             "metrics.jsonl, and `etude grade` scores replies with it."
         )
-    if issubclass(kind, DPO):
-        plays = any(name in trained.get("env", ()) for name in KINDS)
-        return None if plays or trained.get("rewards") else "pairs"
-    if issubclass(kind, OPD):
-        return "one" if float(trained.get("opd", {}).get("on_policy", 1)) < 1 else None
-    if issubclass(kind, SFT | KTO):
-        return "labelled" if issubclass(kind, KTO) else "one or whole"
-    return None if kind.samples else "one"
+    withheld = [column for each in method.with_included for column in each.columns_read()]
+    return method.given_replies() if same_rows else None, withheld
 
 
-def _origins(tasks: TaskSet) -> tuple[str, ...]:
-    return tuple(tasks.task(number, number).origin for number in range(len(tasks)))
+def _method_of(request: Evaluation) -> Method | None:
+    """The config's method as training makes it. A user's file is run only for the run's rows."""
+    name = request.settings.method
+    if not name or DESCRIBED.fullmatch(name) or not (request.same_rows or name in METHODS):
+        return None
+    # A config may leave these to the command line. Nothing that a method declares depends on them.
+    values: dict[str, Any] = {"model": "-", "out": "-", "data": {"train": "-"}}
+    merge(values, {**request.trained, "method": method_class(name)})
+    tables = {key: values.pop(key) for key in values.keys() - Settings.model_fields}
+    with suppress(InputError):  # a config that cannot train has no validation to agree with
+        return make_method(Config(validated(Settings, values), tables))
+    return None
+
+
+def _origins(subject: Subject) -> list[str]:
+    return [subject.tasks.task(number, number).origin for number in range(len(subject.tasks))]

@@ -4,6 +4,7 @@ import re
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pytimeparse.timeparse import timeparse
 
 from etude.config.section import Named, Section, Text, as_list, validated
 from etude.config.tables.data import DataSettings
@@ -24,16 +25,13 @@ NO_VALIDATION = "there is no validation data (data.eval or data.holdout)"
 
 
 def _seconds(given: Any) -> Any:
-    """From "90m", "1h30m", or Slurm's "1:30:00" and "2-12:00:00"."""
-    text = given.strip().lower() if isinstance(given, str) else ""
-    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", text):
-        text = "{}d{}h{}m{}s".format(*clock.groups("0"))
-    if re.fullmatch(r"(\d+(\.\d+)? ?[dhms] ?)+", text):
-        units = {"d": 86400, "h": 3600, "m": 60, "s": 1}
-        return sum(float(n) * units[unit] for n, unit in re.findall(r"([\d.]+) ?(\w)", text))
-    if text and not re.fullmatch(r"-?[\d.]+", text):
+    """Read "90m", "1h30m", or Slurm's "1:30:00" and "2-12:00:00". A number is left to pydantic."""
+    if not isinstance(given, str) or re.fullmatch(r"-?[\d.]+", given.strip()):
+        return given
+    seconds = timeparse(re.sub(r"(?<=\d)-", "d ", given))
+    if seconds is None or given.count(":") == 1:  # 1:30 could be minutes or hours
         raise ValueError(f"max_time '{given}' is not a time. Write seconds, or 90m, 4h or 3:50:00")
-    return given
+    return seconds
 
 
 class Settings(Section):

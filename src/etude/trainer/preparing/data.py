@@ -32,14 +32,12 @@ def read_data(
     rewards: Rewards,
     vllm: VllmSetup | None,
 ) -> Data:
-    settings, data, methods = method.settings, method.settings.data, method.with_included
+    settings, data = method.settings, method.settings.data
     # Rewards that are not trained on need suit only the rows that they are reported for.
     scoring = RewardCheck(rewards, "all" if method.uses_rewards else "some")
-    withheld = [column for each in methods for column in each.columns_read()]
-    inputs = Inputs(
-        settings, scoring, policy, teacher, method.given_replies(), withheld, method.name, rollout,
-        [each.options for each in methods],
-    )  # fmt: skip
+    withheld = [column for each in method.with_included for column in each.columns_read()]
+    replies = method.given_replies()
+    inputs = Inputs(settings, scoring, policy, teacher, replies, withheld, method, rollout)
 
     eval_tokens = settings.eval_max_new_tokens if method.samples or rewards else 0
     tokens = max(settings.sample.max_new_tokens * method.samples, eval_tokens * bool(data.holdout))

@@ -5,7 +5,7 @@ It needs no torch, as neither does a command whose model is behind a server.
 
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from importlib.metadata import version
 from itertools import islice
@@ -13,13 +13,12 @@ from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from etude.config.section import Section, leaves
+from etude.config.section import leaves
 from etude.config.tables import CommandSettings
 from etude.config.unused import no_effect
 from etude.data.chat.lengths import Encoder
 from etude.data.chat.replies import split_thinking
 from etude.data.checking import Check
-from etude.data.leniency import LENIENCY
 from etude.data.read.layouts import ANY_COLUMN, column_of
 from etude.data.read.parts import Part, training_parts, validation_parts
 from etude.data.read.replies import PARTS, Replies
@@ -32,6 +31,7 @@ from etude.rewards.weighted import Rewards
 from etude.runs.fingerprints import digest, fingerprint
 
 if TYPE_CHECKING:
+    from etude.methods.method import Method
     from etude.rewards.models.classifier import DefaultInput
     from etude.rollouts.rollout import Rollout
     from etude.teachers.roster import Teachers
@@ -50,12 +50,12 @@ def check_group_size(settings: CommandSettings, comparing: Iterable[str]) -> Non
 
 
 def comparing(rewards: Rewards) -> list[str]:
-    """Those that have no score for a sample alone, as messages name them."""
-    return [f"The reward {name}" for name, own in rewards.by_name.items() if own.compares_samples]
+    """The rewards that have no score for a sample alone, as messages name them."""
+    return [f"The reward {name}" for name, one in rewards.by_name.items() if one.compares_samples]
 
 
 def rewards_of(settings: CommandSettings, rollout: "Rollout | None", *, needed: bool) -> Rewards:
-    """Those of the settings, which list `env` before it is known whether that has a score."""
+    """The settings' rewards, without the implied `env` if the environment gives no score."""
     entries, environments = [*settings.rewards], bool(rollout and rollout.has_environments)
     for entry in settings.rewards:
         if (entry.function or entry.name) != "env" or (rollout and rollout.scores):
@@ -99,14 +99,12 @@ class Inputs:
     teachers: "Teachers | None" = None
     replies: Replies | None = None  # that a row is read, and measured, with
     withheld: Collection[str] = ()  # the columns that a method reads
-    method: str | None = None  # the name of the one that trains on the rows, if any does
+    method: "Method | None" = None  # that trains on the rows, if any does
     rollout: "Rollout | None" = None
-    options: Sequence[Section] = ()  # of that method
-    notes: list[str] = field(init=False)  # on the model, and on the rows read so far
-    warnings: list[str] = field(default_factory=list, init=False)  # which stay with a run
 
     def __post_init__(self) -> None:
-        self.notes = self.policy.notes() if self.policy else []
+        self.notes = self.policy.notes() if self.policy else []  # and on the rows read so far
+        self.warnings: list[str] = []  # which stay with a run
 
     def training(self, new_tokens: int, *checks: Check) -> TaskSet:
         """`new_tokens` will be sampled after each prompt. `checks` are shown each row."""
@@ -150,7 +148,7 @@ class Inputs:
             return encoder
         return replace(encoder, with_tools=partial(self.rollout.with_tools, played=played))
 
-    def _sees(self) -> bool:
+    def _reads_images(self) -> bool:
         data, why = self.settings.data, ""
         if self.policy and not self.policy.template.images:
             why = f"{self.policy.source.name} is not an image-text model with processor files"
@@ -162,14 +160,18 @@ class Inputs:
 
     def _parts(self, kind: Callable[..., list[Part]]) -> list[Part]:
         needs_prompt = bool(self.replies) or not (self.rollout and self.rollout.makes_prompts)
-        needs = {"replies": self.replies, "needs_prompt": needs_prompt, "sees": self._sees()}
+        needs = {
+            "replies": self.replies,
+            "needs_prompt": needs_prompt,
+            "sees": self._reads_images(),
+        }
         parts = kind(self.settings.data, withheld=self.withheld, **needs)
         for name in {name for part in parts for name in part.layout.columns} & PARTS.keys():
             if self.method and self.replies not in PARTS[name]:
-                raise no_effect(f"data.columns.{name}", f"{self.method} reads no such column")
+                raise no_effect(f"data.columns.{name}", f"{self.method.name} reads no such column")
         read = {column_of(name) for names in self._readers().values() for name in names}
         shown = self.settings.data.images is not False and self.settings.env.kind != "agent"
-        # An environment may show any column. `etude eval` cannot ask a user's method for its own.
+        # An environment may show any column, and so may a method that `etude eval` cannot ask.
         unknown = [*(self.rollout.columns_read() if self.rollout else ())]
         unknown += () if self.method else self.withheld
         guarded = partial(
@@ -178,18 +180,20 @@ class Inputs:
             guards_images=shown,
             guards_context=ANY_COLUMN not in unknown and not self.settings.data.text,
         )
-        return [replace(part, layout=guarded(part.layout), alike=self._alike) for part in parts]
+        return [
+            replace(part, layout=guarded(part.layout), alike=self._same_tokens) for part in parts
+        ]
 
-    def _alike(self, pair: Task) -> bool:
-        """Whether the sides come to the same tokens. Most differ too plainly to need encoding."""
+    def _same_tokens(self, pair: Task) -> bool:
+        """Whether a pair's replies encode alike. Most differ too plainly to need encoding."""
         assert pair.rejected
         sides, encoder = (pair, pair.rejected), self._encoder()
         replies = [side.reply or {} for side in sides]
         answers = {(split_thinking(reply["content"])[1] or "").strip() for reply in replies}
         if len(answers) > 1 and not encoder.truncate:
             return False
-        if self.method == "reward_model":
-            return len({*map(self._scored.ids, sides, replies)}) == 1
+        if self.method and self.method.trains_classifier:
+            return len({*map(self._classifier_input.ids, sides, replies)}) == 1
         if encoder.judge(pair) == "dropped":
             return False
         encoded = (encoder.encode(replace(side, rejected=None)) for side in sides)
@@ -197,7 +201,7 @@ class Inputs:
         return chosen == rejected
 
     @cached_property
-    def _scored(self) -> "DefaultInput":
+    def _classifier_input(self) -> "DefaultInput":
         from etude.rewards.models.classifier import DefaultInput  # which imports torch
 
         assert self.policy
@@ -206,47 +210,43 @@ class Inputs:
     def _readers(self) -> dict[str, Collection[str]]:
         """Who reads columns besides the layout, and which."""
         others = dict(readers(self.scoring.rewards.by_name))
-        others |= {f"the method {self.method}": self.withheld} if self.method else {}
+        others |= {f"the method {self.method.name}": self.withheld} if self.method else {}
         return others | ({"the environment": self.rollout.columns_read()} if self.rollout else {})
 
     def _read(
         self, kind: Callable[..., list[Part]], new_tokens: int, checks: Sequence[Check]
     ) -> TaskSet:
-        about = partial(self._circumstances, new_tokens, [check.__name__ for check in checks])
+        about = partial(self._cache_key, new_tokens, [check.__name__ for check in checks])
         # A row that is only imitated shows its environment's tools, but is not played.
         encoder = self._encoder(new_tokens, played=bool(new_tokens) or not self.replies)
         tasks = TaskSet(self._parts(kind), encoder, checks, about)
         trained = bool(self.method) and kind is training_parts
         self._note(f"{tasks.judged} of {tasks.name}", tasks.verdicts, [tasks], trained=trained)
-        if (problem := tasks.excused or LENIENCY.first) and not self.warnings:
+        if tasks.excused and not self.warnings:
             self.warnings.append(
-                "An earlier etude began this run, so it keeps rows that a new run would refuse or "
-                f"read differently. To mend them, choose another out. The first: {problem}"
+                "data.strict is false, so the run goes on with rows that would be refused. The "
+                f"first: {tasks.excused}"
             )
         return tasks
 
-    def _circumstances(self, *more: object) -> str:
+    def _cache_key(self, *more: object) -> str:
         """All but the rows that decides how they are judged: settings, models and code."""
         assert self.policy
         tables = {name: getattr(self.settings, name, None) for name in _DECISIVE}
         tables["data"] = dict(self.settings.data) | {"train": None, "eval": None}
-        tables["method"] = self.method, self.options, self.replies
+        tables["method"] = self.method and type(self.method)
+        tables["options"] = self.method and self.method.tables, self.replies
         given = [
             (key, fingerprint(key, value) or (value if isinstance(value, str | Real) else ""))
             for key, value in leaves(tables)
         ]
-        models = [
-            (one.template.tokenizer.chat_template, one.template.context, source and source.lacking)
-            for one in (self.policy, *(self.teachers or ()))
-            for source in [one.source]
-        ]
-        words = [
-            digest([tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else repr(tokenizer)])
-            for one in (self.policy, *(self.teachers or ()))
-            for tokenizer in [one.template.tokenizer]
-        ]
+        models = []
+        for one in (self.policy, *(self.teachers or ())):
+            tokenizer, lacking = one.template.tokenizer, one.source and one.source.lacking
+            words = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else repr(tokenizer)
+            models.append((tokenizer.chat_template, one.template.context, lacking, digest([words])))
         code = digest(map(Path.read_bytes, sorted(Path(__file__).parents[2].rglob("*.py"))))
-        return repr([given, models, words, code, version("transformers"), LENIENCY.on, more])
+        return repr([given, models, code, version("transformers"), more])
 
     def _note(
         self, what: str, verdicts: Counter[str], read: Iterable[TaskSet | Survey], *, trained: bool

@@ -129,7 +129,7 @@ class PromptedModel:
 def _ends_of(policy: Policy) -> list[str]:
     """The names of the embeddings and the head."""
     ends = policy.module.get_input_embeddings(), policy.module.get_output_embeddings()
-    return [name.rpartition(".")[2] for name, own in policy.module.named_modules() if own in ends]
+    return [name.rpartition(".")[2] for name, one in policy.module.named_modules() if one in ends]
 
 
 def find_policy(settings: CommandSettings, key: str = "model", *other: Any) -> PromptedModel:
