@@ -14,8 +14,7 @@ from huggingface_hub import HfApi
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from transformers import GenerationConfig
 
-from etude.engine.load.classifier import as_classifier
-from etude.engine.load.drafting import copy_drafting_layers
+from etude.engine.load.export import write_model
 from etude.engine.load.location import model_location, run_of
 from etude.engine.load.progress import no_progress_bars_for_weights
 from etude.engine.load.source import BASE_RECORD, Source
@@ -108,16 +107,10 @@ def _write(checkpoint: Path, target: Path, dtype: torch.dtype) -> Path:
 
     def write(folder: Path) -> None:
         with on_disk(mesh):
-            module.save_pretrained(folder)
-            copy_drafting_layers(module, origin, folder)
-            source.save_processing(folder)
-            for file in checkpoint.glob("adapter_*"):
-                (folder / "adapter").mkdir(exist_ok=True)
-                shutil.copy(file, folder / "adapter")
             if source.adapter:
-                _settle_base(source, folder, target.resolve())
-            if (head := load_state(checkpoint, "classifier").get("classifier")) is not None:
-                as_classifier(folder, head, source.tokenizer.pad_token_id)
+                _copy_adapter(source, folder, target.resolve())
+            head = load_state(checkpoint, "classifier").get("classifier")
+            write_model(folder, module, source, origin, head)
             if run_of(checkpoint):
                 with suppress(ValueError):  # the run's config or metrics are gone, or unreadable
                     write_card(folder, run, load_state(checkpoint, "step")["step"])
@@ -137,10 +130,16 @@ def _began_from(run: RunFolder) -> str:
     return ""
 
 
-def _settle_base(source: Source, folder: Path, target: Path) -> None:
-    """The base that an adapter names may be another adapter, which peft would skip, a folder that
-    its run will remove, or the weights from before they were cut to 4 bits."""
+def _copy_adapter(source: Source, folder: Path, target: Path) -> None:
+    """Write `adapter/` in `folder`, which will become `target`, and `base/` if peft needs one.
+
+    It does if the adapter's base is another adapter, which peft would skip, a folder that its run
+    will remove, or the weights from before they were cut to 4 bits.
+    """
     assert source.adapter
+    (folder / "adapter").mkdir()
+    for file in Path(source.name).glob("adapter_*"):
+        shutil.copy(file, folder / "adapter")
     base, under, rounding = source.adapter.base, source.adapter.under, source.rounding
     if under or run_of(Path(base)) or rounding.four_bit:
         plain = replace(source, model=base, adapter=under, rounding=Rounding())
