@@ -113,7 +113,7 @@ def test_a_server_that_fails_midway_leaves_no_gap_and_no_repeat(fault, status):
 def test_a_write_that_a_kill_cut_short_is_completed(lost, monkeypatch):
     add = RepliesFile.add
 
-    def killed(self, lines, counts):
+    def killed(self, lines="", counts=None):
         add(self, lines, counts)
         if self.counts["prompts"] == 8:
             os.truncate(OUT, OUT.stat().st_size - (lost or len(lines.encode())))

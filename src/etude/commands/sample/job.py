@@ -5,7 +5,7 @@ import json
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from itertools import islice
@@ -20,14 +20,15 @@ from etude.config.section import leaves
 from etude.config.tables import SamplingSettings
 from etude.config.unused import no_effect, refuse_unused
 from etude.data.read.parts import training_parts
-from etude.episode import Episode, Task, differs, flatten
+from etude.episode import Episode, Group, Task, differs, flatten
 from etude.errors import InputError, ScoringError, StoppedError
 from etude.rewards.passing import Passing
 from etude.rewards.reward import Call
 from etude.rewards.weighted import Rewards
 from etude.rollouts.env.health import broken_tool
+from etude.runs.changes import Change, real_changes, refuse
 from etude.runs.display import Display
-from etude.runs.fingerprints import fingerprint, locates_rows, respelt
+from etude.runs.fingerprints import fingerprint
 from etude.system.files import user_path
 from etude.system.signals import abandonable
 from etude.trainer.interrupts import stop_requests
@@ -43,8 +44,8 @@ if TYPE_CHECKING:
     from etude.commands.sample.local import LocalWriter
 
 _PATIENCE = 3  # batches in a row in which every reply is refused or unscored
-_STRAYS = 2  # so few prompts at the very end may all fail through faults of their own
-_READERS = 1  # the version of how rows are read
+_LAST_FEW = 2  # so few prompts at the very end may all fail through faults of their own
+_READERS = {"the version": 1}  # raise it when the same file may give other tasks than before
 
 
 @dataclass(frozen=True)
@@ -59,62 +60,54 @@ def sample(config: str | os.PathLike[str] | None = None, /, **settings: Any) -> 
 
     Raises InputError for bad input.
     """
-    refuse_unused(own := checked(SamplingSettings, read_values(config, settings)))
-    return write(own)
+    refuse_unused(given := checked(SamplingSettings, read_values(config, settings)))
+    return write(given)
 
 
 def write(settings: SamplingSettings) -> Samples:
-    output = RepliesFile(settings.out)
-    moved = _claim_settings(settings, output)
-    writer: LocalWriter | RemoteWriter
-    if settings.url:
-        writer = RemoteWriter(settings)
-    else:
-        from etude.commands.sample import local
-
-        writer = local.LocalWriter(settings)
-    with closing(writer), closing(rewards_of(settings, writer.rollout, needed=False)) as rewards:
+    with ExitStack() as stack:
+        output = stack.enter_context(RepliesFile(settings.out).opened())
+        moved_rows = _check_settings(settings, output)
+        writer = stack.enter_context(closing(_writer(settings)))
+        rewards = stack.enter_context(closing(rewards_of(settings, writer.rollout, needed=False)))
         passing = _passing(settings, rewards, display := Display())
         inputs = Inputs(settings, RewardCheck(rewards), writer.policy, rollout=writer.rollout)
-        finished = _Writing(settings, writer, rewards, passing, output, display, moved).run(inputs)
-    return Samples(output.path, finished, dict(output.counts))
+        return _Job(settings, writer, rewards, passing, output, display).run(inputs, moved_rows)
 
 
-def _claim_settings(settings: SamplingSettings, output: RepliesFile) -> bool:
-    """As in training, a file may be spelt otherwise, or have moved. Returns whether rows have."""
-    values = settings.defining()
-    found = {key: fingerprint(key, value) for key, value in leaves(values)}
-    prints = {key: value for key, value in found.items() if value}
-    before = output.swap("fingerprints", prints)
+def _writer(settings: SamplingSettings) -> "LocalWriter | RemoteWriter":
+    if settings.url:
+        return RemoteWriter(settings)
+    from etude.commands.sample.local import LocalWriter  # which imports torch
 
-    def relocated(key: str, old: Any, new: Any) -> bool:
-        """Their checksum will tell. It does not cover a data set's name in a mix."""
-        renamed = key.endswith(".path") and "unset" in (old, new)
-        return locates_rows(key) and not renamed and not respelt(key, old, new)
+    return LocalWriter(settings)
 
-    def same(key: str, old: Any, new: Any) -> bool:
-        alike = key in before and before[key] == prints.get(key)
-        return alike or respelt(key, old, new) or relocated(key, old, new)
 
-    moved = any(relocated(*change) for change in output.changes("settings", values))
-    output.claim("settings", values, same)
-    return moved
+def _check_settings(settings: SamplingSettings, output: RepliesFile) -> list[Change]:
+    """Refuse other settings than the file's. Returns the changes in where the rows are."""
+    values, before = settings.defining(), output.identity.get("fingerprints", {})
+    now = {key: found for key, value in leaves(values) if (found := fingerprint(key, value))}
+    output.identity["fingerprints"], changed = now, output.update("settings", values)
+    problem = f"{output.path} holds replies from other settings"
+    refuse(problem, real_changes(changed, before, now, rows=False))
+    return real_changes(changed, before, now, rows=True)
 
 
 def _passing(settings: SamplingSettings, rewards: Rewards, display: Display) -> Passing:
+    """Decide which rewards a reply must pass, and refuse a filter that cannot work."""
     check_group_size(settings, comparing(rewards))
     if "min_score" in settings.model_fields_set and not rewards:
         raise no_effect("min_score", "there are no rewards, and env.factory has no get_reward()")
     passing = Passing.of(rewards, settings.min_score, relative=True)
-    for own in () if settings.pairs else rewards.entries:
-        name, reward = own.name, own.reward
-        if own.weight < 0:
+    for entry in () if settings.pairs else rewards.entries:
+        name, reward = entry.name, entry.reward
+        if entry.weight < 0:
             raise InputError(
                 f"The reward {name} has a negative weight, which would keep no reply out: each "
                 "reward must reach min_score by itself. Have it score good replies high instead."
             )
         if name not in passing.rewards:
-            if own.weight:
+            if entry.weight:
                 display.say(f"The reward {name} rates only a reply's form, and keeps none out.")
         elif reward.best_score is not None and reward.best_score < passing.min_score:
             raise InputError(
@@ -125,14 +118,13 @@ def _passing(settings: SamplingSettings, rewards: Rewards, display: Display) -> 
 
 
 @dataclass
-class _Writing:
+class _Job:
     settings: SamplingSettings
     writer: "LocalWriter | RemoteWriter"
     rewards: Rewards
     passing: Passing
     output: RepliesFile
     display: Display
-    rows_moved: bool
 
     @property
     def _what(self) -> str:
@@ -140,26 +132,29 @@ class _Writing:
             return "pairs"
         return "episodes" if self.settings.env.active else "replies"
 
-    def run(self, inputs: Inputs) -> bool:
-        settings, output = self.settings, self.output
-        rows = self._check_data(inputs)
-        total, done = min(rows, settings.limit or rows), output.counts["prompts"]
-        if done < total:
+    def run(self, inputs: Inputs, moved_rows: list[Change]) -> Samples:
+        settings, output, counts = self.settings, self.output, self.output.counts
+        rows = self._check_data(inputs, moved_rows)
+        total = min(rows, settings.limit or rows)
+        if counts["prompts"] < total:
             self.rewards.probe()
-            output.claim("weights", {"the model": self.writer.load(self.rewards.parameter_count())})
+            weights = {"the model": self.writer.load(self.rewards.parameter_count())}
+            problem = f"{output.path} holds replies from other weights"
+            refuse(problem, output.update("weights", weights))
             self.rewards.load(settings.device, settings.precision)
-        with output.opened(), suppress(StoppedError):
-            self._write(inputs.streamed(done, total), total)
-        counts = output.counts
+        with suppress(StoppedError):
+            self._write(inputs.streamed(counts["prompts"], total), total)
+        output.add()  # so that the record keeps no copy of the last batch
         gone = [f"{counts[key]:,} {what}" for key, what in LEFT_OUT.items() if counts[key]]
         left_out = f" Left out: {', '.join(gone)}." if gone else ""
         self.display.say(f"{counts['kept']:,} {self._what} are in {output.path}.{left_out}")
         if counts["prompts"] < total:
             self.display.say("Stopped. The same command continues.")
-        return counts["prompts"] >= total
+        return Samples(output.path, counts["prompts"] >= total, dict(counts))
 
-    def _check_data(self, inputs: Inputs) -> int:
-        out = self.output.path.resolve()
+    def _check_data(self, inputs: Inputs, moved_rows: list[Change]) -> int:
+        """Read every row, and refuse other rows than the file's. Returns their number."""
+        output, out = self.output, self.output.path.resolve()
         for part in training_parts(self.settings.data, replies=None):
             place = user_path(part.source.name).resolve()
             if out.is_relative_to(place) or fnmatch(str(out), str(place)):
@@ -176,58 +171,61 @@ class _Writing:
         for note in inputs.notes:
             self.display.say(note)
 
-        checksum = {"the checksum of data.train": digest.hexdigest()}
-        excused = self.output.lacks("readers") and not self.rows_moved
-        if excused and self.output.swap("data", checksum) not in ({}, checksum):
+        if changed := output.update("data", {"the checksum of data.train": digest.hexdigest()}):
+            if moved_rows or output.identity.get("readers") == _READERS:
+                refuse(f"{output.path} holds replies from other data", moved_rows + changed)
             self.display.say(
                 "The rows of data.train have changed, or read differently than under the etude "
-                f"that began {self.output.path}. Sampling goes on after the first "
-                f"{self.output.counts['prompts']:,} prompts; to start again, choose another out."
+                f"that began {output.path}. Sampling goes on after the first "
+                f"{output.counts['prompts']:,} prompts; to start again, choose another out."
             )
-        self.output.claim("readers", {"the version": _READERS})
-        self.output.claim("data", checksum)
+        output.identity["readers"] = _READERS
         return rows
 
     def _write(self, tasks: Iterator[Task], total: int) -> None:
         """Batches that fail whole are held back, so that a lasting fault skips no prompt."""
-        own, held, barren = self.settings.sample, Counter[str](), 0
-        with stop_requests() as interrupted:
-            while not interrupted.is_set() and (some := [*islice(tasks, own.prompts)]):
-                episodes, fates, lines = self._batch(some)
-                held += Counter(fates) + Counter(prompts=len(some))
-                faults = [*filter(None, map(_fault, episodes))]
-                if faults:
+        counts, unsaved, failed_batches = self.output.counts, Counter[str](), 0
+        with stop_requests() as stop:
+            while not stop.is_set() and (batch := [*islice(tasks, self.settings.sample.prompts)]):
+                groups = self._answer(batch)
+                fates, lines = self._pairs(groups) if self.settings.pairs else self._replies(groups)
+                unsaved += Counter(fates) + Counter(prompts=len(batch))
+                if faults := [*filter(None, map(_fault, flatten(groups)))]:
                     self.display.say(f"{len(faults):,} {self._what} failed. The first: {faults[0]}")
-                barren = barren + 1 if faults and not {"kept", "low", "tied"} & {*fates} else 0
-                last = some[-1].position + 1 == total
-                stray = self.output.counts and held["prompts"] <= _STRAYS
-                if barren >= _PATIENCE or (barren and last and not stray):
+                failed = faults and not {"kept", "low", "tied"} & {*fates}
+                failed_batches = failed_batches + 1 if failed else 0
+                last = batch[-1].position + 1 == total
+                excused = counts and unsaved["prompts"] <= _LAST_FEW
+                if failed_batches >= _PATIENCE or (failed and last and not excused):
                     raise ScoringError("Every reply failed. Once that is mended, run this again.")
-                if not barren or last:
-                    self.output.add(lines, held)
-                    held, counts = Counter(), self.output.counts
+                if last or not failed:
+                    self.output.add(lines, unsaved)
+                    unsaved.clear()
                     asked = f"{counts['prompts']:,}/{total:,} prompts"
                     self.display.say(f"{asked}, {counts['kept']:,} {self._what} kept")
 
-    def _batch(self, tasks: Sequence[Task]) -> tuple[list[Episode], list[str], str]:
-        """The replies, what becomes of them, and the lines to write."""
+    def _answer(self, tasks: Sequence[Task]) -> list[Group]:
+        """Have the replies written, and score those that have no flaw."""
         groups = [[Episode(t, n) for n in range(self.settings.sample.group_size)] for t in tasks]
         try:
-            self.writer.write(episodes := flatten(groups))
+            self.writer.write(flatten(groups))
             with abandonable():
                 self.rewards.assign([[e for e in group if not flaw(e)] for group in groups], Call())
         finally:
             self.writer.release()
-        if self.settings.pairs:
-            fates = [flaw(e) or "unscored" for e in episodes if flaw(e) or e.reward is None]
-            usable = (
-                [e for e in group if not flaw(e) and e.reward is not None] for group in groups
-            )
-            pairs = [pair_line(group) if differs(group) else "" for group in usable]
-            return episodes, fates + ["kept" if line else "tied" for line in pairs], "".join(pairs)
-        fates = [flaw(episode) or self._verdict(episode) for episode in episodes]
-        kept = (e for e, fate in zip(episodes, fates, strict=True) if fate == "kept")
-        return episodes, fates, "".join(map(lines_of, kept))
+        return groups
+
+    def _replies(self, groups: Sequence[Group]) -> tuple[list[str], str]:
+        """What becomes of each reply, and the lines to write."""
+        fates = {e: flaw(e) or self._verdict(e) for e in flatten(groups)}
+        return [*fates.values()], "".join(lines_of(e) for e in fates if fates[e] == "kept")
+
+    def _pairs(self, groups: Sequence[Group]) -> tuple[list[str], str]:
+        """What becomes of each unusable reply and of each prompt, and the lines to write."""
+        fates = [flaw(e) or "unscored" for e in flatten(groups) if flaw(e) or e.reward is None]
+        usable = ([e for e in group if not flaw(e) and e.reward is not None] for group in groups)
+        lines = [pair_line(group) if differs(group) else "" for group in usable]
+        return fates + ["kept" if line else "tied" for line in lines], "".join(lines)
 
     def _verdict(self, episode: Episode) -> str:
         passed = self.passing.verdict(episode) if self.passing.rewards else True
@@ -239,5 +237,5 @@ def _fault(episode: Episode) -> str | None:
     if episode.interaction.outcome.crashed:
         return episode.interaction.outcome.feedback
     faults = [f"the reward {k}: {s.feedback}" for k, s in episode.scores.items() if s.crashed]
-    fault = episode.extras.get("refusal") or broken_tool(episode) or next(iter(faults), None)
+    fault = episode.sampled.refusal or broken_tool(episode) or next(iter(faults), None)
     return f"{episode.task.origin}: {fault}" if fault else None

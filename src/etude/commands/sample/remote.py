@@ -36,16 +36,16 @@ class RemoteWriter:
             if isinstance(reply, EndpointError):
                 if not reply.status:  # no fault of the row's, which must not be skipped
                     raise reply
-                episode.extras["refusal"] = reply
+                episode.sampled.refusal = str(reply)
                 continue
             episode.text, episode.truncated = reply.text, reply.truncated
             episode.trainable = [True] * min(reply.tokens, 10**7)
             if reply.tool_calls:
                 message = {"role": "assistant", "tool_calls": reply.tool_calls}
-                episode.extras["tool_calls"] = read_messages([message])[0]["tool_calls"]
+                episode.sampled.tool_calls = read_messages([message])[0]["tool_calls"]
 
     def _request(self, episode: Episode) -> dict[str, Any]:
-        settings, own, task = self._settings, self._settings.sample, episode.task
+        settings, draw, task = self._settings, self._settings.sample, episode.task
         tools = [
             t if "function" in t else {"type": "function", "function": t} for t in task.tools or ()
         ]
@@ -54,10 +54,10 @@ class RemoteWriter:
             "messages": [
                 with_parts(m, task.images, _image_part) for m in _on_the_wire(task.messages)
             ],
-            "max_tokens": own.max_new_tokens,
-            "temperature": own.temperature,
+            "max_tokens": draw.max_new_tokens,
+            "temperature": draw.temperature,
             "seed": zlib.crc32(repr((settings.seed, task.position, episode.sample)).encode()) >> 1,
-            **own.cuts(),
+            **draw.cuts(),
         } | {key: value for key, value in optional.items() if value}
 
     def release(self) -> None:

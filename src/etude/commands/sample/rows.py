@@ -28,7 +28,7 @@ _REPLACED = ("messages", "conversations", "completion", "reasoning_content", "to
 
 def flaw(episode: Episode) -> str | None:
     """Why it is left out, whatever it would score."""
-    if "refusal" in episode.extras:
+    if episode.sampled.refusal:
         return "refused"
     if episode.interaction.outcome.crashed:
         return "crashed"
@@ -37,7 +37,7 @@ def flaw(episode: Episode) -> str | None:
     if episode.truncated:
         return "truncated"
     answer = split_thinking(episode.text)[1]
-    if answer is None or not (answer.strip() or "tool_calls" in episode.extras):
+    if answer is None or not (answer.strip() or episode.sampled.tool_calls):
         return "empty"
     return None
 
@@ -50,10 +50,8 @@ def _flaw_in_turns(episode: Episode) -> str | None:
         return "truncated"
     if any(turn.malformed for turn in turns):
         return "malformed"
-    if (
-        broken_tool(episode)
-        or 0 < episode.interaction.counts["calls"] == episode.interaction.counts["failed_calls"]
-    ):
+    counts = episode.interaction.counts
+    if broken_tool(episode) or 0 < counts["calls"] == counts["failed_calls"]:
         return "broken"
     if not all(reply["content"] or "tool_calls" in reply for reply in replies):
         return "empty"
@@ -61,8 +59,8 @@ def _flaw_in_turns(episode: Episode) -> str | None:
 
 
 def lines_of(episode: Episode) -> str:
-    own = {"reward": episode.reward}
-    return "".join(_line(task, {"messages": said}, own) for task, said in _conversations(episode))
+    score = {"reward": episode.reward}
+    return "".join(_line(task, {"messages": said}, score) for task, said in _conversations(episode))
 
 
 def pair_line(group: Sequence[Episode]) -> str:
@@ -76,7 +74,9 @@ def pair_line(group: Sequence[Episode]) -> str:
 
 def _conversations(episode: Episode) -> Iterator[tuple[Task, list[Message]]]:
     if not episode.played:
-        reply = {"role": "assistant", "content": episode.text, **episode.extras}
+        reply: Message = {"role": "assistant", "content": episode.text}
+        if calls := episode.sampled.tool_calls:
+            reply["tool_calls"] = calls
         yield episode.task, [*episode.task.messages, reply]
         return
     for branch in episode.branches:

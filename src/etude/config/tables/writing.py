@@ -99,8 +99,8 @@ class SamplingSettings(EndpointSettings):
             unused["min_score"] = "there are no rewards"
         elif not any(reward.weight for reward in self.rewards):
             # A weight of 0 is the one way to keep an environment's own score from filtering.
-            only_own = self.env.kind and len(self.rewards) == 1
-            unused["min_score" if only_own else "rewards"] = "each reward has a weight of 0"
+            only_env = self.env.kind and len(self.rewards) == 1
+            unused["min_score" if only_env else "rewards"] = "each reward has a weight of 0"
         return unused
 
     def defining(self) -> dict[str, Any]:
