@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from etude.errors import InputError
+from etude.system.nesting import containers
 
 TOML_CHARACTERS, YAML_CHARACTERS = 10_000_000, 1_000_000
 _DEPTH = 100
@@ -50,17 +51,17 @@ def load_yaml(text: str, where: str) -> Any:
     return checked_nesting(yaml.safe_load(text), where)
 
 
-def checked_nesting(value: Any, where: str, depth: int = 0) -> Any:
-    """Each part of a dotted key is a level too. A list that holds itself has no end of them."""
-    if depth > _DEPTH:
-        raise _too_deep(where)
-    if isinstance(value, int) and abs(value) > 10**_DIGITS:
-        raise InputError(f"{where} has a number of over {_DIGITS} digits, which is the limit.")
-    for key, item in value.items() if isinstance(value, dict) else ():
-        checked_nesting(key, where)
-        checked_nesting(item, where, depth + 1 + str(key).count("."))
-    for item in value if isinstance(value, list | tuple) else ():
-        checked_nesting(item, where, depth + 1)
+def checked_nesting(value: Any, where: str) -> Any:
+    """Refuse a value that is nested too deeply, or that holds a huge number."""
+    try:
+        for each in containers([value], _DEPTH, dotted_keys=True):
+            items = [*each, *each.values()] if isinstance(each, dict) else each
+            if any(isinstance(item, int) and abs(item) > 10**_DIGITS for item in items):
+                raise InputError(
+                    f"{where} has a number of over {_DIGITS} digits, which is the limit."
+                )
+    except RecursionError:
+        raise _too_deep(where) from None
     return value
 
 

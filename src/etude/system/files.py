@@ -28,8 +28,9 @@ def is_text(typed: str) -> bool:
 
 def cache_folder() -> Path:
     """For what can be made again, and so may be deleted at any time."""
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "etude")
-    return user_path(os.environ.get("ETUDE_CACHE") or usual)
+    from platformdirs.unix import Unix  # on every system, so that it is ~/.cache/etude on macOS too
+
+    return user_path(os.environ.get("ETUDE_CACHE") or Unix("etude").user_cache_dir)
 
 
 def format_of(path: Path) -> str:
