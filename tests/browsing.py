@@ -2,14 +2,13 @@
 
 import shutil
 import socket
-import threading
 from contextlib import contextmanager
 
 from playwright.sync_api import sync_playwright
 
 from etude.commands.view.command import view
 from etude.commands.view.report import Report
-from etude.commands.view.server import ReportServer
+from etude.commands.view.server import serving
 
 CHROMIUM = shutil.which("chromium")
 FIREFOX = shutil.which("firefox-esr") or shutil.which("firefox")
@@ -51,14 +50,8 @@ def firefox(scratch):
         browser.cleanup()
 
 
-@contextmanager
 def served(*runs):
-    with ReportServer(Report(runs), 0) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        try:
-            yield server.url
-        finally:
-            server.shutdown()
+    return serving(Report(runs))
 
 
 def at(url, path):

@@ -12,9 +12,9 @@ from typer.testing import CliRunner
 
 import etude
 from etude.cli import app
+from etude.config.sharing import secrets_of
 from etude.config.variables import expanded, storable
 from etude.hiding import hide
-from etude.runs.hiding import secrets_of
 
 import acting
 import chatting

@@ -8,7 +8,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any
@@ -47,9 +47,9 @@ _ORDINARY = re.compile(r"[A-Za-z][a-z]{,11}(?: [a-z]{1,12}){,2}|[A-Z]{,12}|[\d.]
 _PHRASE = re.compile(r"\w*KEY=(?!sk-|.*secret)[a-z]{1,12}(?:-[a-z]{1,12}){1,3}")  # or a cache's key
 
 # In each pattern, the group is the secret. `${NAME}` is none.
-LOGIN = re.compile(r"://([^/\s]*|[\w.-]+:(?![0-9]+/)[^\s@]{,256})(?<!\})@")
+_LOGIN = re.compile(r"://([^/\s]*|[\w.-]+:(?![0-9]+/)[^\s@]{,256})(?<!\})@")
 _CREDENTIALS = (
-    LOGIN,
+    _LOGIN,
     # Some libraries' errors quote a URL without its scheme and host, or a request's headers.
     re.compile(
         r"[?&#][\w-]*(?:key|token|secret|password|passwd|sig|signature|auth)="
@@ -64,6 +64,8 @@ _CREDENTIALS = (
     re.compile(r"(?<![\w-])((?:sk-|xox[bp]-|AKIA|AIza)(?=[\w-]*[A-Z0-9])[\w-]{16,})"),
     re.compile(r"(?<![\w-])((?:hf|gh[ops])_(?=\w*[A-Z0-9])[A-Za-z0-9]{16,})"),
 )
+_ASSIGNED = re.compile(r"^([\w-]+)(?:=|: )((?:Bearer |Basic )?\S+)$")  # in a command, or a header
+_SCHEME = re.compile(r"^(Bearer|Basic|Token) ")
 
 Secret = str | re.Pattern[str]
 
@@ -82,11 +84,15 @@ def is_secret(name: str, value: str) -> bool:
     return not ((one_case and _IDENTIFIER.fullmatch(value.lower())) or os.path.exists(value))
 
 
-def credentials(text: str) -> Iterator[str]:
-    """What its form shows to be secret: a URL's password, a bearer token, and the like."""
-    for pattern in _CREDENTIALS:
-        for found in pattern.findall(text):
-            yield unquote(found.rpartition(":")[2] if pattern is LOGIN else found)
+def secrets_in(name: str, value: str) -> list[str]:
+    """The keys in a variable or an option, which its name or their own form may give away."""
+    pairs = [(name, value), *_ASSIGNED.findall(value)]
+    named = [_SCHEME.sub("", text.strip()) for key, text in pairs if is_secret(key, text)]
+    return named + [
+        unquote(found.rpartition(":")[2] if pattern is _LOGIN else found)
+        for pattern in _CREDENTIALS
+        for found in pattern.findall(value)
+    ]
 
 
 def remember(secret: str) -> None:
@@ -117,11 +123,22 @@ def hide(value: Any, also: Iterable[Secret] = (), *, data: bool = False) -> Any:
     return copy(value)
 
 
-def hide_pieces(
-    pieces: Sequence[str], also: Iterable[Secret] = (), *, data: bool = False
-) -> list[str]:
-    """`hide` for a text in tokens. A secret is marked in the piece where it starts."""
-    return _replaced(pieces, _secrets(also, data))
+def hide_tokens(
+    tokens: Mapping[str, Any], also: Iterable[Secret] = (), *, data: bool = False
+) -> dict[str, Any]:
+    """`hide` for a sample's `per_token`. A secret is marked in the token where it starts.
+
+    It may run on into the `middle`, which is the text of the tokens that were left out.
+    """
+    texts, cut = tokens["text"], tokens.get("left_out", [0])[0]
+    pieces = _replaced([*texts[:cut], tokens.get("middle", ""), *texts[cut:]], _secrets(also, data))
+    middle = pieces.pop(cut)
+    shown = {**tokens, "text": pieces, **({"middle": middle} if "middle" in tokens else {})}
+    shown |= {k: hide(tokens[k], also, data=data) for k in ("opening", "turns") if k in tokens}
+    if "teacher_tokens" in tokens:  # they could spell it too
+        rows = zip(tokens["teacher_tokens"], texts, pieces, strict=False)
+        shown["teacher_tokens"] = [row if old == new else [] for row, old, new in rows]
+    return shown
 
 
 def printable(text: str, *, data: bool = False) -> str:
@@ -131,25 +148,28 @@ def printable(text: str, *, data: bool = False) -> str:
 
 
 def _secrets(also: Iterable[Secret], data: bool) -> dict[Secret, str]:
-    """Each with what takes its place."""
-    known = _known(tuple(os.environ.items()), frozenset(_given), tuple(_variables.items()), data)
+    """Each secret, with the mark that takes its place."""
+    # `os.environ` would decode each variable, so a change is told from the bytes that it keeps.
+    environment = tuple(getattr(os.environ, "_data", os.environ).items())
+    known = _known(environment, frozenset(_given), tuple(_variables.items()), data)
     return dict.fromkeys(also, HIDDEN) | known
 
 
 @lru_cache(maxsize=4)
 def _known(
-    environment: tuple[tuple[str, str], ...],
+    environment: tuple[tuple[bytes | str, bytes | str], ...],
     given: frozenset[str],
     variables: tuple[tuple[str, bool], ...],
     data: bool,
 ) -> dict[Secret, str]:
-    found, values = dict.fromkeys(given, HIDDEN), {name: v.strip() for name, v in environment}
+    found = dict.fromkeys(given, HIDDEN)
+    values = {os.fsdecode(name): os.fsdecode(value).strip() for name, value in environment}
     for name, value in values.items():
         if data and _PHRASE.fullmatch(f"{name}={value}") and not SECRET_NAME.search(name):
             continue
         # One variable may hold a list of keys, or a key among other fields.
-        own = [value, *_RANDOM.findall(value)] if is_secret(name, value) else []
-        found |= dict.fromkeys([*own, *credentials(value)], HIDDEN)
+        parts = [value, *_RANDOM.findall(value)] if is_secret(name, value) else []
+        found |= dict.fromkeys([*parts, *secrets_in(name, value)], HIDDEN)
     for name, key in variables:
         # A folder stays, as a tool's error may have to tell the policy of it.
         if (value := values.get(name, "")) and (key or not (data or os.path.isabs(value))):
@@ -183,7 +203,7 @@ def _replaced(pieces: Sequence[str], secrets: Mapping[Secret, str]) -> list[str]
             shown[n] = mark if n == start else ""
         covered = max(covered, stop)
     ends = accumulate(map(len, pieces))
-    return ["".join(shown[end - len(own) : end]) for own, end in zip(pieces, ends, strict=True)]
+    return ["".join(shown[end - len(old) : end]) for old, end in zip(pieces, ends, strict=True)]
 
 
 def _printable_record(*arguments: Any, **keywords: Any) -> logging.LogRecord:

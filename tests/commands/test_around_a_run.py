@@ -97,6 +97,7 @@ def test_check_plans_for_gpus_that_are_not_here(run):
         etude.check(run.out / "config.toml", gpu_memory=80)
 
 
+@pytest.mark.slow
 def test_sample_writes_pairs_that_dpo_reads_and_evaluate_takes_a_function(run, tmp_path):
     own = {"model": run.out, "data": {"train": tiny.ROWS}, "rewards": tiny.varied, "pairs": True}
     own |= {"sample": {"group_size": 4, "max_new_tokens": 400}, "out": tmp_path / "pairs.jsonl"}

@@ -206,6 +206,7 @@ def test_check_closes_its_plan(monkeypatch):
     assert len(closed) == 1
 
 
+@pytest.mark.slow
 def test_eval_plays_a_runs_validation_and_pairs_it_with_a_baseline():
     words = "env.gym=mine.py:Game data.holdout=6 eval.samples=2 sample.max_new_tokens=4"
     words += " env.credit=turn"
@@ -370,6 +371,7 @@ def test_grade_refuses_an_episode_to_a_reward_that_read_all_its_turns():
     assert "all of an episode's turns" in etude(f"{command} {words}", status=2).stderr
 
 
+@pytest.mark.slow
 def test_sample_closes_environments_after_scoring_and_resumes():
     def line(episode):
         return "ok" if turn_of(episode) else call("buy", count=episode.task.position)

@@ -14,9 +14,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import etude
 from etude.commands import train as training
+from etude.config.sharing import shareable
 from etude.hiding import HIDDEN
 from etude.runs.folder import RunFolder
-from etude.runs.hiding import shareable
 from etude.runs.trackers import tracking as trackers
 
 import tiny
@@ -71,6 +71,7 @@ def failures(caplog):
     return [record.getMessage() for record in caplog.records if record.name == trackers.__name__]
 
 
+@pytest.mark.slow
 def test_each_client_holds_one_run_across_a_resume_and_no_secret(tmp_path, caplog):
     def signed(completion_ids, login, **_):
         return tiny.varied(completion_ids)
@@ -121,6 +122,7 @@ def test_each_client_holds_one_run_across_a_resume_and_no_secret(tmp_path, caplo
     assert [file for file in written if SECRET.encode() in file.read_bytes()] == []
 
 
+@pytest.mark.slow
 def test_a_tracker_that_is_added_later_gets_the_whole_run_once(tmp_path, caplog):
     out = tmp_path / "run"
     train(out, steps=1)
@@ -192,6 +194,7 @@ def test_a_failure_is_said_once_and_stops_nothing(when, stand_in, tmp_path, capl
         ({"log": "import ctypes; ctypes.PyDLL(None).sleep(600)"}, "did not finish in time"),
     ],
 )
+@pytest.mark.slow
 def test_a_client_that_dies_or_hangs_is_left_behind(
     faults, problem, stand_in, tmp_path, caplog, monkeypatch
 ):
@@ -208,6 +211,7 @@ def test_a_client_that_dies_or_hangs_is_left_behind(
     assert {*psutil.Process().children()} <= before
 
 
+@pytest.mark.slow
 def test_the_rows_that_a_failed_tracker_missed_are_sent_later(stand_in, tmp_path, monkeypatch):
     seen = tmp_path / "seen"
     stand_in(log=f"os.environ['UP']; print(row['step'], file=open({str(seen)!r}, 'a'))")
@@ -237,10 +241,9 @@ def test_a_run_that_fails_is_marked_so(stand_in, tmp_path):
     assert seen.read_text() == "1\n"
 
 
-def test_only_the_first_rank_reports(tmp_path, monkeypatch):
-    monkeypatch.setattr(trackers.ranks, "rank", lambda: 1)
+def test_only_the_first_rank_reports(tmp_path):
     before = {*psutil.Process().children()}
-    with trackers.tracking(["tensorboard"], RunFolder(tmp_path), {}):
+    with trackers.tracking(["tensorboard"], RunFolder(tmp_path, writes=False), {}):
         assert {*psutil.Process().children()} <= before
     assert [*tmp_path.iterdir()] == []
 

@@ -9,7 +9,7 @@ from etude.config.catalog import METHODS
 from etude.config.tables import Settings
 from etude.config.unused import within
 from etude.errors import InputError
-from etude.hiding import SHORTEST, credentials, hide, is_secret, remember, remember_variable
+from etude.hiding import SHORTEST, hide, is_secret, remember, remember_variable, secrets_in
 
 VARIABLE = re.compile(r"\$(\$?)\{(\w+)\}")  # `$${NAME}` is the text `${NAME}`
 # Besides the rewards and the table of a user's method. A prompt or a template is never expanded.
@@ -18,8 +18,6 @@ PASSED_ON = ("extra_body", "vllm.options", "data.template_options", "data.images
 _IN_AN_ENTRY = re.compile(
     r"(?:rewards|env\.tools)\.\d+\.(?!(?:name|function|sources|only)(?:\.|$))"
 )
-_ASSIGNED = re.compile(r"^([\w-]+)(?:=|: )((?:Bearer |Basic )?\S+)$")  # in a command, or a header
-_SCHEME = re.compile(r"^(Bearer|Basic|Token) ")
 
 # What a text was before it was expanded, by its key and itself.
 _written: dict[tuple[str, str], str] = {}
@@ -38,17 +36,14 @@ def _expand(text: Any, key: str) -> Any:
         if escaped:
             return found[0][1:]
         if name not in os.environ:
-            stored = name.startswith("ETUDE_")
-            why = (
-                ", as a run does not store its keys"
-                if stored
-                else f", or write ${found[0]} for text"
-            )
-            raise InputError(f"{key} needs {found[0]}, which is unset. Export it{why}.")
-        own = os.environ[name].strip()
-        secret = any(own in each for each in _secrets(text.replace(found[0], own), key))
-        remember_variable(name, key=secret or is_secret(name, own) or ".headers." in key)
-        return own
+            why = f"or write ${found[0]} for text"
+            if name.startswith("ETUDE_"):
+                why = "as a run does not store its keys"
+            raise InputError(f"{key} needs {found[0]}, which is unset. Export it, {why}.")
+        content = os.environ[name].strip()
+        secret = any(content in each for each in _secrets(text.replace(found[0], content), key))
+        remember_variable(name, key=secret or is_secret(name, content) or ".headers." in key)
+        return content
 
     full = VARIABLE.sub(value, text) if isinstance(text, str) else text
     if full != text:
@@ -69,9 +64,9 @@ def _store(value: Any, key: str) -> Any:
     text = _written.get((key, value), value)
     if not (isinstance(text, str) and hide(text, data=True) != text) and not _secrets(text, key):
         return text
-    for name, own in sorted(os.environ.items()):  # so that `etude eval RUN` finds it again
-        if is_secret(name, own) and len(own.strip()) >= SHORTEST:
-            text = str(text).replace(own.strip(), f"${{{name}}}")
+    for name, content in sorted(os.environ.items()):  # so that `etude eval RUN` finds it again
+        if is_secret(name, content) and len(content.strip()) >= SHORTEST:
+            text = str(text).replace(content.strip(), f"${{{name}}}")
     if _secrets(text, key) or hide(text, data=True) != text or not VARIABLE.search(str(text)):
         return "${ETUDE_" + re.sub(r"\W", "_", key, flags=re.ASCII).upper() + "}"
     return text
@@ -104,10 +99,8 @@ def _secrets(value: Any, key: str) -> list[str]:
         return []
     if isinstance(value, int) and len(text) < SHORTEST:
         return []
-    pairs = [(option_name(key), text), *_ASSIGNED.findall(text)]
-    named = [_SCHEME.sub("", own) for name, own in pairs if is_secret(name, own)]
+    found = secrets_in(option_name(key), text)
     # In angle brackets is a tag, or what stands for an object.
-    found = [*named, *credentials(text)]
     return [each for each in found if not (VARIABLE.search(each) or re.fullmatch("<.*>", each))]
 
 
@@ -134,10 +127,10 @@ def _changed(change: Callable[[Any, str], Any], value: Any, key: str) -> Any:
 
 def with_variables(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """A command's settings, with the tables in `PASSED_ON` expanded."""
-    own = dict(values)
+    result = dict(values)
     for name, value in values.items():
         if (key := prefix + name) in PASSED_ON:
-            own[name] = expanded(value, key)
+            result[name] = expanded(value, key)
         elif type(value) is dict:
-            own[name] = with_variables(value, f"{key}.")
-    return own
+            result[name] = with_variables(value, f"{key}.")
+    return result

@@ -12,10 +12,10 @@ import yaml
 from huggingface_hub import try_to_load_from_cache
 
 from etude.config.catalog import METHODS
+from etude.config.sharing import secrets_of, shareable
 from etude.hiding import HIDDEN, hide
 from etude.runs.best import comparable
 from etude.runs.folder import RunFolder
-from etude.runs.hiding import secrets_of, shareable
 
 _TRAINING = re.compile(
     r"loss|accuracy|reward|score|kl_penalty|kl|teacher_kl|entropy|rewards/.*/mean"

@@ -17,11 +17,10 @@ from etude.data.chat.template import Template
 from etude.data.images.image import shown_in
 from etude.data.read.messages import is_conversation
 from etude.episode import Episode, Message, place
-from etude.hiding import hide
+from etude.hiding import hide, hide_tokens
 from etude.methods.stored import preference
 from etude.methods.watching import SAMPLES_KEPT, comparison, detailed, kept_count, kept_ends
 from etude.run_state import RunState
-from etude.runs.hiding import hide_tokens
 from etude.runs.turns import advantages_of, given_reply, thinking_by_turn, transcript
 
 __all__ = ["SAMPLES_KEPT", "described", "sample_rows"]
@@ -35,27 +34,34 @@ _END_MESSAGES = 4  # of a long conversation, at each end
 
 def sample_rows(run: RunState, episodes: Sequence[Episode]) -> list[dict[str, Any]]:
     """The rows of the first episodes over all ranks, each of which calls this."""
-    own, me = sorted(episodes, key=place)[:SAMPLES_KEPT], run.mesh.data.rank
-    offered = [(place(episode), me, n, kept_count(episode)) for n, episode in enumerate(own)]
+    local, this_rank = sorted(episodes, key=place)[:SAMPLES_KEPT], run.mesh.data.rank
+    offered = [(place(e), this_rank, n, kept_count(e)) for n, e in enumerate(local)]
     chosen = sorted(run.concat(offered))[:SAMPLES_KEPT]
     with_tokens = detailed([count for *_, count in chosen])
     rows = {}
     drawn: set[str] = set()
     for number, (_, rank, n, _) in enumerate(chosen):
-        if rank == me:
-            given = given_reply(side) if (side := own[n].extras.get("given_reply")) else {}
-            row = {**described(own[n]), **given, **_credit(own[n]), "step": run.step}
-            row = hide(row, data=True)  # now, as whoever views the run may not know its keys
-            rows[number] = {key: _bounded(value) for key, value in row.items()}
-            if own[n].has_transcript or "played" in given:
-                rows[number]["played"] = _bounded_turns(row["played"])
-            # Once for a step, which the page looks through.
-            if new := [i for i in shown_in(own[n].task)[:_IMAGES] if i.mark not in drawn]:
-                rows[number]["thumbnails"] = {image.mark: image.thumbnail() for image in new}
-                drawn |= {image.mark for image in new}
-            if number < with_tokens and not given:
-                rows[number]["per_token"] = hide_tokens(_per_token(run.template, own[n]), data=True)
+        if rank != this_rank:
+            continue
+        episode = local[n]
+        rows[number] = row = _row(episode, run.step)
+        # An image is saved once for each step, where the page looks for it.
+        if new := [i for i in shown_in(episode.task)[:_IMAGES] if i.mark not in drawn]:
+            row["thumbnails"] = {image.mark: image.thumbnail() for image in new}
+            drawn |= {image.mark for image in new}
+        if number < with_tokens and not episode.given:
+            row["per_token"] = hide_tokens(_per_token(run.template, episode), data=True)
     return [row for _, row in sorted(run.concat([*rows.items()]))]
+
+
+def _row(episode: Episode, step: int) -> dict[str, Any]:
+    """Secrets are hidden now, as whoever views the run may not know them, and before any cut."""
+    given = given_reply(episode.given) if episode.given else {}
+    whole = hide({**described(episode), **given, **_credit(episode), "step": step}, data=True)
+    row = {key: _bounded(value) for key, value in whole.items()}
+    if episode.has_transcript or "played" in given:
+        row["played"] = _bounded_turns(whole["played"])
+    return row
 
 
 def described(episode: Episode) -> dict[str, Any]:
@@ -122,8 +128,8 @@ def _per_token(template: Template, episode: Episode) -> dict[str, Any]:
         if values is not None
     }
     if (compared := comparison(episode)) and not compared.table.isnan().all():
-        kl, own, teachers, top, ids = compared.columns(tokens)
-        columns |= {"logprob": own, "teacher_logprob": teachers, "teacher_kl": kl}
+        kl, policy, teachers, top, ids = compared.columns(tokens)
+        columns |= {"logprob": policy, "teacher_logprob": teachers, "teacher_kl": kl}
         seen = top.isfinite().all(-1).tolist()
         texts = [[*map(pieces.text, row)] for row in ids.nan_to_num().long().tolist()]
         for name, rows in (("teacher_tokens", texts), ("teacher_probs", _rounded(top.exp()))):

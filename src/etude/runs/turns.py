@@ -15,10 +15,9 @@ from etude.episode import Episode, Message, Task
 
 def transcript(episode: Episode) -> dict[str, Any]:
     prompts = {branch.tokens.start: branch.task.messages for branch in episode.branches[1:]}
-    own = episode.policy_turns
     told = {turn.tokens.start: turn.messages for turn in episode.turns if not turn.by_policy}
     turns, advantages = [], advantages_of(episode)
-    for turn in own:
+    for turn in episode.policy_turns:
         message = turn.messages[0] if turn.messages else {"content": ""}
         optional = {
             "fork": [*map(_message, prompts.get(turn.tokens.start, ()))],
@@ -37,19 +36,16 @@ def transcript(episode: Episode) -> dict[str, Any]:
     saved: dict[str, Any] = {"turns": turns}
     if tools := episode.task.tools:
         saved["tools"] = [*map(tool_name, tools)]
-    return saved | (
-        {"crash": episode.interaction.outcome.feedback}
-        if episode.interaction.outcome.crashed
-        else {}
-    )
+    outcome = episode.interaction.outcome
+    return saved | ({"crash": outcome.feedback} if outcome.crashed else {})
 
 
 def advantages_of(episode: Episode) -> Tensor | None:
     """For each token, though a method of the user's own may keep one for a whole episode."""
     if episode.advantages is None:
         return None
-    own = torch.as_tensor(episode.advantages).detach().cpu().double()
-    return own.broadcast_to(len(episode.completion_ids))
+    advantages = torch.as_tensor(episode.advantages).detach().cpu().double()
+    return advantages.broadcast_to(len(episode.completion_ids))
 
 
 def given_reply(side: Task) -> dict[str, Any]:
@@ -69,18 +65,18 @@ def _calls(message: Message) -> list[dict[str, str]]:
     """Arguments are text, as a model may write a NaN, which no browser reads as JSON."""
     functions = (call["function"] for call in message.get("tool_calls", ()))
     return [
-        {"name": own["name"], "arguments": json.dumps(own["arguments"], ensure_ascii=False)}
-        for own in functions
+        {"name": call["name"], "arguments": json.dumps(call["arguments"], ensure_ascii=False)}
+        for call in functions
     ]
 
 
 def _message(message: Message) -> dict[str, Any]:
     optional = {"name": message.get("name"), "calls": _calls(message)}
-    own = {"role": message["role"], "content": with_think_tags(message)}
-    return own | {key: value for key, value in optional.items() if value}
+    saved = {"role": message["role"], "content": with_think_tags(message)}
+    return saved | {key: value for key, value in optional.items() if value}
 
 
 def thinking_by_turn(template: Template, episode: Episode) -> Iterator[dict[str, Any]]:
     """For each of the policy's turns, its opening, and the tokens up to the end of its thinking."""
-    for own in template.replies(episode):
-        yield {"opening": own.task.opening, "thinking": template.thinking_length(own)}
+    for reply in template.replies(episode):
+        yield {"opening": reply.task.opening, "thinking": template.thinking_length(reply)}

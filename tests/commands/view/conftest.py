@@ -10,7 +10,7 @@ from browsing import CHROMIUM, PATIENCE, chromium
 expect.set_options(timeout=1000 * PATIENCE)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def browser():
     if not CHROMIUM:
         pytest.skip("needs chromium on PATH")

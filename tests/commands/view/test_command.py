@@ -7,13 +7,14 @@ import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import httpx2
 import pytest
 from playwright.sync_api import expect
 from typer.testing import CliRunner
 
 from etude.cli import app
 
-from browsing import served
+from browsing import at, served
 
 
 def get(url, path, **headers):
@@ -58,6 +59,25 @@ def test_the_server_gives_only_the_page_and_only_under_its_own_name(write_run):
         assert "cannot listen" in refusal(folder.path, "--port", urlsplit(url).port)
 
 
+def test_answers_and_refusals_are_neither_cached_nor_sniffed(write_run):
+    folder = write_run("run")
+    with served(folder.path) as url:
+        with (folder.path / "metrics.jsonl").open("a") as file:
+            print("[1]", file=file)
+        for address, status, kind in [
+            (url, 200, "text/html"),
+            (at(url, "version"), 200, "application/json"),
+            (url + "0", 403, "text/plain"),
+            (at(url, "docs"), 404, "text/plain"),
+            (at(url, "overview"), 500, "text/plain"),
+        ]:
+            reply = httpx2.get(address, trust_env=False)
+            names = "Content-Type", "Cache-Control", "X-Content-Type-Options"
+            expected = [f"{kind}; charset=utf-8", "no-store", "nosniff"]
+            assert (reply.status_code, [*map(reply.headers.get, names)]) == (status, expected)
+    assert "metrics.jsonl, line 4," in reply.text
+
+
 def test_nothing_is_served_without_the_token_of_this_start(write_run):
     folder = write_run("run", samples={("train", 1): [{}]})
     with served(folder.path) as url, served(folder.path) as other:
@@ -71,6 +91,7 @@ def test_nothing_is_served_without_the_token_of_this_start(write_run):
     assert len(token) >= 32
 
 
+@pytest.mark.slow
 def test_the_browser_is_led_to_the_page_with_no_token_on_its_command_line(write_run, browser):
     opener = shlex.join([sys.executable, "-c", "import sys; print(sys.argv[1])", "%s"])
     code = (

@@ -5,7 +5,10 @@ from marionette_driver import By, Wait
 
 from browsing import FIREFOX, PATIENCE, PLACE, as_file, firefox, served
 
-pytestmark = pytest.mark.skipif(not FIREFOX, reason="needs firefox-esr or firefox on PATH")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not FIREFOX, reason="needs firefox-esr or firefox on PATH"),
+]
 
 
 def test_curves_samples_a_search_and_a_new_step_in_a_file_and_served(write_run, tmp_path):

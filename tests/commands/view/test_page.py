@@ -13,6 +13,8 @@ import seeing
 import tiny
 from browsing import as_file, chart, drawn, served
 
+pytestmark = pytest.mark.slow
+
 TOKENS = {
     "text": ["<think>", "Hm", "</think>", " Two", " and", " two", ":", " five", "<end>"],
     "thinking": 3,

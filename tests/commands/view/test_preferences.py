@@ -10,6 +10,8 @@ import acting
 import tiny
 from browsing import PHONE, as_file, drawn, served
 
+pytestmark = pytest.mark.slow
+
 TURNED = tiny.PAIRS[0] | {"chosen": "No idea", "rejected": "It is 1."}
 PLAIN = {"sample.group_size": None, "sample.max_new_tokens": None, "rewards": None}
 

@@ -9,6 +9,8 @@ from etude.runs.samples import sample_rows
 import tiny
 from browsing import PHONE, PLACE, as_file, chart, click_at, drawn, served
 
+pytestmark = pytest.mark.slow
+
 
 def said(name, steps, kind="train"):
     return {(kind, step): [{"completion": f"{name} {step}"}] for step in steps}

@@ -69,6 +69,7 @@ def leaks(answers):
     return re.findall(".{0,20}(?:zq|98765432).{0,20}", text)
 
 
+@pytest.mark.slow
 def test_secrets_are_hidden_in_the_file_on_the_server_and_on_the_page(leaky, visit, write_run):
     other = write_run("other", rewards=[REWARD | {"api_key": "zq-other"}])
     other.log({"step": 4, "step_time": 1})
@@ -91,6 +92,7 @@ def test_secrets_are_hidden_in_the_file_on_the_server_and_on_the_page(leaky, vis
     expect(page.locator(".reply").last).to_contain_text("/v1?x=1&access_token=<hidden>")
 
 
+@pytest.mark.slow
 def test_a_judges_refusal_does_not_show_the_address_that_the_settings_hide(visit, tmp_path):
     def verdict(asked, _):
         return (400, "That is too long.") if "0+1?" in asked else "Score: 7"

@@ -11,6 +11,8 @@ import tiny
 from acting import call, turn_of
 from browsing import as_file, chart
 
+pytestmark = pytest.mark.slow
+
 MARKUP = '</script><script>document.title="ran"</script><img src="/x"><a href="/y">z</a><!--'
 WORDS = tiny.tokenizer()
 

@@ -5,9 +5,6 @@ import json
 import os
 import re
 import shutil
-import subprocess
-import sys
-from contextlib import contextmanager
 from urllib.request import urlopen
 
 import pytest
@@ -19,30 +16,11 @@ from browsing import at, served
 
 NOON = 1_700_049_600  # on 15 November 2023, in UTC
 BRITISH = {"locale": "en-GB", "timezone_id": "UTC"}
-AS_A_RUN = "from etude.runs.folder import RunFolder; (run := RunFolder(sys.argv[1])).lock()"
-AS_OVER_NFS = "fcntl.lockf(file := open(sys.argv[1] + '/.lock', 'w'), fcntl.LOCK_EX)"
-
-
-@contextmanager
-def training(folder, locking=AS_A_RUN):
-    """A process that holds the run's lock, and is then killed."""
-    code = f"import fcntl, sys; {locking}; print(flush=True); input()"
-    command, pipe = [sys.executable, "-c", code, folder.path], subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe) as process:
-        try:
-            assert process.stdout.readline()
-            yield
-        finally:
-            process.kill()
 
 
 def written_at(folder, time):
     for file in folder.path.iterdir():
         os.utime(file, (time, time))
-
-
-def state(url):
-    return json.load(urlopen(at(url, "overview")))["runs"][0]["state"]
 
 
 def advance(folder, step, text, kind="train"):
@@ -51,6 +29,7 @@ def advance(folder, step, text, kind="train"):
     folder.log({"step": step, "teacher_kl": step})
 
 
+@pytest.mark.slow
 def test_discarded_samples_are_replaced_and_thinned_out_ones_stay(visit, write_run):
     samples = {("train", n): [{"completion": f"old {n}"}] for n in (1, 2, 3)}
     folder = write_run("run", samples=samples)
@@ -72,6 +51,7 @@ def test_discarded_samples_are_replaced_and_thinned_out_ones_stay(visit, write_r
         expect(replies).to_have_text(["new 2"])
 
 
+@pytest.mark.slow
 def test_a_followed_prompt_loses_the_validations_that_were_discarded(visit, write_run):
     folder = write_run("run", samples={("eval", n): [{"completion": f"old {n}"}] for n in (1, 3)})
     with served(folder.path) as url:
@@ -82,6 +62,7 @@ def test_a_followed_prompt_loses_the_validations_that_were_discarded(visit, writ
         expect(page.locator(".reply")).to_have_text(["old 1", "new 3"])
 
 
+@pytest.mark.slow
 def test_a_search_of_every_step_takes_in_new_steps(visit, write_run):
     folder = write_run("run", samples={("train", 3): [{}]})
     with served(folder.path) as url:
@@ -93,19 +74,8 @@ def test_a_search_of_every_step_takes_in_new_steps(visit, write_run):
         expect(page.get_by_text("No sample matches.")).to_have_count(0)
 
 
-@pytest.mark.skipif(not os.path.exists("/proc/locks"), reason="needs Linux's list of locks")
-def test_a_killed_run_is_said_to_have_stopped_and_since_when(visit, write_run):
-    folder = write_run("run")
-    written_at(folder, NOON)
-    with served(folder.path) as url:
-        with training(folder):
-            status = visit(url, **BRITISH).locator("#status")
-            expect(status).to_have_text("Watching for new steps")
-        expect(status).to_have_text("The run has been stopped since 15 Nov 2023, 12:00.")
-
-
-def test_a_run_on_another_machine_is_judged_by_its_silence(visit, write_run, monkeypatch):
-    monkeypatch.setattr("psutil.disk_partitions", lambda all: [])
+@pytest.mark.slow
+def test_a_run_that_is_silent_for_too_long_is_said_to_have_stopped(visit, write_run):
     slow, quick = write_run("slow"), write_run("quick")
     for folder, seconds in ((slow, 3000), (quick, 30)):
         folder.log({"step": 4, "step_time": seconds})
@@ -113,16 +83,6 @@ def test_a_run_on_another_machine_is_judged_by_its_silence(visit, write_run, mon
     with served(slow.path, quick.path) as url:
         said = "^quick has probably stopped: it has written nothing since .*\\sWatching for new"
         expect(visit(url, **BRITISH).locator("#status")).to_have_text(re.compile(said))
-
-
-def test_a_lock_that_is_held_elsewhere_or_not_seen_at_all_is_no_stop(write_run):
-    folder = write_run("run")
-    with served(folder.path) as url:
-        with training(folder, AS_OVER_NFS):
-            assert state(url) == "running"
-        assert state(url) == "stopped"
-        folder.log({"step": 4})
-        assert state(url) == "unknown"
 
 
 def test_a_viewer_neither_takes_the_lock_nor_writes(write_run, monkeypatch):
@@ -138,5 +98,5 @@ def test_a_viewer_neither_takes_the_lock_nor_writes(write_run, monkeypatch):
     for name in ("flock", "lockf"):
         monkeypatch.setattr(fcntl, name, lambda *call: taken.append(call))
     with served(folder.path) as url:
-        assert state(url) != "running"
+        assert json.load(urlopen(at(url, "overview")))["runs"][0]["steps"] == [1, 2, 3]
     assert (stamps(), taken) == (before, [])

@@ -10,12 +10,12 @@ import psutil
 import pytest
 
 import etude
+from etude.config.sharing import shareable
 from etude.config.tables import EnvSettings
 from etude.errors import InputError, ScoringError
 from etude.rollouts.env.conversation import Crash
 from etude.rollouts.env.results import Unreadable
 from etude.rollouts.tools import mcp_client, toolbox
-from etude.runs.hiding import shareable
 from etude.system.eventloop import EventLoop
 
 import acting

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 import webbrowser
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -10,7 +11,7 @@ from tempfile import TemporaryDirectory
 
 from etude.commands.view.document import single_file
 from etude.commands.view.report import Report
-from etude.commands.view.server import ReportServer
+from etude.commands.view.server import serving
 from etude.errors import InputError, os_explained
 from etude.hiding import printable
 from etude.system import atomic
@@ -24,11 +25,12 @@ def view(runs: Sequence[Path], html: Path | None, port: int, browser: bool) -> N
     if html:
         _write(report, user_path(html))
         return
-    with ReportServer(report, port) as server, suppress(KeyboardInterrupt):
-        print(server.url, flush=True)
+    with serving(report, port) as url, suppress(KeyboardInterrupt):
+        print(url, flush=True)
         _say("Open that address, with its token. The page follows the runs, and Ctrl-C stops it.")
-        with _opened(server.url) if browser else nullcontext():
-            server.serve_forever()
+        with _opened(url) if browser else nullcontext():
+            while True:
+                time.sleep(3600)
 
 
 @contextmanager

@@ -11,13 +11,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from etude.commands.view.activity import Activity
 from etude.commands.view.rows import shown_rows
 from etude.config.section import dotted_text
+from etude.config.sharing import secrets_of, shareable
 from etude.errors import InputError, os_explained
 from etude.hiding import hide
 from etude.runs.folder import KINDS, RunFolder
-from etude.runs.hiding import secrets_of, shareable
 
 # Counts that a run logs only when they are not 0.
 _COUNT = re.compile(r"(?:eval/)?(?:(rewards/.*/)(?:failed|not_applicable)|updates/.*)", re.DOTALL)
@@ -29,22 +28,20 @@ class Report:
     def __init__(self, paths: Sequence[Path]) -> None:
         found = {folder.path.resolve(): folder for folder in map(_run_folder, paths)}
         self.folders = [*found.values()]
-        self._activities = [*map(Activity, self.folders)]
         self._names = [path.name for path in found]
         if len({*self._names}) < len(found):
             self._names = [os.path.relpath(path, os.path.commonpath([*found])) for path in found]
 
     def version(self) -> str:
         """Changes whenever `overview` would."""
-        states = [activity.state() for activity in self._activities]
-        return f"{hash((*states, *(folder.changed() for folder in self.folders))):x}"
+        return f"{hash(tuple(folder.changed() for folder in self.folders)):x}"
 
     def overview(self) -> dict[str, Any]:
         """Each run but for its samples, and the settings that differ, be they hidden or not."""
         configs = self._configs()
         hidden = partial(hide, also=secrets_of(*configs))
         rows = [[*folder.metrics()] for folder in self.folders]
-        names = {name for own in rows for row in own for name in row} - {"step"}
+        names = {name for run_rows in rows for row in run_rows for name in row} - {"step"}
         runs = [
             {
                 "name": hidden(self._names[n]),
@@ -52,13 +49,13 @@ class Report:
                 "warnings": hidden(folder.warnings()),
                 "steps": [row["step"] for row in rows[n]],
                 "metrics": {hidden(name): column for name, column in _columns(rows[n], names)},
-                **_progress(folder, rows[n], self._activities[n].state()),
+                **_progress(folder, rows[n]),
             }
             for n, folder in enumerate(self.folders)
         ]
         texts = [*map(dotted_text, configs)]
-        keys = {key for own in texts for key in own} - {"out"}
-        differing = [key for key in keys if len({own.get(key) for own in texts}) > 1]
+        keys = {key for settings in texts for key in settings} - {"out"}
+        differing = [key for key in keys if len({settings.get(key) for settings in texts}) > 1]
         return {"runs": runs, "differing": sorted(hidden(differing))}
 
     def samples(self, run: int, kind: str, step: int) -> list[dict[str, Any]]:
@@ -81,7 +78,7 @@ def _run_folder(path: Path) -> RunFolder:
     raise InputError(f"{path} is not a run folder: it has no config.toml with a format. {advice}")
 
 
-def _progress(folder: RunFolder, rows: Rows, state: str) -> dict[str, Any]:
+def _progress(folder: RunFolder, rows: Rows) -> dict[str, Any]:
     """`stamps` are the times at which files were written, which tell the page of a new one."""
     last = rows[-1]["step"] if rows else -1
     # A step's metrics are written last, so later samples may be half there.
@@ -90,7 +87,6 @@ def _progress(folder: RunFolder, rows: Rows, state: str) -> dict[str, Any]:
     began, logged = (_written(folder.path / name) for name in ("config.toml", "metrics.jsonl"))
     return {
         "finished": folder.finished,
-        "state": state,
         "began": began,
         "written": max(began, logged),
         "samples": samples,
@@ -106,13 +102,13 @@ def _written(path: Path) -> float:
 
 def _columns(rows: Rows, names: Collection[str]) -> Iterator[tuple[str, str]]:
     """Those of `names` that a run has. It has a count even if that was always 0."""
-    own = {name for row in rows for name in row}
+    logged = {name for row in rows for name in row}
     for name in sorted(names):
         count = _COUNT.fullmatch(name)
-        if count and any((count[1] or "") in other for other in own):
+        if count and any((count[1] or "") in other for other in logged):
             validation = name.startswith("eval/")
             yield name, _column([row.get(name, _zero(row, validation)) for row in rows])
-        elif name in own:
+        elif name in logged:
             yield name, _column([row.get(name) for row in rows])
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from etude.hiding import hide
-from etude.runs.hiding import hide_tokens, secrets_of
+from etude.config.sharing import secrets_of
+from etude.hiding import hide, hide_tokens
 
 Table = Mapping[str, Any]
 

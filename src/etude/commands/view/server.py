@@ -1,82 +1,76 @@
 """Serve the page on loopback, to whoever has its token.
 
-No request names a file: paths are matched, never opened. The token is in each request's address,
-and not in a cookie, which a browser would send to other users' ports too.
+No request names a file. The token is in each request's address, and not in a cookie, which a
+browser would send to other users' ports too.
 """
 
 import re
 import secrets
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import closing, contextmanager
 from functools import lru_cache
-from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import Any
-from urllib.parse import parse_qsl
+
+from fastapi import FastAPI, HTTPException, Request, Response
 
 from etude.commands.view.document import document, encoded
 from etude.commands.view.report import Report
 from etude.errors import InputError, os_explained
 from etude.hiding import hide
 from etude.runs.folder import KINDS
+from etude.system.serving import LoopbackServer
 
 # Another site can point its own name at loopback, and would then send that name. Any port is
 # allowed, for the sake of tunnels.
-_OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:[0-9]+)?", re.IGNORECASE)
-_SAMPLES = re.compile(rf"/samples/([0-9]{{1,4}})/({'|'.join(KINDS)})/([0-9]{{1,12}})")
+_LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:[0-9]+)?", re.IGNORECASE)
 _NO_TOKEN = "Open the address that etude view printed, with its token. Each start has a new one."
 
 
-class ReportServer(ThreadingHTTPServer):
-    def __init__(self, report: Report, port: int) -> None:
-        self.report, self.page = report, document()
-        self.overview = lru_cache(maxsize=1)(self._overview)
-        self.overview(report.version())  # a damaged run is reported before anything is served
-        fix = "Choose another, or leave it out to take any free one."
-        with os_explained(f"--port: cannot listen on {port}", fix):
-            super().__init__(("127.0.0.1", port), _Handler)
-        self.token = secrets.token_hex(24)
-        self.url = f"http://127.0.0.1:{self.server_port}/?token={self.token}"
-
-    def _overview(self, version: str) -> bytes:
-        return encoded(self.report.overview() | {"version": version})
+@contextmanager
+def serving(report: Report, port: int = 0) -> Iterator[str]:
+    """Yields the page's address, with its token."""
+    app = _app(report, token := secrets.token_hex(24))
+    fix = "Choose another, or leave it out to take any free one."
+    with os_explained(f"--port: cannot listen on {port}", fix):
+        server = LoopbackServer(app, port)
+    with closing(server):
+        yield f"{server.url}/?token={token}"
 
 
-class _Handler(BaseHTTPRequestHandler):
-    server: ReportServer
+def _app(report: Report, token: str) -> FastAPI:
+    app, page = FastAPI(openapi_url=None, redirect_slashes=False), document()
 
-    def do_GET(self) -> None:
-        (path, _, query), report = self.path.partition("?"), self.server.report
-        token = dict(parse_qsl(query)).get("token", "")
-        try:
-            if not _OWN_HOST.fullmatch(self.headers.get("Host", "")):
-                self._refuse(HTTPStatus.FORBIDDEN, "Open this page as 127.0.0.1 or localhost.")
-            elif not secrets.compare_digest(token.encode(), self.server.token.encode()):
-                self._refuse(HTTPStatus.FORBIDDEN, _NO_TOKEN)
-            elif path == "/":
-                self._send(self.server.page, "text/html")
-            elif path == "/version":
-                self._send(encoded(report.version()))
-            elif path == "/overview":
-                self._send(self.server.overview(report.version()))
-            elif (match := _SAMPLES.fullmatch(path)) and int(match[1]) < len(report.folders):
-                self._send(encoded(report.samples(int(match[1]), match[2], int(match[3]))))
-            else:
-                self._refuse(HTTPStatus.NOT_FOUND, "There is no such page.")
-        except InputError as error:
-            self._refuse(HTTPStatus.INTERNAL_SERVER_ERROR, hide(str(error)))
+    @lru_cache(maxsize=1)
+    def overview(version: str) -> bytes:
+        return encoded(report.overview() | {"version": version})
 
-    def _refuse(self, status: HTTPStatus, why: str) -> None:
-        self._send(why.encode(errors="replace"), "text/plain", status)
+    @app.middleware("http")
+    async def guard(request: Request, answer: Callable[[Request], Awaitable[Response]]) -> Response:
+        if not _LOOPBACK.fullmatch(request.headers.get("host", "")):
+            return _refusal(403, "Open this page as 127.0.0.1 or localhost.")
+        given = request.query_params.get("token", "")
+        if not secrets.compare_digest(given.encode(), token.encode()):
+            return _refusal(403, _NO_TOKEN)
+        return await answer(request)
 
-    def _send(self, content: bytes, kind: str = "application/json", status: int = 200) -> None:
-        with suppress(ConnectionError):  # the reader has left
-            self.send_response(status)
-            self.send_header("Content-Type", f"{kind}; charset=utf-8")
-            self.send_header("Content-Length", str(len(content)))
-            self.send_header("Cache-Control", "no-store")
-            self.send_header("X-Content-Type-Options", "nosniff")
-            self.end_headers()
-            self.wfile.write(content)
+    @app.get("/samples/{run:int}/{kind}/{step:int}")
+    def samples(run: int, kind: str, step: int) -> Response:
+        if run >= len(report.folders) or kind not in KINDS:
+            raise HTTPException(404)
+        return _response(encoded(report.samples(run, kind, step)))
 
-    def log_message(self, format: str, *args: Any) -> None:
-        pass
+    app.get("/")(lambda: _response(page, "text/html"))
+    app.get("/version")(lambda: _response(encoded(report.version())))
+    app.get("/overview")(lambda: _response(overview(report.version())))
+    app.add_exception_handler(404, lambda *_: _refusal(404, "There is no such page."))
+    app.add_exception_handler(InputError, lambda _, error: _refusal(500, hide(str(error))))
+    overview(report.version())  # so that a damaged run is reported before anything is served
+    return app
+
+
+def _refusal(status: int, why: str) -> Response:
+    return _response(why.encode(errors="replace"), "text/plain", status)
+
+
+def _response(content: bytes, kind: str = "application/json", status: int = 200) -> Response:
+    headers = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+    return Response(content, status, headers, f"{kind}; charset=utf-8")

@@ -1,132 +1,92 @@
-"""What is said to each tracker's client. Each is set up by its own environment variables."""
+"""Send a run's rows to the tracker that is named on the command line.
+
+Each client is set up by its own environment variables.
+"""
 
 import itertools
 import os
 import re
+import sys
 import time
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterator
 
 from etude.config.section import dotted_text
-
-Row = dict[str, float]
-Outcome = Literal["finished", "stopped", "failed"]
+from etude.runs.trackers.process import Feed, Row, main
 
 
-class Start(NamedTuple):
-    out: Path
-    settings: dict[str, Any]
-    id: str | None  # of the tracker's run to continue
-    step: int  # the first that it lacks, or that is run again
-    sent: int  # the rows that it has been sent, with those that are run again
+def to_tensorboard(feed: Feed) -> None:
+    from tensorboard.compat.proto.event_pb2 import Event  # type: ignore[import-untyped]
+    from tensorboard.summary.writer import event_file_writer  # type: ignore[import-untyped]
+
+    writer = event_file_writer.EventFileWriter(str(feed.out / "tensorboard"))
+    # This makes TensorBoard drop what it has of this step and later ones.
+    writer.add_event(Event(wall_time=time.time(), step=feed.step, session_log={"status": "START"}))
+    for rows in feed.batches(None):
+        for step, name, value in _points(rows):
+            summary = {"value": [{"tag": name, "simple_value": value}]}
+            writer.add_event(Event(wall_time=time.time(), step=step, summary=summary))
+        writer.flush()
+    writer.close()
 
 
-class TensorBoard:
-    id: str | None = None
+def to_wandb(feed: Feed) -> None:
+    import wandb
 
-    def __init__(self, start: Start) -> None:
-        from tensorboard.summary.writer import event_file_writer  # type: ignore[import-untyped]
-
-        self._writer = event_file_writer.EventFileWriter(str(start.out / "tensorboard"))
-        self._add(start.step, session_log={"status": "START"})  # drops this step and later ones
-
-    def _add(self, step: int, **content: Any) -> None:
-        from tensorboard.compat.proto.event_pb2 import Event  # type: ignore[import-untyped]
-
-        self._writer.add_event(Event(wall_time=time.time(), step=step, **content))
-
-    def log(self, rows: Sequence[Row]) -> None:
-        for row in rows:
-            values = [{"tag": name, "simple_value": value} for name, value in _values(row)]
-            self._add(int(row["step"]), summary={"value": values})
-        self._writer.flush()
-
-    def finish(self, outcome: Outcome) -> None:
-        self._writer.close()
-
-
-class WandB:
-    def __init__(self, start: Start) -> None:
-        import wandb
-
-        self._run = wandb.init(
-            project=os.environ.get("WANDB_PROJECT", "etude"),
-            name=None if start.id else os.environ.get("WANDB_NAME", start.out.name),
-            id=start.id,
-            resume="allow",
-            dir=start.out,
-            config=start.settings,
-            # It would describe this process, not the trainer, and look around the machine.
-            settings=wandb.Settings(
-                console="off",
-                disable_code=True,
-                disable_git=True,
-                x_disable_machine_info=True,
-                x_disable_meta=True,
-                x_disable_stats=True,
-                x_save_requirements=False,
-            ),
-        )
-        self.id: str | None = self._run.id
-        # It drops a row unless its own step rises, so that one counts rows. Offline, it does not
-        # know how many an earlier start sent.
-        self._counter = itertools.count(max(self._run.step, start.sent))
-        self._run.define_metric("*", step_metric="step")
-
-    def log(self, rows: Sequence[Row]) -> None:
-        for row in rows:
-            self._run.log(row, step=next(self._counter), commit=True)
-
-    def finish(self, outcome: Outcome) -> None:
-        self._run.finish(exit_code=int(outcome == "failed"))
+    run = wandb.init(
+        project=os.environ.get("WANDB_PROJECT", "etude"),
+        name=None if feed.id else os.environ.get("WANDB_NAME", feed.out.name),
+        id=feed.id,
+        resume="allow",
+        dir=feed.out,
+        config=feed.settings,
+        # It would describe this process, not the trainer, and look around the machine.
+        settings=wandb.Settings(
+            console="off",
+            disable_code=True,
+            disable_git=True,
+            x_disable_machine_info=True,
+            x_disable_meta=True,
+            x_disable_stats=True,
+            x_save_requirements=False,
+        ),
+    )
+    # W&B drops a row unless its own step rises, so that one counts rows. Offline, it does not know
+    # how many an earlier start sent.
+    counter = itertools.count(max(run.step, feed.sent))
+    run.define_metric("*", step_metric="step")
+    for row in itertools.chain.from_iterable(feed.batches(run.id)):
+        run.log(row, step=next(counter), commit=True)
+    run.finish(exit_code=int(feed.outcome == "failed"))
 
 
-class MLflow:
-    def __init__(self, start: Start) -> None:
-        import mlflow
+def to_mlflow(feed: Feed) -> None:
+    import mlflow
+    from mlflow.entities import Metric
 
-        run = mlflow.start_run(
-            start.id, run_name=None if start.id else start.out.name, log_system_metrics=False
-        )
-        self.id: str | None = run.info.run_id
-        old = run.data.params
-        new = {_mlflow_name(key): text for key, text in dotted_text(start.settings).items()}
-        mlflow.log_params({key: text for key, text in new.items() if key not in old})
-        # A parameter cannot change, so the new value of one such as `steps` is a tag.
-        now = old | run.data.tags
-        mlflow.set_tags({key: text for key, text in new.items() if now.get(key, text) != text})
-
-    def log(self, rows: Sequence[Row]) -> None:
-        from mlflow import MlflowClient
-        from mlflow.entities import Metric
-
+    name = None if feed.id else feed.out.name
+    run = mlflow.start_run(feed.id, run_name=name, log_system_metrics=False)
+    settings = {_mlflow_name(key): text for key, text in dotted_text(feed.settings).items()}
+    mlflow.log_params({key: text for key, text in settings.items() if key not in run.data.params})
+    # A parameter cannot change, so the new value of one such as `steps` is a tag.
+    known = run.data.params | run.data.tags
+    mlflow.set_tags({key: text for key, text in settings.items() if known.get(key, text) != text})
+    for rows in feed.batches(run.info.run_id):
         now = int(1000 * time.time())
-        metrics = [
-            Metric(_mlflow_name(name), value, now, int(row["step"]))
-            for row in rows
-            for name, value in _values(row)
-        ]
-        MlflowClient().log_batch(str(self.id), metrics, synchronous=True)
-
-    def finish(self, outcome: Outcome) -> None:
-        import mlflow
-
-        mlflow.end_run({"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}[outcome])
+        metrics = [Metric(_mlflow_name(key), x, now, step) for step, key, x in _points(rows)]
+        mlflow.MlflowClient().log_batch(run.info.run_id, metrics, synchronous=True)
+    mlflow.end_run({"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}[feed.outcome])
 
 
-CLIENTS: dict[str, type[TensorBoard | WandB | MLflow]] = {
-    "tensorboard": TensorBoard,
-    "wandb": WandB,
-    "mlflow": MLflow,
-}
-
-
-def _values(row: Row) -> Iterator[tuple[str, float]]:
-    return ((name, value) for name, value in row.items() if name != "step")
+def _points(rows: list[Row]) -> Iterator[tuple[int, str, float]]:
+    """Each value, after its step and its metric's name."""
+    return ((int(row["step"]), name, row[name]) for row in rows for name in row if name != "step")
 
 
 def _mlflow_name(name: str) -> str:
     """MLflow refuses a whole batch for one name that is not a plain path."""
     parts = re.sub(r"[^\w./ -]", "_", name.replace("@", "_at_"))[:250].split("/")
     return "/".join(part.lstrip(".") or "_" for part in parts)
+
+
+if __name__ == "__main__":
+    main({"tensorboard": to_tensorboard, "wandb": to_wandb, "mlflow": to_mlflow}[sys.argv[1]])

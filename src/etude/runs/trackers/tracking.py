@@ -14,13 +14,12 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
+from etude.config.sharing import QUERY, shareable
 from etude.errors import InputError, first_line
 from etude.hiding import hide
 from etude.runs.folder import RunFolder
-from etude.runs.hiding import QUERY, shareable
 from etude.runs.trackers.process import PATIENCE
 
 log = logging.getLogger(__name__)
@@ -45,12 +44,11 @@ def check_installed(names: Sequence[str]) -> None:
 
 
 class _Tracker:
-    """A client's process, whose failure is a warning as soon as it happens."""
+    """A client's process. If it fails, a warning says so at once."""
 
-    def __init__(self, name: str, out: Path) -> None:
-        self._name, self._late = name, ""
+    def __init__(self, name: str) -> None:
         self._process: Any = subprocess.Popen(
-            [sys.executable, "-P", "-m", "etude.runs.trackers.process", name, out],
+            [sys.executable, "-P", "-m", "etude.runs.trackers.clients", name],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -58,18 +56,19 @@ class _Tracker:
             start_new_session=True,  # Ctrl-C is for the trainer, which has a step yet to report
             encoding="utf-8",
         )
-        self.listener = threading.Thread(target=self._listen, daemon=True)
+        self._late = ""
+        self.listener = threading.Thread(target=self._listen, args=[name], daemon=True)
         self.listener.start()
 
     def tell(self, message: Any) -> None:
         with suppress(OSError):  # it has died, which the listener says
             print(json.dumps(message, default=str), file=self._process.stdin, flush=True)
 
-    def _listen(self) -> None:
+    def _listen(self, name: str) -> None:
         with self._process.stdout as output:
             problem = output.readline().strip()
         if status := self._process.wait():
-            _warn(self._name, problem or self._late or f"its process ended with status {status}")
+            _warn(name, problem or self._late or f"its process ended with status {status}")
 
     def close(self) -> None:
         self._late = "it did not finish in time"
@@ -108,8 +107,8 @@ def tracking(
         trackers, outcome = [], "failed"
         for name in dict.fromkeys(names):
             try:
-                trackers.append(stack.enter_context(closing(_Tracker(name, folder.path.resolve()))))
-                trackers[-1].tell([shareable(tables), rows])
+                trackers.append(stack.enter_context(closing(_Tracker(name))))
+                trackers[-1].tell([name, folder.path.resolve(), shareable(tables), rows])
             except OSError as error:
                 _warn(name, first_line(error))
         try:

@@ -59,10 +59,9 @@ const moment = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeSty
 
 /** What to say of a run that is not going on, or else nothing. */
 function stoppage(run) {
+  if (!live) return null;
   const since = moment.format(1000 * run.written);
-  if (run.state === "stopped") return `has been stopped since ${since}`;
-  if (run.state === "running" || !live) return null;
-  // Its lock cannot be seen from here, so it is given time for a few of its slowest steps.
+  // A run is given time for a few of its slowest steps.
   const [step, validation] = ["step_time", "time/eval"].map((name) => curve(run, name).y.reduce((a, b) => Math.max(a, b), 0));
   const patience = 60 + 3 * ((step || 600) + validation);
   return Date.now() / 1000 - run.written > patience ? `has probably stopped: it has written nothing since ${since}` : null;

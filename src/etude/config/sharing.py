@@ -1,11 +1,11 @@
-"""What else is hidden in whatever may leave the machine: the page, the card and trackers.
+"""Which settings stay off the page, the card and trackers, any of which may leave the machine.
 
-That is servers' addresses, and the options that etude passes on unread.
+Besides keys, those are servers' addresses and the options that etude passes on unread.
 """
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from typing import Any
 
@@ -19,10 +19,8 @@ from etude.hiding import (
     SECRET_NAME,
     SHORTEST,
     Secret,
-    credentials,
     hide,
-    hide_pieces,
-    is_secret,
+    secrets_in,
     spellings,
 )
 
@@ -36,30 +34,15 @@ _LIKE_A_KEY = re.compile(r"(?<![\w-])(?=[\w-]*[0-9])[\w-]{8,}|[\w-]{20,}", re.AS
 _ONE_WORD = re.compile(r"^(?![A-Za-z_]+$)[^\s<>/=$]{8,}$")  # but no plain name, tag or path
 
 
-def hide_tokens(
-    saved: Mapping[str, Any], also: Iterable[Secret] = (), *, data: bool = False
-) -> dict[str, Any]:
-    """`hide` for a sample's `per_token`, where a secret is spread over tokens and a `middle`."""
-    texts, cut = saved["text"], saved.get("left_out", [0])[0]
-    pieces = hide_pieces([*texts[:cut], saved.get("middle", ""), *texts[cut:]], also, data=data)
-    middle = pieces.pop(cut)
-    shown = {**saved, "text": pieces, **({"middle": middle} if "middle" in saved else {})}
-    shown |= {k: hide(saved[k], also, data=data) for k in ("opening", "turns") if k in saved}
-    if "teacher_tokens" in saved:  # they could spell it too
-        rows = zip(saved["teacher_tokens"], texts, pieces, strict=False)
-        shown["teacher_tokens"] = [row if old == new else [] for row, old, new in rows]
-    return shown
-
-
 def shareable(tables: Mapping[str, Any]) -> dict[str, Any]:
-    """A name cannot be trusted to mark a secret, so text that etude has no key for is hidden."""
-    own = {*Settings.model_fields, *METHODS}
-    shown = {key: _cleaned(value, hidden=key not in own) for key, value in tables.items()}
+    """A copy of the settings to show. Any text under a key that etude does not know is hidden."""
+    known = {*Settings.model_fields, *METHODS}
+    shown = {key: _cleaned(value, hidden=key not in known) for key, value in tables.items()}
     for entry in shown.get("rewards", ()):
         if entry.get("function", entry.get("name")) not in REWARDS:
             for option in entry.keys() - RewardSettings.model_fields.keys():
                 entry[option] = _cleaned(entry[option], hidden=True)
-    return dict(hide(shown, [QUERY, *_certain(tables)]))
+    return dict(hide(shown, [QUERY, *_keys(tables)]))
 
 
 def secrets_of(*configs: Mapping[str, Any], words: bool = True) -> set[Secret]:
@@ -71,12 +54,11 @@ def secrets_of(*configs: Mapping[str, Any], words: bool = True) -> set[Secret]:
     found: set[Secret] = {QUERY} if words else set()
     patterns = [_LIKE_A_KEY, *[_ONE_WORD] * words]
     for tables in configs:
-        shown = "\n".join(text for _, text in _texts(shareable(tables)))
-        texts = [text for _, text in _texts(tables)]
+        texts, shown = _texts(tables), "\n".join(_texts(shareable(tables)))
         likely = {word for text in texts for each in patterns for word in each.findall(text)}
         likely.update(query for text in texts for query in QUERY.findall(text) if len(query) >= 8)
         likely.update(address for text in texts for address in _addresses(text))
-        found |= _certain(tables) | {word for word in likely if word not in shown}
+        found |= _keys(tables) | {word for word in likely if word not in shown}
     return found
 
 
@@ -89,23 +71,18 @@ def _addresses(text: str) -> Iterator[str]:
         yield from (name.lower() for name in (server, host) if not name.isalpha())
 
 
-def _certain(tables: Mapping[str, Any]) -> set[str]:
-    """A stored run's keys: earlier releases kept them in its config."""
+def _keys(tables: Mapping[str, Any]) -> set[str]:
+    """Each spelling of the keys that a config holds in clear, or names in `api_key_env`."""
     found: set[str] = set()
-    for name, text in _texts(tables):
-        found.update(credentials(text))
+    for key, value in leaves(dict(tables)):
+        found.update(secrets_in(name := option_name(key), str(value)))
         if name == "api_key_env":
-            found.add(os.environ.get(text, "").strip())
-        elif is_secret(name, text):
-            found.add(text.strip().removeprefix("Bearer "))
+            found.add(os.environ.get(str(value), "").strip())
     return {each for secret in found if len(secret) >= SHORTEST for each in spellings(secret)}
 
 
-def _texts(tables: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """Each text and whole number, with the name that it is under."""
-    for key, value in leaves(dict(tables)):
-        if isinstance(value, str | int):
-            yield option_name(key), str(value)
+def _texts(tables: Mapping[str, Any]) -> list[str]:
+    return [str(value) for _, value in leaves(dict(tables)) if isinstance(value, str | int)]
 
 
 def _private(key: str, value: Any) -> bool:
