@@ -48,7 +48,9 @@ def outcome(name, method, out):
     return notes, metrics, config, samples
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "grpo")) for name in CASES]
+)
 def test_it_gives_the_same_notes_metrics_validation_config_and_samples(name, tmp_path):
     built_in = outcome(name, name, tmp_path / "built-in")
     assert any(key.startswith("eval/") for key in built_in[1][-1])
@@ -88,4 +90,4 @@ def test_a_subclass_does_not_inherit_the_promise_to_need_nothing_more(tmp_path):
     settings = {"data.train": ROWS, "rewards": [tiny.varied], "frozen.four_bit": False}
     plan = tiny.plan(Mine, tmp_path, **settings)
     assert seen == [row["prompt"] for row in ROWS]
-    assert any("unless the method grpo" in note for note in plan.notes)
+    assert any("the method grpo does" in note for note in plan.notes)

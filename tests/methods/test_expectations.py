@@ -66,6 +66,7 @@ def exact(objective):
     return oracle.gradients(policy)
 
 
+@pytest.mark.slow
 def test_rloo_follows_the_expected_reward_less_the_sequence_kl(tmp_path):
     rewards = [(n * 7) % 5 / 2 for n in range(16)]
     found = expected_gradient("rloo", tmp_path, 2, rewards, grpo={"kl_reward_coef": 0.3})

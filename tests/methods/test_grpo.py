@@ -254,6 +254,7 @@ def test_old_logprobs_are_those_before_the_first_update(
 
 
 @pytest.mark.parametrize("rank", [0, 4])
+@pytest.mark.slow
 def test_it_learns_a_toy_task_and_the_kl_grows_from_zero(rank, tmp_path):
     def low_ids(completion_ids, **_):
         return [sum(token < 100 for token in ids) / len(ids) for ids in completion_ids]

@@ -75,8 +75,13 @@ def flip(method):
         method.credit = flipped
 
 
+OTHERS = [name for name in METHODS if name not in ("grpo", "reward_model")]
+
+
 @pytest.mark.parametrize("flipped", [False, True], ids=["as it is", "flipped"])
-@pytest.mark.parametrize("method", [name for name in METHODS if name != "reward_model"])
+@pytest.mark.parametrize(
+    "method", ["grpo", *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)]
+)
 def test_it_learns_to_write_low_ids(method, flipped, tmp_path):
     torch.manual_seed(0)
     changes = {"optim.lr": 0.01, "sample.prompts": 6, "steps": STEPS, **changes_for(method)}

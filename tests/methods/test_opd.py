@@ -106,6 +106,7 @@ def test_the_sampled_estimator_has_a_detached_advantage(discount, tmp_path):
 
 
 @pytest.mark.parametrize("divergence", ["sampled", "reverse_kl", "forward_kl", "jsd"])
+@pytest.mark.slow
 def test_a_model_has_nothing_to_learn_from_itself_and_learns_from_another(divergence, tmp_path):
     changes = {"opd.divergence": divergence, "sample.temperature": 0.6, "optim.lr": 0.01}
     row = tiny.loop("opd", tmp_path / "self", **changes, **{"teacher.model": tiny.model()}).step()

@@ -126,7 +126,10 @@ def test_score_and_penalty_add_up_at_every_step_and_for_every_sample(method, tmp
     assert all(s["score"] - s["kl_penalty"] == s["reward"] for s in samples)
 
 
-@pytest.mark.parametrize(("critic", "rank"), [("head", 0), ("copy", 0), ("copy", 2)])
+@pytest.mark.parametrize(
+    ("critic", "rank"),
+    [("head", 0), *(pytest.param("copy", rank, marks=pytest.mark.slow) for rank in (0, 2))],
+)
 def test_the_critic_and_the_controller_are_in_the_checkpoint(critic, rank, tmp_path):
     changes = {
         "ppo": {"critic": critic, "kl_horizon": 24},

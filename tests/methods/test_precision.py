@@ -91,7 +91,9 @@ def step(method, out, replay, **changes):
     return torch.cat(found), row
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[pytest.mark.slow] * (n > 1)) for n, case in enumerate(CASES)]
+)
 def test_a_steps_gradient_in_bf16_is_that_in_fp32_and_nothing_is_clipped(case, tmp_path):
     (method, changes), replay = CASES[case], Replay()
     wide, _ = step(method, tmp_path / "fp32", replay, **changes)

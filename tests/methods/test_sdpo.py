@@ -267,6 +267,7 @@ def test_test_time_training_counts_attempts_until_one_succeeds(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_the_average_is_in_the_checkpoint(tmp_path):
     def weights(out, *lengths):
         for steps in lengths:

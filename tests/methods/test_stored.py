@@ -151,7 +151,12 @@ def test_the_reward_model_equals_trls(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "rank", "ending"), [("llama", 0, "\n"), ("qwen3", 2, ""), ("qwen3_5_text", 0, "\n")]
+    ("kind", "rank", "ending"),
+    [
+        ("llama", 0, "\n"),
+        ("qwen3", 2, ""),
+        pytest.param("qwen3_5_text", 0, "\n", marks=pytest.mark.slow),
+    ],
 )
 def test_a_reward_model_scores_alike_in_training_in_transformers_and_as_a_reward(
     kind, rank, ending, tmp_path
@@ -321,6 +326,7 @@ def test_the_reference_reads_each_reply_once_even_across_a_resume(tmp_path, monk
 
 
 @pytest.mark.parametrize("method", STORED)
+@pytest.mark.slow
 def test_lora_in_bf16_on_a_hybrid_learns_and_resumes_bit_for_bit(method, tmp_path):
     own = {"model": tiny.model("qwen3_5_text"), "lora.rank": 2, "precision": "bf16"}
     own |= {"data.train": tiny.PAIRS, "data.holdout": 3, "eval.every": 1}

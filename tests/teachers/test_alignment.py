@@ -72,6 +72,7 @@ def read(student, teacher, tokens, task=None):
     return [(length, " ".join(words(teacher).convert_ids_to_tokens(ids))) for length, ids in pieces]
 
 
+@pytest.mark.slow
 def test_gpt2_and_smollm2_give_the_advantages_worked_out_by_hand(tmp_path):
     student, teacher = tiny.model(vocab_size=50257), tiny.model(seed=1, vocab_size=49152)
     student.config.eos_token_id = student.generation_config.eos_token_id = 50256
@@ -215,6 +216,7 @@ def test_a_sample_with_nothing_to_grade_trains_nothing(tmp_path):
     assert not any(gradient.any() for gradient in found.values())
 
 
+@pytest.mark.slow
 def test_a_student_learns_from_a_teacher_with_another_tokenizer(tmp_path):
     teacher = tiny.model(seed=1, vocab_size=len(words("legacy")), eos_token_id=2)
     with torch.no_grad():  # it likes small letters, whatever came before
