@@ -36,9 +36,7 @@ class Judging(Method):
         groups = self.read(tasks)
         for task, group in zip(tasks, groups, strict=True):
             for episode in group:
-                episode.given = episode.extras["given_reply"] = (
-                    task if is_chosen(episode) else task.rejected or task
-                )
+                episode.given = task if is_chosen(episode) else task.rejected or task
         return groups
 
     def read(self, tasks: Sequence[Task]) -> list[Group]:

@@ -10,7 +10,6 @@ from etude.engine.load.location import model_location
 from etude.engine.load.policy import Policy
 from etude.engine.load.source import Source
 from etude.engine.model.scoring import infer, keep_old_logprobs
-from etude.engine.parallel import sharding
 from etude.engine.update.batch import Batch
 from etude.engine.update.gradients import Loss, Objective
 from etude.engine.update.optimizer import Optimizer
@@ -105,18 +104,17 @@ class Critic:
             for name, value in Metrics.merged(self._run.gather(logged)).values().items():
                 self._run.metrics.add(names.get(name, f"critic/{name}"), value)
 
-    def _trained(self) -> list[Tensor]:
-        body = [*self._model.module.parameters()] if self._optimizer else []
-        return [p for p in (*self._head.parameters(), *body) if p.requires_grad]
-
     def state_dict(self) -> dict[str, Any]:
+        body = self._model.module.parameters() if self._optimizer else ()
+        weights = [p for p in (*self._head.parameters(), *body) if p.requires_grad]
         optimizer = self._optimizer.state_dict() if self._optimizer else None
-        return {"weights": self._trained(), "optimizer": optimizer}
+        return {"weights": weights, "optimizer": optimizer}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for parameter, saved in zip(self._trained(), state["weights"], strict=True):
-            sharding.assign(parameter, saved)
+        weight, bias, *body = state["weights"]
+        self._head.load_state_dict({"weight": weight, "bias": bias})
         if self._optimizer:
+            self._model.load_trained(body)
             self._optimizer.load_state_dict(state["optimizer"])
             if self._run.policy.overshot:
                 round_weights(self._model.module, nearest)
