@@ -97,7 +97,8 @@ def check_rows(
     digest, unordered = (hashlib.blake2b(digest_size=8) for _ in range(2))
     for number, part in enumerate(parts):
         kept, seen, source = len(index), len(rows), part.source
-        tallies.append(tally := Tally())
+        survey = Survey(part)
+        tallies.append(survey.tally)
         work = partial(_check_batch, part, number, encoder, checks)
         batches = _batches(part.rows(), _BATCH_WITH_IMAGES if part.layout.images else _BATCH)
         with _progress(source.name) as progress:
@@ -109,9 +110,9 @@ def check_rows(
                 digest.update("".join(batch.texts).encode())
                 unordered.update("".join(batch.sorted_texts).encode())
                 findings.add(batch.findings)
-                tally.add(batch.tally)
+                survey.tally.add(batch.tally)
                 progress.update(len(batch.rows))
-        Survey(part, tally=tally).conclude()
+        survey.conclude()
         if len(rows) == seen:
             raise InputError(f"{source.key}: {source.name} has no rows.")
         if len(index) == kept:

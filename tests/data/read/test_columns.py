@@ -258,10 +258,11 @@ def test_content_is_read_by_the_kinds_of_its_parts(tmp_path):
         ({"city": "Zürich"}, '{"city": "Zürich"}'),
     ]
     turns = [assistant(content, tool_calls=float("nan")) for content, _ in contents]
-    turns += [assistant(float("nan"), tool_calls=[CALL]), assistant(float("nan"))]
+    turns += [assistant(float("nan"), tool_calls=[CALL])]
     plan = planned(tmp_path, [{"messages": [user("Q"), turn]} for turn in turns])
     assert replies(plan.train) == [*(reply for _, reply in contents), f"CALL {json.dumps(CALL)}"]
-    assert "row 9" in note(plan, "1 rows of data.train are skipped")
+    with pytest.raises(InputError, match="row 1: the row has no reply to train on"):
+        planned(tmp_path, [{"messages": [user("Q"), assistant(float("nan"))]}])
 
 
 def test_what_arrow_and_pandas_do_to_values_is_undone_or_noted(tmp_path):
@@ -310,17 +311,6 @@ def test_what_sdpo_keeps_for_its_teacher_stays_out_of_the_prompt(column, tmp_pat
     )
     assert "secret" not in str(texts(plan.train) + texts(plan.validation))
     assert note(plan, "columns of data.train").endswith(": 'id'.")
-
-
-def test_a_row_whose_history_does_not_suit_the_model_is_skipped_unless_all_are(tmp_path):
-    rows, raw = [PLAIN | {"history": [["1", "2"]]}, PLAIN | {"history": []}], {"data.chat": False}
-    plan = planned(tmp_path, rows, **raw)
-    assert len(plan.train) == 1
-    assert "row 1: a conversation of several turns" in note(
-        plan, "1 rows of data.train are skipped"
-    )
-    with pytest.raises(InputError, match="several turns needs a chat template"):
-        planned(tmp_path, rows[:1], **raw)
 
 
 def test_an_empty_reply_is_not_trained_for_having_some_other_field(tmp_path):

@@ -11,7 +11,7 @@ from etude.data.chat.probes import IMAGE, KEYS, TOOLS, Renderer, Tools, call
 from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN, split_thinking
 from etude.data.chat.targets import with_think_tags
 from etude.data.chat.thinking import ThinkingMarks
-from etude.data.leniency import refuse
+from etude.data.refusals import Refuse
 from etude.episode import Message
 
 Write = Callable[[list[Message], Tools], str]
@@ -33,8 +33,8 @@ class LossCheck:
     Images are counted where they become tokens, by `Template`.
     """
 
-    def __init__(self, renderer: Renderer, marks: ThinkingMarks) -> None:
-        self._name, self._marks = renderer.name, marks
+    def __init__(self, renderer: Renderer, marks: ThinkingMarks, refuse: Refuse) -> None:
+        self._name, self._marks, self._refuse = renderer.name, marks, refuse
         # Some templates take a switch, such as /no_think, out of a message.
         switches = _REPLACED.findall(str(renderer.tokenizer.chat_template))
         self._switches = {word for _, text in switches for word in _WORD.findall(_plain(text))}
@@ -57,7 +57,7 @@ class LossCheck:
             (marked, marks), tools = _marked(messages, said), tools and TOOLS
             fault = self._fault(marked, marks, tools, write(marked, tools), messages)
         if fault:
-            refuse(
+            self._refuse(
                 f"{origin}: the chat template of {self._name} {fault}. Change the conversation, or "
                 "set data.chat_template to one that can write it."
             )

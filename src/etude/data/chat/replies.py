@@ -48,3 +48,9 @@ def hashed_answer(text: str) -> str | None:
         if not (heading and text[match.end() :].strip()):
             return match[1].strip()
     return None
+
+
+def marked_answer(text: str) -> str | None:
+    """The answer that a reply marks after its thinking, with a box or with `####`."""
+    final = split_thinking(text)[1] or ""
+    return boxed_answer(final) or hashed_answer(final)

@@ -6,7 +6,7 @@ from etude.data.chat.probes import ANSWER, QUESTION, Renderer, said, shared_star
 from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN, split_thinking
 from etude.data.chat.thinking import ThinkingMarks
 from etude.data.chat.turns import TurnEnds
-from etude.data.read.messages import THINKING_FIELDS
+from etude.data.read.content import THINKING_FIELDS
 from etude.episode import Message, Task
 from etude.errors import InputError
 

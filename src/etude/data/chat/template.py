@@ -33,12 +33,6 @@ from etude.errors import InputError
 MARGIN = 4096  # tokens; cutting a text changes none that lie so far before the cut
 
 
-def _in_order(task: Task) -> Task:
-    if not any(message["role"] == "tool" for message in task.messages):
-        return task
-    return replace(task, prompt=in_call_order(task.messages, task.origin), prompt_ids=())
-
-
 @dataclass(frozen=True)
 class _Again:
     """A task's `encoder`. It is shared by a copy of the task, and stays behind if that is sent."""
@@ -68,6 +62,7 @@ class Template:
         context: int | None = None,
         opening: str = "",
         special_tokens: bool = False,
+        strict: bool = True,
         images: ImageProcessor | None = None,
     ) -> None:
         """`opening` starts every reply. With `special_tokens`, data may hold such tokens."""
@@ -75,7 +70,8 @@ class Template:
         self.name, self.tokenizer, self.context = name, tokenizer, context
         self.chat = chat and bool(tokenizer.chat_template)
         self.images = images if self.chat else None
-        self._writer = Writer(name, tokenizer, options, sees=bool(self.images))
+        self._writer = Writer(name, tokenizer, options, sees=bool(self.images), strict=strict)
+        self.strictness = self._writer.strictness
         self._renderer = self._writer.renderer
         self._guards = not special_tokens
         added = tokenizer.added_tokens_decoder
@@ -206,10 +202,16 @@ class Template:
         text = self.prompt_text(self._escaped(task))
         return self._prompt_ids(text, self._sights(task, text))
 
+    def _in_order(self, task: Task) -> Task:
+        if not any(message["role"] == "tool" for message in task.messages):
+            return task
+        ordered = in_call_order(task.messages, task.origin, self.strictness.refuse)
+        return replace(task, prompt=ordered, prompt_ids=())
+
     def _sights(self, task: Task, prompt: str) -> list[Sight]:
         if not (self.images and task.images):
             return []
-        sights = [*map(self.images.sight, shown_in(_in_order(task)))]
+        sights = [*map(self.images.sight, shown_in(self._in_order(task)))]
         if sights and (places := prompt.count(self.images.placeholder)) != len(sights):
             raise InputError(
                 f"{task.origin}: the prompt has {len(sights)} images, but the chat template of "
@@ -233,7 +235,9 @@ class Template:
         ends = split_thinking(written)[1] is not None
         if not self.chat:
             return written, ends
-        target = ReplyTarget(self._renderer, self._thinking, self._ends, _in_order(task), prompt)
+        target = ReplyTarget(
+            self._renderer, self._thinking, self._ends, self._in_order(task), prompt
+        )
 
         def write(replies: list[Message], _: Tools) -> str:
             return target.text(*replies)

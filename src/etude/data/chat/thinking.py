@@ -16,7 +16,7 @@ from etude.data.chat.probes import (
     shared_start,
 )
 from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN, split_thinking
-from etude.data.read.messages import THINKING_FIELDS
+from etude.data.read.content import THINKING_FIELDS
 from etude.episode import Message
 
 # For templates that name their marks only to remove thinking, so that no rendering shows them.

@@ -20,7 +20,7 @@ from etude.data.chat.probes import (
     calling,
     said,
 )
-from etude.data.leniency import refuse
+from etude.data.refusals import Refuse
 from etude.episode import Message
 
 
@@ -70,7 +70,7 @@ class ToolSupport:
         return {"tools": True, **missing, "system": self.system}
 
 
-def in_call_order(messages: list[Message], origin: str) -> list[Message]:
+def in_call_order(messages: list[Message], origin: str, refuse: Refuse) -> list[Message]:
     """Most templates write no ids, so a model pairs results with calls by their order alone."""
     ordered: list[Message] = []
     waiting: list[Message] = []
@@ -79,12 +79,14 @@ def in_call_order(messages: list[Message], origin: str) -> list[Message]:
         if role == "assistant":
             waiting = [each for message in some for each in message.get("tool_calls") or ()]
         elif role == "tool":
-            some, waiting = _answering(waiting, some, origin), waiting[len(some) :]
+            some, waiting = _answering(waiting, some, origin, refuse), waiting[len(some) :]
         ordered += some
     return ordered
 
 
-def _answering(calls: list[Message], results: list[Message], origin: str) -> list[Message]:
+def _answering(
+    calls: list[Message], results: list[Message], origin: str, refuse: Refuse
+) -> list[Message]:
     """A result answers the call with its id, else one of its tool's, else the first one left."""
     places: dict[int, int] = {}  # of each result's call
     ids, names = [c.get("id") for c in calls], [c["function"].get("name") for c in calls]

@@ -21,7 +21,7 @@ from etude.data.chat.probes import (
     shared_start,
 )
 from etude.data.chat.special import SpecialText, any_of
-from etude.data.read.messages import THINKING_FIELDS
+from etude.data.read.content import THINKING_FIELDS
 from etude.episode import Message, Task
 from etude.errors import InputError
 

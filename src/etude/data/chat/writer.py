@@ -14,6 +14,7 @@ from etude.data.chat.losses import LossCheck
 from etude.data.chat.probes import ANSWER, LATER, QUESTION, Renderer, Tools, said
 from etude.data.chat.thinking import ThinkingMarks
 from etude.data.chat.tools import ToolSupport, in_call_order, paired
+from etude.data.refusals import Strictness
 from etude.episode import Message
 
 # In Jinja, so that training and the saved model's template run the same code.
@@ -28,7 +29,9 @@ class Writer:
         options: Mapping[str, Any] | None = None,
         *,
         sees: bool = False,
+        strict: bool = True,
     ) -> None:
+        self.strictness = Strictness(strict)
         self.raw = Renderer(name, tokenizer, dict(options or {}), sees=sees)
         self.renderer = replace(self.raw, adapt=self._adapt)
         self.given_tools = self.given_developer = False  # in any conversation so far
@@ -43,13 +46,14 @@ class Writer:
 
     @cached_property
     def check(self) -> LossCheck:
-        return LossCheck(self.raw, self.thinking)
+        return LossCheck(self.raw, self.thinking, self.strictness.refuse)
 
     def text(self, messages: list[Message], tools: Tools, *, prompt: bool, origin: str) -> str:
         """Refuses a conversation of which the template loses a part."""
         write = partial(self.renderer.render, prompt=prompt, origin=origin)
         kind = "prompt" if prompt else "conversation"
-        return self.check.text(kind, write, in_call_order(messages, origin), tools, origin)
+        ordered = in_call_order(messages, origin, self.strictness.refuse)
+        return self.check.text(kind, write, ordered, tools, origin)
 
     @cached_property
     def _knows_developer(self) -> bool:

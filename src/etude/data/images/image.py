@@ -9,8 +9,8 @@ import hashlib
 import io
 import re
 import struct
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ import PIL.Image
 import PIL.ImageOps
 
 from etude.config.tables import ImageSettings
+from etude.data.refusals import of_row
 from etude.episode import Message, Task
 from etude.errors import InputError, first_line
 from etude.hiding import hide
@@ -100,14 +101,6 @@ class Image:
         if isinstance(self.stored, Path):
             return str(self.stored)
         return _data_url(self.stored, str(PIL.Image.open(io.BytesIO(self.stored)).format).lower())
-
-
-@contextmanager
-def of_row(origin: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{origin}: {error}") from error
 
 
 def shown_in(task: Task) -> list[Image]:

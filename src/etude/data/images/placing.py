@@ -8,8 +8,8 @@ import PIL.Image
 
 from etude.config.tables import ImageSettings
 from etude.data.images.image import Image
-from etude.data.leniency import refuse
 from etude.data.read.messages import parts_in
+from etude.data.refusals import Refuse
 from etude.episode import Message
 from etude.errors import InputError
 
@@ -34,7 +34,7 @@ def holds_image(column: str, value: Any, *, by_name: bool) -> bool:
     return bool(_FILE.search(value[-16:])) and (named or not re.search(r"\s", value))
 
 
-def refuse_marks(texts: list[str]) -> None:
+def refuse_marks(texts: list[str], refuse: Refuse) -> None:
     if any(_PLACEHOLDER in text for text in texts):
         refuse(
             "the row has an <image> mark, and no image for it. Add the image, or name its column "
@@ -87,8 +87,8 @@ class Gallery:
             self._unplaced.remove(mark)
         return {"type": "text", "text": mark}
 
-    def placed(self, turns: list[Message]) -> list[Message]:
-        """Those that no part has taken go where the text says, or else before the question."""
+    def placed(self, turns: list[Message], refuse: Refuse) -> list[Message]:
+        """Put the images that no part has taken at the text's marks, or before the question."""
         turns = [{**turn} for turn in turns]
         asking = [turn for turn in turns if turn["role"] != "assistant"]
         if marks := self._unplaced:
@@ -104,7 +104,7 @@ class Gallery:
                 turn["content"] = turn["content"].replace(_PLACEHOLDER, mark, 1)
             for turn in [] if places else [t for t in asking if t["role"] == "user"][:1]:
                 turn["content"] = "".join(marks) + turn["content"]
-        refuse_marks([turn["content"] for turn in asking if turn["role"] != "tool"])
+        refuse_marks([turn["content"] for turn in asking if turn["role"] != "tool"], refuse)
         for mark in self.images:
             spoken = (turn["content"] for turn in turns if turn["role"] == "assistant")
             if any(mark in text for text in spoken) or all(

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 from warnings import catch_warnings
 
-from etude.data.read.messages import decoded
+from etude.data.read.cells import decoded
 
 Column = Callable[[str], Any]  # a row's value by name, or None
 

@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from etude.data.leniency import refuse
 from etude.data.read.masks import weights
+from etude.data.refusals import Refuse, reject
 
 THINKING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _BODIES = ("text", "value", "content", *THINKING_FIELDS)
@@ -63,11 +63,11 @@ def _is_result_part(item: Any) -> bool:
     return "image" in str(item.get("type")) and _fields(item) <= _IN_A_RESULT
 
 
-def text_of(content: Any, *, of_tool: bool = False) -> str:
+def text_of(content: Any, refuse: Refuse = reject, *, of_tool: bool = False) -> str:
     if isinstance(content, str):
         return content
     if parts := parts_of(content, of_tool=of_tool):
-        return "".join(map(part_text, parts))
+        return "".join(part_text(part, refuse) for part in parts)
     is_json = isinstance(content, Mapping | list | bool)
     return json.dumps(content, ensure_ascii=False) if is_json else str(content)
 
@@ -77,11 +77,11 @@ def result_text(result: Any) -> str:
     return text_of(result, of_tool=True)
 
 
-def part_text(part: Mapping[str, Any]) -> str:
+def part_text(part: Mapping[str, Any], refuse: Refuse) -> str:
     if (kind := kind_of(part)) in ("text", "thinking"):
         for key in _BODIES:
             if isinstance(text := part.get(key), str) or (key == "thinking" and parts_of(text)):
-                return text_of(text)
+                return text_of(text, refuse)
     if kind == "media":
         refuse(
             f"a message has a part that is not text ({part.get('type') or 'image'}). Only images "

@@ -1,5 +1,6 @@
 """The fields by which data sets say that a message, or a row, is not to be trained on."""
 
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 _WEIGHTS = {"weight", "loss_weight", "sample_weight", "loss_scale"}
 _SWITCHES = {"loss", "train", "training", "trainable", "loss_mask", "step_loss_mask", "masked"}
 _WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
-VERDICTS = {"true": 1.0, "false": 0.0, "bad": 0.0, "undesirable": 0.0, "👎": 0.0}
+_VERDICTS = {"true": 1.0, "false": 0.0, "bad": 0.0, "undesirable": 0.0, "👎": 0.0}
 
 
 def weights(message: Mapping[Any, Any]) -> dict[str, float]:
@@ -24,13 +25,20 @@ def weights(message: Mapping[Any, Any]) -> dict[str, float]:
 
 
 def row_weights(row: Mapping[str, Any]) -> dict[str, float]:
-    """Likewise, with `label`. As a number, that is a class, and a row's `loss` a measurement."""
+    """The same for a row's columns, where `label` and `loss` count only if they hold a word."""
     verdicts = {
-        name: VERDICTS[word]
+        name: _VERDICTS[word]
         for name in ("label", "loss")
-        if (word := str(row.get(name)).strip().lower()) in VERDICTS
+        if (word := str(row.get(name)).strip().lower()) in _VERDICTS
     }
     return {name: weight for name, weight in weights(row).items() if name != "loss"} | verdicts
+
+
+def states_label(reply: Mapping[str, Any], row: Mapping[str, Any]) -> bool:
+    """Whether a reply ends with its row's `label`, which is then a class and not a verdict."""
+    if (word := str(row.get("label")).strip().lower()) not in _VERDICTS:
+        return False
+    return re.findall(r"\w+|👎", reply["content"][-40:].lower())[-1:] == [word]
 
 
 def is_masked(message: Mapping[Any, Any]) -> bool:

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from etude.config.tables import DataSettings, ImageSettings, PlainTextSettings
-from etude.data.leniency import excused
+from etude.data.read.cells import column_of
 from etude.data.read.files.plaintext import cut
 from etude.data.read.files.sources import DataSource
 from etude.data.read.files.textfiles import Rows, read_json
-from etude.data.read.layouts import Reading, RowLayout, column_of
-from etude.data.read.messages import read_tools
-from etude.data.read.replies import LAYOUTS, Replies, WholeTextLayout
+from etude.data.read.layouts import RowLayout
+from etude.data.read.replies import LAYOUTS, Replies
+from etude.data.read.row import Row
+from etude.data.read.tools import read_tools
+from etude.data.read.whole_texts import WholeTextLayout
 from etude.episode import Task
 from etude.errors import InputError
 
@@ -45,19 +47,18 @@ class Part:
             return cut(self._source.rows([self.text.column.lower()]), self.text)
         return self._source.rows(self.layout.known_columns)
 
-    def read(self, origin: str, row: Any) -> Reading:
-        reading = self.layout.read(origin, row)
-        alike = self.alike and any(task.rejected and self.alike(task) for task in reading.tasks)
-        if alike and not excused(f"{origin}: the model reads 'chosen' and 'rejected' alike."):
-            reading.counts["alike"] += 1
-            reading.tasks = []
+    def read(self, origin: str, given: Any) -> Row:
+        row = self.layout.read(origin, given)
+        if self.alike and any(task.rejected and self.alike(task) for task in row.tasks):
+            row.counts["alike"] += 1
+            row.tasks = []
         if self.name:
-            reading.tasks = [replace(task, source=self.name) for task in reading.tasks]
-        return reading
+            row.tasks = [replace(task, source=self.name) for task in row.tasks]
+        return row
 
     @staticmethod
     def fingerprint(parts: Sequence["Part"]) -> str | None:
-        """Of the rows and of how they are read, if they can be told apart and are worth it."""
+        """Identify the rows and how they are read. It is None for rows that are not cached."""
         sizes = [part._source.size for part in parts]
         if None in sizes or sum(filter(None, sizes)) < _WORTH_CACHING:
             return None
@@ -65,41 +66,21 @@ class Part:
         return repr([how, [part._source.fingerprint for part in parts]])
 
 
-def training_parts(
+def _parts(
     data: DataSettings,
     *,
+    validation: bool,
     replies: Replies | None,
     withheld: Collection[str] = (),
     needs_prompt: bool = True,
     sees: bool = False,
 ) -> list[Part]:
     source = DataSource("data.train", data.train, data.split, data.subset)
-    return _parts(source, data, replies, withheld, needs_prompt, sees)
-
-
-def validation_parts(
-    data: DataSettings,
-    *,
-    replies: Replies | None,
-    withheld: Collection[str] = (),
-    needs_prompt: bool = True,
-    sees: bool = False,
-) -> list[Part]:
-    given = data.train if data.eval is None else data.eval
-    same = isinstance(given, str) and isinstance(data.train, str) and given == data.train
-    subset = data.eval_subset or (data.subset if same else None)
-    source = DataSource("data.eval", given, data.eval_split, subset)
-    return _parts(source, data, replies, withheld, needs_prompt, sees)
-
-
-def _parts(
-    source: DataSource,
-    data: DataSettings,
-    replies: Replies | None,
-    withheld: Collection[str],
-    needs_prompt: bool,
-    sees: bool,
-) -> list[Part]:
+    if validation:
+        given = data.train if data.eval is None else data.eval
+        same = isinstance(given, str) and isinstance(data.train, str) and given == data.train
+        subset = data.eval_subset or (data.subset if same else None)
+        source = DataSource("data.eval", given, data.eval_split, subset)
     tools: Any = data.tools
     if isinstance(tools, str):
         tools = [tool for _, tool in read_json(Path(tools))]
@@ -119,21 +100,26 @@ def _parts(
         needs_prompt,
         (data.images or ImageSettings()) if sees else None,
         ignored=sorted({*map(column_of, data.ignore or ())}),
+        strict=data.strict,
     )
     if type(source.given) is not dict:
         return [Part(source, layout, text=data.text, together=together)]
     return [
         Part(
-            DataSource(f"{source.key}.{name}", own.path, own.split, own.subset),
+            DataSource(f"{source.key}.{name}", table.path, table.split, table.subset),
             replace(
                 layout,
-                columns=data.columns | own.columns,
-                system=data.system if own.system is None else own.system,
+                columns=data.columns | table.columns,
+                system=data.system if table.system is None else table.system,
             ),
             name,
-            own.weight,
+            table.weight,
             data.text,
             together,
         )
-        for name, own in source.given.items()
+        for name, table in source.given.items()
     ]
+
+
+training_parts = partial(_parts, validation=False)
+validation_parts = partial(_parts, validation=True)

@@ -4,26 +4,25 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import starmap
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-from etude.data.leniency import LENIENCY, refuse
-from etude.data.read.layouts import ANY_COLUMN, Reading, column_of, present
+from etude.data.chat.template import Template
+from etude.data.read.cells import ANY_COLUMN, column_of, present
+from etude.data.read.content import THINKING_FIELDS
 from etude.data.read.masks import weights
-from etude.data.read.messages import THINKING_FIELDS
 from etude.data.read.parts import Part
-from etude.data.read.replies import WholeTextLayout
+from etude.data.read.row import Row
+from etude.data.read.whole_texts import WholeTextLayout
+from etude.data.refusals import Strictness
 from etude.episode import Task
 from etude.errors import InputError
-
-if TYPE_CHECKING:
-    from etude.data.chat.template import Template
 
 Verdict = TypeVar("Verdict")
 Readers = Mapping[str, Collection[str]]  # who reads columns besides the layout, and which
 
 _NAMES_SHOWN = 20
-# Those that etude reads itself, and ids, which say nothing to learn.
-_OWN_FIELDS = {"role", "content", "tool_calls", "tool_call_id", *THINKING_FIELDS}
+# The fields of a message that etude reads itself, and ids, which say nothing to learn.
+_READ_FIELDS = {"role", "content", "tool_calls", "tool_call_id", *THINKING_FIELDS}
 _LEFT_OUT = {
     "masked rows": "{n:,} rows of {name} are marked as not to be trained on, by {marks}: skipped. "
     "If that is not what the column means, name it in data.ignore.",
@@ -34,6 +33,7 @@ _LEFT_OUT = {
     "alike": "{n:,} rows of {name} have a 'chosen' and a 'rejected' that the model would read "
     "alike, such as a reward model's that differ only in thinking: skipped.",
     "no label": "{n:,} rows of {name} have an empty label: skipped.",
+    "unusable": "{n:,} rows of {name} cannot be given to the model: skipped.",
     "empty turns": "{n:,} assistant turns of {name} have no text, thinking or tool call: skipped.",
 }
 _DOUBTFUL = {
@@ -63,14 +63,14 @@ _UNSUPPORTED = {
 
 
 @dataclass
-class Tally:
+class Tally(Strictness):
+    """What became of some rows of one data set."""
+
     rows: int = 0  # that have a task
     counts: Counter[str] = field(default_factory=Counter)
     unread: Counter[str] = field(default_factory=Counter)
     marks: dict[str, None] = field(default_factory=dict)
     ignored: dict[tuple[str, str], bool] = field(default_factory=dict)  # by role and field
-    unfit: str = ""  # why the first row that does not suit the model was skipped
-    excused: str = ""  # see `LENIENCY`, which another process or an earlier start may have held
 
     def add(self, later: "Tally") -> None:
         self.rows += later.rows
@@ -78,17 +78,16 @@ class Tally:
         self.unread += later.unread
         self.marks |= later.marks
         self.ignored = later.ignored | self.ignored
-        self.unfit = self.unfit or later.unfit
         self.excused = self.excused or later.excused
 
 
 class Survey:
     def __init__(
-        self, part: Part, template: "Template | None" = None, tally: Tally | None = None
+        self, part: Part, template: Template | None = None, tally: Tally | None = None
     ) -> None:
         """With a `template`, it also finds the fields of messages that this ignores."""
         self._part, self._template, self._name = part, template, part.source.name
-        self.tally = tally or Tally()
+        self.tally = tally or Tally(strict=part.layout.strict)
 
     def rows(self, judge: Callable[[Task], Verdict]) -> Iterator[list[tuple[Task, Verdict]]]:
         """The tasks of each row that has any, with what `judge` says of them."""
@@ -98,50 +97,50 @@ class Survey:
     def judged(
         self, rows: Iterable[tuple[str, Any]], judge: Callable[[Task], Verdict]
     ) -> Iterator[list[tuple[Task, Verdict]]]:
-        """Likewise, for some of the rows."""
-        for reading in starmap(self._part.read, rows):
+        """The same for some of the rows. One that `judge` refuses is skipped, if not strict."""
+        for row in starmap(self._part.read, rows):
+            if row.strictness.excused:
+                self.tally.refuse(f"{row.origin}: {row.strictness.excused}")
             try:
-                judged = [(task, judge(task)) for task in reading.tasks]
+                judged = [(task, judge(task)) for task in row.tasks]
             except InputError as error:
-                if not reading.optional:
+                if self.tally.strict:
                     raise
-                self.tally.counts["unfit"] += 1
-                self.tally.unfit = self.tally.unfit or str(error)
+                self.tally.refuse(str(error))
+                self.tally.counts["unusable"] += 1
                 continue
-            self._count(reading)
+            self._count(row)
             if judged:
                 yield judged
-        self.tally.excused = LENIENCY.first
+        if self._template and self._template.strictness.excused:
+            self.tally.refuse(self._template.strictness.excused)
 
     def conclude(self) -> None:
-        if not self.tally.rows and (
-            reasons := self.tally.unfit or " ".join(self._counted(_LEFT_OUT))
-        ):
-            raise InputError(f"{self._part.source.key}: no row is left. {reasons}")
+        if not self.tally.rows and (reasons := self._counted(_LEFT_OUT)):
+            why = " ".join([*reasons, self.tally.excused]).strip()
+            raise InputError(f"{self._part.source.key}: no row is left. {why}")
         if 0 < (bare := self.tally.counts["whole pairs"]) < self.tally.rows:
-            refuse(
+            self.tally.refuse(
                 f"{self._name}: {bare:,} pairs have no 'prompt', unlike the others. Add it or, if "
                 "they are whole texts, make them a data set of their own."
             )
 
-    def _count(self, reading: Reading) -> None:
-        self.tally.counts.update(reading.counts)
-        self.tally.marks |= dict.fromkeys(reading.marks)
-        if not reading.tasks:
+    def _count(self, row: Row) -> None:
+        self.tally.counts.update(row.counts)
+        self.tally.marks |= dict.fromkeys(row.skipped_by)
+        if not row.tasks:
             return
         self.tally.rows += 1
-        for key, value in reading.row.items():
-            if column_of(key) not in reading.used and present(value):
+        for key, value in row.cells.items():
+            if column_of(key) not in row.used and present(value):
                 self.tally.unread[key] += 1
-        last = reading.tasks[-1]
-        for message in (*last.messages, last.reply or {}) if self._template else ():
-            for name in message.keys() - _OWN_FIELDS:
+        if not self._template:
+            return
+        last = row.tasks[-1]
+        for message in (*last.messages, last.reply or {}):
+            for name in message.keys() - _READ_FIELDS:
                 place = message["role"], name
-                if (
-                    self._template
-                    and place not in self.tally.ignored
-                    and name not in weights(message)
-                ):
+                if place not in self.tally.ignored and name not in weights(message):
                     self.tally.ignored[place] = self._template.ignores(last, *place)
 
     def _counted(self, wordings: Mapping[str, str]) -> list[str]:
@@ -155,10 +154,6 @@ class Survey:
 
     def notes(self, readers: Readers, *, training: bool) -> list[str]:
         notes = self._counted(_LEFT_OUT | _DOUBTFUL | (_IN_TRAINING if training else {}))
-        if count := self.tally.counts["unfit"]:
-            notes.append(
-                f"{count:,} rows of {self._name} are skipped. The first: {self.tally.unfit}"
-            )
         if fields := sorted({repr(f) for (_, f), ignored in self.tally.ignored.items() if ignored}):
             notes.append(f"Nothing reads these message fields of {self._name}: {_listed(fields)}.")
         return notes + self._unread_columns(readers)

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from etude.data.leniency import excused
-from etude.data.read.messages import decoded
+from etude.data.read.cells import decoded
 from etude.errors import InputError, explained
 
 _MAX_RATIO, _ANY_RATIO_UNDER = 1000, 200_000_000  # of a Parquet file's size unpacked
@@ -120,9 +119,7 @@ def _rows(rows: Iterable[Any], schema: Any, batches: Iterable[Any] | None) -> It
     kinds = {field.name: field.type for field in schema or ()}
     about = json.loads(((schema and schema.metadata) or {}).get(b"huggingface", "{}"))
     features = about.get("info", {}).get("features", {})
-    classes = {key: own for key, own in features.items() if "ClassLabel" in str(own)}
-    if classes and excused(f"the class in '{min(classes)}' is read as its number, not its name."):
-        classes = {}
+    classes = {key: feature for key, feature in features.items() if "ClassLabel" in str(feature)}
     arrays = (array for batch in batches or () for array in batch.columns if array.type.num_fields)
     mixed = {name for array in arrays for name in _with_fractions("", array)}
 
@@ -131,8 +128,8 @@ def _rows(rows: Iterable[Any], schema: Any, batches: Iterable[Any] | None) -> It
         return declared == "integer" if declared else batches is None or name in mixed
 
     for row in rows:
-        own = partial(widened, row)
-        yield {k: _restored(_named(v, classes.get(k)), kinds.get(k), own) for k, v in row.items()}
+        restore = partial(_restored, widened=partial(widened, row))
+        yield {k: restore(_named(v, classes.get(k)), kinds.get(k)) for k, v in row.items()}
 
 
 def _unbatched(batches: Iterable[Any]) -> Iterator[Any]:
@@ -145,8 +142,8 @@ def parquet_rows(path: Path) -> Iterator[Any]:
     with explained(f"{path} is not a whole Parquet file.", (pyarrow.ArrowException, OSError)):
         file = pyarrow.parquet.ParquetFile(path)
         # A list's items have two dots in their path, and a field of a message has more.
-        floats = (own for own in file.schema if own.physical_type in ("FLOAT", "DOUBLE"))
-        nested = [own.path for own in floats if own.path.count(".") > 2]
+        floats = (column for column in file.schema if column.physical_type in ("FLOAT", "DOUBLE"))
+        nested = [column.path for column in floats if column.path.count(".") > 2]
         numbers = file.iter_batches(columns=nested) if nested else ()
         yield from _rows(_unbatched(_within_limit(path, file)), file.schema_arrow, numbers)
 

@@ -1,0 +1,234 @@
+"""Rows that judge their replies: a better one beside a worse, or one with a label."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import takewhile
+from typing import Any
+
+from etude.data.read.cells import as_text, column_of, decoded, present
+from etude.data.read.conversation import continued, no_prompt
+from etude.data.read.layouts import RowLayout
+from etude.data.read.messages import gist, holds_messages, question_end, role_of, says_nothing
+from etude.data.read.row import USUAL_COLUMNS, Row
+from etude.data.read.whole_texts import whole_text
+from etude.episode import Message, Task
+from etude.errors import InputError
+
+_SIDES = ("chosen", "rejected")
+# The columns that may hold a pair. The last three are ms-swift's.
+_PAIRS = (
+    _SIDES,
+    ("chosen_response", "rejected_response"),
+    ("response", "rejected_response"),
+    ("messages", "rejected_response"),
+    ("messages", "rejected_messages"),
+)
+_LABELS = {
+    True: "true 1 yes good up desirable 👍 pos positive correct chosen",
+    False: "false 0 -1 no bad down undesirable 👎 neg negative incorrect rejected",
+}
+_PROMPT_COLUMNS = {*USUAL_COLUMNS["prompt"], "input", "system"}
+_METADATA_COLUMN = re.compile(
+    r"(.*[\W_])?(u?u?id|idx|index|hash|source|origin|dataset|split|subset|category|lang(uage)?"
+    r"|model|score|rating|margin|label|date|time|timestamp|license)"
+)
+
+
+class PairLayout(RowLayout):
+    """A row is one task, with the better reply, whose `rejected` has the worse."""
+
+    @property
+    def known_columns(self) -> set[str]:
+        return super().known_columns | {*_SIDES, "chosen_response", "rejected_response"}
+
+    def _tasks(self, row: Row) -> list[Task]:
+        if not (names := _pair_columns(row)):
+            raise InputError(
+                "the row has no 'chosen' and 'rejected' to compare. Its columns are "
+                f"{row.column_names}. Name them so, or set data.columns.chosen and "
+                "data.columns.rejected. For dpo to sample its own pairs, set rewards."
+            )
+        sides = [_as_side(row.take(name)) for name in names]
+        if not all(map(present, sides)):
+            return _skipped(row, "half pairs")
+        prompt_in_sides = row.columns.get("prompt") in names
+        has_prompt = "prompt" in row.columns or _PROMPT_COLUMNS & row.cells.keys()
+        if (prompt_in_sides or not has_prompt) and not any(map(holds_messages, sides)):
+            texts = [*map(as_text, sides, names)]
+            if not prompt_in_sides:
+                _refuse_other_text(row, texts, names[0])
+            return self._whole_texts(row, *texts)
+        if whole := next(filter(_has_prompt, sides), None):  # the other may be only its last reply
+            start = decoded(whole)[: question_end(decoded(whole))]
+            sides = [s if _has_prompt(s) else start + _as_reply(s, names) for s in sides]
+        return _compared(row, [self._side_tasks(row, side, names) for side in sides], names)
+
+    def _side_tasks(self, row: Row, side: Any, names: list[str]) -> list[Task]:
+        """A task for each assistant turn, as if the row had only this side."""
+        columns = {part: name for part, name in row.columns.items() if part != "completion"}
+        part, name = "completion", "completion"
+        column, prompt = row.find("prompt")
+        if _has_prompt(side):
+            part, name = "prompt", "messages"
+            if prompt is not None and column not in names:
+                side = _after_prompt(row, column, decoded(side), names[0])
+        elif holds_messages(prompt) and role_of(decoded(prompt)[-1]) == "assistant":
+            raise InputError(
+                f"'{column}' ends with a reply, so '{names[0]}' has nothing to answer. Name the "
+                "prompt's column with data.columns.prompt."
+            )
+        elif prompt is None:
+            raise no_prompt(row)
+        elif not holds_messages(side):
+            as_text(side, " or ".join(names))  # which refuses anything else by these names
+        return self._as_sft(row, {name: side}, columns | {part: name}, names)
+
+    def _as_sft(
+        self,
+        row: Row,
+        added: dict[str, Any],
+        columns: Mapping[Any, str],
+        left_out: list[str],
+        *,
+        last_reply: bool = False,
+    ) -> list[Task]:
+        """Read the row as SFT would, with some cells added and others left out."""
+        gone = {"label", *(name.lower() for name in left_out)}  # SFT skips a bad reply
+        cells = {key: value for key, value in row.cells.items() if key.lower() not in gone}
+        changed = replace(row, cells=cells | added, columns=columns)
+        tasks = self._turn_tasks(changed, every_turn=True, last_reply=last_reply)
+        row.used |= changed.used - added.keys()
+        row.counts |= changed.counts
+        row.skipped_by = changed.skipped_by
+        return [replace(task, columns=row.cells) for task in tasks]
+
+    def _whole_texts(self, row: Row, chosen: str, rejected: str) -> list[Task]:
+        """The prompt is the words that both texts start with."""
+        if chosen == rejected:
+            return _skipped(row, "ties")
+        row.counts["whole pairs"] += 1
+        start = os.path.commonprefix([chosen, rejected])  # noqa: RUF071
+        # Without its last word, which may go on, and the space that tokenizers join to that.
+        start = re.sub(r"\s+\S*\Z", "", start) if re.search(r"\s", start) else start[:-1]
+        better, worse = (whole_text(self, row, start, x[len(start) :]) for x in (chosen, rejected))
+        return [replace(better, rejected=worse)]
+
+
+class LabelledLayout(PairLayout):
+    """A row has a reply and whether it is good. A pair stands for a good one and a bad one."""
+
+    @property
+    def known_columns(self) -> set[str]:
+        return super().known_columns | {"label"}
+
+    def _tasks(self, row: Row) -> list[Task]:
+        if not (name := _column(row, "label", "label")):
+            if _pair_columns(row):
+                return super()._tasks(row)
+            raise InputError(
+                "the row has no 'label' to say whether its reply is good. Give it true or false, "
+                "or set data.columns.label."
+            )
+        if not present(given := row.take(name)):
+            return _skipped(row, "no label")
+        word = as_text(given, name).strip().lower().removesuffix(".0")
+        label = next((label for label, words in _LABELS.items() if word in words.split()), None)
+        if label is None:
+            raise InputError(
+                f"'{name}' must be true or false, 1 or 0, or good or bad, not {given!r:.40}."
+            )
+        turns = self._as_sft(row, {}, row.columns, [name], last_reply=True)
+        return [_as_one([replace(turn, label=label) for turn in turns])] if turns else []
+
+
+def _column(row: Row, part: str, usual: str) -> str | None:
+    if part in row.columns:
+        return row.find(part)[0]
+    return next((key for key in row.cells if column_of(key) == usual), None)
+
+
+def _pair_columns(row: Row) -> list[str]:
+    """The columns of the two sides, if the row has both."""
+    for usual in _PAIRS:
+        found = (_column(row, side, name) for side, name in zip(_SIDES, usual, strict=True))
+        if len(names := [*filter(None, found)]) == 2:
+            return names
+    return []
+
+
+def _skipped(row: Row, reason: str) -> list[Task]:
+    row.counts[reason] += 1
+    return []
+
+
+def _compared(row: Row, sides: list[list[Task]], names: list[str]) -> list[Task]:
+    """Make the pair from each side's turns, leaving as context those that both have."""
+    if not all(sides):
+        return _skipped(row, "half pairs")
+    better, worse = ([*turns[-1].messages, turns[-1].reply or {}] for turns in sides)
+    if better == worse:
+        return _skipped(row, "ties")
+    shared = len([*takewhile(lambda pair: pair[0] == pair[1], zip(better, worse, strict=False))])
+    sides = [[turn for turn in turns if len(turn.messages) >= shared] for turns in sides]
+    if not all(turns and len(turns[0].messages) == shared for turns in sides):
+        raise InputError(
+            f"'{names[0]}' and '{names[1]}' must be the same up to a reply of the assistant's, "
+            f"but their message {shared + 1} is not one in both."
+        )
+    if any(says_nothing(turn.reply or {}) for turns in sides for turn in turns):
+        return _skipped(row, "half pairs")
+    chosen, rejected = map(_as_one, sides)
+    return [replace(chosen, rejected=rejected)]
+
+
+def _refuse_other_text(row: Row, sides: list[str], chosen: str) -> None:
+    """Any text that the sides do not hold may be their prompt."""
+    read = {*row.used, *map(column_of, row.withheld)}
+    for key, value in row.cells.items():
+        name, text = column_of(key), value.strip() if isinstance(value, str) else ""
+        other = holds_messages(value) or not all(text in side for side in sides)
+        number = re.fullmatch(r"[-+\d.,eE]+", text)
+        if other and not (name in read or number or _METADATA_COLUMN.fullmatch(name)):
+            row.strictness.refuse(
+                f"the row has no 'prompt', and nothing reads '{key}'. If that is the prompt, "
+                f"set data.columns.prompt={key}. If each side is a whole text with its own "
+                f"prompt, set data.columns.prompt={chosen}."
+            )
+
+
+def _as_side(value: Any) -> Any:
+    """One message may stand without a list."""
+    message = decoded(value)
+    alone = isinstance(message, Mapping) and {"role", "from"} & message.keys()
+    return [message] if alone else value
+
+
+def _has_prompt(side: Any) -> bool:
+    return holds_messages(side) and role_of(decoded(side)[0]) != "assistant"
+
+
+def _as_reply(side: Any, names: list[str]) -> Any:
+    if holds_messages(side):
+        return decoded(side)
+    return [{"role": "assistant", "content": as_text(side, " or ".join(names))}]
+
+
+def _after_prompt(row: Row, column: str, side: list[Message], chosen: str) -> list[Message]:
+    """A side that starts before its reply, with whatever of the prompt it does not repeat."""
+    if holds_messages(prompt := row.take(column)):
+        whole = continued(decoded(prompt), side)
+    else:
+        text = " ".join(as_text(prompt, column).split())
+        whole = side if any(text in gist(turn)[1] for turn in side) else None
+    if not whole:
+        row.strictness.refuse(
+            f"the sides have a prompt of their own, which is not that in '{column}'. To use "
+            f"theirs, set data.columns.prompt={chosen}."
+        )
+    return whole or side
+
+
+def _as_one(turns: list[Task]) -> Task:
+    return replace(turns[-1], earlier=(*turns[:-1],))
