@@ -37,7 +37,7 @@ def test_a_row_is_refused_or_kept_without_the_part_that_is_lost(method, row, tmp
     said = tiny.tokenizer().decode(task.prompt_ids + task.reply_ids)
     assert (said, task.weight) == ("<bos><turn>user\nQ<end>\n<turn>assistant\nR<end>", 1)
     assert "row 1: " in plan.train.excused
-    assert [plan.train.excused in text for text in plan.warnings()] == [True]
+    assert [plan.train.excused in text for text in plan.warnings] == [True]
 
 
 @pytest.mark.parametrize("history", [[], [["1", "2"]]])
@@ -45,7 +45,7 @@ def test_sound_rows_read_the_same_and_bring_no_warning(history, tmp_path):
     rows = {"data.train": [PLAIN | {"history": history, "weight": 2}]}
     strict, lax = (tiny.plan("sft", tmp_path, **rows | setting) for setting in ({}, LAX))
     assert [*lax.train.turns()] == [*strict.train.turns()]
-    assert (lax.train.digest, lax.warnings()) == (strict.train.digest, [])
+    assert (lax.train.digest, lax.warnings) == (strict.train.digest, [])
 
 
 def test_a_row_that_the_model_cannot_be_given_is_refused_or_skipped_unless_all_are(tmp_path):
@@ -55,7 +55,7 @@ def test_a_row_that_the_model_cannot_be_given_is_refused_or_skipped_unless_all_a
         tiny.plan("sft", tmp_path, **given)
     plan = tiny.plan("sft", tmp_path, **given | LAX)
     assert len(plan.train) == 1
-    assert "1 rows of data.train cannot be given to the model: skipped." in plan.notes()
-    assert [problem in text for text in plan.warnings()] == [True]
+    assert "1 rows of data.train cannot be given to the model: skipped." in plan.notes
+    assert [problem in text for text in plan.warnings] == [True]
     with pytest.raises(etude.InputError, match=f"no row is left.*{problem}"):
         tiny.plan("sft", tmp_path, **given | LAX | {"data.train": rows[:1]})
