@@ -88,10 +88,10 @@ class TaskSet:
         return [note for each in self._surveys for note in each.notes(readers, training=training)]
 
     def task(self, number: int, position: int) -> Task:
-        own = self._index[self._bounds[number] : self._bounds[number + 1]]
-        turns: list[Task] = self._spool.read(int(own[0, 0]))
-        if len(own) < len(turns):  # the others' prompts are held out
-            turns = [turn for turn in turns if hash_of_prompt(turn) in own[:, 1].tolist()]
+        entries = self._index[self._bounds[number] : self._bounds[number + 1]]
+        turns: list[Task] = self._spool.read(int(entries[0, 0]))
+        if len(entries) < len(turns):  # the others' prompts are held out
+            turns = [turn for turn in turns if hash_of_prompt(turn) in entries[:, 1].tolist()]
         task = replace(turns[-1], earlier=(*turns[:-1], *turns[-1].earlier))
         return replace(self.encoder.encode(task), position=position)
 
@@ -124,10 +124,10 @@ class TaskSet:
                 "Every held-out row is over data.max_length. Raise it, or data.holdout."
             )
         for number, part in enumerate(self._parts):
-            if not kept[own := parts == number].any():
+            if not kept[in_part := parts == number].any():
                 raise InputError(
                     f"data.holdout leaves nothing to train on: {part.source.name} has "
-                    f"{len(np.unique(rows[own]))} distinct prompts. Lower it."
+                    f"{len(np.unique(rows[in_part]))} distinct prompts. Lower it."
                 )
         # In hash order, so that the first few are a fair sample.
         validation = np.flatnonzero(held)[np.argsort(rows[held], kind="stable")]

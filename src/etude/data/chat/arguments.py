@@ -51,11 +51,11 @@ def _misfit(key: str, value: Any, parameters: Mapping[str, Any]) -> tuple[bool, 
             yield from within(error.context)
 
     with suppress(Exception):  # a faulty schema may raise anything, and says nothing
-        own = parameters.get("properties", parameters).get(key)  # xLAM lists them at the top
-        own = own if isinstance(own, Mapping) else {}
-        if value is None and own.get("nullable"):
+        schema = parameters.get("properties", parameters).get(key)  # xLAM lists them at the top
+        schema = schema if isinstance(schema, Mapping) else {}
+        if value is None and schema.get("nullable"):
             return False, 0  # OpenAPI's word, which transformers writes
-        if own.get("type") in ("string", "str"):  # whatever is wrong with the rest
+        if schema.get("type") in ("string", "str"):  # whatever is wrong with the rest
             return not isinstance(value, str), 0
         # With a registry of its own, it fetches no $ref from the network.
         validator = Draft202012Validator(parameters, registry=Registry())

@@ -59,9 +59,9 @@ class ReplyTarget:
         text = marks.open + thinking
         if reply:
             whole = self._render(said("user", QUESTION), reply).partition(QUESTION)[2]
-            own = self.ends.before(whole.removeprefix(marks.lead))
-            dropped = thinking and not own.startswith(marks.open)
-            text = text + marks.gap + own.removeprefix(marks.head) if dropped else own
+            rendered = self.ends.before(whole.removeprefix(marks.lead))
+            dropped = thinking and not rendered.startswith(marks.open)
+            text = text + marks.gap + rendered.removeprefix(marks.head) if dropped else rendered
         if not marks.opening(self.prompt):
             return text
         if text.startswith(marks.open):
@@ -78,10 +78,10 @@ class ReplyTarget:
             starts += [s for s in (bare, bare + THINK_OPEN) if whole.startswith(s + THINK_CLOSE)]
         if (start := next(filter(whole.startswith, starts), None)) is None:
             return None
-        own = whole[len(start) :]
-        ended = "tool_calls" in reply or self.ends.closes(own)
-        closed = split_thinking(opening + own)[1] is not None
-        return self.ends.before(own) if ended and closed else None
+        rendered = whole[len(start) :]
+        ended = "tool_calls" in reply or self.ends.closes(rendered)
+        closed = split_thinking(opening + rendered)[1] is not None
+        return self.ends.before(rendered) if ended and closed else None
 
     def _in_think_tags(self, written: str) -> str:
         """A reply as it reads after the prompt: its thinking is opened once, and closed."""

@@ -99,7 +99,7 @@ class ImageProcessor:
         self.example: Image | None = None  # the first that it was shown
 
     @cached_property
-    def _own(self) -> Any:
+    def _processor(self) -> Any:
         with explained(
             f"{self.key}: cannot load the image processor of {self._name}. "
             "Some need a newer transformers, or torchvision."
@@ -111,23 +111,25 @@ class ImageProcessor:
         return processor
 
     def process(self, image: Image, picture: Any = None) -> Mapping[str, Any]:
-        own, options = self._own, dict(image.settings.options)
-        known = {*own.image_processor.valid_kwargs.__annotations__}
-        numbers = {name for name, value in vars(own).items() if type(value) is int}
+        processor, options = self._processor, dict(image.settings.options)
+        known = {*processor.image_processor.valid_kwargs.__annotations__}
+        numbers = {name for name, value in vars(processor).items() if type(value) is int}
         for option in options.keys() & numbers:  # such as the tokens for each tile
-            setattr(own, option, options.pop(option))
+            setattr(processor, option, options.pop(option))
         for option in options.keys() - (known := known | numbers):
             raise InputError(
                 f"data.images.options.{option}: the processor of {self._name} has no such option. "
                 + did_you_mean(option, known)
             )
         # Some stretch every image to this, which would undo its shrinking.
-        usual = {name: side for name, side in dict(own.image_processor.size or {}).items() if side}
+        usual = {
+            name: side for name, side in dict(processor.image_processor.size or {}).items() if side
+        }
         if image.settings.size and usual.keys() == {"longest_edge"}:
             options.setdefault("size", {"longest_edge": min(image.settings.size, *usual.values())})
         pictures = [[picture or image.open()]]
         try:
-            inputs: Mapping[str, Any] = own(
+            inputs: Mapping[str, Any] = processor(
                 text=[self.placeholder], images=pictures, add_special_tokens=False,
                 return_tensors="pt", **options,
             )  # fmt: skip

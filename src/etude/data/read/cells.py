@@ -39,9 +39,9 @@ def present(value: Any) -> bool:
         return False
     if isinstance(value, str):
         return bool(value.strip())
-    if isinstance(value, Real):
-        return bool(value == value)  # NaN is how pandas writes a missing value
-    return not isinstance(value, list) or bool(value)
+    if isinstance(value, list):
+        return bool(value)
+    return not isinstance(value, Real) or bool(value == value)  # pandas' missing value is NaN
 
 
 def as_text(value: Any, column: str = "completion") -> str:
@@ -77,7 +77,9 @@ def decoded(value: Any) -> Any:
 
 def within_depth(value: Any) -> Any:
     """Return `value`, unless it is nested too deeply."""
-    with suppress(RecursionError):
+    try:
         list(containers(value, MAX_NESTING))
-        return value
-    raise InputError(f"the row is nested too deeply; the limit is {MAX_NESTING} levels.")
+    except RecursionError:
+        limit = f"the limit is {MAX_NESTING} levels"
+        raise InputError(f"the row is nested too deeply; {limit}.") from None
+    return value

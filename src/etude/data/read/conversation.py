@@ -1,9 +1,8 @@
 """Join a row's history, prompt and reply, which may be in several columns, into a conversation."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from etude.data.read import code_prompts
 from etude.data.read.cells import as_text, column_of, decoded, passages, present, within_depth
@@ -16,12 +15,11 @@ from etude.data.read.messages import (
     role_of,
 )
 from etude.data.read.row import CODE_COLUMNS, IMAGE_COLUMNS, USUAL_COLUMNS, Row
-from etude.episode import Message, Task
+from etude.episode import Message
 from etude.errors import InputError
 
 
-@dataclass(frozen=True)
-class Conversation:
+class Conversation(NamedTuple):
     turns: list[Message]
     text_prompt: str | None  # the first turn, if the row has it as plain text
     has_history: bool
@@ -37,7 +35,8 @@ class Conversation:
         history = read_history(row.spare.get("history")) if isinstance(prompt, str) else None
         if history is not None:
             row.take("history")
-        turns, reply_start = [*(history or ()), *Task(prompt).messages], None
+        asking = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        turns, reply_start = [*(history or ()), *asking], None
         in_prompt_column = row.find("prompt")[0] == "prompt"
         column, completion = row.find("completion")
         if turns[-1]["role"] != "assistant":
@@ -96,8 +95,9 @@ def read_prompt(row: Row) -> str | list[Message] | None:
     if value is None:
         return None
     row.take(name)
-    given = row.take(row.find("context")[0]) if "context" in row.columns else None
-    context = "".join(f"{text}\n\n" for text in passages(given))
+    context = ""
+    if "context" in row.columns:
+        context = "".join(f"{text}\n\n" for text in passages(row.take(row.find("context")[0])))
     if holds_messages(value):
         turns = _messages(row, value)
         if question := next((turn for turn in turns if turn["role"] == "user"), None):
@@ -132,8 +132,8 @@ def _messages(row: Row, value: Any) -> list[Message]:
 
 
 def _reply(row: Row, column: str, completion: Any) -> list[Message]:
-    blank = any(isinstance(row.cells.get(name), str) for name in USUAL_COLUMNS["completion"])
-    if not column and not blank and _is_code(row):
+    blanks = (isinstance(row.cells.get(name), str) for name in USUAL_COLUMNS["completion"])
+    if not column and _is_code(row) and not any(blanks):
         completion = code_prompts.solution(row.take)
     if holds_messages(completion):
         row.take(column)

@@ -65,7 +65,10 @@ def review_pairs() -> Iterator[dict[str, str]]:
 
 
 def review_labels() -> Iterator[dict[str, Any]]:
-    return (row | {"label": own[-1]} for row, own in zip(reviews(), _opinions(), strict=True))
+    return (
+        {"prompt": p, "completion": a if kind else b, "label": kind}
+        for p, a, b, kind in _opinions()
+    )
 
 
 def python_reference() -> Iterator[dict[str, str]]:

@@ -99,14 +99,14 @@ class Row:
 
     def copy_tests(self) -> None:
         """Give mapped tests their usual names, under which the code reward looks for them."""
-        mapped = [part for part in ("tests", "hidden_tests") if part in self.columns]
-        self.cells = self.cells | {part: self.find(part)[1] for part in mapped}
+        if mapped := [part for part in ("tests", "hidden_tests") if part in self.columns]:
+            self.cells = self.cells | {part: self.find(part)[1] for part in mapped}
 
     @cached_property
     def spare(self) -> dict[str, Any]:
         """The cells that have no other purpose, by their names in lower case."""
-        taken = {*map(column_of, (*self.columns.values(), *self.withheld))} | KNOWN_COLUMNS
-        named = ((key.strip().lower(), value) for key, value in self.cells.items())
+        taken = {*map(column_of, (*self.columns.values(), *self.withheld))}
+        named = ((k.strip().lower(), v) for k, v in self.cells.items() if k not in KNOWN_COLUMNS)
         return {name: value for name, value in named if name not in taken and present(value)}
 
     @cached_property

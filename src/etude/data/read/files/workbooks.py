@@ -64,8 +64,8 @@ def _tables(path: Path) -> Iterator[tuple[str, list[Record]]]:
 def _records(name: str, values: Any, formulas: Any) -> list[Record]:
     """The rows that are not blank, all as wide as the widest."""
     rows, width, cells, characters = list[Record](), 0, 0, 0
-    for line, (own, written) in enumerate(zip(values, formulas, strict=True), 1):
-        row = [*map(_text, own, written)]
+    for line, (saved, written) in enumerate(zip(values, formulas, strict=True), 1):
+        row = [*map(_text, saved, written)]
         width, cells = max(width, len(row)), cells + max(1, len(written))
         characters += sum(map(len, row))
         if max(cells, width * len(rows)) > MAX_CELLS or characters > MAX_CHARACTERS:
