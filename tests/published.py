@@ -14,6 +14,9 @@ import tiny
 _TRL = find_spec("trl")
 _FOLDER = _TRL and Path(_TRL.origin).parent / "chat_templates"
 NAMES = sorted(path.stem for path in _FOLDER.glob("*.jinja")) if _FOLDER else []
+# As parameters. All but one template of each main format are slow.
+_QUICK = ("qwen3", "llama3_1", "gemma4", "gptoss", "glm4_7", "deepseekv3", "smollm2")
+EVERY_NAME = [pytest.param(n, marks=[] if n in _QUICK else pytest.mark.slow) for n in NAMES]
 
 _SPECIAL = r"""<\|[\w"]+\|?>|<\w+\|>|<｜[\w▁]+｜>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]"""
 # As in Qwen's and GLM's tokenizers, these are tokens that are not marked as special.

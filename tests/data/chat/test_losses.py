@@ -10,7 +10,7 @@ from datetime import date
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from published import NAMES, call, published, text_of, tool
+from published import EVERY_NAME, call, published, text_of, tool
 
 from etude.data.chat.losses import LossCheck
 from etude.data.chat.template import Template
@@ -114,7 +114,7 @@ class Made:
         )
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", EVERY_NAME)
 def test_a_generated_conversation_is_whole_in_the_tokens_or_is_refused(name, monkeypatch):
     template = published(name, **THINKS)
     for seed in range(6):
@@ -152,6 +152,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=120, derandomize=True, deadline=None, database=None)
 @given(st.sampled_from(FEW), st.lists(TEXTS, min_size=4, max_size=4), VALUES)
 def test_no_text_is_refused_for_how_a_template_trims_or_escapes_it(name, texts, value):

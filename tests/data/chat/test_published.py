@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import jinja2
 import pytest
-from published import NAMES, call, ids_of, published, text_of, tokenizer_for, tool
+from published import EVERY_NAME, call, ids_of, published, text_of, tokenizer_for, tool
 
 from etude.data.chat.replies import split_thinking
 from etude.data.chat.template import Template
@@ -77,7 +77,7 @@ def settled(text):
     return text
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", EVERY_NAME)
 def test_a_template_reads_its_own_turns_back_and_bridges_them_or_is_refused(name):
     def run():
         check(published(name, **THINKS), several=not name.startswith(ONE_CALL))

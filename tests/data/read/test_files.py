@@ -125,6 +125,7 @@ def test_an_oversized_row_is_refused(name, start, tmp_path):
         read(tmp_path / name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("indent", [None, 1])
 def test_a_large_file_is_streamed_not_held(indent, tmp_path):
     rows = [{"prompt": f"{n} " + "é" * 2000, "flag": True} for n in range(4000)]
