@@ -113,7 +113,10 @@ def test_the_figures_are_those_of_the_saved_samples_in_batches_of_any_size(monke
     )
 
 
-@pytest.mark.parametrize("change", ["", "lora.rank=2", "precision=bf16"])
+@pytest.mark.parametrize(
+    "change",
+    ["", *(pytest.param(x, marks=pytest.mark.slow) for x in ("lora.rank=2", "precision=bf16"))],
+)
 def test_a_run_gets_the_samples_and_the_figures_of_its_last_validation(change):
     assert etude(f"train grpo.toml {change}").exit_code == 0
     last, expected = lines("run/metrics.jsonl")[-1], drawn(lines("run/samples/eval-000002.jsonl"))
@@ -129,6 +132,7 @@ def test_a_run_gets_the_samples_and_the_figures_of_its_last_validation(change):
             assert found[f"pass@{k}"] == pytest.approx(last[f"eval/pass@{k}"])
 
 
+@pytest.mark.slow
 def test_a_run_is_compared_with_its_start_and_evaluated_on_other_rows():
     assert "pass@3" in etude("train grpo.toml").stderr
     first, last = (row["eval/rewards/parity/mean"] for row in lines("run/metrics.jsonl")[::2])
@@ -144,10 +148,25 @@ def test_a_run_is_compared_with_its_start_and_evaluated_on_other_rows():
     assert "damaged" in etude("eval run model=run/checkpoints/step-000002").stderr
 
 
-def test_an_sft_run_keeps_the_rows_that_fit_with_their_replies():
+IMITATING = """
+import etude
+class Imitating(etude.Method):
+    collect, losses = etude.SFT.collect, etude.SFT.losses
+    def __init__(self, options, settings):
+        super().__init__(options, settings)
+        self.samples = False  # which only the made method can tell
+"""
+
+
+@pytest.mark.parametrize(
+    "method", [pytest.param("sft", marks=pytest.mark.slow), "own.py:Imitating"]
+)
+def test_a_run_on_replies_keeps_the_rows_that_fit_with_them(method):
+    Path("own.py").write_text(IMITATING)
     rows = [row | {"completion": "x" * 40 * (n % 2) + "y"} for n, row in enumerate(tiny.ROWS)]
     tiny.write_rows(Path("sft.jsonl"), rows)
-    words = "method=sft model=student data.train=sft.jsonl data.eval=sft.jsonl data.max_length=40"
+    words = f"method={method} model=student data.train=sft.jsonl data.eval=sft.jsonl"
+    words += " data.max_length=40"
     words += " out=run steps=1 rewards=mine.py:parity eval.max_new_tokens=4 device=cpu"
     assert etude(f"train {words}").exit_code == 0
     assert not any("pass@" in name for name in lines("run/metrics.jsonl")[-1])
@@ -157,6 +176,7 @@ def test_an_sft_run_keeps_the_rows_that_fit_with_their_replies():
     assert evaluate("eval run data.eval=rows.jsonl")["rows"] == 12  # which have no replies
 
 
+@pytest.mark.slow
 def test_a_run_that_trained_turns_together_is_sampled_at_the_last():
     turns = [{"role": role, "content": role} for role in ["user", "assistant"] * 2]
     tiny.write_rows(Path("turns.jsonl"), [{"messages": turns}])
@@ -177,6 +197,7 @@ def test_a_run_that_trained_turns_together_is_sampled_at_the_last():
     assert not Path("a.jsonl").exists()
 
 
+@pytest.mark.slow
 def test_two_models_are_each_measured_as_if_alone():
     both = evaluate(f"{PARITY} eval.samples=2 baseline=other out=both")
     alone = evaluate(f"{PARITY} eval.samples=2 model=other")
@@ -189,6 +210,7 @@ def test_two_models_are_each_measured_as_if_alone():
     assert "+0.0000 [-0.2" in text
 
 
+@pytest.mark.slow
 def test_unscored_samples_are_left_out_and_said_to_be():
     command = f"{BASE} data.eval=abc.jsonl eval.samples=4 rewards=[mine.py:scripted,format]"
     found = evaluate(command)["model"]
@@ -204,6 +226,7 @@ def test_unscored_samples_are_left_out_and_said_to_be():
     assert (failed.exit_code, failed.stdout) == (1, "")
 
 
+@pytest.mark.slow
 def test_a_pass_needs_each_judging_reward_and_not_their_sum():
     def rate(words):
         return evaluate(f"{BASE} {words}")["model"]["figures"]["pass@1"]["mean"]

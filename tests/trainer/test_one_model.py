@@ -40,18 +40,25 @@ def settings(folder, out, **changes):
     return tiny.settings("sft", folder / out, **own | changes)
 
 
-def train_all(folder, size):
-    for kind, precision in product(KINDS, PRECISIONS):
-        out = f"{kind}-{precision}-{size}"
-        etude.train(**settings(folder, out, precision=precision, **KINDS[kind]))
+def train(folder, kind, precision, size):
+    out = f"{kind}-{precision}-{size}"
+    etude.train(**settings(folder, out, precision=precision, **KINDS[kind]))
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     tiny.save((folder := tmp_path_factory.mktemp("runs")) / "base", base())
-    train_all(folder, 1)
-    launching.start(__file__, 2, folder)
     return folder
+
+
+def trained(folder, kind, precision, size):
+    """The run, which is trained when it is first asked for. Two ranks train all of theirs."""
+    if not (run := folder / f"{kind}-{precision}-{size}").exists():
+        if size == 1:
+            train(folder, kind, precision, size)
+        else:
+            launching.start(__file__, size, folder)
+    return run
 
 
 def validations(run):
@@ -79,11 +86,11 @@ def loss_in_etude(folder, model, precision):
 
 
 @pytest.mark.xdist_group("one model")
-@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("size", [1, pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["full", "lora", pytest.param("qlora", marks=pytest.mark.slow)])
 def test_every_form_of_a_runs_model_has_what_it_gained(kind, precision, size, folder, tmp_path):
-    run = folder / f"{kind}-{precision}-{size}"
+    run = trained(folder, kind, precision, size)
     first, validated = validations(run)
     checkpoint = etude.export(run, tmp_path / "bf16", dtype="bf16")
     etude.export(checkpoint, tmp_path / "fp32")
@@ -107,7 +114,7 @@ def test_every_form_of_a_runs_model_has_what_it_gained(kind, precision, size, fo
     gain = first - validated
     assert losses == pytest.approx(dict.fromkeys(losses, validated), abs=SHARE * gain)
 
-    start, end = validations(folder / f"{kind}-fp32-1")
+    start, end = validations(trained(folder, kind, "fp32", 1))
     assert gain == pytest.approx(start - end, rel=SHARE)
     saved, exported = (
         load_file(at / "model.safetensors") for at in (run / "model", tmp_path / "fp32")
@@ -137,6 +144,7 @@ if __name__ == "__main__":
     rank, size, place = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3])
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{place}/store", rank=rank, world_size=size)
-    train_all(place, size)
+    for kind, precision in product(KINDS, PRECISIONS):
+        train(place, kind, precision, size)
     gathers_the_cast(place)
     dist.destroy_process_group()

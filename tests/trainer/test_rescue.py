@@ -148,6 +148,7 @@ def parent(tmp_path):
 
 
 @pytest.mark.parametrize("meanwhile", ["goes on", "is deleted"])
+@pytest.mark.slow
 def test_a_branch_that_is_killed_has_the_same_start_again(meanwhile, parent, tmp_path, monkeypatch):
     own = {"branch": parent().out, "steps": 4}
     whole = etude.train(**own, out=tmp_path / "whole")
@@ -162,6 +163,7 @@ def test_a_branch_that_is_killed_has_the_same_start_again(meanwhile, parent, tmp
     torch.testing.assert_close(weights(again), weights(whole), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_branch_with_no_checkpoint_keeps_none_of_its_dead_metrics(parent, tmp_path):
     own = {"branch": parent().out, "out": tmp_path / "branch", "steps": 4}
     etude.train(**own)
@@ -182,6 +184,7 @@ def test_a_folder_that_holds_one_branch_refuses_another(parent, tmp_path):
     assert etude.train(branch=moved, **own).step == 3
 
 
+@pytest.mark.slow
 def test_two_ranks_save_after_an_error_and_go_back_to_the_best_step(tmp_path):
     launching.start(__file__, 2, tmp_path)
 

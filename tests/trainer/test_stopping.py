@@ -98,6 +98,7 @@ def test_a_rewards_child_processes_can_be_terminated(thread, tmp_path):
     assert ends == [-signal.SIGTERM] * 5
 
 
+@pytest.mark.slow
 def test_a_reward_file_can_use_workers_that_start_afresh(tmp_path):
     (tmp_path / "spawning.py").write_text(
         "import multiprocessing\n"
@@ -112,6 +113,7 @@ def test_a_reward_file_can_use_workers_that_start_afresh(tmp_path):
     assert row["reward"] > 0
 
 
+@pytest.mark.slow
 def test_a_closed_output_never_ends_a_run(tmp_path):
     """As under `| head`, and then as when Ctrl-C has ended `tee` too."""
     tiny.save(tmp_path / "model", tiny.model())

@@ -42,13 +42,17 @@ def assert_same_run(found, expected):
     ("method", "changes"),
     [
         ("sft", {"model": tiny.model("qwen2_moe")}),
-        ("opd", {"optim.passes": 2}),
+        pytest.param("opd", {"optim.passes": 2}, marks=pytest.mark.slow),
         ("grpo", {"grpo.kl_coef": 0.1, "optim.minibatches": 2}),
-        ("grpo", {"grpo.kl_coef": 0.1, "lora.rank": 2}),
-        ("sdpo", {"sdpo.grpo_weight": 0.5, "grpo": {"kl_coef": 0.1, "reference_refresh": 2}}),
-        ("dapo", {"sample.top_p": 0.8}),
-        ("ppo", {"optim.passes": 2}),
-        ("dpo", {"dpo.reference_refresh": 2}),
+        pytest.param("grpo", {"grpo.kl_coef": 0.1, "lora.rank": 2}, marks=pytest.mark.slow),
+        pytest.param(
+            "sdpo",
+            {"sdpo.grpo_weight": 0.5, "grpo": {"kl_coef": 0.1, "reference_refresh": 2}},
+            marks=pytest.mark.slow,
+        ),
+        pytest.param("dapo", {"sample.top_p": 0.8}, marks=pytest.mark.slow),
+        pytest.param("ppo", {"optim.passes": 2}, marks=pytest.mark.slow),
+        pytest.param("dpo", {"dpo.reference_refresh": 2}, marks=pytest.mark.slow),
     ],
 )
 def test_a_crashed_run_resumes_bit_for_bit(method, changes, tmp_path, monkeypatch):
@@ -89,6 +93,7 @@ def test_an_interrupt_saves_and_the_same_call_resumes(tmp_path):
     assert_same_run(resumed, train("grpo", tmp_path / "whole", rewards=reward, steps=4))
 
 
+@pytest.mark.slow
 def test_after_a_signal_validation_waits_for_the_resume_and_no_verifier_dies(tmp_path):
     def as_a_scheduler_does(completion_ids, trainer_state, **_):
         if trainer_state.global_step == 1 and not (tmp_path / "checkpoints/step-000002").exists():
@@ -207,6 +212,7 @@ def test_the_folder_holds_metrics_samples_and_the_last_checkpoints(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_validation_does_not_change_training_and_a_seed_does(tmp_path):
     def losses(name, **changes):
         rows = train("opd", tmp_path / name, **changes).metrics

@@ -66,6 +66,7 @@ def test_patience_counts_validations_that_are_no_better_across_a_resume(tmp_path
 
 
 @pytest.mark.parametrize(("method", "own"), [("ppo", {}), ("sdpo", {"lora.rank": 2})])
+@pytest.mark.slow
 def test_a_branch_with_no_change_is_the_same_run_and_resumes_alone(method, own, tmp_path):
     parent = train(tmp_path / "a", method, steps=4, checkpoint={"every": 1, "keep": 9}, **own)
     expected, start = weights(parent), parent.out / "checkpoints/step-000002"
