@@ -160,12 +160,8 @@ class Inputs:
 
     def _parts(self, kind: Callable[..., list[Part]]) -> list[Part]:
         needs_prompt = bool(self.replies) or not (self.rollout and self.rollout.makes_prompts)
-        needs = {
-            "replies": self.replies,
-            "needs_prompt": needs_prompt,
-            "sees": self._reads_images(),
-        }
-        parts = kind(self.settings.data, withheld=self.withheld, **needs)
+        needs = {"replies": self.replies, "needs_prompt": needs_prompt, "withheld": self.withheld}
+        parts = kind(self.settings.data, sees=self._reads_images(), **needs)
         for name in {name for part in parts for name in part.layout.columns} & PARTS.keys():
             if self.method and self.replies not in PARTS[name]:
                 raise no_effect(f"data.columns.{name}", f"{self.method.name} reads no such column")
@@ -222,10 +218,11 @@ class Inputs:
         tasks = TaskSet(self._parts(kind), encoder, checks, about)
         trained = bool(self.method) and kind is training_parts
         self._note(f"{tasks.judged} of {tasks.name}", tasks.verdicts, [tasks], trained=trained)
-        if tasks.excused and not self.warnings:
+        excused = [tasks.excused, *(one.template.strictness.excused for one in self.teachers or ())]
+        if (problem := next(filter(None, excused), "")) and not self.warnings:
             self.warnings.append(
                 "data.strict is false, so the run goes on with rows that would be refused. The "
-                f"first: {tasks.excused}"
+                f"first: {problem}"
             )
         return tasks
 
@@ -235,7 +232,7 @@ class Inputs:
         tables = {name: getattr(self.settings, name, None) for name in _DECISIVE}
         tables["data"] = dict(self.settings.data) | {"train": None, "eval": None}
         tables["method"] = self.method and type(self.method)
-        tables["options"] = self.method and self.method.tables, self.replies
+        tables["options"] = self.replies, self.method and (self.method.name, self.method.tables)
         given = [
             (key, fingerprint(key, value) or (value if isinstance(value, str | Real) else ""))
             for key, value in leaves(tables)

@@ -152,6 +152,7 @@ def template_of(settings: CommandSettings) -> Callable[..., Template]:
         options=settings.data.template_options,
         opening=settings.sample.opening,
         special_tokens=settings.data.special_tokens,
+        strict=settings.data.strict,
     )
 
 
