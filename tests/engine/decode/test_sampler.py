@@ -2,9 +2,9 @@ import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from etude.engine.decode import decoder
 from etude.engine.decode.draw import Sampling, draw
 from etude.engine.decode.request import Ending
+from etude.engine.decode.runner import ModelRunner
 from etude.engine.decode.sampler import BuiltinSampler
 from etude.engine.model.head import Head
 from etude.engine.update.gradients import Loss, Objective, accumulate
@@ -60,14 +60,14 @@ def test_samples_do_not_depend_on_the_batch_or_the_cache_budget():
 
 def test_prompts_are_prefilled_once_and_finished_rows_make_room(monkeypatch):
     policy, steps, caches = tiny.policy(tiny.model()), [], []
-    step = decoder.Decoder._step
+    run = ModelRunner.run
 
-    def watched(self):
-        steps.append(len(self._seating.live))
-        caches.append(self._seating.cache)
-        return step(self)
+    def watched(self, schedule):
+        steps.append(len(schedule.running))
+        caches.append(self._cache)
+        return run(self, schedule)
 
-    monkeypatch.setattr(decoder.Decoder, "_step", watched)
+    monkeypatch.setattr(ModelRunner, "run", watched)
     tokens = []
     embeddings = policy.module.get_input_embeddings()
     embeddings.register_forward_hook(lambda _, ids, __: tokens.append(ids[0].numel()))
@@ -78,7 +78,7 @@ def test_prompts_are_prefilled_once_and_finished_rows_make_room(monkeypatch):
     assert sum(tokens) == drawn + 30 + 5
     assert steps[0] == max(steps) == 5
     assert steps.count(5) > 20  # more steps than one row lasts, so it was refilled
-    held = [store[0][0].shape for store in (caches[0].prompts, caches[0].rows)]
+    held = [store[0][0].shape for store in (caches[0].prefixes, caches[0].suffixes)]
     assert sum(shape[0] * shape[1] for shape in held) <= 160 * 2  # key heads
 
 

@@ -1,9 +1,12 @@
-"""The sampler's keys, values and states: one copy of each prompt's, and each row's own."""
+"""The built-in sampler's KV cache, and the three attention layouts that fill and read it.
+
+A sequence is a prefix, which its group shares and the cache holds once, and then its suffix.
+"""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import accumulate, count, groupby, pairwise
+from itertools import accumulate, chain, count, groupby, pairwise
 from typing import Any, TypeVar
 
 import torch
@@ -22,198 +25,183 @@ from etude.engine.attention.tree_layout import TreeLayout
 from etude.engine.device import flash
 
 T = TypeVar("T")
+KeysValues = list[Tensor]  # the two, each [slots × key heads, a slot's tokens, head_dim]
 
 
 @dataclass(frozen=True)
 class CacheShape:
-    prompts: int
-    prompt_tokens: int
-    rows: int
-    row_tokens: int
-    seats: int  # the most rows that share one prompt
+    prefix_slots: int = 0
+    prefix_tokens: int = 0  # the length of each of those slots
+    slots: int = 0  # for suffixes
+    suffix_tokens: int = 0
+    group_size: int = 0  # the most running sequences that share one prefix
 
 
 class KVCache:
-    """Per layer, a (keys, values) pair of [slots × key heads, capacity, head_dim]."""
+    def __init__(self, shape: CacheShape | None = None) -> None:
+        self.shape = shape or CacheShape()
+        self.prefixes: dict[int, KeysValues] = {}  # by layer
+        self.suffixes: dict[int, KeysValues] = {}
+        # For each scan of a forward, the recurrent state after each prefix and after each suffix.
+        self.states: list[list[Tensor]] = []
 
-    def __init__(self, shape: CacheShape) -> None:
-        self.shape = shape
-        self.prompts: dict[int, list[Tensor]] = {}
-        self.rows: dict[int, list[Tensor]] = {}
-        # For each scan of a forward, the state after each prompt, and after each row's last token.
-        self.states: list[tuple[Tensor, Tensor]] = []
+    def tensors(self) -> Iterator[Tensor]:
+        return chain(*self.prefixes.values(), *self.suffixes.values(), *self.states)
 
-    def tensors(self) -> list[Tensor]:
-        return [
-            x for own in (*self.prompts.values(), *self.rows.values(), *self.states) for x in own
-        ]
+    def of_layer(self, layer: Layer, key: Tensor, value: Tensor) -> tuple[KeysValues, KeysValues]:
+        """A layer's prefixes and suffixes, which are allocated when it first shows its shapes."""
+        if layer.number not in self.suffixes:
+            for store, slots, tokens in self._stores(self.shape):
+                # Zeros, as a masked entry is still multiplied by its weight of 0.
+                store[layer.number] = [
+                    x.new_zeros((slots * x.shape[1], tokens, x.shape[2])) for x in (key, value)
+                ]
+        return self.prefixes[layer.number], self.suffixes[layer.number]
 
-    def allocate(self, layer: Layer, key: Tensor, value: Tensor) -> None:
-        """On first use, when the layer has shown its own head count and widths."""
-        if layer.number in self.rows:
-            return
-        for store, slots, tokens in (
-            (self.prompts, self.shape.prompts, self.shape.prompt_tokens),
-            (self.rows, self.shape.rows, self.shape.row_tokens),
-        ):
-            # Zeros, as a masked entry is still multiplied by its weight of 0.
-            store[layer.number] = [
-                x.new_zeros((slots * x.shape[1], tokens, x.shape[2])) for x in (key, value)
-            ]
-
-    def states_of(
-        self, scan: int, recurrence: Recurrence, device: torch.device
-    ) -> tuple[Tensor, Tensor]:
+    def of_scan(self, scan: int, recurrence: Recurrence, device: torch.device) -> list[Tensor]:
+        """A scan's states for prefixes and for suffixes, which are allocated on first use."""
         if scan == len(self.states):
-            prompts, rows = self.shape.prompts, self.shape.rows
-            self.states.append((recurrence.zeros(prompts, device), recurrence.zeros(rows, device)))
+            counts = self.shape.prefix_slots, self.shape.slots
+            self.states.append([recurrence.zeros(slots, device) for slots in counts])
         return self.states[scan]
 
-    def start_rows(self, rows: list[int], slots: list[int], blank: int | None) -> None:
-        """Fork the states of prompts. The `blank` slot has the empty one, which is never read."""
-        for of_prompts, of_rows in self.states:
-            if blank is not None:
-                of_prompts[blank] = 0
-            of_rows[rows] = of_prompts[slots]
+    def fork_states(self, prefix_slots: list[int], slots: list[int], empty: int | None) -> None:
+        """Copy prefixes' states to suffixes. `empty` is the slot of a prefix with no tokens."""
+        for of_prefixes, of_suffixes in self.states:
+            if empty is not None:
+                of_prefixes[empty] = 0
+            of_suffixes[slots] = of_prefixes[prefix_slots]
 
-    def move_rows(self, moves: Sequence[tuple[int, int, int]]) -> None:
-        """Each is a source, a target and a number of tokens. Two rows may change places."""
-        stores = [
-            x.unflatten(0, (self.shape.rows, -1)) for pair in self.rows.values() for x in pair
-        ]
+    def move(self, moves: Sequence[tuple[int, int, int]]) -> None:
+        """Copy suffixes, given as (source slot, target slot, tokens). Two may change places."""
+        stores = [x.unflatten(0, (self.shape.slots, -1)) for x in chain(*self.suffixes.values())]
+
+        def views(slot: int, tokens: int) -> list[Tensor]:
+            return [x[slot, :, :tokens] for x in stores] + [x[slot] for _, x in self.states]
+
         overwritten, targets, sources = {target for _, target, _ in moves}, [], []
         for source, target, tokens in moves:
-            parts = [x[source, :, :tokens] for x in stores] + [x[source] for _, x in self.states]
-            sources += [part.clone() for part in parts] if source in overwritten else parts
-            targets += [x[target, :, :tokens] for x in stores] + [x[target] for _, x in self.states]
+            sources += [x.clone() if source in overwritten else x for x in views(source, tokens)]
+            targets += views(target, tokens)
         if targets:
             torch._foreach_copy_(targets, sources)
 
-    def resized(self, shape: CacheShape, prompts: list[int], rows: list[int]) -> "KVCache":
-        """A cache that starts with those prompts and rows. This one is emptied, layer by layer."""
-        new, old = KVCache(shape), self.shape
-        for source, target, kept, before, after, tokens in (
-            (self.prompts, new.prompts, prompts, old.prompts, shape.prompts, shape.prompt_tokens),
-            (self.rows, new.rows, rows, old.rows, shape.rows, shape.row_tokens),
-        ):
-            for layer in [*source]:
-                pair = [x.unflatten(0, (before, -1))[kept] for x in source.pop(layer)]
-                padding = (0, 0, 0, tokens - pair[0].shape[2], 0, 0, 0, after - len(kept))
-                target[layer] = [F.pad(x, padding).flatten(0, 1) for x in pair]
+    def resize(self, shape: CacheShape, prefix_slots: list[int], slots: list[int]) -> None:
+        """Take a new shape, a layer at a time. The given slots become the first, and others go."""
+        old, self.shape = self.shape, shape
+        sides = zip(self._stores(old), self._stores(shape), (prefix_slots, slots), strict=True)
+        for side, ((store, before, _), (_, after, tokens), kept) in enumerate(sides):
+            added = after - len(kept)
+            for layer in store:
+                store[layer] = [x.unflatten(0, (before, -1))[kept] for x in store[layer]]
+                padding = (0, 0, 0, tokens - store[layer][0].shape[2], 0, 0, 0, added)
+                store[layer] = [F.pad(x, padding).flatten(0, 1) for x in store[layer]]
+            for pair in self.states:
+                pair[side] = F.pad(pair[side][kept], (0, 0) * (pair[side].dim() - 1) + (0, added))
 
-        def first(states: Tensor, kept: list[int], size: int) -> Tensor:
-            return F.pad(states[kept], (0, 0) * (states.dim() - 1) + (0, size - len(kept)))
-
-        while self.states:
-            of_prompts, of_rows = self.states.pop(0)
-            new.states += [
-                (first(of_prompts, prompts, shape.prompts), first(of_rows, rows, shape.rows))
-            ]
-        return new
+    def _stores(self, shape: CacheShape) -> list[tuple[dict[int, KeysValues], int, int]]:
+        """The prefixes and the suffixes, each with its number of slots and a slot's length."""
+        return [
+            (self.prefixes, shape.prefix_slots, shape.prefix_tokens),
+            (self.suffixes, shape.slots, shape.suffix_tokens),
+        ]
 
 
 @dataclass(frozen=True)
 class Prefill:
-    """Attends over a tree of prompts, and keeps each prompt's keys and values in its slot."""
+    """Attends over a tree of prefixes, and stores each one's keys and values in its slot."""
 
     cache: KVCache
-    line_slots: Tensor  # the slot of each of its lines
-    sources: Tensor  # for each token to keep: its place in the tree,
-    slots: Tensor  # its prompt's slot,
-    positions: Tensor  # and its place in that prompt
+    line_slots: Tensor  # the slot of each of the tree's lines
+    sources: Tensor  # for each token to store: its place in the tree,
+    slots: Tensor  # its prefix's slot,
+    positions: Tensor  # and its place in that prefix
     tree: TreeLayout
     scans: Iterator[int] = field(default_factory=count)
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        self.cache.allocate(layer, key, value)
-        for store, new in zip(self.cache.prompts[layer.number], (key, value), strict=True):
-            store.unflatten(0, (-1, new.shape[1]))[self.slots, :, self.positions] = new[
-                self.sources
-            ]
+        prefixes, _ = self.cache.of_layer(layer, key, value)
+        for store, new in zip(prefixes, (key, value), strict=True):
+            by_slot = store.unflatten(0, (-1, new.shape[1]))
+            by_slot[self.slots, :, self.positions] = new[self.sources]
         return self.tree.attend(layer, query, key, value)
 
     def scan(self, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
-        states, _ = self.cache.states_of(next(self.scans), recurrence, self.slots.device)
+        states, _ = self.cache.of_scan(next(self.scans), recurrence, self.slots.device)
         output, ends = self.tree.scan_to_ends(recurrence, inputs)
         states[self.line_slots] = torch.cat(ends)[self.tree.last_state_indices]
         return output
 
 
 @dataclass(frozen=True)
-class Stretch:
-    """Some tokens that one row lacks."""
+class Extent:
+    """Where in the cache one sequence's chunk goes."""
 
+    prefix_slot: int
+    prefix_length: int
     slot: int
-    prompt_length: int
-    row: int
-    tokens: range  # their places in the row
+    span: range  # its tokens' places in the suffix
 
 
-class CatchUp:
-    """Several tokens for each of some rows, attending to its prompt and to its own past.
+class ChunkedPrefill:
+    """A chunk of tokens for each of some sequences, attending to its prefix and its suffix so far.
 
-    The rows of one prompt come side by side, so that it is read once for them all.
+    Sequences that share a prefix must be adjacent, so that it is read once for them all.
     """
 
     def __init__(
-        self, cache: KVCache, stretches: Sequence[Stretch], device: torch.device, use_flash: bool
+        self, cache: KVCache, chunks: Sequence[Extent], device: torch.device, use_flash: bool
     ) -> None:
-        self._cache, self._stretches, self._scans = cache, stretches, count()
+        self._cache, self._chunks, self._scans = cache, chunks, count()
         self._device, self._use_flash = device, use_flash
-        self._passes: dict[int | None, CascadeAttention] = {}
-        self._prompts = {stretch.slot: stretch.prompt_length for stretch in stretches}
-        self._queries = _end_to_end(len(stretch.tokens) for stretch in stretches)
+        self._attention: dict[int | None, CascadeAttention] = {}  # for each size of window
+        self._prefix_lengths = {chunk.prefix_slot: chunk.prefix_length for chunk in chunks}
+        self._queries = _end_to_end(len(chunk.span) for chunk in chunks)
+        places = [(chunk.slot, place) for chunk in chunks for place in chunk.span]
+        self._slots, self._places = torch.tensor(places, device=device).T  # of each token
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        self._cache.allocate(layer, key, value)
-        stores, seen = (self._cache.prompts[layer.number], self._cache.rows[layer.number]), []
-        for *pair, new in zip(*stores, (key, value), strict=True):
-            prompts, rows = (x.unflatten(0, (-1, new.shape[1])) for x in pair)
-            rows[self._places[0], :, self._places[1]] = new
-            parts = [prompts[slot, :, :length] for slot, length in self._prompts.items()]
-            parts += [rows[stretch.row, :, : stretch.tokens.stop] for stretch in self._stretches]
-            seen.append(torch.cat(parts, 1).transpose(0, 1))
-        if layer.window not in self._passes:
-            self._passes[layer.window] = CascadeAttention(
-                *self._plan(layer.window), self._use_flash
-            )
-        return self._passes[layer.window].attend(layer, query, *seen)
+        gathered = []
+        for *pair, new in zip(*self._cache.of_layer(layer, key, value), (key, value), strict=True):
+            prefixes, suffixes = (x.unflatten(0, (-1, new.shape[1])) for x in pair)
+            suffixes[self._slots, :, self._places] = new
+            parts = [prefixes[slot, :, :length] for slot, length in self._prefix_lengths.items()]
+            parts += [suffixes[chunk.slot, :, : chunk.span.stop] for chunk in self._chunks]
+            gathered.append(torch.cat(parts, 1).transpose(0, 1))
+        if layer.window not in self._attention:
+            self._attention[layer.window] = self._cascade(layer.window)
+        return self._attention[layer.window].attend(layer, query, *gathered)
 
-    @cached_property
-    def _places(self) -> Tensor:
-        """[2, tokens]: each one's row, and its place there."""
-        places = [(stretch.row, place) for stretch in self._stretches for place in stretch.tokens]
-        return torch.tensor(places, device=self._device).T
-
-    def _plan(self, window: int | None) -> tuple[list[PartialAttention], list[PartialAttention]]:
-        """The keys are each prompt's, once, and then each row's."""
-        stretches, device = self._stretches, self._device
-        spans = _end_to_end([*self._prompts.values(), *(each.tokens.stop for each in stretches)])
-        of_slot = dict(zip(self._prompts, spans, strict=False))
-        prompts = [of_slot[stretch.slot] for stretch in stretches]
-        every = [*zip(self._queries, prompts, spans[len(of_slot) :], strict=True)]
-        if window and any(len(prompt) + len(own) > window for _, prompt, own in every):
-            pairs = ((queries, keys) for queries, *keys in every)
-            return sliding_window_parts(pairs, window, spans[-1].stop, device), []
+    def _cascade(self, window: int | None) -> CascadeAttention:
+        """The cascade over the gathered keys, which are each prefix once and then each suffix."""
+        chunks, device = self._chunks, self._device
+        spans = _end_to_end([*self._prefix_lengths.values(), *(c.span.stop for c in chunks)])
+        of_slot = dict(zip(self._prefix_lengths, spans, strict=False))
+        prefixes = [of_slot[chunk.prefix_slot] for chunk in chunks]
+        rows = [*zip(self._queries, prefixes, spans[len(of_slot) :], strict=True)]
+        if window and any(len(prefix) + len(suffix) > window for _, prefix, suffix in rows):
+            pairs = ((queries, keys) for queries, *keys in rows)
+            parts = sliding_window_parts(pairs, window, spans[-1].stop, device)
+            return CascadeAttention(parts, [], self._use_flash)
         shared = []
-        for prompt, group in groupby(every, lambda each: each[1]):
+        for prefix, group in groupby(rows, lambda row: row[1]):
             runs = [queries for queries, _, _ in group]
-            shared += [(range(runs[0].start, runs[-1].stop), [prompt])] if prompt else []
-        first = PartialAttention(
-            [(queries, [own]) for queries, _, own in every], device, causal=True
-        )
-        return [first], [PartialAttention(shared, device, causal=False)] if shared else []
+            shared += [(range(runs[0].start, runs[-1].stop), [prefix])] if prefix else []
+        unshared = [(queries, [suffix]) for queries, _, suffix in rows]
+        on_suffixes = [PartialAttention(unshared, device, causal=True)]
+        on_prefixes = [PartialAttention(shared, device, causal=False)] if shared else []
+        return CascadeAttention(on_suffixes, on_prefixes, self._use_flash)
 
     def scan(self, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
-        _, states = self._cache.states_of(next(self._scans), recurrence, self._device)
-        stretches, rows = self._scanned
-        output, states[rows] = stretches.scan(recurrence.step, states[rows], with_zero_row(inputs))
-        return output[stretches.tokens.argsort()]
+        _, states = self._cache.of_scan(next(self._scans), recurrence, self._device)
+        batch, slots = self._scan_batch
+        output, states[slots] = batch.scan(recurrence.step, states[slots], with_zero_row(inputs))
+        return output[batch.tokens.argsort()]
 
     @cached_property
-    def _scanned(self) -> tuple[ScanBatches, Tensor]:
-        rows = torch.tensor([stretch.row for stretch in self._stretches], device=self._device)
-        return ScanBatches(self._queries, self._device), rows
+    def _scan_batch(self) -> tuple[ScanBatches, Tensor]:
+        slots = torch.tensor([chunk.slot for chunk in self._chunks], device=self._device)
+        return ScanBatches(self._queries, self._device), slots
 
 
 def _end_to_end(lengths: Iterable[int]) -> list[range]:
@@ -221,30 +209,27 @@ def _end_to_end(lengths: Iterable[int]) -> list[range]:
 
 
 class DecodeStep:
-    """One new token for each of the first rows, attending to its prompt and to its own past.
+    """One new token in each row, attending to its prefix and its suffix. Row n has slot n.
 
     A step is hundreds of tiny operations, so whatever layers have in common is worked out once.
     """
 
     def __init__(
-        self,
-        cache: KVCache,
-        state: Tensor,
-        use_flash: bool,
-        extent: tuple[int, int, int] | None,
+        self, cache: KVCache, indices: Tensor, use_flash: bool, in_use: tuple[int, int, int] | None
     ) -> None:
-        """state: [4, rows]. `extent` is the prompt slots, prompt tokens and row tokens in use.
+        """indices: [4, rows], of prefix slots, group indices, prefix lengths and suffix lengths.
 
-        Without an extent the whole cache is read, so that the step's shapes never change.
-        An idle row, which only rounds a CUDA graph's batch up, has a negative seat.
+        `in_use` is the prefix slots, prefix tokens and suffix tokens that have to be read. Without
+        it the whole cache is read, so that shapes never change, as a CUDA graph requires. A row
+        that only pads such a graph's batch has a group index of −1.
         """
         self._cache, self._use_flash = cache, use_flash
-        self._slot, self._seat, self._prompt_length, self._length = state
-        self._row = torch.arange(state.shape[1], device=state.device)
+        self._prefix_slot, self._group_index, self._prefix_length, self._length = indices
+        self._slot = torch.arange(indices.shape[1], device=indices.device)
         shape = cache.shape
-        self._extent = extent or (shape.prompts, shape.prompt_tokens, shape.row_tokens)
+        self._in_use = in_use or (shape.prefix_slots, shape.prefix_tokens, shape.suffix_tokens)
         self._memo: dict[object, Any] = {}
-        self._scans, self._has_idle = count(), extent is None
+        self._scans, self._padded = count(), in_use is None
 
     def _once(self, method: Callable[..., T], *arguments: Hashable) -> T:
         key = (method.__name__, arguments)
@@ -254,110 +239,118 @@ class DecodeStep:
         return result
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        self._cache.allocate(layer, key, value)
-        prompts, rows = self._cache.prompts[layer.number], self._cache.rows[layer.number]
+        prefixes, suffixes = self._cache.of_layer(layer, key, value)
         heads = key.shape[1]
-        places = self._once(self._write_places, heads)
-        for store, new in zip(rows, (key, value), strict=True):
+        places = self._once(self._slot_mapping, heads)
+        for store, new in zip(suffixes, (key, value), strict=True):
             store.view(-1, new.shape[-1]).index_copy_(0, places, new.flatten(0, 1))
         # [rows × key heads, the query heads that share each, head_dim]
         folded = query.reshape(len(places), -1, query.shape[-1])
         kernel = self._flash if self._use_flash and flash.serves(layer, key, value) else self._plain
-        return kernel(layer, heads, folded, prompts, rows).view(*query.shape[:2], -1)
+        return kernel(layer, heads, folded, prefixes, suffixes).view(*query.shape[:2], -1)
 
     def scan(self, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
-        _, every = self._cache.states_of(next(self._scans), recurrence, self._row.device)
-        states, lengths = every[: len(self._row)], self._once(torch.ones_like, self._row)
+        _, of_suffixes = self._cache.of_scan(next(self._scans), recurrence, self._slot.device)
+        states, lengths = of_suffixes[: len(self._slot)], self._once(torch.ones_like, self._slot)
         output, after = recurrence.step(states, lengths, *(x[:, None] for x in inputs))
-        if self._has_idle:
-            after = after.where(self._seat.view(-1, *[1] * len(recurrence.shape)) >= 0, states)
+        if self._padded:
+            real = self._group_index.view(-1, *[1] * len(recurrence.shape)) >= 0
+            after = after.where(real, states)
         states.copy_(after)
         return output[:, 0]
 
-    def _blocks(self, slots: Tensor, heads: int) -> Tensor:
-        """[rows] → [rows, heads]: where each key head of a slot lies in a cache."""
-        return slots[:, None] * heads + torch.arange(heads, device=slots.device)
-
-    def _write_places(self, heads: int) -> Tensor:
-        starts: Tensor = self._blocks(self._row, heads) * self._cache.shape.row_tokens
+    def _slot_mapping(self, heads: int) -> Tensor:
+        """[rows × key heads]: where each new key goes among a layer's flattened suffixes."""
+        starts: Tensor = _head_indices(self._slot, heads) * self._cache.shape.suffix_tokens
         return starts.add(self._length[:, None]).flatten()
 
     def _visible(self, window: int | None) -> Sequence[tuple[Tensor, Tensor]]:
-        """Each row's [first, end) in its prompt's cache and in its own."""
+        """The [first, end) of the tokens that each row sees in its prefix, and in its suffix."""
         end = self._length + 1
-        total = self._prompt_length + end
+        total = self._prefix_length + end
         hidden = (total - window).clamp(min=0) if window else torch.zeros_like(end)
-        in_prompt = torch.minimum(hidden, self._prompt_length)
-        return (in_prompt, self._prompt_length), (hidden - in_prompt, end)
+        in_prefix = torch.minimum(hidden, self._prefix_length)
+        return (in_prefix, self._prefix_length), (hidden - in_prefix, end)
 
     def _flash(
-        self, layer: Layer, heads: int, query: Tensor, prompts: list[Tensor], rows: list[Tensor]
+        self, layer: Layer, heads: int, query: Tensor, prefixes: KeysValues, suffixes: KeysValues
     ) -> Tensor:
-        in_prompt, in_row = self._once(self._spans, layer.window, heads, query.shape[1])
-        shared, shared_mass = flash.attend_cached(layer, query, prompts, in_prompt)
-        own, own_mass = flash.attend_cached(layer, query, rows, in_row)
-        output = torch.lerp(own, shared, (shared_mass - own_mass).sigmoid().to(own.dtype))
+        """Attend to the prefix and to the suffix apart, and merge them by their log-sum-exp."""
+        in_prefix, in_suffix = self._once(self._spans, layer.window, heads, query.shape[1])
+        of_prefix, prefix_lse = flash.attend_cached(layer, query, prefixes, in_prefix)
+        of_suffix, suffix_lse = flash.attend_cached(layer, query, suffixes, in_suffix)
+        share = (prefix_lse - suffix_lse).sigmoid().to(of_suffix.dtype)
+        output = torch.lerp(of_suffix, of_prefix, share)
         if layer.sinks is None:
             return output
-        return _past_sinks(output, torch.logaddexp(shared_mass, own_mass), layer.sinks)
+        return _with_sinks(output, torch.logaddexp(prefix_lse, suffix_lse), layer.sinks)
 
     def _spans(self, window: int | None, heads: int, repeats: int) -> list[flash.Spans]:
         shape = self._cache.shape
-        caches = (self._slot, shape.prompt_tokens), (self._row, shape.row_tokens)
+        stores = (self._prefix_slot, shape.prefix_tokens), (self._slot, shape.suffix_tokens)
         return [
             flash.Spans.of(
-                (self._blocks(slots, heads) * capacity + first[:, None]).flatten(),
+                (_head_indices(slots, heads) * capacity + first[:, None]).flatten(),
                 (end - first)[:, None].expand(-1, heads).flatten(),
                 repeats,
             )
-            for (slots, capacity), (first, end) in zip(caches, self._visible(window), strict=True)
+            for (slots, capacity), (first, end) in zip(stores, self._visible(window), strict=True)
         ]
 
     def _plain(
-        self, layer: Layer, heads: int, query: Tensor, prompts: list[Tensor], rows: list[Tensor]
+        self, layer: Layer, heads: int, query: Tensor, prefixes: KeysValues, suffixes: KeysValues
     ) -> Tensor:
-        slots, prompt_tokens, row_tokens = self._extent
-        used = [x[: slots * heads, :prompt_tokens] for x in prompts]
-        used += [x[: len(query), :row_tokens] for x in rows]
-        if query.is_cpu and query.dtype == torch.bfloat16:  # or bmm copies them, and transposed
+        """Attend with explicit scores, and one softmax over the prefix and the suffix."""
+        prefix_slots, *lengths = self._in_use
+        used = [x[: prefix_slots * heads, : lengths[0]] for x in prefixes]
+        used += [x[: len(query), : lengths[1]] for x in suffixes]
+        if query.is_cpu and query.dtype == torch.bfloat16:  # or bmm makes a slower, transposed copy
             used = [x.contiguous() for x in used]
-        prompt_keys, prompt_values, row_keys, row_values = used
-        on_prompt = self._by_prompt(query, prompt_keys.mT, heads)
-        scores = torch.cat([on_prompt, torch.bmm(query, row_keys.mT)], dim=-1)
+        prefix_keys, prefix_values, keys, values = used
+        on_prefix = self._times_prefix(query, prefix_keys.mT, heads)
+        scores = torch.cat([on_prefix, torch.bmm(query, keys.mT)], dim=-1)
         scores = layer.cap(scores.float().mul_(layer.scale))
-        weights = scores.add_(self._once(self._bias, layer.window, heads)).softmax(-1)
-        shared, own = weights.to(query.dtype).split_with_sizes([prompt_tokens, row_tokens], -1)
-        output = self._by_prompt(shared, prompt_values, heads).add_(torch.bmm(own, row_values))
+        weights = scores.add_(self._once(self._mask, layer.window, heads)).softmax(-1)
+        on_prefix, on_suffix = weights.to(query.dtype).split_with_sizes(lengths, -1)
+        output = self._times_prefix(on_prefix, prefix_values, heads)
+        output.add_(torch.bmm(on_suffix, values))
         if layer.sinks is None:
             return output
-        return _past_sinks(output, scores.logsumexp(-1), layer.sinks)
+        return _with_sinks(output, scores.logsumexp(-1), layer.sinks)
 
-    def _by_prompt(self, per_row: Tensor, per_prompt: Tensor, heads: int) -> Tensor:
-        """Each row's matrix times its prompt's, with one read of a prompt for all its rows."""
-        occupants, seats = self._once(self._seating, heads)
-        grid = per_row.index_select(0, occupants).view(len(per_prompt), -1, per_row.shape[-1])
-        product = torch.bmm(grid, per_prompt).view(len(occupants), per_row.shape[1], -1)
-        return product.index_select(0, seats)
+    def _times_prefix(self, per_row: Tensor, per_prefix: Tensor, heads: int) -> Tensor:
+        """Each row's matrix times its prefix's. A group's rows are stacked, to read that once."""
+        to_grid, from_grid = self._once(self._group_grid, heads)
+        grid = per_row.index_select(0, to_grid).view(len(per_prefix), -1, per_row.shape[-1])
+        product = torch.bmm(grid, per_prefix).view(len(to_grid), per_row.shape[1], -1)
+        return product.index_select(0, from_grid)
 
-    def _seating(self, heads: int) -> tuple[Tensor, Tensor]:
-        """Who sits in each seat of a [slots, heads, seats] grid, and each (row, head)'s seat."""
-        size = self._extent[0] * heads * self._cache.shape.seats
-        seats = self._blocks(self._slot, heads) * self._cache.shape.seats + self._seat[:, None]
-        seats = seats.masked_fill(self._seat[:, None] < 0, size).flatten()
-        occupants = seats.new_zeros(size + 1)  # empty seats repeat the first row, harmlessly
-        occupants.scatter_(0, seats, torch.arange(len(seats), device=seats.device))
-        return occupants[:size], seats % size
+    def _group_grid(self, heads: int) -> tuple[Tensor, Tensor]:
+        """Indices that gather [rows × heads] into [prefix slots × heads × group size], and back."""
+        group_size, index = self._cache.shape.group_size, self._group_index[:, None]
+        size = self._in_use[0] * heads * group_size
+        cells = _head_indices(self._prefix_slot, heads) * group_size + index
+        cells = cells.masked_fill(index < 0, size).flatten()  # padding rows go to one spare cell
+        rows = cells.new_zeros(size + 1)  # empty cells repeat the first row, and are not read back
+        rows.scatter_(0, cells, torch.arange(len(cells), device=cells.device))
+        return rows[:size], cells % size
 
-    def _bias(self, window: int | None, heads: int) -> Tensor:
+    def _mask(self, window: int | None, heads: int) -> Tensor:
+        """What is added to the scores: 0 where a row sees a token, and −∞ elsewhere."""
         seen = []
-        for (first, end), tokens in zip(self._visible(window), self._extent[1:], strict=True):
+        for (first, end), tokens in zip(self._visible(window), self._in_use[1:], strict=True):
             places = torch.arange(tokens, device=first.device)
             seen.append((first[:, None] <= places) & (places < end[:, None]))
-        bias = torch.where(torch.cat(seen, -1), 0.0, -torch.inf)
-        return bias[:, None].expand(-1, heads, -1).flatten(0, 1)[:, None]
+        mask = torch.where(torch.cat(seen, -1), 0.0, -torch.inf)
+        return mask[:, None].expand(-1, heads, -1).flatten(0, 1)[:, None]
 
 
-def _past_sinks(output: Tensor, mass: Tensor, sinks: Tensor) -> Tensor:
-    """For a decode step, whose heads are folded into its rows."""
+def _head_indices(slots: Tensor, heads: int) -> Tensor:
+    """[rows] → [rows, heads]: where each key head of a slot lies along a store's first axis."""
+    return slots[:, None] * heads + torch.arange(heads, device=slots.device)
+
+
+def _with_sinks(output: Tensor, logsumexp: Tensor, sinks: Tensor) -> Tensor:
+    """Apply attention sinks to a decode step's output, whose heads are folded into its rows."""
     by_head = (-1, len(sinks))
-    return apply_sinks(output.view(*by_head, output.shape[-1]), mass.view(by_head), sinks)
+    return apply_sinks(output.view(*by_head, output.shape[-1]), logsumexp.view(by_head), sinks)

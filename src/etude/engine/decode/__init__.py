@@ -1,1 +1,1 @@
-"""The sampler."""
+"""Sampling: the interface that every sampler has, and the built-in one."""

@@ -12,28 +12,37 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from etude.engine.decode.draw import Sampling, draw
-from etude.engine.decode.request import Ending, Request
+from etude.engine.decode.draw import draw
+from etude.engine.decode.params import SamplingParams, StopCriteria
+from etude.engine.decode.request import Request
 from etude.engine.decode.session import Session
 from etude.engine.device.sizes import MAX_ROWS
 from etude.engine.model.forward import Model
+from etude.engine.overrides import override
 
 
-class PaddedDecoder(Session):
-    """Turns end a batch at a time, and each reads its episode afresh."""
+class PaddedSession(Session):
+    """Static batching: a step runs one batch to its end, and no cache lasts between turns."""
 
     def __init__(
-        self, model: Model, sampling: Sampling, ending: Ending, version: int, kv_budget: int
+        self,
+        model: Model,
+        sampling: SamplingParams,
+        stop: StopCriteria,
+        version: int,
+        kv_budget: int,
     ) -> None:
-        super().__init__(sampling, ending, version)
+        super().__init__(sampling, stop, version)
         self._model, self._kv_budget = model, kv_budget
-        self._queue: deque[Request] = deque()
+        self._waiting: deque[Request] = deque()
 
     def _work(self, new: list[Request], awaited: Collection[Future[Any]]) -> list[Request]:
-        self._queue = deque(sorted([*self._queue, *new], key=lambda request: len(request.prompt)))
-        batch = [self._queue.popleft()]
-        while self._queue and self._fits(batch, self._queue[0]):
-            batch.append(self._queue.popleft())
+        self._waiting = deque(
+            sorted([*self._waiting, *new], key=lambda request: len(request.prompt))
+        )
+        batch = [self._waiting.popleft()]
+        while self._waiting and self._fits(batch, self._waiting[0]):
+            batch.append(self._waiting.popleft())
         _generate(self._model, batch, self.sampling)
         return batch
 
@@ -49,7 +58,7 @@ class PaddedDecoder(Session):
         )
 
 
-def _generate(model: Model, requests: list[Request], sampling: Sampling) -> None:
+def _generate(model: Model, requests: list[Request], sampling: SamplingParams) -> None:
     head = replace(model.head, scale=1.0, softcap=None)  # `generate` gives finished logits
 
     def force_our_draw(_ids: Tensor, logits: Tensor) -> Tensor:
@@ -66,20 +75,20 @@ def _generate(model: Model, requests: list[Request], sampling: Sampling) -> None
     width = len(requests[-1].prompt)
     rows = [[0] * (width - len(r.prompt)) + [*r.prompt] for r in requests]
     mask = model.tensor([[0] * (width - len(r.prompt)) + [1] * len(r.prompt) for r in requests])
-    # `generate` fills in whatever is not set from the model's own defaults, so those are hidden.
-    own = model.module.generation_config
-    model.module.generation_config = GenerationConfig(
+    config = GenerationConfig(
         max_new_tokens=requests[0].limit, do_sample=False, pad_token_id=0, use_cache=True
     )
-    # On a GPU, transformers 5.17 would copy an expert for each token, at any number of rows.
-    model.module._optimize_model_for_decode = nullcontext
-    try:
-        with model.hardware.autocast(), model.padded_inputs(rows) as inputs:
-            model.module.generate(
-                **inputs,
-                attention_mask=mask,
-                logits_processor=[force_our_draw],
-                stopping_criteria=[done],
-            )
-    finally:
-        model.module.generation_config = own
+    with (
+        # Passed as an argument, its unset keys would be filled in from the model's defaults.
+        override(model.module, "generation_config", config),
+        # On a GPU, transformers 5.17 would copy an expert for each token, at any number of rows.
+        override(model.module, "_optimize_model_for_decode", nullcontext),
+        model.hardware.autocast(),
+        model.padded_inputs(rows) as inputs,
+    ):
+        model.module.generate(
+            **inputs,
+            attention_mask=mask,
+            logits_processor=[force_our_draw],
+            stopping_criteria=[done],
+        )

@@ -1,13 +1,13 @@
 """The interface of every sampler: a session, to which episodes are submitted a turn at a time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import AbstractContextManager
 from typing import Any
 
-from etude.engine.decode.draw import Sampling
-from etude.engine.decode.request import Complete, Ending, Request
+from etude.engine.decode.params import SamplingParams, StopCondition, StopCriteria
+from etude.engine.decode.request import Request
 from etude.episode import Episode
 from etude.system.signals import abandonable
 
@@ -15,8 +15,8 @@ from etude.system.signals import abandonable
 class Session(ABC):
     """Nothing here is a collective, so each rank takes as many turns as its episodes need."""
 
-    def __init__(self, sampling: Sampling, ending: Ending, version: int) -> None:
-        self.sampling, self._ending, self._version = sampling, ending, version
+    def __init__(self, sampling: SamplingParams, stop: StopCriteria, version: int) -> None:
+        self.sampling, self._stop, self._version = sampling, stop, version
         self._submitted: list[Request] = []
         self._unfinished = 0
 
@@ -26,20 +26,20 @@ class Session(ABC):
         return bool(self._submitted or self._unfinished)
 
     def submit(
-        self, episode: Episode, limit: int | None = None, complete: Complete | None = None
+        self, episode: Episode, limit: int | None = None, complete: StopCondition | None = None
     ) -> None:
         """Ask for the episode's next turn, of at most `limit` tokens, or until `complete`."""
-        request = Request(episode, self.sampling, self._ending, limit, complete)
+        request = Request(episode, self.sampling, self._stop, limit, complete)
         request.version = self._version
         self._submitted.append(request)
 
     def advance(self, awaited: Collection[Future[Any]] = ()) -> list[Episode]:
-        """Do a little work, and return the episodes whose turn has ended.
+        """Take one step, and return the episodes whose turn has ended.
 
-        Where there is nothing to do but wait, the wait also ends when one of `awaited` does.
+        A session that can only wait, as for a server, also returns when one of `awaited` is done.
         """
         submitted, self._submitted = self._submitted, []
-        ended = [request for request in submitted if request.done]  # which had no room for a token
+        ended = [request for request in submitted if request.done]  # with no room for a token
         new = [request for request in submitted if not request.done]
         self._unfinished += len(new)
         if self._unfinished:
@@ -55,25 +55,16 @@ class Session(ABC):
         """Take on the new requests, and return those, old or new, that are now done."""
 
     def release(self, episode: Episode) -> None:  # noqa: B027
-        """The episode will not be submitted again, so whatever was kept for it can go."""
+        """The episode will not be submitted again, so its cache can be freed."""
 
 
 class Sampler(ABC):
     @abstractmethod
-    def session(self, sampling: Sampling) -> AbstractContextManager[Session]:
-        """A collective, in which the sampler takes up the policy's weights."""
+    def session(self, sampling: SamplingParams) -> AbstractContextManager[Session]:
+        """Open a session on the policy's present weights. This is a collective."""
 
-    def expect(self, coming: Callable[[], list[Episode]], sampling: Sampling) -> None:  # noqa: B027
-        """A collective, in which the sampler may start on what the next step will submit."""
-
-    def extend(self, episodes: Sequence[Episode], sampling: Sampling) -> None:
-        """A session of one turn."""
-        with self.session(sampling) as session:
-            for episode in episodes:
-                session.submit(episode)
-            while session.busy:
-                for episode in session.advance():
-                    session.release(episode)
+    def expect(self, coming: Callable[[], list[Episode]], sampling: SamplingParams) -> None:  # noqa: B027
+        """Let the sampler start on the next training step's episodes. This is a collective."""
 
 
 def wait_for_any(futures: Collection[Future[Any]]) -> None:
