@@ -37,7 +37,7 @@ class Chat:
             raise InputError(f"{self._endpoint.prefix}extra_body cannot set '{name}'. Remove it.")
 
     def probe(self, body: Mapping[str, Any]) -> Reply:
-        """Settle the model's name and the fields that the server takes, with one request."""
+        """Find the model's name and the fields that the server takes, with one request."""
         listed = self._find_model()
         with self._endpoint.trial(str(self.model), listed):
             [reply] = self.map([body])
@@ -50,7 +50,7 @@ class Chat:
         return reply
 
     def _adapt(self, refusal: str) -> bool:
-        """Returns whether there was anything left to try."""
+        """Change a field that the server may have refused. Returns False if none is left."""
         if "max_completion_tokens" in refusal and "max_tokens" not in self._renamed:
             self._renamed["max_tokens"] = "max_completion_tokens"  # some know only one of them
         elif "seed" not in self._renamed:
@@ -74,8 +74,8 @@ class Chat:
 
     def map(self, bodies: Sequence[Mapping[str, Any]]) -> list[Reply | EndpointError]:
         """An error in the list has status 0 for a malformed reply, and HTTP's for a refusal."""
-        own = [{n: v for k, v in b.items() if (n := self._renamed.get(k, k))} for b in bodies]
-        sent = [{"model": self.model, **body, **self._extra} for body in own]
+        renamed = [{n: v for k, v in b.items() if (n := self._renamed.get(k, k))} for b in bodies]
+        sent = [{"model": self.model, **body, **self._extra} for body in renamed]
         found = self._endpoint.map(_PATH, sent)
         return [one if isinstance(one, EndpointError) else self._read(one) for one in found]
 

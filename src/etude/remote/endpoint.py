@@ -1,17 +1,18 @@
-"""An OpenAI-style HTTP server: concurrent requests, time-outs and bounded retries."""
+"""An OpenAI-style HTTP server: concurrent requests, with limits on their time and their size."""
 
 import asyncio
 import json
 import logging
 import os
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from email.utils import mktime_tz, parsedate_tz
-from typing import TYPE_CHECKING, Any, cast
-from urllib.parse import urlsplit
-
-import tenacity
+from itertools import count
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urljoin, urlsplit
 
 from etude.config.tables.endpoint import EndpointSettings
 from etude.errors import EndpointError, InputError, did_you_mean, first_line
@@ -23,44 +24,27 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+Body = Mapping[str, Any] | None  # of a POST, or None for a GET
+Parse = Callable[[bytes], Any]  # raises ValueError for a garbled reply, which is asked for again
+
+_INVALID = (400, 413, 422)  # this request is at fault, and others may succeed
 _WORTH_RETRYING = (408, 409, 425, 429)  # and every 5xx
 _FIRST_WAIT, _LONGEST_WAIT = 0.5, 30.0  # seconds
-_LONGEST_ASKED = 3600.0  # beyond it, as for a daily quota, a run had better save and stop
+_LONGEST_RETRY_AFTER = 3600.0  # beyond it, as for a daily quota, a run had better save and stop
 
 
-class _Transient(Exception):
+@dataclass(eq=False)
+class _TransientError(Exception):
     """A fault that may be gone at the next try."""
 
-    def __init__(self, problem: str, limited: bool = False, asked: float = 0.0) -> None:
-        super().__init__(problem)
-        self.limited, self.asked = limited, asked
-
-
-def _fault(state: tenacity.RetryCallState) -> _Transient:
-    return cast(_Transient, state.outcome and state.outcome.exception())
-
-
-def _seconds(retry_after: str) -> float:
-    """The header holds seconds or a date."""
-    with suppress(ValueError, OverflowError):
-        date = parsedate_tz(retry_after)
-        return max(0.0, mktime_tz(date) - time.time() if date else float(retry_after))
-    return 0.0
-
-
-def _wait(state: tenacity.RetryCallState) -> float:
-    usual = tenacity.wait_exponential(multiplier=_FIRST_WAIT, max=_LONGEST_WAIT)
-    return max(usual(state), _fault(state).asked)
-
-
-def _quoted(text: str) -> str:
-    """Some servers repeat the key that they refuse. It is hidden before the text is cut."""
-    return " ".join(hide(text[:20_000]).split())
+    problem: str
+    rate_limited: bool = False
+    retry_after: float = 0.0
 
 
 @contextmanager
 def at_the_start() -> Iterator[None]:
-    """With no run to save yet, a failing server is bad input."""
+    """Report a failing server as bad input, since there is no run to save yet."""
     try:
         yield
     except EndpointError as error:
@@ -88,133 +72,121 @@ class Endpoint:
         if not (self._secret.isascii() and self._secret.isprintable()):
             raise InputError(f"{settings.api_key_env} holds characters that no key has.")
         remember(self._secret)
-        self._open: tuple[EventLoop, httpx2.AsyncClient] | None = None
-        self._served, self._reached, self._told = 0, False, False
+        self._successes, self._reached, self._warned = 0, False, False
+        self._loop: EventLoop | None = None
 
-    def request(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
-        """The JSON reply to a POST or, with no body, a GET. `path` is relative to the url."""
-        [reply] = self.map(path, [body])
-        if isinstance(reply, EndpointError):
-            raise reply
-        return reply
+    def request(self, path: str, body: Body = None, parse: Parse = json.loads) -> Any:
+        """Wait for one reply. `path` is relative to the url."""
+        return self._connect().run(self._send(path, body, parse))
 
-    def map(self, path: str, bodies: Sequence[Mapping[str, Any] | None]) -> list[Any]:
-        """Each request's reply, or an EndpointError if the server refuses that one as invalid.
+    def submit(self, path: str, body: Body, parse: Parse) -> Future[Any]:
+        """Start one request. Closing the endpoint cancels it."""
+        return self._connect().start(self._send(path, body, parse))
 
-        Raises EndpointError if the server is dead, or lets none of them in.
+    def map(self, path: str, bodies: Sequence[Body]) -> list[Any]:
+        """Each request's JSON reply, or an EndpointError if the server finds that one invalid.
+
+        Any other failure is raised, and cancels the other requests.
         """
-        import httpx2
 
-        # Async, as only cancelling can end a request whose reply trickles in for ever.
-        loop, client = self._open = self._open or (
-            EventLoop(),
-            httpx2.AsyncClient(
-                headers={"Authorization": f"Bearer {self._secret}"} if self._secret else {},
-                timeout=None,
-                limits=httpx2.Limits(max_connections=None),
-            ),
-        )
-        url = str(httpx2.URL(f"{self.url}/").join(path))
+        async def send(body: Body) -> Any:
+            try:
+                return await self._send(path, body, json.loads)
+            except EndpointError as error:
+                if error.status not in _INVALID:
+                    raise
+                return error
 
         async def send_all() -> list[Any]:
-            slots = asyncio.Semaphore(self._settings.concurrency)
-
-            async def send(body: Mapping[str, Any] | None) -> Any:
-                async with slots:
-                    return await self._send(client, url, body)
-
             try:
-                async with asyncio.TaskGroup() as group:  # one failure cancels the rest
+                async with asyncio.TaskGroup() as group:
                     tasks = [group.create_task(send(body)) for body in bodies]
             except ExceptionGroup as failures:
                 raise failures.exceptions[0] from None
             return [task.result() for task in tasks]
 
-        return loop.run(send_all())
+        return self._connect().run(send_all())
 
-    async def _send(
-        self, client: "httpx2.AsyncClient", url: str, body: Mapping[str, Any] | None
-    ) -> Any:
-        retries, faults, served, since = self._settings.retries, 0, 0, 0.0
-
-        def spent(state: tenacity.RetryCallState) -> bool:
-            nonlocal faults, served, since
-            if (fault := _fault(state)).asked > _LONGEST_ASKED:
-                return True
-            if not fault.limited:
-                return (faults := faults + 1) > retries
-            # Requests compete for a quota, so one may lose for as long as others get through.
-            if served != self._served:
-                served, since = self._served, state.idle_for
-            waited = state.idle_for - since
-            return state.attempt_number > retries and waited >= retries * _LONGEST_WAIT
-
-        retrying = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception_type(_Transient),
-            wait=_wait,
-            stop=spent,
-            before_sleep=self._tell_of_long_wait,
-        )
-        try:
-            return await retrying(self._try, client, url, body)
-        except tenacity.RetryError as error:
-            count, fault = error.last_attempt.attempt_number, error.last_attempt.exception()
-            tries = f"{count} tries" if count > 1 else "1 try"
-            raise self.error(url, f"gave no usable reply in {tries}", str(fault)) from None
-
-    async def _try(
-        self, client: "httpx2.AsyncClient", url: str, body: Mapping[str, Any] | None
-    ) -> Any:
+    def _connect(self) -> EventLoop:
+        """The client is async, as only cancelling can end a reply that trickles in for ever."""
         import httpx2
 
-        own = self._settings
-        # In ASCII, as text may hold half of a surrogate pair, which UTF-8 cannot.
-        method, content = ("GET", None) if body is None else ("POST", json.dumps(body))
-        headers = {"Content-Type": "application/json"} if content else {}
-        try:
-            async with (
-                asyncio.timeout(own.timeout),
-                client.stream(method, url, content=content, headers=headers) as response,
-            ):
-                received = await self._received(url, response)
-        except TimeoutError:
-            raise _Transient(f"timed out after {own.timeout:g} s") from None
-        except httpx2.HTTPError as error:
-            raise _Transient(first_line(error)) from None
+        if not self._loop:
+            self._client = httpx2.AsyncClient(
+                headers={"Authorization": f"Bearer {self._secret}"} if self._secret else {},
+                timeout=None,
+                limits=httpx2.Limits(max_connections=None),
+            )
+            self._in_flight = asyncio.Semaphore(self._settings.concurrency)
+            self._loop = EventLoop()
+        return self._loop
+
+    async def _send(self, path: str, body: Body, parse: Parse) -> Any:
+        """Retry a fault `retries` times, and a rate limit until the server has long served none."""
+        url, retries = urljoin(f"{self.url}/", path), self._settings.retries
+        faults, successes, waited, backoff = 0, self._successes, 0.0, _FIRST_WAIT
+        async with self._in_flight:
+            for tries in count(1):
+                try:
+                    return await self._try(url, body, parse)
+                except _TransientError as error:
+                    fault = error
+                if successes != self._successes:  # another request got through
+                    successes, waited = self._successes, 0.0
+                if fault.rate_limited:
+                    exhausted = tries > retries and waited >= retries * _LONGEST_WAIT
+                else:
+                    exhausted = (faults := faults + 1) > retries
+                if exhausted or fault.retry_after > _LONGEST_RETRY_AFTER:
+                    what = f"gave no usable reply in {tries} {'tries' if tries > 1 else 'try'}"
+                    raise self.error(url, what, fault.problem)
+                wait, backoff = max(backoff, fault.retry_after), min(2 * backoff, _LONGEST_WAIT)
+                if (waited := waited + wait) > _LONGEST_WAIT and not self._warned:
+                    self._warned = True
+                    log.warning("Waiting to try %s again. (%s)", self.url, fault.problem)
+                await asyncio.sleep(wait)
+
+    async def _try(self, url: str, body: Body, parse: Parse) -> Any:
+        response, content = await self._fetch(url, body)
         self._reached, status = True, response.status_code
         if status == 200:
             with suppress(ValueError, RecursionError):
-                reply = self._parsed(url, received)
-                self._served += 1
+                reply = parse(content)
+                self._successes += 1
                 return reply
         what = "not JSON" if status == 200 else f"HTTP {status}"
-        problem = f"{what}: {_quoted(received.decode(errors='replace')):.200}"
-        if status in (400, 413, 422):
-            return self.error(url, "refused a request", problem, status)
+        problem = f"{what}: {_quoted(content.decode(errors='replace')):.200}"
+        if status in _INVALID:
+            raise self.error(url, "refused a request", problem, status)
         if 200 < status < 500 and status not in _WORTH_RETRYING:
-            advice = f"Check the url, and the key in {own.api_key_env}"
+            advice = f"Check the url, and the key in {self._settings.api_key_env}"
             raise self.error(url, f"refused. {advice}", problem, status)
-        if asked := _seconds(response.headers.get("Retry-After", "")):
-            problem = f"it asks for a wait of {asked:,.0f} s. {problem}"
-        raise _Transient(problem, status == 429, asked)
+        if retry_after := _seconds(response.headers.get("Retry-After", "")):
+            problem = f"it asks for a wait of {retry_after:,.0f} s. {problem}"
+        raise _TransientError(problem, status == 429, retry_after)
 
-    async def _received(self, url: str, response: "httpx2.Response") -> bytes:
-        """Its size is counted once it is decompressed."""
-        received = bytearray()
-        async for chunk in response.aiter_bytes():
-            received += chunk
-            if len(received) > self._megabytes * 1e6:
-                limit = f"the limit is {self._megabytes} MB. Check the url"
-                raise self.error(url, "sent a reply that is too large", limit)
-        return bytes(received)
+    async def _fetch(self, url: str, body: Body) -> tuple["httpx2.Response", bytes]:
+        import httpx2
 
-    def _parsed(self, url: str, content: bytes) -> Any:
-        return json.loads(content)
-
-    def _tell_of_long_wait(self, state: tenacity.RetryCallState) -> None:
-        if state.idle_for > _LONGEST_WAIT and not self._told:
-            self._told = True
-            log.warning("Waiting to try %s again. (%s)", self.url, _fault(state))
+        # In ASCII, as text may hold half of a surrogate pair, which UTF-8 cannot.
+        method, sent = ("GET", None) if body is None else ("POST", json.dumps(body))
+        headers = {"Content-Type": "application/json"} if sent else {}
+        content = bytearray()
+        try:
+            async with (
+                asyncio.timeout(self._settings.timeout),
+                self._client.stream(method, url, content=sent, headers=headers) as response,
+            ):
+                async for chunk in response.aiter_bytes():  # which are decompressed
+                    content += chunk
+                    if len(content) > self._megabytes * 1e6:
+                        limit = f"the limit is {self._megabytes} MB. Check the url"
+                        raise self.error(url, "sent a reply that is too large", limit)
+        except TimeoutError:
+            raise _TransientError(f"timed out after {self._settings.timeout:g} s") from None
+        except httpx2.HTTPError as error:
+            raise _TransientError(first_line(error)) from None
+        return response, bytes(content)
 
     def models(self) -> tuple[dict[str, Any] | None, str]:
         """The cards in /models by name, or None if it is no such list; and any refusal of it.
@@ -232,7 +204,7 @@ class Endpoint:
 
     @contextmanager
     def trial(self, model: str, listed: Collection[str]) -> Iterator[None]:
-        """Around a first request. Servers answer to aliases and deployments that they omit."""
+        """Wrap a first request, to explain its failure if the server does not list the model."""
         unlisted = listed and {model, f"{model}:latest", f"models/{model}"}.isdisjoint(listed)
         where, advice = f"{self.prefix}model: {self.url}", f"{did_you_mean(model, listed):.200}"
         try:
@@ -241,7 +213,7 @@ class Endpoint:
             if not unlisted:
                 raise
             raise InputError(f"{where} does not serve '{model}'. {advice}\n{error}") from error
-        if unlisted:  # and some give their one model for any name
+        if unlisted:  # it may be an alias, or the server may give its one model for any name
             log.warning("%s answers to '%s', but does not list it. %s", where, model, advice)
 
     def error(self, url: str, what: str, problem: str, status: int = 0) -> EndpointError:
@@ -249,7 +221,20 @@ class Endpoint:
         return EndpointError(f"{where} {what}. ({_quoted(problem):.250})", status)
 
     def close(self) -> None:
-        if self._open:
-            (loop, client), self._open = self._open, None
-            loop.run(client.aclose())
+        if loop := self._loop:
+            self._loop = None
+            loop.run(self._client.aclose())
             loop.close()
+
+
+def _seconds(retry_after: str) -> float:
+    """The header holds seconds or a date."""
+    with suppress(ValueError, OverflowError):
+        date = parsedate_tz(retry_after)
+        return max(0.0, mktime_tz(date) - time.time() if date else float(retry_after))
+    return 0.0
+
+
+def _quoted(text: str) -> str:
+    """Some servers repeat the key that they refuse, so it is hidden before the text is cut."""
+    return " ".join(hide(text[:20_000]).split())

@@ -1,7 +1,9 @@
 """What is asked of vLLM, and what episodes make of its replies, in process and from a server."""
 
 import sys
+from concurrent.futures import wait
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -184,8 +186,8 @@ def test_draws_are_keyed_and_the_padding_is_never_drawn(where, started):
     run.sample(tasks[1:])
     assert len({given["seed"] for given in engine.generated}) == 14
     for episode in episodes:
-        own = oracle.logits(module, episode)[:, : tiny.VOCABULARY].log_softmax(-1)
-        expected = own[range(len(own)), episode.completion_ids].tolist()
+        whole = oracle.logits(module, episode)[:, : tiny.VOCABULARY].log_softmax(-1)
+        expected = whole[range(len(whole)), episode.completion_ids].tolist()
         assert episode.sampled.logprobs == pytest.approx(expected, abs=1e-4)
         assert episode.sampled.entropy == pytest.approx(-sum(expected), abs=1e-3)
 
@@ -240,13 +242,12 @@ def test_ranks_that_share_an_engine_ask_for_all_and_keep_their_own(started, monk
     expected = [future.result() for future in backend.start(shares[3])]
     engine.generated.clear()
     with monkeypatch.context() as patch:
-        patch.setattr(backend, "_group", 2)
-        patch.setattr(local.ranks, "rank", lambda: 3)
-        patch.setattr(local.ranks, "gather", lambda _: shares)
+        patch.setattr(backend, "_tensor_parallel", 2)
+        patch.setattr(backend, "_mesh", mesh := SimpleNamespace(rank=3, gather=lambda _: shares))
         assert [future.result() for future in backend.start(shares[3])] == expected
         # With no turn left of its own, it runs the engine for as long as another rank has one.
         rounds = iter([[*shares[:3], ()], [shares[0], (), (), ()], [()] * 4])
-        patch.setattr(local.ranks, "gather", lambda _: next(rounds))
+        mesh.gather = lambda _: next(rounds)
         with backend.serving():
             pass
         assert next(rounds, None) is None
@@ -285,8 +286,9 @@ def test_closing_does_not_wait_for_a_batch_ahead(started):
     with engine.lock:  # so the server answers nothing
         sampler.expect(lambda: [Episode(task) for task in loop.run.peek(2)], Sampling(4))
         sampler._backend.close()
-        futures = [future for future, _ in sampler._ahead.values()]
-        assert [bool(f.cancelled() or f.exception(timeout=60)) for f in futures] == [True, True]
+        futures = [future for future, _ in sampler._prefetched.values()]
+        wait(futures, 60)
+        assert [bool(f.cancelled() or f.exception(timeout=0)) for f in futures] == [True, True]
 
 
 @pytest.mark.parametrize(
@@ -349,10 +351,10 @@ def test_a_game_is_played_turn_by_turn_on_the_present_weights(where, started):
             row = loop.step()
             assert (len(episodes), row["env/turns"]) == (4, 3)
             for episode in episodes:
-                own = torch.tensor(episode.trainable)
+                mask = torch.tensor(episode.trainable)
                 with torch.no_grad():
-                    expected = oracle.logprobs(weights, episode)[own]
-                found = torch.tensor(episode.sampled.logprobs)[own]
+                    expected = oracle.logprobs(weights, episode)[mask]
+                found = torch.tensor(episode.sampled.logprobs)[mask]
                 torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
             assert row["grad_norm"] > 0
     finally:

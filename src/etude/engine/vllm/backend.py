@@ -13,7 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from etude.config.tables import MAX_KEPT
-from etude.engine.decode.draw import Sampling
+from etude.engine.decode.params import SamplingParams
 from etude.engine.decode.request import Request
 
 Weights = Iterator[tuple[str, Tensor]]
@@ -25,15 +25,15 @@ _IMPOSSIBLE = -9999.0  # how a server writes −∞
 
 @dataclass(frozen=True)
 class VllmJob:
-    """One sample. Equal jobs are the same draw, but for the weights."""
+    """One sample to draw. On the same weights, equal jobs give the same sample."""
 
     prompt: tuple[int, ...]
     limit: int
     seed: int
-    sampling: Sampling
+    sampling: SamplingParams
 
     @classmethod
-    def of(cls, request: Request, sampling: Sampling) -> "VllmJob":
+    def of(cls, request: Request, sampling: SamplingParams) -> "VllmJob":
         episode = request.episode
         key = (*sampling.key(episode), len(episode.completion_ids))
         [bits] = np.random.SeedSequence(sampling.seed, spawn_key=key).generate_state(1, np.uint64)
@@ -56,20 +56,20 @@ class Completion:
 
 
 @dataclass(frozen=True)
-class Dialect:
-    """Puts a job in vLLM's words, and reads its reply."""
+class VllmFormat:
+    """Turns a job into vLLM's sampling parameters, and vLLM's reply into a completion."""
 
     stop_ids: Collection[int]
     vocabulary: int
-    rows: int  # of the head, which may be padded beyond the vocabulary
+    head_size: int  # which may be padded beyond the vocabulary
 
-    def _candidates(self, sampling: Sampling) -> int:
-        remembers = bool(sampling.remember and sampling.temperature)
-        return remembers * candidates(sampling.top_k, sampling.top_p, self.vocabulary)
+    def _candidates(self, sampling: SamplingParams) -> int:
+        if not (sampling.remember and sampling.temperature):
+            return 0
+        return candidates(sampling.top_k, sampling.top_p, self.vocabulary)
 
-    def parameters(self, job: VllmJob) -> dict[str, Any]:
-        """Keys that `SamplingParams` and the completions route share. None is left to a default
-        that a model's generation config could set."""
+    def sampling_params(self, job: VllmJob) -> dict[str, Any]:
+        """Every key is given, or the model's generation config could supply its default."""
         count = self._candidates(job.sampling)
         return {
             "max_tokens": job.limit,
@@ -83,7 +83,7 @@ class Dialect:
             "frequency_penalty": 0.0,
             "ignore_eos": True,
             "stop_token_ids": sorted(self.stop_ids),
-            "logit_bias": dict.fromkeys(range(self.vocabulary, self.rows), _BANNED) or None,
+            "logit_bias": dict.fromkeys(range(self.vocabulary, self.head_size), _BANNED) or None,
             "logprobs": count,
         }
 
@@ -101,32 +101,31 @@ class Dialect:
                 entropies.append(-sum(math.exp(p) * p for p in left.values()))
                 kept.append(array("i", left))
             else:
-                # Its expectation is the entropy, if the token was drawn and not chosen.
+                # −log p estimates the entropy, unless the token was taken greedily.
                 entropies.append(-top[token] if job.sampling.temperature else math.nan)
                 kept.append(())
         return Completion(tokens, logprobs, entropies, kept)
 
 
 class Backend(Protocol):
-    """Every rank calls each of these in step, except `start`."""
+    """vLLM in this process, or a server. Every method but `start` is a collective."""
 
-    shared: bool  # by all ranks, of which the first sends it the weights
+    shared: bool  # whether all ranks use one vLLM, to which rank 0 sends the weights
 
     def awake(self) -> AbstractContextManager[bool]:
-        """Around all other calls. Gives whether vLLM had to be woken."""
+        """Keep vLLM awake for the calls inside. It yields whether vLLM had been asleep."""
 
     def load_weights(self, weights: Weights, tag: str) -> None:
-        """Zero every weight, so that one that does not arrive is missed; then load these."""
+        """Zero every weight and load these, so that a missing one fails the check."""
 
     def load_adapter(self, folder: Path, tag: str) -> None:
-        """Sample through this adapter from now on, and no longer read the one before."""
+        """Replace the LoRA adapter that vLLM samples with."""
 
     def score(self, ids: Sequence[int]) -> list[float] | None:
-        """The log-prob of each id but the first, over the whole head; or None, if another rank
-        asks for all."""
+        """The log-prob of each id but the first. A server answers rank 0, and others get None."""
 
     def serving(self) -> AbstractContextManager[None]:
-        """Around waiting for jobs, of which each rank may start any number."""
+        """Inside this, each rank may start any number of jobs and wait for them."""
 
     def start(self, jobs: Sequence[VllmJob]) -> list[Future[Completion]]: ...
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from etude.config.tables import MAX_KEPT, VllmSettings
 from etude.engine.device.hardware import Hardware
 from etude.engine.load.source import Source
-from etude.engine.vllm.backend import Completion, Dialect, VllmJob, Weights
+from etude.engine.vllm.backend import Completion, VllmFormat, VllmJob, Weights
 from etude.errors import InputError, ScoringError, first_line
 
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the sizes that vLLM has kernels for
@@ -22,10 +22,10 @@ SLEEPS_ON = ("cuda",)
 
 
 def fixed_arguments(settings: VllmSettings, hardware: Hardware, adapter: int) -> dict[str, Any]:
-    """Those of `LLM` that `vllm.options` may not change. `adapter` is a rank, or 0."""
+    """The arguments of `LLM` that `vllm.options` may not set. `adapter` is LoRA's rank, or 0."""
     return {
         "model": None,
-        "load_format": "dummy",  # the trainer sends the real weights, so it has none to revert to
+        "load_format": "dummy",  # the trainer sends the real weights
         "dtype": str(hardware.dtype).removeprefix("torch."),
         "quantization": None,
         "generation_config": "vllm",
@@ -48,7 +48,7 @@ class LocalVllm:
     def __init__(
         self,
         settings: VllmSettings,
-        dialect: Dialect,
+        vllm_format: VllmFormat,
         source: Source,
         hardware: Hardware,
         adapter: int,
@@ -58,11 +58,11 @@ class LocalVllm:
         os.environ["VLLM_NO_USAGE_STATS"] = os.environ.get("VLLM_NO_USAGE_STATS") or "1"
         import vllm
 
-        self._dialect, self._group = dialect, settings.tensor_parallel
+        self._format, self._tensor_parallel = vllm_format, settings.tensor_parallel
         self._mesh = hardware.mesh
         self._adapter: Any = None
-        self._alone = not dist.is_initialized()
-        if self._alone:  # vLLM joins the group that it finds, and this one opens no port
+        self._made_group = not dist.is_initialized()
+        if self._made_group:  # vLLM joins the group that it finds, and this one opens no port
             os.environ.setdefault("RANK", "0")
             os.environ.setdefault("LOCAL_RANK", str(hardware.device.index or 0))
             dist.init_process_group(hardware.backend, store=dist.HashStore(), rank=0, world_size=1)
@@ -79,7 +79,7 @@ class LocalVllm:
         try:
             self._llm = vllm.LLM(**settings.options, **arguments)
         except Exception as error:  # vLLM has many kinds
-            if self._alone and dist.is_initialized():
+            if self._made_group and dist.is_initialized():
                 dist.destroy_process_group()
             raise InputError(
                 "vllm: the engine did not start. If it lacks memory, change vllm.memory or lower "
@@ -89,7 +89,7 @@ class LocalVllm:
     @contextmanager
     def awake(self) -> Iterator[bool]:
         if woken := self._asleep:
-            torch.cuda.empty_cache()  # what the update has freed, torch still holds
+            torch.cuda.empty_cache()  # torch still holds the memory that the update freed
             self._llm.wake_up()
             self._asleep = False
         yield woken
@@ -131,44 +131,46 @@ class LocalVllm:
 
     @contextmanager
     def serving(self) -> Iterator[None]:
-        """A rank that shares its engine runs it for the others until they are all done."""
+        """Under tensor parallelism, a rank that is done goes on running the others' jobs."""
         try:
             yield
         finally:
             none: Sequence[VllmJob] = ()
-            while self._group > 1 and any(everyone := self._mesh.gather(none)):
+            while self._tensor_parallel > 1 and any(everyone := self._mesh.gather(none)):
                 self._generate(everyone)
 
     def start(self, jobs: Sequence[VllmJob]) -> list[Future[Completion]]:
-        """They are done on return, as the engine has no thread of its own."""
+        """The futures are done on return, as the engine has no thread of its own."""
         if not jobs:
             return []
-        replies = self._generate(self._mesh.gather(jobs) if self._group > 1 else [jobs])
+        replies = self._generate(self._mesh.gather(jobs) if self._tensor_parallel > 1 else [jobs])
         futures: list[Future[Completion]] = [Future() for _ in jobs]
         for job, future, reply in zip(jobs, futures, replies, strict=False):
             [output] = reply.outputs
             tops = ({n: entry.logprob for n, entry in top.items()} for top in output.logprobs)
-            future.set_result(self._dialect.completion(job, output.token_ids, tops))
+            future.set_result(self._format.completion(job, output.token_ids, tops))
         return futures
 
     def _generate(self, everyone: Sequence[Sequence[VllmJob]]) -> Any:
-        """The replies, from this rank's on. An engine's ranks must give it the same requests."""
-        place = self._mesh.rank % self._group
-        shares = everyone[self._mesh.rank % len(everyone) - place :][: self._group]
-        requests = [(job.prompt, self._dialect.parameters(job)) for one in shares for job in one]
+        """Run the jobs of all ranks that share the engine. This rank's replies come first."""
+        place = self._mesh.rank % self._tensor_parallel
+        shares = everyone[self._mesh.rank % len(everyone) - place :][: self._tensor_parallel]
+        requests = [
+            (job.prompt, self._format.sampling_params(job)) for one in shares for job in one
+        ]
         return self._run(requests)[sum(map(len, shares[:place])) :] if requests else []
 
     def close(self) -> None:
         if self._asleep:  # memory cannot be freed while it is unmapped
             self._llm.wake_up()
-        with nullcontext() if self._alone else _default_group_spared():
+        with nullcontext() if self._made_group else _default_group_spared():
             self._llm.llm_engine.engine_core.shutdown()
         del self._llm
 
 
 @contextmanager
 def _default_group_spared() -> Iterator[None]:
-    """vLLM's shutdown, which dropping the engine also runs, ends the group that the ranks use."""
+    """Stop vLLM's shutdown from destroying the process group that the trainer's ranks use."""
     destroy = dist.destroy_process_group
     dist.destroy_process_group = lambda group=None: None if group is None else destroy(group)
     try:

@@ -1,4 +1,4 @@
-"""vLLM as the sampler. Some of its samples may have been made ahead, from older weights."""
+"""vLLM as the sampler. It may prefetch the next step's samples, from this step's weights."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from etude.engine.decode.draw import Sampling
-from etude.engine.decode.request import Ending, Request
+from etude.engine.decode.params import SamplingParams, StopCriteria
+from etude.engine.decode.request import Request
 from etude.engine.decode.session import Sampler, Session, wait_for_any
 from etude.engine.model.forward import Model
 from etude.engine.vllm.backend import Backend, Completion, VllmJob
@@ -19,19 +19,21 @@ from etude.system.signals import abandonable
 
 
 class Progress(Protocol):
+    """The run's present step, and that step's metrics."""
+
     step: int
     metrics: Metrics
 
 
 @dataclass
-class _Held:
-    """Weights that vLLM has held."""
+class _WeightVersion:
+    """One set of weights that was sent to vLLM."""
 
     version: int
     step: int  # the last at which they are known to have been the policy's
 
 
-Started = tuple[Future[Completion], _Held]
+Started = tuple[Future[Completion], _WeightVersion]
 
 
 class VllmSampler(Sampler):
@@ -40,61 +42,62 @@ class VllmSampler(Sampler):
         policy: Model,
         backend: Backend,
         sync: Sync,
-        ending: Ending,
-        staleness: int,
+        stop: StopCriteria,
+        max_staleness: int,
         progress: Progress,
     ) -> None:
         """A collective. The policy must be as the run first had it, with no checkpoint loaded."""
-        self._policy, self._backend, self._sync, self._ending = policy, backend, sync, ending
-        self._bound, self._progress, self._mesh = staleness, progress, policy.hardware.mesh
-        self._held = _Held(policy.version, 0)
-        self._ahead: dict[VllmJob, Started] = {}
-        self._settled = True
+        self._policy, self._backend, self._sync, self._stop = policy, backend, sync, stop
+        self._max_staleness, self._progress = max_staleness, progress
+        self._mesh = policy.hardware.mesh
+        self._weights = _WeightVersion(policy.version, 0)  # those that vLLM has
+        self._prefetched: dict[VllmJob, Started] = {}
+        self._prefetching = False
         with backend.awake():
             sync.send()
 
     @contextmanager
-    def session(self, sampling: Sampling) -> Iterator[Session]:
-        self._settle()
-        # Where samples were made ahead, the weights that made them also serve for the rest.
-        recent = not sampling.stream and self._ahead and self._age(self._held) <= self._bound
+    def session(self, sampling: SamplingParams) -> Iterator[Session]:
+        self._finish_prefetch()
+        # In training, the weights that drew the prefetched samples also draw the rest of the step.
+        fresh_enough = self._staleness(self._weights) <= self._max_staleness
+        keeps_weights = bool(self._prefetched) and fresh_enough and not sampling.stream
         with self._backend.awake() as woken:
-            if self._sync.version != self._policy.version and not any(
-                self._mesh.gather(bool(recent))
-            ):
-                self._send()
+            outdated = self._sync.version != self._policy.version
+            if outdated and not any(self._mesh.gather(keeps_weights)):
+                self._send_weights()
             elif woken:
                 self._sync.check()
             with self._mesh.together(), self._backend.serving():
-                yield _VllmSession(self, sampling, self._ending, self._held.version)
+                yield _VllmSession(self, sampling, self._stop, self._weights.version)
 
-    def expect(self, coming: Callable[[], list[Episode]], sampling: Sampling) -> None:
-        if not self._bound:
+    def expect(self, coming: Callable[[], list[Episode]], sampling: SamplingParams) -> None:
+        if not self._max_staleness:
             return
-        requests = [Request(episode, sampling, self._ending) for episode in coming()]
+        requests = [Request(episode, sampling, self._stop) for episode in coming()]
         jobs = [VllmJob.of(request, sampling) for request in requests if not request.done]
-        self._settle()
-        if self._sync.version is None or self._age(self._held) >= self._bound:
-            self._send()
-        self._ahead = dict(zip(jobs, self.start(jobs, steps_early=1), strict=True))
-        self._settled = False
+        self._finish_prefetch()
+        if self._sync.version is None or self._staleness(self._weights) >= self._max_staleness:
+            self._send_weights()
+        self._prefetched = dict(zip(jobs, self.start(jobs, steps_early=1), strict=True))
+        self._prefetching = True
 
     def start(self, jobs: Sequence[VllmJob], steps_early: int = 0) -> list[Started]:
-        """Those that were started ahead, and are still recent enough, are not started again."""
-        found = {job: self._ahead.pop(job) for job in jobs if job in self._ahead}
-        found = {
-            j: one for j, one in found.items() if self._age(one[1]) + steps_early <= self._bound
-        }
+        """Start the jobs, but for those that were prefetched and will not be too stale."""
+        allowed = self._max_staleness - steps_early
+        found = {job: self._prefetched.pop(job) for job in jobs if job in self._prefetched}
+        found = {job: one for job, one in found.items() if self._staleness(one[1]) <= allowed}
         missing = [*dict.fromkeys(job for job in jobs if job not in found)]
         for job, future in zip(missing, self._backend.start(missing), strict=True):
-            found[job] = future, self._held
+            found[job] = future, self._weights
         return [found[job] for job in jobs]
 
-    def accept(self, request: Request, started: Started, sampling: Sampling) -> None:
-        completion, held = started[0].result(), started[1]
-        request.version = held.version
+    def accept(self, request: Request, started: Started, sampling: SamplingParams) -> None:
+        """Append a finished job's tokens to its episode, up to where the turn ends."""
+        completion, weights = started[0].result(), started[1]
+        request.version = weights.version
         if not sampling.stream:
-            self._progress.metrics.add("sampling/staleness", self._age(held))
+            self._progress.metrics.add("sampling/staleness", self._staleness(weights))
         rows = completion.tokens, completion.logprobs, completion.entropies, completion.kept
         for token, logprob, entropy, kept in zip(*rows, strict=True):
             if token >= self._policy.head.vocabulary:
@@ -107,34 +110,33 @@ class VllmSampler(Sampler):
             "token. It was aborted, or vLLM has a length limit of its own."
         )
 
-    def _settle(self) -> None:
-        """Wait for every rank's samples, so that weights never change under one."""
-        if self._held.version == self._policy.version:
-            self._held.step = self._progress.step
-        if not self._settled:
-            self._settled = True
+    def _finish_prefetch(self) -> None:
+        """Wait for every rank's prefetched samples, so that weights never change during one."""
+        if self._weights.version == self._policy.version:  # a step with no update ages nothing
+            self._weights.step = self._progress.step
+        if self._prefetching:
+            self._prefetching = False
             with self._mesh.together(), self._backend.serving(), abandonable():
-                for future, _ in self._ahead.values():
+                for future, _ in self._prefetched.values():
                     future.result()
 
-    def _age(self, held: _Held) -> int:
-        return self._progress.step - held.step
+    def _staleness(self, weights: _WeightVersion) -> int:
+        return self._progress.step - weights.step
 
-    def _send(self) -> None:
-        run = self._progress
-        with run.metrics.timing("sync"):
-            difference = self._sync.send()
-        run.metrics.add("sampling/sync_difference", difference)
-        self._held = _Held(self._policy.version, run.step)
+    def _send_weights(self) -> None:
+        metrics = self._progress.metrics
+        with metrics.timing("sync"):
+            metrics.add("sampling/sync_difference", self._sync.send())
+        self._weights = _WeightVersion(self._policy.version, self._progress.step)
 
 
 class _VllmSession(Session):
     """Between turns, an episode's keys and values are in vLLM's prefix cache."""
 
     def __init__(
-        self, sampler: VllmSampler, sampling: Sampling, ending: Ending, version: int
+        self, sampler: VllmSampler, sampling: SamplingParams, stop: StopCriteria, version: int
     ) -> None:
-        super().__init__(sampling, ending, version)
+        super().__init__(sampling, stop, version)
         self._sampler = sampler
         self._running: dict[Request, Started] = {}
 

@@ -2,8 +2,8 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from etude.config.tables import VllmSettings
-from etude.engine.vllm.backend import Completion, Dialect, VllmJob, Weights
+from etude.engine.vllm.backend import Completion, VllmFormat, VllmJob, Weights
 from etude.errors import EndpointError, ScoringError, first_line
 from etude.remote.endpoint import Endpoint
 from etude.system.signals import abandonable
@@ -21,56 +21,41 @@ from etude.system.signals import abandonable
 _FILE_BYTES = 2 << 30  # of weights held in host memory at once
 
 
-class Routes(Endpoint):
-    _closed = False
+@contextmanager
+def expecting_vllm(endpoint: Endpoint) -> Iterator[None]:
+    """Report a reply that lacks the fields that are read inside as the server's fault."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        problem = f"does not answer as vLLM does. ({first_line(error)})"
+        raise EndpointError(f"vllm: {endpoint.url} {problem}") from error
 
-    async def _send(self, client: Any, url: str, body: Mapping[str, Any] | None) -> Any:
-        if self._closed:  # or a batch ahead that had yet to start would keep the process alive
-            raise EndpointError(f"vllm: the run on {self.url} has ended.")
-        return await super()._send(client, url, body)
 
-    def _parsed(self, url: str, content: bytes) -> Any:
-        """The adapter routes say that all went well in plain text."""
-        return {} if url.endswith("_lora_adapter") else json.loads(content)
-
-    def close(self) -> None:
-        """vLLM drops the requests whose connections close."""
-        self._closed = True
-        super().close()
-
-    @contextmanager
-    def reading(self) -> Iterator[None]:
-        try:
-            yield
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
-            problem = f"does not answer as vLLM does. ({first_line(error)})"
-            raise EndpointError(f"vllm: {self.url} {problem}") from error
-
-    def base_model(self) -> Any:
-        """Its card in the list of models, which has the adapters too."""
-        with self.reading():
-            return [card for card in self.request("models")["data"] if not card.get("parent")][0]  # noqa: RUF015
+def base_model(endpoint: Endpoint) -> Any:
+    """The model's card in the server's list, which has the adapters too."""
+    with expecting_vllm(endpoint):
+        return [card for card in endpoint.request("models")["data"] if not card.get("parent")][0]  # noqa: RUF015
 
 
 class VllmServer:
     shared = True
 
-    def __init__(self, settings: VllmSettings, dialect: Dialect, folder: Path, rank: int) -> None:
-        self._rank = rank
-        self._settings, self._dialect, self._folder = settings, dialect, folder
-        self._routes = Routes("vllm", settings)
+    def __init__(
+        self, settings: VllmSettings, vllm_format: VllmFormat, folder: Path, rank: int
+    ) -> None:
+        self._format, self._folder, self._rank = vllm_format, folder, rank
+        self._endpoint = Endpoint("vllm", settings)
         self._model = self._base = self._tag = ""
-        self._threads = ThreadPoolExecutor(settings.concurrency)
 
     def awake(self) -> AbstractContextManager[bool]:
         return nullcontext(False)
 
     def load_weights(self, weights: Weights, tag: str) -> None:
-        self._model = self._base = self._base or self._routes.base_model()["id"]
+        self._model = self._base = self._base or base_model(self._endpoint)["id"]
         self._tag = tag
         if self._rank:
             return
-        folder, post = self._folder / tag, self._routes.request
+        folder, post = self._folder / tag, self._endpoint.request
         try:
             _write(weights, folder)
             with self._updating(tag):
@@ -84,18 +69,18 @@ class VllmServer:
         self._model = self._tag = tag
         if self._rank:
             return
-        post = self._routes.request
+        post = self._endpoint.request  # the adapter routes answer in plain text
         with self._updating(tag):
             for card in post("models")["data"]:  # a killed run's too
                 if card.get("parent") and card["id"].startswith("etude-"):
-                    post("unload_lora_adapter", {"lora_name": card["id"]})
-            post("load_lora_adapter", {"lora_name": tag, "lora_path": str(folder)})
+                    post("unload_lora_adapter", {"lora_name": card["id"]}, bytes)
+            post("load_lora_adapter", {"lora_name": tag, "lora_path": str(folder)}, bytes)
 
     @contextmanager
     def _updating(self, tag: str) -> Iterator[None]:
-        post = self._routes.request
+        post = self._endpoint.request
         post("../pause?mode=abort", {})
-        with self._routes.reading():
+        with expecting_vllm(self._endpoint):
             try:
                 yield
             except EndpointError as error:
@@ -103,7 +88,7 @@ class VllmServer:
                 raise EndpointError(f"{error}\n{advice}", error.status) from error
             if not post("../reset_prefix_cache", {})["success"]:
                 raise EndpointError(
-                    f"vllm: {self._routes.url} could not reset its prefix cache, which holds the "
+                    f"vllm: {self._endpoint.url} could not reset its prefix cache, which holds the "
                     "old weights' work. Let nothing else use the server."
                 )
         post("../update_weight_version", {"new_version": tag})
@@ -114,43 +99,43 @@ class VllmServer:
             return None
         body = {"prompt": [*ids], "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
         with self.serving(), abandonable():
-            choice = self._complete(body)
-        with self._routes.reading():
-            pairs = zip(ids[1:], choice["prompt_logprobs"][1:], strict=True)
+            reply = self._endpoint.request("completions", {"model": self._model} | body)
+        with expecting_vllm(self._endpoint):
+            pairs = zip(ids[1:], reply["choices"][0]["prompt_logprobs"][1:], strict=True)
             return [float(entry[str(token)]["logprob"]) for token, entry in pairs]
 
     @contextmanager
     def serving(self) -> Iterator[None]:
-        """Retries bridge a restart, after which the server has its first weights again."""
+        """Check the weights afterwards, as retries could hide a restart that lost them."""
         yield
-        with abandonable(), self._routes.reading():
-            if (held := self._routes.request("../weight_info")["weight_version"]) != self._tag:
+        with abandonable(), expecting_vllm(self._endpoint):
+            if (held := self._endpoint.request("../weight_info")["weight_version"]) != self._tag:
                 raise EndpointError(
-                    f"vllm: {self._routes.url} holds the weights '{held}', not '{self._tag}'. It "
+                    f"vllm: {self._endpoint.url} holds the weights '{held}', not '{self._tag}'. It "
                     "has restarted, or another run uses it."
                 )
 
     def start(self, jobs: Sequence[VllmJob]) -> list[Future[Completion]]:
-        return [self._threads.submit(self._generate, job) for job in jobs]
+        return [*map(self._submit, jobs)]
 
-    def _generate(self, job: VllmJob) -> Completion:
+    def _submit(self, job: VllmJob) -> Future[Completion]:
+        def parse(content: bytes) -> Completion:
+            reply = json.loads(content)
+            with expecting_vllm(self._endpoint):
+                choice = reply["choices"][0]
+                tops = (
+                    {int(name.removeprefix("token_id:")): value for name, value in top.items()}
+                    for top in choice["logprobs"]["top_logprobs"]
+                )
+                return self._format.completion(job, choice["token_ids"], tops)
+
+        body = {"model": self._model, "prompt": job.prompt, **self._format.sampling_params(job)}
         as_ids = {"return_token_ids": True, "return_tokens_as_token_ids": True}
-        choice = self._complete({"prompt": job.prompt, **self._dialect.parameters(job), **as_ids})
-        with self._routes.reading():
-            tops = (
-                {int(name.removeprefix("token_id:")): value for name, value in top.items()}
-                for top in choice["logprobs"]["top_logprobs"]
-            )
-            return self._dialect.completion(job, choice["token_ids"], tops)
-
-    def _complete(self, body: dict[str, Any]) -> Any:
-        reply = self._routes.request("completions", {"model": self._model} | body)
-        with self._routes.reading():
-            return reply["choices"][0]
+        return self._endpoint.submit("completions", body | as_ids, parse)
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
-        self._routes.close()
+        """vLLM drops the requests whose connections close."""
+        self._endpoint.close()
 
 
 def _write(weights: Weights, folder: Path) -> None:

@@ -13,18 +13,18 @@ import torch
 
 from etude.config.tables import Settings
 from etude.config.unused import no_effect
-from etude.engine.decode.request import Ending
+from etude.engine.decode.params import StopCriteria
 from etude.engine.device.hardware import Hardware
 from etude.engine.device.memory import ModelSize
 from etude.engine.load.policy import Policy
 from etude.engine.load.source import Source
-from etude.engine.vllm.backend import MAX_PADDING, Backend, Dialect, candidates
+from etude.engine.vllm.backend import MAX_PADDING, Backend, VllmFormat, candidates
 from etude.engine.vllm.local import LORA_RANKS, SLEEPS_ON, LocalVllm, fixed_arguments
 from etude.engine.vllm.sampler import Progress, VllmSampler
-from etude.engine.vllm.server import Routes, VllmServer
+from etude.engine.vllm.server import VllmServer, base_model, expecting_vllm
 from etude.engine.vllm.sync import Sync
 from etude.errors import EndpointError, InputError, did_you_mean
-from etude.remote.endpoint import at_the_start
+from etude.remote.endpoint import Endpoint, at_the_start
 from etude.system.files import user_path
 
 _TEMPERATURES = 0.01, 2.0  # vLLM raises a lower one unasked, and refuses a higher one
@@ -33,55 +33,56 @@ _SMALLER_CACHE = "sliding_window", "attention_chunk_size", "kv_lora_rank"  # in 
 
 
 class VllmSetup(ExitStack):
-    """As a context, it closes what it starts."""
+    """Checks the settings, and later starts the sampler. Leaving the context stops vLLM."""
 
     def __init__(
         self, settings: Settings, source: Source, hardware: Hardware, processes: int,
         starts: bool = True,
     ) -> None:  # fmt: skip
-        """Unless it `starts`, the run is only planned, which takes no vLLM."""
+        """`starts` is false for a run that is only planned, which needs no vLLM installed."""
         super().__init__()
         self.warnings: list[str] = []
         self._settings, self._source, self._hardware = settings, source, hardware
-        self._own = own = settings.vllm
+        self._vllm = vllm = settings.vllm
         # vLLM adds an adapter's term to an output that it has rounded, so in bf16 it may vanish.
-        merges = hardware.dtype != torch.float32 if own.merge_lora is None else own.merge_lora
+        merges = hardware.dtype != torch.float32 if vllm.merge_lora is None else vllm.merge_lora
         self._adapter = 0 if merges else settings.lora.rank
-        self._rows = int(source.config.get_text_config().vocab_size)
+        self._head_size = int(source.config.get_text_config().vocab_size)
         # On a CPU, vLLM goes on using a packed copy of a tied head after a reload.
         self._tied = bool(getattr(source.config, "tie_word_embeddings", False))
         self._untied = self._tied and hardware.device.type == "cpu"
         self._check_sampling()
-        length = self._check_server() if own.url else self._check_local(processes, starts)
+        length = self._check_server() if vllm.url else self._check_local(processes, starts)
         self.context = min(filter(None, (length, source.context)), default=None)
         if self._share and hardware.device.type == "cuda":
             self._check_memory()
 
     @property
     def _share(self) -> int:
-        return 0 if self._own.url else int(self._own.memory * self._hardware.total_memory())
+        """The bytes of the trainer's device that vLLM takes."""
+        return 0 if self._vllm.url else int(self._vllm.memory * self._hardware.total_memory())
 
     @property
     def sleeping(self) -> int:
         """The bytes of the trainer's device that vLLM gives back for an update."""
-        return self._share * (self._own.sleep and self._hardware.device.type in SLEEPS_ON)
+        return self._share * (self._vllm.sleep and self._hardware.device.type in SLEEPS_ON)
 
     @property
     def resident(self) -> int:
-        """Those that it keeps."""
+        """The bytes of the trainer's device that vLLM keeps during an update."""
         return self._share - self.sleeping
 
     def _check_memory(self) -> None:
         """vLLM starts only with room for the weights and for one sequence of its full length."""
-        own, size = self._own, ModelSize.of(self._source.skeleton())
+        vllm, size = self._vllm, ModelSize.of(self._source.skeleton())
         config, each = self._source.config.get_text_config(), self._hardware.dtype.itemsize
-        weights = each * size.parameters / own.tensor_parallel
-        weights -= own.options.get("cpu_offload_gb", 0) * 2**30
+        weights = each * size.parameters / vllm.tensor_parallel
+        weights -= vllm.options.get("cpu_offload_gb", 0) * 2**30
         # A cache that may be smaller than a plain one is left for vLLM to judge.
         smaller = any(getattr(config, name, None) for name in _SMALLER_CACHE)
-        smaller |= any(key.startswith("kv_cache") for key in own.options)
+        smaller |= any(key.startswith("kv_cache") for key in vllm.options)
         tokens = 0 if smaller else self.context or 0
-        cache = each * size.cached * tokens / own.tensor_parallel
+        cache = each * size.cached * tokens / vllm.tensor_parallel
         if weights + cache <= self._share:
             return
         share = math.ceil(20 * (weights + cache) / self._hardware.total_memory() + 1) / 20
@@ -91,7 +92,7 @@ class VllmSetup(ExitStack):
             "raise vllm.tensor_parallel": True,
         }
         raise InputError(
-            f"vllm.memory={own.memory:g} gives vLLM {self._share / 1e9:.1f} GB of each GPU, but "
+            f"vllm.memory={vllm.memory:g} gives vLLM {self._share / 1e9:.1f} GB of each GPU, but "
             f"its weights take {weights / 1e9:.1f} GB"
             + f", and one sequence of {tokens:,} tokens {cache / 1e9:.1f} GB more" * bool(tokens)
             + f". Either {', '.join(filter(ways.get, ways))}, or name a server with vllm.url."
@@ -103,7 +104,7 @@ class VllmSetup(ExitStack):
             value = getattr(self._settings, table).temperature
             if value and not lowest <= value <= highest:
                 raise InputError(f"{table}.temperature: vLLM takes {lowest} to {highest:g}.")
-        if (padding := self._rows - self._source.vocabulary) > MAX_PADDING:
+        if (padding := self._head_size - self._source.vocabulary) > MAX_PADDING:
             raise InputError(
                 f"sample.engine: the model's head has {padding:,} rows that are no token, and vLLM "
                 f"can rule out only {MAX_PADDING:,}. Use sample.engine=builtin."
@@ -112,7 +113,7 @@ class VllmSetup(ExitStack):
             raise InputError(f"vLLM's adapters end at rank {LORA_RANKS[-1]}. Set vllm.merge_lora.")
 
     def _check_local(self, processes: int, starts: bool) -> int | None:
-        own = self._own
+        vllm = self._vllm
         if not (installed := importlib.util.find_spec("vllm")):
             self.warnings.append(
                 "sample.engine is 'vllm', but vLLM is not installed. In a clone of etude, run "
@@ -120,39 +121,41 @@ class VllmSetup(ExitStack):
             )
             if starts:
                 raise InputError(*self.warnings)
-        if processes % own.tensor_parallel:
+        if processes % vllm.tensor_parallel:
             raise InputError(
-                f"vllm.tensor_parallel={own.tensor_parallel} must divide the number of processes, "
+                f"vllm.tensor_parallel={vllm.tensor_parallel} must divide the number of processes, "
                 f"{processes}. Start more with --nproc."
             )
-        if "sleep" in own.model_fields_set and self._hardware.device.type not in SLEEPS_ON:
+        if "sleep" in vllm.model_fields_set and self._hardware.device.type not in SLEEPS_ON:
             raise no_effect("vllm.sleep", "it needs a GPU")
-        for key in own.options.keys() & fixed_arguments(own, self._hardware, self._adapter).keys():
+        for key in (
+            vllm.options.keys() & fixed_arguments(vllm, self._hardware, self._adapter).keys()
+        ):
             raise InputError(f"vllm.options.{key} is set by etude. Remove it.")
-        if own.options and installed:
+        if vllm.options and installed:
             from vllm import EngineArgs
 
             known = [field.name for field in fields(EngineArgs)]
-            for key in own.options.keys() - known:
+            for key in vllm.options.keys() - known:
                 near = did_you_mean(key, known, "vllm.options.")
                 hint = near if near.endswith("?") else "See `vllm serve --help=all`."
                 raise InputError(f"vllm.options.{key} is no engine argument of vLLM. {hint}")
-        if not isinstance(own.options.get("cpu_offload_gb", 0), int | float):
+        if not isinstance(vllm.options.get("cpu_offload_gb", 0), int | float):
             raise InputError("vllm.options.cpu_offload_gb is a number, such as 10.")
-        length = own.options.get("max_model_len")
+        length = vllm.options.get("max_model_len")
         if length is not None and not (type(length) is int and length > 1):
             raise InputError("vllm.options.max_model_len is a number of tokens, such as 8192.")
         return length
 
     def _check_server(self) -> int:
         # A server that is up answers these at once.
-        quick = self._own.model_copy(update={"timeout": min(self._own.timeout, 60)})
-        with closing(Routes("vllm", quick)) as routes, at_the_start(), routes.reading():
-            card = routes.base_model()
-            faults = self._faults(_description(routes))
+        quick = self._vllm.model_copy(update={"timeout": min(self._vllm.timeout, 60)})
+        with closing(Endpoint("vllm", quick)) as server, at_the_start(), expecting_vllm(server):
+            card = base_model(server)
+            faults = self._faults(_description(server))
             length = int(card["max_model_len"])
         if faults:
-            raise InputError(f"vllm: start {routes.url} again with " + ", and ".join(faults) + ".")
+            raise InputError(f"vllm: start {server.url} again with " + ", and ".join(faults) + ".")
         return length
 
     def _faults(self, described: Any) -> list[str]:
@@ -188,41 +191,41 @@ class VllmSetup(ExitStack):
             needs[f"{variable}=1"] = described["vllm_env"].get(variable)
         return [need for need, met in needs.items() if not met]
 
-    def start(self, policy: Policy, ending: Ending, progress: Progress) -> VllmSampler:
-        own, source, hardware = self._own, self._source, self._hardware
-        dialect = Dialect(ending.stop_ids, source.vocabulary, self._rows)
+    def start(self, policy: Policy, stop: StopCriteria, progress: Progress) -> VllmSampler:
+        vllm, source, hardware = self._vllm, self._source, self._hardware
+        vllm_format = VllmFormat(stop.stop_ids, source.vocabulary, self._head_size)
         backend: Backend
-        if own.url:
-            # A folder of this run's own, since it is emptied.
+        if vllm.url:
+            # The name is this run's alone, since the folder is emptied.
             out = user_path(self._settings.out).resolve()
             name = f".vllm-{hashlib.blake2b(bytes(out), digest_size=4).hexdigest()}"
-            folder = user_path(own.folder or out).resolve() / name
-            backend = VllmServer(own, dialect, folder, hardware.mesh.rank)
+            folder = user_path(vllm.folder or out).resolve() / name
+            backend = VllmServer(vllm, vllm_format, folder, hardware.mesh.rank)
         else:
             folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="etude-vllm-")))
             backend = LocalVllm(
-                own, dialect, source, hardware, self._adapter, folder / "config", self._untied
+                vllm, vllm_format, source, hardware, self._adapter, folder / "config", self._untied
             )
             folder /= "adapters"
-        tolerance = own.tolerance or (0.01 if hardware.dtype == torch.float32 else 0.1)
+        tolerance = vllm.tolerance or (0.01 if hardware.dtype == torch.float32 else 0.1)
         sync = Sync(
             policy, source, backend, folder, adapter=bool(self._adapter),
             untied=self._untied, tolerance=tolerance, context=self.context,
         )  # fmt: skip
         self.callback(sync.clear)
         self.callback(backend.close)
-        staleness = own.staleness if own.ahead else 0
-        ending = replace(ending, context=self.context)
-        return VllmSampler(policy, backend, sync, ending, staleness, progress)
+        staleness = vllm.staleness if vllm.ahead else 0
+        stop = replace(stop, context=self.context)
+        return VllmSampler(policy, backend, sync, stop, staleness, progress)
 
 
-def _description(routes: Routes) -> Any:
+def _description(server: Endpoint) -> Any:
     try:
-        return routes.request("../server_info?config_format=json")
+        return server.request("../server_info?config_format=json")
     except EndpointError as error:
         if error.status != 404:
             raise
         raise InputError(
-            f"vllm: {routes.url} has no routes for weights. Start it with VLLM_SERVER_DEV_MODE=1 "
+            f"vllm: {server.url} has no routes for weights. Start it with VLLM_SERVER_DEV_MODE=1 "
             "VLLM_NO_USAGE_STATS=1, on a port that only you can reach."
         ) from error

@@ -26,13 +26,14 @@ _PROBE = (
     "    return 12 * minutes\n"
 )
 _PROBE_TOKENS = 96
-_MOVED = 1e-5  # nats a token; less may be fp32's rounding
-_ROUNDINGS = 3  # times the two sides' difference; less may be bf16's
-_STILL = 0.02  # of the trainer's movement
+# The trainer's log-probs have moved if they have by more than both of these:
+_MOVED = 1e-5  # nats a token, which covers fp32's rounding
+_ROUNDINGS = 3  # times the two sides' difference, which covers bf16's
+_STILL = 0.02  # vLLM has not moved if it has by less than this share of the trainer's movement
 
 
 @dataclass(frozen=True)
-class _Reading:
+class _ProbeScores:
     """Both sides' log-probs of the probe, for one version of the weights."""
 
     version: int
@@ -63,13 +64,13 @@ class Sync:
         self._mesh, self._skeleton = policy.hardware.mesh, source.skeleton()
         self._aliases: dict[str, str] = self._skeleton.all_tied_weights_keys if untied else {}
         self._writes = not (backend.shared and self._mesh.rank)
-        self.clear()  # of what a killed run left
+        self.clear()  # a killed run may have left files
         self._name, self._sent = f"etude-{self._mesh.broadcast(secrets.token_hex(4))}", 0
         self._probe = source.tokenizer.encode(_PROBE)[: min(_PROBE_TOKENS, (context or 1000) - 1)]
-        self._readings: list[_Reading] = []  # the first, and the last at which vLLM's changed
+        self._history: list[_ProbeScores] = []  # the first, and the last at which vLLM's changed
 
     def send(self) -> float:
-        """A collective. Returns what `check` does."""
+        """Send the policy's weights and `check` them. This is a collective."""
         policy, tag = self._policy, f"{self._name}-{self._sent}"
         self.version = None
         with self._mesh.together():
@@ -92,9 +93,9 @@ class Sync:
         from transformers.core_model_loading import revert_weight_conversion
 
         for name, weight in weights:
-            names = [name, *(alias for alias, own in self._aliases.items() if own == name)]
-            narrows = is_cast(self._skeleton, name, weight)
-            dtype = self._policy.hardware.dtype if narrows else weight.dtype
+            names = [name, *(alias for alias, target in self._aliases.items() if target == name)]
+            is_rounded = is_cast(self._skeleton, name, weight)
+            dtype = self._policy.hardware.dtype if is_rounded else weight.dtype
             rounded = dict.fromkeys(names, cast(weight, dtype))
             yield from revert_weight_conversion(self._skeleton, rounded).items()
 
@@ -107,7 +108,7 @@ class Sync:
         self._backend.load_adapter(folder, tag)
 
     def check(self) -> float:
-        """A collective. The mean difference between the two sides' log-probs, if it is sound.
+        """Return the two sides' mean difference in log-probs, or raise. This is a collective.
 
         One update moves log-probs less than the two sides' kernels differ, so agreement alone
         would pass old weights. But vLLM repeats its own rounding: where the trainer's log-probs
@@ -116,16 +117,16 @@ class Sync:
         trainer, difference = self._score(), 0.0
         with self._mesh.together():
             if (scored := self._backend.score(self._probe)) is not None:
-                reading = _Reading(self._policy.version, trainer, torch.tensor(scored))
-                difference = self._judge(reading)
+                scores = _ProbeScores(self._policy.version, trainer, torch.tensor(scored))
+                difference = self._compare(scores)
         return self._mesh.broadcast(difference)
 
-    def _judge(self, now: _Reading) -> float:
+    def _compare(self, now: _ProbeScores) -> float:
         failed = f"vllm: the weights of update {now.version} failed to sync"
         difference, still = _distance(now.trainer, now.sampler), False
         if not now.trainer.isfinite().all():
             return 0.0  # the policy has diverged, which sampling will say
-        for then in self._readings:
+        for then in self._history:
             moved = _distance(now.trainer, then.trainer)
             still = _distance(now.sampler, then.sampler) <= _STILL * moved
             # In bf16, an update that is lost in vLLM's rounding can still change the trainer's.
@@ -143,7 +144,7 @@ class Sync:
                 "just above the tolerance may be bf16's rounding; if so, raise it."
             )
         if not still:
-            self._readings[1:] = [now]
+            self._history[1:] = [now]
         return difference
 
     def _score(self) -> Tensor:

@@ -114,11 +114,11 @@ class JudgeReward(Reward):
             rivals = [other for other in group if other is not episode]
             return _win_rate([duel(episode, other) for other in rivals])
 
-        def duel(own: Episode, other: Episode) -> Score:
-            if (own, other) not in verdicts:  # they are the same, or one has no answer
-                lead = bool(texts[own]) - bool(texts[other])
-                return Score(0.5 + lead / 2, "" if texts[own] else _NO_ANSWER)
-            first, second = verdicts[own, other], verdicts[other, own]
+        def duel(episode: Episode, other: Episode) -> Score:
+            if (episode, other) not in verdicts:  # they are the same, or one has no answer
+                lead = bool(texts[episode]) - bool(texts[other])
+                return Score(0.5 + lead / 2, "" if texts[episode] else _NO_ANSWER)
+            first, second = verdicts[episode, other], verdicts[other, episode]
             if first.value is None or second.value is None:  # one order alone would be biased
                 return first if first.crashed else second
             feedback = f"Compared with another reply, this one being A: {first.feedback}"
@@ -132,21 +132,21 @@ class JudgeReward(Reward):
         bodies = [self._request(asked, seed) for asked in questions for seed in range(count)]
         verdicts = map(self._read, self._chat.map(bodies))
         for asked in questions:
-            own = [*islice(verdicts, count)]
-            read = [(v.value, v.feedback) for v in own if v.value is not None]
+            given = [*islice(verdicts, count)]
+            read = [(v.value, v.feedback) for v in given if v.value is not None]
             call.metrics.add(f"rewards/{call.name}/unreadable", count - len(read), count)
-            answers[asked] = own[0]
+            answers[asked] = given[0]
             if read:
                 mean = fmean(value for value, _ in read)
                 answers[asked] = Score(mean, min((abs(v - mean), why) for v, why in read)[1])
         return answers
 
     def _request(self, asked: str, seed: int) -> dict[str, Any]:
-        own = self._settings
+        settings, default = self._settings, float(self._settings.verdicts > 1)
         return {
             "messages": [{"role": "user", "content": asked}],
-            "max_tokens": own.max_new_tokens,
-            "temperature": float(own.verdicts > 1) if own.temperature is None else own.temperature,
+            "max_tokens": settings.max_new_tokens,
+            "temperature": default if settings.temperature is None else settings.temperature,
             "seed": seed,
         }
 
