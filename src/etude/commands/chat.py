@@ -8,7 +8,6 @@ from contextlib import closing, suppress
 from dataclasses import replace
 
 from etude.config.chatting import ChatSettings
-from etude.engine.decode.draw import Sampling
 from etude.engine.decode.sampler import BuiltinSampler
 from etude.engine.device.hardware import Hardware
 from etude.engine.load.classifier import stored_head
@@ -16,6 +15,7 @@ from etude.engine.load.progress import no_progress_bars_for_weights
 from etude.episode import Episode, Message, Task
 from etude.errors import InputError, ScoringError
 from etude.hiding import printable
+from etude.rollout_worker import RolloutWorker, sampling_of
 from etude.rollouts.choose import rollout_of
 from etude.rollouts.runner import EpisodeRunner
 from etude.runs.display import Display
@@ -38,15 +38,17 @@ def chat(settings: ChatSettings) -> None:
             sampler = policy.load_sampler(Hardware.choose(settings.device, settings.precision), 0)
         for note in (*settings.notes, *policy.notes(), _HELP):
             display.say(note)
-        talk = _Talk(settings, sampler, EpisodeRunner(sampler, policy.template, rollout))
+        conversation = _Conversation(
+            settings, sampler, EpisodeRunner(sampler, policy.template, rollout)
+        )
         for line in _typed():
             if line == "/new":
-                talk.messages.clear()
+                conversation.messages.clear()
             elif not is_text(line):
                 display.say(f"That line is not {sys.stdin.encoding} text, so it was not sent.")
             elif line:
                 try:
-                    talk.answer(line)
+                    conversation.answer(line)
                 except (InputError, ScoringError) as error:
                     display.say(str(error))
                 except KeyboardInterrupt:
@@ -65,17 +67,17 @@ def _typed() -> Iterator[str]:
             yield line
 
 
-class _Talk:
+class _Conversation:
     def __init__(
         self, settings: ChatSettings, sampler: BuiltinSampler, runner: EpisodeRunner
     ) -> None:
         self._settings, self._template, self._rollout = settings, runner.template, runner.rollout
-        watching = replace(sampler, ending=replace(sampler.ending, complete=self._show))
-        self._runner, self._asked = replace(runner, sampler=watching), 0
+        streaming = replace(sampler, ending=replace(sampler.ending, complete=self._show))
+        self._worker, self._asked = RolloutWorker(replace(runner, sampler=streaming)), 0
         self.messages: list[Message] = []
 
     def answer(self, text: str) -> None:
-        own, template = self._settings.sample, self._template
+        template = self._template
         asked = [*self.messages * template.chat, {"role": "user", "content": text}]
         self._asked += 1  # which keys the draws, so that asking again may give another answer
         task = Task(asked, self._settings.data.system, origin="chat", position=self._asked)
@@ -85,19 +87,15 @@ class _Talk:
         if template.context and len(task.prompt_ids) >= template.context:
             raise InputError("The conversation fills the model's context. Type /new.")
         self._turn, self._shown = 0, ""
-        drawn = own.max_new_tokens, own.temperature, own.top_p, own.top_k, self._settings.seed
-        try:
-            self._runner.play([episode := Episode(task)], Sampling(*drawn))
-            self._rollout.review([episode], self._rollout.reports([episode]))
-        finally:
-            self._rollout.release()
+        with self._worker.environments():
+            self._worker.play([episode := Episode(task)], sampling_of(self._settings))
         self._show(episode, ended=True)
         print(" [cut off]" * episode.truncated, flush=True)
         said = episode.messages or [{"role": "assistant", "content": episode.text}]
         self.messages = asked + said
 
     def _show(self, episode: Episode, *, ended: bool = False) -> bool:
-        """After each token. Prints what is new, and never ends the turn."""
+        """Print what is new. The sampler calls this as a stop condition, which is never met."""
         for turn in (turns := episode.turns)[self._turn :]:
             text = "".join(f"\n[{_result(message)}]\n" for message in turn.messages)
             if turn.by_policy:
