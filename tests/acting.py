@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import torch
 
-from etude.engine.decode import decoder, padded
+from etude.engine.decode import padded, runner
 from etude.engine.decode.draw import Sampling, draw
 from etude.episode import flatten
 
@@ -45,7 +45,7 @@ def saying(lines, words=None, end="<end>"):
 
     with (
         patch.object(Sampling, "uniforms", marked),
-        patch.object(decoder, "draw", forced),
+        patch.object(runner, "draw", forced),
         patch.object(padded, "draw", forced),
     ):
         yield

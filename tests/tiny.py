@@ -191,6 +191,16 @@ def groups(prompts=(21, 13, 1), lengths=(14, 1, 9), seed=0):
     return result
 
 
+def generate(sampler, episodes, sampling):
+    """Sample one turn of each episode."""
+    with sampler.session(sampling) as session:
+        for episode in episodes:
+            session.submit(episode)
+        while session.busy:
+            for episode in session.advance():
+                session.release(episode)
+
+
 def save(folder, module, words=None):
     module.save_pretrained(folder)
     (words or tokenizer()).save_pretrained(folder)

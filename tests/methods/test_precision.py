@@ -61,7 +61,7 @@ class Replay:
 
     def play(self, episodes, sampling, _):
         if self.first is None:
-            replace(self.sampler, ending=Ending()).extend(episodes, sampling)
+            tiny.generate(replace(self.sampler, ending=Ending()), episodes, sampling)
             self.first = episodes
             return
         for episode, first in zip(episodes, self.first, strict=True):

@@ -62,5 +62,5 @@ def test_an_idle_rank_runs_backward_and_decoding_keeps_the_one_token_kernel(monk
         assert accumulate(policy, LIKELIHOOD, [], Metrics())
     assert not calls
     episodes = flatten(tiny.groups(prompts=(5,), lengths=(0,)))
-    BuiltinSampler(policy, Ending(), 1000).extend(episodes, Sampling(3))
+    tiny.generate(BuiltinSampler(policy, Ending(), 1000), episodes, Sampling(3))
     assert len(calls) == 3

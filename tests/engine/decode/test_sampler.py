@@ -24,7 +24,7 @@ def fresh(size=3, prompts=(21, 13, 1)):
 
 def sampled(policy, sampling, episodes=None, stops=STOPS, kv_budget=10_000):
     episodes = episodes or fresh()
-    BuiltinSampler(policy, Ending(stops), kv_budget).extend(episodes, sampling)
+    tiny.generate(BuiltinSampler(policy, Ending(stops), kv_budget), episodes, sampling)
     return episodes
 
 
@@ -156,7 +156,7 @@ def test_any_end_token_stops_a_sample_but_only_when_sampled(kind):
 
 def test_sampling_stops_at_the_context():
     policy, episodes = tiny.policy(tiny.model("gpt2", n_positions=28)), fresh(1, (25, 28, 2))
-    BuiltinSampler(policy, Ending(context=28), 1000).extend(episodes, Sampling(10))
+    tiny.generate(BuiltinSampler(policy, Ending(context=28), 1000), episodes, Sampling(10))
     assert [(len(e.completion_ids), e.truncated) for e in episodes] == [
         (3, True),
         (0, True),

@@ -13,9 +13,9 @@ from etude.engine.attention.interface import Layer
 from etude.engine.attention.kv_cache import CacheShape, DecodeStep, KVCache
 from etude.engine.attention.tree import TokenSequence, Tree
 from etude.engine.attention.tree_layout import TreeLayout
-from etude.engine.decode import decoder
 from etude.engine.decode.draw import Sampling
 from etude.engine.decode.request import Ending
+from etude.engine.decode.runner import ModelRunner
 from etude.engine.decode.sampler import BuiltinSampler
 from etude.engine.device.hardware import Hardware
 from etude.engine.model.forward import ComputePath
@@ -66,8 +66,8 @@ def test_flash_equals_plain_attention_in_a_decode_step(window, heads):
     torch.manual_seed(0)
     layer, cache = Layer(0, 0.2, window, None), KVCache(CacheShape(3, 300, 5, 150, 3))
     query, key, value = (torch.randn(4, n, 64, device=CUDA).bfloat16() for n in (heads, 2, 2))
-    cache.allocate(layer, key, value)
-    for tensor in (*cache.prompts[0], *cache.rows[0]):
+    cache.of_layer(layer, key, value)
+    for tensor in cache.tensors():
         tensor.normal_()
     state = torch.tensor(
         [[2, 0, 2, 1], [0, 0, 1, 0], [300, 0, 300, 5], [149, 3, 0, 6]], device=CUDA
@@ -87,7 +87,7 @@ def test_fp32_equals_a_plain_forward(kind):
     accumulate(policy, LIKELIHOOD, groups, Metrics())
     assert oracle.gradient_error(oracle.gradients(policy.module), oracle.gradients(plain)) < 1e-3
     episodes = flatten(tiny.groups(lengths=(0,) * 4))
-    BuiltinSampler(policy, Ending(STOPS), 200).extend(episodes, Sampling(20))
+    tiny.generate(BuiltinSampler(policy, Ending(STOPS), 200), episodes, Sampling(20))
     for episode in episodes:
         recorded = torch.tensor(episode.sampled.logprobs)
         torch.testing.assert_close(recorded, oracle.logprobs(plain, episode), atol=1e-3, rtol=0)
@@ -102,7 +102,9 @@ def test_bf16_takes_flash_and_a_graph_and_sampler_and_trainer_agree_after_update
     for seed in range(3):
         optimizer.update(LIKELIHOOD, tiny.groups(seed=seed), Metrics())
         episodes = flatten(tiny.groups(lengths=(0,) * 50))  # enough for graphs of three sizes
-        BuiltinSampler(policy, Ending(STOPS), 10_000).extend(episodes, Sampling(30, seed=seed))
+        tiny.generate(
+            BuiltinSampler(policy, Ending(STOPS), 10_000), episodes, Sampling(30, seed=seed)
+        )
     recorded = torch.tensor([value for e in episodes for value in e.sampled.logprobs])
     assert (torch.cat(policy.logprobs(episodes, 1.0)) - recorded).abs().mean() < 0.02
 
@@ -116,8 +118,8 @@ def test_bf16_gradients_are_close_to_plain_fp32():
 
 
 def test_a_graph_that_cannot_be_captured_falls_back(monkeypatch, caplog):
-    forward = decoder.Decoder._forward
-    monkeypatch.setattr(decoder.Decoder, "_forward", lambda *a: forward(*a).cpu().cuda())
+    forward = ModelRunner._forward
+    monkeypatch.setattr(ModelRunner, "_forward", lambda *a: forward(*a).cpu().cuda())
     assert tiny.policy(tiny.model(), BF16).path == ComputePath("flash")
     assert "slower path" in caplog.text
 

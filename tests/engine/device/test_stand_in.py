@@ -8,7 +8,7 @@ import torch
 import etude
 from etude.config.catalog import METHODS
 from etude.config.tables import OptimSettings
-from etude.engine.decode.decoder import Decoder
+from etude.engine.decode.continuous import ContinuousSession
 from etude.engine.decode.draw import Sampling
 from etude.engine.decode.request import Ending
 from etude.engine.decode.sampler import BuiltinSampler
@@ -61,15 +61,15 @@ def test_every_method_trains_validates_and_resumes_with_one_read_a_token(
 ):
     method, changes = CASES[case]
     settings = tiny.settings(method, tmp_path, **{"data.holdout": 2, "steps": 1} | changes)
-    step, reads = Decoder._work, []
+    step, reads = ContinuousSession._work, []
 
-    def counted(decoder, new, awaited):
-        before, settled = device.reads, decoder._arranged and not new
-        finished = step(decoder, new, awaited)
+    def counted(session, new, awaited):
+        before, settled = device.reads, not (session.scheduler.changed or new)
+        finished = step(session, new, awaited)
         reads.extend([device.reads - before] * settled)
         return finished
 
-    monkeypatch.setattr(Decoder, "_work", counted)
+    monkeypatch.setattr(ContinuousSession, "_work", counted)
     with stand_in.as_the_device() as device:
         etude.train(**settings)
         row = etude.train(**settings | {"steps": 2}).metrics[-1]
@@ -94,7 +94,7 @@ def test_graphs_outlast_updates_and_read_the_new_weights(kind, lora, dtype, monk
     def error_after_an_update(sampler, temperature=1.0):
         optimizer.update(objective, tiny.groups(), Metrics())
         episodes = flatten(tiny.groups(lengths=(0, 0), seed=policy.version))
-        sampler.extend(episodes, Sampling(5, temperature))
+        tiny.generate(sampler, episodes, Sampling(5, temperature))
         sampled = torch.tensor([e.sampled.logprobs for e in episodes]).flatten()
         return (torch.cat(policy.logprobs(episodes, temperature)) - sampled).abs().mean()
 

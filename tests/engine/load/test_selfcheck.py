@@ -25,7 +25,7 @@ FAULTS = {
     "log-probs are off": (tree_layout.TreeLayout, lambda output: output * 1.1),
     "gradient is off": (tree_layout.TreeLayout, lambda output: 2 * output - output.detach()),
     "sampled log-probs are off": (kv_cache.DecodeStep, lambda output: output * 1.1),
-    "its sampled log-probs are off": (kv_cache.CatchUp, lambda output: output.flip(-1)),
+    "its sampled log-probs are off": (kv_cache.ChunkedPrefill, lambda output: output.flip(-1)),
     "no kernel image": (kv_cache.DecodeStep, crash),
 }
 

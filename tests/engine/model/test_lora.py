@@ -98,7 +98,7 @@ def test_the_sampler_draws_from_the_adapted_model_and_the_reference_from_the_bas
 
     def error(model, expected):
         episode = Episode(Task("", prompt_ids=(7, 8, 9)))
-        BuiltinSampler(model, Ending(), 999).extend([episode], Sampling(30))
+        tiny.generate(BuiltinSampler(model, Ending(), 999), [episode], Sampling(30))
         return float((torch.tensor(episode.sampled.logprobs) - expected(episode)).abs().mean())
 
     assert error(policy, lambda e: policy.logprobs([e], 1.0)[0]) < limit

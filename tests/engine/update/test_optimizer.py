@@ -129,7 +129,7 @@ def test_in_bf16_sampler_and_trainer_agree_after_several_updates(lora):
     optimizer = Optimizer(policy, OptimSettings(lr=0.01))
     for seed in range(5):
         episodes = flatten(tiny.groups(lengths=(0, 0, 0)))
-        BuiltinSampler(policy, Ending(), 1000).extend(episodes, Sampling(16, seed=seed))
+        tiny.generate(BuiltinSampler(policy, Ending(), 1000), episodes, Sampling(16, seed=seed))
         if seed < 4:
             optimizer.update(LIKELIHOOD, [episodes], Metrics())
     sampler = torch.tensor([episode.sampled.logprobs for episode in episodes])

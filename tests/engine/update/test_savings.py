@@ -61,8 +61,8 @@ def test_adapted_ends_train_sample_and_export_as_in_peft(kind, unit, tmp_path, s
         ids = [token for episode in episodes for token in episode.completion_ids]
         found = unmoved.head.distribution(hidden, 1.0)[range(len(ids)), ids]
         torch.testing.assert_close(found, start, atol=1e-4, rtol=0)
-    BuiltinSampler(policy, Ending(), 999).extend(
-        new := flatten(tiny.groups(lengths=[0])), Sampling(6)
+    tiny.generate(
+        BuiltinSampler(policy, Ending(), 999), new := flatten(tiny.groups(lengths=[0])), Sampling(6)
     )
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "model", attn_implementation="eager")
     for episode in new:
