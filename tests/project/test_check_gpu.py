@@ -13,6 +13,8 @@ from etude.engine.model.forward import ComputePath
 
 from miniature import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 def test_check_gpu_prints_its_table():
     only = ["lfm2", "ppo, bf16", "kto, fp32", "plain transformers", "a profile"]

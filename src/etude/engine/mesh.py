@@ -25,10 +25,6 @@ Axis = Literal["replicate", "shard", "experts", "context", "tensor"]
 AXES: tuple[Axis, ...] = get_args(Axis)  # outermost first: neighbouring ranks differ in the last
 
 
-class RankError(Exception):
-    """What `all_or_none` raises on every rank."""
-
-
 class PeerError(Exception):
     """What `together` raises in place of another rank's unexpected error."""
 
@@ -92,9 +88,6 @@ class Mesh:
         values = [value] * self.size
         if self.group:
             dist.all_gather_object(values, value, self.group)
-        for failure in values:
-            if isinstance(failure, RankError):
-                raise failure
         return values
 
     def broadcast(self, value: T) -> T:
@@ -163,27 +156,12 @@ class Mesh:
             yield
         except (InputError, TrainingError) as error:
             raised = sent = error
-        except (RuntimeError, RankError):  # as a collective raises, after which another could hang
+        except RuntimeError:  # as a collective raises, after which another could hang
             raise
         except Exception as error:  # which might not survive pickling
             raised, sent = error, PeerError(f"rank {self.rank} failed: {first_line(error)}")
         if failure := next(filter(None, self.gather(sent)), None):
             raise raised or failure
-
-    @contextmanager
-    def all_or_none(self) -> Iterator[None]:
-        """Around a user's code that has collectives in it, each of which starts with a `gather`.
-
-        A rank that fails tells the others in place of whichever collective they have reached.
-        """
-        failure = None
-        try:
-            yield
-        except (InputError, TrainingError, RankError):
-            raise
-        except Exception as error:
-            failure = RankError(first_line(error))
-        self.gather(failure)
 
 
 SOLO = Mesh()
