@@ -76,7 +76,9 @@ def test_a_server_that_does_not_suit_is_refused(flags, changes, words, tmp_path)
         tiny.plan("grpo", tmp_path, **VLLM, **changes, **{"vllm.url": engine.url})
 
 
-@pytest.mark.parametrize("more", [{"vllm.ahead": True}, {"lora.rank": 2}])
+@pytest.mark.parametrize(
+    "more", [{"vllm.ahead": True}, pytest.param({"lora.rank": 2}, marks=pytest.mark.slow)]
+)
 def test_a_run_outlives_its_server(more, tmp_path):
     def train(engine, out, dies_at=None):
         def reward(completion_ids, trainer_state, **_):
@@ -127,6 +129,7 @@ def test_other_methods_train_and_validate_on_its_samples(method, tmp_path):
     assert len(engine.generated) == 2 * 4 + 2
 
 
+@pytest.mark.slow
 def test_two_ranks_stop_together_and_save_when_a_sync_silently_fails(command):
     with vllm_stand_in.server(tiny.model(), lambda load: "nothing" if load == 2 else None) as own:
         done, rows = command(tiny.model(), 2, url=own.url, ahead=True)
