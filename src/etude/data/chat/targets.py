@@ -41,8 +41,8 @@ class ReplyTarget:
                 f"{self.renderer.name} leaves no place for. "
                 "Try data.template_options.enable_thinking=true."
             )
-        if self.marks.own:
-            return self._in_own_marks(None if answer is None else reply, thinking)
+        if self.marks.custom:
+            return self._in_custom_marks(None if answer is None else reply, thinking)
         rendered = None if answer is None else self._as_rendered(reply)
         # Counted, as a short thought may also be part of the answer.
         if rendered is None or (thinking and rendered.count(thinking) < written.count(thinking)):
@@ -53,7 +53,7 @@ class ReplyTarget:
         task = self.task
         return self.renderer.render([*messages], task.tools, prompt=False, origin=task.origin)
 
-    def _in_own_marks(self, reply: Message | None, thinking: str) -> str:
+    def _in_custom_marks(self, reply: Message | None, thinking: str) -> str:
         """Rendered after a made-up question, as such templates rewrite the turns before a reply."""
         marks = self.marks
         text = marks.open + thinking

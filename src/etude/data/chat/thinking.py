@@ -60,26 +60,26 @@ class ThinkingMarks:
         return cls()
 
     @cached_property
-    def own(self) -> bool:
+    def custom(self) -> bool:
         """Whether these are other marks than think tags."""
         return THINK_CLOSE not in self.gap
 
     @cached_property
     def close(self) -> str:
         """The one mark at which a thought is over."""
-        return str([*TAG.findall(self.gap), self.gap.strip()][0]) if self.own else THINK_CLOSE
+        return str([*TAG.findall(self.gap), self.gap.strip()][0]) if self.custom else THINK_CLOSE
 
     @cached_property
     def header(self) -> tuple[str, str] | None:
         """Where a turn is a row of sections, as gpt-oss's is: the marks around each's header."""
-        between, own = TAG.findall(self.gap.removesuffix(self.head)), TAG.findall(self.head)
-        return (between[1], own[-1]) if own and between[1:] else None
+        between, in_head = TAG.findall(self.gap.removesuffix(self.head)), TAG.findall(self.head)
+        return (between[1], in_head[-1]) if in_head and between[1:] else None
 
     def opening(self, prompt: str) -> str:
         """The think tag, if a prompt ends inside a thought."""
         if not prompt.rstrip().endswith(self.open.strip()):
             return ""
-        return THINK_OPEN if self.own else prompt[prompt.rfind(THINK_OPEN) :]
+        return THINK_OPEN if self.custom else prompt[prompt.rfind(THINK_OPEN) :]
 
     def adapt(self, message: Message) -> Message:
         """A message with its thinking where the template looks for it."""
@@ -95,14 +95,14 @@ class ThinkingMarks:
 
     def from_tags(self, start: str) -> str:
         """The start of a reply, as the model would write it."""
-        if not (self.own and start):
+        if not (self.custom and start):
             return start
         marked = start.replace(THINK_OPEN, self.open).replace(THINK_CLOSE, self.gap)
         return marked if start.startswith(THINK_OPEN) else self.head + marked
 
     def to_tags(self, reply: str) -> str:
         """A reply as the model wrote it, with think tags for its marks."""
-        if not self.own:
+        if not self.custom:
             return reply
 
         def tagged(found: re.Match[str]) -> str:
@@ -117,7 +117,7 @@ class ThinkingMarks:
     def without_headers(self, text: str) -> str:
         """Headers hold words, such as a channel's name, that are no part of the reply."""
         cut_off = self.open.startswith(text) or self.head.startswith(text)
-        if self.own and cut_off and (self.header or TAG.match(text)):
+        if self.custom and cut_off and (self.header or TAG.match(text)):
             return ""
         if not self.header:
             return text

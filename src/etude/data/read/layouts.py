@@ -10,12 +10,7 @@ from typing import Any, ClassVar
 from etude.config.tables import ImageSettings
 from etude.data.chat.replies import marked_answer
 from etude.data.images.placing import holds_image
-from etude.data.read.cells import ANY_COLUMN as ANY_COLUMN
-from etude.data.read.cells import as_text as as_text
-from etude.data.read.cells import column_of as column_of
-from etude.data.read.cells import decoded, passages
-from etude.data.read.cells import lookup as lookup
-from etude.data.read.cells import present as present
+from etude.data.read.cells import ANY_COLUMN, as_text, column_of, decoded, lookup, passages, present
 from etude.data.read.conversation import Conversation, read_prompt
 from etude.data.read.masks import is_masked, row_weights, states_label, weights
 from etude.data.read.messages import holds_messages, is_conversation, read_messages, says_nothing

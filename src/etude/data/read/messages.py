@@ -5,9 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from etude.data.read.cells import decoded as decoded
-from etude.data.read.content import THINKING_FIELDS as THINKING_FIELDS
-from etude.data.read.content import kind_of, part_text, parts_of, text_of
+from etude.data.read.cells import decoded
+from etude.data.read.content import THINKING_FIELDS, kind_of, part_text, parts_of, text_of
 from etude.data.read.masks import is_masked, weights
 from etude.data.read.tools import call_in_part, fully_decoded, read_calls
 from etude.data.refusals import Refuse, reject

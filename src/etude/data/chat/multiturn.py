@@ -1,0 +1,97 @@
+"""Go on from a sampled turn: read it as a message, and write what is said to the model next."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from etude.data.chat.calls import ParsedReply
+from etude.data.chat.probes import ANSWERING, LATER, QUESTION, RESULT, TOOLS, Tools, said
+from etude.data.chat.replies import THINK_OPEN, split_thinking
+from etude.data.chat.template import Template
+from etude.data.chat.turns import Bridge, named
+from etude.episode import Message, Task
+from etude.errors import InputError
+
+
+def parse(
+    template: Template, task: Task, ids: Sequence[int], *, opening: str, cut: bool
+) -> ParsedReply:
+    """One sampled turn as a message. Calls are looked for only if the task has tools."""
+    split = template.call_syntax.split_thinking if task.tools else split_thinking
+    thought, answer = split(template.tagged(opening, ids))
+    answer, calls, faults, places = answer or "", list[Message](), list[str](), list[int]()
+    if task.tools:
+        answer, calls, faults, places = template.call_syntax.extract(answer, task.tools, cut=cut)
+        awaits = template.ends.call != template.ends.answer and template.ends.call in ids[-1:]
+        # Taken for an answer, it would end the episode, and its arguments might be rewarded.
+        if not (calls or faults) and (awaits or template.call_syntax.attempted(answer, task.tools)):
+            answer, faults, places = "", ["The tool call is not in the form shown."], [0]
+    parts = {
+        "reasoning_content": template.markup.shown(thought).strip(),
+        "tool_calls": template.markup.written.unescape(calls),
+    }
+    message = said("assistant", template.markup.shown(answer).strip())
+    message |= {name: part for name, part in parts.items() if part}
+    return ParsedReply(message, tuple(faults), tuple(places))
+
+
+def bridge(
+    template: Template, task: Task, ids: Sequence[int], reply: Message, messages: Sequence[Message]
+) -> Bridge:
+    """What follows a turn's sampled `ids`, which parse as `reply`, to show it `messages`."""
+    # Of the task, only its system message and its tools can bear on a later turn's form.
+    system = [m for m in task.messages[:1] if m["role"] == "system"]
+    frame = Task([*system, said("user", QUESTION)], tools=task.tools, origin=task.origin)
+    defused = [template.markup.defuse(m, tools=bool(task.tools)) for m in named(messages, reply)]
+
+    def write(heard: list[Message], _: Tools) -> str:
+        return template.ends.following(template.writer.renderer, template.escaped(frame), heard)
+
+    text = template.writer.check.text("bridge", write, defused, None, task.origin)
+    end, rest = template.ends.split(text)
+    rest, opening = template.opened(rest)
+    closing = ""
+    if not template.stop_ids.intersection(ids[-1:]):
+        # Thinking that a prompt opened shows only in the reply.
+        text = template.tagged(THINK_OPEN * ("reasoning_content" in reply), ids)
+        closing = template.thinking.gap * (split_thinking(text)[1] is None)
+    return Bridge(tuple(template.ends.join(ids, closing, end, rest)), opening)
+
+
+def as_text(template: Template, task: Task, text: str) -> str:
+    """An environment's text, made safe to put in one of the task's messages."""
+    if not template.chat:
+        return text
+    return str(template.markup.defuse({"content": text}, tools=bool(task.tools))["content"])
+
+
+def defused(template: Template, task: Task) -> Task:
+    """Make whatever answers the policy's turns mere text, as `bridge` would show it."""
+    messages, spoken = [], False
+    for message in task.messages:
+        role = message["role"]
+        spoken |= role == "assistant"
+        if role == "tool" or (spoken and role != "assistant"):
+            message = template.markup.defuse(message, tools=bool(task.tools) or role == "tool")
+        messages.append(message)
+    return replace(task, prompt=messages, prompt_ids=())
+
+
+def check_turns(template: Template, role: str = "user") -> None:
+    """Refuse a template in which that role's message cannot follow a sampled turn."""
+    _check_bridge(template, said(role, LATER), None)
+
+
+def check_tools(template: Template) -> None:
+    """Refuse a template whose calls cannot be read back, or followed by their results."""
+    _check_bridge(template, RESULT, TOOLS)
+
+
+def _check_bridge(template: Template, message: Message, tools: Tools) -> None:
+    if not template.chat:
+        raise InputError(
+            f"Several turns need a chat template, and {template.name} is used without one. Set "
+            "data.chat_template to a chat model's name."
+        )
+    task = Task("Hello", tools=tools, origin="env")
+    parse(template, task, [], opening="", cut=False)
+    bridge(template, task, [template.end_id], ANSWERING, [message])
