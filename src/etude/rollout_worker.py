@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from etude.config.tables import CommandSettings, Settings
+from etude.data.chat.episodes import replies_of, thinking_length
 from etude.data.chat.replies import split_thinking
 from etude.data.chat.template import Template
 from etude.data.tasks import TaskSet
@@ -147,8 +148,8 @@ class RolloutWorker:
 
     def _describe_thinking(self, episode: Episode) -> None:
         """Its length is summed over the turns, and each thought counts as closed or not."""
-        turns = self.template.replies(episode) if episode.played else [episode]
-        lengths = [*map(self.template.thinking_length, turns)]
+        turns = replies_of(self.template, episode) if episode.played else [episode]
+        lengths = [thinking_length(self.template, each) for each in turns]
         self.metrics.add("thinking/mean_length", sum(lengths))
         for turn, length in zip(turns, lengths, strict=True):
             closed = split_thinking(turn.text)[1] is not None

@@ -9,9 +9,9 @@ from typing import Any
 from etude.config.reading import parse_value
 from etude.config.section import as_list, validated
 from etude.config.tables import RewardSettings
+from etude.data.read.cells import decoded, lookup, present
 from etude.data.read.files.sources import DataSource
-from etude.data.read.layouts import RowLayout, lookup, present
-from etude.data.read.messages import decoded
+from etude.data.read.layouts import RowLayout
 from etude.episode import Episode, Group, Task
 from etude.errors import InputError
 from etude.rewards.reward import Call

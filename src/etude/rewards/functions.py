@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from etude.data.images.image import shown_in
-from etude.data.read.layouts import ANY_COLUMN
+from etude.data.read.cells import ANY_COLUMN
 from etude.episode import Episode, Group, Message, Score, Task, flatten
 from etude.errors import EndpointError, InputError
 from etude.rewards.logbook import Logbook, finite, plain

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from etude.config.section import leaves
+from etude.data.chat.episodes import thinking_length
 from etude.data.chat.pieces import pieces_of
 from etude.data.chat.replies import THINK_CLOSE
 from etude.data.chat.special import in_strings
@@ -110,7 +111,7 @@ def _per_token(template: Template, episode: Episode) -> dict[str, Any]:
         saved["turns"] = [*thinking_by_turn(template, episode)]
     else:
         saved["opening"] = _bounded(episode.task.opening)
-        saved["thinking"] = template.thinking_length(episode)
+        saved["thinking"] = thinking_length(template, episode)
     length = episode.token_count if episode.played else len(episode.completion_ids)
     if len(tokens) < length:
         saved["left_out"] = [len(tokens) // 2, length - len(tokens) // 2]

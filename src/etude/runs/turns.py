@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from etude.data.chat.calls import tool_name
+from etude.data.chat.episodes import replies_of, thinking_length
 from etude.data.chat.targets import with_think_tags
 from etude.data.chat.template import Template
 from etude.episode import Episode, Message, Task
@@ -78,5 +79,5 @@ def _message(message: Message) -> dict[str, Any]:
 
 def thinking_by_turn(template: Template, episode: Episode) -> Iterator[dict[str, Any]]:
     """For each of the policy's turns, its opening, and the tokens up to the end of its thinking."""
-    for reply in template.replies(episode):
-        yield {"opening": reply.task.opening, "thinking": template.thinking_length(reply)}
+    for reply in replies_of(template, episode):
+        yield {"opening": reply.task.opening, "thinking": thinking_length(template, reply)}

@@ -3,6 +3,7 @@
 import logging
 from contextlib import suppress
 
+from etude.data.chat import multiturn
 from etude.data.chat.probes import ANSWERING, CALLING, FOLLOW_UP, RESULT, TOOLS
 from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN
 from etude.data.chat.template import Template
@@ -53,13 +54,15 @@ def check_answers(key: str, student: Template, teacher: Template, role: str) -> 
     task = Task("Hello", tools=TOOLS if calls else None, reply=CALLING, origin=key)
     message, theirs = RESULT if calls else FOLLOW_UP, None
     with suppress(InputError):
-        theirs = teacher.chat and teacher.bridge(task, [teacher.end_id], ANSWERING, [message])
+        theirs = teacher.chat and multiturn.bridge(
+            teacher, task, [teacher.end_id], ANSWERING, [message]
+        )
     if not theirs:
         raise InputError(
             f"{key}: {teacher.name} has no chat template that shows a {role}'s message after a "
             f"reply, so it cannot follow the episodes. Set {key}.tokenizer to a tokenizer that has."
         )
-    ours = student.bridge(task, [student.end_id], ANSWERING, [message])
+    ours = multiturn.bridge(student, task, [student.end_id], ANSWERING, [message])
     if (THINK_OPEN in ours.opening) != (THINK_OPEN in theirs.opening):
         raise InputError(
             f"{key}: after a {role}'s message, only one of {student.name} and {teacher.name} "
@@ -78,6 +81,6 @@ def _calls_alike(student: Template, teacher: Template, task: Task) -> bool:
     with suppress(InputError):
         text = teacher.reply_text(task, teacher.prompt_text(task))[0]
         ids = student.tokenizer.encode(text, add_special_tokens=False)
-        read = student.parse(task, ids, opening="", cut=False).message
+        read = multiturn.parse(student, task, ids, opening="", cut=False).message
         return bool(read.get("tool_calls") == CALLING["tool_calls"])
     return False

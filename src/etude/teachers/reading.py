@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from etude.data.chat import multiturn
 from etude.data.chat.template import Template
 from etude.episode import Branch, Episode, Task
 from etude.teachers.alignment import Aligner
@@ -88,7 +89,9 @@ class TeacherReader:
                 said, heard = turns[tokens.start].messages, turns[tokens.stop]
                 self.check("tool" if heard.messages[0]["role"] == "tool" else "user")
                 reply = said[0] if said else {}
-                told = self._teacher.bridge(branch.task, reading.ids[start:], reply, heard.messages)
+                told = multiturn.bridge(
+                    self._teacher, branch.task, reading.ids[start:], reply, heard.messages
+                )
                 reading.add(told.ids, len(heard.tokens))
         self._fit(reading)
         return reading

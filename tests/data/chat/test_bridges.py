@@ -3,6 +3,7 @@
 import pytest
 from published import call, ids_of, published, text_of, tool
 
+from etude.data.chat import multiturn
 from etude.data.chat.template import Template
 from etude.episode import Task
 
@@ -19,8 +20,8 @@ INKLING_END = "<|content_model_end_sampling|>"
 def bridged(template, text, *messages, opening=""):
     ids = ids_of(template, text)
     cut = ids[-1] not in template.stop_ids
-    reply = template.parse(TASK, ids, opening=opening, cut=cut).message
-    return template.bridge(TASK, ids, reply, messages)
+    reply = multiturn.parse(template, TASK, ids, opening=opening, cut=cut).message
+    return multiturn.bridge(template, TASK, ids, reply, messages)
 
 
 @pytest.mark.parametrize(

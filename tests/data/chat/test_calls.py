@@ -3,6 +3,7 @@
 import pytest
 from published import NAMES, call, ids_of, published, text_of, tool
 
+from etude.data.chat import multiturn
 from etude.data.chat.template import Template
 from etude.episode import Task
 from etude.errors import InputError
@@ -19,7 +20,7 @@ def parsed(name, *parts, opening="", cut=False, tools=TOOLS):
     """Each part is encoded alone, so a token that spans two is only spelt."""
     template = published(name)
     ids = [i for part in parts for i in ids_of(template, part)]
-    return template.parse(Task("Q", tools=tools), ids, opening=opening, cut=cut)
+    return multiturn.parse(template, Task("Q", tools=tools), ids, opening=opening, cut=cut)
 
 
 @pytest.mark.parametrize(
@@ -193,7 +194,8 @@ def test_quoted_arguments_are_read_back_whether_the_template_escapes_them_or_not
         reply = {"role": "assistant", "content": "", "tool_calls": calls}
         task = template.encode(Task("Q", tools=TOOLS, reply=reply), with_reply=True)
         assert (
-            template.parse(task, task.reply_ids, opening=task.opening, cut=False).message == reply
+            multiturn.parse(template, task, task.reply_ids, opening=task.opening, cut=False).message
+            == reply
         )
 
 
@@ -233,9 +235,9 @@ def test_without_a_system_role_or_a_tool_role_the_user_speaks_for_them():
 
 def test_tools_and_turns_need_a_template_that_shows_them():
     tiny_template = Template("tiny", tiny.tokenizer())
-    tiny_template.check_tools()
+    multiturn.check_tools(tiny_template)
     with pytest.raises(InputError, match="need a chat template"):
-        Template("tiny", tiny.tokenizer(None)).check_turns()
+        multiturn.check_turns(Template("tiny", tiny.tokenizer(None)))
     deaf = tiny.CHAT.replace("in messages", "in messages if m.role != 'tool'")
     with pytest.raises(InputError, match="leaves out the tool's message"):
-        Template("tiny", tiny.tokenizer(deaf)).check_tools()
+        multiturn.check_tools(Template("tiny", tiny.tokenizer(deaf)))

@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from published import EVERY_NAME, call, published, text_of, tool
 
+from etude.data.chat import multiturn
 from etude.data.chat.losses import LossCheck
 from etude.data.chat.template import Template
 from etude.episode import Task
@@ -276,9 +277,11 @@ def test_a_loss_that_depends_on_the_row_is_found_in_that_row(old, new, cause):
 
 def test_what_an_episode_hears_is_checked_as_a_row_is():
     cuts = Template("tiny", tiny.tokenizer(tiny.CHAT.replace("m.content", "m.content[:30]")))
-    assert "Few" in text_of(cuts, cuts.bridge(asked(), [tiny.END], {}, [said("tool", "Few")]).ids)
+    assert "Few" in text_of(
+        cuts, multiturn.bridge(cuts, asked(), [tiny.END], {}, [said("tool", "Few")]).ids
+    )
     with pytest.raises(InputError, match="leaves out the tool's message, 'many words"):
-        cuts.bridge(asked(), [tiny.END], {}, [said("tool", "many words " * 9)])
+        multiturn.bridge(cuts, asked(), [tiny.END], {}, [said("tool", "many words " * 9)])
 
 
 def test_a_teachers_template_is_checked_too(tmp_path):

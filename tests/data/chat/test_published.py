@@ -6,6 +6,7 @@ import jinja2
 import pytest
 from published import EVERY_NAME, call, ids_of, published, text_of, tokenizer_for, tool
 
+from etude.data.chat import multiturn
 from etude.data.chat.replies import split_thinking
 from etude.data.chat.template import Template
 from etude.episode import Task
@@ -37,12 +38,12 @@ def play(template, reply, messages, tools=None):
     task = template.encode(Task([QUESTION], tools=tools, reply=reply), with_reply=True)
     ids = task.reply_ids
     assert [i in template.stop_ids for i in ids] == [False] * (len(ids) - 1) + [True]
-    parsed = template.parse(task, ids, opening=task.opening, cut=False)
+    parsed = multiturn.parse(template, task, ids, opening=task.opening, cut=False)
     assert (parsed.message, parsed.malformed) == (reply, ())
     thought, answer = split_thinking(template.decode(task, ids))
     assert thought.strip() == reply.get("reasoning_content", "")
     assert tools or answer.strip() == reply["content"]
-    bridge = template.bridge(task, ids, reply, messages)
+    bridge = multiturn.bridge(template, task, ids, reply, messages)
     return text_of(template, task.prompt_ids + ids), text_of(template, bridge.ids)
 
 
@@ -51,10 +52,10 @@ def check(template, *, several):
     calls = [ADD, call("wait")] if several else [ADD]
     calling = {"role": "assistant", "content": "", "tool_calls": calls}
     results = [{"role": "tool", "name": c["function"]["name"], "content": "R"} for c in calls]
-    template.check_turns()
+    multiturn.check_turns(template)
     for reply, messages, tools in ((plain, [FOLLOW_UP], None), (calling, results, TOOLS)):
         if tools:
-            template.check_tools()
+            multiturn.check_tools(template)
         turn, bridge = play(template, reply, messages, tools)
         assert play(template, reply | {"reasoning_content": "Why."}, messages, tools)[1] == bridge
         if tools and template.tool_format_note():

@@ -3,6 +3,7 @@
 import pytest
 from published import ids_of, published, text_of
 
+from etude.data.chat.episodes import past_thinking, thinking_length
 from etude.data.chat.replies import split_thinking
 from etude.data.chat.template import Template
 from etude.episode import Episode, Task, flatten
@@ -55,7 +56,7 @@ def test_a_tag_of_several_tokens_ends_the_thinking_and_is_measured(tmp_path):
         return made
 
     texts = ["ab</think", "ab</think>", "ab</think>c", "ab</think>cd"]
-    assert [run.template.past_thinking(2, episode(t)) for t in texts] == [False] * 3 + [True]
+    assert [past_thinking(run.template, 2, episode(t)) for t in texts] == [False] * 3 + [True]
     run.describe([[episode("plain", opening="")]], sampled=True)
     assert run.metrics.values()["thinking/closed_ratio"] == 0
     run.describe([[episode("ab</think>cd"), episode("never")]], sampled=True)
@@ -97,11 +98,11 @@ def test_thinking_in_other_marks_reads_as_think_tags_wherever_it_is_cut(name):
         return made
 
     assert episode(len(ids)).text == "<think>Not 5.</think>42"
-    assert template.thinking_length(episode(len(ids))) == len(thought)
-    assert template.thinking_length(episode(len(thought) - 1)) == len(thought) - 1
+    assert thinking_length(template, episode(len(ids))) == len(thought)
+    assert thinking_length(template, episode(len(thought) - 1)) == len(thought) - 1
     starts = [episode(length) for length in range(len(ids) + 1)]
     assert {split_thinking(e.text)[1] or "" for e in starts} == {"", "4", "42"}
-    assert [template.past_thinking(1, e) for e in starts].index(True) == len(thought) + 1
+    assert [past_thinking(template, 1, e) for e in starts].index(True) == len(thought) + 1
 
 
 def test_a_mark_that_is_only_spelt_closes_no_thought():

@@ -9,6 +9,7 @@ from published import NAMES, call, published, tool
 from transformers import AutoTokenizer
 
 import etude
+from etude.data.chat import multiturn
 from etude.data.chat.template import Template
 from etude.episode import Task
 from etude.trainer.saving import Saver
@@ -132,8 +133,10 @@ def test_etude_reads_a_saved_template_as_it_read_the_original(name):
 
     def seen(template):
         encoded = template.encode(task, with_reply=True)
-        parsed = template.parse(encoded, encoded.reply_ids, opening=encoded.opening, cut=False)
-        bridge = template.bridge(encoded, encoded.reply_ids, parsed.message, results)
+        parsed = multiturn.parse(
+            template, encoded, encoded.reply_ids, opening=encoded.opening, cut=False
+        )
+        bridge = multiturn.bridge(template, encoded, encoded.reply_ids, parsed.message, results)
         return encoded.prompt_ids, encoded.reply_ids, parsed, bridge, template.stop_ids
 
     original = published(name)
@@ -146,7 +149,7 @@ def test_etude_reads_a_saved_template_as_it_read_the_original(name):
 
 def test_the_default_format_keeps_each_image_in_its_place():
     template = published("qwen2_5_vl")
-    template.check_tools()
+    multiturn.check_tools(template)
     parts = [{"type": "text", "text": "A"}, {"type": "image"}, {"type": "text", "text": "B"}]
     turns = [
         {"role": "user", "content": parts},

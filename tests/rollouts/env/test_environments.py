@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import etude
-from etude.data.chat.template import Template
+from etude.data.chat import multiturn
 from etude.errors import InputError, ScoringError
 
 import acting
@@ -406,8 +406,8 @@ def test_a_turn_that_the_template_refuses_costs_only_its_episode(tmp_path, monke
             raise InputError("the template leaves out a message")
         return usual(template, task, ids, reply, messages)
 
-    usual = Template.bridge
-    monkeypatch.setattr(Template, "bridge", bridge)
+    usual = multiturn.bridge
+    monkeypatch.setattr(multiturn, "bridge", bridge)
     own = {"env.gym": Countdown, "sample.prompts": 1, "sample.group_size": 3}
     episodes, _ = played(tmp_path, lambda e: "aab"[e.sample], **own)
     assert [episode.reward is None for episode in episodes] == [False, False, True]

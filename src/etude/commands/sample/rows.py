@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from etude.data.chat.replies import split_thinking
 from etude.data.chat.targets import with_think_tags
 from etude.data.images.image import Image, with_parts
+from etude.data.read.content import THINKING_FIELDS
 from etude.data.read.masks import row_weights
-from etude.data.read.messages import THINKING_FIELDS
 from etude.episode import Episode, Message, Task
 from etude.rollouts.env.health import broken_tool
 from etude.runs.folder import json_line

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from etude.config.fields import fill
+from etude.data.chat import multiturn
 from etude.data.chat.template import Template
 from etude.engine.attention.tree import shared_length
 from etude.episode import Branch, Episode, Message, Turn
@@ -43,13 +44,13 @@ class TurnInContext:
             if not self.branch.tokens.start:
                 return hinted
             # A fork's prompt may hold sampled ids, such as thinking, that its messages lack.
-            plain = template.prompt_ids(template.defused(task))
+            plain = template.prompt_ids(multiturn.defused(template, task))
             tail = plain[(same := shared_length(plain, hinted)) :]
             kept = task.prompt_ids[: len(task.prompt_ids) - len(tail)]
             return (*kept, *hinted[same:]) if kept + tail == task.prompt_ids else hinted
         said, reply = self.before[0].tokens, (self.before[0].messages or [{}])[0]
         messages = self.messages(wording, hint)
-        bridge = template.bridge(task, ids[said.start : said.stop], reply, messages)
+        bridge = multiturn.bridge(template, task, ids[said.start : said.stop], reply, messages)
         return (*task.prompt_ids, *ids[self.branch.tokens.start : said.stop], *bridge.ids)
 
 

@@ -8,9 +8,10 @@ from typing import Any
 
 from etude.config.fields import fill
 from etude.config.tables import Settings
+from etude.data.chat import multiturn
 from etude.data.chat.replies import split_thinking
 from etude.data.chat.template import Template
-from etude.data.read.layouts import lookup
+from etude.data.read.cells import lookup
 from etude.data.read.messages import is_conversation
 from etude.data.tasks import TaskSet
 from etude.episode import Episode, Group, Task, Turn
@@ -48,7 +49,9 @@ class Hint:
 
     def as_text(self, template: Template, task: Task) -> "Hint":
         """For what an environment wrote, none of which may pass for markup."""
-        text, attempt = (template.as_text(task, part) for part in (self.text, self.attempt))
+        text, attempt = (
+            multiturn.as_text(template, task, part) for part in (self.text, self.attempt)
+        )
         return Hint(self.kind, text, attempt)
 
 

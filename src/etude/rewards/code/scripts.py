@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from etude.data.read.cells import lookup
 from etude.data.read.code_prompts import setup_code
-from etude.data.read.layouts import lookup
 from etude.errors import InputError
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)

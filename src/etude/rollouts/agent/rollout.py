@@ -11,9 +11,10 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from etude.config.tables import EnvSettings
+from etude.data.chat import multiturn
 from etude.data.chat.calls import tool_name
 from etude.data.chat.template import Template
-from etude.data.read.layouts import ANY_COLUMN
+from etude.data.read.cells import ANY_COLUMN
 from etude.engine.decode.draw import Sampling
 from etude.episode import Episode, Score, Task
 from etude.errors import InputError
@@ -54,7 +55,7 @@ class AgentRollout(Interactive):
             raise InputError(
                 "env.agent must take three arguments: row, base_url, api_key."
             ) from None
-        template.check_turns()
+        multiturn.check_turns(template)
         if not inspect.iscoroutinefunction(self._agent):
             self.concurrency = self.concurrency or _PLAIN_AGENTS
         self._notes = AgentNotes()
@@ -169,7 +170,7 @@ class AgentRollout(Interactive):
     @cached_property
     def _tools_fault(self) -> str:
         try:
-            self.template.check_tools()
+            multiturn.check_tools(self.template)
         except InputError as error:
             return str(error)
         if note := self.template.tool_format_note():
@@ -180,7 +181,7 @@ class AgentRollout(Interactive):
     def _takes_later_system(self) -> bool:
         """Other templates move a system message to the top, which rewrites the history."""
         try:
-            self.template.check_turns("system")
+            multiturn.check_turns(self.template, "system")
         except InputError:
             return False
         return True

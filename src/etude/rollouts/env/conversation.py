@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from etude.config.tables import EnvSettings
+from etude.data.chat import multiturn
 from etude.data.chat.calls import ParsedReply
 from etude.data.chat.replies import split_thinking
 from etude.data.chat.targets import with_think_tags
@@ -45,7 +46,7 @@ class Conversation:
         With `defuse`, it may hold what tools said. False if a limit leaves no room for a turn.
         """
         template, context = self._template, self._template.context
-        shown = template.defused(task) if defuse else task
+        shown = multiturn.defused(template, task) if defuse else task
         encoded = template.encode(shown, with_reply=False, limit=context)
         if context and len(encoded.prompt_ids) >= context and not self.spoken:
             raise Crash(f"its prompt fills the model's context of {context:,} tokens")
@@ -66,7 +67,7 @@ class Conversation:
         if template.far_over("".join(message["content"] for message in messages), room):
             self.episode.truncated = True
             return None
-        bridge = template.bridge(past.task, past.ids, past.reply, messages)
+        bridge = multiturn.bridge(template, past.task, past.ids, past.reply, messages)
         self.episode.annotate(turn, response=messages)
         return bridge
 
@@ -97,7 +98,9 @@ class Conversation:
             min(room, limit or room), partial(self._stops, stop, start) if stop else None
         )
         ids = episode.completion_ids[start:]
-        parsed = self._template.parse(task, ids, opening=task.opening, cut=episode.truncated)
+        parsed = multiturn.parse(
+            self._template, task, ids, opening=task.opening, cut=episode.truncated
+        )
         text = self._template.decode(task, ids)
         if excess := _from_stop(text, stop):
             content = parsed.message["content"].removesuffix(excess.rstrip()).rstrip()

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from etude.config.tables import EnvSettings
+from etude.data.chat import multiturn
 from etude.data.chat.calls import tool_name
 from etude.data.chat.template import Template
 from etude.engine.decode.draw import Sampling
@@ -43,9 +44,9 @@ class EnvRollout(Interactive):
             for kind in self._kinds.values():
                 self._study(kind)
             if self._shared or any(kind.tools for kind in self._kinds.values()):
-                template.check_tools()
+                multiturn.check_tools(template)
             if settings.gym is not None:
-                template.check_turns()
+                multiturn.check_turns(template)
             kept = self.cleanup.pop_all()
         self.cleanup = kept
         self.makes_prompts = self.has_environments = bool(self._kinds)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from etude.config.tables import EnvSettings
-from etude.data.read.layouts import ANY_COLUMN
+from etude.data.read.cells import ANY_COLUMN
 from etude.episode import Task
 from etude.errors import InputError, did_you_mean
 from etude.rewards.logbook import finite

@@ -11,6 +11,7 @@ from typing import Any
 from etude.config.section import Section
 from etude.config.tables import CommandSettings
 from etude.config.unused import no_effect
+from etude.data.chat.episodes import past_thinking
 from etude.data.chat.template import Template
 from etude.data.tasks import TaskSet
 from etude.engine.decode.request import Ending
@@ -109,7 +110,7 @@ class PromptedModel:
 
     def ending(self, after_thinking: int | None) -> Ending:
         template, after = self.template, after_thinking
-        complete = None if after is None else partial(template.past_thinking, after)
+        complete = None if after is None else partial(past_thinking, template, after)
         return Ending(template.stop_ids, template.context, complete)
 
     def load_sampler(self, hardware: Hardware, others: int) -> BuiltinSampler:
