@@ -34,7 +34,7 @@ def best_steps(rows: Iterable[Row], metric: str) -> set[int]:
             raise InputError(
                 f"checkpoint.best: validation has no '{name}'. {did_you_mean(name, names)}"
             )
-    rankings = (ranking(own, metric) for own in alike)
+    rankings = (ranking(group, metric) for group in alike)
     return {step for steps in rankings for step in steps[: 1 + (steps[:1] == [0])]}
 
 

@@ -5,13 +5,18 @@ import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
+from etude.engine.load.policy import Policy
+from etude.engine.load.source import Source
 from etude.engine.mesh import Mesh
-from etude.engine.parallel.state import on_disk, stored_state, write_once
+from etude.engine.parallel.state import on_disk, save_state, write_once
 from etude.errors import InputError, TrainingError
+from etude.runs import upgrade
 from etude.runs.folder import RunFolder
+from etude.runs.models import StoredModelFinder
 from etude.runs.ownership import CHECKSUMS, checksum
 from etude.system import atomic
 from etude.system.records import DAMAGED
@@ -34,30 +39,57 @@ def write_folder(mesh: Mesh, target: Path, write: Callable[[Path], None]) -> Non
 
 
 def seal(mesh: Mesh, folder: Path) -> None:
-    """A collective. safetensors notices a short file, but not a changed byte."""
+    """A collective: write checksums, as safetensors notices a short file but no changed byte."""
     names = [str(path.relative_to(folder)) for path in sorted(folder.rglob("*")) if path.is_file()]
     names = mesh.broadcast(names)  # a network file system may show each rank another list
     with on_disk(mesh):
-        own = [(name, checksum(folder / name)) for name in mesh.share(names)]
-    write_once(mesh, (folder / CHECKSUMS).write_text, json.dumps(dict(mesh.concat(own))), "utf-8")
+        sums = [(name, checksum(folder / name)) for name in mesh.share(names)]
+    write_once(mesh, (folder / CHECKSUMS).write_text, json.dumps(dict(mesh.concat(sums))), "utf-8")
+
+
+def write_state(mesh: Mesh, state: dict[str, Any], folder: Path) -> None:
+    """A collective: complete a checkpoint in which the policy has been saved."""
+    save_state(mesh, state | {"reading": upgrade.READING}, folder)
+    seal(mesh, folder)
+
+
+def restore(checkpoint: Path, policy: Policy, current: dict[str, Any]) -> dict[str, Any]:
+    """A collective: load the policy's weights, and return the rest of the state.
+
+    `current` is the run's state now. The checkpoint's tensors are sharded as its are.
+    """
+    state = upgrade.state(checkpoint, current)
+    policy.restore(checkpoint, state["policy"])
+    upgrade.round_as_validated(checkpoint, policy.module, state["method"])
+    return state
+
+
+def checkpoint_source(key: str, checkpoint: Path) -> Source:
+    """A checkpoint as a model to export."""
+    source = Source.find(key, str(checkpoint), finder=StoredModelFinder())
+    return upgrade.with_whole_template(source, checkpoint)
+
+
+def rows_comparable(checkpoint: Path) -> bool:
+    """Whether another digest of the rows than the checkpoint's proves that they have changed."""
+    return upgrade.reads_rows_alike(checkpoint)
 
 
 def damage(mesh: Mesh, folder: Path) -> str | None:
     """A collective: what is wrong with a checkpoint, if anything."""
     problem, name = None, "state.json"
     try:
-        if stored_state(folder)["format"] == 1:  # which has no checksums
-            for name in {"state.safetensors", *(f.name for f in folder.glob("*.safetensors"))}:
-                safe_open(folder / name, "pt")
-        else:
+        if (checksums := upgrade.checksums(folder)) is None:
             name = CHECKSUMS
             checksums = json.loads((folder / name).read_bytes())
-            for name in mesh.share(sorted(checksums)):
-                if checksum(folder / name) != checksums[name]:
-                    problem = f"{name} has changed since it was written"
+        for name in mesh.share(sorted(checksums)):
+            if checksum(folder / name) != checksums[name]:
+                problem = f"{name} has changed since it was written"
     except InputError:
         raise
-    except (OSError, SafetensorError, *DAMAGED):
+    except SafetensorError:
+        problem = "a file of tensors is unreadable"
+    except (OSError, *DAMAGED):
         problem = f"{name} is missing or unreadable"
     return next(filter(None, mesh.gather(problem)), None)
 

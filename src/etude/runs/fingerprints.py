@@ -1,21 +1,20 @@
 """What a setting's file, folder or function holds, to tell whether it has changed or only moved."""
 
 import ast
-import dis
 import hashlib
 import inspect
+import linecache
 import re
-import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from etude.system.files import user_path
 from etude.system.plugins import is_plugin
+from etude.system.run_paths import is_run
 
 # Settings, by the last part of their key.
 CODE = ("method", "name", "function")
@@ -25,7 +24,6 @@ _MODEL_FILES = re.compile(r".*\.(safetensors|bin)|(adapter_)?config\.json|checks
 _TOKENIZER_FILES = re.compile(r"(tokenizer|chat_template)\.\w+|tokenizer_config\.json")
 _SAMPLES, _SAMPLE_BYTES = 256, 4096  # of a file of weights, which is too long to read for this
 _CONSTANTS = (str, bytes, int, float, re.Pattern)
-_BYTECODE = "bytecode of "
 
 
 def digest(parts: Iterable[str | bytes]) -> str:
@@ -36,7 +34,7 @@ def digest(parts: Iterable[str | bytes]) -> str:
 
 
 def fingerprint(key: str, value: Any) -> str | None:
-    """None for a setting that stands for nothing outside the config, or for nothing here."""
+    """A digest of the folder or code that a setting names, if it names any that is here."""
     name = key.rpartition(".")[2]
     with suppress(OSError, ValueError):  # whatever loads it will say what is wrong
         if name in FOLDERS and isinstance(value, str) and (folder := real_path(value)).is_dir():
@@ -45,21 +43,14 @@ def fingerprint(key: str, value: Any) -> str | None:
             file, _, function = value.rpartition(":")
             return digest([function, *_file(real_path(file), real_path(file).parent, set())])
         if name in CODE and callable(value):
-            return f"{_BYTECODE}{sys.implementation.cache_tag}: {digest(_Walk().parts(value))}"
+            return digest(source) if (source := _object(value)) else None
     return None
-
-
-def differ(old: str, new: str) -> bool:
-    """Another Python compiles the same function to other bytecode, which says nothing."""
-    if old.startswith(_BYTECODE) and new.startswith(_BYTECODE):
-        return old != new and old.partition(":")[0] == new.partition(":")[0]
-    return old != new
 
 
 def real_path(given: str) -> Path:
     """One spelling for each place. A run folder stands for its model."""
     path = user_path(given).resolve()
-    return path / "model" if (path / "metrics.jsonl").is_file() else path
+    return path / "model" if is_run(path) else path
 
 
 def locates_rows(key: str) -> bool:
@@ -115,93 +106,60 @@ def _file(path: Path, root: Path, seen: set[Path]) -> Iterator[str | bytes]:
                     yield from _file(file, root, seen)
 
 
-class _Walk:
-    """A function or class that was given as an object, with the user's code that it reaches.
+def _object(given: Any) -> list[str]:
+    """The source of a function or class, and of the user's functions and constants that it names.
 
-    Its file will not do: that may be a notebook's cell, or hold the run's `steps` too. Constants
-    count. Lists, dicts and variables that the code assigns to do not, as a run changes them.
+    Its whole file will not do: that may be a notebook's cell, or hold the run's `steps` too.
     """
-
-    def __init__(self) -> None:
-        self._seen: dict[int, Any] = {}  # with the objects, so that no id is used again
-        self._values: list[tuple[str, str]] = []
-        self._assigned: set[str] = set()
-
-    def parts(self, given: Any) -> list[str | bytes]:
-        code = [*self._visit("", given)]
-        return code + [text for name, text in self._values if name not in self._assigned]
-
-    def _visit(self, name: str, value: Any) -> Iterator[str | bytes]:
-        if value is None or isinstance(value, _CONSTANTS):
-            self._values.append((name, repr(value)))
-            return
-        if id(value) in self._seen:
-            return
-        self._seen[id(value)] = value
-        inner: Iterable[tuple[str, Any]] = ()
-        if isinstance(value, tuple):
-            inner = [(name, item) for item in value]
-        elif isinstance(value, partial):
-            inner = [("", (value.func, value.args, tuple(value.keywords.items())))]
-        elif isinstance(value, MethodType | classmethod | staticmethod):
-            inner = [("", (value.__func__, getattr(value, "__self__", None)))]
-        elif isinstance(value, FunctionType) and _is_users(value.__code__.co_filename):
-            yield from self._code(value.__code__)
-            inner = self._reached(value)
-        elif isinstance(value, ModuleType):
-            if _is_users(file := vars(value).get("__file__") or "") and file.endswith(".py"):
-                yield from _file(Path(file), Path(file).parent, set())
-        elif isinstance(value, type):
-            inner = [*_attributes(value), ("", value.__bases__)] if _defined_by_user(value) else ()
-        elif _defined_by_user(type(value)):
-            inner = [("", type(value)), *_attributes(value)]
-        else:  # a library's decorator
-            inner = [("", inspect.getattr_static(value, "__wrapped__", None))]
-        for own, item in inner:
-            yield from self._visit(own, item)
-
-    def _code(self, code: CodeType) -> Iterator[str | bytes]:
-        yield code.co_code
-        yield from code.co_names
-        for step in dis.get_instructions(code):
-            shared = step.opname == "STORE_DEREF" and step.argval in code.co_freevars
-            attribute = step.opname == "STORE_ATTR" and code.co_name != "__init__"
-            if shared or attribute or step.opname == "STORE_GLOBAL":
-                self._assigned.add(step.argval)
-        for constant in code.co_consts:
-            if isinstance(constant, CodeType):
-                yield from self._code(constant)
-            else:  # a set's order differs from process to process
-                members = constant if isinstance(constant, frozenset) else [constant]
-                yield from sorted(map(repr, members))
-
-    def _reached(self, function: FunctionType) -> Iterator[tuple[str, Any]]:
-        yield "", (function.__defaults__, tuple((function.__kwdefaults__ or {}).items()))
-        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        for name, cell in cells:
-            with suppress(ValueError):  # not yet assigned
-                yield name, cell.cell_contents
-        for name in _globals(function.__code__):
-            if name in function.__globals__:
-                yield name, function.__globals__[name]
+    nodes: list[ast.AST] = []
+    constants: list[tuple[str, str]] = []
+    pending: list[tuple[str, Any]] = [("", given)]
+    seen: list[Any] = []
+    while pending:
+        name, value = pending.pop()
+        if isinstance(value, _CONSTANTS):
+            constants.append((name, repr(value)))
+        elif callable(value) and not any(value is other for other in seen):
+            seen.append(value)
+            source = _definitions(value)
+            nodes += source
+            pending += _used_by(value, source)
+    every = [node for source in nodes for node in ast.walk(source)]
+    counters = {name for n in every if isinstance(n, ast.Global | ast.Nonlocal) for name in n.names}
+    return [*map(ast.unparse, nodes), *(text for name, text in constants if name not in counters)]
 
 
-def _globals(code: CodeType) -> Iterator[str]:
-    yield from (x.argval for x in dis.get_instructions(code) if x.opname == "LOAD_GLOBAL")
-    for constant in code.co_consts:
-        yield from _globals(constant) if isinstance(constant, CodeType) else ()
+def _definitions(value: Any) -> list[ast.AST]:
+    """Where a function of the user's is defined. A line may hold several lambdas."""
+    if not inspect.isfunction(value) or _is_installed(file := value.__code__.co_filename):
+        return []
+    line = value.__code__.co_firstlineno  # which is that of its first decorator, if it has one
+    with suppress(SyntaxError):
+        return [
+            node
+            for node in ast.walk(ast.parse("".join(linecache.getlines(file))))
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda)
+            and [*getattr(node, "decorator_list", ()), node][0].lineno == line
+        ]
+    return []
 
 
-def _attributes(value: Any) -> list[tuple[str, Any]]:
-    own = getattr(value, "__dict__", {}).items()
-    return [(name, item) for name, item in own if callable(item) or not name.startswith("__")]
+def _used_by(value: Any, source: list[ast.AST]) -> list[tuple[str, Any]]:
+    """What a callable is made of or refers to, with the name by which it does, if any."""
+    if source:
+        scope = value.__globals__ | inspect.getclosurevars(value).nonlocals
+        names = [n.id for node in source for n in ast.walk(node) if isinstance(n, ast.Name)]
+        return [(name, scope[name]) for name in names if name in scope]
+    if isinstance(value, partial):
+        parts = [value.func, *value.args, *value.keywords.values()]
+    elif inspect.ismethod(value) or inspect.isfunction(value):  # or a library's decorator
+        parts = [getattr(value, "__func__", None), getattr(value, "__wrapped__", None)]
+    else:
+        bases = (value if isinstance(value, type) else type(value)).__mro__
+        parts = [part for base in bases for part in vars(base).values() if inspect.isfunction(part)]
+    return [("", part) for part in parts]
 
 
-def _defined_by_user(kind: type) -> bool:
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    return kind.__module__ == "__main__" or bool(file and _is_users(file))
-
-
-def _is_users(file: str) -> bool:
-    installed = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]), "<frozen")
-    return bool(file) and not file.startswith(installed) and "-packages" not in file
+def _is_installed(file: str) -> bool:
+    libraries = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]), "<frozen")
+    return file.startswith(libraries) or "-packages" in file

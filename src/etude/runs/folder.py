@@ -6,22 +6,31 @@ import os
 import re
 import tomllib
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import tomli_w
-from filelock import BaseFileLock, FileLock, Timeout
 
 from etude.config.tables import FORMAT
-from etude.engine.load.location import CONTINUED, checkpoints_in, is_finished, step_of
 from etude.errors import InputError, TrainingError, explained, first_line, os_explained
 from etude.hiding import hide
+from etude.runs import upgrade
 from etude.runs.ownership import set_aside
 from etude.system import atomic
 from etude.system.files import user_path
+from etude.system.locking import locked
 from etude.system.records import DAMAGED, other_format, read_record, write_record
+from etude.system.run_paths import (
+    CONTINUED,
+    checkpoints_in,
+    is_finished,
+    is_run,
+    is_run_config,
+    step_of,
+)
 
 KINDS = ("train", "eval")  # of samples
 _INPUTS_FORMAT = _BEST_FORMAT = 1
@@ -33,12 +42,26 @@ _STRETCHES = 128
 _DECODER = json.JSONDecoder(parse_constant=lambda _: None)  # NaN, within a logged value
 
 
+@dataclass(frozen=True)
+class RunInputs:
+    """inputs.json: what a run last started with, for its next start to compare with."""
+
+    settings: dict[str, Any] = field(default_factory=dict)
+    precision: str = ""  # that was chosen, never "auto"
+    fingerprints: dict[str, str] = field(default_factory=dict)  # of code and models, by setting
+    data: str | None = None  # the digest of the training rows
+    # The first digest of each set of rows, by one that ignores the order of a row's keys.
+    digests: dict[str, str] = field(default_factory=dict)
+    edits: int = 0  # how many starts have found the code, the models or the template changed
+    validations: list[str] = field(default_factory=list)  # a digest of each `eval/setup`
+    start: str | None = None  # the fingerprint of the checkpoint that it branched from
+
+
 class RunFolder:
     def __init__(self, path: str | Path, *, writes: bool = True) -> None:
         """Of a run's processes, only the first `writes`."""
         self.writes = writes
-        self._lock: BaseFileLock | None = None
-        self._made: list[Path] = []  # to hold the lock
+        self._lock = ExitStack()
         self.path = user_path(path)
         self.model = self.path / "model"
         self._config = self.path / "config.toml"
@@ -50,12 +73,7 @@ class RunFolder:
         self._checkpoints = self.path / "checkpoints"
 
     def exists(self) -> bool:
-        """Whether a run has been here, even if its config.toml is damaged or gone."""
-        with suppress(InputError):
-            if "format" in self._stored():
-                return True
-        parts = self._metrics.is_file() and self._checkpoints.is_dir() and self._samples.is_dir()
-        return parts or any((path / "state.json").is_file() for path in self.checkpoints())
+        return is_run(self.path)
 
     @property
     def finished(self) -> bool:
@@ -69,8 +87,6 @@ class RunFolder:
     def _stored(self) -> dict[str, Any]:
         try:
             return tomllib.loads(self._config.read_text(encoding="utf-8-sig"))
-        except (FileNotFoundError, NotADirectoryError):
-            return {}
         except (OSError, ValueError) as error:
             raise self._damaged_config(first_line(error)) from error
 
@@ -95,7 +111,7 @@ class RunFolder:
             return None
         if self.path.is_dir() and all(p.name.startswith(".") for p in self.path.iterdir()):
             return None
-        if not self.exists():
+        if not (self.exists() or is_run_config(self._config)):
             raise InputError(f"out: {self.path} exists and is not a run folder. Choose another.")
         if not self._config.exists():
             return None
@@ -103,54 +119,43 @@ class RunFolder:
             raise self._damaged_config("it has no format")
         if stored["format"] != FORMAT:
             raise other_format(self.path, stored["format"], FORMAT)
-        return stored
+        return upgrade.config(stored)
+
+    def settings(self) -> dict[str, Any]:
+        """Those that the run last started with, even if config.toml has been edited since."""
+        return self.inputs().settings or self.stored_config() or {}
+
+    def data_defaults(self) -> dict[str, Any]:
+        """The rules for reading rows that a run keeps once it has begun, unless they are given."""
+        data = self.settings().get("data", {}) if self.exists() and self.begun else {}
+        return {key: data[key] for key in ("turns", "strict") if key in data}
 
     def checkpoints(self) -> list[Path]:
         return checkpoints_in(self.path)
 
     def lock(self) -> None:
         """Keep other runs out. The system lets go of the lock when this process ends, however."""
-        if not self.writes:
-            return
-        self.stored_config()  # which refuses a folder of the user's own
-        self._made = [path for path in (self.path, *self.path.parents) if not os.path.exists(path)]
-        with os_explained(f"out: cannot write to {self.path}"), suppress(Timeout):
-            self.path.mkdir(parents=True, exist_ok=True)
-            (lock := FileLock(self.path.absolute() / ".lock", thread_local=False)).acquire(
-                blocking=False
-            )
-            self._lock = lock
-        if not self._lock:
-            raise InputError(
+        if self.writes:
+            self.stored_config()  # which refuses a folder of the user's own
+            refusal = (
                 f"out: another process is training in {self.path}. Stop it, or choose another out."
             )
+            self._lock.enter_context(locked(self.path / ".lock", refusal, self.exists))
 
     def close(self) -> None:
-        """A run that was refused before it began leaves nothing behind."""
-        if not (lock := self._lock):
-            return
-        if not self.exists():
-            with suppress(OSError):
-                os.unlink(lock.lock_file)
-                for path in self._made:
-                    path.rmdir()
-        self._lock = None
-        lock.release()
+        """Release the lock. A run that was refused before it began leaves nothing behind."""
+        self._lock.close()
 
-    def inputs(self) -> dict[str, Any]:
-        """What the run last started with. Folders from before that was recorded have nothing."""
-        if not self._inputs.exists():
-            return {}
-        with suppress(OSError, *DAMAGED):
-            return read_record(self._inputs, _INPUTS_FORMAT)
+    def inputs(self) -> RunInputs:
+        with suppress(OSError, AttributeError, *DAMAGED):
+            record = read_record(self._inputs, _INPUTS_FORMAT) if self._inputs.exists() else {}
+            return RunInputs(**upgrade.inputs(self.path, record))
         raise InputError(
             f"{self._inputs} is damaged, or from a later etude. Delete it: the run then resumes "
             "without noticing edits to its code."
         )
 
-    def begin(
-        self, config: Mapping[str, Any], step: int, inputs: Mapping[str, Any] | None = None
-    ) -> None:
+    def begin(self, config: Mapping[str, Any], step: int, inputs: RunInputs | None = None) -> None:
         """Claim the folder, and forget what was written after `step`, which will be run again."""
         if not self.writes:
             return
@@ -167,7 +172,7 @@ class RunFolder:
             atomic.write_text(self._config, tomli_w.dumps(config))
             atomic.write_text(self._metrics, "".join(map(json_line, rows)))
             atomic.write_text(self._warnings, "".join(map(json_line, lasting)))
-            write_record(self._inputs, _INPUTS_FORMAT, **(inputs or {}))
+            write_record(self._inputs, _INPUTS_FORMAT, **asdict(inputs or RunInputs()))
             if not lasting:
                 self._warnings.unlink()
             for folder in (self._samples, self._checkpoints):
@@ -256,8 +261,8 @@ class RunFolder:
 
     def sample_steps(self, kind: str) -> list[int]:
         files = [file for file in self._samples.glob(f"{kind}-*.jsonl") if file.is_file()]
-        own = (f for f in files if re.fullmatch(rf"{kind}-([0-9]{{6}}|[1-9][0-9]{{6,}})", f.stem))
-        return sorted(map(step_of, own))
+        name = re.compile(rf"{kind}-([0-9]{{6}}|[1-9][0-9]{{6,}})")
+        return sorted(step_of(file) for file in files if name.fullmatch(file.stem))
 
     def sample_file(self, kind: str, step: int) -> Path:
         return self._samples / f"{kind}-{step:06d}.jsonl"

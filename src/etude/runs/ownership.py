@@ -41,12 +41,14 @@ def carry_over(old: Path, new: Path) -> None:
     def carry(source: str, target: str) -> None:
         name, file = os.path.relpath(source, old), Path(target)
         if written is None:
-            own = file.exists() or bool(_WEIGHTS.fullmatch(name))
+            is_ours = file.exists() or bool(_WEIGHTS.fullmatch(name))
         else:
-            own = name == CHECKSUMS or (name in written and written[name] == checksum(Path(source)))
-        while not own and file.exists():
+            is_ours = name == CHECKSUMS or (
+                name in written and written[name] == checksum(Path(source))
+            )
+        while not is_ours and file.exists():
             file = file.with_name(f"{file.name}.yours")
-        if not own:
+        if not is_ours:
             link_or_copy(source, file)
 
     def taken(folder: str, names: list[str]) -> list[str]:

@@ -3,14 +3,14 @@
 from etude.config.section import leaves
 from etude.config.unused import within
 from etude.data.tasks import TaskSet
-from etude.engine.load.location import run_of
 from etude.engine.mesh import Mesh
 from etude.engine.parallel.state import load_state
 from etude.errors import InputError
 from etude.runs.checkpoints import checkpoint_of, last_whole
-from etude.runs.fingerprints import differ, fingerprint, respelt
+from etude.runs.fingerprints import fingerprint, respelt
 from etude.runs.folder import RunFolder
 from etude.system.files import user_path
+from etude.system.run_paths import run_of
 from etude.trainer.preparing.resolved import Resolved
 
 # What decides which weights and state a checkpoint holds. Any other setting may change.
@@ -19,7 +19,7 @@ _FIXED = ("model", "tokenizer", "lora", "optim.name", "optim.train_vision", "ppo
 
 class Branch:
     def __init__(self, mesh: Mesh, given: str, resolved: Resolved, files: str | None) -> None:
-        """A collective. `files` is the fingerprint of the model's."""
+        """A collective. `files` is the fingerprint of the folder that `model` names."""
         path = user_path(given)
         named = (path / "state.json").is_file()
         found = last_whole(mesh, [path]) if named else checkpoint_of(mesh, RunFolder(path))
@@ -36,17 +36,14 @@ class Branch:
         self.step, self._data = int(state["step"]), state["data"]
         self._refuse_changes(resolved)
         # An adapter's base and a reference are loaded from there.
-        if files and differ(self.run.inputs().get("fingerprints", {}).get("model", files), files):
+        if files and self.run.inputs().fingerprints.get("model", files) != files:
             raise InputError(
                 f"branch: the files of model have changed since {run} began. Put them back or, to "
                 f"take only the checkpoint's weights, write model={found}."
             )
 
     def _refuse_changes(self, resolved: Resolved) -> None:
-        stored = self.run.inputs().get("settings") or self.run.stored_config() or {}
-        old = {key: value for key, value in leaves(stored) if within(key, *_FIXED)}
-        # An earlier release's config lacks the later keys, which then had their defaults.
-        old = {"optim.name": "adamw", "optim.train_vision": False, "lora.four_bit": False} | old
+        old = {key: value for key, value in leaves(self.run.settings()) if within(key, *_FIXED)}
         for key, new in resolved.values(*_FIXED).items():
             was = old.get(key, new if key == "ppo.critic" else "unset")
             if was != new and not respelt(key, was, new):
@@ -56,5 +53,5 @@ class Branch:
                 )
 
     def same_rows(self, train: TaskSet) -> bool:
-        known = self.run.inputs().get("digests", {})
+        known = self.run.inputs().digests
         return bool(self._data == known.get(train.unordered, train.digest))

@@ -1,29 +1,25 @@
 """What a checkpoint holds: everything that the next step depends on."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from etude.engine.load.classifier import as_classifier
 from etude.engine.mesh import Mesh
-from etude.engine.parallel.state import load_state, on_disk, save_state, write_once
+from etude.engine.parallel.state import load_state, on_disk, write_once
 from etude.engine.update.optimizer import Optimizer
 from etude.errors import InputError, explained
 from etude.methods.method import Method
 from etude.runs.card import write_card
-from etude.runs.checkpoints import damage, seal, write_folder
+from etude.runs.checkpoints import damage, restore, seal, write_folder, write_state
 from etude.runs.folder import RunFolder
 from etude.runs.ownership import carry_over
-
-# Raise it when the same file may give other tasks than before. A run that was stored under an
-# earlier one then resumes with a warning if its rows differ, where it would be refused.
-READING = 4
 
 
 @dataclass(frozen=True)
 class Saver:
-    """Each of its methods is a collective."""
+    """Saves and restores a run. Each of its methods is a collective."""
 
     method: Method
     optimizer: Optimizer
@@ -41,9 +37,7 @@ class Saver:
             "step": run.step,
             "position": run.stream.position,
             "data": self.data_digest,
-            "reading": READING,
-            "early": run.policy.source.early,
-            "whole_template": True,  # the saved chat template renders all that etude adds
+            "loading": asdict(run.policy.source.options),
             "frozen": self.frozen_digest,
             "stop_reason": run.stop_reason,
             "policy": run.policy.shards,
@@ -58,8 +52,7 @@ class Saver:
 
         def write(folder: Path) -> None:
             write_once(self._mesh, run.policy.save, folder, run.template.stop_ids)
-            save_state(self._mesh, state, folder)
-            seal(self._mesh, folder)
+            write_state(self._mesh, state, folder)
 
         if not self._mesh.broadcast((target := self.folder.checkpoint(state["step"])).exists()):
             write_folder(self._mesh, target, write)
@@ -68,7 +61,7 @@ class Saver:
         write_once(self._mesh, self.folder.prune, self.method.run.settings.checkpoint.keep, best)
 
     def model(self, wanted: Sequence[int] = ()) -> None:
-        """Of the first `wanted` step that is still kept, or else of this one. It ends the run."""
+        """End the run: write `model/` from the first `wanted` step that is kept, or else this."""
         run = self.method.run
         for step in wanted:
             if step == run.step:
@@ -79,9 +72,8 @@ class Saver:
                 break
 
         def write(folder: Path) -> None:
-            with on_disk(
-                self._mesh
-            ):  # only rank 0 can fail, and only after the weights are gathered
+            # Only rank 0 can fail, and only after the weights are gathered.
+            with on_disk(self._mesh):
                 run.policy.export(folder, run.template.stop_ids)
             if (head := self.method.classifier_head()) is not None:
                 write_once(
@@ -101,12 +93,9 @@ class Saver:
                 "teacher.model have changed since it began. Choose another out."
             )
         self._load(folder)
-        run = self.method.run
-        if (run.stop_reason or "").startswith("Dynamic sampling"):  # which once finished a run
-            run.stop_reason = None
 
     def branch(self, folder: Path, *, same_rows: bool) -> None:
-        """Its teacher, and any other setting that the checkpoint does not hold, may differ."""
+        """Go on from another run's checkpoint. Its teacher and other frozen models may differ."""
         run = self.method.run
         problem = f"branch: {folder} does not hold the state that this run's method needs."
         with explained(f"{problem} Keep its method's settings.", (LookupError, ValueError)):
@@ -115,12 +104,9 @@ class Saver:
 
     def _load(self, folder: Path) -> None:
         run = self.method.run
-        state = load_state(
-            folder, like=self.state() if run.policy.hardware.mesh.shard > 1 else None
-        )
-        run.policy.restore(folder, state.get("policy"))
+        state = restore(folder, run.policy, self.state())
         run.step, run.stream.position = state["step"], state["position"]
         run.stop_reason = state["stop_reason"]
         self.optimizer.load_state_dict(state["optimizer"])
         self.method.load_state_dict(state["method"])
-        run.runner.rollout.load_state_dict(state.get("rollout", {}))
+        run.runner.rollout.load_state_dict(state["rollout"])

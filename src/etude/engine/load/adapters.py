@@ -14,7 +14,7 @@ from huggingface_hub import snapshot_download
 from torch import Tensor, nn
 from transformers.utils.peft_utils import find_adapter_config_file
 
-from etude.engine.load.location import ORIGINS, run_of, surviving
+from etude.engine.load.finder import ModelFinder
 from etude.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -25,12 +25,13 @@ class Adapter:
     name: str  # a folder or a hub name
     base: str
     under: "Adapter | None"  # the base, if that is an adapter too
-    # Early releases let peft merge into tied weights, and checked no key. What was trained on
-    # such a model only makes sense on it.
-    unchecked: bool
+    # Merge as peft's `merge_and_unload` does: into tied weights without untying them, whichever
+    # tensors are missing, and on the base's latest revision. A model trained on that needs it.
+    peft_merge: bool = False
 
     @classmethod
-    def find(cls, name: str, above: tuple[str, ...] = (), old: bool = False) -> "Adapter | None":
+    def find(cls, name: str, finder: ModelFinder, above: tuple[str, ...] = ()) -> "Adapter | None":
+        """The adapter that `name` is, if it is one. `above` are those that it is the base of."""
         file = None
         with suppress(OSError):  # reading it as a model says what is wrong
             file = find_adapter_config_file(name)
@@ -42,26 +43,24 @@ class Adapter:
                 f"{name} is an adapter for a model object. Name the run's model/ instead, or set "
                 f"base_model_name_or_path in {file}."
             )
-        if origins := ORIGINS.get():
-            origins.adapters = True
-            old |= origins.unchecked
-        base = surviving(base, adapter=Path(name))
+        peft_merge = finder.options.peft_merge or any(
+            finder.trained_on_peft_merge(Path(upper)) for upper in above
+        )
+        base = finder.locate_base(Path(name), base)
         if base in (above := (*above, name)):
             raise InputError(f"{name} is its own base. Correct base_model_name_or_path in {file}.")
-        if (revision := config.get("revision")) and not (old or os.path.exists(base)):
+        if (revision := config.get("revision")) and not (peft_merge or os.path.exists(base)):
             try:
                 base = snapshot_download(base, revision=revision, ignore_patterns="*/*")
             except OSError:  # some trainers write their own name there
                 log.warning(
                     "Warning: %s has no revision %s, so its latest is used.", base, revision
                 )
-        # Only those releases wrote an adapter whose base is another.
-        written = run_of(Path(name)) is not None or (Path(name) / "state.json").is_file()
-        return cls(name, base, cls.find(base, above, old or written), old)
+        return cls(name, base, cls.find(base, finder, above), peft_merge)
 
     @property
     def chain(self) -> list["Adapter"]:
-        """From this one down to the one on a whole model."""
+        """This adapter and those under it, down to the one whose base is a whole model."""
         return [self, *(self.under.chain if self.under else ())]
 
     def whole_tensors(self) -> dict[str, Tensor]:
@@ -72,7 +71,7 @@ class Adapter:
         return {key.removeprefix("base_model.model."): value for key, value in weights.items()}
 
     def merge_into(self, module: Any, *, check: bool) -> Any:
-        """`module` is the base. With no weights, it still gets the merged model's architecture."""
+        """Merge into the base `module`. On the meta device, that gives the merged architecture."""
         import peft
 
         config: Any = peft.PeftConfig.from_pretrained(self.name)
@@ -81,7 +80,7 @@ class Adapter:
             raise InputError(f"The adapter {self.name} has no adapter_model.safetensors.")
         weights = peft.load_peft_weights(self.name, device="cpu")
         with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
-            warnings.simplefilter("ignore")  # peft's are about what is dealt with here
+            warnings.simplefilter("ignore")  # of tied weights and missing keys, checked below
             _resize(module, config, weights)
             start = getattr(config, "init_lora_weights", True)
             if module.device.type == "meta" and isinstance(start, str):
@@ -95,14 +94,14 @@ class Adapter:
                 self._check_keys(
                     report.missing_keys, report.unexpected_keys, not (start and weights)
                 )
-            if check and self.unchecked and _shared_apart(module):
+            if check and self.peft_merge and _layers_to_untie(module):
                 log.warning(
-                    "Warning: an earlier etude merged the adapter %s into both the head and the "
-                    "embeddings, unlike peft. What was trained on that model stays on it. To "
-                    "start from peft's, train again with another out.",
+                    "Warning: the adapter %s is merged into both the head and the embeddings, as "
+                    "it was when a run was trained on it. To start from the model that peft "
+                    "runs, train again with another out.",
                     self.name,
                 )
-            return merged(wrapper, untie=not self.unchecked)
+            return merged(wrapper, untie=not self.peft_merge)
 
     def _check_keys(self, missing: list[str], unused: list[str], all_needed: bool) -> None:
         # A classifier's head is no part of the language model: `stored_head` reads it.
@@ -116,7 +115,7 @@ class Adapter:
             if keys
         ]
         problem = f"The adapter {self.name} does not match its base: {'; '.join(faults)}."
-        if missing and (unused or all_needed) and not self.unchecked:
+        if missing and (unused or all_needed) and not self.peft_merge:
             raise InputError(
                 f"{problem} Correct base_model_name_or_path in its adapter_config.json, or merge "
                 "it in the program that trained it."
@@ -130,7 +129,7 @@ def has_adapter(model: Any) -> bool:
 
 
 def merged(model: Any, *, untie: bool = True) -> Any:
-    """The plain model inside one that has an adapter, which it is changed to include.
+    """Merge a model's adapter in place, and return the plain model inside it.
 
     Not peft's `merge_and_unload`, which writes a change of the head or of the embeddings into
     both where they are tied, and which a model from transformers' `load_adapter` lacks.
@@ -140,9 +139,9 @@ def merged(model: Any, *, untie: bool = True) -> Any:
     for config in model.peft_config.values():
         _refuse_unmergeable("that was given", config)
     module: Any = model.get_base_model() if isinstance(model, peft.PeftModel) else model
-    for layer in _shared_apart(module) if untie else ():
+    for layer in _layers_to_untie(module) if untie else ():
         layer.weight = nn.Parameter(layer.weight.detach().clone())
-    _fold(module)
+    _merge_layers(module)
     del module.peft_config
     if getattr(module, "_hf_peft_config_loaded", False):  # it would be saved under peft's names
         module._hf_peft_config_loaded, module._weight_conversions = False, None
@@ -154,7 +153,8 @@ def merged(model: Any, *, untie: bool = True) -> Any:
     return module
 
 
-def _fold(parent: Any) -> None:
+def _merge_layers(parent: Any) -> None:
+    """Merge each of peft's layers, and put the plain layer in its place."""
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils.other import AuxiliaryTrainingWrapper
 
@@ -162,17 +162,17 @@ def _fold(parent: Any) -> None:
         layer: Any = child
         while isinstance(layer, BaseTunerLayer | AuxiliaryTrainingWrapper):
             merge = not layer.disable_adapters
-            if own_way := getattr(layer, "unload_and_optionally_merge_module", None):
-                layer = own_way(merge=merge, safe_merge=False, adapter_names=None)
+            if unload := getattr(layer, "unload_and_optionally_merge_module", None):
+                layer = unload(merge=merge, safe_merge=False, adapter_names=None)
                 continue
             if merge and not layer.merged:
                 layer.merge()
             layer = layer.get_base_layer()
         setattr(parent, name, layer)
-        _fold(layer)
+        _merge_layers(layer)
 
 
-def _shared_apart(module: Any) -> list[Any]:
+def _layers_to_untie(module: Any) -> list[Any]:
     """The head's layers that share the embeddings' weight, if the adapter changes the two apart."""
     from peft.tuners.tuners_utils import BaseTunerLayer
 
@@ -207,7 +207,7 @@ def _resize(module: Any, config: Any, weights: dict[str, Tensor]) -> None:
         if (key := f"base_model.model.{name}.{part}") in weights
     ]
     given = getattr(config, "trainable_token_indices", None) or []
-    tokens = [n for own in (given.values() if isinstance(given, dict) else [given]) for n in own]
+    tokens = [n for ids in (given.values() if isinstance(given, dict) else [given]) for n in ids]
     old = len(ends[0].weight)
     rows = saved[0] if saved else max([old, *(token + 1 for token in tokens)])
     if rows != old:

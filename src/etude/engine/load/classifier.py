@@ -55,7 +55,7 @@ def stored_head(source: Source) -> Tensor | None:
 
 def as_classifier(folder: Path, head: Tensor, pad_id: int | None) -> None:
     """Rewrite a saved language model, and its adapter if it has one."""
-    with _quietly():  # of the head that it lacks
+    with _quietly():  # transformers would warn of the missing head
         module, report = Classifier.from_pretrained(
             folder, num_labels=1, dtype="auto", output_loading_info=True
         )
@@ -71,7 +71,7 @@ def as_classifier(folder: Path, head: Tensor, pad_id: int | None) -> None:
         config |= {"task_type": "SEQ_CLS", "modules_to_save": ["score"]}
         file.write_text(json.dumps(config, indent=2), encoding="utf-8")
         weights = load_file(file := file.with_name("adapter_model.safetensors"))
-        file.unlink()  # which is mapped
+        file.unlink()  # not overwritten, as `weights` is mapped from it
         save_file(weights | {"base_model.model.score.weight": head.cpu().clone()}, file)
 
 

@@ -17,7 +17,7 @@ from transformers.utils.hub import cached_file
 
 
 def copy_drafting_layers(module: Any, origin: str, folder: Path) -> None:
-    """`module` came from `origin`, and has been saved in `folder`."""
+    """Add them to `folder`, in which `module` has been saved, from its original `origin`."""
     # The other names that it skips are old buffers, or a tower that its class lacks.
     skipped = [
         p for p in module._keys_to_ignore_on_load_unexpected or () if re.search("mtp|layers", p)
@@ -29,7 +29,7 @@ def copy_drafting_layers(module: Any, origin: str, folder: Path) -> None:
         return
     tensors = {name: _tensor(origin, original[name], name) for name in names}
     if any(tensor.is_floating_point() and tensor.itemsize == 1 for tensor in tensors.values()):
-        return  # in FP8, which the export's config no longer names
+        return  # they are in FP8, and the export's config does not say so
     # Numbered afresh, as a reader would take a lone model.safetensors and not look at the index.
     old = sorted({*saved.values()})
     *new, last = (f"model-{n + 1:05}-of-{len(old) + 1:05}.safetensors" for n in range(len(old) + 1))

@@ -12,20 +12,20 @@ from etude.engine.model.lora import dequantized
 from etude.errors import InputError
 
 _BLOCK = 64  # weights that share a scale
-# In the config of a model whose weights were put on NF4's levels, and so of all that come from it.
+# A key in the config of a model whose weights lie on NF4's levels, or were trained from such.
 _NEAR_LEVELS = "etude_near_nf4"
 
 
 def body_linears(module: Any) -> list[tuple[str, nn.Linear]]:
-    """Not the head, which runs far more often."""
+    """The linear layers but for the head, which runs far more often."""
     head = module.get_output_embeddings()
     return [(n, m) for n, m in module.named_modules() if type(m) is nn.Linear and m is not head]
 
 
-def _on_levels(weight: Tensor) -> Tensor:
-    """Each weight on one of its two neighbouring levels, without bias.
+def _round_to_levels(weight: Tensor) -> Tensor:
+    """Round each weight to one of its two neighbouring NF4 levels, without bias.
 
-    What QLoRA learns is far less than a level, so the nearest would give its base back.
+    What QLoRA learns is far less than a level, so the nearest level would give its base back.
     """
     from bitsandbytes.functional import get_4bit_type
 
@@ -35,30 +35,33 @@ def _on_levels(weight: Tensor) -> Tensor:
     values = (blocks / scales).nan_to_num_()
     below = torch.bucketize(values, levels[1:-1], out_int32=True)
     places = below + (values - levels[below]) / levels.diff()[below]
-    # From 128, bf16 has only whole numbers. The start gives other offsets than the weights had.
+    # Above 128 bf16 holds only whole numbers, so the unbiased cast picks a level. `start` shifts
+    # its random offsets away from those that the weights were once cast with.
     chosen = cast(places + 128, torch.bfloat16, start=1).int() - 128
     result: Tensor = (levels[chosen] * scales).flatten()[:count].view_as(weight)
     return result
 
 
-def _packed(module: Any, layer: nn.Linear, dtype: torch.dtype, device: torch.device) -> Any:
+def _quantized_linear(
+    module: Any, layer: nn.Linear, dtype: torch.dtype, device: torch.device
+) -> Any:
     import bitsandbytes.nn as bnb
 
     weight = layer.weight.data
     if getattr(module.config, _NEAR_LEVELS, False):
-        weight = _on_levels(weight.to(device))
-    small: Any = bnb.Linear4bit(
+        weight = _round_to_levels(weight.to(device))
+    packed: Any = bnb.Linear4bit(
         layer.in_features, layer.out_features, False, dtype, quant_type="nf4", device="meta"
     )
-    small.weight = bnb.Params4bit(weight, False, blocksize=_BLOCK, quant_type="nf4", module=small)
+    packed.weight = bnb.Params4bit(weight, False, blocksize=_BLOCK, quant_type="nf4", module=packed)
     # Its CPU inference kernel would repack the weights, which only suits bf16.
-    small.support_avx512bf16_for_cpu = False
-    small.to(device).quant_state.dtype = dtype  # that it unpacks to, whatever the file had
-    return small
+    packed.support_avx512bf16_for_cpu = False
+    packed.to(device).quant_state.dtype = dtype  # that it unpacks to, whatever the file had
+    return packed
 
 
 def quantize(module: Any, hardware: Hardware, key: str) -> None:
-    """A layer at a time. Each rank holds the whole result."""
+    """Replace the linear layers with 4-bit ones, one at a time. Each rank holds them all."""
     if not (layers := body_linears(module)):
         raise InputError(f"{key}: {type(module).__name__} has no linear layers for it.")
     weights = {layer.weight for _, layer in layers}
@@ -66,9 +69,9 @@ def quantize(module: Any, hardware: Hardware, key: str) -> None:
         if parameter not in weights:
             parameter.data = cast(parameter, hardware.dtype).to(hardware.device)
     for name, layer in layers:
-        small = _packed(module, layer, hardware.dtype, hardware.device)
-        small.bias = layer.bias
-        module.set_submodule(name, small)
+        packed = _quantized_linear(module, layer, hardware.dtype, hardware.device)
+        packed.bias = layer.bias
+        module.set_submodule(name, packed)
     module.to(hardware.device)
     module.is_loaded_in_4bit = True  # for peft
 
@@ -77,5 +80,7 @@ def round_to_four_bits(module: Any, dtype: torch.dtype) -> None:
     """Give its linear layers the values that a run in `dtype` unpacks them to."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     for _, layer in body_linears(module):
-        layer.weight.data = dequantized(_packed(module, layer, dtype, device).weight).cpu()
+        layer.weight.data = dequantized(
+            _quantized_linear(module, layer, dtype, device).weight
+        ).cpu()
     setattr(module.config, _NEAR_LEVELS, True)

@@ -53,7 +53,7 @@ def load_frozen(
 
 def whole_tower(module: Any, source: Source, dtype: torch.dtype) -> list[nn.Parameter]:
     """The weights for images. They are never sharded, as ranks have unequal numbers of those."""
-    tower = [] if source.early else tower_of(module)
+    tower = [] if source.options.text_only else tower_of(module)
     for parameter in tower:
         parameter.data = cast(parameter, dtype)
     return tower

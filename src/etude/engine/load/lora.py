@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from etude.config.tables import LoraSettings
 from etude.config.unused import no_effect
+from etude.engine.load.finder import LoadOptions
 from etude.engine.model.lora import add_before_rounding
 from etude.errors import InputError, explained
 
@@ -21,22 +22,22 @@ _ALIKE = 0.07
 
 
 def add_adapter(
-    module: Any, lora: LoraSettings, seed: int, *, early: bool = False, vision: bool = False
+    module: Any, lora: LoraSettings, seed: int, options: LoadOptions, *, vision: bool = False
 ) -> Any:
     """Freeze `module`, put LoRA layers into it, and return peft's wrapper around it."""
     import peft
 
     targets: Any = lora.targets
-    if isinstance(targets, str) and not early:
+    if isinstance(targets, str) and not options.peft_targets:
         targets = ["all-linear"]
     named = [] if isinstance(targets, str) else [name for name in targets if name != "all-linear"]
     if "all-linear" in targets and not isinstance(targets, str):
-        targets = [*_default_targets(module, "" if vision else _text_side(module)), *named]
+        targets = [*_default_targets(module, "" if vision else _text_prefix(module)), *named]
     config = peft.LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha,  # type: ignore[arg-type]
         target_modules=targets,
-        exclude_modules=None if early or vision else _outside_text(module),
+        exclude_modules=None if options.text_only or vision else _non_text_pattern(module),
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in module.modules()),
         task_type="CAUSAL_LM",
     )
@@ -52,25 +53,25 @@ def add_adapter(
                 f"lora.targets: no layer is named '{target}'. There are {sorted(known)}."
             )
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*(tie_word_embeddings|fan_in_fan_out)")  # both are met
+        warnings.filterwarnings("ignore", ".*(tie_word_embeddings|fan_in_fan_out)")  # handled here
         torch.default_generator.manual_seed(seed)
         with explained("lora.targets do not suit this model.", (ValueError,)):
             wrapper: Any = peft.get_peft_model(module, config)
         for layer in module.modules():
             if isinstance(layer, peft.tuners.lora.LoraLayer):
-                _draw_again(layer)
+                _reinitialize(layer)
                 add_before_rounding(layer)
-    if not early:
-        _refuse_idle_settings(module, named, vision)
-    if not early and module.device.type == "meta":
-        _refuse_unreadable(wrapper)
+    if not options.text_only:
+        _check_vision_targets(module, named, vision)
+    if not options.peft_targets and module.device.type == "meta":
+        _check_reloadable(wrapper)
     if targets is not lora.targets and any(name.endswith(".experts") for name in names):
         # peft shortens the names, and on loading would take a short one for the fused experts'.
         wrapper.peft_config["default"].target_modules = {*targets}
     return wrapper
 
 
-def _draw_again(layer: Any) -> None:
+def _reinitialize(layer: Any) -> None:
     """peft's own draw is rounded to the base's precision, and on a GPU is not from the seed."""
     places = {p: p.device for p in layer.parameters() if p.requires_grad and not p.is_meta}
     for parameter in places:
@@ -80,7 +81,7 @@ def _draw_again(layer: Any) -> None:
         parameter.data = parameter.data.to(device)
 
 
-def _refuse_unreadable(wrapper: Any) -> None:
+def _check_reloadable(wrapper: Any) -> None:
     """peft renames an adapter's tensors as it would a checkpoint's, and skips those it garbles."""
     import peft
 
@@ -95,9 +96,9 @@ def _refuse_unreadable(wrapper: Any) -> None:
         )
 
 
-def _refuse_idle_settings(module: Any, named: list[str], vision: bool) -> None:
+def _check_vision_targets(module: Any, named: list[str], vision: bool) -> None:
     adapted = [name for name, layer in module.named_modules() if hasattr(layer, "base_layer")]
-    outside = _outside_text(module)
+    outside = _non_text_pattern(module)
     if not outside:
         return
     if vision and not any(re.fullmatch(outside, name) for name in adapted):
@@ -109,16 +110,17 @@ def _refuse_idle_settings(module: Any, named: list[str], vision: bool) -> None:
             raise no_effect(f"'{target}' in lora.targets", why, "Set optim.train_vision.")
 
 
-def _text_side(module: Any) -> str:
-    """The start of the names of its text layers."""
+def _text_prefix(module: Any) -> str:
+    """The prefix of the names of its text layers."""
     if module.config.get_text_config() is module.config:
         return ""
     decoder = module.get_decoder()
     return next((f"{n}." for n, layer in module.named_modules() if n and layer is decoder), "")
 
 
-def _outside_text(module: Any) -> str | None:
-    return f"(?!{re.escape(start)}|(.*\\.)?lm_head$).*" if (start := _text_side(module)) else None
+def _non_text_pattern(module: Any) -> str | None:
+    """A pattern for the names of the layers outside the text model, if there are any."""
+    return f"(?!{re.escape(start)}|(.*\\.)?lm_head$).*" if (start := _text_prefix(module)) else None
 
 
 def _default_targets(module: Any, start: str) -> list[str]:
@@ -126,12 +128,12 @@ def _default_targets(module: Any, start: str) -> list[str]:
     head, targets = module.get_output_embeddings(), []
     for name, layer in module.named_modules():
         if name.startswith(start) and isinstance(layer, _LINEAR) and layer is not head:
-            path, _, own = name.rpartition(".")
+            path, _, leaf = name.rpartition(".")
             parent = module.get_submodule(path)
-            routes = own == "gate" and hasattr(parent, "experts")
+            routes = leaf == "gate" and hasattr(parent, "experts")
             routed = {"router", "experts"} & {*name.split(".")}
             # Mamba's fused kernels read these weights directly, so peft refuses them.
-            read = own == "out_proj" and hasattr(parent, "A_log") and hasattr(parent, "D")
+            read = leaf == "out_proj" and hasattr(parent, "A_log") and hasattr(parent, "D")
             grouped = hasattr(layer, "n_groups")  # several products, where peft expects one
             targets += [] if routes or routed or read or grouped else [name]
     return targets

@@ -17,7 +17,7 @@ from etude.engine.load.adapters import Adapter
 _PROCESSOR = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
-def is_multimodal(model: Any, config: Any, adapter: Adapter | None, *, early: bool) -> bool:
+def is_multimodal(model: Any, config: Any, adapter: Adapter | None, *, text_only: bool) -> bool:
     """Whether it loads as an image-text model, where its text side alone may be another class."""
     kind = type(config)
     if kind not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or config.get_text_config() is config:
@@ -28,7 +28,7 @@ def is_multimodal(model: Any, config: Any, adapter: Adapter | None, *, early: bo
     text: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(kind, whole)
     if text is whole:
         return True
-    if early or text.__name__ in (config.architectures or ()):
+    if text_only or text.__name__ in (config.architectures or ()):
         return False
     # An adapter may have been trained on either.
     return not adapter or any("language_model" in name for name in adapter.whole_tensors())

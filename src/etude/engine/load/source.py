@@ -20,17 +20,18 @@ from transformers.utils.hub import cached_file
 from etude.data.images.processor import ImageProcessor
 from etude.engine.device.rounding import cast_weights
 from etude.engine.load.adapters import Adapter, has_adapter, merged
-from etude.engine.load.location import ORIGINS, run_of
+from etude.engine.load.finder import LoadOptions, ModelFinder
 from etude.engine.load.published import is_multimodal, processor_files, processor_template
 from etude.engine.load.stored_rounding import Rounding
 from etude.engine.parallel.state import load_state
 from etude.errors import InputError, explained
-from etude.system.records import DAMAGED, read_record
+from etude.system.records import read_record
 
 log = logging.getLogger(__name__)
 
 BASE_RECORD = "adapter_base.json"  # beside an adapter that etude trained
-_UNPACKED = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}  # as they load
+# The kinds of quantised weights that are unpacked as they load.
+_DEQUANTIZED = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
 
 
 @dataclass(frozen=True)
@@ -47,26 +48,30 @@ class Source:
     end_ids: tuple[int, ...]  # from its config and its generation config
     adapter: Adapter | None = None  # if `model` names one
     plain: bool = True  # whether its user can load it with transformers alone
-    # It is for a run that an early release began. Those took only the text side of a multimodal
-    # model, where that is a class of its own, and left LoRA's default targets to peft.
-    early: bool = False
     multimodal: bool = False
+    # What found it, and so finds the other models of the same run.
+    finder: ModelFinder = field(default_factory=ModelFinder, compare=False)
+    rounding: Rounding = field(default_factory=Rounding)
     processor: Mapping[str, bytes] = field(default_factory=dict)  # its files, by name
     images: ImageProcessor | None = None  # if it can see
     saved_template: Callable[[], Any] | None = None  # gives the chat template, if not its own
-    rounding: Rounding = field(default_factory=Rounding)
     headless: bool = False  # a classifier, whose embeddings stand in for the head that it lacks
 
     @classmethod
-    def find(cls, key: str, model: Any, tokenizer: Any = None) -> Self:
+    def find(
+        cls, key: str, model: Any, tokenizer: Any = None, finder: ModelFinder | None = None
+    ) -> Self:
+        """Read a model's config and tokenizer. Without a `finder`, it belongs to no run."""
+        finder = finder or ModelFinder()
+        model, tokenizer = finder.locate(key, model), finder.locate(key, tokenizer)
         adapter, plain, rounding = None, not has_adapter(model), Rounding()
         if not plain:
             with explained(f"{key}: cannot merge the adapter into the model."):
                 model = merged(copy.deepcopy(model))
         if isinstance(model, str):
-            adapter, config, generation = _read(key, model, cls.fix)
-            rounding = Rounding.of(model)
-            plain = not (adapter or _in_shards(model) or rounding.weights)
+            adapter, config, generation = _read_configs(key, model, cls.fix, finder)
+            rounding = finder.rounding(Path(model))
+            plain = not (adapter or _is_sharded(model) or rounding.weights)
         elif isinstance(model, transformers.PreTrainedModel) and cls._takes(model):
             config, generation = model.config, getattr(model, "generation_config", None)
         else:
@@ -74,17 +79,16 @@ class Source:
                 f"{key} must be a name, a folder or a transformers {cls.kind}, not "
                 f"{type(model).__name__}."
             )
-        early = bool((origins := ORIGINS.get()) and origins.early)
-        multimodal = is_multimodal(model, config, adapter, early=early)
-        found = cls(
-            key, model, config, None, (), adapter, plain, early, multimodal, rounding=rounding
-        )
-        config = found._suited()
+        multimodal = is_multimodal(model, config, adapter, text_only=finder.options.text_only)
+        found = cls(key, model, config, None, (), adapter, plain, multimodal, finder, rounding)
+        config = found._checked_config()
         ends: list[int] = []
         for holder in (generation, config.get_text_config()):
             given = getattr(holder, "eos_token_id", None)
             ends += [given] if isinstance(given, int) else given or []
-        origin = _with_tokenizer(model, adapter) if isinstance(model, str) else model.name_or_path
+        origin = (
+            _tokenizer_location(model, adapter) if isinstance(model, str) else model.name_or_path
+        )
         tokenizer = find_tokenizer(key, origin if tokenizer is None else tokenizer)
         places = [model if isinstance(model, str) else origin]
         places += [each.base for each in adapter.chain] if adapter else []
@@ -92,11 +96,15 @@ class Source:
         found = replace(
             found, config=config, tokenizer=tokenizer, end_ids=tuple(ends), processor=processor
         )
-        if early or not processor:
+        if finder.options.text_only or not processor:
             return found
         if "image" not in str(tokenizer.chat_template):
             tokenizer.chat_template = processor_template(places) or tokenizer.chat_template
         return replace(found, images=ImageProcessor(key, found.name, config, tokenizer, processor))
+
+    @property
+    def options(self) -> LoadOptions:
+        return self.finder.options
 
     @property
     def _auto(self) -> Any:
@@ -108,7 +116,7 @@ class Source:
     def _takes(module: Any) -> bool:
         return bool(module.can_generate())
 
-    def _suited(self) -> Any:
+    def _checked_config(self) -> Any:
         """The config with the adapter merged in. Refuses a model of another kind."""
         key, config, adapter = self.key, self.config, self.adapter
         known = self.multimodal or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
@@ -166,10 +174,10 @@ class Source:
         return replace(self, headless=True, plain=False) if lacks else self
 
     def check_trainable(self) -> None:
-        packing, named = _packing(self.config), isinstance(self.model, str)
-        if packing and not (named and packing in _UNPACKED):
+        method, named = _quantization(self.config), isinstance(self.model, str)
+        if method and not (named and method in _DEQUANTIZED):
             raise InputError(
-                f"{self.key}: {self.name} is quantised with {packing}, so it cannot be trained. "
+                f"{self.key}: {self.name} is quantised with {method}, so it cannot be trained. "
                 "Name the model that it was made from, or an FP8 or MXFP4 folder."
             )
 
@@ -202,17 +210,18 @@ class Source:
             (folder / name).write_bytes(content)
 
     def load(self, dtype: torch.dtype, device: torch.device) -> Any:
-        """A module of etude's own: a user's object is copied, never changed."""
+        """Load the weights. A model that was given as an object is copied, never changed."""
         return cast_weights(self.read(dtype), dtype).to(device)
 
     def read(self, dtype: torch.dtype) -> Any:
-        """To be cast to `dtype`, which is done only where it rounds nothing."""
+        """Load on the CPU, in `dtype` if that rounds nothing, and otherwise as stored."""
         exact = dtype == torch.float32 or (dtype == self.config.dtype and not self.adapter)
         if isinstance(self.model, str) and exact:
-            return self._adjusted(self._named(dtype))
+            return self._prepared(self._load_named(dtype))
         return self.map(dtype)
 
-    def _named(self, dtype: Any) -> Any:
+    def _load_named(self, dtype: Any) -> Any:
+        """Load a named model, merge its adapters into it, and round it as its run did."""
         with explained(f"{self.key}: cannot load the weights of '{self.model}'."):
             module = self._pretrained(self.origin, torch.float32 if self.adapter else dtype)
         if self.adapter:
@@ -236,7 +245,7 @@ class Source:
         checkpoint's weights, or to stack experts."""
         if not isinstance(self.model, str):
             return True
-        changed = not self.plain or bool(_packing(self.config))
+        changed = not self.plain or bool(_quantization(self.config))
         return changed or any(p.dim() > 2 for p in self.skeleton().parameters())
 
     def map(self, dtype: torch.dtype) -> Any:
@@ -249,8 +258,8 @@ class Source:
         if not isinstance(self.model, str):
             module = copy.deepcopy(self.model).cpu()
             module.config.dtype = dtype
-            return self._adjusted(module)
-        module = self._named("auto")
+            return self._prepared(module)
+        module = self._load_named("auto")
         # Some constants, such as Gemma's embedding scale, are rounded to the precision of a load.
         with init_empty_weights(include_buffers=False):
             fresh = self._auto.from_config(copy.deepcopy(self.config), dtype=dtype)
@@ -259,9 +268,11 @@ class Source:
             if name not in stored:
                 module.get_buffer(name).data = buffer
         module.config.dtype = dtype
-        return self._adjusted(module)
+        return self._prepared(module)
 
-    def _adjusted(self, module: Any) -> Any:
+    def _prepared(self, module: Any) -> Any:
+        """Set a freshly loaded module up for etude."""
+
         def refuse_lacking(_: object, inputs: tuple[torch.Tensor, ...]) -> None:
             if inputs and not (inputs[0].is_cuda and torch.cuda.is_current_stream_capturing()):
                 self.check_ids(inputs[0].flatten().tolist(), "The text")
@@ -270,7 +281,7 @@ class Source:
             module.set_attn_implementation("eager")  # the only plain attention that can soft-cap
         for part in filter(None, (getattr(module.config, n) for n in module.config.sub_configs)):
             part.dtype = None  # saving would leave it stale, and a later load would round to it
-        if self.lacking:  # for text that is only made as the run goes
+        if self.lacking:  # rows are checked earlier, but a tool's result cannot be
             module.get_input_embeddings().register_forward_pre_hook(refuse_lacking)
         return module
 
@@ -296,35 +307,32 @@ def weight_sample(parameters: Iterable[torch.Tensor], dtype: torch.dtype = torch
     return b"".join(sample.numpy().tobytes() for sample in samples)
 
 
-def fingerprint(sample: bytes) -> str:
+def sample_digest(sample: bytes) -> str:
     return hashlib.blake2b(sample, digest_size=8).hexdigest()
 
 
 def _check_base(key: str, adapter: Adapter, sample: bytes) -> None:
     """An adapter holds only the name of its base, and other weights may have taken that name."""
-    folder, same = Path(adapter.name), True
-    weights = f"the weights that {folder} was trained on"
-    if (folder / BASE_RECORD).is_file():
-        record = read_record(folder / BASE_RECORD, 1)
-        same = record["weights"] == fingerprint(sample)
-        if not same and record["name"] == adapter.base:  # or else its user has chosen another
-            raise InputError(
-                f"{key}: {adapter.base} no longer holds {weights}. Put them back, or use the "
-                "run's model/, which is whole."
-            )
-    elif folder.resolve().parent.name == "checkpoints" and (run := run_of(folder)):
-        # Earlier checkpoints have one digest: of the base, any teacher, and the base as reference.
-        with suppress(OSError, *DAMAGED):
-            own = load_state(folder, "frozen")["frozen"] in map(fingerprint, (sample, sample * 2))
-            same = own or b"[teacher" in (run / "config.toml").read_bytes()
-    if not same:
-        log.warning("Warning: %s: %s does not seem to hold %s.", key, adapter.base, weights)
+    if not (file := Path(adapter.name) / BASE_RECORD).is_file():
+        return
+    record = read_record(file, 1)
+    if record["weights"] == sample_digest(sample):
+        return
+    weights = f"the weights that {file.parent} was trained on"
+    if record["name"] == adapter.base:  # or else its user has chosen another
+        raise InputError(
+            f"{key}: {adapter.base} no longer holds {weights}. Put them back, or use the "
+            "run's model/, which is whole."
+        )
+    log.warning("Warning: %s: %s does not seem to hold %s.", key, adapter.base, weights)
 
 
-def _read(key: str, name: str, fix: str) -> tuple[Adapter | None, Any, Any]:
+def _read_configs(
+    key: str, name: str, fix: str, finder: ModelFinder
+) -> tuple[Adapter | None, Any, Any]:
     """A named model's adapter, config and generation config."""
     with explained(f"{_unreadable(key, name)}. {fix}"):
-        adapter = Adapter.find(name)
+        adapter = Adapter.find(name, finder)
     chain = adapter.chain if adapter else []
     places = [name, *(each.base for each in chain)]
     if chain:
@@ -347,8 +355,8 @@ def _unreadable(key: str, name: str) -> str:
     return f"{key}: the model '{name}' is no folder here, and was not found on huggingface.co"
 
 
-def _with_tokenizer(name: str, adapter: Adapter | None) -> str:
-    """An adapter that has no tokenizer of its own has its base's."""
+def _tokenizer_location(name: str, adapter: Adapter | None) -> str:
+    """The first of an adapter and its bases that has a tokenizer."""
     for each in adapter.chain if adapter else ():
         for file in ("tokenizer_config.json", "tokenizer.json"):
             with suppress(OSError):
@@ -359,6 +367,7 @@ def _with_tokenizer(name: str, adapter: Adapter | None) -> str:
 
 
 def applied(key: str, adapter: Adapter, module: Any, *, check: bool = False) -> Any:
+    """Merge an adapter, and those under it, into their base `module`."""
     for each in reversed(adapter.chain):
         try:
             module = each.merge_into(module, check=check)
@@ -373,12 +382,12 @@ def applied(key: str, adapter: Adapter, module: Any, *, check: bool = False) -> 
     return module
 
 
-def _in_shards(name: str) -> bool:
+def _is_sharded(name: str) -> bool:
     """Whether it is a checkpoint that several ranks wrote."""
     return (Path(name) / "state").is_dir() and not any(Path(name).glob("*.safetensors"))
 
 
-def _packing(config: Any) -> str:
+def _quantization(config: Any) -> str:
     """How its weights are quantised, if they are."""
     given = getattr(config, "quantization_config", None) or {}
     method = (given if isinstance(given, dict) else vars(given)).get("quant_method", "")
@@ -387,9 +396,9 @@ def _packing(config: Any) -> str:
 
 def _load(kind: Any, name: str, dtype: Any, *, headless: bool = False) -> Any:
     arguments: dict[str, Any] = {"pretrained_model_name_or_path": name}
-    if unpacking := _UNPACKED.get(_packing(AutoConfig.from_pretrained(name))):
-        arguments["quantization_config"] = getattr(transformers, unpacking)(dequantize=True)
-    if _in_shards(name) and (shards := load_state(Path(name), "policy")["policy"]):
+    if config_class := _DEQUANTIZED.get(_quantization(AutoConfig.from_pretrained(name))):
+        arguments["quantization_config"] = getattr(transformers, config_class)(dequantize=True)
+    if _is_sharded(name) and (shards := load_state(Path(name), "policy")["policy"]):
         config = AutoConfig.from_pretrained(name)
         kind = kind._model_mapping[type(config)]
         arguments = {"pretrained_model_name_or_path": None, "config": config, "state_dict": shards}

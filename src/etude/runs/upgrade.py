@@ -1,0 +1,234 @@
+"""Read what earlier versions of etude stored as today's settings and formats.
+
+No other module knows the past. Each function here translates a part of a folder in memory, and
+writes nothing: what a run stores once it has resumed is in today's form. The versions are:
+
+- 3defaee wrote checkpoints of format 1, with every tensor in one file and no checksums.
+- It and f694e2d wrote no inputs.json, loaded only the text side of an image-text model, and left
+  LoRA's targets and the merging of adapters to peft.
+- They and 073449a cast to bf16 by rounding to the nearest, wrote no rounding.json, and saved the
+  model's chat template without what the run added to it.
+- Up to reading 4 there was no `data.strict`, and a checkpoint did not record its `LoadOptions`.
+
+torch is imported where it is used, since `etude view` opens run folders without it.
+"""
+
+import json
+import tomllib
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from etude.engine.load.stored_rounding import Rounding, ToBf16
+from etude.errors import explained
+from etude.system.records import DAMAGED, read_record
+from etude.system.run_paths import SOURCES, run_of
+
+if TYPE_CHECKING:
+    from etude.engine.load.source import Source
+
+# Every checkpoint records this. Raise it when the same file may give other tasks than before: a
+# run with a lower one then resumes with a warning if its rows differ, where it would be refused.
+READING = 5
+
+
+def config(stored: dict[str, Any]) -> dict[str, Any]:
+    """Stored settings, with the values that keys had before they existed."""
+    implied: dict[str, Any] = {
+        "data": {"strict": False},
+        "optim": {"name": "adamw", "train_vision": False},
+        "lora": {"four_bit": False} if _table(stored, "lora").get("rank") else {},
+    }
+    tables = [name for name in implied if _table(stored, name)]
+    return stored | {name: implied[name] | stored[name] for name in tables}
+
+
+def inputs(run: Path, record: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of `RunInputs`, from an inputs.json that is empty if there was none."""
+    fields = {key: value for key, value in record.items() if key not in ("format", "lenient")}
+    # A digest of bytecode cannot be compared with today's, which is of the source.
+    digests = record.get("fingerprints", {}).items()
+    return fields | {
+        "settings": config(record.get("settings", {})),
+        "fingerprints": {key: text for key, text in digests if not text.startswith("bytecode")},
+        "precision": record.get("precision") or _precision(run),
+    }
+
+
+def checksums(checkpoint: Path) -> dict[str, int] | None:
+    """Format 1 has none, so its files are only opened. None for a later format."""
+    from safetensors import safe_open
+
+    from etude.engine.parallel.state import stored_state
+
+    if stored_state(checkpoint)["format"] > 1:
+        return None
+    for file in {checkpoint / "state.safetensors", *checkpoint.glob("*.safetensors")}:
+        safe_open(file, "pt")
+    return {}
+
+
+def load_options(checkpoint: Path) -> dict[str, bool]:
+    """The fields of the `LoadOptions` that a checkpoint's run has. Empty if it is damaged."""
+    from etude.engine.parallel.state import load_state
+
+    try:
+        stored = load_state(checkpoint, "loading", "early")
+    except (OSError, *DAMAGED):  # resuming says what is wrong with it
+        return {}
+    if "loading" in stored:
+        return dict(stored["loading"])
+    # A run that began under one of the first two versions says so, or has no such key.
+    early, peft_merge = stored.get("early", True), "early" not in stored
+    if (index := checkpoint.parent.parent / SOURCES / "sources.json").is_file():
+        with explained(f"{index} is damaged. Restore it, or choose another out.", DAMAGED):
+            peft_merge = read_record(index, 1)["unchecked_adapters"]
+    cast = rounding(checkpoint)
+    return {
+        "text_only": early,
+        "peft_targets": early,
+        "peft_merge": peft_merge,
+        "nearest_base": cast.base == "nearest" and not cast.four_bit,
+    }
+
+
+def reads_rows_alike(checkpoint: Path) -> bool:
+    """Whether the rows that a checkpoint's run read would give the same digest today."""
+    from etude.engine.parallel.state import load_state
+
+    return load_state(checkpoint, "reading").get("reading") == READING
+
+
+def state(checkpoint: Path, initial: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's whole state. What it lacks is taken from the `initial` one."""
+    from etude.engine.parallel.state import load_state, stored_state
+
+    if (record := stored_state(checkpoint))["format"] > 1:
+        found = load_state(checkpoint, like=initial)
+    else:
+        from safetensors.torch import load_file
+
+        found = _format_1(record["state"], load_file(checkpoint / "state.safetensors"), initial)
+    if (found["stop_reason"] or "").startswith("Dynamic sampling"):  # which finished a run
+        found["stop_reason"] = None
+    if "first_kl_coef" in (initial["method"] or {}):  # PPO's
+        found["method"].setdefault("first_kl_coef", initial["method"]["first_kl_coef"])
+    return {"policy": None} | found | {"rollout": initial["rollout"] | found.get("rollout", {})}
+
+
+def _format_1(value: Any, tensors: Mapping[str, Any], like: Any) -> Any:
+    """Decode a state, and shard each tensor whose counterpart in `like` is a shard."""
+    from etude.engine.parallel import sharding
+
+    if isinstance(value, list):  # whose tensors are sharded as they are assigned
+        return [_format_1(item, tensors, None) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "items" in value:
+        like = like if isinstance(like, dict) else {}
+        return {key: _format_1(item, tensors, like.get(key)) for key, item in value["items"]}
+    if not sharding.is_shard(like):
+        return tensors[value["tensor"]].clone()
+    sharding.assign(like, tensors[value["tensor"]])
+    return like
+
+
+def round_as_validated(checkpoint: Path, policy: Any, method_state: Any) -> None:
+    """Round a restored policy's module, and the copies of it that the method keeps, in place.
+
+    Rounding to the nearest hid small updates until the fp32 weights had overshot. Under the
+    unbiased cast they would be another model than the run validated, and often a far worse one.
+    """
+    from etude.engine.device.rounding import is_cast, nearest, round_weights
+
+    if rounding(checkpoint).weights != "nearest":
+        return
+    round_weights(policy, nearest)
+    trained = [(name, p) for name, p in policy.named_parameters() if p.requires_grad]
+    shapes = [parameter.shape for _, parameter in trained]
+
+    def round_copies(key: str, value: Any) -> None:
+        if key == "critic" and isinstance(value, dict):  # PPO's, but for the two of its head
+            value = value.get("weights", [])[2:]
+        if isinstance(value, dict):
+            for name, item in value.items():
+                round_copies(name, item)
+        elif isinstance(value, list):
+            is_copy = [getattr(weight, "shape", None) for weight in value] == shapes
+            for number, weight in enumerate(value):
+                if is_cast(policy, *trained[number]) if is_copy else key == "critic":
+                    weight.detach().copy_(weight.bfloat16())
+
+    round_copies("", method_state)
+
+
+def rounding(folder: Path) -> Rounding:
+    """A model's rounding. With no record of it, a run in bf16 rounded to the nearest."""
+    from etude.engine.parallel.state import load_state
+
+    if recorded := Rounding.read(folder):
+        return recorded
+    run = run_of(folder)
+    how: ToBf16 = "nearest" if run and _precision(run) == "bf16" else None
+    lora = _table(_stored_config(run), "lora") if run else {}
+    if run and folder.resolve().parent.name == SOURCES:  # as the run that keeps it loaded it
+        return Rounding(weights=None if lora.get("four_bit") else how)
+    if (folder / "adapter_config.json").is_file():
+        return Rounding(base=how, four_bit=bool(lora.get("four_bit")))
+    with suppress(OSError, *DAMAGED):  # a checkpoint may have left its run
+        how = "nearest" if load_state(folder, "rounded").get("rounded") else how
+    return Rounding(weights=None if lora.get("rank") else how)
+
+
+def trained_on_peft_merge(adapter: Path) -> bool:
+    """Only the first two versions wrote an adapter whose base is another adapter."""
+    return run_of(adapter) is not None or (adapter / "state.json").is_file()
+
+
+def with_whole_template(source: "Source", checkpoint: Path) -> "Source":
+    """A checkpoint's model, with the chat template that its run would save today.
+
+    Whether its rows had tools was not recorded, so the format is added wherever it is lacking.
+    """
+    from etude.data.chat.writer import Writer
+    from etude.engine.parallel.state import load_state
+
+    data = _table(_stored_config(checkpoint.resolve().parent.parent), "data")
+    is_whole = load_state(checkpoint, "loading", "whole_template")
+    if is_whole or not (source.tokenizer.chat_template and data.get("chat", True)):
+        return source
+    writer = Writer(source.name, source.tokenizer, data.get("template_options"))
+    writer.given_tools = True
+    return replace(source, saved_template=writer.exported)
+
+
+def _precision(run: Path) -> str:
+    """What a run computed in. Unrecorded, `auto` took bf16 on a GPU, or on a CPU with AMX."""
+    with suppress(OSError, *DAMAGED):
+        if recorded := json.loads((run / "inputs.json").read_bytes())["precision"]:
+            return str(recorded)
+    stored = _stored_config(run)
+    if (precision := stored.get("precision", "auto")) != "auto":
+        return str(precision)
+    import torch
+
+    device = stored.get("device", "auto")
+    if device in ("auto", "cuda") and torch.cuda.is_available():
+        fast = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        amx = torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
+        fast = device == "cuda" or (device != "mps" and amx)
+    return "bf16" if fast else "fp32"
+
+
+def _stored_config(run: Path) -> dict[str, Any]:
+    """Empty if it cannot be read, as a run's models open without it."""
+    with suppress(OSError, ValueError):
+        return tomllib.loads((run / "config.toml").read_text(encoding="utf-8-sig"))
+    return {}
+
+
+def _table(settings: Mapping[str, Any], name: str) -> dict[str, Any]:
+    return table if isinstance(table := settings.get(name), dict) else {}
