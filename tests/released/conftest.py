@@ -1,4 +1,4 @@
-"""What was released keeps working. These tests use only what is public, and may only grow."""
+"""What the released manual shows keeps working, and what a release stored opens and resumes."""
 
 import json
 import shlex

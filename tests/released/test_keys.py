@@ -19,6 +19,8 @@ import serving
 import tiny
 import vllm_stand_in
 
+pytestmark = pytest.mark.slow
+
 KEYS = tomllib.loads((Path(__file__).parent / "stored" / "keys.toml").read_text(encoding="utf-8"))
 BASES = KEYS.pop("bases")
 PRESETS = KEYS.pop("presets")

@@ -19,6 +19,15 @@ from transformers import AutoConfig, AutoTokenizer
 
 ARCHIVES = {p.name.split(".")[0]: p for p in sorted(Path(__file__).parent.glob("stored/*.tar.xz"))}
 STORED_AT, NEXT = 2, 3
+# One of each format, and of each rule of runs/upgrade.py. The others need --slow.
+QUICK = {
+    ("3defaee", "own"),
+    ("3defaee", "opd-lora"),
+    ("f694e2d", "ppo-critic"),
+    ("073449a", "agent"),
+    ("073449a", "bf16-sdpo"),
+    ("073449a", "sft-patience"),
+}
 # What a run has learned from its batch. Other metrics only describe it, and may be mended.
 LEARNING = re.compile(r"loss.*|grad_norm|reward|kl|kl_coef|teacher_kl|learning_rate|epoch|scale")
 
@@ -34,7 +43,13 @@ COMMANDS = {release: commands_in(path) for release, path in ARCHIVES.items()}
 def runs_named(pattern):
     every = [(release, name) for release in COMMANDS for name in COMMANDS[release]]
     chosen = [(release, name) for release, name in every if re.fullmatch(pattern, name)]
-    return pytest.mark.parametrize(("release", "name"), chosen)
+    slow = [pytest.mark.slow]
+    cases = [pytest.param(*run, marks=[] if run in QUICK else slow) for run in chosen]
+    return pytest.mark.parametrize(("release", "name"), cases)
+
+
+def files(folder):
+    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
 
 
 def rows(path):
@@ -81,10 +96,12 @@ def test_agents_pairs_images_and_bf16_are_stored(unpacked):
     assert not any(trained[key].equal(validated[key]) for key in trained)
 
 
-@runs_named("(?!.*patience).*")
-def test_its_config_opens_it(command, run):
+@runs_named("grpo|sft-lora|own|ppo-critic|agent|images-lora")
+def test_its_config_opens_it_and_nothing_is_written(command, run, tmp_path):
     report = command("check", run / "config.toml", f"steps={NEXT}").stdout
     assert f"resuming from step {STORED_AT}" in report
+    command("export", run, tmp_path / "exported")
+    assert files(run) == files(tmp_path / "stored")
 
 
 @runs_named(".*")
@@ -120,6 +137,7 @@ def leaves(value):
 
 
 @pytest.mark.parametrize("release", COMMANDS)
+@pytest.mark.slow
 def test_the_page_holds_their_metrics_and_samples(command, release, inside, tmp_path):
     runs = [Path("runs", name) for name in COMMANDS[release]]
     command("view", *runs, "--html", page := tmp_path / "page.html")

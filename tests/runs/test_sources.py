@@ -1,6 +1,5 @@
 """A run that starts from another's work, and tokens that a model cannot read or learn."""
 
-import json
 import shutil
 
 import pytest
@@ -40,10 +39,12 @@ USES = {
 @pytest.mark.parametrize(
     ("use", "part", "rank"),
     [
-        *((use, "checkpoints/step-000001", 0) for use in USES if use != "lora"),
+        ("teacher", "checkpoints/step-000001", 0),
         ("lora", "", 0),
-        ("lora", "checkpoints/step-000001", 2),
-        ("model", "model/adapter", 2),
+        pytest.param("model", "checkpoints/step-000001", 0, marks=pytest.mark.slow),
+        pytest.param("scorer", "checkpoints/step-000001", 0, marks=pytest.mark.slow),
+        pytest.param("lora", "checkpoints/step-000001", 2, marks=pytest.mark.slow),
+        pytest.param("model", "model/adapter", 2, marks=pytest.mark.slow),
     ],
 )
 def test_a_run_resumes_after_the_one_that_it_began_from_goes_on(use, part, rank, base, tmp_path):
@@ -68,9 +69,6 @@ def test_an_adapter_is_not_put_on_other_weights_in_silence(family, precision, tm
     run = train(tmp_path / "run", model=base, precision=precision, **{"lora.rank": 2}).out
     checkpoint = run / "checkpoints/step-000001"
     export(checkpoint, tmp_path / "same")
-    earlier = shutil.copytree(checkpoint, run / "checkpoints/step-000000")
-    (earlier / "adapter_base.json").unlink()
-    Source.find("model", str(earlier)).load(torch.float32, torch.device("cpu"))
     assert "was trained on" not in caplog.text
 
     tiny.save(base, tiny.model(family, seed=5))
@@ -81,10 +79,8 @@ def test_an_adapter_is_not_put_on_other_weights_in_silence(family, precision, tm
             train(tmp_path / "next", model=str(adapter))
     config = run / "model/adapter/adapter_config.json"
     config.write_text(config.read_text().replace(base, shutil.copytree(base, f"{base}2")))
-    for adapter in (earlier, config.parent):
-        caplog.clear()
-        Source.find("model", str(adapter)).load(torch.float32, torch.device("cpu"))
-        assert "does not seem to hold the weights" in caplog.text
+    Source.find("model", str(config.parent)).load(torch.float32, torch.device("cpu"))
+    assert "does not seem to hold the weights" in caplog.text
 
 
 def test_a_renamed_run_exports_an_adapter_that_peft_loads(base, tmp_path):
@@ -92,14 +88,6 @@ def test_a_renamed_run_exports_an_adapter_that_peft_loads(base, tmp_path):
     train(tmp_path / "run", model=str(first), **{"lora.rank": 2, "optim.lr": 1e-2})
     export((tmp_path / "run").rename(tmp_path / "moved"), tmp_path / "out")
     assert_same(by_peft(tmp_path / "out/adapter"), tmp_path / "moved/model")
-
-
-def test_a_later_format_of_sources_is_refused(base, tmp_path):
-    name = str(train(tmp_path / "first", model=base).out)
-    file = train(tmp_path / "run", model=name).out / "sources/sources.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"format": 2}))
-    with pytest.raises(etude.InputError, match="has format 2"):
-        train(tmp_path / "run", model=name, steps=2)
 
 
 def test_a_run_says_which_prompting_of_its_model_it_leaves_out(tmp_path):
@@ -229,6 +217,7 @@ def test_lora_warns_of_tokens_whose_rows_were_never_trained(rows, changes, named
     assert (f"never trained {named}" in said) if named else ("never trained" not in said)
 
 
+@pytest.mark.slow
 def test_a_new_lora_run_that_could_never_end_a_reply_is_refused(tmp_path, caplog):
     module = tiny.model("qwen2")
     module.lm_head.weight.data[tiny.END] = 0

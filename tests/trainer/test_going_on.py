@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from earlier import stored_by
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -16,6 +17,7 @@ from etude.engine.load.source import Source
 from etude.engine.load.stored_rounding import Rounding
 from etude.engine.model import modes
 from etude.engine.vllm.sync import Sync
+from etude.runs.models import StoredModelFinder
 
 import tiny
 
@@ -34,18 +36,7 @@ def losses(run):
     return [row["eval/loss"] for row in rows if "eval/loss" in row]
 
 
-def as_released(run, precision="bf16"):
-    """With no record of its rounding."""
-    for file in run.rglob("rounding.json"):
-        sums = file.with_name("checksums.json")
-        if sums.exists():
-            kept = json.loads(sums.read_text()).items()
-            sums.write_text(json.dumps({k: v for k, v in kept if "rounding" not in k}))
-        file.unlink()
-    if precision == "auto":
-        (run / "inputs.json").unlink()
-
-
+@pytest.mark.slow
 def test_qlora_on_a_qlora_run_starts_with_what_that_learned(tmp_path):
     base = tiny.model(hidden_size=128, intermediate_size=257, initializer_range=0.1).bfloat16()
     etude.train(**settings(tiny.save(tmp_path / "base", base), first := tmp_path / "a", **QLORA))
@@ -67,7 +58,7 @@ def test_a_released_adapter_stays_on_the_base_that_it_had(source, tmp_path):
     nearest = Source.find("model", str(model)).load(torch.float32, tiny.CPU.device).bfloat16()
     own = settings(model, run := tmp_path / "run", **{"lora.rank": 2, "lora.targets": ["v_proj"]})
     etude.train(**own)
-    as_released(run)
+    stored_by("073449a", run)
     for steps in (3, 4):
         etude.train(**own | {"steps": steps})
         etude.export(run, exported := tmp_path / f"export-{steps}")
@@ -80,21 +71,30 @@ def test_a_released_adapter_stays_on_the_base_that_it_had(source, tmp_path):
 def test_a_run_that_stored_no_precision_opens_in_the_one_that_it_resumes_in(
     fast, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("etude.engine.device.hardware._has_fast_bf16", lambda *_, **__: fast)
+    monkeypatch.setattr("etude.engine.device.hardware._has_fast_bf16", lambda _: fast)
     base = tiny.save(tmp_path / "base", tiny.model())
     etude.train(**settings(base, run := tmp_path / "run", precision="auto", steps=1))
-    as_released(run, "auto")
+    stored_by("f694e2d", run)
+    monkeypatch.setattr("etude.engine.device.hardware._has_fast_bf16", lambda _: True)
+    for probe in ("_is_amx_tile_supported", "_init_amx"):
+        monkeypatch.setattr(torch.cpu, probe, lambda: fast)
+    resumed = tiny.plan_of(settings(base, run, precision="auto"))
+    assert resumed.hardware.precision == ("bf16" if fast else "fp32")
     checkpoint = run / "checkpoints/step-000001"
     trained = load_file(checkpoint / "model.safetensors")["model.norm.weight"]
-    opened = Source.find("model", str(checkpoint)).load(torch.float32, tiny.CPU.device)
+    opened = Source.find("model", str(checkpoint), finder=StoredModelFinder()).load(
+        torch.float32, tiny.CPU.device
+    )
     assert opened.model.norm.weight.equal(trained.bfloat16().float() if fast else trained)
 
 
 def test_a_released_qlora_run_took_its_four_bits_from_unrounded_weights(tmp_path):
     (tmp_path / "metrics.jsonl").touch()
-    (tmp_path / "config.toml").write_text('precision = "bf16"\n[lora]\nrank = 2\nfour_bit = true')
+    (tmp_path / "config.toml").write_text(
+        'format = 1\nprecision = "bf16"\n[lora]\nrank = 2\nfour_bit = true'
+    )
     (kept := tmp_path / "sources/model-0").mkdir(parents=True)
-    assert Rounding.of(kept) == Rounding()
+    assert StoredModelFinder().rounding(kept) == Rounding()
 
 
 def routed():

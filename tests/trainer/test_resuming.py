@@ -1,6 +1,7 @@
 """What may change between a run's starts, what is said of it, and what is never lost."""
 
 import json
+import linecache
 import os
 import shutil
 import sys
@@ -8,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from earlier import stored_by
 from typer.testing import CliRunner
 
 import etude
@@ -54,7 +56,7 @@ def changes():
 
 
 def as_released():
-    Path("run/inputs.json").unlink(missing_ok=True)
+    stored_by("f694e2d", "run")
 
 
 @pytest.mark.parametrize(
@@ -105,19 +107,31 @@ class Callable:
         self.calls += 1
         return plain(completion_ids, self.scale)
 rewards = [plain, functools.partial(plain, scale=2), Callable(3)]
+rewards += [lambda completion_ids, **_: [len(ids) for ids in completion_ids]]; steps = 1
 """
 
 
 @pytest.mark.parametrize(
     "change",
-    [("sum(ids)", "max(ids)"), ("101", "7"), ("scale=2", "scale=4"), ("(3)", "(5)"), ("", "")],
+    [
+        ("sum(ids)", "max(ids)"),
+        ("101", "7"),
+        ("scale=2", "scale=4"),
+        ("self.scale)", "-self.scale)"),
+        ("len(ids)", "min(ids)"),
+        ("steps = 1", "steps = 2"),
+    ],
 )
-def test_a_reward_that_is_edited_in_a_notebook_is_noticed(change):
+def test_a_reward_that_is_edited_in_a_notebook_is_noticed(change, monkeypatch):
     for code in (CELL, CELL.replace(*change)):
+        # As IPython keeps a cell's source.
+        monkeypatch.setitem(linecache.cache, "<cell>", (0, None, code.splitlines(True), "<cell>"))
         exec(compile(code, "<cell>", "exec"), cell := {"__name__": "__main__"})
         for _ in range(2):
             train(1, rewards=cell["rewards"])
-    assert ["the code of the reward" in text for text in changes()] == [True] * bool(change[0])
+    assert ["the code of the reward" in text for text in changes()] == [True] * (
+        "steps" not in change[0]
+    )
 
 
 def test_an_edited_method_and_a_retrained_start_are_noticed():
@@ -190,10 +204,8 @@ def test_rows_with_their_keys_in_another_order_are_the_same_rows():
         train(4, **own | {"data.train": "new.jsonl"})
 
 
-def test_rows_that_an_earlier_release_read_differently_resume_with_a_warning(monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(saving, "READING", 1)
-        train(None, **GRPO, epochs=0.5)
+def test_rows_that_an_earlier_release_read_differently_resume_with_a_warning():
+    train(None, **GRPO, epochs=0.5)
     as_released()
     fewer = tiny.write_rows(Path("fewer.jsonl"), tiny.ROWS[:3])
     with pytest.raises(etude.InputError, match=r"data.train was 'rows.jsonl', now 'fewer.jsonl'"):

@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 from adapting import adapter, assert_same, by_peft, logits
+from earlier import stored_by
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, GenerationConfig
 from typer.testing import CliRunner
@@ -281,6 +282,7 @@ def test_a_stored_run_stays_on_the_model_that_it_was_trained_on(fault, bases, tm
     lora = {"lora.rank": 2}
     unbroken = train(tmp_path / "unbroken", start, steps=3, **lora)
     stored = train(tmp_path / "run", start, **lora)
+    stored_by("f694e2d", stored.out)
     shutil.rmtree(start)
     shutil.move(folder, start)
 
@@ -290,6 +292,6 @@ def test_a_stored_run_stays_on_the_model_that_it_was_trained_on(fault, bases, tm
     for steps in (2, 3):
         caplog.clear()
         result = train(stored.out, start, steps=steps, **lora)
-        assert {"tied": "unlike peft", "keys": "does not match"}[fault] in caplog.text
+        assert {"tied": "into both the head", "keys": "does not match"}[fault] in caplog.text
     assert_same(result.model, unbroken.model)
     assert_same(by_peft(result.model / "adapter"), unbroken.model)

@@ -6,15 +6,16 @@ import shutil
 import peft
 import pytest
 import torch
+from earlier import stored_by
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import etude
 from etude.data.chat.template import Template
+from etude.engine.load.finder import LoadOptions
 from etude.engine.load.source import Source
 from etude.episode import Task
 from etude.errors import InputError
-from etude.runs.sources import finding_sources
 
 import families
 import tiny
@@ -28,7 +29,13 @@ def published(kind, folder):
     return str(folder)
 
 
-@pytest.mark.parametrize("kind", families.FAMILIES)
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param(kind, marks=[pytest.mark.slow] * (kind != "qwen3_5"))
+        for kind in families.FAMILIES
+    ],
+)
 def test_a_family(kind, tmp_path):
     path = families.check(published(kind, tmp_path / "base"), families.model(kind), tmp_path)
     assert path.padded == (kind in families.PADDED)
@@ -54,15 +61,18 @@ def test_a_fully_trained_model_keeps_its_vision_tower(tmp_path):
 
 
 @pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.slow
 def test_a_run_that_began_on_the_text_side_alone_stays_there(rank, tmp_path, monkeypatch):
     base, out = published("qwen3_5_moe", tmp_path / "base"), tmp_path / "run"
     with monkeypatch.context() as patch:
-        patch.setattr("etude.runs.sources._began_early", lambda _: True)
+        patch.setattr("etude.runs.models._load_options", lambda _: LoadOptions(True, True))
         etude.train(**families.settings(base, out, steps=1, **{"lora.rank": rank}))
-    with finding_sources(str(out)):
-        assert Source.find("model", base).early
-    etude.train(**families.settings(base, out, steps=2, **{"lora.rank": rank}))
-    for folder in ("model", "checkpoints/step-000002"):
+    stored_by("f694e2d", out)
+    for steps in (2, 3):  # from the old checkpoint, and from one that records how it loads
+        etude.train(
+            **families.settings(base, out, steps=steps, **{"lora.rank": rank, "checkpoint.keep": 1})
+        )
+    for folder in ("model", "checkpoints/step-000003"):
         module = Source.find("model", str(out / folder)).load(torch.float32, tiny.CPU.device)
         assert type(module).__name__ == "Qwen3_5MoeForCausalLM"
 
@@ -119,6 +129,7 @@ def indexed(folder):
 
 
 @pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.slow
 def test_the_layers_that_draft_tokens_come_out_as_they_went_in(rank, tmp_path):
     base = tiny.save(tmp_path / "base", plain := families.model("qwen3_5"))
     draft = torch.randn(4, 4).bfloat16()
