@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -179,7 +180,8 @@ class RunState(RolloutWorker):
 
     def load(self, model: Any, tokenizer: Any = None, vocabulary: int | None = None) -> Model:
         """A frozen model on the fast path, with the policy's vocabulary unless given another."""
-        source = model if isinstance(model, Source) else Source.find("model", model, tokenizer)
+        find = partial(Source.find, "model", finder=self.policy.source.finder)
+        source = model if isinstance(model, Source) else find(model, tokenizer)
         policy, vocabulary = self.policy, vocabulary or self.policy.head.vocabulary
         loaded = load_frozen(
             source, policy.hardware, vocabulary, policy.token_budget, self.settings.frozen

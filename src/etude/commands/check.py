@@ -22,7 +22,6 @@ from etude.hiding import printable
 from etude.rollouts.data import from_data
 from etude.rollouts.env.conversation import NoPolicy
 from etude.rollouts.rollout import Generate
-from etude.runs.sources import finding_sources
 from etude.trainer.plan import Plan, make_plan
 from etude.trainer.preparing.hardware import choose_hardware
 
@@ -47,13 +46,9 @@ def check(
 
 
 def report(config: Config, processes: int = 1, gpu_memory: float | None = None) -> list[str]:
-    settings = config.settings
     if processes < 1 or (gpu_memory is not None and not 0 < gpu_memory < math.inf):
         raise InputError("The number of processes and a GPU's memory must be above 0.")
-    with (
-        finding_sources(settings.out, settings.branch),
-        closing(plan_for(config, processes, gpu_memory)) as plan,
-    ):
+    with closing(plan_for(config, processes, gpu_memory)) as plan:
         return [*_report(plan)]
 
 

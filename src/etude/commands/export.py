@@ -15,7 +15,7 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from transformers import GenerationConfig
 
 from etude.engine.load.export import write_model
-from etude.engine.load.location import model_location, run_of
+from etude.engine.load.finder import ModelFinder
 from etude.engine.load.progress import no_progress_bars_for_weights
 from etude.engine.load.source import BASE_RECORD, Source
 from etude.engine.load.stored_rounding import Rounding
@@ -23,12 +23,12 @@ from etude.engine.mesh import Mesh
 from etude.engine.parallel.state import load_state, on_disk
 from etude.errors import InputError, explained
 from etude.runs.card import write_card
-from etude.runs.checkpoints import checkpoint_of, damage, write_folder
+from etude.runs.checkpoints import checkpoint_of, checkpoint_source, damage, write_folder
 from etude.runs.folder import RunFolder
 from etude.runs.sources import write_base
-from etude.runs.templates import with_whole_template
 from etude.system.files import user_path
 from etude.system.records import read_record, write_record
+from etude.system.run_paths import run_of
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 _BASE = "base_model_name_or_path"
@@ -91,18 +91,19 @@ def _write(checkpoint: Path, target: Path, dtype: torch.dtype) -> Path:
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise InputError(f"{target} exists. Name a new folder.")
     if checkpoint.name == "model" and (owner := run_of(checkpoint)):
-        model_location("CHECKPOINT", str(checkpoint := owner))  # refuses a run that has gone on
+        ModelFinder().locate(
+            "CHECKPOINT", str(checkpoint := owner)
+        )  # refuses a run that has gone on
     if found := checkpoint_of(mesh, RunFolder(checkpoint)):
         checkpoint = found
     elif not (checkpoint / "state.json").is_file():
         raise InputError(f"{checkpoint} is neither a checkpoint nor a run folder that has one.")
     elif problem := damage(mesh, checkpoint):
         raise InputError(f"The checkpoint {checkpoint} is damaged: {problem}.")
-    source = Source.find("CHECKPOINT", str(checkpoint))
+    source = checkpoint_source("CHECKPOINT", checkpoint)
     module = source.load(dtype, torch.device("cpu"))
     module.generation_config = GenerationConfig.from_pretrained(checkpoint)
     run = RunFolder(checkpoint.resolve().parent.parent)
-    source = with_whole_template(source, checkpoint, run)
     origin = source.origin if source.adapter else _began_from(run)
 
     def write(folder: Path) -> None:
@@ -126,7 +127,7 @@ def _began_from(run: RunFolder) -> str:
     if run.finished:
         return str(run.path / "model")
     with suppress(ValueError):  # its config is unreadable, or names a run that is unfinished
-        return str(model_location("model", (run.stored_config() or {}).get("model", "")))
+        return str(ModelFinder().locate("model", (run.stored_config() or {}).get("model", "")))
     return ""
 
 

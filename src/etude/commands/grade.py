@@ -16,6 +16,7 @@ from etude.episode import Episode, Group, Task
 from etude.errors import InputError
 from etude.rewards.reward import Call
 from etude.rewards.weighted import Rewards
+from etude.runs.models import StoredModelFinder
 from etude.system.plugins import is_plugin
 from etude.trainer.preparing.inputs import RewardCheck
 
@@ -25,7 +26,8 @@ _SCORED = ("completion", "answer", "final_answer", "prompt", "system")
 
 
 def grade(file: str, options: Sequence[str]) -> Iterator[dict[str, Any]]:
-    with closing(Rewards([entry for text in options for entry in _entries(text)])) as rewards:
+    entries = [entry for text in options for entry in _entries(text)]
+    with closing(Rewards(entries, StoredModelFinder())) as rewards:
         last_rows = _check(file, rewards)
         rewards.probe()
         rewards.load("auto", "auto")

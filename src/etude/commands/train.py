@@ -18,7 +18,7 @@ from etude.engine.load.progress import no_progress_bars_for_weights
 from etude.errors import TrainingError
 from etude.runs.display import Display
 from etude.runs.folder import RunFolder
-from etude.runs.sources import finding_sources, keep_sources
+from etude.runs.sources import keep_sources
 from etude.runs.trackers.tracking import tracking
 from etude.system.output import output_guarded
 from etude.trainer.build import build_trainer
@@ -60,10 +60,7 @@ def train_from(config: Config, started: float | None = None) -> Result:
         with closing(folder):
             with mesh.together():  # before anything in the folder is relied on
                 folder.lock()
-            with (
-                finding_sources(settings.out, settings.branch),
-                closing(make_plan(config, choose_hardware(settings, mesh))) as plan,
-            ):
+            with closing(make_plan(config, choose_hardware(settings, mesh))) as plan:
                 finished = _run(plan, display, started)
             if not finished:
                 display.say("Stopped and saved. The same command resumes the run.")
@@ -97,11 +94,12 @@ def _run(plan: Plan, display: Display, started: float) -> bool:
         for text in (unlearnable := _unlearnable(plan, run.policy)):
             log.warning("Warning: %s", text)
         with run.mesh.together():
-            inputs = plan.resumption.inputs | {"precision": plan.hardware.precision}
-            plan.folder.begin(tables, 0 if plan.resumption.branch else run.step, inputs)
+            step = 0 if plan.resumption.branch else run.step
+            plan.folder.begin(tables, step, plan.resumption.inputs)
             for text in plan.warnings + unlearnable:
                 keep_warning(text)
-        keep_sources(run.policy, plan.policy.source, lora=bool(plan.settings.lora.rank))
+        if base := keep_sources(run.policy, plan.folder.path, lora=bool(plan.settings.lora.rank)):
+            run.policy.use_base(base)
         with tracked, kept_warnings(keep_warning):
             return trainer.train()
 

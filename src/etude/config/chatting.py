@@ -12,6 +12,7 @@ from etude.config.tables.env import KINDS
 from etude.config.unused import no_effect, refuse_unused, within
 from etude.errors import InputError
 from etude.system.files import user_path
+from etude.system.run_paths import is_run, run_of
 
 _FROM_A_RUN = (
     "data.system", "data.chat", "data.template_options", "sample.opening", "env.tools",
@@ -50,7 +51,5 @@ class ChatSettings(SamplingSettings):
 
 def _trained_with(model: str) -> dict[str, Any]:
     path = user_path(model)
-    for run in (path, *path.parents[:2]) if path.is_dir() else ():
-        if (run / "config.toml").is_file() and (run / "metrics.jsonl").is_file():
-            return dotted(read_values(run / "config.toml", {}))
-    return {}
+    config = (run_of(path) or path) / "config.toml"
+    return dotted(read_values(config, {})) if is_run(config.parent) and config.is_file() else {}

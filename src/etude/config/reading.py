@@ -22,6 +22,7 @@ from etude.config.variables import expanded, is_option, with_variables
 from etude.errors import InputError, did_you_mean, explained, first_line
 from etude.system.files import is_text, open_text, user_path
 from etude.system.plugins import is_plugin
+from etude.system.run_paths import checkpoints_in, run_of
 
 # How a run's config.toml stands in for an object or rows.
 DESCRIBED = re.compile(r"<(?:[^<>]|<locals>|<lambda>)+>")
@@ -100,10 +101,9 @@ def _refuse_unknown(
 def _config_of(checkpoint: str | Path, out: Any) -> Path:
     """A branch that is given no config starts from its parent's, and resumes from its own."""
     path, branch = user_path(checkpoint), user_path(str(out))
-    begun = any(branch.glob("checkpoints/step-*[1-9]*"))
-    for run in (*[branch] * begun, path, path.parent.parent):
-        if (run / "config.toml").is_file():
-            return run / "config.toml"
+    run = branch if checkpoints_in(branch) else run_of(path) or path
+    if (run / "config.toml").is_file():
+        return run / "config.toml"
     raise InputError(f"branch: {checkpoint} is not a checkpoint in a run folder.")
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
+from etude.engine.load.finder import ModelFinder
 from etude.episode import Episode, Group, Score, Task, flatten
 from etude.hiding import hide
 from etude.metrics import Metrics
@@ -34,6 +35,7 @@ class Reward:
     counts_tokens = False  # which saved completions may not state
     reads_turns = True  # False if it reads no more of an episode than its last reply
     sources: Collection[str] | None = None  # from its entry's key of that name
+    finder: ModelFinder | None = None  # for any model that it names
 
     def covers(self, task: Task) -> bool:
         return self.sources is None or task.source in self.sources

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from etude.config.tables import RewardSettings
+from etude.engine.load.finder import ModelFinder
 from etude.episode import Group, Score, differs, flatten
 from etude.errors import ScoringError
 from etude.metrics import Metrics
@@ -27,9 +28,12 @@ Verdict = tuple[float | None, dict[str, Score]]  # an episode's reward, and its 
 
 
 class Rewards:
-    def __init__(self, settings: Sequence[RewardSettings]) -> None:
+    def __init__(
+        self, settings: Sequence[RewardSettings], finder: ModelFinder | None = None
+    ) -> None:
         self.entries: list[Entry] = []
         for entry in map(Entry.build, settings):
+            entry.reward.finder = finder
             taken = sum(other.name.partition("#")[0] == entry.name for other in self.entries)
             name = f"{entry.name}#{taken + 1}" if taken else entry.name
             self.entries.append(replace(entry, name=name))

@@ -7,7 +7,6 @@ from etude.data.chat import multiturn
 from etude.data.chat.probes import ANSWERING, CALLING, FOLLOW_UP, RESULT, TOOLS
 from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN
 from etude.data.chat.template import Template
-from etude.engine.load.location import ORIGINS
 from etude.episode import Task
 from etude.errors import InputError
 
@@ -68,9 +67,8 @@ def check_answers(key: str, student: Template, teacher: Template, role: str) -> 
             f"{key}: after a {role}'s message, only one of {student.name} and {teacher.name} "
             f"starts its reply inside {THINK_OPEN}. Set data.chat_template to the teacher."
         )
-    resumes = (origins := ORIGINS.get()) and origins.resumes  # an earlier release let it begin
-    if calls and not resumes and not _calls_alike(student, teacher, task):
-        raise InputError(
+    if calls and not _calls_alike(student, teacher, task):
+        student.strictness.refuse(
             f"{key}: {teacher.name} writes tool calls in a form that the chat template of "
             f"{student.name} does not read, so it would teach the student calls that fail. Set "
             "data.chat_template to the teacher."

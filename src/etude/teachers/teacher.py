@@ -11,7 +11,7 @@ from torch import Tensor
 
 from etude.config.tables import TeacherSettings
 from etude.data.chat.template import Template
-from etude.engine.load.location import model_location
+from etude.engine.load.finder import ModelFinder
 from etude.engine.load.source import Source, find_tokenizer
 from etude.engine.model.forward import Model
 from etude.engine.update.batch import Distribution
@@ -37,6 +37,7 @@ class Student:
     vocabulary: int
     temperature: float
     make_template: Callable[..., Template]  # Template, with the run's options
+    finder: ModelFinder
 
 
 @dataclass(frozen=True)
@@ -87,8 +88,7 @@ class Teacher:
 
     def _find(self, settings: TeacherSettings) -> tuple[Template, int]:
         key, student = f"{self.key}.model", self._student
-        places = (model_location(key, given) for given in (settings.model, settings.tokenizer))
-        self.source = source = Source.find(key, *places)
+        self.source = source = Source.find(key, settings.model, settings.tokenizer, student.finder)
         template = student.make_template(source.name, source.tokenizer, **source.limits)
         return template, source.vocabulary
 
@@ -102,7 +102,7 @@ class Teacher:
             )
         self._server = TeacherServer(self.key, settings)
         given = settings.model if settings.tokenizer is None else settings.tokenizer
-        tokenizer = find_tokenizer(key, model_location(key, given))
+        tokenizer = find_tokenizer(key, student.finder.locate(key, given))
         template = student.make_template(settings.model, tokenizer, context=self._server.context)
         self._server.check(template)
         return template, max(tokenizer.get_vocab().values()) + 1

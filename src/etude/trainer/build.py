@@ -7,7 +7,7 @@ import torch
 from etude.data.stream import TaskStream
 from etude.engine.decode.sampler import BuiltinSampler
 from etude.engine.load.policy import Policy
-from etude.engine.load.source import fingerprint
+from etude.engine.load.source import sample_digest
 from etude.engine.parallel.state import check_storable
 from etude.engine.update.optimizer import Optimizer
 from etude.rollout_worker import Progress
@@ -38,8 +38,8 @@ def build_trainer(plan: Plan, display: Display, started: float | None = None) ->
     optimizer = Optimizer(run.policy, settings.optim, method.parameter_groups(), run.frozen)
     models = [run.policy, *run.frozen]
     models += [run.reference] if method.uses_reference and run.reference not in models else []
-    frozen = fingerprint(b"".join(model.frozen_sample for model in models))
-    saver = Saver(method, optimizer, plan.folder, plan.train.digest, frozen)
+    frozen = sample_digest(b"".join(model.frozen_sample for model in models))
+    saver = Saver(method, optimizer, plan.folder, plan.resumption.inputs.data, frozen)
     if branch := plan.resumption.branch:
         saver.branch(branch.checkpoint, same_rows=branch.same_rows(plan.train))
         display.say(f"Going on from step {run.step} of {branch.run.path}.")

@@ -10,6 +10,7 @@ from etude.config.tables import Settings
 from etude.data.tasks import TaskSet
 from etude.engine.device.hardware import Hardware
 from etude.engine.device.memory import MemoryPlan
+from etude.engine.load.finder import ModelFinder
 from etude.engine.load.policy import choose_trained
 from etude.engine.vllm.start import VllmSetup
 from etude.methods.method import Method
@@ -17,6 +18,8 @@ from etude.rewards.weighted import Rewards
 from etude.rollouts.choose import rollout_of
 from etude.rollouts.rollout import Rollout
 from etude.runs.folder import RunFolder
+from etude.runs.models import finder_for
+from etude.runs.sources import source_notes
 from etude.runs.trackers.tracking import check_installed
 from etude.teachers.roster import Teachers
 from etude.teachers.teacher import Student
@@ -33,7 +36,7 @@ from etude.trainer.preparing.prompted import (
     template_of,
 )
 from etude.trainer.preparing.resolved import Resolved, make_method
-from etude.trainer.resuming import Resumption
+from etude.trainer.resuming import Resumption, compare_with_folder, find_resumption
 
 
 @dataclass(frozen=True)
@@ -85,16 +88,17 @@ def make_plan(config: Config, hardware: Hardware, *, dry_run: bool = False) -> P
     settings = method.settings  # the config's, with the method's defaults
     check_installed(settings.trackers)
     early_stopping = EarlyStopping(settings, mesh)
-    policy = _find_trainable(method)
+    finder = finder_for(settings.out, settings.branch)
+    policy = _find_trainable(method, finder)
     teacher = _find_teachers(method, policy) if method.uses_teacher else None
     check_template_options(settings, [one.template for one in (policy, *(teacher or ()))])
     resolved = Resolved(method, config.typed)
     folder = RunFolder(settings.out, writes=not mesh.rank)
-    resumption = Resumption(mesh, folder, resolved, policy.template)
+    comparison = compare_with_folder(folder, resolved, policy.template)
 
     with ExitStack() as cleanup:  # which passes to the plan, if all goes well
         rollout = cleanup.enter_context(closing(rollout_of(settings.env, policy.template)))
-        rewards = rewards_of(settings, rollout, needed=method.uses_rewards)
+        rewards = rewards_of(settings, rollout, needed=method.uses_rewards, finder=finder)
         cleanup.callback(rewards.close)
         check_group_size(settings, comparing(rewards) if method.samples else ())
         method.check(policy.source, rewards.by_name)
@@ -114,19 +118,19 @@ def make_plan(config: Config, hardware: Hardware, *, dry_run: bool = False) -> P
         rewards.probe()
         rows = (settings.epochs or 1) * len(data.train)
         steps = settings.steps or math.ceil(rows / settings.sample.prompts)
-        steps = resumption.settle(data.train, data.validation, steps)
+        resumption = find_resumption(comparison, hardware, data.train, data.validation, steps)
 
-        notes = [*notes_for(method, data, teacher, rollout, rewards, memory)]
+        notes = [*notes_for(method, data, teacher, rollout, rewards, memory), *source_notes(finder)]
         warnings = resumption.warnings + data.warnings + hardware_warnings(settings, hardware)
         return Plan(
             settings, resolved, method, hardware, policy, teacher, rollout, rewards, vllm, memory,
-            data.train, data.validation, steps, early_stopping, folder, resumption, notes,
-            warnings + (vllm.warnings if vllm else []), cleanup.pop_all().close,
+            data.train, data.validation, resumption.steps, early_stopping, folder, resumption,
+            notes, warnings + (vllm.warnings if vllm else []), cleanup.pop_all().close,
         )  # fmt: skip
 
 
-def _find_trainable(method: Method) -> PromptedModel:
-    policy = find_policy(method.settings)
+def _find_trainable(method: Method, finder: ModelFinder) -> PromptedModel:
+    policy = find_policy(method.settings, finder=finder)
     if not method.uses_logits:
         policy = replace(policy, source=policy.source.without_need_of_head())
     policy.source.check_trainable()
@@ -136,7 +140,8 @@ def _find_trainable(method: Method) -> PromptedModel:
 def _find_teachers(method: Method, policy: PromptedModel) -> Teachers:
     settings, vocabulary = method.settings, policy.source.vocabulary
     temperature, template = settings.sample.temperature, template_of(settings)
-    teachers = Teachers(settings, Student(policy.template, vocabulary, temperature, template))
+    student = Student(policy.template, vocabulary, temperature, template, policy.source.finder)
+    teachers = Teachers(settings, student)
     for each in method.with_included:
         each.suit(teachers)
     return teachers

@@ -5,7 +5,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from etude.engine.load.classifier import as_classifier
 from etude.engine.mesh import Mesh
 from etude.engine.parallel.state import load_state, on_disk, write_once
 from etude.engine.update.optimizer import Optimizer
@@ -72,13 +71,10 @@ class Saver:
                 break
 
         def write(folder: Path) -> None:
+            head = self.method.classifier_head()
             # Only rank 0 can fail, and only after the weights are gathered.
             with on_disk(self._mesh):
-                run.policy.export(folder, run.template.stop_ids)
-            if (head := self.method.classifier_head()) is not None:
-                write_once(
-                    self._mesh, as_classifier, folder, head, run.template.tokenizer.pad_token_id
-                )
+                run.policy.export(folder, run.template.stop_ids, head)
             write_once(self._mesh, write_card, folder, self.folder, run.step)
             seal(self._mesh, folder)
             write_once(self._mesh, carry_over, self.folder.model, folder)

@@ -8,7 +8,6 @@ from contextlib import chdir, contextmanager, suppress
 from threading import Event
 from typing import Any
 
-from etude.engine.load.location import step_of
 from etude.engine.update.optimizer import Optimizer
 from etude.episode import Episode, flatten, place
 from etude.errors import InputError, ScoringError, StoppedError, TrainingError
@@ -18,6 +17,7 @@ from etude.run_state import RunState
 from etude.runs.best import SETUP, best_steps, ranking, setup_of
 from etude.runs.display import Display
 from etude.runs.samples import SAMPLES_KEPT, sample_rows
+from etude.system.run_paths import step_of
 from etude.trainer.interrupts import Deadline, stop_requests
 from etude.trainer.plan import Plan
 from etude.trainer.processes import failed_everywhere

@@ -31,6 +31,7 @@ from etude.runs.display import Display
 from etude.runs.folder import RunFolder
 from etude.runs.samples import described
 from etude.system.files import user_path
+from etude.system.run_paths import is_run
 
 FORMAT = 1
 _FILES = {"model": "samples.jsonl", "baseline": "baseline.jsonl"}
@@ -144,7 +145,7 @@ def _step_of(model: str) -> int:
     path = user_path(model)
     if found := re.fullmatch(r"step-(\d+)", path.name):
         return int(found[1])
-    return RunFolder(path).model_step() if (path / "config.toml").is_file() else 0
+    return RunFolder(path).model_step() if is_run(path) else 0
 
 
 def _plain(estimates: dict[str, Estimate]) -> dict[str, Any]:

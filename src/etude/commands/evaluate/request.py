@@ -18,8 +18,10 @@ from etude.config.tables.env import GENERATED, KINDS
 from etude.config.tables.evaluating import DOES_NOT_TRAIN, EvaluationSettings
 from etude.config.unused import no_effect, refuse_unused, within
 from etude.errors import InputError
+from etude.runs.folder import RunFolder
 from etude.system.files import user_path
 from etude.system.plugins import is_plugin
+from etude.system.run_paths import is_run, run_of
 
 # Typing one of these chooses the rows anew, so the config's values for the others are dropped.
 _DISPLACES = {
@@ -36,7 +38,6 @@ class Evaluation:
     same_rewards: bool  # so are the rewards, which then need not suit every row
     notes: list[str]
     trained: Mapping[str, Any]  # that config, as it is written
-    run: Path | None  # the folder of the run that has those rows, if there is one
 
     @classmethod
     def read(cls, file: str | None, overrides: Mapping[str, Any]) -> "Evaluation":
@@ -79,8 +80,12 @@ class Evaluation:
         same_rewards = same_rows and "rewards" not in typed
         trained = read_values(file, {})
         places = Path(file or "").parent, user_path(str(trained.get("out", "")))
-        run = next(filter(_is_run, places), None) if same_rows else None
-        return cls(settings, same_rows, same_rewards, notes, trained, run)
+        if same_rows and (run := next(filter(is_run, places), None)):
+            strict = RunFolder(run).data_defaults().get("strict", True)
+            settings = settings.model_copy(
+                update={"data": settings.data.with_defaults(strict=strict)}
+            )
+        return cls(settings, same_rows, same_rewards, notes, trained)
 
 
 def _has_no_rows(values: Mapping[str, Any]) -> bool:
@@ -90,22 +95,13 @@ def _has_no_rows(values: Mapping[str, Any]) -> bool:
     return made and not chosen and _get(values, "data.train") in (None, GENERATED)
 
 
-def _is_run(folder: Path) -> bool:
-    return all((folder / name).exists() for name in ("config.toml", "metrics.jsonl"))
-
-
-def _run_of(folder: Path) -> Path | None:
-    """The run that a folder is, or is the model or a checkpoint of."""
-    return next(filter(_is_run, (folder, *folder.parents[:2])), None) if folder.is_dir() else None
-
-
 def _from_folder(
     name: str, folder: Path, overrides: Mapping[str, Any]
 ) -> tuple[str, Mapping[str, Any]]:
     """A run stands for its config. So does its checkpoint, which is also the model."""
-    if name in shipped() and not _is_run(folder):
+    if name in shipped() and not is_run(folder):
         return name, overrides
-    if (run := _run_of(folder)) is None:
+    if (run := folder if is_run(folder) else run_of(folder)) is None:
         raise InputError(f"{name} is not a run folder. For a model, write model={name}.")
     if run != folder:
         if "model" in overrides:
@@ -122,9 +118,9 @@ def _keep_validation(values: dict[str, Any], typed: Mapping[str, Any], file: Pat
             del values[key]
     start, out = values.get("model"), user_path(str(values.pop("out", "")))
     if "model" not in typed:
-        if file.name == "config.toml" and _is_run(file.parent):
+        if file.name == "config.toml" and is_run(file.parent):
             values["model"] = str(file.parent)
-        elif out.name and _is_run(out):
+        elif out.name and is_run(out):
             raise InputError(
                 f"Which model? Add model={out} for the trained one, or model={start} for the one "
                 "that it started from."

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from etude.config.tables import SamplingSettings
 from etude.engine.device.hardware import Hardware, idle_gpu
-from etude.engine.load.source import fingerprint, weight_sample
+from etude.engine.load.source import sample_digest, weight_sample
 from etude.episode import Episode
 from etude.rollout_worker import RolloutWorker, sampling_of
 from etude.rollouts.choose import rollout_of
@@ -29,7 +29,7 @@ class LocalWriter:
             log.warning("Warning: %s", warning)
         sampler = self.policy.load_sampler(self._hardware, others)
         self._worker = RolloutWorker(EpisodeRunner(sampler, self.policy.template, self.rollout))
-        return fingerprint(weight_sample(sampler.model.module.parameters()))
+        return sample_digest(weight_sample(sampler.model.module.parameters()))
 
     def write(self, episodes: Sequence[Episode]) -> None:
         self._worker.play(episodes, sampling_of(self._settings))

@@ -18,9 +18,6 @@ from etude.errors import InputError
 
 log = logging.getLogger(__name__)
 
-# What `auto` means for a run that did not store its choice: of CPUs, only those with AMX took bf16.
-FIRST_AUTO = "auto, as first released"
-
 
 @dataclass(frozen=True)
 class Hardware:
@@ -32,10 +29,7 @@ class Hardware:
 
     @classmethod
     def choose(cls, device: str = "auto", precision: str = "auto", mesh: Mesh = SOLO) -> "Hardware":
-        """A collective, as ranks on unlike machines must still compute alike.
-
-        `precision` may also be `FIRST_AUTO`.
-        """
+        """A collective, as ranks on unlike machines must still compute alike."""
         present = {
             "cuda": torch.cuda.is_available(),
             "mps": torch.backends.mps.is_available(),
@@ -48,10 +42,10 @@ class Hardware:
             raise InputError(why or f"device is '{device}', but torch sees none. Use device=auto.")
         if mesh.processes > 1 and device == "mps":
             raise InputError("MPS runs one process. Start one, or set device=cpu.")
-        fast = all(mesh.gather(_has_fast_bf16(device, amx_only=precision == FIRST_AUTO)))
+        fast = all(mesh.gather(_has_fast_bf16(device)))
         if precision == "bf16" and not fast:
             log.warning("This %s has no fast bf16; precision=fp32 may be quicker.", device)
-        bf16 = fast if precision in ("auto", FIRST_AUTO) else precision == "bf16"
+        bf16 = fast if precision == "auto" else precision == "bf16"
         dtype = torch.bfloat16 if bf16 else torch.float32
         if device != "cuda" or "LOCAL_RANK" not in os.environ:
             return cls(torch.device(device), dtype, mesh)
@@ -118,15 +112,6 @@ class Hardware:
         return peak if sys.platform == "darwin" else peak * 1024
 
 
-def first_auto(device: str) -> str:
-    """The precision that a run which stored no choice is taken to have had, as when it resumes."""
-    if device in ("auto", "cuda") and torch.cuda.is_available():
-        fast = _has_fast_bf16("cuda", amx_only=True)
-    else:
-        fast = device == "cuda" or _has_fast_bf16(device.replace("auto", "cpu"), amx_only=True)
-    return "bf16" if fast else "fp32"
-
-
 def idle_gpu(device: str) -> str | None:
     """The warning for a `device` setting that falls to the CPU beside a GPU."""
     why = device == "auto" and not torch.cuda.is_available() and _unusable_gpu()
@@ -153,12 +138,11 @@ def _unusable_gpu() -> str | None:
     return None
 
 
-def _has_fast_bf16(device: str, *, amx_only: bool) -> bool:
+def _has_fast_bf16(device: str) -> bool:
     if device == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     # A virtual machine may list AMX and still refuse its use, which `_init_amx` finds out.
     amx = torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
     # On x86, oneDNN's own answer would count emulation too.
     arm = platform.machine() == "aarch64" and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    others = not amx_only and (arm or torch.cpu._is_avx512_bf16_supported())
-    return device == "cpu" and bool(amx or others)
+    return device == "cpu" and bool(amx or arm or torch.cpu._is_avx512_bf16_supported())

@@ -77,7 +77,7 @@ def cast_rows(rows: Tensor, ids: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def nearest(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """The biased cast, which a run that was stored with no record of its rounding used."""
+    """The usual cast, which is biased."""
     return weight.to(dtype)
 
 

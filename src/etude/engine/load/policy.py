@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -25,7 +25,7 @@ from etude.engine.load.four_bit import quantize
 from etude.engine.load.frozen import load_frozen, whole_tower
 from etude.engine.load.lora import add_adapter
 from etude.engine.load.selfcheck import choose_path
-from etude.engine.load.source import BASE_RECORD, Source, fingerprint, weight_sample
+from etude.engine.load.source import BASE_RECORD, Source, sample_digest, weight_sample
 from etude.engine.load.stored_rounding import Rounding, ToBf16
 from etude.engine.model import modes
 from etude.engine.model.forward import Model
@@ -35,6 +35,14 @@ from etude.engine.overrides import override
 from etude.engine.parallel import sharding
 from etude.engine.parallel.gathered import GatheredCopy
 from etude.system.records import write_record
+
+
+@dataclass(frozen=True)
+class AdapterBase:
+    """The model that a saved adapter names as its base."""
+
+    name: str | None  # None for a model object
+    digest: str  # of its weights
 
 
 class Policy(Model):
@@ -55,13 +63,12 @@ class Policy(Model):
         dtype, sharded = hardware.dtype if lora.rank else torch.float32, hardware.mesh.shard > 1
         self.source = source
         self._whole: Model | None = None
-        self.base = source.model if isinstance(source.model, str) else None  # that adapters name
-        if self.base and Path(self.base).exists():
-            self.base = str(Path(self.base).resolve())
         with sharding.in_turn(hardware, sharded and source.copied):
             mapped = sharded or lora.four_bit
             module = source.map(dtype) if mapped else source.read(dtype)
             of_base = weight_sample(module.parameters()) if lora.rank else b""  # before any cast
+            if nearest_base := bool(lora.rank) and source.options.nearest_base:
+                round_weights(module, nearest)
             tower = [] if lora.four_bit else whole_tower(module.requires_grad_(), source, dtype)
             if lora.four_bit:
                 quantize(module.requires_grad_(False), hardware, "lora.four_bit")
@@ -91,10 +98,12 @@ class Policy(Model):
             checkpointing=checkpointing,
             frozen_sample=sample,
         )
-        self.base_fingerprint = fingerprint(sample)
-        self.overshot = False
+        name = source.model if isinstance(source.model, str) else None
+        name = str(Path(name).resolve()) if name and Path(name).exists() else name
+        self.base = AdapterBase(name, sample_digest(sample))
         how: ToBf16 = "keyed" if hardware.dtype == torch.bfloat16 else None
-        self.rounding = Rounding(how, how if lora.rank else None, lora.four_bit)
+        base_cast: ToBf16 = "nearest" if nearest_base else how
+        self.rounding = Rounding(how, base_cast if lora.rank else None, lora.four_bit)
         # A sharded model samples from a whole copy, which is checked when it is first gathered.
         choose_path(self, source, trains=True, samples=samples and not sharded)
         if moe.balance or moe.replay:
@@ -175,11 +184,15 @@ class Policy(Model):
             dict(self.module.named_parameters()) if self._gathered and not self._adapter else None
         )
 
+    def use_base(self, base: AdapterBase) -> None:
+        """Save adapters for a copy of the base, in which any 4-bit weights are already unpacked."""
+        self.base, self.rounding = base, replace(self.rounding, four_bit=False)
+
     def save(self, folder: Path, stop_ids: Collection[int]) -> None:
         """What was trained: a transformers model folder, or a peft adapter folder."""
         if self._adapter:
             self.save_adapter(folder)
-            write_record(folder / BASE_RECORD, 1, name=self.base, weights=self.base_fingerprint)
+            write_record(folder / BASE_RECORD, 1, name=self.base.name, weights=self.base.digest)
         elif self._gathered:
             self._gathered.module.config.save_pretrained(folder)
         else:
@@ -191,7 +204,7 @@ class Policy(Model):
     def save_adapter(self, folder: Path) -> None:
         self._whole_adapter.save_pretrained(folder, save_embedding_layers=False)
         config = copy.copy(self._whole_adapter.peft_config["default"])
-        config.base_model_name_or_path = self.base
+        config.base_model_name_or_path = self.base.name
         config.save_pretrained(folder)
 
     def export(self, folder: Path, stop_ids: Collection[int], head: Tensor | None = None) -> None:
@@ -218,7 +231,7 @@ class Policy(Model):
             base = self.source.load(torch.float32, torch.device("cpu"))
             replace(self.rounding, four_bit=True).round_base(base)
             base.generation_config = module.generation_config
-            return Adapter(str(saved), self.source.name, None, False).merge_into(base, check=True)
+            return Adapter(str(saved), self.source.name, None).merge_into(base, check=True)
         copies = {
             id(p): nn.Parameter(p.to("cpu", torch.float32, copy=True)) for p in module.parameters()
         }
@@ -237,28 +250,12 @@ class Policy(Model):
 
             weights = load_file(folder / "adapter_model.safetensors")
             peft.set_peft_model_state_dict(self._whole_adapter, weights)
-            if Rounding.of(folder).base == "nearest":
-                self._take_nearest_base()
             return
         if shards is None:
             saved = Source.find("checkpoint", str(folder), self.source.tokenizer)
             shards = replace(saved, rounding=Rounding()).read(torch.float32).state_dict()
         for name, parameter in self.module.named_parameters():
             sharding.assign(parameter, shards[name])
-        self.overshot = Rounding.of(folder).overshoots
-        if self.overshot:
-            round_weights(self.module, nearest)
-
-    def _take_nearest_base(self) -> None:
-        """An adapter that began on that base stays on it, as the other cast is another model."""
-        on_grid = self.source.config.dtype == torch.bfloat16 and not self.source.adapter
-        if on_grid or getattr(self.module, "is_loaded_in_4bit", False):
-            return
-        self.rounding = replace(self.rounding, base="nearest")
-        round_weights(base := self.source.map(self.hardware.dtype), nearest)
-        for name, parameter in self.module.named_parameters():
-            if not parameter.requires_grad:
-                sharding.assign(parameter, base.get_parameter(name.replace(".base_layer", "")).data)
 
 
 def choose_trained(
@@ -266,9 +263,8 @@ def choose_trained(
 ) -> Any:
     """Freeze all that is not to be trained. Returns peft's wrapper, if there is an adapter."""
     if lora.rank:
-        return add_adapter(module, lora, seed, early=source.early, vision=train_vision)
-    # An early run's optimiser numbers the tower's weights too, though they had no gradient.
-    for parameter in [] if train_vision or source.early else tower_of(module):
+        return add_adapter(module, lora, seed, source.options, vision=train_vision)
+    for parameter in [] if train_vision or source.options.text_only else tower_of(module):
         parameter.requires_grad_(False)
     return None
 

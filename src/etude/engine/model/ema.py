@@ -7,7 +7,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from etude.engine.device.rounding import nearest, round_weights
 from etude.engine.model.forward import Model
 from etude.engine.overrides import Change, applied, override
 from etude.engine.parallel import sharding
@@ -57,9 +56,6 @@ class EmaWeights:
     def load(self, weights: Sequence[Tensor]) -> None:
         for weight, saved in zip(self.weights, weights, strict=True):
             sharding.assign(weight, saved)
-        if self._policy.overshot:
-            with self._swapped_in():
-                round_weights(self._policy.module, nearest)
         self._gather_head()
 
 

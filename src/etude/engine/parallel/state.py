@@ -1,7 +1,7 @@
 """Nested state as JSON and safetensors, so that loading never unpickles.
 
 Tensors go through `torch.distributed.checkpoint`: each rank writes its own shards, and any number
-of ranks can read them. Format 1 had them all in one file, `state.safetensors`.
+of ranks can read them.
 """
 
 import json
@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 
 from etude.engine.mesh import Mesh
@@ -96,7 +95,6 @@ def load_state(folder: Path, *keys: str, like: Any = None) -> dict[str, Any]:
 
     wanted: dict[str, Tensor] = {}
     stored = stored_state(folder)
-    old = load_file(folder / "state.safetensors") if stored["format"] == 1 else None
 
     def decode(value: Any, like: Any) -> Any:
         if isinstance(value, list):
@@ -107,8 +105,6 @@ def load_state(folder: Path, *keys: str, like: Any = None) -> dict[str, Any]:
         if "items" in value:
             like = like if isinstance(like, dict) else {}
             return {key: decode(item, like.get(key)) for key, item in value["items"]}
-        if old is not None:
-            return old[value["tensor"]].clone()
         if not (isinstance(like, Tensor) and is_shard(like)):
             like = torch.empty(value["shape"], dtype=getattr(torch, value["dtype"]))
         wanted[value["tensor"]] = like.detach()

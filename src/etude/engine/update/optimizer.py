@@ -182,8 +182,4 @@ def _load_moments(optimizer: Any, moments: dict[int, Any]) -> None:
         for name in state.keys() & {*_MOMENTS["AdamW"], *_MOMENTS["Muon"], "state1"}:
             if state[name].shape != parameter.shape:  # which a fused step would not notice
                 raise ValueError("its optimiser was of other weights")
-        for name in _MOMENTS[type(optimizer).__name__] if sharding.is_shard(parameter) else ():
-            if not sharding.is_shard(saved := state[name]):  # from a checkpoint of format 1
-                state[name] = torch.empty_like(parameter)
-                sharding.assign(state[name], saved)
     optimizer.load_state_dict({**optimizer.state_dict(), "state": moments})

@@ -5,8 +5,6 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from etude.engine.device.rounding import nearest, round_weights
-from etude.engine.load.location import model_location
 from etude.engine.load.policy import Policy
 from etude.engine.load.source import Source
 from etude.engine.model.scoring import infer, keep_old_logprobs
@@ -33,7 +31,7 @@ def find_critic(given: Any, policy: Source) -> Source | None:
     key, named = "ppo.critic", isinstance(given, str)
     if named and given in ("head", "copy"):
         return policy if given == "copy" else None
-    source = Source.find(key, model_location(key, given), None if named else policy.tokenizer)
+    source = Source.find(key, given, None if named else policy.tokenizer, policy.finder)
     ours, theirs = policy.tokenizer.get_vocab(), source.tokenizer.get_vocab()
     if not ours.items() <= theirs.items() or source.vocabulary < policy.vocabulary:
         raise InputError(f"{key} reads the policy's token ids, so it needs the same vocabulary.")
@@ -116,5 +114,3 @@ class Critic:
         if self._optimizer:
             self._model.load_trained(body)
             self._optimizer.load_state_dict(state["optimizer"])
-            if self._run.policy.overshot:
-                round_weights(self._model.module, nearest)

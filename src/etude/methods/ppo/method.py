@@ -164,5 +164,5 @@ class PPO(Anchored, fully_declared=True):
         self._critic.load_state_dict(state["critic"])
         # A branch that sets another kl_reward_coef starts from that.
         first = self.options.kl_reward_coef
-        if self.options.adapts and state.get("first_kl_coef", first) == first:
+        if self.options.adapts and state["first_kl_coef"] == first:
             self._coefficient = state["kl_coef"]

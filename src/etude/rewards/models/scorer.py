@@ -8,7 +8,6 @@ from typing import Any, Generic, TypeVar
 
 from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN
 from etude.data.chat.special import SpecialText
-from etude.engine.load.location import model_location
 from etude.engine.load.source import Source
 from etude.episode import Episode, Group, Score, Task, flatten
 from etude.errors import InputError, first_line
@@ -44,8 +43,8 @@ class Scorer(Reward, Generic[Job]):
 
     @cached_property
     def _source(self) -> Source:
-        own, key = self._settings, self._key
-        return self._kind.find(key, *(model_location(key, x) for x in (own.model, own.tokenizer)))
+        settings = self._settings
+        return self._kind.find(self._key, settings.model, settings.tokenizer, self.finder)
 
     def parameter_count(self) -> int:
         return sum(parameter.numel() for parameter in self._source.skeleton().parameters())

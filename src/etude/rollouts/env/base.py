@@ -61,7 +61,7 @@ class Interactive(Rollout):
         return {"lowest_score": self._unfinished.lowest}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._unfinished.lowest = state.get("lowest_score", 0.0)
+        self._unfinished.lowest = state["lowest_score"]
 
     def reports(self, episodes: Sequence[Episode]) -> list[Interaction]:
         return [replace(e.interaction, environment=None, listed=[]) for e in episodes]

@@ -5,7 +5,7 @@ from datetime import timedelta
 from importlib.util import find_spec
 
 from etude.config.tables import Settings
-from etude.engine.device.hardware import FIRST_AUTO, Hardware
+from etude.engine.device.hardware import Hardware
 from etude.engine.mesh import SOLO, Mesh
 from etude.errors import InputError
 from etude.runs.folder import RunFolder
@@ -35,7 +35,7 @@ def _precision(settings: Settings) -> str:
         return settings.precision
     if not (folder := RunFolder(settings.out, writes=False)).checkpoints():
         return "auto"
-    return str(folder.inputs().get("precision", FIRST_AUTO))
+    return folder.inputs().precision
 
 
 def _quantizes_policy(settings: Settings) -> str | None:

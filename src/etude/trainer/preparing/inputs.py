@@ -24,11 +24,13 @@ from etude.data.read.parts import Part, training_parts, validation_parts
 from etude.data.read.replies import PARTS, Replies
 from etude.data.read.survey import Survey
 from etude.data.tasks import TaskSet
+from etude.engine.load.finder import ModelFinder
 from etude.episode import Task
 from etude.errors import InputError
 from etude.rewards.coverage import Coverage, readers
 from etude.rewards.weighted import Rewards
 from etude.runs.fingerprints import digest, fingerprint
+from etude.runs.models import StoredModelFinder
 
 if TYPE_CHECKING:
     from etude.methods.method import Method
@@ -54,7 +56,13 @@ def comparing(rewards: Rewards) -> list[str]:
     return [f"The reward {name}" for name, one in rewards.by_name.items() if one.compares_samples]
 
 
-def rewards_of(settings: CommandSettings, rollout: "Rollout | None", *, needed: bool) -> Rewards:
+def rewards_of(
+    settings: CommandSettings,
+    rollout: "Rollout | None",
+    *,
+    needed: bool,
+    finder: ModelFinder | None = None,
+) -> Rewards:
     """The settings' rewards, without the implied `env` if the environment gives no score."""
     entries, environments = [*settings.rewards], bool(rollout and rollout.has_environments)
     for entry in settings.rewards:
@@ -69,7 +77,7 @@ def rewards_of(settings: CommandSettings, rollout: "Rollout | None", *, needed: 
             raise InputError(
                 "Nothing scores the episodes. Give env.factory a get_reward(), or set rewards."
             )
-    rewards = Rewards(entries)
+    rewards = Rewards(entries, finder or StoredModelFinder())
     rewards.extra_arguments = ["environments"] * environments
     return rewards
 

@@ -8,7 +8,6 @@ from etude.engine.device.memory import MemoryPlan
 from etude.methods.method import Method
 from etude.rewards.weighted import Rewards
 from etude.rollouts.rollout import Rollout
-from etude.runs.sources import source_notes
 from etude.teachers.roster import Teachers
 from etude.trainer.preparing.data import Data
 from etude.trainer.preparing.inputs import comparing
@@ -27,7 +26,7 @@ def notes_for(
     settings, train, validation = method.settings, data.train, data.validation
     held = f", {len(validation):,} to validate on" if validation else ""
     yield f"{len(train):,} rows to train on{held}."
-    yield from data.notes + method.notes() + source_notes()
+    yield from data.notes + method.notes()
     for one in teacher or ():
         if one.source:
             yield from PromptedModel(one.source, one.template, settings).prompted_otherwise()

@@ -18,7 +18,7 @@ from etude.engine.decode.request import Ending
 from etude.engine.decode.sampler import BuiltinSampler
 from etude.engine.device.hardware import Hardware
 from etude.engine.device.memory import MemoryPlan, ModelSize
-from etude.engine.load.location import model_location, run_of
+from etude.engine.load.finder import ModelFinder
 from etude.engine.load.lora import untrained_rows
 from etude.engine.load.policy import Policy
 from etude.engine.load.selfcheck import choose_path
@@ -27,7 +27,9 @@ from etude.engine.model.forward import Model
 from etude.engine.parallel import sharding
 from etude.errors import InputError, did_you_mean
 from etude.runs.folder import RunFolder
+from etude.runs.models import StoredModelFinder
 from etude.system.files import open_text
+from etude.system.run_paths import run_of
 
 _ROWS_READ = 256  # to find the added tokens that replies hold
 _PROMPTING = (
@@ -133,13 +135,17 @@ def _ends_of(policy: Policy) -> list[str]:
     return [name.rpartition(".")[2] for name, one in policy.module.named_modules() if one in ends]
 
 
-def find_policy(settings: CommandSettings, key: str = "model", *other: Any) -> PromptedModel:
+def find_policy(
+    settings: CommandSettings, key: str = "model", *other: Any, finder: ModelFinder | None = None
+) -> PromptedModel:
     """`key` is the setting that messages name. `other` are its model and tokenizer, if not those
     at the top level."""
-    places = (model_location(key, given) for given in other or (settings.model, settings.tokenizer))
-    source = Source.find(key, *places)
+    model, tokenizer = other or (settings.model, settings.tokenizer)
+    source = Source.find(key, model, tokenizer, finder or StoredModelFinder())
     if settings.data.chat_template:
-        source.tokenizer.chat_template = _read_chat_template(settings.data.chat_template)
+        source.tokenizer.chat_template = _read_chat_template(
+            settings.data.chat_template, source.finder
+        )
     template = template_of(settings)(source.name, source.tokenizer, **source.limits)
     # What an agent sends shows only as it plays, which it may have done before the run resumed.
     saved = partial(template.exported, whole=settings.env.kind == "agent")
@@ -167,11 +173,11 @@ def check_template_options(settings: CommandSettings, templates: Iterable[Templa
         raise no_effect(f"data.template_options.{option}", why, fix)
 
 
-def _read_chat_template(name: str) -> Any:
+def _read_chat_template(name: str, finder: ModelFinder) -> Any:
     if name.endswith((".jinja", ".j2")) or Path(name).is_file():
         with open_text(Path(name)) as file:
             return file.read()
     key = "data.chat_template"
-    if template := find_tokenizer(key, model_location(key, name)).chat_template:
+    if template := find_tokenizer(key, finder.locate(key, name)).chat_template:
         return template
     raise InputError(f"{key}: {name} has no chat template. Name a chat model or a .jinja file.")

@@ -13,7 +13,7 @@ from etude.config.tables.endpoint import EndpointSettings
 from etude.config.tables.top import NO_VALIDATION, Settings
 from etude.config.unused import in_effect, no_effect, within
 from etude.config.variables import storable
-from etude.engine.load.source import fingerprint, weight_sample
+from etude.engine.load.source import sample_digest, weight_sample
 from etude.errors import InputError
 from etude.methods.method import Method
 from etude.runs.changes import changes
@@ -27,7 +27,7 @@ _FREE = (
     "optim.token_budget", "optim.activation_checkpointing", "max_time", "parallel",
     "frozen.offload", "sample.engine", "vllm", "trackers", "data.eval", "data.eval_split",
     "data.eval_subset", "env.timeout", "env.concurrency", "env.lockstep", "callbacks", "branch",
-    "compile",
+    "compile", "data.strict",
 )  # fmt: skip
 _ACCESS = (*EndpointSettings.model_fields, "time_limit", "thread")
 _DATA = ("data.train", "data.eval")
@@ -64,7 +64,7 @@ def _construct(kind: type[Method], config: Config) -> Method:
 
 def make_method(config: Config) -> Method:
     method = _construct(kind := method_class(config.settings.method), config)
-    method.settings = settings = _with_turns(method)
+    method.settings = settings = _with_data_defaults(method)
     method.included = [k(config.options(k.name, k.Settings), settings) for k in method.includes]
     config.refuse_tables_besides(*method.tables)
     for other in method.included:
@@ -93,16 +93,11 @@ def make_method(config: Config) -> Method:
     return method
 
 
-def _with_turns(method: Method) -> Settings:
-    """Training on the data's replies takes all of them, unless the run began by another rule."""
+def _with_data_defaults(method: Method) -> Settings:
+    """A method has its default for `data.turns`, and a run that has begun keeps its own."""
     settings = method.settings
-    if method.default_turns == "last":
-        return settings
-    turns, folder = method.default_turns, RunFolder(settings.out, writes=False)
-    if folder.exists() and folder.begun:
-        stored = folder.inputs().get("settings") or folder.stored_config() or {}
-        turns = stored.get("data", {}).get("turns", "last")
-    return settings.model_copy(update={"data": settings.data.with_defaults(turns=turns)})
+    defaults = {"turns": method.default_turns} | RunFolder(settings.out).data_defaults()
+    return settings.model_copy(update={"data": settings.data.with_defaults(**defaults)})
 
 
 def _unused(method: Method) -> dict[str, str]:
@@ -151,7 +146,7 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in value if item is not None]
     if isinstance(value, nn.Module):
         sample = weight_sample(value.parameters(), torch.float32)
-        return f"<{type(value).__name__} {fingerprint(sample)}>"
+        return f"<{type(value).__name__} {sample_digest(sample)}>"
     return described(value)
 
 
@@ -190,7 +185,7 @@ class Resolved:
     def differences(self, stored: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
         """Each defining key whose value is not the stored config's, with the old and the new."""
         flat = storable(dict(self._flatten(stored)))
-        # A key that the stored config lacks and the user did not set is a later release's.
+        # A default that the stored settings do not mention is no change.
         for setting in sorted(flat.keys() | self._given):
             for key, old, new in changes(flat.get(setting), self._values.get(setting), setting):
                 if not (within(key, *_FREE) or key.rpartition(".")[2] in _ACCESS):
