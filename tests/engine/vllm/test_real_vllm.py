@@ -25,6 +25,8 @@ from vllm_stand_in import plain
 if not importlib.util.find_spec("vllm"):
     pytest.skip("needs vLLM: pip install '.[vllm]'", allow_module_level=True)
 
+pytestmark = pytest.mark.slow
+
 OPTIONS = {"kv_cache_memory_bytes": 50_000_000, "max_model_len": 256, "max_num_seqs": 16}
 LOCAL = {"memory": 0.1, "options": OPTIONS | {"enforce_eager": True}}
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
