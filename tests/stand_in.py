@@ -71,10 +71,10 @@ class StandIn(TorchFunctionMode):
 
     def _check(self, name, arguments, tensors):
         if name in ("__getitem__", "__setitem__"):  # an index may come from the host
-            indices, own = _tensors(arguments[1]), place_of(arguments[0])
+            indices, place = _tensors(arguments[1]), place_of(arguments[0])
             self.reads += any(x.dtype == torch.bool and place_of(x) for x in indices)
             value = _tensors(arguments[2:]) if indices else []
-            tensors = [arguments[0], *value, *(indices if own is False else ())]
+            tensors = [arguments[0], *value, *(indices if place is False else ())]
         if name == "copy_":
             self.reads += place_of(arguments[0]) is False and bool(place_of(arguments[1]))
         self.reads += name in _READS and any(map(place_of, tensors))

@@ -31,8 +31,8 @@ def test_gradients_are_plain_and_each_prompt_is_computed_once(kind):
 
 
 def test_a_start_that_all_share_wins_over_each_groups_own_when_it_saves_more():
-    def batches(common, own):
-        prompts = [(1,) * common + (group,) * own for group in (2, 2, 3, 3)]
+    def batches(common, private):
+        prompts = [(1,) * common + (group,) * private for group in (2, 2, 3, 3)]
         return [[TokenSequence.predicting((*prompt, 0), [5, 6])] for prompt in prompts]
 
     assert [(len(run), len(ids)) for run, ids in plan_shared_prefixes(batches(80, 5), 10)] == [

@@ -61,13 +61,13 @@ def test_a_micro_batch_that_is_nearly_full_ends_with_its_group():
 
 
 def test_a_fork_is_charged_for_what_differs_from_any_line_before_it():
-    trunk = TokenSequence((1,) * 100, range(100))
+    long = TokenSequence((1,) * 100, range(100))
     other, fork = (
         TokenSequence((2,) * 10, range(10)),
         TokenSequence((1,) * 90 + (3,) * 5, range(95)),
     )
-    assert pack_micro_batches([[trunk], [other], [fork]], 115, padded=False) == [[0, 1, 2]]
-    assert pack_micro_batches([[trunk], [other], [fork]], 114, padded=False) == [[0, 1], [2]]
+    assert pack_micro_batches([[long], [other], [fork]], 115, padded=False) == [[0, 1, 2]]
+    assert pack_micro_batches([[long], [other], [fork]], 114, padded=False) == [[0, 1], [2]]
 
 
 def test_samples_that_begin_alike_for_a_few_tokens_keep_a_segment_each():

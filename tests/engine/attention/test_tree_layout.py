@@ -42,9 +42,9 @@ def error(lines, window, softcap, sinks, width, dtype):
         (TreeLayout(tree, CPU, False).attend, dtype),
         (lambda *arguments: dense(tree, *arguments), torch.float64),
     ):
-        own = [x.to(kind).clone().requires_grad_() for x in inputs]
-        output = attend(Layer(0, 0.4, window, softcap, *own[3:]), *own[:3])
-        results.append([output, *torch.autograd.grad(output, own, gradient.to(kind))])
+        leaves = [x.to(kind).clone().requires_grad_() for x in inputs]
+        output = attend(Layer(0, 0.4, window, softcap, *leaves[3:]), *leaves[:3])
+        results.append([output, *torch.autograd.grad(output, leaves, gradient.to(kind))])
     return max(
         float((a - b).detach().norm() / (1 + b.detach().norm()))
         for a, b in zip(*results, strict=True)
@@ -86,4 +86,4 @@ def test_a_system_prompts_keys_are_not_held_for_each_branch(window, monkeypatch)
         layer = Layer(0, 1.0, window, None)
         TreeLayout(tree, CPU, False).attend(layer, query, key, value).sum().backward()
     assert max(given) <= len(tree.tokens) == 17_376
-    assert sum(kept) == 4 * key.numel() + len(key)  # the inputs, the output and its mass
+    assert sum(kept) == 4 * key.numel() + len(key)  # the inputs, the output and its log-sum-exp

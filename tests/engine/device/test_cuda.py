@@ -168,7 +168,7 @@ def test_two_gpus_train_and_resume_as_one_does(tmp_path, monkeypatch):
     words = "train method=opd model=model teacher.model=teacher data.train=rows.jsonl"
     words += " precision=fp32 sample.max_new_tokens=8 optim.lr=1e-4 optim.eps=1e-4"
     for count, steps in ((1, 2), (2, 1), (2, 2)):
-        own = f"{words} out={count}-gpus steps={steps} --nproc {count}".split()
-        subprocess.run([sys.executable, "-m", "etude", *own], check=True)
+        arguments = f"{words} out={count}-gpus steps={steps} --nproc {count}".split()
+        subprocess.run([sys.executable, "-m", "etude", *arguments], check=True)
     one, two = (load_file(f"{count}-gpus/model/model.safetensors") for count in (1, 2))
     torch.testing.assert_close(two, one, atol=1e-5, rtol=0)

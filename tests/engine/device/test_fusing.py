@@ -34,6 +34,7 @@ def uneven(kind):
     return plain
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 def test_compiled_gradients_are_plain_ones_and_new_shapes_compile_nothing():
     update = assert_as_a_plain_forward(uneven("llama"))
@@ -51,10 +52,13 @@ def test_each_familys_regions_compute_what_its_own_code_does(kind, monkeypatch):
 
     monkeypatch.setattr(fusing, "_compiled", uncompiled)
     assert_as_a_plain_forward(uneven(kind))
-    own = {"_norm", "_gated", "apply_rotary_pos_emb"} - ({"_gated"} if kind == "falcon_h1" else {0})
-    assert called == {"_normalize", "draw"} | (set() if kind == "gpt2" else own)
+    regions = {"_norm", "_gated", "apply_rotary_pos_emb"} - (
+        {"_gated"} if kind == "falcon_h1" else {0}
+    )
+    assert called == {"_normalize", "draw"} | (set() if kind == "gpt2" else regions)
 
 
+@pytest.mark.slow
 def test_without_a_compiler_the_run_goes_on_and_says_so(tmp_path, monkeypatch, caplog):
     torch._dynamo.reset()
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "empty"))

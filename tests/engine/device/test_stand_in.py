@@ -55,7 +55,9 @@ def test_the_stand_in_is_as_strict_as_cuda():
         assert device.reads == 2
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[] if case == "grpo" else pytest.mark.slow) for case in CASES]
+)
 def test_every_method_trains_validates_and_resumes_with_one_read_a_token(
     case, tmp_path, monkeypatch
 ):

@@ -94,7 +94,7 @@ def run_rank(rank, size, folder):
     torch.save(results, folder / f"{rank}.pt")
 
 
-pytestmark = pytest.mark.xdist_group("sharded check")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("sharded check")]
 
 
 @pytest.fixture(scope="module")

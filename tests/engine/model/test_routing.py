@@ -64,10 +64,10 @@ def test_the_balance_loss_is_transformers_for_each_episode_and_layer(changes, tm
     tokens, balance, load = sum(e.token_count for e in episodes), 0, torch.zeros(2, 4)
     for episode in episodes:
         layers, logprobs = routed(plain, episode)
-        own = sum(load_balancing_loss_func((logits,), 4, 2) for logits, *_ in layers) / len(layers)
-        own = 0.5 * own * episode.token_count / tokens
-        (own - (episode.advantages * logprobs).mean() / len(episodes)).backward()
-        balance += float(own.detach())
+        term = sum(load_balancing_loss_func((logits,), 4, 2) for logits, *_ in layers) / len(layers)
+        term = 0.5 * term * episode.token_count / tokens
+        (term - (episode.advantages * logprobs).mean() / len(episodes)).backward()
+        balance += float(term.detach())
         load += torch.stack([chosen.flatten().bincount(minlength=4) for *_, chosen in layers])
     found = oracle.method_gradients(loop, groups)
     assert oracle.gradient_error(found, oracle.gradients(plain)) < 1e-3

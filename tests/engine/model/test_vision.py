@@ -18,8 +18,8 @@ import tiny
 
 
 def given(base, **changes):
-    own = {"model": base, "tokenizer": None, "data.train": seeing.rows(), "sample.prompts": 4}
-    return own | changes
+    defaults = {"model": base, "tokenizer": None, "data.train": seeing.rows(), "sample.prompts": 4}
+    return defaults | changes
 
 
 SHORT = {"sample.group_size": 3, "sample.max_new_tokens": 6}

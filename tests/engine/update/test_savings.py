@@ -127,9 +127,12 @@ def test_the_layers_matrices_take_the_librarys_steps_and_the_rest_adamws(name):
     "changes",
     [
         {"optim.name": "muon"},
-        {"optim.name": "adamw_8bit"},
-        {"lora": {"rank": 2, "four_bit": True}, "precision": "bf16", "grpo.kl_coef": 0.1},
-        {"lora": ENDS, "grpo.kl_coef": 0.1},
+        pytest.param({"optim.name": "adamw_8bit"}, marks=pytest.mark.slow),
+        pytest.param(
+            {"lora": {"rank": 2, "four_bit": True}, "precision": "bf16", "grpo.kl_coef": 0.1},
+            marks=pytest.mark.slow,
+        ),
+        pytest.param({"lora": ENDS, "grpo.kl_coef": 0.1}, marks=pytest.mark.slow),
     ],
     ids=str,
 )

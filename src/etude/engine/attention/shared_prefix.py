@@ -31,7 +31,8 @@ class SharedPrefix:
         reached = [(tensor, leaf.grad) for tensor, leaf in self._detached if leaf.grad is not None]
         self.keys, self.states, self._detached = {}, [], []
         if reached:
-            torch.autograd.backward(*zip(*reached, strict=True))
+            tensors, gradients = zip(*reached, strict=True)
+            torch.autograd.backward(tensors, gradients)
 
 
 def plan_shared_prefixes(

@@ -45,24 +45,26 @@ _TEXT = (
 
 
 @dataclass(frozen=True)
-class _Use:
-    """What a model will do besides scoring. Nothing else is checked, as it would cost memory."""
+class _Check:
+    """The inputs of a check. It trains or samples only if the run will, as that costs memory."""
 
+    text: Sequence[int]
+    image: _Image | None
     trains: bool
     samples: bool
 
 
 def choose_path(model: Model, source: Source, *, trains: bool, samples: bool = True) -> None:
-    """A collective. Ranks on different paths would not match each other's collectives."""
-    name, text = source.name, source.tokenizer.encode(_TEXT)
+    """Set the model's path. It is a collective, as all ranks must take the same one."""
+    name, reasons, image = source.name, [], None
     if model.head.linear is None:
         log.warning("%s has a head that cannot be run in chunks, so it needs more memory.", name)
-    use, reasons, image = _Use(trains, samples), [], None
     if source.images and (example := source.images.example):  # so some row has one
         small = example.settings.model_copy(update={"size": _IMAGE_SIDE})
         image = source.images.alone(replace(example, settings=small))
+    check = _Check(source.tokenizer.encode(_TEXT), image, trains, samples)
     for path in _candidates(model, samples):
-        faults = model.hardware.mesh.gather(_fault(model, path, text, use, image))
+        faults = model.hardware.mesh.gather(_fault(model, path, check))
         if reason := next(filter(None, faults), None):
             reasons.append(reason)
             continue
@@ -70,7 +72,7 @@ def choose_path(model: Model, source: Source, *, trains: bool, samples: bool = T
             log.warning("%s runs on a slower path (%s): %s.", name, path, reasons[0])
         model.set_path(path)
         return
-    if image and not _fault(model, path, text, use, None):
+    if image and not _fault(model, path, replace(check, image=None)):
         raise InputError(f"etude cannot give images to {name}: {reasons[-1]}. It trains on text.")
     wider = " Try precision=fp32." * (model.hardware.precision != "fp32")
     raise InputError(f"etude cannot run {name} correctly: {reasons[-1]}.{wider}")
@@ -100,9 +102,7 @@ def _unfused(model: Model, samples: bool) -> Iterator[ComputePath]:
         yield ComputePath("padded", packed=False, pad_prompts=False)
 
 
-def _fault(
-    model: Model, path: ComputePath, text: Sequence[int], use: _Use, image: _Image | None
-) -> str | None:
+def _fault(model: Model, path: ComputePath, check: _Check) -> str | None:
     """Why this rank cannot take the path, if it cannot."""
     # A rank that has failed would miss the collectives that count tokens, so each counts alone.
     # Every rank runs the same, so a sharded model stays in step.
@@ -110,7 +110,7 @@ def _fault(
     try:
         trial.set_path(path)
         with torch.enable_grad(), _failures_deferred(trial) as guarded:
-            mismatch = _mismatch(guarded, text, use, image)
+            mismatch = _mismatch(guarded, check)
     except UnsupportedModelError as error:
         return str(error)
     except torch.OutOfMemoryError:
@@ -154,12 +154,14 @@ def _failures_deferred(model: Model) -> Iterator[Model]:
             raise failures[0]
 
 
-def _mismatch(model: Model, text: Sequence[int], use: _Use, image: _Image | None) -> str | None:
+def _mismatch(model: Model, check: _Check) -> str | None:
+    """How the model's path differs from a plain forward, if it does."""
+    text, image = check.text, check.image
     # Two rows on one prompt, and a shorter prompt that shares its start.
     prompt = (*text[:_BEFORE_IMAGE], *(image[0] if image else ()), *text[_BEFORE_IMAGE:16])
     prompts = prompt, prompt, tuple(text[:9])
     episodes = [Episode(Task("", prompt_ids=ids), number) for number, ids in enumerate(prompts)]
-    if use.samples:
+    if check.samples:
         # A plain forward would take an image's id in a reply for one more patch.
         patch = {int(token) for token in prompt if has_patches([token])}
         for seed in range(20):
@@ -173,19 +175,19 @@ def _mismatch(model: Model, text: Sequence[int], use: _Use, image: _Image | None
     logprob_limit, gradient_limit = _TOLERANCE[model.hardware.dtype]
 
     # Nothing is judged until all has run, since the ranks of a sharded model must keep in step.
-    checked = _early_weights(model.module) if use.trains else []
-    with applied(_training_only(model.module, checked) if checked else ()):
-        expected = _plain_forward(model, episodes, image, trains=bool(checked))
-        expected_gradient = _take_gradient(checked)
+    weights = _early_weights(model.module) if check.trains else []
+    with applied(_training_only(model.module, weights) if weights else ()):
+        expected = _plain_forward(model, episodes, image, trains=bool(weights))
+        expected_gradient = _take_gradient(weights)
         results = {"log-probs": torch.cat(model.logprobs(episodes, 1.0))}
-        if use.samples:
+        if check.samples:
             sampled = torch.tensor([e.sampled.logprobs for e in episodes]).flatten()
             results["sampled log-probs"] = sampled.where(sampled != 0, expected)
-        if use.trains:
+        if check.trains:
             objective = Objective([Loss(lambda batch: batch.logprobs.sum())])
             small = model.view(token_budget=2 * len(episodes[0].completion_ids) + 2)
             accumulate(small, objective, [episodes], Metrics())  # two trees, on a shared prefix
-        difference = _take_gradient(checked) - expected_gradient
+        difference = _take_gradient(weights) - expected_gradient
     for what, found in results.items():
         error = float((found.flatten() - expected).abs().mean())
         if not error <= logprob_limit:
@@ -258,7 +260,7 @@ def _training_only(module: Any, checked: Sequence[nn.Parameter]) -> Iterator[Cha
 
 
 def _take_gradient(parameters: Sequence[nn.Parameter]) -> Tensor:
-    """Of sharded weights, this rank's part."""
+    """Remove their gradients, and return them as one vector. Of shards, this rank's part."""
     parts: list[Any] = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
     parts = [part.to_local() if sharding.is_shard(part) else part for part in parts]
     for parameter in parameters:
