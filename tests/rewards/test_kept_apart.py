@@ -106,20 +106,17 @@ def test_rewards_that_overlap_each_have_their_folder(kind, tmp_path):
     assert score(run_as(kind, leave), stay)[1].values()["rewards/stay/mean"] == 1
 
 
-def test_what_a_file_sets_on_import_holds_for_its_functions_alone():
-    Path("away/value.txt").write_text("3")
+def test_what_a_file_sets_on_import_is_undone():
     Path("away/mine.py").write_text(
-        "import os, pathlib, torch\n"
+        "import os, torch\n"
         "os.chdir(os.path.dirname(__file__))\n"
         "torch.set_grad_enabled(False)\n"
         "def read(solution_str):\n"
-        "    return int(pathlib.Path('value.txt').read_text()) + torch.is_grad_enabled()\n"
-        "async def again(solution_str):\n"
-        "    return read(solution_str)\n"
+        "    return torch.is_grad_enabled()\n"
     )
     before = state()
-    group, _ = score("away/mine.py:read", "away/mine.py:again")
-    assert (group[0].reward, state()) == (6, before)
+    group, _ = score("away/mine.py:read")
+    assert (group[0].reward, state()) == (1, before)
 
 
 def test_arguments_are_the_functions_own():
@@ -180,7 +177,7 @@ def test_no_documented_metric_or_one_of_a_users_method_can_be_taken():
     table = manual.partition("## Metrics")[2].partition("\n## ")[0]
     cells = " ".join(re.findall(r"^\| (`.*?) \|", table, re.MULTILINE))
     own = [name.replace("<name>", "r") for name in re.findall(r"`(.*?)`", cells)]
-    free = ["accuracy", "mean", "rewards/style", "completions/words", "rewards/other/mean"]
+    free = ["accuracy", "mean", "rewards/style", "completions/words"]
 
     def r(completions, log_metric):
         for name in [*own, *free, "the_methods"]:

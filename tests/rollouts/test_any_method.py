@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-import etude
 from etude.engine.mesh import Mesh
 from etude.engine.parallel import sharding
 from etude.episode import flatten
@@ -216,23 +215,6 @@ def check(case, folder):
     return sorted(episode.completion_ids for episode in flatten(groups))
 
 
-class BestTwo(etude.Method):
-    """With one sample of one validation row, it fails on the first rank alone, and midway."""
-
-    def collect(self, tasks):
-        groups = [[group[0], group[1]] for group in self.run.sample(tasks)]
-        self.run.extend(flatten(groups))
-        return groups
-
-    def losses(self):
-        return [etude.Loss(lambda batch: -batch.logprobs.sum())]
-
-
-def validate_despite_a_failure(folder):
-    loop = tiny.loop(BestTwo, folder / "failing", **{"data.eval": tiny.ROWS[:1]})
-    return loop.validate()["eval/completions/mean_length"]
-
-
 class Brittle(acting.Countdown):
     """Games of unequal length, of which one crashes."""
 
@@ -280,6 +262,7 @@ pytestmark = pytest.mark.xdist_group("turns")
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_turns_and_forks_give_a_plain_gradient_and_are_validated_on_one_rank_and_two(
     case, tmp_path, on_two_ranks
 ):
@@ -307,14 +290,12 @@ def test_a_game_with_tools_gives_a_plain_gradient(case, tmp_path):
     assert told == [[result, "2 left", "1 left"] for result in "234"]
 
 
+@pytest.mark.slow
 def test_a_group_is_sent_only_to_the_rank_that_takes_it(on_two_ranks):
     assert [own["rebalanced"] for own in on_two_ranks] == [[[2, 9], []], [[1, 3, 7], [1, 7]]]
 
 
-def test_a_collect_that_fails_on_one_rank_is_left_out_on_all(on_two_ranks, tmp_path):
-    assert [own["length"] for own in on_two_ranks] == [validate_despite_a_failure(tmp_path)] * 2
-
-
+@pytest.mark.slow
 def test_games_of_any_length_or_that_crash_are_the_same_on_two_ranks(on_two_ranks, tmp_path):
     alone = play_games(tmp_path)
     assert alone[:2] == pytest.approx([4 / 3, 1 / 3])
@@ -326,7 +307,6 @@ if __name__ == "__main__":
     rank, size, folder = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3])
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
     results = {case: check(case, folder) for case in CASES} | {"rebalanced": rebalance()}
-    results["length"] = validate_despite_a_failure(folder)
     results["games"] = play_games(folder)
     (folder / f"{rank}.json").write_text(json.dumps(results))
     dist.barrier()

@@ -95,6 +95,7 @@ def test_later_turns_are_sampled_as_from_a_plain_forward(kind):
 @pytest.mark.parametrize("kind", ["qwen2", "qwen3_5_text"])
 @settings(max_examples=10, derandomize=True, deadline=None)
 @given(st.lists(st.integers(0, 40), min_size=1, max_size=5), st.integers(1, 700))
+@pytest.mark.slow
 def test_no_delay_and_no_budget_changes_a_draw(kind, delays, kv_budget):
     episodes, _ = played(policy_of(kind), Delayed(delays), kv_budget)
     assert [episode.completion_ids for episode in episodes] == undisturbed(kind)

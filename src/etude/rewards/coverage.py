@@ -47,9 +47,9 @@ class Coverage:
 
     def _left_out(self, task: Task) -> str:
         listed = {source for name in self._judging for source in self._rewards[name].sources or ()}
-        own = f"the source '{task.source}'" if task.source else "no 'data_source'"
+        found = f"the source '{task.source}'" if task.source else "no 'data_source'"
         return (
-            f"{task.origin}: the row has {own}, and the rewards that could judge it list only "
+            f"{task.origin}: the row has {found}, and the rewards that could judge it list only "
             f"{', '.join(sorted(listed))} in their sources. Give every source a reward."
         )
 

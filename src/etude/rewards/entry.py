@@ -10,13 +10,12 @@ from etude.config.section import validated
 from etude.config.tables import RewardSettings
 from etude.config.unused import no_effect, refuse_unused
 from etude.config.variables import expanded
-from etude.episode import Group, Score, flatten
+from etude.episode import Episode, Group, Score, flatten
 from etude.errors import InputError, did_you_mean
-from etude.metrics import Metrics
 from etude.rewards.functions import FunctionReward
 from etude.rewards.reward import Call, Reward, TrainerState
-from etude.system.plugins import is_plugin, load_apart
-from etude.system.threads import Overdue, TimedWork, run_here
+from etude.system.plugins import is_plugin, load_isolated
+from etude.system.threads import TimedOut, run_here, run_in_thread
 
 # Seconds for a batch. A built-in reward also limits each of its own checks.
 _FUNCTION_LIMIT, _BUILT_IN_LIMIT = 600.0, 3600.0
@@ -42,16 +41,16 @@ class Entry:
                     "Name your own as 'my_file.py:function'."
                 )
             kind = REWARDS[spec].load()
-            own = validated(kind.Settings, options, f"rewards.{spec}")
-            refuse_unused(own, f"rewards.{spec}.")
-            name, reward, limit, threaded = label or spec, kind(own), _BUILT_IN_LIMIT, True
+            table = validated(kind.Settings, options, f"rewards.{spec}")
+            refuse_unused(table, f"rewards.{spec}.")
+            name, reward, limit, threaded = label or spec, kind(table), _BUILT_IN_LIMIT, True
         else:
-            function, state = load_apart(spec) if isinstance(spec, str) else (spec, {})
+            function = load_isolated(spec) if isinstance(spec, str) else spec
             if not callable(function):
                 raise InputError(f"rewards: {spec!r:.60} is not a function.")
             inner = getattr(function, "func", function)  # of a functools.partial
             name = label or getattr(inner, "__name__", type(inner).__name__).strip("<>")
-            reward = FunctionReward(name, function, options, state)
+            reward = FunctionReward(name, function, options)
             limit, threaded = _FUNCTION_LIMIT, reward.is_async
         if threaded and settings.thread is not None:
             why = "built-in and async rewards always have a thread of their own"
@@ -61,35 +60,36 @@ class Entry:
         return cls(name, settings.weight, reward, settings.time_limit or limit, threaded)
 
     @property
-    def overdue(self) -> Score:
+    def timed_out(self) -> Score:
         why = f"it took over {self.time_limit:g} seconds for a batch; raise its time_limit"
         return Score(None, why, crashed=True)
 
     def start(
         self, groups: Sequence[Group], state: TrainerState, cleanup: ExitStack
-    ) -> Callable[[], tuple[list[Score], Metrics]]:
-        """Returns the function that finishes the work, or does all of it if it has no thread."""
-        own = [
-            [e for e in g if not e.interaction.outcome.crashed and self.reward.covers(e.task)]
-            for g in groups
-        ]
-        own = [*filter(None, own)]
-        call = Call(state, Metrics(), self.name)  # Metrics are not safe to share among threads
+    ) -> Callable[[], tuple[dict[Episode, Score], Call]]:
+        """Start scoring, if the reward has a thread. Returns the function that does the rest.
 
-        def work() -> list[Score]:
-            return self.reward.score(own, call) if own else []
+        That gives the score of each episode that the reward covers, and what the reward logged.
+        """
+        covered = [kept for group in groups if (kept := [*filter(self._covers, group)])]
+        call = Call(state, name=self.name)  # with new metrics, which threads cannot share
 
-        wait: Callable[[], list[Score]] = partial(run_here, work, self.time_limit)
+        def score() -> list[Score]:
+            return self.reward.score(covered, call) if covered else []
+
+        wait: Callable[[], list[Score]] = partial(run_here, score, self.time_limit)
         if self.threaded:
-            job = TimedWork(work, self.time_limit)
-            cleanup.callback(job.abandon)
-            wait = job.result
+            future = run_in_thread(score, self.time_limit)
+            cleanup.callback(future.cancel)
+            wait = future.result
 
-        def finish() -> tuple[list[Score], Metrics]:
+        def finish() -> tuple[dict[Episode, Score], Call]:
             try:
-                scores, metrics = dict(zip(flatten(own), wait(), strict=True)), call.metrics
-            except Overdue:
-                scores, metrics = dict.fromkeys(flatten(own), self.overdue), Metrics()
-            return [scores.get(episode, Score(None)) for episode in flatten(groups)], metrics
+                return dict(zip(flatten(covered), wait(), strict=True)), call
+            except TimedOut:
+                return dict.fromkeys(flatten(covered), self.timed_out), Call()
 
         return finish
+
+    def _covers(self, episode: Episode) -> bool:
+        return not episode.interaction.outcome.crashed and self.reward.covers(episode.task)

@@ -4,17 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from etude.config.section import Section
 from etude.episode import Episode, Group, Score
 from etude.rewards.reward import Rule
 
 
 class EnvReward(Rule):
-    Settings = Section
     reads_turns = True
-
-    def __init__(self, settings: Section) -> None:
-        pass
 
     def rate(self, episode: Episode) -> Score:
         return episode.interaction.outcome
@@ -40,19 +35,12 @@ class UnfinishedScores:
         for episode in episodes:
             groups[episode.task.position].append(episode)
         for group in groups.values():
-            floor = min(
-                _finished(episode.interaction.outcome for episode in group), default=self.lowest
-            )
-            cut = {
-                e: v
-                for e in group
-                if is_unfinished(e) and (v := e.interaction.outcome.value) is not None
-            }
-            if (best := max(cut.values(), default=floor)) > floor:
-                for episode, value in cut.items():
-                    episode.interaction.outcome = replace(
-                        episode.interaction.outcome, value=floor + (value - best)
-                    )
+            floor = min(_finished(e.interaction.outcome for e in group), default=self.lowest)
+            unfinished = [e.interaction for e in group if is_unfinished(e)]
+            cut = [(each, v) for each in unfinished if (v := each.outcome.value) is not None]
+            if (best := max((value for _, value in cut), default=floor)) > floor:
+                for each, value in cut:
+                    each.outcome = replace(each.outcome, value=floor + (value - best))
 
 
 def _finished(outcomes: Iterable[Score]) -> list[float]:
@@ -64,7 +52,7 @@ def is_unfinished(episode: Episode) -> bool:
 
 
 def cap_unfinished(group: Group) -> None:
-    """Nor may the other rewards lift an unfinished episode above a finished one."""
+    """Keep the other rewards from lifting an unfinished episode above a finished one."""
     finished = [e.reward for e in group if e.reward is not None and not is_unfinished(e)]
     for episode in filter(is_unfinished, group):
         if episode.reward is not None:

@@ -10,11 +10,12 @@ from etude.data.images.image import shown_in
 from etude.data.read.cells import ANY_COLUMN
 from etude.episode import Episode, Group, Message, Score, Task, flatten
 from etude.errors import EndpointError, InputError
-from etude.rewards.logbook import Logbook, finite, plain
+from etude.rewards.logs import RewardLog, finite, plain
 from etude.rewards.reward import Call, Reward, quoted
-from etude.system.eventloop import EventLoop
-from etude.system.isolation import State, restoring
+from etude.system.isolation import restoring
 from etude.system.plugins import located
+from etude.system.signature import Keywords
+from etude.system.threads import EventLoop
 
 _BATCHED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 _SINGLE = ("data_source", "solution_str", "ground_truth", "extra_info")
@@ -22,38 +23,28 @@ _ATOMS = {str, int, float, bool, type(None)}
 
 
 class FunctionReward(Reward):
-    def __init__(
-        self, name: str, function: Callable[..., Any], options: Mapping[str, Any], state: State
-    ) -> None:
-        """`state` is what its file changed in the process on import, which it may count on."""
-        self._state = state
-        self._warned: set[str] = set()
+    def __init__(self, name: str, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
         self._name, self._function, self._options = name, function, options
-        parameters = inspect.signature(function).parameters.values()
-        named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-        self._named = {p.name for p in named}
-        self._required = [p.name for p in named if p.default is p.empty]
-        self._takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        self._single = "solution_str" in self._named
+        self._keywords, self._warned = Keywords(function), set[str]()
+        self._single = "solution_str" in self._keywords.named
         self._columns: dict[str, None] = {}
         self._loop: EventLoop | None = None
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-        if not self._takes_any and (unknown := options.keys() - self._named):
+        if not self._keywords.takes_any and (unknown := options.keys() - self._keywords.named):
             raise InputError(f"rewards: {name} takes no option '{min(unknown)}'. Remove it.")
 
     def columns_read(self) -> Collection[str]:
+        named, takes_any = self._keywords.named, self._keywords.takes_any
         if not self._single:
-            return (self._named - self._options.keys()) | (
-                {ANY_COLUMN} if self._takes_any else set()
-            )
+            return (named - self._options.keys()) | ({ANY_COLUMN} if takes_any else set())
         # A row without `extra_info` is passed whole in its place.
-        whole = self._takes_any or "extra_info" in self._named
+        whole = takes_any or "extra_info" in named
         return ["reward_model", "ground_truth", *["extra_info", ANY_COLUMN] * whole]
 
     def check(self, columns: Collection[str]) -> None:
         self._columns |= dict.fromkeys(columns)
         given = _SINGLE if self._single else (*_BATCHED, *columns)
-        for name in self._required:
+        for name in self._keywords.required:
             if name not in given and name not in self._options:
                 raise InputError(
                     f"The reward {self._name} needs '{name}', which is no column of the data. "
@@ -62,11 +53,11 @@ class FunctionReward(Reward):
 
     def score(self, groups: Sequence[Group], call: Call) -> list[Score]:
         episodes = flatten(groups)
-        book = Logbook(call.name, len(episodes), self._warned)
+        log = RewardLog(call.name, episodes, self._warned)
         if self._single:
             results = self._call_all([self._single_keywords(episode) for episode in episodes])
         else:
-            [results] = self._call_all([self._batched_keywords(episodes, call, book)])
+            [results] = self._call_all([self._batched_keywords(episodes, call, log)])
             if not isinstance(results, BaseException):
                 results = plain(results)
                 if not (isinstance(results, list | tuple) and len(results) == len(episodes)):
@@ -78,9 +69,11 @@ class FunctionReward(Reward):
                 # Find the episodes that it crashes on. Groups stay whole for as long as they can.
                 parts = groups if len(groups) > 1 else [[episode] for episode in episodes]
                 return [score for part in parts for score in self.score([part], call)]
-        scores = [book.noted(n, _read(result), result) for n, result in enumerate(results)]
-        call.metrics.absorb(book.metrics)
-        return scores
+        for episode, result in zip(episodes, results, strict=True):
+            log.log_result(episode, result)
+        call.metrics.absorb(log.logged.metrics)
+        call.columns.update(log.logged.columns)
+        return [*map(_read, results)]
 
     def _single_keywords(self, episode: Episode) -> dict[str, Any]:
         columns = episode.task.columns
@@ -93,7 +86,7 @@ class FunctionReward(Reward):
         return dict(zip(_SINGLE, values, strict=True))
 
     def _batched_keywords(
-        self, episodes: Sequence[Episode], call: Call, book: Logbook
+        self, episodes: Sequence[Episode], call: Call, log: RewardLog
     ) -> dict[str, Any]:
         tasks = [episode.task for episode in episodes]
         environments = [episode.interaction.environment for episode in episodes]
@@ -105,14 +98,14 @@ class FunctionReward(Reward):
             **({"environments": environments} if any(e is not None for e in environments) else {}),
             "completion_ids": [episode.completion_ids for episode in episodes],
             "trainer_state": call.state,
-            "log_metric": book.log_metric,
-            "log_extra": book.log_extra,
+            "log_metric": log.log_metric,
+            "log_extra": log.log_extra,
         }
 
     def _column(self, task: Task, name: str) -> Any:
         """Images come as PIL's, as in TRL, to a function that names their column."""
         value = task.columns.get(name)
-        if name != task.image_column or name not in self._named:
+        if name != task.image_column or name not in self._keywords.named:
             return value
         pictures = [image.open() for image in shown_in(task)]
         return pictures if len(pictures) != 1 or isinstance(value, list) else pictures[0]
@@ -121,11 +114,11 @@ class FunctionReward(Reward):
         """Each call's result or exception. Async calls run concurrently."""
         results: list[Any] = []
         for keywords in calls:
-            taken = {k: v for k, v in keywords.items() if self._takes_any or k in self._named}
+            taken = self._keywords.select(keywords)
             # An array among the options may be a model's worth of weights.
             given = _copied(taken, arrays=True) | _copied({**self._options}, arrays=False)
             try:
-                with restoring(self._state):
+                with restoring():
                     results.append(self._function(**given))
             except (Exception, SystemExit) as error:  # it may run a sample's call of exit()
                 results.append(error)
@@ -146,7 +139,7 @@ class FunctionReward(Reward):
                 return error
 
         async def together() -> list[Any]:
-            with restoring(self._state):
+            with restoring():
                 return await asyncio.gather(*map(one, awaitables), return_exceptions=True)
 
         self._loop = self._loop or EventLoop()

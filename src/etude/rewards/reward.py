@@ -1,8 +1,11 @@
 """What a reward is."""
 
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+from etude.config.section import Section
 from etude.engine.load.finder import ModelFinder
 from etude.episode import Episode, Group, Score, Task, flatten
 from etude.hiding import hide
@@ -20,9 +23,12 @@ class TrainerState:
 
 @dataclass(frozen=True)
 class Call:
+    """One reward's scoring of one batch: what it is told, and what it logs."""
+
     state: TrainerState = TrainerState()
     metrics: Metrics = field(default_factory=Metrics)
     name: str = "reward"  # the label of the reward that is called, as in `rewards/<name>/mean`
+    columns: dict[Episode, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
 
 
 class Reward:
@@ -36,6 +42,7 @@ class Reward:
     reads_turns = True  # False if it reads no more of an episode than its last reply
     sources: Collection[str] | None = None  # from its entry's key of that name
     finder: ModelFinder | None = None  # for any model that it names
+    strict = True  # `data.strict`, for that model's chat template
 
     def covers(self, task: Task) -> bool:
         return self.sources is None or task.source in self.sources
@@ -79,7 +86,11 @@ class Reward:
 class Rule(Reward):
     """A reward that rates each episode alone, and at once."""
 
+    Settings = Section
     reads_turns = False
+
+    def __init__(self, settings: Section) -> None:
+        pass
 
     def rate(self, episode: Episode) -> Score:
         raise NotImplementedError

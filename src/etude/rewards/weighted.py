@@ -15,30 +15,32 @@ from etude.metrics import Metrics
 from etude.remote.endpoint import at_the_start
 from etude.rewards.entry import Entry
 from etude.rewards.environment import cap_unfinished
-from etude.rewards.logbook import save_columns
+from etude.rewards.logs import save_columns
 from etude.rewards.reward import Call, Reward
 from etude.system.isolation import restoring
 
 log = logging.getLogger(__name__)
 
 _PATIENCE = 3  # batches in a row on which a reward fails and gives no score
-_RECORDED = ("mean", "failed", "not_applicable")
 
 Verdict = tuple[float | None, dict[str, Score]]  # an episode's reward, and its scores
 
 
 class Rewards:
     def __init__(
-        self, settings: Sequence[RewardSettings], finder: ModelFinder | None = None
+        self,
+        settings: Sequence[RewardSettings],
+        finder: ModelFinder | None = None,
+        strict: bool = True,
     ) -> None:
         self.entries: list[Entry] = []
         for entry in map(Entry.build, settings):
-            entry.reward.finder = finder
+            entry.reward.finder, entry.reward.strict = finder, strict
             taken = sum(other.name.partition("#")[0] == entry.name for other in self.entries)
             name = f"{entry.name}#{taken + 1}" if taken else entry.name
             self.entries.append(replace(entry, name=name))
         self.extra_arguments: Sequence[str] = ()  # that functions may take, besides the columns
-        self._barren: Counter[str] = Counter()
+        self._failed_batches: Counter[str] = Counter()  # since each reward last gave a score
         self._warned: set[str] = set()
         self._warned_unscored = False
 
@@ -79,13 +81,12 @@ class Rewards:
             started.sort(key=lambda pair: pair[0].threaded)
             results = {entry.name: finish() for entry, finish in started}
         for entry in self.entries:
-            found, metrics = results[entry.name]
-            call.metrics.absorb(metrics)
-            call.metrics.reserved |= {f"rewards/{entry.name}/{name}" for name in _RECORDED}
-            for episode, score in zip(episodes, found, strict=True):
-                episode.scores[entry.name] = score
+            found, logged = results[entry.name]
+            call.metrics.absorb(logged.metrics)
+            for episode in episodes:
+                episode.scores[entry.name] = found.get(episode, Score(None))
         for episode in episodes:
-            save_columns(episode)
+            save_columns(episode, [results[entry.name][1] for entry in self.entries])
             scores = [(entry.weight, episode.scores[entry.name]) for entry in self.entries]
             terms = [weight * s.value for weight, s in scores if weight and s.value is not None]
             crashed = any(weight and score.crashed for weight, score in scores)
@@ -94,7 +95,7 @@ class Rewards:
             cap_unfinished(group)
 
     def score(self, groups: Sequence[Group], call: Call) -> list[Verdict]:
-        """`assign`, with each reward's metrics. Returns what `review` needs of each episode."""
+        """Call `assign` and log each reward's metrics. Returns what `review` needs to know."""
         if not (self.entries and (episodes := flatten(groups))):
             return []
         self.assign(groups, call)
@@ -111,22 +112,22 @@ class Rewards:
         It takes the verdicts of all ranks, as one bad row may be all that one rank has.
         """
         for entry in self.entries:
-            self._judge(entry, [scores[entry.name] for _, scores in batch])
+            self._check_failures(entry, [scores[entry.name] for _, scores in batch])
         totals = {reward for reward, _ in batch}
         if totals == {None} and not self._warned_unscored:
             self._warned_unscored = True
             log.warning("No reward gave a score to any sample of a batch. Does one return None?")
 
-    def _judge(self, entry: Entry, scores: Sequence[Score]) -> None:
-        name, barren = entry.name, all(score.value is None for score in scores)
-        if not barren:
-            self._barren[name] = 0
+    def _check_failures(self, entry: Entry, scores: Sequence[Score]) -> None:
+        name, no_scores = entry.name, all(score.value is None for score in scores)
+        if not no_scores:
+            self._failed_batches[name] = 0
         if not (crashes := [score for score in scores if score.crashed]):
             return
-        self._barren[name] += barren
+        self._failed_batches[name] += no_scores
         # One sample can make a whole batch late, and a resumed run would draw that sample again.
-        late, why = crashes[0] == entry.overdue, crashes[0].feedback
-        if (len(crashes) == len(scores) and not late) or self._barren[name] >= _PATIENCE:
+        late, why = crashes[0] == entry.timed_out, crashes[0].feedback
+        if (len(crashes) == len(scores) and not late) or self._failed_batches[name] >= _PATIENCE:
             raise ScoringError(f"The reward {name} failed on every sample: {why}")
         if late or name not in self._warned:
             self._warned.add(name)
@@ -152,9 +153,9 @@ def unpenalized_rewards(groups: Sequence[Group]) -> list[float]:
 
 
 def record_totals(groups: Sequence[Group], metrics: Metrics, batch: Sequence[float]) -> None:
-    """Spreads are of the scores: a KL penalty would make every group seem to have a signal.
+    """Log the summed rewards. `batch` has the `unpenalized_rewards` of all ranks.
 
-    `batch` has the `unpenalized_rewards` of all ranks.
+    Spreads leave out any KL penalty, which would make every group seem to have a signal.
     """
     rewards = unpenalized_rewards(groups)
     penalized = any(episode.scoring.kl_penalty is not None for episode in flatten(groups))

@@ -8,7 +8,7 @@ from etude.rollouts.rollout import Rollout
 
 
 def rollout_of(settings: EnvSettings, template: Template) -> Rollout:
-    """The caller closes it."""
+    """Build the rollout, which the caller must close."""
     if settings.agent is not None:
         return AgentRollout(settings, template)
     return EnvRollout(settings, template) if settings.active else Rollout()

@@ -27,6 +27,7 @@ def _group(task: Task) -> Group:
 
 
 def _parts(task: Task) -> Iterator[Episode]:
+    """Yield one episode, and another at each turn whose prompt does not continue the last."""
     episode, so_far = None, tuple[int, ...]()
     weighted = any(turn.weight != 1 for turn in (*task.earlier, task))
     for turn in (*task.earlier, task):
@@ -34,10 +35,10 @@ def _parts(task: Task) -> Iterator[Episode]:
             episode.append(turn.prompt_ids[len(so_far) :], trainable=False)
         else:
             yield from filter(None, [episode])
-            own = replace(turn, earlier=(), position=task.position, held_out=task.held_out)
-            episode = Episode(own, episode.sample + 1 if episode else 0)
+            first = replace(turn, earlier=(), position=task.position, held_out=task.held_out)
+            episode = Episode(first, episode.sample + 1 if episode else 0)
         episode.append(turn.reply_ids, trainable=True)
-        if weighted:  # the text between turns takes the next one's, and is not trained
+        if weighted:  # the untrained text between two turns takes the second one's weight
             weights = episode.token_weights
             weights += [turn.weight] * (len(episode.completion_ids) - len(weights))
         so_far = turn.prompt_ids + turn.reply_ids
@@ -55,5 +56,5 @@ def _whole(task: Task) -> Episode:
 
 
 def is_chosen(episode: Episode) -> bool:
-    """Whether it is the better of a pair or, in none, is labelled good."""
+    """Whether it is the better reply of a pair, or a reply that is labelled good."""
     return episode.side == "chosen" or bool(episode.task.label)

@@ -1,4 +1,4 @@
-"""What a rollout is: the script of one episode, which says when the policy speaks."""
+"""A rollout is the loop of one episode, as verl's agent loop is, but written as a generator."""
 
 from collections.abc import Collection, Generator, Sequence
 from concurrent.futures import Future
@@ -17,34 +17,36 @@ class Generate:
     """Have the policy take a turn, of at most `limit` tokens besides the usual limits."""
 
     limit: int | None = None
-    complete: Complete | None = None  # asked after each token
+    complete: Complete | None = (
+        None  # called after each token, and ends the turn if it returns True
+    )
 
 
-# A script yields what it waits for, and the other episodes go on meanwhile.
-Waiting = Generator[Generate | Future[Any], None, T]
-Script = Waiting[None]
+# It yields what it waits for, which is a turn or a future, and the other episodes go on meanwhile.
+EpisodeLoop = Generator[Generate | Future[Any], None, T]
 
 
 class Rollout:
-    """One turn. A subclass takes more, and puts what the policy is told between them."""
+    """Takes one turn. A subclass takes more, and appends what the policy reads between them."""
 
-    lockstep = False  # whether turns start only once every episode is ready for its own
+    lockstep = False  # whether turns start only once every episode is ready
     concurrency: int | None = None  # the most episodes in play
-    makes_prompts = False  # so that a row needs none
+    makes_prompts = False  # whether it can, so that a row needs none
     scores = False  # whether it sets an episode's `outcome`
-    has_environments = False  # for rewards to look at
+    has_environments = False  # whether rewards can be given them
 
     def with_tools(self, task: Task, *, played: bool = True) -> Task:
-        """A row's task with the tools that it will be shown. Raises InputError for a bad row.
+        """Add the tools that a row's task will be shown. Raises InputError for a bad row.
 
-        One that is only imitated, and not `played`, needs nothing for an environment's `reset`.
+        A row that is not `played`, as in SFT, need not have the columns that `reset` takes.
         """
         return task
 
     def columns_read(self) -> Collection[str]:
         return ()
 
-    def run(self, episode: Episode, sampling: Sampling) -> Script:
+    def run(self, episode: Episode, sampling: Sampling) -> EpisodeLoop[None]:
+        """Play one episode, whose tokens the sampler appends at each `Generate`."""
         yield Generate()
 
     def metrics(self, episode: Episode) -> dict[str, float]:
@@ -52,11 +54,11 @@ class Rollout:
         return {}
 
     def reports(self, episodes: Sequence[Episode]) -> list[Interaction]:
-        """What `review` needs to know of these episodes, in a form that other ranks can be sent."""
+        """Return what `review` needs to know. The caller gathers it from all ranks."""
         return []
 
     def review(self, episodes: Sequence[Episode], batch: Sequence[Interaction]) -> None:
-        """Settle the episodes just played, given the `reports` of the whole batch.
+        """Finish this rank's outcomes, given all ranks' `reports`, and warn of faults.
 
         Raises ScoringError if the run should not go on.
         """

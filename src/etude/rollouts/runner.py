@@ -14,7 +14,7 @@ from etude.data.chat.template import Template
 from etude.engine.decode.draw import Sampling
 from etude.engine.decode.session import Sampler, Session
 from etude.episode import Episode, Group, Task
-from etude.rollouts.rollout import Generate, Rollout, Script
+from etude.rollouts.rollout import EpisodeLoop, Generate, Rollout
 
 _THINK_TAG = re.compile(f"{THINK_OPEN}|{THINK_CLOSE}")
 
@@ -28,52 +28,55 @@ class EpisodeRunner:
     def play(
         self, episodes: Sequence[Episode], sampling: Sampling, rollout: Rollout | None = None
     ) -> float:
-        """Returns the seconds for which the sampler had nothing to do but wait.
+        """Play each episode to its end. Returns the seconds for which the sampler only waited.
 
         Every rank calls it, as a sharded model's sampler gathers its weights at the start.
         """
         rollout, idle = rollout or self.rollout, 0.0
         with self.sampler.session(sampling) as session, ExitStack() as stack:
-            scripts = {e: stack.enter_context(closing(rollout.run(e, sampling))) for e in episodes}
-            stage = _Stage(session, scripts, rollout)
-            while stage.go_on():
+            loops = {e: stack.enter_context(closing(rollout.run(e, sampling))) for e in episodes}
+            scheduler = _Scheduler(session, loops, rollout)
+            while scheduler.schedule():
                 started, busy = time.perf_counter(), session.busy
-                for episode in session.advance(stage.awaited):
+                for episode in session.advance(scheduler.awaited):
                     episode.text = reply_text(self.template, episode)
-                    stage.resume(episode)
+                    scheduler.resume(episode)
                 idle += 0 if busy else time.perf_counter() - started
         return idle
 
 
-class _Stage:
-    """Each episode is yet to start, speaking, waiting for a future, ready to speak, or over."""
+class _Scheduler:
+    """Each episode is unstarted, waiting for a future, ready to generate, generating, or over."""
 
-    def __init__(self, session: Session, scripts: dict[Episode, Script], rollout: Rollout) -> None:
-        self._session, self._scripts, self._lockstep = session, scripts, rollout.lockstep
-        self._unstarted, self._room = deque(scripts), rollout.concurrency or len(scripts)
+    def __init__(
+        self, session: Session, loops: dict[Episode, EpisodeLoop[None]], rollout: Rollout
+    ) -> None:
+        self._session, self._loops, self._lockstep = session, loops, rollout.lockstep
+        self._unstarted, self._free_slots = deque(loops), rollout.concurrency or len(loops)
         self._waiting: dict[Episode, Future[Any]] = {}
         self._ready: dict[Episode, Generate] = {}
 
     def resume(self, episode: Episode) -> None:
-        match next(self._scripts[episode], None):
-            case Generate() as speak:
-                self._ready[episode] = speak
+        """Run its loop up to the next thing that it waits for."""
+        match next(self._loops[episode], None):
+            case Generate() as request:
+                self._ready[episode] = request
             case Future() as future:
                 self._waiting[episode] = future
             case None:
                 self._session.release(episode)
-                self._room += 1
+                self._free_slots += 1
 
     @property
     def awaited(self) -> list[Future[Any]]:
-        """Those whose end would let something go on."""
+        """The futures whose end would let an episode go on."""
         futures = [*self._waiting.values()]
         if not self._lockstep:
             return futures
         return [] if self._session.busy else [f for f in futures if not f.done()] or futures
 
-    def go_on(self) -> bool:
-        """Move every episode that can move. Returns whether any is left."""
+    def schedule(self) -> bool:
+        """Resume or start every episode that can go on. Returns whether any is unfinished."""
         # In lockstep nothing may depend on which future was first, so all move or none does.
         done = [episode for episode, future in self._waiting.items() if future.done()]
         if self._lockstep and (self._session.busy or len(done) < len(self._waiting)):
@@ -81,13 +84,13 @@ class _Stage:
         for episode in done:
             del self._waiting[episode]
             self.resume(episode)
-        while self._unstarted and self._room:
-            self._room -= 1
+        while self._unstarted and self._free_slots:
+            self._free_slots -= 1
             self.resume(self._unstarted.popleft())
         if self._ready and not (self._lockstep and self._waiting):
-            for episode in filter(self._ready.__contains__, self._scripts):
-                speak = self._ready.pop(episode)
-                self._session.submit(episode, speak.limit, speak.complete)
+            for episode in filter(self._ready.__contains__, self._loops):
+                request = self._ready.pop(episode)
+                self._session.submit(episode, request.limit, request.complete)
         return bool(self._session.busy or self._waiting)
 
 
@@ -96,7 +99,7 @@ def new_groups(tasks: Sequence[Task], size: int) -> list[Group]:
 
 
 def reply_text(template: Template, episode: Episode) -> str:
-    """What the policy has written since it was last spoken to: all that a verifier may credit."""
+    """The policy's text since the last message to it, which is all that a verifier may credit."""
     text, gap, bare = episode.task.opening, "", replace(episode.task, opening="")
     for turn in episode.turns:
         ids = episode.completion_ids[turn.tokens.start : turn.tokens.stop]

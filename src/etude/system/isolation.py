@@ -1,28 +1,32 @@
-"""What a user's code can leave changed in the process, and so in the run."""
+"""Keep a user's code from changing the run's working folder and torch's global modes."""
 
 import ctypes
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
-State = dict[str, Any]
+T = TypeVar("T")
 _Setting = tuple[Callable[[], Any], Callable[[Any], object], Any]  # get, set, value at import
 
 _CLONE_FS = 0x200
 
 
-def _folder() -> str | None:
-    try:
+def _folder() -> str:
+    with suppress(OSError):  # it was deleted
         return os.getcwd()
-    except OSError:  # it was deleted
-        return None
+    return ""
 
 
-def _settings() -> dict[str, _Setting]:
-    found: dict[str, _Setting] = {"folder": (_folder, os.chdir, None)}
+def _change_folder(path: str) -> None:
+    with suppress(OSError):
+        os.chdir(path)
+
+
+def _settings() -> list[_Setting]:
+    found: list[_Setting] = [(_folder, _change_folder, None)]
     if not sys.modules.get("torch"):
         return found
     import torch  # which waits, if another thread is still importing it
@@ -33,56 +37,44 @@ def _settings() -> dict[str, _Setting]:
     for kind, half in (("cpu", torch.bfloat16), ("cuda", torch.float16), ("mps", torch.float16)):
         on = partial(torch.is_autocast_enabled, kind), partial(torch.set_autocast_enabled, kind)
         dtype = partial(torch.get_autocast_dtype, kind), partial(torch.set_autocast_dtype, kind)
-        found |= {f"{kind} autocast": (*on, False), f"{kind} autocast dtype": (*dtype, half)}
-    return found | {
-        "gradients": (torch.is_grad_enabled, torch.set_grad_enabled, True),
-        "dtype": (torch.get_default_dtype, torch.set_default_dtype, torch.float32),
-        "device": (lambda: str(torch.get_default_device()), set_device, "cpu"),
-        "threads": (torch.get_num_threads, torch.set_num_threads, None),
-    }
-
-
-def _current() -> State:
-    return {name: get() for name, (get, _, _) in _settings().items()}
-
-
-def apply(state: Mapping[str, Any]) -> None:
-    for name, (get, put, _) in _settings().items() if state else ():
-        if state.get(name) not in (None, get()):
-            with suppress(OSError):  # the folder is gone
-                put(state[name])
+        found += [(*on, False), (*dtype, half)]
+    return [
+        *found,
+        (torch.is_grad_enabled, torch.set_grad_enabled, True),
+        (torch.get_default_dtype, torch.set_default_dtype, torch.float32),
+        (lambda: str(torch.get_default_device()), set_device, "cpu"),
+        (torch.get_num_threads, torch.set_num_threads, None),
+    ]
 
 
 @contextmanager
-def restoring(own: State | None = None) -> Iterator[State]:
-    """Run in the state `own`, then undo all changes. At the end, what it yields holds them."""
-    before, changes = _current(), State()
-    try:
-        apply(own or {})
-        yield changes
-    finally:
-        before = {name: initial for name, (*_, initial) in _settings().items()} | before
-        changes |= {k: now for k, now in _current().items() if before.get(k) not in (None, now)}
-        apply({name: before[name] for name in changes})
-
-
-def keep_own_folder() -> bool:
-    """Part this thread's working folder from the others'. Returns whether the system permits it."""
-    return sys.platform == "linux" and not ctypes.CDLL(None).unshare(_CLONE_FS)
-
-
-@contextmanager
-def in_folder(own: State) -> Iterator[None]:
-    """Work in the folder where the last use of `own` ended, and then come back."""
-    usual = _folder()
-    with suppress(KeyError, OSError):
-        os.chdir(own["folder"])
+def restoring() -> Iterator[None]:
+    """Undo any change to the working folder and torch's modes, even if torch is imported within."""
+    before = [get() for get, _, _ in _settings()]
     try:
         yield
     finally:
-        if usual and (now := _folder()) != usual:
-            own["folder"] = now or usual
-            with suppress(OSError):
-                os.chdir(usual)
-        else:
-            own.clear()
+        for number, (get, put, at_import) in enumerate(_settings()):
+            value = before[number] if number < len(before) else at_import
+            if value not in (None, get()):
+                put(value)
+
+
+class WorkingFolder:
+    """A working folder for calls on other threads, so that their `os.chdir` moves nothing else.
+
+    That needs Linux's `unshare`. Without it, all threads have one folder.
+    """
+
+    def __init__(self) -> None:
+        self._first = self._last = _folder()
+
+    def run(self, function: Callable[[], T]) -> T:
+        """Make the call in the folder where the last one ended, if that still exists."""
+        if sys.platform != "linux" or ctypes.CDLL(None).unshare(_CLONE_FS):
+            return function()
+        _change_folder(self._last if os.path.isdir(self._last) else self._first)
+        try:
+            return function()
+        finally:
+            self._last = _folder()

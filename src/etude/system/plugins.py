@@ -4,6 +4,7 @@ import sys
 import sysconfig
 import traceback
 import zlib
+from contextlib import chdir
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
@@ -11,34 +12,33 @@ from typing import Any
 
 from etude.errors import InputError, did_you_mean, first_line
 from etude.system.files import user_path
-from etude.system.isolation import State, apply, restoring
+from etude.system.isolation import restoring
 
 _LIBRARIES = (sysconfig.get_path("stdlib"), "<")  # and code that has no file
 _ETUDE = Path(__file__).parents[1]
-_imported: dict[str, tuple[ModuleType, State]] = {}  # each with what it changed in the process
+_imported: dict[str, ModuleType] = {}
 
 
 def is_plugin(spec: str) -> bool:
     return ".py:" in spec or spec.endswith(".py")
 
 
+def load_isolated(spec: str) -> Any:
+    """Load a reward or an environment, and undo its file's changes to torch's global modes."""
+    with restoring():
+        return load_plugin(spec)
+
+
 def load_plugin(spec: str) -> Any:
-    """A part of the run, such as a method. Its file may set torch up, but not move the run."""
-    found, state = load_apart(spec)
-    apply({name: value for name, value in state.items() if name != "folder"})
-    return found
-
-
-def load_apart(spec: str) -> tuple[Any, State]:
-    """With what its file changed in the process, which is undone."""
+    """Load a part of the run, such as a method. Its file may set torch up, but not move the run."""
     if spec.endswith(".py"):
         raise InputError(f"'{spec}' names only a file. Write '{spec}:NAME'.")
     file, _, name = spec.rpartition(":")
-    module, state = _import(user_path(file))
+    module = _import(user_path(file))
     if not hasattr(module, name):
         names = [key for key, value in vars(module).items() if callable(value)]
         raise InputError(f"{file} defines no '{name}'. {did_you_mean(name, names)}")
-    return getattr(module, name), state
+    return getattr(module, name)
 
 
 def located(error: BaseException) -> str:
@@ -54,7 +54,7 @@ def located(error: BaseException) -> str:
     return first_line(error)
 
 
-def _import(path: Path) -> tuple[ModuleType, State]:
+def _import(path: Path) -> ModuleType:
     if not path.is_file():
         raise InputError(f"{path} does not exist. Paths start from the current folder.")
     # Keyed by content, so that functions from one file share its state and an edit is seen.
@@ -64,18 +64,18 @@ def _import(path: Path) -> tuple[ModuleType, State]:
         module = ModuleType(name := path.stem if _importable(file) else key)
         module.__file__, sys.modules[name] = str(path.absolute()), module
         try:
-            with restoring() as state:
+            with chdir("."):  # which returns to this folder
                 exec(compile(source, module.__file__, "exec"), vars(module))
         except (Exception, SystemExit) as error:  # a script may parse the command's arguments
             del sys.modules[name]
             raise InputError(f"{path} failed to import. {located(error)}") from error
-        _imported[key] = module, state
+        _imported[key] = module
     return _imported[key]
 
 
 def _importable(file: Path) -> bool:
     """Whether it can have its own name, by which a worker that starts afresh will look for it."""
     holder, found = sys.modules.get(file.stem), PathFinder.find_spec(file.stem)
-    free = holder is None or any(holder is module for module, _ in _imported.values())
+    free = holder is None or holder in _imported.values()
     first = found is not None and Path(found.origin or "").resolve() == file
     return free and first and file.stem not in sys.builtin_module_names

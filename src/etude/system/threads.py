@@ -1,63 +1,197 @@
-"""Time limits on Python code, on a thread of its own or on the calling one."""
+"""Run functions and coroutines on other threads, within time limits.
 
+Python cannot end a thread, and the exit waits for those of the standard executor and of anyio's
+portal. The threads here are daemons, so a call that hangs holds nothing up.
+"""
+
+import asyncio
 import ctypes
-import math
+import inspect
 import os
 import signal
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor, wait
+from contextlib import suppress
+from functools import cache, partial
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
-from etude.system.isolation import keep_own_folder
+from etude.system.isolation import WorkingFolder
 from etude.system.signals import interruptible, interrupting, shield
 
 T = TypeVar("T")
 _MOST_THREADS = 8  # by default
+_POLL = 0.1  # seconds in one wait, as a thread can be interrupted only between waits
 
 
-class Overdue(BaseException):
-    """The time is up. It is no Exception, so that the code at fault does not swallow it."""
+class TimedOut(BaseException):
+    """A call passed its limit. It is no Exception, so that the late code does not swallow it."""
 
 
-class TimedWork(Generic[T]):
-    """Work that starts at once, on a thread that cannot keep the process alive."""
+class DaemonExecutor(ThreadPoolExecutor):
+    """Runs calls in order, on up to so many threads. (asyncio insists on the base class.)
 
-    def __init__(self, work: Callable[[], T], limit: float) -> None:
-        self._deadline = time.monotonic() + limit
-        self._outcome: list[tuple[T] | BaseException] = []
-        self._ready = threading.Event()
-        self._thread = threading.Thread(target=self._run, args=[work], daemon=True)
-        self._thread.start()
-        self._ready.wait()
+    If a call times out or is cancelled while it runs, a new thread takes its place. With
+    `interrupts`, TimedOut is also raised in the old one, where a busy loop would hold the GIL.
+    With a `loop`, a call that returns an awaitable is finished there.
+    """
 
-    def _run(self, work: Callable[[], T]) -> None:
+    def __init__(
+        self, threads: int | None = None, loop: "EventLoop | None" = None, interrupts: bool = False
+    ) -> None:
+        super().__init__(threads)
+        self._loop, self._interrupts = loop, interrupts
+        self._calls: SimpleQueue[Callable[[], bool] | None] = SimpleQueue()
+        self._unstarted = threading.Semaphore(self._max_workers)
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        return self.start(partial(fn, *args, **kwargs))
+
+    def start(
+        self, function: Callable[[], Any], limit: float | None = None, why: str = ""
+    ) -> Future[Any]:
+        """The future fails with `TimedOut(why)` once the call has run for `limit` seconds."""
+        if limit:
+            _clock(os.getpid())  # started here, or the threads would race to start it
+        future: Future[Any] = Future()
+        self._calls.put(partial(self._run, function, future, limit, why))
+        if self._unstarted.acquire(blocking=False):
+            self._add_thread()
+        return future
+
+    def shutdown(self, *_: Any, **__: Any) -> None:
+        """Let the threads end after the calls that are queued. This never waits."""
+        self._calls.put(None)
+
+    def _add_thread(self) -> None:
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    def _serve(self) -> None:
+        with suppress(TimedOut):  # an interruption may arrive just after its call has returned
+            while call := self._calls.get():
+                if not call():
+                    return
+            self._calls.put(None)  # for the other threads
+
+    def _run(
+        self, function: Callable[[], Any], future: Future[Any], limit: float | None, why: str
+    ) -> bool:
+        """Make one call. Returns False if this thread was replaced meanwhile."""
+        if future.cancelled():
+            return True
+        # The lock goes to whichever is first: the function's return, or the future's end.
+        first, thread = threading.Lock(), ctypes.c_ulong(threading.get_ident())
+
+        def replace_thread(_: object) -> None:
+            if first.acquire(blocking=False):
+                if self._interrupts:
+                    ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(TimedOut))
+                self._add_thread()
+
+        future.add_done_callback(replace_thread)
+        if limit:
+            deadline = timer(limit)
+            deadline.add_done_callback(lambda _: _settle(future, None, TimedOut(why)))
+            future.add_done_callback(lambda _: deadline.cancel())
+        result, error = None, None
         try:
-            keep_own_folder()
-            self._ready.set()
-            result = work()
-            # It is late even if its caller, busy with another reward, was later still.
-            self._outcome.append((result,) if time.monotonic() <= self._deadline else Overdue())
-        except BaseException as error:
-            self._outcome.append(error)
-            self._ready.set()
+            result = function()
+        except BaseException as raised:  # a tool may run the policy's call of exit()
+            error = raised
+        if not first.acquire(blocking=False):
+            return False
+        if self._loop and inspect.isawaitable(result):
+            task = self._loop.start(_settle_with(future, result))
+            future.add_done_callback(lambda _: task.cancel())
+        else:
+            _settle(future, result, error)
+        return True
 
-    def result(self) -> T:
-        while self._thread.is_alive() and (left := self._deadline - time.monotonic()) > 0:
-            self._thread.join(min(left, 0.1))  # only between waits can this thread be abandoned
-        outcome = self._outcome[0] if self._outcome else Overdue()
-        self.abandon()
-        if isinstance(outcome, BaseException):
-            raise outcome
-        return outcome[0]
 
-    def abandon(self) -> None:
-        """Raise Overdue in it when it next runs Python code: a busy loop would hold the GIL."""
-        if not self._outcome:
-            self._outcome.append(Overdue())
-            thread = ctypes.c_ulong(self._thread.ident or 0)
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(Overdue))
+async def _settle_with(future: Future[Any], awaitable: Awaitable[Any]) -> None:
+    try:
+        _settle(future, await awaitable, None)
+    except BaseException as error:  # SystemExit would otherwise end the loop
+        _settle(future, None, error)
+
+
+def _settle(future: Future[Any], result: Any, error: BaseException | None) -> None:
+    """End the future, unless it has ended already."""
+    with suppress(InvalidStateError):
+        future.set_result(result) if error is None else future.set_exception(_printable(error))
+
+
+def _printable(error: BaseException) -> BaseException:
+    """An error that has no text, such as KeyError(10**5000), is replaced by its class's name."""
+    with suppress(Exception):
+        str(error)
+        return error
+    return RuntimeError(type(error).__name__).with_traceback(error.__traceback__)
+
+
+class EventLoop:
+    """An event loop on a thread of its own, since a notebook's thread already runs one.
+
+    It lasts from call to call, as async clients stay bound to the loop that first used them.
+    """
+
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._loop.set_default_executor(DaemonExecutor())  # for `asyncio.to_thread`
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    def _serve(self) -> None:
+        self._loop.run_forever()
+        if left := asyncio.all_tasks(self._loop):
+            for task in left:
+                task.cancel()
+            self._loop.run_until_complete(asyncio.wait(left, timeout=5))
+        self._loop.close()
+
+    def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        """Wait for the result. An interruption cancels the work, as does closing the loop."""
+        future = self.start(work)
+        try:
+            while not (future.done() or self._loop.is_closed()):
+                wait([future], _POLL)
+        finally:
+            future.cancel()
+        return future.result()
+
+    def close(self) -> None:
+        self._loop.call_soon_threadsafe(self._loop.stop)
+
+
+@cache
+def _clock(process: int) -> EventLoop:
+    """The loop of a process's timers, which no user's coroutine can block. A fork needs its own."""
+    return EventLoop()
+
+
+def timer(seconds: float) -> Future[None]:
+    """A future that ends after so many seconds, and needs no thread of its own."""
+    return _clock(os.getpid()).start(asyncio.sleep(seconds))
+
+
+def run_in_thread(function: Callable[[], T], limit: float) -> Future[T]:
+    """Start a call on a new thread, which is interrupted if it times out or is cancelled."""
+    with DaemonExecutor(1, interrupts=True) as executor:
+        return executor.start(partial(WorkingFolder().run, function), limit)
+
+
+def run_here(function: Callable[[], T], limit: float) -> T:
+    """Make a call on the main thread, where its own signals work, if that is the caller's."""
+    if not interruptible():
+        return run_in_thread(function, limit).result()
+    deadline = time.monotonic() + limit
+    # Not SIGALRM, which the function may use, nor SIGUSR1 or 2, which job schedulers do.
+    with interrupting(signal.SIGVTALRM, TimedOut, lambda: time.monotonic() >= deadline, again=0.05):
+        return function()
 
 
 def default_threads() -> int:
@@ -66,28 +200,19 @@ def default_threads() -> int:
 
 
 def map_on_threads(function: Callable[[Any], T], items: Sequence[Any], size: int | None) -> list[T]:
-    """Unlike with an executor, neither an interruption nor the exit waits for what has begun."""
-    threads = size or default_threads()
-    waiting, results = iter(range(len(items))), {}
+    """Map on threads that stop signals do not reach. An interruption waits for none of them."""
 
-    def work() -> None:
+    def shielded(item: Any) -> T:
         shield()
-        for number in waiting:
-            results[number] = function(items[number])
+        return function(item)
 
+    with DaemonExecutor(size or default_threads()) as executor:
+        futures = [executor.submit(shielded, item) for item in items]
     try:
-        for job in [TimedWork(work, math.inf) for _ in items[:threads]]:
-            job.result()
+        for future in futures:
+            while not future.done():
+                wait([future], _POLL)
+        return [future.result() for future in futures]
     finally:
-        deque(waiting, 0)  # so that no more are begun
-    return [results[number] for number in range(len(items))]
-
-
-def run_here(work: Callable[[], T], limit: float) -> T:
-    """On the main thread, where the work's own signals function, if the caller is on it."""
-    if not interruptible():
-        return TimedWork(work, limit).result()
-    deadline = time.monotonic() + limit
-    # Not SIGALRM, which the work may use, nor SIGUSR1 or 2, which job schedulers do.
-    with interrupting(signal.SIGVTALRM, Overdue, lambda: time.monotonic() >= deadline, again=0.05):
-        return work()
+        for future in reversed(futures):  # the queued ones first, so that none of them starts
+            future.cancel()

@@ -25,6 +25,7 @@ def packed(value):
     return base64.b64encode(zlib.compress(pickle.dumps(value))).decode()
 
 
+@pytest.mark.slow
 def test_every_humaneval_solution_passes_and_every_empty_body_fails():
     tasks = [RowLayout().tasks("", row)[0] for row in read_problems().values()]
     groups = [[Episode(t, text=t.reply["content"]), Episode(t, text="    pass")] for t in tasks]

@@ -76,6 +76,7 @@ def test_every_shared_case_is_judged_right(shared_data):
     assert [score.value for score in found] == [float(row["correct"]) for row in rows]
 
 
+@pytest.mark.slow
 def test_a_tower_of_powers_scores_zero_and_the_rest_go_on_off_the_main_thread():
     pairs = [
         (r"\boxed{9^{9^{9^{9}}}}", "1"),
@@ -89,6 +90,7 @@ def test_a_tower_of_powers_scores_zero_and_the_rest_go_on_off_the_main_thread():
     assert "took over 1.5 seconds" in found[0].feedback
 
 
+@pytest.mark.slow
 def test_only_running_time_counts_and_a_dead_worker_is_replaced(tmp_path, monkeypatch):
     (tmp_path / "slow_worker.py").write_text(
         "import os, time\n"

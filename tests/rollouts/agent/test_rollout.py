@@ -215,6 +215,7 @@ def check_gradient(folder):
     return sorted(episode.completion_ids for episode in episodes)
 
 
+@pytest.mark.slow
 def test_a_forked_episode_counts_once_in_a_plain_gradient_on_one_rank_and_two(tmp_path):
     launching.start(__file__, 2, tmp_path)
     on_two = json.loads((tmp_path / "0.json").read_text())

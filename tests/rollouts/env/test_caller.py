@@ -11,11 +11,12 @@ from functools import partial
 import pytest
 
 from etude.rollouts.env import caller
-from etude.system.eventloop import EventLoop
+from etude.system.threads import EventLoop, TimedOut
 
 from acting import played
 
 
+@pytest.mark.slow
 def test_700_games_need_no_thread_each_and_each_stays_on_its_own(tmp_path):
     threads, usual = [], threading.active_count()
 
@@ -36,8 +37,9 @@ def test_700_games_need_no_thread_each_and_each_stays_on_its_own(tmp_path):
 
 
 @pytest.fixture
-def pair():
+def pair(tmp_path, monkeypatch):
     """Two callers that share a thread."""
+    monkeypatch.chdir(tmp_path)
     with closing(caller.ThreadPool(1)) as pool:
         yield (callers := [caller.Caller(pool), caller.Caller(pool)])
         for each in callers:
@@ -52,12 +54,11 @@ def test_waiting_for_a_shared_thread_does_not_count_against_the_limit(pair):
 def test_a_call_that_hangs_does_not_take_those_behind_it_along(pair):
     never = threading.Event()
     hung, behind = pair[0].start(never.wait, 0.1), pair[1].start(lambda: 7, 30)
-    assert (type(hung.exception(30)), behind.result(30)) == (caller.CallTimeout, 7)
+    assert (type(hung.exception(30)), behind.result(30)) == (TimedOut, 7)
     never.set()
 
 
-def test_each_keeps_its_own_working_folder(pair, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_each_keeps_its_own_working_folder(pair, tmp_path):
     (tmp_path / "in").mkdir()
     pair[0].start(partial(os.chdir, "in"), 30).result(30)
     if os.getcwd() != str(tmp_path):

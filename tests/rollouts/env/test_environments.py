@@ -251,6 +251,7 @@ class Uneven(Countdown):
         return super().step(text)
 
 
+@pytest.mark.slow
 def test_in_lockstep_a_resumed_run_is_the_same_whatever_answers_first(tmp_path):
     own = ALONE | {"env.gym": Uneven, "env.lockstep": True, "sample.max_new_tokens": 6}
     own |= {"data.holdout": 2, "sample.group_size": 4}

@@ -164,7 +164,8 @@ def test_a_result_never_becomes_a_control_token(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("limit", "turns"), [({"env.max_tokens": 200}, 3), ({"env.max_turns": 99}, 10)]
+    ("limit", "turns"),
+    [({"env.max_tokens": 200}, 3), pytest.param({"env.max_turns": 99}, 10, marks=pytest.mark.slow)],
 )
 def test_an_episode_that_never_ends_stops_at_its_limits(tmp_path, limit, turns):
     episodes, row = played(tmp_path, [call("add", a=1, b=1)], **ADD | limit)

@@ -4,7 +4,6 @@ import random
 import signal
 import sqlite3
 import threading
-import time
 
 import pytest
 
@@ -47,6 +46,7 @@ def test_an_environment_without_close_is_made_once_and_reset_often(tmp_path, lim
     assert all(a == b != c == d for a, b, c, d in drawn)
 
 
+@pytest.mark.slow
 def test_one_whose_call_still_runs_is_not_used_again(tmp_path):
     never, resets = threading.Event(), []
 
@@ -101,33 +101,21 @@ def test_rewards_get_a_list_as_a_list_and_the_model_reads_it_as_text(tmp_path):
     assert not episodes[0].interaction.listed
 
 
-def alarmed(seconds: int) -> str:
-    """Sleeps.
-
-    Args:
-        seconds: How long.
-    """
+def nap() -> str:
+    """Naps."""
     signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))
-    time.sleep(seconds)
-    return "awake"
 
 
-def test_a_tool_that_sets_a_signal_runs_on_the_main_thread(tmp_path):
-    lines = [*(call("alarmed", seconds=n) for n in (0, 99, -1)), "ok"]
-    own = {"env.tools": [alarmed], "env.timeout": 0.5, "sample.prompts": 1}
-    episodes, row = played(tmp_path, lines, **own)
-    assert [results(episode)[0] for episode in episodes] == ["awake"] * 2
-    assert (row["env/calls"], row["env/failed_calls"], row["env/timeouts"]) == (3, 2, 1)
+class Alarmed:
+    def reset(self):
+        pass
+
+    def nap(self) -> str:
+        """Naps."""
+        return nap()
 
 
-def test_an_environment_that_sets_a_signal_is_not_the_policys_fault(tmp_path):
-    class Alarmed:
-        def reset(self):
-            pass
-
-        def nap(self) -> str:
-            """Naps."""
-            return alarmed(0)
-
+@pytest.mark.parametrize("env", [{"env.tools": [nap]}, {"env.factory": Alarmed}])
+def test_a_tool_that_sets_a_signal_is_not_the_policys_fault(tmp_path, env):
     with pytest.raises(ScoringError, match="Remove the signal"):
-        played(tmp_path, [call("nap")], **{"env.factory": Alarmed})
+        played(tmp_path, [call("nap")], **env)

@@ -16,7 +16,7 @@ from etude.errors import InputError, ScoringError
 from etude.rollouts.env.conversation import Crash
 from etude.rollouts.env.results import Unreadable
 from etude.rollouts.tools import mcp_client, toolbox
-from etude.system.eventloop import EventLoop
+from etude.system.threads import EventLoop
 
 import acting
 from acting import call
@@ -61,6 +61,7 @@ def connect():
 
 
 @pytest.mark.parametrize("transport", ["stdio", "http"])
+@pytest.mark.slow
 def test_a_server_serves_a_run(tmp_path, request, transport):
     table = request.getfixturevalue("http") if transport == "http" else STDIO
     seen = []
@@ -124,6 +125,7 @@ def test_an_outage_is_a_crash_and_not_a_tools_error(tmp_path, http, connect):
             use(tool)
 
 
+@pytest.mark.slow
 def test_a_server_that_never_answers_is_ended(connect, monkeypatch):
     monkeypatch.setattr(mcp_client, "_START_SECONDS", 0)
     table = {"mcp": ["python", "-c", "import time; time.sleep(99)"]}
@@ -163,6 +165,7 @@ def test_trackers_are_not_told_how_to_reach_a_server():
         ({"mcp": ["a"], "headers": HEADERS}, "env.tools.headers would have no effect"),
         ({"mcp": ["a"], "env": {"A": "${NOT_SET}"}}, r"needs \$\{NOT_SET\}, which is unset"),
         ({"mcp": ["a"], "env": {"SHOP_KEY": KEY}}, "'SHOP_KEY' would be stored"),
+        ({"mcp": ["a"], "env": {"AUTH": f"Bearer {KEY}"}}, "'AUTH' would be stored"),
         ({"mcp": ["a", "--token", KEY]}, "'--token' would be stored"),
         ({"mcp": ["a", f"--api-key={KEY}"]}, "'--api-key' would be stored"),
         # Were one of these let through, its unset variable would stop it before any request.

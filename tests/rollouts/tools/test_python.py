@@ -77,6 +77,7 @@ def test_it_sees_only_the_packages_that_it_is_given(tmp_path, run):
     assert tool.schema["function"]["description"].endswith("the standard library, yaml.")
 
 
+@pytest.mark.slow
 def test_in_a_run_a_loop_ends_at_the_timeout_and_queueing_does_not_count(tmp_path):
     before = set(psutil.Process().children())
     left = []

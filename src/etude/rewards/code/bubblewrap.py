@@ -18,7 +18,7 @@ def bubblewrap(program: str, settings: SandboxSettings) -> list[str]:
     """The command, up to and including Python's options."""
     # The interpreter beneath any venv, which may lie within the project.
     python = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
-    own = Path(sys.base_prefix).resolve() / "lib"  # not the prefix, which may be the user's home
+    library = Path(sys.base_prefix).resolve() / "lib"  # not the prefix, which may be a home folder
     command = [program, "--unshare-all", "--cap-drop", "ALL", "--die-with-parent", "--new-session"]
     command += ["--as-pid-1"]  # so the code cannot signal the tester, and dies with it
     command += ["--hostname", "sandbox", "--proc", "/proc", "--dev", "/dev"]
@@ -28,13 +28,15 @@ def bubblewrap(program: str, settings: SandboxSettings) -> list[str]:
         command += ["--dir", "/tmp"]  # read-only, as an old bubblewrap cannot bound it
 
     folders = []
-    for folder in dict.fromkeys([*map(Path, _LIBRARIES), own, own.with_name(sys.platlibdir)]):
+    for folder in dict.fromkeys(
+        [*map(Path, _LIBRARIES), library, library.with_name(sys.platlibdir)]
+    ):
         if folder.is_symlink() and str(folder.resolve()) in _LIBRARIES:
             command += ["--symlink", os.readlink(folder), str(folder)]
         elif folder.is_dir():
             command += ["--ro-bind", str(folder), str(folder)]
             folders.append(folder)
-    for folder in _private(folders, own):
+    for folder in _private(folders, library):
         command += ["--tmpfs", str(folder), "--remount-ro", str(folder)]
     for file in (python, "/etc/ld.so.cache"):
         command += ["--ro-bind-try", file, file]
@@ -42,7 +44,7 @@ def bubblewrap(program: str, settings: SandboxSettings) -> list[str]:
         command += ["--ro-bind", str(path), f"{_PACKAGES}/{path.name}"]
     for mount in ("/proc", "/dev", "/"):
         command += ["--remount-ro", mount]
-    command += ["--setenv", "LD_LIBRARY_PATH", str(own), "--setenv", "PYTHONPATH", _PACKAGES]
+    command += ["--setenv", "LD_LIBRARY_PATH", str(library), "--setenv", "PYTHONPATH", _PACKAGES]
     # With -P, the tests cannot import a file that the code has written.
     return [*command, "--chdir", "/tmp", python, "-S", "-P"]
 

@@ -42,7 +42,7 @@ class ClassifierReward(Scorer[Encoded]):
 
     @cached_property
     def _writer(self) -> Writer:
-        return Writer(self._source.name, self._source.tokenizer)
+        return Writer(self._source.name, self._source.tokenizer, strict=self.strict)
 
     @cached_property
     def _chat(self) -> bool:
@@ -96,7 +96,7 @@ class ClassifierReward(Scorer[Encoded]):
 
     def _encode(self, task: Task, reply: str, limit: int | None = None) -> Encoded:
         """Under a `limit`, the start is cut, as the end is what the policy wrote."""
-        own, tokenizer = self._settings, self._source.tokenizer
+        settings, tokenizer = self._settings, self._source.tokenizer
         if self._chat:
             ids = self._special.encode(self._rendered(task, reply))  # a template writes its BOS
             if limit and len(ids) > limit:
@@ -105,7 +105,7 @@ class ClassifierReward(Scorer[Encoded]):
             return Encoded(tuple(ids))
         prompt = prompt_text(task)
         apart: dict[str, list[str]] = {"pair": [prompt, reply], "completion": [reply]}
-        texts = apart.get(own.input, [prompt + own.separator + reply])
+        texts = apart.get(settings.input, [prompt + settings.separator + reply])
         tokenizer.truncation_side = "left"
         found = tokenizer(
             *([text] for text in texts),  # as a batch, or an empty reply would be no pair
@@ -190,9 +190,9 @@ def _chat_text(writer: Writer, special: SpecialText, task: Task, reply: Message)
 class DefaultInput:
     """What a model will be shown as a reward with `input` unset, and so is to be trained on."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, *, strict: bool = True) -> None:
         self._source, self._special = source, special_text(source.tokenizer)
-        self._writer = Writer(source.name, source.tokenizer)
+        self._writer = Writer(source.name, source.tokenizer, strict=strict)
 
     def ids(self, task: Task, reply: Message) -> tuple[int, ...]:
         """Up to the token that transformers scores, which is the last that is not padding."""

@@ -35,8 +35,10 @@ class LogprobReward(Scorer[_Job]):
 
     @cached_property
     def _reader(self) -> Reader:
-        own = self._settings
-        return Reader(self._source.tokenizer, skip=own.skip, tokens=own.tokens, space=own.space)
+        settings = self._settings
+        return Reader(
+            self._source.tokenizer, skip=settings.skip, tokens=settings.tokens, space=settings.space
+        )
 
     def probe(self) -> None:
         _ = self._reader
@@ -50,7 +52,7 @@ class LogprobReward(Scorer[_Job]):
 
     def lacks(self, task: Task) -> str | None:
         refuse_images(task)
-        own, passage = self._settings, Passage.of(task)
+        settings, passage = self._settings, Passage.of(task)
         if not passage.prefix.strip():
             return "the row has no prefix for the reward logprob. Give it a 'prompt'."
         if not passage.continuation.strip():
@@ -59,9 +61,9 @@ class LogprobReward(Scorer[_Job]):
                 "cut plain text with data.text."
             )
         # A token is at least a byte, which spares most rows from being tokenized here.
-        thought = passage.thought("", tags=own.tags)
-        bound = len((passage.prefix + thought).encode(errors="replace")) + own.tokens + _SLACK
-        if not (own.skip or self._source.lacking or self._too_long(bound)):
+        thought = passage.thought("", tags=settings.tags)
+        bound = len((passage.prefix + thought).encode(errors="replace")) + settings.tokens + _SLACK
+        if not (settings.skip or self._source.lacking or self._too_long(bound)):
             return None
         target = self._reader.target(passage)
         if not target.scored:
@@ -70,7 +72,7 @@ class LogprobReward(Scorer[_Job]):
                 "tokens to score. Lower it."
             )
         contexts = [self._reader.with_reasoning(passage, target, thought)]
-        if own.form != "absolute":
+        if settings.form != "absolute":
             contexts.append(self._reader.without_reasoning(passage, target))
         self._source.check_ids((*contexts[0], *target.scored), "the text")
         if fault := self._too_long(max(map(len, contexts)) + len(target.scored)):
@@ -84,12 +86,14 @@ class LogprobReward(Scorer[_Job]):
         """The job of `s` and, if the form has it, that of `s0`."""
         if fault := self.lacks(episodes[0].task):
             return [Score(None, fault)] * len(episodes)
-        own, reader, passage = self._settings, self._reader, Passage.of(episodes[0].task)
+        settings, reader, passage = self._settings, self._reader, Passage.of(episodes[0].task)
         target = reader.target(passage)
-        alone = [] if own.form == "absolute" else [reader.without_reasoning(passage, target)]
+        alone = [] if settings.form == "absolute" else [reader.without_reasoning(passage, target)]
 
         def jobs(sample: str) -> list[_Job] | Score:
-            context = reader.with_reasoning(passage, target, passage.thought(sample, tags=own.tags))
+            context = reader.with_reasoning(
+                passage, target, passage.thought(sample, tags=settings.tags)
+            )
             if fault := self._too_long(len(context) + len(target.scored)):
                 advice = "Lower sample.max_new_tokens, or shorten the prefixes."
                 return Score(None, f"{fault} {advice}", crashed=True)

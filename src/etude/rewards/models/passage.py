@@ -37,8 +37,8 @@ class Passage:
         """A sample's reasoning: up to its first closing tag, or else all of it."""
         reasoning = re.split(_either(self.end, THINK_CLOSE), sample, maxsplit=1)[0]
         gap = ""
-        if own := re.match(rf"(\s*)(?:{_either(self.start, THINK_OPEN)})", reasoning):
-            gap, reasoning = own[1], reasoning[own.end() :]
+        if opening := re.match(rf"(\s*)(?:{_either(self.start, THINK_OPEN)})", reasoning):
+            gap, reasoning = opening[1], reasoning[opening.end() :]
         if not tags:
             return gap + reasoning
         return (self.opened or gap + self.start) + reasoning + self.end

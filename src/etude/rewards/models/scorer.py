@@ -73,7 +73,9 @@ class Scorer(Reward, Generic[Job]):
         for episodes in by_task.values():
             needs.update(zip(episodes, self._jobs(episodes, call), strict=True))
         # Run twice, equal samples could differ by rounding, which GRPO would scale up.
-        jobs = [*dict.fromkeys(j for own in needs.values() if isinstance(own, list) for j in own)]
+        jobs = [
+            *dict.fromkeys(j for each in needs.values() if isinstance(each, list) for j in each)
+        ]
         found, failure = {}, ""
         try:
             found = dict(zip(jobs, self._values(jobs) if jobs else [], strict=True))

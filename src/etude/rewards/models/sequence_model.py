@@ -119,10 +119,10 @@ class SequenceModel:
     @torch.no_grad()
     def _forward(self, texts: Sequence[Encoded]) -> Tensor:
         config = self._module.config.get_text_config()
-        pad = own = getattr(config, "pad_token_id", None)
+        pad = configured = getattr(config, "pad_token_id", None)
         # A decoder reads its last token that is not the pad id. Where it has none, it reads the
         # very last, so the stand-in must be no token of these texts, as the end token might be.
-        if own is None and len(texts) > 1:
+        if configured is None and len(texts) > 1:
             used = {token for text in texts for token in text.ids}
             pad = min(set(range(len(used) + 1)) - used)
         width = max(len(text.ids) for text in texts)
@@ -142,5 +142,5 @@ class SequenceModel:
             with self._hardware.autocast():
                 logits: Tensor = self._module(**inputs).logits
         finally:
-            config.pad_token_id = own
+            config.pad_token_id = configured
         return logits.float().cpu()

@@ -82,11 +82,7 @@ def _bare(text: str) -> str:
 
 
 class ChoiceReward(Rule):
-    Settings = Section
     best_score = 1.0
-
-    def __init__(self, settings: Section) -> None:
-        pass
 
     def columns_read(self) -> Collection[str]:
         return "choices", "options"
@@ -172,29 +168,29 @@ class ExactReward(Rule):
     def _accepted(self, task: Task) -> Sequence[str]:
         column = self._settings.aliases
         others = decoded(lookup(task.columns, column)) if column else []
-        own = task.aliases if len(task.aliases) > 1 else (*task.aliases, task.answer or "")
-        answers = [*own, *(others if isinstance(others, list) else [others])]
+        stated = task.aliases if len(task.aliases) > 1 else (*task.aliases, task.answer or "")
+        answers = [*stated, *(others if isinstance(others, list) else [others])]
         answers += [
             as_text(answer)
             for answer in answers
             if isinstance(answer, float | bool) and present(answer)
         ]
         if self._settings.extract:
-            answers += [tagged for answer in own for tagged in _TAGGED.findall(answer)]
+            answers += [tagged for answer in stated for tagged in _TAGGED.findall(answer)]
         return [self._plain(str(answer)) for answer in answers if present(answer)]
 
     def _plain(self, text: str) -> str:
-        own = self._settings
+        settings = self._settings
         written = text = " ".join(unicodedata.normalize("NFC", text).split())
-        if own.extract:
+        if settings.extract:
             text = re.sub(r"^\\text\{(.*)\}$", r"\1", text).removesuffix(".")
             text = re.sub(r"^(\*\*|[`\"])(.+)\1$|\*\*$", r"\2", text).removesuffix(".")
-        if own.ignore_punctuation:  # but −5 is not 5, nor 1.5 15
+        if settings.ignore_punctuation:  # but −5 is not 5, nor 1.5 15
             text = re.sub(r"(?![-−./:]\d)[^\w\s]", lambda mark: _unless_punctuation(mark[0]), text)
-        if own.ignore_articles:
+        if settings.ignore_articles:
             text = re.sub(r"(?i)(?<!\S)(?:an?|the) ", "", text)
         text = " ".join(text.split()) or written  # or an empty reply would match "?"
-        return text.casefold() if own.ignore_case else text
+        return text.casefold() if settings.ignore_case else text
 
     def rate(self, episode: Episode) -> Score:
         final, accepted = split_thinking(episode.text)[1], self._accepted(episode.task)

@@ -99,7 +99,7 @@ def cues(question: str) -> tuple[str, ...]:
 
 def without_scale(text: str, word: str) -> str:
     """To "How many dozen?", 7 dozen is 7 as well as 84."""
-    short = "".join(rf"|(?<=\d) ?{suffix}" for suffix, own in _SUFFIXES.items() if own == word)
+    short = "".join(rf"|(?<=\d) ?{suffix}" for suffix, full in _SUFFIXES.items() if full == word)
     return re.sub(rf"(?:(?i:\b{word}s?){short})\b", "", text)
 
 
@@ -121,26 +121,6 @@ def without_scale_words(text: str) -> str:
         return f"{total}{gaps.rstrip()}"
 
     return _TERMS.sub(digits, text)
-
-
-def same_scaled(answer: str, given: str) -> bool:
-    """Whether they are one number, as `$7M` and `7,000,000` are. An answer's `2k` is a product."""
-
-    def value(text: str) -> Fraction | None:
-        pattern = rf"(?:\\?\$)?(-?{_DECIMAL}) ?({'|'.join(_SUFFIXES)})?"
-        if not (found := re.fullmatch(pattern, unwrapped(text))):
-            return None
-        return Fraction(found[1].replace(",", "")) * (
-            _SCALES[_SUFFIXES[found[2]]] if found[2] else 1
-        )
-
-    if not any(text.rstrip("} ")[-1:].isalpha() for text in (answer, given)):
-        return False
-    return (
-        not re.fullmatch(r"\d+k", answer)
-        and value(given) is not None
-        and value(given) == value(answer)
-    )
 
 
 def without_exponents(prose: str) -> str:

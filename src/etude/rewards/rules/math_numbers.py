@@ -60,9 +60,11 @@ def _range(value: Any, either: bool) -> Any:
         shared, is_list = sympy.Intersection(*parts), isinstance(value, sympy.FiniteSet)
         return sympy.Union(*parts) if is_list and (either or shared.is_empty) else shared
     if isinstance(value, sympy.Lt | sympy.Le | sympy.Gt | sympy.Ge | sympy.Ne):
-        for own in (value, value.reversed):
-            if own.lhs.is_Symbol and own.rhs.is_number:
-                return own.func(sympy.Dummy(real=True), grader.safe_sympy_doit(own.rhs)).as_set()
+        for relation in (value, value.reversed):
+            if relation.lhs.is_Symbol and relation.rhs.is_number:
+                return relation.func(
+                    sympy.Dummy(real=True), grader.safe_sympy_doit(relation.rhs)
+                ).as_set()
     return None
 
 

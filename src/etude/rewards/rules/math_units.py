@@ -117,7 +117,7 @@ def beside(number: str, reply: str) -> list[str]:
     places = re.finditer(r"(?:[$£€¥₹] ?-?)?(\d(?:,?\d)*(?:\.\d+)?)(?=(.{0,40}))", reply)
     texts = [place[0] + place[2] for place in places if place[1].replace(",", "") == number]
     found = _quantities(texts[-1])[:1] if texts else []
-    return [unit for own, unit in found if own.lstrip("-") == number]
+    return [unit for amount, unit in found if amount.lstrip("-") == number]
 
 
 def differ(wanted: Sequence[str], given: Sequence[str]) -> bool:

@@ -14,12 +14,8 @@ from etude.rewards.reward import Rule
 
 
 class FormatReward(Rule):
-    Settings = Section
     shaping = True
     best_score = 1.0
-
-    def __init__(self, settings: Section) -> None:
-        pass
 
     def rate(self, episode: Episode) -> Score:
         text = episode.text.strip()
@@ -73,24 +69,25 @@ class LengthReward(Rule):
         self.reads_turns = not self.counts_tokens and settings.part != "answer"
 
     def rate(self, episode: Episode) -> Score:
-        own = self._settings
+        settings = self._settings
         if self.counts_tokens and episode.text and not episode.token_count:
             return Score(None, 'the number of tokens is not known; set unit="words"', crashed=True)
-        text = _part(episode, own.part)
+        text = _part(episode, settings.part)
         length = {
             "tokens": episode.token_count,
             "words": len(WORD.findall(text)),
             "characters": len(text.strip()),
-        }[own.unit]
-        aim = own.target or own.limit or 0
-        miss = abs(length - aim) if own.target else max(0, length - aim)
+        }[settings.unit]
+        aim = settings.target or settings.limit or 0
+        miss = abs(length - aim) if settings.target else max(0, length - aim)
         if not miss:
             return Score(1.0)
-        margin = aim if own.margin is None else own.margin
+        margin = aim if settings.margin is None else settings.margin
+        counted = "reply" if settings.part == "whole" else settings.part
         return Score(
             1 - miss / margin if miss < margin else 0.0,
-            f"The {'reply' if own.part == 'whole' else own.part} has {length} {own.unit}. "
-            f"{'Aim for' if own.target else 'Use at most'} {aim}.",
+            f"The {counted} has {length} {settings.unit}. "
+            f"{'Aim for' if settings.target else 'Use at most'} {aim}.",
         )
 
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from etude.episode import Message
-from etude.rollouts.agent.request import Question
-from etude.rollouts.agent.response import Answer
+from etude.rollouts.agent.request import ChatRequest
+from etude.rollouts.agent.response import ChatResponse
 
 
 def _same(sent: Message, known: Message) -> bool:
@@ -20,43 +20,43 @@ def _same(sent: Message, known: Message) -> bool:
 
 @dataclass(frozen=True)
 class Continuation:
-    turn: int  # among the policy's
-    messages: list[Message]  # what has come of it
+    turn: int  # its number among the policy's turns
+    messages: list[Message]  # those that follow that turn
     intact: bool  # whether the tools and all before that turn are as the policy read them
 
 
 class History:
     def __init__(self) -> None:
-        self._turns: list[tuple[Question, Answer]] = []
+        self._turns: list[tuple[ChatRequest, ChatResponse]] = []
 
-    def add(self, question: Question, answer: Answer) -> None:
-        self._turns.append((question, answer))
+    def add(self, request: ChatRequest, response: ChatResponse) -> None:
+        self._turns.append((request, response))
 
     @property
     def call_ids(self) -> set[str]:
-        return {call_id for _, answer in self._turns for call_id in answer.call_ids}
+        return {call_id for _, response in self._turns for call_id in response.call_ids}
 
     @property
     def models(self) -> set[str]:
-        return {question.model for question, _ in self._turns if question.model}
+        return {request.model for request, _ in self._turns if request.model}
 
-    def continued(self, question: Question) -> Continuation | None:
-        """The turn that is the request's last assistant message, if any is."""
-        messages = question.messages
+    def continued(self, request: ChatRequest) -> Continuation | None:
+        """Find the turn that the request's last assistant message repeats, if there is one."""
+        messages = request.messages
         ends = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
         if not ends:
             return None
         before, reply, after = messages[: ends[-1]], messages[ends[-1]], messages[ends[-1] + 1 :]
         found = []
-        for turn, (asked, answer) in enumerate(self._turns):
-            if _same(reply, answer.message):
+        for turn, (earlier, response) in enumerate(self._turns):
+            if _same(reply, response.message):
                 intact = (
-                    asked.tools == question.tools
-                    and len(asked.messages) == len(before)
-                    and all(map(_same, before, asked.messages))
+                    earlier.tools == request.tools
+                    and len(earlier.messages) == len(before)
+                    and all(map(_same, before, earlier.messages))
                 )
                 # Turns that read alike may differ in their ids. Their calls tell them apart.
-                shared = question.call_ids & {*asked.call_ids, *answer.call_ids}
+                shared = request.call_ids & {*earlier.call_ids, *response.call_ids}
                 found.append((intact, len(shared), turn))
         if not found:
             return None

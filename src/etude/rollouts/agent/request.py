@@ -1,9 +1,10 @@
-"""A request for a chat completion, read into the messages that chat templates take."""
+"""Read a request for a chat completion into the messages that chat templates take."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -12,14 +13,15 @@ from etude.config.section import as_list
 from etude.data.chat.probes import Tools, call, said
 from etude.data.chat.special import in_strings
 from etude.episode import Message
+from etude.system.nesting import containers
 
 MAX_BYTES = 16_000_000  # of a request, which is several times the longest context
 _MAX_VALUES, _MAX_DEPTH = 100_000, 64  # of its JSON
 _MAX_STOPS = 64  # each of which is sought after every token
 
 
-class Refusal(Exception):
-    """A request that gets an error, and would get it again."""
+class RequestError(Exception):
+    """An error to send to the agent, which a retry would not mend."""
 
     def __init__(
         self, why: str, param: str | None = None, code: str = "invalid_value", status: int = 400
@@ -28,7 +30,7 @@ class Refusal(Exception):
         self.param, self.code, self.status = param, code, status
 
 
-# What would change the kind of reply: the values that do not, and what to do instead.
+# Fields that would change the kind of reply, each with its harmless values and with advice.
 _UNSUPPORTED: dict[str, tuple[list[Any], str]] = {
     "n": ([1], "Send a request for each reply."),
     "tool_choice": (["auto", "none"], "A forced call is not the policy's own. Use auto or none."),
@@ -103,11 +105,11 @@ class _Body(BaseModel):
 
 
 @dataclass(frozen=True)
-class Question:
-    """Equal for two requests that ask for the same turn."""
+class ChatRequest:
+    """Two requests are equal if they ask for the same turn."""
 
     messages: list[Message]
-    call_ids: frozenset[str]  # in the messages, which have lost them
+    call_ids: frozenset[str]  # which have been taken out of `messages`
     tools: Tools
     limit: int | None
     stop: tuple[str, ...]
@@ -117,12 +119,12 @@ class Question:
     stream_usage: bool
 
 
-def too_large(limit: str) -> Refusal:
+def too_large(limit: str) -> RequestError:
     why = f"The request is over the limit of {limit}. Shorten its messages and tools' results."
-    return Refusal(why, code="request_too_large", status=413)
+    return RequestError(why, code="request_too_large", status=413)
 
 
-def read_question(raw: bytes) -> Question:
+def read_request(raw: bytes) -> ChatRequest:
     try:
         given = _read_json(raw)
         if not isinstance(given, dict):
@@ -131,19 +133,21 @@ def read_question(raw: bytes) -> Question:
     except ValidationError as error:
         fault = error.errors()[0]
         place = ".".join(map(str, fault["loc"]))
-        raise Refusal(f"{place}: {fault['msg']}.", place) from None
+        raise RequestError(f"{place}: {fault['msg']}.", place) from None
     except ValueError as error:
-        raise Refusal(f"The body is not a JSON object: {error}.") from None
+        raise RequestError(f"The body is not a JSON object: {error}.") from None
     others = {k: v for k, v in (body.model_extra or {}).items() if v not in (None, [])}
     for key, (plain, fix) in _UNSUPPORTED.items():
         if key in others and others[key] not in plain:
             why = f"etude cannot honour {key}={others[key]!r:.40}. {fix}"
-            raise Refusal(why, key, "unsupported_parameter")
+            raise RequestError(why, key, "unsupported_parameter")
     for message in body.messages:
         others |= message.unread()
     if body.messages[-1].role == "assistant":
-        raise Refusal("The last message is the assistant's, which cannot be continued.", "messages")
-    return Question(
+        raise RequestError(
+            "The last message is the assistant's, which cannot be continued.", "messages"
+        )
+    return ChatRequest(
         [*_messages(body.messages)],
         frozenset(c.id for m in body.messages for c in m.tool_calls or () if c.id),
         None if others.get("tool_choice") == "none" else given.get("tools") or None,
@@ -157,24 +161,19 @@ def read_question(raw: bytes) -> Question:
 
 
 def _read_json(text: str | bytes) -> Any:
-    too_deep = too_large(f"{_MAX_DEPTH} levels of nesting")
     try:
-        level, count = [value := json.loads(text)], 0
-    except RecursionError:
-        raise too_deep from None
-    for _ in range(_MAX_DEPTH):
-        nested = [each for each in level if isinstance(each, dict | list)]
-        if (count := count + sum(map(len, nested))) > _MAX_VALUES:
+        value = json.loads(text)
+        counts = accumulate(map(len, containers(value, _MAX_DEPTH - 1)))
+        if any(count > _MAX_VALUES for count in counts):
             raise too_large(f"{_MAX_VALUES:,} JSON values")
-        level = [x for each in nested for x in (each.values() if isinstance(each, dict) else each)]
-    if level:
-        raise too_deep
+    except RecursionError:
+        raise too_large(f"{_MAX_DEPTH} levels of nesting") from None
     # A client may cut a text within a surrogate pair, which tokenizers refuse.
     return in_strings(lambda text: text.encode(errors="replace").decode(), value)
 
 
 def _messages(messages: Sequence[_WireMessage]) -> Iterator[Message]:
-    """Without ids: results are named, and in the order of their calls, as templates pair them."""
+    """Drop the calls' ids. Templates pair results with calls by name and order, so set those."""
     calls: list[_FunctionCall] = []
     places: dict[str | None, int] = {}  # of those calls, by their ids
     results: list[tuple[int, Message]] = []
@@ -206,7 +205,7 @@ def _messages(messages: Sequence[_WireMessage]) -> Iterator[Message]:
 
 def _arguments(function: _Function) -> Any:
     if isinstance(function.arguments, str):
-        with suppress(ValueError, Refusal):
+        with suppress(ValueError, RequestError):
             return _read_json(function.arguments or "{}")
     return function.arguments
 
@@ -217,7 +216,7 @@ def _text(content: Any, place: str) -> str:
             return content or ""
         case list():
             return "".join(_text_of_part(part, place) for part in content)
-    raise Refusal(f"{place} must be a text, or a list of text parts.", place)
+    raise RequestError(f"{place} must be a text, or a list of text parts.", place)
 
 
 def _text_of_part(part: Any, place: str) -> str:
@@ -226,5 +225,5 @@ def _text_of_part(part: Any, place: str) -> str:
             return text
         case {"type": str(kind)} if kind != "text":
             why = f"{place} has a part of type {kind!r:.40}, and the policy reads only text."
-            raise Refusal(why, place, "unsupported_content")
-    raise Refusal(f'{place} has a part that is not {{"type": "text", "text": "…"}}.', place)
+            raise RequestError(why, place, "unsupported_content")
+    raise RequestError(f'{place} has a part that is not {{"type": "text", "text": "…"}}.', place)

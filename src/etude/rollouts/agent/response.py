@@ -1,4 +1,4 @@
-"""A turn of the policy's as OpenAI would send it: whole, or as server-sent events."""
+"""Write a policy's turn as OpenAI's API would send it: whole, or as server-sent events."""
 
 import json
 import time
@@ -8,22 +8,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from etude.episode import Message
-from etude.rollouts.agent.request import Question, Refusal
+from etude.rollouts.agent.request import ChatRequest, RequestError
 
 MODEL = "policy"
 
 
 @dataclass(frozen=True)
-class Answer:
+class ChatResponse:
     message: Message
     call_ids: Sequence[str]
-    cut: bool
+    truncated: bool
     prompt_tokens: int
     completion_tokens: int
 
     @property
     def finish_reason(self) -> str:
-        return "length" if self.cut else "tool_calls" if self.call_ids else "stop"
+        return "length" if self.truncated else "tool_calls" if self.call_ids else "stop"
 
     @property
     def usage(self) -> dict[str, int]:
@@ -41,37 +41,37 @@ class Answer:
         return self.message | {"content": self.message["content"] or None, "tool_calls": calls}
 
 
-def _heading(question: Question, kind: str) -> dict[str, Any]:
+def _header(request: ChatRequest, kind: str) -> dict[str, Any]:
     name, now = f"chatcmpl-{uuid.uuid4().hex}", int(time.time())
-    return {"id": name, "object": kind, "created": now, "model": question.model or MODEL}
+    return {"id": name, "object": kind, "created": now, "model": request.model or MODEL}
 
 
-def _choices(finish_reason: str | None, **said: Message) -> dict[str, Any]:
-    return {"choices": [{"index": 0, **said, "logprobs": None, "finish_reason": finish_reason}]}
+def _choices(finish_reason: str | None, **fields: Message) -> dict[str, Any]:
+    return {"choices": [{"index": 0, **fields, "logprobs": None, "finish_reason": finish_reason}]}
 
 
-def completion(question: Question, answer: Answer) -> dict[str, Any]:
-    choices = _choices(answer.finish_reason, message=answer.wire_message())
-    return _heading(question, "chat.completion") | choices | {"usage": answer.usage}
+def completion(request: ChatRequest, response: ChatResponse) -> dict[str, Any]:
+    choices = _choices(response.finish_reason, message=response.wire_message())
+    return _header(request, "chat.completion") | choices | {"usage": response.usage}
 
 
-def events(question: Question, answer: Answer) -> Iterator[str]:
-    message = answer.wire_message()
+def events(request: ChatRequest, response: ChatResponse) -> Iterator[str]:
+    message = response.wire_message()
     deltas: list[Message] = [{"role": "assistant", "content": message["content"] and ""}]
     deltas += [{key: message[key]} for key in ("reasoning_content", "content") if message.get(key)]
     for index, call in enumerate(message.get("tool_calls", ())):
         deltas.append({"tool_calls": [{"index": index, **call}]})
     chunks = [_choices(None, delta=delta) for delta in deltas]
-    chunks.append(_choices(answer.finish_reason, delta={}))
-    heading = _heading(question, "chat.completion.chunk")
-    if question.stream_usage:
-        heading["usage"] = None
-        chunks.append({"choices": [], "usage": answer.usage})
+    chunks.append(_choices(response.finish_reason, delta={}))
+    header = _header(request, "chat.completion.chunk")
+    if request.stream_usage:
+        header["usage"] = None
+        chunks.append({"choices": [], "usage": response.usage})
     for chunk in chunks:
-        yield f"data: {json.dumps(heading | chunk)}\n\n"
+        yield f"data: {json.dumps(header | chunk)}\n\n"
     yield "data: [DONE]\n\n"
 
 
-def error(refusal: Refusal) -> dict[str, Any]:
+def error(refusal: RequestError) -> dict[str, Any]:
     fields = {"type": "invalid_request_error", "param": refusal.param, "code": refusal.code}
     return {"error": {"message": str(refusal), **fields}}

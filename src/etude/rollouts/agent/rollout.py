@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import threading
 from collections.abc import Collection
 from concurrent.futures import Future
 from contextlib import closing
@@ -20,30 +19,31 @@ from etude.episode import Episode, Score, Task
 from etude.errors import InputError
 from etude.rewards.environment import Unfinished
 from etude.rollouts.agent.history import History
-from etude.rollouts.agent.inbox import Inbox, Ticket
-from etude.rollouts.agent.request import Question, Refusal
-from etude.rollouts.agent.response import Answer
-from etude.rollouts.agent.warnings import AgentNotes
-from etude.rollouts.env.base import Interactive
+from etude.rollouts.agent.inbox import Inbox, Pending
+from etude.rollouts.agent.request import ChatRequest, RequestError
+from etude.rollouts.agent.response import ChatResponse
+from etude.rollouts.agent.warnings import AgentWarnings
+from etude.rollouts.env.base import MultiTurnRollout
 from etude.rollouts.env.caller import Caller
-from etude.rollouts.env.conversation import Conversation, Crash, NoPolicy, Spoken
+from etude.rollouts.env.conversation import Conversation, Crash, NoPolicy, PolicyTurn
 from etude.rollouts.env.spec import read_reward
-from etude.rollouts.rollout import Script, Waiting
+from etude.rollouts.rollout import EpisodeLoop
 from etude.rollouts.user_code import user_object
 from etude.system.plugins import located
+from etude.system.threads import timer
 
 if TYPE_CHECKING:
     from etude.rollouts.agent.server import AgentServer
 
 _PLAIN_AGENTS = 256  # in play at once, as each holds a thread from its start to its end
 _LIMITS = "env.max_turns, env.max_tokens or the model's context"
-_OWN_CLIENT = (
+_CLIENT_ADVICE = (
     "Make a client in each episode, with the base_url and the api_key that the agent is called "
     "with, and keep neither in a global variable"
 )
 
 
-class AgentRollout(Interactive):
+class AgentRollout(MultiTurnRollout):
     makes_prompts = scores = True
 
     def __init__(self, settings: EnvSettings, template: Template) -> None:
@@ -58,7 +58,7 @@ class AgentRollout(Interactive):
         multiturn.check_turns(template)
         if not inspect.iscoroutinefunction(self._agent):
             self.concurrency = self.concurrency or _PLAIN_AGENTS
-        self._notes = AgentNotes()
+        self._warnings = AgentWarnings()
         self._call_ids: set[str] = set()  # given out since the last scoring
 
     def columns_read(self) -> Collection[str]:
@@ -74,98 +74,92 @@ class AgentRollout(Interactive):
     def _server(self) -> "AgentServer":
         from etude.rollouts.agent.server import AgentServer  # FastAPI is slow to import
 
-        return self.cleanup.enter_context(closing(AgentServer(self._notes.refused)))
+        return self.cleanup.enter_context(closing(AgentServer(self._warnings.refused)))
 
-    def converse(self, conversation: Conversation, sampling: Sampling) -> Script:
+    def converse(self, conversation: Conversation, sampling: Sampling) -> EpisodeLoop[None]:
         inbox, row = Inbox(), _row(conversation.episode.task)
-        with self._server.admitting(inbox) as key, closing(Caller(self.pool)) as caller:
+        with self._server.registered(inbox) as key, closing(Caller(self.pool)) as caller:
             agent = caller.start(partial(self._agent, row, self._server.base_url, key), None)
-            agent.add_done_callback(lambda _: inbox.ring())
+            agent.add_done_callback(lambda _: inbox.notify())
             try:
                 if overlong := (yield from self._serve(conversation, sampling, inbox, agent)):
                     why = f"The episode has reached {_LIMITS}. Return its score."
-                    inbox.close(Refusal(why, code="episode_limit"))
-                    yield from self._next(inbox, agent)
-                conversation.episode.interaction.outcome = self._outcome(
-                    conversation, agent, overlong=overlong
-                )
+                    inbox.close(RequestError(why, code="episode_limit"))
+                    yield from self._next_request(inbox, agent)
+                outcome = self._outcome(conversation, agent, overlong=overlong)
+                conversation.episode.interaction.outcome = outcome
             except NoPolicy as stop:  # the agent may have things to tidy up
-                inbox.close(Refusal(str(stop)))
-                yield from self._next(inbox, agent)
+                inbox.close(RequestError(str(stop)))
+                yield from self._next_request(inbox, agent)
                 raise
             finally:
                 agent.cancel()
 
-    def _next(self, inbox: Inbox, agent: Future[Any]) -> Waiting[Ticket | None]:
-        """The next request. None if the agent has ended, or is silent for too long."""
-        late = threading.Event()
-
-        def give_up() -> None:
-            late.set()
-            inbox.ring()
-
-        timer = self.pool.clock.after(self.settings.timeout, give_up)
+    def _next_request(self, inbox: Inbox, agent: Future[Any]) -> EpisodeLoop[Pending | None]:
+        """Wait for a request. Returns None if the agent has ended, or is silent for too long."""
+        deadline = timer(self.settings.timeout)
+        deadline.add_done_callback(lambda _: inbox.notify())
         try:
             while True:
-                bell = inbox.bell()
-                if agent.done() or inbox.first() or late.is_set():
-                    inbox.ring()
-                yield bell  # even so, or lockstep would depend on how quick the agent was
+                notified = inbox.next_notification()
+                if agent.done() or inbox.waiting() or deadline.done():
+                    inbox.notify()
+                yield notified  # even if it is done, or lockstep would depend on the agent's speed
                 if agent.done():
                     return None
-                if (ticket := inbox.first()) or late.is_set():
-                    return ticket
+                if (waiting := inbox.waiting()) or deadline.done():
+                    return waiting[0] if waiting else None
         finally:
-            timer.cancel()
+            deadline.cancel()
 
     def _serve(
         self, conversation: Conversation, sampling: Sampling, inbox: Inbox, agent: Future[Any]
-    ) -> Waiting[bool]:
+    ) -> EpisodeLoop[bool]:
         """Answer requests, one at a time. Returns whether one of them passed a limit."""
         history, task, refused = History(), conversation.episode.task, 0
-        while ticket := (yield from self._next(inbox, agent)):
-            question = ticket.question
+        while pending := (yield from self._next_request(inbox, agent)):
+            request = pending.request
             try:
-                if not self._pose(conversation, history, task, question):
+                if not self._set_context(conversation, history, task, request):
                     return True
             except InputError as error:
-                ticket.reply.set_result(refusal := Refusal(str(error), "messages"))
-                self._notes.refused(refusal)
+                pending.reply.set_result(refusal := RequestError(str(error), "messages"))
+                self._warnings.refused(refusal)
                 if (refused := refused + 1) > self.settings.max_turns:
                     raise Crash(f"the agent goes on sending what is refused. {error}") from None
                 continue
-            answer = yield from _answer(conversation, question, sampling)
-            history.add(question, answer)
-            self._call_ids.update(answer.call_ids)
-            self._notes.overridden(question, sampling)
-            self._notes.models(history.models)
+            response = yield from _generate(conversation, request, sampling)
+            history.add(request, response)
+            self._call_ids.update(response.call_ids)
+            self._warnings.overridden(request, sampling)
+            self._warnings.models(history.models)
             if self.lockstep and len(inbox.waiting()) > 1:
-                self._notes.once(
+                self._warnings.once(
                     "order",
                     "The agent sends several requests at once. They are answered in the order in "
                     "which they arrive, so env.lockstep cannot make this run repeatable.",
                 )
-            ticket.reply.set_result(answer)
+            pending.reply.set_result(response)
         return False
 
-    def _pose(
-        self, conversation: Conversation, history: History, row: Task, question: Question
+    def _set_context(
+        self, conversation: Conversation, history: History, row: Task, request: ChatRequest
     ) -> bool:
-        """Put the request before the policy. False if a limit leaves no room for the reply."""
-        if (question.call_ids & self._call_ids) - history.call_ids:
-            raise InputError(f"The request has another episode's tool calls. {_OWN_CLIENT}.")
-        if question.tools and self._tools_fault:
+        """Continue or fork the episode for a request. Returns False if it passes a limit."""
+        if (request.call_ids & self._call_ids) - history.call_ids:
+            raise InputError(f"The request has another episode's tool calls. {_CLIENT_ADVICE}.")
+        if request.tools and self._tools_fault:
             raise InputError(self._tools_fault)
-        task = replace(row, prompt=question.messages, tools=question.tools, prompt_ids=())
-        if past := history.continued(question):
+        task = replace(row, prompt=request.messages, tools=request.tools, prompt_ids=())
+        if past := history.continued(request):
             system = any(message["role"] in ("system", "developer") for message in past.messages)
             if not past.intact or (system and not self._takes_later_system):
                 conversation.episode.annotate(past.turn, response=past.messages)
-            elif past.turn == len(conversation.spoken) - 1:
-                return conversation.tell(past.messages)
+            elif past.turn == len(conversation.turns) - 1:
+                return conversation.respond(past.messages)
             else:
-                return conversation.resume(past.turn, past.messages, task)
-        return conversation.begin(task, defuse=True)
+                return conversation.respond_to(past.turn, past.messages, task)
+        return conversation.start_from(task, defuse=True)
 
     @cached_property
     def _tools_fault(self) -> str:
@@ -174,7 +168,7 @@ class AgentRollout(Interactive):
         except InputError as error:
             return str(error)
         if note := self.template.tool_format_note():
-            self._notes.once("format", note)
+            self._warnings.once("format", note)
         return ""
 
     @cached_property
@@ -200,43 +194,39 @@ class AgentRollout(Interactive):
         if overlong and value is None:
             # With no score it would leave training, and nothing would teach the policy to finish.
             return Unfinished(0.0, "The episode reached its limit before it was finished.")
-        if (
-            fault
-            and agent.done()
-            and conversation.spoken
-            and _unknown_calls(conversation.spoken[-1])
-        ):
+        if fault and agent.done() and any(map(_unknown_calls, conversation.turns[-1:])):
             why = "The agent raised an error when the policy called a tool that does not exist"
-            self._notes.once("unknown", f"{why}, which counts against the policy: {fault}")
+            self._warnings.once("unknown", f"{why}, which counts against the policy: {fault}")
             return Unfinished(0.0, "The last turn calls a tool that does not exist.")
         if fault:
             raise Crash(fault)
-        if not conversation.spoken:
-            raise Crash(f"the agent returned without a reply from the policy. {_OWN_CLIENT}")
+        if not conversation.turns:
+            raise Crash(f"the agent returned without a reply from the policy. {_CLIENT_ADVICE}")
         return Score(value)
 
 
 def _row(task: Task) -> dict[str, Any]:
-    """With the prompt and the tools under those names, whichever columns held them."""
+    """Copy a row's columns, with `prompt` and `tools` whichever columns held those."""
     found = {key: value for key in ("prompt", "tools") if (value := getattr(task, key))}
     return copy.deepcopy({**found, **task.columns})
 
 
-def _unknown_calls(turn: Spoken) -> int:
+def _unknown_calls(turn: PolicyTurn) -> int:
     offered = {*map(tool_name, turn.task.tools or ())}
     return sum(tool_name(call) not in offered for call in turn.reply.get("tool_calls", ()))
 
 
-def _answer(conversation: Conversation, question: Question, sampling: Sampling) -> Waiting[Answer]:
-    reply = yield from conversation.generate(question.limit, question.stop)
-    episode, turn, message = conversation.episode, conversation.spoken[-1], reply.message
+def _generate(
+    conversation: Conversation, request: ChatRequest, sampling: Sampling
+) -> EpisodeLoop[ChatResponse]:
+    reply = yield from conversation.generate(request.limit, request.stop)
+    episode, turn, message = conversation.episode, conversation.turns[-1], reply.message
     calls, faults = len(message.get("tool_calls", ())), len(reply.malformed)
-    # The same in every run, in case an agent shows them to the policy.
-    stem = "_".join(map(str, ("call", *sampling.key(episode), len(conversation.spoken))))
-    episode.interaction.counts.update(
-        calls=calls + faults, failed_calls=faults + _unknown_calls(turn)
-    )
+    # The ids are the same in every run, in case an agent shows them to the policy.
+    stem = "_".join(map(str, ("call", *sampling.key(episode), len(conversation.turns))))
+    failed = faults + _unknown_calls(turn)
+    episode.interaction.counts.update(calls=calls + faults, failed_calls=failed)
     if faults and not calls:  # so that the agent can see what went wrong
         message = message | {"content": turn.answer}
     ids = [f"{stem}_{number}" for number in range(calls)]
-    return Answer(message, ids, episode.truncated, len(turn.read), len(turn.ids))
+    return ChatResponse(message, ids, episode.truncated, len(turn.context_ids), len(turn.ids))

@@ -1,10 +1,10 @@
-"""Warnings of what an agent asks for and does not get. It may never look at its own errors."""
+"""Warn of what an agent asks for and does not get, since it may swallow its errors."""
 
 import logging
 from collections.abc import Collection
 
 from etude.engine.decode.draw import Sampling
-from etude.rollouts.agent.request import Question, Refusal
+from etude.rollouts.agent.request import ChatRequest, RequestError
 
 log = logging.getLogger(__name__)
 
@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 _USUAL = {"frequency_penalty": 0, "presence_penalty": 0, "parallel_tool_calls": True}
 
 
-class AgentNotes:
+class AgentWarnings:
     def __init__(self) -> None:
         self._said: set[str] = set()
 
@@ -21,28 +21,28 @@ class AgentNotes:
             self._said.add(topic)
             log.warning("%s", warning)
 
-    def refused(self, refusal: Refusal) -> None:
+    def refused(self, refusal: RequestError) -> None:
         topic = f"refusal {refusal.code} {(refusal.param or '').partition('.')[0]}"
         self.once(topic, f"A request of the agent's was refused. {refusal}")
 
-    def overridden(self, question: Question, sampling: Sampling) -> None:
+    def overridden(self, request: ChatRequest, sampling: Sampling) -> None:
         usual = _USUAL | {key: getattr(sampling, key) for key in ("temperature", "top_p", "top_k")}
-        for key, value in question.overridden.items():
+        for key, value in request.overridden.items():
             if value != usual.get(key):
                 self.once(
                     f"field {key}",
                     f"The agent's {key}={value!r:.40} has no effect. The run's settings decide "
                     "how the policy is prompted and sampled.",
                 )
-        if (question.limit or 0) > sampling.max_new_tokens:
+        if (request.limit or 0) > sampling.max_new_tokens:
             self.once(
                 "length",
-                f"The agent asks for up to {question.limit:,} tokens, and a turn ends at "
+                f"The agent asks for up to {request.limit:,} tokens, and a turn ends at "
                 f"{sampling.max_new_tokens:,} (sample.max_new_tokens).",
             )
 
     def models(self, names: Collection[str]) -> None:
-        """`names` are those that one episode has asked for."""
+        """Warn if one episode has asked for several models."""
         if len(names) > 1:
             self.once(
                 "models",

@@ -1,4 +1,4 @@
-"""What every rollout that runs a user's code shares: its limits, its threads and its crashes."""
+"""What the rollouts that run a user's code share: limits, threads, metrics and crashes."""
 
 import logging
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from etude.hiding import hide
 from etude.rewards.environment import UnfinishedScores
 from etude.rollouts.env.caller import ThreadPool
 from etude.rollouts.env.conversation import Conversation, Crash
-from etude.rollouts.rollout import Rollout, Script
+from etude.rollouts.rollout import EpisodeLoop, Rollout
 
 log = logging.getLogger(__name__)
 
@@ -24,36 +24,35 @@ _PATIENCE = 3  # batches in a row in which at least half of the episodes crash
 _THREADS = 128  # each of which reserves 8 MB for its stack
 
 
-class Interactive(Rollout):
+class MultiTurnRollout(Rollout):
+    """A subclass writes `converse`, and raises Crash for a failure that is not the policy's."""
+
     def __init__(self, settings: EnvSettings, template: Template) -> None:
         self.settings, self.template = settings, template
         self.lockstep, self.concurrency = settings.lockstep, settings.concurrency
         self.cleanup = ExitStack()
-        self._bad_batches, self._worked, self._warned = 0, False, False
+        self._bad_batches, self._ever_worked, self._warned = 0, False, False
         self._unfinished = UnfinishedScores()
 
     @cached_property
     def pool(self) -> ThreadPool:
         return self.cleanup.enter_context(closing(ThreadPool(max(_THREADS, self.concurrency or 0))))
 
-    def run(self, episode: Episode, sampling: Sampling) -> Script:
+    def run(self, episode: Episode, sampling: Sampling) -> EpisodeLoop[None]:
         try:
             yield from self.converse(Conversation(episode, self.template, self.settings), sampling)
         except (Crash, InputError) as crash:  # such as a template that would lose a result
-            episode.interaction.outcome = Score(
-                None, hide(f"{episode.task.origin}: {crash}"), crashed=True
-            )
+            why = hide(f"{episode.task.origin}: {crash}")
+            episode.interaction.outcome = Score(None, why, crashed=True)
 
-    def converse(self, conversation: Conversation, sampling: Sampling) -> Script:
+    def converse(self, conversation: Conversation, sampling: Sampling) -> EpisodeLoop[None]:
         raise NotImplementedError
 
     def metrics(self, episode: Episode) -> dict[str, float]:
+        counts = episode.interaction.counts
         return {
-            "env/turns": sum(turn.by_policy for turn in episode.turns),
-            **{
-                f"env/{n}": episode.interaction.counts[n]
-                for n in ("calls", "failed_calls", "timeouts")
-            },
+            "env/turns": len(episode.policy_turns),
+            **{f"env/{name}": counts[name] for name in ("calls", "failed_calls", "timeouts")},
             "env/crashes": episode.interaction.outcome.crashed,
         }
 
@@ -67,18 +66,17 @@ class Interactive(Rollout):
         return [replace(e.interaction, environment=None, listed=[]) for e in episodes]
 
     def review(self, episodes: Sequence[Episode], batch: Sequence[Interaction]) -> None:
-        outcomes = [report.outcome for report in batch]
-        self._unfinished.lower(episodes, outcomes)
-        causes = [outcome.feedback for outcome in outcomes if outcome.crashed]
-        self._worked |= len(causes) < len(outcomes)
-        if outcomes:
-            self._bad_batches = (self._bad_batches + 1) * (2 * len(causes) >= len(outcomes))
+        self._unfinished.lower(episodes, [report.outcome for report in batch])
+        causes = [report.outcome.feedback for report in batch if report.outcome.crashed]
+        self._ever_worked |= len(causes) < len(batch)
+        if batch:
+            self._bad_batches = self._bad_batches + 1 if 2 * len(causes) >= len(batch) else 0
         if not causes:
             return
-        if not self._worked or self._bad_batches >= _PATIENCE:
-            again = f", and so for {_PATIENCE} batches in a row" * self._worked
+        if not self._ever_worked or self._bad_batches >= _PATIENCE:
+            again = f", and so for {_PATIENCE} batches in a row" if self._ever_worked else ""
             raise ScoringError(
-                f"The environment crashed in {len(causes)} of {len(outcomes)} episodes{again}. "
+                f"The environment crashed in {len(causes)} of {len(batch)} episodes{again}. "
                 f"{causes[0]}"
             )
         if not self._warned:

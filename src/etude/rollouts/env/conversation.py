@@ -12,7 +12,7 @@ from etude.data.chat.targets import with_think_tags
 from etude.data.chat.template import Template
 from etude.data.chat.turns import Bridge
 from etude.episode import Episode, Message, Task
-from etude.rollouts.rollout import Generate, Waiting
+from etude.rollouts.rollout import EpisodeLoop, Generate
 
 
 class Crash(Exception):
@@ -20,49 +20,51 @@ class Crash(Exception):
 
 
 class NoPolicy(Crash):
-    """Thrown into a script at its first turn, where only the prompt was wanted."""
+    """Thrown into an episode's loop at its first turn, by a caller that wants only the prompt."""
 
 
 @dataclass(frozen=True)
-class Spoken:
-    """A turn of the policy's, with all that it takes to go on from there."""
+class PolicyTurn:
+    """One of the policy's turns, with all that is needed to continue from it."""
 
     task: Task  # of its branch, with this turn's opening
-    read: Sequence[int]
+    context_ids: Sequence[int]  # all that the policy had read
     ids: Sequence[int]
     reply: Message
     answer: str  # after the thinking, with any calls as they were written
 
 
 class Conversation:
+    """Methods that add a prompt or messages return False if a limit leaves no room for a turn."""
+
     def __init__(self, episode: Episode, template: Template, limits: EnvSettings) -> None:
         self.episode, self._template, self._limits = episode, template, limits
         self._task = episode.task  # with the opening of the next turn
-        self.spoken: list[Spoken] = []
+        self.turns: list[PolicyTurn] = []
 
-    def begin(self, task: Task, *, defuse: bool = False) -> bool:
-        """Start from a prompt that is not the row's own. After a turn, the episode forks.
+    def start_from(self, task: Task, *, defuse: bool = False) -> bool:
+        """Start from another prompt than the row's. If a turn has been taken, the episode forks.
 
-        With `defuse`, it may hold what tools said. False if a limit leaves no room for a turn.
+        `defuse` escapes control tokens, for a prompt that may hold tools' results.
         """
         template, context = self._template, self._template.context
         shown = multiturn.defused(template, task) if defuse else task
         encoded = template.encode(shown, with_reply=False, limit=context)
-        if context and len(encoded.prompt_ids) >= context and not self.spoken:
+        if context and len(encoded.prompt_ids) >= context and not self.turns:
             raise Crash(f"its prompt fills the model's context of {context:,} tokens")
         return self._fork(replace(task, prompt_ids=encoded.prompt_ids, opening=encoded.opening))
 
-    def resume(self, turn: int, messages: Sequence[Message], task: Task) -> bool:
-        """As `tell`, for an earlier turn, at which the episode forks. `task` is all in messages."""
-        past = self.spoken[turn]
+    def respond_to(self, turn: int, messages: Sequence[Message], task: Task) -> bool:
+        """Respond to an earlier turn, and fork there. `task` has the whole conversation so far."""
+        past = self.turns[turn]
         if not (bridge := self._bridge(turn, messages)):
             return False
-        ids = (*past.read, *past.ids, *bridge.ids)
+        ids = (*past.context_ids, *past.ids, *bridge.ids)
         return self._fork(replace(task, prompt_ids=ids, opening=bridge.opening))
 
     def _bridge(self, turn: int, messages: Sequence[Message]) -> Bridge | None:
-        """None for messages so long that encoding them might use up the memory."""
-        past, template = self.spoken[turn], self._template
+        """Encode the messages that follow a turn, unless they might use up the memory."""
+        past, template = self.turns[turn], self._template
         room = template.context or self._limits.max_tokens
         if template.far_over("".join(message["content"] for message in messages), room):
             self.episode.truncated = True
@@ -72,27 +74,29 @@ class Conversation:
         return bridge
 
     def _fork(self, task: Task) -> bool:
-        if not self._has_room(len(task.prompt_ids), told=0):
+        if not self._has_room(len(task.prompt_ids), added=0):
             return False
         self.episode.fork(task)
         self._task = task
         return True
 
-    def _has_room(self, read: int, *, told: int) -> bool:
+    def _has_room(self, length: int, *, added: int) -> bool:
         context = self._template.context
         if (
-            len(self.spoken) >= self._limits.max_turns
-            or len(self.episode.completion_ids) + told >= self._limits.max_tokens
-            or (context and read + told >= context)
+            len(self.turns) >= self._limits.max_turns
+            or len(self.episode.completion_ids) + added >= self._limits.max_tokens
+            or (context and length + added >= context)
         ):
             self.episode.truncated = True
             return False
         return True
 
-    def generate(self, limit: int | None = None, stop: Sequence[str] = ()) -> Waiting[ParsedReply]:
-        """A `stop` text ends the turn. It is left out of the message, but its ids stay."""
+    def generate(
+        self, limit: int | None = None, stop: Sequence[str] = ()
+    ) -> EpisodeLoop[ParsedReply]:
+        """Take a turn. A `stop` text ends it, and is cut from its message but not from its ids."""
         episode, task, start = self.episode, self._task, len(self.episode.completion_ids)
-        read = (*task.prompt_ids, *episode.branches[-1].of(episode.completion_ids))
+        context_ids = (*task.prompt_ids, *episode.branches[-1].of(episode.completion_ids))
         room = self._limits.max_tokens - start
         yield Generate(
             min(room, limit or room), partial(self._stops, stop, start) if stop else None
@@ -106,7 +110,9 @@ class Conversation:
             content = parsed.message["content"].removesuffix(excess.rstrip()).rstrip()
             parsed = replace(parsed, message=parsed.message | {"content": content})
             text = text.removesuffix(excess)
-        self.spoken.append(Spoken(task, read, ids, parsed.message, _answer(text).rstrip()))
+        self.turns.append(
+            PolicyTurn(task, context_ids, ids, parsed.message, _answer(text).rstrip())
+        )
         unread = text if parsed.malformed else ""
         episode.annotate(messages=[parsed.message], truncated=episode.truncated, malformed=unread)
         calls = parsed.malformed or "tool_calls" in parsed.message  # whose arguments are no answer
@@ -114,18 +120,20 @@ class Conversation:
         return parsed
 
     def _stops(self, stop: Sequence[str], start: int, episode: Episode) -> bool:
-        # The whole turn is decoded only once its end shows a stop, which takes at most a token a
-        # byte. One token more, as a decoder may drop the space before its first.
+        # For speed, look at the last tokens first. A stop text has at most one token per byte,
+        # and one more is read because a decoder may drop the space before its first token.
         ids, reach = episode.completion_ids, 1 + max(len(text.encode()) for text in stop)
         end = self._template.tokenizer.decode(ids[max(start, len(ids) - reach) :])
         return any(text in end for text in stop) and bool(
             _from_stop(self._template.decode(self._task, ids[start:]), stop)
         )
 
-    def tell(self, messages: Sequence[Message]) -> bool:
-        """Answer the last turn. False if a limit leaves the policy no room for another."""
-        last, bridge = self.spoken[-1], self._bridge(-1, messages)
-        if not (bridge and self._has_room(len(last.read) + len(last.ids), told=len(bridge.ids))):
+    def respond(self, messages: Sequence[Message]) -> bool:
+        """Append the messages that answer the last turn."""
+        last, bridge = self.turns[-1], self._bridge(-1, messages)
+        if not (
+            bridge and self._has_room(len(last.context_ids) + len(last.ids), added=len(bridge.ids))
+        ):
             return False
         self.episode.append_messages(bridge.ids, messages, bridge.opening)
         self._task = replace(self._task, opening=bridge.opening)
@@ -137,6 +145,6 @@ def _answer(text: str) -> str:
 
 
 def _from_stop(text: str, stop: Sequence[str]) -> str:
-    """A turn's end, from the first stop in its answer. Thinking is never stopped."""
+    """The text from the first stop on. A stop within the thinking does not count."""
     answer = _answer(text)
     return answer[min((answer.index(s) for s in stop if s in answer), default=len(answer)) :]

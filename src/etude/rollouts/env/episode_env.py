@@ -1,10 +1,10 @@
-"""One episode's environment and tools, from its making to its closing."""
+"""One episode's environment and tools, from `reset` to `close`."""
 
 import copy
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from dataclasses import dataclass
 from functools import partial
-from inspect import iscoroutinefunction
 from typing import Any
 
 from etude.config.tables import EnvSettings
@@ -13,211 +13,198 @@ from etude.engine.decode.session import wait_for_any
 from etude.episode import Episode, Message, Task
 from etude.errors import did_you_mean
 from etude.hiding import hide
-from etude.rollouts.env.caller import Caller, CallTimeout, quotable
+from etude.rollouts.env.caller import Caller
 from etude.rollouts.env.conversation import Crash
 from etude.rollouts.env.health import WORKED
 from etude.rollouts.env.results import Unreadable, as_text
-from etude.rollouts.env.rng import Dice, global_state
-from etude.rollouts.env.spec import Kind, closer, read_reward, read_step
-from etude.rollouts.rollout import Waiting
+from etude.rollouts.env.rng import EpisodeRng, global_state
+from etude.rollouts.env.spec import EnvSpec, close_method, read_reward, read_step
+from etude.rollouts.rollout import EpisodeLoop
 from etude.rollouts.tools.tool import Tool
-from etude.rollouts.user_code import keywords
 from etude.system.plugins import located
-from etude.system.signals import interruptible
-from etude.system.threads import Overdue, run_here
+from etude.system.signature import Keywords
+from etude.system.threads import TimedOut
 
 _NO_SIGNALS = "signal only works in main thread"
 
 
-class Instance:
-    def __init__(
-        self,
-        episode: Episode,
-        kind: Kind | None,
-        shared: Mapping[str, Tool],
-        caller: Caller,
-        settings: EnvSettings,
-        seed: int,
-        unguarded: set[Future[Any]],
-    ) -> None:
-        """`unguarded` has every episode's calls that run without generators of their own."""
-        self._unguarded = unguarded
-        self.episode, self._kind, self._caller, self._settings = episode, kind, caller, settings
-        self._shared, self._seed, self._dice = shared, seed, Dice(seed)
+@dataclass(eq=False)
+class EpisodeEnv:
+    episode: Episode
+    spec: EnvSpec | None  # None if the episode has only `env.tools`
+    shared_tools: Mapping[str, Tool]
+    caller: Caller
+    settings: EnvSettings
+    seed: int
+    in_flight: set[Future[Any]]  # all episodes' calls that could draw from the global generators
+
+    def __post_init__(self) -> None:
+        self._rng, self._interaction = EpisodeRng(self.seed), self.episode.interaction
         self._closing: Future[Any] | None = None
-        self._pending = 0  # calls that have not ended, though their time may have
+        self._running = 0  # calls that have not returned, including those that timed out
 
     def _call(
-        self, work: Callable[[], Any], *, rolls: bool = False, timed: bool = True
-    ) -> Waiting[Any]:
-        """With `rolls` no other episode moves, as the global generators are this one's."""
-        limit = self._settings.timeout if timed else None
-        self._pending += 1
-        if rolls:
-            for other in [*self._unguarded]:  # or it might draw from this episode's generators
+        self, function: Callable[[], Any], *, with_rng: bool = False, timed: bool = True
+    ) -> EpisodeLoop[Future[Any]]:
+        """Make a call, and return its finished future.
+
+        `with_rng` installs this episode's generators, so every other episode waits meanwhile.
+        """
+        limit = self.settings.timeout if timed else None
+        self._running += 1
+        if with_rng:
+            for other in [*self.in_flight]:
                 wait_for_any([other])
-            with self._dice.in_hand():
-                wait_for_any([future := self._caller.start(work, limit)])
+            with self._rng.installed():
+                wait_for_any([future := self.caller.start(function, limit)])
         else:
-            future = self._caller.start(work, limit)
+            future = self.caller.start(function, limit)
             if timed:  # the others run in a process of their own
-                self._unguarded.add(future)
-                future.add_done_callback(self._unguarded.discard)
+                self.in_flight.add(future)
+                future.add_done_callback(self.in_flight.discard)
             yield future
-        self._pending -= not isinstance(error := future.exception(), CallTimeout)
-        if not error:
-            return future.result()
-        self.episode.interaction.counts["timeouts"] += isinstance(error, CallTimeout)
-        raise _Failed(error)
+        timed_out = isinstance(future.exception(), TimedOut)
+        self._running -= not timed_out
+        self._interaction.counts["timeouts"] += timed_out
+        return future
 
-    def _vital(self, name: str, work: Callable[[], Any], *, rolls: bool) -> Waiting[Any]:
-        try:
-            return (yield from self._call(work, rolls=rolls))
-        except _Failed as failed:
-            late = isinstance(failed.error, CallTimeout)
-            raise Crash(
-                f"{name} failed: {failed.error if late else located(failed.error)}"
-            ) from None
+    def _call_or_crash(
+        self, name: str, function: Callable[[], Any], *, with_rng: bool
+    ) -> EpisodeLoop[Any]:
+        future = yield from self._call(function, with_rng=with_rng)
+        if error := future.exception():
+            why = error if isinstance(error, TimedOut) else located(error)
+            raise Crash(f"{name}() failed: {why}")
+        return future.result()
 
-    def reset(self) -> Waiting[Task]:
-        """The episode's task, as its environment poses it."""
-        kind, episode, task = self._kind, self.episode, self.episode.task
-        if not kind:
+    def _call_seeded(self, name: str, function: Callable[[], Any]) -> EpisodeLoop[Any]:
+        """Call with this episode's generators, unless the environment seems to need none.
+
+        A method's first call shows whether it does. If not, later calls run side by side until one
+        is seen to draw. `reset` is then repeated, whereas a step cannot be taken back.
+        """
+        spec = self.spec
+        assert spec
+        if name in spec.probed and not spec.uses_rng:
+            before = global_state()
+            result = yield from self._call_or_crash(name, function, with_rng=False)
+            spec.uses_rng |= global_state() != before
+            if not (spec.uses_rng and name == "reset"):
+                return result
+        spec.probed.add(name)
+        result = yield from self._call_or_crash(name, function, with_rng=True)
+        spec.uses_rng |= self._rng.used
+        return result
+
+    @property
+    def _methods_need_rng(self) -> bool:
+        """A factory's other methods get it only in lockstep, as they then wait for each other."""
+        return bool(self.settings.lockstep and self.spec and self.spec.uses_rng)
+
+    def reset(self) -> EpisodeLoop[Task]:
+        """Start the environment. Returns the episode's task, with the first observation."""
+        spec, interaction, task = self.spec, self._interaction, self.episode.task
+        if not spec:
             return task
 
         def make() -> None:
-            episode.interaction.environment = kind.make()
+            interaction.environment = spec.make()
 
-        def start() -> Any:
-            if episode.interaction.environment is None:
+        def make_and_reset() -> Any:
+            if interaction.environment is None:
                 make()
-            return kind.reset(episode.interaction.environment, task, self._seed)
+            return spec.reset(interaction.environment, task, self.seed)
 
-        if kind.idle:
-            episode.interaction.environment, self._caller = kind.idle.pop()
-        elif kind.reused:  # apart, so that `reset` draws the same in a new one as in an old
-            yield from self._vital("reset()", make, rolls=kind.rolls is not False)
-            kind.rolls, self._dice = self._dice.used or kind.rolls, Dice(self._seed)
-        rolls = kind.rolls is not False  # another episode may have drawn while this one was made
-        before = None if rolls else global_state()
-        found = yield from self._vital("reset()", start, rolls=rolls)
-        if before and (kind.rolls or global_state() != before):  # it draws only for some rows
-            kind.rolls = True
-            found = yield from self._vital("reset()", start, rolls=True)
-        kind.rolls = kind.rolls or self._dice.used
-        task = task if found is None else kind.opened(task, found)
+        if spec.idle:
+            interaction.environment, self.caller = spec.idle.pop()
+        elif spec.reused:  # made apart, so that `reset` draws the same in a new one as in an old
+            yield from self._call_seeded("__init__", make)
+            self._rng = EpisodeRng(self.seed)
+        observation = yield from self._call_seeded("reset", make_and_reset)
+        task = task if observation is None else spec.with_observation(task, observation)
         if task.prompt == "":
             raise Crash("the row has no 'prompt', and reset() returned none")
         return task
 
-    def step(self, text: str) -> Waiting[tuple[Message, float, bool]]:
-        """What the game says, its reward, and whether it is over."""
-        kind, work = self._kind, partial(self.episode.interaction.environment.step, text)
-        assert kind
-        rolls, kind.stepped = kind.rolls or not kind.stepped, True
-        before = None if rolls else global_state()
-        result = yield from self._vital("step()", work, rolls=rolls)
-        kind.rolls = kind.rolls or self._dice.used or bool(before and before != global_state())
-        observation, reward, over = read_step(result)
-        return {"role": "user", "content": self._shown(observation)}, reward, over
+    def step(self, text: str) -> EpisodeLoop[tuple[Message, float, bool]]:
+        """Make a move. Returns the observation, the reward, and whether the game is over."""
+        step = partial(self._interaction.environment.step, text)
+        observation, reward, over = read_step((yield from self._call_seeded("step", step)))
+        return {"role": "user", "content": self._for_policy(observation)}, reward, over
 
-    def final_reward(self, answer: str) -> Waiting[float | None]:
-        work = self.episode.interaction.environment.get_reward
-        if "answer" in keywords(work)[0]:
-            work = partial(work, answer=answer)
-        found = yield from self._vital("get_reward()", work, rolls=self._methods_roll)
-        return read_reward("get_reward()", found)
+    def get_reward(self, answer: str) -> EpisodeLoop[float | None]:
+        method = self._interaction.environment.get_reward
+        if "answer" in Keywords(method).named:
+            method = partial(method, answer=answer)
+        value = yield from self._call_or_crash(
+            "get_reward", method, with_rng=self._methods_need_rng
+        )
+        return read_reward("get_reward()", value)
 
-    @property
-    def _methods_roll(self) -> bool:
-        """Only in lockstep, as slow methods would then wait for each other."""
-        return bool(self._settings.lockstep and self._kind and self._kind.rolls)
-
-    def answer(self, call: Message) -> Waiting[Message]:
+    def call_tool(self, call: Message) -> EpisodeLoop[Message]:
+        """Run one of the policy's calls. Returns the message with its result or its error."""
         name, arguments = call["function"]["name"], copy.deepcopy(call["function"]["arguments"])
         offered = [tool_name(schema) for schema in self.episode.task.tools or ()]
         if name not in offered:
-            return self.refuse(f"There is no tool '{name}'. {did_you_mean(name, offered)}", name)
-        shared = self._shared.get(name)
-        function = (
-            shared.function if shared else getattr(self.episode.interaction.environment, name)
+            return self.fail_call(f"There is no tool '{name}'. {did_you_mean(name, offered)}", name)
+        shared = self.shared_tools.get(name)
+        function = shared.function if shared else getattr(self._interaction.environment, name)
+        future = yield from self._call(
+            partial(function, **arguments),
+            with_rng=not shared and self._methods_need_rng,
+            timed=not (shared and shared.limits_itself),
         )
+        if error := future.exception():
+            return self._tool_error(name, error)
         try:
-            result = yield from self._use(partial(function, **arguments), shared)
-            text = as_text(result)
-        except Unreadable as error:
-            return self._failed(name, error)
-        except _Failed as failed:
-            if isinstance(failed.error, Crash):  # such as the death of a tool's server
-                raise failed.error from None
-            return self._failed(name, failed.error)
-        self.episode.interaction.counts.update(["calls", f"{WORKED}{name}"])
-        message = {"role": "tool", "name": name, "content": self._shown(text)}
+            text = as_text(result := future.result())
+        except Unreadable as unreadable:
+            return self._tool_error(name, unreadable)
+        self._interaction.counts.update(["calls", f"{WORKED}{name}"])
+        message = {"role": "tool", "name": name, "content": self._for_policy(text)}
         if isinstance(result, list):
-            self.episode.interaction.listed.append((message, [*result]))
+            self._interaction.listed.append((message, [*result]))
         return message
 
-    def _failed(self, name: str, error: BaseException) -> Message:
+    def _tool_error(self, name: str, error: BaseException) -> Message:
+        """Tell the policy of the error, or raise Crash if it cannot be the policy's fault."""
+        if isinstance(error, Crash):  # such as the death of a tool's server
+            raise error from None
         why = str(error) if isinstance(error, Unreadable) else located(error)
-        self.episode.interaction.errors.append(f"{name}: {why}")
-        return self.refuse(str(error) or type(error).__name__, name)
+        if type(error) is ValueError and _NO_SIGNALS in str(error):
+            raise Crash(f"a tool failed: {why}. Remove the signal, and set env.timeout")
+        self._interaction.errors.append(f"{name}: {why}")
+        return self.fail_call(str(error) or type(error).__name__, name)
 
-    def _use(self, work: Callable[[], Any], shared: Tool | None) -> Waiting[Any]:
-        """TRL calls tools on the main thread, so some set alarms, which work nowhere else."""
-        if not (shared and shared.sets_signals.is_set()):
-            rolls, timed = not shared and self._methods_roll, not (shared and shared.keeps_time)
-            try:
-                return (yield from self._call(work, rolls=rolls, timed=timed))
-            except _Failed as failed:
-                if not (type(failed.error) is ValueError and _NO_SIGNALS in str(failed.error)):
-                    raise
-                # An environment has state, so its call cannot be made a second time.
-                if not (shared and interruptible()) or iscoroutinefunction(shared.function):
-                    why = f"{located(failed.error)}. Remove the signal, and set env.timeout"
-                    raise Crash(f"a tool failed: {why}") from None
-                shared.sets_signals.set()
-        try:
-            return run_here(work, limit := self._settings.timeout)
-        except Overdue:
-            self.episode.interaction.counts["timeouts"] += 1
-            raise _Failed(CallTimeout.after(limit)) from None
-        except (Exception, SystemExit) as error:
-            raise _Failed(quotable(error)) from None
+    def fail_call(self, why: str, name: str = "tool") -> Message:
+        """Count a failed call, and return its message in the form that TRL writes."""
+        self._interaction.counts.update(calls=1, failed_calls=1)
+        content = self._for_policy(str({"error": hide(why)}))
+        return {"role": "tool", "name": name, "content": content}
 
-    def refuse(self, why: str, name: str = "tool") -> Message:
-        self.episode.interaction.counts.update(calls=1, failed_calls=1)
-        told = str({"error": hide(why)})  # as TRL writes it
-        return {"role": "tool", "name": name, "content": self._shown(told)}
-
-    def _shown(self, text: str) -> str:
+    def _for_policy(self, text: str) -> str:
+        """Remove secrets, and cut the middle out of a text over `env.max_result`."""
         text = str(hide(text, data=True)).encode(errors="replace").decode()
-        limit = self._settings.max_result
+        limit = self.settings.max_result
         if (extra := len(text) - limit) <= 0:
             return text
         start = (limit + 1) // 2
         return f"{text[:start]}\n[{extra:,} characters left out]\n{text[start + extra :]}"
 
     def close(self) -> Future[Any] | None:
-        """Starts closing the environment, the first time that it is called."""
-        if not self._closing and (close := closer(self.episode.interaction.environment)):
-            self._closing = self._caller.start(close, self._settings.timeout)
+        """Start closing the environment, unless that has begun or it has no `close`."""
+        if not self._closing and (close := close_method(self._interaction.environment)):
+            self._closing = self.caller.start(close, self.settings.timeout)
         if not self._reusable():
-            self._caller.close()
+            self.caller.close()
         return self._closing
 
     def _reusable(self) -> bool:
-        sound = not (self._pending or self.episode.interaction.outcome.crashed)
-        return bool(self._kind and self._kind.reused and sound)
+        healthy = not (self._running or self._interaction.outcome.crashed)
+        return bool(self.spec and self.spec.reused and healthy)
 
     def release(self) -> None:
-        """After `close`, once nothing will look at the environment."""
-        if self._kind and self._reusable():
-            self._kind.idle.append((self.episode.interaction.environment, self._caller))
-        self.episode.interaction.environment, self.episode.interaction.listed = None, []
-
-
-class _Failed(Exception):
-    """Carries what a user's code raised, which may be SystemExit."""
-
-    def __init__(self, error: BaseException) -> None:
-        self.error = error
+        """Let go of the environment after `close`, once no reward will look at it."""
+        if self.spec and self._reusable():
+            self.spec.idle.append((self._interaction.environment, self.caller))
+        self._interaction.environment, self._interaction.listed = None, []

@@ -4,25 +4,19 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from etude.episode import Episode
+from etude.episode import Episode, Interaction
 from etude.rollouts.env.results import Unreadable
 
 log = logging.getLogger(__name__)
 
-WORKED = "worked/"  # before a tool's name, in an episode's counts
-_ENOUGH = 8  # errors since a call worked, to blame the tool and not the policy
+WORKED = "worked/"  # with a tool's name, the key under which its successful calls are counted
+_ENOUGH = 8  # errors in a row, after which the tool is blamed and not the policy
 
 
 def broken_tool(episode: Episode) -> str | None:
     """The first error of a tool whose every call in the episode failed."""
-    return next(
-        (
-            e
-            for e in episode.interaction.errors
-            if not episode.interaction.counts[WORKED + _tool(e)]
-        ),
-        None,
-    )
+    counts, errors = episode.interaction.counts, episode.interaction.errors
+    return next((error for error in errors if not counts[WORKED + _tool(error)]), None)
 
 
 def _tool(error: str) -> str:
@@ -33,18 +27,17 @@ class ToolHealth:
     def __init__(self) -> None:
         self._errors: dict[str, Counter[str]] = defaultdict(Counter)  # since each tool last worked
         self._warned: set[str] = set()
-        self._timely = True
+        self._warned_timeouts = False
 
-    def review(self, found: Sequence[tuple[Counter[str], Sequence[str]]]) -> None:
-        """Takes the counts and the errors of every rank's episodes."""
-        counts = sum((own for own, _ in found), Counter[str]())
-        if self._timely and counts["timeouts"] > counts["calls"] / 10 > 0:
-            self._timely = False
+    def review(self, batch: Sequence[Interaction]) -> None:
+        counts = sum((report.counts for report in batch), Counter[str]())
+        if not self._warned_timeouts and counts["timeouts"] > counts["calls"] / 10 > 0:
+            self._warned_timeouts = True
             log.warning(
                 "%d of %d calls took longer than env.timeout. Raise it or, if they wait for each "
                 "other, set env.concurrency.", counts["timeouts"], counts["calls"],
             )  # fmt: skip
-        for error in (error for _, own in found for error in own):
+        for error in (error for report in batch for error in report.errors):
             self._errors[_tool(error)][error] += 1
             if error.startswith(f"{_tool(error)}: {Unreadable.START}"):  # never the policy's fault
                 self._warn(_tool(error), f"A call failed for what the tool returned. {error}.")

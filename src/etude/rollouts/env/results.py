@@ -15,7 +15,7 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]{6,}>")  # in the text of an object tha
 
 
 class Unreadable(Exception):
-    """No text says what the value holds."""
+    """The value cannot be shown to the policy as text."""
 
     START = "its result must be text, or data that JSON can hold, but is"
 
@@ -33,7 +33,7 @@ def as_text(result: Any) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """In JSON's types. Any other object becomes its own text, as a date does."""
+    """Convert to JSON's types. Any other object, such as a date, becomes its `str`."""
     match value:
         case np.bool_() | np.integer():
             return value.item()
@@ -66,7 +66,7 @@ def _decoded(data: bytes | bytearray) -> str:
 
 
 def _is_picture(value: Any, text: str) -> bool:
-    """An image, a plot, or an array of pixels, whose text leaves nearly all of them out."""
+    """Whether it is an image, a plot, or an array of pixels that `str` would abridge."""
     has = partial(hasattr, type(value))  # an instance may answer to any name, as a parsed page does
     drawn = text.startswith("<") and (has("_repr_png_") or has("_repr_jpeg_"))  # unlike a formula
     return drawn or has("savefig") or (has("ndim") and value.ndim >= 3 and "..." in text)

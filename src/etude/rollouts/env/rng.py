@@ -1,10 +1,9 @@
-"""An episode's own state of the global random generators, which many games seed and draw from."""
+"""An episode's state of the global random generators, which many games seed and draw from."""
 
 import pickle
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 
@@ -13,39 +12,35 @@ from etude.episode import Task
 
 
 def seed_of(task: Task, sampling: Sampling) -> int:
-    """A group's: the row's own, or one for its place. Every run validates on the same seeds."""
-    if str(own := task.columns.get("seed")).isdecimal():
-        return int(str(own))
+    """A group's seed is its row's, or follows from its position. All runs validate on the same."""
+    if (given := str(task.columns.get("seed"))).isdecimal():
+        return int(given)
     key = sampling.stream, task.position
     seeds = np.random.SeedSequence(0 if sampling.stream else sampling.seed, spawn_key=key)
     return int(seeds.generate_state(1)[0] >> 1)
 
 
-def _state() -> tuple[Any, Any]:
-    return random.getstate(), np.random.get_state()
-
-
 def global_state() -> bytes:
-    return pickle.dumps(_state())
+    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
-def _restore(state: tuple[Any, Any]) -> None:
-    random.setstate(state[0])
-    np.random.set_state(state[1])
+def _set_global_state(state: bytes) -> None:
+    for_random, for_numpy = pickle.loads(state)
+    random.setstate(for_random)
+    np.random.set_state(for_numpy)
 
 
-class Dice:
+class EpisodeRng:
     def __init__(self, seed: int) -> None:
-        self._seed = seed
-        self._own: tuple[Any, Any] | None = None
-        self.used = False
+        self._seed, self._state = seed, b""
+        self.used = False  # whether anything has seeded it or drawn from it
 
     @contextmanager
-    def in_hand(self) -> Iterator[None]:
-        """No other episode's may be in hand meanwhile."""
-        outer = _state()
-        if self._own:
-            _restore(self._own)
+    def installed(self) -> Iterator[None]:
+        """Swap this episode's state into the global generators. Not reentrant."""
+        outer = global_state()
+        if self._state:
+            _set_global_state(self._state)
         else:
             # Not the seed itself, or a game that seeds them with it would seem to leave them alone.
             random.seed(f"episode {self._seed}")
@@ -54,6 +49,6 @@ class Dice:
         try:
             yield
         finally:
-            self._own = _state()
-            self.used |= pickle.dumps(self._own) != before
-            _restore(outer)
+            self._state = global_state()
+            self.used |= self._state != before
+            _set_global_state(outer)

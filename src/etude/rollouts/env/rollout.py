@@ -1,4 +1,4 @@
-"""The policy calls tools until it answers; in a game, its answer is a move, and it goes on."""
+"""The policy calls tools until it answers. In a game, each answer is a move, and it goes on."""
 
 import logging
 from collections.abc import Collection, Sequence
@@ -15,14 +15,14 @@ from etude.engine.decode.draw import Sampling
 from etude.episode import Episode, Interaction, Score, Task
 from etude.errors import InputError, StoppedError, did_you_mean
 from etude.rewards.environment import Unfinished
-from etude.rollouts.env.base import Interactive
+from etude.rollouts.env.base import MultiTurnRollout
 from etude.rollouts.env.caller import Caller
 from etude.rollouts.env.conversation import Conversation
-from etude.rollouts.env.episode_env import Instance
+from etude.rollouts.env.episode_env import EpisodeEnv
 from etude.rollouts.env.health import ToolHealth
-from etude.rollouts.env.rng import Dice, seed_of
-from etude.rollouts.env.spec import Kind, closer, kinds_of
-from etude.rollouts.rollout import Script, Waiting
+from etude.rollouts.env.rng import EpisodeRng, seed_of
+from etude.rollouts.env.spec import EnvSpec, close_method, specs_of
+from etude.rollouts.rollout import EpisodeLoop
 from etude.rollouts.tools.tool import by_name
 from etude.rollouts.tools.toolbox import load_tools
 from etude.system.plugins import located
@@ -31,62 +31,61 @@ from etude.system.signals import abandonable
 log = logging.getLogger(__name__)
 
 
-class EnvRollout(Interactive):
+class EnvRollout(MultiTurnRollout):
     def __init__(self, settings: EnvSettings, template: Template) -> None:
         super().__init__(settings, template)
-        self._open: list[Instance] = []
-        self._calls: set[Future[Any]] = set()
+        self._open: dict[Episode, EpisodeEnv] = {}
+        self._in_flight: set[Future[Any]] = set()
         self._close_failed = False
         self._health = ToolHealth()
-        with self.cleanup:  # unless all goes well
-            self._kinds = kinds_of(settings)
-            self._shared = by_name(load_tools(settings, self.cleanup))
-            for kind in self._kinds.values():
-                self._study(kind)
-            if self._shared or any(kind.tools for kind in self._kinds.values()):
+        with self.cleanup:  # which closes what has been started, if anything here fails
+            self._specs = specs_of(settings)
+            self._tools = by_name(load_tools(settings, self.cleanup))
+            for spec in self._specs.values():
+                self._inspect(spec)
+            if self._tools or any(spec.tools for spec in self._specs.values()):
                 multiturn.check_tools(template)
             if settings.gym is not None:
                 multiturn.check_turns(template)
-            kept = self.cleanup.pop_all()
-        self.cleanup = kept
-        self.makes_prompts = self.has_environments = bool(self._kinds)
-        self.scores = any(kind.scores for kind in self._kinds.values())
+            self.cleanup = self.cleanup.pop_all()
+        self.makes_prompts = self.has_environments = bool(self._specs)
+        self.scores = any(spec.scores for spec in self._specs.values())
 
-    def _study(self, kind: Kind) -> None:
-        """Make an instance, to see its methods."""
-        with ExitStack() as ending, Dice(0).in_hand():
+    def _inspect(self, spec: EnvSpec) -> None:
+        """Make one instance of an environment, so that its spec can read its methods."""
+        with ExitStack() as ending, EpisodeRng(0).installed():
             caller = ending.enter_context(closing(Caller(self.pool)))
-            if error := (made := caller.start(kind.make, self.settings.timeout)).exception():
+            if error := (made := caller.start(spec.make, self.settings.timeout)).exception():
                 raise InputError(
-                    f"{kind.key} failed when called with no arguments. {located(error)}"
+                    f"{spec.key} failed when called with no arguments. {located(error)}"
                 )
             try:
-                kind.study(made.result())
-            finally:  # its error is dropped, as `close` may count on what `reset` makes
-                if close := closer(made.result()):
+                spec.read_methods(made.result())
+            finally:  # an error of `close` is dropped, as it may count on what `reset` makes
+                if close := close_method(made.result()):
                     caller.start(close, self.settings.timeout).exception()
-            if kind.reused:
-                kind.idle.append((made.result(), caller))
+            if spec.reused:
+                spec.idle.append((made.result(), caller))
                 ending.pop_all()
-                self.cleanup.callback(kind.retire)
-        by_name([*self._shared.values(), *kind.tools])
+                self.cleanup.callback(spec.drop_idle)
+        by_name([*self._tools.values(), *spec.tools])  # which refuses two tools of one name
 
-    def _kind_of(self, task: Task) -> Kind | None:
-        if not self._kinds or None in self._kinds:
-            return self._kinds.get(None)
-        if (name := str(task.columns.get("environment"))) not in self._kinds:
-            own = f"is '{name}'" if "environment" in task.columns else "is missing"
+    def _spec_of(self, task: Task) -> EnvSpec | None:
+        if not self._specs or None in self._specs:
+            return self._specs.get(None)
+        if (name := str(task.columns.get("environment"))) not in self._specs:
+            found = f"is '{name}'" if "environment" in task.columns else "is missing"
             raise InputError(
-                f"{task.origin}: the row's 'environment' {own}, and must be a name in env.factory. "
-                + did_you_mean(name, map(str, self._kinds))
+                f"{task.origin}: the row's 'environment' {found}, and must be a name in "
+                f"env.factory. {did_you_mean(name, map(str, self._specs))}"
             )
-        return self._kinds[name]
+        return self._specs[name]
 
     def with_tools(self, task: Task, *, played: bool = True) -> Task:
         """A row that lists tools is shown just those."""
-        if (kind := self._kind_of(task)) and played:
-            kind.check(task)
-        tools = by_name([*self._shared.values(), *(kind.tools if kind else ())])
+        if (spec := self._spec_of(task)) and played:
+            spec.check(task)
+        tools = by_name([*self._tools.values(), *(spec.tools if spec else ())])
         for name in map(tool_name, task.tools or ()):
             if name not in tools:
                 raise InputError(
@@ -96,69 +95,66 @@ class EnvRollout(Interactive):
         return replace(task, tools=task.tools or [tool.schema for tool in tools.values()] or None)
 
     def columns_read(self) -> Collection[str]:
-        read = {name for kind in self._kinds.values() for name in kind.columns_read()}
+        read = {name for spec in self._specs.values() for name in spec.columns_read()}
         return read | {"environment", "episode"} if read else read
 
-    def converse(self, conversation: Conversation, sampling: Sampling) -> Script:
+    def run(self, episode: Episode, sampling: Sampling) -> EpisodeLoop[None]:
+        yield from super().run(episode, sampling)
+        # `env.concurrency` limits the open environments, so this one closes before another starts.
+        if self.concurrency and (closed := self._open[episode].close()):
+            yield closed
+
+    def converse(self, conversation: Conversation, sampling: Sampling) -> EpisodeLoop[None]:
         episode, task = conversation.episode, conversation.episode.task
-        kind, caller, seed = self._kind_of(task), Caller(self.pool), seed_of(task, sampling)
-        instance = Instance(episode, kind, self._shared, caller, self.settings, seed, self._calls)
-        self._open.append(instance)
-        if (posed := (yield from instance.reset())) is not task:
-            conversation.begin(posed)
-        finished = yield from self._turns(conversation, instance, game=bool(kind and kind.steps))
-        turns = [turn for turn in episode.turns if turn.by_policy]
-        if kind and kind.steps:
+        spec, caller, seed = self._spec_of(task), Caller(self.pool), seed_of(task, sampling)
+        env = EpisodeEnv(episode, spec, self._tools, caller, self.settings, seed, self._in_flight)
+        self._open[episode] = env
+        if (first := (yield from env.reset())) is not task:
+            conversation.start_from(first)
+        finished = yield from self._take_turns(conversation, env)
+        turns = episode.policy_turns
+        if spec and spec.is_game:
             value: float | None = sum(turn.reward for turn in turns)
             feedback = "\n".join(message["content"] for message in turns[-1].response)
-        elif kind and kind.scores:
+        elif spec and spec.scores:
             # A last turn that calls a tool was stopped by a limit, short of its answer.
             answer = "" if turns[-1].response else turns[-1].messages[0]["content"]
-            value, feedback = (yield from instance.final_reward(answer)), ""
+            value, feedback = (yield from env.get_reward(answer)), ""
         else:
             return
-        # Points that it has earned are a verdict, as in a game that goes on while it is won.
-        episode.interaction.outcome = (Score if finished or (value or 0) > 0 else Unfinished)(
-            value, feedback
-        )
+        # A positive score stands even at a limit, as some games go on while they are being won.
+        kind = Score if finished or (value or 0) > 0 else Unfinished
+        episode.interaction.outcome = kind(value, feedback)
 
-    def run(self, episode: Episode, sampling: Sampling) -> Script:
-        yield from super().run(episode, sampling)
-        if self.concurrency:  # which is a limit on those that are open
-            instance = next(each for each in self._open if each.episode is episode)
-            yield from filter(None, [instance.close()])
-
-    def _turns(
-        self, conversation: Conversation, instance: Instance, *, game: bool
-    ) -> Waiting[bool]:
-        """Returns whether the episode ended before a limit did."""
+    def _take_turns(self, conversation: Conversation, env: EpisodeEnv) -> EpisodeLoop[bool]:
+        """Alternate the policy and the environment. Returns False if a limit ends the episode."""
         while True:
             reply = yield from conversation.generate()
             response = []
             for call in reply.message.get("tool_calls", ()):
-                response.append((yield from instance.answer(call)))
+                response.append((yield from env.call_tool(call)))
             # In the order written, as many templates pair a result with its call by nothing else.
             for place, fault in [*zip(reply.places, reply.malformed, strict=True)][::-1]:
-                response.insert(place, instance.refuse(fault))
+                response.insert(place, env.fail_call(fault))
             if not response:
-                if not game:
+                if not (env.spec and env.spec.is_game):
                     return True
-                observation, reward, over = yield from instance.step(reply.message["content"])
+                observation, reward, over = yield from env.step(reply.message["content"])
                 conversation.episode.annotate(reward=reward, response=(response := [observation]))
                 if over:
                     return True
-            if not conversation.tell(response):
+            if not conversation.respond(response):
                 return False
 
     def review(self, episodes: Sequence[Episode], batch: Sequence[Interaction]) -> None:
-        self._health.review([(report.counts, report.errors) for report in batch])
+        self._health.review(batch)
         super().review(episodes, batch)
 
     def release(self) -> None:
-        instances, self._open = self._open, []
-        futures = [future for instance in instances if (future := instance.close())]
-        for instance in instances:
-            instance.release()
+        envs, self._open = self._open.values(), {}
+        futures = [future for env in envs if (future := env.close())]
+        for env in envs:
+            env.release()
         with suppress(StoppedError), abandonable():
             wait(futures)
         for future in futures:

@@ -10,100 +10,103 @@ from etude.config.tables import EnvSettings
 from etude.data.read.cells import ANY_COLUMN
 from etude.episode import Task
 from etude.errors import InputError, did_you_mean
-from etude.rewards.logbook import finite
+from etude.rewards.logs import finite
 from etude.rewards.reward import quoted
 from etude.rollouts.env.caller import Caller
 from etude.rollouts.env.conversation import Crash
 from etude.rollouts.env.results import Unreadable, as_text
 from etude.rollouts.tools.tool import Tool
-from etude.rollouts.user_code import keywords, taken, user_object
+from etude.rollouts.user_code import user_object
+from etude.system.signature import Keywords
 
 
-class Kind:
-    """How one class of environment is made and started. An instance serves one episode at once."""
+class EnvSpec:
+    """Says how one class of environment is made and started, and what its methods offer."""
 
     needs: tuple[str, ...] = ("reset",)
-    steps = False
+    is_game = False
 
     def __init__(self, key: str, given: Any, *, routed: bool = False) -> None:
+        """`key` is its setting. It is `routed` if rows choose it by their `environment` column."""
         self.key, self.make, self._routed = key, user_object(key, given), routed
         self.tools: list[Tool] = []
         self.scores = True
-        self.rolls: bool | None = None  # whether it uses the global generators, once that is seen
-        self.stepped = False  # whether a call of `step` has been watched for that
-        self.reused = False
+        self.uses_rng = False  # whether it has been seen to use the global random generators
+        self.probed: set[str] = set()  # the methods that have had a call to find that out
+        self.reused = False  # whether an instance serves one episode after another
         self.idle: list[tuple[Any, Caller]] = []  # each with the thread that it was made on
 
-    def study(self, specimen: Any) -> None:
+    def read_methods(self, instance: Any) -> None:
         for name in self.needs:
-            if not callable(getattr(specimen, name, None)):
-                raise InputError(f"{self.key}: {type(specimen).__name__} needs a method {name}().")
-        self._named, self._takes_any = keywords(specimen.reset)
+            if not callable(getattr(instance, name, None)):
+                raise InputError(f"{self.key}: {type(instance).__name__} needs a method {name}().")
+        self._reset = Keywords(instance.reset)
 
-    def retire(self) -> None:
+    def drop_idle(self) -> None:
         while self.idle:
             self.idle.pop()[1].close()
 
     def columns_read(self) -> Collection[str]:
-        return {*self._named, "seed", *[ANY_COLUMN] * self._takes_any}
+        return {*self._reset.named, "seed", *[ANY_COLUMN] * self._reset.takes_any}
 
     def check(self, task: Task) -> None:
-        for name, required in self._named.items():
-            if required and name not in {*task.columns, "seed", "prompt"}:
+        for name in self._reset.required:
+            if name not in {*task.columns, "seed", "prompt"}:
                 raise InputError(
                     f"{task.origin}: reset() of {self.key} needs '{name}', which the row lacks. "
                     f"{did_you_mean(name, task.columns)}"
                 )
 
     def reset(self, environment: Any, task: Task, seed: int) -> Any:
-        row = copy.deepcopy({"prompt": task.prompt, **task.columns})
-        # A row's own `seed` that is no whole number means something else, and stays as it is.
-        other = row.get("seed") not in (None, "") and not str(row["seed"]).isdecimal()
-        seeded = {"seed": seed} if (self.steps or "seed" in self._named) and not other else {}
-        # It may pass its keywords on to something that takes none of etude's own.
-        own = {"prompt", "episode"} if row["prompt"] == "" else set()
-        own |= {"environment"} if self._routed else set()
-        row = {k: v for k, v in row.items() if k not in own or k in self._named}
-        return environment.reset(**taken(environment.reset, row | seeded))
+        """Call its `reset` with the row's columns and the seed."""
+        row, named = copy.deepcopy({"prompt": task.prompt, **task.columns}), self._reset.named
+        # A row's `seed` that is no whole number means something else, and stays as it is.
+        other_seed = row.get("seed") not in (None, "") and not str(row["seed"]).isdecimal()
+        if (self.is_game or "seed" in named) and not other_seed:
+            row["seed"] = seed
+        # etude's columns go only to a `reset` that names them, as it may pass `**kwargs` on.
+        added = {"prompt", "episode"} if row["prompt"] == "" else set()
+        added |= {"environment"} if self._routed else set()
+        row = {key: value for key, value in row.items() if key not in added - named}
+        return environment.reset(**Keywords(environment.reset).select(row))
 
-    def opened(self, task: Task, observation: Any) -> Task:
-        """The task, given what `reset` returned, which was not None."""
+    def with_observation(self, task: Task, observation: Any) -> Task:
+        """Put what `reset` returned into the task's prompt."""
         raise NotImplementedError
 
 
-class Factory(Kind):
-    def study(self, specimen: Any) -> None:
-        super().study(specimen)
-        self.scores = hasattr(specimen, "get_reward")
+class FactorySpec(EnvSpec):
+    def read_methods(self, instance: Any) -> None:
+        super().read_methods(instance)
+        self.scores = hasattr(instance, "get_reward")
         # As in TRL. With no `close`, a new one for each episode would pile up their connections.
-        self.reused = not closer(specimen)
-        own = {"reset", "get_reward", *["close"] * bool(closer(specimen))}
+        self.reused = not close_method(instance)
+        not_tools = {"reset", "get_reward", *["close"] * bool(close_method(instance))}
         # Looked up on the class, as a property of the instance may fail before `reset`.
         self.tools = [
-            Tool.of(self.key, getattr(specimen, name))
-            for name, _ in inspect.getmembers(type(specimen), inspect.isfunction)
-            if name not in own and not name.startswith("_")
+            Tool.of(self.key, getattr(instance, name))
+            for name, _ in inspect.getmembers(type(instance), inspect.isfunction)
+            if name not in not_tools and not name.startswith("_")
         ]
 
-    def opened(self, task: Task, observation: Any) -> Task:
+    def with_observation(self, task: Task, observation: Any) -> Task:
         return _appended(task, _observed("reset()", observation))
 
 
-class Gym(Kind):
+class GymSpec(EnvSpec):
     needs = ("reset", "step")
-    steps = True
+    is_game = True
 
-    def opened(self, task: Task, observation: Any) -> Task:
+    def with_observation(self, task: Task, observation: Any) -> Task:
         has_info = isinstance(observation, tuple) and len(observation) == 2
         first, info = observation if has_info else (observation, None)
         if not (observation := _observed("reset()", first, info)) and first is None:
             return task
-        own = task.messages[-1]["content"]
-        if "prompt" not in self._named and own not in observation:
+        if "prompt" not in self._reset.named and task.messages[-1]["content"] not in observation:
             return _appended(task, f"\n\n{observation}")
         system = [message for message in task.messages[:1] if message["role"] == "system"]
-        told = "".join(mark for mark in task.images if mark not in str([system, observation]))
-        prompt = [*system, {"role": "user", "content": f"{told}{observation}"}]
+        images = "".join(mark for mark in task.images if mark not in str([system, observation]))
+        prompt = [*system, {"role": "user", "content": f"{images}{observation}"}]
         return replace(task, prompt=prompt, prompt_ids=())
 
 
@@ -116,7 +119,7 @@ def _appended(task: Task, text: str) -> Task:
 
 
 def _observed(source: str, observation: Any, info: Any = None) -> str:
-    """GEM's games keep their board in `info`."""
+    """Turn an observation into text, with the `suffix` in which GEM's games keep their board."""
     suffix = info.get("suffix") if isinstance(info, dict) else None
     try:
         texts = [as_text(part) for part in (observation, suffix) if part is not None]
@@ -142,21 +145,21 @@ def read_reward(source: str, value: Any) -> float | None:
     return number
 
 
-def closer(environment: Any) -> Callable[[], Any] | None:
-    """Its `close`, unless that needs arguments, and so is a tool such as `close(ticket)`."""
+def close_method(environment: Any) -> Callable[[], Any] | None:
+    """Return its `close`, unless that needs arguments and so is a tool, as `close(ticket)` is."""
     close = getattr(environment, "close", None)
-    return close if callable(close) and not any(keywords(close)[0].values()) else None
+    return close if callable(close) and not Keywords(close).required else None
 
 
-def kinds_of(settings: EnvSettings) -> dict[str | None, Kind]:
-    """By the `environment` that a row names; under None where there is only one."""
+def specs_of(settings: EnvSettings) -> dict[str | None, EnvSpec]:
+    """The specs by the names in rows' `environment` column. A lone one has the key None."""
     if isinstance(several := settings.factory, dict):
         if not several:
             raise InputError("env.factory is an empty table. Name a class, or remove it.")
         return {
-            name: Factory(f"env.factory.{name}", each, routed=True)
+            name: FactorySpec(f"env.factory.{name}", each, routed=True)
             for name, each in several.items()
         }
     if settings.factory is not None:
-        return {None: Factory("env.factory", settings.factory)}
-    return {} if settings.gym is None else {None: Gym("env.gym", settings.gym)}
+        return {None: FactorySpec("env.factory", settings.factory)}
+    return {} if settings.gym is None else {None: GymSpec("env.gym", settings.gym)}

@@ -26,7 +26,7 @@ from etude.rollouts.env.conversation import Crash
 from etude.rollouts.env.results import Unreadable
 from etude.rollouts.tools.mcp_settings import McpSettings
 from etude.rollouts.tools.tool import Tool
-from etude.system.eventloop import EventLoop
+from etude.system.threads import EventLoop
 
 _START_SECONDS = 60.0  # at least, as a command such as npx first fetches the server
 _END_SECONDS = 15.0  # the SDK asks, terminates and kills within about 7
@@ -45,23 +45,23 @@ class McpClient:
         # A server logs every call, which would bury the run's display.
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
         self._loop = EventLoop()
-        self._held: Future[None] | None = None
+        self._connection: Future[None] | None = None
         self._client: mcp.Client | None = None
 
     def tools(self) -> list[Tool]:
         listed: Future[list[types.Tool]] = Future()
-        self._held = held = self._loop.start(self._hold(listed))
-        either: list[Future[Any]] = [listed, held]
+        self._connection = connection = self._loop.start(self._connect(listed))
+        either: list[Future[Any]] = [listed, connection]
         wait(either, self._start_limit, "FIRST_COMPLETED")
         if not listed.done():
             late = f"no answer came in {self._start_limit:g} seconds"
-            error = held.exception() if held.done() else None
+            error = connection.exception() if connection.done() else None
             if isinstance(error, InputError):
                 raise error
-            own = isinstance(self._settings.mcp, list)
-            fix = "Check the command and its env." if own else "Check the URL and its headers."
+            is_command = isinstance(self._settings.mcp, list)
+            fix = "the command and its env" if is_command else "the URL and its headers"
             why = self._explained(_cause(error) if error else late)
-            raise InputError(f"env.tools: {self._name} cannot be used: {why}\n{fix}")
+            raise InputError(f"env.tools: {self._name} cannot be used: {why}\nCheck {fix}.")
         found = {tool.name: tool for tool in listed.result()}
         if not found:
             raise InputError(f"env.tools: {self._name} has no tools. Remove it.")
@@ -72,8 +72,8 @@ class McpClient:
                 )
         return [Tool(_schema(found[name]), partial(self._call, name)) for name in names]
 
-    async def _hold(self, listed: Future[list[types.Tool]]) -> None:
-        """The SDK's contexts must be left by the task that entered them."""
+    async def _connect(self, listed: Future[list[types.Tool]]) -> None:
+        """Connect, and stay in one task until the end, as the SDK's contexts require."""
         # asyncio's own cancelling would cut short the SDK's ending of the process.
         self._scope = anyio.CancelScope()
         with self._scope:
@@ -89,22 +89,22 @@ class McpClient:
 
     @asynccontextmanager
     async def _transport(self) -> AsyncIterator[Any]:
-        own = expanded(self._settings.model_dump(), "env.tools")
-        if isinstance(own["mcp"], list):
-            program, *arguments = own["mcp"]
+        table = expanded(self._settings.model_dump(), "env.tools")
+        if isinstance(table["mcp"], list):
+            program, *arguments = table["mcp"]
             command = mcp.StdioServerParameters(
                 # The PATH has another Python where etude's venv is not activated.
                 command=sys.executable if program == "python" else program,
                 args=arguments,
-                env=own["env"],
+                env=table["env"],
             )
             async with mcp.stdio_client(command, self._log) as streams:
                 yield streams
             return
-        url = own["mcp"]
+        url = table["mcp"]
         async with (
             httpx2.AsyncClient(
-                headers=own["headers"],
+                headers=table["headers"],
                 timeout=httpx2.Timeout(None, connect=30),  # env.timeout ends a call
                 limits=httpx2.Limits(max_connections=None),
                 event_hooks={"response": [self._check_served]},
@@ -125,8 +125,8 @@ class McpClient:
 
     async def _call(self, name: str, /, **arguments: Any) -> str:
         assert self._client
-        assert self._held
-        if self._held.done():
+        assert self._connection
+        if self._connection.done():
             raise Crash(f"{self._name} is gone: {self._explained('the connection has ended')}")
         try:
             # A lone surrogate would break the connection for every episode.
@@ -148,7 +148,7 @@ class McpClient:
         return text
 
     def _explained(self, why: str) -> str:
-        """With the last line that a command wrote to its standard error."""
+        """Add the last line that the command wrote to its standard error."""
         size = os.fstat(number := self._log.fileno()).st_size
         tail = os.pread(number, 2**14, max(size - 2**14, 0)).decode(errors="replace")
         last = hide(tail).strip().rpartition("\n")[2].strip()
@@ -159,9 +159,9 @@ class McpClient:
         async def end() -> None:
             self._scope.cancel()
 
-        if self._held:
+        if self._connection:
             self._loop.start(end())
-            wait([self._held], _END_SECONDS)
+            wait([self._connection], _END_SECONDS)
         self._loop.close()
         self._log.close()
 

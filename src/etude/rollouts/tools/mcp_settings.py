@@ -8,8 +8,7 @@ from pydantic import Field, field_validator, model_validator
 
 from etude.config.section import Section, Text
 from etude.config.variables import VARIABLE
-
-_SECRET = re.compile(r"(?:key|token|secret|password|passwd|auth|authorization|cookie)$", re.I)
+from etude.hiding import is_secret
 
 
 class McpSettings(Section):
@@ -35,7 +34,8 @@ class McpSettings(Section):
     @model_validator(mode="after")
     def _holds_no_secret(self) -> "McpSettings":
         for name, value in self._named():
-            if _SECRET.search(name) and value and not VARIABLE.search(value):
+            # Word by word, as a header's key may follow a scheme such as `Bearer`.
+            if any(is_secret(name, word) for word in value.split()) and not VARIABLE.search(value):
                 raise ValueError(
                     f"env.tools: an MCP server's '{name}' would be stored with the run. Put it in "
                     "an environment variable, and write ${NAME} in its place"
@@ -48,16 +48,16 @@ class McpSettings(Section):
         return {"headers": "a command is not reached over HTTP"}
 
     def _named(self) -> list[tuple[str, str]]:
-        """Every text in the table, with the name that it goes by."""
+        """List the variables, headers, URL parameters and options, as names with their values."""
         found = [*self.env.items(), *self.headers.items()]
         if isinstance(self.mcp, str):
             url = urlsplit(self.mcp)
-            return [*found, ("", self.mcp), ("password", url.password or ""), *parse_qsl(url.query)]
+            return [*found, ("password", url.password or ""), *parse_qsl(url.query)]
         for word, after in zip(self.mcp, [*self.mcp[1:], "-"], strict=True):
             name, _, value = word.partition("=")
             if name.startswith("--no-"):
                 name = ""
             elif word.startswith("--") and not value and not after.startswith("-"):
                 value = after
-            found += [("", word), (name, value)]
+            found.append((name, value))
         return found

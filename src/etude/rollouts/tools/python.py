@@ -8,10 +8,9 @@ from etude.errors import InputError
 from etude.rewards.code.running import SLACK
 from etude.rewards.code.sandbox import Sandbox, SandboxError, Tester, refusal
 from etude.rewards.code.settings import SandboxSettings
-from etude.rollouts.env.caller import CallTimeout
 from etude.rollouts.env.conversation import Crash
 from etude.rollouts.tools.tool import Tool
-from etude.system.threads import default_threads, map_on_threads
+from etude.system.threads import TimedOut, default_threads, map_on_threads
 
 
 class PythonSettings(SandboxSettings):
@@ -40,7 +39,7 @@ class PythonTool:
             raise refusal(settings, f"{trial['fault'].rstrip('.')}.", started=True)
 
     def tools(self) -> list[Tool]:
-        tool = replace(Tool.of("env.tools", self.python), keeps_time=True)
+        tool = replace(Tool.of("env.tools", self.python), limits_itself=True)
         if self._settings.sandbox == "bubblewrap":
             offered = ", ".join(["the standard library", *self._settings.packages])
             tool.schema["function"]["description"] += f" It can import: {offered}."
@@ -62,7 +61,7 @@ class PythonTool:
         printed = str(reply.get("output", "")).rstrip()
         if "fault" not in reply:
             return printed or "(no output)"
-        kind = CallTimeout if reply["timed_out"] else RuntimeError
+        kind = TimedOut if reply["timed_out"] else RuntimeError
         raise kind(f"{printed}\n{reply['fault']}" if printed else reply["fault"])
 
     def _run(self, code: str) -> dict[str, Any]:
@@ -71,7 +70,7 @@ class PythonTool:
         with self._sandbox.started(job) as tester:
             self._running.add(tester)
             try:
-                self._refuse_if_closed()  # meanwhile
+                self._refuse_if_closed()  # in case `close` came while it started
                 return tester.ask({"input": ""}, self._settings.timeout + SLACK)
             except TimeoutError:
                 return {"fault": "It ran over the time limit.", "timed_out": True}

@@ -1,8 +1,7 @@
 """A tool: what the model is told of it, and the function behind it."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from threading import Event
+from dataclasses import dataclass
 from typing import Any
 
 from transformers.utils.chat_template_utils import get_json_schema
@@ -14,8 +13,7 @@ from etude.errors import InputError, first_line
 class Tool:
     schema: dict[str, Any]  # in OpenAI's form, which chat templates take
     function: Callable[..., Any]  # sync or async, called with the arguments as keywords
-    keeps_time: bool = False  # whether it ends its own calls, so that queueing need not count
-    sets_signals: Event = field(default_factory=Event)  # once seen, it runs on the main thread
+    limits_itself: bool = False  # whether it times its calls itself, leaving out any queueing
 
     @property
     def name(self) -> str:

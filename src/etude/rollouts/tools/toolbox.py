@@ -38,8 +38,8 @@ def _tools(given: Any, limit: float, cleanup: ExitStack) -> list[Tool]:
             f"env.tools: a table with the keys {', '.join(map(str, given))} is no tool. Write "
             '"my_file.py:function", {name = "python", …} or {mcp = …}.'
         )
-    own = expanded({key: value for key, value in given.items() if key != "name"}, "env.tools")
-    python = PythonTool(_options(PythonSettings, own, PythonSettings.key), limit)
+    table = expanded({key: value for key, value in given.items() if key != "name"}, "env.tools")
+    python = PythonTool(_options(PythonSettings, table, PythonSettings.key), limit)
     return cleanup.enter_context(closing(python)).tools()
 
 
@@ -50,7 +50,7 @@ def _options(kind: type[S], given: dict[str, Any], key: str) -> S:
 
 
 def _check_sdk() -> None:
-    """etude installs beside an older one, which OpenEnv needs."""
+    """Refuse an old MCP SDK, which etude's requirements allow because OpenEnv needs one."""
     found = version("mcp")
     if [int(part) for part in found.split(".")[:2]] < [2, 4]:
         raise InputError(
