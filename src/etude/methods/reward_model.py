@@ -46,7 +46,7 @@ class RewardModel(Judging, fully_declared=True):
 
     def check(self, model: Source, rewards: Mapping[str, Reward]) -> None:
         check_classifies(model)
-        self._input = DefaultInput(model)
+        self._input = DefaultInput(model, strict=self.settings.data.strict)
 
     def columns_read(self) -> Collection[str]:
         return [*super().columns_read(), "margin"]

@@ -17,7 +17,7 @@ from urllib.parse import urljoin, urlsplit
 from etude.config.tables.endpoint import EndpointSettings
 from etude.errors import EndpointError, InputError, did_you_mean, first_line
 from etude.hiding import hide, remember
-from etude.system.eventloop import EventLoop
+from etude.system.threads import EventLoop
 
 if TYPE_CHECKING:
     import httpx2

@@ -77,7 +77,7 @@ def rewards_of(
             raise InputError(
                 "Nothing scores the episodes. Give env.factory a get_reward(), or set rewards."
             )
-    rewards = Rewards(entries, finder or StoredModelFinder())
+    rewards = Rewards(entries, finder or StoredModelFinder(), settings.data.strict)
     rewards.extra_arguments = ["environments"] * environments
     return rewards
 
@@ -209,7 +209,7 @@ class Inputs:
         from etude.rewards.models.classifier import DefaultInput  # which imports torch
 
         assert self.policy
-        return DefaultInput(self.policy.source)
+        return DefaultInput(self.policy.source, strict=self.settings.data.strict)
 
     def _readers(self) -> dict[str, Collection[str]]:
         """Who reads columns besides the layout, and which."""
