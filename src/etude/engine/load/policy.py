@@ -230,7 +230,6 @@ class Policy(Model):
         if getattr(module, "is_loaded_in_4bit", False):
             base = self.source.load(torch.float32, torch.device("cpu"))
             replace(self.rounding, four_bit=True).round_base(base)
-            base.generation_config = module.generation_config
             return Adapter(str(saved), self.source.name, None).merge_into(base, check=True)
         copies = {
             id(p): nn.Parameter(p.to("cpu", torch.float32, copy=True)) for p in module.parameters()

@@ -4,7 +4,6 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Literal, Self, TypeVar
 
 import torch
@@ -172,23 +171,18 @@ class Model:
         record: RoutingRecord | None = None,
         prefix: SharedPrefix | None = None,
     ) -> Tensor:
-        if self.path.padded:
-            width = max(map(len, sequences))
-            indices = [n * width + at for n, s in enumerate(sequences) for at in s.output_positions]
-            # Padding goes on the right, where no causal layer, recurrent or not, can see it.
-            rows = [[*sequence.tokens] + [0] * (width - len(sequence)) for sequence in sequences]
-            forward = partial(self._forward_padded, rows)
+        tree = None if self.path.padded else Tree(sequences, len(prefix.tokens) if prefix else 0)
+        width = max(map(len, sequences))
+        if tree:
+            indices = tree.output_indices()
         else:
-            tree = Tree(sequences, len(prefix.tokens) if prefix else 0)
-            indices, forward = (
-                tree.output_indices(),
-                partial(self.forward_tree, tree, prefix=prefix),
-            )
+            indices = [n * width + at for n, s in enumerate(sequences) for at in s.output_positions]
         if record and self.routing.routers:
             record.set_outputs(indices, self.hardware.device)
+        hidden = self.forward_tree(tree, prefix=prefix) if tree else self._forward_padded(sequences)
         # An index may repeat. Of the ways to gather, this one adds up the gradients in a fixed
         # order on both the CPU and CUDA.
-        return F.embedding(self.tensor(indices), forward())
+        return F.embedding(self.tensor(indices), hidden)
 
     def forward_tree(
         self,
@@ -215,7 +209,10 @@ class Model:
             etude_layers=self._attention_layers,
         ).squeeze(0)
 
-    def _forward_padded(self, rows: Sequence[Sequence[int]]) -> Tensor:
+    def _forward_padded(self, sequences: Sequence[TokenSequence]) -> Tensor:
+        # Padding goes on the right, where no causal layer, recurrent or not, can see it.
+        width = max(map(len, sequences))
+        rows = [[*sequence.tokens] + [0] * (width - len(sequence)) for sequence in sequences]
         with self.padded_inputs(rows) as inputs:
             mask = torch.ones_like(inputs["input_ids"])
             return self._forward_to_head(**inputs, attention_mask=mask).flatten(0, 1)
