@@ -83,6 +83,9 @@ def _run(plan: Plan, display: Display, started: float) -> bool:
         display.say(f"This run has done its {plan.steps} steps. Raise steps to continue it.")
         with tracked:  # a tracker may be new, or behind
             return True
+    if plan.memory.resident > plan.hardware.total_memory():  # a CPU would give no error to explain
+        need = f"The weights and the optimiser need {plan.memory.resident / 1e9:.0f} GB"
+        display.say(f"{need}, more than this device has. {plan.ways_to_save_memory()}")
     with _out_of_memory_explained(plan):
         with chdir(os.curdir):  # and back, if a method's own code leaves
             trainer = build_trainer(plan, display, started)

@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from typing import Any
 
 from etude.config.reading import Config
 from etude.config.tables import Settings
 from etude.data.tasks import TaskSet
-from etude.engine.device.hardware import Hardware
-from etude.engine.device.memory import MemoryPlan
+from etude.engine.device.hardware import Hardware, idle_gpu
+from etude.engine.device.memory import MemoryPlan, ModelSize
 from etude.engine.load.finder import ModelFinder
 from etude.engine.load.policy import choose_trained
 from etude.engine.vllm.start import VllmSetup
@@ -27,8 +28,7 @@ from etude.trainer.early_stopping import EarlyStopping
 from etude.trainer.preparing.checks import check_images, check_model, check_optimizer
 from etude.trainer.preparing.data import read_data
 from etude.trainer.preparing.inputs import check_group_size, comparing, rewards_of
-from etude.trainer.preparing.memory import plan_memory, ways_to_save_memory
-from etude.trainer.preparing.notes import hardware_warnings, notes_for
+from etude.trainer.preparing.notes import notes_for
 from etude.trainer.preparing.prompted import (
     PromptedModel,
     check_template_options,
@@ -75,8 +75,22 @@ class Plan:
         return self.settings.sample.kv_budget or self.memory.kv_budget()
 
     def ways_to_save_memory(self) -> str:
-        sampler = self.samples_builtin
-        return ways_to_save_memory(self.settings, self.memory, self.token_budget, sampler=sampler)
+        """Those that the run can take and has not."""
+        lora, frozen, memory = self.settings.lora, self.settings.frozen, self.memory
+        gpus, sharded = self.hardware.device.type == "cuda", self.hardware.mesh.shard > 1
+        shrunk = frozen.four_bit or frozen.offload
+        ways = {
+            "set lora.rank": not lora.rank,
+            "set lora.four_bit=true": lora.rank and not (lora.four_bit or self.vllm),
+            "set optim.activation_checkpointing=true": not memory.checkpointing,
+            "set frozen.four_bit=true": memory.frozen_parameters and not shrunk,
+            "lower optim.token_budget": self.token_budget > 256,
+            "lower sample.kv_budget": memory.samples,
+            "set sample.engine=vllm": self.samples_builtin and gpus and sharded,
+            "use more processes": gpus,
+        }
+        listed = "".join(f"{way}, " for way, possible in ways.items() if possible)
+        return f"To need less, {listed}shorten the episodes, or use a smaller model."
 
 
 def make_plan(config: Config, hardware: Hardware, *, dry_run: bool = False) -> Plan:
@@ -111,7 +125,7 @@ def make_plan(config: Config, hardware: Hardware, *, dry_run: bool = False) -> P
         choose_trained(skeleton, policy.source, settings.lora, settings.seed, optim.train_vision)
         check_model(settings, policy.source.name, skeleton)
         check_optimizer(method, skeleton)
-        memory = plan_memory(method, hardware, skeleton, teacher, rewards, vllm)
+        memory = _plan_memory(method, hardware, skeleton, teacher, rewards, vllm)
 
         data = read_data(method, policy, teacher, rollout, rewards, vllm)
         check_images(settings, data.train, data.validation)
@@ -120,8 +134,9 @@ def make_plan(config: Config, hardware: Hardware, *, dry_run: bool = False) -> P
         steps = settings.steps or math.ceil(rows / settings.sample.prompts)
         resumption = find_resumption(comparison, hardware, data.train, data.validation, steps)
 
-        notes = [*notes_for(method, data, teacher, rollout, rewards, memory), *source_notes(finder)]
-        warnings = resumption.warnings + data.warnings + hardware_warnings(settings, hardware)
+        notes = [*notes_for(method, data, teacher, rollout, rewards, mesh), *source_notes(finder)]
+        idle = mesh.gather(None if hardware.memory else idle_gpu(settings.device))
+        warnings = resumption.warnings + data.warnings + [*filter(None, idle)][:1]
         return Plan(
             settings, resolved, method, hardware, policy, teacher, rollout, rewards, vllm, memory,
             data.train, data.validation, resumption.steps, early_stopping, folder, resumption,
@@ -145,3 +160,30 @@ def _find_teachers(method: Method, policy: PromptedModel) -> Teachers:
     for each in method.with_included:
         each.suit(teachers)
     return teachers
+
+
+def _plan_memory(
+    method: Method,
+    hardware: Hardware,
+    skeleton: Any,
+    teacher: Teachers | None,
+    rewards: Rewards,
+    vllm: VllmSetup | None,
+) -> MemoryPlan:
+    """`skeleton` is the policy on the meta device, with its adapter."""
+    settings, size = method.settings, ModelSize.of(skeleton)
+    copied = method.uses_reference and not settings.lora.rank  # an adapter's base is the reference
+    reward_models = hardware.dtype.itemsize * rewards.parameter_count()
+    return MemoryPlan(
+        hardware,
+        size,
+        frozen_parameters=(teacher.parameter_count() if teacher else 0) + size.parameters * copied,
+        checkpointing=settings.optim.activation_checkpointing,
+        extra=sum(each.extra_memory(size) for each in method.with_included),
+        frozen=settings.frozen,
+        unsharded=reward_models + (vllm.resident if vllm else 0),
+        optimizer=settings.optim.name,
+        four_bit=settings.lora.four_bit,
+        samples=method.samples and not vllm,
+        sleeping=vllm.sleeping if vllm else 0,
+    )

@@ -3,8 +3,7 @@
 import gc
 import os
 import re
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -60,10 +59,14 @@ def measure(request: Evaluation) -> dict[str, Any]:
         step = _step_of(settings.model)
         job = _Evaluator(settings, hardware, rewards, passing, output, display, step)
         output.create()
-        with job.failures_explained(), no_progress_bars_for_weights():
+        cleanup.callback(output.discard_if_empty)
+        cleanup.enter_context(no_progress_bars_for_weights())
+        try:
             rewards.load(settings.device, settings.precision)
             hardware.keep_freed_memory()
             measured = [job.measure(subject) for subject in subjects]
+        except torch.OutOfMemoryError as error:
+            raise TrainingError("The device is out of memory. Lower sample.kv_budget.") from error
     result = {
         "format": FORMAT,
         "out": str(output.path),
@@ -129,15 +132,6 @@ class _Evaluator:
         task = episode.task
         row = described(episode) | {"origin": task.origin, "passed": self.passing.verdict(episode)}
         return row | ({"data_source": task.source} if task.source else {})
-
-    @contextmanager
-    def failures_explained(self) -> Iterator[None]:
-        try:
-            yield
-        except torch.OutOfMemoryError as error:
-            raise TrainingError("The device is out of memory. Lower sample.kv_budget.") from error
-        finally:
-            self.output.discard_if_empty()
 
 
 def _step_of(model: str) -> int:

@@ -82,9 +82,8 @@ class Evaluation:
         places = Path(file or "").parent, user_path(str(trained.get("out", "")))
         if same_rows and (run := next(filter(is_run, places), None)):
             strict = RunFolder(run).data_defaults().get("strict", True)
-            settings = settings.model_copy(
-                update={"data": settings.data.with_defaults(strict=strict)}
-            )
+            data = settings.data.with_defaults(strict=strict)
+            settings = settings.model_copy(update={"data": data})
         return cls(settings, same_rows, same_rewards, notes, trained)
 
 

@@ -8,17 +8,11 @@ ends in "Default: ….", that stands for the default.
 
 from etude.config.tables.data import DataSettings, ImageSettings, MixSettings, PlainTextSettings
 from etude.config.tables.env import EnvSettings
-from etude.config.tables.models import (
-    FrozenSettings,
-    LoraSettings,
-    MoeSettings,
-    NamedTeacherSettings,
-    TeacherSettings,
-)
+from etude.config.tables.models import FrozenSettings, LoraSettings, MoeSettings, TeacherSettings
 from etude.config.tables.rewards import RewardSettings
-from etude.config.tables.sampling import MAX_KEPT, EvalSettings, SampleSettings, VllmSettings
+from etude.config.tables.sampling import MAX_KEPT, VllmSettings
 from etude.config.tables.top import FORMAT, Settings
-from etude.config.tables.training import CheckpointSettings, OptimSettings, ParallelSettings
+from etude.config.tables.training import OptimSettings
 from etude.config.tables.writing import SamplingSettings
 
 # Those of `etude eval` are a kind of `Settings`.
@@ -27,22 +21,17 @@ CommandSettings = Settings | SamplingSettings
 __all__ = [
     "FORMAT",
     "MAX_KEPT",
-    "CheckpointSettings",
     "CommandSettings",
     "DataSettings",
     "EnvSettings",
-    "EvalSettings",
     "FrozenSettings",
     "ImageSettings",
     "LoraSettings",
     "MixSettings",
     "MoeSettings",
-    "NamedTeacherSettings",
     "OptimSettings",
-    "ParallelSettings",
     "PlainTextSettings",
     "RewardSettings",
-    "SampleSettings",
     "SamplingSettings",
     "Settings",
     "TeacherSettings",

@@ -2,16 +2,13 @@
 
 from collections.abc import Iterator
 
-from etude.config.tables import Settings
-from etude.engine.device.hardware import Hardware, idle_gpu
-from etude.engine.device.memory import MemoryPlan
+from etude.engine.mesh import Mesh
 from etude.methods.method import Method
 from etude.rewards.weighted import Rewards
 from etude.rollouts.rollout import Rollout
 from etude.teachers.roster import Teachers
 from etude.trainer.preparing.data import Data
 from etude.trainer.preparing.inputs import comparing
-from etude.trainer.preparing.memory import ways_to_save_memory
 from etude.trainer.preparing.prompted import PromptedModel
 
 
@@ -21,7 +18,7 @@ def notes_for(
     teacher: Teachers | None,
     rollout: Rollout,
     rewards: Rewards,
-    memory: MemoryPlan,
+    mesh: Mesh,
 ) -> Iterator[str]:
     settings, train, validation = method.settings, data.train, data.validation
     held = f", {len(validation):,} to validate on" if validation else ""
@@ -35,11 +32,6 @@ def notes_for(
             f"{compares[0]} compares the samples of a prompt, so it scores nothing in validation "
             "at eval.samples=1. Validate with another reward."
         )
-    if memory.resident > memory.hardware.total_memory():
-        yield (
-            f"The weights and the optimiser need {memory.resident / 1e9:.0f} GB, more "
-            f"than this device has. {ways_to_save_memory(settings, memory)}"
-        )
     if count := train.with_special_text:
         yield (
             f"{count:,} training rows spell out a special token, which stays text. If it is "
@@ -51,7 +43,7 @@ def notes_for(
             f"env.max_tokens ends an episode at {env.max_tokens:,} tokens, before "
             f"sample.max_new_tokens ends a turn at {turn:,}. Raise it."
         )
-    if (idle := memory.hardware.mesh.processes - settings.sample.prompts) > 0:
+    if (idle := mesh.processes - settings.sample.prompts) > 0:
         yield f"{idle} processes will have no prompt to work on. Raise sample.prompts."
     if not rollout.makes_prompts:  # or else rows that read alike are different tasks
         if count := train.duplicates:
@@ -59,9 +51,3 @@ def notes_for(
         if validation and (count := validation.prompts_also_in(train)):
             yield f"{count:,} validation prompts are also in the training data."
     yield from teacher.notes() if teacher else ()
-
-
-def hardware_warnings(settings: Settings, hardware: Hardware) -> list[str]:
-    """A collective. Warns once if any rank runs on its CPU beside a GPU that torch cannot use."""
-    idle = None if hardware.memory else idle_gpu(settings.device)
-    return [*filter(None, hardware.mesh.gather(idle))][:1]

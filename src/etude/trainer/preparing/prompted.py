@@ -142,10 +142,8 @@ def find_policy(
     at the top level."""
     model, tokenizer = other or (settings.model, settings.tokenizer)
     source = Source.find(key, model, tokenizer, finder or StoredModelFinder())
-    if settings.data.chat_template:
-        source.tokenizer.chat_template = _read_chat_template(
-            settings.data.chat_template, source.finder
-        )
+    if name := settings.data.chat_template:
+        source.tokenizer.chat_template = _read_chat_template(name, source.finder)
     template = template_of(settings)(source.name, source.tokenizer, **source.limits)
     # What an agent sends shows only as it plays, which it may have done before the run resumed.
     saved = partial(template.exported, whole=settings.env.kind == "agent")
