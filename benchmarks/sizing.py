@@ -6,13 +6,9 @@ Given finished runs, it prints the estimate of each beside its measured peak ins
 import argparse
 import tempfile
 from pathlib import Path
-from unittest.mock import patch
-
-import torch
 
 from etude.commands.check import estimate, plan_for
 from etude.config.reading import Config
-from etude.engine.device.hardware import Hardware
 from etude.runs.folder import RunFolder
 
 from shapes import make_config, make_tokenizer
@@ -38,7 +34,7 @@ def columns(teacher):
 
 def fewest(settings, memory):
     for count in COUNTS:
-        peak = estimate(plan := plan_for(Config.read(None, settings), count))
+        peak = estimate(plan := plan_for(Config.read(None, settings), count, memory / 2**30))
         # The estimate shrinks the cache to what is left, which must hold a few whole samples.
         roomy = not plan.method.samples or plan.kv_budget >= 8 * (PROMPT + COMPLETION)
         if peak <= 0.9 * memory and roomy:
@@ -80,12 +76,7 @@ def main():
     args = parser.parse_args()
     if args.runs:
         return compare(args.runs, args.nproc)
-    gpu = Hardware(torch.device("cuda"), torch.bfloat16)
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        patch.object(Hardware, "choose", return_value=gpu),
-        patch.object(Hardware, "total_memory", return_value=int(args.gb * 1e9)),
-    ):
+    with tempfile.TemporaryDirectory() as folder:
         return table(Path(folder), args.gb * 1e9)
 
 
