@@ -49,7 +49,9 @@ def test_a_paused_sequence_is_prefilled_only_with_what_it_has_been_told_since():
         episode.append([4, 5, 6], trainable=False)
     scheduler.add(requests(episodes))
     schedule, _ = step(scheduler, WORD, WORD)
-    chunks = [[(chunk.span, chunk.tokens) for chunk in batch] for batch in schedule.chunks]
+    chunks = [
+        [(span, sequence.cached[1:4]) for sequence, span in batch] for batch in schedule.chunks
+    ]
     assert chunks == [[(range(1, 4), [STOP, 4, 5])]] * 2
     assert (schedule.prefixes, schedule.starting) == ({}, [])
 

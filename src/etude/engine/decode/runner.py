@@ -85,13 +85,9 @@ class ModelRunner:
 
     def _prefill_chunks(self, chunks: list[Chunk]) -> None:
         model = self._model
-        tokens = [token for chunk in chunks for token in chunk.tokens]
-        positions = [chunk.sequence.first_position + n for chunk in chunks for n in chunk.span]
-        extents = [
-            Extent(s.prefix_slot, len(s.request.prefix), s.slot, chunk.span)
-            for chunk in chunks
-            for s in [chunk.sequence]
-        ]
+        tokens = [s.cached[n] for s, span in chunks for n in span]
+        positions = [s.first_position + n for s, span in chunks for n in span]
+        extents = [Extent(s.prefix_slot, len(s.request.prefix), s.slot, span) for s, span in chunks]
         layout = ChunkedPrefill(self._cache, extents, model.hardware.device, self._use_flash)
         model.forward_flat(model.tensor(tokens), model.tensor(positions), layout)
 

@@ -12,14 +12,8 @@ from etude.engine.decode.request import Prefix, Request
 from etude.engine.decode.slots import Sequence, SlotManager
 from etude.episode import Episode
 
-
-@dataclass(frozen=True)
-class Chunk:
-    """Tokens of a suffix that were given and not sampled, such as a tool's result."""
-
-    sequence: Sequence
-    span: range  # their places in the suffix
-    tokens: list[int]
+# A sequence, and the places in its suffix of tokens that it was given, such as a tool's result.
+Chunk = tuple[Sequence, range]
 
 
 @dataclass
@@ -105,7 +99,7 @@ class Scheduler:
                 if not batches or size + len(span) > self._token_budget:
                     batches.append([])
                     size = 0
-                batches[-1].append(Chunk(sequence, span, given[span.start :]))
+                batches[-1].append((sequence, span))
                 size += len(span)
                 sequence.cached = given
         return batches

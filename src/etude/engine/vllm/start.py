@@ -36,9 +36,8 @@ class VllmSetup(ExitStack):
     """Checks the settings, and later starts the sampler. Leaving the context stops vLLM."""
 
     def __init__(
-        self, settings: Settings, source: Source, hardware: Hardware, processes: int,
-        starts: bool = True,
-    ) -> None:  # fmt: skip
+        self, settings: Settings, source: Source, hardware: Hardware, starts: bool
+    ) -> None:
         """`starts` is false for a run that is only planned, which needs no vLLM installed."""
         super().__init__()
         self.warnings: list[str] = []
@@ -52,7 +51,7 @@ class VllmSetup(ExitStack):
         self._tied = bool(getattr(source.config, "tie_word_embeddings", False))
         self._untied = self._tied and hardware.device.type == "cpu"
         self._check_sampling()
-        length = self._check_server() if vllm.url else self._check_local(processes, starts)
+        length = self._check_server() if vllm.url else self._check_local(starts)
         self.context = min(filter(None, (length, source.context)), default=None)
         if self._share and hardware.device.type == "cuda":
             self._check_memory()
@@ -112,8 +111,8 @@ class VllmSetup(ExitStack):
         if self._adapter > LORA_RANKS[-1]:
             raise InputError(f"vLLM's adapters end at rank {LORA_RANKS[-1]}. Set vllm.merge_lora.")
 
-    def _check_local(self, processes: int, starts: bool) -> int | None:
-        vllm = self._vllm
+    def _check_local(self, starts: bool) -> int | None:
+        vllm, processes = self._vllm, self._hardware.mesh.processes
         if not (installed := importlib.util.find_spec("vllm")):
             self.warnings.append(
                 "sample.engine is 'vllm', but vLLM is not installed. In a clone of etude, run "
