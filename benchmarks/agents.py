@@ -53,7 +53,7 @@ def no_signal(completions, **_):
 def run_etude(args, work, out):
     import etude
     from etude.data.chat.calls import ParsedReply
-    from etude.engine.decode.request import Ending
+    from etude.engine.decode.params import StopCriteria
     from etude.rollouts.env.conversation import Conversation
     from etude.trainer.preparing.prompted import PromptedModel
 
@@ -64,7 +64,7 @@ def run_etude(args, work, out):
 
     with (
         patch.object(Conversation, "generate", calling),
-        patch.object(PromptedModel, "ending", lambda *_: Ending()),
+        patch.object(PromptedModel, "stop_criteria", lambda *_: StopCriteria()),
     ):
         result = etude.train(
             method="grpo",

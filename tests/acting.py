@@ -7,7 +7,8 @@ from unittest.mock import patch
 import torch
 
 from etude.engine.decode import padded, runner
-from etude.engine.decode.draw import Sampling, draw
+from etude.engine.decode.draw import draw
+from etude.engine.decode.params import SamplingParams
 from etude.episode import flatten
 
 import tiny
@@ -25,7 +26,7 @@ def turn_of(episode):
 @contextmanager
 def saying(lines, words=None, end="<end>"):
     """`lines` is a text for each turn, or a function of the episode. None samples freely."""
-    words, uniforms = words or tiny.tokenizer(), Sampling.uniforms
+    words, uniforms = words or tiny.tokenizer(), SamplingParams.uniforms
 
     def marked(sampling, episode, count):
         numbers = uniforms(sampling, episode, count)
@@ -44,7 +45,7 @@ def saying(lines, words=None, end="<end>"):
         return drawn
 
     with (
-        patch.object(Sampling, "uniforms", marked),
+        patch.object(SamplingParams, "uniforms", marked),
         patch.object(runner, "draw", forced),
         patch.object(padded, "draw", forced),
     ):

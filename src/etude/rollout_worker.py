@@ -14,7 +14,7 @@ from etude.data.chat.episodes import replies_of, thinking_length
 from etude.data.chat.replies import split_thinking
 from etude.data.chat.template import Template
 from etude.data.tasks import TaskSet
-from etude.engine.decode.draw import Sampling
+from etude.engine.decode.params import SamplingParams
 from etude.engine.mesh import SOLO, Mesh
 from etude.episode import Episode, Group, Task, flatten
 from etude.metrics import Metrics
@@ -29,17 +29,17 @@ T = TypeVar("T")
 _EPISODES = 512  # of validation that each rank holds at once
 
 
-def sampling_of(settings: CommandSettings) -> Sampling:
+def sampling_of(settings: CommandSettings) -> SamplingParams:
     """How `[sample]` says to draw tokens."""
     table = settings.sample
     drawn = table.temperature, table.top_p, table.top_k
-    return Sampling(table.max_new_tokens, *drawn, settings.seed)
+    return SamplingParams(table.max_new_tokens, *drawn, settings.seed)
 
 
-def eval_sampling_of(settings: Settings) -> Sampling:
+def eval_sampling_of(settings: Settings) -> SamplingParams:
     """How `[eval]` says to. The draws are the same each time, so that a change is the model's."""
     drawn = settings.eval.temperature, settings.eval.top_p, settings.eval.top_k
-    return Sampling(settings.eval_max_new_tokens, *drawn, settings.seed, stream=1)
+    return SamplingParams(settings.eval_max_new_tokens, *drawn, settings.seed, stream=1)
 
 
 @dataclass
@@ -98,7 +98,7 @@ class RolloutWorker:
             self.runner.rollout.release()
 
     def play(
-        self, episodes: Sequence[Episode], sampling: Sampling, rollout: Rollout | None = None
+        self, episodes: Sequence[Episode], sampling: SamplingParams, rollout: Rollout | None = None
     ) -> float:
         """Play each episode to its end. Returns the seconds for which the sampler only waited."""
         rollout = rollout or self.runner.rollout

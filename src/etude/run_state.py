@@ -16,7 +16,7 @@ from torch import Tensor
 from etude.config.tables import MAX_KEPT, Settings
 from etude.data.chat.lengths import Encoder
 from etude.data.stream import TaskStream
-from etude.engine.decode.draw import Sampling
+from etude.engine.decode.params import SamplingParams
 from etude.engine.load.frozen import load_frozen
 from etude.engine.load.policy import Policy
 from etude.engine.load.source import Source
@@ -115,7 +115,7 @@ class RunState(RolloutWorker):
         return Encoder(self.template, with_reply=bool(task.reply)).encode(task)
 
     def sample(
-        self, tasks: Sequence[Task], size: int | None = None, sampling: Sampling | None = None
+        self, tasks: Sequence[Task], size: int | None = None, sampling: SamplingParams | None = None
     ) -> list[Group]:
         """A group for each task, as the run's rollout plays it."""
         table = self.settings.sample
@@ -124,17 +124,17 @@ class RunState(RolloutWorker):
         self._play_afresh(flatten(groups := new_groups(tasks, size)), sampling or self._sampling)
         if not (sampling or self.validating) and self.step + 1 < self.steps:
             with self.metrics.timing("sample"):
-                self.runner.sampler.expect(
+                self.runner.sampler.prefetch(
                     lambda: flatten(new_groups(self.peek(table.prompts), size)), self._sampling
                 )
         return groups
 
-    def extend(self, episodes: Sequence[Episode], sampling: Sampling | None = None) -> None:
+    def extend(self, episodes: Sequence[Episode], sampling: SamplingParams | None = None) -> None:
         """Sample one turn on from where each episode stands, such as after a tool's output."""
         self._play_afresh(episodes, sampling or self._sampling, Rollout())
 
     def _play_afresh(
-        self, episodes: Sequence[Episode], sampling: Sampling, rollout: Rollout | None = None
+        self, episodes: Sequence[Episode], sampling: SamplingParams, rollout: Rollout | None = None
     ) -> None:
         """Draws are keyed, so a repeated request is numbered, or it would give the same tokens."""
         if self._attempts[0] != self.step:
@@ -152,10 +152,10 @@ class RunState(RolloutWorker):
             self.metrics.tally("time/sampler_idle", idle)
 
     @property
-    def _sampling(self) -> Sampling:
+    def _sampling(self) -> SamplingParams:
         if self.validating:
             return eval_sampling_of(self.settings)
-        return replace(sampling_of(self.settings), remember=MAX_KEPT)
+        return replace(sampling_of(self.settings), max_kept=MAX_KEPT)
 
     def keep_old_logprobs(self, episodes: Sequence[Episode]) -> None:
         """Find the policy's log-probs now, for the episodes that lack them."""

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from etude.config.catalog import METHODS
-from etude.engine.decode.draw import Sampling
+from etude.engine.decode.params import SamplingParams
 from etude.episode import flatten
 
 import tiny
@@ -91,7 +91,7 @@ def test_it_learns_to_write_low_ids(method, flipped, tmp_path):
     tasks = loop.run.stream.take(4)
 
     def share():
-        groups = loop.run.sample(tasks, 16, Sampling(12))
+        groups = loop.run.sample(tasks, 16, SamplingParams(12))
         return torch.tensor(low_ids([e.completion_ids for e in flatten(groups)])).mean()
 
     before = share()

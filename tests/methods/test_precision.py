@@ -10,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import etude
 from etude.config.catalog import METHODS
-from etude.engine.decode.request import Ending
+from etude.engine.decode.params import StopCriteria
 from etude.engine.mesh import SOLO
 from etude.engine.model import modes
 from etude.engine.parallel.state import load_state
@@ -61,7 +61,7 @@ class Replay:
 
     def play(self, episodes, sampling, _):
         if self.first is None:
-            tiny.generate(replace(self.sampler, ending=Ending()), episodes, sampling)
+            tiny.generate(replace(self.sampler, stop=StopCriteria()), episodes, sampling)
             self.first = episodes
             return
         for episode, first in zip(episodes, self.first, strict=True):

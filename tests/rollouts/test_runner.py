@@ -10,8 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from etude.data.chat.template import Template
-from etude.engine.decode.draw import Sampling
-from etude.engine.decode.request import Ending
+from etude.engine.decode.params import SamplingParams, StopCriteria
 from etude.engine.decode.sampler import BuiltinSampler
 from etude.episode import Episode, Task, flatten
 from etude.rollouts.rollout import Generate, Rollout
@@ -57,7 +56,7 @@ def policy_of(kind):
 def played(policy, rollout, kv_budget=10_000, prompts=(21, 13, 1)):
     """The episodes, and how many tokens the model read."""
     episodes, read = flatten(tiny.groups(prompts, lengths=(0, 0, 0))), []
-    sampler = BuiltinSampler(policy, Ending(range(10, 40)), kv_budget)
+    sampler = BuiltinSampler(policy, StopCriteria(range(10, 40)), kv_budget)
 
     def watch(_, ids, __):
         read.append(ids[0].numel())
@@ -66,7 +65,7 @@ def played(policy, rollout, kv_budget=10_000, prompts=(21, 13, 1)):
     table = policy.module.get_input_embeddings()
     with table.register_forward_hook(watch), pytest.MonkeyPatch.context() as patch:
         patch.setattr("etude.engine.decode.session.wait_for_any", lambda _: rollout.tick(idle=True))
-        EpisodeRunner(sampler, TEMPLATE, rollout).play(episodes, Sampling(9))
+        EpisodeRunner(sampler, TEMPLATE, rollout).play(episodes, SamplingParams(9))
     return episodes, sum(read)
 
 

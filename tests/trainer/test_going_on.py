@@ -16,7 +16,7 @@ from etude.engine.load.classifier import as_classifier
 from etude.engine.load.source import Source
 from etude.engine.load.stored_rounding import Rounding
 from etude.engine.model import modes
-from etude.engine.vllm.sync import Sync
+from etude.engine.vllm.sync import WeightSync
 from etude.runs.models import StoredModelFinder
 
 import tiny
@@ -111,7 +111,7 @@ def test_vllm_is_sent_the_router_that_the_trainer_has(tmp_path):
     (router, policy), sent = routed(), {}
     backend = mock.Mock(load_weights=lambda weights, _: sent.update(weights), score=lambda _: None)
     options = {"adapter": False, "untied": False, "tolerance": 0.1, "context": 9}
-    Sync(policy, policy.source, backend, tmp_path, **options).send()
+    WeightSync(policy, policy.source, backend, tmp_path, **options).send()
     own = {name.rpartition(".")[2]: value for name, value in sent.items() if ".gate." in name}
     assert own["e_score_correction_bias"].equal(router.e_score_correction_bias)
     assert own["weight"].equal(cast(router.weight, BF16))

@@ -72,7 +72,7 @@ class _Conversation:
         self, settings: ChatSettings, sampler: BuiltinSampler, runner: EpisodeRunner
     ) -> None:
         self._settings, self._template, self._rollout = settings, runner.template, runner.rollout
-        streaming = replace(sampler, ending=replace(sampler.ending, complete=self._show))
+        streaming = replace(sampler, stop=replace(sampler.stop, complete=self._show))
         self._worker, self._asked = RolloutWorker(replace(runner, sampler=streaming)), 0
         self.messages: list[Message] = []
 

@@ -13,7 +13,7 @@ import tomli_w
 
 from etude.config.reading import Config
 from etude.data.chat.calls import tool_name
-from etude.engine.decode.draw import Sampling
+from etude.engine.decode.params import SamplingParams
 from etude.engine.decode.session import wait_for_any
 from etude.engine.mesh import Mesh
 from etude.episode import Episode, Task, flatten
@@ -126,7 +126,7 @@ def _up_to_first_turn(plan: Plan, task: Task) -> Episode:
     episode, settings = Episode(task), plan.settings
     if not (plan.method.samples and settings.env.kind):
         return episode
-    sampling = Sampling(settings.sample.max_new_tokens, seed=settings.seed)
+    sampling = SamplingParams(settings.sample.max_new_tokens, seed=settings.seed)
     with closing(plan.rollout.run(episode, sampling)) as loop, suppress(StopIteration):
         awaited = next(loop)
         while True:

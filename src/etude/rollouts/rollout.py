@@ -5,8 +5,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from etude.engine.decode.draw import Sampling
-from etude.engine.decode.request import Complete
+from etude.engine.decode.params import SamplingParams, StopCondition
 from etude.episode import Episode, Interaction, Task
 
 T = TypeVar("T")
@@ -17,7 +16,7 @@ class Generate:
     """Have the policy take a turn, of at most `limit` tokens besides the usual limits."""
 
     limit: int | None = None
-    complete: Complete | None = (
+    complete: StopCondition | None = (
         None  # called after each token, and ends the turn if it returns True
     )
 
@@ -45,7 +44,7 @@ class Rollout:
     def columns_read(self) -> Collection[str]:
         return ()
 
-    def run(self, episode: Episode, sampling: Sampling) -> EpisodeLoop[None]:
+    def run(self, episode: Episode, sampling: SamplingParams) -> EpisodeLoop[None]:
         """Play one episode, whose tokens the sampler appends at each `Generate`."""
         yield Generate()
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN
 from etude.data.chat.template import Template
-from etude.engine.decode.draw import Sampling
+from etude.engine.decode.params import SamplingParams
 from etude.engine.decode.session import Sampler, Session
 from etude.episode import Episode, Group, Task
 from etude.rollouts.rollout import EpisodeLoop, Generate, Rollout
@@ -26,7 +26,7 @@ class EpisodeRunner:
     rollout: Rollout = field(default_factory=Rollout)
 
     def play(
-        self, episodes: Sequence[Episode], sampling: Sampling, rollout: Rollout | None = None
+        self, episodes: Sequence[Episode], sampling: SamplingParams, rollout: Rollout | None = None
     ) -> float:
         """Play each episode to its end. Returns the seconds for which the sampler only waited.
 

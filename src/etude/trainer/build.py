@@ -69,11 +69,11 @@ def _load_run(plan: Plan, display: Display) -> RunState:
         f"{f'{hardware.mesh.processes} × ' * (hardware.mesh.processes > 1)}"
         f"{hardware.device.type}, {hardware.precision}, {policy.path}."
     )
-    progress, ending = Progress(plan.steps), plan.policy.ending(settings.sample.after_thinking)
+    progress, stop = Progress(plan.steps), plan.policy.stop_criteria(settings.sample.after_thinking)
     sampler = (
-        plan.vllm.start(policy, ending, progress)
+        plan.vllm.start(policy, stop, progress)
         if plan.vllm
-        else BuiltinSampler(policy, ending, plan.kv_budget, plan.memory.kept_by_sampler())
+        else BuiltinSampler(policy, stop, plan.kv_budget, plan.memory.kept_by_sampler())
     )
     runner = EpisodeRunner(sampler, plan.policy.template, plan.rollout)
     stream = TaskStream(plan.train, settings.seed, settings.data.shuffle)

@@ -118,7 +118,7 @@ def make_plan(config: Config, hardware: Hardware, *, dry_run: bool = False) -> P
         method.check(policy.source, rewards.by_name)
         vllm = None
         if settings.sample.engine == "vllm":
-            vllm = VllmSetup(settings, policy.source, hardware, mesh.processes, not dry_run)
+            vllm = VllmSetup(settings, policy.source, hardware, starts=not dry_run)
             cleanup.enter_context(vllm)
 
         skeleton, optim = policy.source.skeleton(), settings.optim  # on the meta device

@@ -5,8 +5,7 @@ import sys
 import pytest
 import torch
 
-from etude.engine.decode.draw import Sampling
-from etude.engine.decode.request import Ending
+from etude.engine.decode.params import SamplingParams, StopCriteria
 from etude.engine.decode.sampler import BuiltinSampler
 from etude.engine.update.gradients import Loss, Objective, accumulate
 from etude.episode import flatten
@@ -62,5 +61,5 @@ def test_an_idle_rank_runs_backward_and_decoding_keeps_the_one_token_kernel(monk
         assert accumulate(policy, LIKELIHOOD, [], Metrics())
     assert not calls
     episodes = flatten(tiny.groups(prompts=(5,), lengths=(0,)))
-    tiny.generate(BuiltinSampler(policy, Ending(), 1000), episodes, Sampling(3))
+    tiny.generate(BuiltinSampler(policy, StopCriteria(), 1000), episodes, SamplingParams(3))
     assert len(calls) == 3

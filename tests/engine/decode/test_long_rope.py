@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from etude.engine.decode.draw import Sampling
-from etude.engine.decode.request import Ending
+from etude.engine.decode.params import SamplingParams, StopCriteria
 from etude.engine.decode.sampler import BuiltinSampler
 from etude.engine.model.forward import ComputePath
 from etude.engine.update.gradients import Loss, Objective, accumulate
@@ -43,7 +42,7 @@ def test_each_episode_is_scored_and_trained_as_it_is_alone(models, budget):
 def test_each_token_is_drawn_at_the_scale_of_its_own_row_so_far(models):
     policy, plain = models
     episodes = [Episode(group[0].task) for group in tiny.groups(prompts=(9, 60, 70))]
-    tiny.generate(BuiltinSampler(policy, Ending(), 9999), episodes, Sampling(10))
+    tiny.generate(BuiltinSampler(policy, StopCriteria(), 9999), episodes, SamplingParams(10))
     for episode in episodes:
         prompt, ids = episode.task.prompt_ids, episode.completion_ids
         assert (len(ids), episode.truncated) == (10, True)

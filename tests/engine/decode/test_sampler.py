@@ -2,8 +2,8 @@ import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from etude.engine.decode.draw import Sampling, draw
-from etude.engine.decode.request import Ending
+from etude.engine.decode.draw import draw
+from etude.engine.decode.params import SamplingParams, StopCriteria
 from etude.engine.decode.runner import ModelRunner
 from etude.engine.decode.sampler import BuiltinSampler
 from etude.engine.model.head import Head
@@ -24,7 +24,7 @@ def fresh(size=3, prompts=(21, 13, 1)):
 
 def sampled(policy, sampling, episodes=None, stops=STOPS, kv_budget=10_000):
     episodes = episodes or fresh()
-    tiny.generate(BuiltinSampler(policy, Ending(stops), kv_budget), episodes, sampling)
+    tiny.generate(BuiltinSampler(policy, StopCriteria(stops), kv_budget), episodes, sampling)
     return episodes
 
 
@@ -33,11 +33,11 @@ def test_greedy_samples_equal_generate_and_logprobs_equal_a_plain_forward(kind):
     plain = tiny.model(kind)
     policy = tiny.policy(plain)
     assert policy.path.padded == (kind in tiny.PADDED_MODELS)
-    for episode in sampled(policy, Sampling(20, temperature=0), fresh(1), stops={tiny.END}):
+    for episode in sampled(policy, SamplingParams(20, temperature=0), fresh(1), stops={tiny.END}):
         prompt = torch.tensor([episode.task.prompt_ids])
         expected = plain.generate(prompt, do_sample=False, max_new_tokens=20, pad_token_id=0)
         assert episode.completion_ids == expected[0, prompt.shape[1] :].tolist()
-    episodes = sampled(policy, Sampling(20, temperature=0.7), kv_budget=150)
+    episodes = sampled(policy, SamplingParams(20, temperature=0.7), kv_budget=150)
     assert max(len(e.completion_ids) for e in episodes) > tiny.WINDOW
     for episode in episodes:
         expected = oracle.logprobs(plain, episode, 0.7)
@@ -49,12 +49,12 @@ def test_greedy_samples_equal_generate_and_logprobs_equal_a_plain_forward(kind):
 def test_samples_do_not_depend_on_the_batch_or_the_cache_budget():
     policy = tiny.policy(tiny.model("qwen2"))
     prompts = (21, 13, 1, 17, 4, 9)
-    together = [e.completion_ids for e in sampled(policy, Sampling(20), fresh(4, prompts))]
+    together = [e.completion_ids for e in sampled(policy, SamplingParams(20), fresh(4, prompts))]
     assert len({len(ids) for ids in together}) > 3
     for budget in (1, 100, 200):
-        episodes = sampled(policy, Sampling(20), fresh(4, prompts), kv_budget=budget)
+        episodes = sampled(policy, SamplingParams(20), fresh(4, prompts), kv_budget=budget)
         assert [e.completion_ids for e in episodes] == together
-    alone = sampled(policy, Sampling(20), fresh(4, prompts)[5:6])
+    alone = sampled(policy, SamplingParams(20), fresh(4, prompts)[5:6])
     assert alone[0].completion_ids == together[5]
 
 
@@ -71,7 +71,7 @@ def test_prompts_are_prefilled_once_and_finished_rows_make_room(monkeypatch):
     tokens = []
     embeddings = policy.module.get_input_embeddings()
     embeddings.register_forward_hook(lambda _, ids, __: tokens.append(ids[0].numel()))
-    episodes = sampled(policy, Sampling(20), fresh(8, (31, 6)), kv_budget=160)
+    episodes = sampled(policy, SamplingParams(20), fresh(8, (31, 6)), kv_budget=160)
 
     drawn = sum(e.token_count for e in episodes)
     assert sum(steps) == drawn
@@ -88,7 +88,7 @@ def test_draws_are_independent_and_reproducible():
     def one(seed=0, stream=0, position=0, sample=0):
         episode = Episode(Task("", prompt_ids=(7, 8, 9), position=position), sample)
         torch.rand(3)  # the global stream must not matter
-        sampling = Sampling(12, seed=seed, stream=stream)
+        sampling = SamplingParams(12, seed=seed, stream=stream)
         return tuple(sampled(policy, sampling, [episode], stops=())[0].completion_ids)
 
     assert one() == one()
@@ -106,7 +106,7 @@ def test_tokens_follow_the_distribution_that_their_logprobs_report(temperature, 
         expected = TopKLogitsWarper(top_k)(None, expected)
     expected = TopPLogitsWarper(top_p)(None, expected).softmax(-1)[0]
 
-    sampling = Sampling(rows, temperature, top_p, top_k)
+    sampling = SamplingParams(rows, temperature, top_p, top_k)
     uniforms = torch.from_numpy(sampling.uniforms(Episode(Task("")), rows))
     tokens, logprobs, entropy = draw(
         Head(tiny.CPU, None, 600), logits.expand(rows, -1), uniforms, sampling
@@ -121,7 +121,9 @@ def test_tokens_follow_the_distribution_that_their_logprobs_report(temperature, 
 @pytest.mark.parametrize("kind", ["llama", "jamba"])
 def test_padding_rows_of_the_head_are_never_sampled(kind):
     policy = tiny.policy(tiny.model(kind, vocab_size=4 * tiny.VOCABULARY))
-    ids = [token for e in sampled(policy, Sampling(20), stops=()) for token in e.completion_ids]
+    ids = [
+        token for e in sampled(policy, SamplingParams(20), stops=()) for token in e.completion_ids
+    ]
     assert len(ids) == 180
     assert max(ids) < tiny.VOCABULARY
 
@@ -129,13 +131,13 @@ def test_padding_rows_of_the_head_are_never_sampled(kind):
 @pytest.mark.parametrize("kind", ["llama", "jamba"])
 def test_the_models_generation_config_changes_nothing(kind):
     plain = tiny.model(kind)
-    expected = [e.completion_ids for e in sampled(tiny.policy(plain), Sampling(12))]
+    expected = [e.completion_ids for e in sampled(tiny.policy(plain), SamplingParams(12))]
     plain.generation_config.update(
         do_sample=True, top_k=1, temperature=0.1, repetition_penalty=9.0, min_new_tokens=11,
         suppress_tokens=[*range(100)],
     )  # fmt: skip
     policy = tiny.policy(plain)
-    assert [e.completion_ids for e in sampled(policy, Sampling(12))] == expected
+    assert [e.completion_ids for e in sampled(policy, SamplingParams(12))] == expected
     assert policy.module.generation_config.repetition_penalty == 9.0
 
 
@@ -143,7 +145,7 @@ def test_the_models_generation_config_changes_nothing(kind):
 def test_any_end_token_stops_a_sample_but_only_when_sampled(kind):
     task = Task("", prompt_ids=(40, 10, 41, 11))
     episodes = sampled(
-        tiny.policy(tiny.model(kind)), Sampling(10), [Episode(task, n) for n in range(24)]
+        tiny.policy(tiny.model(kind)), SamplingParams(10), [Episode(task, n) for n in range(24)]
     )
     for episode in episodes:
         assert not STOPS & set(episode.completion_ids[:-1])
@@ -156,7 +158,9 @@ def test_any_end_token_stops_a_sample_but_only_when_sampled(kind):
 
 def test_sampling_stops_at_the_context():
     policy, episodes = tiny.policy(tiny.model("gpt2", n_positions=28)), fresh(1, (25, 28, 2))
-    tiny.generate(BuiltinSampler(policy, Ending(context=28), 1000), episodes, Sampling(10))
+    tiny.generate(
+        BuiltinSampler(policy, StopCriteria(context=28), 1000), episodes, SamplingParams(10)
+    )
     assert [(len(e.completion_ids), e.truncated) for e in episodes] == [
         (3, True),
         (0, True),
@@ -168,18 +172,18 @@ def test_a_broken_model_is_reported_and_not_sampled():
     policy = tiny.policy(tiny.model())
     policy.module.model.norm.weight.data.fill_(torch.nan)
     with pytest.raises(TrainingError, match="not finite"):
-        sampled(policy, Sampling(4))
+        sampled(policy, SamplingParams(4))
 
 
 @pytest.mark.parametrize("kind", ["gemma2", "jamba"])
 def test_a_scripted_two_turn_episode_has_a_plain_forwards_gradient(kind):
     plain = tiny.model(kind)
     policy, episodes = tiny.policy(plain), fresh(2, (12, 5))
-    sampled(policy, Sampling(7), episodes)
+    sampled(policy, SamplingParams(7), episodes)
     for episode in episodes:
         episode.append([50, 10, 51 + episode.sample], trainable=False)  # a tool's output
     first_turn = [len(episode.completion_ids) for episode in episodes]
-    sampled(policy, Sampling(7), episodes)
+    sampled(policy, SamplingParams(7), episodes)
 
     total = 0
     for episode, length in zip(episodes, first_turn, strict=True):

@@ -13,8 +13,7 @@ from etude.engine.attention.interface import Layer
 from etude.engine.attention.kv_cache import CacheShape, DecodeStep, KVCache
 from etude.engine.attention.tree import TokenSequence, Tree
 from etude.engine.attention.tree_layout import TreeLayout
-from etude.engine.decode.draw import Sampling
-from etude.engine.decode.request import Ending
+from etude.engine.decode.params import SamplingParams, StopCriteria
 from etude.engine.decode.runner import ModelRunner
 from etude.engine.decode.sampler import BuiltinSampler
 from etude.engine.device.hardware import Hardware
@@ -87,7 +86,7 @@ def test_fp32_equals_a_plain_forward(kind):
     accumulate(policy, LIKELIHOOD, groups, Metrics())
     assert oracle.gradient_error(oracle.gradients(policy.module), oracle.gradients(plain)) < 1e-3
     episodes = flatten(tiny.groups(lengths=(0,) * 4))
-    tiny.generate(BuiltinSampler(policy, Ending(STOPS), 200), episodes, Sampling(20))
+    tiny.generate(BuiltinSampler(policy, StopCriteria(STOPS), 200), episodes, SamplingParams(20))
     for episode in episodes:
         recorded = torch.tensor(episode.sampled.logprobs)
         torch.testing.assert_close(recorded, oracle.logprobs(plain, episode), atol=1e-3, rtol=0)
@@ -103,7 +102,9 @@ def test_bf16_takes_flash_and_a_graph_and_sampler_and_trainer_agree_after_update
         optimizer.update(LIKELIHOOD, tiny.groups(seed=seed), Metrics())
         episodes = flatten(tiny.groups(lengths=(0,) * 50))  # enough for graphs of three sizes
         tiny.generate(
-            BuiltinSampler(policy, Ending(STOPS), 10_000), episodes, Sampling(30, seed=seed)
+            BuiltinSampler(policy, StopCriteria(STOPS), 10_000),
+            episodes,
+            SamplingParams(30, seed=seed),
         )
     recorded = torch.tensor([value for e in episodes for value in e.sampled.logprobs])
     assert (torch.cat(policy.logprobs(episodes, 1.0)) - recorded).abs().mean() < 0.02

@@ -7,8 +7,7 @@ import pytest
 import torch
 from transformers.integrations import moe
 
-from etude.engine.decode.draw import Sampling
-from etude.engine.decode.request import Ending
+from etude.engine.decode.params import SamplingParams, StopCriteria
 from etude.engine.decode.sampler import BuiltinSampler
 from etude.engine.device.graphs import Graphs
 from etude.engine.device.hardware import Hardware
@@ -67,7 +66,7 @@ def test_a_captured_step_copies_no_experts(monkeypatch):
     with stand_in.recorded_graphs() as captured, monkeypatch.context() as patch:
         # As transformers sees a card with no grouped kernel: its bandwidth, and False.
         patch.setitem(getattr(moe, "_DEVICE_STRATEGIES", {}), "cpu", lambda _: (2e12, False))
-        tiny.generate(BuiltinSampler(policy, Ending(), 10_000), episodes, Sampling(3))
+        tiny.generate(BuiltinSampler(policy, StopCriteria(), 10_000), episodes, SamplingParams(3))
     operators = {str(call[0]) for graph in captured for call in graph.calls}
     assert any("grouped_mm" in name for name in operators)
     for episode in episodes:

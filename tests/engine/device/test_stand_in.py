@@ -8,10 +8,8 @@ import torch
 import etude
 from etude.config.catalog import METHODS
 from etude.config.tables import OptimSettings
-from etude.engine.decode.continuous import ContinuousSession
-from etude.engine.decode.draw import Sampling
-from etude.engine.decode.request import Ending
-from etude.engine.decode.sampler import BuiltinSampler
+from etude.engine.decode.params import SamplingParams, StopCriteria
+from etude.engine.decode.sampler import BuiltinSampler, ContinuousSession
 from etude.engine.device import decode_weights
 from etude.engine.model.forward import ComputePath
 from etude.engine.update.gradients import Loss, Objective
@@ -63,7 +61,7 @@ def test_every_method_trains_validates_and_resumes_with_one_read_a_token(
 ):
     method, changes = CASES[case]
     settings = tiny.settings(method, tmp_path, **{"data.holdout": 2, "steps": 1} | changes)
-    step, reads = ContinuousSession._work, []
+    step, reads = ContinuousSession._step, []
 
     def counted(session, new, awaited):
         before, settled = device.reads, not (session.scheduler.changed or new)
@@ -71,7 +69,7 @@ def test_every_method_trains_validates_and_resumes_with_one_read_a_token(
         reads.extend([device.reads - before] * settled)
         return finished
 
-    monkeypatch.setattr(ContinuousSession, "_work", counted)
+    monkeypatch.setattr(ContinuousSession, "_step", counted)
     with stand_in.as_the_device() as device:
         etude.train(**settings)
         row = etude.train(**settings | {"steps": 2}).metrics[-1]
@@ -96,17 +94,17 @@ def test_graphs_outlast_updates_and_read_the_new_weights(kind, lora, dtype, monk
     def error_after_an_update(sampler, temperature=1.0):
         optimizer.update(objective, tiny.groups(), Metrics())
         episodes = flatten(tiny.groups(lengths=(0, 0), seed=policy.version))
-        tiny.generate(sampler, episodes, Sampling(5, temperature))
+        tiny.generate(sampler, episodes, SamplingParams(5, temperature))
         sampled = torch.tensor([e.sampled.logprobs for e in episodes]).flatten()
         return (torch.cat(policy.logprobs(episodes, temperature)) - sampled).abs().mean()
 
     limit = 1e-4 if dtype == torch.float32 else 0.06
     with stand_in.recorded_graphs() as captured:
-        lasting = BuiltinSampler(policy, Ending(), 10_000, kept_bytes=1 << 30)
+        lasting = BuiltinSampler(policy, StopCriteria(), 10_000, kept_bytes=1 << 30)
         assert max(error_after_an_update(lasting) for _ in range(3)) < limit
         assert len(captured) == 1
         assert error_after_an_update(lasting, temperature=0.5) < 2 * limit
         assert len(captured) == 2
-        cramped = BuiltinSampler(policy, Ending(), 10_000, kept_bytes=100)
+        cramped = BuiltinSampler(policy, StopCriteria(), 10_000, kept_bytes=100)
         assert max(error_after_an_update(cramped) for _ in range(2)) < limit
         assert len(captured) == 4

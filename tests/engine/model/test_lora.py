@@ -9,8 +9,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from etude.engine.decode.draw import Sampling
-from etude.engine.decode.request import Ending
+from etude.engine.decode.params import SamplingParams, StopCriteria
 from etude.engine.decode.sampler import BuiltinSampler
 from etude.engine.device.decode_weights import decode_weights
 from etude.engine.device.rounding import compute_weights
@@ -98,7 +97,7 @@ def test_the_sampler_draws_from_the_adapted_model_and_the_reference_from_the_bas
 
     def error(model, expected):
         episode = Episode(Task("", prompt_ids=(7, 8, 9)))
-        tiny.generate(BuiltinSampler(model, Ending(), 999), [episode], Sampling(30))
+        tiny.generate(BuiltinSampler(model, StopCriteria(), 999), [episode], SamplingParams(30))
         return float((torch.tensor(episode.sampled.logprobs) - expected(episode)).abs().mean())
 
     assert error(policy, lambda e: policy.logprobs([e], 1.0)[0]) < limit

@@ -7,8 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from etude.engine.decode.draw import Sampling
-from etude.engine.decode.request import Ending
+from etude.engine.decode.params import SamplingParams, StopCriteria
 from etude.engine.decode.sampler import BuiltinSampler
 from etude.engine.device import fusing
 from etude.engine.model import modes
@@ -56,7 +55,7 @@ def score(model):
 
 
 def decode(model):
-    with BuiltinSampler(model, Ending(), 999).session(Sampling(2)) as session:
+    with BuiltinSampler(model, StopCriteria(), 999).session(SamplingParams(2)) as session:
         session.submit(tiny.groups(lengths=[0])[0][0])
         while session.busy:
             session.advance()

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from etude.config.tables import OptimSettings
-from etude.engine.decode.draw import Sampling
-from etude.engine.decode.request import Ending
+from etude.engine.decode.params import SamplingParams, StopCriteria
 from etude.engine.decode.sampler import BuiltinSampler
 from etude.engine.device.hardware import Hardware
 from etude.engine.update.gradients import Loss, Objective
@@ -129,7 +128,9 @@ def test_in_bf16_sampler_and_trainer_agree_after_several_updates(lora):
     optimizer = Optimizer(policy, OptimSettings(lr=0.01))
     for seed in range(5):
         episodes = flatten(tiny.groups(lengths=(0, 0, 0)))
-        tiny.generate(BuiltinSampler(policy, Ending(), 1000), episodes, Sampling(16, seed=seed))
+        tiny.generate(
+            BuiltinSampler(policy, StopCriteria(), 1000), episodes, SamplingParams(16, seed=seed)
+        )
         if seed < 4:
             optimizer.update(LIKELIHOOD, [episodes], Metrics())
     sampler = torch.tensor([episode.sampled.logprobs for episode in episodes])

@@ -10,8 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import etude
 from etude.config.tables import OptimSettings
-from etude.engine.decode.draw import Sampling
-from etude.engine.decode.request import Ending
+from etude.engine.decode.params import SamplingParams, StopCriteria
 from etude.engine.decode.sampler import BuiltinSampler
 from etude.engine.model.ema import EmaWeights
 from etude.engine.update.gradients import Loss, Objective, accumulate
@@ -62,7 +61,9 @@ def test_adapted_ends_train_sample_and_export_as_in_peft(kind, unit, tmp_path, s
         found = unmoved.head.distribution(hidden, 1.0)[range(len(ids)), ids]
         torch.testing.assert_close(found, start, atol=1e-4, rtol=0)
     tiny.generate(
-        BuiltinSampler(policy, Ending(), 999), new := flatten(tiny.groups(lengths=[0])), Sampling(6)
+        BuiltinSampler(policy, StopCriteria(), 999),
+        new := flatten(tiny.groups(lengths=[0])),
+        SamplingParams(6),
     )
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "model", attn_implementation="eager")
     for episode in new:

@@ -11,7 +11,7 @@ import httpx2
 import pytest
 import torch
 
-from etude.engine.decode.draw import Sampling
+from etude.engine.decode.params import SamplingParams
 from etude.episode import flatten
 from etude.errors import ScoringError
 from etude.runs.display import Display
@@ -103,7 +103,7 @@ def exercise(out, vllm, **changes):
         assert max(gaps) < 1e-3
 
         tasks = run.take(2)
-        for episode in flatten(run.sample(tasks, 1, Sampling(8, temperature=0, stream=1))):
+        for episode in flatten(run.sample(tasks, 1, SamplingParams(8, temperature=0, stream=1))):
             logits = oracle.logits(plain(run.policy), episode)[:, : tiny.VOCABULARY]
             assert episode.completion_ids == logits.argmax(-1).tolist()
         first, again = ([e.completion_ids for e in flatten(run.sample(tasks))] for _ in "12")

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from etude.engine.decode.draw import Sampling
+from etude.engine.decode.params import SamplingParams
 from etude.engine.device.rounding import cast
 from etude.engine.vllm import local, server, start
 from etude.engine.vllm.backend import VllmJob
@@ -180,7 +180,7 @@ def test_draws_are_keyed_and_the_padding_is_never_drawn(where, started):
     run.step += 1  # within a step, the same tasks would be drawn afresh
     alone = flatten(run.sample(tasks[1:]))
     assert [e.completion_ids for e in alone] == [e.completion_ids for e in episodes[2:]]
-    for sampling in (Sampling(1, stream=1), Sampling(1, seed=1)):
+    for sampling in (SamplingParams(1, stream=1), SamplingParams(1, seed=1)):
         run.sample(tasks, 2, sampling)
     assert len({given["seed"] for given in engine.generated}) == 12
     run.sample(tasks[1:])
@@ -200,7 +200,7 @@ def test_kept_ids_and_entropy_are_the_built_in_sampler_s(where, top_k, top_p, st
     loop, _ = started(where, **{"sample.top_k": top_k, "sample.top_p": top_p})
     for episode in flatten(loop.run.sample(loop.run.take(1))):
         whole = oracle.logits(tiny.model(), episode).detach().log_softmax(-1)
-        logprobs, ids = _truncate(whole, Sampling(4, 1.0, top_p, top_k))
+        logprobs, ids = _truncate(whole, SamplingParams(4, 1.0, top_p, top_k))
         assert [{*kept} for kept in episode.sampled.kept_ids.values()] == [
             {*row} - {-1} for row in ids.tolist()
         ]
@@ -213,7 +213,7 @@ def test_end_tokens_the_context_and_going_on_after_a_tool(started):
     def greedy(loop, ids=()):
         episode = Episode(loop.run.peek(1)[0])
         episode.append(ids, trainable=False)
-        loop.run.extend([episode], Sampling(6, temperature=0))
+        loop.run.extend([episode], SamplingParams(6, temperature=0))
         return episode
 
     free = greedy(started("server")[0])
@@ -237,7 +237,8 @@ def test_ranks_that_share_an_engine_ask_for_all_and_keep_their_own(started, monk
     loop, engine = started("process")
     backend = loop.run.runner.sampler._backend
     shares = [
-        [VllmJob((9, 10), 3, 10 * rank + n, Sampling(3)) for n in range(2)] for rank in range(4)
+        [VllmJob((9, 10), 3, 10 * rank + n, SamplingParams(3)) for n in range(2)]
+        for rank in range(4)
     ]
     expected = [future.result() for future in backend.start(shares[3])]
     engine.generated.clear()
@@ -284,7 +285,7 @@ def test_closing_does_not_wait_for_a_batch_ahead(started):
     loop, engine = started("server", **{"vllm.ahead": True})
     sampler = loop.run.runner.sampler
     with engine.lock:  # so the server answers nothing
-        sampler.expect(lambda: [Episode(task) for task in loop.run.peek(2)], Sampling(4))
+        sampler.prefetch(lambda: [Episode(task) for task in loop.run.peek(2)], SamplingParams(4))
         sampler._backend.close()
         futures = [future for future, _ in sampler._prefetched.values()]
         wait(futures, 60)
@@ -315,7 +316,7 @@ def test_validation_is_never_stale_and_spoils_nothing_made_ahead(started):
     loop, engine = started("server", **{"vllm.ahead": True})
     run = loop.run
     loop.step()
-    for episode in flatten(run.sample(run.peek(2), 2, Sampling(4, stream=1))):
+    for episode in flatten(run.sample(run.peek(2), 2, SamplingParams(4, stream=1))):
         expected = oracle.logprobs(plain(run.policy), episode).tolist()
         assert episode.sampled.logprobs == pytest.approx(expected, abs=1e-4)
     assert loop.step()["sampling/staleness"] == 1

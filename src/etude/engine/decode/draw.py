@@ -9,13 +9,12 @@ from etude.engine.model.head import Head
 from etude.engine.model.logprobs import gather_logprobs
 
 _BLOCK = 256
-Sampling = SamplingParams
 
 
 def draw(head: Head, projected: Tensor, uniforms: Tensor, sampling: SamplingParams) -> Tensor:
     """[rows, 3]: the token, its log-prob and the entropy, of the distribution that was sampled.
 
-    With `sampling.remember`, the ids that top-k and top-p kept follow, padded with −1.
+    With `sampling.max_kept`, the ids that top-k and top-p kept follow, padded with −1.
     It is all one fp32 tensor, so that a GPU sends it at once. fp32 holds any id below 2²⁴ exactly.
     """
     logprobs = head.normalize(projected, sampling.temperature or 1.0)
@@ -26,13 +25,13 @@ def draw(head: Head, projected: Tensor, uniforms: Tensor, sampling: SamplingPara
     tokens = _choose(probabilities, uniforms) if sampling.temperature else logprobs.argmax(-1)
     entropy = -(probabilities * logprobs).nansum(-1)
     drawn = torch.stack([tokens.float(), gather_logprobs(logprobs, tokens), entropy], dim=-1)
-    return drawn if kept is None or not sampling.remember else torch.cat([drawn, kept.float()], -1)
+    return drawn if kept is None or not sampling.max_kept else torch.cat([drawn, kept.float()], -1)
 
 
 def _truncate(logprobs: Tensor, sampling: SamplingParams) -> tuple[Tensor, Tensor]:
     """Top-k, then top-p of what is left, renormalised; and the ids that are left."""
     width = logprobs.shape[-1]
-    top, ids = logprobs.topk(min(sampling.top_k or sampling.remember or width, width))
+    top, ids = logprobs.topk(min(sampling.top_k or sampling.max_kept or width, width))
     if sampling.top_p < 1:
         probabilities = top.softmax(-1) if sampling.top_k else top.exp()
         top = top.masked_fill(

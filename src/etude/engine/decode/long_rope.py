@@ -28,7 +28,7 @@ class LongRopeSession(Session):
         self._short.release(episode)
         self._long.release(episode)
 
-    def _work(self, new: list[Request], awaited: Collection[Future[Any]]) -> list[Request]:
+    def _step(self, new: list[Request], awaited: Collection[Future[Any]]) -> list[Request]:
         for request in new:
             episode, room = request.episode, self._switch + 1 - len(request.prompt)
             self._turns[episode] = request, len(episode.completion_ids) + request.limit

@@ -36,7 +36,7 @@ class PaddedSession(Session):
         self._model, self._kv_budget = model, kv_budget
         self._waiting: deque[Request] = deque()
 
-    def _work(self, new: list[Request], awaited: Collection[Future[Any]]) -> list[Request]:
+    def _step(self, new: list[Request], awaited: Collection[Future[Any]]) -> list[Request]:
         self._waiting = deque(
             sorted([*self._waiting, *new], key=lambda request: len(request.prompt))
         )

@@ -19,7 +19,7 @@ class SamplingParams:
     top_k: int = 0
     seed: int = 0
     stream: int = 0  # 0 in training and 1 in validation, so that their draws differ
-    remember: int = 0  # if not 0, top-p and top-k keep at most this many ids, and report them
+    max_kept: int = 0  # if not 0, top-p and top-k keep at most this many ids, and report them
 
     def key(self, episode: Episode) -> tuple[int, ...]:
         """What an episode's random numbers depend on, besides the seed."""

@@ -9,8 +9,6 @@ from etude.episode import Episode
 from etude.errors import TrainingError
 
 Prefix = tuple[int, ...]
-Complete = StopCondition
-Ending = StopCriteria
 
 
 class Request:

@@ -24,7 +24,7 @@ from etude.episode import Episode
 @dataclass(frozen=True)
 class BuiltinSampler(Sampler):
     model: Model
-    ending: StopCriteria
+    stop: StopCriteria
     kv_budget: int  # tokens in the cache
     kept_bytes: int = 0  # a workspace up to this size is kept for the next session
     _kept: list[Workspace] = field(default_factory=list, init=False)
@@ -45,7 +45,7 @@ class BuiltinSampler(Sampler):
 
     def _session(self, model: Model, sampling: SamplingParams, workspace: Workspace) -> Session:
         budget = self.kv_budget // 2 if model.rope_switch else self.kv_budget
-        arguments = model, sampling, self.ending, self.model.version, budget
+        arguments = model, sampling, self.stop, self.model.version, budget
         if model.path.padded:
             return PaddedSession(*arguments)
         return ContinuousSession(*arguments, workspace)
@@ -67,7 +67,7 @@ class ContinuousSession(Session):
     def release(self, episode: Episode) -> None:
         self.scheduler.release(episode)
 
-    def _work(self, new: list[Request], awaited: Collection[Future[Any]]) -> list[Request]:
+    def _step(self, new: list[Request], awaited: Collection[Future[Any]]) -> list[Request]:
         """One decoding step, which gives every running sequence one more token."""
         if new:
             self.scheduler.add(new)

@@ -43,7 +43,7 @@ class Session(ABC):
         new = [request for request in submitted if not request.done]
         self._unfinished += len(new)
         if self._unfinished:
-            finished = self._work(new, awaited)
+            finished = self._step(new, awaited)
             self._unfinished -= len(finished)
             ended += finished
         elif not ended:
@@ -51,7 +51,7 @@ class Session(ABC):
         return [request.episode for request in ended]
 
     @abstractmethod
-    def _work(self, new: list[Request], awaited: Collection[Future[Any]]) -> list[Request]:
+    def _step(self, new: list[Request], awaited: Collection[Future[Any]]) -> list[Request]:
         """Take on the new requests, and return those, old or new, that are now done."""
 
     def release(self, episode: Episode) -> None:  # noqa: B027
@@ -63,7 +63,9 @@ class Sampler(ABC):
     def session(self, sampling: SamplingParams) -> AbstractContextManager[Session]:
         """Open a session on the policy's present weights. This is a collective."""
 
-    def expect(self, coming: Callable[[], list[Episode]], sampling: SamplingParams) -> None:  # noqa: B027
+    def prefetch(  # noqa: B027
+        self, coming: Callable[[], list[Episode]], sampling: SamplingParams
+    ) -> None:
         """Let the sampler start on the next training step's episodes. This is a collective."""
 
 

@@ -13,8 +13,7 @@ from torch import Tensor, nn
 
 from etude.data.images.processor import has_patches
 from etude.engine.attention.interface import UnsupportedModelError
-from etude.engine.decode.draw import Sampling
-from etude.engine.decode.request import Ending
+from etude.engine.decode.params import SamplingParams, StopCriteria
 from etude.engine.decode.sampler import BuiltinSampler
 from etude.engine.device import flash, graphs
 from etude.engine.load.source import Source
@@ -200,8 +199,8 @@ def _two_turns(
     model: Model, episodes: Sequence[Episode], inserted: Sequence[int], seed: int
 ) -> None:
     """Sample twice in one session, so that the second turn starts from the first's cache."""
-    sampling = Sampling(_DECODE_STEPS // 2, seed=seed)
-    with BuiltinSampler(model, Ending(), kv_budget=1 << 20).session(sampling) as session:
+    sampling = SamplingParams(_DECODE_STEPS // 2, seed=seed)
+    with BuiltinSampler(model, StopCriteria(), kv_budget=1 << 20).session(sampling) as session:
         for episode in episodes:
             session.submit(episode)
         while session.busy:

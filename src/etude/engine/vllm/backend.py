@@ -64,7 +64,7 @@ class VllmFormat:
     head_size: int  # which may be padded beyond the vocabulary
 
     def _candidates(self, sampling: SamplingParams) -> int:
-        if not (sampling.remember and sampling.temperature):
+        if not (sampling.max_kept and sampling.temperature):
             return 0
         return candidates(sampling.top_k, sampling.top_p, self.vocabulary)
 

@@ -11,7 +11,7 @@ from etude.engine.decode.request import Request
 from etude.engine.decode.session import Sampler, Session, wait_for_any
 from etude.engine.model.forward import Model
 from etude.engine.vllm.backend import Backend, Completion, VllmJob
-from etude.engine.vllm.sync import Sync
+from etude.engine.vllm.sync import WeightSync
 from etude.episode import Episode
 from etude.errors import ScoringError
 from etude.metrics import Metrics
@@ -41,7 +41,7 @@ class VllmSampler(Sampler):
         self,
         policy: Model,
         backend: Backend,
-        sync: Sync,
+        sync: WeightSync,
         stop: StopCriteria,
         max_staleness: int,
         progress: Progress,
@@ -71,7 +71,7 @@ class VllmSampler(Sampler):
             with self._mesh.together(), self._backend.serving():
                 yield _VllmSession(self, sampling, self._stop, self._weights.version)
 
-    def expect(self, coming: Callable[[], list[Episode]], sampling: SamplingParams) -> None:
+    def prefetch(self, coming: Callable[[], list[Episode]], sampling: SamplingParams) -> None:
         if not self._max_staleness:
             return
         requests = [Request(episode, sampling, self._stop) for episode in coming()]
@@ -140,7 +140,7 @@ class _VllmSession(Session):
         self._sampler = sampler
         self._running: dict[Request, Started] = {}
 
-    def _work(self, new: list[Request], awaited: Collection[Future[Any]]) -> list[Request]:
+    def _step(self, new: list[Request], awaited: Collection[Future[Any]]) -> list[Request]:
         jobs = [VllmJob.of(request, self.sampling) for request in new]
         self._running |= zip(new, self._sampler.start(jobs), strict=True)
         wait_for_any([*awaited, *(future for future, _ in self._running.values())])

@@ -22,7 +22,7 @@ from etude.engine.vllm.backend import MAX_PADDING, Backend, VllmFormat, candidat
 from etude.engine.vllm.local import LORA_RANKS, SLEEPS_ON, LocalVllm, fixed_arguments
 from etude.engine.vllm.sampler import Progress, VllmSampler
 from etude.engine.vllm.server import VllmServer, base_model, expecting_vllm
-from etude.engine.vllm.sync import Sync
+from etude.engine.vllm.sync import WeightSync
 from etude.errors import EndpointError, InputError, did_you_mean
 from etude.remote.endpoint import Endpoint, at_the_start
 from etude.system.files import user_path
@@ -207,7 +207,7 @@ class VllmSetup(ExitStack):
             )
             folder /= "adapters"
         tolerance = vllm.tolerance or (0.01 if hardware.dtype == torch.float32 else 0.1)
-        sync = Sync(
+        sync = WeightSync(
             policy, source, backend, folder, adapter=bool(self._adapter),
             untied=self._untied, tolerance=tolerance, context=self.context,
         )  # fmt: skip

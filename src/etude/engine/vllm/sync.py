@@ -45,7 +45,7 @@ def _distance(one: Tensor, other: Tensor) -> float:
     return float((one - other).abs().mean())
 
 
-class Sync:
+class WeightSync:
     def __init__(
         self,
         policy: Policy,

@@ -14,7 +14,7 @@ from etude.data.chat import multiturn
 from etude.data.chat.calls import tool_name
 from etude.data.chat.template import Template
 from etude.data.read.cells import ANY_COLUMN
-from etude.engine.decode.draw import Sampling
+from etude.engine.decode.params import SamplingParams
 from etude.episode import Episode, Score, Task
 from etude.errors import InputError
 from etude.rewards.environment import Unfinished
@@ -76,7 +76,7 @@ class AgentRollout(MultiTurnRollout):
 
         return self.cleanup.enter_context(closing(AgentServer(self._warnings.refused)))
 
-    def converse(self, conversation: Conversation, sampling: Sampling) -> EpisodeLoop[None]:
+    def converse(self, conversation: Conversation, sampling: SamplingParams) -> EpisodeLoop[None]:
         inbox, row = Inbox(), _row(conversation.episode.task)
         with self._server.registered(inbox) as key, closing(Caller(self.pool)) as caller:
             agent = caller.start(partial(self._agent, row, self._server.base_url, key), None)
@@ -113,7 +113,7 @@ class AgentRollout(MultiTurnRollout):
             deadline.cancel()
 
     def _serve(
-        self, conversation: Conversation, sampling: Sampling, inbox: Inbox, agent: Future[Any]
+        self, conversation: Conversation, sampling: SamplingParams, inbox: Inbox, agent: Future[Any]
     ) -> EpisodeLoop[bool]:
         """Answer requests, one at a time. Returns whether one of them passed a limit."""
         history, task, refused = History(), conversation.episode.task, 0
@@ -217,7 +217,7 @@ def _unknown_calls(turn: PolicyTurn) -> int:
 
 
 def _generate(
-    conversation: Conversation, request: ChatRequest, sampling: Sampling
+    conversation: Conversation, request: ChatRequest, sampling: SamplingParams
 ) -> EpisodeLoop[ChatResponse]:
     reply = yield from conversation.generate(request.limit, request.stop)
     episode, turn, message = conversation.episode, conversation.turns[-1], reply.message

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Collection
 
-from etude.engine.decode.draw import Sampling
+from etude.engine.decode.params import SamplingParams
 from etude.rollouts.agent.request import ChatRequest, RequestError
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ class AgentWarnings:
         topic = f"refusal {refusal.code} {(refusal.param or '').partition('.')[0]}"
         self.once(topic, f"A request of the agent's was refused. {refusal}")
 
-    def overridden(self, request: ChatRequest, sampling: Sampling) -> None:
+    def overridden(self, request: ChatRequest, sampling: SamplingParams) -> None:
         usual = _USUAL | {key: getattr(sampling, key) for key in ("temperature", "top_p", "top_k")}
         for key, value in request.overridden.items():
             if value != usual.get(key):

@@ -9,7 +9,7 @@ from typing import Any
 
 from etude.config.tables import EnvSettings
 from etude.data.chat.template import Template
-from etude.engine.decode.draw import Sampling
+from etude.engine.decode.params import SamplingParams
 from etude.episode import Episode, Interaction, Score
 from etude.errors import InputError, ScoringError
 from etude.hiding import hide
@@ -38,14 +38,14 @@ class MultiTurnRollout(Rollout):
     def pool(self) -> ThreadPool:
         return self.cleanup.enter_context(closing(ThreadPool(max(_THREADS, self.concurrency or 0))))
 
-    def run(self, episode: Episode, sampling: Sampling) -> EpisodeLoop[None]:
+    def run(self, episode: Episode, sampling: SamplingParams) -> EpisodeLoop[None]:
         try:
             yield from self.converse(Conversation(episode, self.template, self.settings), sampling)
         except (Crash, InputError) as crash:  # such as a template that would lose a result
             why = hide(f"{episode.task.origin}: {crash}")
             episode.interaction.outcome = Score(None, why, crashed=True)
 
-    def converse(self, conversation: Conversation, sampling: Sampling) -> EpisodeLoop[None]:
+    def converse(self, conversation: Conversation, sampling: SamplingParams) -> EpisodeLoop[None]:
         raise NotImplementedError
 
     def metrics(self, episode: Episode) -> dict[str, float]:

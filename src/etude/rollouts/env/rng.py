@@ -7,11 +7,11 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from etude.engine.decode.draw import Sampling
+from etude.engine.decode.params import SamplingParams
 from etude.episode import Task
 
 
-def seed_of(task: Task, sampling: Sampling) -> int:
+def seed_of(task: Task, sampling: SamplingParams) -> int:
     """A group's seed is its row's, or follows from its position. All runs validate on the same."""
     if (given := str(task.columns.get("seed"))).isdecimal():
         return int(given)

@@ -11,7 +11,7 @@ from etude.config.tables import EnvSettings
 from etude.data.chat import multiturn
 from etude.data.chat.calls import tool_name
 from etude.data.chat.template import Template
-from etude.engine.decode.draw import Sampling
+from etude.engine.decode.params import SamplingParams
 from etude.episode import Episode, Interaction, Score, Task
 from etude.errors import InputError, StoppedError, did_you_mean
 from etude.rewards.environment import Unfinished
@@ -98,13 +98,13 @@ class EnvRollout(MultiTurnRollout):
         read = {name for spec in self._specs.values() for name in spec.columns_read()}
         return read | {"environment", "episode"} if read else read
 
-    def run(self, episode: Episode, sampling: Sampling) -> EpisodeLoop[None]:
+    def run(self, episode: Episode, sampling: SamplingParams) -> EpisodeLoop[None]:
         yield from super().run(episode, sampling)
         # `env.concurrency` limits the open environments, so this one closes before another starts.
         if self.concurrency and (closed := self._open[episode].close()):
             yield closed
 
-    def converse(self, conversation: Conversation, sampling: Sampling) -> EpisodeLoop[None]:
+    def converse(self, conversation: Conversation, sampling: SamplingParams) -> EpisodeLoop[None]:
         episode, task = conversation.episode, conversation.episode.task
         spec, caller, seed = self._spec_of(task), Caller(self.pool), seed_of(task, sampling)
         env = EpisodeEnv(episode, spec, self._tools, caller, self.settings, seed, self._in_flight)

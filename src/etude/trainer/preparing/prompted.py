@@ -14,7 +14,7 @@ from etude.config.unused import no_effect
 from etude.data.chat.episodes import past_thinking
 from etude.data.chat.template import Template
 from etude.data.tasks import TaskSet
-from etude.engine.decode.request import Ending
+from etude.engine.decode.params import StopCriteria
 from etude.engine.decode.sampler import BuiltinSampler
 from etude.engine.device.hardware import Hardware
 from etude.engine.device.memory import MemoryPlan, ModelSize
@@ -110,10 +110,10 @@ class PromptedModel:
             raise InputError(problem)
         return [problem]
 
-    def ending(self, after_thinking: int | None) -> Ending:
+    def stop_criteria(self, after_thinking: int | None) -> StopCriteria:
         template, after = self.template, after_thinking
         complete = None if after is None else partial(past_thinking, template, after)
-        return Ending(template.stop_ids, template.context, complete)
+        return StopCriteria(template.stop_ids, template.context, complete)
 
     def load_sampler(self, hardware: Hardware, others: int) -> BuiltinSampler:
         """The model, loaded only to be sampled from, beside `others` parameters of other models."""
@@ -126,7 +126,7 @@ class PromptedModel:
         )
         choose_path(model, source, trains=False, samples=True)
         budget = settings.sample.kv_budget or memory.kv_budget()
-        return BuiltinSampler(model, self.ending(settings.sample.after_thinking), budget)
+        return BuiltinSampler(model, self.stop_criteria(settings.sample.after_thinking), budget)
 
 
 def _ends_of(policy: Policy) -> list[str]:
