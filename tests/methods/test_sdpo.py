@@ -196,7 +196,7 @@ def test_with_lora_the_teacher_runs_the_averaged_adapter(tmp_path):
 
 def test_a_batch_with_no_active_episode_changes_nothing(tmp_path):
     loop, _ = prepared(tmp_path)
-    loop.run.rewards.score = lambda groups, *_: [
+    loop.run.score = lambda groups: [
         episode.scores.update(varied=Score(0.0)) for episode in flatten(groups)
     ]
     before = copy.deepcopy([loop.run.policy.module.state_dict(), loop.method.state_dict()])

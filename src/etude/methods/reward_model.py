@@ -103,7 +103,7 @@ class RewardModel(Judging, fully_declared=True):
     def _loss(self, batch: Batch) -> Tensor:
         ends = torch.tensor([episode.token_count for episode in batch.episodes]).cumsum(0)
         last = batch.hidden[ends.to(batch.hidden.device) - 1]
-        chosen, rejected = (last.float() @ self._head.T).view(-1, 2).T
+        chosen, rejected = (last @ self._head.T).view(-1, 2).T
         batch.log("accuracy", self.judge_pairs(batch, chosen, rejected))
         margins = chosen.new_tensor([_margin(episode.task) for episode in batch.episodes[::2]])
         centring: Tensor = self.options.center_coef * (chosen + rejected).square()

@@ -35,7 +35,6 @@ class Reward:
     """A built-in one has a `Settings` class, and is made from an instance of it."""
 
     shaping = False  # True if it rates a reply's form, and says nothing of whether it is right
-    gives_feedback = True
     best_score: float | None = None  # if there is a limit
     compares_samples = False  # True if it has no score for a group of one
     counts_tokens = False  # which saved completions may not state

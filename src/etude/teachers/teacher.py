@@ -115,7 +115,7 @@ class Teacher:
         """Use weights that other teachers may share, through a head of its own."""
         head = replace(loaded.head, vocabulary=self.vocabulary)
         self._unswapped = loaded.view(head=head)  # whose ids are the teacher's
-        self.model = loaded.view(head=replace(head, swap=self._swap or None))
+        self.model = loaded.view(head=replace(head, swap=next(iter(self._swap.items()), None)))
 
     def _run(
         self, episodes: Sequence[Episode], ask: _Ask

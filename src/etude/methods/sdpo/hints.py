@@ -74,8 +74,7 @@ class Hints:
         obstacles: dict[str, str | bool] = {
             "demonstration": settings.sample.group_size < 2
             and "a demonstration needs sample.group_size ≥ 2",
-            "feedback": not any(rewards[name].gives_feedback for name in self._critics)
-            and "no reward gives feedback",
+            "feedback": not self._critics and "no reward gives feedback",
             "context": False,
         }
         obstacles["hindsight"] = (
