@@ -7,13 +7,13 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from filelock import FileLock
 
-from etude.errors import InputError
+from etude.errors import os_explained
 from etude.system import atomic
 from etude.system.files import cache_folder
 
@@ -23,15 +23,11 @@ _KEPT = 6  # data sets, of those used last
 _TRAILER = 8  # bytes, which say where the summary starts
 
 
-@contextmanager
-def _needing_room() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(
-            f"Cannot keep the rows in the temporary folder {tempfile.tempdir or 'of this system'}: "
-            f"{error.strerror}. Make room there, or set TMPDIR to a folder that has some."
-        ) from error
+def _needing_room() -> AbstractContextManager[None]:
+    return os_explained(
+        f"Cannot keep the rows in the temporary folder {tempfile.tempdir or 'of this system'}",
+        "Make room there, or set TMPDIR to a folder that has some.",
+    )
 
 
 def _discard(file: IO[bytes]) -> None:

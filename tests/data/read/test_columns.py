@@ -351,12 +351,12 @@ class Own(SFT):
         (
             PLAIN | {"chosen": "A", "rejected": "B"},
             {},
-            ": 'chosen', 'rejected'. To train on pairs, use method=dpo with no rewards.",
+            ": 'chosen', 'rejected'.",
         ),
         (
             PLAIN | {"images": ["a.png"]},
             {"data.images": False},
-            ": 'images'. The model is given text only.",
+            ": 'images'.",
         ),
         (PLAIN | {"history": "Long.", "functions": ["f"]}, {}, ": 'history', 'functions'."),
         (PLAIN | {"level": 1, "id": 1}, {"method": "grpo", "rewards": [by_level]}, ": 'id'."),

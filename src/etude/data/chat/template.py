@@ -152,10 +152,6 @@ class Template:
         except InputError:  # it insists on the field
             return False
 
-    def count(self, text: str) -> int:
-        """The tokens in a text from the data."""
-        return len(self._special.encode(self._special.escape(text)))
-
     def _apply(self, task: Task, reply: Message | None = None) -> str:
         messages = [*task.messages, reply] if reply else task.messages
         return self.writer.text(messages, task.tools, prompt=not reply, origin=task.origin)

@@ -1,5 +1,6 @@
 """A row's cells: finding one by its column's name, and reading it as text or as data."""
 
+import ast
 import json
 import re
 from collections.abc import Mapping
@@ -7,14 +8,20 @@ from contextlib import suppress
 from decimal import Decimal
 from numbers import Real
 from typing import Any
+from warnings import catch_warnings
 
-from etude.data.read.literals import python_literal
 from etude.errors import InputError
 from etude.system.nesting import containers
 
 ANY_COLUMN = "*"  # among the columns that a reward or a method reads: it may read any
 MAX_NESTING = 64
 SCALAR = str | Real | Decimal
+_LITERAL_START = re.compile(r"""\s*[\[{][\s\[{]*['"]""")
+# Strings are matched whole, so that nothing inside one is changed.
+_LITERAL_PIECE = re.compile(
+    r"""(?P<end>'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+"|[\]}])(?P<gap>\s+(?=['"\[{]))?"""
+    r"|(?P<nan>\bnan\b)|\b(?:array|np\.\w+)(?=\()|,\s*dtype=[^)]*"
+)
 
 
 def column_of(name: str) -> str:
@@ -64,6 +71,22 @@ def passages(value: Any) -> list[str]:
         else json.dumps(item, ensure_ascii=False, default=str)
         for item in items
     ]
+
+
+def _in_python(piece: re.Match[str]) -> str:
+    """numpy puts no commas between items, and Python would join two such strings into one."""
+    return "None" if piece["nan"] else (piece["end"] or "") + "," * bool(piece["gap"])
+
+
+def python_literal(text: str) -> Any:
+    """The list or dict that a text spells in Python's or numpy's notation, or else the text."""
+    if _LITERAL_START.match(text):
+        faults = ValueError, TypeError, SyntaxError, RecursionError, MemoryError
+        with suppress(*faults), catch_warnings(action="ignore"):
+            value = ast.literal_eval(_LITERAL_PIECE.sub(_in_python, text.strip()))
+            if isinstance(value, list | dict):
+                return value
+    return text
 
 
 def decoded(value: Any) -> Any:

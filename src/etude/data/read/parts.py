@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from etude.config.tables import DataSettings, ImageSettings, PlainTextSettings
 from etude.data.read.cells import column_of
@@ -12,12 +12,32 @@ from etude.data.read.files.plaintext import cut
 from etude.data.read.files.sources import DataSource
 from etude.data.read.files.textfiles import Rows, read_json
 from etude.data.read.layouts import RowLayout
-from etude.data.read.replies import LAYOUTS, Replies
+from etude.data.read.pairs import LabelledLayout, PairLayout
 from etude.data.read.row import Row
 from etude.data.read.tools import read_tools
 from etude.data.read.whole_texts import WholeTextLayout
 from etude.episode import Task
 from etude.errors import InputError
+
+# What a method that trains on the data's replies needs of a row.
+Replies = Literal["one", "one or whole", "pairs", "labelled"]
+
+_LAYOUTS: dict[Replies | None, type[RowLayout]] = {
+    None: RowLayout,
+    "one": RowLayout,
+    "one or whole": WholeTextLayout,
+    "pairs": PairLayout,
+    "labelled": LabelledLayout,
+}
+# The parts of `data.columns` that only some of them read.
+PARTS: dict[str, tuple[Replies | None, ...]] = {
+    "completion": (None, "one", "one or whole", "labelled"),
+    "text": ("one or whole",),
+    "chosen": ("pairs", "labelled"),
+    "rejected": ("pairs", "labelled"),
+    "label": ("labelled",),
+}
+
 
 _WORTH_CACHING = 1 << 20  # bytes
 
@@ -90,7 +110,7 @@ def _parts(
             "data.turns=together is for training on a conversation's own replies, as SFT does. To "
             "sample a reply at every turn, set data.turns=all."
         )
-    layout = LAYOUTS[replies](
+    layout = _LAYOUTS[replies](
         data.columns,
         data.system,
         read_tools(tools),

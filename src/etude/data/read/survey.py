@@ -51,15 +51,6 @@ _IN_TRAINING = {
     "weighted": "{n:,} replies of {name} have a weight, which multiplies their loss. If that is "
     "not what it means, name it in data.ignore.",
 }
-_UNSUPPORTED = {
-    "To train on pairs, use method=dpo with no rewards.": {
-        "chosen",
-        "rejected",
-        "rejected_response",
-    },
-    "The model is given text only.": {"image", "images"},
-    "etude reads no video or sound.": {"video", "videos", "audio", "audios"},
-}
 
 
 @dataclass
@@ -170,9 +161,7 @@ class Survey:
         note = f"Nothing reads these columns of {self._name}"
         if maybe := [who for who, columns in readers.items() if ANY_COLUMN in columns]:
             note += f", unless {' or '.join(maybe)} does"
-        found = {*map(column_of, unread)}
-        remarks = [remark for remark, columns in _UNSUPPORTED.items() if columns & found]
-        return [" ".join([f"{note}: {names}.", *remarks])]
+        return [f"{note}: {names}."]
 
 
 def _listed(names: Iterable[str]) -> str:
