@@ -9,7 +9,7 @@ from torch import Tensor
 from etude.config.section import Section
 from etude.config.tables import Settings as RunSettings
 from etude.data.read.cells import ANY_COLUMN
-from etude.data.read.replies import Replies
+from etude.data.read.parts import Replies
 from etude.data.tasks import TaskSet
 from etude.engine.device.memory import ModelSize
 from etude.engine.load.source import Source

@@ -10,7 +10,7 @@ from etude.config.reading import DESCRIBED, Config, merge
 from etude.config.section import validated
 from etude.config.tables import Settings
 from etude.data.read.cells import ANY_COLUMN
-from etude.data.read.replies import Replies
+from etude.data.read.parts import Replies
 from etude.data.tasks import TaskSet
 from etude.engine.mesh import SOLO
 from etude.errors import InputError

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from etude.config.tables import Settings as RunSettings
-from etude.data.read.replies import Replies
+from etude.data.read.parts import Replies
 from etude.engine.model.logprobs import gather_logprobs
 from etude.engine.update.batch import Batch
 from etude.engine.update.gradients import Loss

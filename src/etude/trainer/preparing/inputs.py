@@ -20,8 +20,7 @@ from etude.data.chat.lengths import Encoder
 from etude.data.chat.replies import split_thinking
 from etude.data.checking import Check
 from etude.data.read.cells import ANY_COLUMN, column_of
-from etude.data.read.parts import Part, training_parts, validation_parts
-from etude.data.read.replies import PARTS, Replies
+from etude.data.read.parts import PARTS, Part, Replies, training_parts, validation_parts
 from etude.data.read.survey import Survey
 from etude.data.tasks import TaskSet
 from etude.engine.load.finder import ModelFinder
