@@ -5,7 +5,7 @@ import torch
 
 import etude
 from etude.episode import flatten
-from etude.methods.ppo.critic import ValueTargets
+from etude.methods.critic import PPOCredit
 from etude.objectives.advantages import generalized_advantages
 from etude.objectives.policy import adapted_kl_coef, value_loss
 
@@ -77,12 +77,12 @@ def test_credit_and_gradients_equal_a_plain_computation(own_model, tmp_path, sma
         episode.old_logprobs += 0.3 * torch.randn(len(episode.trainable))
         episode.sampled.logprobs = episode.old_logprobs.tolist()
         episode.sampled.mask = [*episode.trainable]
-        episode.credit[ValueTargets].old_values.add_(0.3 * torch.randn(len(episode.trainable)))
+        episode.credit[PPOCredit].old_values.add_(0.3 * torch.randn(len(episode.trainable)))
     ratio = joined(lambda e: oracle.logprobs(plain, e) - e.old_logprobs).exp()
     policy_loss = torch.max(-advantages * ratio, -advantages * ratio.clamp(0.8, 1.2)).mean()
     values, old = (
         joined(lambda e: plain_values(body, head, e)),
-        joined(lambda e: e.credit[ValueTargets].old_values),
+        joined(lambda e: e.credit[PPOCredit].old_values),
     )
     clipped = old + (values - old).clamp(-0.2, 0.2)
     critic_loss = 0.5 * torch.max((values - returns) ** 2, (clipped - returns) ** 2).mean()

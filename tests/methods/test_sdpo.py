@@ -185,7 +185,7 @@ def test_with_lora_the_teacher_runs_the_averaged_adapter(tmp_path):
     loop, groups = prepared(tmp_path, **{"lora.rank": 2, "sdpo.teacher_rate": 0.4})
     policy = loop.run.policy
     start = copy.deepcopy(loop.method.state_dict()["teacher"])
-    loop.method._teacher.follow()
+    loop.method._teacher.average.follow(0.4)
     loop.method.before_update(loop.method.credit(groups))
     trained = [p for p in policy.module.parameters() if p.requires_grad]
     for parameter, initial in zip(trained, start, strict=True):

@@ -5,7 +5,7 @@ import torch
 
 from etude.episode import flatten
 from etude.errors import InputError
-from etude.methods.ppo.critic import ValueTargets
+from etude.methods.critic import PPOCredit
 
 import acting
 import oracle
@@ -103,7 +103,7 @@ def test_ppo_pays_a_turns_last_token_and_its_returns_pass_over_observations(cred
     earned = [0, 2, 0, 0, 0, 0, 4.5] if credit == "turn" else [0] * 6 + [6.5]
     returns = [sum(r * 0.5**k for k, r in enumerate(earned[t:])) for t in range(7)]
     mask = torch.tensor(episode.trainable)
-    assert episode.credit[ValueTargets].returns[mask].tolist() == pytest.approx(returns)
+    assert episode.credit[PPOCredit].returns[mask].tolist() == pytest.approx(returns)
     assert not episode.advantages[~mask].any()
 
 

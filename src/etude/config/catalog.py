@@ -17,7 +17,7 @@ class BuiltIn(NamedTuple):
 
 METHODS = {
     "sft": BuiltIn("methods.sft:SFT"),
-    "opd": BuiltIn("methods.opd.method:OPD", "methods.opd.settings:OPDSettings"),
+    "opd": BuiltIn("methods.opd:OPD", "methods.tables:OPDSettings"),
     "sdpo": BuiltIn("methods.sdpo.method:SDPO", "methods.sdpo.settings:SDPOSettings"),
     "grpo": BuiltIn("methods.grpo:GRPO", "methods.tables:GRPOSettings"),
     "dr_grpo": BuiltIn("methods.presets:DrGRPO"),
@@ -25,7 +25,7 @@ METHODS = {
     "rloo": BuiltIn("methods.presets:RLOO"),
     "gspo": BuiltIn("methods.presets:GSPO"),
     "cispo": BuiltIn("methods.presets:CISPO"),
-    "ppo": BuiltIn("methods.ppo.method:PPO", "methods.ppo.settings:PPOSettings"),
+    "ppo": BuiltIn("methods.ppo:PPO", "methods.tables:PPOSettings"),
     "dpo": BuiltIn("methods.dpo:DPO", "methods.tables:DPOSettings"),
     "kto": BuiltIn("methods.kto:KTO", "methods.tables:KTOSettings"),
     "reward_model": BuiltIn(

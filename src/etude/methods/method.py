@@ -80,7 +80,7 @@ class Method:
         return self, *self.included
 
     @property
-    def tables(self) -> dict[str, Section]:
+    def config_tables(self) -> dict[str, Section]:
         """Its tables of the config, by name."""
         extra = {self.extra_name: self.extra_options} if self.ExtraSettings else {}
         return {method.name: method.options for method in self.with_included} | extra
@@ -89,11 +89,6 @@ class Method:
     def may_sample(self) -> bool:
         """Whether its own code may call `run.sample`, so that the policy must be able to decode."""
         return self.samples or not self.fully_declared
-
-    @property
-    def may_load_models(self) -> bool:
-        """Whether its own code may call `run.load`."""
-        return not self.fully_declared
 
     @property
     def checks_every_row(self) -> bool:

@@ -1,10 +1,11 @@
-"""Some methods' tables, apart from those methods so that they need no torch."""
+"""The methods' tables of the config, apart from the methods so that they need no torch."""
 
 from typing import Literal
 
 from pydantic import Field
 
-from etude.config.section import Section
+from etude.config.section import Named, Section
+from etude.config.tables import Settings
 from etude.errors import InputError
 
 
@@ -119,3 +120,118 @@ class KTOSettings(AnchorSettings):
 class RewardModelSettings(Section):
     center_coef: float = Field(0.0, ge=0)
     """The weight of (chosen + rejected)², which keeps scores near 0. 0.01 is usual."""
+
+
+class PPOSettings(AnchorSettings):
+    critic: Named = "head"
+    """`head`, a value head on the policy; `copy`, one on a copy of the initial policy; or one on a
+    causal model of yours with the same vocabulary."""
+    critic_lr: float | None = Field(None, gt=0)
+    """For the value head, and for a critic model, which has its own optimiser and takes `[lora]`
+    too. Default: `optim.lr`."""
+    value_coef: float = Field(0.1, gt=0)
+    """For `head`: the weight of the value loss, ½·(V − R)²."""
+    value_clip: float = Field(0.2, ge=0)
+    """How far a value may move in a batch's updates before it is clipped. 0 turns this off."""
+    discount: float = Field(1.0, ge=0, le=1)
+    """GAE's γ."""
+    gae_lambda: float = Field(0.95, ge=0, le=1)
+    """GAE's λ."""
+    whiten: bool = True
+    """Give the whole batch's advantages mean 0 and variance 1."""
+    clip_low: float = Field(0.2, gt=0, le=1)
+    """The ratio is clipped at 1 − `clip_low`. Clipping needs several updates per batch."""
+    clip_high: float = Field(0.2, gt=0)
+    """The ratio is clipped at 1 + `clip_high`."""
+    dual_clip: float | None = Field(None, gt=1)
+    """Where the advantage is negative, the ratio is also clipped at this. 3 is usual."""
+    kl_reward_coef: float = Field(0.2, ge=0)
+    """c at the start, in each token's reward −c·(log p − log p_ref). The default suits scores that
+    spread over a few units, such as logits."""
+    kl_control: Literal["adaptive", "fixed"] = "adaptive"
+    """`adaptive` sets c ← c·(1 + clip(KL/target − 1, ±0.2)·batch/horizon) after each batch."""
+    kl_target: float = Field(6.0, gt=0)
+    """For `adaptive`: the target, in nats per sequence."""
+    kl_horizon: int = Field(10_000, ge=1)
+    """For `adaptive`: the horizon, in samples."""
+    missing_end_penalty: float = Field(0.0, ge=0)
+    """Comes off the score of a sample that hits the length limit."""
+    stop_kl: float | None = Field(None, gt=0)
+    """Skip a batch's remaining updates after one whose `approx_kl` is above this."""
+
+    @property
+    def anchored(self) -> bool:
+        return self.kl_reward_coef > 0
+
+    @property
+    def adapts(self) -> bool:
+        return self.anchored and self.kl_control == "adaptive"
+
+    @property
+    def shares_body(self) -> bool:
+        return isinstance(self.critic, str) and self.critic == "head"
+
+    def unused(self) -> dict[str, str]:
+        unused = super().unused()
+        if not self.adapts:
+            unused |= dict.fromkeys(["kl_target", "kl_horizon"], "the KL coefficient is fixed")
+        if not self.anchored:
+            unused["kl_control"] = "ppo.kl_reward_coef is 0"
+        if not self.shares_body:
+            unused["value_coef"] = "the critic has its own optimiser; see ppo.critic_lr"
+        return unused
+
+
+class OPDSettings(Section):
+    divergence: Literal["sampled", "reverse_kl", "forward_kl", "jsd"] = "reverse_kl"
+    """For student p and teacher q, `reverse_kl` is KL(p‖q), `forward_kl` is KL(q‖p), and `sampled`
+    estimates the first from the sampled tokens. A remote teacher, or one with another tokenizer,
+    allows only `sampled`, which is then the default."""
+    top_k: int = Field(0, ge=0)
+    """Compare only the top k tokens and one bucket for the rest. 0 compares all."""
+    jsd_beta: float = Field(0.5, gt=0, lt=1)
+    """β in β·KL(q‖m) + (1−β)·KL(p‖m), with m = (1−β)·p + β·q."""
+    kl_coef: float = Field(1.0, gt=0)
+    """For `sampled`: a token's advantage is `kl_coef`·(log q − log p)."""
+    discount: float = Field(0.0, ge=0, le=1)
+    """For `sampled`: add later tokens' advantages, discounted by this."""
+    reward_weight: float = Field(0.0, ge=0)
+    """The weight of a task reward, less its group's mean. With 0, rewards are only reported."""
+    on_policy: float = Field(1.0, ge=0, le=1)
+    """The share of prompts that the student samples for. The others take the data's replies."""
+
+    def refuse_conflicts(self, settings: Settings) -> None:
+        if self.reward_weight and settings.sample.group_size < 2:
+            raise InputError(
+                "opd.reward_weight compares the samples of a prompt with each other, so "
+                "sample.group_size must be at least 2."
+            )
+        sampled = self.divergence == "sampled"
+        obstacles = {
+            "opd.divergence=sampled holds only for the student's samples": sampled,
+            "opd.reward_weight compares samples": self.reward_weight,
+            "[env] plays its own episodes": self.on_policy and settings.env.active,
+            "vllm.ahead samples for every prompt": settings.vllm.ahead,
+            "data.turns=together is for SFT": settings.data.turns == "together",
+        }
+        for why in filter(obstacles.get, obstacles) if self.on_policy < 1 else ():
+            raise InputError(f"opd.on_policy is below 1, but {why}. Remove one of them.")
+
+    def for_sampled_tokens(self, why: str) -> "OPDSettings":
+        """These settings for a teacher that grades only the sampled tokens, for that reason."""
+        if self.on_policy < 1:
+            raise InputError(
+                f"opd.on_policy below 1 needs the teacher's whole distribution, but {why}. "
+                "To learn from the data's replies alone, use method=sft."
+            )
+        if (settled := self.with_defaults(divergence="sampled")).divergence != "sampled":
+            raise InputError(
+                f"opd.divergence '{self.divergence}' needs the teacher's whole distribution, but "
+                f"{why}. Set opd.divergence=sampled."
+            )
+        return settled
+
+    def unused(self) -> dict[str, str]:
+        keys = ["top_k"] if self.divergence == "sampled" else ["kl_coef", "discount"]
+        keys += [] if self.divergence == "jsd" else ["jsd_beta"]
+        return dict.fromkeys(keys, f"opd.divergence is '{self.divergence}'")

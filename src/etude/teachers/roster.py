@@ -38,16 +38,6 @@ class Teachers:
         return iter(self._all)
 
     @property
-    def model(self) -> Model:
-        """That of `[teacher]`, or else of the last by name."""
-        return self._all[-1].model
-
-    @property
-    def template(self) -> Template:
-        """As `model`."""
-        return self._all[-1].template
-
-    @property
     def why_sampled(self) -> str | None:
         """Why only sampled tokens' log-probs can be had, if that is so of any teacher."""
         return next((teacher.why_sampled for teacher in self if teacher.why_sampled), None)

@@ -3,13 +3,15 @@
 Every rank runs all of it, each on its own share of the episodes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+
+import numpy as np
 
 from etude.engine.update.gradients import Objective
 from etude.engine.update.optimizer import Optimizer
 from etude.episode import Group, flatten, place
 from etude.methods.method import Method
-from etude.trainer.minibatches import minibatches
+from etude.run_state import RunState
 from etude.trainer.validation import without_held_out
 
 
@@ -43,9 +45,7 @@ def step(
 def _update(method: Method, optimizer: Optimizer, groups: list[Group]) -> None:
     run, sample = method.run, method.run.settings.sample
     objective = Objective(method.losses(), sample.temperature, method.unit, method.has_signal)
-    batches = [
-        *minibatches(groups, run.settings, run.step, run.mesh.data, whole=method.unit == "group")
-    ]
+    batches = [*_minibatches(groups, run, whole=method.unit == "group")]
 
     # Old log-probs are the policy's before any update. The first update finds its own, unless it
     # needs a whole episode's at once.
@@ -63,3 +63,25 @@ def _update(method: Method, optimizer: Optimizer, groups: list[Group]) -> None:
 
 def _tokens(group: Group) -> int:
     return len(group[0].task.prompt_ids) + sum(len(e.completion_ids) for e in group)
+
+
+def _minibatches(groups: list[Group], run: RunState, *, whole: bool) -> Iterator[list[Group]]:
+    """Each update's episodes. Groups are shuffled but kept together, to share their prompts.
+
+    The cut is made over all ranks' groups, so it does not depend on how many ranks there are. With
+    `whole`, it never runs through a group.
+    """
+    settings, count, me = run.settings, run.settings.optim.minibatches, run.mesh.data.rank
+    units = [[group] if whole else [[episode] for episode in group] for group in groups]
+    local = [(place(g[0]), me, n, len(units[n])) for n, g in enumerate(groups) if g]
+    everyone = sorted(run.concat(local))
+    generator = np.random.default_rng([settings.seed, run.step, count])
+    for _ in range(settings.optim.passes):
+        order = [everyone[n] for n in generator.permutation(len(everyone))]
+        places = [
+            units[number][part] if rank == me else None
+            for _, rank, number, size in (order if count > 1 else everyone)
+            for part in range(size)
+        ]
+        for n in range(count):
+            yield [*filter(None, places[len(places) * n // count : len(places) * (n + 1) // count])]

@@ -170,8 +170,8 @@ class SDPO(Method, fully_declared=True):
         return loss * clip * self.importance_weights(batch) * active
 
     def after_batch(self, groups: list[Group]) -> None:
-        if self.run.policy.version != self._version:
-            self._teacher.follow()
+        if self._teacher.average and self.run.policy.version != self._version:
+            self._teacher.average.follow(self.options.teacher_rate)
         for other in self.included:
             other.after_batch(groups)
 
@@ -192,10 +192,12 @@ class SDPO(Method, fully_declared=True):
 
     def state_dict(self) -> dict[str, Any]:
         others = [other.state_dict() for other in self.included]
-        return {"teacher": self._teacher.state(), "attempts": self._attempts, "included": others}
+        weights = self._teacher.average.weights if self._teacher.average else []
+        return {"teacher": weights, "attempts": self._attempts, "included": others}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._teacher.load(state["teacher"])
+        if self._teacher.average:
+            self._teacher.average.load(state["teacher"])
         self._attempts = state["attempts"]
         for other, saved in zip(self.included, state["included"], strict=True):
             other.load_state_dict(saved)

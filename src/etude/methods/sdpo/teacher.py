@@ -20,8 +20,8 @@ from etude.run_state import RunState
 class SelfTeacher:
     def __init__(self, options: SDPOSettings, run: RunState) -> None:
         self._rate, self._policy = options.teacher_rate, run.policy
-        self._average = EmaWeights(run.policy) if options.teacher == "ema" else None
-        self._models = [self._average.model] if self._average else []
+        self.average = EmaWeights(run.policy) if options.teacher == "ema" else None
+        self._models = [self.average.model] if self.average else []
         if options.uses_initial_model:
             self._models.append(run.reference)
             if run.reference.root is not run.policy.root:
@@ -66,14 +66,3 @@ class SelfTeacher:
             for model, reader in zip(self._models, self._readers, strict=True)
         ]
         return compare(batch, teachers, measures, mixed)
-
-    def follow(self) -> None:
-        if self._average:
-            self._average.follow(self._rate)
-
-    def state(self) -> list[Tensor]:
-        return self._average.weights if self._average else []
-
-    def load(self, state: Sequence[Tensor]) -> None:
-        if self._average:
-            self._average.load(state)

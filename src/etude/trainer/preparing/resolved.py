@@ -66,7 +66,7 @@ def make_method(config: Config) -> Method:
     method = _construct(kind := method_class(config.settings.method), config)
     method.settings = settings = _with_data_defaults(method)
     method.included = [k(config.options(k.name, k.Settings), settings) for k in method.includes]
-    config.refuse_tables_besides(*method.tables)
+    config.refuse_tables_besides(*method.config_tables)
     for other in method.included:
         method.uses_rewards |= other.uses_rewards
         method.uses_reference |= other.uses_reference
@@ -110,7 +110,7 @@ def _unused(method: Method) -> dict[str, str]:
         why = f"{name} does not credit turns with their rewards, as the GRPO family and ppo do"
         unused["env.credit"] = unused["env.discount"] = why
     separate = method.uses_teacher or (method.uses_reference and not settings.lora.rank)
-    if not (separate or method.may_load_models):
+    if method.fully_declared and not separate:  # any other method may call run.load
         unused["frozen"] = "this run has no separate teacher or reference model"
     if method.samples:
         if settings.data.overlong == "truncate" and not method.given_replies():
@@ -162,7 +162,7 @@ class Resolved:
     def __init__(self, method: Method, typed: Collection[str] | None = None) -> None:
         """Refuses any setting that was given and would have no effect."""
         self.settings, unused = method.settings, _unused(method)
-        tables = {"": self.settings} | {f"{name}.": table for name, table in method.tables.items()}
+        tables = {"": self.settings} | {f"{k}.": table for k, table in method.config_tables.items()}
         found = [x for name, table in tables.items() for x in in_effect(table, name, unused, typed)]
         self._given = {key for key, _, given in found if given}
         values = {key: value for key, value, _ in found if value is not None}

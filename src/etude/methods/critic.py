@@ -1,4 +1,4 @@
-"""The critic: a value head on the policy's hidden states, or on a model of its own."""
+"""PPO's critic: a value head on the policy's hidden states, or on a model of its own."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,17 +13,18 @@ from etude.engine.update.gradients import Loss, Objective
 from etude.engine.update.optimizer import Optimizer
 from etude.episode import Episode, Group
 from etude.errors import InputError
-from etude.methods.ppo.settings import PPOSettings
+from etude.methods.tables import PPOSettings
 from etude.metrics import Metrics
 from etude.objectives.policy import value_loss
 from etude.run_state import RunState
 
 
-class ValueTargets(NamedTuple):
+class PPOCredit(NamedTuple):
     """Each has one entry for each completion token."""
 
     old_values: Tensor
     returns: Tensor
+    approx_kl: Tensor  # how far the policy had moved, at the episode's latest update
 
 
 def find_critic(given: Any, policy: Source) -> Source | None:
@@ -78,8 +79,8 @@ class Critic:
         values = self._values(batch.hidden)
         old = values.detach()  # until they move: the estimates differ from these by rounding
         if self._model.version != self._estimated_by:
-            old = batch.gather(lambda episode: episode.credit[ValueTargets].old_values)
-        returns = batch.gather(lambda episode: episode.credit[ValueTargets].returns)
+            old = batch.gather(lambda episode: episode.credit[PPOCredit].old_values)
+        returns = batch.gather(lambda episode: episode.credit[PPOCredit].returns)
         loss = value_loss(values, old, returns, self._options.value_clip)
         batch.log("clip_ratio/value", loss > value_loss(values, old, returns, 0))
         return loss.sum()

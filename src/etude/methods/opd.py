@@ -13,7 +13,7 @@ from etude.engine.update.batch import Batch
 from etude.engine.update.gradients import Loss
 from etude.episode import Episode, Group, Task, flatten
 from etude.methods.method import Method
-from etude.methods.opd.settings import OPDSettings
+from etude.methods.tables import OPDSettings
 from etude.methods.watching import compare, watch
 from etude.objectives.advantages import discounted_sums, distillation_advantages, group_advantages
 from etude.objectives.divergences import divergence, kl

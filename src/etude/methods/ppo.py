@@ -1,7 +1,7 @@
-"""Each token's advantage comes from a critic, and the reward holds a KL penalty."""
+"""PPO as in RLHF (arXiv 1909.08593): a critic gives advantages, and KL comes off the reward."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,17 +14,13 @@ from etude.engine.update.gradients import Loss
 from etude.episode import Episode, Group, Task, flatten
 from etude.errors import InputError
 from etude.methods.anchor import Anchored
+from etude.methods.critic import Critic, PPOCredit, find_critic
 from etude.methods.grpo import clip
-from etude.methods.ppo.critic import Critic, ValueTargets, find_critic
-from etude.methods.ppo.settings import PPOSettings
+from etude.methods.tables import PPOSettings
 from etude.methods.turns import turn_rewards
 from etude.objectives.advantages import generalized_advantages, whitened
 from etude.objectives.policy import adapted_kl_coef, kl_estimate, probability_ratio
 from etude.rewards.reward import Reward
-
-
-class _ApproxKL(NamedTuple):
-    per_token: Tensor  # how far the policy had moved, at the episode's latest update
 
 
 def _scattered(episode: Episode, values: Tensor) -> Tensor:
@@ -95,8 +91,8 @@ class PPO(Anchored, fully_declared=True):
             gae = generalized_advantages(rewards, values, options.discount, options.gae_lambda)
             advantages.append(gae)
             returns.append(gae + values)
-            episode.credit.put(ValueTargets(estimate, _scattered(episode, returns[-1])))
-            episode.credit.put(_ApproxKL(torch.zeros(len(estimate))))
+            targets = _scattered(episode, returns[-1])
+            episode.credit.put(PPOCredit(estimate, targets, approx_kl=torch.zeros(len(targets))))
 
         everyone = self._across_ranks(advantages)
         for episode, advantage in zip(episodes, advantages, strict=True):
@@ -129,7 +125,7 @@ class PPO(Anchored, fully_declared=True):
         options = self.options
         loss = clip(batch, ratio, options.clip_low, options.clip_high, options.dual_clip)
         batch.log("approx_kl", moved := kl_estimate(batch.old_logprobs, batch.logprobs))
-        batch.store(lambda episode: episode.credit[_ApproxKL].per_token, moved)
+        batch.store(lambda episode: episode.credit[PPOCredit].approx_kl, moved)
         return (loss * self.importance_weights(batch)).sum()
 
     def before_update(self, groups: list[Group]) -> None:
@@ -140,7 +136,7 @@ class PPO(Anchored, fully_declared=True):
         self.run.metrics.tally("updates/taken", 1)
         if self.options.stop_kl is None:
             return True
-        moved = [e.credit[_ApproxKL].per_token[e.trainable] for e in self._updating]
+        moved = [e.credit[PPOCredit].approx_kl[e.trainable] for e in self._updating]
         return not self._across_ranks(moved).mean() > self.options.stop_kl
 
     def after_batch(self, groups: list[Group]) -> None:
