@@ -16,8 +16,8 @@ from .methods.dpo import DPO as DPO
 from .methods.grpo import GRPO as GRPO
 from .methods.kto import KTO as KTO
 from .methods.method import Method as Method
-from .methods.opd.method import OPD as OPD
-from .methods.ppo.method import PPO as PPO
+from .methods.opd import OPD as OPD
+from .methods.ppo import PPO as PPO
 from .methods.presets import CISPO as CISPO
 from .methods.presets import DAPO as DAPO
 from .methods.presets import GSPO as GSPO

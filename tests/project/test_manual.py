@@ -30,7 +30,7 @@ from etude.config.reading import Config, checked, parse_words, read_values
 from etude.config.tables import RewardSettings, SamplingSettings, Settings
 from etude.config.unused import refuse_unused
 from etude.rewards.weighted import Rewards
-from etude.trainer.preparing.resolved import Resolved, make_method
+from etude.trainer.preparing.resolved import ResolvedConfig, make_method
 
 import miniature
 import tiny
@@ -221,7 +221,7 @@ def needs_more(values):
 def validate(values):
     """Refuses a key that is unknown, out of range or of no effect, at the page's own sizes."""
     method = make_method(Config.read(None, values))
-    Resolved(method)
+    ResolvedConfig(method)
     with closing(Rewards(method.settings.rewards)):
         pass
 

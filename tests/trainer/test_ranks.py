@@ -111,7 +111,7 @@ def held_bytes(folder, out):
     loop.optimizer._drop_gradients = lambda: None
     loop.step()
     run = loop.run
-    tensors = [*run.policy.module.parameters(), *run.teacher.model.module.parameters()]
+    tensors = [*run.policy.module.parameters(), *next(iter(run.teacher)).model.module.parameters()]
     tensors += [p.grad for p in run.policy.module.parameters()]
     tensors += [m for own in loop.optimizer.state_dict()["moments"].values() for m in own.values()]
     tensors += run.policy._gathered.module.parameters() if run.policy._gathered else []
@@ -133,7 +133,7 @@ def paths_when_one_rank_is_faulty(folder, fault):
         patch.setattr(hardware, "_has_fast_bf16", lambda *_, **__: Mesh.world().rank == 0)
         keywords = settings("opd", folder, fault, precision="auto")
         loop = tiny.loop(keywords.pop("method"), keywords.pop("out"), **keywords)
-        models = loop.run.policy, loop.run.teacher.model
+        models = loop.run.policy, next(iter(loop.run.teacher)).model
         return [(m.path.attention, m.hardware.precision) for m in models], loop.step()["grad_norm"]
 
 

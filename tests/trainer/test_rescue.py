@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 import etude
 from etude.commands import train as command
 from etude.methods.grpo import GRPO
-from etude.methods.ppo.method import PPO
+from etude.methods.ppo import PPO
 from etude.runs.folder import RunFolder
 from etude.trainer import trainer
 

@@ -11,14 +11,14 @@ from etude.runs.fingerprints import fingerprint, respelt
 from etude.runs.folder import RunFolder
 from etude.system.files import user_path
 from etude.system.run_paths import run_of
-from etude.trainer.preparing.resolved import Resolved
+from etude.trainer.preparing.resolved import ResolvedConfig
 
 # What decides which weights and state a checkpoint holds. Any other setting may change.
 _FIXED = ("model", "tokenizer", "lora", "optim.name", "optim.train_vision", "ppo.critic")
 
 
 class Branch:
-    def __init__(self, mesh: Mesh, given: str, resolved: Resolved, files: str | None) -> None:
+    def __init__(self, mesh: Mesh, given: str, resolved: ResolvedConfig, files: str | None) -> None:
         """A collective. `files` is the fingerprint of the folder that `model` names."""
         path = user_path(given)
         named = (path / "state.json").is_file()
@@ -42,7 +42,7 @@ class Branch:
                 f"take only the checkpoint's weights, write model={found}."
             )
 
-    def _refuse_changes(self, resolved: Resolved) -> None:
+    def _refuse_changes(self, resolved: ResolvedConfig) -> None:
         old = {key: value for key, value in leaves(self.run.settings()) if within(key, *_FIXED)}
         for key, new in resolved.values(*_FIXED).items():
             was = old.get(key, new if key == "ppo.critic" else "unset")

@@ -35,14 +35,14 @@ from etude.trainer.preparing.prompted import (
     find_policy,
     template_of,
 )
-from etude.trainer.preparing.resolved import Resolved, make_method
+from etude.trainer.preparing.resolved import ResolvedConfig, make_method
 from etude.trainer.resuming import Resumption, compare_with_folder, find_resumption
 
 
 @dataclass(frozen=True)
 class Plan:
     settings: Settings
-    resolved: Resolved
+    resolved: ResolvedConfig
     method: Method
     hardware: Hardware
     policy: PromptedModel
@@ -106,7 +106,7 @@ def make_plan(config: Config, hardware: Hardware, *, dry_run: bool = False) -> P
     policy = _find_trainable(method, finder)
     teacher = _find_teachers(method, policy) if method.uses_teacher else None
     check_template_options(settings, [one.template for one in (policy, *(teacher or ()))])
-    resolved = Resolved(method, config.typed)
+    resolved = ResolvedConfig(method, config.typed)
     folder = RunFolder(settings.out, writes=not mesh.rank)
     comparison = compare_with_folder(folder, resolved, policy.template)
 

@@ -23,7 +23,7 @@ from etude.runs.checkpoints import last_whole, rows_comparable
 from etude.runs.fingerprints import CODE, digest, fingerprint, real_path
 from etude.runs.folder import RunFolder, RunInputs
 from etude.trainer.branching import Branch
-from etude.trainer.preparing.resolved import Resolved
+from etude.trainer.preparing.resolved import ResolvedConfig
 
 _TEMPLATE = "data.chat_template"
 
@@ -33,7 +33,7 @@ class Comparison:
     """This command's settings, beside those of the run in its folder."""
 
     folder: RunFolder
-    resolved: Resolved
+    resolved: ResolvedConfig
     fingerprints: dict[str, str]  # of what this command's settings name
     before: RunInputs  # empty if no run has begun in the folder
     stored: Mapping[str, Any]  # the settings that this command must match
@@ -62,7 +62,9 @@ class Resumption:
     warnings: list[str]  # which stay with the run
 
 
-def compare_with_folder(folder: RunFolder, resolved: Resolved, template: Template) -> Comparison:
+def compare_with_folder(
+    folder: RunFolder, resolved: ResolvedConfig, template: Template
+) -> Comparison:
     found = {key: fingerprint(key, value) for key, value in resolved.named()}
     fingerprints = {key: value for key, value in found.items() if value}
     fingerprints[_TEMPLATE] = digest([str(template.chat and template.tokenizer.chat_template)])
@@ -194,7 +196,7 @@ def _pinned(comparison: Comparison) -> dict[str, str]:
     }
 
 
-def _edit_warning(resolved: Resolved, keys: list[str], step: int, *, finished: bool) -> str:
+def _edit_warning(resolved: ResolvedConfig, keys: list[str], step: int, *, finished: bool) -> str:
     """An edit is not refused, since mending a reward that failed is how such a run goes on."""
     named = dict(resolved.named())
 

@@ -121,7 +121,7 @@ def test_tools_and_options_reach_the_students_and_the_teachers_own_templates(tmp
     task = plan.train.task(0, 0)
     student = tiny.tokenizer().decode(task.prompt_ids)
     assert re.fullmatch(r'.*"name": "add".*<think></think>', student, re.DOTALL)
-    assert tiny.tokenizer().decode(plan.teacher.template.prompt_ids(task)) == "T" + student
+    assert tiny.tokenizer().decode(plan.teacher.of(task).template.prompt_ids(task)) == "T" + student
 
     with pytest.raises(InputError, match="enable_thinking"):
         tiny.plan(

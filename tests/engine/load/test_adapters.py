@@ -228,7 +228,12 @@ def test_an_adapter_as_teacher_reference_scorer_and_critic(bases, tmp_path):
         "ppo", tmp_path / "b", rewards=[{"name": "logprob", "model": folder}], **changes
     )
     scorer = loop.run.rewards.by_name["logprob"]._model
-    for model in (run.teacher.model, loop.run.reference, loop.method._critic._model, scorer):
+    for model in (
+        next(iter(run.teacher)).model,
+        loop.run.reference,
+        loop.method._critic._model,
+        scorer,
+    ):
         model.module.set_attn_implementation("eager")
         assert_same(model.module, expected)
 

@@ -105,7 +105,7 @@ def test_a_teacher_sees_through_its_own_processor(tmp_path):
     plain, run = seeing.Plain("gemma3", teacher), loop.run
     episodes = [e for e in flatten(run.sample(run.take(4))) if max(e.completion_ids) < 262]
     for episode, found in zip(episodes, run.teacher.logprobs(episodes), strict=True):
-        episode.task = run.teacher.template.encode(episode.task, with_reply=False)
+        episode.task = run.teacher.of(episode.task).template.encode(episode.task, with_reply=False)
         torch.testing.assert_close(found, plain.logprobs(episode).detach(), atol=2e-4, rtol=0)
 
 

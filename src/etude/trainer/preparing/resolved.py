@@ -158,7 +158,7 @@ def _rows(value: Any) -> Any:
     return value if isinstance(value, str) else "<rows>"
 
 
-class Resolved:
+class ResolvedConfig:
     def __init__(self, method: Method, typed: Collection[str] | None = None) -> None:
         """Refuses any setting that was given and would have no effect."""
         self.settings, unused = method.settings, _unused(method)
