@@ -278,7 +278,7 @@ def test_sft_trains_on_what_sample_played(template, monkeypatch):
     said = [text + end for text, end in zip(said, ends, strict=True)]
     played, play = [], EpisodeRunner.play
     monkeypatch.setattr(
-        EpisodeRunner, "play", lambda own, e, s: (played.extend(e), play(own, e, s))
+        EpisodeRunner, "play", lambda runner, e, *rest: (played.extend(e), play(runner, e, *rest))
     )
     with saying(said, words, end=""):
         own = "data.train=rows.jsonl env.tools=mine.py:add rewards=exact limit=3"

@@ -1,4 +1,4 @@
-// A prompt with its samples, from rows as the run saved them. Older rows have only text.
+// A prompt with its samples, from rows as the run saved them. A row may have only text.
 
 const KNOWN = new Set([
   "step", "group", "sample", "prompt", "completion", "answer", "tokens", "truncated", "score", "kl_penalty",
@@ -28,8 +28,8 @@ function verdict(row) {
 
 /** What a reward or a method logged with a sample, as [name, text] pairs. */
 function loggedOf(row) {
-  const own = Object.entries(row).filter(([name, value]) => !isKnown(row, name) && value != null);
-  return own.map(([name, value]) => [name, isNumber(value) ? figures(value) : asText(value)]);
+  const extra = Object.entries(row).filter(([name, value]) => !isKnown(row, name) && value != null);
+  return extra.map(([name, value]) => [name, isNumber(value) ? figures(value) : asText(value)]);
 }
 const isLong = ([name, text]) => name.length + text.length > 40 || text.includes("\n");
 
@@ -45,8 +45,8 @@ function messagesOf(prompt) {
 /** What the student read. A conversation's own system message wins over the run's. */
 function promptOf(row) {
   const messages = messagesOf(row.prompt);
-  const own = !row.system || messages[0]?.role === "system";
-  return own ? messages : [{ role: "system", text: asText(row.system).trim() }, ...messages];
+  const complete = !row.system || messages[0]?.role === "system";
+  return complete ? messages : [{ role: "system", text: asText(row.system).trim() }, ...messages];
 }
 
 /** All that a search looks through. No match runs from one text into the next. */
@@ -84,10 +84,10 @@ function promptHead(title, row, rows, more) {
 
 /** The teacher's prompt, with what the student's lacks picked out. */
 function teacherPrompt(row) {
-  const own = promptOf(row);
+  const students = promptOf(row);
   const messages = messagesOf(row.teacher_prompt);
   return textBlock(messages.map(({ role, text }) => {
-    const alike = own.findLast((message) => message.role === role && text.includes(message.text));
+    const alike = students.findLast((message) => message.role === role && text.includes(message.text));
     // Older rows lack the student's system message, which only a context changes.
     const shared = alike?.text ?? (role === "system" && row.teacher_hint !== "context" ? text : "");
     const short = alike && shared.length > 240 ? `${shared.slice(0, 80)} [… as above …] ${shared.slice(-80)}` : shared;
@@ -165,7 +165,7 @@ function sampleCard(title, row, head, palette, more) {
       el("b", {}, title),
       numbers.map(([name, value]) => fact(name, figures(value))),
       scores.length > 1 && silent.map((name) => fact(name, "no score")),
-      loggedOf(row).filter((own) => !isLong(own)).map(([name, text]) => el("span", {}, `${name} `, el("b.text", {}, text))),
+      loggedOf(row).filter((pair) => !isLong(pair)).map(([name, text]) => el("span", {}, `${name} `, el("b.text", {}, text))),
       unscored && el("span.flag", {}, "not scored"),
       row.truncated && el("span.flag", {}, "cut off"),
       more,

@@ -87,20 +87,20 @@ function linesOf(panel) {
   return report.runs.flatMap((run, number) => {
     if (isHidden(number) || curve(run, panel.unless).x.length) return [];
     return Object.entries(panel.series).flatMap(([metric, label], place) => {
-      const own = curve(run, metric);
-      if (!own.x.length || (IF_ANY.has(metric) && !own.y.some(Boolean))) return [];
+      const raw = curve(run, metric);
+      if (!raw.x.length || (IF_ANY.has(metric) && !raw.y.some(Boolean))) return [];
       const colour = hue(several ? number : place);
-      return [{ run, number, metric, label, own, colour, dash: DASHES[panel.stacked && !several ? 0 : place] }];
+      return [{ run, number, metric, label, raw, colour, dash: DASHES[panel.stacked && !several ? 0 : place] }];
     });
   });
 }
 
 /** The same lines, all on the same steps, with 0 where one has no value. */
 function aligned(lines) {
-  const x = [...new Set(lines.flatMap((line) => line.own.x))].sort((a, b) => a - b);
+  const x = [...new Set(lines.flatMap((line) => line.raw.x))].sort((a, b) => a - b);
   return lines.map((line) => {
-    const known = new Map(line.own.x.map((step, n) => [step, line.own.y[n]]));
-    return { ...line, own: { x, y: x.map((step) => known.get(step) ?? 0) } };
+    const known = new Map(line.raw.x.map((step, n) => [step, line.raw.y[n]]));
+    return { ...line, raw: { x, y: x.map((step) => known.get(step) ?? 0) } };
   });
 }
 
@@ -108,9 +108,9 @@ function tracesOf(panel, lines, range) {
   const several = report.runs.length > 1;
   const stacked = panel.stacked && !several;
   let below = [];
-  return (stacked ? aligned(lines) : lines).map(({ run, number, metric, label, own, colour, dash }) => {
+  return (stacked ? aligned(lines) : lines).map(({ run, number, metric, label, raw, colour, dash }) => {
     const sparse = metric.startsWith("eval/");
-    const bins = binned(own, range, !sparse);
+    const bins = binned(raw, range, !sparse);
     const floor = stacked ? bins.y.map((_, n) => below[n] ?? 0) : null;
     if (stacked) below = bins.y.map((value, n) => value + floor[n]);
     return {
@@ -122,7 +122,7 @@ function tracesOf(panel, lines, range) {
 }
 
 async function readAt(title, traces, clicked) {
-  const trace = traces.find((own) => own.run === state.run) ?? traces[0];
+  const trace = traces.find((each) => each.run === state.run) ?? traces[0];
   const { run, kind, x, from, to } = trace;
   const n = x.indexOf(closest(x, clicked));
   // A point may be the mean of several steps, and any of those will do.
@@ -160,7 +160,7 @@ function caption(chart, panel, lines) {
     return el("span", {}, el("i", { style }), label);
   };
   chart.keys.replaceChildren(...(distinct.length > 1 ? distinct.map(key) : [panel.unit ?? ""]));
-  const last = (panel.stacked ? lines : lines.slice(0, 1)).map((line) => line.own.y.at(-1));
+  const last = (panel.stacked ? lines : lines.slice(0, 1)).map((line) => line.raw.y.at(-1));
   chart.latest.textContent = several ? "" : figures(last.reduce((sum, value) => sum + value));
 }
 

@@ -20,7 +20,7 @@ function fill(node, shown, children) {
 
 /** `choices` are [value, label] pairs. */
 function offer(select, choices, value) {
-  fill(select, choices, () => choices.map(([own, label]) => new Option(label, own)));
+  fill(select, choices, () => choices.map(([choice, label]) => new Option(label, choice)));
   select.value = value;
 }
 
@@ -66,7 +66,7 @@ function mean(values) {
 }
 
 /** The earliest of the numbers that are nearest to one. */
-const closest = (all, to) => all.reduce((best, own) => (Math.abs(own - to) < Math.abs(best - to) ? own : best));
+const closest = (all, to) => all.reduce((best, each) => (Math.abs(each - to) < Math.abs(best - to) ? each : best));
 
 const cssValue = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
 const hue = (number) => `--c${number % 7}`;

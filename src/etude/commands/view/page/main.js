@@ -12,7 +12,7 @@ function drawRuns() {
   fill($("runs"), about.length, () => about.map((_, number) => {
     if (about.length === 1) return el("div", {}, el("b"), el("span.faint"));
     const onclick = () => {
-      const others = state.hidden.filter((own) => own !== number);
+      const others = state.hidden.filter((other) => other !== number);
       chooseCurves({ hidden: state.hidden.includes(number) ? others : [...others, number] });
       drawRuns();
     };

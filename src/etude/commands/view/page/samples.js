@@ -76,9 +76,9 @@ function groupOf(rows, { kind, step }, palette, every) {
 async function* groups(file, palette) {
   const every = await rowsOf(file);
   const found = matching(every, searchPattern());
-  const rows = every.filter((row) => found.includes(row) || (isOfPair(row) && found.some((own) => own.group === row.group)));
-  for (const [group, own] of Map.groupBy(rows, (row) => row.group)) {
-    if (overAllSteps() || state.group === null || state.group === group) yield [groupOf(own, file, palette, every), own.length];
+  const rows = every.filter((row) => found.includes(row) || (isOfPair(row) && found.some((other) => other.group === row.group)));
+  for (const [group, members] of Map.groupBy(rows, (row) => row.group)) {
+    if (overAllSteps() || state.group === null || state.group === group) yield [groupOf(members, file, palette, every), members.length];
   }
 }
 
@@ -101,14 +101,14 @@ async function* story(palette) {
   const title = `${pair ? group : `${group}, ${nameOf(anchor).toLowerCase()}`}, at each validation`;
   const section = el(pair ? "section.group.pair" : "section.group", {}, promptHead(title, anchor, every));
   for (let step = -1; ; ) {
-    const next = savedSteps().find((own) => own > step);
+    const next = savedSteps().find((other) => other > step);
     if (next === undefined) {
       yield [];
       continue;
     }
     step = next;
     // The validation data may have changed when the run was continued. An episode shows its own prompt.
-    const rows = (await rowsAt(step)).filter((own) => isFollowed(own) && ((isPlayed(own) && !isJudged(own)) || asText(own.prompt) === asText(anchor.prompt)));
+    const rows = (await rowsAt(step)).filter((candidate) => isFollowed(candidate) && ((isPlayed(candidate) && !isJudged(candidate)) || asText(candidate.prompt) === asText(anchor.prompt)));
     const name = (row) => `Step ${whole(step)}${pair ? `, ${row.preference?.side}` : ""}`;
     section.append(...rows.map((row, n) => sampleCard(name(row), row, anchor, palette, !n && verdict(row))));
     yield [section, rows.length, step];

@@ -67,8 +67,8 @@ const isHidden = (run) => report.runs.length > 1 && state.hidden.includes(run);
 function remember(changes, isNew = false) {
   Object.assign(state, changes);
   const pairs = Object.keys(DEFAULTS).map((key) => [key, JSON.stringify(state[key])]);
-  const own = pairs.filter(([key, text]) => text !== JSON.stringify(DEFAULTS[key]));
-  const hash = `#${new URLSearchParams(own)}`;
+  const chosen = pairs.filter(([key, text]) => text !== JSON.stringify(DEFAULTS[key]));
+  const hash = `#${new URLSearchParams(chosen)}`;
   if (!isNew || hash === (location.hash || "#")) return history.replaceState(history.state, "", hash);
   history.replaceState({ place: readersPlace() }, "");
   history.pushState(null, "", hash);

@@ -31,18 +31,18 @@ function turnAsRow(row, number) {
   const [from, to] = [saved(start), saved(start + length)];
   if (!tokens?.turns || from === to) return { completion: text };
   const { turns: marks, left_out: _, ...lists } = tokens;
-  const own = Object.entries(lists).map(([name, value]) => [name, Array.isArray(value) ? value.slice(from, to) : value]);
+  const sliced = Object.entries(lists).map(([name, value]) => [name, Array.isArray(value) ? value.slice(from, to) : value]);
   const missing = to - from < length && { left_out: [Math.max(0, cut - start), Math.min(length, resumed - start)] };
-  return { completion: text, per_token: { ...Object.fromEntries(own), ...marks[number], ...missing } };
+  return { completion: text, per_token: { ...Object.fromEntries(sliced), ...marks[number], ...missing } };
 }
 
 function turnCard(row, number, palette) {
   const { text, calls = [], response = [], fork, reward, advantage, truncated, malformed } = row.played.turns[number];
-  const [own, last] = [turnAsRow(row, number), number === row.played.turns.length - 1];
+  const [turnRow, last] = [turnAsRow(row, number), number === row.played.turns.length - 1];
   const crashed = last && row.played.crash != null && !response.length; // older rows give it a reward of 0
-  const numbers = [["reward", !crashed && reward], ["advantage", advantageOf(row) === null && (advantage ?? advantageOf(own))]];
+  const numbers = [["reward", !crashed && reward], ["advantage", advantageOf(row) === null && (advantage ?? advantageOf(turnRow))]];
   // The sample says once why it has no colours.
-  const colours = palette.limit && valuesOf(own, palette.name) ? palette : { name: "none" };
+  const colours = palette.limit && valuesOf(turnRow, palette.name) ? palette : { name: "none" };
   return el("div.turn", {},
     fork && posed(`Fork: a new prompt of ${counted(fork.length, "message")}`, fork),
     el("div.facts", {},
@@ -50,10 +50,10 @@ function turnCard(row, number, palette) {
       numbers.filter(([, value]) => isNumber(value)).map(([name, value]) => fact(name, figures(value))),
       truncated && el("span.flag", {}, "cut off"),
       malformed && el("span.flag", {}, "malformed call"),
-      row.per_token && !own.per_token && el("span", {}, "only its text was saved"),
+      row.per_token && !turnRow.per_token && el("span", {}, "only its text was saved"),
     ),
-    (own.per_token || text || !calls.length) && reply(own, colours),
-    own.per_token?.left_out && el("details", {}, el("summary", {}, "The turn as text"), textBlock(text)),
+    (turnRow.per_token || text || !calls.length) && reply(turnRow, colours),
+    turnRow.per_token?.left_out && el("details", {}, el("summary", {}, "The turn as text"), textBlock(text)),
     calls.map((call) => labelled("div.call", "calls", callText(call))),
     response.map((message) => told(message, last ? ", never read" : "")),
   );
@@ -61,9 +61,9 @@ function turnCard(row, number, palette) {
 
 function conversation(row, head, palette) {
   const { turns, crash } = row.played;
-  const own = promptOf(row).map(({ role, text }) => ({ role, content: text }));
+  const promptMessages = promptOf(row).map(({ role, text }) => ({ role, content: text }));
   return el("div.turns", {},
-    turns.length > 0 && asText(promptOf(row)) !== asText(promptOf(head)) && posed("This episode has another prompt", own),
+    turns.length > 0 && asText(promptOf(row)) !== asText(promptOf(head)) && posed("This episode has another prompt", promptMessages),
     turns.map((_, number) => turnCard(row, number, palette)),
     crash != null && labelled("div.told.crash", "The environment crashed", asText(crash)),
     turns.length > 0 && uncoloured(row, palette),
