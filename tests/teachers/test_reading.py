@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from earlier import stored_by
 from teaching import Scorer, sentencepiece
 
 import etude
@@ -185,5 +186,6 @@ def test_a_run_whose_teacher_calls_tools_in_another_form_still_resumes(tmp_path,
     with monkeypatch.context() as earlier_release:
         earlier_release.setattr("etude.teachers.fit._calls_alike", lambda *_: True)
         etude.train(**acting.settings(tmp_path, "opd", **own) | {"steps": 1})
+    stored_by("073449a", tmp_path)
     result = etude.train(**acting.settings(tmp_path, "opd", **own) | {"steps": 2})
     assert result.metrics[-1]["step"] == 2

@@ -99,7 +99,7 @@ def test_a_checkpoint_of_an_earlier_release_gets_the_template_when_it_is_exporte
     tmp_path, monkeypatch
 ):
     def earlier(saver, state=Saver.state):
-        return {key: value for key, value in state(saver).items() if key != "whole_template"}
+        return {key: value for key, value in state(saver).items() if key != "loading"}
 
     with monkeypatch.context() as patch:
         patch.setattr(Saver, "state", earlier)

@@ -1,0 +1,66 @@
+"""Folders of earlier versions. tests/released has those that releases really wrote."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from earlier import stored_by
+
+import etude
+
+import tiny
+
+FORGETFUL = tiny.CHAT.replace("in messages %}", "in messages if m.role != 'system' %}")
+KEEPS = "data.strict is false"
+
+
+@pytest.mark.parametrize("version", ["073449a", "7874a7b"])
+def test_a_stored_run_keeps_rows_that_a_new_one_refuses(version, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tiny.save("base", tiny.model(), tiny.tokenizer(FORGETFUL))
+    rows = [{"system": "S", "question": f"{n}?", "context": "C", "answer": "1"} for n in range(4)]
+    tiny.write_rows(Path("rows.jsonl"), rows)
+    given = {"model": "base", "tokenizer": None, "rewards": "exact", "eval.max_new_tokens": 2}
+    given |= {"data.train": "rows.jsonl", "data.holdout": 1}
+
+    def train(out, steps, **changes):
+        return etude.train(**tiny.settings("sft", out, steps=steps, **given | changes))
+
+    train("run", 1, **{"data.strict": False})
+    stored_by(version, "run")
+    Path("run/warnings.jsonl").unlink()
+    shutil.rmtree(shutil.copytree("run", "finished") / Path("checkpoints"))
+    etude.evaluate("finished", out="result")
+    [sample] = map(json.loads, Path("result/samples.jsonl").read_text().splitlines())
+    assert sample["answer"] == "1"
+    with pytest.raises(etude.InputError, match="nothing reads 'context'"):
+        train("new", 1)
+    with pytest.raises(etude.InputError, match="nothing reads 'context'"):
+        etude.train(branch="run", out="branch", steps=2)
+
+    for steps in (2, 3):
+        assert KEEPS in etude.check("run/config.toml")
+        assert train("run", steps).metrics[-1]["step"] == steps
+        said = Path("run/warnings.jsonl").read_text()
+        assert (said.count(KEEPS), "reads them differently" in said) == (1, False)
+
+
+def test_a_run_that_dynamic_sampling_finished_goes_on(tmp_path):
+    etude.train(**tiny.settings("grpo", tmp_path, steps=1))
+    file = tmp_path / "checkpoints/step-000001/state.json"
+    reason = '"stop_reason", "Dynamic sampling found no signal"'
+    file.write_text(file.read_text().replace('"stop_reason", null', reason))
+    assert reason in file.read_text()
+    stored_by("073449a", tmp_path)
+    assert etude.train(**tiny.settings("grpo", tmp_path, steps=2)).metrics[-1]["step"] == 2
+
+
+def test_a_digest_of_bytecode_is_not_taken_for_an_edit(tmp_path):
+    etude.train(**tiny.settings("grpo", tmp_path, steps=1))
+    stored_by("7874a7b", tmp_path)
+    inputs = json.loads((file := tmp_path / "inputs.json").read_text())
+    [key] = [key for key in inputs["fingerprints"] if key.startswith("rewards")]
+    inputs["fingerprints"][key] = "bytecode of cpython-311: 0123456789abcdef"
+    file.write_text(json.dumps(inputs | {"lenient": False}))
+    assert tiny.plan("grpo", tmp_path, steps=2).warnings == []
