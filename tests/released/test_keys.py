@@ -19,8 +19,6 @@ import serving
 import tiny
 import vllm_stand_in
 
-pytestmark = pytest.mark.slow
-
 KEYS = tomllib.loads((Path(__file__).parent / "stored" / "keys.toml").read_text(encoding="utf-8"))
 BASES = KEYS.pop("bases")
 PRESETS = KEYS.pop("presets")
@@ -183,6 +181,7 @@ def every_value(doors, door, keys):
         yield from passed(doors, door, given)
 
 
+@pytest.mark.slow
 @by_needs("train")
 def test_the_keys_of_train(doors, door, keys):
     for given, settings in every_value(doors, door, keys):
@@ -198,6 +197,7 @@ def test_a_preset_keeps_its_defaults(doors, preset):
     assert {key: settings[f"grpo.{key}"] for key in PRESETS[preset]} == PRESETS[preset]
 
 
+@pytest.mark.slow
 @by_needs("eval", "sample", "rewards")
 def test_the_keys_of_eval_sample_and_the_rewards(doors, door, keys):
     """These print no settings, so a default is what changes nothing where other values do."""

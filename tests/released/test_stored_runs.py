@@ -180,6 +180,16 @@ def test_it_resumes_as_the_release_did(command, release, run, tmp_path):
         assert (ours[key] - theirs[key]).norm() < 2e-3 * (theirs[key] - before[key]).norm(), key
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("release", "name"), [("3defaee", "sft")])
+def test_format_1_resumes_on_sharded_ranks(command, release, run, tmp_path):
+    command("train", *COMMANDS[release][run.name], f"steps={NEXT}", "--nproc", 2)
+    folders = tmp_path / "stored", run, Path("next", run.name)
+    before, ours, theirs = (load_file(at / "model/model.safetensors") for at in folders)
+    for key in theirs:
+        assert (ours[key] - theirs[key]).norm() < 2e-3 * (theirs[key] - before[key]).norm(), key
+
+
 @runs_named("bf16.*")
 def test_a_bf16_run_resumes_near_the_release(command, release, run, tmp_path):
     """Its rounding depends on the processor and on the cast, and so may a sampled token."""

@@ -26,9 +26,9 @@ from etude.system.records import DAMAGED, other_format, read_record, write_recor
 from etude.system.run_paths import (
     CONTINUED,
     checkpoints_in,
+    config_in,
     is_finished,
     is_run,
-    is_run_config,
     step_of,
 )
 
@@ -84,18 +84,6 @@ class RunFolder:
         """A run that failed before its first step holds nothing, and its fix is often a setting."""
         return bool(self.checkpoints() or any(row["step"] for row in self.metrics()))
 
-    def _stored(self) -> dict[str, Any]:
-        try:
-            return tomllib.loads(self._config.read_text(encoding="utf-8-sig"))
-        except (OSError, ValueError) as error:
-            raise self._damaged_config(first_line(error)) from error
-
-    def _damaged_config(self, problem: str) -> InputError:
-        return InputError(
-            f"{self._config} is damaged ({problem}). Mend it, or delete it and repeat the command "
-            "that trained the run, which writes it again."
-        )
-
     def changed(self) -> tuple[int, ...]:
         """Differs once the run has written anything that a reader would see."""
         paths = self._config, self._metrics, self._warnings, self.model, self.path / CONTINUED
@@ -111,12 +99,19 @@ class RunFolder:
             return None
         if self.path.is_dir() and all(p.name.startswith(".") for p in self.path.iterdir()):
             return None
-        if not (self.exists() or is_run_config(self._config)):
+        if not (self.exists() or "format" in config_in(self.path)):
             raise InputError(f"out: {self.path} exists and is not a run folder. Choose another.")
         if not self._config.exists():
             return None
-        if "format" not in (stored := self._stored()):
-            raise self._damaged_config("it has no format")
+        try:
+            stored = tomllib.loads(self._config.read_text(encoding="utf-8-sig"))
+            if "format" not in stored:
+                raise ValueError("it has no format")
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"{self._config} is damaged ({first_line(error)}). Mend it, or delete it and "
+                "repeat the command that trained the run, which writes it again."
+            ) from error
         if stored["format"] != FORMAT:
             raise other_format(self.path, stored["format"], FORMAT)
         return upgrade.config(stored)
@@ -214,13 +209,12 @@ class RunFolder:
 
     def metrics(self) -> Iterator[dict[str, Any]]:
         for number, row in _read(self._metrics):
-            where = f"{self._metrics}, line {number},"
-            if row is None:
-                raise InputError(f"{where} is not a JSON object. Remove that line.")
-            if not isinstance(row.get("step"), int):
-                raise InputError(f"{where} is a row with no step. Remove that line.")
-            if not all(isinstance(value, int | float | None) for value in row.values()):
-                raise InputError(f"{where} has a value that is no number. Remove that line.")
+            numbers = row and all(isinstance(value, int | float | None) for value in row.values())
+            if not (row and numbers and isinstance(row.get("step"), int)):
+                raise InputError(
+                    f"{self._metrics}, line {number}, is not a JSON object with a step and other "
+                    "numbers. Remove that line."
+                )
             yield row
 
     def log(self, row: Mapping[str, float]) -> None:

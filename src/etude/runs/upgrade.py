@@ -14,7 +14,6 @@ torch is imported where it is used, since `etude view` opens run folders without
 """
 
 import json
-import tomllib
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -24,7 +23,7 @@ from typing import TYPE_CHECKING, Any
 from etude.engine.load.stored_rounding import Rounding, ToBf16
 from etude.errors import explained
 from etude.system.records import DAMAGED, read_record
-from etude.system.run_paths import SOURCES, run_of
+from etude.system.run_paths import SOURCES, config_in, run_of
 
 if TYPE_CHECKING:
     from etude.engine.load.source import Source
@@ -72,10 +71,8 @@ def checksums(checkpoint: Path) -> dict[str, int] | None:
 
 def load_options(checkpoint: Path) -> dict[str, bool]:
     """The fields of the `LoadOptions` that a checkpoint's run has. Empty if it is damaged."""
-    from etude.engine.parallel.state import load_state
-
     try:
-        stored = load_state(checkpoint, "loading", "early")
+        stored = _stored(checkpoint, "loading", "early")
     except (OSError, *DAMAGED):  # resuming says what is wrong with it
         return {}
     if "loading" in stored:
@@ -96,20 +93,18 @@ def load_options(checkpoint: Path) -> dict[str, bool]:
 
 def reads_rows_alike(checkpoint: Path) -> bool:
     """Whether the rows that a checkpoint's run read would give the same digest today."""
-    from etude.engine.parallel.state import load_state
-
-    return load_state(checkpoint, "reading").get("reading") == READING
+    return _stored(checkpoint, "reading").get("reading") == READING
 
 
 def state(checkpoint: Path, initial: dict[str, Any]) -> dict[str, Any]:
     """A checkpoint's whole state. What it lacks is taken from the `initial` one."""
+    from safetensors.torch import load_file
+
     from etude.engine.parallel.state import load_state, stored_state
 
     if (record := stored_state(checkpoint))["format"] > 1:
         found = load_state(checkpoint, like=initial)
     else:
-        from safetensors.torch import load_file
-
         found = _format_1(record["state"], load_file(checkpoint / "state.safetensors"), initial)
     if (found["stop_reason"] or "").startswith("Dynamic sampling"):  # which finished a run
         found["stop_reason"] = None
@@ -166,19 +161,17 @@ def round_as_validated(checkpoint: Path, policy: Any, method_state: Any) -> None
 
 def rounding(folder: Path) -> Rounding:
     """A model's rounding. With no record of it, a run in bf16 rounded to the nearest."""
-    from etude.engine.parallel.state import load_state
-
     if recorded := Rounding.read(folder):
         return recorded
     run = run_of(folder)
     how: ToBf16 = "nearest" if run and _precision(run) == "bf16" else None
-    lora = _table(_stored_config(run), "lora") if run else {}
+    lora = _table(config_in(run), "lora") if run else {}
     if run and folder.resolve().parent.name == SOURCES:  # as the run that keeps it loaded it
         return Rounding(weights=None if lora.get("four_bit") else how)
     if (folder / "adapter_config.json").is_file():
         return Rounding(base=how, four_bit=bool(lora.get("four_bit")))
     with suppress(OSError, *DAMAGED):  # a checkpoint may have left its run
-        how = "nearest" if load_state(folder, "rounded").get("rounded") else how
+        how = "nearest" if _stored(folder, "rounded").get("rounded") else how
     return Rounding(weights=None if lora.get("rank") else how)
 
 
@@ -193,10 +186,9 @@ def with_whole_template(source: "Source", checkpoint: Path) -> "Source":
     Whether its rows had tools was not recorded, so the format is added wherever it is lacking.
     """
     from etude.data.chat.writer import Writer
-    from etude.engine.parallel.state import load_state
 
-    data = _table(_stored_config(checkpoint.resolve().parent.parent), "data")
-    is_whole = load_state(checkpoint, "loading", "whole_template")
+    data = _table(config_in(checkpoint.resolve().parent.parent), "data")
+    is_whole = _stored(checkpoint, "loading", "whole_template")
     if is_whole or not (source.tokenizer.chat_template and data.get("chat", True)):
         return source
     writer = Writer(source.name, source.tokenizer, data.get("template_options"))
@@ -209,7 +201,7 @@ def _precision(run: Path) -> str:
     with suppress(OSError, *DAMAGED):
         if recorded := json.loads((run / "inputs.json").read_bytes())["precision"]:
             return str(recorded)
-    stored = _stored_config(run)
+    stored = config_in(run)
     if (precision := stored.get("precision", "auto")) != "auto":
         return str(precision)
     import torch
@@ -223,11 +215,11 @@ def _precision(run: Path) -> str:
     return "bf16" if fast else "fp32"
 
 
-def _stored_config(run: Path) -> dict[str, Any]:
-    """Empty if it cannot be read, as a run's models open without it."""
-    with suppress(OSError, ValueError):
-        return tomllib.loads((run / "config.toml").read_text(encoding="utf-8-sig"))
-    return {}
+def _stored(checkpoint: Path, *keys: str) -> dict[str, Any]:
+    """Those of `keys` that a checkpoint's state has."""
+    from etude.engine.parallel.state import load_state
+
+    return load_state(checkpoint, *keys)
 
 
 def _table(settings: Mapping[str, Any], name: str) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import re
 import tomllib
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 CONTINUED = ".continued"  # marks a run that has trained on since its `model/` was written
 SOURCES = "sources"  # the folder in which a run keeps the models that it depends on
@@ -13,16 +14,16 @@ def is_run(folder: Path) -> bool:
     """Whether a run has been here, even if its config.toml is damaged or gone."""
     if (folder / "metrics.jsonl").is_file():
         has_parts = (folder / "checkpoints").is_dir() and (folder / "samples").is_dir()
-        if has_parts or is_run_config(folder / "config.toml"):
+        if has_parts or "format" in config_in(folder):
             return True
     return any((checkpoint / "state.json").is_file() for checkpoint in checkpoints_in(folder))
 
 
-def is_run_config(file: Path) -> bool:
-    """Whether a run wrote this config, which then states its format."""
+def config_in(run: Path) -> dict[str, Any]:
+    """A folder's config.toml, or nothing if that cannot be read. A run's states its format."""
     with suppress(OSError, ValueError):
-        return "format" in tomllib.loads(file.read_text(encoding="utf-8-sig"))
-    return False
+        return tomllib.loads((run / "config.toml").read_text(encoding="utf-8-sig"))
+    return {}
 
 
 def run_of(folder: Path) -> Path | None:
