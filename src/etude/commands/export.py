@@ -91,9 +91,8 @@ def _write(checkpoint: Path, target: Path, dtype: torch.dtype) -> Path:
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise InputError(f"{target} exists. Name a new folder.")
     if checkpoint.name == "model" and (owner := run_of(checkpoint)):
-        ModelFinder().locate(
-            "CHECKPOINT", str(checkpoint := owner)
-        )  # refuses a run that has gone on
+        ModelFinder().locate("CHECKPOINT", str(owner))  # refuses a run that has gone on
+        checkpoint = owner
     if found := checkpoint_of(mesh, RunFolder(checkpoint)):
         checkpoint = found
     elif not (checkpoint / "state.json").is_file():

@@ -45,11 +45,11 @@ def located(error: BaseException) -> str:
     """An exception from a user's code, with the last line of that code that it passed."""
     frames = traceback.extract_tb(error.__traceback__)
     outside = [f for f in frames if not Path(f.filename).is_relative_to(_ETUDE)]
-    own = [
+    users = [
         f for f in outside if not (f.filename.startswith(_LIBRARIES) or "-packages" in f.filename)
     ]
     # An installed function has only its first frame. A SyntaxError names its own place.
-    for frame in own[-1:] or [f for f in outside if not f.filename.startswith("<frozen")][:1]:
+    for frame in users[-1:] or [f for f in outside if not f.filename.startswith("<frozen")][:1]:
         return f"{first_line(error)} ({Path(frame.filename).name}, line {frame.lineno})"
     return first_line(error)
 

@@ -1,5 +1,6 @@
 """What the page shows of some run folders, as JSON values with no secret in them."""
 
+import json
 import math
 import os
 import re
@@ -11,17 +12,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from etude.commands.view.rows import shown_rows
 from etude.config.section import dotted_text
 from etude.config.sharing import secrets_of, shareable
 from etude.errors import InputError, os_explained
-from etude.hiding import hide
+from etude.hiding import hide, hide_tokens
 from etude.runs.folder import KINDS, RunFolder
 
 # Counts that a run logs only when they are not 0.
 _COUNT = re.compile(r"(?:eval/)?(?:(rewards/.*/)(?:failed|not_applicable)|updates/.*)", re.DOTALL)
+# What the model read and wrote loses only keys: it keeps its URLs' other queries, for instance.
+_MODELS_TEXT = ("prompt", "system", "completion", "answer")
+_THUMBNAILS = re.compile(r'\{("<image:\w{16}>": "data:image/jpeg;base64,[\w+/=]*"(, )?)+\}')
 
-Rows = Sequence[Mapping[str, Any]]
+Table = Mapping[str, Any]
+Rows = Sequence[Table]
 
 
 class Report:
@@ -59,10 +63,43 @@ class Report:
         return {"runs": runs, "differing": sorted(hidden(differing))}
 
     def samples(self, run: int, kind: str, step: int) -> list[dict[str, Any]]:
-        return shown_rows(self.folders[run].samples(kind, step), self._configs())
+        return _shown_samples(self.folders[run].samples(kind, step), self._configs())
 
     def _configs(self) -> list[dict[str, Any]]:
         return [folder.stored_config() or {} for folder in self.folders]
+
+
+def _shown_samples(rows: Rows, configs: Sequence[Table]) -> list[dict[str, Any]]:
+    keys = secrets_of(*configs, words=False)
+    strict, lenient = partial(hide, also=secrets_of(*configs)), partial(hide, also=keys)
+
+    def shown(key: str, row: Table) -> Any:
+        if key == "per_token" and (tokens := row[key]):
+            whole = "left_out" not in tokens or "turns" in tokens  # a turn has its own text
+            middle = {} if whole else {"middle": _middle(row["completion"], tokens)}
+            return hide_tokens(tokens | middle, keys)
+        if key == "thumbnails" and _THUMBNAILS.fullmatch(json.dumps(row[key])):
+            return row[key]  # in which a run of letters may look like a key
+        if key == "played" and isinstance(played := row[key], Mapping) and "turns" in played:
+            return {name: (lenient if name == "turns" else strict)(played[name]) for name in played}
+        return (lenient if key in _MODELS_TEXT else strict)(row[key])
+
+    return [{strict(key): shown(key, row) for key in row} for row in rows]
+
+
+def _middle(completion: str, tokens: Table) -> str:
+    """The text between a long completion's first saved tokens and its last.
+
+    Special tokens are among those, but not in the text, so a token that does not fit is passed.
+    """
+    cut, text = tokens["left_out"][0], completion.removeprefix(tokens.get("opening", ""))
+    first, *head = tokens["text"][:cut]
+    # Some tokenizers drop the space at the start of a text.
+    for piece in [first if text.startswith(first) else first.lstrip(" "), *head]:
+        text = text.removeprefix(piece)
+    for piece in reversed(tokens["text"][cut:]):
+        text = text.removesuffix(piece)
+    return text
 
 
 def _run_folder(path: Path) -> RunFolder:
@@ -112,7 +149,7 @@ def _columns(rows: Rows, names: Collection[str]) -> Iterator[tuple[str, str]]:
             yield name, _column([row.get(name) for row in rows])
 
 
-def _zero(row: Mapping[str, Any], validation: bool) -> int | None:
+def _zero(row: Table, validation: bool) -> int | None:
     """0 if a row tells of a validation, or of a step of training, whichever is asked for."""
     kinds = (name.startswith("eval/") for name in row if name not in ("step", "time/eval"))
     return 0 if validation in kinds else None

@@ -9,10 +9,10 @@ import logging
 import os
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from typing import Any
 
@@ -43,39 +43,35 @@ def check_installed(names: Sequence[str]) -> None:
         )
 
 
-class _Tracker:
-    """A client's process. If it fails, a warning says so at once."""
+def _launch() -> subprocess.Popen[str]:
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "etude.runs.trackers.process"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+        start_new_session=True,  # Ctrl-C is for the trainer, which has a step yet to report
+        encoding="utf-8",
+    )
 
-    def __init__(self, name: str) -> None:
-        self._process: Any = subprocess.Popen(
-            [sys.executable, "-P", "-m", "etude.runs.trackers.clients", name],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-            start_new_session=True,  # Ctrl-C is for the trainer, which has a step yet to report
-            encoding="utf-8",
-        )
-        self._late = ""
-        self.listener = threading.Thread(target=self._listen, args=[name], daemon=True)
-        self.listener.start()
 
-    def tell(self, message: Any) -> None:
-        with suppress(OSError):  # it has died, which the listener says
-            print(json.dumps(message, default=str), file=self._process.stdin, flush=True)
-
-    def _listen(self, name: str) -> None:
-        with self._process.stdout as output:
-            problem = output.readline().strip()
-        if status := self._process.wait():
-            _warn(name, problem or self._late or f"its process ended with status {status}")
-
-    def close(self) -> None:
-        self._late = "it did not finish in time"
-        self._process.kill()
-        self.listener.join()
-        with suppress(OSError):
-            self._process.stdin.close()
+def _supervise(
+    name: str, process: subprocess.Popen[str], start: object, end: Future[tuple[str, float]]
+) -> None:
+    """Warn as soon as the process fails. `end` brings the run's outcome, and the seconds left."""
+    with process:
+        with suppress(OSError):  # it has died, which its status will say
+            print(json.dumps(start, default=str), file=process.stdin, flush=True)
+        while process.poll() is None and not end.done():
+            wait([end], timeout=1)
+        outcome, seconds = end.result() if end.done() else ("", PATIENCE)
+        try:
+            problem = process.communicate(f"{outcome}\n", seconds)[0]
+        except subprocess.TimeoutExpired:
+            process.kill()
+            problem = "it did not finish in time"
+    if process.returncode:
+        _warn(name, problem or f"its process ended with status {process.returncode}")
 
 
 def _warn(name: str, problem: str) -> None:
@@ -103,21 +99,17 @@ def tracking(
         for file in folder.path.glob("trackers/*.json"):
             with suppress(OSError):
                 file.unlink()
-    with ExitStack() as stack:
-        trackers, outcome = [], "failed"
-        for name in dict.fromkeys(names):
-            try:
-                trackers.append(stack.enter_context(closing(_Tracker(name))))
-                trackers[-1].tell([name, folder.path.resolve(), shareable(tables), rows])
-            except OSError as error:
-                _warn(name, first_line(error))
+    outcome, end = "failed", Future[tuple[str, float]]()
+    with ThreadPoolExecutor() as supervisors:
         try:
+            for name in dict.fromkeys(names):
+                start = [name, folder.path.resolve(), shareable(tables), rows]
+                try:
+                    supervisors.submit(_supervise, name, _launch(), start, end)
+                except OSError as error:
+                    _warn(name, first_line(error))
             yield
             outcome = "finished" if folder.finished else "stopped"
         finally:
-            for tracker in trackers:
-                tracker.tell(outcome)
-            now = time.time()
-            limit = now + min(PATIENCE, max(_LEAST_WAIT, until - now) if until else PATIENCE)
-            for tracker in trackers:
-                tracker.listener.join(limit - time.time())
+            left = max(_LEAST_WAIT, until - time.time()) if until else PATIENCE
+            end.set_result((outcome, min(PATIENCE, left)))
