@@ -14,7 +14,6 @@ HEALTHY = {
     "frac_reward_zero_std": 0.3,
     "completions/clipped_ratio": 0.1,
     "entropy": 1.0,
-    "env/calls": 1.0,
     "sampling/sampling_logp_difference/mean": 0.02,
     "kl": 0.05,
     "teacher_kl": 0.3,
@@ -22,8 +21,8 @@ HEALTHY = {
 
 
 def said(out, later, method="grpo", steps=12):
-    own = {"grpo.kl_coef": 0.1, "precision": "auto"} if method == "grpo" else {}
-    warnings = Warnings(tiny.plan(method, out, **own).method, 100, 400)
+    changes = {"grpo.kl_coef": 0.1, "precision": "auto"} if method == "grpo" else {}
+    warnings = Warnings(tiny.plan(method, out, **changes).method, 100, 400)
     first = HEALTHY | {"eval/reward": 0.5, "eval/reward_std": 0.5}
     rows = [HEALTHY] * 5 + [first] + [HEALTHY | later] * steps
     return [text for step, row in enumerate(rows, 1) for text in warnings.see(row | {"step": step})]
@@ -37,12 +36,11 @@ def said(out, later, method="grpo", steps=12):
         ({"completions/clipped_ratio": 0.8}, "length limit", "sample.max_new_tokens"),
         ({"entropy": 0.1}, "collapsed", "grpo.entropy_coef"),
         ({"sampling/sampling_logp_difference/mean": 0.3}, "differ from the trainer", "precision"),
-        ({"env/calls": 0.05}, "Calls have fallen", "tools work"),
         ({"entropy": 8}, "shot up", "optim.lr"),
         ({"grad_norm": 0}, "exactly 0", "trained"),
-        ({"kl": 3}, "run away", "grpo.kl_coef"),
+        ({"kl": 3}, "run away", "[grpo]"),
         ({"teacher_kl": 3}, "run away", "optim.lr"),
-        ({"eval/reward": 0.3, "reward": 0.9}, "while the training reward rose", "steps"),
+        ({"eval/reward": 0.3, "reward": 0.9}, "gaming a reward", "steps"),
         ({"eval/reward": 0.1, "reward": 0.1}, "fallen from 0.5 at step 6", "optim.lr"),
     ],
 )
