@@ -193,8 +193,8 @@ class Credit:
         return version is not None and version == self.measured_at
 
 
-class _FieldOf(Generic[T]):
-    """Lets a field of one of an episode's parts be read and set on the episode itself."""
+class FieldOf(Generic[T]):
+    """Lets a field of one of an object's parts be read and set on the object itself."""
 
     def __init__(self, part: str) -> None:
         self._part = part
@@ -202,12 +202,12 @@ class _FieldOf(Generic[T]):
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
-    def __get__(self, episode: Episode | None, owner: type) -> T:
-        value: Any = self if episode is None else getattr(getattr(episode, self._part), self._name)
+    def __get__(self, whole: object, owner: type) -> T:
+        value: Any = self if whole is None else getattr(getattr(whole, self._part), self._name)
         return cast(T, value)
 
-    def __set__(self, episode: Episode, value: T) -> None:
-        setattr(getattr(episode, self._part), self._name, value)
+    def __set__(self, whole: object, value: T) -> None:
+        setattr(getattr(whole, self._part), self._name, value)
 
 
 @dataclass(eq=False)
@@ -238,12 +238,12 @@ class Episode:
     logged: dict[str, Any] = field(default_factory=dict)  # saved with the sample, and never read
     extras: dict[str, Any] = field(default_factory=dict)  # the user's; etude puts nothing here
 
-    reward = _FieldOf[float | None]("scoring")
-    scores = _FieldOf[dict[str, Score]]("scoring")
-    advantages = _FieldOf["Tensor | None"]("credit")
-    old_full_logprobs = _FieldOf["Tensor | None"]("credit")
-    reference_logprobs = _FieldOf["Tensor | None"]("credit")
-    teacher_logprobs = _FieldOf["Tensor | None"]("credit")
+    reward = FieldOf[float | None]("scoring")
+    scores = FieldOf[dict[str, Score]]("scoring")
+    advantages = FieldOf["Tensor | None"]("credit")
+    old_full_logprobs = FieldOf["Tensor | None"]("credit")
+    reference_logprobs = FieldOf["Tensor | None"]("credit")
+    teacher_logprobs = FieldOf["Tensor | None"]("credit")
 
     @property
     def old_logprobs(self) -> Tensor | None:

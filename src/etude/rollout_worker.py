@@ -16,7 +16,7 @@ from etude.data.chat.template import Template
 from etude.data.tasks import TaskSet
 from etude.engine.decode.params import SamplingParams
 from etude.engine.mesh import SOLO, Mesh
-from etude.episode import Episode, Group, Task, flatten
+from etude.episode import Episode, FieldOf, Group, Task, flatten
 from etude.metrics import Metrics
 from etude.rewards.reward import Call, TrainerState
 from etude.rewards.weighted import Rewards, record_totals, unpenalized_rewards
@@ -58,17 +58,10 @@ class RolloutWorker:
     progress: Progress = field(default_factory=Progress)
     mesh: Mesh = SOLO
 
-    @property
-    def template(self) -> Template:
-        return self.runner.template
-
-    @property
-    def metrics(self) -> Metrics:
-        return self.progress.metrics
-
-    @metrics.setter
-    def metrics(self, metrics: Metrics) -> None:
-        self.progress.metrics = metrics
+    template = FieldOf[Template]("runner")
+    metrics = FieldOf[Metrics]("progress")
+    step = FieldOf[int]("progress")
+    steps = FieldOf[int]("progress")
 
     @property
     def epoch(self) -> float:
@@ -82,6 +75,10 @@ class RolloutWorker:
     def concat(self, values: Sequence[T]) -> list[T]:
         """Every rank's values in one list."""
         return self.mesh.data.concat(values)
+
+    def reduced(self, metrics: Metrics) -> dict[str, float]:
+        """The values of every rank's metrics taken together."""
+        return Metrics.merged(self.gather(metrics)).values()
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -110,7 +107,7 @@ class RolloutWorker:
 
     def score(self, groups: Sequence[Group]) -> None:
         """Set each episode's `scores` and `reward`."""
-        state = TrainerState(self.progress.step, self.progress.steps, self.epoch)
+        state = TrainerState(self.step, self.steps, self.epoch)
         with self.metrics.timing("score"):
             with self.together():
                 verdicts = self.rewards.score(groups, Call(state, self.metrics))

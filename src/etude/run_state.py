@@ -51,7 +51,7 @@ class RunState(RolloutWorker):
         teacher: Teachers | None,
     ) -> None:
         super().__init__(runner, rewards, progress, policy.hardware.mesh)
-        self.settings, self.steps, self.stream = settings, progress.steps, stream
+        self.settings, self.stream = settings, stream
         self.policy, self._reference, self._teacher = policy, reference, teacher
         self.frozen: list[Model] = []  # the models that `load` has given
         self.stop_reason: str | None = None
@@ -70,15 +70,6 @@ class RunState(RolloutWorker):
         if self._teacher is None:
             raise _NotLoaded("run.teacher is not loaded. Give the method uses_teacher = True.")
         return self._teacher
-
-    @property
-    def step(self) -> int:
-        """The number of steps that are finished."""
-        return self.progress.step
-
-    @step.setter
-    def step(self, step: int) -> None:
-        self.progress.step = step
 
     @property
     def epoch(self) -> float:
@@ -174,7 +165,7 @@ class RunState(RolloutWorker):
         with unsharded_heads(self.frozen):
             accumulate(self.policy, objective, groups, found)
         tokens = sum(episode.token_count for episode in flatten(groups))
-        mean = Metrics.merged(self.gather(found)).values()["loss"]
+        mean = self.reduced(found)["loss"]
         for each in (name, *also) if tokens else ():
             self.metrics.add(each, mean * tokens, tokens)
 

@@ -100,7 +100,7 @@ class Critic:
             objective = Objective([Loss(self._loss)], unit="episode")
             self._optimizer.update(objective, groups, logged := Metrics())
             names = {"loss": "loss/value", "clip_ratio/value": "clip_ratio/value"}
-            for name, value in Metrics.merged(self._run.gather(logged)).values().items():
+            for name, value in self._run.reduced(logged).items():
                 self._run.metrics.add(names.get(name, f"critic/{name}"), value)
 
     def state_dict(self) -> dict[str, Any]:

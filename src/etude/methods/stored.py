@@ -74,7 +74,7 @@ class Judging(Method):
         with unsharded_heads(run.frozen):
             accumulate(run.policy, Objective(self.losses(), unit=self.unit), judged, logged)
         # A loss is a mean over this batch already, which must weigh as much as it has rows.
-        for name, mean in Metrics.merged(run.gather(logged)).values().items():
+        for name, mean in run.reduced(logged).items():
             if not name.startswith("moe/"):
                 run.metrics.add(name, mean * len(judged), len(judged))
         for episode in flatten(judged) if groups else ():  # after the samples that rewards scored

@@ -47,7 +47,7 @@ def build_trainer(plan: Plan, display: Display, started: float | None = None) ->
         saver.restore(checkpoint)
         display.say(f"Resuming from step {run.step}.")
     plan.hardware.keep_freed_memory()
-    return Trainer(plan, run, optimizer, saver, display, deadline)
+    return Trainer(plan, saver, display, deadline)
 
 
 def _load_run(plan: Plan, display: Display) -> RunState:

@@ -1,5 +1,6 @@
 """The training loop: it takes steps, and validates, logs, saves and stops. Every rank runs it."""
 
+import copy
 import logging
 import os
 import time
@@ -8,12 +9,13 @@ from contextlib import chdir, contextmanager, suppress
 from threading import Event
 from typing import Any
 
-from etude.engine.update.optimizer import Optimizer
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
 from etude.episode import Episode, flatten, place
 from etude.errors import InputError, ScoringError, StoppedError, TrainingError
 from etude.metrics import Metrics
 from etude.rewards.passing import Passing
-from etude.run_state import RunState
 from etude.runs.best import SETUP, best_steps, ranking, setup_of
 from etude.runs.display import Display
 from etude.runs.samples import SAMPLES_KEPT, sample_rows
@@ -21,7 +23,6 @@ from etude.system.run_paths import step_of
 from etude.trainer.interrupts import Deadline, stop_requests
 from etude.trainer.plan import Plan
 from etude.trainer.processes import failed_everywhere
-from etude.trainer.rescue import LastWholeStep
 from etude.trainer.saving import Saver
 from etude.trainer.step import step
 from etude.trainer.validation import validate
@@ -31,23 +32,21 @@ log = logging.getLogger(__name__)
 
 Row = dict[str, float]
 
+# Past these sizes a copy would slow the step. Such state is weights, which only an update changes.
+_ITEMS, _ELEMENTS = 64, 4096
+
 
 class Trainer:
-    def __init__(
-        self,
-        plan: Plan,
-        run: RunState,
-        optimizer: Optimizer,
-        saver: Saver,
-        display: Display,
-        deadline: Deadline,
-    ) -> None:
-        self.run, self.optimizer, self.saver, self.display = run, optimizer, saver, display
+    def __init__(self, plan: Plan, saver: Saver, display: Display, deadline: Deadline) -> None:
+        self.saver, self.display = saver, display
+        self.run, self.optimizer = plan.method.run, saver.optimizer
         self.method, self.validation, self.folder = plan.method, plan.validation, plan.folder
         self._early_stopping, self._deadline = plan.early_stopping, deadline
         self._setup = plan.resumption.setup  # which of the run's ways of validating this is
         self._warnings = Warnings(plan.method, plan.steps, len(plan.validation or ()))
-        self._whole = LastWholeStep(saver)
+        # The last whole step, to save if an error ends the run. It shares the live weights, so it
+        # is None from an update until that step's end.
+        self._snapshot: dict[str, Any] | None = None
         self._row: Row = {}  # the metrics that are yet to be recorded
         self._validations: list[Row] = []
         self._best: set[int] = set()  # the steps whose checkpoints are kept for their validation
@@ -117,9 +116,9 @@ class Trainer:
         run.metrics = Metrics()
         learning_rate = self.optimizer.set_step(run.step, run.steps)
         with chdir(os.curdir):  # and back, if a method's own code leaves
-            collected = step(method, self.optimizer, self.display.doing, self._whole.forget)
+            collected = step(method, self.optimizer, self.display.doing, self._drop_snapshot)
         run.stop_reason = next(filter(None, run.mesh.gather(run.stop_reason)), run.stop_reason)
-        self._whole.mark()
+        self._take_snapshot()
         run.describe(collected, sampled=method.samples)
         self._row = row = {
             **self._reduced_metrics(),
@@ -138,7 +137,7 @@ class Trainer:
         run, passing = self.run, Passing.of(self.run.rewards)
         assert self.validation is not None
         self.display.doing("validating")
-        self._whole.mark()
+        self._take_snapshot()
         run.metrics, started = Metrics(), time.perf_counter()
         kept: list[Episode] = []
         with chdir(os.curdir):
@@ -157,7 +156,7 @@ class Trainer:
         self.folder.save_samples(kind, self.run.step, sample_rows(self.run, episodes))
 
     def _reduced_metrics(self) -> Row:
-        values = Metrics.merged(self.run.gather(self.run.metrics)).values()
+        values = self.run.reduced(self.run.metrics)
         alike = ("time/", "updates/")  # every rank has tallied these
         ranks = self.run.mesh.data.size
         return {k: v / ranks if k.startswith(alike) else v for k, v in values.items()}
@@ -207,10 +206,19 @@ class Trainer:
             self.display.say("Another step might run past max_time.")
         return near
 
+    def _take_snapshot(self) -> None:
+        if self.run.step:
+            state = self.saver.state()
+            self._snapshot = state | {"method": _copied(state["method"])}  # `credit` may change it
+
+    def _drop_snapshot(self, *_: Any) -> None:
+        self._snapshot = None
+
     @contextmanager
     def _saved_on_error(self) -> Iterator[None]:
         try:
-            with self._whole.watching():
+            # Every optimiser counts: a critic's, or one in a user's method, may step first.
+            with register_optimizer_step_pre_hook(self._drop_snapshot):
                 yield
         except Exception as error:
             with suppress(Exception):  # as on a broken device; the first error is the one to show
@@ -225,7 +233,7 @@ class Trainer:
     def _rescue(self, error: Exception) -> int:
         """Returns the latest step that is saved, if any is."""
         # Scoring fails on all ranks at once, and casts no doubt on the weights.
-        scoring, state = isinstance(error, ScoringError), self._whole.state
+        scoring, state = isinstance(error, ScoringError), self._snapshot
         if state and (scoring or failed_everywhere(self.run.mesh, error)):
             with suppress(InputError):  # which may be the very error
                 self._record()
@@ -235,13 +243,24 @@ class Trainer:
     def _checkpoint(self, state: dict[str, Any] | None = None, *, pruning: bool = True) -> None:
         if not self.run.step:
             return
-        self._whole.forget()  # so a save that fails is not tried again
+        self._drop_snapshot()  # so a save that fails is not tried again
         self.display.doing("saving")
-        with self._deadline.timing("save"):
-            self.saver.checkpoint(state or self.saver.state())
-            if pruning:
-                self.saver.prune(self._best)
+        started = time.perf_counter()
+        self.saver.checkpoint(state or self.saver.state())
+        if pruning:
+            self.saver.prune(self._best)
+        self._deadline.note("save", time.perf_counter() - started)
 
 
 def _due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.detach().clone() if value.numel() <= _ELEMENTS else value
+    if isinstance(value, dict) and len(value) <= _ITEMS:
+        return {key: _copied(item) for key, item in value.items()}
+    if isinstance(value, list | tuple) and len(value) <= _ITEMS:
+        return [*map(_copied, value)]
+    return copy.copy(value)
