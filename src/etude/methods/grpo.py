@@ -14,7 +14,7 @@ from etude.methods.anchor import Anchored
 from etude.methods.tables import GRPOSettings
 from etude.methods.turns import KLPenalties, over_turns, returns_differ, turn_returns
 from etude.objectives import policy
-from etude.objectives.advantages import group_advantages, overlong_penalty, turn_advantages
+from etude.objectives.advantages import group_advantages, overlong_penalty
 
 MAX_SKIPPED_IN_A_ROW = 20
 
@@ -91,7 +91,7 @@ class GRPO(Anchored, fully_declared=True):
             return [torch.zeros(length) for length in lengths]
         if self.settings.env.by_turn:
             returns = turn_returns(group, self.run.rewards, self.settings.env.discount)
-            advantages = turn_advantages(torch.cat(returns), turns := [*map(len, returns)], *how)
+            advantages = group_advantages(torch.cat(returns), *how, turns := [*map(len, returns)])
             return [*map(over_turns, group, advantages.split(turns))]
         rewards = torch.tensor([episode.reward for episode in group], dtype=torch.float64)
         return [*map(Tensor.repeat, group_advantages(rewards, *how).float(), lengths)]

@@ -6,28 +6,20 @@ import torch
 from torch import Tensor
 
 
-def group_advantages(rewards: Tensor, normalize_std: bool, leave_one_out: bool = False) -> Tensor:
+def group_advantages(
+    returns: Tensor, normalize_std: bool, leave_one_out: bool = False, turns: Sequence[int] = ()
+) -> Tensor:
     """A = R − mean(R), optionally ÷ (std(R) + 1e-4). GRPO, arXiv 2402.03300.
 
-    rewards: [group]. With `leave_one_out`, the mean is the others' (RLOO).
-    """
-    return turn_advantages(rewards, [1] * len(rewards), normalize_std, leave_one_out)
-
-
-def turn_advantages(
-    returns: Tensor, turns: Sequence[int], normalize_std: bool, leave_one_out: bool = False
-) -> Tensor:
-    """The same over all the turns of a group, each with its return. arXiv 2507.11948.
-
-    returns: [turns], of which each episode has its number in `turns`. `leave_one_out` leaves a
-    whole episode out. Equal returns give exactly 0, where rounding in the mean would leave noise
-    for the division to blow up.
+    returns: one for each episode of a group or, with `turns`, that many for each (2507.11948).
+    With `leave_one_out`, the mean is the other episodes' (RLOO). Equal returns give exactly 0,
+    where rounding in the mean would leave noise for the division to blow up.
     """
     if (returns == returns[:1]).all():
         return torch.zeros_like(returns)
     centred = returns - returns.mean()
     if leave_one_out:  # the others' sum is minus an episode's own, now that all sum to 0
-        parts = centred.split([*turns])
+        parts = centred.split([*turns] or 1)
         centred = torch.cat([part + part.sum() / (len(returns) - len(part)) for part in parts])
     return centred / (returns.std() + 1e-4) if normalize_std else centred
 

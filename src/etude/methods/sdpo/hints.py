@@ -71,21 +71,17 @@ class Hints:
         self._critics = [name for name in rewards if weights[name] or name == options.verifier]
         if options.verifies:
             self._check_verifiers()
-        obstacles: dict[str, str | bool] = {
-            "demonstration": settings.sample.group_size < 2
-            and "a demonstration needs sample.group_size ≥ 2",
-            "feedback": not self._critics and "no reward gives feedback",
-            "context": False,
-        }
-        obstacles["hindsight"] = (
-            not settings.env.active
-            and obstacles["feedback"]
-            and "nothing in [env] answers a turn, and no reward gives feedback"
-        )
+        obstacles = {}  # why a kind of hint could never be given
+        if settings.sample.group_size < 2:
+            obstacles["demonstration"] = "a demonstration needs sample.group_size ≥ 2"
+        if not self._critics:
+            obstacles["feedback"] = "no reward gives feedback"
+        if not (self._critics or settings.env.active):
+            obstacles["hindsight"] = "nothing in [env] answers a turn, and no reward gives feedback"
         wanted: Sequence[str] = ["hindsight"] if options.hindsight else options.hints
-        self.possible = [hint for hint in wanted if not obstacles[hint]]
+        self.possible = [hint for hint in wanted if hint not in obstacles]
         if not self.possible:
-            reasons = ", and ".join(str(obstacles[hint]) for hint in wanted)
+            reasons = ", and ".join(obstacles[hint] for hint in wanted)
             raise InputError(f"sdpo would have nothing to tell its teacher: {reasons}.")
 
     def _check_verifiers(self) -> None:
@@ -137,15 +133,14 @@ class Hints:
         return False
 
     def feedback(self, episode: Episode) -> str:
-        return "\n".join(self._comments(episode))
-
-    def _comments(self, episode: Episode) -> Iterator[str]:
+        comments = []
         for name in self._critics:
             score = episode.scores[name]
             # With no score, a built-in reward says why it does not apply, and may quote the answer.
             meant = score.value is not None or isinstance(self._rewards[name], FunctionReward)
             if meant and score.feedback and not score.crashed:
-                yield score.feedback
+                comments.append(score.feedback)
+        return "\n".join(comments)
 
     def context(self, task: Task) -> str:
         options = self._options
