@@ -39,9 +39,9 @@ class ClassifierSource(Source):
 
     @staticmethod
     def _takes(module: Any) -> bool:
-        return True  # `_suited` says what is wrong with its head
+        return True  # `_checked_config` says what is wrong with its head
 
-    def _suited(self) -> Any:
+    def _checked_config(self) -> Any:
         key, model, config, adapter = self.key, self.model, self.config, self.adapter
         kinds = (config.architectures or []) if isinstance(model, str) else [type(model).__name__]
         saved = adapter.whole_tensors() if adapter else {}
