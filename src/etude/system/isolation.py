@@ -3,6 +3,7 @@
 import ctypes
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -12,6 +13,7 @@ T = TypeVar("T")
 _Setting = tuple[Callable[[], Any], Callable[[Any], object], Any]  # get, set, value at import
 
 _CLONE_FS = 0x200
+_thread = threading.local()
 
 
 def _folder() -> str:
@@ -71,9 +73,14 @@ class WorkingFolder:
 
     def run(self, function: Callable[[], T]) -> T:
         """Make the call in the folder where the last one ended, if that still exists."""
-        if sys.platform != "linux" or ctypes.CDLL(None).unshare(_CLONE_FS):
+        if not hasattr(_thread, "unshared"):
+            _thread.unshared = sys.platform == "linux" and not ctypes.CDLL(None).unshare(_CLONE_FS)
+        if not _thread.unshared:
             return function()
-        _change_folder(self._last if os.path.isdir(self._last) else self._first)
+        try:
+            os.chdir(self._last)
+        except OSError:
+            _change_folder(self._first)
         try:
             return function()
         finally:

@@ -28,7 +28,7 @@ class _Stop:
 
 
 STOP = _Stop()  # one for the process, as signals are
-_replaced: list[dict[signal.Signals, Any]] = []  # by each `handling` that is under way
+_replaced: list[dict[signal.Signals, Any]] = []  # the handlers that each `handling` has replaced
 _forking = threading.local()
 
 
@@ -39,7 +39,7 @@ def _restore(handlers: dict[signal.Signals, Any]) -> None:
 
 @contextmanager
 def handling(handler: Callable[[int], None]) -> Iterator[None]:
-    """Does nothing off the main thread, where Python allows no handler."""
+    """Handle the stop signals. Off the main thread, Python allows no handler, so none is set."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -56,7 +56,7 @@ def handling(handler: Callable[[int], None]) -> Iterator[None]:
 
 @contextmanager
 def overheard() -> Iterator[Callable[[], bool]]:
-    """Tells another thread of a stop signal, whose handler waits while a collective blocks."""
+    """Let another thread see a stop signal, whose handler cannot run during a collective."""
     if not interruptible():
         yield lambda: False
         return
@@ -78,7 +78,7 @@ def overheard() -> Iterator[Callable[[], bool]]:
 
 
 def _before_fork() -> None:
-    # Held back, as one that reached the child before its handlers were restored would be lost.
+    # Block the signals, or one could reach the child before its handlers are restored.
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS if _replaced else ())
 
 
@@ -150,12 +150,12 @@ def interrupting(
 
 
 class _GivenUp(BaseException):
-    """No Exception, so that the code which is waited for does not swallow it."""
+    """It is no Exception, so that the code which is waited for does not swallow it."""
 
 
 @contextmanager
 def abandonable() -> Iterator[None]:
-    """Around a wait for a reward or a server. It raises StoppedError if it outlasts a stop."""
+    """Wrap a wait for a reward or a server, and raise StoppedError if it outlasts a stop."""
     limit = STOP.cutoff
 
     def due() -> bool:

@@ -93,7 +93,7 @@ class DaemonExecutor(ThreadPoolExecutor):
         future.add_done_callback(replace_thread)
         if limit:
             deadline = timer(limit)
-            deadline.add_done_callback(lambda _: _settle(future, None, TimedOut(why)))
+            deadline.add_done_callback(lambda _: settle(future, None, TimedOut(why)))
             future.add_done_callback(lambda _: deadline.cancel())
         result, error = None, None
         try:
@@ -106,18 +106,18 @@ class DaemonExecutor(ThreadPoolExecutor):
             task = self._loop.start(_settle_with(future, result))
             future.add_done_callback(lambda _: task.cancel())
         else:
-            _settle(future, result, error)
+            settle(future, result, error)
         return True
 
 
 async def _settle_with(future: Future[Any], awaitable: Awaitable[Any]) -> None:
     try:
-        _settle(future, await awaitable, None)
+        settle(future, await awaitable, None)
     except BaseException as error:  # SystemExit would otherwise end the loop
-        _settle(future, None, error)
+        settle(future, None, error)
 
 
-def _settle(future: Future[Any], result: Any, error: BaseException | None) -> None:
+def settle(future: Future[Any], result: Any, error: BaseException | None) -> None:
     """End the future, unless it has ended already."""
     with suppress(InvalidStateError):
         future.set_result(result) if error is None else future.set_exception(_printable(error))

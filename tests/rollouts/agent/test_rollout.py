@@ -19,7 +19,6 @@ from etude.engine.mesh import Mesh
 from etude.engine.parallel import sharding
 from etude.episode import flatten
 from etude.errors import InputError, ScoringError
-from etude.rollouts.agent.inbox import Inbox
 
 import acting
 import launching
@@ -430,24 +429,6 @@ def test_requests_at_once_each_get_their_own_turn(tmp_path):
     [episode, _], _ = play(tmp_path, echo, body)
     turn = "<turn>user\n{0}<end>\n<turn>assistant\n{0}<end>".format
     assert sorted(texts(episode)) == [f"<bos>{turn('a')}\n{turn(word)}" for word in "wxyy"]
-
-
-def test_requests_at_once_get_a_warning_in_lockstep(tmp_path, caplog, monkeypatch):
-    posted, all_in, post = [], threading.Event(), Inbox.post
-
-    def counted(*given, **more):
-        posted.append(ticket := post(*given, **more))
-        if len(posted) == 4:
-            all_in.set()
-        return ticket
-
-    def body(own):
-        with ThreadPoolExecutor() as pool:
-            return len([*pool.map(lambda word: say(own, user(word)), "ab")])
-
-    monkeypatch.setattr(Inbox, "post", counted)
-    play(tmp_path, lambda _: "ok" * all_in.wait(60), body, **{"env.lockstep": True})
-    assert caplog.text.count("env.lockstep cannot make this run repeatable") == 1
 
 
 @pytest.mark.parametrize("numbered", [True, False])

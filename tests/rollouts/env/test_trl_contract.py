@@ -4,6 +4,7 @@ import random
 import signal
 import sqlite3
 import threading
+import time
 
 import pytest
 
@@ -101,21 +102,33 @@ def test_rewards_get_a_list_as_a_list_and_the_model_reads_it_as_text(tmp_path):
     assert not episodes[0].interaction.listed
 
 
-def nap() -> str:
-    """Naps."""
+def alarmed(seconds: int) -> str:
+    """Sleeps.
+
+    Args:
+        seconds: How long.
+    """
     signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))
+    time.sleep(seconds)
+    return "awake"
 
 
-class Alarmed:
-    def reset(self):
-        pass
+def test_a_tool_that_sets_a_signal_runs_on_the_main_thread(tmp_path):
+    lines = [*(call("alarmed", seconds=n) for n in (0, 99, -1)), "ok"]
+    own = {"env.tools": [alarmed], "env.timeout": 0.5, "sample.prompts": 1}
+    episodes, row = played(tmp_path, lines, **own)
+    assert [results(episode)[0] for episode in episodes] == ["awake"] * 2
+    assert (row["env/calls"], row["env/failed_calls"], row["env/timeouts"]) == (3, 2, 1)
 
-    def nap(self) -> str:
-        """Naps."""
-        return nap()
 
+def test_an_environment_that_sets_a_signal_is_not_the_policys_fault(tmp_path):
+    class Alarmed:
+        def reset(self):
+            pass
 
-@pytest.mark.parametrize("env", [{"env.tools": [nap]}, {"env.factory": Alarmed}])
-def test_a_tool_that_sets_a_signal_is_not_the_policys_fault(tmp_path, env):
+        def nap(self) -> str:
+            """Naps."""
+            return alarmed(0)
+
     with pytest.raises(ScoringError, match="Remove the signal"):
-        played(tmp_path, [call("nap")], **env)
+        played(tmp_path, [call("nap")], **{"env.factory": Alarmed})

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 
 from etude.config.unused import no_effect
 from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN, split_thinking
-from etude.data.chat.special import SpecialText
 from etude.data.chat.targets import with_think_tags, without_thinking
 from etude.data.chat.writer import Writer
 from etude.engine.device.hardware import Hardware
@@ -37,12 +36,8 @@ class ClassifierReward(Scorer[Encoded]):
         self.best_score = {"probability": 1.0, "logprob": 0.0}.get(settings.output)
 
     @cached_property
-    def _special(self) -> SpecialText:
-        return special_text(self._source.tokenizer)
-
-    @cached_property
-    def _writer(self) -> Writer:
-        return Writer(self._source.name, self._source.tokenizer, strict=self.strict)
+    def _input(self) -> "DefaultInput":
+        return DefaultInput(self._source, strict=self.strict)
 
     @cached_property
     def _chat(self) -> bool:
@@ -98,7 +93,7 @@ class ClassifierReward(Scorer[Encoded]):
         """Under a `limit`, the start is cut, as the end is what the policy wrote."""
         settings, tokenizer = self._settings, self._source.tokenizer
         if self._chat:
-            ids = self._special.encode(self._rendered(task, reply))  # a template writes its BOS
+            ids = self._chat_ids(task, reply)
             if limit and len(ids) > limit:
                 kept = int(ids[0] == tokenizer.bos_token_id)
                 del ids[kept : kept + len(ids) - limit]
@@ -117,12 +112,10 @@ class ClassifierReward(Scorer[Encoded]):
         ids = found["input_ids"][0] or [tokenizer.eos_token_id or 0]  # a model needs one token
         return Encoded(tuple(ids), tuple(found.get("token_type_ids", [()])[0]))
 
-    def _rendered(self, task: Task, reply: str) -> str:
+    def _chat_ids(self, task: Task, reply: str) -> list[int]:
         message = {"role": "assistant", "content": reply}
         try:
-            return _chat_text(
-                self._writer, self._special, replace(task, origin="rewards.model"), message
-            )
+            return self._input.chat_ids(replace(task, origin="rewards.model"), message)
         except InputError as error:
             # The template's own advice, data.chat_template, is no fix here.
             why = str(error).partition(" Change the conversation")[0]
@@ -182,11 +175,6 @@ def _answer(sample: str) -> str:
     return sample if reply == sample else reply.lstrip("\n")
 
 
-def _chat_text(writer: Writer, special: SpecialText, task: Task, reply: Message) -> str:
-    turns, tools = special.escape([*task.messages, reply]), special.escape(task.tools)
-    return writer.text(turns, tools, prompt=False, origin=task.origin)
-
-
 class DefaultInput:
     """What a model will be shown as a reward with `input` unset, and so is to be trained on."""
 
@@ -194,12 +182,18 @@ class DefaultInput:
         self._source, self._special = source, special_text(source.tokenizer)
         self._writer = Writer(source.name, source.tokenizer, strict=strict)
 
+    def chat_ids(self, task: Task, reply: Message) -> list[int]:
+        """Encode the conversation with the model's chat template, which writes any BOS."""
+        turns, tools = map(self._special.escape, ([*task.messages, reply], task.tools))
+        text = self._writer.text(turns, tools, prompt=False, origin=task.origin)
+        return self._special.encode(text)
+
     def ids(self, task: Task, reply: Message) -> tuple[int, ...]:
         """Up to the token that transformers scores, which is the last that is not padding."""
         tokenizer, context = self._source.tokenizer, self._source.context
         reply = without_thinking(reply) | {"content": _answer(reply["content"])}
         if tokenizer.chat_template and not task.whole:
-            ids = self._special.encode(_chat_text(self._writer, self._special, task, reply))
+            ids = self.chat_ids(task, reply)
         else:
             text = prompt_text(task) + reply["content"]
             ids = tokenizer.encode(text, split_special_tokens=True, verbose=False)

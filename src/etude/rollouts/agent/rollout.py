@@ -133,12 +133,6 @@ class AgentRollout(MultiTurnRollout):
             self._call_ids.update(response.call_ids)
             self._warnings.overridden(request, sampling)
             self._warnings.models(history.models)
-            if self.lockstep and len(inbox.waiting()) > 1:
-                self._warnings.once(
-                    "order",
-                    "The agent sends several requests at once. They are answered in the order in "
-                    "which they arrive, so env.lockstep cannot make this run repeatable.",
-                )
             pending.reply.set_result(response)
         return False
 

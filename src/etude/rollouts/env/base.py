@@ -13,7 +13,7 @@ from etude.engine.decode.params import SamplingParams
 from etude.episode import Episode, Interaction, Score
 from etude.errors import InputError, ScoringError
 from etude.hiding import hide
-from etude.rewards.environment import UnfinishedScores
+from etude.rewards.environment import lower_unfinished, worst_finished
 from etude.rollouts.env.caller import ThreadPool
 from etude.rollouts.env.conversation import Conversation, Crash
 from etude.rollouts.rollout import EpisodeLoop, Rollout
@@ -32,7 +32,7 @@ class MultiTurnRollout(Rollout):
         self.lockstep, self.concurrency = settings.lockstep, settings.concurrency
         self.cleanup = ExitStack()
         self._bad_batches, self._ever_worked, self._warned = 0, False, False
-        self._unfinished = UnfinishedScores()
+        self._lowest_score = 0.0  # in the latest batch that had a finished episode
 
     @cached_property
     def pool(self) -> ThreadPool:
@@ -57,16 +57,17 @@ class MultiTurnRollout(Rollout):
         }
 
     def state_dict(self) -> dict[str, Any]:
-        return {"lowest_score": self._unfinished.lowest}
+        return {"lowest_score": self._lowest_score}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._unfinished.lowest = state["lowest_score"]
+        self._lowest_score = state["lowest_score"]
 
     def reports(self, episodes: Sequence[Episode]) -> list[Interaction]:
         return [replace(e.interaction, environment=None, listed=[]) for e in episodes]
 
     def review(self, episodes: Sequence[Episode], batch: Sequence[Interaction]) -> None:
-        self._unfinished.lower(episodes, [report.outcome for report in batch])
+        self._lowest_score = worst_finished(batch, self._lowest_score)
+        lower_unfinished(episodes, self._lowest_score)
         causes = [report.outcome.feedback for report in batch if report.outcome.crashed]
         self._ever_worked |= len(causes) < len(batch)
         if batch:

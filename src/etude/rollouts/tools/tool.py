@@ -9,11 +9,12 @@ from transformers.utils.chat_template_utils import get_json_schema
 from etude.errors import InputError, first_line
 
 
-@dataclass(frozen=True)
+@dataclass
 class Tool:
     schema: dict[str, Any]  # in OpenAI's form, which chat templates take
     function: Callable[..., Any]  # sync or async, called with the arguments as keywords
     limits_itself: bool = False  # whether it times its calls itself, leaving out any queueing
+    needs_main_thread: bool = False  # set once a call has tried to handle a signal
 
     @property
     def name(self) -> str:
