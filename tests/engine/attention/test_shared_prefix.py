@@ -5,8 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from etude.engine.attention.shared_prefix import plan_shared_prefixes
 from etude.engine.attention.tree import TokenSequence
+from etude.engine.model.micro_batches import plan_shared_prefixes
 from etude.engine.update.gradients import Loss, Objective, accumulate
 from etude.episode import flatten
 from etude.metrics import Metrics

@@ -19,7 +19,7 @@ TREES = st.lists(st.lists(st.sampled_from(WORDS), min_size=1, max_size=4), min_s
 def dense(tree, layer, query, key, value):
     seen, places = torch.zeros(len(query), len(key), dtype=torch.bool), torch.tensor(tree.positions)
     for segment in tree.segments:
-        seen[segment.start : segment.span.stop, tree.indices(segment.path)] = True
+        seen[segment.span.start : segment.span.stop, tree.indices(segment.path)] = True
     distance = places[:, None] - places
     seen &= (distance >= 0) & (distance < (layer.window or 10**6))
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
@@ -39,7 +39,7 @@ def error(lines, window, softcap, sinks, width, dtype):
     inputs = [torch.randn(shape).to(dtype) for shape in shapes]
     gradient, results = torch.randn(len(tree.tokens), 4, width), []
     for attend, kind in (
-        (TreeLayout(tree, CPU, False).attend, dtype),
+        (TreeLayout(tree, CPU).attend, dtype),
         (lambda *arguments: dense(tree, *arguments), torch.float64),
     ):
         leaves = [x.to(kind).clone().requires_grad_() for x in inputs]
@@ -84,6 +84,6 @@ def test_a_system_prompts_keys_are_not_held_for_each_branch(window, monkeypatch)
     query, key, value = torch.randn(3, len(tree.tokens), 1, 4, requires_grad=True)
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
         layer = Layer(0, 1.0, window, None)
-        TreeLayout(tree, CPU, False).attend(layer, query, key, value).sum().backward()
+        TreeLayout(tree, CPU).attend(layer, query, key, value).sum().backward()
     assert max(given) <= len(tree.tokens) == 17_376
     assert sum(kept) == 4 * key.numel() + len(key)  # the inputs, the output and its log-sum-exp

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -51,7 +52,7 @@ def test_flash_equals_sdpa_over_a_tree(window):
     results = []
     for use_flash, dtype in ((True, torch.bfloat16), (False, torch.float32)):
         *qkv, gradient = (x.to(dtype).clone().requires_grad_() for x in inputs)
-        output = TreeLayout(tree, CUDA, use_flash).attend(Layer(0, 0.2, window, None), *qkv)
+        output = TreeLayout(tree, CUDA).attend(Layer(0, 0.2, window, None, None, use_flash), *qkv)
         # With a window of one, queries and keys have no gradient to compare.
         results.append(
             [output.detach(), *torch.autograd.grad(output, qkv[2 * (window == 1) :], gradient)]
@@ -72,7 +73,8 @@ def test_flash_equals_plain_attention_in_a_decode_step(window, heads):
         [[2, 0, 2, 1], [0, 0, 1, 0], [300, 0, 300, 5], [149, 3, 0, 6]], device=CUDA
     )
     found, expected = (
-        DecodeStep(cache, state, f, None).attend(layer, query, key, value) for f in (True, False)
+        DecodeStep(cache, state, None).attend(replace(layer, use_flash=f), query, key, value)
+        for f in (True, False)
     )
     assert relative_error(found, expected.float()) < 0.015
 

@@ -4,10 +4,10 @@ A prefix that many queries share is then read once for them all. The merge weigh
 log-sum-exp, and is the same on every device: only the kernel that runs a part differs.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any
 
 import torch
@@ -57,15 +57,76 @@ class PartialAttention:
     def _varlen(self) -> flash.Varlen:
         return flash.Varlen(self.lengths, self._device)
 
-    def kernel(self, use_flash: bool) -> TiledAttention | flash.Varlen:
-        return self._varlen if use_flash else self._tiles
+    def kernel(self, layer: Layer, key: Tensor, value: Tensor) -> TiledAttention | flash.Varlen:
+        return self._varlen if flash.serves(layer, key, value) else self._tiles
 
     def inputs(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return query[self.queries.index], key[self.keys.index], value[self.keys.index]
 
 
-def sliding_window_parts(
-    pairs: Iterable[Pair], window: int, limit: int, device: torch.device
+@dataclass(frozen=True)
+class BidirectionalSpans:
+    """Spans, such as Gemma's images, in which a token also sees the later ones."""
+
+    spans: Sequence[range] = ()
+    windowed: Collection[bool] = ()  # has True if layers with a window do so, False if others do
+
+
+# Parts that hold every query once, in order; and parts that add more keys for some of the queries.
+_Parts = tuple[list[PartialAttention], list[PartialAttention]]
+
+
+class CascadeAttention:
+    """Attention for branches, each of which sees some shared ranges of keys and then its own.
+
+    The branches hold every query once, in order. Those that share a range must be adjacent.
+    """
+
+    def __init__(
+        self, branches: Sequence[Pair], bidirectional: BidirectionalSpans | None = None
+    ) -> None:
+        self._branches, self._bidirectional = branches, bidirectional or BidirectionalSpans()
+        self._longest = max(sum(map(len, keys)) for _, keys in branches)
+        self._parts: dict[tuple[int | None, bool], _Parts] = {}  # shared by layers of a kind
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        window = layer.window if layer.window and layer.window < self._longest else None
+        kind = window, bool(layer.window) in self._bidirectional.windowed
+        if kind not in self._parts:
+            self._parts[kind] = self._plan(*kind, key)
+        parts = self._parts[kind]
+        output: Tensor = _Cascade.apply(query, key, value, layer.sinks, layer, parts)  # type: ignore[no-untyped-call]
+        return output
+
+    def _plan(self, window: int | None, bidirectional: bool, key: Tensor) -> _Parts:
+        if window:
+            first, rest = _sliding_window_parts(self._branches, window, len(key), key.device), []
+        else:
+            unshared = [(queries, keys[-1:]) for queries, keys in self._branches]
+            first = [PartialAttention(unshared, key.device, causal=True)]
+            rest = _shared_parts(self._branches, key.device)
+        if bidirectional and (spans := [s for s in self._bidirectional.spans if len(s) > 1]):
+            # Attention to a span's later tokens is causal attention over the reversed span.
+            backwards = [(span[-2::-1], [span[:0:-1]]) for span in spans]
+            rest.append(PartialAttention(backwards, key.device, causal=True))
+        return first, rest
+
+
+def _shared_parts(branches: Sequence[Pair], device: torch.device) -> list[PartialAttention]:
+    """A part for each depth, in which a shared range is read once for all its branches."""
+    parts = []
+    for depth in range(max(len(keys) for _, keys in branches) - 1):
+        below = [(queries, keys[depth]) for queries, keys in branches if depth < len(keys) - 1]
+        pairs = []
+        for shared, group in groupby(below, lambda pair: pair[1]):
+            runs = [queries for queries, _ in group]
+            pairs.append((range(runs[0].start, runs[-1].stop), [shared]))
+        parts.append(PartialAttention(pairs, device, causal=False))
+    return parts
+
+
+def _sliding_window_parts(
+    pairs: Sequence[Pair], window: int, limit: int, device: torch.device
 ) -> list[PartialAttention]:
     """Causal parts for a sliding window, in which each branch gathers the keys that it can see.
 
@@ -76,24 +137,13 @@ def sliding_window_parts(
     for queries, spans in pairs:
         keys, missing = list[range](), len(queries) + window - 1
         for span in reversed(spans):
-            keys[:0] = [span[-missing:]] if missing > 0 and span else []
+            keys[:0] = [span[-missing:]] if missing > 0 else []
             missing -= len(span)
         if (size := size + (more := sum(map(len, keys)))) > limit:
             groups.append([])
             size = more
         groups[-1].append((queries, keys))
     return [PartialAttention(group, device, causal=True, window=window) for group in groups]
-
-
-@dataclass(frozen=True)
-class CascadeAttention:
-    first: Sequence[PartialAttention]  # these hold every query once, in order
-    rest: Sequence[PartialAttention] = ()  # these add more keys for some of the queries
-    use_flash: bool = False
-
-    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        output: Tensor = _Cascade.apply(query, key, value, layer.sinks, layer, self)  # type: ignore[no-untyped-call]
-        return output
 
 
 def apply_sinks(output: Tensor, logsumexp: Tensor, sinks: Tensor) -> Tensor:
@@ -107,16 +157,17 @@ class _Cascade(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, layer: Layer,
-        cascade: CascadeAttention,
+        parts: _Parts,
     ) -> Any:  # fmt: skip
-        use_flash = cascade.use_flash and flash.serves(layer, key, value)
-
         def run(part: PartialAttention) -> list[Tensor]:
             with torch.autocast(query.device.type, enabled=False):  # as in backward
-                return part.kernel(use_flash).forward(layer, *part.inputs(query, key, value))
+                return part.kernel(layer, key, value).forward(
+                    layer, *part.inputs(query, key, value)
+                )
 
-        output, logsumexp = concatenated(map(run, cascade.first))
-        for part in cascade.rest:
+        first, rest = parts
+        output, logsumexp = concatenated(map(run, first))
+        for part in rest:
             (partial, more), rows, output = run(part), part.queries.index, output.float()
             share = (more - logsumexp[rows]).sigmoid()[..., None]
             output[rows] = output[rows].lerp_(partial.float(), share)
@@ -126,7 +177,7 @@ class _Cascade(torch.autograd.Function):
             logsumexp = torch.logaddexp(logsumexp, sinks.float())
         # Contiguous, so that the next layer keeps this tensor and not a copy.
         output = output.to(value.dtype).contiguous()
-        ctx.layer, ctx.cascade, ctx.use_flash = layer, cascade, use_flash
+        ctx.layer, ctx.parts = layer, first + rest
         ctx.save_for_backward(query, key, value, sinks, output, logsumexp)
         return output
 
@@ -134,9 +185,9 @@ class _Cascade(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> Any:
         *inputs, sinks, output, logsumexp = ctx.saved_tensors
         totals = [x.new_zeros(x.shape, dtype=torch.float32) for x in inputs]
-        for part in (*ctx.cascade.first, *ctx.cascade.rest):
+        for part in ctx.parts:
             rows = part.queries.index
-            gradients = part.kernel(ctx.use_flash).backward(
+            gradients = part.kernel(ctx.layer, *inputs[1:]).backward(
                 ctx.layer, gradient[rows], *part.inputs(*inputs), output[rows], logsumexp[rows]
             )
             indices = part.queries, part.keys, part.keys

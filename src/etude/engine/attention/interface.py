@@ -32,6 +32,7 @@ class Layer:
     window: int | None  # a query sees this many keys, itself included
     softcap: float | None
     sinks: Tensor | None = None  # [heads]
+    use_flash: bool = False  # where FlashAttention serves its shapes
 
     def cap(self, scores: Tensor) -> Tensor:
         return scores if self.softcap is None else (scores / self.softcap).tanh() * self.softcap
@@ -79,6 +80,7 @@ def _attention(
     *,
     etude_layout: Layout,
     etude_layers: Sequence[tuple[int, int | None]],
+    etude_flash: bool,
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
@@ -87,7 +89,7 @@ def _attention(
     """query, key, value: [1, heads, tokens, head_dim]. Returns [1, tokens, heads, head_dim]."""
     index: Any = module.layer_idx
     number, window = etude_layers[index]
-    layer = Layer(number, scaling or query.shape[-1] ** -0.5, window, softcap, s_aux)
+    layer = Layer(number, scaling or query.shape[-1] ** -0.5, window, softcap, s_aux, etude_flash)
     if module not in _CHECKED:
         _check_supported(module, layer.window, attention_mask, others)
         _CHECKED.add(module)

@@ -4,23 +4,18 @@ A sequence is a prefix, which its group shares and the cache holds once, and the
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, chain, count, groupby, pairwise
+from itertools import accumulate, chain, count, pairwise
 from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from etude.engine.attention.cascade import (
-    CascadeAttention,
-    PartialAttention,
-    apply_sinks,
-    sliding_window_parts,
-)
+from etude.engine.attention.cascade import CascadeAttention, apply_sinks
 from etude.engine.attention.interface import Layer, Recurrence
-from etude.engine.attention.scans import ScanBatches, with_zero_row
+from etude.engine.attention.recurrent import ScanBatches, with_zero_row
 from etude.engine.attention.tree_layout import TreeLayout
 from etude.engine.device import flash
 
@@ -107,29 +102,31 @@ class KVCache:
         ]
 
 
-@dataclass(frozen=True)
 class Prefill:
     """Attends over a tree of prefixes, and stores each one's keys and values in its slot."""
 
-    cache: KVCache
-    line_slots: Tensor  # the slot of each of the tree's lines
-    sources: Tensor  # for each token to store: its place in the tree,
-    slots: Tensor  # its prefix's slot,
-    positions: Tensor  # and its place in that prefix
-    tree: TreeLayout
-    scans: Iterator[int] = field(default_factory=count)
+    def __init__(self, cache: KVCache, slots: Sequence[int], layout: TreeLayout) -> None:
+        self._cache, self._layout, self._scans = cache, layout, count()
+        tree, device = layout.tree, layout.device
+        self._slots = torch.tensor(slots, device=device)
+        # For each token to store: its place in the tree, its prefix's slot, and its place there.
+        sources = [index for path in tree.paths for index in tree.indices(path)]
+        self._sources = torch.tensor(sources, device=device)
+        lengths = torch.tensor([*map(len, tree.sequences)])
+        self._token_slots = torch.tensor(slots).repeat_interleave(lengths).to(device)
+        self._places = torch.tensor(tree.positions, device=device)[self._sources]
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        prefixes, _ = self.cache.of_layer(layer, key, value)
+        prefixes, _ = self._cache.of_layer(layer, key, value)
         for store, new in zip(prefixes, (key, value), strict=True):
             by_slot = store.unflatten(0, (-1, new.shape[1]))
-            by_slot[self.slots, :, self.positions] = new[self.sources]
-        return self.tree.attend(layer, query, key, value)
+            by_slot[self._token_slots, :, self._places] = new[self._sources]
+        return self._layout.attend(layer, query, key, value)
 
     def scan(self, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
-        states, _ = self.cache.of_scan(next(self.scans), recurrence, self.slots.device)
-        output, ends = self.tree.scan_to_ends(recurrence, inputs)
-        states[self.line_slots] = torch.cat(ends)[self.tree.last_state_indices]
+        states, _ = self._cache.of_scan(next(self._scans), recurrence, self._layout.device)
+        output, ends = self._layout.scan_to_ends(recurrence, inputs)
+        states[self._slots] = torch.cat(ends)[self._layout.last_state_indices]
         return output
 
 
@@ -149,16 +146,22 @@ class ChunkedPrefill:
     Sequences that share a prefix must be adjacent, so that it is read once for them all.
     """
 
-    def __init__(
-        self, cache: KVCache, chunks: Sequence[Extent], device: torch.device, use_flash: bool
-    ) -> None:
-        self._cache, self._chunks, self._scans = cache, chunks, count()
-        self._device, self._use_flash = device, use_flash
-        self._attention: dict[int | None, CascadeAttention] = {}  # for each size of window
+    def __init__(self, cache: KVCache, chunks: Sequence[Extent], device: torch.device) -> None:
+        self._cache, self._chunks, self._device, self._scans = cache, chunks, device, count()
         self._prefix_lengths = {chunk.prefix_slot: chunk.prefix_length for chunk in chunks}
         self._queries = _end_to_end(len(chunk.span) for chunk in chunks)
         places = [(chunk.slot, place) for chunk in chunks for place in chunk.span]
         self._slots, self._places = torch.tensor(places, device=device).T  # of each token
+        # `attend` gathers the keys of each prefix once, and then those of each suffix.
+        spans = _end_to_end([*self._prefix_lengths.values(), *(c.span.stop for c in chunks)])
+        prefixes = dict(zip(self._prefix_lengths, spans, strict=False))
+        branches = []
+        for chunk, queries, suffix in zip(
+            chunks, self._queries, spans[len(prefixes) :], strict=True
+        ):
+            prefix = prefixes[chunk.prefix_slot]
+            branches.append((queries, [prefix, suffix] if prefix else [suffix]))
+        self._cascade = CascadeAttention(branches)
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         gathered = []
@@ -168,29 +171,7 @@ class ChunkedPrefill:
             parts = [prefixes[slot, :, :length] for slot, length in self._prefix_lengths.items()]
             parts += [suffixes[chunk.slot, :, : chunk.span.stop] for chunk in self._chunks]
             gathered.append(torch.cat(parts, 1).transpose(0, 1))
-        if layer.window not in self._attention:
-            self._attention[layer.window] = self._cascade(layer.window)
-        return self._attention[layer.window].attend(layer, query, *gathered)
-
-    def _cascade(self, window: int | None) -> CascadeAttention:
-        """The cascade over the gathered keys, which are each prefix once and then each suffix."""
-        chunks, device = self._chunks, self._device
-        spans = _end_to_end([*self._prefix_lengths.values(), *(c.span.stop for c in chunks)])
-        of_slot = dict(zip(self._prefix_lengths, spans, strict=False))
-        prefixes = [of_slot[chunk.prefix_slot] for chunk in chunks]
-        rows = [*zip(self._queries, prefixes, spans[len(of_slot) :], strict=True)]
-        if window and any(len(prefix) + len(suffix) > window for _, prefix, suffix in rows):
-            pairs = ((queries, keys) for queries, *keys in rows)
-            parts = sliding_window_parts(pairs, window, spans[-1].stop, device)
-            return CascadeAttention(parts, [], self._use_flash)
-        shared = []
-        for prefix, group in groupby(rows, lambda row: row[1]):
-            runs = [queries for queries, _, _ in group]
-            shared += [(range(runs[0].start, runs[-1].stop), [prefix])] if prefix else []
-        unshared = [(queries, [suffix]) for queries, _, suffix in rows]
-        on_suffixes = [PartialAttention(unshared, device, causal=True)]
-        on_prefixes = [PartialAttention(shared, device, causal=False)] if shared else []
-        return CascadeAttention(on_suffixes, on_prefixes, self._use_flash)
+        return self._cascade.attend(layer, query, *gathered)
 
     def scan(self, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
         _, states = self._cache.of_scan(next(self._scans), recurrence, self._device)
@@ -215,7 +196,7 @@ class DecodeStep:
     """
 
     def __init__(
-        self, cache: KVCache, indices: Tensor, use_flash: bool, in_use: tuple[int, int, int] | None
+        self, cache: KVCache, indices: Tensor, in_use: tuple[int, int, int] | None
     ) -> None:
         """indices: [4, rows], of prefix slots, group indices, prefix lengths and suffix lengths.
 
@@ -223,7 +204,7 @@ class DecodeStep:
         it the whole cache is read, so that shapes never change, as a CUDA graph requires. A row
         that only pads such a graph's batch has a group index of −1.
         """
-        self._cache, self._use_flash = cache, use_flash
+        self._cache = cache
         self._prefix_slot, self._group_index, self._prefix_length, self._length = indices
         self._slot = torch.arange(indices.shape[1], device=indices.device)
         shape = cache.shape
@@ -246,7 +227,7 @@ class DecodeStep:
             store.view(-1, new.shape[-1]).index_copy_(0, places, new.flatten(0, 1))
         # [rows × key heads, the query heads that share each, head_dim]
         folded = query.reshape(len(places), -1, query.shape[-1])
-        kernel = self._flash if self._use_flash and flash.serves(layer, key, value) else self._plain
+        kernel = self._flash if flash.serves(layer, key, value) else self._plain
         return kernel(layer, heads, folded, prefixes, suffixes).view(*query.shape[:2], -1)
 
     def scan(self, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
@@ -289,7 +270,7 @@ class DecodeStep:
         shape = self._cache.shape
         stores = (self._prefix_slot, shape.prefix_tokens), (self._slot, shape.suffix_tokens)
         return [
-            flash.Spans.of(
+            flash.Spans(
                 (_head_indices(slots, heads) * capacity + first[:, None]).flatten(),
                 (end - first)[:, None].expand(-1, heads).flatten(),
                 repeats,

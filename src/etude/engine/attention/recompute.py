@@ -5,31 +5,25 @@ autograd already holds what they were made from. Dropping them about halves a la
 a few element-wise passes, with no matrix product repeated and no bit of the gradient changed.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from etude.engine.overrides import Change, override
+from etude.engine.overrides import Change
 
+P = ParamSpec("P")
+T = TypeVar("T")
 Recompute = Callable[[], Tensor]
 
 
-def checkpointed_layers(layers: Iterable[nn.Module]) -> Iterator[Change]:
-    """Go further, and run whole layers again. transformers' switch for this needs dropout on."""
-    for layer in layers:
-        yield override(layer, "forward", partial(_checkpointed, layer.forward))
-
-
-def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    forward = partial(forward, **kwargs)
-    return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False)
+def checkpointed(function: Callable[P, T]) -> Callable[P, T]:
+    """Go further, and run a whole function again in backward."""
+    return partial(checkpoint, function, use_reentrant=False, preserve_rng_state=False)
 
 
 def recomputed_activations() -> Change:

@@ -20,6 +20,7 @@ class _Tile:
     queries: slice
     keys: slice
     mask: Tensor | None  # to add to the scores
+    is_causal: bool  # whether the fused kernel applies its causal mask instead
 
 
 class TiledAttention:
@@ -36,7 +37,7 @@ class TiledAttention:
             inputs = _by_head(query[tile.queries], key[tile.keys], value[tile.keys])
             if fused:
                 parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                    *inputs, 0.0, self._is_causal(tile), attn_mask=tile.mask, scale=layer.scale
+                    *inputs, 0.0, tile.is_causal, attn_mask=tile.mask, scale=layer.scale
                 )
             else:
                 parts = _forward(layer, tile.mask, *inputs)
@@ -60,7 +61,7 @@ class TiledAttention:
                 gradient[rows], query[rows], key[seen], value[seen], output[rows], logsumexp[rows]
             )
             if fused:
-                parts = _fused_backward(layer, tile.mask, self._is_causal(tile), *inputs)
+                parts = _fused_backward(layer, tile, *inputs)
             else:
                 parts = _backward(layer, tile.mask, *inputs)
             indices = rows, seen, seen
@@ -86,9 +87,8 @@ class TiledAttention:
                 end = before + high if lengths.causal else keys
                 masked = lengths.causal and not whole
                 mask = largest_mask()[low - high :, oldest - end :] if masked else None
-                yield _Tile(
-                    slice(start + low, start + high), slice(first + oldest, first + end), mask
-                )
+                rows, seen = slice(start + low, start + high), slice(first + oldest, first + end)
+                yield _Tile(rows, seen, mask, is_causal=lengths.causal and whole)
             start, first = start + queries, first + keys
 
     def _largest_mask(self, like: Tensor) -> Tensor:
@@ -96,9 +96,6 @@ class TiledAttention:
         queries, keys = min(_BLOCK, max(self._lengths.queries)), max(self._lengths.keys)
         hidden, before = like.new_full((queries, keys), -torch.inf), keys - queries
         return hidden.triu(before + 1) + hidden.tril(before - (self._lengths.window or keys))
-
-    def _is_causal(self, tile: _Tile) -> bool:
-        return self._lengths.causal and tile.mask is None
 
 
 def concatenated(results: Iterable[list[Tensor]]) -> list[Tensor]:
@@ -111,15 +108,21 @@ def _has_fused_kernel(layer: Layer, key: Tensor, value: Tensor) -> bool:
     return key.device.type == "cpu" and not layer.softcap and key.shape[-1] == value.shape[-1]
 
 
-def _fused_backward(
-    layer: Layer, mask: Tensor | None, is_causal: bool, *inputs: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+def _fused_backward(layer: Layer, tile: _Tile, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     gradient, query, key, value, *rest = inputs
     heads = key.shape[1]
     if heads % torch.get_num_threads():  # a thread takes a key head, and none should be left idle
         key, value = (x.repeat_interleave(query.shape[1] // heads, 1) for x in (key, value))
     parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-        gradient, query, key, value, *rest, 0.0, is_causal, attn_mask=mask, scale=layer.scale
+        gradient,
+        query,
+        key,
+        value,
+        *rest,
+        0.0,
+        tile.is_causal,
+        attn_mask=tile.mask,
+        scale=layer.scale,
     )
     of_key, of_value = (x.unflatten(1, (heads, -1)).sum(2) for x in parts[1:])
     return parts[0], of_key, of_value

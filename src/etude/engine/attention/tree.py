@@ -49,14 +49,9 @@ DUMMY_SEQUENCE = TokenSequence((0,), (0,))
 class Segment:
     """A run of flat positions that attends to its ancestors in full, and causally to itself."""
 
-    start: int
-    length: int
+    span: range
     depth: int  # the tokens before it
     path: tuple[int, ...]  # segment numbers, from the root to itself
-
-    @property
-    def span(self) -> range:
-        return range(self.start, self.start + self.length)
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
@@ -104,7 +99,8 @@ class Tree:
     def _add(self, tokens: tuple[int, ...], depth: int, path: tuple[int, ...]) -> tuple[int, ...]:
         if tokens:
             path = (*path, len(self.segments))
-            self.segments.append(Segment(len(self.tokens), len(tokens), depth, path))
+            span = range(len(self.tokens), len(self.tokens) + len(tokens))
+            self.segments.append(Segment(span, depth, path))
             self.tokens += tokens
             self.positions += range(depth, depth + len(tokens))
         return path
@@ -119,8 +115,8 @@ class Tree:
         for sequence, path in zip(self.sequences, self.paths, strict=True):
             for segment in (self.segments[number] for number in path):
                 start = bisect_left(sequence.output_positions, segment.depth)
-                stop = bisect_left(sequence.output_positions, segment.depth + segment.length)
-                offset = segment.start - segment.depth
+                stop = bisect_left(sequence.output_positions, segment.depth + len(segment.span))
+                offset = segment.span.start - segment.depth
                 indices += [at + offset for at in sequence.output_positions[start:stop]]
         return indices
 

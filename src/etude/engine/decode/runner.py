@@ -39,7 +39,7 @@ class Workspace:
 class ModelRunner:
     def __init__(self, model: Model, sampling: SamplingParams, workspace: Workspace) -> None:
         self._model, self._sampling, self._workspace = model, sampling, workspace
-        self._cache, self._use_flash = workspace.cache, model.path.attention == "flash"
+        self._cache = workspace.cache
         tensors = *model.module.parameters(), *model.module.buffers(), *workspace.weights.values()
         self._addresses = [tensor.data_ptr() for tensor in tensors]
 
@@ -57,21 +57,11 @@ class ModelRunner:
 
     def _prefill(self, slots: dict[Prefix, int]) -> None:
         """Compute new prefixes into their slots, as prefix trees of a micro-batch each."""
-        model, prefixes = self._model, [*filter(None, slots)]
-        lines = [TokenSequence(prefix) for prefix in prefixes]
-        for numbers in pack_micro_batches(
-            [[line] for line in lines], model.token_budget, padded=False
-        ):
-            tree, batch = Tree([lines[n] for n in numbers]), [prefixes[n] for n in numbers]
-            layout = partial(
-                Prefill,
-                self._cache,
-                model.tensor([slots[prefix] for prefix in batch]),
-                model.tensor([i for path in tree.paths for i in tree.indices(path)]),
-                model.tensor([slots[prefix] for prefix in batch for _ in prefix]),
-                model.tensor([i for prefix in batch for i in range(len(prefix))]),
-            )
-            model.forward_tree(tree, layout)
+        units = [[TokenSequence(prefix)] for prefix in slots if prefix]
+        for numbers in pack_micro_batches(units, self._model.token_budget, padded=False):
+            tree = Tree([units[number][0] for number in numbers])
+            layout = partial(Prefill, self._cache, [slots[s.tokens] for s in tree.sequences])
+            self._model.forward_tree(tree, layout)
 
     def _start(self, sequences: list[Sequence], empty_prefix_slot: int | None) -> None:
         """Have each suffix go on from its prefix's recurrent states and last position."""
@@ -88,7 +78,7 @@ class ModelRunner:
         tokens = [s.cached[n] for s, span in chunks for n in span]
         positions = [s.first_position + n for s, span in chunks for n in span]
         extents = [Extent(s.prefix_slot, len(s.request.prefix), s.slot, span) for s, span in chunks]
-        layout = ChunkedPrefill(self._cache, extents, model.hardware.device, self._use_flash)
+        layout = ChunkedPrefill(self._cache, extents, model.hardware.device)
         model.forward_flat(model.tensor(tokens), model.tensor(positions), layout)
 
     def _decode(self, schedule: Schedule) -> Tensor:
@@ -114,7 +104,7 @@ class ModelRunner:
     ) -> Tensor:
         model = self._model
         tokens, *_, positions = inputs.T
-        layout = DecodeStep(self._cache, inputs.T[1:-1], self._use_flash, in_use)
+        layout = DecodeStep(self._cache, inputs.T[1:-1], in_use)
         with model.routing.recording() as record:
             hidden = model.forward_flat(tokens, positions, layout)
         drawing = compiled(draw) if model.path.fused else draw

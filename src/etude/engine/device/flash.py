@@ -6,7 +6,6 @@ partly filled caches in torch 2.11. The start-up check guards against a change i
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
@@ -30,7 +29,8 @@ def available(hardware: Hardware) -> bool:
 
 def serves(layer: Layer, key: Tensor, value: Tensor) -> bool:
     width = key.shape[-1]
-    return not layer.softcap and width == value.shape[-1] and width <= 256 and width % 8 == 0
+    fits = width == value.shape[-1] and width <= 256 and width % 8 == 0
+    return layer.use_flash and not layer.softcap and fits
 
 
 class Varlen:
@@ -62,19 +62,15 @@ class Varlen:
         return [*gradients]
 
 
-@dataclass(frozen=True)
 class Spans:
     """The part of a cache that each (row, key head) attends to."""
 
-    query_offsets: Tensor
-    starts: Tensor
-    lengths: Tensor
-
-    @classmethod
-    def of(cls, starts: Tensor, lengths: Tensor, repeats: int) -> Spans:
+    def __init__(self, starts: Tensor, lengths: Tensor, repeats: int) -> None:
         """starts, lengths: [rows × key heads], in the flattened cache."""
-        offsets = torch.arange(len(starts) + 1, device=starts.device, dtype=torch.int32) * repeats
-        return cls(offsets, torch.cat([starts, starts[-1:]]).int(), lengths.int().contiguous())
+        numbers = torch.arange(len(starts) + 1, device=starts.device, dtype=torch.int32)
+        self.query_offsets = numbers * repeats
+        self.starts = torch.cat([starts, starts[-1:]]).int()
+        self.lengths = lengths.int().contiguous()
 
 
 def attend_cached(

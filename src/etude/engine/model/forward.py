@@ -11,10 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from etude.engine.attention.interface import Layout
-from etude.engine.attention.shared_prefix import SharedPrefix
 from etude.engine.attention.support import attention_layers, rope_switch
 from etude.engine.attention.tree import DUMMY_SEQUENCE, TokenSequence, Tree
-from etude.engine.attention.tree_layout import TreeLayout
+from etude.engine.attention.tree_layout import SharedPrefix, TreeLayout
 from etude.engine.device.graphs import StaticBuffers
 from etude.engine.device.hardware import Hardware
 from etude.engine.model import modes, scoring
@@ -193,8 +192,8 @@ class Model:
         """[tree's tokens, width]. `wrap` lets a cache keep the keys and states as they pass."""
         segments = [(s.span, s.path[-2] if s.path[1:] else None) for s in tree.segments]
         images = self.vision.prepare(tree.tokens, segments)
-        use_flash, spans = self.path.attention == "flash", images.bidirectional if images else None
-        layout = TreeLayout(tree, self.hardware.device, use_flash, spans, prefix)
+        bidirectional = images.bidirectional if images else None
+        layout = TreeLayout(tree, self.hardware.device, bidirectional, prefix)
         shift = self.vision.shift(prefix.tokens) if prefix else 0
         positions = self.tensor(tree.positions) + shift
         with self.vision.inserting(images):
@@ -207,6 +206,7 @@ class Model:
             position_ids=positions[None],
             etude_layout=layout,
             etude_layers=self._attention_layers,
+            etude_flash=self.path.attention == "flash",
         ).squeeze(0)
 
     def _forward_padded(self, sequences: Sequence[TokenSequence]) -> Tensor:

@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
 from etude.engine.attention.recompute import recomputed_activations
-from etude.engine.attention.shared_prefix import SharedPrefix, plan_shared_prefixes
-from etude.engine.attention.tree import DUMMY_SEQUENCE, TokenSequence, Tree
-from etude.engine.attention.tree_layout import SharedPrefixLayout
+from etude.engine.attention.tree import DUMMY_SEQUENCE, TokenSequence, Tree, shared_length
+from etude.engine.attention.tree_layout import SharedPrefix, SharedPrefixLayout
 from etude.engine.parallel.sharding import is_sharded
 
 if TYPE_CHECKING:
     from etude.engine.model.forward import Model
+
+_LONGEST_RUN = 256  # micro-batches on one prefix, which bounds the search
 
 
 class MicroBatch(NamedTuple):
@@ -41,3 +43,36 @@ def micro_batches(
             yield MicroBatch(batches[number], sequences[number] or [DUMMY_SEQUENCE], prefix)
         if prefix:
             prefix.backward()
+
+
+def plan_shared_prefixes(
+    batches: Sequence[Sequence[TokenSequence]], cost: int
+) -> list[tuple[range, tuple[int, ...]]]:
+    """Group neighbouring micro-batches, and give each group's prefix, which may be empty.
+
+    The grouping saves the most tokens, if one more forward costs as much as `cost` tokens.
+    """
+    starts = [*map(_common_prefix, batches)]
+    shared = [shared_length(*pair) for pair in pairwise(starts)]
+    # For the first n micro-batches: the best saving, its last group's size and prefix length.
+    best = [(0, 0, 0)]
+    for stop in range(1, len(batches) + 1):
+        lengths = accumulate(reversed(shared[max(0, stop - _LONGEST_RUN) : stop - 1]), min)
+        options = [
+            (best[stop - count][0] + (count - 1) * length - cost, count, length)
+            for count, length in enumerate(lengths, 2)
+        ]
+        best.append(max([(best[-1][0], 1, 0), *options], key=lambda option: option[0]))
+    groups, stop = [], len(batches)
+    while stop:
+        _, count, length = best[stop]
+        groups.append((range(stop - count, stop), starts[stop - 1][:length]))
+        stop -= count
+    return groups[::-1]
+
+
+def _common_prefix(sequences: Sequence[TokenSequence]) -> tuple[int, ...]:
+    """What they all begin with, stopping before any output position and any last token."""
+    first = sequences[0].tokens if sequences else ()
+    lengths = (min(shared_length(first, s.prompt), len(s) - 1) for s in sequences)
+    return first[: min(lengths, default=0)]

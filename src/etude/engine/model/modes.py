@@ -20,7 +20,7 @@ import torch
 from torch import nn
 
 from etude.engine.attention import interface
-from etude.engine.attention.recompute import checkpointed_layers
+from etude.engine.attention.recompute import checkpointed
 from etude.engine.device.decode_weights import decode_weights
 from etude.engine.device.fusing import fused_layers
 from etude.engine.device.graphs import StaticBuffers
@@ -77,7 +77,9 @@ def _changes(model: "Model", mode: Mode, buffers: StaticBuffers | None) -> Itera
     # 4. What only one mode needs.
     if mode == "training":
         yield from _sparse_embedding_gradient(model)
-        yield from checkpointed_layers(layers_of(module) if model.checkpointing else [])
+        # transformers' own switch for checkpointing would need dropout on.
+        for layer in layers_of(module) if model.checkpointing else []:
+            yield override(layer, "forward", checkpointed(layer.forward))
     elif mode == "scoring":
         yield torch.no_grad()
     else:

@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from etude.data.images.processor import Patch, Sight, has_patches
+from etude.engine.attention.cascade import BidirectionalSpans
 from etude.engine.attention.interface import UnsupportedModelError
-from etude.engine.attention.tree_layout import BidirectionalSpans
 from etude.engine.device.hardware import Hardware
 from etude.engine.overrides import Change, override
 from etude.errors import TrainingError
