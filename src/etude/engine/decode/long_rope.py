@@ -19,7 +19,7 @@ from etude.episode import Episode
 
 class LongRopeSession(Session):
     def __init__(self, short: Session, long: Session, module: nn.Module, switch: int) -> None:
-        super().__init__(short.sampling, short._stop, short._version)
+        super().__init__(short.sampling, short.stop, short.version)
         self._short, self._long, self._switch = short, long, switch
         self._rotaries = [m for m in module.modules() if "RotaryEmbedding" in type(m).__name__]
         self._turns: dict[Episode, tuple[Request, int]] = {}  # and where each would reach its limit

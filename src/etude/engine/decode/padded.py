@@ -1,10 +1,9 @@
 """Sampling on the padded path: transformers' `generate` keeps the cache, and etude draws."""
 
-from collections import deque
 from collections.abc import Collection
 from concurrent.futures import Future
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from etude.engine.decode.draw import draw
-from etude.engine.decode.params import SamplingParams, StopCriteria
+from etude.engine.decode.params import SamplingParams
 from etude.engine.decode.request import Request
 from etude.engine.decode.session import Session
 from etude.engine.device.sizes import MAX_ROWS
@@ -21,36 +20,27 @@ from etude.engine.model.forward import Model
 from etude.engine.overrides import override
 
 
+@dataclass(eq=False)
 class PaddedSession(Session):
     """Static batching: a step runs one batch to its end, and no cache lasts between turns."""
 
-    def __init__(
-        self,
-        model: Model,
-        sampling: SamplingParams,
-        stop: StopCriteria,
-        version: int,
-        kv_budget: int,
-    ) -> None:
-        super().__init__(sampling, stop, version)
-        self._model, self._kv_budget = model, kv_budget
-        self._waiting: deque[Request] = deque()
+    model: Model
+    kv_budget: int
+    _waiting: list[Request] = field(default_factory=list, init=False)
 
     def _step(self, new: list[Request], awaited: Collection[Future[Any]]) -> list[Request]:
-        self._waiting = deque(
-            sorted([*self._waiting, *new], key=lambda request: len(request.prompt))
-        )
-        batch = [self._waiting.popleft()]
+        self._waiting = sorted(self._waiting + new, key=lambda request: len(request.prompt))
+        batch = [self._waiting.pop(0)]
         while self._waiting and self._fits(batch, self._waiting[0]):
-            batch.append(self._waiting.popleft())
-        _generate(self._model, batch, self.sampling)
+            batch.append(self._waiting.pop(0))
+        _generate(self.model, batch, self.sampling)
         return batch
 
     def _fits(self, batch: list[Request], request: Request) -> bool:
-        model, first = self._model, batch[0]
+        model, first = self.model, batch[0]
         tokens = (len(batch) + 1) * (len(request.prompt) + request.limit)
         return (
-            tokens <= self._kv_budget
+            tokens <= self.kv_budget
             and len(batch) < MAX_ROWS[model.hardware.device.type]
             # Unequal limits may mean that the context is near its end, which padding would pass.
             and request.limit == first.limit

@@ -45,24 +45,21 @@ class BuiltinSampler(Sampler):
 
     def _session(self, model: Model, sampling: SamplingParams, workspace: Workspace) -> Session:
         budget = self.kv_budget // 2 if model.rope_switch else self.kv_budget
-        arguments = model, sampling, self.stop, self.model.version, budget
         if model.path.padded:
-            return PaddedSession(*arguments)
-        return ContinuousSession(*arguments, workspace)
+            return PaddedSession(sampling, self.stop, self.model.version, model, budget)
+        state = ModelSize.of(model.module).state_tokens(model.hardware.dtype)
+        slots = SlotManager(workspace.cache, budget, MAX_ROWS[model.hardware.device.type], state)
+        scheduler = Scheduler(slots, model.token_budget, pads=model.path.graph)
+        runner = ModelRunner(model, sampling, workspace)
+        return ContinuousSession(sampling, self.stop, self.model.version, scheduler, runner)
 
 
+@dataclass(eq=False)
 class ContinuousSession(Session):
     """Continuous batching, on the fast path: as one turn ends, another takes its slot."""
 
-    def __init__(
-        self, model: Model, sampling: SamplingParams, stop: StopCriteria, version: int,
-        kv_budget: int, workspace: Workspace,
-    ) -> None:  # fmt: skip
-        super().__init__(sampling, stop, version)
-        state = ModelSize.of(model.module).state_tokens(model.hardware.dtype)
-        slots = SlotManager(workspace.cache, kv_budget, MAX_ROWS[model.hardware.device.type], state)
-        self.scheduler = Scheduler(slots, model.token_budget, pads=model.path.graph)
-        self._runner = ModelRunner(model, sampling, workspace)
+    scheduler: Scheduler
+    runner: ModelRunner
 
     def release(self, episode: Episode) -> None:
         self.scheduler.release(episode)
@@ -72,7 +69,7 @@ class ContinuousSession(Session):
         if new:
             self.scheduler.add(new)
         schedule = self.scheduler.schedule()
-        draws, routes = self._runner.run(schedule)
+        draws, routes = self.runner.run(schedule)
         for sequence, route in zip(schedule.running, routes, strict=False):
             episode = sequence.request.episode
             episode.sampled.routes[len(episode.completion_ids)] = route

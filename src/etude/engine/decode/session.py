@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from typing import Any
 
 from etude.engine.decode.params import SamplingParams, StopCondition, StopCriteria
@@ -12,13 +13,15 @@ from etude.episode import Episode
 from etude.system.signals import abandonable
 
 
+@dataclass(eq=False)
 class Session(ABC):
     """Nothing here is a collective, so each rank takes as many turns as its episodes need."""
 
-    def __init__(self, sampling: SamplingParams, stop: StopCriteria, version: int) -> None:
-        self.sampling, self._stop, self._version = sampling, stop, version
-        self._submitted: list[Request] = []
-        self._unfinished = 0
+    sampling: SamplingParams
+    stop: StopCriteria
+    version: int  # of the weights that it draws from
+    _submitted: list[Request] = field(default_factory=list, init=False)
+    _unfinished: int = field(default=0, init=False)
 
     @property
     def busy(self) -> bool:
@@ -29,8 +32,8 @@ class Session(ABC):
         self, episode: Episode, limit: int | None = None, complete: StopCondition | None = None
     ) -> None:
         """Ask for the episode's next turn, of at most `limit` tokens, or until `complete`."""
-        request = Request(episode, self.sampling, self._stop, limit, complete)
-        request.version = self._version
+        request = Request(episode, self.sampling, self.stop, limit, complete)
+        request.version = self.version
         self._submitted.append(request)
 
     def advance(self, awaited: Collection[Future[Any]] = ()) -> list[Episode]:
