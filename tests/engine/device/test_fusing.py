@@ -50,7 +50,7 @@ def test_each_familys_regions_compute_what_its_own_code_does(kind, monkeypatch):
         name = getattr(function, "__name__", "apply_rotary_pos_emb")  # which `kernels` may wrap
         return lambda *given, **named: called.add(name) or function(*given, **named)
 
-    monkeypatch.setattr(fusing, "_compiled", uncompiled)
+    monkeypatch.setattr(fusing, "compiled", uncompiled)
     assert_as_a_plain_forward(uneven(kind))
     regions = {"_norm", "_gated", "apply_rotary_pos_emb"} - (
         {"_gated"} if kind == "falcon_h1" else {0}

@@ -14,7 +14,7 @@ from etude.engine.decode.params import SamplingParams
 from etude.engine.decode.request import Prefix
 from etude.engine.decode.scheduler import Chunk, Schedule
 from etude.engine.decode.slots import Sequence
-from etude.engine.device.fusing import compiled
+from etude.engine.device import fusing
 from etude.engine.device.graphs import Graphs, StaticBuffers
 from etude.engine.model.forward import Model
 
@@ -107,7 +107,7 @@ class ModelRunner:
         layout = DecodeStep(self._cache, inputs.T[1:-1], in_use)
         with model.routing.recording() as record:
             hidden = model.forward_flat(tokens, positions, layout)
-        drawing = compiled(draw) if model.path.fused else draw
+        drawing = fusing.compiled(draw) if model.path.fused else draw
         drawn = drawing(model.head, model.head.project(hidden), uniforms, self._sampling)
         if not record.chosen:
             return drawn

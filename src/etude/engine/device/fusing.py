@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from functools import cache, partial
-from typing import Any, TypeVar, cast
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -17,8 +17,6 @@ from torch import Tensor, nn
 from etude.engine.overrides import Change, override
 from etude.system.files import cache_folder
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-
 # With and without gradients, for one row and for many, and for each model's widths and strides.
 _VARIANTS = 64
 _ROTARY = "apply_rotary_pos_emb"
@@ -26,12 +24,8 @@ _GATED = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 _forwards: WeakKeyDictionary[nn.Module, Callable[..., Tensor] | None] = WeakKeyDictionary()
 
 
-def compiled(function: Function) -> Function:
-    return cast(Function, _compiled(function))
-
-
 @cache
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     # torch's default for its cache is a temporary folder, which may not outlast the job.
     if "torchinductor_" in os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torchinductor_"):
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder() / "compiled")

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from etude.engine.device.fusing import compiled
+from etude.engine.device import fusing
 from etude.engine.device.hardware import Hardware
 from etude.engine.device.sizes import CHUNK_LOGITS, PIECE_LOGITS
 from etude.engine.model.lora import LowRank
@@ -42,9 +42,9 @@ class Head:
 
     def normalize(self, projected: Tensor, temperature: float) -> Tensor:
         """[tokens, head width] → fp32 log-probs, [tokens, vocabulary]."""
-        compiling = torch.compiler.is_compiling()
-        work = compiled(Head._normalize) if self.fused and not compiling else Head._normalize
-        return work(self, projected, temperature)
+        if self.fused and not torch.compiler.is_compiling():
+            return fusing.compiled(Head._normalize)(self, projected, temperature)
+        return self._normalize(projected, temperature)
 
     def _normalize(self, projected: Tensor, temperature: float) -> Tensor:
         if projected.shape[-1] > self.vocabulary:

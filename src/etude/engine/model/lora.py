@@ -4,7 +4,6 @@ peft adds it to the base layer's output. In bf16 that is already rounded, so a s
 vanishes, and the model that trains is not the one that merging the adapter gives.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -45,24 +44,18 @@ class LowRank(NamedTuple):
 
 def add_before_rounding(layer: Any) -> None:
     """Give one of peft's LoRA layers this file's forward, for good."""
+    layer.forward = partial(_forward, layer)
+
+
+def _forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
     base = layer.base_layer
-    forward: Callable[..., Any] = _with_merged_weight
-    if type(base) in (nn.Linear, Conv1D) or _is_four_bit(base):
-        forward = _linear
-    elif isinstance(base, nn.Embedding):
-        forward = _embedding
-    layer.forward = partial(_unless_disabled, forward, layer)
-
-
-def _unless_disabled(forward: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
-    call = layer.base_layer if layer.disable_adapters else partial(forward, layer)
-    return call(*args, **kwargs)
-
-
-def _linear(layer: Any, inputs: Tensor) -> Tensor:
-    term = LowRank.of(layer)
-    assert term
-    return term.added_to(layer.base_layer, inputs)
+    if layer.disable_adapters:
+        return base(*args, **kwargs)
+    if (type(base) in (nn.Linear, Conv1D) or _is_four_bit(base)) and (term := LowRank.of(layer)):
+        return term.added_to(base, *args, **kwargs)
+    if isinstance(base, nn.Embedding):
+        return _embedding(layer, *args, **kwargs)
+    return _with_merged_weight(layer, *args, **kwargs)
 
 
 def _embedding(layer: Any, ids: Tensor) -> Tensor:

@@ -28,16 +28,12 @@ def check_unit(unit: str) -> None:
         raise InputError(f"A method's unit is 'token', 'episode' or 'group', not {unit!r}.")
 
 
-def _token_count(episode: Episode) -> float:
-    return episode.token_count
-
-
 @dataclass(frozen=True)
 class Loss:
     """`total` returns a sum, which is divided by `count` summed over the update and all ranks."""
 
     total: Callable[[Batch], Tensor]
-    count: Callable[[Episode], float] = _token_count
+    count: Callable[[Episode], float] = lambda episode: episode.token_count
     name: str | None = None  # also logged apart, as loss/<name>
 
     def scaled(self, weight: float, name: str | None = None) -> "Loss":
@@ -77,7 +73,7 @@ def accumulate(
     signal = (lambda _: True) if balance else objective.has_signal
     units = [u for u in units if terms and any(e.token_count and signal(e) for e in u)]
     if balance:
-        balance /= max(1, sum(model.peers.gather(sum(map(_token_count, episodes)))))
+        balance /= max(1, sum(model.peers.gather(sum(e.token_count for e in episodes))))
     sequences = [_sequences(unit) for unit in units]
     batches = pack_micro_batches(sequences, model.token_budget, padded=model.path.padded)
 
