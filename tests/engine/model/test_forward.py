@@ -90,11 +90,11 @@ def test_a_prompt_is_computed_once():
 def test_episodes_that_fork_share_what_both_train_on(kind, unit):
     plain, [[whole]] = tiny.model(kind), tiny.groups(prompts=(12,), lengths=(90,))
     ids, group = whole.completion_ids, [Episode(whole.task, sample) for sample in range(4)]
-    owns = [ids, ids[:70] + [6] * 9, ids[:20] + [7] * 5, ids]
-    for episode, own in zip(group, owns, strict=True):
-        episode.append(own[:10], trainable=True)
-        episode.append(own[10:15], trainable=episode.sample == 1)
-        episode.append(own[15:], trainable=True)
+    replies = [ids, ids[:70] + [6] * 9, ids[:20] + [7] * 5, ids]
+    for episode, reply in zip(group, replies, strict=True):
+        episode.append(reply[:10], trainable=True)
+        episode.append(reply[10:15], trainable=episode.sample == 1)
+        episode.append(reply[15:], trainable=True)
         episode.append([8] * 3, trainable=False)
     trained = [(oracle.logprobs(plain, e, TEMPERATURE) * weights(e))[e.trainable] for e in group]
     torch.cat(trained).mean().backward()

@@ -113,10 +113,10 @@ def test_the_layers_matrices_take_the_librarys_steps_and_the_rest_adamws(name):
         optimizer.set_step(step, 2)
         optimizer.update(Objective(LOSSES), tiny.groups(seed=step), Metrics())
         plain_loss(plain, tiny.groups(seed=step)).backward()
-        for own in theirs:
-            own.param_groups[0]["lr"] = rate
-            own.step()
-            own.zero_grad()
+        for each in theirs:
+            each.param_groups[0]["lr"] = rate
+            each.step()
+            each.zero_grad()
     found, expected = (
         {key: model.get_parameter(key) - p for key, p in start.named_parameters()}
         for model in (policy.module, plain)
@@ -143,7 +143,9 @@ def test_a_run_resumes_bit_for_bit_and_is_planned_to_need_less(changes, tmp_path
         etude.train(**tiny.settings("grpo", tmp_path / out, steps=steps, **model | changes))
     weights = [load_file(tmp_path / out / "model/model.safetensors") for out in ("parts", "whole")]
     torch.testing.assert_close(*weights, atol=0, rtol=0)
-    less, usual = (tiny.plan("grpo", "new", **model | own).memory.resident for own in (changes, {}))
+    less, usual = (
+        tiny.plan("grpo", "new", **model | given).memory.resident for given in (changes, {})
+    )
     assert less < usual
 
 
@@ -163,16 +165,16 @@ def test_the_dual_clip_bounds_a_negative_advantage_alone():
 
 @pytest.mark.parametrize("method", ["grpo", "ppo"])
 def test_the_dual_clip_takes_effect(method, tmp_path):
-    def norm(**own):
-        loop = tiny.loop(method, tmp_path, optim={"passes": 3, "lr": 0.03}, **{method: own})
+    def norm(**options):
+        loop = tiny.loop(method, tmp_path, optim={"passes": 3, "lr": 0.03}, **{method: options})
         return loop.step()["grad_norm"]
 
     assert norm(dual_clip=1.1) != norm() == norm(dual_clip=1e9)
 
 
 def test_adams_settings_are_refused_only_where_muon_takes_every_weight(tmp_path):
-    own, lora = {"optim.name": "muon", "optim.eps": 1e-6}, {"lora.rank": 2}
-    tiny.plan("sft", tmp_path, **own)
-    tiny.plan("reward_model", tmp_path, **own | lora)
+    muon, lora = {"optim.name": "muon", "optim.eps": 1e-6}, {"lora.rank": 2}
+    tiny.plan("sft", tmp_path, **muon)
+    tiny.plan("reward_model", tmp_path, **muon | lora)
     with pytest.raises(InputError, match=r"optim\.eps would have no effect"):
-        tiny.plan("sft", tmp_path, **own | lora)
+        tiny.plan("sft", tmp_path, **muon | lora)
