@@ -28,7 +28,6 @@ from etude.trainer.early_stopping import EarlyStopping
 from etude.trainer.preparing.checks import check_images, check_model, check_optimizer
 from etude.trainer.preparing.data import read_data
 from etude.trainer.preparing.inputs import check_group_size, comparing, rewards_of
-from etude.trainer.preparing.notes import notes_for
 from etude.trainer.preparing.prompted import (
     PromptedModel,
     check_template_options,
@@ -134,7 +133,8 @@ def make_plan(config: Config, hardware: Hardware, *, dry_run: bool = False) -> P
         steps = settings.steps or math.ceil(rows / settings.sample.prompts)
         resumption = find_resumption(comparison, hardware, data.train, data.validation, steps)
 
-        notes = [*notes_for(method, data, teacher, rollout, rewards, mesh), *source_notes(finder)]
+        notes = [*data.notes, *method.notes(), *(teacher.notes() if teacher else ())]
+        notes += source_notes(finder)
         idle = mesh.gather(None if hardware.memory else idle_gpu(settings.device))
         warnings = resumption.warnings + data.warnings + [*filter(None, idle)][:1]
         return Plan(

@@ -1,6 +1,7 @@
 """A run's training and validation rows, checked against all that will read them."""
 
 import copy
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from etude.data.chat.lengths import Encoder
@@ -12,7 +13,7 @@ from etude.methods.method import Method
 from etude.rewards.weighted import Rewards
 from etude.rollouts.rollout import Rollout
 from etude.teachers.roster import Teachers
-from etude.trainer.preparing.inputs import Inputs, RewardCheck
+from etude.trainer.preparing.inputs import Inputs, RewardCheck, comparing
 from etude.trainer.preparing.prompted import PromptedModel
 
 
@@ -62,7 +63,31 @@ def read_data(
     scoring.conclude(*filter(None, [train if method.samples else None, validation]))
     if teacher:
         teacher.check_sources(train.sources | (validation or train).sources)
-    return Data(train, validation, inputs.notes, inputs.warnings)
+    return Data(train, validation, [*_notes(inputs, rollout, train, validation)], inputs.warnings)
+
+
+def _notes(
+    inputs: Inputs, rollout: Rollout, train: TaskSet, validation: TaskSet | None
+) -> Iterator[str]:
+    held = f", {len(validation):,} to validate on" if validation else ""
+    yield f"{len(train):,} rows to train on{held}."
+    yield from inputs.notes
+    compares = comparing(inputs.scoring.rewards)
+    if validation and compares and inputs.settings.eval.samples < 2:
+        yield (
+            f"{compares[0]} compares the samples of a prompt, so it scores nothing in validation "
+            "at eval.samples=1. Validate with another reward."
+        )
+    if count := train.with_special_text:
+        yield (
+            f"{count:,} training rows spell out a special token, which stays text. If it is "
+            "meant as that token, set data.special_tokens=true."
+        )
+    if not rollout.makes_prompts:  # or else rows that read alike are different tasks
+        if count := train.duplicates:
+            yield f"{count:,} training rows repeat another one."
+        if validation and (count := validation.prompts_also_in(train)):
+            yield f"{count:,} validation prompts are also in the training data."
 
 
 def _fits_vllm(vllm: VllmSetup | None, template: Template, new_tokens: int) -> list[Check]:
