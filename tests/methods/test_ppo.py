@@ -5,7 +5,7 @@ import torch
 
 import etude
 from etude.episode import flatten
-from etude.methods.critic import PPOCredit
+from etude.methods.ppo import PPOCredit
 from etude.objectives.advantages import generalized_advantages
 from etude.objectives.policy import adapted_kl_coef, value_loss
 

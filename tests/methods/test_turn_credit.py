@@ -5,7 +5,7 @@ import torch
 
 from etude.episode import flatten
 from etude.errors import InputError
-from etude.methods.critic import PPOCredit
+from etude.methods.ppo import PPOCredit
 
 import acting
 import oracle

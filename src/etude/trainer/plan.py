@@ -37,6 +37,11 @@ from etude.trainer.preparing.prompted import (
 from etude.trainer.preparing.resolved import ResolvedConfig, make_method
 from etude.trainer.resuming import Resumption, compare_with_folder, find_resumption
 
+WAYS_TO_SAVE_MEMORY = (
+    "To need less, set lora.rank or optim.activation_checkpointing, lower optim.token_budget, "
+    "shorten the episodes, or use more GPUs. docs/scaling.md has further ways."
+)
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -72,24 +77,6 @@ class Plan:
     @property
     def kv_budget(self) -> int:
         return self.settings.sample.kv_budget or self.memory.kv_budget()
-
-    def ways_to_save_memory(self) -> str:
-        """Those that the run can take and has not."""
-        lora, frozen, memory = self.settings.lora, self.settings.frozen, self.memory
-        gpus, sharded = self.hardware.device.type == "cuda", self.hardware.mesh.shard > 1
-        shrunk = frozen.four_bit or frozen.offload
-        ways = {
-            "set lora.rank": not lora.rank,
-            "set lora.four_bit=true": lora.rank and not (lora.four_bit or self.vllm),
-            "set optim.activation_checkpointing=true": not memory.checkpointing,
-            "set frozen.four_bit=true": memory.frozen_parameters and not shrunk,
-            "lower optim.token_budget": self.token_budget > 256,
-            "lower sample.kv_budget": memory.samples,
-            "set sample.engine=vllm": self.samples_builtin and gpus and sharded,
-            "use more processes": gpus,
-        }
-        listed = "".join(f"{way}, " for way, possible in ways.items() if possible)
-        return f"To need less, {listed}shorten the episodes, or use a smaller model."
 
 
 def make_plan(config: Config, hardware: Hardware, *, dry_run: bool = False) -> Plan:

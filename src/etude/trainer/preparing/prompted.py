@@ -57,14 +57,13 @@ class PromptedModel:
         drawn = (tasks.task(number, number) for number in numbers)
         ends = template.stop_ids if any_end else {template.of(task).end_id for task in drawn}
         ends = {token for token in ends if token < self.source.vocabulary}
-        layers = policy.module.get_input_embeddings(), policy.module.get_output_embeddings()
-        untrained = untrained_rows(sharding.whole(layers[1].weight), ends)
+        head, layers = policy.module.get_output_embeddings(), policy.module.named_modules()
+        untrained = untrained_rows(sharding.whole(head.weight), ends)
         if not ends or ends - {*untrained}:
             return []
         tokens = ", ".join(self.source.tokenizer.convert_ids_to_tokens(untrained))
-        names = [
-            name.rpartition(".")[2] for name, x in policy.module.named_modules() if x in layers
-        ]
+        embeddings = policy.module.get_input_embeddings()
+        names = [name.rpartition(".")[2] for name, layer in layers if layer in (embeddings, head)]
         problem = (
             f"The head of {self.source.name} was never trained for {tokens}, and LoRA leaves the "
             "head as it is, so the model will not learn to end its replies. Set lora.rank=0, or "
