@@ -59,7 +59,7 @@ class PromptedModel:
         ends = {token for token in ends if token < self.source.vocabulary}
         head, layers = policy.module.get_output_embeddings(), policy.module.named_modules()
         untrained = untrained_rows(sharding.whole(head.weight), ends)
-        if not ends or ends - {*untrained}:
+        if not untrained or (any_end and ends - {*untrained}):
             return []
         tokens = ", ".join(self.source.tokenizer.convert_ids_to_tokens(untrained))
         embeddings = policy.module.get_input_embeddings()
