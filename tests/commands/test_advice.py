@@ -67,18 +67,17 @@ def test_a_foreign_key_gets_one_name_and_no_list(words, advice):
     assert "Choose from" not in text
 
 
-@pytest.mark.parametrize("on", [{}, {"lora.rank": 2}, {"optim.activation_checkpointing": True}])
-def test_advice_on_memory_leaves_out_what_is_on_or_would_be_refused(on, tmp_path, monkeypatch):
+def test_a_run_that_does_not_fit_is_told_how_to_need_less(tmp_path, monkeypatch):
     def full(*_):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(Hardware, "total_memory", lambda _: 1)
     monkeypatch.setattr(torch.optim.AdamW, "step", full)
-    settings = tiny.settings("sft", tmp_path, **on)
+    settings = tiny.settings("sft", tmp_path)
     with pytest.raises(etude.TrainingError, match="out of memory") as failure:
         etude.train(**settings)
     checked = "\n".join(check.report(Config.read(None, settings))).partition("== Data")[2]
     for text in (checked, str(failure.value)):
         assert "sample.kv_budget" not in text
         for key in ("lora.rank", "optim.activation_checkpointing"):
-            assert (key in text) == (key not in on)
+            assert key in text

@@ -22,7 +22,7 @@ from etude.hiding import printable
 from etude.rollouts.data import from_data
 from etude.rollouts.env.conversation import NoPolicy
 from etude.rollouts.rollout import Generate
-from etude.trainer.plan import Plan, make_plan
+from etude.trainer.plan import WAYS_TO_SAVE_MEMORY, Plan, make_plan
 from etude.trainer.preparing.hardware import choose_hardware
 
 _ROWS_SHOWN = 2
@@ -220,7 +220,7 @@ def estimate(plan: Plan, started: Sequence[Task] = ()) -> int:
 def _memory(plan: Plan, started: Sequence[Task]) -> str:
     peak, hardware = estimate(plan, started), plan.hardware
     total = hardware.total_memory()
-    advice = f" That is unlikely to fit. {plan.ways_to_save_memory()}"
+    advice = f" That is unlikely to fit. {WAYS_TO_SAVE_MEMORY}"
     return (
         f"About {peak / 1e9:.1f} GB{' a process' * (plan.hardware.mesh.processes > 1)} "
         f"of the {total / 1e9:.1f} GB on {hardware.device.type}, in "

@@ -22,7 +22,7 @@ from etude.runs.sources import keep_sources
 from etude.runs.trackers.tracking import tracking
 from etude.system.output import output_guarded
 from etude.trainer.build import build_trainer
-from etude.trainer.plan import Plan, make_plan
+from etude.trainer.plan import WAYS_TO_SAVE_MEMORY, Plan, make_plan
 from etude.trainer.preparing.hardware import choose_hardware
 from etude.trainer.processes import joined
 from etude.trainer.warnings import kept_warnings
@@ -85,8 +85,8 @@ def _run(plan: Plan, display: Display, started: float) -> bool:
             return True
     if plan.memory.resident > plan.hardware.total_memory():  # a CPU would give no error to explain
         need = f"The weights and the optimiser need {plan.memory.resident / 1e9:.0f} GB"
-        display.say(f"{need}, more than this device has. {plan.ways_to_save_memory()}")
-    with _out_of_memory_explained(plan):
+        display.say(f"{need}, more than this device has. {WAYS_TO_SAVE_MEMORY}")
+    with _out_of_memory_explained():
         with chdir(os.curdir):  # and back, if a method's own code leaves
             trainer = build_trainer(plan, display, started)
         run = trainer.run
@@ -117,11 +117,11 @@ def _unlearnable(plan: Plan, policy: Policy) -> list[str]:
 
 
 @contextmanager
-def _out_of_memory_explained(plan: Plan) -> Iterator[None]:
+def _out_of_memory_explained() -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:
         raise TrainingError(
-            f"The device is out of memory. {plan.ways_to_save_memory()} `etude check` estimates "
+            f"The device is out of memory. {WAYS_TO_SAVE_MEMORY} `etude check` estimates "
             "what a run needs."
         ) from error
