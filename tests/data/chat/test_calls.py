@@ -213,10 +213,10 @@ TURNS = [
 def test_a_template_without_tools_gets_the_default_format_after_its_own_system_text():
     template = published("smollm2")
     task = Task(TURNS, tools=[{"type": "function", "function": {"name": "add"}}], reply=TURNS[1])
-    own = template.prompt_text(Task("Q")).partition("<|im_end|>")[0]
+    start = template.prompt_text(Task("Q")).partition("<|im_end|>")[0]
     encoded = template.encode(task, with_reply=True)
     assert text_of(template, encoded.prompt_ids + encoded.reply_ids) == (
-        f"{own}\n\n{LISTED}<|im_end|>\n<|im_start|>user\nQ<|im_end|>\n"
+        f"{start}\n\n{LISTED}<|im_end|>\n<|im_start|>user\nQ<|im_end|>\n"
         f"<|im_start|>assistant\n<tool_call>{JSON}</tool_call><|im_end|>\n"
         "<|im_start|>tool\n2<|im_end|>\n"
         f"<|im_start|>assistant\n<tool_call>{JSON}</tool_call><|im_end|>"

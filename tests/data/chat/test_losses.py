@@ -111,7 +111,7 @@ class Made:
             ordered == self.ordered
             and {*self.anywhere} <= {*found}
             and (not self.tools or "Orders some." in text)
-            and not any(own in found[found.index(n) :] for own, n in self.beside if n in found)
+            and not any(mark in found[found.index(n) :] for mark, n in self.beside if n in found)
         )
 
 
@@ -189,8 +189,8 @@ def test_results_follow_the_order_of_their_calls(name):
 def test_a_results_image_moves_with_it_and_one_that_is_left_out_is_refused(tmp_path):
     def encoded(results, **changes):
         rows = [{"messages": [said("user", "Q"), BOTH, *results]}]
-        own = {"model": folder, "tokenizer": None, "data.train": rows} | changes
-        return tiny.plan("grpo", tmp_path / "run", **own).train.task(0, 0).prompt_ids
+        given = {"model": folder, "tokenizer": None, "data.train": rows} | changes
+        return tiny.plan("grpo", tmp_path / "run", **given).train.task(0, 0).prompt_ids
 
     folder = seeing.published("qwen3_vl", tmp_path / "model")
     pictures = seeing.picture(0), seeing.picture(1, (8, 20))
@@ -225,10 +225,10 @@ def test_a_developers_message_is_the_systems(name):
         ([french], "In French."),
         ([brief, french], "Be brief.\n\nIn French."),
     ):
-        own = template.tokenizer.apply_chat_template(
+        plain = template.tokenizer.apply_chat_template(
             [said("system", system), question], add_generation_prompt=True, tokenize=False
         )
-        assert template.prompt_text(Task([*given_messages, question])) == own
+        assert template.prompt_text(Task([*given_messages, question])) == plain
 
 
 def test_a_developers_message_needs_no_template_and_keeps_a_role_of_its_own():

@@ -93,7 +93,7 @@ def test_tools_tool_turns_and_options_reach_the_template():
 
 
 def test_what_a_template_would_lose_is_refused():
-    with pytest.raises(InputError, match="would never see"):
+    with pytest.raises(InputError, match="need a chat template, as do tools"):
         encoded(None, tools=[{"name": "add"}])
     with pytest.raises(InputError, match="leaves out call 1 of the 1 in a turn, to 'add'"):
         encoded("{{ tools }}{{ messages[-1].content }}<end>", {"content": "", "tool_calls": [CALL]})

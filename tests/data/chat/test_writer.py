@@ -42,8 +42,8 @@ DEVELOPER = {"role": "developer", "content": "In French."}
 
 def train(out, messages, tools=TOOLS, **changes):
     rows = [{"messages": messages, "tools": tools}] * 3
-    own = {"tokenizer": tiny.tokenizer(PLAIN), "data.train": rows, "steps": 1}
-    etude.train(**tiny.settings("sft", out, **own | changes))
+    given = {"tokenizer": tiny.tokenizer(PLAIN), "data.train": rows, "steps": 1}
+    etude.train(**tiny.settings("sft", out, **given | changes))
     return next(out.glob("checkpoints/*"))
 
 
@@ -55,14 +55,14 @@ def prompt(folder, messages, tools=TOOLS, **options):
 
 def test_an_agents_model_has_the_tool_format_though_no_step_was_left(tmp_path):
     def agent(row, url, key):
-        with client(url, key) as own:
-            own.chat.completions.create(model="policy", messages=TURNS[:1], tools=TOOLS)
+        with client(url, key) as policy:
+            policy.chat.completions.create(model="policy", messages=TURNS[:1], tools=TOOLS)
         return 1.0
 
-    own = {"tokenizer": tiny.tokenizer(PLAIN), "env.agent": agent, "rewards": None, "steps": 1}
-    own["model"] = tiny.model(max_position_embeddings=1024)
+    given = {"tokenizer": tiny.tokenizer(PLAIN), "env.agent": agent, "rewards": None, "steps": 1}
+    given["model"] = tiny.model(max_position_embeddings=1024)
     for _ in range(2):
-        model = etude.train(**tiny.settings("grpo", tmp_path, **copy.deepcopy(own))).model
+        model = etude.train(**tiny.settings("grpo", tmp_path, **copy.deepcopy(given))).model
         assert prompt(model, TURNS[:3], mood="Glad: ") == TRAINED.format("Be kind.")
         shutil.rmtree(model)
 
@@ -112,8 +112,8 @@ def test_a_checkpoint_of_an_earlier_release_gets_the_template_when_it_is_exporte
 
 def test_a_reward_model_is_trained_on_the_calls_that_its_saved_template_shows(tmp_path):
     rows = [{"prompt": [DEVELOPER, *TURNS[:3]], "chosen": "A", "rejected": "B", "tools": TOOLS}] * 3
-    own = {"tokenizer": tiny.tokenizer(PLAIN), "data.train": rows}
-    planned = tiny.plan("reward_model", tmp_path / "run", **own)
+    given = {"tokenizer": tiny.tokenizer(PLAIN), "data.train": rows}
+    planned = tiny.plan("reward_model", tmp_path / "run", **given)
     episode = planned.method.collect([planned.train.task(0, 0)])[0][0]
     read = tiny.tokenizer().decode([*episode.task.prompt_ids, *episode.completion_ids])
     assert read.startswith(TRAINED.format("In French.").replace("Glad: ", "A<end>"))

@@ -134,7 +134,7 @@ class CallSyntax:
 
 
 def tool_name(schema: Mapping[str, Any]) -> str:
-    """Of a tool's description, or of a call."""
+    """The name in a tool's definition, or in a call."""
     return str(schema.get("function", schema).get("name"))
 
 

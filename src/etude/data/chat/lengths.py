@@ -1,6 +1,6 @@
 """Length limits. A prompt is never cut: its row is dropped and counted, or the run is refused."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
@@ -54,7 +54,8 @@ class Encoder:
         task = self.with_tools(task)
         verdict: Verdict = "fits"
         policy = self.policy.of(task)
-        for template in self._readers(task):
+        for template_of in filter(None, (self.policy.of, self.teacher)):
+            template = template_of(task)  # only now, as a row that is dropped needs no teacher
             if self._surely_fits(template, task):
                 continue
             limit = (template is policy and self.max_length) or template.context
@@ -67,12 +68,6 @@ class Encoder:
             if template.context and prompt + max(reply, self.new_tokens) > template.context:
                 raise InputError(self._too_long(task, template, prompt, reply))
         return verdict
-
-    def _readers(self, task: Task) -> Iterator[Template]:
-        """Lazily, as a row that is dropped needs no teacher."""
-        yield self.policy.of(task)
-        if self.teacher:
-            yield self.teacher(task)
 
     def _surely_fits(self, template: Template, task: Task) -> bool:
         """A token is at least a byte, which spares most rows from being tokenized twice."""

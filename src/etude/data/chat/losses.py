@@ -45,7 +45,7 @@ class LossCheck:
     ) -> str:
         """What `write` makes of a conversation, unless that lacks a part of it.
 
-        `kind` names `write`. That of a "reply" must keep the thinking too.
+        `kind` says what is written. A "reply" must keep its thinking too.
         """
         text = write(messages, tools)
         said = [self._texts(message, thinking=kind == "reply") for message in messages]
@@ -146,7 +146,7 @@ def _shape(message: Message, texts: Sequence[str]) -> Hashable:
 
 
 def _marked(messages: list[Message], said: _Said) -> tuple[list[Message], _Said]:
-    """The same with a word of its own in each text and each call, and the texts' words."""
+    """The messages with a unique word in each text and call, and the words of the texts."""
     marked, marks = [], []
     for number, (message, texts) in enumerate(zip(messages, said, strict=True)):
         marks.append([f"ETUDE{number}TEXT"] * bool(texts and message.get("content")))

@@ -9,7 +9,6 @@ from etude.data.chat.replies import THINK_OPEN, split_thinking
 from etude.data.chat.template import Template
 from etude.data.chat.turns import Bridge, named
 from etude.episode import Message, Task
-from etude.errors import InputError
 
 
 def parse(
@@ -87,11 +86,7 @@ def check_tools(template: Template) -> None:
 
 
 def _check_bridge(template: Template, message: Message, tools: Tools) -> None:
-    if not template.chat:
-        raise InputError(
-            f"Several turns need a chat template, and {template.name} is used without one. Set "
-            "data.chat_template to a chat model's name."
-        )
+    template.require_chat("env")
     task = Task("Hello", tools=tools, origin="env")
     parse(template, task, [], opening="", cut=False)
     bridge(template, task, [template.end_id], ANSWERING, [message])

@@ -7,10 +7,7 @@ from typing import Any
 
 from etude.data.chat.calls import CallSyntax
 from etude.data.chat.markup import Markup
-from etude.data.chat.probes import (
-    IMAGE,
-    Tools,
-)
+from etude.data.chat.probes import IMAGE, Tools
 from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN, split_thinking
 from etude.data.chat.special import SpecialText, any_of, in_strings
 from etude.data.chat.targets import ReplyTarget, with_think_tags
@@ -166,19 +163,17 @@ class Template:
         if self.chat:
             return self._apply(task)
         calls = any("tool_calls" in m for m in (*task.messages, task.reply or {}))
-        if calls or task.tools:
-            raise InputError(
-                f"{task.origin}: the row has {'tool_calls' if calls else 'tools'}, which "
-                f"{self.name} would never see. Use a model whose chat template supports them, or "
-                "set data.chat_template."
-            )
         *before, last = (message["role"] for message in task.messages)
-        if last != "user" or {*before} - {"system", "developer"}:
-            raise InputError(
-                f"{task.origin}: a conversation of several turns needs a chat template, and "
-                f"{self.name} is used without one. Set data.chat_template to a chat model's name."
-            )
+        if calls or task.tools or last != "user" or {*before} - {"system", "developer"}:
+            self.require_chat(task.origin)
         return "\n\n".join(message["content"] for message in task.messages)
+
+    def require_chat(self, origin: str) -> None:
+        if not self.chat:
+            raise InputError(
+                f"{origin}: Several turns need a chat template, as do tools, and {self.name} is "
+                "used without one. Set data.chat_template to a chat model's name."
+            )
 
     def prompt_ids(self, task: Task) -> tuple[int, ...]:
         text = self.prompt_text(self.escaped(task))
@@ -273,4 +268,6 @@ class Template:
 
     def tool_format_note(self) -> str | None:
         """A note for the user, if tools have been written in etude's default format."""
-        return self.writer.tools.note(self.name) if self.writer.given_tools else None
+        if self.writer.given_tools and self.writer.tool_additions.get("definitions"):
+            return f"{self.name}'s chat template shows no tools, so etude's default format is used."
+        return None

@@ -1,7 +1,6 @@
 """What a chat template does with tools, and which result answers which call."""
 
 import json
-from dataclasses import dataclass
 from itertools import count, groupby
 from typing import Any
 
@@ -24,50 +23,39 @@ from etude.data.refusals import Refuse
 from etude.episode import Message
 
 
-@dataclass(frozen=True)
-class ToolSupport:
-    definitions: bool  # the template shows them
-    calls: bool  # they are left to the template
-    text_arguments: bool  # it takes arguments only as JSON text
-    results: bool  # they are left to the template
-    system: str | None  # its default system text; None if it has no system role
+def tool_additions(renderer: Renderer) -> dict[str, Any]:
+    """What `additions.jinja` must write because the template cannot. Empty if nothing."""
 
-    @classmethod
-    def find(cls, renderer: Renderer) -> "ToolSupport":
-        def writes(reply: Message) -> bool:
-            return VALUE in renderer.after_question(*paired([reply]), tools=TOOLS)
+    def writes(reply: Message) -> bool:
+        return VALUE in renderer.after_question(*paired([reply]), tools=TOOLS)
 
-        question = said("user", QUESTION)
-        definitions = NAME in renderer.attempt([question], TOOLS)
-        as_objects = writes(CALLING)
-        as_text = not as_objects and writes(calling(json.dumps({KEYS[0]: VALUE})))
-        # A model whose template shows tools has a way of its own to call them, written or not.
-        calls = definitions or as_objects or as_text
-        results = calls or renderer.after_question(ANSWERING, RESULT, RESULT).count(LATER) == 2
-        before, found, after = renderer.attempt([said("system", LATER), question]).partition(LATER)
-        bare = renderer.attempt([question])
-        framed = bare.startswith(before) and bare.endswith(after)
-        system = bare[len(before) : len(bare) - len(after)] if framed else ""
-        return cls(definitions, calls, as_text, results, system if found else None)
+    question = said("user", QUESTION)
+    shows_tools = NAME in renderer.attempt([question], TOOLS)
+    as_objects = writes(CALLING)
+    as_text = not as_objects and writes(calling(json.dumps({KEYS[0]: VALUE})))
+    if shows_tools and not as_text:
+        return {}
+    # A model whose template shows tools has a way of its own to call them, written or not.
+    has_calls = shows_tools or as_objects or as_text
+    two_results = renderer.after_question(ANSWERING, RESULT, RESULT)
+    return {
+        "tools": True,
+        "definitions": not shows_tools,
+        "calls": "text" * as_text if has_calls else "tags",
+        "results": not has_calls and two_results.count(LATER) != 2,
+        "system": _default_system(renderer),
+    }
 
-    def note(self, name: str) -> str | None:
-        if self.definitions:
-            return None
-        place = "first user" if self.system is None else "system"
-        return (
-            f"The chat template of {name} does not show tools, so etude's default format lists "
-            f"them in the {place} message"
-            + ("." if self.calls else ", and calls are JSON in <tool_call> tags.")
-        )
 
-    @property
-    def lacking(self) -> dict[str, Any]:
-        """What `additions.jinja` must write in the default format. Empty if nothing."""
-        calls = "text" * self.text_arguments if self.calls else "tags"
-        if self.definitions and not calls:
-            return {}
-        missing = {"definitions": not self.definitions, "calls": calls, "results": not self.results}
-        return {"tools": True, **missing, "system": self.system}
+def _default_system(renderer: Renderer) -> str | None:
+    """The system text that the template writes if given none. None if it has no system role."""
+    system, question = said("system", LATER), said("user", QUESTION)
+    before, found, after = renderer.attempt([system, question]).partition(LATER)
+    if not found:
+        return None
+    bare = renderer.attempt([question])
+    framed = bare.startswith(before) and bare.endswith(after)
+    return bare[len(before) : len(bare) - len(after)] if framed else ""
 
 
 def in_call_order(messages: list[Message], origin: str, refuse: Refuse) -> list[Message]:
@@ -88,24 +76,23 @@ def _answering(
     calls: list[Message], results: list[Message], origin: str, refuse: Refuse
 ) -> list[Message]:
     """A result answers the call with its id, else one of its tool's, else the first one left."""
-    places: dict[int, int] = {}  # of each result's call
+    answers: dict[int, Message] = {}  # by the call's place
+    left = [*results]
     ids, names = [c.get("id") for c in calls], [c["function"].get("name") for c in calls]
     for field, keys in (("tool_call_id", ids), ("name", names)):
-        for number, result in enumerate(results):
-            free = (n for n, key in enumerate(keys) if key and key == result.get(field))
-            for place in () if number in places else free:
-                if place not in places.values():
-                    places[number] = place
-                    break
-    left = (place for place in count() if place not in places.values())
-    found = {places[n] if n in places else next(left): result for n, result in enumerate(results)}
-    for place in {*range(len(results))} - found.keys():
+        for place, key in enumerate(keys):
+            matches = [result for result in left if key and result.get(field) == key]
+            if matches and place not in answers:
+                answers[place] = matches[0]
+                left.remove(matches[0])
+    unanswered = [place for place in range(len(results)) if place not in answers]
+    if len(unanswered) > len(left):
         refuse(
-            f"{origin}: a call to {names[place]!r:.60} has no result, and the model would take a "
-            "later call's for it. Add the result, or remove the call."
+            f"{origin}: a call to {names[unanswered[len(left)]]!r:.60} has no result, and the "
+            "model would take a later call's for it. Add the result, or remove the call."
         )
         return results
-    return [found[place] for place in range(len(results))]
+    return [answers.get(place) or left.pop(0) for place in range(len(results))]
 
 
 def paired(messages: list[Message]) -> list[Message]:

@@ -150,7 +150,7 @@ class TurnEnds:
         return parts[1] + parts[2]
 
     def split(self, following: str) -> tuple[str, str]:
-        """Its end token, and the rest."""
+        """Split what `following` returns into its end token and the rest."""
         _, end, rest = self._written.split(following, maxsplit=1)
         return end, rest
 

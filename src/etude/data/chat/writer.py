@@ -13,7 +13,7 @@ import jinja2
 from etude.data.chat.losses import LossCheck
 from etude.data.chat.probes import ANSWER, LATER, QUESTION, Renderer, Tools, said
 from etude.data.chat.thinking import ThinkingMarks
-from etude.data.chat.tools import ToolSupport, in_call_order, paired
+from etude.data.chat.tools import in_call_order, paired, tool_additions
 from etude.data.refusals import Strictness
 from etude.episode import Message
 
@@ -41,8 +41,8 @@ class Writer:
         return ThinkingMarks.find(self.raw)
 
     @cached_property
-    def tools(self) -> ToolSupport:
-        return ToolSupport.find(self.raw)
+    def tool_additions(self) -> dict[str, Any]:
+        return tool_additions(self.raw)
 
     @cached_property
     def check(self) -> LossCheck:
@@ -77,7 +77,7 @@ class Writer:
 
     def _preamble(self, *, tools: bool, developer: bool) -> str:
         """What must run before the template, for conversations that have those."""
-        adds = self.tools.lacking if tools else {}
+        adds = self.tool_additions if tools else {}
         if developer and not self._knows_developer:
             adds = adds | {"developer": True}
         if not adds:
