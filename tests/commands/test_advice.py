@@ -59,7 +59,7 @@ def test_each_key_of_the_guide_is_refused_with_etudes_name_for_it():
         ("--learning_rate 1e-5", "In etude that is 'optim.lr'."),
         ("grpo.epsilon=0.1", "In etude that is 'grpo.clip_low'."),
         ("learning_rate=1 num_generations=2", "'sample.group_size'"),
-        ("repetition_penalty=2", "etude has no such setting."),
+        ("repetition_penalty=2", "docs/settings.md lists etude's"),
     ],
 )
 def test_a_foreign_key_gets_one_name_and_no_list(words, advice):

@@ -246,10 +246,10 @@ def test_weights_are_as_readable_as_the_files_beside_them(run, tmp_path):
         assert len({file.stat().st_mode for file in folder.rglob("*") if file.is_file()}) == 1
 
 
-def test_chat_says_that_it_leaves_a_runs_game_out(tmp_path):
+def test_chat_leaves_a_runs_game_out(tmp_path):
     own = {"model": tiny.save(tmp_path / "base", tiny.model()), "tokenizer": None, "steps": 1}
     game = etude.train(**tiny.settings("grpo", tmp_path / "run", **own | {"env.gym": "guess"}))
-    assert "env.gym is not in a chat" in chat(game.out, "").stderr
+    assert chat(game.out, "Hello\n").exit_code == 0
 
 
 def test_chat_refuses_a_reward_model(tmp_path):

@@ -47,7 +47,7 @@ def etude(command, *more):
 
 BAD = [
     (f"{SFT} setps=3", "Unknown key 'setps'. Did you mean 'steps'?"),
-    (f"{SFT} data.train=<rows>", "got data.train as rows written in its config"),
+    (f"{SFT} data.train=<rows>", "got data.train as a Python object or as rows"),
     (f"{SFT} data.eval.a=<rows>", "Add data.eval.a.path=…"),
     (f"{SFT} model=<Net>", "got model as a Python object"),
     (f"{SFT} lr=1", "Did you mean 'optim.lr'?"),
@@ -95,7 +95,7 @@ BAD = [
         "line 1: the row has no answer",
     ),
     (f"{SFT} model=./no/such/model", "'./no/such/model' is no folder here"),
-    (f"{SFT} --steps 3", "Write settings as key=value, such as steps="),
+    (f"{SFT} --steps 3", "Write settings as key=value, not --steps. Try steps="),
     (f"{OPD} teacher.model=foreign opd.divergence=jsd", "Set opd.divergence=sampled"),
     (f"{SFT} out=student", "exists and is not a run folder"),
     (f"{SFT} out=rows.jsonl", "exists and is not a run folder"),

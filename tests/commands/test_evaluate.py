@@ -250,7 +250,7 @@ BAD = [
     ("eval", "'model' is required"),
     ("eval model=student rewards=math", "data.eval=FILE"),
     ("eval model=student rewards=math data.train=rows.jsonl", "data.holdout=N"),
-    ("eval model=student rewards=math data.holdout=3", "takes its rows from data.train"),
+    ("eval model=student rewards=math data.holdout=3", "hold some of data.train out"),
     ("eval student rewards=math", "write model=student"),
     (BASE, "needs a reward"),
     (f"{PARITY} eval.sampels=3", "Did you mean 'eval.samples'?"),

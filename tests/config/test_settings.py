@@ -35,9 +35,9 @@ def test_a_success_threshold_that_a_reward_cannot_reach_is_refused(name, tmp_pat
     with socket.create_server(("127.0.0.1", 0)) as unasked:
         url = f"http://127.0.0.1:{unasked.getsockname()[1]}/v1"
         reward = {"name": name, "url": url, "timeout": 1, "retries": 0} if name == "judge" else name
-        own = {"success_threshold": 1.5, "verifier": name}
+        table = {"success_threshold": 1.5, "verifier": name}
         with pytest.raises(etude.InputError, match="never scores above 1"):
-            tiny.plan("sdpo", tmp_path, rewards=[reward], sdpo=own)
+            tiny.plan("sdpo", tmp_path, rewards=[reward], sdpo=table)
 
 
 def test_a_reward_may_move_to_a_thread_when_a_run_resumes(tmp_path):

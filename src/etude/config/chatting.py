@@ -8,7 +8,6 @@ from pydantic import Field
 from etude.config.reading import DESCRIBED, checked, merge, read_values
 from etude.config.section import dotted, leaves
 from etude.config.tables import SamplingSettings
-from etude.config.tables.env import KINDS
 from etude.config.unused import no_effect, refuse_unused, within
 from etude.errors import InputError
 from etude.system.files import user_path
@@ -40,9 +39,6 @@ class ChatSettings(SamplingSettings):
         if any(DESCRIBED.fullmatch(str(tool)) for _, tool in leaves(trained.get("env.tools"))):
             del trained["env.tools"]
             values["notes"] = ["The run's tools were Python objects. Name them with env.tools=…"]
-        for kind in KINDS:
-            if any(within(key, f"env.{kind}") for key in stored):
-                values["notes"] = [f"The run's env.{kind} is not in a chat. etude eval plays it."]
         merge(values, trained)
         merge(values, overrides)
         refuse_unused(settings := checked(cls, values), typed=typed)

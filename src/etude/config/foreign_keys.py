@@ -2,21 +2,16 @@
 
 from collections.abc import Collection
 
-# etude's keys, and the others' names for them. docs/from-trl-and-verl.md has the details.
+# The keys of etude's that docs/from-trl-and-verl.md translates, and the others' names for them.
 _NAMES = {
     "out": "output_dir default_local_dir",
     "model": "model_name_or_path model_name model.path",
-    "tokenizer": "processing_class tokenizer_name",
     "method": "adv_estimator policy_loss.loss_mode",
     "steps": "max_steps total_training_steps",
     "epochs": "num_train_epochs total_epochs",
-    "seed": "data_seed",
     "precision": "bf16 fp16 dtype torch_dtype",
-    "device": "use_cpu",
     "compile": "torch_compile use_torch_compile use_liger_kernel",
-    "optim.name": "optimizer",
     "lora.four_bit": "load_in_4bit quantization_config",
-    "eval.patience": "early_stopping_patience",
     "opd.on_policy": "lmbda",
     "dpo.loss": "loss_type",
     "dpo.label_smoothing": "label_smoothing",
@@ -31,9 +26,6 @@ _NAMES = {
     "custom_reward_function.path custom_reward_function.name",
     "data.train": "train_dataset dataset_name train_files",
     "data.eval": "eval_dataset val_files",
-    "data.subset": "dataset_config",
-    "data.split": "dataset_train_split",
-    "data.eval_split": "dataset_test_split",
     "data.columns": "prompt_key dataset_text_field image_key",
     "data.shuffle": "shuffle_dataset",
     "data.turns": "completion_only_loss assistant_only_loss",
@@ -43,14 +35,10 @@ _NAMES = {
     "env.tools": "tool_config_path",
     "env.factory": "environment_factory",
     "env.max_turns": "max_tool_calling_iterations max_assistant_turns",
-    "env.max_result": "max_tool_response_length",
     "sample.prompts": "generation_batch_size train_batch_size batch_size "
     "per_device_train_batch_size",
     "sample.group_size": "num_generations rollout.n",
     "sample.max_new_tokens": "max_completion_length max_response_length max_tokens",
-    "sample.temperature": "rollout.temperature",
-    "sample.top_p": "rollout.top_p",
-    "sample.top_k": "rollout.top_k",
     "sample.engine": "use_vllm rollout.name",
     "sample.importance_cap": "vllm_importance_sampling_clip_max rollout_is_threshold",
     "sample.importance_level": "vllm_importance_sampling_mode rollout_is",
@@ -61,13 +49,11 @@ _NAMES = {
     "vllm.sleep": "vllm_enable_sleep_mode",
     "teacher.model": "teacher_model_name_or_path teacher_model",
     "moe.balance": "router_aux_loss_coef",
-    "optim.train_vision": "freeze_vision_tower",
     "optim.lr": "learning_rate actor.optim.lr",
     "optim.decay": "lr_scheduler_type",
     "optim.warmup_steps": "warmup_ratio lr_warmup_steps",
     "optim.betas": "adam_beta1 adam_beta2",
     "optim.eps": "adam_epsilon",
-    "optim.weight_decay": "actor.optim.weight_decay",
     "optim.max_grad_norm": "grad_clip",
     "optim.minibatches": "steps_per_generation gradient_accumulation_steps ppo_mini_batch_size",
     "optim.passes": "num_iterations ppo_epochs num_ppo_epochs",
@@ -84,7 +70,6 @@ _NAMES = {
     "checkpoint.keep": "save_total_limit max_actor_ckpt_to_keep",
     "checkpoint.best": "metric_for_best_model greater_is_better load_best_model_at_end",
     "parallel.shard_size": "fsdp_size",
-    "parallel.timeout": "ddp_timeout",
     "grpo.kl_coef": "beta use_kl_loss kl_loss_coef",
     "grpo.kl_reward_coef": "beta use_kl_in_reward kl_ctrl.kl_coef",
     "grpo.clip_low": "epsilon clip_ratio_low",
@@ -124,8 +109,6 @@ _NEEDLESS = {
     "precompute_ref_log_probs": "The reference reads each of the data's replies once.",
     "push_to_hub hub_model_id": "Afterwards, run: etude export RUN DIR --push USER/NAME",
     "packing padding_free": "Batches have no padding.",
-    "logging_steps logging_strategy": "Every step is logged.",
-    "remove_unused_columns": "Rewards get every column.",
     "n_gpus_per_node nnodes deepspeed fsdp": "Use --nproc, or torchrun, for several GPUs.",
 }
 

@@ -19,7 +19,7 @@ from etude.config.section import Section, dotted, keys_of, leaves, unknown_key, 
 from etude.config.tables import CommandSettings, Settings
 from etude.config.unused import no_effect
 from etude.config.variables import expanded, is_option, with_variables
-from etude.errors import InputError, did_you_mean, explained, first_line
+from etude.errors import InputError, did_you_mean, explained
 from etude.system.files import is_text, open_text, user_path
 from etude.system.plugins import is_plugin
 from etude.system.run_paths import checkpoints_in, run_of
@@ -129,9 +129,8 @@ def _refuse_described(settings: CommandSettings) -> None:
             named.append((f"data.{name}", rows))
     for key, value in named:
         if isinstance(value, str) and DESCRIBED.fullmatch(value):
-            inline = "as rows written in its config, or " * key.startswith("data.")
             raise InputError(
-                f"The run got {key} {inline}as a Python object, which its config.toml does not "
+                f"The run got {key} as a Python object or as rows, which its config.toml does not "
                 f"keep. Add {key}=… to the command, or use the config or script that began it."
             )
 
@@ -161,12 +160,8 @@ def parse_words(words: Iterable[str]) -> tuple[str | None, dict[str, Any]]:
         key, equals, text = word.partition("=")
         if key.startswith("-"):
             name = key.lstrip("-").replace("-", "_")
-            advice = advice_for(name, [*keys_of(Settings), *METHODS])
-            raise InputError(
-                f"Write settings as key=value, not {key}. {advice}"
-                if advice
-                else f"Write settings as key=value, such as {name}=…, not {key}."
-            )
+            advice = advice_for(name, [*keys_of(Settings), *METHODS]) or f"Try {name}=…"
+            raise InputError(f"Write settings as key=value, not {key}. {advice}")
         if equals and not Path(word[:255]).is_file():
             overrides[key.strip()] = parse_value(key, text)
         else:
@@ -205,15 +200,13 @@ def _read_file(name: str) -> Mapping[str, Any]:
         )
     with open_text(path) as file:
         text = file.read(TOML_CHARACTERS + 1)
-    try:
-        values = (load_toml if path.suffix.lower() == ".toml" else load_yaml)(text, str(path))
-    except InputError:
-        raise
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise InputError(f"{path}, line {line}: {error.problem}.") from error
-    except (ValueError, yaml.YAMLError) as error:
-        raise InputError(f"{path} cannot be read. {first_line(error)}") from error
+    load = load_toml if path.suffix.lower() == ".toml" else load_yaml
+    with explained(f"{path} cannot be read.", (ValueError, yaml.YAMLError)):
+        try:
+            values = load(text, str(path))
+        except yaml.MarkedYAMLError as error:
+            line = error.problem_mark.line + 1 if error.problem_mark else 1
+            raise InputError(f"{path}, line {line}: {error.problem}.") from error
     if not isinstance(values, dict) or not values:
         raise InputError(f"{path} holds no settings.")
     return values

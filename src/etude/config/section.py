@@ -89,7 +89,7 @@ def unknown_key(key: str, keys: list[str]) -> str:
     siblings = [other.rpartition(".")[2] for other in keys if other.rpartition(".")[0] == table]
     advice = did_you_mean(name, siblings, prefix=key.removesuffix(name))
     if not advice.startswith("Did") and len(siblings) > _MOST_LISTED:
-        advice = "etude has no such setting. docs/settings.md lists those that it has."
+        advice = "docs/settings.md lists etude's, and docs/from-trl-and-verl.md translates others."
     return f"Unknown key '{key}'. {advice}"
 
 
@@ -109,7 +109,6 @@ def _explain(kind: type[Section], problem: Mapping[str, Any], table: str) -> str
     )
     wanted = "Input should be a table" if problem["type"] == "model_type" else problem["msg"]
     inner = [known for known in keys if known.startswith(f"{key}.")]
-    inner.sort(key=lambda known: not known.endswith(".model"))
     hint = f" Did you mean '{inner[0]}'?" if inner else ""
     given = hide(repr(problem["input"])[:1000])
     return f"{key}: {given:.60} is not allowed. {wanted.replace('Input', 'It')}.{hint}"

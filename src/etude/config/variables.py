@@ -73,7 +73,7 @@ def _store(value: Any, key: str) -> Any:
 
 
 def is_option(key: str) -> bool:
-    """Whether it is expanded when it is read again."""
+    """Whether variables in this key's value are expanded when a config is read."""
     table, name = [*key.split("."), ""][:2]
     if table in METHODS:  # a user's subclass may add to it
         return not (METHODS[table].table and name in METHODS[table].options().model_fields)
@@ -83,7 +83,7 @@ def is_option(key: str) -> bool:
 
 
 def same_secret(old: Any, new: Any) -> bool:
-    """Of two stored values. Where a run takes its key from does not make it another run."""
+    """Whether two stored values differ only in the variable that holds a key."""
     texts = [text for text in (old, new) if isinstance(text, str) and VARIABLE.search(text)]
     return len(texts) == 2 and any(text.startswith("${ETUDE_") or _all_keys(text) for text in texts)
 
@@ -93,7 +93,7 @@ def _all_keys(text: str) -> bool:
 
 
 def _secrets(value: Any, key: str) -> list[str]:
-    """Those that an option holds in clear."""
+    """The secrets that an option holds in clear."""
     text = str(value)
     if text.startswith("--") and "=" not in text:  # a flag, after one that takes no value
         return []

@@ -15,13 +15,6 @@ _ONLY_TRAINING = (
     "sample.importance_cap", "sample.importance_level", "sample.importance_mode", "env.credit",
     "env.discount", "branch", "callbacks", "eval.patience", "compile",
 )  # fmt: skip
-_INSTEAD = {
-    "sample.prompts": "eval.prompts",
-    "sample.group_size": "eval.samples",
-    "sample.temperature": "eval.temperature",
-    "sample.top_p": "eval.top_p",
-    "sample.top_k": "eval.top_k",
-}
 DOES_NOT_TRAIN = "etude eval does not train. For a run's own validation, use: etude eval RUN"
 
 
@@ -50,7 +43,9 @@ class EvaluationSettings(Settings):
     def unused(self) -> dict[str, str]:
         data = self.data
         unused = dict.fromkeys(_ONLY_TRAINING, DOES_NOT_TRAIN)
-        unused |= {key: f"etude eval reads {other}" for key, other in _INSTEAD.items()}
+        for name in ("prompts", "temperature", "top_p", "top_k"):
+            unused[f"sample.{name}"] = f"etude eval reads eval.{name}"
+        unused["sample.group_size"] = "etude eval reads eval.samples"
         unused["vllm"] = unused["sample.engine"] = "etude eval uses the built-in sampler"
         if self.eval.max_new_tokens:
             unused["sample.max_new_tokens"] = "eval.max_new_tokens is set"
@@ -64,21 +59,11 @@ class EvaluationSettings(Settings):
 
     def check(self) -> None:
         """Refuse what is missing."""
-        if not self.data.validates:
-            if self.method:
-                raise InputError(
-                    "There are no rows to evaluate on: the config has no validation data. Name "
-                    "some with data.eval=FILE."
-                )
-            held = " or hold some of data.train out with data.holdout=N," * bool(self.data.train)
+        if not self.data.validates or (self.data.eval is None and self.data.train is None):
             raise InputError(
-                f"There are no rows to evaluate on. Name them with data.eval=FILE,{held} or use a "
-                "run's own validation: etude eval RUN"
+                "There are no rows to evaluate on. Name them with data.eval=FILE, hold some of "
+                "data.train out with data.holdout=N, or use a run's validation: etude eval RUN"
             )
-        if self.data.eval is None and self.data.train is None:
-            if self.data.holdout:
-                raise InputError("data.holdout takes its rows from data.train. Set that too.")
-            raise InputError("data.eval_split is a split of data.eval. Set that too.")
         if not any(reward.weight > 0 for reward in self.rewards):
             raise InputError(
                 "etude eval needs a reward with a positive weight. Set rewards, as in rewards=math."

@@ -137,7 +137,7 @@ class Settings(Section):
         return self
 
     def unused(self) -> dict[str, str]:
-        """Whatever the method is."""
+        """The keys that have no effect under any method."""
         unused = {}
         if not self.data.validates:
             unused["eval"] = unused["checkpoint.best"] = NO_VALIDATION
