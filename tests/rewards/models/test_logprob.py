@@ -272,6 +272,8 @@ def test_bad_input_is_refused_before_any_model_loads(tmp_path, options, row, mes
 def test_grpo_trains_on_it_with_a_run_folder_as_the_scorer(tmp_path):
     tiny.save(tmp_path / "earlier" / "model", scorer(), words())
     (tmp_path / "earlier" / "metrics.jsonl").touch()
+    for part in ("checkpoints", "samples"):
+        (tmp_path / "earlier" / part).mkdir()
     changes = {
         "rewards": [{"name": "logprob", "model": tmp_path / "earlier"}],
         "data.train": [ROW],
