@@ -205,7 +205,6 @@ def test_two_models_are_each_measured_as_if_alone():
     one, other = (means(both[role]["figures"]) for role in ("model", "baseline"))
     assert means(both["difference"]) == pytest.approx({k: one[k] - other[k] for k in one})
     text = etude(f"{PARITY} baseline=./student").stdout
-    assert "do not tell the two apart" in text
     assert "+0.0000 [-0.2" in text
 
 

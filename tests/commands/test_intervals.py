@@ -57,7 +57,7 @@ def test_a_counts_interval_ends_at_zero_and_a_rewards_does_not():
     figures = Figures(passing=None)
     for name in ("tokens", "env/failed_calls", "rewards/r"):
         figures._values[name] = prompts([[1, 3], [4, 4], [8, 10]])
-    lows = {name: found.low for name, found in figures.estimates().items()}
+    lows = {name: found["low"] for name, found in figures.summary()["figures"].items()}
     assert lows == pytest.approx(
         {"tokens": 0, "env/failed_calls": 0, "rewards/r": -3.957}, abs=1e-3
     )

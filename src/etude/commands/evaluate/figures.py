@@ -4,30 +4,23 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
-from etude.commands.evaluate.intervals import Estimate, difference, estimate
+from etude.commands.evaluate.intervals import difference, estimate
 from etude.episode import Group
+from etude.metrics import Metrics
 from etude.rewards.passing import Passing
 from etude.rollouts.rollout import Rollout
 
-_ORDER = (
-    "avg@",
-    "pass@",
-    "rewards/",
-    "sources/",
-    "truncated",
-    "tokens",
-    "env/turns",
-    "env/calls",
-    "env/",
-)
+_ORDER = ("avg@", "pass@", "rewards/", "sources/", "truncated", "tokens", "env/")
 
 
 @dataclass
 class Figures:
     passing: Passing
     rollout: Rollout = field(default_factory=Rollout)
+    metrics: Metrics = field(default_factory=Metrics)  # that validation and the rewards log
     samples: int = 0
     unscored: int = 0
     passed: int = 0
@@ -58,37 +51,38 @@ class Figures:
             if value is not None:
                 self._values[name][prompt].append(float(value))
 
-    def is_rate(self, name: str) -> bool:
-        values = self._values.get(name, {}).values()
+    def summary(self) -> dict[str, Any]:
+        """The model's part of `result.json`."""
+        figures = {}
+        for name in sorted(self._values, key=_place):
+            least = 0.0 if _is_count(name) else -math.inf
+            figures[name] = asdict(
+                estimate(self._values[name], rate=self._is_rate(name), least=least)
+            )
+        logged = sorted(self.metrics.values().items())
+        metrics = {name: value for name, value in logged if not name.startswith("time/")}
+        counts = {"samples": self.samples, "passed": self.passed, "unscored": self.unscored}
+        return {**counts, "figures": figures, "metrics": metrics}
+
+    def minus(self, other: "Figures") -> dict[str, Any]:
+        """The paired difference in each figure that both models have."""
+        gaps = {}
+        for name in sorted(self._values.keys() & other._values.keys(), key=_place):
+            rate = self._is_rate(name) and other._is_rate(name)
+            if gap := difference(self._values[name], other._values[name], rate=rate):
+                gaps[name] = asdict(gap)
+        return gaps
+
+    def _is_rate(self, name: str) -> bool:
+        values = self._values[name].values()
         return not _is_count(name) and all(0 <= value <= 1 for each in values for value in each)
-
-    def estimates(self) -> dict[str, Estimate]:
-        return {
-            name: estimate(
-                self._values[name],
-                rate=self.is_rate(name),
-                least=0.0 if _is_count(name) else -math.inf,
-            )
-            for name in sorted(self._values, key=place)
-        }
-
-    def minus(self, other: "Figures") -> dict[str, Estimate]:
-        found = {
-            name: difference(
-                self._values[name],
-                other._values[name],
-                rate=self.is_rate(name) and other.is_rate(name),
-            )
-            for name in sorted(self._values.keys() & other._values.keys(), key=place)
-        }
-        return {name: each for name, each in found.items() if each}
 
 
 def _is_count(name: str) -> bool:
     return name == "tokens" or (name.startswith("env/") and name != "env/crashes")
 
 
-def place(name: str) -> tuple[int, int, str]:
+def _place(name: str) -> tuple[int, int, str]:
     """Where a figure comes in a report."""
     kind = next(number for number, start in enumerate(_ORDER) if name.startswith(start))
     return kind, int(name.removeprefix("pass@")) if name.startswith("pass@") else 0, name

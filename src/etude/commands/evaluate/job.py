@@ -1,17 +1,19 @@
 """Validate each model as training would, keep every sample, and work out the result."""
 
 import gc
+import json
 import os
 import re
-from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from etude.commands.evaluate.figures import Figures
-from etude.commands.evaluate.intervals import CONFIDENCE, Estimate
-from etude.commands.evaluate.output import ResultFolder
+from etude.commands.evaluate.intervals import CONFIDENCE
 from etude.commands.evaluate.request import Evaluation
 from etude.commands.evaluate.subject import Subject, find_subjects
 from etude.config.section import described as described_object
@@ -19,16 +21,17 @@ from etude.config.tables.evaluating import EvaluationSettings
 from etude.config.variables import storable
 from etude.engine.device.hardware import Hardware, idle_gpu
 from etude.engine.load.progress import no_progress_bars_for_weights
-from etude.episode import Episode
-from etude.errors import ScoringError, TrainingError
+from etude.episode import Episode, flatten
+from etude.errors import InputError, ScoringError, TrainingError, os_explained
 from etude.hiding import hide
 from etude.rewards.passing import Passing
 from etude.rewards.weighted import Rewards
 from etude.rollout_worker import Progress, RolloutWorker
 from etude.rollouts.runner import EpisodeRunner
 from etude.runs.display import Display
-from etude.runs.folder import RunFolder
+from etude.runs.folder import RunFolder, json_line
 from etude.runs.samples import described
+from etude.system import atomic
 from etude.system.files import user_path
 from etude.system.run_paths import is_run
 
@@ -45,93 +48,100 @@ def evaluate(config: str | os.PathLike[str] | None = None, /, **settings: Any) -
 
 
 def measure(request: Evaluation) -> dict[str, Any]:
-    settings, display = request.settings, Display()
-    output = ResultFolder(settings.out, settings.model)
+    settings = request.settings
     hardware = Hardware.choose(settings.device, settings.precision)
-    with ExitStack() as cleanup:
+    with ExitStack() as cleanup, no_progress_bars_for_weights():
         subjects, rewards = find_subjects(request, cleanup)
         rewards.probe()
+        out = cleanup.enter_context(_new_folder(settings))
         notes = [*dict.fromkeys(request.notes + [n for each in subjects for n in each.notes])]
         notes += filter(None, [idle_gpu(settings.device)])
         for note in notes:
-            display.say(note)
-        passing = Passing.of(rewards, settings.min_score)
-        step = _step_of(settings.model)
-        job = _Evaluator(settings, hardware, rewards, passing, output, display, step)
-        output.create()
-        cleanup.callback(output.discard_if_empty)
-        cleanup.enter_context(no_progress_bars_for_weights())
+            Display().say(note)
         try:
             rewards.load(settings.device, settings.precision)
             hardware.keep_freed_memory()
-            measured = [job.measure(subject) for subject in subjects]
+            figures = {one.role: _play(one, settings, hardware, rewards, out) for one in subjects}
         except torch.OutOfMemoryError as error:
             raise TrainingError("The device is out of memory. Lower sample.kv_budget.") from error
-    result = {
+    result: dict[str, Any] = {
         "format": FORMAT,
-        "out": str(output.path),
+        "out": str(out),
         "rows": len(subjects[0].tasks),
         "confidence": CONFIDENCE,
-        "pass": {"rewards": [*passing.rewards], "min_score": passing.min_score},
+        "pass": {"rewards": figures["model"].passing.rewards, "min_score": settings.min_score},
         "settings": storable(_defining(settings, hardware)),
         "notes": hide(notes),
+        **{one.role: {"name": one.name, **figures[one.role].summary()} for one in subjects},
     }
-    for subject, (figures, metrics) in zip(subjects, measured, strict=True):
-        counts = {name: getattr(figures, name) for name in ("samples", "passed", "unscored")}
-        found = {"figures": _plain(figures.estimates()), "metrics": metrics}
-        result[subject.role] = {"name": subject.name, **counts, **found}
-    if len(measured) > 1:
-        result["difference"] = _plain(measured[0][0].minus(measured[1][0]))
-    output.finish(shown := dict(hide(result, data=True)))
-    return shown
+    if settings.baseline:
+        result["difference"] = figures["model"].minus(figures["baseline"])
+    result = hide(result, data=True)
+    with os_explained(f"out: cannot write to {out}", kind=TrainingError):
+        atomic.write_text(out / "result.json", json.dumps(result, indent=2) + "\n")
+    return result
 
 
-@dataclass
-class _Evaluator:
-    settings: EvaluationSettings
-    hardware: Hardware
-    rewards: Rewards
-    passing: Passing
-    output: ResultFolder
-    display: Display
-    step: int  # what rewards are told, the same for both models
+@contextmanager
+def _new_folder(settings: EvaluationSettings) -> Iterator[Path]:
+    """Make `out`, or else the first free evals/MODEL-N. It is removed if it gets no sample."""
+    name = re.sub(r"[^\w.-]+", "-", Path(settings.model).resolve().name)[:80]
+    numbered = (Path("evals", f"{name}-{number}") for number in count(1))
+    with os_explained(f"out: cannot write to {settings.out or 'evals'}", "Choose another out."):
+        out = user_path(settings.out or next(path for path in numbered if not path.exists()))
+        if out.exists() and (out.is_file() or any(out.iterdir())):
+            raise InputError(f"out: {out} exists. Name a new folder, or leave it out.")
+        out.mkdir(parents=True, exist_ok=True)
+        samples = out / _FILES["model"]
+        samples.touch(exist_ok=False)  # which keeps a second evaluation out
+    try:
+        yield out
+    finally:
+        with suppress(OSError):
+            if not samples.stat().st_size:
+                samples.unlink()
+                out.rmdir()
 
-    def measure(self, subject: Subject) -> tuple[Figures, dict[str, float]]:
-        """The figures, and the metrics that validation and the rewards log."""
-        worker, total = self._load(subject), len(subject.tasks)
-        figures = Figures(self.passing, subject.rollout)
-        for tasks in worker.held_out_batches(subject.tasks, self.settings.eval.samples):
-            with worker.environments():
-                groups = worker.evaluate(tasks, self.settings)
-            worker.describe(groups, sampled=True)
-            for group in groups:
-                figures.add(group)
-                self.output.add(_FILES[subject.role], map(self._row, group))
-            self.display.say(f"{groups[-1][0].task.position + 1:,}/{total:,} rows")
-        if figures.unscored == figures.samples:
-            raise ScoringError(
-                f"No sample of {subject.name} was scored, so there is no result. "
-                "Does the reward suit these rows?"
-            )
-        metrics = sorted(worker.metrics.values().items())
-        return figures, {name: value for name, value in metrics if not name.startswith("time/")}
 
-    def _load(self, subject: Subject) -> RolloutWorker:
-        gc.collect()  # the last model, which is in cycles
-        settings, others = self.settings, self.rewards.parameter_count()
-        sampler = subject.policy.load_sampler(self.hardware, others)
-        self.display.say(
-            f"Evaluating {subject.name}: {self.hardware.device.type}, "
-            f"{self.hardware.precision}, {sampler.model.path}."
+def _play(
+    subject: Subject, settings: EvaluationSettings, hardware: Hardware, rewards: Rewards, out: Path
+) -> Figures:
+    """Load a model, and play, score and save its samples."""
+    gc.collect()  # frees the previous model, which is in reference cycles
+    display, step = Display(), _step_of(settings.model)  # rewards get one step for both models
+    sampler = subject.policy.load_sampler(hardware, rewards.parameter_count())
+    display.say(
+        f"Evaluating {subject.name}: {hardware.device.type}, {hardware.precision}, "
+        f"{sampler.model.path}."
+    )
+    runner = EpisodeRunner(sampler, subject.policy.template, subject.rollout)
+    worker = RolloutWorker(runner, rewards, Progress(settings.steps or step, step))
+    figures = Figures(Passing.of(rewards, settings.min_score), subject.rollout, worker.metrics)
+    for tasks in worker.held_out_batches(subject.tasks, settings.eval.samples):
+        with worker.environments():
+            groups = worker.evaluate(tasks, settings)
+        worker.describe(groups, sampled=True)
+        for group in groups:
+            figures.add(group)
+        with (
+            os_explained(f"out: cannot write to {out}", kind=TrainingError),
+            (out / _FILES[subject.role]).open("a", encoding="utf-8", errors="replace") as file,
+        ):
+            file.writelines(_line(episode, figures.passing) for episode in flatten(groups))
+        display.say(f"{tasks[-1].position + 1:,}/{len(subject.tasks):,} rows")
+    if figures.unscored == figures.samples:
+        raise ScoringError(
+            f"No sample of {subject.name} was scored, so there is no result. "
+            "Does the reward suit these rows?"
         )
-        runner = EpisodeRunner(sampler, subject.policy.template, subject.rollout)
-        return RolloutWorker(runner, self.rewards, Progress(settings.steps or self.step, self.step))
+    return figures
 
-    def _row(self, episode: Episode) -> dict[str, Any]:
-        """Unlike a run's saved samples, it is never shortened, so that it can be graded again."""
-        task = episode.task
-        row = described(episode) | {"origin": task.origin, "passed": self.passing.verdict(episode)}
-        return row | ({"data_source": task.source} if task.source else {})
+
+def _line(episode: Episode, passing: Passing) -> str:
+    """Unlike a run's saved samples, it is never shortened, so that it can be graded again."""
+    task = episode.task
+    row = described(episode) | {"origin": task.origin, "passed": passing.verdict(episode)}
+    return json_line(row | ({"data_source": task.source} if task.source else {}))
 
 
 def _step_of(model: str) -> int:
@@ -140,10 +150,6 @@ def _step_of(model: str) -> int:
     if found := re.fullmatch(r"step-(\d+)", path.name):
         return int(found[1])
     return RunFolder(path).model_step() if is_run(path) else 0
-
-
-def _plain(estimates: dict[str, Estimate]) -> dict[str, Any]:
-    return {name: asdict(estimate) for name, estimate in estimates.items()}
 
 
 def _defining(settings: EvaluationSettings, hardware: Hardware) -> dict[str, Any]:

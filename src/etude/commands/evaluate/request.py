@@ -6,6 +6,7 @@ are passed over. Any key that is typed, or is in another kind of config, must ha
 
 import re
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,7 +38,7 @@ class Evaluation:
     same_rows: bool  # they are a training config's, and are read as its method reads them
     same_rewards: bool  # so are the rewards, which then need not suit every row
     notes: list[str]
-    trained: Mapping[str, Any]  # that config, as it is written
+    written: Mapping[str, Any]  # the config, before the typed keys are applied
 
     @classmethod
     def read(cls, file: str | None, overrides: Mapping[str, Any]) -> "Evaluation":
@@ -45,15 +46,14 @@ class Evaluation:
             file, overrides = _from_folder(file, folder, overrides)
         if isinstance(short := overrides.get("baseline"), str):  # so that its other keys merge
             overrides = {**overrides, "baseline": {"model": short}}
-        values, typed = read_values(file, {}), read_values(None, overrides)
-        training, held = "method" in values, _get(values, "data.holdout")
+        written, typed = read_values(file, {}), read_values(None, overrides)
+        values, path, training = deepcopy(written), Path(file or ""), "method" in written
         if training:
-            assert file is not None
-            _keep_validation(values, typed, Path(file))
+            _keep_validation(values, typed, path)
         given = {*dotted(typed), *(() if training else dotted(values))}
         for key in sorted(key for key in given if within(key, *METHODS)):
             raise no_effect(key, DOES_NOT_TRAIN)
-        _make_way(values, typed)
+        _drop_replaced(values, typed)
         other_rows = any(_get(typed, f"data.{key}") is not None for key in ("train", "eval"))
         if training and other_rows and _get(values, "data.turns") == "together":
             del values["data"]["turns"]  # as in the run's validation, the last turn is sampled
@@ -69,22 +69,19 @@ class Evaluation:
         settings.check()
 
         notes = []
-        if training and settings.data.holdout not in (0, held):
+        if training and settings.data.holdout not in (0, _get(written, "data.holdout")):
             notes.append(
                 "data.holdout is not the config's, so a model that it trained may have seen "
                 "some of these rows."
             )
-        if settings.sample.engine != "builtin":
-            notes.append("The run samples with vLLM. This uses the built-in sampler's draws.")
         same_rows = training and not other_rows
         same_rewards = same_rows and "rewards" not in typed
-        trained = read_values(file, {})
-        places = Path(file or "").parent, user_path(str(trained.get("out", "")))
+        places = path.parent, user_path(str(written.get("out", "")))
         if same_rows and (run := next(filter(is_run, places), None)):
             strict = RunFolder(run).data_defaults().get("strict", True)
             data = settings.data.with_defaults(strict=strict)
             settings = settings.model_copy(update={"data": data})
-        return cls(settings, same_rows, same_rewards, notes, trained)
+        return cls(settings, same_rows, same_rewards, notes, written)
 
 
 def _has_no_rows(values: Mapping[str, Any]) -> bool:
@@ -110,7 +107,7 @@ def _from_folder(
 
 
 def _keep_validation(values: dict[str, Any], typed: Mapping[str, Any], file: Path) -> None:
-    """Leave a training config's method tables and `out`, and settle which model is meant."""
+    """Drop a training config's method tables and `out`, and settle which model is meant."""
     custom = is_plugin(method := str(values["method"])) or DESCRIBED.fullmatch(method)
     for key in values.keys() - EvaluationSettings.model_fields.keys():
         if isinstance(values[key], dict) and (custom or key in METHODS):
@@ -132,7 +129,7 @@ def _keep_validation(values: dict[str, Any], typed: Mapping[str, Any], file: Pat
             values["baseline"] = {"tokenizer": tokenizer}
 
 
-def _make_way(values: dict[str, Any], typed: Mapping[str, Any]) -> None:
+def _drop_replaced(values: dict[str, Any], typed: Mapping[str, Any]) -> None:
     """Drop what the config says, where a typed key replaces it or leaves it no meaning."""
     for key, others in _DISPLACES.items():
         if _get(typed, f"data.{key}") is not None:

@@ -105,7 +105,7 @@ def _method_of(request: Evaluation) -> Method | None:
         return None
     # A config may leave these to the command line. Nothing that a method declares depends on them.
     values: dict[str, Any] = {"model": "-", "out": "-", "data": {"train": "-"}}
-    merge(values, {**request.trained, "method": method_class(name)})
+    merge(values, {**request.written, "method": method_class(name)})
     tables = {key: values.pop(key) for key in values.keys() - Settings.model_fields}
     with suppress(InputError):  # a config that cannot train has no validation to agree with
         return make_method(Config(validated(Settings, values), tables))
