@@ -200,7 +200,6 @@ def test_only_a_reply_that_a_verifier_passed_is_kept():
         result = etude(f"url={url}", 'rewards=["some.py:first", "format"]', "limit=3")
     assert [row["answer"] for row in written()] == ["1"]
     assert "2 that a reward failed on or did not score" in result.stderr
-    assert "format rates only a reply's form" in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -243,9 +242,9 @@ def test_a_model_or_rows_that_are_respelt_or_moved_go_on(tmp_path):
     assert "model was 'm1', now 'm2'" in etude(*words, "model=m2").stderr
     assert "other data" in etude(*words, "data.train=other.jsonl").stderr
 
-    # Where rows may only read differently, as in a file of an older etude's, a new path must not.
+    # An older etude recorded no fingerprints.
     record = json.loads((file := Path(".out.jsonl.progress")).read_text())
-    del record["identity"]["readers"], record["identity"]["fingerprints"]
+    del record["identity"]["fingerprints"]
     file.write_text(json.dumps(record))
     assert "other data" in etude(*words, "data.train=other.jsonl").stderr
     assert etude(*words, "model=./m1", "data.train=./moved.jsonl").exit_code == 0

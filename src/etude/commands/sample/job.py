@@ -16,7 +16,6 @@ from etude.commands.sample.output import RepliesFile
 from etude.commands.sample.remote import RemoteWriter
 from etude.commands.sample.rows import LEFT_OUT, flaw, lines_of, pair_line
 from etude.config.reading import checked, read_values
-from etude.config.section import leaves
 from etude.config.tables import SamplingSettings
 from etude.config.unused import no_effect, refuse_unused
 from etude.data.read.parts import training_parts
@@ -26,9 +25,7 @@ from etude.rewards.passing import Passing
 from etude.rewards.reward import Call
 from etude.rewards.weighted import Rewards
 from etude.rollouts.env.health import broken_tool
-from etude.runs.changes import Change, real_changes, refuse
 from etude.runs.display import Display
-from etude.runs.fingerprints import fingerprint
 from etude.system.files import user_path
 from etude.system.signals import abandonable
 from etude.trainer.interrupts import stop_requests
@@ -43,9 +40,8 @@ from etude.trainer.preparing.inputs import (
 if TYPE_CHECKING:
     from etude.commands.sample.local import LocalWriter
 
-_PATIENCE = 3  # batches in a row in which every reply is refused or unscored
+_FAILED_BATCHES = 3  # in a row, in which every reply is refused or unscored, stop the command
 _LAST_FEW = 2  # so few prompts at the very end may all fail through faults of their own
-_READERS = {"the version": 1}  # raise it when the same file may give other tasks than before
 
 
 @dataclass(frozen=True)
@@ -66,13 +62,7 @@ def sample(config: str | os.PathLike[str] | None = None, /, **settings: Any) -> 
 
 def write(settings: SamplingSettings) -> Samples:
     with ExitStack() as stack:
-        output = stack.enter_context(RepliesFile(settings.out).opened())
-        moved_rows = _check_settings(settings, output)
-        writer = stack.enter_context(closing(_writer(settings)))
-        rewards = stack.enter_context(closing(rewards_of(settings, writer.rollout, needed=False)))
-        passing = _passing(settings, rewards, display := Display())
-        inputs = Inputs(settings, RewardCheck(rewards), writer.policy, rollout=writer.rollout)
-        return _Job(settings, writer, rewards, passing, output, display).run(inputs, moved_rows)
+        return _Job(settings, stack).run()
 
 
 def _writer(settings: SamplingSettings) -> "LocalWriter | RemoteWriter":
@@ -83,67 +73,52 @@ def _writer(settings: SamplingSettings) -> "LocalWriter | RemoteWriter":
     return LocalWriter(settings)
 
 
-def _check_settings(settings: SamplingSettings, output: RepliesFile) -> list[Change]:
-    """Refuse other settings than the file's. Returns the changes in where the rows are."""
-    values, before = settings.defining(), output.identity.get("fingerprints", {})
-    now = {key: found for key, value in leaves(values) if (found := fingerprint(key, value))}
-    output.identity["fingerprints"], changed = now, output.update("settings", values)
-    problem = f"{output.path} holds replies from other settings"
-    refuse(problem, real_changes(changed, before, now, rows=False))
-    return real_changes(changed, before, now, rows=True)
-
-
-def _passing(settings: SamplingSettings, rewards: Rewards, display: Display) -> Passing:
+def _passing(settings: SamplingSettings, rewards: Rewards) -> Passing:
     """Decide which rewards a reply must pass, and refuse a filter that cannot work."""
     check_group_size(settings, comparing(rewards))
     if "min_score" in settings.model_fields_set and not rewards:
         raise no_effect("min_score", "there are no rewards, and env.factory has no get_reward()")
     passing = Passing.of(rewards, settings.min_score, relative=True)
     for entry in () if settings.pairs else rewards.entries:
-        name, reward = entry.name, entry.reward
+        name, best = entry.name, entry.reward.best_score
         if entry.weight < 0:
             raise InputError(
                 f"The reward {name} has a negative weight, which would keep no reply out: each "
                 "reward must reach min_score by itself. Have it score good replies high instead."
             )
-        if name not in passing.rewards:
-            if entry.weight:
-                display.say(f"The reward {name} rates only a reply's form, and keeps none out.")
-        elif reward.best_score is not None and reward.best_score < passing.min_score:
+        if name in passing.rewards and best is not None and best < passing.min_score:
             raise InputError(
-                f"The reward {name} never scores above {reward.best_score:g}, so no reply can "
+                f"The reward {name} never scores above {best:g}, so no reply can "
                 f"reach min_score={passing.min_score:g}. Lower that."
             )
     return passing
 
 
-@dataclass
 class _Job:
-    settings: SamplingSettings
-    writer: "LocalWriter | RemoteWriter"
-    rewards: Rewards
-    passing: Passing
-    output: RepliesFile
-    display: Display
+    def __init__(self, settings: SamplingSettings, stack: ExitStack) -> None:
+        """`stack` closes the file, the writer and the rewards."""
+        self.settings, self.display = settings, Display()
+        self.output = stack.enter_context(RepliesFile(settings.out).opened())
+        self.output.require("settings", settings.defining())
+        self.writer = stack.enter_context(closing(_writer(settings)))
+        policy, rollout = self.writer.policy, self.writer.rollout
+        self.rewards = stack.enter_context(closing(rewards_of(settings, rollout, needed=False)))
+        self.passing = _passing(settings, self.rewards)
+        self.inputs = Inputs(settings, RewardCheck(self.rewards), policy, rollout=rollout)
+        self._what = "pairs" if settings.pairs else "episodes" if settings.env.active else "replies"
 
-    @property
-    def _what(self) -> str:
-        if self.settings.pairs:
-            return "pairs"
-        return "episodes" if self.settings.env.active else "replies"
-
-    def run(self, inputs: Inputs, moved_rows: list[Change]) -> Samples:
+    def run(self) -> Samples:
         settings, output, counts = self.settings, self.output, self.output.counts
-        rows = self._check_data(inputs, moved_rows)
+        rows = self._check_data()
         total = min(rows, settings.limit or rows)
         if counts["prompts"] < total:
             self.rewards.probe()
-            weights = {"the model": self.writer.load(self.rewards.parameter_count())}
-            problem = f"{output.path} holds replies from other weights"
-            refuse(problem, output.update("weights", weights))
+            output.require(
+                "weights", {"the model": self.writer.load(self.rewards.parameter_count())}
+            )
             self.rewards.load(settings.device, settings.precision)
         with suppress(StoppedError):
-            self._write(inputs.streamed(counts["prompts"], total), total)
+            self._write(self.inputs.streamed(counts["prompts"], total), total)
         output.add()  # so that the record keeps no copy of the last batch
         gone = [f"{counts[key]:,} {what}" for key, what in LEFT_OUT.items() if counts[key]]
         left_out = f" Left out: {', '.join(gone)}." if gone else ""
@@ -152,9 +127,9 @@ class _Job:
             self.display.say("Stopped. The same command continues.")
         return Samples(output.path, counts["prompts"] >= total, dict(counts))
 
-    def _check_data(self, inputs: Inputs, moved_rows: list[Change]) -> int:
+    def _check_data(self) -> int:
         """Read every row, and refuse other rows than the file's. Returns their number."""
-        output, out = self.output, self.output.path.resolve()
+        inputs, out = self.inputs, self.output.path.resolve()
         for part in training_parts(self.settings.data, replies=None):
             place = user_path(part.source.name).resolve()
             if out.is_relative_to(place) or fnmatch(str(out), str(place)):
@@ -170,16 +145,7 @@ class _Job:
         inputs.scoring.conclude()
         for note in inputs.notes:
             self.display.say(note)
-
-        if changed := output.update("data", {"the checksum of data.train": digest.hexdigest()}):
-            if moved_rows or output.identity.get("readers") == _READERS:
-                refuse(f"{output.path} holds replies from other data", moved_rows + changed)
-            self.display.say(
-                "The rows of data.train have changed, or read differently than under the etude "
-                f"that began {output.path}. Sampling goes on after the first "
-                f"{output.counts['prompts']:,} prompts; to start again, choose another out."
-            )
-        output.identity["readers"] = _READERS
+        self.output.require("data", {"the checksum of data.train": digest.hexdigest()})
         return rows
 
     def _write(self, tasks: Iterator[Task], total: int) -> None:
@@ -196,7 +162,7 @@ class _Job:
                 failed_batches = failed_batches + 1 if failed else 0
                 last = batch[-1].position + 1 == total
                 excused = counts and unsaved["prompts"] <= _LAST_FEW
-                if failed_batches >= _PATIENCE or (failed and last and not excused):
+                if failed_batches >= _FAILED_BATCHES or (failed and last and not excused):
                     raise ScoringError("Every reply failed. Once that is mended, run this again.")
                 if last or not failed:
                     self.output.add(lines, unsaved)
@@ -205,14 +171,15 @@ class _Job:
                     self.display.say(f"{asked}, {counts['kept']:,} {self._what} kept")
 
     def _answer(self, tasks: Sequence[Task]) -> list[Group]:
-        """Have the replies written, and score those that have no flaw."""
+        """Write replies and score the sound ones, without RolloutWorker, which needs torch."""
         groups = [[Episode(t, n) for n in range(self.settings.sample.group_size)] for t in tasks]
         try:
             self.writer.write(flatten(groups))
             with abandonable():
                 self.rewards.assign([[e for e in group if not flaw(e)] for group in groups], Call())
         finally:
-            self.writer.release()
+            if self.writer.rollout:
+                self.writer.rollout.release()
         return groups
 
     def _replies(self, groups: Sequence[Group]) -> tuple[list[str], str]:

@@ -34,8 +34,5 @@ class LocalWriter:
     def write(self, episodes: Sequence[Episode]) -> None:
         self._worker.play(episodes, sampling_of(self._settings))
 
-    def release(self) -> None:
-        self.rollout.release()
-
     def close(self) -> None:
         self.rollout.close()

@@ -11,9 +11,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Self
 
+from etude.config.section import leaves
 from etude.config.variables import storable
 from etude.errors import InputError, TrainingError, explained, os_explained
-from etude.runs.changes import Change, changes
+from etude.runs.changes import changes, real_changes, refuse
+from etude.runs.fingerprints import fingerprint
 from etude.runs.ownership import checksum
 from etude.system.files import user_path
 from etude.system.locking import locked
@@ -26,7 +28,7 @@ class RepliesFile:
     def __init__(self, path: str) -> None:
         self.path = user_path(path)
         self._record = self.path.with_name(f".{self.path.name}.progress")
-        self.identity: dict[str, Any] = {}  # how the replies were made, by topic
+        self._identity: dict[str, Any] = {}  # how the replies were made, by topic
         self.counts = Counter[str]()  # of the prompts that are done, and of their replies' fates
         self._size = self._crc = 0
 
@@ -52,16 +54,24 @@ class RepliesFile:
             record = read_record(self._record, FORMAT)
             self._size, self._crc, last = record["size"], record["crc"], record["last"].encode()
             if record["counts"]:  # or else there is no reply yet, and the settings may change
-                self.counts, self.identity = Counter(record["counts"]), record["identity"]
+                self.counts, self._identity = Counter(record["counts"]), record["identity"]
         missing = last[max(0, len(last) + size - self._size) :]
         if size + len(missing) != self._size or zlib.crc32(missing, crc) != self._crc:
             raise InputError(f"out: {self.path} was edited after sampling. Choose another out.")
         self._append(missing)
 
-    def update(self, topic: str, values: Mapping[str, Any]) -> list[Change]:
-        """Note how replies are made now. Returns how that differs from those in the file."""
-        old, self.identity[topic] = self.identity.get(topic, values), storable(values)
-        return [*changes(storable(old), self.identity[topic])]
+    def require(self, topic: str, values: Mapping[str, Any]) -> None:
+        """Record the "settings", "data" or "weights", and refuse others than the file's."""
+        identity = self._identity
+        old, identity[topic] = identity.get(topic, values), storable(values)
+        changed = [*changes(storable(old), identity[topic])]
+        if topic == "settings":  # in which a model or a file may have moved
+            now = {
+                key: found for key, value in leaves(values) if (found := fingerprint(key, value))
+            }
+            changed = real_changes(changed, identity.get("fingerprints", {}), now, rows=False)
+            identity["fingerprints"] = now
+        refuse(f"{self.path} holds replies from other {topic}", changed)
 
     def add(self, lines: str = "", counts: Mapping[str, int] | None = None) -> None:
         """Save the record, and then append the lines."""
@@ -71,7 +81,7 @@ class RepliesFile:
         file = {"size": self._size, "crc": self._crc, "last": data.decode()}
         fix = "The same command continues."
         with os_explained(f"Cannot write {self.path}", fix, TrainingError):
-            write_record(self._record, FORMAT, identity=self.identity, counts=self.counts, **file)
+            write_record(self._record, FORMAT, identity=self._identity, counts=self.counts, **file)
             self._append(data)
 
     def _append(self, data: bytes) -> None:

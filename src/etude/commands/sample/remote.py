@@ -60,9 +60,6 @@ class RemoteWriter:
             **draw.cuts(),
         } | {key: value for key, value in optional.items() if value}
 
-    def release(self) -> None:
-        pass
-
     def close(self) -> None:
         self._chat.close()
 
