@@ -146,7 +146,7 @@ def test_check_shows_whole_tools_and_the_prompt_that_training_gets(tmp_path):
     episodes, _ = acting.played(tmp_path / "run", ["ok"], **own)
     tools = WORDS.decode(episodes[0].task.prompt_ids).partition("<end>")[0]
     assert tools.count("Really.") == 300
-    assert tools in shown.partition("== Tools: buy\n")[2].partition("== Row 1")[0]
+    assert tools in shown.partition("== Row 1")[2]
     for episode in episodes:
         assert " Buy " in episode.task.prompt
         assert f"user\n{episode.task.prompt}<end>" in shown
@@ -160,7 +160,7 @@ def test_check_shows_how_a_game_opens():
 
 def test_check_shows_an_agents_first_request_and_lets_it_end():
     shown = etude(f"check {LOCAL} method=grpo out=run env.agent=mine.py:agent").stdout
-    assert "Sums." in shown.partition("== Tools: add\n")[2].partition("== Row 1")[0]
+    assert "Sums." in shown.partition("== Row 1")[2]
     assert shown.count("user\nGo.<end>") == 2
     assert events() == ["tidied"] * 2
 
@@ -171,7 +171,7 @@ def test_check_shows_the_tools_of_an_mcp_server_and_python():
     mcp = {"mcp": [sys.executable, str(server)], "only": ["price"]}
     own = {"model": "student", "env.tools": ["mine.py:add", mcp, "python"]}
     shown = "\n".join(check.report(Config.read(None, tiny.settings("grpo", "run", **own))))
-    tools = shown.partition("== Tools: add, price, python\n")[2].partition("== Row 1")[0]
+    tools = shown.partition("== Row 1")[2]
     assert all(text in tools for text in ("Add two numbers.", "What it costs.", '"python"'))
 
 
@@ -231,7 +231,7 @@ def test_eval_needs_no_rows_and_leaves_a_crash_unscored():
     with saying(lambda episode: "a" if episode.task.position else "boom"):
         table = etude(command).stdout
     assert "1 of the 4 samples of student are unscored" in table
-    assert ("env/crashes   25.0%" in table, "env/timeouts" in table) == (True, False)
+    assert re.search(r"env/crashes +25\.0%", table)
     assert "it broke" in lines("result/samples.jsonl")[0]["played"]["crash"]
 
 

@@ -1,18 +1,15 @@
 """`etude check`: what a run would do, with no weights loaded and nothing written."""
 
-import json
 import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
 import tomli_w
 
 from etude.config.reading import Config
-from etude.data.chat.calls import tool_name
 from etude.engine.decode.params import SamplingParams
 from etude.engine.decode.session import wait_for_any
 from etude.engine.mesh import Mesh
@@ -61,14 +58,6 @@ def plan_for(config: Config, processes: int = 1, gpu_memory: float | None = None
 def _report(plan: Plan) -> Iterator[str]:
     yield "== Settings"
     yield tomli_w.dumps(plan.resolved.tables())
-    if preset := plan.method.preset:
-        yield f"== The preset {plan.settings.method} sets"
-        options = plan.method.options
-        for key, value in preset.items():
-            chosen = getattr(options, key)
-            yours = f" (you set {json.dumps(chosen)})" if chosen != value else ""
-            yield f"{plan.method.name}.{key} = {json.dumps(value)}{yours}"
-        yield ""
     yield "== Data"
     yield from plan.notes
     yield from (f"Warning: {text}" for text in plan.warnings)
@@ -80,9 +69,6 @@ def _report(plan: Plan) -> Iterator[str]:
     tasks = [episode.task for episode in episodes]
     if plan.method.samples and plan.settings.env.kind == "agent":
         yield "env.agent is run up to its first request, which is shown and gets an error."
-        yield from _tools(plan, tasks)
-    elif plan.settings.env.active:
-        yield from _tools(plan, _first(plan, _ROWS_MEASURED))
     for number, episode in enumerate(episodes, 1):
         yield f"\n== Row {number}"
         if episode.interaction.outcome.crashed:
@@ -101,24 +87,6 @@ def _report(plan: Plan) -> Iterator[str]:
 
 def _first(plan: Plan, count: int) -> list[Task]:
     return [plan.train.task(n, n) for n in range(min(len(plan.train), count))]
-
-
-def _tools(plan: Plan, tasks: Sequence[Task]) -> Iterator[str]:
-    """Each set of tools, as all that it changes in a prompt, never shortened."""
-    template = plan.policy.template
-    for names, task in {(*map(tool_name, t.tools),): t for t in tasks if t.tools}.items():
-        equipped, bare = (template.prompt_ids(each) for each in (task, replace(task, tools=None)))
-        text, other = template.tokenizer.decode(equipped), template.tokenizer.decode(bare)
-        start = _common_prefix(text, other)
-        stop = len(text) - _common_prefix(text[start:][::-1], other[start:][::-1])
-        yield f"\n== Tools: {', '.join(names)}"
-        yield f"-- the model reads ({len(equipped) - len(bare)} more tokens in each prompt)"
-        # In whole lines, as the two may begin or end alike by chance.
-        yield text[text.rfind("\n", 0, start) + 1 : stop] + text[stop:].partition("\n")[0]
-
-
-def _common_prefix(text: str, other: str) -> int:
-    return len(os.path.commonprefix([text, other]))  # noqa: RUF071
 
 
 def _up_to_first_turn(plan: Plan, task: Task) -> Episode:
@@ -177,7 +145,8 @@ def _show_episode(plan: Plan, episode: Episode) -> Iterator[str]:
     for label, reader, ids in parts:
         text, half = reader.decode(ids), _CHARACTERS_SHOWN // 2
         yield f"-- {label} ({len(ids)} tokens)"
-        yield text if len(text) <= _CHARACTERS_SHOWN else f"{text[:half]}\n[…]\n{text[-half:]}"
+        whole = task.tools or len(text) <= _CHARACTERS_SHOWN  # a cut would hide some of the tools
+        yield text if whole else f"{text[:half]}\n[…]\n{text[-half:]}"
 
 
 def _longest_episode(plan: Plan, prompt: int) -> int:
