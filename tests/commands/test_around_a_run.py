@@ -178,7 +178,7 @@ def test_a_public_repository_that_exists_needs_public(name, run, hub, tmp_path):
     assert refused.exit_code == 2
     assert "me/adder exists and is public" in refused.stderr
     assert "model.safetensors" not in hub.state
-    assert (tmp_path / "a").exists() == (name == "adder")  # whose owner only the hub can tell
+    assert not (tmp_path / "a").exists()
     etude.export(run.out, tmp_path / "b", push=name, private=False)
     assert hub.state["model.safetensors"] == (tmp_path / "b/model.safetensors").read_bytes()
 
@@ -195,8 +195,11 @@ def test_a_line_that_is_not_utf8_gets_a_message_and_the_chat_goes_on(run):
 def test_export_in_bf16_and_to_a_hub(run, hub, tmp_path, monkeypatch):
     received = hub.state
     monkeypatch.setenv("HF_TOKEN", "hf_wrong")
-    with pytest.raises(etude.InputError, match=r"but was not uploaded.*hf upload.* --private"):
+    with pytest.raises(etude.InputError, match=r"but was not uploaded.*hf upload me/adder"):
         etude.export(run.out, tmp_path / "refused", push="me/adder")
+    with pytest.raises(etude.InputError, match="Cannot upload to 'a/b/c/d'"):
+        etude.export(run.out, tmp_path / "misnamed", push="a/b/c/d")
+    assert not (tmp_path / "misnamed").exists()
     monkeypatch.setenv("HF_TOKEN", "hf_right")
     words = ["export", str(run.out), str(tmp_path / "half"), "--dtype", "bf16"]
     assert CliRunner().invoke(app, [*words, "--push", "me/adder"]).exit_code == 0

@@ -8,10 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-import httpx2
 import torch
 from huggingface_hub import HfApi
-from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from transformers import GenerationConfig
 
 from etude.engine.load.export import write_model
@@ -49,56 +47,58 @@ def export(
     """
     if dtype not in _DTYPES:
         raise InputError(f"dtype is fp32 or bf16, not {dtype!r}.")
-    if push:
-        with explained(f"--push takes a name such as USER/NAME, not '{push}'.", (ValueError,)):
-            validate_repo_id(push)
-        if private and "/" in push:  # before the folder is written, so that --public can be added
-            with suppress(OSError, httpx2.HTTPError):  # `_upload` asks again, and says what failed
-                _refuse_public(push)
+    mesh = Mesh.world()  # a program that has joined several processes calls it in each
+    target = user_path(folder)
+    if target.exists() and (target.is_file() or any(target.iterdir())):
+        raise InputError(f"{target} exists. Name a new folder.")
+    used = _whole_checkpoint(mesh, user_path(checkpoint))
+    repository = push and _open_repository(push, private=private)
     with no_progress_bars_for_weights():
-        used = _write(user_path(checkpoint), target := user_path(folder), _DTYPES[dtype])
-    if push:
-        _upload(target, push, private=private)
+        _write(mesh, used, target, _DTYPES[dtype])
+    if repository:
+        _upload(target, repository)
     return used
 
 
-def _refuse_public(repository: str) -> None:
-    if not HfApi().model_info(repository).private:
-        raise InputError(
-            f"{repository} exists and is public, so nothing was uploaded. Add --public "
-            "(private=False in Python) to publish the model, or name another repository."
-        )
+def _whole_checkpoint(mesh: Mesh, path: Path) -> Path:
+    """The checkpoint that `path` is, or that its run stands for."""
+    if path.name == "model" and (run := run_of(path)):
+        ModelFinder().locate("CHECKPOINT", str(run))  # refuses a run that has gone on
+        path = run
+    if found := checkpoint_of(mesh, RunFolder(path)):
+        return found
+    if not (path / "state.json").is_file():
+        raise InputError(f"{path} is neither a checkpoint nor a run folder that has one.")
+    if problem := damage(mesh, path):
+        raise InputError(f"The checkpoint {path} is damaged: {problem}.")
+    return path
 
 
-def _upload(folder: Path, name: str, *, private: bool) -> None:
+def _open_repository(name: str, *, private: bool) -> str:
+    """Create it if it is new. Returns its full name."""
+    with explained(f"Cannot upload to '{name}'. Log in with `hf auth login`, and check the name."):
+        repository = HfApi().create_repo(name, private=private, exist_ok=True).repo_id
+        if private and not HfApi().model_info(repository).private:
+            raise InputError(
+                f"{repository} exists and is public, so nothing was uploaded. Add --public "
+                "(private=False in Python) to publish the model, or name another repository."
+            )
+    return repository
+
+
+def _upload(folder: Path, repository: str) -> None:
+    # An adapter's config may name a folder of this machine as its base.
+    base = folder / "adapter" / "adapter_config.json"
+    local = base.exists() and Path(json.loads(base.read_bytes())[_BASE] or ".").exists()
+    left_out = ["base/*", *["adapter/*"] * local]
     with explained(
-        f"{folder} is written, but was not uploaded. Log in with `hf auth login`, check the name, "
-        f"and then run: hf upload {name} {folder}{' --private' * private}"
+        f"{folder} is written, but was not uploaded. Log in with `hf auth login`, and then run: "
+        f"hf upload {repository} {folder}"
     ):
-        hub = HfApi()
-        repository = hub.create_repo(name, private=private, exist_ok=True).repo_id
-        if private:
-            _refuse_public(repository)
-        # An adapter's config may name a folder of this machine as its base.
-        base = folder / "adapter" / "adapter_config.json"
-        local = base.exists() and Path(json.loads(base.read_bytes())[_BASE] or ".").exists()
-        left_out = ["base/*", *["adapter/*"] * local]
-        hub.upload_folder(repo_id=repository, folder_path=folder, ignore_patterns=left_out)
+        HfApi().upload_folder(repo_id=repository, folder_path=folder, ignore_patterns=left_out)
 
 
-def _write(checkpoint: Path, target: Path, dtype: torch.dtype) -> Path:
-    mesh = Mesh.world()  # a program that has joined several processes calls it in each
-    if target.exists() and (target.is_file() or any(target.iterdir())):
-        raise InputError(f"{target} exists. Name a new folder.")
-    if checkpoint.name == "model" and (owner := run_of(checkpoint)):
-        ModelFinder().locate("CHECKPOINT", str(owner))  # refuses a run that has gone on
-        checkpoint = owner
-    if found := checkpoint_of(mesh, RunFolder(checkpoint)):
-        checkpoint = found
-    elif not (checkpoint / "state.json").is_file():
-        raise InputError(f"{checkpoint} is neither a checkpoint nor a run folder that has one.")
-    elif problem := damage(mesh, checkpoint):
-        raise InputError(f"The checkpoint {checkpoint} is damaged: {problem}.")
+def _write(mesh: Mesh, checkpoint: Path, target: Path, dtype: torch.dtype) -> None:
     source = checkpoint_source("CHECKPOINT", checkpoint)
     module = source.load(dtype, torch.device("cpu"))
     module.generation_config = GenerationConfig.from_pretrained(checkpoint)
@@ -118,7 +118,6 @@ def _write(checkpoint: Path, target: Path, dtype: torch.dtype) -> Path:
     with on_disk(mesh):
         target.parent.mkdir(parents=True, exist_ok=True)
     write_folder(mesh, target.resolve(), write)
-    return checkpoint
 
 
 def _began_from(run: RunFolder) -> str:
