@@ -149,21 +149,20 @@ def printable(text: str, *, data: bool = False) -> str:
 
 def _secrets(also: Iterable[Secret], data: bool) -> dict[Secret, str]:
     """Each secret, with the mark that takes its place."""
-    # `os.environ` would decode each variable, so a change is told from the bytes that it keeps.
-    environment = tuple(getattr(os.environ, "_data", os.environ).items())
-    known = _known(environment, frozenset(_given), tuple(_variables.items()), data)
+    known = _known(tuple(os.environ.items()), frozenset(_given), tuple(_variables.items()), data)
     return dict.fromkeys(also, HIDDEN) | known
 
 
 @lru_cache(maxsize=4)
 def _known(
-    environment: tuple[tuple[bytes | str, bytes | str], ...],
+    environment: tuple[tuple[str, str], ...],
     given: frozenset[str],
     variables: tuple[tuple[str, bool], ...],
     data: bool,
 ) -> dict[Secret, str]:
+    """It is cached, as `hide` is called for every line that is printed."""
     found = dict.fromkeys(given, HIDDEN)
-    values = {os.fsdecode(name): os.fsdecode(value).strip() for name, value in environment}
+    values = {name: value.strip() for name, value in environment}
     for name, value in values.items():
         if data and _PHRASE.fullmatch(f"{name}={value}") and not SECRET_NAME.search(name):
             continue

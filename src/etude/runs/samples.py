@@ -70,6 +70,7 @@ def described(episode: Episode) -> dict[str, Any]:
     penalised = {"score": episode.scoring.before_penalty, "kl_penalty": episode.scoring.kl_penalty}
     aliases = episode.task.aliases
     listed = aliases not in ((), (episode.task.answer,))
+    feedback = {name: score.feedback for name, score in episode.scores.items() if score.feedback}
     return {
         **episode.logged,
         **({"pair": episode.side} if episode.side else {}),
@@ -87,7 +88,7 @@ def described(episode: Episode) -> dict[str, Any]:
         **({} if episode.scoring.before_penalty is None else penalised),
         "reward": episode.reward,
         "scores": {name: score.value for name, score in episode.scores.items()},
-        "feedback": hide({name: s.feedback for name, s in episode.scores.items() if s.feedback}),
+        "feedback": feedback and hide(feedback),
     }
 
 
