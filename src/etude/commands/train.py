@@ -3,8 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Iterator
-from contextlib import chdir, closing, contextmanager
+from contextlib import chdir, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -86,7 +85,7 @@ def _run(plan: Plan, display: Display, started: float) -> bool:
     if plan.memory.resident > plan.hardware.total_memory():  # a CPU would give no error to explain
         need = f"The weights and the optimiser need {plan.memory.resident / 1e9:.0f} GB"
         display.say(f"{need}, more than this device has. {WAYS_TO_SAVE_MEMORY}")
-    with _out_of_memory_explained():
+    try:
         with chdir(os.curdir):  # and back, if a method's own code leaves
             trainer = build_trainer(plan, display, started)
         run = trainer.run
@@ -105,6 +104,11 @@ def _run(plan: Plan, display: Display, started: float) -> bool:
             run.policy.use_base(base)
         with tracked, kept_warnings(keep_warning):
             return trainer.train()
+    except torch.OutOfMemoryError as error:
+        raise TrainingError(
+            f"The device is out of memory. {WAYS_TO_SAVE_MEMORY} `etude check` estimates "
+            "what a run needs."
+        ) from error
 
 
 def _unlearnable(plan: Plan, policy: Policy) -> list[str]:
@@ -114,14 +118,3 @@ def _unlearnable(plan: Plan, policy: Policy) -> list[str]:
         return []
     chosen = plan.resumption.step or "targets" in lora.model_fields_set
     return plan.policy.unlearnable(policy, plan.train, any_end=any_end, must_end=not chosen)
-
-
-@contextmanager
-def _out_of_memory_explained() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise TrainingError(
-            f"The device is out of memory. {WAYS_TO_SAVE_MEMORY} `etude check` estimates "
-            "what a run needs."
-        ) from error

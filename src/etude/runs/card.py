@@ -13,7 +13,7 @@ from huggingface_hub import try_to_load_from_cache
 
 from etude.config.catalog import METHODS
 from etude.config.sharing import secrets_of, shareable
-from etude.hiding import HIDDEN, hide
+from etude.hiding import hide
 from etude.runs.best import comparable
 from etude.runs.folder import RunFolder
 
@@ -41,13 +41,11 @@ def _blocks(name: str, settings: dict[str, Any], rows: Rows, step: int) -> Itera
     yield f"---\n{yaml.safe_dump(_metadata(settings), sort_keys=False)}---"
     yield f"# {_text(name)}"
     adapted = bool(settings.get("lora", {}).get("rank"))
-    scores = settings["method"] == "reward_model"
-    kind = "is a sequence classifier" if scores else "has the original's class"
     merged = " Its LoRA adapter is merged in, and kept alone in `adapter/`."
     yield (
         f"This is {_text(settings['model'])} after {step:,} step{'s' * (step != 1)} of "
         f"{_text(settings['method'])}, trained with etude {version('etude')}. "
-        f"It {kind}, and loads with `from_pretrained`." + merged * adapted
+        "It loads with `from_pretrained`." + merged * adapted
     )
     held_out = [{"step": row["step"]} | _held_out(row) for row in comparable(rows)]
     yield "## Held-out results"
@@ -60,8 +58,6 @@ def _blocks(name: str, settings: dict[str, Any], rows: Rows, step: int) -> Itera
     config = tomli_w.dumps(settings)
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", config))])
     yield "## Settings"
-    if HIDDEN in config:
-        yield f"`{HIDDEN}` stands for text that might hold a secret."
     yield f"{fence}toml\n{config}{fence}"
 
 

@@ -169,21 +169,9 @@ class Display:
             for label, row in (("before", old), ("after ", new)):
                 score = "" if row["reward"] is None else f" [{row.get('score', row['reward']):.3g}]"
                 cut = " (cut off)" if row["truncated"] else ""
-                self.say(f"  {label}{score}: {_said(row)}{cut}")
+                self.say(f"  {label}{score}: {_excerpt(row['completion'])}{cut}")
         if after:
             self.say("")
-
-
-def _said(row: Mapping[str, Any]) -> str:
-    """The reply, or an episode's calls, moves and responses on one line."""
-    if not (isinstance(played := row.get("played"), Mapping) and "turns" in played):
-        return _excerpt(row["completion"])
-    parts = []
-    for turn in played["turns"]:
-        calls = (f"{call['name']} {call['arguments']}" for call in turn.get("calls", ()))
-        parts += [" ".join([turn["text"], *calls])]
-        parts += [f"[{message['content']}]" for message in turn.get("response", ())]
-    return _excerpt(" → ".join(parts)) + " (the environment crashed)" * ("crash" in played)
 
 
 def _excerpt(text: str) -> str:

@@ -132,8 +132,8 @@ def test_runs_of_one_name_are_told_apart(write_run):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["missing"], "missing does not exist"),
-        (["."], "Did you mean run?"),
+        (["missing"], "missing is not a run folder"),
+        (["."], "is not a run folder"),
         (["run/samples"], "is not a run folder"),
         (["run/config.toml"], "is not a run folder"),
         (["run", "--html", "run"], "is not an HTML file"),
@@ -151,9 +151,9 @@ def test_bad_input_is_explained_and_nothing_is_lost(words, message, write_run, m
 
 def test_a_damaged_or_newer_run_is_named(write_run):
     assert "has format 2" in refusal(write_run("newer", format=2).path)
-    for line, message in [("[1]", "metrics.jsonl, line 4,"), ('{"loss": 1}', "with no step")]:
+    for line in ("[1]", '{"loss": 1}'):
         folder = write_run("run")
         with (folder.path / "metrics.jsonl").open("a") as file:
             print(line, file=file)
-        assert message in refusal(folder.path)
+        assert "metrics.jsonl, line 4," in refusal(folder.path)
         (folder.path / "metrics.jsonl").unlink()

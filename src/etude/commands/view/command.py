@@ -1,6 +1,5 @@
 """`etude view`: serve the page until interrupted, or write it as one file."""
 
-import sys
 import threading
 import time
 import webbrowser
@@ -13,7 +12,7 @@ from etude.commands.view.document import single_file
 from etude.commands.view.report import Report
 from etude.commands.view.server import serving
 from etude.errors import InputError, os_explained
-from etude.hiding import printable
+from etude.runs.display import Display
 from etude.system import atomic
 from etude.system.files import user_path
 
@@ -27,7 +26,7 @@ def view(runs: Sequence[Path], html: Path | None, port: int, browser: bool) -> N
         return
     with serving(report, port) as url, suppress(KeyboardInterrupt):
         print(url, flush=True)
-        _say("Open that address, with its token. The page follows the runs, and Ctrl-C stops it.")
+        Display().say("Open that address. The page follows the runs, and Ctrl-C stops it.")
         with _opened(url) if browser else nullcontext():
             while True:
                 time.sleep(3600)
@@ -52,12 +51,8 @@ def _write(report: Report, target: Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         with atomic.replacing(target) as file:
             file.write_bytes(page)
-    _say(f"Wrote {target} ({len(page) / 1e6:.1f} MB).")
+    Display().say(f"Wrote {target} ({len(page) / 1e6:.1f} MB).")
     if left_out:
-        _say(
-            f"It has no room for the samples of {left_out:,} steps. Without --html, all are shown."
+        Display().say(
+            f"It has no room for the samples of {left_out:,} steps. The server shows all."
         )
-
-
-def _say(text: str) -> None:
-    print(printable(text), file=sys.stderr)

@@ -105,14 +105,9 @@ def _middle(completion: str, tokens: Table) -> str:
 def _run_folder(path: Path) -> RunFolder:
     folder = RunFolder(path, writes=False)
     with os_explained(f"Cannot read {path}"):
-        if folder.exists():
-            return folder
-        if not folder.path.exists():
-            raise InputError(f"{path} does not exist. Name a run's folder: its `out` setting.")
-        around = [*folder.path.resolve().parents[:2], *sorted(folder.path.glob("*/"))]
-        near = [str(other) for other in around if RunFolder(other).exists()]
-    advice = f"Did you mean {' '.join(near[:4])}?" if near else "Name a run's `out`, once it began."
-    raise InputError(f"{path} is not a run folder: it has no config.toml with a format. {advice}")
+        if not folder.exists():
+            raise InputError(f"{path} is not a run folder. Name the `out` of a run that has begun.")
+    return folder
 
 
 def _progress(folder: RunFolder, rows: Rows) -> dict[str, Any]:

@@ -24,7 +24,7 @@ from etude.runs.trackers.process import PATIENCE
 
 log = logging.getLogger(__name__)
 
-_LEAST_WAIT = 2.0  # seconds, which a run that stops for max_time has kept in hand
+_LEAST_WAIT = 2.0  # seconds, which a run that stops for max_time has left to spare
 
 
 def check_installed(names: Sequence[str]) -> None:
