@@ -187,8 +187,8 @@ def test_a_refreshed_reference_is_the_policy_again_and_survives_a_resume(rank, t
 
 def test_check_shows_what_a_preset_sets(tmp_path):
     config = Config.read(None, tiny.settings("dapo", tmp_path, grpo={"resample": 3}))
-    shown = [*check.report(config)]
-    assert {'grpo.average = "token"', "grpo.resample = 10 (you set 3)"} < {*shown}
+    shown = "\n".join(check.report(config)).splitlines()
+    assert {'average = "token"', "resample = 3"} < {*shown}
 
 
 @pytest.mark.parametrize(

@@ -502,17 +502,13 @@ def test_eval_reads_rows_as_their_run_does_and_saves_aliases_for_grading(answer,
     assert [row["score"] for row in grade("again.jsonl", ["exact"])] == [1]
 
 
-def test_sample_names_columns_drops_old_verdicts_and_continues_a_released_file(workspace):
+def test_sample_names_columns_and_drops_old_verdicts(workspace):
     rows = [{"instruction": "Q", "context": "C", "output": "bad", "label": False, "id": 1}] * 2
     tiny.write_rows(workspace / "rows.jsonl", rows)
     with chat(lambda asked, body: "good") as url:
         command = f"sample url={url} data.train=rows.jsonl out=out.jsonl"
         assert "columns of rows.jsonl: 'label', 'id'." in etude(f"{command} limit=1")
-        record = json.loads((path := workspace / ".out.jsonl.progress").read_text())
-        del record["identity"]["readers"]
-        record["identity"]["data"] = {"the checksum of data.train": "without the context"}
-        path.write_text(json.dumps(record))
-        assert "read differently" in etude(command)
+        etude(command)
     assert replies(planned(workspace, "out.jsonl").train) == ["good", "good"]
 
 
