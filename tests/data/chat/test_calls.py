@@ -223,8 +223,6 @@ def test_a_template_without_tools_gets_the_default_format_after_its_own_system_t
     )
     given = template.prompt_text(Task("Q", system="S", tools=task.tools))
     assert given.startswith(f"<|im_start|>system\nS\n\n{LISTED}<|im_end|>")
-    assert "default format" in template.tool_format_note()
-    assert published("qwen3").tool_format_note() is None
 
 
 def test_without_a_system_role_or_a_tool_role_the_user_speaks_for_them():

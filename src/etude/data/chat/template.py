@@ -265,9 +265,3 @@ class Template:
 
     def tagged(self, opening: str, ids: Sequence[int]) -> str:
         return self.markup.tagged(opening, [i for i in ids if i not in self.stop_ids])
-
-    def tool_format_note(self) -> str | None:
-        """A note for the user, if tools have been written in etude's default format."""
-        if self.writer.given_tools and self.writer.tool_additions.get("definitions"):
-            return f"{self.name}'s chat template shows no tools, so etude's default format is used."
-        return None

@@ -161,8 +161,6 @@ class AgentRollout(MultiTurnRollout):
             multiturn.check_tools(self.template)
         except InputError as error:
             return str(error)
-        if note := self.template.tool_format_note():
-            self._warnings.once("format", note)
         return ""
 
     @cached_property

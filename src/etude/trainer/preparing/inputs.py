@@ -262,8 +262,6 @@ class Inputs:
             count = verdicts[verdict]
             self.notes.append(f"{count:,} {what} are over data.max_length: {verdict}.")
         others = self._readers()
-        if self.policy and (note := self.policy.template.tool_format_note()):
-            self.notes += [note] * (note not in self.notes)
         self.notes += [note for each in read for note in each.notes(others, training=trained)]
 
     def stream(self) -> Iterator[Task]:
