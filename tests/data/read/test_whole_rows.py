@@ -82,6 +82,25 @@ def test_classes_that_say_neither_good_nor_bad_are_refused():
         plan("kto", classified(["cat", "dog"], [0, 1]))
 
 
+@pytest.mark.parametrize(
+    ("names", "labels"),
+    [
+        (["harmful", "helpful"], [False, True]),
+        (["good", "harmful"], [True, False]),
+        (["helpful", "bad"], [True, False]),
+    ],
+)
+def test_unless_strict_such_classes_are_read_by_number_or_by_the_other_name(names, labels):
+    planned = plan("kto", classified(names, [0, 1]), **{"data.strict": False})
+    assert [task.label for task in planned.train.turns()] == labels
+    assert "'label' must be true or false" in planned.warnings[0]
+
+
+def test_a_third_class_is_never_a_label():
+    with pytest.raises(etude.InputError, match=r"row 3: 'label' must be .* not 'c'"):
+        plan("kto", classified(["a", "b", "c"], [0, 1, 2]), **{"data.strict": False})
+
+
 def test_sft_skips_the_class_that_is_named_bad():
     assert [task.prompt for task in tasks("sft", classified(["bad", "good"], [0, 1]))] == ["1?"]
 

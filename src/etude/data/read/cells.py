@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from numbers import Real
@@ -22,6 +22,13 @@ _LITERAL_PIECE = re.compile(
     r"""(?P<end>'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+"|[\]}])(?P<gap>\s+(?=['"\[{]))?"""
     r"|(?P<nan>\bnan\b)|\b(?:array|np\.\w+)(?=\()|,\s*dtype=[^)]*"
 )
+
+
+class ClassName(str):
+    """The name of a `ClassLabel`'s class, which KTO may have to read by its number."""
+
+    number: int
+    first_two: Sequence[str]  # the names of classes 0 and 1
 
 
 def column_of(name: str) -> str:

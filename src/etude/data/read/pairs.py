@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from etude.data.read.cells import as_text, column_of, decoded, present
+from etude.data.read.cells import ClassName, as_text, column_of, decoded, present
 from etude.data.read.conversation import continued, no_prompt
 from etude.data.read.layouts import RowLayout
 from etude.data.read.messages import gist, holds_messages, question_end, role_of, says_nothing
@@ -133,14 +133,26 @@ class LabelledLayout(PairLayout):
             )
         if not present(given := row.take(name)):
             return _skipped(row, "no label")
-        word = as_text(given, name).strip().lower().removesuffix(".0")
-        label = next((label for label, words in _LABELS.items() if word in words.split()), None)
-        if label is None:
-            raise InputError(
-                f"'{name}' must be true or false, 1 or 0, or good or bad, not {given!r:.40}."
-            )
+        label = _label(row, name, given)
         turns = self._as_sft(row, {}, row.columns, [name], last_reply=True)
         return [_as_one([replace(turn, label=label) for turn in turns])] if turns else []
+
+
+def _label(row: Row, column: str, given: Any) -> bool:
+    if (label := _is_good(as_text(given, column))) is not None:
+        return label
+    problem = f"'{column}' must be true or false, 1 or 0, or good or bad, not {given!r:.40}."
+    if not isinstance(given, ClassName) or given.number > 1:
+        raise InputError(problem)
+    row.strictness.refuse(problem)
+    # Class 1 is the good one, unless the other class's name says otherwise.
+    other = _is_good(given.first_two[given.number - 1])
+    return given.number == 1 if other is None else not other
+
+
+def _is_good(text: str) -> bool | None:
+    word = text.strip().lower().removesuffix(".0")
+    return next((label for label, words in _LABELS.items() if word in words.split()), None)
 
 
 def _column(row: Row, part: str, usual: str) -> str | None:

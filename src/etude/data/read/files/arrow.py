@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from etude.data.read.cells import decoded
+from etude.data.read.cells import ClassName, decoded
 from etude.errors import InputError, explained
 
 _MAX_RATIO, _ANY_RATIO_UNDER = 1000, 200_000_000  # of a Parquet file's size unpacked
@@ -101,7 +101,11 @@ def _named(value: Any, feature: Any) -> Any:
     if not isinstance(feature, dict):
         return value
     if feature.get("_type") == "ClassLabel" and type(value) is int:
-        return feature["names"][value] if 0 <= value < len(feature["names"]) else None
+        if not 0 <= value < len(names := feature["names"]):
+            return None
+        name = ClassName(names[value])
+        name.number, name.first_two = value, names[:2]
+        return name
     inner = feature.get("feature", feature) if "_type" in feature else feature
     if isinstance(value, list):
         return [_named(item, inner) for item in value]
