@@ -4,7 +4,6 @@ import hashlib
 import json
 import pickle
 from array import array
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -24,7 +23,7 @@ from etude.errors import InputError
 from etude.system.forking import mapped
 
 # It may refuse a turn. If it keeps count of what it sees, it returns what makes this turn's count
-# differ from another's: see `Findings.witnesses`.
+# differ from another's: see `Checked.witnesses`.
 Check = Callable[[Task], Hashable]
 
 _BATCH, _BATCH_WITH_IMAGES = 256, 16
@@ -50,26 +49,9 @@ def _kind(value: object) -> str:
 
 
 @dataclass
-class Findings:
-    """Of the turns that were kept, but for the `verdicts`."""
-
-    verdicts: Counter[str] = field(default_factory=Counter)
-    with_special_text: int = 0
-    # The first turn of each kind. Shown these alone, a check ends up as if it had seen them all,
-    # so it needs none of the turns that were checked in another process or at an earlier start.
-    witnesses: dict[Hashable, Task] = field(default_factory=dict)
-
-    def add(self, later: "Findings") -> None:
-        self.verdicts += later.verdicts
-        self.with_special_text += later.with_special_text
-        for kind, task in later.witnesses.items():
-            self.witnesses.setdefault(kind, task)
-
-
-@dataclass
 class _Batch:
     tally: Tally
-    findings: Findings = field(default_factory=Findings)
+    witnesses: dict[Hashable, Task] = field(default_factory=dict)
     stored: bytearray = field(default_factory=bytearray)
     index: list[int] = field(default_factory=list)  # with offsets into `stored`
     rows: list[int] = field(default_factory=list)
@@ -85,7 +67,9 @@ class Checked:
     distinct: NDArray[np.uint64]
     digest: str  # of every row's content, in order
     unordered: str  # likewise, whatever the order of a row's keys
-    findings: Findings
+    # The first kept turn of each kind. Shown these alone, a check ends up as if it had seen all,
+    # so it needs none of the turns that were checked in another process or at an earlier start.
+    witnesses: list[Task]
     tallies: list[Tally]  # by part
 
 
@@ -93,7 +77,7 @@ def check_rows(
     parts: Sequence[Part], encoder: Encoder, checks: Sequence[Check], spool: Spool
 ) -> Checked:
     """Writes each task's turns to `spool`."""
-    index, rows, findings, tallies = array("Q"), array("Q"), Findings(), []
+    index, rows, tallies, witnesses = array("Q"), array("Q"), [], dict[Hashable, Task]()
     digest, unordered = (hashlib.blake2b(digest_size=8) for _ in range(2))
     for number, part in enumerate(parts):
         kept, seen, source = len(index), len(rows), part.source
@@ -109,7 +93,8 @@ def check_rows(
                 rows.extend(batch.rows)
                 digest.update("".join(batch.texts).encode())
                 unordered.update("".join(batch.sorted_texts).encode())
-                findings.add(batch.findings)
+                for kind, task in batch.witnesses.items():
+                    witnesses.setdefault(kind, task)
                 survey.tally.add(batch.tally)
                 progress.update(len(batch.rows))
         survey.conclude()
@@ -121,7 +106,8 @@ def check_rows(
             )
     table = np.frombuffer(index, dtype=np.uint64).reshape(-1, 5)
     distinct = np.unique(np.frombuffer(rows, dtype=np.uint64))
-    return Checked(table, distinct, digest.hexdigest(), unordered.hexdigest(), findings, tallies)
+    digests = digest.hexdigest(), unordered.hexdigest()
+    return Checked(table, distinct, *digests, [*witnesses.values()], tallies)
 
 
 def _progress(name: str) -> Any:
@@ -147,28 +133,29 @@ def _batches(rows: Rows, size: int) -> Iterator[list[tuple[str, Any]]]:
 def _check_batch(
     part: Part, number: int, encoder: Encoder, checks: Sequence[Check], rows: list[tuple[str, Any]]
 ) -> _Batch:
-    survey = Survey(part, encoder.policy)
+    survey = Survey(part)
     batch = _Batch(survey.tally)
     for judged in survey.judged(rows, encoder.judge):
         prompts = [hash_of_prompt(task) for task, _ in judged]
         batch.rows.append(prompts[-1])
-        batch.findings.verdicts.update(verdict for _, verdict in judged)
         turns = [
             (task, prompt)
             for (task, verdict), prompt in zip(judged, prompts, strict=True)
             if verdict != "dropped"
         ]
         for some in [turns] if part.together and turns else [[turn] for turn in turns]:
-            batch.findings.with_special_text += encoder.policy.has_special_text(some[-1][0])
+            batch.tally.counts["special text"] += encoder.policy.has_special_text(some[-1][0])
             for task, prompt in some:
                 kind = _shape(task), task is some[-1][0], *(check(task) for check in checks)
-                batch.findings.witnesses.setdefault(kind, task)
+                batch.witnesses.setdefault(kind, task)
                 content = hashed(task.messages, task.tools, task.reply, task.answer, *_judged(task))
                 text = json.dumps([content, task.columns], skipkeys=True, default=_kind)
                 batch.texts.append(text)
                 batch.sorted_texts.append(json.dumps(json.loads(text), sort_keys=True))
                 batch.index += len(batch.stored), prompt, prompts[-1], content, number
             batch.stored += pickle.dumps([task for task, _ in some])
+    if excused := encoder.policy.strictness.excused:
+        batch.tally.refuse(excused)
     return batch
 
 

@@ -1,6 +1,7 @@
 """A data set as checked tasks in a file, with only their offsets in memory."""
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -32,17 +33,18 @@ class TaskSet:
         self._parts = parts
         self._spool, checked = self._checked(checks, circumstances)
         self._use(checked.index)
-        self._distinct, self.digest = checked.distinct, checked.digest
-        self.unordered, findings = checked.unordered, checked.findings
-        self.verdicts, self.with_special_text = findings.verdicts, findings.with_special_text
-        several = parts[0].together and self.verdicts.total() > sum(t.rows for t in checked.tallies)
+        self._distinct, tallies = checked.distinct, checked.tallies
+        self.digest, self.unordered = checked.digest, checked.unordered
+        self.verdicts = sum((tally.verdicts for tally in tallies), Counter[str]())
+        self.with_special_text = sum(tally.counts["special text"] for tally in tallies)
+        several = parts[0].together and self.verdicts.total() > sum(t.rows for t in tallies)
         self.judged = "turns" if several else "rows"  # what `verdicts` counts
-        self._surveys = [Survey(p, tally=t) for p, t in zip(parts, checked.tallies, strict=True)]
-        self.excused = max(tally.excused for tally in checked.tallies)
+        self._surveys = [*map(Survey, parts, tallies)]
+        self.excused = max(tally.excused for tally in tallies)
         self.columns: dict[str, None] = {}
         self.sources: dict[str | None, str] = {}  # each `Task.source`, with its first row's origin
         self.pictured = ""  # the origin of the first row that has an image
-        for task in findings.witnesses.values():
+        for task in checked.witnesses:
             self.columns |= dict.fromkeys(task.columns)
             self.sources.setdefault(task.source, task.origin)
             self.pictured = self.pictured or task.origin * bool(task.images)
@@ -61,13 +63,13 @@ class TaskSet:
                     return spool, checked
             checked = check_rows(self._parts, self.encoder, checks, spool := Spool())
             # An image's file may change, though its row does not.
-            if place and not any(task.images for task in checked.findings.witnesses.values()):
+            if place and not any(task.images for task in checked.witnesses):
                 spool.keep(place, (checked, self._proof(checked)))
         return spool, checked
 
     def _proof(self, checked: Checked) -> int:
         """What no setting tells, such as the tools that a server offers today."""
-        encoded = map(self.encoder.encode, checked.findings.witnesses.values())
+        encoded = map(self.encoder.encode, checked.witnesses)
         return hashed([(task.prompt_ids, task.reply_ids) for task in encoded])
 
     def turns(self) -> Iterator[Task]:

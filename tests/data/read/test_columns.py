@@ -176,7 +176,7 @@ def test_sft_skips_the_rows_that_are_marked_as_bad(tmp_path):
     plan = planned(tmp_path, [*rows, PLAIN | {"label": True}, PLAIN | {"label": 0}])
     assert replies(plan.train) == ["good", "good"]
     assert note(plan, "by 'label', 'weight', 'train'").startswith("4 rows")
-    assert "'label' (in 1 rows)" in note(plan, "Nothing reads")
+    assert "'label'" in note(plan, "Nothing reads")
     assert replies(planned(tmp_path, rows[:1], **{"data.columns.completion": "label"}).train) == [
         "false"
     ]
@@ -237,11 +237,10 @@ def test_a_calls_arguments_are_read_under_any_usual_name_or_are_refused(tmp_path
     calls += [{"function": {"name": "add"}, "arguments": '{"a": 1}'}, CALL | {"args": None}]
     plan = planned(tmp_path, calling(*calls))
     assert replies(plan.train) == [f"CALL {json.dumps(CALL)}"] * len(calls)
-    assert "tool calls" not in str(plan.notes)
     odd = [{"name": "f", "arguments": none} for none in ("", None, {"a": None})]
     plan = planned(tmp_path, calling(*odd))
     assert replies(plan.train)[:2] == ['CALL {"name": "f", "arguments": {}}'] * 2
-    assert note(plan, "is null").startswith("1 tool calls")
+    assert replies(plan.train)[2] == 'CALL {"name": "f", "arguments": {"a": null}}'
     with pytest.raises(InputError, match="row 1: a tool call has the field 'a', and no 'argu"):
         planned(tmp_path, calling({"name": "f", "a": 1}))
 
@@ -319,22 +318,6 @@ def test_an_empty_reply_is_not_trained_for_having_some_other_field(tmp_path):
     assert note(plan, "have no text").startswith("1 ")
 
 
-def test_turns_that_are_not_trained_are_counted(tmp_path):
-    turns = [
-        user("Q"),
-        assistant("", tool_calls=[CALL]),
-        {"role": "tool", "content": "1"},
-        assistant("R"),
-    ]
-    rows = [{"messages": turns}] * 2
-    for method, every in (("sft", "together"), ("grpo", "all")):
-        found = note(
-            planned(tmp_path, rows, method, **{"data.turns": "last"}), f"data.turns={every}"
-        )
-        assert found.startswith("2 earlier assistant turns of data.train, with 2 tool calls")
-    assert "data.turns" not in str(planned(tmp_path, rows, **{"data.turns": "all"}).notes)
-
-
 def by_level(completions, level):
     return level
 
@@ -374,15 +357,6 @@ def test_columns_that_nothing_reads_are_named(row, changes, expected, tmp_path):
     settings = tiny.settings(method if method == "grpo" else "sft", tmp_path) | changes
     plan = tiny.plan_of(settings | {"data.train": [row]})
     assert note(plan, "Nothing reads") == "Nothing reads these columns of data.train" + expected
-
-
-def test_message_fields_that_the_template_ignores_are_named(tmp_path):
-    rows = [{"messages": [user("Q", name="N"), assistant("R", weight=1, train_detail=[1])]}]
-    assert note(planned(tmp_path, rows), "message fields").endswith(": 'name', 'train_detail'.")
-    naming = tiny.tokenizer(tiny.CHAT.replace("{{ m.role }}", "{{ m.role }}{{ m.name }}"))
-    assert note(planned(tmp_path, rows, tokenizer=naming), "message fields").endswith(
-        ": 'train_detail'."
-    )
 
 
 def test_rows_that_read_as_before_keep_their_digest(tmp_path):

@@ -87,7 +87,8 @@ def test_ties_half_pairs_and_long_pairs_are_left_out_and_counted():
     planned = plan("dpo", [*rows, tiny.PAIRS[0]], **{"data.max_length": 50})
     notes = " ".join(planned.notes)
     assert len(planned.train) == 1
-    assert all(f"1 rows of data.train {why}" in notes for why in ("have the same", "have an empty"))
+    assert "1 rows of data.train have a 'chosen' and a 'rejected' that the model would" in notes
+    assert "1 rows of data.train have an empty 'chosen' or 'rejected'" in notes
     assert "1 rows of data.train are over data.max_length: dropped" in notes
 
 

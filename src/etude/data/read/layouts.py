@@ -168,13 +168,6 @@ class RowLayout:
                 counts["empty turns"] += 1  # a row's last, if it is bare, is refused later
             else:
                 usable.append(end)
-        chosen = usable
-        if not every_turn:
-            chosen = [end for end in usable[-1:] if sft or end == ends[-1]]
-            earlier = [replies[end] for end in usable if end not in chosen]
-            calls = sum(len(reply.get("tool_calls", ())) for reply in earlier)
-            if earlier and (sft or calls):
-                counts.update({"earlier turns": len(earlier), "earlier calls": calls})
         for turn in turns if self._imitates else ():
             if len(turn) > 2 and turn["role"] != "assistant" and not is_masked(turn):
                 for key in weights(turn):
@@ -183,14 +176,13 @@ class RowLayout:
                         "the assistant's are. Remove it from that message, or set "
                         f"data.ignore={key} to pass over it in every message."
                     )
-        return chosen
+        return usable if every_turn else [end for end in usable[-1:] if sft or end == ends[-1]]
 
     def _refuse_unread(self, row: Row) -> None:
         """Refuse a column that nothing reads, if the question seems to need it."""
         task, refuse = row.tasks[-1], row.strictness.refuse
-        for key, value in row.cells.items():
-            name = column_of(key)
-            if name in row.used or name in self.read_elsewhere or not present(value):
+        for key, value in row.unused().items():
+            if (name := column_of(key)) in self.read_elsewhere:
                 continue
             if self.guards_context and _CONTEXT.fullmatch(name) and not _shows(task, value):
                 refuse(

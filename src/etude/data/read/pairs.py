@@ -107,7 +107,7 @@ class PairLayout(RowLayout):
     def _whole_texts(self, row: Row, chosen: str, rejected: str) -> list[Task]:
         """The prompt is the words that both texts start with."""
         if chosen == rejected:
-            return _skipped(row, "ties")
+            return _skipped(row, "alike")
         row.counts["whole pairs"] += 1
         start = os.path.commonprefix([chosen, rejected])  # noqa: RUF071
         # Without its last word, which may go on, and the space that tokenizers join to that.
@@ -181,7 +181,7 @@ def _compared(row: Row, sides: list[list[Task]], names: list[str]) -> list[Task]
         return _skipped(row, "half pairs")
     better, worse = ([*turns[-1].messages, turns[-1].reply or {}] for turns in sides)
     if better == worse:
-        return _skipped(row, "ties")
+        return _skipped(row, "alike")
     shared = len([*takewhile(lambda pair: pair[0] == pair[1], zip(better, worse, strict=False))])
     sides = [[turn for turn in turns if len(turn.messages) >= shared] for turns in sides]
     if not all(turns and len(turns[0].messages) == shared for turns in sides):
@@ -197,8 +197,8 @@ def _compared(row: Row, sides: list[list[Task]], names: list[str]) -> list[Task]
 
 def _refuse_other_text(row: Row, sides: list[str], chosen: str) -> None:
     """Any text that the sides do not hold may be their prompt."""
-    read = {*row.used, *map(column_of, row.withheld)}
-    for key, value in row.cells.items():
+    read = {*map(column_of, row.withheld)}
+    for key, value in row.unused().items():
         name, text = column_of(key), value.strip() if isinstance(value, str) else ""
         other = holds_messages(value) or not all(text in side for side in sides)
         number = re.fullmatch(r"[-+\d.,eE]+", text)

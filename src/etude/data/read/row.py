@@ -98,6 +98,10 @@ class Row:
             return "text", text if present(text := lookup(cells, "text")) else None
         return "", None
 
+    def unused(self) -> dict[str, Any]:
+        """The cells that have a value which has not been taken."""
+        return {k: v for k, v in self.cells.items() if column_of(k) not in self.used and present(v)}
+
     def without_ignored(self, fields: dict[str, Any]) -> dict[str, Any]:
         if not self.ignored:
             return fields

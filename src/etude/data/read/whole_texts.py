@@ -37,8 +37,8 @@ class WholeTextLayout(RowLayout):
         if holds_messages(text):
             raise InputError(f"'{name}' holds a conversation. Name the column 'messages'.")
         row.take(name)
-        for key, value in row.cells.items():
-            if not mapped and _PART_OF_A_PROMPT.fullmatch(column_of(key)) and present(value):
+        for key in row.unused():
+            if not mapped and _PART_OF_A_PROMPT.fullmatch(column_of(key)):
                 row.strictness.refuse(
                     f"'{name}' would be trained on as a whole text, without '{key}'. Name the "
                     "prompt and the reply with data.columns.prompt and data.columns.completion, "
