@@ -28,6 +28,7 @@ Check = Callable[[Task], Hashable]
 
 _BATCH, _BATCH_WITH_IMAGES = 256, 16
 _BATCH_CHARACTERS = 40_000
+_PROGRESS = "Checking {desc}: {n:,} rows in {elapsed}"
 _BATCHES_HERE = 20  # before other processes are worth starting
 
 
@@ -85,7 +86,7 @@ def check_rows(
         tallies.append(survey.tally)
         work = partial(_check_batch, part, number, encoder, checks)
         batches = _batches(part.rows(), _BATCH_WITH_IMAGES if part.layout.images else _BATCH)
-        with _progress(source.name) as progress:
+        with tqdm(desc=repr(source.name)[:60], bar_format=_PROGRESS, delay=3, mininterval=2) as bar:
             for batch in mapped(work, batches, first_here=_BATCHES_HERE):
                 batch.index[::5] = [offset + spool.end for offset in batch.index[::5]]
                 spool.write(batch.stored)
@@ -96,7 +97,7 @@ def check_rows(
                 for kind, task in batch.witnesses.items():
                     witnesses.setdefault(kind, task)
                 survey.tally.add(batch.tally)
-                progress.update(len(batch.rows))
+                bar.update(len(batch.rows))
         survey.conclude()
         if len(rows) == seen:
             raise InputError(f"{source.key}: {source.name} has no rows.")
@@ -108,11 +109,6 @@ def check_rows(
     distinct = np.unique(np.frombuffer(rows, dtype=np.uint64))
     digests = digest.hexdigest(), unordered.hexdigest()
     return Checked(table, distinct, *digests, [*witnesses.values()], tallies)
-
-
-def _progress(name: str) -> Any:
-    layout = "{desc}: {n:,} rows in {elapsed}"
-    return tqdm(desc=f"Checking {name!r:.60}", bar_format=layout, delay=3, mininterval=2)
 
 
 def _batches(rows: Rows, size: int) -> Iterator[list[tuple[str, Any]]]:

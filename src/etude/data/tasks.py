@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from etude.data.chat.lengths import Encoder
 from etude.data.checking import Check, Checked, check_rows, hash_of_prompt, hashed
-from etude.data.read.parts import Part
+from etude.data.read.parts import Part, cache_key
 from etude.data.read.survey import Readers, Survey
 from etude.data.spool import Spool, cache_entry
 from etude.episode import Task
@@ -54,7 +54,7 @@ class TaskSet:
     def _checked(
         self, checks: Sequence[Check], circumstances: Callable[[], str] | None
     ) -> tuple[Spool, Checked]:
-        rows = circumstances and Part.fingerprint(self._parts)
+        rows = circumstances and cache_key(self._parts)
         key = f"{hashed(rows, circumstances()):016x}" if rows and circumstances else None
         with cache_entry(key) as place:
             if place and (found := Spool.cached(place)):

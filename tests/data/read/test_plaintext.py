@@ -62,7 +62,7 @@ def test_short_documents_are_skipped_and_counted(caplog):
 @pytest.mark.parametrize(
     ("documents", "message"),
     [
-        (["a", "a b c", ""], r"the 4 words .* \(row 2\) has 3\. Lower data.text.prefix_words"),
+        (["a", "a b c", ""], r"the 4 words of one window\. Lower data.text.prefix_words"),
         ([{"body": "a b c d"}], "row 1: .* no column 'text'. Set data.text.column.*body"),
         ([{"text": ["a"]}], "row 1: 'text' must be text"),
         ([7], "row 1: a row must be text"),

@@ -22,7 +22,7 @@ import PIL.ImageOps
 from etude.config.tables import ImageSettings
 from etude.data.refusals import of_row
 from etude.episode import Message, Task
-from etude.errors import InputError, first_line
+from etude.errors import InputError, explained, os_explained
 from etude.hiding import hide
 
 MARK = re.compile("(<image:[0-9a-f]{16}>)")
@@ -141,10 +141,10 @@ def _data_url(content: bytes, kind: str) -> str:
 
 
 def _content(stored: Path | bytes) -> bytes:
-    try:
-        return stored if isinstance(stored, bytes) else stored.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read the image {stored!s}: {error.strerror}.") from error
+    if isinstance(stored, bytes):
+        return stored
+    with os_explained(f"cannot read the image {stored}"):
+        return stored.read_bytes()
 
 
 def _located(given: Any, origin: str, settings: ImageSettings) -> Path | bytes:
@@ -152,20 +152,16 @@ def _located(given: Any, origin: str, settings: ImageSettings) -> Path | bytes:
         keys = ("bytes", "image", "image_url", "url", "path")
         return _located(next(filter(None, map(given.get, keys)), None), origin, settings)
     if isinstance(given, PIL.Image.Image):
-        try:
+        with explained("an image is broken.", (OSError,)):
             upright = _upright(given.copy(), "an image")
-        except OSError as error:
-            raise InputError(f"an image is broken. ({first_line(error)})") from error
         return _saved(upright.convert("RGB") if upright.mode in _NOT_IN_PNG else upright, "PNG")
     if isinstance(given, bytes):
         return given
     if not isinstance(given, str | Path):
         raise InputError(f"an image must be a path, a URL or a file's bytes, not {given!r:.40}.")
     if (text := str(given).strip()).startswith("data:"):
-        try:
+        with explained("an image's data: URL is not in base64.", (ValueError,)):
             return base64.b64decode(text.partition(",")[2])
-        except ValueError as error:
-            raise InputError("an image's data: URL is not in base64.") from error
     if text.lower().startswith(("http://", "https://")):
         return _fetched(text, settings)
     return _found(Path(text.removeprefix("file://")), origin)
@@ -174,13 +170,10 @@ def _located(given: Any, origin: str, settings: ImageSettings) -> Path | bytes:
 def _found(path: Path, origin: str) -> Path:
     """A relative path starts from the data file's folder, or else from the current one."""
     starts = (Path(origin[: comma.start()]) for comma in re.finditer(", ", origin))
-    try:
-        folders = [*(file.parent for file in starts if file.is_file()), Path()]
-        for folder in folders:
+    with suppress(OSError, ValueError, RuntimeError):  # it is not even a possible name
+        for folder in [*(file.parent for file in starts if file.is_file()), Path()]:
             if (file := folder / path.expanduser()).is_file():
                 return file.resolve()
-    except (OSError, ValueError, RuntimeError):  # not even a possible name
-        pass
     raise InputError(
         f"there is no image {str(path)!r:.200}, beside the data or in the current folder. If the "
         "column holds something else, set data.images=false."
@@ -195,17 +188,13 @@ def _fetched(url: str, settings: ImageSettings) -> bytes:
             f"an image is at {hide(url):.200}, and etude fetches nothing that a row names "
             "unless you set data.images.fetch=true."
         )
-    content = bytearray()
-    try:
-        with httpx2.stream("GET", url, follow_redirects=True, timeout=30) as response:
-            for chunk in response.raise_for_status().iter_bytes():
-                content += chunk
-                if len(content) > _LARGEST_DOWNLOAD:
-                    raise InputError(
-                        f"the image at {hide(url):.200} is over 100 MB. Make it smaller."
-                    )
-    except (httpx2.HTTPError, httpx2.InvalidURL) as error:
-        raise InputError(
-            f"cannot fetch the image {hide(url):.200}. ({first_line(error)})"
-        ) from error
+    content, faults = bytearray(), (httpx2.HTTPError, httpx2.InvalidURL)
+    with (
+        explained(f"cannot fetch the image {hide(url):.200}.", faults),
+        httpx2.stream("GET", url, follow_redirects=True, timeout=30) as response,
+    ):
+        for chunk in response.raise_for_status().iter_bytes():
+            content += chunk
+            if len(content) > _LARGEST_DOWNLOAD:
+                raise InputError(f"the image at {hide(url):.200} is over 100 MB. Make it smaller.")
     return bytes(content)

@@ -15,7 +15,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from etude.data.images.image import Image
-from etude.errors import InputError, did_you_mean, explained, first_line
+from etude.errors import InputError, did_you_mean, explained
 
 
 @dataclass(eq=False)
@@ -128,16 +128,12 @@ class ImageProcessor:
         if image.settings.size and usual.keys() == {"longest_edge"}:
             options.setdefault("size", {"longest_edge": min(image.settings.size, *usual.values())})
         pictures = [[picture or image.open()]]
-        try:
+        # Each has limits of its own, such as on a picture's proportions.
+        with explained(f"{image.origin}: the processor of {self._name} refuses an image."):
             inputs: Mapping[str, Any] = processor(
                 text=[self.placeholder], images=pictures, add_special_tokens=False,
                 return_tensors="pt", **options,
             )  # fmt: skip
-        except Exception as error:  # each has its own limits, such as on a picture's proportions
-            raise InputError(
-                f"{image.origin}: the processor of {self._name} refuses an image. "
-                f"({first_line(error)})"
-            ) from error
         return inputs
 
     def sight(self, image: Image) -> Sight:

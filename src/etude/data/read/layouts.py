@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from etude.config.tables import ImageSettings
 from etude.data.chat.replies import marked_answer
-from etude.data.images.placing import holds_image
+from etude.data.images.placing import holds_image, refuse_marks
 from etude.data.read.cells import ANY_COLUMN, as_text, column_of, decoded, lookup, passages, present
 from etude.data.read.conversation import Conversation, read_prompt
 from etude.data.read.masks import is_masked, row_weights, states_label, weights
@@ -21,6 +21,9 @@ from etude.errors import InputError
 
 _CONTEXT = re.compile(r"(context|passage|document|paragraph|article|story)s?|input")
 _MEDIA_MARKS = {"video": "<video>", "videos": "<video>", "audio": "<audio>", "audios": "<audio>"}
+_PART_OF_A_PROMPT = re.compile(
+    r"query|(user[\W_]?)?input|human|sys(tem)?([\W_]?(prompt|message))?|tools"
+)
 
 
 @dataclass(frozen=True)
@@ -39,13 +42,21 @@ class RowLayout:
     guards_images: bool = False
     guards_context: bool = False
     strict: bool = True  # `data.strict`
+    extra_columns: ClassVar[tuple[str, ...]] = ()  # that only this layout reads
     takes_weights: ClassVar[bool] = False  # whether the loss is multiplied by `Task.weight`
 
     @property
     def known_columns(self) -> set[str]:
         """The names by which a table's header is recognised."""
         mapped = map(str.lower, self.columns.values())
-        return {*KNOWN_COLUMNS, *CODE_COLUMNS, *IMAGE_COLUMNS, "tests", *mapped}
+        return {
+            *KNOWN_COLUMNS,
+            *CODE_COLUMNS,
+            *IMAGE_COLUMNS,
+            "tests",
+            *self.extra_columns,
+            *mapped,
+        }
 
     def tasks(self, origin: str, given: Any) -> list[Task]:
         """One task, or one for each assistant turn. A row that is empty or masked has none."""
@@ -94,9 +105,6 @@ class RowLayout:
         ends = conversation.reply_positions(needs_reply=self.needs_reply, last_reply=last_reply)
         system, tools = row.system(turns[0], self.system), row.tools() or self.tools
         (answer, aliases), source = row.answer(), row.source()
-        for part in row.columns.keys() & {"tests", "hidden_tests"}:
-            if column_of(row.columns[part]) != part:  # it is read, or not, under its usual name
-                row.take(row.columns[part])
         marks = self._row_weights(row, label_is_class=states_label(turns[-1], row.spare))
         if row.skipped_by:
             return []
@@ -121,6 +129,23 @@ class RowLayout:
                 )
             )
         return tasks
+
+    def _whole_text(self, row: Row, start: str, rest: str) -> Task:
+        """The task for a text of which only `rest` is trained on."""
+        if self.system or self.tools:
+            raise InputError(
+                "the row is a whole text, which has no place for data.system or data.tools. Remove "
+                "that, or give the row a 'prompt'."
+            )
+        if row.gallery:
+            if row.gallery.images:
+                raise InputError(
+                    "the row has an image, which only a prompt can hold. Add a 'prompt', such as "
+                    "'Describe it.', with the text as its reply."
+                )
+            refuse_marks([start + rest], row.strictness.refuse)
+        task = Task(start, columns=row.cells, origin=row.origin, source=row.source(), whole=True)
+        return replace(task, reply={"role": "assistant", "content": rest})
 
     @property
     def _imitates(self) -> bool:
@@ -203,6 +228,41 @@ class RowLayout:
                     f"{f'Set data.columns.images={key}' if self.images else fix}, or set "
                     "data.images=false to leave images out."
                 )
+
+
+class WholeTextLayout(RowLayout):
+    """A row that has a `text` and no prompt is trained on whole. Any other is read as usual."""
+
+    extra_columns = ("text",)
+    takes_weights = True
+
+    def _tasks(self, row: Row) -> list[Task]:
+        if mapped := "text" in row.columns:
+            name, text = row.find("text")
+        else:
+            name, text = "text", lookup(row.cells, "text")
+            if not present(text) or _has_prompt_or_reply(row):
+                return super()._tasks(row)
+        if text is None:
+            return []
+        if holds_messages(text):
+            raise InputError(f"'{name}' holds a conversation. Name the column 'messages'.")
+        row.take(name)
+        for key in row.unused():
+            if not mapped and _PART_OF_A_PROMPT.fullmatch(column_of(key)):
+                row.strictness.refuse(
+                    f"'{name}' would be trained on as a whole text, without '{key}'. Name the "
+                    "prompt and the reply with data.columns.prompt and data.columns.completion, "
+                    f"or set data.columns.text={name} to leave it out."
+                )
+        task = self._whole_text(row, "", as_text(text, name))
+        marks = self._row_weights(row, label_is_class=True)
+        return [] if row.skipped_by else [replace(task, weight=self._weight(row, marks, {}))]
+
+
+def _has_prompt_or_reply(row: Row) -> bool:
+    found = (row.find(part)[1] is not None for part in ("prompt", "completion"))
+    return "prompt" in row.columns or any(found)
 
 
 def _shows(task: Task, value: Any) -> bool:

@@ -5,14 +5,13 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import takewhile
-from typing import Any
+from typing import Any, ClassVar
 
 from etude.data.read.cells import ClassName, as_text, column_of, decoded, present
 from etude.data.read.conversation import continued, no_prompt
 from etude.data.read.layouts import RowLayout
 from etude.data.read.messages import gist, holds_messages, question_end, role_of, says_nothing
 from etude.data.read.row import USUAL_COLUMNS, Row
-from etude.data.read.whole_texts import whole_text
 from etude.episode import Message, Task
 from etude.errors import InputError
 
@@ -39,9 +38,7 @@ _METADATA_COLUMN = re.compile(
 class PairLayout(RowLayout):
     """A row is one task, with the better reply, whose `rejected` has the worse."""
 
-    @property
-    def known_columns(self) -> set[str]:
-        return super().known_columns | {*_SIDES, "chosen_response", "rejected_response"}
+    extra_columns: ClassVar[tuple[str, ...]] = (*_SIDES, "chosen_response", "rejected_response")
 
     def _tasks(self, row: Row) -> list[Task]:
         if not (names := _pair_columns(row)):
@@ -112,16 +109,14 @@ class PairLayout(RowLayout):
         start = os.path.commonprefix([chosen, rejected])  # noqa: RUF071
         # Without its last word, which may go on, and the space that tokenizers join to that.
         start = re.sub(r"\s+\S*\Z", "", start) if re.search(r"\s", start) else start[:-1]
-        better, worse = (whole_text(self, row, start, x[len(start) :]) for x in (chosen, rejected))
+        better, worse = (self._whole_text(row, start, x[len(start) :]) for x in (chosen, rejected))
         return [replace(better, rejected=worse)]
 
 
 class LabelledLayout(PairLayout):
     """A row has a reply and whether it is good. A pair stands for a good one and a bad one."""
 
-    @property
-    def known_columns(self) -> set[str]:
-        return super().known_columns | {"label"}
+    extra_columns = (*PairLayout.extra_columns, "label")
 
     def _tasks(self, row: Row) -> list[Task]:
         if not (name := _column(row, "label", "label")):

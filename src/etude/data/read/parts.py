@@ -2,20 +2,19 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from etude.config.tables import DataSettings, ImageSettings, PlainTextSettings
+from etude.config.tables import DataSettings, ImageSettings, MixSettings, PlainTextSettings
 from etude.data.read.cells import column_of
 from etude.data.read.files.plaintext import cut
 from etude.data.read.files.sources import DataSource
 from etude.data.read.files.textfiles import Rows, read_json
-from etude.data.read.layouts import RowLayout
+from etude.data.read.layouts import RowLayout, WholeTextLayout
 from etude.data.read.pairs import LabelledLayout, PairLayout
 from etude.data.read.row import Row
 from etude.data.read.tools import read_tools
-from etude.data.read.whole_texts import WholeTextLayout
 from etude.episode import Task
 from etude.errors import InputError
 
@@ -37,8 +36,6 @@ PARTS: dict[str, tuple[Replies | None, ...]] = {
     "rejected": ("pairs", "labelled"),
     "label": ("labelled",),
 }
-
-
 _WORTH_CACHING = 1 << 20  # bytes
 
 
@@ -55,17 +52,10 @@ class Part:
     # Whether the model would read a pair's sides alike.
     alike: Callable[[Task], bool] | None = field(default=None, repr=False)
 
-    @cached_property
-    def _source(self) -> DataSource:
-        if self.text:
-            return replace(self.source, documents=True)
-        whole = isinstance(self.layout, WholeTextLayout)
-        return replace(self.source, undecoded=bool(self.layout.images), whole_texts=whole)
-
     def rows(self) -> Rows:
         if self.text:
-            return cut(self._source.rows([self.text.column.lower()]), self.text)
-        return self._source.rows(self.layout.known_columns)
+            return cut(self.source.rows([self.text.column.lower()]), self.text)
+        return self.source.rows(self.layout.known_columns)
 
     def read(self, origin: str, given: Any) -> Row:
         row = self.layout.read(origin, given)
@@ -76,14 +66,13 @@ class Part:
             row.tasks = [replace(task, source=self.name) for task in row.tasks]
         return row
 
-    @staticmethod
-    def fingerprint(parts: Sequence["Part"]) -> str | None:
-        """Identify the rows and how they are read. It is None for rows that are not cached."""
-        sizes = [part._source.size for part in parts]
-        if None in sizes or sum(filter(None, sizes)) < _WORTH_CACHING:
-            return None
-        how = [replace(part, source=replace(part.source, given=part.source.name)) for part in parts]
-        return repr([how, [part._source.fingerprint for part in parts]])
+
+def cache_key(parts: Sequence[Part]) -> str | None:
+    """Identify the rows and how they are read. It is None for rows that are not cached."""
+    sizes = [part.source.size for part in parts]
+    if None in sizes or sum(filter(None, sizes)) < _WORTH_CACHING:
+        return None
+    return repr([(part, part.source.name, part.source.checksums()) for part in parts])
 
 
 def _parts(
@@ -95,12 +84,14 @@ def _parts(
     needs_prompt: bool = True,
     sees: bool = False,
 ) -> list[Part]:
-    source = DataSource("data.train", data.train, data.split, data.subset)
+    key, given, split, subset = "data.train", data.train, data.split, data.subset
     if validation:
+        key, split = "data.eval", data.eval_split
         given = data.train if data.eval is None else data.eval
         same = isinstance(given, str) and isinstance(data.train, str) and given == data.train
         subset = data.eval_subset or (data.subset if same else None)
-        source = DataSource("data.eval", given, data.eval_split, subset)
+    if type(given) is not dict:  # a mix of one data set, which has no name
+        given = {None: MixSettings.model_construct(path=given, split=split, subset=subset)}
     tools: Any = data.tools
     if isinstance(tools, str):
         tools = [tool for _, tool in read_json(Path(tools))]
@@ -110,35 +101,32 @@ def _parts(
             "data.turns=together is for training on a conversation's own replies, as SFT does. To "
             "sample a reply at every turn, set data.turns=all."
         )
-    layout = _LAYOUTS[replies](
-        data.columns,
-        data.system,
-        read_tools(tools),
-        every_turn,
-        bool(replies),
-        withheld,
-        needs_prompt,
-        (data.images or ImageSettings()) if sees else None,
-        ignored=sorted({*map(column_of, data.ignore or ())}),
-        strict=data.strict,
-    )
-    if type(source.given) is not dict:
-        return [Part(source, layout, text=data.text, together=together)]
-    return [
-        Part(
-            DataSource(f"{source.key}.{name}", table.path, table.split, table.subset),
-            replace(
-                layout,
-                columns=data.columns | table.columns,
-                system=data.system if table.system is None else table.system,
-            ),
-            name,
-            table.weight,
-            data.text,
-            together,
+    tools, ignored = read_tools(tools), sorted({*map(column_of, data.ignore or ())})
+    parts = []
+    for name, table in given.items():
+        source = DataSource(
+            key if name is None else f"{key}.{name}",
+            table.path,
+            table.split,
+            table.subset,
+            documents=bool(data.text),
+            undecoded=sees and not data.text,
+            whole_texts=replies == "one or whole",
         )
-        for name, table in source.given.items()
-    ]
+        layout = _LAYOUTS[replies](
+            columns=data.columns | table.columns,
+            system=data.system if table.system is None else table.system,
+            tools=tools,
+            every_turn=every_turn,
+            needs_reply=bool(replies),
+            withheld=withheld,
+            needs_prompt=needs_prompt,
+            images=(data.images or ImageSettings()) if sees else None,
+            ignored=ignored,
+            strict=data.strict,
+        )
+        parts.append(Part(source, layout, name, table.weight, data.text, together))
+    return parts
 
 
 training_parts = partial(_parts, validation=False)

@@ -38,7 +38,7 @@ def read_text(path: Path) -> Rows:
 def cut(rows: Rows, settings: PlainTextSettings) -> Rows:
     """Each window is a row with a `prompt`, a `completion`, and its document's other columns."""
     size = settings.prefix_words + settings.continuation_words
-    documents, short, longest = 0, 0, (0, "")
+    documents, short = 0, 0
     for origin, row in rows:
         text, others = _document(origin, row, settings.column)
         number = 0
@@ -47,13 +47,11 @@ def cut(rows: Rows, settings: PlainTextSettings) -> Rows:
             window = {"prompt": prefix, "completion": continuation}
             yield f"{origin}, window {number}", window | others
         documents += 1
-        if not number:
-            short += 1
-            longest = max(longest, (len(WORD.findall(text)), origin))
+        short += not number
     if short and short == documents:
         raise InputError(
-            f"No document has the {size} words of one window; the longest ({longest[1]}) has "
-            f"{longest[0]}. Lower data.text.prefix_words or data.text.continuation_words."
+            f"No document has the {size} words of one window. Lower data.text.prefix_words or "
+            "data.text.continuation_words."
         )
     if short:
         log.warning("%d of %d documents have under %d words: skipped.", short, documents, size)

@@ -5,7 +5,7 @@ import hashlib
 import logging
 import re
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -35,7 +35,7 @@ class _Files(list[Path]):
 @dataclass(frozen=True)
 class DataSource:
     key: str  # the setting that names it
-    given: Any
+    given: Any = field(repr=False)
     split: str | None = None
     subset: str | None = None
     documents: bool = False  # so a file of plain text is a row
@@ -60,15 +60,14 @@ class DataSource:
 
     @property
     def size(self) -> int | None:
-        """In bytes, if it has a `fingerprint`."""
+        """In bytes, if it has `checksums`."""
         if isinstance(found := self._found, _Files):
             plain = all(file.is_file() for file in found)  # a pipe can be read only once
             return sum(file.stat().st_size for file in found) if plain else None
         known = getattr(found, "_fingerprint", None) and not found.format["format_kwargs"]
         return int(found.data.nbytes) if known else None
 
-    @property
-    def fingerprint(self) -> list[str]:
+    def checksums(self) -> list[str]:
         """Of the content, since a file's time and size can stay as they were."""
         if not isinstance(found := self._found, _Files):
             # A Dataset's own is of the functions that made it, which may read files that change.
@@ -121,17 +120,13 @@ class DataSource:
             if len(sheets) > 1 or (sheets and not in_folder):
                 return sheets[self._choose_split(sheets, f"{file} has the sheets")]
             return next(iter(sheets.values()), iter(()))
-        if kind not in TEXT_SUFFIXES:
-            raise InputError(
-                f"{file}: etude reads {', '.join(_SUFFIXES)}, and text files compressed as "
-                f"{', '.join(COMPRESSIONS)}. Save it as one of those."
-            )
-        if not (self.documents or self.whole_texts):
-            raise InputError(
-                f"{file} is plain text. To cut it into prefixes and continuations, set "
-                f"data.text=true. Otherwise save its rows as one of {', '.join(_SUFFIXES)}."
-            )
-        return read_text(file)
+        if kind in TEXT_SUFFIXES and (self.documents or self.whole_texts):
+            return read_text(file)
+        raise InputError(
+            f"{file}: etude reads {', '.join(_SUFFIXES)}, and text files compressed as "
+            f"{', '.join(COMPRESSIONS)}. Save it as one of those. To cut plain text in a .txt or "
+            ".md file into prefixes and continuations, set data.text=true."
+        )
 
     def _setting(self, name: str) -> str:
         prefix = {"data.train": "data.", "data.eval": "data.eval_"}.get(self.key, f"{self.key}.")
