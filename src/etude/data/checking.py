@@ -23,7 +23,7 @@ from etude.errors import InputError
 from etude.system.forking import mapped
 
 # It may refuse a turn. If it keeps count of what it sees, it returns what makes this turn's count
-# differ from another's: see `Checked.witnesses`.
+# differ from another's: see `Checked.examples`.
 Check = Callable[[Task], Hashable]
 
 _BATCH, _BATCH_WITH_IMAGES = 256, 16
@@ -52,7 +52,7 @@ def _kind(value: object) -> str:
 @dataclass
 class _Batch:
     tally: Tally
-    witnesses: dict[Hashable, Task] = field(default_factory=dict)
+    examples: dict[Hashable, Task] = field(default_factory=dict)
     stored: bytearray = field(default_factory=bytearray)
     index: list[int] = field(default_factory=list)  # with offsets into `stored`
     rows: list[int] = field(default_factory=list)
@@ -70,7 +70,7 @@ class Checked:
     unordered: str  # likewise, whatever the order of a row's keys
     # The first kept turn of each kind. Shown these alone, a check ends up as if it had seen all,
     # so it needs none of the turns that were checked in another process or at an earlier start.
-    witnesses: list[Task]
+    examples: list[Task]
     tallies: list[Tally]  # by part
 
 
@@ -78,7 +78,7 @@ def check_rows(
     parts: Sequence[Part], encoder: Encoder, checks: Sequence[Check], spool: Spool
 ) -> Checked:
     """Writes each task's turns to `spool`."""
-    index, rows, tallies, witnesses = array("Q"), array("Q"), [], dict[Hashable, Task]()
+    index, rows, tallies, examples = array("Q"), array("Q"), [], dict[Hashable, Task]()
     digest, unordered = (hashlib.blake2b(digest_size=8) for _ in range(2))
     for number, part in enumerate(parts):
         kept, seen, source = len(index), len(rows), part.source
@@ -94,8 +94,8 @@ def check_rows(
                 rows.extend(batch.rows)
                 digest.update("".join(batch.texts).encode())
                 unordered.update("".join(batch.sorted_texts).encode())
-                for kind, task in batch.witnesses.items():
-                    witnesses.setdefault(kind, task)
+                for kind, task in batch.examples.items():
+                    examples.setdefault(kind, task)
                 survey.tally.add(batch.tally)
                 bar.update(len(batch.rows))
         survey.conclude()
@@ -108,21 +108,17 @@ def check_rows(
     table = np.frombuffer(index, dtype=np.uint64).reshape(-1, 5)
     distinct = np.unique(np.frombuffer(rows, dtype=np.uint64))
     digests = digest.hexdigest(), unordered.hexdigest()
-    return Checked(table, distinct, *digests, [*witnesses.values()], tallies)
+    return Checked(table, distinct, *digests, [*examples.values()], tallies)
 
 
 def _batches(rows: Rows, size: int) -> Iterator[list[tuple[str, Any]]]:
     batch, characters = [], 0
-    try:
-        for row in rows:
-            batch.append(row)
-            characters += len(repr(row)) if size == _BATCH else 0  # images are few enough
-            if len(batch) == size or characters > _BATCH_CHARACTERS:
-                yield batch
-                batch, characters = [], 0
-    except InputError:
-        yield batch  # which may have an earlier fault
-        raise
+    for row in rows:
+        batch.append(row)
+        characters += len(repr(row)) if size == _BATCH else 0  # images are few enough
+        if len(batch) == size or characters > _BATCH_CHARACTERS:
+            yield batch
+            batch, characters = [], 0
     yield batch
 
 
@@ -143,7 +139,7 @@ def _check_batch(
             batch.tally.counts["special text"] += encoder.policy.has_special_text(some[-1][0])
             for task, prompt in some:
                 kind = _shape(task), task is some[-1][0], *(check(task) for check in checks)
-                batch.witnesses.setdefault(kind, task)
+                batch.examples.setdefault(kind, task)
                 content = hashed(task.messages, task.tools, task.reply, task.answer, *_judged(task))
                 text = json.dumps([content, task.columns], skipkeys=True, default=_kind)
                 batch.texts.append(text)

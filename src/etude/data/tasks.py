@@ -44,7 +44,7 @@ class TaskSet:
         self.columns: dict[str, None] = {}
         self.sources: dict[str | None, str] = {}  # each `Task.source`, with its first row's origin
         self.pictured = ""  # the origin of the first row that has an image
-        for task in checked.witnesses:
+        for task in checked.examples:
             self.columns |= dict.fromkeys(task.columns)
             self.sources.setdefault(task.source, task.origin)
             self.pictured = self.pictured or task.origin * bool(task.images)
@@ -58,18 +58,18 @@ class TaskSet:
         key = f"{hashed(rows, circumstances()):016x}" if rows and circumstances else None
         with cache_entry(key) as place:
             if place and (found := Spool.cached(place)):
-                spool, (checked, proof) = found
-                if proof == self._proof(checked):
+                spool, (checked, tokens) = found
+                if tokens == self._hash_of_examples(checked):
                     return spool, checked
             checked = check_rows(self._parts, self.encoder, checks, spool := Spool())
             # An image's file may change, though its row does not.
-            if place and not any(task.images for task in checked.witnesses):
-                spool.keep(place, (checked, self._proof(checked)))
+            if place and not any(task.images for task in checked.examples):
+                spool.keep(place, (checked, self._hash_of_examples(checked)))
         return spool, checked
 
-    def _proof(self, checked: Checked) -> int:
-        """What no setting tells, such as the tools that a server offers today."""
-        encoded = map(self.encoder.encode, checked.witnesses)
+    def _hash_of_examples(self, checked: Checked) -> int:
+        """Their tokens show changes that no setting does, such as in a server's tools."""
+        encoded = map(self.encoder.encode, checked.examples)
         return hashed([(task.prompt_ids, task.reply_ids) for task in encoded])
 
     def turns(self) -> Iterator[Task]:
@@ -97,14 +97,15 @@ class TaskSet:
         task = replace(turns[-1], earlier=(*turns[:-1], *turns[-1].earlier))
         return replace(self.encoder.encode(task), position=position)
 
-    def pools(self) -> list[tuple[float, Sequence[int] | NDArray[np.intp]]]:
+    def pools(self) -> list[tuple[float, NDArray[np.intp]]]:
         """The tasks' numbers, in pools that each have a weight. Unweighted parts make one pool."""
-        weighted: list[tuple[float, Sequence[int] | NDArray[np.intp]]] = [
-            (part.weight, np.flatnonzero(self._index[self._bounds[:-1], 4] == number))
+        parts = self._index[self._bounds[:-1], 4]
+        weighted = [
+            (part.weight, np.flatnonzero(parts == number))
             for number, part in enumerate(self._parts)
             if part.weight
         ]
-        return weighted or [(1.0, range(len(self)))]
+        return weighted or [(1.0, np.arange(len(self)))]
 
     def _subset(self, turns: NDArray[np.bool_] | NDArray[np.intp] | slice) -> "TaskSet":
         subset = copy.copy(self)

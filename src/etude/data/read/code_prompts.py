@@ -25,8 +25,8 @@ def setup_code(column: Column) -> str:
     return "\n".join(_texts(column("test_imports")) + _texts(column("test_setup_code")))
 
 
-def posed(problem: str, name: str, column: Column) -> str:
-    """`name` is the column that the problem came from."""
+def full_prompt(problem: str, name: str, column: Column) -> str:
+    """The problem with its first test or its starter code. `name` is the problem's column."""
     if tests := _texts(column("test_list")):
         if (first := _first_test(tests[0])) in problem:
             return problem

@@ -106,7 +106,7 @@ def read_prompt(row: Row) -> str | list[Message] | None:
     if name == "instruction" and present(row.cells.get("input")) and "input" not in row.used:
         texts.append(as_text(row.take("input"), "input"))
     elif _is_code(row):
-        return code_prompts.posed(texts[0], name, row.take)
+        return code_prompts.full_prompt(texts[0], name, row.take)
     if name == "instruction" and isinstance(row.spare.get("context"), str | Real):
         texts.append(as_text(row.take("context")))
     return "\n\n".join(texts)

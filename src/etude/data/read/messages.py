@@ -1,14 +1,13 @@
-"""Conversations as data sets store them, turned into the messages that chat templates take."""
+"""Conversations and their tools as data sets store them, in the form that chat templates take."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from etude.data.read.cells import decoded
+from etude.data.read.cells import decoded, within_depth
 from etude.data.read.content import THINKING_FIELDS, kind_of, part_text, parts_of, text_of
 from etude.data.read.masks import is_masked, weights
-from etude.data.read.tools import call_in_part, fully_decoded, read_calls
 from etude.data.refusals import Refuse, reject
 from etude.episode import Message
 from etude.errors import InputError
@@ -31,6 +30,8 @@ _ROLES = {
 }
 _PLAIN = ("system", "user", "assistant")
 _BODIES = {"content", "value", "tool_calls", "function_call"}
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
+_CALL_METADATA = {"id", "call_id", "index", "type", "status", "function", "name"}
 
 
 def is_conversation(value: Any) -> bool:
@@ -130,7 +131,7 @@ def _read_turn(turn: Mapping[str, Any], refuse: Refuse) -> Iterator[Message]:
         if (kind := kind_of(part)) == "result" and role == "user":
             yield _result(part, refuse)
         elif kind == "call" and role == "assistant":
-            calls.append(call_in_part(part))
+            calls.append(_call_in_part(part))
         else:
             (thoughts if kind == "thinking" else texts).append(part_text(part, refuse))
     if parts and not (texts or thoughts or calls):
@@ -143,14 +144,14 @@ def _read_turn(turn: Mapping[str, Any], refuse: Refuse) -> Iterator[Message]:
     elif any({*weights(part).values()} - {1} for part in parts):
         refuse("a part of a message has a weight, which only a whole reply takes. Move it there.")
     if _role(turn) in ("function_call", "tool_call") and content:
-        written, content = fully_decoded(content), ""
+        written, content = _fully_decoded(content), ""
         calls += written if isinstance(written, list) else [written]
-    call = fully_decoded(message.get("function_call"))
+    call = _fully_decoded(message.get("function_call"))
     if isinstance(call, Mapping) and "tool_calls" not in message:
         del message["function_call"]
         calls += [call] * bool(call.get("name"))
-    if calls := read_calls(message.pop("tool_calls", []), refuse) + read_calls(calls, refuse):
-        message["tool_calls"] = calls
+    if calls := _objects(message.pop("tool_calls", [])) + _objects(calls):
+        message["tool_calls"] = [_read_call(call, refuse) for call in calls]
     yield {"role": role, "content": content, **message}
 
 
@@ -159,6 +160,61 @@ def _result(part: Mapping[str, Any], refuse: Refuse) -> Message:
     result = {"content": part.get("text"), **part, "role": "tool"}
     content = text_of(_content(result), refuse, of_tool=True)
     return {"role": "tool", "content": content} | ({"tool_call_id": call} if call else {})
+
+
+def _fully_decoded(value: Any) -> Any:
+    """As `decoded`, for JSON text that may have been encoded again by whatever saved it."""
+    inner = value
+    with suppress(ValueError):
+        while isinstance(inner, str) and inner.lstrip().startswith('"'):
+            inner = json.loads(inner)
+    return value if isinstance(inner := decoded(inner), str) else within_depth(inner)
+
+
+def _objects(value: Any) -> list[Mapping[str, Any]]:
+    items = _fully_decoded(value)
+    if not isinstance(items, list) or not all(isinstance(decoded(i), Mapping) for i in items):
+        raise InputError("tools and tool calls must be lists of JSON objects.")
+    return [decoded(item) for item in items]
+
+
+def _call_in_part(part: Mapping[str, Any]) -> Any:
+    """The call that a part of a message's content is, or holds."""
+    fields = {key: value for key, value in part.items() if value is not None and key != "type"}
+    if "name" in fields:
+        named = {"id": fields.pop("id")} if "id" in fields else {}
+        return named | {"function": fields}
+    held = (fields[key] for key in ("value", "text", part["type"]) if key in fields)
+    return _fully_decoded(next(held, fields))
+
+
+def _read_call(call: Mapping[str, Any], refuse: Refuse) -> dict[str, Any]:
+    outer, function = (call, call["function"]) if "function" in call else ({}, call)
+    if not isinstance(function, Mapping):
+        raise InputError("a tool call's 'function' must have a 'name' and 'arguments'.")
+    if (fields := {*function, *outer} - _CALL_METADATA) and fields.isdisjoint(_ARGUMENTS):
+        refuse(
+            f"a tool call has the field '{min(fields)}', and no 'arguments'. Put the call's "
+            "arguments in an object of that name."
+        )
+    given = (place.get(key) for place in (function, outer) for key in _ARGUMENTS)
+    # Templates write the arguments out as JSON, so JSON text would be encoded twice.
+    arguments = _fully_decoded(next((each for each in given if each not in (None, "", {})), {}))
+    function = {key: value for key, value in function.items() if key not in _ARGUMENTS[1:]}
+    return {"type": "function", **outer, "function": {**function, "arguments": arguments}}
+
+
+def read_tools(value: Any) -> list[Mapping[str, Any]] | None:
+    return ([*map(_read_tool, _objects(value))] or None) if value else None
+
+
+def _read_tool(tool: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Templates take a function's schema inside a wrapper, which many data sets leave out."""
+    if "function" in tool or "name" not in tool or tool.get("type", "function") != "function":
+        return tool
+    renamed = dict.fromkeys(("input_schema", "inputSchema"), "parameters")
+    function = {renamed.get(key, key): value for key, value in tool.items() if key != "type"}
+    return {"type": "function", "function": function}
 
 
 def gist(turn: Message) -> tuple[str, str]:

@@ -12,9 +12,9 @@ from etude.data.read.files.plaintext import cut
 from etude.data.read.files.sources import DataSource
 from etude.data.read.files.textfiles import Rows, read_json
 from etude.data.read.layouts import RowLayout, WholeTextLayout
+from etude.data.read.messages import read_tools
 from etude.data.read.pairs import LabelledLayout, PairLayout
 from etude.data.read.row import Row
-from etude.data.read.tools import read_tools
 from etude.episode import Task
 from etude.errors import InputError
 

@@ -12,8 +12,7 @@ from etude.config.tables import ImageSettings
 from etude.data.chat.replies import marked_answer
 from etude.data.images.placing import Gallery
 from etude.data.read.cells import SCALAR, as_text, column_of, decoded, lookup, present, within_depth
-from etude.data.read.messages import is_conversation
-from etude.data.read.tools import read_tools
+from etude.data.read.messages import is_conversation, read_tools
 from etude.data.refusals import Strictness
 from etude.episode import Message, Task
 from etude.errors import InputError, did_you_mean

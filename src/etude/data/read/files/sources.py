@@ -29,7 +29,7 @@ _ABOUT_DATA = re.compile(r"readme|licen[cs]e|_success", re.IGNORECASE)
 
 
 class _Files(list[Path]):
-    """As against a list of rows."""
+    """A list of files, which its class tells apart from a list of rows."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class DataSource:
     def checksums(self) -> list[str]:
         """Of the content, since a file's time and size can stay as they were."""
         if not isinstance(found := self._found, _Files):
-            # A Dataset's own is of the functions that made it, which may read files that change.
+            # A Dataset's fingerprint covers only the functions that made it, not what they read.
             digest = hashlib.sha256()
             for table in filter(None, (found.data, found._indices)):
                 for batch in table.to_batches(max_chunksize=1 << 14):
