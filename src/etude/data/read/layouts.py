@@ -105,6 +105,9 @@ class RowLayout:
         ends = conversation.reply_positions(needs_reply=self.needs_reply, last_reply=last_reply)
         system, tools = row.system(turns[0], self.system), row.tools() or self.tools
         (answer, aliases), source = row.answer(), row.source()
+        for part in row.columns.keys() & {"tests", "hidden_tests"}:
+            if column_of(row.columns[part]) != part:  # it is read, or not, under its usual name
+                row.take(row.columns[part])
         marks = self._row_weights(row, label_is_class=states_label(turns[-1], row.spare))
         if row.skipped_by:
             return []

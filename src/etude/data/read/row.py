@@ -110,7 +110,6 @@ class Row:
         """Give mapped tests their usual names, under which the code reward looks for them."""
         if mapped := [part for part in ("tests", "hidden_tests") if part in self.columns]:
             self.cells = self.cells | {part: self.find(part)[1] for part in mapped}
-            self.used |= {column_of(self.columns[part]) for part in mapped} - {*mapped}
 
     @cached_property
     def spare(self) -> dict[str, Any]:
