@@ -40,7 +40,7 @@ def passes(monkeypatch):
 
 def read(rows, out="run", method="grpo", **changes):
     plan = tiny.plan(method, out, **{"data.train": rows, "data.holdout": 9} | LATE | changes)
-    every = [[own.task(n, n) for n in range(len(own))] for own in (plan.train, plan.validation)]
+    every = [[each.task(n, n) for n in range(len(each))] for each in (plan.train, plan.validation)]
     return every, plan.train.digest, plan.train.unordered, plan.train.sources, plan.notes
 
 

@@ -16,7 +16,7 @@ OTHER = [{"query": f"word {n}", "answer": "x"} for n in range(3)]
 
 def mix(**weights):
     sets = {"sums": {"path": tiny.ROWS}, "words": {"path": OTHER, "columns": {"prompt": "query"}}}
-    return {"data.train": {n: own | {"weight": weights.get(n)} for n, own in sets.items()}}
+    return {"data.train": {n: table | {"weight": weights.get(n)} for n, table in sets.items()}}
 
 
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=5))

@@ -46,8 +46,8 @@ def plan(base, tmp_path):
     def plan(rows, method="grpo", **changes):
         if isinstance(rows, dict):
             rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "Hello"}, rows])
-        own = {"model": base, "tokenizer": None, "data.train": rows}
-        return tiny.plan(method, tmp_path / "run", **own | changes)
+        given = {"model": base, "tokenizer": None, "data.train": rows}
+        return tiny.plan(method, tmp_path / "run", **given | changes)
 
     return plan
 
@@ -183,12 +183,12 @@ def test_a_transparent_level_of_a_16_bit_image_is_white():
 
 @pytest.mark.parametrize("changes", [{}, {"data.chat": False}])
 def test_a_model_that_cannot_see_refuses_images_unless_they_are_left_out(changes, tmp_path):
-    own = {"data.train": [{"prompt": "Why?", "completion": "So", "image": "a.png"}], **changes}
+    given = {"data.train": [{"prompt": "Why?", "completion": "So", "image": "a.png"}], **changes}
     with pytest.raises(InputError, match=r"row 1: .*not see the image in 'image'.*images=false"):
-        tiny.plan("sft", tmp_path, **own)
-    assert len(tiny.plan("sft", tmp_path, **own, **{"data.images": False}).train) == 1
+        tiny.plan("sft", tmp_path, **given)
+    assert len(tiny.plan("sft", tmp_path, **given, **{"data.images": False}).train) == 1
     docker = [{"prompt": "Why?", "completion": "So", "image": "python:3.12"}]
-    assert len(tiny.plan("sft", tmp_path, **own | {"data.train": docker}).train) == 1
+    assert len(tiny.plan("sft", tmp_path, **given | {"data.train": docker}).train) == 1
 
 
 def test_a_reward_that_names_the_column_gets_pictures(base, tmp_path):
@@ -199,8 +199,8 @@ def test_a_reward_that_names_the_column_gets_pictures(base, tmp_path):
         return tiny.varied(completion_ids)
 
     rows = [{"prompt": "Why?", "image": {"bytes": png(FIRST)}}]
-    own = {"model": base, "tokenizer": None, "data.train": rows, "rewards": [wide], "steps": 1}
-    etude.train(**tiny.settings("grpo", tmp_path, **own))
+    given = {"model": base, "tokenizer": None, "data.train": rows, "rewards": [wide], "steps": 1}
+    etude.train(**tiny.settings("grpo", tmp_path, **given))
     assert sizes == {FIRST.size}
 
 

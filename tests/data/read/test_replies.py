@@ -28,8 +28,8 @@ def read(method, rows, **changes):
         found, starts = "", {branch.tokens.start: branch.task for branch in episode.branches}
         for turn in episode.turns:
             found += decode(task.prompt_ids) if (task := starts.get(turn.tokens.start)) else ""
-            own = decode(episode.completion_ids[turn.tokens.start : turn.tokens.stop])
-            found += f"[{own}]" if turn.by_policy else own
+            said = decode(episode.completion_ids[turn.tokens.start : turn.tokens.stop])
+            found += f"[{said}]" if turn.by_policy else said
         return found
 
     groups = from_data([tasks.task(n, n) for n in range(len(tasks))])

@@ -36,8 +36,8 @@ SIDES = {"chosen": "Blue.", "rejected": "Green."}
 
 
 def plan(method, rows, **changes):
-    own = OFFLINE if method == "dpo" else {}
-    return tiny.plan(method, "run", **own | {"data.train": rows} | changes)
+    offline = OFFLINE if method == "dpo" else {}
+    return tiny.plan(method, "run", **offline | {"data.train": rows} | changes)
 
 
 def tasks(method, rows, **changes):
@@ -63,7 +63,7 @@ def conversation(*turns, **columns):
 
 
 def classified(names, numbers, column="label"):
-    rows = [{"prompt": f"{n}?", "completion": "R", column: own} for n, own in enumerate(numbers)]
+    rows = [{"prompt": f"{n}?", "completion": "R", column: k} for n, k in enumerate(numbers)]
     return datasets.Dataset.from_list(rows).cast_column(column, datasets.ClassLabel(names=names))
 
 
@@ -222,10 +222,10 @@ def test_kto_judges_every_turn_of_a_reply_as_one(row, forks):
     shouting = tiny.CHAT.replace(
         "m.content", "m.content | upper if loop.length > 4 and loop.first else m.content"
     )
-    own = {"tokenizer": tiny.tokenizer(shouting)} if forks else {}
+    changes = {"tokenizer": tiny.tokenizer(shouting)} if forks else {}
     row = row | {"label": False}
-    assert trained("kto", row, **own) == [[f"CALL {written('a')}", "Blue."]]
-    [[episode]] = from_data(tasks("kto", [row], **own))
+    assert trained("kto", row, **changes) == [[f"CALL {written('a')}", "Blue."]]
+    [[episode]] = from_data(tasks("kto", [row], **changes))
     assert (episode.task.label, len(episode.branches)) == (False, 1 + forks)
 
 
@@ -238,8 +238,8 @@ def test_a_reward_model_skips_a_pair_that_differs_only_in_thinking_and_shows_wha
         {"prompt": [ASK], "chosen": [GOOD | {"reasoning_content": "So."}], "rejected": [GOOD]},
         {"prompt": "Sky?", "chosen": THOUGHT, "rejected": "Green."},
     ]
-    own = {"data.train": rows, "data.eval": rows}
-    report = etude.check(**tiny.settings("reward_model", "run", **own))
+    changes = {"data.train": rows, "data.eval": rows}
+    report = etude.check(**tiny.settings("reward_model", "run", **changes))
     assert "1 rows to train on, 1 to validate on" in report
     assert "2 rows of data.train have a 'chosen' and a 'rejected' that the model would" in report
     assert "-- it scores (7 tokens)\nBlue.<end>\n" in report
@@ -352,8 +352,8 @@ def test_a_number_in_parquet_keeps_its_type(numbers, declared, expected, tmp_pat
     tool = {"name": "f", "parameters": {"properties": {"a": {"type": declared}}}}
     calls = [{"name": "f", "arguments": {"a": number}} for number in numbers]
     rows = [
-        {"messages": [ASK, said("assistant", "", tool_calls=[own])], "tools": [tool]}
-        for own in calls
+        {"messages": [ASK, said("assistant", "", tool_calls=[each])], "tools": [tool]}
+        for each in calls
     ]
     pyarrow.parquet.write_table(table := pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
     for given in (str(tmp_path / "a.parquet"), table, datasets.Dataset(table)):

@@ -48,15 +48,8 @@ class RowLayout:
     @property
     def known_columns(self) -> set[str]:
         """The names by which a table's header is recognised."""
-        mapped = map(str.lower, self.columns.values())
-        return {
-            *KNOWN_COLUMNS,
-            *CODE_COLUMNS,
-            *IMAGE_COLUMNS,
-            "tests",
-            *self.extra_columns,
-            *mapped,
-        }
+        usual = {*KNOWN_COLUMNS, *CODE_COLUMNS, *IMAGE_COLUMNS, "tests", *self.extra_columns}
+        return usual | {name.lower() for name in self.columns.values()}
 
     def tasks(self, origin: str, given: Any) -> list[Task]:
         """One task, or one for each assistant turn. A row that is empty or masked has none."""
