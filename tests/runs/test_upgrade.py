@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import datasets
 import pytest
 from earlier import stored_by
 
@@ -44,6 +45,71 @@ def test_a_stored_run_keeps_rows_that_a_new_one_refuses(version, tmp_path, monke
         assert train("run", steps).metrics[-1]["step"] == steps
         said = Path("run/warnings.jsonl").read_text()
         assert (said.count(KEEPS), "reads them differently" in said) == (1, False)
+
+
+PLAIN = [{"prompt": f"{n}?", "completion": f"It is {n}."} for n in range(3)]
+WEIGHTED = [row | {"weight": n + 1} for n, row in enumerate(PLAIN)]
+WEIGHTS_COUNT = "Up to step 1, each positive weight in data.train counted as 1"
+
+
+def sft(out, rows, steps, **changes):
+    return etude.train(**tiny.settings("sft", out, steps=steps, **{"data.train": rows} | changes))
+
+
+def lasting(run):
+    lines = (run / "warnings.jsonl").read_text().splitlines() if [*run.glob("warnings.*")] else []
+    return [row["text"] for row in map(json.loads, lines) if row.get("lasting")]
+
+
+@pytest.mark.parametrize(
+    ("version", "lenient", "rows", "warns"),
+    [
+        ("073449a", None, WEIGHTED, True),
+        ("073449a", None, PLAIN, False),
+        ("7874a7b", True, WEIGHTED, True),  # a run that 073449a began
+        ("7874a7b", False, WEIGHTED, False),
+    ],
+)
+def test_weights_that_a_run_did_not_heed_bring_a_lasting_warning(
+    version, lenient, rows, warns, tmp_path
+):
+    sft(tmp_path, rows, 1)
+    stored_by(version, tmp_path)
+    if lenient is not None:
+        inputs = json.loads((file := tmp_path / "inputs.json").read_text())
+        file.write_text(json.dumps(inputs | {"lenient": lenient}))
+    for steps in (2, 3):
+        sft(tmp_path, rows, steps)
+        assert [WEIGHTS_COUNT in text for text in lasting(tmp_path)] == [True] * warns
+
+
+def test_the_branch_that_the_warning_advises_goes_on_without_weights(tmp_path):
+    ignoring = {"data.ignore": "weight"}
+    sft(tmp_path / "run", WEIGHTED, 1, **ignoring)
+    stored_by("073449a", tmp_path / "run")
+    branch = sft(tmp_path / "branch", WEIGHTED, 2, branch=tmp_path / "run", **ignoring)
+    unweighted = sft(tmp_path / "plain", PLAIN, 2)
+    assert branch.metrics[-1]["loss"] == unweighted.metrics[-1]["loss"]
+    assert not lasting(branch.out)
+
+
+@pytest.mark.parametrize("kind", ["label", "ClassLabel"])
+def test_labels_that_a_run_read_otherwise_bring_a_lasting_warning(kind, tmp_path):
+    if kind == "label":  # a bad reply was trained on
+        rows = [row | {"label": "good" if n else "bad"} for n, row in enumerate(PLAIN)]
+        as_read = {"rows": rows, "data.ignore": "label"}
+    else:  # a class was its number
+        as_read = {"rows": [row | {"kind": 1} for row in PLAIN]}
+        classes = datasets.ClassLabel(names=["a", "b"])
+        rows = datasets.Dataset.from_list(as_read["rows"]).cast_column("kind", classes)
+    sft(tmp_path, steps=1, **as_read)
+    stored_by("073449a", tmp_path)
+    inputs = json.loads((file := tmp_path / "inputs.json").read_text())
+    inputs["settings"]["data"].pop("ignore", None)
+    file.write_text(json.dumps(inputs))
+    for steps in (2, 3):
+        sft(tmp_path, rows, steps)
+        assert ["reads them differently" in text for text in lasting(tmp_path)] == [True]
 
 
 def test_a_run_that_dynamic_sampling_finished_goes_on(tmp_path):

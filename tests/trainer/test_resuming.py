@@ -62,23 +62,23 @@ def as_released():
 @pytest.mark.parametrize(
     ("file", "old", "new", "named"),
     [
-        ("reward.py", "% 101", "% 7", "the code of the reward reward.py:varied"),
-        ("parts.py", "/ 101", "/ 7", "the code of the reward reward.py:varied"),
+        ("reward.py", "% 101", "% 7", "trained: reward.py:varied."),
+        ("parts.py", "/ 101", "/ 7", "trained: reward.py:varied."),
         ("chat.jinja", "{{ bos_token }}", "", "the chat template"),
     ],
 )
 def test_an_edit_is_a_warning_that_stays_with_the_run(file, old, new, named, caplog):
-    own = GRPO | {"data.chat_template": "chat.jinja"}
-    train(1, **own)
+    given = GRPO | {"data.chat_template": "chat.jinja"}
+    train(1, **given)
     edit(file, old, new)
     for _ in range(2):
-        train(1, **own)
+        train(1, **given)
     [again] = changes()
     assert named in again
-    assert "its model comes from the old one" in again
+    assert "Only later steps use the new version" in again
     assert again in caplog.text
     for steps in (2, 3):
-        assert train(steps, **own).model
+        assert train(steps, **given).model
     assert [named in text for text in changes()] == [True, True]
 
 
@@ -129,7 +129,7 @@ def test_a_reward_that_is_edited_in_a_notebook_is_noticed(change, monkeypatch):
         exec(compile(code, "<cell>", "exec"), cell := {"__name__": "__main__"})
         for _ in range(2):
             train(1, rewards=cell["rewards"])
-    assert ["the code of the reward" in text for text in changes()] == [True] * (
+    assert ["Changed since step 1" in text for text in changes()] == [True] * (
         "steps" not in change[0]
     )
 
@@ -141,7 +141,7 @@ def test_an_edited_method_and_a_retrained_start_are_noticed():
     tiny.save("m0", tiny.model(seed=4))
     train(1, "reinforce.py:Reinforce", **GRPO)
     [text] = changes()
-    assert "the code of the method reinforce.py:Reinforce, the files of model (m0)" in text
+    assert "trained: reinforce.py:Reinforce, m0." in text
 
 
 def test_a_reward_that_failed_can_be_mended():
@@ -150,26 +150,26 @@ def test_a_reward_that_failed_can_be_mended():
         train(2, **GRPO)
     Path("reward.py").write_text(REWARD)
     assert [row["step"] for row in train(2, **GRPO).metrics] == [1, 2]
-    assert "goes on from its checkpoint with the new one" in changes()[0]
+    assert "Only later steps use the new version" in changes()[0]
 
 
-def test_a_config_that_is_edited_in_the_run_folder_is_noticed():
+def test_a_config_that_is_edited_in_the_run_folder_is_another_run():
     train(1, **GRPO, tokenizer=None)
     edit("run/config.toml", "lr = 0.001", "lr = 0.5")
-    assert etude.train("run/config.toml", steps=2).metrics[-1]["learning_rate"] == 0.5
-    assert changes() == ["config.toml was edited: optim.lr was 0.001, now 0.5."]
+    with pytest.raises(etude.InputError, match=r"optim\.lr was 0\.001, now 0\.5"):
+        etude.train("run/config.toml", steps=2)
 
 
 @pytest.mark.parametrize("released", [False, True])
 def test_other_spellings_of_the_same_places_resume(released):
-    own = GRPO | {"data.chat_template": "chat.jinja", "teacher.model": "m0", "lora.rank": 2}
-    train(1, "opd", **own, data={"eval": "rows.jsonl"})
+    given = GRPO | {"data.chat_template": "chat.jinja", "teacher.model": "m0", "lora.rank": 2}
+    train(1, "opd", **given, data={"eval": "rows.jsonl"})
     if released:
         as_released()
     shutil.copy("rows.jsonl", "moved.jsonl")
-    own |= {"model": "m0/", "teacher.model": os.path.abspath("m0"), "data.train": "moved.jsonl"}
-    own |= {"rewards": "./reward.py:varied", "data.chat_template": "./chat.jinja"}
-    assert train(2, "opd", **own, data={"eval": "./rows.jsonl"}).metrics[-1]["step"] == 2
+    given |= {"model": "m0/", "teacher.model": os.path.abspath("m0"), "data.train": "moved.jsonl"}
+    given |= {"rewards": "./reward.py:varied", "data.chat_template": "./chat.jinja"}
+    assert train(2, "opd", **given, data={"eval": "./rows.jsonl"}).metrics[-1]["step"] == 2
     assert not changes()
 
 
@@ -178,30 +178,24 @@ def test_a_project_that_has_moved_resumes_and_other_contents_do_not():
     os.mkdir("new")
     for name in ("m0", "rows.jsonl", "reward.py", "parts.py", "chat.jinja"):
         os.rename(name, f"new/{name}")
-    own = {"model": "new/m0", "data.train": {"a": "new/rows.jsonl"}}
-    own |= {"rewards": "new/reward.py:varied", "data.chat_template": "new/chat.jinja"}
+    given = {"model": "new/m0", "data.train": {"a": "new/rows.jsonl"}}
+    given |= {"rewards": "new/reward.py:varied", "data.chat_template": "new/chat.jinja"}
     others = {
         "model": tiny.save("m1", tiny.model(seed=1)),
         "data.train": {"a": tiny.write_rows(Path("other.jsonl"), tiny.ROWS[1:])},
     }
     for key, value in others.items():
         with pytest.raises(etude.InputError, match=rf"a different run.*\n  {key}"):
-            train(2, **own | {key: value})
-    assert train(2, **own).model
+            train(2, **given | {key: value})
+    assert train(2, **given).model
     assert not changes()
 
 
-def test_rows_with_their_keys_in_another_order_are_the_same_rows():
-    own = GRPO | {"data.eval": "rows.jsonl"}
-    train(1, **own)
-    turned = [dict(reversed(row.items())) for row in tiny.ROWS]
-    tiny.write_rows(Path("rows.jsonl"), turned)
-    train(2, **own)
-    assert train(3, **own | {"data.train": tiny.write_rows(Path("new.jsonl"), turned)}).model
-    assert not changes()
-    tiny.write_rows(Path("new.jsonl"), [row | {"level": 1} for row in turned])
+def test_rows_that_have_changed_in_place_are_refused():
+    train(1, **GRPO)
+    tiny.write_rows(Path("rows.jsonl"), [row | {"level": 1} for row in tiny.ROWS])
     with pytest.raises(etude.InputError, match=r"rows of data\.train have changed"):
-        train(4, **own | {"data.train": "new.jsonl"})
+        train(2, **GRPO)
 
 
 def test_rows_that_an_earlier_release_read_differently_resume_with_a_warning():
@@ -224,18 +218,18 @@ def by_answer(answer, trainer_state, **_):
 @pytest.mark.parametrize("change", ["file", "path", "eval.prompts", "released"])
 def test_only_like_validations_are_compared(change, capsys):
     tiny.write_rows(Path("held.jsonl"), tiny.ROWS)
-    own = {"rewards": by_answer, "data.eval": "held.jsonl", "eval.every": 1, "checkpoint.keep": 1}
-    train(3, **own)
+    given = {"rewards": by_answer, "data.eval": "held.jsonl", "eval.every": 1, "checkpoint.keep": 1}
+    train(3, **given)
     if change in ("file", "path"):
-        own["data.eval"] = "held.jsonl" if change == "file" else "other.jsonl"
-        tiny.write_rows(Path(own["data.eval"]), tiny.ROWS[:1])
+        given["data.eval"] = "held.jsonl" if change == "file" else "other.jsonl"
+        tiny.write_rows(Path(given["data.eval"]), tiny.ROWS[:1])
     else:
-        own["eval.prompts"] = 1
+        given["eval.prompts"] = 1
     if change == "released":
         as_released()
     capsys.readouterr()
-    train(4, **own)
-    train(5, **own)
+    train(4, **given)
+    train(5, **given)
     summary = capsys.readouterr().err.rpartition("held-out  ")[2].split()
     assert " ".join(summary).startswith("at step 3 after 5 steps by_answer 0.9 0.7")
     assert "Validation was best at step 3" in " ".join(summary)
@@ -249,9 +243,9 @@ def test_only_like_validations_are_compared(change, capsys):
 @pytest.mark.parametrize("released", [False, True])
 def test_the_model_stays_until_the_next_is_whole_and_users_files_for_good(released, monkeypatch):
     weights = (train(1, "sft", **{"lora.rank": 2}).model / "model.safetensors").read_bytes()
-    own = {"model.gguf": "a", "adapter/notes.txt": "b", ".git/HEAD": "c"}
+    given = {"model.gguf": "a", "adapter/notes.txt": "b", ".git/HEAD": "c"}
     os.makedirs("run/model/.git/refs")
-    for name, text in (own | {"README.md": "mine"}).items():
+    for name, text in (given | {"README.md": "mine"}).items():
         Path("run/model", name).write_text(text)
     if released:
         Path("run/model/checksums.json").unlink(missing_ok=True)
@@ -270,8 +264,8 @@ def test_the_model_stays_until_the_next_is_whole_and_users_files_for_good(releas
 
     os.rename("run/model", "run/.model.replaced")  # as a kill between the two renames leaves it
     assert (more().model / "model.safetensors").read_bytes() != weights
-    own |= {} if released else {"README.md.yours": "mine"}
-    assert {name: Path("run/model", name).read_text() for name in own} == own
+    given |= {} if released else {"README.md.yours": "mine"}
+    assert {name: Path("run/model", name).read_text() for name in given} == given
     assert Path("run/model/.git/refs").is_dir()
     assert [*Path("run/model").rglob("*.yours")] == [Path("run/model/README.md.yours")][released:]
 
@@ -285,15 +279,15 @@ def test_users_files_in_a_checkpoint_outlive_it():
 
 
 def test_stray_files_and_damaged_samples_or_warnings_are_left_alone():
-    own = {"data.holdout": 2}
-    train(1, **own)
+    given = {"data.holdout": 2}
+    train(1, **given)
     strays = ["train-000001 (copy).jsonl", "best-2025.jsonl", "train-7.jsonl", "eval-1x.jsonl"]
     strays = [*(f"run/samples/{name}" for name in strays), "run/checkpoints/step-9"]
     for name in strays:
         Path(name).write_text("mine")
     for name in ("samples/eval-000000.jsonl", "warnings.jsonl"):
         Path("run", name).write_text('{"cut\n{"other": 1}\n')
-    assert train(2, **own).model
+    assert train(2, **given).model
     assert all(Path(name).read_text() == "mine" for name in strays)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
+from etude.data.tasks import TaskSet
 from etude.engine.load.policy import Policy
 from etude.engine.load.source import Source
 from etude.engine.mesh import Mesh
@@ -70,9 +71,9 @@ def checkpoint_source(key: str, checkpoint: Path) -> Source:
     return upgrade.with_whole_template(source, checkpoint)
 
 
-def rows_comparable(checkpoint: Path) -> bool:
-    """Whether another digest of the rows than the checkpoint's proves that they have changed."""
-    return upgrade.reads_rows_alike(checkpoint)
+def reading_warning(checkpoint: Path, rows: TaskSet) -> str | None:
+    """None if the checkpoint's run read rows as they are read today."""
+    return upgrade.reading_warning(checkpoint, rows)
 
 
 def damage(mesh: Mesh, folder: Path) -> str | None:

@@ -49,12 +49,14 @@ class RunInputs:
     settings: dict[str, Any] = field(default_factory=dict)
     precision: str = ""  # that was chosen, never "auto"
     fingerprints: dict[str, str] = field(default_factory=dict)  # of code and models, by setting
-    data: str | None = None  # the digest of the training rows
-    # The first digest of each set of rows, by one that ignores the order of a row's keys.
-    digests: dict[str, str] = field(default_factory=dict)
+    data: str = ""  # the digest of the training rows
     edits: int = 0  # how many starts have found the code, the models or the template changed
     validations: list[str] = field(default_factory=list)  # a digest of each `eval/setup`
     start: str | None = None  # the fingerprint of the checkpoint that it branched from
+
+    def setups(self, settings: Mapping[str, Any]) -> list[str]:
+        """The `validations` of a run that has validated, and now starts with `settings`."""
+        return self.validations or upgrade.validations(self.settings, settings)
 
 
 class RunFolder:
@@ -116,13 +118,9 @@ class RunFolder:
             raise other_format(self.path, stored["format"], FORMAT)
         return upgrade.config(stored)
 
-    def settings(self) -> dict[str, Any]:
-        """Those that the run last started with, even if config.toml has been edited since."""
-        return self.inputs().settings or self.stored_config() or {}
-
     def data_defaults(self) -> dict[str, Any]:
         """The rules for reading rows that a run keeps once it has begun, unless they are given."""
-        data = self.settings().get("data", {}) if self.exists() and self.begun else {}
+        data = self.inputs().settings.get("data", {}) if self.exists() and self.begun else {}
         return {key: data[key] for key in ("turns", "strict") if key in data}
 
     def checkpoints(self) -> list[Path]:
@@ -157,7 +155,7 @@ class RunFolder:
         rows = [row for row in self.metrics() if step and row["step"] <= step]
         # The metrics give rise to the other warnings again.
         lasting = [w for w in self.warnings() if step and w["step"] <= step and w.get("lasting")]
-        try:
+        with os_explained(f"out: cannot write to {self.path}"):
             self.path.mkdir(parents=True, exist_ok=True)
             for folder in filter(Path.is_dir, (self.path, self._samples, self._checkpoints)):
                 atomic.sweep(folder)  # first, as a killed save may have filled the disk
@@ -173,9 +171,6 @@ class RunFolder:
             for folder in (self._samples, self._checkpoints):
                 folder.mkdir(exist_ok=True)
             self._forget_after(step)
-        except OSError as error:
-            where = error.filename or self.path
-            raise InputError(f"out: cannot write to {where}: {error.strerror}.") from error
 
     def _forget_after(self, step: int) -> None:
         if not step and self.checkpoint(0).is_dir():  # the settings may be others now

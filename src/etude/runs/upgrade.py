@@ -7,7 +7,7 @@ writes nothing: what a run stores once it has resumed is in today's form. The ve
 - It and f694e2d wrote no inputs.json, loaded only the text side of an image-text model, and left
   LoRA's targets and the merging of adapters to peft.
 - They and 073449a cast to bf16 by rounding to the nearest, wrote no rounding.json, and saved the
-  model's chat template without what the run added to it.
+  model's chat template without what the run added to it. A row's positive weight counted as 1.
 - Up to reading 4 there was no `data.strict`, and a checkpoint did not record its `LoadOptions`.
 
 torch is imported where it is used, since `etude view` opens run folders without it.
@@ -20,12 +20,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from etude.config.section import leaves
 from etude.engine.load.stored_rounding import Rounding, ToBf16
 from etude.errors import explained
+from etude.runs.fingerprints import real_path
 from etude.system.records import DAMAGED, read_record
 from etude.system.run_paths import SOURCES, config_in, run_of
 
 if TYPE_CHECKING:
+    from etude.data.tasks import TaskSet
     from etude.engine.load.source import Source
 
 # Every checkpoint records this. Raise it when the same file may give other tasks than before: a
@@ -46,14 +49,28 @@ def config(stored: dict[str, Any]) -> dict[str, Any]:
 
 def inputs(run: Path, record: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of `RunInputs`, from an inputs.json that is empty if there was none."""
-    fields = {key: value for key, value in record.items() if key not in ("format", "lenient")}
+    gone = ("format", "lenient", "digests")
+    fields = {key: value for key, value in record.items() if key not in gone}
     # A digest of bytecode cannot be compared with today's, which is of the source.
     digests = record.get("fingerprints", {}).items()
     return fields | {
-        "settings": config(record.get("settings", {})),
+        "settings": config(record.get("settings") or config_in(run)),
         "fingerprints": {key: text for key, text in digests if not text.startswith("bytecode")},
         "precision": record.get("precision") or _precision(run),
     }
+
+
+def validations(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """The setups of a run that stored none. It keeps setup 0 unless its settings have changed."""
+
+    def decisive(settings: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            key: real_path(value) if isinstance(value, str) else value
+            for key, value in leaves(settings)
+            if key.startswith(("eval.", "data.eval")) and key not in ("eval.every", "eval.patience")
+        }
+
+    return [] if decisive(before) == decisive(now) else ["unrecorded"]
 
 
 def checksums(checkpoint: Path) -> dict[str, int] | None:
@@ -91,9 +108,25 @@ def load_options(checkpoint: Path) -> dict[str, bool]:
     }
 
 
-def reads_rows_alike(checkpoint: Path) -> bool:
-    """Whether the rows that a checkpoint's run read would give the same digest today."""
-    return _stored(checkpoint, "reading").get("reading") == READING
+def reading_warning(checkpoint: Path, rows: "TaskSet") -> str | None:
+    """A warning, if the version that wrote a checkpoint may have read these rows otherwise."""
+    stored = _stored(checkpoint, "reading", "data", "step")
+    if (reading := stored.get("reading", 1)) == READING:
+        return None
+    if stored["data"] != rows.digest:
+        return (
+            "The rows of data.train are not as the run read them: this version of etude reads "
+            "them differently, or they have changed. `etude check` shows them as they read now."
+        )
+    # The digest leaves weights out. Nor is `data.ignore` implied: it would unmask a weight of 0.
+    unweighted = reading < 4 or _recorded(checkpoint.parent.parent, "lenient")
+    if unweighted and any(turn.weight != 1 for turn in rows.turns()):
+        return (
+            f"Up to step {stored['step']}, each positive weight in data.train counted as 1. In "
+            f"later steps it multiplies the loss. To go on without weights, use branch={checkpoint}"
+            " with another out, and name the weight's column in data.ignore."
+        )
+    return None
 
 
 def state(checkpoint: Path, initial: dict[str, Any]) -> dict[str, Any]:
@@ -198,9 +231,8 @@ def with_whole_template(source: "Source", checkpoint: Path) -> "Source":
 
 def _precision(run: Path) -> str:
     """What a run computed in. Unrecorded, `auto` took bf16 on a GPU, or on a CPU with AMX."""
-    with suppress(OSError, *DAMAGED):
-        if recorded := json.loads((run / "inputs.json").read_bytes())["precision"]:
-            return str(recorded)
+    if recorded := _recorded(run, "precision"):
+        return str(recorded)
     stored = config_in(run)
     if (precision := stored.get("precision", "auto")) != "auto":
         return str(precision)
@@ -213,6 +245,13 @@ def _precision(run: Path) -> str:
         amx = torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
         fast = device == "cuda" or (device != "mps" and amx)
     return "bf16" if fast else "fp32"
+
+
+def _recorded(run: Path, key: str) -> Any:
+    """A field of a run's inputs.json, or None."""
+    with suppress(OSError, *DAMAGED):
+        return json.loads((run / "inputs.json").read_bytes())[key]
+    return None
 
 
 def _stored(checkpoint: Path, *keys: str) -> dict[str, Any]:

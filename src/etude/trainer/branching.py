@@ -1,7 +1,6 @@
 """`branch`: a new run that goes on from another's checkpoint."""
 
 from etude.config.section import leaves
-from etude.config.unused import within
 from etude.data.tasks import TaskSet
 from etude.engine.mesh import Mesh
 from etude.engine.parallel.state import load_state
@@ -43,7 +42,7 @@ class Branch:
             )
 
     def _refuse_changes(self, resolved: ResolvedConfig) -> None:
-        old = {key: value for key, value in leaves(self.run.settings()) if within(key, *_FIXED)}
+        old = dict(leaves(self.run.inputs().settings))
         for key, new in resolved.values(*_FIXED).items():
             was = old.get(key, new if key == "ppo.critic" else "unset")
             if was != new and not respelt(key, was, new):
@@ -53,5 +52,4 @@ class Branch:
                 )
 
     def same_rows(self, train: TaskSet) -> bool:
-        known = self.run.inputs().digests
-        return bool(self._data == known.get(train.unordered, train.digest))
+        return bool(self._data == train.digest)

@@ -4,12 +4,9 @@
 `find_resumption` does the rest once they are.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from etude.config.section import leaves
 from etude.data.chat.template import Template
 from etude.data.tasks import TaskSet
 from etude.engine.device.hardware import Hardware
@@ -18,9 +15,9 @@ from etude.engine.mesh import Mesh
 from etude.engine.parallel.state import load_state
 from etude.errors import InputError
 from etude.runs.best import best_steps, setup_of
-from etude.runs.changes import Change, described, real_changes, refuse
-from etude.runs.checkpoints import last_whole, rows_comparable
-from etude.runs.fingerprints import CODE, digest, fingerprint, real_path
+from etude.runs.changes import real_changes, refuse
+from etude.runs.checkpoints import last_whole, reading_warning
+from etude.runs.fingerprints import digest, fingerprint, real_path
 from etude.runs.folder import RunFolder, RunInputs
 from etude.trainer.branching import Branch
 from etude.trainer.preparing.resolved import ResolvedConfig
@@ -36,15 +33,11 @@ class Comparison:
     resolved: ResolvedConfig
     fingerprints: dict[str, str]  # of what this command's settings name
     before: RunInputs  # empty if no run has begun in the folder
-    stored: Mapping[str, Any]  # the settings that this command must match
-    warnings: list[str]
 
-    def changes(self, *, rows: bool) -> list[Change]:
-        """The changes in where the rows are read from, or else in all other settings."""
-        found = self.resolved.differences(self.stored) if self.stored else ()
-        return real_changes(found, self.before.fingerprints, self.fingerprints, rows=rows)
-
-    def refuse(self, changes: list[Change]) -> None:
+    def refuse_changes(self, *, rows: bool) -> None:
+        """Those in where the rows are read from, or else those in all other settings."""
+        found = self.resolved.differences(self.before.settings) if self.before.settings else ()
+        changes = real_changes(found, self.before.fingerprints, self.fingerprints, rows=rows)
         refuse(f"{self.folder.path} holds a different run", changes)
 
 
@@ -68,21 +61,10 @@ def compare_with_folder(
     found = {key: fingerprint(key, value) for key, value in resolved.named()}
     fingerprints = {key: value for key, value in found.items() if value}
     fingerprints[_TEMPLATE] = digest([str(template.chat and template.tokenizer.chat_template)])
-    config = folder.stored_config()  # which refuses a folder that is not a run's
-    if not folder.begun:
-        return Comparison(folder, resolved, fingerprints, RunInputs(), {}, [])
-
-    before, warnings = folder.inputs(), []
-    stored = before.settings or config or {}
-    if not stored:
-        warnings.append("config.toml was missing, so the settings may have changed.")
-    # config.toml also serves as a config, so it may have been edited on purpose. Then it counts.
-    differences = resolved.differences(before.settings) if before.settings else ()
-    if edits := real_changes(differences, before.fingerprints, fingerprints, rows=False):
-        stored = config or stored
-        warnings.append(f"config.toml was edited: {'; '.join(described(edits))}.")
-    comparison = Comparison(folder, resolved, fingerprints, before, stored, warnings)
-    comparison.refuse(comparison.changes(rows=False))
+    folder.stored_config()  # which refuses a folder that is not a run's
+    before = folder.inputs() if folder.begun else RunInputs()
+    comparison = Comparison(folder, resolved, fingerprints, before)
+    comparison.refuse_changes(rows=False)
     return comparison
 
 
@@ -104,13 +86,18 @@ def find_resumption(
             "too. Raise steps."
         )
 
-    # Rows keep the digest that they first had, if only the order of their keys has changed.
-    digests = {tasks.unordered: tasks.digest for tasks in (validation, train) if tasks}
-    digests |= comparison.before.digests
-    data, warnings = digests[train.unordered], [*comparison.warnings]
-    if folder.begun and data != state.get("data", comparison.before.data):
-        warnings.append(_other_rows(comparison, checkpoint))
-        steps = resolved.settings.steps or max(steps, step)
+    same_rows = train.digest == state.get("data", comparison.before.data)
+    if not same_rows:
+        comparison.refuse_changes(rows=True)
+        steps = resolved.settings.steps or max(steps, step)  # an epoch may be shorter now
+    warnings = []
+    if checkpoint and (warning := reading_warning(checkpoint, train)):
+        warnings.append(warning)
+    elif checkpoint and not same_rows:
+        raise InputError(
+            f"out: {folder.path} holds a different run: the rows of data.train have changed. "
+            "Choose another out."
+        )
     if step > steps:
         raise InputError(
             f"out: the run in {folder.path} is at step {step}, past steps={steps}. Raise steps, "
@@ -118,33 +105,39 @@ def find_resumption(
         )
     if checkpoint:
         best_steps(folder.metrics(), resolved.settings.checkpoint.best)  # refuses an unknown name
-    else:  # it starts over, so nothing that it began with matters
-        comparison = Comparison(folder, resolved, comparison.fingerprints, RunInputs(), {}, [])
-        warnings = []
+    if checkpoint and not comparison.before.settings:
+        warnings.append("config.toml was missing, so the settings may have changed.")
     if branch and not branch.same_rows(train):
         warnings.append(
             f"The rows of data.train are not those of {branch.run.path}, so they are taken from "
             "their start."
         )
 
-    before, finished = comparison.before, mesh.broadcast(step == steps and folder.finished)
-    fingerprints = comparison.fingerprints | ({} if finished else _pinned(comparison))
+    before = comparison.before if checkpoint else RunInputs()  # with none, it starts over
+    finished = mesh.broadcast(step == steps and folder.finished)
+    fingerprints = comparison.fingerprints | ({} if finished else _pinned(comparison, before))
     edited = [key for key, new in fingerprints.items() if before.fingerprints.get(key, new) != new]
     if edited:
-        warnings.append(_edit_warning(resolved, edited, step, finished=finished))
+        warnings.append(_edit_warning(resolved, edited, step))
     edits = before.edits + bool(edited)
 
     setups, setup = before.validations, 0
     if validation:
-        rows = [digests[validation.unordered], len(validation)]
-        setups, setup, changed = _validation_setups(mesh, comparison, rows, edits)
-        warnings += [_validation_warning(finished=finished)] if changed else []
+        earlier = [row for row in folder.metrics() if before.settings and "time/eval" in row]
+        now = _validation_digest(resolved, validation, edits)
+        setups = before.setups(resolved.tables()) if earlier else []
+        setups = setups if now in setups else [*setups, now]
+        setup = mesh.broadcast(setups.index(now))
+        if earlier and setup != setup_of(earlier[-1]):
+            warnings.append(
+                "Validation's rows, settings or rewards have changed. Earlier results stay as they "
+                "are, and later ones are compared, and the best is chosen, only among like ones."
+            )
     inputs = RunInputs(
         settings=resolved.tables(),
         precision=hardware.precision,
         fingerprints=fingerprints,
-        data=data,
-        digests=digests,
+        data=train.digest,
         edits=edits,
         validations=setups,
         start=branch.fingerprint if branch else before.start,
@@ -165,87 +158,35 @@ def _find_start(mesh: Mesh, comparison: Comparison) -> tuple[Path | None, Branch
     if not checkpoint:
         return None, Branch(mesh, given, resolved, model) if given else None
     # The parent may have gone on, or be gone, so it is read only if it is given under a new name.
-    was, start = comparison.stored.get("branch"), comparison.before.start
+    was, start = comparison.before.settings.get("branch"), comparison.before.start
     renamed = given and not (was and (not start or real_path(was) == real_path(given)))
     if given and renamed and Branch(mesh, given, resolved, model).fingerprint != start:
-        comparison.refuse([("branch", was or "unset", given)])
+        refuse(f"{folder.path} holds a different run", [("branch", was or "unset", given)])
     return checkpoint, None
 
 
-def _other_rows(comparison: Comparison, checkpoint: Path | None) -> str:
-    """Refuse rows that have certainly changed. Otherwise return a warning."""
-    comparison.refuse(comparison.changes(rows=True))
-    if checkpoint and rows_comparable(checkpoint):
-        raise InputError(
-            f"out: {comparison.folder.path} holds a different run: the rows of data.train have "
-            "changed. Choose another out."
-        )
-    return (
-        "The rows of data.train are not as the run read them: this version of etude reads "
-        "them differently, or they have changed. `etude check` shows them as they read now."
-    )
-
-
-def _pinned(comparison: Comparison) -> dict[str, str]:
+def _pinned(comparison: Comparison, before: RunInputs) -> dict[str, str]:
     """The stored fingerprints of the models that the run reads from its own copies."""
-    before, run = comparison.before.fingerprints, comparison.folder.path
+    stored, run = before.fingerprints, comparison.folder.path
     return {
-        key: before[key]
+        key: stored[key]
         for key, value in comparison.resolved.named()
-        if key in before and isinstance(value, str) and pinned_copy(run, real_path(value)).is_dir()
+        if key in stored and isinstance(value, str) and pinned_copy(run, real_path(value)).is_dir()
     }
 
 
-def _edit_warning(resolved: ResolvedConfig, keys: list[str], step: int, *, finished: bool) -> str:
+def _edit_warning(resolved: ResolvedConfig, keys: list[str], step: int) -> str:
     """An edit is not refused, since mending a reward that failed is how such a run goes on."""
-    named = dict(resolved.named())
-
-    def label(key: str) -> str:
-        name = getattr(value := named.get(key), "__name__", value)
-        if key == _TEMPLATE:
-            return "the chat template"
-        if key.rpartition(".")[2] in CODE:
-            return f"the code of the {'method' if key == 'method' else 'reward'} {name}"
-        return f"the files of {key} ({name})"
-
-    then = "The run goes on from its checkpoint with the new one"
-    if finished:
-        then = "The run has finished, so its model comes from the old one"
+    given = dict(resolved.named()) | {_TEMPLATE: "the chat template"}
+    names = ", ".join(str(getattr(given[key], "__name__", given[key])) for key in keys)
     return (
-        f"Changed since step {step} was trained: {', '.join(map(label, keys))}. {then}. To train "
-        "from the start with the new, choose another out."
+        f"Changed since step {step} was trained: {names}. Only later steps use the new version. To "
+        "train from the start with it, choose another out."
     )
 
 
-def _validation_setups(
-    mesh: Mesh, comparison: Comparison, rows: list[Any], edits: int
-) -> tuple[list[str], int, bool]:
-    """Each way in which the run has validated, the number of this one, and whether that is new."""
-    settings, setups = comparison.resolved.settings, [*comparison.before.validations]
-    table = settings.eval
+def _validation_digest(resolved: ResolvedConfig, rows: TaskSet, edits: int) -> str:
+    """Of all that decides whether two validations can be compared."""
+    settings, table = resolved.settings, resolved.settings.eval
     draws = table.samples, settings.eval_max_new_tokens, table.temperature, table.top_p, table.top_k
-    now = digest([repr([*rows, draws, edits])])
-    earlier = [row for row in comparison.folder.metrics() if "time/eval" in row]
-    validated = bool(earlier and comparison.stored)
-    if validated and not setups:  # with no digest to compare with, compare the settings
-        old, new = map(_validation_settings, (comparison.stored, comparison.resolved.tables()))
-        setups = ["unrecorded"] if old != new else []
-    if now not in setups:
-        setups.append(now)
-    setup = mesh.broadcast(setups.index(now))
-    return setups, setup, validated and setup != setup_of(earlier[-1])
-
-
-def _validation_settings(tables: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: real_path(value) if isinstance(value, str) else value
-        for key, value in leaves(tables)
-        if key.startswith(("eval.", "data.eval")) and key not in ("eval.every", "eval.patience")
-    }
-
-
-def _validation_warning(*, finished: bool) -> str:
-    then = "so results are compared, and the best step is chosen, only among like ones"
-    if finished:
-        then = "but the run has finished, so its results are the old ones. Use etude eval"
-    return f"Validation's rows, settings or rewards have changed, {then}."
+    return digest([repr([rows.digest, len(rows), draws, edits])])
