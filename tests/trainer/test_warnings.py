@@ -3,7 +3,7 @@ import os
 import pytest
 
 import etude
-from etude.runs.best import best_step
+from etude.runs.best import ranking
 from etude.trainer.warnings import Warnings
 
 import tiny
@@ -79,7 +79,7 @@ def test_which_way_is_best():
         for step, loss, entropy in [(0, 9, 1.5), (1, 3, 1), (2, 1, 2), (3, 2, 3)]
     ]
     choices = ["auto", "eval/entropy", "-eval/entropy", "none"]
-    assert [best_step(rows, metric) for metric in choices] == [2, 3, 1, None]
+    assert [ranking(rows, metric)[:1] for metric in choices] == [[2], [3], [1], []]
 
 
 @pytest.mark.parametrize(

@@ -43,14 +43,11 @@ def ranking(rows: Iterable[Row], metric: str) -> list[int]:
     return [int(step) for _, step in sorted(_ranked(rows, metric), reverse=True)]
 
 
-def best_step(rows: Iterable[Row], metric: str) -> int | None:
-    return next(iter(ranking(rows, metric)), None)
-
-
 def verdict(folder: RunFolder, metric: str) -> str | None:
     """Which step of a finished run validated best, unless the last did."""
     rows, held = comparable(folder.metrics()), folder.model_step()
-    if (best := best_step(rows, metric)) is None or best == held == rows[-1]["step"]:
+    best = next(iter(ranking(rows, metric)), None)
+    if best is None or best == held == rows[-1]["step"]:
         return None
     trained = any("step_time" in row for row in folder.metrics() if row["step"] <= best)
     said = f"Validation was best at {f'step {best}' if trained else 'the start, before training'}"

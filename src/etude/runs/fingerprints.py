@@ -5,15 +5,15 @@ import hashlib
 import inspect
 import linecache
 import re
-import sysconfig
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 from etude.system.files import user_path
-from etude.system.plugins import is_plugin
+from etude.system.plugins import is_installed, is_plugin
 from etude.system.run_paths import is_run
 
 # Settings, by the last part of their key.
@@ -36,14 +36,14 @@ def digest(parts: Iterable[str | bytes]) -> str:
 def fingerprint(key: str, value: Any) -> str | None:
     """A digest of the folder or code that a setting names, if it names any that is here."""
     name = key.rpartition(".")[2]
-    with suppress(OSError, ValueError):  # whatever loads it will say what is wrong
+    with suppress(OSError, SyntaxError, ValueError):  # whatever loads it will say what is wrong
         if name in FOLDERS and isinstance(value, str) and (folder := real_path(value)).is_dir():
             return digest(_folder(folder))
         if name in CODE and isinstance(value, str) and is_plugin(value):
             file, _, function = value.rpartition(":")
             return digest([function, *_file(real_path(file), real_path(file).parent, set())])
         if name in CODE and callable(value):
-            return digest(source) if (source := _object(value)) else None
+            return digest(source) if (source := [*_object(value, [])]) else None
     return None
 
 
@@ -85,14 +85,10 @@ def _folder(folder: Path) -> Iterator[str | bytes]:
                     yield stream.read(_SAMPLE_BYTES)
 
 
-def _file(path: Path, root: Path, seen: set[Path]) -> Iterator[str | bytes]:
+def _file(path: Path, root: Path, seen: set[Path]) -> Iterator[str]:
     """Its code without comments or layout, and that of the files under `root` that it imports."""
     seen.add(path)
-    try:
-        tree = ast.parse(source := path.read_bytes())
-    except SyntaxError:
-        yield source
-        return
+    tree = ast.parse(path.read_bytes())
     yield ast.unparse(tree)
     for node in ast.walk(tree):
         if not isinstance(node, ast.Import | ast.ImportFrom):
@@ -106,60 +102,42 @@ def _file(path: Path, root: Path, seen: set[Path]) -> Iterator[str | bytes]:
                     yield from _file(file, root, seen)
 
 
-def _object(given: Any) -> list[str]:
+def _object(value: Any, seen: list[Any]) -> Iterator[str]:
     """The source of a function or class, and of the user's functions and constants that it names.
 
     Its whole file will not do: that may be a notebook's cell, or hold the run's `steps` too.
     """
-    nodes: list[ast.AST] = []
-    constants: list[tuple[str, str]] = []
-    pending: list[tuple[str, Any]] = [("", given)]
-    seen: list[Any] = []
-    while pending:
-        name, value = pending.pop()
-        if isinstance(value, _CONSTANTS):
-            constants.append((name, repr(value)))
-        elif callable(value) and not any(value is other for other in seen):
-            seen.append(value)
-            source = _definitions(value)
-            nodes += source
-            pending += _used_by(value, source)
-    every = [node for source in nodes for node in ast.walk(source)]
-    counters = {name for n in every if isinstance(n, ast.Global | ast.Nonlocal) for name in n.names}
-    return [*map(ast.unparse, nodes), *(text for name, text in constants if name not in counters)]
-
-
-def _definitions(value: Any) -> list[ast.AST]:
-    """Where a function of the user's is defined. A line may hold several lambdas."""
-    if not inspect.isfunction(value) or _is_installed(file := value.__code__.co_filename):
-        return []
-    line = value.__code__.co_firstlineno  # which is that of its first decorator, if it has one
-    with suppress(SyntaxError):
-        return [
-            node
-            for node in ast.walk(ast.parse("".join(linecache.getlines(file))))
-            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda)
-            and [*getattr(node, "decorator_list", ()), node][0].lineno == line
-        ]
-    return []
-
-
-def _used_by(value: Any, source: list[ast.AST]) -> list[tuple[str, Any]]:
-    """What a callable is made of or refers to, with the name by which it does, if any."""
-    if source:
-        scope = value.__globals__ | inspect.getclosurevars(value).nonlocals
-        names = [n.id for node in source for n in ast.walk(node) if isinstance(n, ast.Name)]
-        return [(name, scope[name]) for name in names if name in scope]
-    if isinstance(value, partial):
+    if isinstance(value, _CONSTANTS):
+        yield repr(value)
+    if not callable(value) or any(value is other for other in seen):
+        return
+    seen.append(value)
+    if inspect.isfunction(value) and not is_installed(value.__code__.co_filename):
+        source, parts = _definition(value)
+        yield from source
+    elif isinstance(value, partial):
         parts = [value.func, *value.args, *value.keywords.values()]
     elif inspect.ismethod(value) or inspect.isfunction(value):  # or a library's decorator
         parts = [getattr(value, "__func__", None), getattr(value, "__wrapped__", None)]
     else:
         bases = (value if isinstance(value, type) else type(value)).__mro__
         parts = [part for base in bases for part in vars(base).values() if inspect.isfunction(part)]
-    return [("", part) for part in parts]
+    for part in parts:
+        yield from _object(part, seen)
 
 
-def _is_installed(file: str) -> bool:
-    libraries = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]), "<frozen")
-    return file.startswith(libraries) or "-packages" in file
+def _definition(function: FunctionType) -> tuple[list[str], list[Any]]:
+    """A function's source, with that of any other lambda on its line, and the values it names."""
+    file = [*ast.walk(ast.parse("".join(linecache.getlines(function.__code__.co_filename))))]
+    line = function.__code__.co_firstlineno  # which is that of its first decorator, if it has one
+    found = [
+        node
+        for node in file
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda)
+        and [*getattr(node, "decorator_list", ()), node][0].lineno == line
+    ]
+    names = [node.id for tree in found for node in ast.walk(tree) if isinstance(node, ast.Name)]
+    counters = {name for n in file if isinstance(n, ast.Global | ast.Nonlocal) for name in n.names}
+    scope = function.__globals__ | inspect.getclosurevars(function).nonlocals
+    values = [scope[name] for name in names if name in scope and name not in counters]
+    return [*map(ast.unparse, found)], [*values, getattr(function, "__wrapped__", None)]

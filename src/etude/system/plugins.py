@@ -1,5 +1,6 @@
 """Load what a user names as "my_file.py:name"."""
 
+import os
 import sys
 import sysconfig
 import traceback
@@ -14,13 +15,17 @@ from etude.errors import InputError, did_you_mean, first_line
 from etude.system.files import user_path
 from etude.system.isolation import restoring
 
-_LIBRARIES = (sysconfig.get_path("stdlib"), "<")  # and code that has no file
-_ETUDE = Path(__file__).parents[1]
+_LIBRARIES = (sysconfig.get_path("stdlib"), f"{Path(__file__).parents[1]}{os.sep}", "<frozen")
 _imported: dict[str, ModuleType] = {}
 
 
 def is_plugin(spec: str) -> bool:
     return ".py:" in spec or spec.endswith(".py")
+
+
+def is_installed(file: str) -> bool:
+    """Whether a source file is Python's, etude's or a package's, and so not the user's."""
+    return file.startswith(_LIBRARIES) or "-packages" in file
 
 
 def load_isolated(spec: str) -> Any:
@@ -43,14 +48,9 @@ def load_plugin(spec: str) -> Any:
 
 def located(error: BaseException) -> str:
     """An exception from a user's code, with the last line of that code that it passed."""
-    frames = traceback.extract_tb(error.__traceback__)
-    outside = [f for f in frames if not Path(f.filename).is_relative_to(_ETUDE)]
-    users = [
-        f for f in outside if not (f.filename.startswith(_LIBRARIES) or "-packages" in f.filename)
-    ]
-    # An installed function has only its first frame. A SyntaxError names its own place.
-    for frame in users[-1:] or [f for f in outside if not f.filename.startswith("<frozen")][:1]:
-        return f"{first_line(error)} ({Path(frame.filename).name}, line {frame.lineno})"
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if not (is_installed(frame.filename) or frame.filename.startswith("<")):
+            return f"{first_line(error)} ({Path(frame.filename).name}, line {frame.lineno})"
     return first_line(error)
 
 

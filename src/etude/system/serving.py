@@ -1,6 +1,5 @@
 """Serve a web app on loopback, from a thread with an event loop of its own."""
 
-import asyncio
 import socket
 import threading
 
@@ -19,6 +18,7 @@ class LoopbackServer:
         self.url = f"http://{HOST}:{self._socket.getsockname()[1]}"
         config = uvicorn.Config(
             app,
+            loop="none",  # asyncio's own, and the process's policy is left alone
             log_config=None,
             access_log=False,
             lifespan="off",
@@ -27,11 +27,10 @@ class LoopbackServer:
             timeout_graceful_shutdown=1,
         )
         self._server = uvicorn.Server(config)
-        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread = threading.Thread(
+            target=self._server.run, args=([self._socket],), daemon=True
+        )
         self._thread.start()
-
-    def _serve(self) -> None:
-        asyncio.run(self._server.serve([self._socket]))
 
     def close(self) -> None:
         self._server.should_exit = True
