@@ -79,7 +79,7 @@ def test_an_edit_is_a_warning_that_stays_with_the_run(file, old, new, named, cap
     assert again in caplog.text
     for steps in (2, 3):
         assert train(steps, **given).model
-    assert [named in text for text in changes()] == [True, True]
+    assert changes() == [again]
 
 
 def test_comments_and_state_are_no_edit():

@@ -23,13 +23,6 @@ from etude.system.records import read_record, write_record
 from etude.system.run_paths import SOURCES
 
 
-def source_notes(finder: ModelFinder) -> list[str]:
-    return [
-        f"The run uses {folder} as it was at the start, and keeps a copy in {SOURCES}/."
-        for folder in sorted(finder.borrowed)
-    ]
-
-
 def keep_sources(policy: Policy, run: Path, *, lora: bool) -> AdapterBase | None:
     """A collective, once the run's models are loaded and its folder is begun.
 
