@@ -197,7 +197,6 @@ def test_a_rewards_key_is_never_stored_and_the_run_resumes(base, monkeypatch):
 
     shown += [run(TRAIN, given, "steps=2")]
     shown += [run(TRAIN, reward(api_key="zq7-rotated", extra=extra), "steps=3")]
-    assert "config.toml was edited" not in "".join(shown)
     assert [p.name for p in sorted(Path("run/checkpoints").iterdir())][-1] == "step-000003"
     other = reward(api_key="zq7-direct", extra=extra | {"answer_key": "other"})
     assert "answer_key was 'ground_truth'" in run(TRAIN, other, "steps=4", status=2)

@@ -41,7 +41,7 @@ def passes(monkeypatch):
 def read(rows, out="run", method="grpo", **changes):
     plan = tiny.plan(method, out, **{"data.train": rows, "data.holdout": 9} | LATE | changes)
     every = [[each.task(n, n) for n in range(len(each))] for each in (plan.train, plan.validation)]
-    return every, plan.train.digest, plan.train.unordered, plan.train.sources, plan.notes
+    return every, plan.train.digest, plan.train.sources, plan.notes
 
 
 def test_workers_and_the_cache_give_what_one_process_does(file, request):

@@ -57,7 +57,6 @@ class _Batch:
     index: list[int] = field(default_factory=list)  # with offsets into `stored`
     rows: list[int] = field(default_factory=list)
     texts: list[str] = field(default_factory=list)
-    sorted_texts: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,6 @@ class Checked:
     # The rows' last prompts. Dropped ones too, so that a length limit does not move the hold-out.
     distinct: NDArray[np.uint64]
     digest: str  # of every row's content, in order
-    unordered: str  # likewise, whatever the order of a row's keys
     # The first kept turn of each kind. Shown these alone, a check ends up as if it had seen all,
     # so it needs none of the turns that were checked in another process or at an earlier start.
     examples: list[Task]
@@ -79,7 +77,7 @@ def check_rows(
 ) -> Checked:
     """Writes each task's turns to `spool`."""
     index, rows, tallies, examples = array("Q"), array("Q"), [], dict[Hashable, Task]()
-    digest, unordered = (hashlib.blake2b(digest_size=8) for _ in range(2))
+    digest = hashlib.blake2b(digest_size=8)
     for number, part in enumerate(parts):
         kept, seen, source = len(index), len(rows), part.source
         survey = Survey(part)
@@ -93,7 +91,6 @@ def check_rows(
                 index.extend(batch.index)
                 rows.extend(batch.rows)
                 digest.update("".join(batch.texts).encode())
-                unordered.update("".join(batch.sorted_texts).encode())
                 for kind, task in batch.examples.items():
                     examples.setdefault(kind, task)
                 survey.tally.add(batch.tally)
@@ -107,8 +104,7 @@ def check_rows(
             )
     table = np.frombuffer(index, dtype=np.uint64).reshape(-1, 5)
     distinct = np.unique(np.frombuffer(rows, dtype=np.uint64))
-    digests = digest.hexdigest(), unordered.hexdigest()
-    return Checked(table, distinct, *digests, [*examples.values()], tallies)
+    return Checked(table, distinct, digest.hexdigest(), [*examples.values()], tallies)
 
 
 def _batches(rows: Rows, size: int) -> Iterator[list[tuple[str, Any]]]:
@@ -143,7 +139,6 @@ def _check_batch(
                 content = hashed(task.messages, task.tools, task.reply, task.answer, *_judged(task))
                 text = json.dumps([content, task.columns], skipkeys=True, default=_kind)
                 batch.texts.append(text)
-                batch.sorted_texts.append(json.dumps(json.loads(text), sort_keys=True))
                 batch.index += len(batch.stored), prompt, prompts[-1], content, number
             batch.stored += pickle.dumps([task for task, _ in some])
     if excused := encoder.policy.strictness.excused:

@@ -34,7 +34,7 @@ class TaskSet:
         self._spool, checked = self._checked(checks, circumstances)
         self._use(checked.index)
         self._distinct, tallies = checked.distinct, checked.tallies
-        self.digest, self.unordered = checked.digest, checked.unordered
+        self.digest = checked.digest
         self.verdicts = sum((tally.verdicts for tally in tallies), Counter[str]())
         self.with_special_text = sum(tally.counts["special text"] for tally in tallies)
         several = parts[0].together and self.verdicts.total() > sum(t.rows for t in tallies)

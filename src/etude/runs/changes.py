@@ -38,12 +38,8 @@ def real_changes(
     return [change for change in found if counts(*change)]
 
 
-def described(found: Sequence[Change]) -> list[str]:
-    """The first few changes, in words."""
-    return [f"{key} was {old!r:.80}, now {new!r:.80}" for key, old, new in found[:8]]
-
-
 def refuse(problem: str, found: Sequence[Change]) -> None:
     """Raise an InputError that lists the changes, if there are any."""
     if found:
-        raise InputError("\n  ".join([f"out: {problem}. Choose another out.", *described(found)]))
+        listed = [f"{key} was {old!r:.80}, now {new!r:.80}" for key, old, new in found[:8]]
+        raise InputError("\n  ".join([f"out: {problem}. Choose another out.", *listed]))

@@ -20,7 +20,6 @@ from etude.rollouts.choose import rollout_of
 from etude.rollouts.rollout import Rollout
 from etude.runs.folder import RunFolder
 from etude.runs.models import finder_for
-from etude.runs.sources import source_notes
 from etude.runs.trackers.tracking import check_installed
 from etude.teachers.roster import Teachers
 from etude.teachers.teacher import Student
@@ -121,7 +120,6 @@ def make_plan(config: Config, hardware: Hardware, *, dry_run: bool = False) -> P
         resumption = find_resumption(comparison, hardware, data.train, data.validation, steps)
 
         notes = [*data.notes, *method.notes(), *(teacher.notes() if teacher else ())]
-        notes += source_notes(finder)
         idle = mesh.gather(None if hardware.memory else idle_gpu(settings.device))
         warnings = resumption.warnings + data.warnings + [*filter(None, idle)][:1]
         return Plan(
