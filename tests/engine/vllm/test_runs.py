@@ -54,7 +54,11 @@ def test_a_missing_vllm_or_nothing_to_sample_is_refused(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "changes", "words"),
     [
-        ({"dev": False}, {}, "VLLM_SERVER_DEV_MODE=1 VLLM_NO_USAGE_STATS=1"),
+        (
+            {"dev": False},
+            {},
+            "DEV_MODE=1 VLLM_NO_USAGE_STATS=1, on a port that only you can reach.$",
+        ),
         ({"logprobs_mode": "raw_logprobs"}, {}, "--logprobs-mode processed_logprobs"),
         ({"generation_config": "auto"}, {}, "--generation-config vllm"),
         ({"dtype": "torch.bfloat16"}, {}, "--dtype float32"),

@@ -47,8 +47,8 @@ def gigabytes(report):
 @pytest.mark.parametrize(
     ("vllm", "words"),
     [
-        ({"options": SHORT}, r"vLLM 25\.8 GB .* weights take 34\.4 GB.* set vllm\.memory=0\.5,"),
-        ({"memory": 0.5}, r"32,768 tokens 17\.2 GB more.* lower vllm\.options\.max_model_len"),
+        ({"options": SHORT}, r"vLLM 25\.8 GB .* weights take 34\.4 GB.* Raise vllm\.memory"),
+        ({"memory": 0.5}, r"at least 17\.2 GB more.* lower vllm\.options\.max_model_len"),
         ({"memory": 0.15, "tensor_parallel": 2}, r"weights take 17\.2 GB"),
     ],
 )

@@ -12,9 +12,11 @@ from typing import Any, Protocol
 import numpy as np
 from torch import Tensor
 
-from etude.config.tables import MAX_KEPT
+from etude.config.tables import MAX_KEPT, VllmSettings
 from etude.engine.decode.params import SamplingParams
 from etude.engine.decode.request import Request
+from etude.engine.device.hardware import Hardware
+from etude.engine.load.source import Source
 
 Weights = Iterator[tuple[str, Tensor]]
 
@@ -56,17 +58,35 @@ class Completion:
 
 
 @dataclass(frozen=True)
-class VllmFormat:
-    """Turns a job into vLLM's sampling parameters, and vLLM's reply into a completion."""
+class VllmPlan:
+    """How a run uses vLLM: the weights that it sends, and the form of its requests."""
 
-    stop_ids: Collection[int]
-    vocabulary: int
-    head_size: int  # which may be padded beyond the vocabulary
+    settings: VllmSettings
+    source: Source
+    hardware: Hardware
+    adapter: int  # the rank of the LoRA adapter that is sent, or 0 if whole weights are
+    on_cpu: bool
+    max_model_len: int | None = None
+    stop_ids: Collection[int] = ()
+
+    @property
+    def context(self) -> int | None:
+        return min(filter(None, (self.max_model_len, self.source.context)), default=None)
+
+    @property
+    def untied(self) -> bool:
+        """On a CPU, vLLM would go on using a packed copy of a tied head after a reload."""
+        return self.on_cpu and getattr(self.source.config, "tie_word_embeddings", False)
+
+    @property
+    def padding(self) -> range:
+        """The rows of the head that are no token."""
+        return range(self.source.vocabulary, self.source.config.get_text_config().vocab_size)
 
     def _candidates(self, sampling: SamplingParams) -> int:
         if not (sampling.max_kept and sampling.temperature):
             return 0
-        return candidates(sampling.top_k, sampling.top_p, self.vocabulary)
+        return candidates(sampling.top_k, sampling.top_p, self.source.vocabulary)
 
     def sampling_params(self, job: VllmJob) -> dict[str, Any]:
         """Every key is given, or the model's generation config could supply its default."""
@@ -83,7 +103,7 @@ class VllmFormat:
             "frequency_penalty": 0.0,
             "ignore_eos": True,
             "stop_token_ids": sorted(self.stop_ids),
-            "logit_bias": dict.fromkeys(range(self.vocabulary, self.head_size), _BANNED) or None,
+            "logit_bias": dict.fromkeys(self.padding, _BANNED) or None,
             "logprobs": count,
         }
 
@@ -93,11 +113,11 @@ class VllmFormat:
         """`tops` has, for each token, its own log-prob and those of the candidates."""
         logprobs, entropies = array("d"), array("d")
         kept: list[Sequence[int]] = []
-        truncated = self._candidates(job.sampling)
+        truncated, vocabulary = self._candidates(job.sampling), self.source.vocabulary
         for token, top in zip(tokens, tops, strict=True):
             logprobs.append(top[token])
             if truncated:
-                left = {n: p for n, p in top.items() if p > _IMPOSSIBLE and n < self.vocabulary}
+                left = {n: p for n, p in top.items() if p > _IMPOSSIBLE and n < vocabulary}
                 entropies.append(-sum(math.exp(p) * p for p in left.values()))
                 kept.append(array("i", left))
             else:

@@ -4,61 +4,52 @@ import copy
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from etude.config.tables import MAX_KEPT, VllmSettings
-from etude.engine.device.hardware import Hardware
-from etude.engine.load.source import Source
-from etude.engine.vllm.backend import Completion, VllmFormat, VllmJob, Weights
+from etude.config.tables import MAX_KEPT
+from etude.engine.overrides import override
+from etude.engine.vllm.backend import Completion, VllmJob, VllmPlan, Weights
 from etude.errors import InputError, ScoringError, first_line
 
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the sizes that vLLM has kernels for
 SLEEPS_ON = ("cuda",)
 
 
-def fixed_arguments(settings: VllmSettings, hardware: Hardware, adapter: int) -> dict[str, Any]:
-    """The arguments of `LLM` that `vllm.options` may not set. `adapter` is LoRA's rank, or 0."""
+def fixed_arguments(plan: VllmPlan) -> dict[str, Any]:
+    """The arguments of `LLM` that `vllm.options` may not set."""
     return {
         "model": None,
         "load_format": "dummy",  # the trainer sends the real weights
-        "dtype": str(hardware.dtype).removeprefix("torch."),
+        "dtype": str(plan.hardware.dtype).removeprefix("torch."),
         "quantization": None,
         "generation_config": "vllm",
         "logprobs_mode": "processed_logprobs",
         "max_logprobs": MAX_KEPT,
         "distributed_executor_backend": "external_launcher",
-        "tensor_parallel_size": settings.tensor_parallel,
+        "tensor_parallel_size": plan.settings.tensor_parallel,
         "pipeline_parallel_size": 1,
         "data_parallel_size": 1,  # the ranks already share out the prompts
-        "gpu_memory_utilization": settings.memory,
-        "enable_sleep_mode": settings.sleep and hardware.device.type in SLEEPS_ON,
-        "enable_lora": bool(adapter),
-        "max_lora_rank": min(rank for rank in LORA_RANKS if rank >= adapter),
+        "gpu_memory_utilization": plan.settings.memory,
+        "enable_sleep_mode": plan.settings.sleep and plan.hardware.device.type in SLEEPS_ON,
+        "enable_lora": bool(plan.adapter),
+        "max_lora_rank": min(rank for rank in LORA_RANKS if rank >= plan.adapter),
     }
 
 
 class LocalVllm:
     shared = False
 
-    def __init__(
-        self,
-        settings: VllmSettings,
-        vllm_format: VllmFormat,
-        source: Source,
-        hardware: Hardware,
-        adapter: int,
-        folder: Path,
-        untied: bool,
-    ) -> None:
+    def __init__(self, plan: VllmPlan, folder: Path) -> None:
         os.environ["VLLM_NO_USAGE_STATS"] = os.environ.get("VLLM_NO_USAGE_STATS") or "1"
         import vllm
 
-        self._format, self._tensor_parallel = vllm_format, settings.tensor_parallel
+        source, hardware = plan.source, plan.hardware
+        self._plan, self._tensor_parallel = plan, plan.settings.tensor_parallel
         self._mesh = hardware.mesh
         self._adapter: Any = None
         self._made_group = not dist.is_initialized()
@@ -69,15 +60,15 @@ class LocalVllm:
 
         config = copy.deepcopy(source.config)
         config.architectures = config.architectures or [type(source.skeleton()).__name__]
-        if untied:
+        if plan.untied:
             config.get_text_config().tie_word_embeddings = config.tie_word_embeddings = False
         config.save_pretrained(folder)
         source.tokenizer.save_pretrained(folder)
-        arguments = fixed_arguments(settings, hardware, adapter) | {"model": str(folder)}
+        arguments = fixed_arguments(plan) | {"model": str(folder)}
         self._sleeps, self._asleep = arguments["enable_sleep_mode"], False
         torch.cuda.empty_cache()
         try:
-            self._llm = vllm.LLM(**settings.options, **arguments)
+            self._llm = vllm.LLM(**plan.settings.options, **arguments)
         except Exception as error:  # vLLM has many kinds
             if self._made_group and dist.is_initialized():
                 dist.destroy_process_group()
@@ -148,32 +139,25 @@ class LocalVllm:
         for job, future, reply in zip(jobs, futures, replies, strict=False):
             [output] = reply.outputs
             tops = ({n: entry.logprob for n, entry in top.items()} for top in output.logprobs)
-            future.set_result(self._format.completion(job, output.token_ids, tops))
+            future.set_result(self._plan.completion(job, output.token_ids, tops))
         return futures
 
     def _generate(self, everyone: Sequence[Sequence[VllmJob]]) -> Any:
         """Run the jobs of all ranks that share the engine. This rank's replies come first."""
         place = self._mesh.rank % self._tensor_parallel
         shares = everyone[self._mesh.rank % len(everyone) - place :][: self._tensor_parallel]
-        requests = [
-            (job.prompt, self._format.sampling_params(job)) for one in shares for job in one
-        ]
+        requests = [(job.prompt, self._plan.sampling_params(job)) for one in shares for job in one]
         return self._run(requests)[sum(map(len, shares[:place])) :] if requests else []
 
     def close(self) -> None:
+        destroy = dist.destroy_process_group
+
+        def spare_trainers_group(group: Any = None) -> None:
+            if group is not None or self._made_group:
+                destroy(group)
+
         if self._asleep:  # memory cannot be freed while it is unmapped
             self._llm.wake_up()
-        with nullcontext() if self._made_group else _default_group_spared():
+        with override(dist, "destroy_process_group", spare_trainers_group):
             self._llm.llm_engine.engine_core.shutdown()
         del self._llm
-
-
-@contextmanager
-def _default_group_spared() -> Iterator[None]:
-    """Stop vLLM's shutdown from destroying the process group that the trainer's ranks use."""
-    destroy = dist.destroy_process_group
-    dist.destroy_process_group = lambda group=None: None if group is None else destroy(group)
-    try:
-        yield
-    finally:
-        dist.destroy_process_group = destroy

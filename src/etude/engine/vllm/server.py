@@ -12,8 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from etude.config.tables import VllmSettings
-from etude.engine.vllm.backend import Completion, VllmFormat, VllmJob, Weights
+from etude.engine.vllm.backend import Completion, VllmJob, VllmPlan, Weights
 from etude.errors import EndpointError, ScoringError, first_line
 from etude.remote.endpoint import Endpoint
 from etude.system.signals import abandonable
@@ -34,17 +33,16 @@ def expecting_vllm(endpoint: Endpoint) -> Iterator[None]:
 def base_model(endpoint: Endpoint) -> Any:
     """The model's card in the server's list, which has the adapters too."""
     with expecting_vllm(endpoint):
-        return [card for card in endpoint.request("models")["data"] if not card.get("parent")][0]  # noqa: RUF015
+        [card, *_] = (card for card in endpoint.request("models")["data"] if not card.get("parent"))
+    return card
 
 
 class VllmServer:
     shared = True
 
-    def __init__(
-        self, settings: VllmSettings, vllm_format: VllmFormat, folder: Path, rank: int
-    ) -> None:
-        self._format, self._folder, self._rank = vllm_format, folder, rank
-        self._endpoint = Endpoint("vllm", settings)
+    def __init__(self, plan: VllmPlan, folder: Path) -> None:
+        self._plan, self._folder, self._rank = plan, folder, plan.hardware.mesh.rank
+        self._endpoint = Endpoint("vllm", plan.settings)
         self._model = self._base = self._tag = ""
 
     def awake(self) -> AbstractContextManager[bool]:
@@ -127,9 +125,9 @@ class VllmServer:
                     {int(name.removeprefix("token_id:")): value for name, value in top.items()}
                     for top in choice["logprobs"]["top_logprobs"]
                 )
-                return self._format.completion(job, choice["token_ids"], tops)
+                return self._plan.completion(job, choice["token_ids"], tops)
 
-        body = {"model": self._model, "prompt": job.prompt, **self._format.sampling_params(job)}
+        body = {"model": self._model, "prompt": job.prompt, **self._plan.sampling_params(job)}
         as_ids = {"return_token_ids": True, "return_tokens_as_token_ids": True}
         return self._endpoint.submit("completions", body | as_ids, parse)
 

@@ -11,10 +11,9 @@ from torch import Tensor
 
 from etude.engine.device.rounding import cast, is_cast
 from etude.engine.load.policy import Policy
-from etude.engine.load.source import Source
 from etude.engine.model.logprobs import gather_logprobs
 from etude.engine.model.scoring import infer
-from etude.engine.vllm.backend import Backend, Weights
+from etude.engine.vllm.backend import Backend, VllmPlan, Weights
 from etude.engine.vllm.server import writing
 from etude.episode import Episode, Task
 from etude.errors import ScoringError
@@ -46,27 +45,18 @@ def _distance(one: Tensor, other: Tensor) -> float:
 
 
 class WeightSync:
-    def __init__(
-        self,
-        policy: Policy,
-        source: Source,
-        backend: Backend,
-        folder: Path,
-        *,
-        adapter: bool,
-        untied: bool,
-        tolerance: float,
-        context: int | None,
-    ) -> None:
+    def __init__(self, policy: Policy, plan: VllmPlan, backend: Backend, folder: Path) -> None:
         self.version: int | None = None  # that vLLM is known to hold
         self._policy, self._backend, self._folder = policy, backend, folder
-        self._adapter, self._tolerance = adapter, tolerance
-        self._mesh, self._skeleton = policy.hardware.mesh, source.skeleton()
-        self._aliases: dict[str, str] = self._skeleton.all_tied_weights_keys if untied else {}
+        usual_tolerance = 0.01 if plan.hardware.dtype == torch.float32 else 0.1
+        self._adapter, self._tolerance = plan.adapter, plan.settings.tolerance or usual_tolerance
+        self._mesh, self._skeleton = policy.hardware.mesh, plan.source.skeleton()
+        self._aliases: dict[str, str] = self._skeleton.all_tied_weights_keys if plan.untied else {}
         self._writes = not (backend.shared and self._mesh.rank)
         self.clear()  # a killed run may have left files
         self._name, self._sent = f"etude-{self._mesh.broadcast(secrets.token_hex(4))}", 0
-        self._probe = source.tokenizer.encode(_PROBE)[: min(_PROBE_TOKENS, (context or 1000) - 1)]
+        length = min(_PROBE_TOKENS, plan.context - 1) if plan.context else _PROBE_TOKENS
+        self._probe = plan.source.tokenizer.encode(_PROBE)[:length]
         self._history: list[_ProbeScores] = []  # the first, and the last at which vLLM's changed
 
     def send(self) -> float:
