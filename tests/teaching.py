@@ -56,7 +56,8 @@ class Scorer:
     def answer(self, path, body):
         if path == "/v1/models":
             return {"data": [{"id": "big", "max_model_len": self.context, "parent": None}]}
-        assert body["model"] == "big"
+        if body["model"] != "big":
+            return 404, {"error": "no such model"}
         if path == "/tokenize":
             special = body.get("add_special_tokens", True)
             return {"tokens": self.words.encode(body["prompt"], add_special_tokens=special)}

@@ -123,11 +123,18 @@ def test_a_server_that_can_answer_is_used(name, quirk, tmp_path, waits):
         assert json.loads(result.stdout)["score"] == 0.5
 
 
+@pytest.mark.parametrize(("wanted", "warns"), [("wise", True), ("wise-1", False), (None, False)])
+def test_a_model_that_is_not_listed_gets_a_warning(wanted, warns, caplog):
+    with serve(lambda *_: OTHER) as url, closing(Endpoint("", EndpointSettings(url=url))) as server:
+        assert [*server.models(wanted)] == ["wise-1"]
+    assert ("does not list the model 'wise'. Did you mean 'wise-1'?" in caplog.text) == warns
+
+
 @pytest.mark.parametrize(
     ("listing", "refusal", "message"),
     [
         ((401, ""), (401, ""), "ETUDE_API_KEY"),
-        (OTHER, (404, ""), "Did you mean 'wise-1'"),
+        (OTHER, (404, "no such model"), "no such model"),
         (LISTED, (400, "bad temperature"), "bad temperature"),
     ],
 )

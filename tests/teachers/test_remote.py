@@ -149,7 +149,7 @@ def test_a_reply_that_does_not_fit_is_refused_at_the_start_and_later(tmp_path):
 @pytest.mark.parametrize(
     ("server", "changes", "message"),
     [
-        ({}, {"teacher.model": "bigg"}, "does not serve 'bigg'. Did you mean 'big'"),
+        ({}, {"teacher.model": "bigg"}, "Check the url, the model.*no such model"),
         ({}, {"teacher.model": tiny.model()}, "the name that the server gives it"),
         ({}, {"opd.divergence": "jsd"}, "teacher is remote. Set opd.divergence=sampled"),
         ({}, {"opd.top_k": 5}, "opd.top_k would have no effect"),
@@ -158,7 +158,7 @@ def test_a_reply_that_does_not_fit_is_refused_at_the_start_and_later(tmp_path):
         ({"words": tiny.tokenizer(reverse=True)}, {}, "another tokenizer.*test sentence"),
         ({"words": tiny.tokenizer(reverse=True), "spoil": without_tokenize}, {}, r"id \d+ is"),
         ({"spoil": nameless}, {}, "its tokenizer cannot be checked"),
-        ({"spoil": lambda *_: ["big"]}, {}, "not a list of models"),
+        ({"spoil": lambda *_: ["big"]}, {}, "no prompt_logprobs"),
     ],
 )
 def test_a_server_that_does_not_suit_is_refused(server, changes, message, tmp_path):

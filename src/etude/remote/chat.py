@@ -38,13 +38,19 @@ class Chat:
 
     def probe(self, body: Mapping[str, Any]) -> Reply:
         """Find the model's name and the fields that the server takes, with one request."""
-        listed = self._find_model()
-        with self._endpoint.trial(str(self.model), listed):
-            [reply] = self.map([body])
-            while isinstance(reply, EndpointError):
-                if not (reply.status and self._adapt(str(reply))):
-                    raise reply
-                [reply] = self.map([body])
+        listed = [*self._endpoint.models(self.model)]
+        if self.model is None and len(listed) != 1:
+            key, url = f"{self._endpoint.prefix}model", self._endpoint.url
+            advice = (
+                f"Choose from: {', '.join(listed):.200}"
+                if listed
+                else "Check the url and the key too."
+            )
+            raise InputError(f"{key} is required, as {url} lists {len(listed)} models. {advice}")
+        self.model = self.model or listed[0]
+        while isinstance(reply := self.map([body])[0], EndpointError):
+            if not (reply.status and self._adapt(str(reply))):
+                raise reply
         if "seed" in self._renamed:
             log.warning("%s takes no seed, so its replies may not repeat.", self._endpoint.url)
         return reply
@@ -58,19 +64,6 @@ class Chat:
         else:
             return False
         return True
-
-    def _find_model(self) -> list[str]:
-        cards, refusal = self._endpoint.models()
-        listed = [*(cards or ())]  # not every server has a list
-        if self.model is None and len(listed) != 1:
-            key, url = f"{self._endpoint.prefix}model", self._endpoint.url
-            choices = f"Choose from: {', '.join(listed):.200}" if listed else "Check the url too."
-            why = refusal and f"\n{refusal}"
-            raise InputError(
-                f"{key} is required, as {url} lists {len(listed)} models. {choices}{why}"
-            )
-        self.model = self.model or listed[0]
-        return listed
 
     def map(self, bodies: Sequence[Mapping[str, Any]]) -> list[Reply | EndpointError]:
         """An error in the list has status 0 for a malformed reply, and HTTP's for a refusal."""

@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -159,7 +159,7 @@ class Endpoint:
         if status in _INVALID:
             raise self.error(url, "refused a request", problem, status)
         if 200 < status < 500 and status not in _WORTH_RETRYING:
-            advice = f"Check the url, and the key in {self._settings.api_key_env}"
+            advice = f"Check the url, the model, and the key in {self._settings.api_key_env}"
             raise self.error(url, f"refused. {advice}", problem, status)
         if retry_after := _seconds(response.headers.get("Retry-After", "")):
             problem = f"it asks for a wait of {retry_after:,.0f} s. {problem}"
@@ -188,33 +188,19 @@ class Endpoint:
             raise _TransientError(first_line(error)) from None
         return response, bytes(content)
 
-    def models(self) -> tuple[dict[str, Any] | None, str]:
-        """The cards in /models by name, or None if it is no such list; and any refusal of it.
-
-        Only a dead server is an error, as many keys may not list the models.
-        """
+    def models(self, wanted: str | None) -> dict[str, Any]:
+        """The cards in /models by name. There may be none, as many keys may not list them."""
         try:
-            return {str(card["id"]): card for card in self.request("models")["data"]}, ""
-        except (LookupError, TypeError):
-            return None, ""
-        except EndpointError as error:
+            cards = {str(card["id"]): card for card in self.request("models")["data"]}
+        except (LookupError, TypeError, EndpointError):
             if not self._reached:
                 raise
-            return {}, str(error)
-
-    @contextmanager
-    def trial(self, model: str, listed: Collection[str]) -> Iterator[None]:
-        """Wrap a first request, to explain its failure if the server does not list the model."""
-        unlisted = listed and {model, f"{model}:latest", f"models/{model}"}.isdisjoint(listed)
-        where, advice = f"{self.prefix}model: {self.url}", f"{did_you_mean(model, listed):.200}"
-        try:
-            yield
-        except EndpointError as error:
-            if not unlisted:
-                raise
-            raise InputError(f"{where} does not serve '{model}'. {advice}\n{error}") from error
-        if unlisted:  # it may be an alias, or the server may give its one model for any name
-            log.warning("%s answers to '%s', but does not list it. %s", where, model, advice)
+            return {}
+        # It is no error: the name may be an alias, or the server may answer to any name.
+        if wanted and cards and {wanted, f"{wanted}:latest", f"models/{wanted}"}.isdisjoint(cards):
+            advice = did_you_mean(wanted, cards)
+            log.warning("%s does not list the model '%s'. %.200s", self.url, wanted, advice)
+        return cards
 
     def error(self, url: str, what: str, problem: str, status: int = 0) -> EndpointError:
         where = hide(f"{self.key or 'url'}: {url}")

@@ -23,17 +23,13 @@ _PIECE = 16  # ids at a time, for a server that does not say how many it takes
 
 class TeacherServer:
     def __init__(self, key: str, settings: TeacherSettings) -> None:
-        """Raises InputError unless the server is alive and has the model."""
+        """Raises InputError unless the server is alive."""
         if not isinstance(settings.model, str):
             raise InputError(f"With {key}.url, {key}.model is the name that the server gives it.")
         self._key, self._model, self._endpoint = key, settings.model, Endpoint(key, settings)
         weakref.finalize(self, self._endpoint.close)
         with at_the_start():
-            if (cards := self._endpoint.models()[0]) is None:
-                raise self._fault("its /models is not a list of models")
-            if self._model not in cards:
-                with self._endpoint.trial(self._model, cards):
-                    self._entries([[0, 1]])
+            cards = self._endpoint.models(self._model)
         card = cards.get(self._model, {})  # an adapter's has no length, but its parent's has
         length = card.get("max_model_len") or cards.get(card.get("parent"), {}).get("max_model_len")
         # A request must generate a token, which needs a place too.
