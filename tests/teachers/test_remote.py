@@ -17,8 +17,8 @@ CHAT = "<turn>system\nBe exact.<end>" + tiny.CHAT
 
 
 def remote(url, **changes):
-    own = {"model": "big", "url": url, "tokenizer": tiny.tokenizer(CHAT), "retries": 0}
-    return {f"teacher.{key}": value for key, value in own.items()} | changes
+    table = {"model": "big", "url": url, "tokenizer": tiny.tokenizer(CHAT), "retries": 0}
+    return {f"teacher.{key}": value for key, value in table.items()} | changes
 
 
 def local(**changes):
@@ -53,17 +53,17 @@ BASE = {"model": tiny.model(eos_token_id=tiny.EOS), "tokenizer": tiny.tokenizer(
 
 
 @pytest.mark.parametrize(
-    ("changes", "own"),
+    ("changes", "more"),
     [
         ({}, {}),
         ({"opd.discount": 0.5, "sample.opening": "So"}, {"teacher.align": "bytes"}),
         (BASE | {"sample.temperature": 0.7, "teacher.temperature": 1}, {}),
     ],
 )
-def test_a_remote_teacher_gives_the_local_ones_advantages(changes, own, tmp_path):
+def test_a_remote_teacher_gives_the_local_ones_advantages(changes, more, tmp_path):
     expected, episodes = trained(tiny.loop("opd", tmp_path / "local", **local(**changes)))
     with serve(Scorer()) as url:
-        found, others = trained(tiny.loop("opd", tmp_path / "far", **remote(url, **changes | own)))
+        found, others = trained(tiny.loop("opd", tmp_path / "far", **remote(url, **changes | more)))
     for episode, other in zip(episodes, others, strict=True):
         torch.testing.assert_close(other.advantages, episode.advantages, atol=1e-4, rtol=0)
     assert oracle.gradient_error(found, expected) < 1e-4
@@ -110,20 +110,12 @@ def test_a_run_whose_server_dies_is_saved_and_resumes_at_another_url(tmp_path, m
     assert not any(b"sk-secret" in file.read_bytes() for file in out.rglob("*") if file.is_file())
 
 
-def without_tokenize(path, reply):
-    return (404, {}) if path == "/tokenize" else reply
-
-
-def nameless(path, reply):
-    unnamed = in_completions(lambda all_: [e and {i: {"logprob": -1.0} for i in e} for e in all_])
-    return unnamed(path, without_tokenize(path, reply))
-
-
+nameless = in_completions(lambda all_: [e and {i: {"logprob": -1.0} for i in e} for e in all_])
 FAULTS = [
     (in_completions(lambda _: None), "no prompt_logprobs"),
-    (in_completions(lambda all_: all_[1:]), r"gave \d+ log-probs for \d+ tokens"),
-    (in_completions(lambda all_: [*all_[1:], None]), "lacks the log-prob of a token"),
-    (last_logprob(None), "lacks the log-prob of a token"),
+    (in_completions(lambda all_: all_[1:]), "no prompt_logprobs"),
+    (in_completions(lambda all_: [*all_[1:], None]), "no prompt_logprobs"),
+    (last_logprob(None), "no prompt_logprobs"),
     (last_logprob(math.nan), "gave nan as a log-prob"),
     (last_logprob(7.5), "gave 7.5 as a log-prob"),
     (lambda *_: (400, {"error": "no"}), "refused a request"),
@@ -155,8 +147,7 @@ def test_a_reply_that_does_not_fit_is_refused_at_the_start_and_later(tmp_path):
         ({}, {"opd.top_k": 5}, "opd.top_k would have no effect"),
         ({}, {"sample.temperature": 0.7}, "only at temperature 1"),
         ({}, {"teacher.temperature": 2}, "only at temperature 1"),
-        ({"words": tiny.tokenizer(reverse=True)}, {}, "another tokenizer.*test sentence"),
-        ({"words": tiny.tokenizer(reverse=True), "spoil": without_tokenize}, {}, r"id \d+ is"),
+        ({"words": tiny.tokenizer(reverse=True)}, {}, r"another tokenizer.*id \d+ is"),
         ({"spoil": nameless}, {}, "its tokenizer cannot be checked"),
         ({"spoil": lambda *_: ["big"]}, {}, "no prompt_logprobs"),
     ],
@@ -168,11 +159,9 @@ def test_a_server_that_does_not_suit_is_refused(server, changes, message, tmp_pa
 
 
 def test_llama_cpp_is_told_that_it_has_no_prompt_logprobs(tmp_path):
-    def llama_cpp(path, body, _):
+    def llama_cpp(path, *_):
         if path == "/v1/models":
             return {"data": [{"id": "big", "owned_by": "llamacpp"}]}
-        if path == "/tokenize":
-            return {"tokens": [*body.get("content", "").encode()]}
         return {"choices": [{"text": "a", "index": 0, "logprobs": None}]}
 
     with serve(llama_cpp) as url, pytest.raises(etude.InputError, match="has no prompt_logprobs"):
@@ -190,7 +179,6 @@ def test_the_servers_context_must_hold_the_token_that_it_generates_too(tmp_path)
     messages = [{"role": "user", "content": "11+12?"}]
     prompt = tiny.tokenizer(CHAT).apply_chat_template(messages, add_generation_prompt=True)
     with serve(scorer := Scorer(context=len(prompt["input_ids"]) + 13)) as url:
-        scorer.spoil = without_tokenize
         changes = remote(url, **{"data.train": [{"messages": messages}]})
         assert tiny.loop("opd", tmp_path, **changes).step()["completions/clipped_ratio"] > 0
         scorer.context -= 1

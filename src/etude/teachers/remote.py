@@ -18,7 +18,6 @@ _SENT_IF_IMPOSSIBLE, _IMPOSSIBLE = -9999.0, -50.0
 _ROUNDING = 1e-3  # how far above 0 a log-prob may be
 _PROBE = "Étude no. 12345 isn't  easy:\n\tdef f(x): return x**2  # 练习曲 🎹"
 _PROBED_IDS = 96
-_PIECE = 16  # ids at a time, for a server that does not say how many it takes
 
 
 class TeacherServer:
@@ -27,6 +26,7 @@ class TeacherServer:
         if not isinstance(settings.model, str):
             raise InputError(f"With {key}.url, {key}.model is the name that the server gives it.")
         self._key, self._model, self._endpoint = key, settings.model, Endpoint(key, settings)
+        self._where = f"{key}: the server at {self._endpoint.url}"
         weakref.finalize(self, self._endpoint.close)
         with at_the_start():
             cards = self._endpoint.models(self._model)
@@ -43,13 +43,7 @@ class TeacherServer:
         spread = range(0, tokenizer.vocab_size, max(1, tokenizer.vocab_size // _PROBED_IDS))
         ids = [text[0], template.end_id, *reversed(spread), *text][: self.context]
         with at_the_start():
-            theirs = self._tokenize(_PROBE)
-            if theirs not in (None, text):
-                self._entries([[0, 1]])  # llama.cpp's /tokenize takes other fields than vLLM's
-                raise self._another_tokenizer("it cuts a test sentence into other ids")
-            step = len(ids) if self.context else _PIECE
-            pieces = [ids[n : n + step + 1] for n in range(0, len(ids), step)]
-            entries = [entry for piece in self._entries(pieces) for entry in piece]
+            [entries] = self._entries([ids])
         compared = False
         for token, entry in zip(ids[1:], entries, strict=True):
             # Releases differ on a token's leading space, and on parts of a character.
@@ -57,23 +51,15 @@ class TeacherServer:
             if ours and "\ufffd" not in ours and (seen := str(seen).lstrip("▁Ġ").strip()):
                 compared = True
                 if seen != ours.lstrip("▁Ġ").strip():
-                    raise self._another_tokenizer(f"id {token} is {seen!r} there, {ours!r} here")
-        if theirs is None and not compared:
+                    raise InputError(
+                        f"{self._where} has another tokenizer than the one loaded here: id {token} "
+                        f"is {seen!r} there, {ours!r} here. Set {self._key}.tokenizer to its own."
+                    )
+        if not compared:
             raise InputError(
-                f"{self._key}: {self._endpoint.url} has no /tokenize and names no token in its "
-                "replies, so its tokenizer cannot be checked. Start it with its tokenizer."
+                f"{self._where} names no token in its replies, so its tokenizer cannot be checked. "
+                "Start it with its tokenizer."
             )
-
-    def _tokenize(self, text: str) -> Any:
-        """None where there is no such route, as behind a gateway that passes only /v1."""
-        body = {"model": self._model, "prompt": text, "add_special_tokens": False}
-        try:
-            reply = self._endpoint.request("../tokenize", body)
-        except EndpointError as error:
-            if not error.status:
-                raise
-            return None
-        return reply.get("tokens") if isinstance(reply, dict) else None
 
     def logprobs(
         self, prompts: Sequence[Sequence[int]], completions: Sequence[Sequence[int]]
@@ -100,28 +86,14 @@ class TeacherServer:
         if isinstance(reply, EndpointError):
             raise reply
         try:
-            positions = [*reply["choices"][0]["prompt_logprobs"]]
-        except (LookupError, TypeError):
-            raise self._fault("its reply has no prompt_logprobs") from None
-        if len(positions) != len(ids):
-            raise self._fault(f"it gave {len(positions)} log-probs for {len(ids)} tokens")
-        try:
-            entries = [there[str(i)] for i, there in zip(ids[1:], positions[1:], strict=True)]
+            pairs = zip(ids[1:], reply["choices"][0]["prompt_logprobs"][1:], strict=True)
+            entries = [position[str(token)] for token, position in pairs]
             wrong = [e["logprob"] for e in entries if not -math.inf <= e["logprob"] <= _ROUNDING]
-        except (LookupError, TypeError):
-            raise self._fault("its reply lacks the log-prob of a token that was sent") from None
+        except (LookupError, TypeError, ValueError):
+            raise EndpointError(
+                f"{self._where} has no prompt_logprobs for the tokens that were sent. A teacher's "
+                "server must report them, as vLLM does and llama.cpp does not."
+            ) from None
         if wrong:
-            raise self._fault(f"it gave {wrong[0]} as a log-prob")
+            raise EndpointError(f"{self._where} gave {wrong[0]} as a log-prob.")
         return entries
-
-    def _fault(self, what: str) -> EndpointError:
-        return EndpointError(
-            f"{self._key}: {self._endpoint.url} does not answer as vLLM does: {what}. "
-            "A teacher's server must report prompt_logprobs, as vLLM does and llama.cpp does not."
-        )
-
-    def _another_tokenizer(self, sign: str) -> InputError:
-        return InputError(
-            f"{self._key}: the server at {self._endpoint.url} has another tokenizer than the one "
-            f"loaded here: {sign}. Set {self._key}.tokenizer to the server's."
-        )
