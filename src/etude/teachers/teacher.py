@@ -1,6 +1,5 @@
 """One teacher: local or remote, and its scores of the student's tokens."""
 
-import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -22,8 +21,6 @@ from etude.teachers.fit import vocabulary_difference
 from etude.teachers.reading import UNGRADED, BranchReading, TeacherReader
 from etude.teachers.remote import TeacherServer
 from etude.teachers.spelling import Spelling
-
-log = logging.getLogger(__name__)
 
 _Ask = Callable[[list[Episode], list[Sequence[int]]], list[Tensor]]  # completions, after prompts
 Waiting = Callable[[], AbstractContextManager[None]]
@@ -82,8 +79,6 @@ class Teacher:
         elif theirs.end_id not in ours.stop_ids:
             # Where the teacher would stop, the student must learn its own way to stop.
             self._swap = {theirs.end_id: ours.end_id, ours.end_id: theirs.end_id}
-            ends = ours.tokenizer.convert_ids_to_tokens([*self._swap])
-            log.warning("The teacher's end token %s is taught as the student's %s.", *ends)
         self.reader = TeacherReader(key, ours, theirs, aligner, self._swap)
 
     def _find(self, settings: TeacherSettings) -> tuple[Template, int]:
