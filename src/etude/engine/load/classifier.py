@@ -2,8 +2,7 @@
 
 import copy
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+import logging
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from transformers import AutoModelForSequenceClassification as Classifier
 
 from etude.engine.device.rounding import cast
 from etude.engine.load.source import Source, applied
+from etude.engine.overrides import override
 from etude.engine.parallel.state import load_state
 from etude.errors import InputError
 
@@ -55,7 +55,8 @@ def stored_head(source: Source) -> Tensor | None:
 
 def as_classifier(folder: Path, head: Tensor, pad_id: int | None) -> None:
     """Rewrite a saved language model, and its adapter if it has one."""
-    with _quietly():  # transformers would warn of the missing head
+    # transformers would warn of the missing head.
+    with override(logging.getLogger("transformers.modeling_utils"), "disabled", True):
         module, report = Classifier.from_pretrained(
             folder, num_labels=1, dtype="auto", output_loading_info=True
         )
@@ -73,13 +74,3 @@ def as_classifier(folder: Path, head: Tensor, pad_id: int | None) -> None:
         weights = load_file(file := file.with_name("adapter_model.safetensors"))
         file.unlink()  # not overwritten, as `weights` is mapped from it
         save_file(weights | {"base_model.model.score.weight": head.cpu().clone()}, file)
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    level = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        transformers.logging.set_verbosity(level)
