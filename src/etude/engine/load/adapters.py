@@ -99,22 +99,19 @@ class Adapter:
     def _check_keys(self, missing: list[str], unused: list[str], all_needed: bool) -> None:
         # A classifier's head is no part of the language model: `stored_head` reads it.
         unused = [key for key in unused if not key.startswith("base_model.model.score.")]
-        faults = [
-            f"{len(keys)} of {what}, such as {min(keys)}"
-            for keys, what in (
-                (unused, f"its tensors fit no layer of {self.base}"),
-                (missing, "the tensors that its config asks for are not in it"),
-            )
-            if keys
-        ]
-        problem = f"The adapter {self.name} does not match its base: {'; '.join(faults)}."
+        if not (missing or unused):
+            return
+        problem = (
+            f"The adapter {self.name} does not match its base: {len(unused)} of its tensors fit no "
+            f"layer of {self.base}, and {len(missing)} that its config asks for are not in it. "
+            f"The first is {min(unused or missing)}."
+        )
         if missing and (unused or all_needed) and not self.peft_merge:
             raise InputError(
                 f"{problem} Correct base_model_name_or_path in its adapter_config.json, or merge "
                 "it in the program that trained it."
             )
-        if faults:
-            log.warning("Warning: %s The rest is applied.", problem)
+        log.warning("Warning: %s The rest is applied.", problem)
 
 
 def has_adapter(model: Any) -> bool:

@@ -2,7 +2,6 @@
 
 import json
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils.hub import cached_file
 
 from etude.engine.load.classifier import as_classifier
+from etude.engine.load.published import find_file
 from etude.engine.load.source import Source
 from etude.engine.load.stored_rounding import Rounding
 
@@ -39,7 +39,7 @@ def _copy_drafting_layers(module: Any, origin: str, folder: Path) -> None:
     skipped = [
         p for p in module._keys_to_ignore_on_load_unexpected or () if re.search("mtp|layers", p)
     ]
-    original = _files(origin) if skipped and origin else {}
+    original = _files(origin) if skipped else {}
     saved = _files(str(folder)) if original else {}
     names = [n for n in original.keys() - saved.keys() if any(re.search(p, n) for p in skipped)]
     if not names or saved.keys() - original.keys():  # it is saved as another class
@@ -62,12 +62,11 @@ def _copy_drafting_layers(module: Any, origin: str, folder: Path) -> None:
 
 def _files(place: str) -> dict[str, str]:
     """The file that holds each tensor."""
-    with suppress(OSError), safe_open(cached_file(place, SAFE_WEIGHTS_NAME) or "", "pt") as file:
-        return dict.fromkeys(file.keys(), SAFE_WEIGHTS_NAME)
-    with suppress(OSError):
-        index = Path(cached_file(place, SAFE_WEIGHTS_INDEX_NAME) or "")
-        return dict(json.loads(index.read_bytes())["weight_map"])
-    return {}
+    if single := find_file(place, SAFE_WEIGHTS_NAME):
+        with safe_open(single, "pt") as opened:
+            return dict.fromkeys(opened.keys(), SAFE_WEIGHTS_NAME)
+    index = find_file(place, SAFE_WEIGHTS_INDEX_NAME)
+    return json.loads(index.read_bytes())["weight_map"] if index else {}
 
 
 def _tensor(place: str, file: str, name: str) -> Tensor:

@@ -1,4 +1,4 @@
-"""A model in the form that it was published in: its class, and its processor's files."""
+"""A model in the form that it was published in: its class, and the files beside its weights."""
 
 import json
 from contextlib import suppress
@@ -8,12 +8,14 @@ from typing import Any
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    GenerationConfig,
     PreTrainedModel,
 )
 from transformers.utils.hub import cached_file
 
 from etude.engine.load.adapters import Adapter
 
+_TOKENIZER = ("tokenizer_config.json", "tokenizer.json")
 _PROCESSOR = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
@@ -34,22 +36,41 @@ def is_multimodal(model: Any, config: Any, adapter: Adapter | None, *, text_only
     return not adapter or any("language_model" in name for name in adapter.whole_tensors())
 
 
-def processor_files(places: list[str]) -> dict[str, bytes]:
-    """From the first place that has any. They are copied, as loading them may need torchvision."""
-    found: dict[str, bytes] = {}
-    for place in filter(None, places):
-        for name in _PROCESSOR:
-            with suppress(OSError):
-                found[name] = Path(cached_file(place, name) or "").read_bytes()
-        if found:
-            break
-    return found
+def find_file(location: str, name: str) -> Path | None:
+    """A file in a folder or on the hub, if it is there."""
+    with suppress(OSError):
+        if location and (file := cached_file(location, name)):
+            return Path(file)
+    return None
 
 
-def processor_template(places: list[str]) -> str | None:
+def tokenizer_location(locations: list[str]) -> str:
+    """The first adapter that has a tokenizer, or else the whole model under them."""
+    *adapters, whole = locations
+    having = (each for each in adapters if any(find_file(each, name) for name in _TOKENIZER))
+    return next(having, whole)
+
+
+def generation_config(locations: list[str]) -> GenerationConfig | None:
+    """From the first location that has one. Many models have none."""
+    for location in locations:
+        with suppress(OSError):
+            return GenerationConfig.from_pretrained(location)
+    return None
+
+
+def processor_files(locations: list[str]) -> dict[str, bytes]:
+    """From the first location that has any. They are copied, as loading may need torchvision."""
+    for location in locations:
+        files = {name: find_file(location, name) for name in _PROCESSOR}
+        if any(files.values()):
+            return {name: file.read_bytes() for name, file in files.items() if file}
+    return {}
+
+
+def processor_template(locations: list[str]) -> str | None:
     """Some models keep the chat template that shows images in a file that no tokenizer reads."""
-    for place in filter(None, places):
-        with suppress(OSError, ValueError, KeyError):
-            file = Path(cached_file(place, "chat_template.json") or "")
+    for file in filter(None, (find_file(each, "chat_template.json") for each in locations)):
+        with suppress(ValueError, KeyError):
             return str(json.loads(file.read_bytes())["chat_template"])
     return None

@@ -15,13 +15,12 @@ from typing import Any, ClassVar, Self
 import torch
 import transformers
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
-from transformers.utils.hub import cached_file
 
 from etude.data.images.processor import ImageProcessor
 from etude.engine.device.rounding import cast_weights
+from etude.engine.load import published
 from etude.engine.load.adapters import Adapter, has_adapter, merged
 from etude.engine.load.finder import LoadOptions, ModelFinder
-from etude.engine.load.published import is_multimodal, processor_files, processor_template
 from etude.engine.load.stored_rounding import Rounding
 from etude.engine.parallel.state import load_state
 from etude.errors import InputError, explained
@@ -54,7 +53,7 @@ class Source:
     rounding: Rounding = field(default_factory=Rounding)
     processor: Mapping[str, bytes] = field(default_factory=dict)  # its files, by name
     images: ImageProcessor | None = None  # if it can see
-    saved_template: Callable[[], Any] | None = None  # gives the chat template, if not its own
+    saved_template: Callable[[], Any] | None = None  # replaces the tokenizer's chat template
     headless: bool = False  # a classifier, whose embeddings stand in for the head that it lacks
 
     @classmethod
@@ -69,37 +68,38 @@ class Source:
             with explained(f"{key}: cannot merge the adapter into the model."):
                 model = merged(copy.deepcopy(model))
         if isinstance(model, str):
-            adapter, config, generation = _read_configs(key, model, cls.fix, finder)
+            adapter, config = _read_config(key, model, cls.fix, finder)
             rounding = finder.rounding(Path(model))
             plain = not (adapter or _is_sharded(model) or rounding.weights)
+            locations = [model, *(each.base for each in (adapter.chain if adapter else ()))]
+            generation = published.generation_config(locations)
         elif isinstance(model, transformers.PreTrainedModel) and cls._takes(model):
             config, generation = model.config, getattr(model, "generation_config", None)
+            locations = [model.name_or_path]
         else:
             raise InputError(
                 f"{key} must be a name, a folder or a transformers {cls.kind}, not "
                 f"{type(model).__name__}."
             )
-        multimodal = is_multimodal(model, config, adapter, text_only=finder.options.text_only)
+        text_only = finder.options.text_only
+        multimodal = published.is_multimodal(model, config, adapter, text_only=text_only)
         found = cls(key, model, config, None, (), adapter, plain, multimodal, finder, rounding)
         config = found._checked_config()
         ends: list[int] = []
         for holder in (generation, config.get_text_config()):
             given = getattr(holder, "eos_token_id", None)
             ends += [given] if isinstance(given, int) else given or []
-        origin = (
-            _tokenizer_location(model, adapter) if isinstance(model, str) else model.name_or_path
-        )
-        tokenizer = find_tokenizer(key, origin if tokenizer is None else tokenizer)
-        places = [model if isinstance(model, str) else origin]
-        places += [each.base for each in adapter.chain] if adapter else []
-        processor = processor_files(places) if multimodal else {}
+        if tokenizer is None:
+            tokenizer = published.tokenizer_location(locations)
+        tokenizer = find_tokenizer(key, tokenizer)
+        processor = published.processor_files(locations) if multimodal else {}
         found = replace(
             found, config=config, tokenizer=tokenizer, end_ids=tuple(ends), processor=processor
         )
-        if finder.options.text_only or not processor:
+        if text_only or not processor:
             return found
-        if "image" not in str(tokenizer.chat_template):
-            tokenizer.chat_template = processor_template(places) or tokenizer.chat_template
+        if "image" not in str(template := tokenizer.chat_template):
+            tokenizer.chat_template = published.processor_template(locations) or template
         return replace(found, images=ImageProcessor(key, found.name, config, tokenizer, processor))
 
     @property
@@ -129,8 +129,8 @@ class Source:
         except InputError as error:
             if "meta tensor" not in str(error.__cause__):  # a few kinds need the weights
                 raise
-        with explained(f"{key}: cannot load the weights of '{adapter.chain[-1].base}'."):
-            base = _load(self._auto, adapter.chain[-1].base, torch.float32)
+        with explained(f"{key}: cannot load the weights of '{self.origin}'."):
+            base = _load(self._auto, self.origin, torch.float32)
         return applied(key, adapter, base, check=True).config
 
     @property
@@ -327,43 +327,25 @@ def _check_base(key: str, adapter: Adapter, sample: bytes) -> None:
     log.warning("Warning: %s: %s does not seem to hold %s.", key, adapter.base, weights)
 
 
-def _read_configs(
-    key: str, name: str, fix: str, finder: ModelFinder
-) -> tuple[Adapter | None, Any, Any]:
-    """A named model's adapter, config and generation config."""
+def _read_config(key: str, name: str, fix: str, finder: ModelFinder) -> tuple[Adapter | None, Any]:
+    """A named model's adapter, if it is one, and the config of the whole model."""
     with explained(f"{_unreadable(key, name)}. {fix}"):
         adapter = Adapter.find(name, finder)
-    chain = adapter.chain if adapter else []
-    places = [name, *(each.base for each in chain)]
-    if chain:
-        key = f"{key}, the base of the adapter {chain[-1].name}"
+    if adapter:
+        last = adapter.chain[-1]
+        key, name = f"{key}, the base of the adapter {last.name}", last.base
         fix = (
             "Correct base_model_name_or_path in its adapter_config.json. A relative path there is "
             "read from the working folder."
         )
-    with explained(f"{_unreadable(key, places[-1])}. {fix}"):
-        config = AutoConfig.from_pretrained(places[-1])
-    for place in places:
-        with suppress(OSError):  # many models have none
-            return adapter, config, GenerationConfig.from_pretrained(place)
-    return adapter, config, None
+    with explained(f"{_unreadable(key, name)}. {fix}"):
+        return adapter, AutoConfig.from_pretrained(name)
 
 
 def _unreadable(key: str, name: str) -> str:
     if Path(name).exists():
         return f"{key}: '{name}' holds no model that transformers can read"
     return f"{key}: the model '{name}' is no folder here, and was not found on huggingface.co"
-
-
-def _tokenizer_location(name: str, adapter: Adapter | None) -> str:
-    """The first of an adapter and its bases that has a tokenizer."""
-    for each in adapter.chain if adapter else ():
-        for file in ("tokenizer_config.json", "tokenizer.json"):
-            with suppress(OSError):
-                if cached_file(each.name, file):
-                    return name
-        name = each.base
-    return name
 
 
 def applied(key: str, adapter: Adapter, module: Any, *, check: bool = False) -> Any:
