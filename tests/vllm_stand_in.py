@@ -44,9 +44,9 @@ class Engine:
         for file in Path(weights_path).glob("*.safetensors") if weights_path else []:
             weights |= load_file(file)
         self.module = copy.deepcopy(self.module)  # the cache keeps the old one
-        own = dict(self.module.named_parameters())
+        held = dict(self.module.named_parameters())
         if method == "reset_weights":
-            weights = {name: torch.zeros_like(weight) for name, weight in own.items()}
+            weights = {name: torch.zeros_like(weight) for name, weight in held.items()}
         else:
             assert method == "reload_weights"
             self.loads.append(sorted(weights))
@@ -54,8 +54,8 @@ class Engine:
                 weights = self.initial
             if fault == "partial":
                 weights = {name: w for name, w in weights.items() if "layers.1.mlp" not in name}
-        for name in own.keys() & weights.keys() if fault != "nothing" else []:
-            own[name].data.copy_(weights[name])
+        for name in held.keys() & weights.keys() if fault != "nothing" else []:
+            held[name].data.copy_(weights[name])
 
     def add_adapter(self, key, path):
         if key not in self.adapters:

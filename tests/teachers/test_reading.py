@@ -34,8 +34,8 @@ def chat(start="<turn>", end="<end>"):
 
 
 def teacher_of(words, kind="qwen3", **changes):
-    own = {"vocab_size": len(words), "eos_token_id": words.eos_token_id}
-    return tiny.model(kind, seed=1, **own | changes)
+    defaults = {"vocab_size": len(words), "eos_token_id": words.eos_token_id}
+    return tiny.model(kind, seed=1, **defaults | changes)
 
 
 TEACHERS = {
@@ -81,11 +81,11 @@ def turns_read(words, episode):
 
 def terms(plain, teacher, words, episode, divergence, context=1024):
     """Each of the policy's tokens' loss. The student's tokens are bytes."""
-    own = oracle.logits(plain, episode).log_softmax(-1)
+    student = oracle.logits(plain, episode).log_softmax(-1)
     for turn, prompt, ids in turns_read(words, episode):
         if not (ids := ids[: max(0, context - len(prompt))]):
             continue
-        p, q = own[[*turn.tokens]], oracle.after(teacher, prompt, ids).log_softmax(-1).detach()
+        p, q = student[[*turn.tokens]], oracle.after(teacher, prompt, ids).log_softmax(-1).detach()
         if divergence == "reverse_kl":
             ends = [tiny.END, words.eos_token_id]
             q[:, ends] = q[:, ends[::-1]]
@@ -127,9 +127,9 @@ def test_each_score_lands_on_its_own_turn_after_the_tools_and_results_in_the_tea
     scorer = Scorer(words := TEACHERS[other](), context=1024)
     scorer.model = teacher = teacher_of(words)
     with serve(scorer) if remote else nullcontext() as url:
-        own = {"teacher.model": "big" if remote else teacher, "teacher.url": url}
-        own |= {"teacher.tokenizer": words, "opd.divergence": divergence, "env.tools": [add]}
-        episodes, found, metrics = graded(tmp_path, **own)
+        given = {"teacher.model": "big" if remote else teacher, "teacher.url": url}
+        given |= {"teacher.tokenizer": words, "opd.divergence": divergence, "env.tools": [add]}
+        episodes, found, metrics = graded(tmp_path, **given)
     assert assert_plain(found, episodes, teacher, words, divergence) == 1
     assert metrics["teacher_ungraded"] == 0
     assert "tool calls" not in caplog.text
@@ -142,8 +142,8 @@ def test_turns_beyond_the_teachers_context_are_ungraded_and_a_fork_starts_afresh
     divergence, tmp_path
 ):
     teacher = teacher_of(words := TEACHERS["template"](), "gpt2", n_positions=75)
-    own = {"teacher.model": teacher, "teacher.tokenizer": words, "opd.divergence": divergence}
-    episodes, found, metrics = graded(tmp_path, **own, **{"sample.max_new_tokens": 12})
+    given = {"teacher.model": teacher, "teacher.tokenizer": words, "opd.divergence": divergence}
+    episodes, found, metrics = graded(tmp_path, **given, **{"sample.max_new_tokens": 12})
     share = assert_plain(found, episodes, teacher, words, divergence, 75)
     assert 0.5 < share < 1
     assert metrics["teacher_ungraded"] == pytest.approx(1 - share)
@@ -151,9 +151,9 @@ def test_turns_beyond_the_teachers_context_are_ungraded_and_a_fork_starts_afresh
 
 def test_a_turn_that_is_cut_in_mid_character_is_closed_for_the_teacher(tmp_path):
     words = TEACHERS["tokenizer"]()
-    own = {"teacher.model": teacher_of(words), "teacher.tokenizer": words}
-    own["sample.max_new_tokens"] = 3
-    with acting.running(tmp_path, "opd", **GAME | own) as loop, acting.saying(["a中", "b"]):
+    given = {"teacher.model": teacher_of(words), "teacher.tokenizer": words}
+    given["sample.max_new_tokens"] = 3
+    with acting.running(tmp_path, "opd", **GAME | given) as loop, acting.saying(["a中", "b"]):
         [[episode, _]] = loop.method.credit(loop.method.collect(loop.run.take(1)))
         [[reading]] = loop.run.teacher.of(episode.task).reader.read([episode])
     assert words.decode(reading.ids).startswith("a</s><s>user]2 left</s><s>assistant]b</s>")
@@ -175,16 +175,16 @@ THINKS_LATER = chat() + "{% if add_generation_prompt and messages[1:] %}<think>{
     ],
 )
 def test_a_teacher_that_cannot_follow_is_refused_at_the_start(template, changes, message, tmp_path):
-    own = GAME | changes | {"teacher.tokenizer": tiny.tokenizer(template)}
+    given = GAME | changes | {"teacher.tokenizer": tiny.tokenizer(template)}
     with pytest.raises(InputError, match=message):
-        tiny.plan_of(acting.settings(tmp_path, "opd", **own))
+        tiny.plan_of(acting.settings(tmp_path, "opd", **given))
 
 
 def test_a_run_whose_teacher_calls_tools_in_another_form_still_resumes(tmp_path, monkeypatch):
-    own = {"teacher.tokenizer": tiny.tokenizer(chat().replace("CALL", "RUN")), "env.tools": [add]}
+    given = {"teacher.tokenizer": tiny.tokenizer(chat().replace("CALL", "RUN")), "env.tools": [add]}
     with monkeypatch.context() as earlier_release:
         earlier_release.setattr("etude.teachers.fit._calls_alike", lambda *_: True)
-        etude.train(**acting.settings(tmp_path, "opd", **own) | {"steps": 1})
+        etude.train(**acting.settings(tmp_path, "opd", **given) | {"steps": 1})
     stored_by("073449a", tmp_path)
-    result = etude.train(**acting.settings(tmp_path, "opd", **own) | {"steps": 2})
+    result = etude.train(**acting.settings(tmp_path, "opd", **given) | {"steps": 2})
     assert result.metrics[-1]["step"] == 2

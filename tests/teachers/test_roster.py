@@ -26,16 +26,16 @@ def teachers():
     }
 
 
-def settings(out, own, **changes):
-    named = {"math": own["math"], "coder": own["code"] | {"sources": ["code"]}}
-    rest = {f"teacher.{key}": value for key, value in own["chat"].items()}
+def settings(out, tables, **changes):
+    named = {"math": tables["math"], "coder": tables["code"] | {"sources": ["code"]}}
+    rest = {f"teacher.{key}": value for key, value in tables["chat"].items()}
     return tiny.settings("opd", out, **BASE, **rest, teachers=named) | changes
 
 
 def start(out, **changes):
-    own = teachers()
-    loop = tiny.loop(**settings(out, own, **changes))
-    return loop, loop.method.collect(loop.run.stream.take(4)), own
+    tables = teachers()
+    loop = tiny.loop(**settings(out, tables, **changes))
+    return loop, loop.method.collect(loop.run.stream.take(4)), tables
 
 
 @torch.no_grad()
@@ -48,8 +48,8 @@ def distribution(teacher, episode, temperature=None):
 
 def expected_metrics(episodes, values):
     def mean(*sources):
-        own = [v for e, v in zip(episodes, values, strict=True) if e.task.source in sources]
-        return pytest.approx(torch.cat(own).mean().item(), rel=1e-4)
+        chosen = [v for e, v in zip(episodes, values, strict=True) if e.task.source in sources]
+        return pytest.approx(torch.cat(chosen).mean().item(), rel=1e-4)
 
     return {
         "teacher_kl": mean("math", "code", "chat"),
@@ -68,12 +68,12 @@ def logged(loop):
 )
 @pytest.mark.usefixtures("small_pieces")
 def test_each_source_reaches_its_own_teacher_within_one_micro_batch(divergence, unit, tmp_path):
-    loop, groups, own = start(tmp_path, opd={"divergence": divergence})
+    loop, groups, tables = start(tmp_path, opd={"divergence": divergence})
     loop.method.unit = unit
     student, episodes, kls, terms = tiny.model(), flatten(groups), [], []
     for episode in episodes:
         p = oracle.logits(student, episode).log_softmax(-1)
-        gap = p - distribution(own[episode.task.source], episode)
+        gap = p - distribution(tables[episode.task.source], episode)
         drawn = range(len(p)), episode.completion_ids
         kls.append(gap[drawn].detach() if divergence == "sampled" else (p.exp() * gap).sum(-1))
         terms.append(kls[-1] * p[drawn] if divergence == "sampled" else kls[-1])
@@ -85,11 +85,13 @@ def test_each_source_reaches_its_own_teacher_within_one_micro_batch(divergence, 
 
 
 def test_validation_reports_each_teacher_that_has_rows(tmp_path):
-    loop, groups, own = start(tmp_path)
+    loop, groups, tables = start(tmp_path)
     student, kls = tiny.model(), []
     for episode in flatten(groups):
         p = oracle.logits(student, episode).log_softmax(-1)
-        kls.append((p.exp() * (p - distribution(own[episode.task.source], episode, 1.0))).sum(-1))
+        kls.append(
+            (p.exp() * (p - distribution(tables[episode.task.source], episode, 1.0))).sum(-1)
+        )
     loop.method.validate([], groups[:1])
     assert logged(loop).keys() == {"teacher_kl", "teacher_kl/math"}
     loop.method.validate([], groups[1:])
@@ -112,11 +114,11 @@ def test_a_model_named_twice_loads_once_and_keeps_each_teachers_own_end_token(tm
 
 
 def test_a_mix_names_the_sources_and_its_run_resumes_only_with_the_same_teachers(tmp_path):
-    own = teachers()
+    tables = teachers()
     mix = {"data.train": {"math": tiny.ROWS[:2], "code": tiny.ROWS[2:]}, "teacher": None}
-    first = etude.train(**settings(tmp_path, own, **mix) | {"steps": 1})
+    first = etude.train(**settings(tmp_path, tables, **mix) | {"steps": 1})
     assert {"teacher_kl/math", "teacher_kl/coder"} < first.metrics[0].keys()
-    again = settings(tmp_path, own, **mix)
+    again = settings(tmp_path, tables, **mix)
     again["teachers"] = dict(reversed(again["teachers"].items()))
     assert len(etude.train(**again).metrics) == 2
     swapped = {"teachers.math.sources": "code", "teachers.coder.sources": "math"}

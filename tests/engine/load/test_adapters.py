@@ -119,12 +119,12 @@ def test_an_adapter_has_its_own_tokenizer_and_end_tokens_or_else_its_bases(tmp_p
     words.add_tokens(["<new>"])
     bare = Source.find("model", adapter(tmp_path / "bare", base, words=False))
     assert (len(bare.tokenizer), {*bare.end_ids}) == (262, {0, 3})
-    own = adapter(tmp_path / "own", base, words=words, rows=263)
-    assert Source.find("model", own).vocabulary == 263
+    folder = adapter(tmp_path / "own", base, words=words, rows=263)
+    assert Source.find("model", folder).vocabulary == 263
     result = train(
-        tmp_path / "run", own, **{"data.train": [{"prompt": "a", "completion": "<new>"}]}
+        tmp_path / "run", folder, **{"data.train": [{"prompt": "a", "completion": "<new>"}]}
     )
-    assert logits(result.model)[0, -1, 262] != logits(by_peft(own, 263))[0, -1, 262]
+    assert logits(result.model)[0, -1, 262] != logits(by_peft(folder, 263))[0, -1, 262]
 
 
 def test_an_adapter_of_an_adapter_applies_both(bases, tmp_path):
@@ -266,11 +266,11 @@ def test_eval_and_sample_draw_from_pefts_model(command, bases, tmp_path, monkeyp
     GenerationConfig(eos_token_id=greedy[-1]).save_pretrained(folder)
     expected = words.decode(greedy[: greedy.index(greedy[-1])], skip_special_tokens=True)
     tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "Hi", "answer": "3"}])
-    own, file = {
+    keys, file = {
         "eval": ("data.eval=rows.jsonl rewards=exact eval.temperature=0", "out/samples.jsonl"),
         "sample": ("data.train=rows.jsonl sample.top_k=1", "out.jsonl"),
     }[command]
-    line = f"{command} model=adapter device=cpu precision=fp32 out={Path(file).parts[0]} {own}"
+    line = f"{command} model=adapter device=cpu precision=fp32 out={Path(file).parts[0]} {keys}"
     result = CliRunner().invoke(app, [*line.split(), f"{command}.max_new_tokens=6"])
     assert result.exit_code == 0, result.output
     assert expected

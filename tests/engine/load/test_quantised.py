@@ -56,7 +56,8 @@ def test_it_is_unpacked(kind, pack, more, tmp_path):
     given = publish(base := tmp_path / "base", module, quant_method=pack.__name__, **more)
     packed = {name: pack(name, w) for name, w in load_file(base / "model.safetensors").items()}
     save_file(
-        {k: v for own, _ in packed.values() for k, v in own.items()}, base / "model.safetensors"
+        {k: v for stored, _ in packed.values() for k, v in stored.items()},
+        base / "model.safetensors",
     )
     etude.train(**tiny.settings("sft", tmp_path / "run", **given, steps=1, **{"optim.lr": 1e-5}))
     assert "quantization" not in (tmp_path / "run/model/config.json").read_text()

@@ -84,8 +84,8 @@ def run_rank(rank, size, folder):
     with vllm_stand_in.server(deep()) as engine:
         server = {"vllm.url": Mesh.world().gather(engine.url)[0]}
         for case, (method, changes) in NEVER_WHOLE.items():
-            own = changes | (server if "vllm" in case else {})
-            results[case] = most_held(method, folder / case, own)
+            given = changes | (server if "vllm" in case else {})
+            results[case] = most_held(method, folder / case, given)
     for fault, (layout, spoil, faulty, _) in FAULTS.items():
         with pytest.MonkeyPatch.context() as patch:
             if rank in faulty:
@@ -105,18 +105,18 @@ def results(tmp_path_factory):
 
 @pytest.mark.parametrize("case", NEVER_WHOLE)
 def test_without_the_built_in_sampler_no_rank_holds_the_whole_model(case, results):
-    assert all(0 < own[case] <= 1 / 3 for own in results)
+    assert all(0 < of_rank[case] <= 1 / 3 for of_rank in results)
 
 
 def test_a_validation_that_samples_gathers_it(results):
-    assert all(own["validated"] >= 1 for own in results)
+    assert all(of_rank["validated"] >= 1 for of_rank in results)
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_is_found_in_shards_and_the_step_is_right(fault, results, tmp_path):
     _, expected = first_step(tmp_path)
-    for own in results:
-        path, row = own[fault]
+    for of_rank in results:
+        path, row = of_rank[fault]
         assert path == FAULTS[fault][-1]
         assert row["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-3)
         assert row["sampling/sampling_logp_difference/mean"] < 1e-4

@@ -15,8 +15,8 @@ pytest.importorskip("mistral_common", reason="needs pip install mistral-common")
 
 def test_a_folder_with_a_tekken_file_trains_as_one_without(tmp_path):
     def trained(name):
-        own = {"model": str(base), "tokenizer": None}
-        etude.train(**tiny.settings("sft", tmp_path / name, **own))
+        given = {"model": str(base), "tokenizer": None}
+        etude.train(**tiny.settings("sft", tmp_path / name, **given))
         return (tmp_path / name / "model/model.safetensors").read_bytes()
 
     tiny.save(base := tmp_path / "base", tiny.model("mistral"))

@@ -135,9 +135,11 @@ def test_other_methods_train_and_validate_on_its_samples(method, tmp_path):
 
 @pytest.mark.slow
 def test_two_ranks_stop_together_and_save_when_a_sync_silently_fails(command):
-    with vllm_stand_in.server(tiny.model(), lambda load: "nothing" if load == 2 else None) as own:
-        done, rows = command(tiny.model(), 2, url=own.url, ahead=True)
-        assert len(own.generated) == 3 * 6
+    with vllm_stand_in.server(
+        tiny.model(), lambda load: "nothing" if load == 2 else None
+    ) as engine:
+        done, rows = command(tiny.model(), 2, url=engine.url, ahead=True)
+        assert len(engine.generated) == 3 * 6
     assert done.returncode == 1
     assert "update 2 failed to sync: vLLM still holds those of update 1" in done.stderr
     assert "Step 2 is saved" in done.stderr
