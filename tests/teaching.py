@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerFast
 
 import tiny
 
-CONTEXT = 200
+CONTEXT = 256
 
 
 def sentencepiece(kind="legacy", template=None, fallback=True):
