@@ -5,6 +5,7 @@ import json
 import time
 from contextlib import closing
 from email.utils import formatdate
+from types import SimpleNamespace
 
 import pytest
 from typer.testing import CliRunner
@@ -20,9 +21,15 @@ from serving import serve
 
 @pytest.fixture
 def waits(monkeypatch):
-    """Each wait is noted, and skipped."""
-    noted, sleep = [], asyncio.sleep
-    monkeypatch.setattr(asyncio, "sleep", lambda s: (noted.append(s) if s else None) or sleep(0))
+    """Each of the client's waits is noted and skipped. A reward's time limit still runs."""
+    noted = []
+
+    async def sleep(seconds):
+        noted.append(seconds)
+        await asyncio.sleep(0)
+
+    patched = SimpleNamespace(**vars(asyncio) | {"sleep": sleep})
+    monkeypatch.setattr("etude.remote.endpoint.asyncio", patched)
     return noted
 
 
