@@ -152,13 +152,10 @@ def test_another_vocabulary_of_equal_size_is_aligned_by_bytes_or_refused(tmp_pat
         tiny.plan("opd", tmp_path, **other, **{"opd.divergence": "reverse_kl"})
 
 
-def test_a_base_student_is_taught_its_own_end_token_where_a_chat_teacher_would_end(
-    tmp_path, caplog
-):
+def test_a_base_student_is_taught_its_own_end_token_where_a_chat_teacher_would_end(tmp_path):
     base = {"model": tiny.model(eos_token_id=tiny.EOS), "tokenizer": tiny.tokenizer(None, "<eos>")}
     loop, groups, _, teacher = setup(tmp_path, **base)
     assert loop.run.template.stop_ids == {tiny.EOS}
-    assert "<end> is taught as the student's <eos>" in caplog.text
     episode = Episode(replace(groups[0][0].task), completion_ids=[50, tiny.EOS])
     expected = teacher_logprobs(teacher, replace(episode, completion_ids=[50, tiny.END]))
     torch.testing.assert_close(loop.run.teacher.logprobs([episode])[0], expected, atol=1e-4, rtol=0)

@@ -11,11 +11,13 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import etude
+from etude.config.tables import VllmSettings
 from etude.engine.device.rounding import cast
 from etude.engine.load.classifier import as_classifier
 from etude.engine.load.source import Source
 from etude.engine.load.stored_rounding import Rounding
 from etude.engine.model import modes
+from etude.engine.vllm.backend import VllmPlan
 from etude.engine.vllm.sync import WeightSync
 from etude.runs.models import StoredModelFinder
 
@@ -110,8 +112,8 @@ def routed():
 def test_vllm_is_sent_the_router_that_the_trainer_has(tmp_path):
     (router, policy), sent = routed(), {}
     backend = mock.Mock(load_weights=lambda weights, _: sent.update(weights), score=lambda _: None)
-    options = {"adapter": False, "untied": False, "tolerance": 0.1, "context": 9}
-    WeightSync(policy, policy.source, backend, tmp_path, **options).send()
+    plan = VllmPlan(VllmSettings(), policy.source, policy.hardware, adapter=0, on_cpu=False)
+    WeightSync(policy, plan, backend, tmp_path).send()
     own = {name.rpartition(".")[2]: value for name, value in sent.items() if ".gate." in name}
     assert own["e_score_correction_bias"].equal(router.e_score_correction_bias)
     assert own["weight"].equal(cast(router.weight, BF16))

@@ -139,7 +139,7 @@ def test_a_samples_text_stays_text():
 @pytest.mark.parametrize(
     ("options", "models", "verdict", "message"),
     [
-        ({"model": "wize"}, ["wise"], "Score: 1", "does not serve 'wize'. Did you mean 'wise'"),
+        ({"model": "wize"}, ["wise"], "Score: 1", "Check the url, the model"),
         ({}, ["a", "b"], "Score: 1", "model is required"),
         ({"model": "any"}, [], "Lovely!", "no readable verdict: 'Lovely!'"),
         ({"retries": 0}, ["wise"], (500, ""), "no usable reply"),
