@@ -166,6 +166,7 @@ def test_trackers_are_not_told_how_to_reach_a_server():
         ({"mcp": ["a"], "env": {"A": "${NOT_SET}"}}, r"needs \$\{NOT_SET\}, which is unset"),
         ({"mcp": ["a"], "env": {"SHOP_KEY": KEY}}, "'SHOP_KEY' would be stored"),
         ({"mcp": ["a"], "env": {"AUTH": f"Bearer {KEY}"}}, "'AUTH' would be stored"),
+        ({"mcp": ["a"], "env": {"TOKEN": "sesame"}}, "'TOKEN' would be stored"),
         ({"mcp": ["a", "--token", KEY]}, "'--token' would be stored"),
         ({"mcp": ["a", f"--api-key={KEY}"]}, "'--api-key' would be stored"),
         # Were one of these let through, its unset variable would stop it before any request.

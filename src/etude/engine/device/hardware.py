@@ -1,6 +1,7 @@
 """Where to compute and in what precision, chosen by capability and never by a timing."""
 
 import ctypes
+import logging
 import os
 import platform
 import subprocess
@@ -14,6 +15,8 @@ import torch
 
 from etude.engine.mesh import SOLO, Mesh
 from etude.errors import InputError
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ class Hardware:
         if mesh.processes > 1 and device == "mps":
             raise InputError("MPS runs one process. Start one, or set device=cpu.")
         fast = all(mesh.gather(_has_fast_bf16(device)))
+        if precision == "bf16" and not fast:
+            log.warning("This %s has no fast bf16; precision=fp32 may be quicker.", device)
         bf16 = fast if precision == "auto" else precision == "bf16"
         dtype = torch.bfloat16 if bf16 else torch.float32
         if device != "cuda" or "LOCAL_RANK" not in os.environ:

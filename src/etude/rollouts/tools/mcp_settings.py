@@ -35,7 +35,9 @@ class McpSettings(Section):
     def _holds_no_secret(self) -> "McpSettings":
         for name, value in self._named():
             # Word by word, as a header's key may follow a scheme such as `Bearer`.
-            if any(is_secret(name, word) for word in value.split()) and not VARIABLE.search(value):
+            found = any(is_secret(name, word) for word in value.split())
+            named = value and name.lower().endswith(("key", "token", "auth"))  # however short
+            if (found or named) and not VARIABLE.search(value):
                 raise ValueError(
                     f"env.tools: an MCP server's '{name}' would be stored with the run. Put it in "
                     "an environment variable, and write ${NAME} in its place"
