@@ -258,11 +258,12 @@ def test_a_reward_model_goes_on_from_one_whose_embeddings_are_not_tied(rank, tmp
         etude.train(**tiny.settings("sft", tmp_path / "c", model=first.out))
 
 
-def test_a_classifier_of_several_labels_gets_a_new_head(tmp_path):
+def test_a_classifier_of_several_labels_is_said_to_get_a_new_head(tmp_path, caplog):
     loop = tiny.loop(
         "reward_model", tmp_path / "run", model=tiny.save(tmp_path / "a", classifier(3))
     )
     assert loop.method.classifier_head().shape == (1, 32)
+    assert "has 3 labels" in caplog.text
 
 
 @pytest.mark.parametrize("kind", ["train", "eval"])

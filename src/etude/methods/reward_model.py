@@ -70,6 +70,11 @@ class RewardModel(Judging, fully_declared=True):
             raise no_effect("The head in lora.targets", "a reward model reads no logits")
         policy.freeze_head()
         start = stored_head(policy.source)
+        if start is not None and len(start) > 1:
+            log.warning(
+                "Warning: %s has %d labels, and a reward model has one score, so its head is new.",
+                policy.source.name, len(start),
+            )  # fmt: skip
         if start is None or len(start) > 1:
             start = 0.02 * torch.randn(1, policy.width)
         self._head = nn.Parameter(start.to(policy.hardware.device))

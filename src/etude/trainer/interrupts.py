@@ -56,6 +56,12 @@ class Deadline:
     def note(self, part: str, seconds: float) -> None:
         self._longest[part] = max(self._longest[part], seconds)
 
+    @contextmanager
+    def timing(self, part: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.note(part, time.perf_counter() - start)
+
     def near(self, *, validates: bool, finishes: bool) -> bool:
         """Whether there is no time for one more step, and for what must follow it."""
         step, validation, save = self._longest.values()

@@ -245,11 +245,10 @@ class Trainer:
             return
         self._drop_snapshot()  # so a save that fails is not tried again
         self.display.doing("saving")
-        started = time.perf_counter()
-        self.saver.checkpoint(state or self.saver.state())
-        if pruning:
-            self.saver.prune(self._best)
-        self._deadline.note("save", time.perf_counter() - started)
+        with self._deadline.timing("save"):
+            self.saver.checkpoint(state or self.saver.state())
+            if pruning:
+                self.saver.prune(self._best)
 
 
 def _due(step: int, every: int) -> bool:

@@ -39,8 +39,6 @@ def _mean(rows: Sequence[Row], name: str) -> float:
 
 
 class Warnings:
-    """Watches a run's metrics for the signs that docs/runs.md lists."""
-
     def __init__(self, method: Method, steps: int, validated: int) -> None:
         """`validated` counts validation's prompts."""
         self._method, self._validated, self._window = method, validated, min(_WINDOW, steps)
@@ -91,6 +89,12 @@ class Warnings:
             yield "length", (
                 f"{cut:.0%} of recent samples hit the length limit. Unless that is meant, raise "
                 f"sample.max_new_tokens{others}."
+            )  # fmt: skip
+        start, now = _mean(first, "env/calls"), _mean(recent, "env/calls")
+        if start >= 0.5 and now < 0.1 * start:
+            yield "calls", (
+                f"Calls have fallen from {start:.2g} an episode to {now:.2g}. Unless that is "
+                "meant, check that the tools work, and that the reward cannot be had without them."
             )  # fmt: skip
         start, now = _mean(first, "entropy"), _mean(recent, "entropy")
         if now < 0.2 * start:

@@ -72,6 +72,10 @@ def _notes(
     held = f", {len(validation):,} to validate on" if validation else ""
     yield f"{len(train):,} rows to train on{held}."
     yield from inputs.notes
+    for teacher in inputs.teachers or ():
+        if teacher.source:
+            model = PromptedModel(teacher.source, teacher.template, inputs.settings)
+            yield from model.prompted_otherwise()
     compares = comparing(inputs.scoring.rewards)
     if validation and compares and inputs.settings.eval.samples < 2:
         yield (

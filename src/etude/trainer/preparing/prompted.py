@@ -1,12 +1,14 @@
 """The model that a command names, and how it is prompted: for training, sampling and evaluating."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from etude.config.section import Section
 from etude.config.tables import CommandSettings
 from etude.config.unused import no_effect
 from etude.data.chat.episodes import past_thinking
@@ -24,10 +26,16 @@ from etude.engine.load.source import Source, find_tokenizer
 from etude.engine.model.forward import Model
 from etude.engine.parallel import sharding
 from etude.errors import InputError, did_you_mean
+from etude.runs.folder import RunFolder
 from etude.runs.models import StoredModelFinder
 from etude.system.files import open_text
+from etude.system.run_paths import run_of
 
-_ROWS_READ = 256  # to find the tokens that replies end with
+_ROWS_READ = 256  # to find the added tokens that replies hold
+_PROMPTING = (
+    *(("data", name) for name in ("system", "chat", "template_options", "tools", "images")),
+    ("sample", "opening"),
+)
 
 
 @dataclass(frozen=True)
@@ -39,38 +47,66 @@ class PromptedModel:
     settings: CommandSettings
 
     def notes(self) -> list[str]:
-        if self.template.chat or not self.settings.data.chat:
-            return []
-        return [
-            f"The {self.source.key.partition('.')[0]} has no chat template, so prompts are raw "
-            "text, and a reply follows with nothing between. Set data.chat_template to use one."
-        ]
+        source, template = self.source, self.template
+        notes = [*self.prompted_otherwise()]
+        if self.settings.data.chat and not template.chat:
+            notes.append(
+                f"The {source.key.partition('.')[0]} has no chat template, so prompts are raw "
+                "text, and a reply follows with nothing between. Set data.chat_template to use one."
+            )
+        if template.end_id in source.lacking:
+            notes.append(
+                f"{source.name} has no row for the end token "
+                f"{source.tokenizer.convert_ids_to_tokens(template.end_id)!r}, so it can never "
+                "write it. Use the model's own tokenizer and chat template."
+            )
+        return notes
+
+    def prompted_otherwise(self) -> Iterator[str]:
+        """A model that was trained under a system prompt, say, may do far worse without it."""
+        model, settings, stored = self.source.model, self.settings, {}
+        if isinstance(model, str) and (run := run_of(Path(model))):
+            with suppress(InputError):  # its model is whole all the same
+                stored = RunFolder(run).stored_config() or {}
+        for table, name in _PROMPTING:
+            theirs, ours = stored.get(table, {}).get(name), getattr(getattr(settings, table), name)
+            ours = ours.model_dump(exclude_none=True) if isinstance(ours, Section) else ours
+            if name == "template_options" and self.template.defaults_to(theirs or {}):
+                continue  # they were saved in its chat template
+            if theirs not in (None, "", {}, ours):
+                yield (
+                    f"{model.removesuffix('/model')} was trained with {table}.{name} = "
+                    f"{theirs!r:.80}, which is not used here."
+                )
 
     def unlearnable(
         self, policy: Policy, tasks: TaskSet, *, any_end: bool, must_end: bool
     ) -> list[str]:
-        """A collective, for LoRA: warn if a frozen head could never learn to end a reply.
+        """A collective, for LoRA. With `any_end`, a reply may close with any of the end tokens.
 
-        With `any_end`, any of the end tokens will do. With `must_end`, the run is refused instead.
+        With `must_end`, a model that could never end its replies is refused.
         """
-        template, numbers = self.template, range(0, len(tasks), len(tasks) // _ROWS_READ + 1)
-        drawn = (tasks.task(number, number) for number in numbers)
+        template, tokenizer = self.template, self.source.tokenizer
+        numbers = range(0, len(tasks), len(tasks) // _ROWS_READ + 1)
+        drawn = [tasks.task(number, number) for number in numbers]
+        written = {i for task in drawn for turn in (*task.earlier, task) for i in turn.reply_ids}
         ends = template.stop_ids if any_end else {template.of(task).end_id for task in drawn}
         ends = {token for token in ends if token < self.source.vocabulary}
-        head, layers = policy.module.get_output_embeddings(), policy.module.named_modules()
-        untrained = untrained_rows(sharding.whole(head.weight), ends)
-        if not untrained or (any_end and ends - {*untrained}):
+        head = sharding.whole(policy.module.get_output_embeddings().weight)
+        found = untrained_rows(head, ends | (written & {*tokenizer.added_tokens_decoder}))
+        if not ends <= {*found}:
+            found = [token for token in found if token not in ends or token in written]
+        if not found:
             return []
-        tokens = ", ".join(self.source.tokenizer.convert_ids_to_tokens(untrained))
-        embeddings = policy.module.get_input_embeddings()
-        names = [name.rpartition(".")[2] for name, layer in layers if layer in (embeddings, head)]
+        names = ", ".join(tokenizer.convert_ids_to_tokens(found))
         problem = (
-            f"The head of {self.source.name} was never trained for {tokens}, and LoRA leaves the "
-            "head as it is, so the model will not learn to end its replies. Set lora.rank=0, or "
-            "start from a model that was trained with this chat template. Or add the head and the "
-            f"embeddings to lora.targets: {json.dumps(['all-linear', *names])}."
+            f"The head of {self.source.name} was never trained for {names}, and LoRA leaves the "
+            f"head as it is, so the model will not learn to write {'them' if found[1:] else 'it'}"
+            f"{', or to end its replies' * bool(ends & {*found})}. Set lora.rank=0, or start from "
+            "a model that was trained with this chat template. Or add the head and the embeddings "
+            f"to lora.targets: {json.dumps(['all-linear', *_ends_of(policy)])}."
         )
-        if must_end:
+        if must_end and ends & {*found}:
             raise InputError(problem)
         return [problem]
 
@@ -91,6 +127,12 @@ class PromptedModel:
         choose_path(model, source, trains=False, samples=True)
         budget = settings.sample.kv_budget or memory.kv_budget()
         return BuiltinSampler(model, self.stop_criteria(settings.sample.after_thinking), budget)
+
+
+def _ends_of(policy: Policy) -> list[str]:
+    """The names of the embeddings and the head."""
+    ends = policy.module.get_input_embeddings(), policy.module.get_output_embeddings()
+    return [name.rpartition(".")[2] for name, one in policy.module.named_modules() if one in ends]
 
 
 def find_policy(
