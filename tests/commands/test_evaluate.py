@@ -143,6 +143,7 @@ def test_a_run_is_compared_with_its_start_and_evaluated_on_other_rows():
     other = evaluate("eval run data.eval=abc.jsonl eval.temperature=0")
     assert (other["rows"], other["model"]["samples"]) == (3, 3)
     assert "may have seen" in etude("eval run data.holdout=8").stderr
+    assert "was trained with data.system = 'Be brief.'" in etude(f"{PARITY} model=run").stderr
     Path("run/checkpoints/step-000002/config.json").write_text("{}")
     assert "damaged" in etude("eval run model=run/checkpoints/step-000002").stderr
 

@@ -90,6 +90,38 @@ def test_a_renamed_run_exports_an_adapter_that_peft_loads(base, tmp_path):
     assert_same(by_peft(tmp_path / "out/adapter"), tmp_path / "moved/model")
 
 
+def test_a_run_says_which_prompting_of_its_model_it_leaves_out(tmp_path):
+    words = tiny.tokenizer("{{ mood }}" + tiny.CHAT)
+    own = {
+        "data.system": "Be brief.",
+        "data.template_options": {"mood": "calm"},
+        "data.tools": [{"name": "add"}],
+        "sample.opening": "So",
+    }
+    first = train(tmp_path / "first", "grpo", tokenizer=words, **own).out
+
+    def notes(method, **changes):
+        found = tiny.plan(method, tmp_path / "run", tokenizer=words, **changes).notes
+        return [note.split()[4] for note in found if "which is not used here" in note]
+
+    assert notes("grpo", model=str(first)) == [*own]
+    assert notes("grpo", model=str(first / "checkpoints/step-000001"), **own) == []
+    assert notes("grpo", model=str(first), **own | {"data.system": "Go on."}) == ["data.system"]
+    left_out = [key for key in own if key != "data.template_options"]  # which its template keeps
+    assert notes("opd", **{"teacher.model": str(first)}) == left_out
+    raw = train(tmp_path / "raw", tokenizer=words, **{"data.chat": False}).out
+    assert notes("grpo", model=str(raw)) == ["data.chat"]
+
+
+def test_sampling_a_run_says_that_its_system_prompt_is_left_out(base, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    train("first", model=base, **{"data.system": "Be brief."})
+    tiny.write_rows(tmp_path / "rows.jsonl", ROWS)
+    line = "sample model=first data.train=rows.jsonl out=out.jsonl sample.max_new_tokens=1"
+    said = CliRunner().invoke(app, line.split()).stderr
+    assert "first was trained with data.system = 'Be brief.'" in said
+
+
 def extended(template=tiny.CHAT, special=False):
     words = tiny.tokenizer(template)
     words.add_tokens(["<new>"], special_tokens=special)
@@ -137,6 +169,10 @@ def test_a_scorer_names_a_token_with_no_embedding(name, tmp_path):
 def test_a_token_with_no_embedding_is_harmless_unless_it_occurs(tmp_path):
     rows = [{"prompt": "Special tokens in data, like <new>, are text.", "completion": "<new>"}]
     assert train(tmp_path / "a", tokenizer=extended(special=True), **{"data.train": rows}).model
+    ends = extended()
+    ends.eos_token, ends.chat_template = "<new>", None
+    notes = tiny.plan("grpo", tmp_path / "b", tokenizer=ends).notes
+    assert any("no row for the end token '<new>'" in note for note in notes)
 
 
 @pytest.mark.parametrize(
@@ -156,7 +192,7 @@ def test_eval_and_sample_name_a_token_with_no_embedding(line, tmp_path, monkeypa
 @pytest.mark.parametrize(
     ("rows", "changes", "named"),
     [
-        ("alike", {}, "for <end>, and"),
+        ("alike", {}, "for <end>, <think>, and"),
         ("zero", {}, "for <end>, and"),
         ("mean", {}, "for <end>, and"),
         ("zero", {"method": "grpo"}, "for <end>, and"),
@@ -165,7 +201,7 @@ def test_eval_and_sample_name_a_token_with_no_embedding(line, tmp_path, monkeypa
         ("trained", {}, None),
     ],
 )
-def test_lora_warns_of_an_end_token_that_was_never_trained(rows, changes, named, tmp_path, caplog):
+def test_lora_warns_of_tokens_whose_rows_were_never_trained(rows, changes, named, tmp_path, caplog):
     module = tiny.model("qwen2")
     head = module.lm_head.weight.data
     if rows == "alike":  # as in a published base model, where they are close and not equal

@@ -83,6 +83,7 @@ def test_the_model_its_checkpoint_and_its_export_render_what_was_trained(tmp_pat
     assert prompt(checkpoint, [TURNS[0], sent, TURNS[2]]) == TRAINED.format("Be kind.")
 
     again = {"model": str(tmp_path / "run"), "tokenizer": None}
+    assert "not used here" not in etude.check(**tiny.settings("sft", tmp_path / "b", **again))
     train(tmp_path / "b", [DEVELOPER, *TURNS], **again)
     first, second = (tmp_path / run / "model/chat_template.jinja" for run in ("run", "b"))
     assert first.read_text() == second.read_text()

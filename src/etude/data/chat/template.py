@@ -111,6 +111,15 @@ class Template:
         """The chat template to save with the model."""
         return self.writer.exported(whole=whole) if self.chat else self.tokenizer.chat_template
 
+    def defaults_to(self, options: Mapping[str, Any]) -> bool:
+        """Whether the template was saved with these options, and is not given others."""
+        if not self.chat or any(
+            options.get(k, v) != v for k, v in self.writer.renderer.options.items()
+        ):
+            return False
+        lines = self.writer.defaults(options).splitlines()
+        return all(line in self.tokenizer.get_chat_template() for line in lines)
+
     def escaped(self, task: Task) -> Task:
         """The task with stand-ins for its images, and for text that spells a special token."""
         parts = {name: getattr(task, name) for name in ("prompt", "system", "tools", "reply")}
