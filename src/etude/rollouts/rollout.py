@@ -16,9 +16,7 @@ class Generate:
     """Have the policy take a turn, of at most `limit` tokens besides the usual limits."""
 
     limit: int | None = None
-    complete: StopCondition | None = (
-        None  # called after each token, and ends the turn if it returns True
-    )
+    complete: StopCondition | None = None  # asked after each token whether the turn is over
 
 
 # It yields what it waits for, which is a turn or a future, and the other episodes go on meanwhile.

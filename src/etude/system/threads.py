@@ -112,23 +112,15 @@ class DaemonExecutor(ThreadPoolExecutor):
 
 async def _settle_with(future: Future[Any], awaitable: Awaitable[Any]) -> None:
     try:
-        settle(future, await awaitable, None)
+        settle(future, await awaitable)
     except BaseException as error:  # SystemExit would otherwise end the loop
         settle(future, None, error)
 
 
-def settle(future: Future[Any], result: Any, error: BaseException | None) -> None:
+def settle(future: Future[Any], result: Any, error: BaseException | None = None) -> None:
     """End the future, unless it has ended already."""
     with suppress(InvalidStateError):
-        future.set_result(result) if error is None else future.set_exception(_printable(error))
-
-
-def _printable(error: BaseException) -> BaseException:
-    """An error that has no text, such as KeyError(10**5000), is replaced by its class's name."""
-    with suppress(Exception):
-        str(error)
-        return error
-    return RuntimeError(type(error).__name__).with_traceback(error.__traceback__)
+        future.set_result(result) if error is None else future.set_exception(error)
 
 
 class EventLoop:

@@ -1,12 +1,12 @@
 """Pass one episode's requests from the server's thread to the loop that answers them."""
 
 import threading
-from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from etude.rollouts.agent.request import ChatRequest, RequestError
 from etude.rollouts.agent.response import ChatResponse
+from etude.system.threads import settle
 
 
 @dataclass(eq=False)
@@ -48,13 +48,11 @@ class Inbox:
         return self._notified
 
     def notify(self) -> None:
-        with suppress(InvalidStateError):
-            self._notified.set_result(None)
+        settle(self._notified, None)
 
     def close(self, refusal: RequestError) -> None:
         """Refuse the requests that are waiting, and all later ones."""
         with self._lock:
             self._refusal = refusal
         for pending in self._requests:
-            if not pending.reply.done():
-                pending.reply.set_result(refusal)
+            settle(pending.reply, refusal)

@@ -18,6 +18,7 @@ from etude.system.nesting import containers
 MAX_BYTES = 16_000_000  # of a request, which is several times the longest context
 _MAX_VALUES, _MAX_DEPTH = 100_000, 64  # of its JSON
 _MAX_STOPS = 64  # each of which is sought after every token
+EPISODE_LIMIT = "episode_limit"  # the code of the refusal that asks an agent to end
 
 
 class RequestError(Exception):
@@ -45,6 +46,8 @@ _UNSUPPORTED: dict[str, tuple[list[Any], str]] = {
 }
 # Those that only tell OpenAI how to serve, store or bill a request.
 _HARMLESS = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
+# Values that ask for what happens anyway.
+_USUAL = {"frequency_penalty": 0, "presence_penalty": 0, "parallel_tool_calls": True}
 
 
 class _Function(BaseModel):
@@ -58,19 +61,12 @@ class _FunctionCall(BaseModel):
 
 
 class _WireMessage(BaseModel):
-    model_config = ConfigDict(extra="allow")
-
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Any = None
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[_FunctionCall] | None = None
     tool_call_id: str | None = None
-
-    def unread(self) -> dict[str, Any]:
-        name = None if self.role == "tool" else self.name
-        fields = {"name": name, **(self.model_extra or {})}
-        return {f"messages.{key}": value for key, value in fields.items() if value}
 
 
 class _Parameters(BaseModel):
@@ -136,13 +132,13 @@ def read_request(raw: bytes) -> ChatRequest:
         raise RequestError(f"{place}: {fault['msg']}.", place) from None
     except ValueError as error:
         raise RequestError(f"The body is not a JSON object: {error}.") from None
-    others = {k: v for k, v in (body.model_extra or {}).items() if v not in (None, [])}
+    others = {
+        k: v for k, v in (body.model_extra or {}).items() if v not in (None, [], _USUAL.get(k))
+    }
     for key, (plain, fix) in _UNSUPPORTED.items():
         if key in others and others[key] not in plain:
             why = f"etude cannot honour {key}={others[key]!r:.40}. {fix}"
             raise RequestError(why, key, "unsupported_parameter")
-    for message in body.messages:
-        others |= message.unread()
     if body.messages[-1].role == "assistant":
         raise RequestError(
             "The last message is the assistant's, which cannot be continued.", "messages"
@@ -215,15 +211,8 @@ def _text(content: Any, place: str) -> str:
         case None | str():
             return content or ""
         case list():
-            return "".join(_text_of_part(part, place) for part in content)
-    raise RequestError(f"{place} must be a text, or a list of text parts.", place)
-
-
-def _text_of_part(part: Any, place: str) -> str:
-    match part:
-        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+            return "".join(_text(part, place) for part in content)
+        case {"type": "text", "text": str(text)}:
             return text
-        case {"type": str(kind)} if kind != "text":
-            why = f"{place} has a part of type {kind!r:.40}, and the policy reads only text."
-            raise RequestError(why, place, "unsupported_content")
-    raise RequestError(f'{place} has a part that is not {{"type": "text", "text": "…"}}.', place)
+    why = f"{place} must be a text, or a list of text parts, as the policy reads nothing else."
+    raise RequestError(why, place, "unsupported_content")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from etude.episode import Message
-from etude.rollouts.agent.request import ChatRequest, RequestError
+from etude.rollouts.agent.request import ChatRequest
 
 MODEL = "policy"
 
@@ -17,13 +17,9 @@ MODEL = "policy"
 class ChatResponse:
     message: Message
     call_ids: Sequence[str]
-    truncated: bool
+    finish_reason: str
     prompt_tokens: int
     completion_tokens: int
-
-    @property
-    def finish_reason(self) -> str:
-        return "length" if self.truncated else "tool_calls" if self.call_ids else "stop"
 
     @property
     def usage(self) -> dict[str, int]:
@@ -56,13 +52,11 @@ def completion(request: ChatRequest, response: ChatResponse) -> dict[str, Any]:
 
 
 def events(request: ChatRequest, response: ChatResponse) -> Iterator[str]:
-    message = response.wire_message()
-    deltas: list[Message] = [{"role": "assistant", "content": message["content"] and ""}]
-    deltas += [{key: message[key]} for key in ("reasoning_content", "content") if message.get(key)]
-    for index, call in enumerate(message.get("tool_calls", ())):
-        deltas.append({"tool_calls": [{"index": index, **call}]})
-    chunks = [_choices(None, delta=delta) for delta in deltas]
-    chunks.append(_choices(response.finish_reason, delta={}))
+    """The turn is complete, so one delta holds all of it."""
+    delta = response.wire_message()
+    for index, call in enumerate(delta.get("tool_calls", ())):
+        call["index"] = index
+    chunks = [_choices(None, delta=delta), _choices(response.finish_reason, delta={})]
     header = _header(request, "chat.completion.chunk")
     if request.stream_usage:
         header["usage"] = None
@@ -70,8 +64,3 @@ def events(request: ChatRequest, response: ChatResponse) -> Iterator[str]:
     for chunk in chunks:
         yield f"data: {json.dumps(header | chunk)}\n\n"
     yield "data: [DONE]\n\n"
-
-
-def error(refusal: RequestError) -> dict[str, Any]:
-    fields = {"type": "invalid_request_error", "param": refusal.param, "code": refusal.code}
-    return {"error": {"message": str(refusal), **fields}}

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from etude.config.tables import EnvSettings
@@ -20,9 +20,8 @@ from etude.errors import InputError
 from etude.rewards.environment import Unfinished
 from etude.rollouts.agent.history import History
 from etude.rollouts.agent.inbox import Inbox, Pending
-from etude.rollouts.agent.request import ChatRequest, RequestError
+from etude.rollouts.agent.request import EPISODE_LIMIT, ChatRequest, RequestError
 from etude.rollouts.agent.response import ChatResponse
-from etude.rollouts.agent.warnings import AgentWarnings
 from etude.rollouts.env.base import MultiTurnRollout
 from etude.rollouts.env.caller import Caller
 from etude.rollouts.env.conversation import Conversation, Crash, NoPolicy, PolicyTurn
@@ -36,6 +35,7 @@ if TYPE_CHECKING:
     from etude.rollouts.agent.server import AgentServer
 
 _PLAIN_AGENTS = 256  # in play at once, as each holds a thread from its start to its end
+_SAMPLING = ("temperature", "top_p", "top_k")  # which an agent may set to the run's values
 _LIMITS = "env.max_turns, env.max_tokens or the model's context"
 _CLIENT_ADVICE = (
     "Make a client in each episode, with the base_url and the api_key that the agent is called "
@@ -58,7 +58,7 @@ class AgentRollout(MultiTurnRollout):
         multiturn.check_turns(template)
         if not inspect.iscoroutinefunction(self._agent):
             self.concurrency = self.concurrency or _PLAIN_AGENTS
-        self._warnings = AgentWarnings()
+        self._check_tools = cache(partial(multiturn.check_tools, template))  # until it has passed
         self._call_ids: set[str] = set()  # given out since the last scoring
 
     def columns_read(self) -> Collection[str]:
@@ -74,7 +74,7 @@ class AgentRollout(MultiTurnRollout):
     def _server(self) -> "AgentServer":
         from etude.rollouts.agent.server import AgentServer  # FastAPI is slow to import
 
-        return self.cleanup.enter_context(closing(AgentServer(self._warnings.refused)))
+        return self.cleanup.enter_context(closing(AgentServer(self.warn)))
 
     def converse(self, conversation: Conversation, sampling: SamplingParams) -> EpisodeLoop[None]:
         inbox, row = Inbox(), _row(conversation.episode.task)
@@ -84,12 +84,12 @@ class AgentRollout(MultiTurnRollout):
             try:
                 if overlong := (yield from self._serve(conversation, sampling, inbox, agent)):
                     why = f"The episode has reached {_LIMITS}. Return its score."
-                    inbox.close(RequestError(why, code="episode_limit"))
+                    inbox.close(RequestError(why, code=EPISODE_LIMIT))
                     yield from self._next_request(inbox, agent)
                 outcome = self._outcome(conversation, agent, overlong=overlong)
                 conversation.episode.interaction.outcome = outcome
             except NoPolicy as stop:  # the agent may have things to tidy up
-                inbox.close(RequestError(str(stop)))
+                inbox.close(RequestError(str(stop), code=EPISODE_LIMIT))
                 yield from self._next_request(inbox, agent)
                 raise
             finally:
@@ -123,16 +123,17 @@ class AgentRollout(MultiTurnRollout):
                 if not self._set_context(conversation, history, task, request):
                     return True
             except InputError as error:
-                pending.reply.set_result(refusal := RequestError(str(error), "messages"))
-                self._warnings.refused(refusal)
+                pending.reply.set_result(RequestError(str(error), "messages"))
                 if (refused := refused + 1) > self.settings.max_turns:
                     raise Crash(f"the agent goes on sending what is refused. {error}") from None
                 continue
             response = yield from _generate(conversation, request, sampling)
             history.add(request, response)
             self._call_ids.update(response.call_ids)
-            self._warnings.overridden(request, sampling)
-            self._warnings.models(history.models)
+            for key, value in request.overridden.items():
+                if key not in _SAMPLING or value != getattr(sampling, key):
+                    why = "The run's settings decide how the policy is prompted and sampled."
+                    self.warn(key, f"The agent's {key}={value!r:.40} has no effect. {why}")
             pending.reply.set_result(response)
         return False
 
@@ -142,8 +143,8 @@ class AgentRollout(MultiTurnRollout):
         """Continue or fork the episode for a request. Returns False if it passes a limit."""
         if (request.call_ids & self._call_ids) - history.call_ids:
             raise InputError(f"The request has another episode's tool calls. {_CLIENT_ADVICE}.")
-        if request.tools and self._tools_fault:
-            raise InputError(self._tools_fault)
+        if request.tools:
+            self._check_tools()
         task = replace(row, prompt=request.messages, tools=request.tools, prompt_ids=())
         if past := history.continued(request):
             system = any(message["role"] in ("system", "developer") for message in past.messages)
@@ -154,14 +155,6 @@ class AgentRollout(MultiTurnRollout):
             else:
                 return conversation.respond_to(past.turn, past.messages, task)
         return conversation.start_from(task, defuse=True)
-
-    @cached_property
-    def _tools_fault(self) -> str:
-        try:
-            multiturn.check_tools(self.template)
-        except InputError as error:
-            return str(error)
-        return ""
 
     @cached_property
     def _takes_later_system(self) -> bool:
@@ -188,7 +181,7 @@ class AgentRollout(MultiTurnRollout):
             return Unfinished(0.0, "The episode reached its limit before it was finished.")
         if fault and agent.done() and any(map(_unknown_calls, conversation.turns[-1:])):
             why = "The agent raised an error when the policy called a tool that does not exist"
-            self._warnings.once("unknown", f"{why}, which counts against the policy: {fault}")
+            self.warn("unknown", f"{why}, which counts against the policy: {fault}")
             return Unfinished(0.0, "The last turn calls a tool that does not exist.")
         if fault:
             raise Crash(fault)
@@ -221,4 +214,5 @@ def _generate(
     if faults and not calls:  # so that the agent can see what went wrong
         message = message | {"content": turn.answer}
     ids = [f"{stem}_{number}" for number in range(calls)]
-    return ChatResponse(message, ids, episode.truncated, len(turn.context_ids), len(turn.ids))
+    reason = "length" if episode.truncated else "tool_calls" if calls else "stop"
+    return ChatResponse(message, ids, reason, len(turn.context_ids), len(turn.ids))

@@ -5,18 +5,22 @@ import json
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Annotated, Any
+from typing import Any
 
 from fastapi import Depends, FastAPI, Request, Response
 from starlette.requests import ClientDisconnect
 
 from etude.errors import TrainingError, os_explained
 from etude.rollouts.agent.inbox import Inbox
-from etude.rollouts.agent.request import MAX_BYTES, RequestError, read_request, too_large
-from etude.rollouts.agent.response import MODEL, completion, error, events
+from etude.rollouts.agent.request import (
+    EPISODE_LIMIT,
+    MAX_BYTES,
+    RequestError,
+    read_request,
+    too_large,
+)
+from etude.rollouts.agent.response import MODEL, completion, events
 from etude.system.serving import HOST, LoopbackServer
-
-_LISTED = {"id": MODEL, "object": "model", "created": 0, "owned_by": "etude"}
 
 
 def _bad_key() -> RequestError:
@@ -25,10 +29,10 @@ def _bad_key() -> RequestError:
 
 
 class AgentServer:
-    def __init__(self, refused: Callable[[RequestError], None]) -> None:
-        """`refused` is called for each faulty request, since an agent may swallow the error."""
+    def __init__(self, warn: Callable[[str, str], None]) -> None:
+        """`warn` gets a topic and a text for each faulty request, as agents swallow errors."""
         self._inboxes: dict[str, Inbox] = {}
-        self._refused = refused
+        self._warn = warn
         with os_explained(f"env.agent cannot be served on {HOST}", kind=TrainingError):
             self._server = LoopbackServer(self._app())  # whose loop no agent can block
         self.base_url = f"{self._server.url}/v1"
@@ -54,43 +58,23 @@ class AgentServer:
 
     def _app(self) -> FastAPI:
         app = FastAPI(openapi_url=None, dependencies=[Depends(self._inbox)])
-
-        @app.exception_handler(RequestError)
-        async def refuse(_: Request, refusal: RequestError) -> Response:
-            return _json(error(refusal), refusal.status, {"x-should-retry": "false"})
-
-        @app.get("/v1/models")
-        async def models() -> Response:
-            return _json({"object": "list", "data": [_LISTED]})
-
-        @app.get("/v1/models/{name:path}")
-        async def model(name: str) -> Response:
-            return _json(_LISTED | {"id": name})  # any name means the policy
-
-        @app.post("/v1/chat/completions")
-        async def chat(request: Request, inbox: Annotated[Inbox, Depends(self._inbox)]) -> Response:
-            try:
-                return await self._chat(request, inbox)
-            except ClientDisconnect:
-                return Response(status_code=400)  # which nobody reads
-
-        @app.api_route("/{path:path}", methods=["GET", "POST", "PUT", "PATCH", "DELETE"])
-        async def other(request: Request, path: str) -> Response:
-            why = (
-                f"etude serves chat completions, not {request.method} /{path:.60}. Set the client "
-                "to use them, with the base_url as it was given."
-            )
-            self._refused(refusal := RequestError(why, code="unknown_url", status=404))
-            raise refusal
-
+        app.exception_handler(RequestError)(self._refuse)
+        app.exception_handler(ClientDisconnect)(lambda *_: Response(status_code=400))  # unread
+        app.get("/v1/models")(_models)
+        app.post("/v1/chat/completions")(self._chat)
+        app.api_route("/{path:path}", methods=["GET", "POST", "PUT", "PATCH", "DELETE"])(_unknown)
         return app
 
-    async def _chat(self, request: Request, inbox: Inbox) -> Response:
-        try:
-            chat = read_request(await _body(request))
-        except RequestError as refusal:
-            self._refused(refusal)
-            raise
+    async def _refuse(self, _: Request, refusal: RequestError) -> Response:
+        if refusal.code != EPISODE_LIMIT and refusal.status != 401:
+            topic = f"{refusal.code} {(refusal.param or '').partition('.')[0]}"
+            self._warn(topic, f"A request of the agent's was refused. {refusal}")
+        fields = {"type": "invalid_request_error", "param": refusal.param, "code": refusal.code}
+        body = {"error": {"message": str(refusal), **fields}}
+        return _json(body, refusal.status, {"x-should-retry": "false"})
+
+    async def _chat(self, request: Request) -> Response:
+        inbox, chat = await self._inbox(request), read_request(await _body(request))
         # OpenAI's clients number their attempts.
         pending = inbox.post(chat, retry=request.headers.get("x-stainless-retry-count", "0") != "0")
         # The reply is never cancelled, as a retry may come for it.
@@ -103,20 +87,30 @@ class AgentServer:
         if isinstance(response := reply.result(), RequestError):
             raise response.with_traceback(None)
         if chat.stream:
-            text = "".join(events(chat, response))
-            return Response(text, media_type="text/event-stream")
+            return Response("".join(events(chat, response)), media_type="text/event-stream")
         return _json(completion(chat, response))
+
+
+async def _models() -> Response:
+    listed = {"id": MODEL, "object": "model", "created": 0, "owned_by": "etude"}
+    return _json({"object": "list", "data": [listed]})
+
+
+async def _unknown(request: Request, path: str) -> Response:
+    why = (
+        f"etude serves chat completions, not {request.method} /{path:.60}. Set the client to use "
+        "them, with the base_url as it was given."
+    )
+    raise RequestError(why, code="unknown_url", status=404)
 
 
 async def _body(request: Request) -> bytes:
     """Read up to the limit, counting as it goes, since a chunked request states no length."""
-    body, refusal = bytearray(), too_large(f"{MAX_BYTES // 10**6} MB")
-    if int(request.headers.get("content-length", 0)) > MAX_BYTES:
-        raise refusal
+    body = bytearray()
     async for chunk in request.stream():
         body += chunk
         if len(body) > MAX_BYTES:
-            raise refusal
+            raise too_large(f"{MAX_BYTES // 10**6} MB")
     return bytes(body)
 
 

@@ -31,7 +31,8 @@ class MultiTurnRollout(Rollout):
         self.settings, self.template = settings, template
         self.lockstep, self.concurrency = settings.lockstep, settings.concurrency
         self.cleanup = ExitStack()
-        self._bad_batches, self._ever_worked, self._warned = 0, False, False
+        self._bad_batches, self._ever_worked = 0, False
+        self._warned: set[str] = set()
         self._lowest_score = 0.0  # in the latest batch that had a finished episode
 
     @cached_property
@@ -80,9 +81,15 @@ class MultiTurnRollout(Rollout):
                 f"The environment crashed in {len(causes)} of {len(batch)} episodes{again}. "
                 f"{causes[0]}"
             )
-        if not self._warned:
-            self._warned = True
-            log.warning("The environment crashed in an episode, which has no score. %s", causes[0])
+        self.warn(
+            "crash", f"The environment crashed in an episode, which has no score. {causes[0]}"
+        )
+
+    def warn(self, topic: str, warning: str) -> None:
+        """Give the warning, unless there has been one on this topic."""
+        if topic not in self._warned:
+            self._warned.add(topic)
+            log.warning("%s", warning)
 
     def close(self) -> None:
         self.release()

@@ -31,6 +31,8 @@ class ThreadPool:
             executor.shutdown()
 
     def close(self) -> None:
+        for executor in self._callers:
+            executor.shutdown()
         self._loop.close()
 
 
@@ -58,7 +60,7 @@ def call_here(function: Callable[[], Any], limit: float) -> Future[Any]:
     """Make a plain call on the main thread. Returns its finished future."""
     future: Future[Any] = Future()
     try:
-        settle(future, run_here(function, limit), None)
+        settle(future, run_here(function, limit))
     except TimedOut:
         settle(future, None, TimedOut(_too_slow(limit)))
     except (Exception, SystemExit) as error:

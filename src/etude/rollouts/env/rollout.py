@@ -1,9 +1,8 @@
 """The policy calls tools until it answers. In a game, each answer is a move, and it goes on."""
 
-import logging
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future, wait
-from contextlib import ExitStack, closing, suppress
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -28,15 +27,12 @@ from etude.rollouts.tools.toolbox import load_tools
 from etude.system.plugins import located
 from etude.system.signals import abandonable
 
-log = logging.getLogger(__name__)
-
 
 class EnvRollout(MultiTurnRollout):
     def __init__(self, settings: EnvSettings, template: Template) -> None:
         super().__init__(settings, template)
         self._open: dict[Episode, EpisodeEnv] = {}
         self._in_flight: set[Future[Any]] = set()
-        self._close_failed = False
         self._health = ToolHealth()
         with self.cleanup:  # which closes what has been started, if anything here fails
             self._specs = specs_of(settings)
@@ -53,8 +49,8 @@ class EnvRollout(MultiTurnRollout):
 
     def _inspect(self, spec: EnvSpec) -> None:
         """Make one instance of an environment, so that its spec can read its methods."""
-        with ExitStack() as ending, EpisodeRng(0).installed():
-            caller = ending.enter_context(closing(Caller(self.pool)))
+        caller = Caller(self.pool)
+        with EpisodeRng(0).installed():
             if error := (made := caller.start(spec.make, self.settings.timeout)).exception():
                 raise InputError(
                     f"{spec.key} failed when called with no arguments. {located(error)}"
@@ -64,10 +60,11 @@ class EnvRollout(MultiTurnRollout):
             finally:  # an error of `close` is dropped, as it may count on what `reset` makes
                 if close := close_method(made.result()):
                     caller.start(close, self.settings.timeout).exception()
-            if spec.reused:
-                spec.idle.append((made.result(), caller))
-                ending.pop_all()
-                self.cleanup.callback(spec.drop_idle)
+        if spec.reused:
+            spec.idle.append((made.result(), caller))
+            self.cleanup.callback(spec.idle.clear)
+        else:
+            caller.close()
         by_name([*self._tools.values(), *spec.tools])  # which refuses two tools of one name
 
     def _spec_of(self, task: Task) -> EnvSpec | None:
@@ -147,7 +144,8 @@ class EnvRollout(MultiTurnRollout):
                 return False
 
     def review(self, episodes: Sequence[Episode], batch: Sequence[Interaction]) -> None:
-        self._health.review(batch)
+        for tool, warning in self._health.review(batch):
+            self.warn(f"tool {tool}", warning)
         super().review(episodes, batch)
 
     def release(self) -> None:
@@ -158,6 +156,5 @@ class EnvRollout(MultiTurnRollout):
         with suppress(StoppedError), abandonable():
             wait(futures)
         for future in futures:
-            if future.done() and (error := future.exception()) and not self._close_failed:
-                self._close_failed = True
-                log.warning("An environment's close() failed: %s", located(error))
+            if future.done() and (error := future.exception()):
+                self.warn("close", f"An environment's close() failed: {located(error)}")

@@ -42,10 +42,6 @@ class EnvSpec:
                 raise InputError(f"{self.key}: {type(instance).__name__} needs a method {name}().")
         self._reset = Keywords(instance.reset)
 
-    def drop_idle(self) -> None:
-        while self.idle:
-            self.idle.pop()[1].close()
-
     def columns_read(self) -> Collection[str]:
         return {*self._reset.named, "seed", *[ANY_COLUMN] * self._reset.takes_any}
 
@@ -72,7 +68,7 @@ class EnvSpec:
 
     def with_observation(self, task: Task, observation: Any) -> Task:
         """Put what `reset` returned into the task's prompt."""
-        raise NotImplementedError
+        return _appended(task, _observed("reset()", observation))
 
 
 class FactorySpec(EnvSpec):
@@ -88,9 +84,6 @@ class FactorySpec(EnvSpec):
             for name, _ in inspect.getmembers(type(instance), inspect.isfunction)
             if name not in not_tools and not name.startswith("_")
         ]
-
-    def with_observation(self, task: Task, observation: Any) -> Task:
-        return _appended(task, _observed("reset()", observation))
 
 
 class GymSpec(EnvSpec):

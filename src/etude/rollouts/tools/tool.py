@@ -23,8 +23,6 @@ class Tool:
     @classmethod
     def of(cls, key: str, function: Any) -> "Tool":
         """`key` is the setting that names the function."""
-        if not callable(function):
-            raise InputError(f"{key}: {function!r:.60} is not a function.")
         try:
             return cls(get_json_schema(function), function)
         except Exception as error:
