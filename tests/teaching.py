@@ -58,6 +58,9 @@ class Scorer:
             return {"data": [{"id": "big", "max_model_len": self.context, "parent": None}]}
         if body["model"] != "big":
             return 404, {"error": "no such model"}
+        if path == "/tokenize":
+            special = body.get("add_special_tokens", True)
+            return {"tokens": self.words.encode(body["prompt"], add_special_tokens=special)}
         assert (path, body["prompt_logprobs"]) == ("/v1/completions", 0)
         ids = body["prompt"]
         if len(ids) + body["max_tokens"] > self.context:

@@ -139,7 +139,7 @@ def test_each_score_lands_on_its_own_turn_after_the_tools_and_results_in_the_tea
 
 @pytest.mark.parametrize("divergence", ["reverse_kl", "sampled"])
 def test_turns_beyond_the_teachers_context_are_ungraded_and_a_fork_starts_afresh(
-    divergence, tmp_path
+    divergence, tmp_path, caplog
 ):
     teacher = teacher_of(words := TEACHERS["template"](), "gpt2", n_positions=75)
     given = {"teacher.model": teacher, "teacher.tokenizer": words, "opd.divergence": divergence}
@@ -147,6 +147,7 @@ def test_turns_beyond_the_teachers_context_are_ungraded_and_a_fork_starts_afresh
     share = assert_plain(found, episodes, teacher, words, divergence, 75)
     assert 0.5 < share < 1
     assert metrics["teacher_ungraded"] == pytest.approx(1 - share)
+    assert "longer than its context" in caplog.text
 
 
 def test_a_turn_that_is_cut_in_mid_character_is_closed_for_the_teacher(tmp_path):

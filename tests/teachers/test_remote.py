@@ -110,7 +110,15 @@ def test_a_run_whose_server_dies_is_saved_and_resumes_at_another_url(tmp_path, m
     assert not any(b"sk-secret" in file.read_bytes() for file in out.rglob("*") if file.is_file())
 
 
-nameless = in_completions(lambda all_: [e and {i: {"logprob": -1.0} for i in e} for e in all_])
+def without_tokenize(path, reply):
+    return (404, {}) if path == "/tokenize" else reply
+
+
+def nameless(path, reply):
+    unnamed = in_completions(lambda all_: [e and {i: {"logprob": -1.0} for i in e} for e in all_])
+    return unnamed(path, without_tokenize(path, reply))
+
+
 FAULTS = [
     (in_completions(lambda _: None), "no prompt_logprobs"),
     (in_completions(lambda all_: all_[1:]), "no prompt_logprobs"),
@@ -147,7 +155,8 @@ def test_a_reply_that_does_not_fit_is_refused_at_the_start_and_later(tmp_path):
         ({}, {"opd.top_k": 5}, "opd.top_k would have no effect"),
         ({}, {"sample.temperature": 0.7}, "only at temperature 1"),
         ({}, {"teacher.temperature": 2}, "only at temperature 1"),
-        ({"words": tiny.tokenizer(reverse=True)}, {}, r"another tokenizer.*id \d+ is"),
+        ({"words": tiny.tokenizer(reverse=True)}, {}, "another tokenizer.*test sentence"),
+        ({"words": tiny.tokenizer(reverse=True), "spoil": without_tokenize}, {}, r"id \d+ is"),
         ({"spoil": nameless}, {}, "its tokenizer cannot be checked"),
         ({"spoil": lambda *_: ["big"]}, {}, "no prompt_logprobs"),
     ],
@@ -159,9 +168,11 @@ def test_a_server_that_does_not_suit_is_refused(server, changes, message, tmp_pa
 
 
 def test_llama_cpp_is_told_that_it_has_no_prompt_logprobs(tmp_path):
-    def llama_cpp(path, *_):
+    def llama_cpp(path, body, _):
         if path == "/v1/models":
             return {"data": [{"id": "big", "owned_by": "llamacpp"}]}
+        if path == "/tokenize":
+            return {"tokens": [*body.get("content", "").encode()]}
         return {"choices": [{"text": "a", "index": 0, "logprobs": None}]}
 
     with serve(llama_cpp) as url, pytest.raises(etude.InputError, match="has no prompt_logprobs"):

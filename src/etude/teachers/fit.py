@@ -1,13 +1,16 @@
 """Whether a teacher reads a reply as the student means it."""
 
+import logging
 from contextlib import suppress
 
 from etude.data.chat import multiturn
 from etude.data.chat.probes import ANSWERING, CALLING, FOLLOW_UP, RESULT, TOOLS
-from etude.data.chat.replies import THINK_OPEN
+from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN
 from etude.data.chat.template import Template
 from etude.episode import Task
 from etude.errors import InputError
+
+log = logging.getLogger(__name__)
 
 
 def vocabulary_difference(
@@ -34,6 +37,13 @@ def check_thinking(student: Template, teacher: Template, task: Task) -> None:
         raise InputError(
             f"The prompt of {one.name} ends inside {THINK_OPEN}, and that of {other.name} does "
             "not. Set data.template_options.enable_thinking, or data.chat_template to the teacher."
+        )
+    thinks = [THINK_OPEN in who.tokenizer.get_vocab() for who in (student, teacher)]
+    if thinks == [False, True] and THINK_CLOSE not in teacher.prompt_text(task):
+        log.warning(
+            "The teacher may want to start with %s, a token that the student lacks. If so, set "
+            "data.template_options.enable_thinking=false.",
+            THINK_OPEN,
         )
 
 

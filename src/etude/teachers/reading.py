@@ -1,5 +1,6 @@
 """An episode as a teacher reads it: the student's own tokens, and the rest in its own template."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -8,6 +9,8 @@ from etude.data.chat.template import Template
 from etude.episode import Branch, Episode, Task
 from etude.teachers.alignment import Aligner
 from etude.teachers.fit import check_answers
+
+log = logging.getLogger(__name__)
 
 UNGRADED = -1
 
@@ -19,7 +22,7 @@ class BranchReading:
     prompt: Sequence[int]
     ids: list[int] = field(default_factory=list)
     theirs: list[int] = field(default_factory=list)  # the piece of each of those ids
-    ours: list[int] = field(default_factory=list)  # that of each of the student's tokens
+    ours: list[int] = field(default_factory=list)  # that of each of the branch's own tokens
 
     def add(self, ids: Sequence[int], length: int, piece: int = UNGRADED) -> None:
         self.ids += ids
@@ -28,8 +31,6 @@ class BranchReading:
 
     def cut(self, room: int) -> None:
         """Keep the whole pieces within that many ids."""
-        if room >= len(self.ids):
-            return
         if (piece := self.theirs[room]) != UNGRADED:
             room = self.theirs.index(piece)
         del self.ids[room:], self.theirs[room:]
@@ -55,6 +56,7 @@ class TeacherReader:
             for name in ("chat_template", "bos_token", "eos_token")
         )
         self._checked: set[str] = set()
+        self._warned = False
 
     def check(self, role: str) -> None:
         """Raise InputError unless the teacher can read a message of that role between two turns."""
@@ -91,8 +93,7 @@ class TeacherReader:
                     self._teacher, branch.task, reading.ids[start:], reply, heard.messages
                 )
                 reading.add(told.ids, len(heard.tokens))
-        if context := self._teacher.context:
-            reading.cut(max(0, context - len(reading.prompt)))
+        self._fit(reading)
         return reading
 
     def _add(self, reading: BranchReading, stretch: Episode, tokens: range) -> None:
@@ -106,3 +107,16 @@ class TeacherReader:
             reading.add(ids, length, start)
             start += length
         reading.add((), tokens.stop - start)  # half a character
+
+    def _fit(self, reading: BranchReading) -> None:
+        context = self._teacher.context
+        if not context or len(reading.prompt) + len(reading.ids) <= context or not reading.ids:
+            return
+        reading.cut(max(0, context - len(reading.prompt)))
+        if not self._warned:
+            self._warned = True
+            log.warning(
+                "In the tokens of %s, a sample is longer than its context, so the end goes "
+                "ungraded. Lower max_new_tokens or, with several turns, env.max_tokens.",
+                self._teacher.name,
+            )

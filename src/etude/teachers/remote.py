@@ -44,6 +44,9 @@ class TeacherServer:
         ids = [text[0], template.end_id, *reversed(spread), *text][: self.context]
         with at_the_start():
             [entries] = self._entries([ids])
+            theirs = self._tokenize(_PROBE)
+        if theirs not in (None, text):
+            raise self._another_tokenizer("it cuts a test sentence into other ids")
         compared = False
         for token, entry in zip(ids[1:], entries, strict=True):
             # Releases differ on a token's leading space, and on parts of a character.
@@ -51,15 +54,23 @@ class TeacherServer:
             if ours and "\ufffd" not in ours and (seen := str(seen).lstrip("▁Ġ").strip()):
                 compared = True
                 if seen != ours.lstrip("▁Ġ").strip():
-                    raise InputError(
-                        f"{self._where} has another tokenizer than the one loaded here: id {token} "
-                        f"is {seen!r} there, {ours!r} here. Set {self._key}.tokenizer to its own."
-                    )
-        if not compared:
+                    raise self._another_tokenizer(f"id {token} is {seen!r} there, {ours!r} here")
+        if theirs is None and not compared:
             raise InputError(
-                f"{self._where} names no token in its replies, so its tokenizer cannot be checked. "
-                "Start it with its tokenizer."
+                f"{self._where} has no /tokenize and names no token in its replies, so its "
+                "tokenizer cannot be checked. Start it with its tokenizer."
             )
+
+    def _tokenize(self, text: str) -> Any:
+        """None where there is no such route, as behind a gateway that passes only /v1."""
+        body = {"model": self._model, "prompt": text, "add_special_tokens": False}
+        try:
+            reply = self._endpoint.request("../tokenize", body)
+        except EndpointError as error:
+            if not error.status:
+                raise
+            return None
+        return reply.get("tokens") if isinstance(reply, dict) else None
 
     def logprobs(
         self, prompts: Sequence[Sequence[int]], completions: Sequence[Sequence[int]]
@@ -97,3 +108,9 @@ class TeacherServer:
         if wrong:
             raise EndpointError(f"{self._where} gave {wrong[0]} as a log-prob.")
         return entries
+
+    def _another_tokenizer(self, sign: str) -> InputError:
+        return InputError(
+            f"{self._where} has another tokenizer than the one loaded here: {sign}. Set "
+            f"{self._key}.tokenizer to the server's."
+        )

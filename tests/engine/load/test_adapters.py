@@ -295,7 +295,8 @@ def test_a_stored_run_stays_on_the_model_that_it_was_trained_on(fault, bases, tm
     assert_same(tmp_path / "x", stored.model)
     assert_same(by_peft(tmp_path / "x/adapter"), stored.model)
     for steps in (2, 3):
+        caplog.clear()
         result = train(stored.out, start, steps=steps, **lora)
-    assert ("does not match" in caplog.text) == (fault == "keys")
+        assert {"tied": "into both the head", "keys": "does not match"}[fault] in caplog.text
     assert_same(result.model, unbroken.model)
     assert_same(by_peft(result.model / "adapter"), unbroken.model)

@@ -94,6 +94,13 @@ class Adapter:
                 self._check_keys(
                     report.missing_keys, report.unexpected_keys, not (start and weights)
                 )
+            if check and self.peft_merge and _layers_to_untie(module):
+                log.warning(
+                    "Warning: the adapter %s is merged into both the head and the embeddings, as "
+                    "it was when a run was trained on it. To start from the model that peft "
+                    "runs, train again with another out.",
+                    self.name,
+                )
             return merged(wrapper, untie=not self.peft_merge)
 
     def _check_keys(self, missing: list[str], unused: list[str], all_needed: bool) -> None:

@@ -66,7 +66,7 @@ def _files(place: str) -> dict[str, str]:
         with safe_open(single, "pt") as opened:
             return dict.fromkeys(opened.keys(), SAFE_WEIGHTS_NAME)
     index = find_file(place, SAFE_WEIGHTS_INDEX_NAME)
-    return json.loads(index.read_bytes())["weight_map"] if index else {}
+    return dict(json.loads(index.read_bytes())["weight_map"]) if index else {}
 
 
 def _tensor(place: str, file: str, name: str) -> Tensor:
