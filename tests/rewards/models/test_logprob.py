@@ -258,7 +258,7 @@ def test_text_too_long_for_the_scorer_is_refused_or_fails_but_is_never_cut():
         ({"model": None}, ROW, "need the model that scores"),
         ({"tokenizer": None}, ROW, "Set rewards.logprob.tokenizer"),
         ({"form": "ratio"}, ROW, "rewards.logprob.form"),
-        ({"skip": 6}, ROW, "row 1: .*leaves none of the continuation's 6 tokens"),
+        ({"skip": 6}, ROW, "row 1: .*skip leaves none of the continuation"),
         ({}, {"prompt": "a"}, "row 1: the row has no continuation"),
         ({}, ROW | {"continuation": ["a"]}, "row 1: 'continuation' must be text"),
     ],

@@ -54,10 +54,9 @@ class ClassifierReward(Scorer[Encoded]):
         wanted, names = self._settings.label, self._source.config.id2label
         if wanted is None and len(names) == 1:
             return 0
-        # A name as it is written, then a name in any case or a number.
-        found = [n for n, name in names.items() if name == wanted] or [
-            n for n, name in names.items() if wanted == n or _same_name(wanted, name)
-        ]
+        given = wanted.strip().casefold() if isinstance(wanted, str) else None
+        found = [n for n, name in names.items() if name == wanted]  # labels may differ only in case
+        found = found or [n for n in names if wanted == n or given == str(names[n]).casefold()]
         if len(found) == 1:
             return int(found[0])
         fault = f"{len(names)} labels" if wanted is None else f"no label {wanted!r}"
@@ -121,12 +120,8 @@ class ClassifierReward(Scorer[Encoded]):
             why = str(error).partition(" Change the conversation")[0]
             raise InputError(f"{why} Change it, or set rewards.model.input to 'text'.") from error
 
-    def _reply(self, sample: str) -> str:
-        """Thinking that never closes leaves an empty reply. With no score, it could pay."""
-        return sample if self._settings.thinking else _answer(sample)
-
     def _jobs(self, episodes: Sequence[Episode], call: Call) -> list[list[Encoded] | Score]:
-        return [self._text(self._before(e), self._reply(e.text), call) for e in episodes]
+        return [self._text(episode, call) for episode in episodes]
 
     def _before(self, episode: Episode) -> Task:
         """Only a chat has roles, without which a tool's words would pass for the policy's."""
@@ -138,7 +133,9 @@ class ClassifierReward(Scorer[Encoded]):
             return replace(task, prompt=turns)
         return replace(task, prompt=[*map(without_thinking, task.messages)])
 
-    def _text(self, task: Task, reply: str, call: Call) -> list[Encoded] | Score:
+    def _text(self, episode: Episode, call: Call) -> list[Encoded] | Score:
+        task = self._before(episode)
+        reply = episode.text if self._settings.thinking else _answer(episode.text)
         try:
             text = self._encode(task, reply)
         except InputError as error:
@@ -171,6 +168,7 @@ class ClassifierReward(Scorer[Encoded]):
 
 
 def _answer(sample: str) -> str:
+    """Thinking that never closes leaves an empty reply. With no score, it could pay."""
     reply = split_thinking(sample)[1] or ""
     return sample if reply == sample else reply.lstrip("\n")
 
@@ -200,7 +198,3 @@ class DefaultInput:
         while len(ids) > 1 and ids[-1] == tokenizer.pad_token_id:
             ids.pop()
         return tuple(ids[-(context or 0) :])
-
-
-def _same_name(wanted: object, name: object) -> bool:
-    return isinstance(wanted, str) and wanted.strip().casefold() == str(name).casefold()

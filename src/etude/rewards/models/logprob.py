@@ -13,17 +13,15 @@ from etude.engine.device.hardware import Hardware
 from etude.engine.load.frozen import load_frozen
 from etude.episode import Episode, Score, Task
 from etude.errors import InputError
-from etude.rewards.models.passage import Ids, Passage, Reader
+from etude.rewards.models.passage import Ids, Job, Passage, Reader
 from etude.rewards.models.scorer import Scorer, refuse_images
 from etude.rewards.models.settings import LogprobSettings
 from etude.rewards.reward import Call
 
 _SLACK = 16  # more than the BOS and the spaces that a context can gain
 
-_Job = tuple[Ids, Ids]  # a context, and the tokens that are scored after it
 
-
-class LogprobReward(Scorer[_Job]):
+class LogprobReward(Scorer[Job]):
     Settings = LogprobSettings
     _settings: LogprobSettings
     _key = "rewards.logprob.model"
@@ -35,10 +33,7 @@ class LogprobReward(Scorer[_Job]):
 
     @cached_property
     def _reader(self) -> Reader:
-        settings = self._settings
-        return Reader(
-            self._source.tokenizer, skip=settings.skip, tokens=settings.tokens, space=settings.space
-        )
+        return Reader(self._source.tokenizer, self._settings)
 
     def probe(self) -> None:
         _ = self._reader
@@ -65,43 +60,30 @@ class LogprobReward(Scorer[_Job]):
         bound = len((passage.prefix + thought).encode(errors="replace")) + settings.tokens + _SLACK
         if not (settings.skip or self._source.lacking or self._too_long(bound)):
             return None
-        target = self._reader.target(passage)
-        if not target.scored:
-            return (
-                f"rewards.logprob.skip leaves none of the continuation's {len(target.skipped)} "
-                "tokens to score. Lower it."
-            )
-        contexts = [self._reader.with_reasoning(passage, target, thought)]
-        if settings.form != "absolute":
-            contexts.append(self._reader.without_reasoning(passage, target))
-        self._source.check_ids((*contexts[0], *target.scored), "the text")
-        if fault := self._too_long(max(map(len, contexts)) + len(target.scored)):
+        [jobs] = self._reader.jobs(passage, [""])
+        context, scored = jobs[0]
+        if not scored:
+            return "rewards.logprob.skip leaves none of the continuation to score. Lower it."
+        self._source.check_ids(context + scored, "the text")
+        if fault := self._too_long(max(len(context) for context, _ in jobs) + len(scored)):
             raise InputError(
                 f"even with no reasoning, {fault} Shorten the prefix, or lower "
                 "rewards.logprob.tokens."
             )
         return None
 
-    def _jobs(self, episodes: Sequence[Episode], call: Call) -> list[list[_Job] | Score]:
-        """The job of `s` and, if the form has it, that of `s0`."""
-        if fault := self.lacks(episodes[0].task):
+    def _jobs(self, episodes: Sequence[Episode], call: Call) -> list[list[Job] | Score]:
+        if fault := self.lacks(task := episodes[0].task):
             return [Score(None, fault)] * len(episodes)
-        settings, reader, passage = self._settings, self._reader, Passage.of(episodes[0].task)
-        target = reader.target(passage)
-        alone = [] if settings.form == "absolute" else [reader.without_reasoning(passage, target)]
+        found = self._reader.jobs(Passage.of(task), [episode.text for episode in episodes])
+        return [self._overflow(*jobs[0]) or jobs for jobs in found]
 
-        def jobs(sample: str) -> list[_Job] | Score:
-            context = reader.with_reasoning(
-                passage, target, passage.thought(sample, tags=settings.tags)
-            )
-            if fault := self._too_long(len(context) + len(target.scored)):
-                advice = "Lower sample.max_new_tokens, or shorten the prefixes."
-                return Score(None, f"{fault} {advice}", crashed=True)
-            return [(each, target.scored) for each in (context, *alone)]
+    def _overflow(self, context: Ids, scored: Ids) -> Score | None:
+        fault = self._too_long(len(context) + len(scored))
+        advice = "Lower sample.max_new_tokens, or shorten the prefixes."
+        return Score(None, f"{fault} {advice}", crashed=True) if fault else None
 
-        return [jobs(episode.text) for episode in episodes]
-
-    def _values(self, jobs: list[_Job]) -> list[float]:
+    def _values(self, jobs: list[Job]) -> list[float]:
         lines = [Episode(Task(""), completion_ids=[*scored]) for _, scored in jobs]
         logprobs = self._model.logprobs(lines, 1.0, prompts=[context for context, _ in jobs])
         return [float(values.double().mean()) for values in logprobs]

@@ -1,15 +1,19 @@
 """What the `logprob` reward's scorer reads: a prefix, any reasoning, then the continuation."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN
+from etude.data.read.cells import lookup
 from etude.episode import Task
 from etude.errors import InputError
 from etude.rewards.models.scorer import prompt_text, special_text
+from etude.rewards.models.settings import LogprobSettings
 
 Ids = tuple[int, ...]
+Job = tuple[Ids, Ids]  # a context, and the tokens that are scored after it
 
 
 @dataclass(frozen=True)
@@ -44,21 +48,12 @@ class Passage:
         return (self.opened or gap + self.start) + reasoning + self.end
 
 
-@dataclass(frozen=True)
-class Target:
-    """The continuation's ids, fixed once, so that every context is judged on the same tokens."""
-
-    skipped: Ids
-    scored: Ids
-    first: str  # the character that `scored` starts with
-
-
 class Reader:
     """Turns passages into the scorer's own ids."""
 
-    def __init__(self, tokenizer: Any, *, skip: int, tokens: int, space: bool) -> None:
+    def __init__(self, tokenizer: Any, settings: LogprobSettings) -> None:
         self._tokenizer, self._special = tokenizer, special_text(tokenizer)
-        self._skip, self._tokens, self._space = skip, tokens, space
+        self._settings = settings
         # Its BOS, if it adds one, but not an end token, which would stand before the continuation.
         usual = self._special.encode("a", bos=True)
         self._start = tuple(usual[: usual.index(self._ids("a")[0])])
@@ -74,27 +69,30 @@ class Reader:
                 return joint[len(lead) :]
         return self._ids(text)
 
-    def target(self, passage: Passage) -> Target:
-        ids = self._following(passage.prefix, passage.continuation)
-        skipped, scored = ids[: self._skip], ids[self._skip :][: self._tokens]
-        text = passage.continuation
+    def jobs(self, passage: Passage, samples: Sequence[str]) -> list[list[Job]]:
+        """For each sample, the job with its reasoning and, if the form needs it, that without.
+
+        The continuation is tokenized once, so that every context is judged on the same tokens.
+        """
+        settings, prefix, following = self._settings, passage.prefix, passage.continuation
+        ids = self._following(prefix, following)
+        skipped, scored = ids[: settings.skip], ids[settings.skip :][: settings.tokens]
+        baseline = []
+        if settings.form != "absolute":
+            baseline.append((self._context(prefix, following) + skipped, scored))
         if skipped:
             decode = self._tokenizer.decode
-            text = decode([*skipped, *scored[:1]]).removeprefix(decode([*skipped]))
-        return Target(skipped, scored, text[:1])
-
-    def without_reasoning(self, passage: Passage, target: Target) -> Ids:
-        return self._context(passage.prefix, passage.continuation) + target.skipped
-
-    def with_reasoning(self, passage: Passage, target: Target, thought: str) -> Ids:
-        return self._context(self._before(passage.prefix, thought) + thought, target.first)
+            following = decode([*skipped, *scored[:1]]).removeprefix(decode([*skipped]))
+        thoughts = [passage.thought(sample, tags=settings.tags) for sample in samples]
+        texts = [self._before(prefix, thought) + thought for thought in thoughts]
+        return [[(self._context(text, following), scored), *baseline] for text in texts]
 
     def _context(self, text: str, following: str) -> Ids:
         return self._start + self._ids(self._before(text, following))
 
     def _before(self, text: str, following: str) -> str:
         touching = following and not (text[-1].isspace() or following[0].isspace())
-        return f"{text} " if self._space and touching else text
+        return f"{text} " if self._settings.space and touching else text
 
 
 def _either(*tags: str) -> str:
@@ -103,7 +101,7 @@ def _either(*tags: str) -> str:
 
 def _column(task: Task, name: str) -> str:
     """Empty if it is missing or blank."""
-    value = next((v for key, v in task.columns.items() if key.strip().lower() == name), None)
+    value = lookup(task.columns, name)
     if not isinstance(value, str | None):
         raise InputError(f"'{name}' must be text, not {value!r:.40}.")
     return value if value and value.strip() else ""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Sequence
 from functools import cached_property
-from itertools import filterfalse
+from itertools import filterfalse, groupby
 from typing import Any, Generic, TypeVar
 
 from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN
@@ -66,16 +66,10 @@ class Scorer(Reward, Generic[Job]):
         raise NotImplementedError
 
     def score(self, groups: Sequence[Group], call: Call) -> list[Score]:
-        by_task: dict[int, list[Episode]] = {}  # adjacent jobs share their prefix in the tree
-        for episode in flatten(groups):
-            by_task.setdefault(id(episode.task), []).append(episode)
-        needs: dict[Episode, list[Job] | Score] = {}
-        for episodes in by_task.values():
-            needs.update(zip(episodes, self._jobs(episodes, call), strict=True))
+        by_task = groupby(flatten(groups), lambda episode: id(episode.task))
+        needs = [needed for _, episodes in by_task for needed in self._jobs([*episodes], call)]
         # Run twice, equal samples could differ by rounding, which GRPO would scale up.
-        jobs = [
-            *dict.fromkeys(j for each in needs.values() if isinstance(each, list) for j in each)
-        ]
+        jobs = [*dict.fromkeys(job for each in needs if isinstance(each, list) for job in each)]
         found, failure = {}, ""
         try:
             found = dict(zip(jobs, self._values(jobs) if jobs else [], strict=True))
@@ -92,4 +86,4 @@ class Scorer(Reward, Generic[Job]):
                 return Score(None, f"its model gave {value}. Try precision=fp32.", crashed=True)
             return self._verdict(values, call)
 
-        return [score(needs[episode]) for episode in flatten(groups)]
+        return [*map(score, needs)]
