@@ -176,19 +176,19 @@ def test_no_documented_metric_or_one_of_a_users_method_can_be_taken():
     manual = (Path(__file__).parents[2] / "docs" / "runs.md").read_text()
     table = manual.partition("## Metrics")[2].partition("\n## ")[0]
     cells = " ".join(re.findall(r"^\| (`.*?) \|", table, re.MULTILINE))
-    own = [name.replace("<name>", "r") for name in re.findall(r"`(.*?)`", cells)]
+    taken = [name.replace("<name>", "r") for name in re.findall(r"`(.*?)`", cells)]
     free = ["accuracy", "mean", "rewards/style", "completions/words"]
 
     def r(completions, log_metric):
-        for name in [*own, *free, "the_methods"]:
+        for name in [*taken, *free, "the_methods"]:
             log_metric(name, 100)
         return [1, 1]
 
     metrics = Metrics.merged([score(r)[1]])
     metrics.add("the_methods", 2)
-    assert len(own) > 30
+    assert len(taken) > 30
     assert metrics.values() == {"rewards/r/mean": 1, "the_methods": 2} | dict.fromkeys(
-        [*free, *(f"rewards/r/{name}" for name in [*own, "the_methods"])], 100
+        [*free, *(f"rewards/r/{name}" for name in [*taken, "the_methods"])], 100
     )
 
 

@@ -8,7 +8,7 @@ from etude.episode import Episode, Task
 from etude.rewards.reward import Call
 from etude.rewards.rules.math import MathReward, MathSettings
 from etude.rewards.rules.math_judge import judge
-from etude.rewards.rules.workers import WorkerError, WorkerPool
+from etude.rewards.rules.workers import WorkerPool
 
 # Model-labelled.
 CASES = [
@@ -102,5 +102,5 @@ def test_only_running_time_counts_and_a_dead_worker_is_replaced(tmp_path, monkey
     with closing(WorkerPool("slow_worker", size=1)) as pool:
         *done, died, raised, last = pool.map([[0.2]] * 7 + [[None], [-1], [0]], timeout=1.0)
     assert (done, last) == ([0.2] * 7, 0)
-    assert [type(died), type(raised)] == [WorkerError, WorkerError]
+    assert [type(died), type(raised)] == [RuntimeError, RuntimeError]
     assert "ValueError" in str(raised)

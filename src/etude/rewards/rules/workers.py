@@ -20,10 +20,6 @@ from etude.errors import first_line
 from etude.system.threads import map_on_threads
 
 
-class WorkerError(Exception):
-    """The job raised an exception, or its process died."""
-
-
 class WorkerPool:
     """Runs the function that `module` passes to `serve`. Workers start when first needed."""
 
@@ -33,7 +29,7 @@ class WorkerPool:
         self._idle: list[subprocess.Popen[bytes]] = []
 
     def map(self, jobs: Sequence[Sequence[Any]], timeout: float) -> list[Any]:
-        """Each job's result, a TimeoutError or a WorkerError. Its clock starts when it does."""
+        """Each job's result, or a TimeoutError or RuntimeError. Its clock starts when it does."""
         return map_on_threads(lambda job: self._ask(job, timeout), jobs, self._size)
 
     def _ask(self, arguments: Sequence[Any], timeout: float) -> Any:
@@ -48,10 +44,10 @@ class WorkerPool:
         timer.join()
         if (late := time.monotonic() >= deadline) or not line:
             self._end(worker.pid)
-            return TimeoutError() if late else WorkerError("the worker process died")
+            return TimeoutError() if late else RuntimeError("the worker process died")
         self._idle.append(worker)
         reply = json.loads(line)
-        return WorkerError(reply["error"]) if "error" in reply else reply["result"]
+        return RuntimeError(reply["error"]) if "error" in reply else reply["result"]
 
     def _take(self) -> Any:
         with suppress(IndexError):

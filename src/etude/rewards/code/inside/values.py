@@ -35,7 +35,7 @@ class Values:
 
     def __init__(self, stand_in: Callable[[int, str, bool], Any]) -> None:
         self._stand_in = stand_in
-        self._own: list[Any] = []
+        self._kept: list[Any] = []
         self._theirs: dict[int, Any] = {}
         self._references: dict[int, list[Any]] = {}  # by id
 
@@ -44,11 +44,11 @@ class Values:
         if id(value) not in self._references:
             kind: Any = type(value)
             if isinstance(value, type) and issubclass(value, Exception):
-                packed = ["error", len(self._own), value.__name__, self.pack(value.__base__)]
+                packed = ["error", len(self._kept), value.__name__, self.pack(value.__base__)]
             else:
-                packed = ["mine", len(self._own), kind.__name__, kind.__eq__ is not object.__eq__]
+                packed = ["mine", len(self._kept), kind.__name__, kind.__eq__ is not object.__eq__]
             self._references[id(value)] = packed
-            self._own.append(value)
+            self._kept.append(value)
         return self._references[id(value)]
 
     def pack(self, value: Any) -> Any:
@@ -96,7 +96,7 @@ class Values:
         if tag in _RECORDS:
             return getattr(__import__(_RECORDS[tag][0]), tag)(*map(self.unpack, first))
         if tag in ("mine", "error"):
-            return self._theirs[first] if first in self._theirs else self._meet(*packed)
+            return self._theirs[first] if first in self._theirs else self._register(*packed)
         if tag == "named":
             return namedtuple(first, rest[0], rename=True)(*self.unpack(rest[1]))
         readers: dict[str, Callable[[Any], Any]] = {
@@ -105,11 +105,12 @@ class Values:
             "bytearray": bytearray.fromhex,
             "Decimal": lambda text: __import__("decimal").Decimal(text),
             "type": _builtin_type,
-            "yours": self._own.__getitem__,
+            "yours": self._kept.__getitem__,
         }
         return readers[tag](first)
 
-    def _meet(self, tag: str, number: int, name: str, detail: Any) -> Any:
+    def _register(self, tag: str, number: int, name: str, detail: Any) -> Any:
+        """Make the stand-in for an object of the other end, when it is first seen."""
         if tag == "mine":
             theirs = self._stand_in(number, str(name), bool(detail))
         else:  # `except` takes only a real class
