@@ -120,7 +120,15 @@ async def _settle_with(future: Future[Any], awaitable: Awaitable[Any]) -> None:
 def settle(future: Future[Any], result: Any, error: BaseException | None = None) -> None:
     """End the future, unless it has ended already."""
     with suppress(InvalidStateError):
-        future.set_result(result) if error is None else future.set_exception(error)
+        future.set_result(result) if error is None else future.set_exception(_printable(error))
+
+
+def _printable(error: BaseException) -> BaseException:
+    """An error that has no text, such as KeyError(10**5000), is replaced by its class's name."""
+    with suppress(Exception):
+        str(error)
+        return error
+    return RuntimeError(type(error).__name__).with_traceback(error.__traceback__)
 
 
 class EventLoop:

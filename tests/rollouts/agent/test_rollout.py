@@ -261,6 +261,7 @@ def test_a_malformed_call_reaches_the_agent_as_text(tmp_path):
     assert (len(episode.branches), row["env/calls"], row["env/failed_calls"]) == (1, 1, 1)
 
 
+LONG = {"max_tokens": 1000}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
 REFUSED = [
     ({"n": 2}, "n"),
@@ -296,16 +297,19 @@ def test_what_cannot_be_honoured_is_refused_and_what_is_overridden_is_said_once(
         assert streamed.text.endswith('"finish_reason": "stop"}]}\n\ndata: [DONE]\n\n')
         assert [model.id for model in own.models.list()] == ["policy"]
         say(own, user("a"), temperature=0, top_p=1, n=1, user="me", tools=ADD, tool_choice="none")
-        own.chat.completions.create(model="judge", messages=[user("a") | {"name": "Al"}])
+        own.chat.completions.create(model="judge", messages=[user("a") | {"name": "Al"}], **LONG)
         return 1
 
     picky = "{% if messages[0].content == 'never' %}{{ raise_exception('no') }}{% endif %}"
     episodes, row = play(tmp_path, ["ok"], body, tokenizer=tiny.tokenizer(picky + tiny.CHAT))
     assert (row["env/turns"], row["reward"]) == (3, 1)
     assert "tools" not in texts(episodes[0])[1]
-    assert caplog.text.count("has no effect") == 1
+    assert caplog.text.count("has no effect") == 2
     for words in (
         "temperature=0",
+        "messages.name='Al'",
+        "1,000 tokens, and a turn ends at 70",
+        "the models any, judge",
         "cannot honour n=2",
         "cannot honour logprobs",
     ):

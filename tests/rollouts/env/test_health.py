@@ -1,6 +1,7 @@
 """What the model and the user are told of calls that fail."""
 
 import io
+import time
 from datetime import date
 from types import SimpleNamespace
 
@@ -19,6 +20,11 @@ from acting import add, call, played, saying
 def broken() -> int:
     """Fails."""
     raise NameError("no such thing")
+
+
+def slow() -> None:
+    """Waits."""
+    time.sleep(0.3)
 
 
 @pytest.mark.parametrize(
@@ -63,6 +69,10 @@ def looped():
     return own
 
 
+def unprintable():
+    raise KeyError(10**5000)
+
+
 class Page:
     """Like a parsed page, it answers to any name."""
 
@@ -87,6 +97,7 @@ UNREADABLE = [
     lambda: 10**5000,
     lambda: {"power": 10**5000},
     looped,
+    unprintable,
 ]
 READABLE = [
     (
@@ -128,7 +139,8 @@ def results_of(out, makers):
 def test_a_result_that_has_no_text_is_a_failed_call(tmp_path):
     results, row = results_of(tmp_path, UNREADABLE)
     assert (row["env/failed_calls"], row["env/crashes"]) == (1, 0)
-    assert all("its result must be text" in result for result in results)
+    assert all("its result must be text" in result for result in results[:-1])
+    assert results[-1] == "{'error': 'KeyError'}"
     assert not [result for result in results if "0x" in result]
 
 
@@ -161,6 +173,11 @@ def test_a_game_that_gives_what_has_no_text_has_crashed(where, tmp_path):
 
     with pytest.raises(ScoringError, match=r"must be text|not a finite number"):
         played(tmp_path, ["a"], **{"env.gym": Odd})
+
+
+def test_timeouts_get_a_warning(tmp_path, caplog):
+    played(tmp_path, [call("slow"), "ok"], **{"env.tools": [slow], "env.timeout": 0.05})
+    assert "4 of 4 calls took longer than env.timeout" in caplog.text
 
 
 def test_results_come_in_the_order_of_their_calls(tmp_path):

@@ -36,6 +36,10 @@ class History:
     def call_ids(self) -> set[str]:
         return {call_id for _, response in self._turns for call_id in response.call_ids}
 
+    @property
+    def models(self) -> set[str]:
+        return {request.model for request, _ in self._turns if request.model}
+
     def continued(self, request: ChatRequest) -> Continuation | None:
         """Find the turn that the request's last assistant message repeats, if there is one."""
         messages = request.messages

@@ -61,12 +61,19 @@ class _FunctionCall(BaseModel):
 
 
 class _WireMessage(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Any = None
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[_FunctionCall] | None = None
     tool_call_id: str | None = None
+
+    def unread(self) -> dict[str, Any]:
+        name = None if self.role == "tool" else self.name
+        fields = {"name": name, **(self.model_extra or {})}
+        return {f"messages.{key}": value for key, value in fields.items() if value}
 
 
 class _Parameters(BaseModel):
@@ -139,6 +146,8 @@ def read_request(raw: bytes) -> ChatRequest:
         if key in others and others[key] not in plain:
             why = f"etude cannot honour {key}={others[key]!r:.40}. {fix}"
             raise RequestError(why, key, "unsupported_parameter")
+    for message in body.messages:
+        others |= message.unread()
     if body.messages[-1].role == "assistant":
         raise RequestError(
             "The last message is the assistant's, which cannot be continued.", "messages"

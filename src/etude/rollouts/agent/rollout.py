@@ -130,12 +130,30 @@ class AgentRollout(MultiTurnRollout):
             response = yield from _generate(conversation, request, sampling)
             history.add(request, response)
             self._call_ids.update(response.call_ids)
-            for key, value in request.overridden.items():
-                if key not in _SAMPLING or value != getattr(sampling, key):
-                    why = "The run's settings decide how the policy is prompted and sampled."
-                    self.warn(key, f"The agent's {key}={value!r:.40} has no effect. {why}")
+            self._warn_of_unmet(request, sampling, history.models)
             pending.reply.set_result(response)
         return False
+
+    def _warn_of_unmet(
+        self, request: ChatRequest, sampling: SamplingParams, models: set[str]
+    ) -> None:
+        """Warn of what the agent asks for and does not get. `models` are all that it has named."""
+        for key, value in request.overridden.items():
+            if key not in _SAMPLING or value != getattr(sampling, key):
+                why = "The run's settings decide how the policy is prompted and sampled."
+                self.warn(f"field {key}", f"The agent's {key}={value!r:.40} has no effect. {why}")
+        if (request.limit or 0) > sampling.max_new_tokens:
+            self.warn(
+                "length",
+                f"The agent asks for up to {request.limit:,} tokens, and a turn ends at "
+                f"{sampling.max_new_tokens:,} (sample.max_new_tokens).",
+            )
+        if len(models) > 1:
+            self.warn(
+                "models",
+                f"The agent asks for the models {', '.join(sorted(models)):.80}. The policy "
+                "answers for all, and is trained on it. Give any other model a client of its own.",
+            )
 
     def _set_context(
         self, conversation: Conversation, history: History, row: Task, request: ChatRequest

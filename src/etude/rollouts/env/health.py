@@ -1,4 +1,4 @@
-"""Warn of broken tools, which a policy would learn to do without."""
+"""Warn of tools that are broken or overloaded, which a policy would learn to do without."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -25,13 +25,18 @@ class ToolHealth:
         self._errors: dict[str, Counter[str]] = defaultdict(Counter)  # since each tool last worked
 
     def review(self, batch: Sequence[Interaction]) -> Iterator[tuple[str, str]]:
-        """Yield the name of each tool that seems broken, with a warning."""
+        """Yield warnings, each after its topic."""
+        counts = sum((report.counts for report in batch), Counter[str]())
+        if counts["timeouts"] > counts["calls"] / 10 > 0:
+            late = f"{counts['timeouts']} of {counts['calls']} calls took longer than env.timeout"
+            fix = "Raise it or, if they wait for each other, set env.concurrency."
+            yield "env.timeout", f"{late}. {fix}"
         for error in (error for report in batch for error in report.errors):
             self._errors[_tool(error)][error] += 1
             if error.startswith(f"{_tool(error)}: {Unreadable.START}"):  # never the policy's fault
                 yield _tool(error), f"A call failed for what the tool returned. {error}."
         for name, errors in self._errors.items():
-            if any(report.counts[WORKED + name] for report in batch):
+            if counts[WORKED + name]:
                 errors.clear()
             elif errors.total() >= _ENOUGH:
                 why = f"The commonest error: {errors.most_common(1)[0][0]:.300}"

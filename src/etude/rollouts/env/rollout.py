@@ -144,8 +144,8 @@ class EnvRollout(MultiTurnRollout):
                 return False
 
     def review(self, episodes: Sequence[Episode], batch: Sequence[Interaction]) -> None:
-        for tool, warning in self._health.review(batch):
-            self.warn(f"tool {tool}", warning)
+        for topic, warning in self._health.review(batch):
+            self.warn(f"tools {topic}", warning)
         super().review(episodes, batch)
 
     def release(self) -> None:
