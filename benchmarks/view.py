@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 from etude.commands.view.command import view
-from etude.config.tables import FORMAT
+from etude.config.tables.top import FORMAT
 from etude.runs.folder import RunFolder, json_line
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))

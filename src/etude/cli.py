@@ -16,7 +16,7 @@ import typer
 from etude.config.chatting import ChatSettings
 from etude.config.reading import Config, checked, parse_words, read_values
 from etude.config.recipes import copy_out, descriptions
-from etude.config.tables import SamplingSettings
+from etude.config.tables.writing import SamplingSettings
 from etude.config.unused import no_effect, refuse_unused
 from etude.errors import RESUMABLE, EndpointError, InputError, TrainingError, exit_status
 from etude.hiding import hide, printable

@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from etude.config.tables import CommandSettings, Settings
+from etude.config.reading import CommandSettings
+from etude.config.tables.top import Settings
 from etude.data.chat.episodes import replies_of, thinking_length
 from etude.data.chat.replies import split_thinking
 from etude.data.chat.template import Template

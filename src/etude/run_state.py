@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from etude.config.tables import MAX_KEPT, Settings
+from etude.config.tables.sampling import MAX_KEPT
+from etude.config.tables.top import Settings
 from etude.data.chat.lengths import Encoder
 from etude.data.stream import TaskStream
 from etude.engine.decode.params import SamplingParams

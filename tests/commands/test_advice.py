@@ -13,7 +13,7 @@ from etude.commands import check
 from etude.config.catalog import METHODS
 from etude.config.reading import Config
 from etude.config.section import keys_of
-from etude.config.tables import Settings
+from etude.config.tables.top import Settings
 from etude.engine.device.hardware import Hardware
 
 import tiny

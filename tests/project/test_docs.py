@@ -10,7 +10,7 @@ import pytest
 import etude
 from etude.config.catalog import METHODS, REWARDS
 from etude.config.section import Section, keys_of
-from etude.config.tables import Settings
+from etude.config.tables.top import Settings
 
 import tiny
 

@@ -27,7 +27,9 @@ from etude.cli import app
 from etude.commands.evaluate.request import Evaluation
 from etude.config.catalog import METHODS, REWARDS
 from etude.config.reading import Config, checked, parse_words, read_values
-from etude.config.tables import RewardSettings, SamplingSettings, Settings
+from etude.config.tables.rewards import RewardSettings
+from etude.config.tables.top import Settings
+from etude.config.tables.writing import SamplingSettings
 from etude.config.unused import refuse_unused
 from etude.rewards.weighted import Rewards
 from etude.trainer.preparing.resolved import ResolvedConfig, make_method

@@ -4,7 +4,7 @@ from contextlib import closing
 import pytest
 import torch
 
-from etude.config.tables import RewardSettings
+from etude.config.tables.rewards import RewardSettings
 from etude.data.read.layouts import RowLayout
 from etude.episode import Episode, Task, flatten
 from etude.errors import InputError, TrainingError

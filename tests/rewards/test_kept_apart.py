@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 
-from etude.config.tables import RewardSettings
+from etude.config.tables.rewards import RewardSettings
 from etude.episode import Episode, Task
 from etude.errors import InputError
 from etude.metrics import Metrics

@@ -12,7 +12,7 @@ from contextlib import closing
 from etude.episode import Episode, Task
 from etude.rewards.reward import Call
 from etude.rewards.weighted import Rewards
-from etude.config.tables import RewardSettings
+from etude.config.tables.rewards import RewardSettings
 
 class Stop(BaseException):
     pass

@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification
 
-from etude.config.tables import RewardSettings
+from etude.config.tables.rewards import RewardSettings
 from etude.episode import Episode, Task
 from etude.rewards.reward import Call
 from etude.rewards.weighted import Rewards

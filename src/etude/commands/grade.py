@@ -8,7 +8,7 @@ from typing import Any
 
 from etude.config.reading import parse_value
 from etude.config.section import as_list, validated
-from etude.config.tables import RewardSettings
+from etude.config.tables.rewards import RewardSettings
 from etude.data.read.cells import decoded, lookup, present
 from etude.data.read.files.sources import DataSource
 from etude.data.read.layouts import RowLayout

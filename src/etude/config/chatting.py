@@ -7,7 +7,7 @@ from pydantic import Field
 
 from etude.config.reading import DESCRIBED, checked, merge, read_values
 from etude.config.section import dotted, leaves
-from etude.config.tables import SamplingSettings
+from etude.config.tables.writing import SamplingSettings
 from etude.config.unused import no_effect, refuse_unused, within
 from etude.errors import InputError
 from etude.system.files import user_path

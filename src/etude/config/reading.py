@@ -16,7 +16,8 @@ from etude.config.foreign_keys import advice_for
 from etude.config.parsing import TOML_CHARACTERS, checked_nesting, load_toml, load_yaml
 from etude.config.recipes import shipped
 from etude.config.section import Section, dotted, keys_of, leaves, unknown_key, validated
-from etude.config.tables import CommandSettings, Settings
+from etude.config.tables.top import Settings
+from etude.config.tables.writing import SamplingSettings
 from etude.config.unused import no_effect
 from etude.config.variables import expanded, is_option, with_variables
 from etude.errors import InputError, did_you_mean, explained
@@ -29,6 +30,7 @@ DESCRIBED = re.compile(r"<(?:[^<>]|<locals>|<lambda>)+>")
 # Tables whose values pydantic has no type for, and so cannot convert from text.
 _UNTYPED = ("data.template_options.", "data.images.options.", "extra_body.")
 
+CommandSettings = Settings | SamplingSettings  # `etude eval` has a kind of `Settings`
 S = TypeVar("S", bound=CommandSettings)
 
 

@@ -11,7 +11,8 @@ from typing import Any
 
 from etude.config.catalog import METHODS, REWARDS
 from etude.config.section import leaves
-from etude.config.tables import RewardSettings, Settings
+from etude.config.tables.rewards import RewardSettings
+from etude.config.tables.top import Settings
 from etude.config.variables import option_name
 from etude.hiding import (
     HIDDEN,

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from etude.config.catalog import METHODS
-from etude.config.tables import Settings
+from etude.config.tables.top import Settings
 from etude.config.unused import within
 from etude.errors import InputError
 from etude.hiding import SHORTEST, hide, is_secret, remember, remember_variable, secrets_in

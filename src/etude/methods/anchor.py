@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from etude.config.tables import Settings as RunSettings
+from etude.config.tables.top import Settings as RunSettings
 from etude.engine.device.memory import ModelSize
 from etude.engine.model.ema import EmaWeights
 from etude.engine.model.forward import Model

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from etude.config.section import Section
-from etude.config.tables import Settings as RunSettings
+from etude.config.tables.top import Settings as RunSettings
 from etude.data.read.cells import ANY_COLUMN
 from etude.data.read.parts import Replies
 from etude.data.tasks import TaskSet

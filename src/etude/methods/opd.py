@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from etude.config.tables import Settings as RunSettings
+from etude.config.tables.top import Settings as RunSettings
 from etude.data.read.parts import Replies
 from etude.engine.model.logprobs import gather_logprobs
 from etude.engine.update.batch import Batch

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from etude.config.tables import Settings as RunSettings
+from etude.config.tables.top import Settings as RunSettings
 from etude.engine.device.memory import ModelSize
 from etude.engine.load.policy import Policy
 from etude.engine.load.source import Source

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from etude.config.section import Named, Section
-from etude.config.tables import Settings
+from etude.config.tables.top import Settings
 from etude.errors import InputError
 
 

@@ -7,7 +7,7 @@ from functools import partial
 
 from etude.config.catalog import REWARDS
 from etude.config.section import validated
-from etude.config.tables import RewardSettings
+from etude.config.tables.rewards import RewardSettings
 from etude.config.unused import no_effect, refuse_unused
 from etude.config.variables import expanded
 from etude.episode import Episode, Group, Score, flatten

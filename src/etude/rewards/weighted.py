@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
-from etude.config.tables import RewardSettings
+from etude.config.tables.rewards import RewardSettings
 from etude.engine.load.finder import ModelFinder
 from etude.episode import Group, Score, differs, flatten
 from etude.errors import ScoringError

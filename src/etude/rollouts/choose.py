@@ -1,6 +1,6 @@
 """The rollout that `[env]` asks for."""
 
-from etude.config.tables import EnvSettings
+from etude.config.tables.env import EnvSettings
 from etude.data.chat.template import Template
 from etude.rollouts.agent.rollout import AgentRollout
 from etude.rollouts.env.rollout import EnvRollout

@@ -14,7 +14,7 @@ from typing import Any
 
 import tomli_w
 
-from etude.config.tables import FORMAT
+from etude.config.tables.top import FORMAT
 from etude.errors import InputError, TrainingError, explained, first_line, os_explained
 from etude.hiding import hide
 from etude.runs import upgrade

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from etude.config.tables import TeacherSettings
+from etude.config.tables.models import TeacherSettings
 from etude.data.chat.template import Template
 from etude.errors import EndpointError, InputError
 from etude.remote.endpoint import Endpoint, at_the_start

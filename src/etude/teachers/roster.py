@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from etude.config.tables import Settings
+from etude.config.tables.top import Settings
 from etude.config.unused import no_effect
 from etude.data.chat.template import Template
 from etude.engine.device.memory import ModelSize

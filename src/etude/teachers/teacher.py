@@ -8,7 +8,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from etude.config.tables import TeacherSettings
+from etude.config.tables.models import TeacherSettings
 from etude.data.chat.template import Template
 from etude.engine.load.finder import ModelFinder
 from etude.engine.load.source import Source, find_tokenizer

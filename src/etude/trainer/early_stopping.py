@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from etude.config.tables import Settings
+from etude.config.tables.top import Settings
 from etude.engine.mesh import Mesh
 from etude.errors import InputError, ScoringError
 from etude.runs.best import since_best

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from etude.config.reading import Config
-from etude.config.tables import Settings
+from etude.config.tables.top import Settings
 from etude.data.tasks import TaskSet
 from etude.engine.device.hardware import Hardware, idle_gpu
 from etude.engine.device.memory import MemoryPlan, ModelSize

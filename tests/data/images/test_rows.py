@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 import etude
 from etude.cli import app
-from etude.config.tables import ImageSettings
+from etude.config.tables.data import ImageSettings
 from etude.data.images.image import Image, shown_in
 from etude.errors import InputError
 

@@ -18,7 +18,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from etude.config.tables import DataSettings
+from etude.config.tables.data import DataSettings
 from etude.data.chat.lengths import Encoder
 from etude.data.chat.template import Template
 from etude.data.read.files import textfiles

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from etude.config.tables import PlainTextSettings
+from etude.config.tables.data import PlainTextSettings
 from etude.data.read.files.plaintext import cut, read_text
 from etude.data.read.layouts import RowLayout
 from etude.errors import InputError

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import etude
-from etude.config.tables import OptimSettings
+from etude.config.tables.training import OptimSettings
 from etude.engine.attention.interface import Layer
 from etude.engine.attention.kv_cache import CacheShape, DecodeStep, KVCache
 from etude.engine.attention.tree import TokenSequence, Tree

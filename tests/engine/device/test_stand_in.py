@@ -7,7 +7,7 @@ import torch
 
 import etude
 from etude.config.catalog import METHODS
-from etude.config.tables import OptimSettings
+from etude.config.tables.training import OptimSettings
 from etude.engine.decode.params import SamplingParams, StopCriteria
 from etude.engine.decode.sampler import BuiltinSampler, ContinuousSession
 from etude.engine.device import decode_weights

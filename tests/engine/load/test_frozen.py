@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 import etude
-from etude.config.tables import FrozenSettings
+from etude.config.tables.models import FrozenSettings
 from etude.engine.load.frozen import load_frozen
 from etude.engine.load.source import Source
 

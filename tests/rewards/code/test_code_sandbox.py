@@ -6,7 +6,7 @@ import sys
 import psutil
 import pytest
 
-from etude.config.tables import RewardSettings
+from etude.config.tables.rewards import RewardSettings
 from etude.errors import InputError
 from etude.rewards.code import CodeReward
 from etude.rewards.reward import Call

@@ -3,7 +3,7 @@ from contextlib import closing
 
 import pytest
 
-from etude.config.tables import RewardSettings
+from etude.config.tables.rewards import RewardSettings
 from etude.episode import Episode, Task
 from etude.errors import InputError
 from etude.rewards.coverage import Coverage

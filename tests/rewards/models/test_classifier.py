@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 
 import etude
 from etude.config.section import validated
-from etude.config.tables import RewardSettings
+from etude.config.tables.rewards import RewardSettings
 from etude.episode import Episode, Task
 from etude.errors import InputError
 from etude.rewards.reward import Call

@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 
 import etude
 from etude.config.section import validated
-from etude.config.tables import RewardSettings
+from etude.config.tables.rewards import RewardSettings
 from etude.data.read.layouts import RowLayout
 from etude.engine.model.forward import Model
 from etude.episode import Episode

@@ -2,7 +2,7 @@
 
 import pytest
 
-from etude.config.tables import RewardSettings
+from etude.config.tables.rewards import RewardSettings
 from etude.data.read.layouts import RowLayout
 from etude.episode import Episode, Task
 from etude.errors import InputError

@@ -11,7 +11,7 @@ import pytest
 
 import etude
 from etude.config.sharing import shareable
-from etude.config.tables import EnvSettings
+from etude.config.tables.env import EnvSettings
 from etude.errors import InputError, ScoringError
 from etude.rollouts.env.conversation import Crash
 from etude.rollouts.env.results import Unreadable

@@ -8,7 +8,7 @@ from etude.commands.evaluate.request import Evaluation
 from etude.config.catalog import METHODS
 from etude.config.reading import DESCRIBED, Config, merge
 from etude.config.section import validated
-from etude.config.tables import Settings
+from etude.config.tables.top import Settings
 from etude.data.read.cells import ANY_COLUMN
 from etude.data.read.parts import Replies
 from etude.data.tasks import TaskSet

@@ -16,7 +16,7 @@ from etude.commands.sample.output import RepliesFile
 from etude.commands.sample.remote import RemoteWriter
 from etude.commands.sample.rows import LEFT_OUT, flaw, lines_of, pair_line
 from etude.config.reading import checked, read_values
-from etude.config.tables import SamplingSettings
+from etude.config.tables.writing import SamplingSettings
 from etude.config.unused import no_effect, refuse_unused
 from etude.data.read.parts import training_parts
 from etude.episode import Episode, Group, Task, differs, flatten

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 
-from etude.config.tables import SamplingSettings
+from etude.config.tables.writing import SamplingSettings
 from etude.engine.device.hardware import Hardware, idle_gpu
 from etude.engine.load.source import sample_digest, weight_sample
 from etude.episode import Episode

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from etude.config.tables import SamplingSettings
+from etude.config.tables.writing import SamplingSettings
 from etude.data.images.image import Image, with_parts
 from etude.data.read.messages import read_messages
 from etude.episode import Episode, Message, Task

@@ -19,7 +19,7 @@ import numpy as np
 import PIL.Image
 import PIL.ImageOps
 
-from etude.config.tables import ImageSettings
+from etude.config.tables.data import ImageSettings
 from etude.data.refusals import of_row
 from etude.episode import Message, Task
 from etude.errors import InputError, explained, os_explained

@@ -6,7 +6,7 @@ from typing import Any
 
 import PIL.Image
 
-from etude.config.tables import ImageSettings
+from etude.config.tables.data import ImageSettings
 from etude.data.images.image import Image
 from etude.data.read.messages import parts_in
 from etude.data.refusals import Refuse

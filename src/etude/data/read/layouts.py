@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any, ClassVar
 
-from etude.config.tables import ImageSettings
+from etude.config.tables.data import ImageSettings
 from etude.data.chat.replies import marked_answer
 from etude.data.images.placing import holds_image, refuse_marks
 from etude.data.read.cells import ANY_COLUMN, as_text, column_of, decoded, lookup, passages, present

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from etude.config.tables import DataSettings, ImageSettings, MixSettings, PlainTextSettings
+from etude.config.tables.data import DataSettings, ImageSettings, MixSettings, PlainTextSettings
 from etude.data.read.cells import column_of
 from etude.data.read.files.plaintext import cut
 from etude.data.read.files.sources import DataSource

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from etude.config.tables import ImageSettings
+from etude.config.tables.data import ImageSettings
 from etude.data.chat.replies import marked_answer
 from etude.data.images.placing import Gallery
 from etude.data.read.cells import SCALAR, as_text, column_of, decoded, lookup, present, within_depth

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from etude.config.tables import FrozenSettings
+from etude.config.tables.models import FrozenSettings
 from etude.engine.device.decode_weights import WIDEST_FUSED
 from etude.engine.device.hardware import Hardware
 from etude.engine.device.sizes import CHUNK_LOGITS, CPU_BF16_TOKENS, FULL_SPEED_TOKENS

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from etude.config.tables import FrozenSettings
+from etude.config.tables.models import FrozenSettings
 from etude.engine.device.hardware import Hardware
 from etude.engine.device.rounding import cast, cast_weights
 from etude.engine.load.four_bit import body_linears, quantize

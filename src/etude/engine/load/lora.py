@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from etude.config.tables import LoraSettings
+from etude.config.tables.models import LoraSettings
 from etude.config.unused import no_effect
 from etude.engine.load.finder import LoadOptions
 from etude.engine.model.lora import add_before_rounding

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
-from etude.config.tables import FrozenSettings, LoraSettings, MoeSettings
+from etude.config.tables.models import FrozenSettings, LoraSettings, MoeSettings
 from etude.config.unused import no_effect
 from etude.engine.attention.tree import DUMMY_SEQUENCE
 from etude.engine.device.hardware import Hardware

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from etude.config.tables import OptimSettings
+from etude.config.tables.training import OptimSettings
 from etude.engine.device.memory import layer_matrices
 from etude.engine.model.forward import Model, unsharded_heads
 from etude.engine.model.vision import tower_of

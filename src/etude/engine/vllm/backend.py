@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 from torch import Tensor
 
-from etude.config.tables import MAX_KEPT, VllmSettings
+from etude.config.tables.sampling import MAX_KEPT, VllmSettings
 from etude.engine.decode.params import SamplingParams
 from etude.engine.decode.request import Request
 from etude.engine.device.hardware import Hardware

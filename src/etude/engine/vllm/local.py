@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from etude.config.tables import MAX_KEPT
+from etude.config.tables.sampling import MAX_KEPT
 from etude.engine.overrides import override
 from etude.engine.vllm.backend import Completion, VllmJob, VllmPlan, Weights
 from etude.errors import InputError, ScoringError, first_line

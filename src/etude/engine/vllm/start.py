@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from etude.config.tables import Settings
+from etude.config.tables.top import Settings
 from etude.config.unused import no_effect
 from etude.engine.decode.params import StopCriteria
 from etude.engine.device.hardware import Hardware

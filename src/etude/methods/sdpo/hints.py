@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from etude.config.fields import fill
-from etude.config.tables import Settings
+from etude.config.tables.top import Settings
 from etude.data.chat import multiturn
 from etude.data.chat.replies import split_thinking
 from etude.data.chat.template import Template

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from etude.config.tables import Settings as RunSettings
+from etude.config.tables.top import Settings as RunSettings
 from etude.data.tasks import TaskSet
 from etude.engine.device.memory import ModelSize
 from etude.engine.load.source import Source

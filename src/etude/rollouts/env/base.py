@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from etude.config.tables import EnvSettings
+from etude.config.tables.env import EnvSettings
 from etude.data.chat.template import Template
 from etude.engine.decode.params import SamplingParams
 from etude.episode import Episode, Interaction, Score

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from etude.config.tables import EnvSettings
+from etude.config.tables.env import EnvSettings
 from etude.data.chat import multiturn
 from etude.data.chat.calls import ParsedReply
 from etude.data.chat.replies import split_thinking

@@ -8,7 +8,7 @@ from functools import partial
 from inspect import iscoroutinefunction
 from typing import Any
 
-from etude.config.tables import EnvSettings
+from etude.config.tables.env import EnvSettings
 from etude.data.chat.calls import tool_name
 from etude.engine.decode.session import wait_for_any
 from etude.episode import Episode, Message, Task

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from etude.config.tables import EnvSettings
+from etude.config.tables.env import EnvSettings
 from etude.data.chat import multiturn
 from etude.data.chat.calls import tool_name
 from etude.data.chat.template import Template

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
-from etude.config.tables import EnvSettings
+from etude.config.tables.env import EnvSettings
 from etude.data.read.cells import ANY_COLUMN
 from etude.episode import Task
 from etude.errors import InputError, did_you_mean

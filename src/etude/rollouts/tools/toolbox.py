@@ -5,7 +5,7 @@ from importlib.metadata import version
 from typing import Any, TypeVar
 
 from etude.config.section import Section, validated
-from etude.config.tables import EnvSettings
+from etude.config.tables.env import EnvSettings
 from etude.config.unused import refuse_unused
 from etude.config.variables import expanded
 from etude.errors import InputError

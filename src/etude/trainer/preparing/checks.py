@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from etude.config.tables import OptimSettings, Settings
+from etude.config.tables.top import Settings
+from etude.config.tables.training import OptimSettings
 from etude.config.unused import no_effect
 from etude.data.tasks import TaskSet
 from etude.engine.device.memory import layer_matrices

@@ -4,7 +4,7 @@ from dataclasses import replace
 from datetime import timedelta
 from importlib.util import find_spec
 
-from etude.config.tables import Settings
+from etude.config.tables.top import Settings
 from etude.engine.device.hardware import Hardware
 from etude.engine.mesh import SOLO, Mesh
 from etude.errors import InputError

@@ -13,8 +13,8 @@ from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from etude.config.reading import CommandSettings
 from etude.config.section import leaves
-from etude.config.tables import CommandSettings
 from etude.config.unused import no_effect
 from etude.data.chat.lengths import Encoder
 from etude.data.chat.replies import split_thinking

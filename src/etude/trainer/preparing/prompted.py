@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from etude.config.reading import CommandSettings
 from etude.config.section import Section
-from etude.config.tables import CommandSettings
 from etude.config.unused import no_effect
 from etude.data.chat.episodes import past_thinking
 from etude.data.chat.template import Template

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from etude.config.tables import PlainTextSettings
+from etude.config.tables.data import PlainTextSettings
 from etude.data.read.files.textfiles import Rows
 from etude.errors import InputError, did_you_mean
 from etude.system.files import open_text
