@@ -138,6 +138,6 @@ def _definition(function: FunctionType) -> tuple[list[str], list[Any]]:
     ]
     names = [node.id for tree in found for node in ast.walk(tree) if isinstance(node, ast.Name)]
     counters = {name for n in file if isinstance(n, ast.Global | ast.Nonlocal) for name in n.names}
-    scope = function.__globals__ | inspect.getclosurevars(function).nonlocals
+    scope = {**function.__globals__, **inspect.getclosurevars(function).nonlocals}
     values = [scope[name] for name in names if name in scope and name not in counters]
     return [*map(ast.unparse, found)], [*values, getattr(function, "__wrapped__", None)]

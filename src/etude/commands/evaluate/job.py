@@ -76,7 +76,7 @@ def measure(request: Evaluation) -> dict[str, Any]:
     }
     if settings.baseline:
         result["difference"] = figures["model"].minus(figures["baseline"])
-    result = hide(result, data=True)
+    result = dict(hide(result, data=True))
     with os_explained(f"out: cannot write to {out}", kind=TrainingError):
         atomic.write_text(out / "result.json", json.dumps(result, indent=2) + "\n")
     return result

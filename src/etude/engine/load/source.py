@@ -71,7 +71,10 @@ class Source:
             adapter, config = _read_config(key, model, cls.fix, finder)
             rounding = finder.rounding(Path(model))
             plain = not (adapter or _is_sharded(model) or rounding.weights)
-            locations = [model, *(each.base for each in (adapter.chain if adapter else ()))]
+            locations: list[Any] = [
+                model,
+                *(each.base for each in (adapter.chain if adapter else ())),
+            ]
             generation = published.generation_config(locations)
         elif isinstance(model, transformers.PreTrainedModel) and cls._takes(model):
             config, generation = model.config, getattr(model, "generation_config", None)

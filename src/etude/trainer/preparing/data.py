@@ -63,11 +63,12 @@ def read_data(
     scoring.conclude(*filter(None, [train if method.samples else None, validation]))
     if teacher:
         teacher.check_sources(train.sources | (validation or train).sources)
-    return Data(train, validation, [*_notes(inputs, rollout, train, validation)], inputs.warnings)
+    notes = [*_notes(inputs, rollout, train, validation, settings.eval.samples)]
+    return Data(train, validation, notes, inputs.warnings)
 
 
 def _notes(
-    inputs: Inputs, rollout: Rollout, train: TaskSet, validation: TaskSet | None
+    inputs: Inputs, rollout: Rollout, train: TaskSet, validation: TaskSet | None, eval_samples: int
 ) -> Iterator[str]:
     held = f", {len(validation):,} to validate on" if validation else ""
     yield f"{len(train):,} rows to train on{held}."
@@ -77,7 +78,7 @@ def _notes(
             model = PromptedModel(teacher.source, teacher.template, inputs.settings)
             yield from model.prompted_otherwise()
     compares = comparing(inputs.scoring.rewards)
-    if validation and compares and inputs.settings.eval.samples < 2:
+    if validation and compares and eval_samples < 2:
         yield (
             f"{compares[0]} compares the samples of a prompt, so it scores nothing in validation "
             "at eval.samples=1. Validate with another reward."
