@@ -50,7 +50,7 @@ def test_sound_rows_read_the_same_and_bring_no_warning(history, tmp_path):
 
 def test_a_row_that_the_model_cannot_be_given_is_refused_or_skipped_unless_all_are(tmp_path):
     rows = [PLAIN | {"history": [["1", "2"]]}, PLAIN]
-    given, problem = {"data.train": rows, "data.chat": False}, "row 1: a conversation of several"
+    given, problem = {"data.train": rows, "data.chat": False}, "row 1: Several turns need"
     with pytest.raises(etude.InputError, match=problem):
         tiny.plan("sft", tmp_path, **given)
     plan = tiny.plan("sft", tmp_path, **given | LAX)

@@ -124,6 +124,7 @@ def _check_batch(
     survey = Survey(part)
     batch = _Batch(survey.tally)
     for judged in survey.judged(rows, encoder.judge):
+        survey.find_ignored_fields(judged[-1][0], encoder.policy)
         prompts = [hash_of_prompt(task) for task, _ in judged]
         batch.rows.append(prompts[-1])
         turns = [

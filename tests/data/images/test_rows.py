@@ -60,6 +60,11 @@ def asking(*parts):
     return {"messages": [{"role": "user", "content": [*parts, {"type": "text", "text": "Why?"}]}]}
 
 
+def test_rows_with_an_empty_image_cell_are_counted(plan):
+    rows = [{"prompt": "Why?", "Image": cell} for cell in (FIRST, None, "")] + [{"prompt": "Hi"}]
+    assert "2 rows of data.train have an empty image column: read as text." in plan(rows).notes
+
+
 def test_every_form_gives_the_same_tokens(plan, tmp_path):
     stored = [{"bytes": png(each), "path": None} for each in (FIRST, SECOND)]
     table = pyarrow.Table.from_pylist([{"prompt": "Why?", "images": stored}])

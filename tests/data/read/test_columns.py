@@ -237,10 +237,12 @@ def test_a_calls_arguments_are_read_under_any_usual_name_or_are_refused(tmp_path
     calls += [{"function": {"name": "add"}, "arguments": '{"a": 1}'}, CALL | {"args": None}]
     plan = planned(tmp_path, calling(*calls))
     assert replies(plan.train) == [f"CALL {json.dumps(CALL)}"] * len(calls)
+    assert "tool calls" not in str(plan.notes)
     odd = [{"name": "f", "arguments": none} for none in ("", None, {"a": None})]
     plan = planned(tmp_path, calling(*odd))
     assert replies(plan.train)[:2] == ['CALL {"name": "f", "arguments": {}}'] * 2
     assert replies(plan.train)[2] == 'CALL {"name": "f", "arguments": {"a": null}}'
+    assert note(plan, "is null").startswith("1 tool calls")
     with pytest.raises(InputError, match="row 1: a tool call has the field 'a', and no 'argu"):
         planned(tmp_path, calling({"name": "f", "a": 1}))
 
@@ -318,6 +320,15 @@ def test_an_empty_reply_is_not_trained_for_having_some_other_field(tmp_path):
     assert note(plan, "have no text").startswith("1 ")
 
 
+@pytest.mark.parametrize("method", ["sft", "grpo"])
+def test_turns_that_are_not_trained_are_counted(method, tmp_path):
+    result = {"role": "tool", "content": "1"}
+    rows = [{"messages": [user("Q"), assistant("", tool_calls=[CALL]), result, assistant("R")]}] * 2
+    last, every = (planned(tmp_path, rows, method, **{"data.turns": x}) for x in ("last", "all"))
+    assert note(last, "data.turns").startswith("2 earlier assistant turns of data.train")
+    assert "data.turns" not in str(every.notes)
+
+
 def by_level(completions, level):
     return level
 
@@ -357,6 +368,15 @@ def test_columns_that_nothing_reads_are_named(row, changes, expected, tmp_path):
     settings = tiny.settings(method if method == "grpo" else "sft", tmp_path) | changes
     plan = tiny.plan_of(settings | {"data.train": [row]})
     assert note(plan, "Nothing reads") == "Nothing reads these columns of data.train" + expected
+
+
+def test_message_fields_that_the_template_ignores_are_named(tmp_path):
+    rows = [{"messages": [user("Q", name="N"), assistant("R", weight=1, train_detail=[1])]}]
+    assert note(planned(tmp_path, rows), "message fields").endswith(": 'name', 'train_detail'.")
+    naming = tiny.tokenizer(tiny.CHAT.replace("{{ m.role }}", "{{ m.role }}{{ m.name }}"))
+    assert note(planned(tmp_path, rows, tokenizer=naming), "message fields").endswith(
+        ": 'train_detail'."
+    )
 
 
 def test_rows_that_read_as_before_keep_their_digest(tmp_path):

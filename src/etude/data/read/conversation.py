@@ -5,7 +5,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from etude.data.read import code_prompts
-from etude.data.read.cells import as_text, decoded, passages, present, within_depth
+from etude.data.read.cells import as_text, column_of, decoded, passages, present, within_depth
 from etude.data.read.messages import (
     gist,
     holds_messages,
@@ -14,7 +14,7 @@ from etude.data.read.messages import (
     read_messages,
     role_of,
 )
-from etude.data.read.row import CODE_COLUMNS, USUAL_COLUMNS, Row
+from etude.data.read.row import CODE_COLUMNS, IMAGE_COLUMNS, USUAL_COLUMNS, Row
 from etude.episode import Message
 from etude.errors import InputError
 
@@ -52,6 +52,9 @@ class Conversation(NamedTuple):
             turns = gallery.placed(turns, row.strictness.refuse)
             if gallery.images and text_prompt is not None:
                 text_prompt = turns[0]["content"]
+            image_columns = {*IMAGE_COLUMNS, column_of(row.columns.get("images", "images"))}
+            if not gallery.images and image_columns & {*map(column_of, row.cells)}:
+                row.counts["no image"] += 1
         return cls(turns, text_prompt, bool(history), in_prompt_column, reply_start)
 
     def reply_positions(self, *, needs_reply: bool, last_reply: bool) -> list[int]:
@@ -120,7 +123,11 @@ def _messages(row: Row, value: Any) -> list[Message]:
     turns = within_depth(decoded(value)) if isinstance(value, str) else value
     turns = [*map(row.without_ignored, turns)]
     turns = [*map(row.gallery.marked, turns)] if row.gallery else turns
-    return read_messages(turns, row.strictness.refuse)
+    messages = read_messages(turns, row.strictness.refuse)
+    for call in (call for message in messages for call in message.get("tool_calls", ())):
+        if isinstance(given := call["function"]["arguments"], Mapping) and None in given.values():
+            row.counts["null arguments"] += 1
+    return messages
 
 
 def _reply(row: Row, column: str, completion: Any) -> list[Message]:

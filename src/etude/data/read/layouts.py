@@ -197,7 +197,10 @@ class RowLayout:
                         "the assistant's are. Remove it from that message, or set "
                         f"data.ignore={key} to pass over it in every message."
                     )
-        return usable if every_turn else [end for end in usable[-1:] if sft or end == ends[-1]]
+        if every_turn:
+            return usable
+        counts["earlier turns"] += sum(sft or "tool_calls" in replies[end] for end in usable[:-1])
+        return [end for end in usable[-1:] if sft or end == ends[-1]]
 
     def _refuse_unread(self, row: Row) -> None:
         """Refuse a column that nothing reads, if the question seems to need it."""

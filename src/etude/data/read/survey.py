@@ -4,18 +4,24 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import starmap
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from etude.data.read.cells import ANY_COLUMN, column_of
+from etude.data.read.content import THINKING_FIELDS
+from etude.data.read.masks import weights
 from etude.data.read.parts import Part
 from etude.data.refusals import Strictness
 from etude.episode import Task
 from etude.errors import InputError
 
+if TYPE_CHECKING:
+    from etude.data.chat.template import Template
+
 Judged = list[tuple[Task, str]]  # a row's tasks, each with the verdict on its length
 Readers = Mapping[str, Collection[str]]  # who reads columns besides the layout, and which
 
 _NAMES_SHOWN = 20
+_KNOWN_FIELDS = {"role", "content", "tool_calls", "tool_call_id", *THINKING_FIELDS}
 _LEFT_OUT = {
     "masked rows": "{n:,} rows of {name} are marked as not to be trained on, by {marks}: skipped. "
     "If that is not what the column means, name it in data.ignore.",
@@ -29,12 +35,17 @@ _LEFT_OUT = {
     "empty turns": "{n:,} assistant turns of {name} have no text, thinking or tool call: skipped.",
 }
 _DOUBTFUL = {
+    "no image": "{n:,} rows of {name} have an empty image column: read as text.",
+    "null arguments": "{n:,} tool calls of {name} have an argument that is null, and it is kept. "
+    "If Arrow or pandas added it, give the Parquet file or the Dataset itself.",
     "whole pairs": "{n:,} rows of {name} have no prompt, so each side is read as a whole text, "
     "with no chat template.",
     "point zero": "{n:,} answers of {name} end in .0, and are read so. If pandas added that, as it "
     "does in a column with gaps, write the column as Int64.",
 }
 _IN_TRAINING = {
+    "earlier turns": "{n:,} earlier assistant turns of {name} are only context, and are not "
+    "trained. To train on every turn, see data.turns.",
     "weighted": "{n:,} replies of {name} have a weight, which multiplies their loss. If that is "
     "not what it means, name it in data.ignore.",
 }
@@ -49,6 +60,8 @@ class Tally(Strictness):
     verdicts: Counter[str] = field(default_factory=Counter)
     unread: dict[str, None] = field(default_factory=dict)  # the columns that the layout left
     marks: dict[str, None] = field(default_factory=dict)  # the columns that skipped a row
+    # For each role and extra field of its messages, whether the chat template ignores it.
+    ignored: dict[tuple[str, str], bool] = field(default_factory=dict)
 
     def add(self, later: "Tally") -> None:
         self.rows += later.rows
@@ -56,6 +69,7 @@ class Tally(Strictness):
         self.verdicts += later.verdicts
         self.unread |= later.unread
         self.marks |= later.marks
+        self.ignored = later.ignored | self.ignored
         self.excused = self.excused or later.excused
 
 
@@ -93,6 +107,13 @@ class Survey:
                 tally.unread |= dict.fromkeys(row.unused())
                 yield judged
 
+    def find_ignored_fields(self, task: Task, template: "Template") -> None:
+        ignored = self.tally.ignored
+        for message in (*task.messages, task.reply or {}):
+            for name in message.keys() - _KNOWN_FIELDS:
+                if (message["role"], name) not in ignored and name not in weights(message):
+                    ignored[message["role"], name] = template.ignores(task, message["role"], name)
+
     def conclude(self) -> None:
         if not self.tally.rows and (reasons := self._counted(_LEFT_OUT)):
             why = " ".join([*reasons, self.tally.excused]).strip()
@@ -112,6 +133,8 @@ class Survey:
 
     def notes(self, readers: Readers, *, training: bool) -> list[str]:
         notes = self._counted(_LEFT_OUT | _DOUBTFUL | (_IN_TRAINING if training else {}))
+        if fields := sorted({name for (_, name), lost in self.tally.ignored.items() if lost}):
+            notes.append(f"Nothing reads these message fields of {self._name}: {_listed(fields)}.")
         read = {column_of(name) for names in readers.values() for name in names}
         if unread := [key for key in self.tally.unread if column_of(key) not in read]:
             maybe = " or ".join(who for who, names in readers.items() if ANY_COLUMN in names)
