@@ -173,17 +173,29 @@ def test_a_picture_is_as_a_person_sees_it():
     assert opened(FIRST, exif=turned).size == FIRST.size[::-1]
 
 
-def test_a_transparent_level_of_a_16_bit_image_is_white():
+@pytest.mark.parametrize(
+    ("depth", "colour", "pixels", "clear", "opaque"),
+    [
+        (16, 0, struct.pack(">2H", 5000, 257 * 100), [5000], 100),
+        (16, 2, struct.pack(">6H", *[5000] * 3, *[257 * 100] * 3), [5000] * 3, 100),
+        (4, 0, bytes([0x36]), [3], 6 * 17),
+        (2, 0, bytes([0b01100000]), [1], 2 * 85),
+    ],
+    ids=["grey-16", "colour-16", "grey-4", "grey-2"],
+)
+def test_a_transparent_level_is_white_at_any_depth(depth, colour, pixels, clear, opaque):
     chunks = [
-        b"IHDR" + struct.pack(">2I5B", 2, 1, 16, 0, 0, 0, 0),
-        b"tRNS" + struct.pack(">H", 5000),
-        b"IDAT" + zlib.compress(b"\0" + struct.pack(">2H", 5000, 257 * 100)),
+        b"IHDR" + struct.pack(">2I5B", 2, 1, depth, colour, 0, 0, 0),
+        b"tRNS" + struct.pack(f">{len(clear)}H", *clear),
+        b"IDAT" + zlib.compress(b"\0" + pixels),
         b"IEND",
     ]
     framed = (struct.pack(f">I{len(c)}sI", len(c) - 4, c, zlib.crc32(c)) for c in chunks)
     file = b"\x89PNG\r\n\x1a\n" + b"".join(framed)
     for given in (file, PIL.Image.open(io.BytesIO(file))):
-        assert [*Image.read(given, "", ImageSettings()).open().tobytes()] == [255] * 3 + [100] * 3
+        assert [*Image.read(given, "", ImageSettings()).open().tobytes()] == [255] * 3 + [
+            opaque
+        ] * 3
 
 
 @pytest.mark.parametrize("changes", [{}, {"data.chat": False}])

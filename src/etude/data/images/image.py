@@ -32,6 +32,8 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 _NOT_IN_PNG = ("CMYK", "YCbCr", "HSV", "LAB", "RGBX")
 _LARGEST_DOWNLOAD = 100 << 20
 _THUMBNAIL = 320
+# Pillow scales such a PNG's levels to 8 bits, but not the one that is transparent.
+_TO_8_BITS = {"L;2": 85, "L;4": 17, "RGB;16B": 1 / 256}
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Image:
         try:
             picture = PIL.Image.open(file, formats=_FORMATS)
             if picture.width * picture.height <= self.settings.max_pixels:
-                return _upright(picture, name)
+                return _upright(_with_scaled_transparency(picture), name)
             size = f"{picture.width:,} × {picture.height:,} pixels, over data.images.max_pixels"
         except PIL.Image.DecompressionBombError:
             size = "more pixels than Pillow reads"
@@ -118,6 +120,18 @@ def with_parts(
     return message | {"content": parts}
 
 
+def _with_scaled_transparency(picture: PIL.Image.Image) -> PIL.Image.Image:
+    """Scale a PNG's transparent level to 8 bits. Its depth is known only until it is loaded."""
+    clear = picture.info.get("transparency") if picture.format == "PNG" else None
+    tiles = getattr(picture, "tile", None)
+    if clear is not None and tiles and (scale := _TO_8_BITS.get(str(tiles[0][3]))):
+        picture.load()
+        colour = isinstance(clear, tuple)
+        scaled = tuple(int(level * scale) for level in (clear if colour else [clear]))
+        picture.info["transparency"] = scaled if colour else scaled[0]
+    return picture
+
+
 def _upright(picture: PIL.Image.Image, name: str) -> PIL.Image.Image:
     if picture.mode in ("I", "F"):
         raise InputError(f"{name} has 32-bit levels, of no known range. Save it with 8 or 16.")
@@ -153,7 +167,7 @@ def _located(given: Any, origin: str, settings: ImageSettings) -> Path | bytes:
         return _located(next(filter(None, map(given.get, keys)), None), origin, settings)
     if isinstance(given, PIL.Image.Image):
         with explained("an image is broken.", (OSError,)):
-            upright = _upright(given.copy(), "an image")
+            upright = _upright(_with_scaled_transparency(given).copy(), "an image")
         return _saved(upright.convert("RGB") if upright.mode in _NOT_IN_PNG else upright, "PNG")
     if isinstance(given, bytes):
         return given
