@@ -3,6 +3,8 @@
 import pytest
 
 import etude
+from etude.data.chat import multiturn
+from etude.data.chat.template import Template
 
 import tiny
 
@@ -59,3 +61,32 @@ def test_a_row_that_the_model_cannot_be_given_is_refused_or_skipped_unless_all_a
     assert [problem in text for text in plan.warnings] == [True]
     with pytest.raises(etude.InputError, match=f"no row is left.*{problem}"):
         tiny.plan("sft", tmp_path, **given | LAX | {"data.train": rows[:1]})
+
+
+@pytest.mark.parametrize(
+    ("row", "problem"), [({"context": "C"}, "nothing reads"), ({"system": "S"}, "leaves out")]
+)
+def test_sample_warns_of_the_first_row_that_loses_a_part(row, problem, tmp_path, caplog):
+    model = tiny.save(tmp_path / "model", tiny.model(), tiny.tokenizer(FORGETFUL))
+    given = {"model": model, "out": tmp_path / "out.jsonl", "sample.max_new_tokens": 1}
+    assert etude.sample(**given, **LAX, **{"data.train": [PLAIN | row] * 2}).finished
+    [warning] = [text for text in caplog.messages if "data.strict" in text]
+    assert "row 1: " in warning
+    assert problem in warning
+
+
+def test_sample_goes_on_with_a_file_whatever_the_strictness(tmp_path):
+    given = {"model": tiny.save(tmp_path / "model", tiny.model()), "out": tmp_path / "out.jsonl"}
+    given |= {"sample.max_new_tokens": 1, "data.train": tiny.ROWS[:2]}
+    etude.sample(**given, limit=1)
+    assert etude.sample(**given, **LAX).counts["prompts"] == 2
+
+
+def test_the_first_turn_of_an_episode_that_loses_a_part_brings_a_warning(caplog):
+    cutting = tiny.tokenizer(tiny.CHAT.replace("m.content", "m.content[:30]"))
+    template = Template("tiny", cutting, strict=False)
+    for text in ("Few", "many words " * 9, "more words " * 9):
+        result = {"role": "tool", "content": text}
+        multiturn.bridge(template, etude.Task("Q"), [tiny.END], {}, [result])
+    [warning] = caplog.messages
+    assert "leaves out the tool's message, 'many words" in warning

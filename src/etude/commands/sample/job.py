@@ -19,6 +19,7 @@ from etude.config.reading import checked, read_values
 from etude.config.tables.writing import SamplingSettings
 from etude.config.unused import no_effect, refuse_unused
 from etude.data.read.parts import training_parts
+from etude.data.refusals import warn_excused
 from etude.episode import Episode, Group, Task, differs, flatten
 from etude.errors import InputError, ScoringError, StoppedError
 from etude.rewards.passing import Passing
@@ -143,6 +144,8 @@ class _Job:
             content = [task.messages, task.tools, columns]
             digest.update(json.dumps(content, skipkeys=True, default=str).encode())
         inputs.scoring.conclude()
+        if inputs.policy:
+            warn_excused(inputs.policy.template.strictness.excused)
         for note in inputs.notes:
             self.display.say(note)
         self.output.require("data", {"the checksum of data.train": digest.hexdigest()})

@@ -106,6 +106,7 @@ class SamplingSettings(EndpointSettings):
     def defining(self) -> dict[str, Any]:
         """The settings that decide what is written. Defaults are left out, as new ones may come."""
         free: dict[str, Any] = dict.fromkeys([*_ACCESS, "out", "device", "limit"], True)
+        free["data"] = {"strict"}  # the rows' checksum tells if it matters
         free["sample"] = {"prompts", "kv_budget"}
         free["env"] = {"timeout", "concurrency", "lockstep"}
         free["rewards"] = {"__all__": {*_ACCESS, "time_limit", "thread"}}

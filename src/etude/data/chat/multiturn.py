@@ -8,6 +8,7 @@ from etude.data.chat.probes import ANSWERING, LATER, QUESTION, RESULT, TOOLS, To
 from etude.data.chat.replies import THINK_OPEN, split_thinking
 from etude.data.chat.template import Template
 from etude.data.chat.turns import Bridge, named
+from etude.data.refusals import warn_excused
 from etude.episode import Message, Task
 
 
@@ -45,7 +46,10 @@ def bridge(
     def write(heard: list[Message], _: Tools) -> str:
         return template.ends.following(template.writer.renderer, template.escaped(frame), heard)
 
+    reported = template.strictness.excused
     text = template.writer.check.text("bridge", write, defused, None, task.origin)
+    if not reported:
+        warn_excused(template.strictness.excused)
     end, rest = template.ends.split(text)
     rest, opening = template.opened(rest)
     closing = ""

@@ -10,7 +10,7 @@ from etude.data.read.cells import ANY_COLUMN, column_of
 from etude.data.read.content import THINKING_FIELDS
 from etude.data.read.masks import weights
 from etude.data.read.parts import Part
-from etude.data.refusals import Strictness
+from etude.data.refusals import Strictness, warn_excused
 from etude.episode import Task
 from etude.errors import InputError
 
@@ -82,6 +82,7 @@ class Survey:
         """The tasks of each row that has any, with what `judge` says of them."""
         yield from self.judged(self._part.rows(), judge)
         self.conclude()
+        warn_excused(self.tally.excused)
 
     def judged(
         self, rows: Iterable[tuple[str, Any]], judge: Callable[[Task], str]
