@@ -496,6 +496,17 @@ def test_eval_reads_rows_as_their_run_does_and_saves_aliases_for_grading(answer,
     assert [row["score"] for row in grade("again.jsonl", ["exact"])] == [1]
 
 
+def test_eval_keeps_a_hint_from_the_prompt_of_a_config_that_lacks_its_rewards(workspace):
+    row = {"instruction": "Q", "context": "secret", "answer": "A"}
+    tiny.write_rows(workspace / "rows.jsonl", [row])
+    (workspace / "run.toml").write_text(
+        'method="sdpo"\nmodel="student"\nsdpo={context="context", grpo_weight=0.5}\n'
+        'data.train="rows.jsonl"\ndata.eval="rows.jsonl"\neval.max_new_tokens=2\ndevice="cpu"'
+    )
+    etude("eval run.toml rewards=exact out=result")
+    assert json.loads((workspace / "result/samples.jsonl").read_text())["prompt"] == "Q"
+
+
 def test_sample_names_columns_and_drops_old_verdicts(workspace):
     rows = [{"instruction": "Q", "context": "C", "output": "bad", "label": False, "id": 1}] * 2
     tiny.write_rows(workspace / "rows.jsonl", rows)

@@ -7,7 +7,7 @@ from typing import Any
 from etude.commands.evaluate.request import Evaluation
 from etude.config.catalog import METHODS
 from etude.config.reading import DESCRIBED, Config, merge
-from etude.config.section import validated
+from etude.config.section import dotted, validated
 from etude.config.tables.top import Settings
 from etude.data.read.cells import ANY_COLUMN
 from etude.data.read.parts import Replies
@@ -88,7 +88,10 @@ def _declared(request: Evaluation) -> tuple[Replies | None, list[str]]:
     settings, same_rows = request.settings, request.same_rows
     if not (method := _method_of(request)):
         imitates = same_rows and settings.data.turns == "together"
-        return "one" if imitates else None, [ANY_COLUMN] if settings.method else []
+        # A teacher's hint stays out of the prompt, even if the config cannot train as it stands.
+        hint = dotted(request.written).get("sdpo.context")
+        withheld = [ANY_COLUMN, str(hint)] if hint else [ANY_COLUMN]
+        return "one" if imitates else None, withheld if settings.method else []
     if same_rows and method.trains_classifier:
         raise InputError(
             "A reward model writes nothing to evaluate. Its run's eval/accuracy is in "
