@@ -115,8 +115,8 @@ def test_a_tools_error_that_quotes_a_key_and_escapes_is_harmless_everywhere(line
 
 
 def test_the_policy_reads_no_key_in_a_result_even_where_it_is_cut(tmp_path):
-    own = {"env.tools": "mine.py:till", "env.max_result": 27}
-    episodes, _ = acting.played(tmp_path / "run", [acting.call("till"), "Done."], **own)
+    given = {"env.tools": "mine.py:till", "env.max_result": 27}
+    episodes, _ = acting.played(tmp_path / "run", [acting.call("till"), "Done."], **given)
     assert episodes[0].messages[1]["content"] == "The key is <hidden>"
 
 
@@ -237,8 +237,8 @@ def test_a_run_that_was_stored_with_its_key_resumes_and_loses_it(base):
 def test_a_methods_options_take_variables_and_store_no_key(kind, table, base, monkeypatch):
     monkeypatch.setenv("PLACE", "north")
     line = f"train method=mine.py:{kind} {SMALL} data.train=rows.jsonl out=run sample.prompts=2"
-    own = f"{table}.password=zq7-method", table + ".place=${PLACE}"
-    assert leaks(*(run(line, *own, f"steps={steps}") for steps in (1, 2))) == []
+    options = f"{table}.password=zq7-method", table + ".place=${PLACE}"
+    assert leaks(*(run(line, *options, f"steps={steps}") for steps in (1, 2))) == []
     assert Path("seen").read_text() == "zq7-method north"
     stored = tomllib.loads(Path("run/config.toml").read_text())[table]
     assert stored == {"password": f"${{ETUDE_{table.upper()}_PASSWORD}}", "place": "${PLACE}"}

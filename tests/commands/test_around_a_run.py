@@ -28,9 +28,9 @@ import tiny
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("around")
-    own = {"model": tiny.save(folder / "base", tiny.model()), "tokenizer": None, "lora.rank": 2}
-    own |= {"data.train": tiny.write_rows(folder / "rows.jsonl", tiny.ROWS), "data.holdout": 2}
-    return etude.train(**tiny.settings("sft", folder / "run", **own, **{"data.system": "Add."}))
+    given = {"model": tiny.save(folder / "base", tiny.model()), "tokenizer": None, "lora.rank": 2}
+    given |= {"data.train": tiny.write_rows(folder / "rows.jsonl", tiny.ROWS), "data.holdout": 2}
+    return etude.train(**tiny.settings("sft", folder / "run", **given, **{"data.system": "Add."}))
 
 
 def chat(model, typed, *words):
@@ -99,14 +99,14 @@ def test_check_plans_for_gpus_that_are_not_here(run):
 
 @pytest.mark.slow
 def test_sample_writes_pairs_that_dpo_reads_and_evaluate_takes_a_function(run, tmp_path):
-    own = {"model": run.out, "data": {"train": tiny.ROWS}, "rewards": tiny.varied, "pairs": True}
-    own |= {"sample": {"group_size": 4, "max_new_tokens": 400}, "out": tmp_path / "pairs.jsonl"}
-    written = etude.sample(**own)
+    given = {"model": run.out, "data": {"train": tiny.ROWS}, "rewards": tiny.varied, "pairs": True}
+    given |= {"sample": {"group_size": 4, "max_new_tokens": 400}, "out": tmp_path / "pairs.jsonl"}
+    written = etude.sample(**given)
     rows = [*map(json.loads, written.path.read_bytes().splitlines())]
     assert written.finished
     assert len(rows) == written.counts["kept"] == 12 - written.counts.get("tied", 0) > 3
     assert all(row["chosen_reward"] > row["rejected_reward"] for row in rows)
-    assert etude.sample(**own) == written
+    assert etude.sample(**given) == written
     offline = {"rewards": None, "sample": None, "data.train": written.path}
     assert len(tiny.plan("dpo", tmp_path / "dpo", **offline).train) == len(rows)
 
@@ -116,10 +116,13 @@ def test_sample_writes_pairs_that_dpo_reads_and_evaluate_takes_a_function(run, t
 
 
 def test_eval_holds_out_the_rows_that_a_run_on_labels_did(tmp_path):
-    own = {"data.train": tiny.write_rows(tmp_path / "rows.jsonl", tiny.LABELLED), "data.holdout": 6}
-    own |= {"model": tiny.save(tmp_path / "base", tiny.model()), "tokenizer": None}
-    held = tiny.plan("kto", tmp_path / "run", **own).validation
-    run = etude.train(**tiny.settings("kto", tmp_path / "run", **own))
+    given = {
+        "data.train": tiny.write_rows(tmp_path / "rows.jsonl", tiny.LABELLED),
+        "data.holdout": 6,
+    }
+    given |= {"model": tiny.save(tmp_path / "base", tiny.model()), "tokenizer": None}
+    held = tiny.plan("kto", tmp_path / "run", **given).validation
+    run = etude.train(**tiny.settings("kto", tmp_path / "run", **given))
     etude.evaluate(run.out, rewards=tiny.varied, eval={"max_new_tokens": 2}, out=tmp_path / "eval")
     rows = map(json.loads, (tmp_path / "eval/samples.jsonl").read_bytes().splitlines())
     assert [row["origin"] for row in rows] == [held.task(n, n).origin for n in range(6)]
@@ -235,9 +238,9 @@ def test_the_public_names_are_typed_and_a_notebook_gets_lines_as_they_come(
 
 def test_openmp_spins_briefly_unless_the_user_has_chosen():
     def spins(**given):
-        own = {k: v for k, v in os.environ.items() if "OMP_" not in k} | given
+        variables = {k: v for k, v in os.environ.items() if "OMP_" not in k} | given
         program = [sys.executable, "-c", "import etude, os; print(os.getenv('GOMP_SPINCOUNT'))"]
-        return subprocess.run(program, env=own, capture_output=True, text=True).stdout.strip()
+        return subprocess.run(program, env=variables, capture_output=True, text=True).stdout.strip()
 
     assert int(spins()) <= 10_000
     assert (spins(GOMP_SPINCOUNT="7"), spins(OMP_WAIT_POLICY="ACTIVE")) == ("7", "None")
@@ -250,13 +253,13 @@ def test_weights_are_as_readable_as_the_files_beside_them(run, tmp_path):
 
 
 def test_chat_leaves_a_runs_game_out(tmp_path):
-    own = {"model": tiny.save(tmp_path / "base", tiny.model()), "tokenizer": None, "steps": 1}
-    game = etude.train(**tiny.settings("grpo", tmp_path / "run", **own | {"env.gym": "guess"}))
+    given = {"model": tiny.save(tmp_path / "base", tiny.model()), "tokenizer": None, "steps": 1}
+    game = etude.train(**tiny.settings("grpo", tmp_path / "run", **given | {"env.gym": "guess"}))
     assert chat(game.out, "Hello\n").exit_code == 0
 
 
 def test_chat_refuses_a_reward_model(tmp_path):
-    own = {"model": tiny.save(tmp_path / "base", tiny.model()), "tokenizer": None, "steps": 1}
-    scorer = etude.train(**tiny.settings("reward_model", tmp_path / "run", **own))
+    given = {"model": tiny.save(tmp_path / "base", tiny.model()), "tokenizer": None, "steps": 1}
+    scorer = etude.train(**tiny.settings("reward_model", tmp_path / "run", **given))
     for model in (scorer.out, tmp_path / "run/checkpoints/step-000001"):
         assert "is a reward model" in chat(model, "Hello\n").stderr

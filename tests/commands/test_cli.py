@@ -168,8 +168,8 @@ def test_grade_prints_a_line_per_row(tmp_path):
     rows = [json.loads(line) for line in result.stdout.splitlines()]
     assert [row["score"] for row in rows] == [1, 0, 0]
     assert "8" in rows[1]["feedback"]
-    own = etude("grade saved.csv --reward mine.py:length").stdout.splitlines()
-    assert json.loads(own[0]) == {"score": 8, "feedback": ""}
+    graded = etude("grade saved.csv --reward mine.py:length").stdout.splitlines()
+    assert json.loads(graded[0]) == {"score": 8, "feedback": ""}
     missing = etude("grade rows.jsonl --reward math")
     assert (missing.exit_code, missing.stdout) == (2, "")
     assert "line 1: there is no 'completion' column" in missing.stderr

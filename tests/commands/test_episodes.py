@@ -128,22 +128,22 @@ def events():
 
 def imitated(**changes):
     """The episodes that SFT makes of the file."""
-    own = {"data.train": "out.jsonl", "data.turns": "together", "model": "student"}
-    tasks = tiny.plan("sft", "sft", **own | changes).train
+    given = {"data.train": "out.jsonl", "data.turns": "together", "model": "student"}
+    tasks = tiny.plan("sft", "sft", **given | changes).train
     return flatten(from_data([tasks.task(n, n) for n in range(len(tasks))]))
 
 
 def trained_text(episode):
-    own = (turn.tokens for turn in episode.policy_turns)
-    return [WORDS.decode(episode.completion_ids[each.start : each.stop]) for each in own]
+    spans = (turn.tokens for turn in episode.policy_turns)
+    return [WORDS.decode(episode.completion_ids[each.start : each.stop]) for each in spans]
 
 
 def test_check_shows_whole_tools_and_the_prompt_that_training_gets(tmp_path):
     words = "data.train=rows.jsonl data.shuffle=false env.factory=mine.py:Shop seed=3"
     shown = etude(f"check {LOCAL} method=grpo out=run {words} rewards=mine.py:bought").stdout
     assert events() == ["close", "reset", "close", "reset", "close"]
-    own = {"env.factory": "mine.py:Shop", "seed": 3, "data.shuffle": False, "model": "student"}
-    episodes, _ = acting.played(tmp_path / "run", ["ok"], **own)
+    given = {"env.factory": "mine.py:Shop", "seed": 3, "data.shuffle": False, "model": "student"}
+    episodes, _ = acting.played(tmp_path / "run", ["ok"], **given)
     tools = WORDS.decode(episodes[0].task.prompt_ids).partition("<end>")[0]
     assert tools.count("Really.") == 300
     assert tools in shown.partition("== Row 1")[2]
@@ -169,8 +169,8 @@ def test_check_shows_an_agents_first_request_and_lets_it_end():
 def test_check_shows_the_tools_of_an_mcp_server_and_python():
     server = Path(__file__).parents[1] / "rollouts/tools/mcp_server.py"
     mcp = {"mcp": [sys.executable, str(server)], "only": ["price"]}
-    own = {"model": "student", "env.tools": ["mine.py:add", mcp, "python"]}
-    shown = "\n".join(check.report(Config.read(None, tiny.settings("grpo", "run", **own))))
+    given = {"model": "student", "env.tools": ["mine.py:add", mcp, "python"]}
+    shown = "\n".join(check.report(Config.read(None, tiny.settings("grpo", "run", **given))))
     tools = shown.partition("== Row 1")[2]
     assert all(text in tools for text in ("Add two numbers.", "What it costs.", '"python"'))
 
@@ -201,7 +201,9 @@ def test_memory_is_estimated_for_whole_episodes(limits, tokens):
 
 def test_check_closes_its_plan(monkeypatch):
     closed = []
-    monkeypatch.setattr("etude.rollouts.rollout.Rollout.close", lambda own: closed.append(own))
+    monkeypatch.setattr(
+        "etude.rollouts.rollout.Rollout.close", lambda rollout: closed.append(rollout)
+    )
     check.report(Config.read(None, tiny.settings("grpo", "run")))
     assert len(closed) == 1
 
@@ -253,8 +255,8 @@ def test_a_run_whose_factory_has_no_score_can_be_evaluated_once_it_is_named():
             return "Hi."
 
     Path("plain.py").write_text("class Plain:\n    def reset(self):\n        return 'Hi.'\n")
-    own = {"model": "student", "tokenizer": None, "rewards": "format", "steps": 1}
-    train(**acting.settings("run", **own, **{"env.factory": Plain, "data.train": None}))
+    given = {"model": "student", "tokenizer": None, "rewards": "format", "steps": 1}
+    train(**acting.settings("run", **given, **{"env.factory": Plain, "data.train": None}))
     assert "got env.factory as a Python object" in etude("eval run", status=2).stderr
     etude("eval run env.factory=plain.py:Plain eval.prompts=1 eval.max_new_tokens=2")
 
@@ -281,17 +283,19 @@ def test_sft_trains_on_what_sample_played(template, monkeypatch):
         EpisodeRunner, "play", lambda runner, e, *rest: (played.extend(e), play(runner, e, *rest))
     )
     with saying(said, words, end=""):
-        own = "data.train=rows.jsonl env.tools=mine.py:add rewards=exact limit=3"
-        result = etude(f"{SAMPLE} {own} sample.max_new_tokens=90")
+        options = "data.train=rows.jsonl env.tools=mine.py:add rewards=exact limit=3"
+        result = etude(f"{SAMPLE} {options} sample.max_new_tokens=90")
     assert "1 episodes are in out.jsonl. Left out: 2 below min_score" in result.stderr
     [row] = lines()
     assert [m["role"] for m in row["messages"]] == ["user", "assistant", "tool", "assistant"]
 
     def trained(episode):
         ids = [*episode.task.prompt_ids, *episode.completion_ids]
-        own = [turn.tokens for turn in episode.policy_turns]
+        spans = [turn.tokens for turn in episode.policy_turns]
         start = len(episode.task.prompt_ids)
-        return [(words.decode(ids[: start + t.start]), ids[start:][t.start : t.stop]) for t in own]
+        return [
+            (words.decode(ids[: start + t.start]), ids[start:][t.start : t.stop]) for t in spans
+        ]
 
     taught = [turn for episode in imitated(tokenizer=words) for turn in trained(episode)]
     assert taught[1] == trained(played[1])[1]
@@ -346,10 +350,10 @@ def test_sample_leaves_out_episodes_whose_tool_never_worked():
 
 def test_grade_refuses_a_saved_sample_that_is_not_whole():
     def run(out, text):
-        own = {"model": "student", "rewards": "exact", "steps": 1, "sample.prompts": 1}
-        own |= {"data.train": [{"prompt": "Say.", "answer": "5"}], "sample.max_new_tokens": 20}
+        given = {"model": "student", "rewards": "exact", "steps": 1, "sample.prompts": 1}
+        given |= {"data.train": [{"prompt": "Say.", "answer": "5"}], "sample.max_new_tokens": 20}
         with saying(["a"]), patch("etude.rollouts.runner.reply_text", lambda *_: text):
-            assert train(**acting.settings(out, **own)).metrics[0]["reward"] == 1
+            assert train(**acting.settings(out, **given)).metrics[0]["reward"] == 1
         return f"grade {out}/samples/train-000001.jsonl --reward exact"
 
     assert json.loads(etude(run("short", r"\boxed{5}")).stdout.splitlines()[0])["score"] == 1

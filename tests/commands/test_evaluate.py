@@ -214,7 +214,9 @@ def test_unscored_samples_are_left_out_and_said_to_be():
     command = f"{BASE} data.eval=abc.jsonl eval.samples=4 rewards=[mine.py:scripted,format]"
     found = evaluate(command)["model"]
     assert (found["samples"], found["unscored"], found["passed"]) == (12, 5, 3)
-    figures = {name: (own["mean"], own["prompts"]) for name, own in found["figures"].items()}
+    figures = {
+        name: (figure["mean"], figure["prompts"]) for name, figure in found["figures"].items()
+    }
     assert figures["avg@4"] == pytest.approx((3 / 7, 2))
     assert figures["pass@2"] == pytest.approx(((1 / 2 + 1) / 2, 2))
     assert figures["pass@4"] == (1, 1)
@@ -242,7 +244,7 @@ def test_repeated_rows_are_one_prompt_and_sources_are_reported_apart():
     tiny.write_rows(Path("twice.jsonl"), tiny.ROWS[:4] * 2)
     words = PARITY.replace("data.eval=rows.jsonl", "data.eval.x=twice.jsonl data.eval.y=abc.jsonl")
     result = evaluate(words)
-    counts = {name: own["prompts"] for name, own in result["model"]["figures"].items()}
+    counts = {name: figure["prompts"] for name, figure in result["model"]["figures"].items()}
     assert (result["rows"], counts["avg@1"], counts["sources/x"]) == (11, 7, 4)
 
 

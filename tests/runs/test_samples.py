@@ -87,8 +87,8 @@ def test_ppo_saves_each_tokens_own_advantage(tmp_path):
         ids, saved = episode.completion_ids, row["per_token"]
         # The critic starts at 0 and the policy at its reference, so only the score counts.
         assert saved["advantage"] == near([row["score"] / 2**n for n in range(len(ids))][::-1])
-        own = plain(tiny.model(), episode.task.prompt_ids, ids)
-        assert saved["logprob"] == near(own[range(len(ids)), ids])
+        logprobs = plain(tiny.model(), episode.task.prompt_ids, ids)
+        assert saved["logprob"] == near(logprobs[range(len(ids)), ids])
 
 
 @pytest.mark.parametrize("method", ["opd", "sdpo"])

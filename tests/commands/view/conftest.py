@@ -14,8 +14,8 @@ expect.set_options(timeout=1000 * PATIENCE)
 def browser():
     if not CHROMIUM:
         pytest.skip("needs chromium on PATH")
-    with chromium() as own:
-        yield own
+    with chromium() as launched:
+        yield launched
 
 
 @pytest.fixture

@@ -34,9 +34,13 @@ def background(token):
 
 
 def test_a_prompts_images_are_shown_in_their_places(visit, tmp_path):
-    own = {"model": seeing.published("qwen3_vl", tmp_path / "base"), "tokenizer": None, "steps": 1}
-    own |= {"data.train": seeing.rows()[:2], "data.shuffle": False, "sample.prompts": 2}
-    run = etude.train(**tiny.settings("grpo", tmp_path / "run", **own))
+    given = {
+        "model": seeing.published("qwen3_vl", tmp_path / "base"),
+        "tokenizer": None,
+        "steps": 1,
+    }
+    given |= {"data.train": seeing.rows()[:2], "data.shuffle": False, "sample.prompts": 2}
+    run = etude.train(**tiny.settings("grpo", tmp_path / "run", **given))
     page = visit(as_file(RunFolder(run.out)))
     expect(pictures := page.locator(".prompt img")).to_have_count(3)
     assert pictures.evaluate_all("all => all.map((one) => one.naturalWidth)") == [16, 8, 16]

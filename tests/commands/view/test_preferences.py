@@ -31,8 +31,8 @@ def about(value):
 
 @pytest.mark.parametrize("method", ["dpo", "reward_model"])
 def test_a_pair_shows_its_sides_scores_margin_and_verdict(method, visit, tmp_path):
-    own = {"data.train": tiny.PAIRS[2:], "data.eval": [tiny.PAIRS[1], TURNED], "steps": 6}
-    run = trained(method, tmp_path, **own)
+    given = {"data.train": tiny.PAIRS[2:], "data.eval": [tiny.PAIRS[1], TURNED], "steps": 6}
+    run = trained(method, tmp_path, **given)
     last, page = run.metrics[-1], visit(as_file(RunFolder(run.out)))
     [line] = drawn(page, "Accuracy", "line").values()
     assert line["y"] == [row["accuracy"] for row in run.metrics[1:]]
@@ -70,9 +70,9 @@ def test_a_labelled_reply_shows_its_label_and_verdict_beside_what_rewards_scored
         ]
 
     held_out = [*labelled(tiny.PAIRS[:1], "chosen"), labelled(tiny.PAIRS[1:], "rejected")[0]]
-    own = {"data.train": labelled(tiny.PAIRS[2:], "chosen"), "data.eval": held_out, "steps": 6}
-    own |= {"sample.prompts": 8, "rewards": [tiny.varied], "eval.max_new_tokens": 3}
-    run = trained("kto", tmp_path, **own)
+    given = {"data.train": labelled(tiny.PAIRS[2:], "chosen"), "data.eval": held_out, "steps": 6}
+    given |= {"sample.prompts": 8, "rewards": [tiny.varied], "eval.max_new_tokens": 3}
+    run = trained("kto", tmp_path, **given)
     with served(run.out) as url:
         page = visit(url, **PHONE)
         expect(page.locator(".sample")).to_have_count(8)
@@ -84,8 +84,8 @@ def test_a_labelled_reply_shows_its_label_and_verdict_beside_what_rewards_scored
         judged = page.locator(".sample", has_text="margin")
         expect(judged.locator(".reply")).to_have_text(["It is 1.", "No idea", "It is 3."])
         saved = [row["preference"] for row in RunFolder(run.out).samples("eval", 6)[1::2]]
-        assert shown(judged, "margin") == about([own["margin"] for own in saved])
-        words = ["right" if own["margin"] > 0 else "wrong" for own in saved]
+        assert shown(judged, "margin") == about([entry["margin"] for entry in saved])
+        words = ["right" if entry["margin"] > 0 else "wrong" for entry in saved]
         expect(judged.locator(".flag")).to_have_text(words)
         assert words.count("right") / 3 == pytest.approx(run.metrics[-1]["eval/accuracy"])
         assert page.evaluate("document.documentElement.scrollWidth") == 390

@@ -82,11 +82,11 @@ def test_an_address_that_hides_the_only_run_still_shows_it(visit, write_run):
 
 def test_all_that_is_saved_of_a_long_reply_can_be_read(visit, write_run, tmp_path):
     def episode(sample, text):  # a token a byte, but for the tags
-        own = Episode(Task("Count."), sample=sample)
+        made = Episode(Task("Count."), sample=sample)
         ids = tiny.tokenizer().encode(text, add_special_tokens=False)
-        own.append([*ids, tiny.END], trainable=True)
-        own.text = text
-        return own
+        made.append([*ids, tiny.END], trainable=True)
+        made.text = text
+        return made
 
     count = " ".join(map(str, range(3000)))
     texts = [count[:1099], f"<think>{count[:550]}</think>So: {count[:600]}", count]

@@ -97,10 +97,10 @@ def test_a_judges_refusal_does_not_show_the_address_that_the_settings_hide(visit
     def verdict(asked, _):
         return (400, "That is too long.") if "0+1?" in asked else "Score: 7"
 
-    own = {"steps": 1, "data.train": tiny.ROWS[:3], "sample.group_size": 2}
+    given = {"steps": 1, "data.train": tiny.ROWS[:3], "sample.group_size": 2}
     with chat(verdict) as url:
         judge = {"name": "judge", "url": url, "model": "wise"}
-        run = etude.train(**tiny.settings("grpo", tmp_path, rewards=[judge], **own))
+        run = etude.train(**tiny.settings("grpo", tmp_path, rewards=[judge], **given))
     page = visit(as_file(RunFolder(run.out)))
     expect(page.locator("#settings")).to_contain_text('"url": "<hidden>"')
     refused = page.locator(".group", has_text="0+1?")

@@ -85,7 +85,7 @@ def numbers(card, name):
     """What each turn shows under a name, or None."""
     facts = [turn.locator(".facts span", has_text=name) for turn in card.locator(".turn").all()]
     texts = [fact.locator("b").all_inner_texts() for fact in facts]
-    return [float(own[0].replace("−", "-")) if own else None for own in texts]
+    return [float(match[0].replace("−", "-")) if match else None for match in texts]
 
 
 @pytest.mark.parametrize("credit", ["turn", "episode"])
@@ -122,8 +122,8 @@ def test_a_turn_shows_a_reward_if_and_only_if_the_game_gave_it_one(visit, tmp_pa
         lines = [["a", "b", "c"], ["win", "crash"], [call("echo", text="a"), "win", "a", "b"]]
         return lines[episode.sample][turn_of(episode)]
 
-    own = {"env": {"gym": Unkind, "tools": [echo]}, "sample.group_size": 3, "sample.prompts": 1}
-    _, page = page_of(visit, tmp_path, line, rewards=None, **own)
+    given = {"env": {"gym": Unkind, "tools": [echo]}, "sample.group_size": 3, "sample.prompts": 1}
+    _, page = page_of(visit, tmp_path, line, rewards=None, **given)
     shown = [numbers(card, "reward") for card in page.locator(".sample").all()]
     assert shown == [[0, 0, 0], [1, None], [None, 1, 0, 0]]
 
