@@ -167,6 +167,18 @@ def test_a_server_that_does_not_suit_is_refused(server, changes, message, tmp_pa
         tiny.plan("opd", tmp_path, **remote(url, **changes))
 
 
+def test_a_server_with_another_tokenizer_is_sent_no_id_that_it_may_lack(tmp_path):
+    scorer, sent = Scorer(tiny.tokenizer(reverse=True)), []
+
+    def noting(path, body, headers):
+        sent.extend(body["prompt"] if path == "/v1/completions" else ())
+        return scorer(path, body, headers)
+
+    with serve(noting) as url, pytest.raises(etude.InputError, match="another tokenizer"):
+        tiny.plan("opd", tmp_path, **remote(url))
+    assert sent == [0, 1]
+
+
 def test_llama_cpp_is_told_that_it_has_no_prompt_logprobs(tmp_path):
     def llama_cpp(path, body, _):
         if path == "/v1/models":

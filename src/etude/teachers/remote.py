@@ -43,10 +43,11 @@ class TeacherServer:
         spread = range(0, tokenizer.vocab_size, max(1, tokenizer.vocab_size // _PROBED_IDS))
         ids = [text[0], template.end_id, *reversed(spread), *text][: self.context]
         with at_the_start():
+            # This comes first, as a server with another tokenizer may lack some of those ids.
+            if (theirs := self._tokenize(_PROBE)) not in (None, text):
+                self._entries([[0, 1]])  # refuses llama.cpp, whose /tokenize takes other fields
+                raise self._another_tokenizer("it cuts a test sentence into other ids")
             [entries] = self._entries([ids])
-            theirs = self._tokenize(_PROBE)
-        if theirs not in (None, text):
-            raise self._another_tokenizer("it cuts a test sentence into other ids")
         compared = False
         for token, entry in zip(ids[1:], entries, strict=True):
             # Releases differ on a token's leading space, and on parts of a character.
