@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from etude.engine.attention import kv_cache, tree_layout
+from etude.engine.decode import runner
 from etude.engine.decode.sampler import BuiltinSampler
 from etude.engine.device import decode_weights
 
@@ -40,6 +41,12 @@ def test_a_faulty_kernel_falls_back_to_the_padded_path(reason, monkeypatch, capl
     assert policy.path.padded
     assert reason in caplog.text
     assert_right(policy, plain)
+
+
+def test_a_sampler_that_is_certain_of_every_token_is_found_out(monkeypatch):
+    draw = runner.draw
+    monkeypatch.setattr(runner, "draw", lambda *given: draw(*given) * torch.tensor([1, 0, 0]))
+    assert tiny.policy(tiny.model()).path.padded
 
 
 def test_faulty_decode_weights_are_left_out(monkeypatch):

@@ -181,7 +181,8 @@ def _mismatch(model: Model, check: _Check) -> str | None:
         results = {"log-probs": torch.cat(model.logprobs(episodes, 1.0))}
         if check.samples:
             sampled = torch.tensor([e.sampled.logprobs for e in episodes]).flatten()
-            results["sampled log-probs"] = sampled.where(sampled != 0, expected)
+            drawn = torch.tensor([e.sampled.mask for e in episodes]).flatten()
+            results["sampled log-probs"] = sampled.where(drawn, expected)
         if check.trains:
             objective = Objective([Loss(lambda batch: batch.logprobs.sum())])
             small = model.view(token_budget=2 * len(episodes[0].completion_ids) + 2)
