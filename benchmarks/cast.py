@@ -29,9 +29,9 @@ def main():
         seconds.append(time.process_time() - started)
         return result
 
-    def timed_step(driver):
+    def timed_step(trainer):
         seconds.clear()
-        started, row = time.process_time(), step(driver)
+        started, row = time.process_time(), step(trainer)
         print(f"{sum(seconds):.2f} of {time.process_time() - started:.1f} CPU seconds in casts")
         return row
 

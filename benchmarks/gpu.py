@@ -46,9 +46,9 @@ WORKS = {
 
 
 def run_etude(work, student, teacher, tokenizer, prompts, steps, **settings):
-    own = {"method": "grpo", "rewards": [varied_reward]}
+    method = {"method": "grpo", "rewards": [varied_reward]}
     if teacher:
-        own = {"method": "opd", "teacher": {"model": teacher, "tokenizer": tokenizer}}
+        method = {"method": "opd", "teacher": {"model": teacher, "tokenizer": tokenizer}}
     with tempfile.TemporaryDirectory() as out:
         return etude.train(
             model=student,
@@ -62,7 +62,7 @@ def run_etude(work, student, teacher, tokenizer, prompts, steps, **settings):
                 "max_new_tokens": work.new_tokens,
             },
             optim={"lr": LEARNING_RATE, "activation_checkpointing": work.long},
-            **own | settings,
+            **method | settings,
         ).metrics
 
 
@@ -121,14 +121,14 @@ def forward_flop(model, work, length):
 def phases(work, student, teacher, row, peak):
     """A cell for each of sampling, the teacher and the update."""
     length = row["completions/mean_length"]
-    own = sum(forward_flop(student, work, length))
+    forward = sum(forward_flop(student, work, length))
     body, head = forward_flop(teacher, work, length) if teacher else (0, 0)
     # The teacher's head runs in the update. In the baseline, so does its body.
     early = body if "time/credit" in row else 0
     for phase, flop in {
-        "sample": own,
+        "sample": forward,
         "credit": early,
-        "update": 3 * own + head + body - early,
+        "update": 3 * forward + head + body - early,
     }.items():
         seconds, tokens = row.get(f"time/{phase}"), work.prompts * work.group * length
         yield f"{tokens / seconds:,.0f} ({flop / seconds / peak:.0%})" if flop else ""

@@ -45,7 +45,7 @@ def run(method, rows, steps, length):
         return AutoModelForCausalLM.from_config(config)
 
     tokenizer, train = make_tokenizer(16384), etude.train  # which imports the rest
-    own = {"teacher": {"model": model(1), "tokenizer": tokenizer}} if method == "opd" else {}
+    extra = {"teacher": {"model": model(1), "tokenizer": tokenizer}} if method == "opd" else {}
     with tempfile.TemporaryDirectory() as folder:
         with (file := Path(folder) / "rows.jsonl").open("w") as stream:
             for n in range(rows):
@@ -54,7 +54,7 @@ def run(method, rows, steps, length):
         metrics = train(
             method=method, model=model(0), tokenizer=tokenizer, out=Path(folder) / "run",
             steps=steps, rewards=[watching], data={"train": file}, device="cpu", precision="fp32",
-            sample={"prompts": 2, "group_size": 4, "max_new_tokens": length}, **own,
+            sample={"prompts": 2, "group_size": 4, "max_new_tokens": length}, **extra,
         ).metrics  # fmt: skip
     return time.perf_counter() - start, metrics[-1]["peak_memory"], resident
 

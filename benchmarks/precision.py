@@ -46,13 +46,15 @@ def main():
     parser.add_argument("--precisions", nargs="+", default=["bf16", "fp32"])
     parser.add_argument("--metric", default="eval/reward")
     given = parser.parse_args()
-    own = {key: json.loads(value) for key, value in (w.split("=", 1) for w in given.settings)}
+    extra = {key: json.loads(value) for key, value in (w.split("=", 1) for w in given.settings)}
     for precision in given.precisions:
         emulated = None if has_bf16() or precision == "fp32" else emulate_bf16()
         ends = []
         for seed in given.seeds:
             out = tempfile.mkdtemp()
-            rows = etude.train(given.recipe, out=out, seed=seed, precision=precision, **own).metrics
+            rows = etude.train(
+                given.recipe, out=out, seed=seed, precision=precision, **extra
+            ).metrics
             shutil.rmtree(out)
             start, *_, end = (row[given.metric] for row in rows if given.metric in row)
             ends.append(end)

@@ -31,15 +31,15 @@ def main():
     rewarded = {**sampling, "rewards": [varied_reward]}
     template = "{question}" + DEMONSTRATION.format("{demonstration}")
     sdpo = {"success_threshold": 0, "demonstration_template": template}
-    own = {
+    settings = {
         "sft": {},
         "sdpo": {**rewarded, "sdpo": sdpo},
         "opd": {**sampling, "teacher.model": TEACHER},
     }.get(work.method, rewarded)
     if work.pairs:
-        own = {}
+        settings = {}
     if work.model == SEEING:
-        own["data.images.size"] = IMAGE_SIDE
+        settings["data.images.size"] = IMAGE_SIDE
     if args.padded:
         selfcheck._candidates = lambda *_: [ComputePath("padded")]
     with tempfile.TemporaryDirectory() as out:
@@ -52,7 +52,7 @@ def main():
             data={"train": rows(work, args.gsm8k, args.steps), "shuffle": False},
             sample={"prompts": work.prompts},
             optim={"lr": LEARNING_RATE},
-            **own | args.options,
+            **settings | args.options,
         )
     episodes = work.prompts * work.group_size
     report(

@@ -52,9 +52,9 @@ def table(folder, memory):
     print("|---" * (1 + len(columns(None))) + "|")
     for shape, teacher in TEACHERS.items():
         cells = []
-        for own in columns(folder / teacher).values():
-            own |= {"teacher.tokenizer": tokenizer} if "teacher.model" in own else {}
-            cells.append(fewest(shared | own | {"model": folder / shape}, memory))
+        for column in columns(folder / teacher).values():
+            column |= {"teacher.tokenizer": tokenizer} if "teacher.model" in column else {}
+            cells.append(fewest(shared | column | {"model": folder / shape}, memory))
         print(f"| {shape} |", " | ".join(cells), f"(from {teacher}) |", flush=True)
 
 

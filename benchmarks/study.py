@@ -74,8 +74,8 @@ def prepare(folder):
     write_data(folder)
     data = {"train": folder / "teacher.jsonl", "eval": folder / "test.jsonl"}
     for name, steps, lr in (("start", START_STEPS, 3e-4), ("teacher", TEACHER_STEPS, 3e-4)):
-        own = {"method": "sft", "model": MODEL, "data": data, "steps": steps, "optim.lr": lr}
-        yield train(folder, name, keep=True, **own, eval={"every": 0})[-1]["eval/reward"]
+        given = {"method": "sft", "model": MODEL, "data": data, "steps": steps, "optim.lr": lr}
+        yield train(folder, name, keep=True, **given, eval={"every": 0})[-1]["eval/reward"]
     words = [f"model={folder / 'teacher'}", f"data.train={folder / 'train.jsonl'}"]
     words += [
         f"out={folder / 'replies.jsonl'}",
@@ -88,14 +88,14 @@ def prepare(folder):
 def run(folder, method, lr, seed):
     """Seed 0 is for tuning."""
     sampled = {"data.train": folder / "train.jsonl", "sample.max_new_tokens": LIMIT}
-    own = {
+    given = {
         "sft": {"data.train": folder / "replies.jsonl"},
         "opd": {**sampled, "teacher.model": folder / "teacher", "sample.group_size": 1},
         "grpo": {**sampled, "sample.prompts": SAMPLES // GROUP, "sample.group_size": GROUP},
     }[method]
-    own |= {"method": method, "model": folder / "start", "steps": STEPS, "optim.lr": lr}
-    own |= {"data.eval": folder / ("test.jsonl" if seed else "tune.jsonl"), "seed": seed}
-    return train(folder, f"{method}-{lr:g}-{seed}", **own, eval={"every": 8 if seed else 0})
+    given |= {"method": method, "model": folder / "start", "steps": STEPS, "optim.lr": lr}
+    given |= {"data.eval": folder / ("test.jsonl" if seed else "tune.jsonl"), "seed": seed}
+    return train(folder, f"{method}-{lr:g}-{seed}", **given, eval={"every": 8 if seed else 0})
 
 
 def flop(method, row):

@@ -101,7 +101,7 @@ def _pairs(problems, count):
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(STUDENT)
-    ids = (token for own in problems for token in tokenizer.encode(" ".join(own.values())))
+    ids = (token for row in problems for token in tokenizer.encode(" ".join(row.values())))
 
     def said(role, tokens):
         return [{"role": role, "content": tokenizer.decode([*islice(ids, tokens)]).strip()}]
@@ -146,6 +146,6 @@ def report(steps: list[dict], compiles: bool = False, **extra) -> None:
     If it `compiles`, that includes the largest process that it started.
     """
     unit = 1 if sys.platform == "darwin" else 1024
-    own, child = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    peak = (own.ru_maxrss + child.ru_maxrss * compiles) * unit
+    parent, child = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    peak = (parent.ru_maxrss + child.ru_maxrss * compiles) * unit
     print(json.dumps({"steps": steps, "peak_memory": peak, **extra}))

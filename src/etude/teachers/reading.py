@@ -82,9 +82,9 @@ class TeacherReader:
         as_it_is = self._alike and branch.tokens.start
         reading = BranchReading(branch.task.prompt_ids if as_it_is else prompt(branch.task))
         turns = {turn.tokens.start: turn for turn in episode.turns}
-        for stretch in [branch] if self._alike else episode.segments(branch):
-            start, tokens = len(reading.ids), stretch.tokens
-            self._add(reading, episode.excerpt(stretch), tokens)
+        for segment in [branch] if self._alike else episode.segments(branch):
+            start, tokens = len(reading.ids), segment.tokens
+            self._add(reading, episode.excerpt(segment), tokens)
             if tokens.stop < branch.tokens.stop:
                 said, heard = turns[tokens.start].messages, turns[tokens.stop]
                 self.check("tool" if heard.messages[0]["role"] == "tool" else "user")
@@ -96,14 +96,14 @@ class TeacherReader:
         self._fit(reading)
         return reading
 
-    def _add(self, reading: BranchReading, stretch: Episode, tokens: range) -> None:
+    def _add(self, reading: BranchReading, segment: Episode, tokens: range) -> None:
         if not self._aligner:
-            reading.ids += [self._swap.get(i, i) for i in stretch.completion_ids]
+            reading.ids += [self._swap.get(i, i) for i in segment.completion_ids]
             reading.theirs += tokens
             reading.ours += tokens
             return
         start = tokens.start
-        for length, ids in self._aligner.pieces(stretch):
+        for length, ids in self._aligner.pieces(segment):
             reading.add(ids, length, start)
             start += length
         reading.add((), tokens.stop - start)  # half a character

@@ -124,10 +124,9 @@ class MemoryPlan:
         size, each = self.policy, _FOUR_BIT if self.four_bit else self._itemsize
         base = int(each * (size.parameters - size.trained))
         spared = (8 - _MOMENT_BYTES[self.optimizer]) * size.matrices / (4 * size.trained or 1)
-        policy = (
-            int((4 - spared) * self._gradients) + (self.extra + base) // self.hardware.mesh.shard
-        )
-        return _RUNTIME + policy + self._frozen + self.unsharded
+        trained = int((4 - spared) * self._gradients)
+        sharded = (self.extra + base) // self.hardware.mesh.shard
+        return _RUNTIME + trained + sharded + self._frozen + self.unsharded
 
     @property
     def _gradients(self) -> int:
@@ -148,9 +147,7 @@ class MemoryPlan:
         """
         size = self.policy
         whole = size.outer + 2 * (size.parameters - size.outer) // size.layers
-        each = (
-            self._itemsize if size.adapted else self._itemsize + 8
-        )  # with a gradient and its copy
+        each = self._itemsize + (0 if size.adapted else 8)  # with a gradient and its copy
         frozen = self._itemsize * size.outer * bool(self.frozen_parameters)
         return (each * whole + frozen) * (self.hardware.mesh.shard > 1)
 
