@@ -35,3 +35,4 @@ def stored_by(version, run):
     file.write_text(json.dumps(inputs))
     if version == "f694e2d":
         file.unlink()
+        config.write_text(re.sub(r"(?m)^turns = .*\n", "", config.read_text()))

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from earlier import stored_by
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import etude
@@ -105,16 +106,25 @@ def test_every_assistant_turn_is_trained_but_those_of_a_prompt(tmp_path):
 
 
 def test_distilling_on_the_datas_replies_takes_every_turn_too(tmp_path):
-    own = {"opd.on_policy": 0, "sample.group_size": None, "sample.max_new_tokens": None}
-    plan = tiny.plan("opd", tmp_path, **own, **{"data.train": [{"messages": CALLING}]})
+    overrides = {"opd.on_policy": 0, "sample.group_size": None, "sample.max_new_tokens": None}
+    plan = tiny.plan("opd", tmp_path, **overrides, **{"data.train": [{"messages": CALLING}]})
     assert trained(plan) == [[CALL], ["It is 3.<end>"]]
 
 
-def test_a_run_resumes_by_the_rule_that_it_began_with(tmp_path):
-    own = {"data.train": [{"messages": CALLING}]}
-    etude.train(**tiny.settings("sft", tmp_path, steps=1, **own, **{"data.turns": "last"}))
-    plan = tiny.plan("sft", tmp_path, steps=2, **own)
+@pytest.mark.parametrize("version", [None, "f694e2d"])  # which had no data.turns
+def test_a_run_resumes_by_the_rule_that_it_began_with(version, tmp_path):
+    overrides = {"data.train": [{"messages": CALLING}]}
+    etude.train(**tiny.settings("sft", tmp_path, steps=1, **overrides, **{"data.turns": "last"}))
+    if version:
+        stored_by(version, tmp_path)
+    plan = tiny.plan("sft", tmp_path, steps=2, **overrides)
     assert (plan.resumption.step, plan.warnings, trained(plan)) == (1, [], [["It is 3.<end>"]])
+
+
+def test_its_rule_for_turns_is_not_blamed_when_another_method_is_given_its_folder(tmp_path):
+    etude.train(**tiny.settings("sft", tmp_path, steps=1))
+    with pytest.raises(etude.InputError, match="holds a different run"):
+        tiny.plan("reward_model", tmp_path)
 
 
 class Shop:
@@ -136,11 +146,11 @@ class ScoredShop(Shop):
     [(Shop, {}), (ScoredShop, {}), (Shop, {"data.eval": [{"messages": CALLING}]})],
 )
 def test_rows_are_shown_a_factorys_tools_as_its_episodes_are(factory, more, tmp_path):
-    own = {"env.factory": factory, "data.train": [{"messages": CALLING}], **more}
+    overrides = {"env.factory": factory, "data.train": [{"messages": CALLING}], **more}
     played = {"env.factory": factory, "data.train": [{"prompt": "Price?", "sku": "a"}]}
-    [first] = tiny.plan("sft", tmp_path / "a", **own).train.task(0, 0).earlier
+    [first] = tiny.plan("sft", tmp_path / "a", **overrides).train.task(0, 0).earlier
     assert (
         first.prompt_ids == tiny.plan("grpo", tmp_path / "b", **played).train.task(0, 0).prompt_ids
     )
     assert "What it costs." in tiny.tokenizer().decode(first.prompt_ids)
-    assert etude.train(**tiny.settings("sft", tmp_path / "a", steps=1, **own)).model.is_dir()
+    assert etude.train(**tiny.settings("sft", tmp_path / "a", steps=1, **overrides)).model.is_dir()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import datasets
 import pytest
+import torch
 from earlier import stored_by
 
 import etude
@@ -130,3 +131,20 @@ def test_a_digest_of_bytecode_is_not_taken_for_an_edit(tmp_path):
     inputs["fingerprints"][key] = "bytecode of cpython-311: 0123456789abcdef"
     file.write_text(json.dumps(inputs | {"lenient": False}))
     assert tiny.plan("grpo", tmp_path, steps=2).warnings == []
+
+
+def test_a_users_state_that_is_called_critic_is_not_rounded(tmp_path):
+    loaded = []
+
+    class Critical(etude.SFT):
+        def state_dict(self):
+            return {"critic": [torch.tensor([1.001]), 2]}
+
+        def load_state_dict(self, state):
+            loaded.extend(state["critic"])
+
+    given = tiny.settings("sft", tmp_path, precision="bf16") | {"method": Critical}
+    etude.train(**given | {"steps": 1})
+    stored_by("073449a", tmp_path)
+    etude.train(**given)
+    assert loaded == [torch.tensor([1.001]), 2]

@@ -4,8 +4,8 @@ No other module knows the past. Each function here translates a part of a folder
 writes nothing: what a run stores once it has resumed is in today's form. The versions are:
 
 - 3defaee wrote checkpoints of format 1, with every tensor in one file and no checksums.
-- It and f694e2d wrote no inputs.json, loaded only the text side of an image-text model, and left
-  LoRA's targets and the merging of adapters to peft.
+- It and f694e2d wrote no inputs.json, trained only a conversation's last turn, loaded only the text
+  side of an image-text model, and left LoRA's targets and the merging of adapters to peft.
 - They and 073449a cast to bf16 by rounding to the nearest, wrote no rounding.json, and saved the
   model's chat template without what the run added to it. A row's positive weight counted as 1.
 - Up to reading 4 there was no `data.strict`, and a checkpoint did not record its `LoadOptions`.
@@ -14,7 +14,7 @@ torch is imported where it is used, since `etude view` opens run folders without
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -38,8 +38,9 @@ READING = 5
 
 def config(stored: dict[str, Any]) -> dict[str, Any]:
     """Stored settings, with the values that keys had before they existed."""
+    turns = {} if "text" in _table(stored, "data") else {"turns": "last"}
     implied: dict[str, Any] = {
-        "data": {"strict": False},
+        "data": {"strict": False} | turns,
         "optim": {"name": "adamw", "train_vision": False},
         "lora": {"four_bit": False} if _table(stored, "lora").get("rank") else {},
     }
@@ -177,19 +178,19 @@ def round_as_validated(checkpoint: Path, policy: Any, method_state: Any) -> None
     trained = [(name, p) for name, p in policy.named_parameters() if p.requires_grad]
     shapes = [parameter.shape for _, parameter in trained]
 
-    def round_copies(key: str, value: Any) -> None:
-        if key == "critic" and isinstance(value, dict):  # PPO's, but for the two of its head
-            value = value.get("weights", [])[2:]
+    def copies(value: Any) -> Iterator[Any]:
         if isinstance(value, dict):
-            for name, item in value.items():
-                round_copies(name, item)
-        elif isinstance(value, list):
-            is_copy = [getattr(weight, "shape", None) for weight in value] == shapes
-            for number, weight in enumerate(value):
-                if is_cast(policy, *trained[number]) if is_copy else key == "critic":
-                    weight.detach().copy_(weight.bfloat16())
+            if value.keys() >= {"critic", "first_kl_coef"}:  # PPO's, whose head is not rounded
+                yield from value["critic"]["weights"][2:]
+            for item in value.values():
+                yield from copies(item)
+        elif isinstance(value, list) and [getattr(x, "shape", None) for x in value] == shapes:
+            yield from (
+                x for x, named in zip(value, trained, strict=True) if is_cast(policy, *named)
+            )
 
-    round_copies("", method_state)
+    for weight in copies(method_state):
+        weight.detach().copy_(weight.bfloat16())
 
 
 def rounding(folder: Path) -> Rounding:

@@ -1,1 +1,1 @@
-"""Training: the plan, the step, and the driver that repeats, validates and saves it."""
+"""Training: the plan, the step, and the loop that repeats, validates and saves it."""

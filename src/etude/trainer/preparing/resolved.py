@@ -94,9 +94,11 @@ def make_method(config: Config) -> Method:
 
 
 def _with_data_defaults(method: Method) -> Settings:
-    """A method has its default for `data.turns`, and a run that has begun keeps its own."""
+    """A method may have a default for `data.turns`. A run that has begun keeps its own rules."""
     settings = method.settings
     defaults = {"turns": method.default_turns} | RunFolder(settings.out).data_defaults()
+    if method.default_turns == "last":  # the folder may hold another method's run
+        del defaults["turns"]
     return settings.model_copy(update={"data": settings.data.with_defaults(**defaults)})
 
 
