@@ -168,7 +168,8 @@ class Credit:
     reference_logprobs: Tensor | None = None
     teacher_logprobs: Tensor | None = None
     teacher_hidden: Tensor | None = None
-    measured_at: int | None = None  # the policy's version, if a separate pass found the old ones
+    # If a separate pass found the old log-probs: the policy's version, and a copy of them.
+    _measured: tuple[int, Tensor] | None = field(default=None, repr=False)
     _notes: dict[type, Any] = field(default_factory=dict, repr=False)
 
     def put(self, note: T) -> T:
@@ -186,11 +187,13 @@ class Credit:
         return note
 
     def keep_old_logprobs(self, sampled: Tensor, full: Tensor, version: int) -> None:
-        self.old_logprobs, self.old_full_logprobs, self.measured_at = sampled, full, version
+        self.old_logprobs, self.old_full_logprobs = sampled, full
+        self._measured = version, sampled.clone()
 
     def measured_by(self, version: int | None) -> bool:
-        """Whether a separate pass found the old log-probs with that version of the policy."""
-        return version is not None and version == self.measured_at
+        """Whether that version of the policy gave the old log-probs, and no method changed them."""
+        kept, now = self._measured, self.old_logprobs
+        return bool(kept and kept[0] == version and now is not None and kept[1].equal(now))
 
 
 class FieldOf(Generic[T]):
@@ -241,17 +244,10 @@ class Episode:
     reward = FieldOf[float | None]("scoring")
     scores = FieldOf[dict[str, Score]]("scoring")
     advantages = FieldOf["Tensor | None"]("credit")
+    old_logprobs = FieldOf["Tensor | None"]("credit")
     old_full_logprobs = FieldOf["Tensor | None"]("credit")
     reference_logprobs = FieldOf["Tensor | None"]("credit")
     teacher_logprobs = FieldOf["Tensor | None"]("credit")
-
-    @property
-    def old_logprobs(self) -> Tensor | None:
-        return self.credit.old_logprobs
-
-    @old_logprobs.setter
-    def old_logprobs(self, logprobs: Tensor | None) -> None:
-        self.credit.old_logprobs, self.credit.measured_at = logprobs, None  # so that they stand
 
     def __post_init__(self) -> None:
         # A copy by `dataclasses.replace` must not share its tokens or its reward with the original.

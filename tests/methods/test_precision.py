@@ -71,14 +71,14 @@ class Replay:
 
 def step(method, out, replay, **changes):
     """The gradient that the optimiser is given, and the step's metrics."""
-    own = {"sample.prompts": 2, "optim.max_grad_norm": 0, "optim.passes": 1}
+    overrides = {"sample.prompts": 2, "optim.max_grad_norm": 0, "optim.passes": 1}
     if method in tiny.STORED or ("rewards" in changes and not changes["rewards"]):
         up, down = (str([*range(100)][::way])[:LENGTH] for way in (1, -1))
         sides = {"chosen": up, "rejected": down} if method != "sft" else {"completion": up}
-        own["data.train"] = [{"prompt": prompt, **sides} for prompt in ("Count.", "Go on.")]
+        overrides["data.train"] = [{"prompt": prompt, **sides} for prompt in ("Count.", "Go on.")]
     else:
-        own["sample.max_new_tokens"] = LENGTH
-    loop, found = tiny.loop(method, out, **own | changes), []
+        overrides["sample.max_new_tokens"] = LENGTH
+    loop, found = tiny.loop(method, out, **overrides | changes), []
     replay.runner, loop.run.runner = loop.run.runner, replay
 
     def keep(optimizer, *_):
@@ -126,13 +126,17 @@ def test_large_values_are_not_clipped_for_rounding(tmp_path):
     assert loop.step()["clip_ratio/value"] == 0
 
 
-def test_old_logprobs_that_a_method_sets_are_used(tmp_path):
+@pytest.mark.parametrize("in_place", [False, True])
+def test_old_logprobs_that_a_method_sets_are_used(in_place, tmp_path):
     class OffPolicy(etude.Method):
         def credit(self, groups):
             episodes = [episode for group in groups for episode in group]
             self.run.keep_old_logprobs(episodes)
             for episode in episodes:
-                episode.old_logprobs = episode.old_logprobs - 1
+                if in_place:
+                    episode.old_logprobs.sub_(1)
+                else:
+                    episode.old_logprobs = episode.old_logprobs - 1
             return groups
 
         def losses(self):
@@ -154,8 +158,8 @@ def test_the_update_turns_gradients_on(where, tmp_path):
             torch.set_grad_enabled(False)
 
     expected = etude.train(**tiny.settings("grpo", tmp_path / "plain")).metrics[-1]["grad_norm"]
-    own = {"reward": {"rewards": careless}, "method": {"method": Careless}}.get(where, {})
-    settings = tiny.settings("grpo", tmp_path / where) | own
+    overrides = {"reward": {"rewards": careless}, "method": {"method": Careless}}.get(where, {})
+    settings = tiny.settings("grpo", tmp_path / where) | overrides
     with getattr(torch, where, torch.enable_grad)():
         assert etude.train(**settings).metrics[-1]["grad_norm"] == expected > 0
 
@@ -234,31 +238,31 @@ def test_auto_takes_any_bf16_and_a_run_keeps_its_choice(
 @pytest.mark.parametrize("precision", ["bf16", "fp32"])
 def test_the_model_that_is_written_is_the_one_that_the_run_computed_with(precision, tmp_path):
     base = tiny.save(tmp_path / "base", tiny.model("llama").bfloat16())
-    own = {"model": base, "tokenizer": None, "precision": precision, "optim.lr": 1e-5}
-    loop = tiny.loop("sft", run := tmp_path / "run", **own)
+    overrides = {"model": base, "tokenizer": None, "precision": precision, "optim.lr": 1e-5}
+    loop = tiny.loop("sft", run := tmp_path / "run", **overrides)
     loop.step()
     loop.saver.checkpoint(loop.saver.state())
     with modes.scoring(loop.run.policy):
         used = {n: p.detach().float().clone() for n, p in loop.run.policy.module.named_parameters()}
     loop.saver.model()
     masters = load_file(etude.export(run, tmp_path / "exported") / "model.safetensors")
-    assert all(not own.equal(own.bfloat16().float()) for own in masters.values())
+    assert all(not weight.equal(weight.bfloat16().float()) for weight in masters.values())
     for folder in (run / "model", tmp_path / "exported"):
         torch.testing.assert_close(load_file(folder / "model.safetensors"), used, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("given", ["folder", "object"])
 def test_a_reference_that_is_off_the_grid_is_cast_as_the_policy_is(given, tmp_path):
-    own = {"model": tiny.save(tmp_path / "base", tiny.model())} if given == "folder" else {}
-    own |= {"precision": "bf16", "grpo.kl_coef": 0.1}
-    run = tiny.loop("grpo", tmp_path / "run", **own).run
+    overrides = {"model": tiny.save(tmp_path / "base", tiny.model())} if given == "folder" else {}
+    overrides |= {"precision": "bf16", "grpo.kl_coef": 0.1}
+    run = tiny.loop("grpo", tmp_path / "run", **overrides).run
     [episodes, *_] = tiny.groups()
     ours, theirs = (model.logprobs(episodes, 1.0) for model in (run.policy, run.reference))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
-    ("method", "copy", "own"),
+    ("method", "copy", "overrides"),
     [
         ("sdpo", "teacher", {}),
         ("grpo", "reference", {"grpo.kl_coef": 0.1, "grpo.reference_refresh": 2}),
@@ -267,12 +271,14 @@ def test_a_reference_that_is_off_the_grid_is_cast_as_the_policy_is(given, tmp_pa
 )
 @pytest.mark.parametrize("recorded", [True, False])
 def test_only_a_checkpoint_with_no_record_of_its_cast_is_rounded_as_it_opens(
-    method, copy, own, recorded, tmp_path
+    method, copy, overrides, recorded, tmp_path
 ):
     def weights(state):
         return state[copy]["weights"][2:] if copy == "critic" else state[copy]  # not its head
 
-    etude.train(**tiny.settings(method, parent := tmp_path / "parent", precision="bf16", **own))
+    etude.train(
+        **tiny.settings(method, parent := tmp_path / "parent", precision="bf16", **overrides)
+    )
     start = parent / "checkpoints/step-000002"
     if not recorded:
         for name in ("rounding.json", "checksums.json"):
@@ -283,7 +289,7 @@ def test_only_a_checkpoint_with_no_record_of_its_cast_is_rounded_as_it_opens(
         *load_file(start / "model.safetensors").values(),
     ]
     assert not any(weight.equal(weight.bfloat16().float()) for weight in stored)
-    loop = tiny.loop(method, tmp_path / "branch", branch=str(start), steps=3, **own)
+    loop = tiny.loop(method, tmp_path / "branch", branch=str(start), steps=3, **overrides)
     policy = dict(loop.run.policy.module.named_parameters())
     loaded = [
         *weights(loop.method.state_dict()),
