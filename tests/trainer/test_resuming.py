@@ -3,10 +3,12 @@
 import json
 import linecache
 import os
+import runpy
 import shutil
 import sys
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 from earlier import stored_by
@@ -14,6 +16,7 @@ from typer.testing import CliRunner
 
 import etude
 from etude.cli import app
+from etude.runs.fingerprints import fingerprint
 from etude.trainer import saving
 
 import tiny
@@ -132,6 +135,41 @@ def test_a_reward_that_is_edited_in_a_notebook_is_noticed(change, monkeypatch):
     assert ["Changed since step 1" in text for text in changes()] == [True] * (
         "steps" not in change[0]
     )
+
+
+USER = """
+import parts_of_reward
+WORDS = ("yes", "no")
+class Reward:
+    @staticmethod
+    def scale(): return 2
+    def __call__(self, completions, **_): return [self.scale() * parts_of_reward.f(WORDS)]
+"""
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        ("whole.py", '"no"', '"never"'),
+        ("whole.py", "return 2", "return 20"),
+        ("parts_of_reward.py", "len", "tuple"),
+    ],
+)
+def test_tuples_static_methods_and_modules_count_in_a_function_that_is_loaded_again(
+    change, monkeypatch
+):
+    Path("whole.py").write_text(USER)
+    Path("parts_of_reward.py").write_text("f = len\n")
+    module = ModuleType("parts_of_reward")
+    module.__file__ = os.path.abspath("parts_of_reward.py")
+    monkeypatch.setitem(sys.modules, "parts_of_reward", module)
+
+    def loaded():
+        return fingerprint("function", runpy.run_path(os.path.abspath("whole.py"))["Reward"]())
+
+    assert (before := loaded()) == loaded()
+    edit(*change)
+    assert loaded() != before
 
 
 def test_an_edited_method_and_a_retrained_start_are_noticed():

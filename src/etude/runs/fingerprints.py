@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 from etude.system.files import user_path
@@ -109,6 +109,12 @@ def _object(value: Any, seen: list[Any]) -> Iterator[str]:
     """
     if isinstance(value, _CONSTANTS):
         yield repr(value)
+    elif isinstance(value, tuple):
+        yield from (text for item in value for text in _object(item, seen))
+    elif inspect.ismodule(value):
+        file = vars(value).get("__file__") or ""
+        if file.endswith(".py") and not is_installed(file):
+            yield from _file(Path(file), Path(file).parent, set())
     if not callable(value) or any(value is other for other in seen):
         return
     seen.append(value)
@@ -117,17 +123,19 @@ def _object(value: Any, seen: list[Any]) -> Iterator[str]:
         yield from source
     elif isinstance(value, partial):
         parts = [value.func, *value.args, *value.keywords.values()]
-    elif inspect.ismethod(value) or inspect.isfunction(value):  # or a library's decorator
+    elif isinstance(value, MethodType | FunctionType | staticmethod):  # or a library's decorator
         parts = [getattr(value, "__func__", None), getattr(value, "__wrapped__", None)]
     else:
         bases = (value if isinstance(value, type) else type(value)).__mro__
-        parts = [part for base in bases for part in vars(base).values() if inspect.isfunction(part)]
+        members = (part for base in bases for part in vars(base).values())
+        parts = [part for part in members if isinstance(part, FunctionType | staticmethod)]
     for part in parts:
         yield from _object(part, seen)
 
 
 def _definition(function: FunctionType) -> tuple[list[str], list[Any]]:
     """A function's source, with that of any other lambda on its line, and the values it names."""
+    linecache.checkcache(function.__code__.co_filename)  # its module may have been reloaded
     file = [*ast.walk(ast.parse("".join(linecache.getlines(function.__code__.co_filename))))]
     line = function.__code__.co_firstlineno  # which is that of its first decorator, if it has one
     found = [
