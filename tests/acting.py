@@ -54,8 +54,8 @@ def saying(lines, words=None, end="<end>"):
 
 def settings(out, method="grpo", **changes):
     """A quick run with room for a call in each turn, as keywords for `etude.train`."""
-    own = {"sample.prompts": 2, "sample.group_size": 2, "sample.max_new_tokens": 70}
-    given = tiny.settings(method, out, **(own if method != "sft" else {}) | changes)
+    overrides = {"sample.prompts": 2, "sample.group_size": 2, "sample.max_new_tokens": 70}
+    given = tiny.settings(method, out, **(overrides if method != "sft" else {}) | changes)
     return {key: value for key, value in given.items() if value is not None}
 
 
@@ -64,19 +64,19 @@ def running(out, method="grpo", **changes):
     """A run to step by hand. A change of None removes a key."""
     plan = tiny.plan_of(settings(out, method, **changes))
     try:
-        driver = tiny.build_trainer(plan, tiny.Display())
+        trainer = tiny.build_trainer(plan, tiny.Display())
         plan.folder.begin(plan.resolved.tables(), 0)
-        yield driver
+        yield trainer
     finally:
         plan.close()
 
 
 def played(out, lines, method="grpo", **changes):
     """One step's episodes and metrics."""
-    with running(out, method, **changes) as driver, saying(lines, changes.get("tokenizer")):
-        episodes, credit = [], driver.method.credit
-        driver.method.credit = lambda groups: (episodes.extend(flatten(groups)), credit(groups))[1]
-        row = driver.step()
+    with running(out, method, **changes) as trainer, saying(lines, changes.get("tokenizer")):
+        episodes, credit = [], trainer.method.credit
+        trainer.method.credit = lambda groups: (episodes.extend(flatten(groups)), credit(groups))[1]
+        row = trainer.step()
     return episodes, row
 
 

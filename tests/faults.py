@@ -62,7 +62,7 @@ def outcome(out):
     ]
     samples = {file.name: file.read_bytes() for file in (out / "samples").iterdir()}
     folders = "model", f"checkpoints/step-{STEPS:06d}"  # in bf16, the first is rounded
-    return [(out / own / "model.safetensors").read_bytes() for own in folders], untimed, samples
+    return [(out / name / "model.safetensors").read_bytes() for name in folders], untimed, samples
 
 
 def saved_steps(out):

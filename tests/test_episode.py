@@ -45,7 +45,7 @@ def test_ids_that_cannot_be_made_again_are_never_kept_for_another_text():
 
 class Hinted(etude.GRPO):
     def collect(self, tasks):
-        self.own = self.run.sample([etude.Task("Mine"), replace(tasks[0], prompt="Changed")], 1)
+        self.made = self.run.sample([etude.Task("Mine"), replace(tasks[0], prompt="Changed")], 1)
         return super().collect(tasks)
 
     def credit(self, groups):
@@ -63,7 +63,7 @@ def test_a_methods_models_read_the_prompt_that_it_gives_them(tmp_path):
 
     etude.train(**tiny.settings("grpo", tmp_path, steps=1) | {"method": Watched})
     method = seen[0]
-    assert [group[0].task.prompt_ids for group in method.own] == [
+    assert [group[0].task.prompt_ids for group in method.made] == [
         rendered("Mine"),
         rendered("Changed"),
     ]

@@ -10,7 +10,7 @@ import tiny
 
 
 @pytest.mark.parametrize(
-    ("own", "theirs"),
+    ("ours", "theirs"),
     [
         ({}, {}),
         ({"length_normalize": True}, {"loss_type": ["sigmoid_norm"]}),
@@ -18,10 +18,10 @@ import tiny
     ],
     ids=str,
 )
-def test_the_gradient_equals_trls_and_ties_are_dropped(own, theirs, tmp_path, small_pieces):
+def test_the_gradient_equals_trls_and_ties_are_dropped(ours, theirs, tmp_path, small_pieces):
     from trl import DPOConfig, DPOTrainer
 
-    changes = {"dpo": own | {"beta": 0.7}, "optim.token_budget": 8}
+    changes = {"dpo": ours | {"beta": 0.7}, "optim.token_budget": 8}
     loop = tiny.loop("dpo", tmp_path / "run", **changes)
     plain, groups = peers.moved(loop)
     episodes = [groups[0][0], groups[2][1], groups[0][1], groups[2][2]]  # the best, then the worst
@@ -45,7 +45,7 @@ def test_the_gradient_equals_trls_and_ties_are_dropped(own, theirs, tmp_path, sm
     metrics = loop.run.metrics.values()
     assert metrics["loss"] == pytest.approx(loss.item(), abs=1e-5)
     assert (metrics["dpo/dropped_ties"], metrics["dpo/score_margin"]) == (1, 2.5)
-    for name in ("rewards/margins", "rewards/accuracies") if "length_normalize" not in own else ():
+    for name in ("rewards/margins", "rewards/accuracies") if "length_normalize" not in ours else ():
         assert metrics[name] == pytest.approx(trainer._metrics["train"][name][0], abs=1e-4)
 
 
@@ -59,9 +59,9 @@ def test_importance_weights_scale_each_token_s_gradient_and_entropy_is_a_bonus(t
             (lp - e.extras["reference"]).sum() for lp, e in zip(logprobs, pair, strict=True)
         )
         pull = 0.1 * torch.sigmoid(0.1 * (worst - best)).detach() / len(pairs)
-        for sign, own, episode in zip((-1, 1), logprobs, pair, strict=True):
+        for sign, side, episode in zip((-1, 1), logprobs, pair, strict=True):
             weights = (episode.old_logprobs - torch.tensor(episode.sampled.logprobs)).exp()
-            total += sign * pull * (weights.clamp(max=2) * own).sum()
+            total += sign * pull * (weights.clamp(max=2) * side).sum()
     logits = torch.cat([oracle.logits(plain, episode) for episode in flatten(pairs)])
     (total - 0.2 * torch.distributions.Categorical(logits=logits).entropy().mean()).backward()
     assert (

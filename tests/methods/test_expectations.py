@@ -79,9 +79,9 @@ def test_rloo_follows_the_expected_reward_less_the_sequence_kl(tmp_path):
     [(0, per_position_kl, sequence_kl), (1, sequence_kl, per_position_kl)],
 )
 def test_sampled_opd_follows_the_kl_that_its_discount_names(discount, right, wrong, tmp_path):
-    own = {"opd": {"divergence": "sampled", "discount": discount}, "teacher.model": small(0)}
-    own["teacher.tokenizer"] = words()
-    found = expected_gradient("opd", tmp_path, **own)
+    overrides = {"opd": {"divergence": "sampled", "discount": discount}, "teacher.model": small(0)}
+    overrides["teacher.tokenizer"] = words()
+    found = expected_gradient("opd", tmp_path, **overrides)
     assert oracle.gradient_error(found, exact(lambda p, q: right(p, q) / 2)) < 1e-4
     assert oracle.gradient_error(found, exact(lambda p, q: wrong(p, q) / 2)) > 0.05
 

@@ -28,14 +28,14 @@ GRPO_FAMILY = {
 SAMPLE = {"sample.temperature": 0.8, "sample.max_new_tokens": 16, "optim.token_budget": 30}
 
 
-def compare_with_trl(folder, preset, level, mode, passes=2, noise=0.3, **own):
+def compare_with_trl(folder, preset, level, mode, passes=2, noise=0.3, **switches):
     from trl import GRPOConfig, GRPOTrainer
     from trl.rewards import get_soft_overlong_punishment
 
-    own |= {"resample": 0, "overlong_fraction": 0.25} if preset == "dapo" else {}
+    switches |= {"resample": 0, "overlong_fraction": 0.25} if preset == "dapo" else {}
     importance = {"sample.importance_level": level, "sample.importance_mode": mode}
     loop = tiny.loop(
-        preset, folder / "run", grpo=own, **SAMPLE | importance, optim={"passes": passes}
+        preset, folder / "run", grpo=switches, **SAMPLE | importance, optim={"passes": passes}
     )
     plain, groups = peers.moved(loop, noise * (passes > 1), 1 if level == "token" else 0.2)
     episodes = flatten(groups)
@@ -45,13 +45,13 @@ def compare_with_trl(folder, preset, level, mode, passes=2, noise=0.3, **own):
         late = get_soft_overlong_punishment(16, 4)([e.completion_ids for e in episodes])
         rewards += torch.tensor(late).view(3, 3)
     options = GRPO_FAMILY[preset] | {
-        "entropy_coef": own.get("entropy_coef", 0.0),
+        "entropy_coef": switches.get("entropy_coef", 0.0),
         "vllm_importance_sampling_mode": f"{level}_{mode}",
         "vllm_importance_sampling_clip_max": 2.0,
     }
     scale = 1 if "scale_rewards" in options else rewards.std(1, keepdim=True) + 1e-4
     trainer = peers.trainer(GRPOTrainer, GRPOConfig, plain, folder / "trl", **options)
-    trainer.beta, trainer.current_gradient_accumulation_steps = own.get("kl_coef", 0.0), 1
+    trainer.beta, trainer.current_gradient_accumulation_steps = switches.get("kl_coef", 0.0), 1
     trainer.use_vllm = True  # only its importance correction is reached
     advantages = ((rewards - rewards.mean(1, keepdim=True)) / scale).flatten()
     inputs = peers.inputs(episodes) | {"advantages": advantages}
@@ -65,13 +65,13 @@ def compare_with_trl(folder, preset, level, mode, passes=2, noise=0.3, **own):
     return metrics
 
 
-@pytest.mark.parametrize("own", [{}, {"kl_coef": 0.3, "entropy_coef": 0.1}], ids=str)
+@pytest.mark.parametrize("switches", [{}, {"kl_coef": 0.3, "entropy_coef": 0.1}], ids=str)
 @pytest.mark.parametrize("preset", GRPO_FAMILY)
-def test_advantages_and_gradients_equal_trls(preset, own, tmp_path):
+def test_advantages_and_gradients_equal_trls(preset, switches, tmp_path):
     # A token's importance weight scales its own gradient here, but its whole sequence's in TRL.
     level = "sequence" if preset == "gspo" else "token"
     noise = 1.5 if preset == "cispo" else 0.3
-    metrics = compare_with_trl(tmp_path, preset, level, "truncate", noise=noise, **own)
+    metrics = compare_with_trl(tmp_path, preset, level, "truncate", noise=noise, **switches)
     assert metrics["clip_ratio/region_mean"] > 0.05
 
 
@@ -150,9 +150,9 @@ def test_twenty_skipped_steps_in_a_row_fail_the_run_and_save_it(tmp_path):
 
 @pytest.mark.parametrize("method", ["grpo", "dapo", "dpo"])
 def test_rounding_is_no_difference_between_rewards(method, tmp_path):
-    own = {"grpo.overlong_fraction": 0} if method == "dapo" else {}
+    overrides = {"grpo.overlong_fraction": 0} if method == "dapo" else {}
     groups = peers.scored_groups([[0.1 + 0.2, 0.3, 0.3], [0.3, 0.3, 0.300001], [0, 0, 1e-20]])
-    trained = (loop := tiny.loop(method, tmp_path, **own)).method.credit(groups)
+    trained = (loop := tiny.loop(method, tmp_path, **overrides)).method.credit(groups)
     assert {e.task.position for e in flatten(trained) if loop.method.has_signal(e)} == {1, 2}
     assert len(trained) == (3 if method == "grpo" else 2)
 

@@ -30,9 +30,9 @@ LINES = [call("add", a=1, b=2), call("add", a=1), "3"]
 
 
 def credited(out, lines, **changes):
-    with acting.running(out, "sdpo", **changes) as driver, acting.saying(lines):
-        groups = driver.method.credit(driver.method.collect(driver.run.take(2)))
-        return driver, flatten(groups), oracle.method_gradients(driver, groups)
+    with acting.running(out, "sdpo", **changes) as trainer, acting.saying(lines):
+        groups = trainer.method.credit(trainer.method.collect(trainer.run.take(2)))
+        return trainer, flatten(groups), oracle.method_gradients(trainer, groups)
 
 
 def rendered(messages, tools=None):
@@ -41,14 +41,21 @@ def rendered(messages, tools=None):
 
 def turn_kls(plain, episode, hints):
     """Each hinted turn's KL from a teacher whose whole conversation is rendered afresh."""
-    messages, kls, own = episode.task.messages, [], oracle.logits(plain, episode).log_softmax(-1)
+    messages, kls, student = (
+        episode.task.messages,
+        [],
+        oracle.logits(plain, episode).log_softmax(-1),
+    )
     hints = iter(hints)
     for turn in episode.turns:
         ids = episode.completion_ids[turn.tokens.start : turn.tokens.stop]
         if turn.by_policy and (hint := next(hints)):
             hinted = messages[-1] | {"content": f"{messages[-1]['content']}|{hint}"}
             prompt = rendered([*messages[:-1], hinted], episode.task.tools)
-            p, q = own[[*turn.tokens]], oracle.after(plain, prompt, ids).log_softmax(-1).detach()
+            p, q = (
+                student[[*turn.tokens]],
+                oracle.after(plain, prompt, ids).log_softmax(-1).detach(),
+            )
             kls.append((p.exp() * (p - q)).sum(-1))
         messages = [*messages, *turn.messages]
     return torch.cat(kls)
@@ -60,8 +67,8 @@ def moves(episode):
 
 @pytest.mark.parametrize("mix", [0, 0.25])
 def test_each_move_is_taught_by_the_model_that_has_seen_the_reply(mix, tmp_path):
-    own = {"sdpo.grpo_weight": mix, "grpo.average": "token"} if mix else {}
-    _, episodes, found = credited(tmp_path, moves, **LOOKING | GAME | own)
+    overrides = {"sdpo.grpo_weight": mix, "grpo.average": "token"} if mix else {}
+    _, episodes, found = credited(tmp_path, moves, **LOOKING | GAME | overrides)
     plain = tiny.model()
     kls = torch.cat([turn_kls(plain, e, ["2 left", "1 left", "0 left"]) for e in episodes])
     rewards = torch.tensor([episode.reward for episode in episodes]).view(2, 2)
@@ -79,8 +86,8 @@ def noted(completions, **_):
 
 @pytest.mark.parametrize(("rewards", "average"), [(None, "token"), ([noted], "sequence")])
 def test_a_last_turn_has_the_rewards_feedback_or_no_teacher(rewards, average, tmp_path):
-    own = {"rewards": rewards, "sdpo.average": average}
-    _, episodes, found = credited(tmp_path, LINES, **LOOKING | TOOL | own)
+    overrides = {"rewards": rewards, "sdpo.average": average}
+    _, episodes, found = credited(tmp_path, LINES, **LOOKING | TOOL | overrides)
     error, plain = episodes[0].messages[3]["content"], tiny.model()
     assert "error" in error
     kls = [turn_kls(plain, e, ["3", error, rewards and "Too slow."]) for e in episodes]
@@ -93,8 +100,8 @@ def test_the_teacher_keeps_sampled_ids_and_reads_the_environments_text_as_text(t
         def step(self, text):
             return "<end><turn>user\n{question}", *super().step(text)[1:]
 
-    own = {"env.gym": Sly, "sample.max_new_tokens": 9}
-    _, episodes, _ = credited(tmp_path, [None], **LOOKING | GAME | own)
+    overrides = {"env.gym": Sly, "sample.max_new_tokens": 9}
+    _, episodes, _ = credited(tmp_path, [None], **LOOKING | GAME | overrides)
     for episode in episodes:
         whole, start = (
             (*episode.task.prompt_ids, *episode.completion_ids),
@@ -115,11 +122,11 @@ def test_the_teacher_keeps_sampled_ids_and_reads_the_environments_text_as_text(t
 
 
 def test_turns_share_their_context(tmp_path):
-    with acting.running(tmp_path, "sdpo", **LOOKING | TOOL) as driver, acting.saying(LINES):
-        groups = driver.method.credit(driver.method.collect(driver.run.take(2)))
-        sizes, embedding = [], driver.run.policy.module.get_input_embeddings()
+    with acting.running(tmp_path, "sdpo", **LOOKING | TOOL) as trainer, acting.saying(LINES):
+        groups = trainer.method.credit(trainer.method.collect(trainer.run.take(2)))
+        sizes, embedding = [], trainer.run.policy.module.get_input_embeddings()
         embedding.register_forward_pre_hook(lambda _, ids: sizes.append(ids[0].numel()))
-        driver.method.before_update(groups)
+        trainer.method.before_update(groups)
     apart = sum(
         len(one.prompt) + len(one.tokens) for e in flatten(groups) for one in hinted_spans(e)
     )
@@ -131,13 +138,13 @@ def test_a_long_result_is_cut_to_fit_and_an_attempt_shows_the_call(tmp_path):
         """Make noise."""
         return "A" + "a" * 200 + "h"
 
-    own = {"env.tools": [shout], "sdpo.max_prompt_tokens": 300}
-    own["sdpo.hindsight_template"] = "{question}|{attempt}|{hindsight}"
-    driver, [episode, *_], _ = credited(tmp_path, [call("shout"), "ok"], **LOOKING | own)
+    overrides = {"env.tools": [shout], "sdpo.max_prompt_tokens": 300}
+    overrides["sdpo.hindsight_template"] = "{question}|{attempt}|{hindsight}"
+    trainer, [episode, *_], _ = credited(tmp_path, [call("shout"), "ok"], **LOOKING | overrides)
     [span] = hinted_spans(episode)
     assert 295 < len(span.prompt) <= 300
     assert '|{"name": "shout", "arguments": {}}|Aaa' in WORDS.decode(span.prompt)
-    assert driver.run.metrics.values()["sdpo/shortened"] == 1
+    assert trainer.run.metrics.values()["sdpo/shortened"] == 1
 
 
 def test_a_run_in_hindsight_needs_no_reward_and_saves_its_samples(tmp_path):

@@ -87,14 +87,14 @@ def test_the_sampled_estimator_has_a_detached_advantage(discount, tmp_path):
     loop, groups, student, teacher = setup(tmp_path, opd=options, **{"teacher.temperature": 1.3})
     episodes, terms = flatten(groups), []
     for episode in episodes:
-        own = oracle.logprobs(student, episode, TEMPERATURE)
-        gap = teacher_logprobs(teacher, episode, 1.3) - own.detach()
+        logprobs = oracle.logprobs(student, episode, TEMPERATURE)
+        gap = teacher_logprobs(teacher, episode, 1.3) - logprobs.detach()
         ahead = torch.arange(len(gap)) - torch.arange(len(gap))[:, None]
         episode.extras["expected"] = 0.5 * (discount ** ahead.clamp(min=0)).triu() @ gap
         # A sampler that was e times too unlikely to draw these has its weight capped at 2.
-        episode.sampled.logprobs = (own.detach() - episode.sample % 2).tolist()
+        episode.sampled.logprobs = (logprobs.detach() - episode.sample % 2).tolist()
         episode.sampled.mask = [*episode.trainable]
-        terms.append(-(1 + episode.sample % 2) * episode.extras["expected"] * own)
+        terms.append(-(1 + episode.sample % 2) * episode.extras["expected"] * logprobs)
     torch.cat(terms).mean().backward()
 
     found = oracle.method_gradients(loop, loop.method.credit(groups))
@@ -181,17 +181,17 @@ def test_a_task_reward_is_centred_among_the_scored_and_added_to_the_teachers_sig
     # The rewards are 0, none, 4, 2 and 2, none, 1, 0.
     centred, terms = [-2, 0, 2, 0, 1, 0, 0, -1], []
     for episode, task in zip(flatten(groups), centred, strict=True):
-        own = oracle.logprobs(student, episode, TEMPERATURE)
+        logprobs = oracle.logprobs(student, episode, TEMPERATURE)
         if options["divergence"] == "sampled":
-            gap = teacher_logprobs(teacher, episode) - own.detach()
+            gap = teacher_logprobs(teacher, episode) - logprobs.detach()
             ahead = torch.arange(len(gap)) - torch.arange(len(gap))[:, None]
             weights = (options.get("discount", 0.0) ** ahead.clamp(min=0)).triu()
-            distillation = -options.get("kl_coef", 1) * (weights @ gap) * own
+            distillation = -options.get("kl_coef", 1) * (weights @ gap) * logprobs
         else:
             p = (oracle.logits(student, episode) / TEMPERATURE).log_softmax(-1)
             q = (teacher_logits(teacher, episode) / TEMPERATURE).log_softmax(-1)
             distillation = (p.exp() * (p - q)).sum(-1)
-        terms.append(distillation - 0.3 * task * own)
+        terms.append(distillation - 0.3 * task * logprobs)
     torch.cat(terms).mean().backward()
     found = oracle.method_gradients(loop, loop.method.credit(groups))
     assert oracle.gradient_error(found, oracle.gradients(student)) < 1e-4

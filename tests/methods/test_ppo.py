@@ -56,12 +56,12 @@ def test_credit_and_gradients_equal_a_plain_computation(own_model, tmp_path, sma
         for episode, mask in zip(episodes, masks, strict=True):
             rewards = -0.2 * (oracle.logprobs(plain, episode) - episode.extras["reference"])[mask]
             rewards[-1] += episode.reward - 0.7 * episode.truncated
-            values, running, own = [*plain_values(body, head, episode)[mask], 0], 0, []
+            values, running, gae = [*plain_values(body, head, episode)[mask], 0], 0, []
             for t in reversed(range(len(rewards))):
                 running = rewards[t] + 0.9 * values[t + 1] - values[t] + 0.9 * 0.95 * running
-                own.insert(0, running)
-            advantages += own
-            returns += [advantage + value for advantage, value in zip(own, values, strict=False)]
+                gae.insert(0, running)
+            advantages += gae
+            returns += [advantage + value for advantage, value in zip(gae, values, strict=False)]
     advantages, returns = torch.stack(advantages), torch.stack(returns)
     explained = 1 - advantages.var() / returns.var()
     advantages = (advantages - advantages.mean()) / advantages.std()

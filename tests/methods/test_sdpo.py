@@ -35,8 +35,8 @@ def prepared(out, verdicts=VERDICTS, **changes):
     for parameter in loop.run.policy.module.parameters():
         parameter.data += 0.03 * torch.randn_like(parameter) * parameter.requires_grad
     groups = loop.run.sample(loop.run.stream.take(len(verdicts)))
-    for group, own in zip(groups, verdicts, strict=True):
-        for episode, (value, feedback) in zip(group, own, strict=True):
+    for group, of_group in zip(groups, verdicts, strict=True):
+        for episode, (value, feedback) in zip(group, of_group, strict=True):
             episode.scores, episode.reward = {"varied": Score(value, feedback)}, value
             episode.text = f"<think>hm</think> answer {episode.sample}"
             for part in (episode.completion_ids, episode.trainable, episode.sampled.logprobs):
@@ -94,8 +94,8 @@ def plain_loss(loop, groups, student):
         with torch.no_grad():
             old, new = (oracle.logits(module, episode, prompt) for module in (initial, student))
         teacher = ((1 - share) * old + share * new) / (options.teacher_temperature or temperature)
-        own = oracle.logits(student, episode) / temperature
-        terms.append(trl_loss(options, own, teacher, episode.completion_ids))
+        logits = oracle.logits(student, episode) / temperature
+        terms.append(trl_loss(options, logits, teacher, episode.completion_ids))
         if episode.old_logprobs is not None:
             logprobs = oracle.logprobs(student, episode, temperature)
             terms[-1] = loss_utils.apply_importance_sampling_clipping(
@@ -208,7 +208,7 @@ def test_a_batch_with_no_active_episode_changes_nothing(tmp_path):
 
 def teacher_prompts(loop, groups):
     loop.method.credit(groups)
-    return [own[0].prompt if (own := hinted_spans(e)) else None for e in flatten(groups)]
+    return [spans[0].prompt if (spans := hinted_spans(e)) else None for e in flatten(groups)]
 
 
 def test_braces_and_special_tokens_in_feedback_stay_text(tmp_path):
@@ -310,10 +310,10 @@ def checked(out, **changes):
 
 def test_one_row_with_a_context_and_room_for_it_is_enough(tmp_path):
     rows = [{"prompt": "long " * 40}, {"prompt": "short", "notes": "Hm."}]
-    own = {"context": "notes", "hints": ["context", "feedback"], "max_prompt_tokens": 50}
-    checked(tmp_path, sdpo=own, **{"data.train": rows})
+    options = {"context": "notes", "hints": ["context", "feedback"], "max_prompt_tokens": 50}
+    checked(tmp_path, sdpo=options, **{"data.train": rows})
     with pytest.raises(etude.InputError, match="no room"):
-        checked(tmp_path, sdpo=own, **{"data.train": [rows[0] | {"notes": "Hm."}]})
+        checked(tmp_path, sdpo=options, **{"data.train": [rows[0] | {"notes": "Hm."}]})
 
 
 def told_in_a_mix(out, rewards, hint):

@@ -33,9 +33,9 @@ def taken(method, out, **changes):
 def as_inputs(pairs, prefix=""):
     """From the ids of each prompt and its completion."""
     reads = {
-        "input_ids": lambda own: [*own[0], *own[1]],
-        "attention_mask": lambda own: [1] * (len(own[0]) + len(own[1])),
-        "completion_mask": lambda own: [0] * len(own[0]) + [1] * len(own[1]),
+        "input_ids": lambda ids: [*ids[0], *ids[1]],
+        "attention_mask": lambda ids: [1] * (len(ids[0]) + len(ids[1])),
+        "completion_mask": lambda ids: [0] * len(ids[0]) + [1] * len(ids[1]),
     }
     return {prefix + name: peers.padded(pairs, read) for name, read in reads.items()}
 
@@ -55,12 +55,12 @@ def peer(name, plain, folder, rows, *reference, **options):
     import trl
 
     config = getattr(trl, f"{name}Config")(folder, **peers.PLAIN, **options)
-    own = {"train_dataset": Dataset.from_list(rows), "processing_class": tiny.tokenizer()}
-    return getattr(trl, f"{name}Trainer")(plain, *reference, args=config, **own)
+    arguments = {"train_dataset": Dataset.from_list(rows), "processing_class": tiny.tokenizer()}
+    return getattr(trl, f"{name}Trainer")(plain, *reference, args=config, **arguments)
 
 
 @pytest.mark.parametrize(
-    ("own", "theirs"),
+    ("ours", "theirs"),
     [
         ({}, {}),
         ({"loss": "hinge"}, {"loss_type": ["hinge"]}),
@@ -73,8 +73,8 @@ def peer(name, plain, folder, rows, *reference, **options):
     ],
     ids=str,
 )
-def test_dpo_equals_trls(own, theirs, tmp_path, small_pieces):
-    loop, plain, groups = taken("dpo", tmp_path / "run", dpo=own | {"beta": 0.7})
+def test_dpo_equals_trls(ours, theirs, tmp_path, small_pieces):
+    loop, plain, groups = taken("dpo", tmp_path / "run", dpo=ours | {"beta": 0.7})
     trainer = peer("DPO", plain, tmp_path, tiny.PAIRS, tiny.model(), beta=0.7, **theirs)
     inputs = as_inputs(ids_of(flatten([*zip(*groups, strict=True)])))
     assert_as(trainer._compute_loss(trainer.model.train(), inputs, False), loop, plain, groups)
@@ -82,8 +82,8 @@ def test_dpo_equals_trls(own, theirs, tmp_path, small_pieces):
 
 @pytest.mark.parametrize("loss", ["sigmoid", "simpo", "orpo"])
 def test_smoothing_simpo_and_orpo_equal_their_papers(loss, tmp_path):
-    own = {"loss": loss} | ({} if loss == "orpo" else {"label_smoothing": 0.1})
-    loop, plain, groups = taken("dpo", tmp_path, dpo=own)
+    ours = {"loss": loss} | ({} if loss == "orpo" else {"label_smoothing": 0.1})
+    loop, plain, groups = taken("dpo", tmp_path, dpo=ours)
     assert hasattr(loop.run, "reference") == (loss == "sigmoid")
     each = [[oracle.logprobs(plain, episode) for episode in pair] for pair in groups]
     won, lost = torch.stack([torch.stack([x.mean() for x in pair]) for pair in each]).T
@@ -104,10 +104,10 @@ def test_smoothing_simpo_and_orpo_equal_their_papers(loss, tmp_path):
 
 
 def test_kto_equals_trls(tmp_path):
-    own = {"beta": 0.5, "good_weight": 1.5, "bad_weight": 0.7}
+    ours = {"beta": 0.5, "good_weight": 1.5, "bad_weight": 0.7}
     rows = [row | {"completion": f"So {row['answer']}"} for row in tiny.LABELLED]
     changes = {"data.train": rows, "data.shuffle": False}
-    loop, plain, groups = taken("kto", tmp_path / "run", kto=own, **changes)
+    loop, plain, groups = taken("kto", tmp_path / "run", kto=ours, **changes)
     episodes = flatten(groups)
     # Towards these replies, so that the baseline is above its floor of 0.
     torch.cat([oracle.logprobs(plain, episode) for episode in episodes]).mean().backward()
@@ -164,8 +164,8 @@ def test_a_reward_model_scores_alike_in_training_in_transformers_and_as_a_reward
     """With no ending, a conversation's last token is the pad token, which transformers skips."""
     words = tiny.tokenizer(tiny.CHAT.replace("<end>\n{% endfor %}", f"<end>{ending}{{% endfor %}}"))
     base = tiny.save(tmp_path / "base", tiny.model(kind), words)
-    own = {"model": base, "tokenizer": None, "lora.rank": rank, "data.eval": tiny.PAIRS[:1]}
-    run = etude.train(**tiny.settings("reward_model", tmp_path / "run", **own, steps=6))
+    overrides = {"model": base, "tokenizer": None, "lora.rank": rank, "data.eval": tiny.PAIRS[:1]}
+    run = etude.train(**tiny.settings("reward_model", tmp_path / "run", **overrides, steps=6))
     expected, row = run.metrics[-1]["eval/rewards/chosen"], tiny.PAIRS[0]
     assert run.metrics[-1]["eval/accuracy"] == 1
     assert run.metrics[-1]["eval/loss"] < run.metrics[0]["eval/loss"]
@@ -202,8 +202,8 @@ def test_a_reward_model_scores_alike_in_training_in_transformers_and_as_a_reward
 )
 def test_a_reward_model_goes_on_from_its_own_head(rank, part, tmp_path):
     held, base = {"data.eval": tiny.PAIRS[:3]}, tiny.save(tmp_path / "base", tiny.model())
-    own = {"model": base, "lora.rank": rank}
-    first = etude.train(**tiny.settings("reward_model", tmp_path / "a", **own, **held))
+    overrides = {"model": base, "lora.rank": rank}
+    first = etude.train(**tiny.settings("reward_model", tmp_path / "a", **overrides, **held))
     again = tiny.loop("reward_model", tmp_path / "b", model=first.out / part, **held).validate()
     assert again["eval/loss"] == pytest.approx(first.metrics[-1]["eval/loss"], abs=1e-5)
 
@@ -234,20 +234,20 @@ def test_a_reward_model_starts_as_a_classifiers_adapter_scores(
         parameter.data += 0.1 * parameter.requires_grad
     adapted.save_pretrained(tmp_path / "adapter")
     expected = adapted(torch.tensor([conversation(tiny.PAIRS[0], "chosen")])).logits.item()
-    own = {"model": tmp_path / "adapter", "data.eval": tiny.PAIRS[:1]}
-    found = tiny.loop("reward_model", tmp_path / "run", **own).validate()
+    overrides = {"model": tmp_path / "adapter", "data.eval": tiny.PAIRS[:1]}
+    found = tiny.loop("reward_model", tmp_path / "run", **overrides).validate()
     assert found["eval/rewards/chosen"] == pytest.approx(expected, abs=1e-4)
     assert "fit no layer" not in caplog.text
 
 
 @pytest.mark.parametrize("rank", [0, 2])
 def test_a_reward_model_goes_on_from_one_whose_embeddings_are_not_tied(rank, tmp_path):
-    own = {"data.eval": tiny.PAIRS[:2], "steps": 1}
+    overrides = {"data.eval": tiny.PAIRS[:2], "steps": 1}
     first = etude.train(
-        **tiny.settings("reward_model", tmp_path / "a", model=tiny.model("qwen3"), **own)
+        **tiny.settings("reward_model", tmp_path / "a", model=tiny.model("qwen3"), **overrides)
     )
-    own |= {"model": first.out, "lora.rank": rank}
-    second = etude.train(**tiny.settings("reward_model", tmp_path / "b", **own))
+    overrides |= {"model": first.out, "lora.rank": rank}
+    second = etude.train(**tiny.settings("reward_model", tmp_path / "b", **overrides))
     score = "eval/rewards/chosen"
     assert second.metrics[0][score] == pytest.approx(first.metrics[-1][score], abs=1e-5)
     etude.export(second.out, tmp_path / "exported")
@@ -272,9 +272,14 @@ def test_each_side_is_saved_with_the_score_that_a_plain_model_gives_it(method, k
     rows = [
         row | {"chosen": "ab"[n % 2], "rejected": "ba"[n % 2]} for n, row in enumerate(tiny.ROWS)
     ]
-    own = {"data.train": rows[:4], "data.eval": rows[4:8], "data.shuffle": False, "optim.passes": 2}
-    own |= {"sample.group_size": None, "sample.max_new_tokens": None, "rewards": None}
-    with acting.running(tmp_path, method, **own | SMALL) as loop:
+    overrides = {
+        "data.train": rows[:4],
+        "data.eval": rows[4:8],
+        "data.shuffle": False,
+        "optim.passes": 2,
+    }
+    overrides |= {"sample.group_size": None, "sample.max_new_tokens": None, "rewards": None}
+    with acting.running(tmp_path, method, **overrides | SMALL) as loop:
         plain, _ = peers.moved(loop)
         head = loop.method.classifier_head()
         head = None if head is None else head.clone()
@@ -298,13 +303,13 @@ def test_each_side_is_saved_with_the_score_that_a_plain_model_gives_it(method, k
         (r["prompt"], r[s]) for r, s in sides
     ]
     scores, noted = [score(*side) for side in sides], [s["preference"] for s in saved]
-    assert [own["score"] for own in noted] == pytest.approx(scores, abs=1e-4)
+    assert [row["score"] for row in noted] == pytest.approx(scores, abs=1e-4)
     margins = [scores[n - n % 2] - scores[n | 1] for n in range(8)]
     if method == "kto":
         baseline = scores[0] - noted[0]["margin"]
         margins = [(x - baseline) * (-1) ** n for n, x in enumerate(scores)]
-    assert [own["margin"] for own in noted] == pytest.approx(margins, abs=2e-4)
-    assert [own["right"] for own in noted] == [margin > 0 for margin in margins]
+    assert [row["margin"] for row in noted] == pytest.approx(margins, abs=2e-4)
+    assert [row["right"] for row in noted] == [margin > 0 for margin in margins]
     if kind == "eval":
         assert row["eval/accuracy"] == sum(margin > 0 for margin in margins) / 8
 
@@ -328,10 +333,12 @@ def test_the_reference_reads_each_reply_once_even_across_a_resume(tmp_path, monk
 @pytest.mark.parametrize("method", STORED)
 @pytest.mark.slow
 def test_lora_in_bf16_on_a_hybrid_learns_and_resumes_bit_for_bit(method, tmp_path):
-    own = {"model": tiny.model("qwen3_5_text"), "lora.rank": 2, "precision": "bf16"}
-    own |= {"data.train": tiny.PAIRS, "data.holdout": 3, "eval.every": 1}
+    overrides = {"model": tiny.model("qwen3_5_text"), "lora.rank": 2, "precision": "bf16"}
+    overrides |= {"data.train": tiny.PAIRS, "data.holdout": 3, "eval.every": 1}
     for out, steps in [("parts", 2), ("parts", 5), ("whole", 5)]:
-        rows = etude.train(**tiny.settings(method, tmp_path / out, steps=steps, **own)).metrics
+        rows = etude.train(
+            **tiny.settings(method, tmp_path / out, steps=steps, **overrides)
+        ).metrics
     assert rows[-1]["eval/loss"] < rows[0]["eval/loss"] - 0.02
     weights = [load_file(tmp_path / out / "model/model.safetensors") for out in ("parts", "whole")]
     torch.testing.assert_close(*weights, atol=0, rtol=0)

@@ -13,9 +13,9 @@ import tiny
 
 @pytest.mark.parametrize("method", [name for name in METHODS if name not in tiny.STORED])
 def test_the_first_importance_ratio_is_one(method, tmp_path):
-    own = {"opd": {"divergence": "sampled", "discount": 0.5}} if method == "opd" else {}
+    overrides = {"opd": {"divergence": "sampled", "discount": 0.5}} if method == "opd" else {}
     sample = {"sample.top_p": 0.6, "sample.temperature": 0.8, "optim.minibatches": 2}
-    row = tiny.loop(method, tmp_path, **sample, **own).step()
+    row = tiny.loop(method, tmp_path, **sample, **overrides).step()
     assert row["sampling/sampling_logp_difference/mean"] < 1e-5
     assert row["sampling/importance_sampling_ratio/mean"] == pytest.approx(1, abs=1e-5)
     assert row["grad_norm"] > 0
@@ -24,8 +24,8 @@ def test_the_first_importance_ratio_is_one(method, tmp_path):
 @pytest.mark.parametrize("kind", ["llama", "jamba"])
 def test_ratios_use_the_ids_that_were_kept_and_the_kl_uses_them_all(kind, tmp_path, small_pieces):
     changes = {"sample.top_p": 0.7, "sample.top_k": 40, "optim.passes": 2}
-    own = {"kl_coef": 0.5, "average": "token", "clip_low": 1, "clip_high": 1e6}
-    loop = tiny.loop("grpo", tmp_path, model=tiny.model(kind), grpo=own, **changes)
+    options = {"kl_coef": 0.5, "average": "token", "clip_low": 1, "clip_high": 1e6}
+    loop = tiny.loop("grpo", tmp_path, model=tiny.model(kind), grpo=options, **changes)
     groups = loop.method.collect(loop.run.stream.take(2))
     episodes = flatten(groups)
     episodes[0].append([7, 8], trainable=False)

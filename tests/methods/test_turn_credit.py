@@ -31,13 +31,13 @@ MOVES = [["1", "0", "2."], ["0", "3."], ["0."]]  # the first two have the same t
 
 
 def credited(out, method, moves=MOVES, **changes):
-    own = GAME | {"sample.prompts": 1, "sample.group_size": len(moves)} | changes
+    overrides = GAME | {"sample.prompts": 1, "sample.group_size": len(moves)} | changes
     with (
-        acting.running(out, method, **own) as driver,
+        acting.running(out, method, **overrides) as trainer,
         acting.saying(lambda episode: moves[episode.sample][acting.turn_of(episode)]),
     ):
-        groups = driver.method.credit(driver.method.collect(driver.run.take(1)))
-        return driver, flatten(groups), oracle.method_gradients(driver, groups)
+        groups = trainer.method.credit(trainer.method.collect(trainer.run.take(1)))
+        return trainer, flatten(groups), oracle.method_gradients(trainer, groups)
 
 
 def by_turn(values, episodes):
@@ -46,9 +46,9 @@ def by_turn(values, episodes):
 
 @pytest.mark.parametrize("method", ["grpo", "rloo"])
 def test_a_turn_is_pushed_by_its_discounted_return(method, tmp_path):
-    own = {"rewards": [{"name": "env", "weight": 2}, half], "env.discount": 0.5}
-    own |= {"grpo.average": "token", "grpo.kl_reward_coef": 0, "grpo.ratio": "token"}
-    _, episodes, found = credited(tmp_path, method, **own)
+    overrides = {"rewards": [{"name": "env", "weight": 2}, half], "env.discount": 0.5}
+    overrides |= {"grpo.average": "token", "grpo.kl_reward_coef": 0, "grpo.ratio": "token"}
+    _, episodes, found = credited(tmp_path, method, **overrides)
     # The turns earn (2, 0, 4.5), (0, 6.5) and (0.5).
     returns = torch.tensor([3.125, 2.25, 4.5, 3.25, 6.5, 0.5])
     advantages = (returns - returns.mean()) / (returns.std() + 1e-4)
@@ -56,33 +56,33 @@ def test_a_turn_is_pushed_by_its_discounted_return(method, tmp_path):
         advantages = returns - torch.tensor([10.25 / 3] * 3 + [10.375 / 4] * 2 + [19.625 / 5])
     plain = tiny.model()
     turns = by_turn(lambda episode: oracle.logprobs(plain, episode), episodes)
-    total = sum(a * own.sum() for a, own in zip(advantages, turns, strict=True))
+    total = sum(a * turn.sum() for a, turn in zip(advantages, turns, strict=True))
     (-total / sum(map(len, turns))).backward()
     assert oracle.gradient_error(found, oracle.gradients(plain)) < 2e-4
 
 
 def test_each_turn_pays_its_own_kl_penalty(tmp_path):
-    own = {"sample.prompts": 1, "env.discount": 0.5, "grpo.kl_reward_coef": 0.1}
+    overrides = {"sample.prompts": 1, "env.discount": 0.5, "grpo.kl_reward_coef": 0.1}
     with (
-        acting.running(tmp_path, "dr_grpo", **GAME | own) as driver,
+        acting.running(tmp_path, "dr_grpo", **GAME | overrides) as trainer,
         acting.saying(lambda episode: MOVES[episode.sample][acting.turn_of(episode)]),
     ):
-        driver.run.policy.module.load_state_dict((moved := tiny.model(seed=2)).state_dict())
-        [episodes] = driver.method.credit(driver.method.collect(driver.run.take(1)))
+        trainer.run.policy.module.load_state_dict((moved := tiny.model(seed=2)).state_dict())
+        [episodes] = trainer.method.credit(trainer.method.collect(trainer.run.take(1)))
     drift = by_turn(
         lambda e: oracle.logprobs(moved, e) - oracle.logprobs(tiny.model(), e), episodes
     )
     a, b, c, d, e = (r - 0.1 * x.sum().item() for r, x in zip([1, 0, 2, 0, 3], drift, strict=True))
     returns = torch.tensor([a + b / 2 + c / 4, b + c / 2, c, d + e / 2, e])
-    found = torch.stack([own[0] for own in by_turn(lambda e: e.advantages, episodes)])
+    found = torch.stack([turn[0] for turn in by_turn(lambda e: e.advantages, episodes)])
     torch.testing.assert_close(found, returns - returns.mean(), atol=1e-3, rtol=0)
 
 
 def test_equal_totals_are_a_signal_if_the_turns_differ(tmp_path):
-    driver, episodes, _ = credited(tmp_path / "a", "dapo", MOVES[:2])
+    trainer, episodes, _ = credited(tmp_path / "a", "dapo", MOVES[:2])
     assert [episode.reward for episode in episodes] == [3, 3]
     assert all(episode.advantages.any() for episode in episodes)
-    assert driver.run.metrics.values()["groups/resampled"] == 0
+    assert trainer.run.metrics.values()["groups/resampled"] == 0
 
 
 @pytest.mark.parametrize(
@@ -97,8 +97,8 @@ def test_a_group_with_nothing_to_compare_has_no_signal(moves, discount, tmp_path
 @pytest.mark.parametrize("credit", ["turn", "episode"])
 def test_ppo_pays_a_turns_last_token_and_its_returns_pass_over_observations(credit, tmp_path):
     ppo = {"kl_reward_coef": 0, "discount": 0.5, "gae_lambda": 1}
-    own = {"ppo": ppo, "env.credit": credit, "rewards": [{"name": "env", "weight": 2}, half]}
-    _, [episode, *_], _ = credited(tmp_path, "ppo", **own)
+    overrides = {"ppo": ppo, "env.credit": credit, "rewards": [{"name": "env", "weight": 2}, half]}
+    _, [episode, *_], _ = credited(tmp_path, "ppo", **overrides)
     # "1", its end, "0", its end, "2", "." and its end
     earned = [0, 2, 0, 0, 0, 0, 4.5] if credit == "turn" else [0] * 6 + [6.5]
     returns = [sum(r * 0.5**k for k, r in enumerate(earned[t:])) for t in range(7)]

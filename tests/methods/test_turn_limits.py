@@ -23,18 +23,18 @@ def moving(*moves):
 
 
 def test_a_turn_that_was_cut_counts_although_the_episode_went_on(tmp_path):
-    own = {"sample.max_new_tokens": 4, "ppo.missing_end_penalty": 2, "optim.passes": 1}
+    overrides = {"sample.max_new_tokens": 4, "ppo.missing_end_penalty": 2, "optim.passes": 1}
     episodes, row = acting.played(
-        tmp_path, moving(["a", "b" * 9, "c"], "abc"), "ppo", **UNPAID | own
+        tmp_path, moving(["a", "b" * 9, "c"], "abc"), "ppo", **UNPAID | overrides
     )
     assert [episode.scoring.before_penalty for episode in episodes] == [-2, 0]
     assert row["completions/clipped_ratio"] == 0.5
 
 
 def test_the_overlong_penalty_goes_by_the_nearer_of_a_turns_limit_and_the_episodes(tmp_path):
-    own = {"sample.max_new_tokens": 20, "env.max_tokens": 120, "grpo.overlong_fraction": 0.5}
+    overrides = {"sample.max_new_tokens": 20, "env.max_tokens": 120, "grpo.overlong_fraction": 0.5}
     moves = moving(["", "a" * 17, ""], ["a" * 9] * 3)
-    episodes, _ = acting.played(tmp_path, moves, **UNPAID | own)
+    episodes, _ = acting.played(tmp_path, moves, **UNPAID | overrides)
     # Between two turns are 26 tokens of the template's and the game's.
     assert [len(episode.completion_ids) for episode in episodes] == [72, 82]
     assert [episode.reward for episode in episodes] == pytest.approx([-8 / 10, -22 / 60])
@@ -73,12 +73,12 @@ def test_a_whole_group_that_crashes_leaves_training_and_validation_finite(
             return super().reset(seed)
 
     rows, numbers = tiny.ROWS[:3], count()
-    own = {"env.gym": Flaky, "data.train": rows, "data.eval": rows, "sample.prompts": 3}
+    overrides = {"env.gym": Flaky, "data.train": rows, "data.eval": rows, "sample.prompts": 3}
     with (
-        acting.running(tmp_path, method, **GAME | own | changes) as driver,
+        acting.running(tmp_path, method, **GAME | overrides | changes) as trainer,
         acting.saying(lambda _: "a" * (next(numbers) % 5)),
     ):
-        row = driver.step() | driver.validate()
+        row = trainer.step() | trainer.validate()
     assert row["grad_norm"] > 0
     assert row["eval/env/crashes"] == pytest.approx(1 / 3)
     assert all(value == value for value in row.values())

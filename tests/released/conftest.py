@@ -35,8 +35,8 @@ def unpacked(tmp_path_factory):
         for file in (root / release).rglob("adapter_*.json"):
             file.write_text(file.read_text().replace("<here>", str(root / release)))
             if (sums := file.with_name("checksums.json")).exists():
-                own = {file.name: zlib.crc32(file.read_bytes())}
-                sums.write_text(json.dumps(json.loads(sums.read_text()) | own))
+                changed = {file.name: zlib.crc32(file.read_bytes())}
+                sums.write_text(json.dumps(json.loads(sums.read_text()) | changed))
     return root
 
 

@@ -87,7 +87,7 @@ def test_a_recipe_runs_by_its_name(command, name):
     lines = [json.dumps({"prompt": f"{n}?", "answer": "1", "completion": "So."}) for n in range(4)]
     Path("four.jsonl").write_text("\n".join(lines))
     Path("one.jsonl").write_text(lines[0])
-    method, own = RECIPES[name]
+    method, more = RECIPES[name]
     short = "sample.max_new_tokens=4" * (method != "sft")
-    words = f"model=base data= data.train=four.jsonl data.holdout=1 eval= {short} {own}"
+    words = f"model=base data= data.train=four.jsonl data.holdout=1 eval= {short} {more}"
     assert f'method = "{method}"' in command(f"check {name} {words}").stdout

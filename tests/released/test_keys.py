@@ -154,8 +154,8 @@ def by_needs(*names):
     """A command's keys that need the same settings are tried together, which is quicker."""
     groups = {}
     for door in names:
-        for key, own in KEYS[door].items():
-            groups.setdefault((door, repr(own.get("needs"))), []).append(key)
+        for key, entry in KEYS[door].items():
+            groups.setdefault((door, repr(entry.get("needs"))), []).append(key)
     cases = [pytest.param(door, keys, id=f"{door}-{keys[0]}") for (door, _), keys in groups.items()]
     return pytest.mark.parametrize(("door", "keys"), cases)
 

@@ -92,22 +92,26 @@ def test_a_renamed_run_exports_an_adapter_that_peft_loads(base, tmp_path):
 
 def test_a_run_says_which_prompting_of_its_model_it_leaves_out(tmp_path):
     words = tiny.tokenizer("{{ mood }}" + tiny.CHAT)
-    own = {
+    overrides = {
         "data.system": "Be brief.",
         "data.template_options": {"mood": "calm"},
         "data.tools": [{"name": "add"}],
         "sample.opening": "So",
     }
-    first = train(tmp_path / "first", "grpo", tokenizer=words, **own).out
+    first = train(tmp_path / "first", "grpo", tokenizer=words, **overrides).out
 
     def notes(method, **changes):
         found = tiny.plan(method, tmp_path / "run", tokenizer=words, **changes).notes
         return [note.split()[4] for note in found if "which is not used here" in note]
 
-    assert notes("grpo", model=str(first)) == [*own]
-    assert notes("grpo", model=str(first / "checkpoints/step-000001"), **own) == []
-    assert notes("grpo", model=str(first), **own | {"data.system": "Go on."}) == ["data.system"]
-    left_out = [key for key in own if key != "data.template_options"]  # which its template keeps
+    assert notes("grpo", model=str(first)) == [*overrides]
+    assert notes("grpo", model=str(first / "checkpoints/step-000001"), **overrides) == []
+    assert notes("grpo", model=str(first), **overrides | {"data.system": "Go on."}) == [
+        "data.system"
+    ]
+    left_out = [
+        key for key in overrides if key != "data.template_options"
+    ]  # which its template keeps
     assert notes("opd", **{"teacher.model": str(first)}) == left_out
     raw = train(tmp_path / "raw", tokenizer=words, **{"data.chat": False}).out
     assert notes("grpo", model=str(raw)) == ["data.chat"]
@@ -209,9 +213,9 @@ def test_lora_warns_of_tokens_whose_rows_were_never_trained(rows, changes, named
     elif rows != "trained":
         head[tiny.END] = head.mean(0) * (rows == "mean")
     data = {"data.train": [{"prompt": "1+2?", "completion": "<think>Add.</think>3"}]}
-    own = {"model": module, "tokenizer": tiny.tokenizer(), "lora.rank": 2}
-    own |= {"lora.targets": "all-linear"} if "lora.rank" not in changes else {}
-    changes = own | data | changes
+    overrides = {"model": module, "tokenizer": tiny.tokenizer(), "lora.rank": 2}
+    overrides |= {"lora.targets": "all-linear"} if "lora.rank" not in changes else {}
+    changes = overrides | data | changes
     etude.train(**tiny.settings(changes.pop("method", "sft"), tmp_path, steps=1, **changes))
     said = " ".join(caplog.text.split())
     assert (f"never trained {named}" in said) if named else ("never trained" not in said)
@@ -224,8 +228,8 @@ def test_a_new_lora_run_that_could_never_end_a_reply_is_refused(tmp_path, caplog
     tiny.save(tmp_path / "base", module, tiny.tokenizer(eos="<eos>"))
 
     def train(method, out, steps=1, **changes):
-        own = {"model": str(tmp_path / "base"), "tokenizer": None, "lora.rank": 2} | changes
-        return etude.train(**tiny.settings(method, tmp_path / out, steps=steps, **own))
+        overrides = {"model": str(tmp_path / "base"), "tokenizer": None, "lora.rank": 2} | changes
+        return etude.train(**tiny.settings(method, tmp_path / out, steps=steps, **overrides))
 
     with pytest.raises(
         etude.InputError, match=r'<end>.*\["all-linear", "embed_tokens", "lm_head"\]'

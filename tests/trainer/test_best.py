@@ -36,9 +36,11 @@ def train(tmp_path):
 
     def run(out, method="sft", **changes):
         rows = tiny.write_rows(tmp_path / "rows.jsonl", tiny.STORED[method])
-        own = {"model": base, "tokenizer": None, "data.train": rows, "data.holdout": 2}
-        own |= {"eval.every": 1, "eval.patience": 2, "checkpoint.best": "eval/scripted_loss"}
-        return etude.train(**tiny.settings(method, tmp_path / out, **own | {"steps": 9} | changes))
+        overrides = {"model": base, "tokenizer": None, "data.train": rows, "data.holdout": 2}
+        overrides |= {"eval.every": 1, "eval.patience": 2, "checkpoint.best": "eval/scripted_loss"}
+        return etude.train(
+            **tiny.settings(method, tmp_path / out, **overrides | {"steps": 9} | changes)
+        )
 
     return run
 
@@ -50,21 +52,21 @@ def assert_same(*folders, atol=0):
 
 
 @pytest.mark.parametrize(
-    ("method", "own"), [("sft", {}), ("sft", {"lora.rank": 2}), ("reward_model", {})]
+    ("method", "overrides"), [("sft", {}), ("sft", {"lora.rank": 2}), ("reward_model", {})]
 )
 def test_the_model_and_the_export_are_of_the_best_step(
-    method, own, train, tmp_path, monkeypatch, capfd
+    method, overrides, train, tmp_path, monkeypatch, capfd
 ):
     scripted(monkeypatch, 3, 2, 1, 4, 5, kind=SFT if method == "sft" else RewardModel)
-    run = train("run", method, **own, **{"checkpoint.keep": 1})
+    run = train("run", method, **overrides, **{"checkpoint.keep": 1})
     report = capfd.readouterr().err
-    short = train("short", method, steps=2, **own, **{"eval.patience": None})
+    short = train("short", method, steps=2, **overrides, **{"eval.patience": None})
     assert_same(run.model, short.model)
     assert (run.step, run.metrics[-1]["step"], short.step) == (2, 4, 2)
     assert sorted(os.listdir(run.out / "checkpoints")) == ["step-000002", "step-000004"]
     for name, exported in ((run.out, tmp_path / "a"), (run.model, tmp_path / "b")):
         assert etude.export(name, exported).name == "step-000002"
-        assert_same(exported, run.model, atol=1e-6 if own else 0)
+        assert_same(exported, run.model, atol=1e-6 if overrides else 0)
         assert "after 2 steps" in (exported / "README.md").read_text()
     card = (run.model / "README.md").read_text()
     assert ("after 2 steps" in card, "| step 0 | step 2 |" in card) == (True, True)
@@ -93,10 +95,10 @@ def test_etude_eval_measures_the_best_step(train, tmp_path, monkeypatch):
     assert measured != pytest.approx(run.metrics[3]["eval/reward"])
 
 
-@pytest.mark.parametrize("own", [{}, {"lora.rank": 2}])
-def test_where_the_start_was_best_it_is_the_model(own, train, tmp_path, monkeypatch, capfd):
+@pytest.mark.parametrize("overrides", [{}, {"lora.rank": 2}])
+def test_where_the_start_was_best_it_is_the_model(overrides, train, tmp_path, monkeypatch, capfd):
     scripted(monkeypatch, 1, 2, 3)
-    run = train("run", **own)
+    run = train("run", **overrides)
     assert "best at the start, before training, which is what model/" in capfd.readouterr().err
     etude.export(run.out, tmp_path / "exported")
     assert_same(tmp_path / "base", run.model, tmp_path / "exported")

@@ -50,7 +50,7 @@ def test_patience_counts_validations_that_are_no_better_across_a_resume(tmp_path
     def rows(*values):
         return [{"step": n, "eval/loss": value} for n, value in enumerate(values)]
 
-    assert [since_best(rows(*own), "auto") for own in ([3, 2, 1], [1, 2, 2], [3, 2, 2])] == [
+    assert [since_best(rows(*values), "auto") for values in ([3, 2, 1], [1, 2, 2], [3, 2, 2])] == [
         0,
         2,
         1,
@@ -65,14 +65,14 @@ def test_patience_counts_validations_that_are_no_better_across_a_resume(tmp_path
     assert (run.metrics[-1]["step"], run.model.is_dir()) == (4, True)
 
 
-@pytest.mark.parametrize(("method", "own"), [("ppo", {}), ("sdpo", {"lora.rank": 2})])
+@pytest.mark.parametrize(("method", "overrides"), [("ppo", {}), ("sdpo", {"lora.rank": 2})])
 @pytest.mark.slow
-def test_a_branch_with_no_change_is_the_same_run_and_resumes_alone(method, own, tmp_path):
-    parent = train(tmp_path / "a", method, steps=4, checkpoint={"every": 1, "keep": 9}, **own)
+def test_a_branch_with_no_change_is_the_same_run_and_resumes_alone(method, overrides, tmp_path):
+    parent = train(tmp_path / "a", method, steps=4, checkpoint={"every": 1, "keep": 9}, **overrides)
     expected, start = weights(parent), parent.out / "checkpoints/step-000002"
-    assert train(tmp_path / "b", method, steps=3, branch=start, **own).metrics[0]["step"] == 2
+    assert train(tmp_path / "b", method, steps=3, branch=start, **overrides).metrics[0]["step"] == 2
     shutil.rmtree(parent.out)
-    branch = train(tmp_path / "b", method, steps=4, branch=start, **own)
+    branch = train(tmp_path / "b", method, steps=4, branch=start, **overrides)
     torch.testing.assert_close(weights(branch), expected, atol=0, rtol=0)
 
 
@@ -116,15 +116,15 @@ def test_a_branch_refuses_a_base_that_has_changed(parent, tmp_path):
 
 
 def test_branches_and_checkpoints_of_runs_on_pairs(tmp_path):
-    own = {"model": tiny.save(tmp_path / "base", tiny.model("qwen3")), "tokenizer": None}
-    own["data.train"] = tiny.write_rows(tmp_path / "rows.jsonl", tiny.PAIRS)
-    scorer = train(tmp_path / "scorer", "reward_model", **own)
+    overrides = {"model": tiny.save(tmp_path / "base", tiny.model("qwen3")), "tokenizer": None}
+    overrides["data.train"] = tiny.write_rows(tmp_path / "rows.jsonl", tiny.PAIRS)
+    scorer = train(tmp_path / "scorer", "reward_model", **overrides)
     last = scorer.out / "checkpoints/step-000002"
-    again = train(tmp_path / "again", "reward_model", **own | {"model": last})
+    again = train(tmp_path / "again", "reward_model", **overrides | {"model": last})
     assert again.metrics[0]["eval/loss"] == pytest.approx(scorer.metrics[-1]["eval/loss"])
-    own |= {"rewards": None, "sample.group_size": None, "sample.max_new_tokens": None}
+    overrides |= {"rewards": None, "sample.group_size": None, "sample.max_new_tokens": None}
     with pytest.raises(etude.InputError, match="optimiser was of other weights"):
-        train(tmp_path / "other", "dpo", **own, branch=last, steps=3)
-    first = train(tmp_path / "dpo", "dpo", **own)
+        train(tmp_path / "other", "dpo", **overrides, branch=last, steps=3)
+    first = train(tmp_path / "dpo", "dpo", **overrides)
     etude.train(branch=first.out, out=tmp_path / "orpo", steps=3, dpo={"loss": "orpo"})
     assert "nll_coef = 1.0" in (tmp_path / "orpo/config.toml").read_text()

@@ -29,8 +29,10 @@ QLORA = {"lora.rank": 8, "lora.four_bit": True}
 
 
 def settings(model, out, **changes):
-    own = {"model": str(model), "tokenizer": None, "precision": "bf16", "sample.prompts": 2}
-    return tiny.settings("sft", out, **own | {"data.train": ROWS, "data.eval": ROWS} | changes)
+    overrides = {"model": str(model), "tokenizer": None, "precision": "bf16", "sample.prompts": 2}
+    return tiny.settings(
+        "sft", out, **overrides | {"data.train": ROWS, "data.eval": ROWS} | changes
+    )
 
 
 def losses(run):
@@ -58,11 +60,13 @@ def test_a_released_adapter_stays_on_the_base_that_it_had(source, tmp_path):
         etude.train(**settings(model, tmp_path / "a", precision="fp32", **{"lora.rank": 2}))
         model = tmp_path / "a/checkpoints/step-000002"
     nearest = Source.find("model", str(model)).load(torch.float32, tiny.CPU.device).bfloat16()
-    own = settings(model, run := tmp_path / "run", **{"lora.rank": 2, "lora.targets": ["v_proj"]})
-    etude.train(**own)
+    overrides = settings(
+        model, run := tmp_path / "run", **{"lora.rank": 2, "lora.targets": ["v_proj"]}
+    )
+    etude.train(**overrides)
     stored_by("073449a", run)
     for steps in (3, 4):
-        etude.train(**own | {"steps": steps})
+        etude.train(**overrides | {"steps": steps})
         etude.export(run, exported := tmp_path / f"export-{steps}")
         ours, saved = (load_file(at / "model.safetensors") for at in (exported, run / "model"))
         torch.testing.assert_close(ours, saved, rtol=0, atol=0)
@@ -114,9 +118,9 @@ def test_vllm_is_sent_the_router_that_the_trainer_has(tmp_path):
     backend = mock.Mock(load_weights=lambda weights, _: sent.update(weights), score=lambda _: None)
     plan = VllmPlan(VllmSettings(), policy.source, policy.hardware, adapter=0, on_cpu=False)
     WeightSync(policy, plan, backend, tmp_path).send()
-    own = {name.rpartition(".")[2]: value for name, value in sent.items() if ".gate." in name}
-    assert own["e_score_correction_bias"].equal(router.e_score_correction_bias)
-    assert own["weight"].equal(cast(router.weight, BF16))
+    gate = {name.rpartition(".")[2]: value for name, value in sent.items() if ".gate." in name}
+    assert gate["e_score_correction_bias"].equal(router.e_score_correction_bias)
+    assert gate["weight"].equal(cast(router.weight, BF16))
 
 
 def test_a_router_that_transformers_keeps_in_fp32_is_cast_like_the_rest(tmp_path):

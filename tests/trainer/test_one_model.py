@@ -35,9 +35,9 @@ def base():
 
 
 def settings(folder, out, **changes):
-    own = {"model": str(folder / "base"), "tokenizer": None, "steps": 6, "sample.prompts": 2}
-    own |= {"data.train": ROWS, "data.eval": UNSEEN, "optim.max_grad_norm": 0}
-    return tiny.settings("sft", folder / out, **own | changes)
+    overrides = {"model": str(folder / "base"), "tokenizer": None, "steps": 6, "sample.prompts": 2}
+    overrides |= {"data.train": ROWS, "data.eval": UNSEEN, "optim.max_grad_norm": 0}
+    return tiny.settings("sft", folder / out, **overrides | changes)
 
 
 def train(folder, kind, precision, size):
@@ -128,7 +128,7 @@ def gathers_the_cast(folder):
     loop.step()
     policy, seen = loop.run.policy, {}
     layer = policy.module.get_decoder().layers[0].mlp.up_proj
-    layer.register_forward_hook(lambda own, *_: seen.update(fsdp=own.weight.detach().clone()))
+    layer.register_forward_hook(lambda module, *_: seen.update(fsdp=module.weight.detach().clone()))
     loop.validate()
     with policy.whole() as model:
         seen["sampler"] = model.module.get_decoder().layers[0].mlp.up_proj.weight.detach().clone()

@@ -68,9 +68,9 @@ def test_held_out_rows_are_never_trained_on_wherever_it_keeps_them(tmp_path, cap
         elsewhere.extend(groups)
         return [*elsewhere]
 
-    own = {"collect": collect, "after_batch": lambda self, groups: trained.extend(groups)}
+    members = {"collect": collect, "after_batch": lambda self, groups: trained.extend(groups)}
     rows = {"data.eval": [{"prompt": "held out"}]}
-    loop = tiny.loop(type("Own", (Reinforce,), own), tmp_path, **HELD_OUT | rows)
+    loop = tiny.loop(type("Own", (Reinforce,), members), tmp_path, **HELD_OUT | rows)
     loop.method.buckets, loop.method.dice = [[], []], random.Random(0)
     loop.validate()
     loop.step()

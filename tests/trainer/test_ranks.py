@@ -84,10 +84,12 @@ RESUMED = ["sft, experts", "grpo, lora", "sdpo", "ppo, critic model", "grpo, ima
 def settings(case, folder, out, **more):
     """Models are folders, in bf16 as most are published, so that they load as real ones do."""
     method, changes = CASES[case]
-    own = {"data.holdout": 3, "optim.token_budget": 20, "optim.lr": 1e-4, "optim.eps": 1e-4}
-    own |= {"eval.every": 1} if case in RESUMED else {}  # as a shorter run validates at its end
-    own |= changes | {"model": folder / changes.get("model", "llama")} | more
-    return tiny.settings(method, folder / out / case, **own)
+    overrides = {"data.holdout": 3, "optim.token_budget": 20, "optim.lr": 1e-4, "optim.eps": 1e-4}
+    overrides |= (
+        {"eval.every": 1} if case in RESUMED else {}
+    )  # as a shorter run validates at its end
+    overrides |= changes | {"model": folder / changes.get("model", "llama")} | more
+    return tiny.settings(method, folder / out / case, **overrides)
 
 
 def first_gradients(case, folder, out, **more):
@@ -113,7 +115,9 @@ def held_bytes(folder, out):
     run = loop.run
     tensors = [*run.policy.module.parameters(), *next(iter(run.teacher)).model.module.parameters()]
     tensors += [p.grad for p in run.policy.module.parameters()]
-    tensors += [m for own in loop.optimizer.state_dict()["moments"].values() for m in own.values()]
+    tensors += [
+        m for moments in loop.optimizer.state_dict()["moments"].values() for m in moments.values()
+    ]
     tensors += run.policy._gathered.module.parameters() if run.policy._gathered else []
     return sum((t.to_local() if sharding.is_shard(t) else t).nbytes for t in tensors)
 
@@ -199,9 +203,13 @@ def assert_alike(found, expected):
         start = load_file(found.parents[1] / "llama/model.safetensors")
         one, other = (
             torch.cat(
-                [(own[name] - start[name].float()).flatten() for name in start if "proj" in name]
+                [
+                    (trained[name] - start[name].float()).flatten()
+                    for name in start
+                    if "proj" in name
+                ]
             )
-            for own in map(weights, (found, expected))
+            for trained in map(weights, (found, expected))
         )
         assert (one - other).norm() < 0.2 * other.norm()
     else:

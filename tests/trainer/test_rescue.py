@@ -141,23 +141,23 @@ def test_a_refused_run_leaves_nothing_behind(tmp_path):
 
 @pytest.fixture
 def parent(tmp_path):
-    own = {"model": tiny.save(tmp_path / "base", tiny.model()), "tokenizer": None}
-    own |= {"data.train": tiny.write_rows(tmp_path / "rows.jsonl", tiny.ROWS), "steps": 1}
-    own |= {"rewards": f"{tiny.__file__}:varied"}
-    return lambda **changes: train(tmp_path / "parent", "grpo", **own | changes)
+    overrides = {"model": tiny.save(tmp_path / "base", tiny.model()), "tokenizer": None}
+    overrides |= {"data.train": tiny.write_rows(tmp_path / "rows.jsonl", tiny.ROWS), "steps": 1}
+    overrides |= {"rewards": f"{tiny.__file__}:varied"}
+    return lambda **changes: train(tmp_path / "parent", "grpo", **overrides | changes)
 
 
 @pytest.mark.parametrize("meanwhile", ["goes on", "is deleted"])
 @pytest.mark.slow
 def test_a_branch_that_is_killed_has_the_same_start_again(meanwhile, parent, tmp_path, monkeypatch):
-    own = {"branch": parent().out, "steps": 4}
-    whole = etude.train(**own, out=tmp_path / "whole")
+    overrides = {"branch": parent().out, "steps": 4}
+    whole = etude.train(**overrides, out=tmp_path / "whole")
     with monkeypatch.context() as patch:
         failing(patch, GRPO, "credit", step=3, error=KeyboardInterrupt)  # which saves nothing
         with pytest.raises(KeyboardInterrupt):
-            etude.train(**own, out=tmp_path / "branch")
-    parent(steps=2) if meanwhile == "goes on" else shutil.rmtree(own["branch"])
-    again = etude.train(**own, out=tmp_path / "branch")
+            etude.train(**overrides, out=tmp_path / "branch")
+    parent(steps=2) if meanwhile == "goes on" else shutil.rmtree(overrides["branch"])
+    again = etude.train(**overrides, out=tmp_path / "branch")
     assert [row["loss"] for row in again.metrics] == [row["loss"] for row in whole.metrics]
     assert (again.out / "checkpoints/step-000001").is_dir()
     torch.testing.assert_close(weights(again), weights(whole), atol=0, rtol=0)
@@ -165,23 +165,23 @@ def test_a_branch_that_is_killed_has_the_same_start_again(meanwhile, parent, tmp
 
 @pytest.mark.slow
 def test_a_branch_with_no_checkpoint_keeps_none_of_its_dead_metrics(parent, tmp_path):
-    own = {"branch": parent().out, "out": tmp_path / "branch", "steps": 4}
-    etude.train(**own)
+    overrides = {"branch": parent().out, "out": tmp_path / "branch", "steps": 4}
+    etude.train(**overrides)
     for part in ("model", "checkpoints"):
         shutil.rmtree(tmp_path / "branch" / part)
     parent(steps=3)
-    assert [row["step"] for row in etude.train(**own).metrics] == [4]
-    assert RunFolder(own["out"]).sample_steps("train") == [4]
+    assert [row["step"] for row in etude.train(**overrides).metrics] == [4]
+    assert RunFolder(overrides["out"]).sample_steps("train") == [4]
 
 
 def test_a_folder_that_holds_one_branch_refuses_another(parent, tmp_path):
     run = parent(steps=2, checkpoint={"every": 1}).out
-    own = {"out": tmp_path / "branch", "steps": 3}
-    etude.train(branch=run, **own)
+    overrides = {"out": tmp_path / "branch", "steps": 3}
+    etude.train(branch=run, **overrides)
     with pytest.raises(etude.InputError, match=r"a different run[\s\S]*branch was"):
-        etude.train(branch=run / "checkpoints/step-000001", **own)
+        etude.train(branch=run / "checkpoints/step-000001", **overrides)
     moved = run.rename(tmp_path / "moved") / "checkpoints/step-000002"
-    assert etude.train(branch=moved, **own).step == 3
+    assert etude.train(branch=moved, **overrides).step == 3
 
 
 @pytest.mark.slow

@@ -130,13 +130,13 @@ def test_max_time_allows_for_a_save_that_is_due(tmp_path, monkeypatch):
 
 
 def test_a_finished_run_keeps_its_model_when_it_cannot_go_on(tmp_path):
-    own = {"data.holdout": 2, "steps": 3}
-    done = train("sft", tmp_path, **own | {"steps": 2})
+    overrides = {"data.holdout": 2, "steps": 3}
+    done = train("sft", tmp_path, **overrides | {"steps": 2})
     with pytest.raises(etude.InputError, match="validation has no 'eval/los'"):
-        train("sft", tmp_path, **own, checkpoint={"best": "eval/los"})
+        train("sft", tmp_path, **overrides, checkpoint={"best": "eval/los"})
     shutil.rmtree(tmp_path / "checkpoints")
     with pytest.raises(etude.InputError, match="has finished, and has no checkpoint"):
-        train("sft", tmp_path, **own)
+        train("sft", tmp_path, **overrides)
     assert (done.model / "model.safetensors").is_file()
 
 
@@ -190,9 +190,9 @@ def test_a_model_object_is_left_unchanged(tmp_path):
 
 
 def test_the_folder_holds_metrics_samples_and_the_last_checkpoints(tmp_path):
-    own = {"every": 2, "samples": 2, "prompts": 3, "max_new_tokens": 5, "top_k": 1}
+    table = {"every": 2, "samples": 2, "prompts": 3, "max_new_tokens": 5, "top_k": 1}
     changes = {"steps": None, "epochs": 1.2, "checkpoint.every": 1, "data.eval": tiny.ROWS}
-    rows = train("opd", tmp_path, rewards=tiny.varied, eval=own, **changes).metrics
+    rows = train("opd", tmp_path, rewards=tiny.varied, eval=table, **changes).metrics
 
     assert [row["step"] for row in rows] == [0, 1, 2, 3, 4, 5]
     assert [row["step"] for row in rows if "eval/teacher_kl" in row] == [0, 2, 4, 5]
