@@ -59,7 +59,7 @@ def _judge(completion: str, answer: str, asks_for_ratio: bool) -> tuple[float, s
         if _GUESSES.search(marked or final[-80:]):
             return 0.0, "The reply gives several answers."
     marked = marked and _plain_digits(marked)
-    if marked and _plain(marked) == _plain(answer):
+    if marked and (_plain(marked) == _plain(answer) or notation.same_scaled(answer, marked)):
         return 1.0, ""
     if not asks_for_ratio and (wanted := notation.times(answer, only=True)):
         given = notation.times(marked) if marked else notation.times(final)[-len(wanted) :]

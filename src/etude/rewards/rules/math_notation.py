@@ -123,6 +123,22 @@ def without_scale_words(text: str) -> str:
     return _TERMS.sub(digits, text)
 
 
+def same_scaled(answer: str, given: str) -> bool:
+    """Whether they are one number, as `$7M` and `7,000,000` are. An answer's `2k` is a product."""
+
+    def value(text: str) -> Fraction | None:
+        pattern = rf"(?:\\?\$)?(-?{_DECIMAL}) ?({'|'.join(_SUFFIXES)})?"
+        if not (found := re.fullmatch(pattern, unwrapped(text))):
+            return None
+        scale = _SCALES[_SUFFIXES[found[2]]] if found[2] else 1
+        return Fraction(found[1].replace(",", "")) * scale
+
+    has_suffix = any(text.rstrip("} ")[-1:].isalpha() for text in (answer, given))
+    if not has_suffix or re.fullmatch(r"\d+k", answer):
+        return False
+    return value(given) is not None and value(given) == value(answer)
+
+
 def without_exponents(prose: str) -> str:
     """Outside a formula, only the 4 of `4e-21` would be read."""
     return _SCIENTIFIC.sub(lambda m: f"{Decimal(f'{m[1]}e{m[2] or m[3]}'):f}", prose)
