@@ -107,6 +107,24 @@ def test_a_hang_costs_its_batch_alone_and_is_not_retried(hang, where, caplog):
         assert not calls[0].is_alive()
 
 
+def test_a_signal_that_reaches_a_rewards_thread_ends_the_wait_for_it():
+    over, finished = threading.Event(), []
+
+    def slow(completions):
+        time.sleep(0.2)  # by when the main thread waits
+        signal.raise_signal(signal.SIGUSR2)
+        finished.append(over.wait(10))
+
+    usual = signal.signal(signal.SIGUSR2, signal.default_int_handler)
+    try:
+        with build({"function": slow, "thread": True}) as rewards, pytest.raises(KeyboardInterrupt):
+            step(rewards)
+        assert not finished
+    finally:
+        over.set()
+        signal.signal(signal.SIGUSR2, usual)
+
+
 def test_a_late_async_function_is_cancelled_and_three_late_batches_stop_the_run():
     cancelled = threading.Event()
 

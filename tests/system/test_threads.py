@@ -73,3 +73,16 @@ def test_a_map_keeps_its_order_and_passes_an_error_on():
     assert map_on_threads(abs, range(-50, 0), 4) == [*range(50, 0, -1)]
     with pytest.raises(ZeroDivisionError):
         map_on_threads(lambda n: 1 / n, [1, 0, 2], 2)
+
+
+def test_a_map_starts_no_more_work_after_an_error():
+    release, started = threading.Event(), []
+
+    def work(number):
+        started.append(1 / number)
+        release.wait(5)
+
+    with pytest.raises(ZeroDivisionError):
+        map_on_threads(work, [0, 1, 1, 1], 1)
+    release.set()
+    assert len(started) <= 1

@@ -15,7 +15,7 @@ from etude.errors import InputError, did_you_mean
 from etude.rewards.functions import FunctionReward
 from etude.rewards.reward import Call, Reward, TrainerState
 from etude.system.plugins import is_plugin, load_isolated
-from etude.system.threads import TimedOut, run_here, run_in_thread
+from etude.system.threads import TimedOut, result_of, run_here, run_in_thread
 
 # Seconds for a batch. A built-in reward also limits each of its own checks.
 _FUNCTION_LIMIT, _BUILT_IN_LIMIT = 600.0, 3600.0
@@ -81,7 +81,7 @@ class Entry:
         if self.threaded:
             future = run_in_thread(score, self.time_limit)
             cleanup.callback(future.cancel)
-            wait = future.result
+            wait = partial(result_of, future)
 
         def finish() -> tuple[dict[Episode, Score], Call]:
             try:

@@ -50,9 +50,7 @@ def _in_order(pool: ProcessPoolExecutor, items: Iterator[Any], ahead: int) -> It
     while True:
         try:
             item = next(items)
-        except (
-            Exception
-        ) as error:  # the end, or a fault, which is raised after those of earlier items
+        except Exception as error:  # the end, or a fault, which waits for those of earlier items
             yield from (future.result() for future in pending)
             if isinstance(error, StopIteration):
                 return

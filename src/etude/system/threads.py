@@ -81,26 +81,32 @@ class DaemonExecutor(ThreadPoolExecutor):
         """Make one call. Returns False if this thread was replaced meanwhile."""
         if future.cancelled():
             return True
-        # The lock goes to whichever is first: the function's return, or the future's end.
-        first, thread = threading.Lock(), ctypes.c_ulong(threading.get_ident())
-
-        def replace_thread(_: object) -> None:
-            if first.acquire(blocking=False):
-                if self._interrupts:
-                    ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(TimedOut))
-                self._add_thread()
-
-        future.add_done_callback(replace_thread)
         if limit:
             deadline = timer(limit)
             deadline.add_done_callback(lambda _: settle(future, None, TimedOut(why)))
             future.add_done_callback(lambda _: deadline.cancel())
+        lock, returned, replaced = threading.Lock(), False, False
+        thread = ctypes.c_ulong(threading.get_ident())
+
+        def replace_thread(_: object) -> None:
+            nonlocal replaced
+            with lock:  # so that the thread cannot end, and pass its id to another, meanwhile
+                if returned:
+                    return
+                replaced = True
+                if self._interrupts:
+                    ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(TimedOut))
+            self._add_thread()
+
+        future.add_done_callback(replace_thread)  # last, as an interruption may follow at once
         result, error = None, None
         try:
             result = function()
         except BaseException as raised:  # a tool may run the policy's call of exit()
             error = raised
-        if not first.acquire(blocking=False):
+        with lock:
+            returned = True
+        if replaced:
             return False
         if self._loop and inspect.isawaitable(result):
             task = self._loop.start(_settle_with(future, result))
@@ -121,6 +127,13 @@ def settle(future: Future[Any], result: Any, error: BaseException | None = None)
     """End the future, unless it has ended already."""
     with suppress(InvalidStateError):
         future.set_result(result) if error is None else future.set_exception(_printable(error))
+
+
+def result_of(future: Future[T]) -> T:
+    """Wait for the result, and wake up for a signal that another thread has received."""
+    while not future.done():
+        wait([future], _POLL)
+    return future.result()
 
 
 def _printable(error: BaseException) -> BaseException:
@@ -187,7 +200,7 @@ def run_in_thread(function: Callable[[], T], limit: float) -> Future[T]:
 def run_here(function: Callable[[], T], limit: float) -> T:
     """Make a call on the main thread, where its own signals work, if that is the caller's."""
     if not interruptible():
-        return run_in_thread(function, limit).result()
+        return result_of(run_in_thread(function, limit))
     deadline = time.monotonic() + limit
     # Not SIGALRM, which the function may use, nor SIGUSR1 or 2, which job schedulers do.
     with interrupting(signal.SIGVTALRM, TimedOut, lambda: time.monotonic() >= deadline, again=0.05):
@@ -209,10 +222,7 @@ def map_on_threads(function: Callable[[Any], T], items: Sequence[Any], size: int
     with DaemonExecutor(size or default_threads()) as executor:
         futures = [executor.submit(shielded, item) for item in items]
     try:
-        for future in futures:
-            while not future.done():
-                wait([future], _POLL)
-        return [future.result() for future in futures]
+        return [result_of(future) for future in futures]
     finally:
         for future in reversed(futures):  # the queued ones first, so that none of them starts
             future.cancel()
