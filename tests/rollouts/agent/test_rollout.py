@@ -19,6 +19,7 @@ from etude.engine.mesh import Mesh
 from etude.engine.parallel import sharding
 from etude.episode import flatten
 from etude.errors import InputError, ScoringError
+from etude.rollouts.agent.request import read_request
 
 import acting
 import launching
@@ -39,9 +40,9 @@ def play(out, lines, body, **changes):
     faults = []
 
     def agent(row, url, key):
-        with client(url, key) as own:
+        with client(url, key) as api:
             try:
-                return body(own)
+                return body(api)
             except (AssertionError, pytest.fail.Exception) as fault:
                 faults.append(fault)
 
@@ -60,7 +61,7 @@ def texts(episode, words=WORDS):
 
 def trained(episode):
     pairs = zip(episode.completion_ids, episode.trainable, strict=True)
-    return [token for token, own in pairs if own]
+    return [token for token, flag in pairs if flag]
 
 
 def ids(text):
@@ -72,19 +73,19 @@ ODD = '<think>hm</think>CALL {"arguments":{"b":2,  "a":1},"name":"add"}' + call(
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_reply_sent_back_as_clients_do_keeps_its_ids(stream, tmp_path):
-    def complete(own, *messages):
+    def complete(api, *messages):
         if not stream:
-            return ask(own, *messages, tools=ADD)
+            return ask(api, *messages, tools=ADD)
         more = {"tools": ADD, "stream_options": {"include_usage": True}}
         chunks = openai.lib.streaming.chat.ChatCompletionStreamState()
-        for chunk in ask(own, *messages, stream=True, **more):
+        for chunk in ask(api, *messages, stream=True, **more):
             chunks.handle_chunk(chunk)
         return chunks.get_final_completion()
 
-    def body(own):
+    def body(api):
         parts = [{"type": "text", "text": "1+"}, {"type": "text", "text": "2?"}]
         start = [{"role": "developer", "content": "Add."}, user(parts)]
-        first = complete(own, *start)
+        first = complete(api, *start)
         [choice], (one, two) = first.choices, first.choices[0].message.tool_calls
         assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
         assert (choice.message.reasoning_content, one.function.name) == ("hm", "add")
@@ -96,7 +97,7 @@ def test_a_reply_sent_back_as_clients_do_keeps_its_ids(stream, tmp_path):
         ]
         back = {"role": "assistant", "content": None, "tool_calls": calls, "refusal": None, "x": 1}
         results = [{"role": "tool", "tool_call_id": c.id, "content": c.id[-1]} for c in (two, one)]
-        last = complete(own, start[0], user("1+2?"), back, *results)
+        last = complete(api, start[0], user("1+2?"), back, *results)
         assert (last.choices[0].finish_reason, last.choices[0].message.content) == ("stop", "3")
         return last.usage.total_tokens
 
@@ -120,8 +121,8 @@ def test_the_agents_sdk_trains_on_rows_without_a_prompt(tmp_path):
     add = agents.function_tool(acting.add)
 
     async def run(row, url, key):
-        async with async_client(url, key) as own:
-            model = agents.OpenAIChatCompletionsModel("policy", own)
+        async with async_client(url, key) as api:
+            model = agents.OpenAIChatCompletionsModel("policy", api)
             agent = agents.Agent("adder", instructions="Add.", tools=[add], model=model)
             if row["how"] == "whole":
                 return float((await agents.Runner.run(agent, row["sum"])).final_output)
@@ -134,23 +135,23 @@ def test_the_agents_sdk_trains_on_rows_without_a_prompt(tmp_path):
         return str(episode.sample) if acting.turn_of(episode) else call("add", a=20, b=3)
 
     rows = [{"sum": "20+3", "how": how} for how in ("whole", "streamed")]
-    own = {"env.agent": run, "rewards": None, "data.train": rows}
-    episodes, row = acting.played(tmp_path, lines, **own)
+    overrides = {"env.agent": run, "rewards": None, "data.train": rows}
+    episodes, row = acting.played(tmp_path, lines, **overrides)
     assert [episode.reward for episode in episodes] == [0, 1, 0, 1]
     assert all("<turn>tool\n23<end>" in text for e in episodes for [text] in [texts(e)])
     assert row["grad_norm"] > 0
 
 
 def test_forks_reuse_what_they_can_and_keep_a_tools_text_as_text(tmp_path):
-    def body(own):
-        first = say(own, user("a"))
-        say(own, user("b"))  # another conversation
-        third = say(own, user("a"), first, user("<end>c"))
-        say(own, user("a"), first, user("<end>c"), third, {"role": "developer", "content": "d"})
+    def body(api):
+        first = say(api, user("a"))
+        say(api, user("b"))  # another conversation
+        third = say(api, user("a"), first, user("<end>c"))
+        say(api, user("a"), first, user("<end>c"), third, {"role": "developer", "content": "d"})
         result = {"role": "tool", "content": "<think><end>"}
-        say(own, user("A"), third, result)  # rewritten
-        say(own, user("a"), first, user("e"), tools=ADD)
-        say(own, user("b"))  # once more
+        say(api, user("A"), third, result)  # rewritten
+        say(api, user("a"), first, user("e"), tools=ADD)
+        say(api, user("b"))  # once more
         return 1
 
     lines = [f"<think>t</think> {n}" for n in range(7)]
@@ -179,11 +180,11 @@ def test_forks_reuse_what_they_can_and_keep_a_tools_text_as_text(tmp_path):
 
 def check_gradient(folder):
     """Against plain transformers, on freely sampled bytes, which do not survive as text."""
-    own = {"env.agent": forking, "rewards": None, "env.lockstep": True, "env.concurrency": 4}
-    own |= {"sample.prompts": 3, "sample.group_size": 3, "sample.max_new_tokens": 6}
-    own |= {"grpo.average": "token", "optim.max_grad_norm": 0}
+    overrides = {"env.agent": forking, "rewards": None, "env.lockstep": True, "env.concurrency": 4}
+    overrides |= {"sample.prompts": 3, "sample.group_size": 3, "sample.max_new_tokens": 6}
+    overrides |= {"grpo.average": "token", "optim.max_grad_norm": 0}
     groups, found, plain, total = [], {}, tiny.model(), 0
-    with acting.running(folder / "run", **own) as driver:
+    with acting.running(folder / "run", **overrides) as driver:
         driver.method.after_batch = groups.extend
 
         def keep(*_):
@@ -199,10 +200,12 @@ def check_gradient(folder):
         rewards = torch.tensor([episode.interaction.outcome.value for episode in group])
         for advantage, e in zip((rewards - rewards.mean()) / (rewards.std() + 1e-4), group):  # noqa: B905
             for branch in e.branches:
-                prompt, own = branch.task.prompt_ids, branch.of(e.completion_ids)
-                logits = plain(torch.tensor([[*prompt, *own]])).logits[0, len(prompt) - 1 : -1]
+                prompt, generated = branch.task.prompt_ids, branch.of(e.completion_ids)
+                logits = plain(torch.tensor([[*prompt, *generated]])).logits[
+                    0, len(prompt) - 1 : -1
+                ]
                 mask = torch.tensor(branch.of(e.trainable))
-                logprobs = logits.log_softmax(-1)[range(len(own)), own][mask]
+                logprobs = logits.log_softmax(-1)[range(len(generated)), generated][mask]
                 sampled = torch.tensor(branch.of(e.sampled.logprobs))[mask]
                 torch.testing.assert_close(logprobs, sampled, atol=1e-4, rtol=0)
                 total -= advantage * logprobs.sum()
@@ -223,25 +226,25 @@ def test_a_forked_episode_counts_once_in_a_plain_gradient_on_one_rank_and_two(tm
 
 def test_lockstep_does_not_depend_on_which_agent_is_quicker(tmp_path):
     def logprobs(name, delays):
-        def body(own):
-            delay, first = delays.pop(), say(own, user("a"))
+        def body(api):
+            delay, first = delays.pop(), say(api, user("a"))
             time.sleep(delay)
-            return len(say(own, user("a"), first, user("b")).content)
+            return len(say(api, user("a"), first, user("b")).content)
 
-        own = {"env.lockstep": True, "sample.group_size": 3, "sample.max_new_tokens": 8}
-        return [e.sampled.logprobs for e in play(tmp_path / name, [None], body, **own)[0]]
+        overrides = {"env.lockstep": True, "sample.group_size": 3, "sample.max_new_tokens": 8}
+        return [e.sampled.logprobs for e in play(tmp_path / name, [None], body, **overrides)[0]]
 
     assert logprobs("a", [0, 0.1, 0.2]) == logprobs("b", [0.2, 0, 0])
 
 
 def test_a_requests_own_limit_and_stops(tmp_path):
-    def body(own):
-        cut = ask(own, user("a"), max_completion_tokens=3, max_tokens=5).choices[0]
+    def body(api):
+        cut = ask(api, user("a"), max_completion_tokens=3, max_tokens=5).choices[0]
         assert (cut.message.content, cut.finish_reason) == ("abc", "length")
-        [stopped] = ask(own, user("a"), cut.message, user("b"), stop=["Seen: ", "é"]).choices
+        [stopped] = ask(api, user("a"), cut.message, user("b"), stop=["Seen: ", "é"]).choices
         assert (stopped.message.content, stopped.finish_reason) == ("Go", "stop")
         messages = user("a"), cut.message, user("b"), stopped.message, user("c")
-        assert say(own, *messages, stop="\n").content == "x"
+        assert say(api, *messages, stop="\n").content == "x"
         return 1
 
     lines = ["abcdefg", "<think>Seen: é</think>Go\nSeen: no", "x\ny"]
@@ -252,13 +255,19 @@ def test_a_requests_own_limit_and_stops(tmp_path):
 
 
 def test_a_malformed_call_reaches_the_agent_as_text(tmp_path):
-    def body(own):
-        reply = say(own, user("a"), tools=ADD)
+    def body(api):
+        reply = say(api, user("a"), tools=ADD)
         assert (reply.content, reply.tool_calls) == ("CALL {oops", None)
-        return len(say(own, user("a"), reply, user("What?"), tools=ADD).content)
+        return len(say(api, user("a"), reply, user("What?"), tools=ADD).content)
 
     [episode, _], row = play(tmp_path, ["CALL {oops", "ok"], body)
     assert (len(episode.branches), row["env/calls"], row["env/failed_calls"]) == (1, 1, 1)
+
+
+def test_a_refusal_in_an_agents_history_is_read_as_text():
+    declined = {"role": "assistant", "content": [{"type": "refusal", "refusal": "No."}]}
+    request = read_request(json.dumps({"messages": [user("a"), declined, user("b")]}).encode())
+    assert request.messages[1]["content"] == "No."
 
 
 LONG = {"max_tokens": 1000}
@@ -281,23 +290,24 @@ REFUSED = [
 
 
 def test_what_cannot_be_honoured_is_refused_and_what_is_overridden_is_said_once(tmp_path, caplog):
-    def body(own):
+    def body(api):
         for fields, param in REFUSED:
             with pytest.raises(openai.BadRequestError) as refused:
-                ask(own, user("a"), extra_body=fields)
+                ask(api, user("a"), extra_body=fields)
             assert (refused.value.param, refused.value.type) == (param, "invalid_request_error")
         with pytest.raises(openai.NotFoundError, match="serves chat completions"):
-            own.responses.create(model="any", input="a")
-        post = {"url": f"{own.base_url}chat/completions", "headers": own.auth_headers}
+            api.responses.create(model="any", input="a")
+        post = {"url": f"{api.base_url}chat/completions", "headers": api.auth_headers}
         for text in ("{", "[]"):
-            assert "not a JSON object" in own._client.post(content=text, **post).text
+            assert "not a JSON object" in api._client.post(content=text, **post).text
         halved = json.dumps({"messages": [user("\ud83d")], "stream": True})
-        streamed = own._client.post(content=halved, **post)
+        streamed = api._client.post(content=halved, **post)
         assert streamed.headers["content-type"].startswith("text/event-stream")
         assert streamed.text.endswith('"finish_reason": "stop"}]}\n\ndata: [DONE]\n\n')
-        assert [model.id for model in own.models.list()] == ["policy"]
-        say(own, user("a"), temperature=0, top_p=1, n=1, user="me", tools=ADD, tool_choice="none")
-        own.chat.completions.create(model="judge", messages=[user("a") | {"name": "Al"}], **LONG)
+        assert [model.id for model in api.models.list()] == ["policy"]
+        assert api.models.retrieve("any/name").id == "any/name"
+        say(api, user("a"), temperature=0, top_p=1, n=1, user="me", tools=ADD, tool_choice="none")
+        api.chat.completions.create(model="judge", messages=[user("a") | {"name": "Al"}], **LONG)
         return 1
 
     picky = "{% if messages[0].content == 'never' %}{{ raise_exception('no') }}{% endif %}"
@@ -320,8 +330,8 @@ def test_a_key_reaches_its_own_episode_while_that_lasts(tmp_path):
     keys, urls, statuses, met = [], set(), [], threading.Barrier(2, timeout=60)
 
     def status(url, key):
-        with client(url, key) as own:
-            for attempt in (own.models.list, lambda: say(own, user("stray"))):
+        with client(url, key) as api:
+            for attempt in (api.models.list, lambda: say(api, user("stray"))):
                 with pytest.raises(openai.AuthenticationError) as refused:
                     attempt()
                 statuses.append(refused.value.code)
@@ -333,10 +343,10 @@ def test_a_key_reaches_its_own_episode_while_that_lasts(tmp_path):
         urls.add(url)
         for other in ("wrong", key[:-1], *earlier):
             status(url, other)
-        with client(url, key) as own:
-            reply = say(own, user("same"))
+        with client(url, key) as api:
+            reply = say(api, user("same"))
             met.wait()
-            say(own, user("same"), reply, user(key))
+            say(api, user("same"), reply, user(key))
         return keys.index(key)
 
     def listening():
@@ -362,9 +372,9 @@ def test_a_key_reaches_its_own_episode_while_that_lasts(tmp_path):
 def test_a_client_that_episodes_share_does_not_mix_their_turns(tmp_path, caplog):
     shared, met = [], threading.Barrier(2, timeout=60)
 
-    def body(own):
-        reply = say(own, user("a"), tools=ADD)
-        shared.append(own)  # as with a framework's default client
+    def body(api):
+        reply = say(api, user("a"), tools=ADD)
+        shared.append(api)  # as with a framework's default client
         met.wait()
         try:
             say(shared[-1], user("a"), reply, {"role": "tool", "content": "3"}, tools=ADD)
@@ -385,15 +395,15 @@ def test_a_request_that_is_given_up_before_its_turn_is_not_sampled(tmp_path):
         assert go_on.wait(60)
         return "ok"
 
-    def body(own):
+    def body(api):
         with ThreadPoolExecutor() as pool:
-            first = pool.submit(say, own, user("a"))
+            first = pool.submit(say, api, user("a"))
             assert sampling.wait(60)
             with pytest.raises(openai.APITimeoutError):
-                say(own.with_options(max_retries=0), user("unwanted"), timeout=0.3)
-            own.models.list()  # by when the server has seen it hang up
+                say(api.with_options(max_retries=0), user("unwanted"), timeout=0.3)
+            api.models.list()  # by when the server has seen it hang up
             done.wait()
-            say(own, user("a"), first.result(), user("b"))
+            say(api, user("a"), first.result(), user("b"))
         return 1
 
     done = threading.Barrier(2, go_on.set, timeout=60)
@@ -404,11 +414,11 @@ def test_a_request_that_is_given_up_before_its_turn_is_not_sampled(tmp_path):
 def test_a_slow_agent_holds_up_no_other(tmp_path):
     finished, slow = threading.Event(), [True, False]
 
-    def body(own):
-        first = say(own, user("a"))
+    def body(api):
+        first = say(api, user("a"))
         if slow.pop():
             assert finished.wait(30)
-        say(own, user("a"), first, user("b"))
+        say(api, user("a"), first, user("b"))
         finished.set()
         return 1
 
@@ -416,10 +426,10 @@ def test_a_slow_agent_holds_up_no_other(tmp_path):
 
 
 def test_requests_at_once_each_get_their_own_turn(tmp_path):
-    def body(own):
-        first = say(own, user("a"))
+    def body(api):
+        first = say(api, user("a"))
         with ThreadPoolExecutor(4) as pool:
-            replies = pool.map(lambda word: say(own, user("a"), first, user(word)), "wxyy")
+            replies = pool.map(lambda word: say(api, user("a"), first, user(word)), "wxyy")
         assert sorted(reply.content for reply in replies)[:2] == ["w", "x"]
         return 1
 
@@ -440,16 +450,16 @@ def test_a_retry_gets_the_turn_that_was_first_asked_for(numbered, tmp_path):
             gave_up.wait()  # the sampler is slow
         return "ok"
 
-    def body(own):
+    def body(api):
         if numbered:  # the reply is sent, and lost
-            say(own, user("a"))
+            say(api, user("a"))
         else:
             with pytest.raises(openai.APITimeoutError):
-                say(own.with_options(max_retries=0), user("a"), timeout=0.5)
-            own.models.list()  # by when the server has seen it hang up
+                say(api.with_options(max_retries=0), user("a"), timeout=0.5)
+            api.models.list()  # by when the server has seen it hang up
             gave_up.wait()
-        reply = say(own, user("a"), extra_headers={"x-stainless-retry-count": str(+numbered)})
-        say(own, user("a"), reply, user("b"))
+        reply = say(api, user("a"), extra_headers={"x-stainless-retry-count": str(+numbered)})
+        say(api, user("a"), reply, user("b"))
         return 1
 
     episodes, row = play(tmp_path, lines, body)
@@ -478,15 +488,15 @@ def test_a_retry_gets_the_turn_that_was_first_asked_for(numbered, tmp_path):
     ],
 )
 def test_an_overlong_episode_stays_in_training(limit, told, fork, ending, turns, score, tmp_path):
-    def body(own):
+    def body(api):
         messages, sent = [user("a")], []
-        own._client.event_hooks["request"].append(sent.append)
+        api._client.event_hooks["request"].append(sent.append)
         with pytest.raises(openai.BadRequestError) as refused:  # noqa: PT012
-            while reply := say(own, *messages):
+            while reply := say(api, *messages):
                 messages = [user(told)] if fork else [*messages, reply, user(told)]
         assert (refused.value.code, len(sent)) == ("episode_limit", turns + 1)
         with pytest.raises(openai.BadRequestError, match="Return its score"):
-            say(own, user("c"))
+            say(api, user("c"))
         if ending == "raise":
             raise RuntimeError from refused.value
         return ending
@@ -497,10 +507,10 @@ def test_an_overlong_episode_stays_in_training(limit, told, fork, ending, turns,
     assert len(str(episodes[0].turns)) < 10**4
 
 
-def stalling(own):
+def stalling(api):
     """Goes on until the policy says a number, which is its cost."""
     messages = [user("a")]
-    while not (reply := say(own, *messages)).content.isdigit():
+    while not (reply := say(api, *messages)).content.isdigit():
         messages += [reply, user("b")]
     return -int(reply.content)
 
@@ -510,20 +520,20 @@ def test_an_overlong_episode_is_never_above_a_finished_one(limit, tmp_path):
     def line(episode):
         return ["25w", "7ww", "www"][episode.task.position][episode.sample]
 
-    own = {"sample.prompts": 3, "sample.group_size": 3}
-    episodes, row = play(tmp_path, line, stalling, **own | limit)
+    overrides = {"sample.prompts": 3, "sample.group_size": 3}
+    episodes, row = play(tmp_path, line, stalling, **overrides | limit)
     assert [episode.reward for episode in episodes] == [-2, -5, -5] + [-7] * 6
     assert row["rewards/env/mean"] == -6
 
 
 def test_a_resumed_run_remembers_the_score_that_unfinished_episodes_get(tmp_path):
     def agent(row, url, key):
-        with client(url, key) as own:
-            return stalling(own)
+        with client(url, key) as api:
+            return stalling(api)
 
     def reward(line):
-        own = ALONE | {"env.agent": agent, "env.max_turns": 2}
-        with acting.running(tmp_path, **own) as loop, acting.saying([line]):
+        overrides = ALONE | {"env.agent": agent, "env.max_turns": 2}
+        with acting.running(tmp_path, **overrides) as loop, acting.saying([line]):
             row = loop.step()
             loop.saver.checkpoint(loop.saver.state())
         return row["reward"]
@@ -532,8 +542,8 @@ def test_a_resumed_run_remembers_the_score_that_unfinished_episodes_get(tmp_path
 
 
 def test_a_call_of_an_unknown_tool_that_fells_the_agent_is_trained_away(tmp_path):
-    def body(own):
-        reply = say(own, user("a"), tools=ADD)
+    def body(api):
+        reply = say(api, user("a"), tools=ADD)
         return {"add": -3}[reply.tool_calls[0].function.name]
 
     episodes, row = play(tmp_path, lambda e: call(["add", "sub"][e.sample]), body)
@@ -544,16 +554,16 @@ def test_other_rewards_do_not_lift_an_overlong_episode_above_a_finished_one(tmp_
     def bonus(completions, **_):
         return [3.0 * (each[-1]["content"] == "w") for each in completions]
 
-    own = {"env.max_turns": 1, "rewards": [bonus]}
-    episodes, _ = play(tmp_path, lambda e: "2w"[e.sample], stalling, **own)
+    overrides = {"env.max_turns": 1, "rewards": [bonus]}
+    episodes, _ = play(tmp_path, lambda e: "2w"[e.sample], stalling, **overrides)
     assert [episode.reward for episode in episodes] == [-2, -2]
 
 
 def test_a_request_past_a_limit_is_refused_and_the_episode_goes_on(tmp_path):
-    def body(own):
+    def body(api):
         def post(content, **headers):
-            url, key = f"{own.base_url}chat/completions", f"Bearer {own.api_key}"
-            reply = own._client.post(url, content=content, headers={"authorization": key} | headers)
+            url, key = f"{api.base_url}chat/completions", f"Bearer {api.api_key}"
+            reply = api._client.post(url, content=content, headers={"authorization": key} | headers)
             assert (reply.status_code, reply.json()["error"]["code"]) == (413, "request_too_large")
             return reply.json()["error"]["message"]
 
@@ -569,16 +579,16 @@ def test_a_request_past_a_limit_is_refused_and_the_episode_goes_on(tmp_path):
             assert "64 levels" in post(f'{{"messages": {json.dumps([user("a")])}, "x": {nested}}}')
         assert "100,000 JSON values" in post(json.dumps({"messages": [user("")] * 40_000}))
         with pytest.raises(openai.BadRequestError, match="stop"):
-            ask(own, user("a"), stop=[*map(str, range(65))])
-        return float(say(own, user("a")).content)
+            ask(api, user("a"), stop=[*map(str, range(65))])
+        return float(say(api, user("a")).content)
 
     episodes, _ = play(tmp_path, ["1"], body)
     assert [episode.reward for episode in episodes] == [1, 1]
 
 
 def test_an_agent_that_raises_leaves_its_episode_unscored(tmp_path, caplog):
-    def body(own):
-        return 1 / int(say(own, user("a")).content)
+    def body(api):
+        return 1 / int(say(api, user("a")).content)
 
     episodes, _ = play(tmp_path, lambda e: str(e.sample), body, **{"sample.group_size": 3})
     assert [episode.reward for episode in episodes] == [None, 1, 0.5]
@@ -602,9 +612,9 @@ def test_an_agent_that_is_silent_is_cancelled(tmp_path):
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        (lambda own: 1, "without a reply from the policy"),
-        (lambda own: say(own, user("a")).content, "gave the reward 'ok'"),
-        (lambda own: say(own, user("a" * 1024)), "fills the model's context"),
+        (lambda api: 1, "without a reply from the policy"),
+        (lambda api: say(api, user("a")).content, "gave the reward 'ok'"),
+        (lambda api: say(api, user("a" * 1024)), "fills the model's context"),
     ],
 )
 def test_an_agent_that_cannot_work_stops_the_run(body, cause, tmp_path):

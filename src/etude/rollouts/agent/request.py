@@ -221,7 +221,7 @@ def _text(content: Any, place: str) -> str:
             return content or ""
         case list():
             return "".join(_text(part, place) for part in content)
-        case {"type": "text", "text": str(text)}:
+        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return text
     why = f"{place} must be a text, or a list of text parts, as the policy reads nothing else."
     raise RequestError(why, place, "unsupported_content")

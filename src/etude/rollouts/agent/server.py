@@ -22,6 +22,8 @@ from etude.rollouts.agent.request import (
 from etude.rollouts.agent.response import MODEL, completion, events
 from etude.system.serving import HOST, LoopbackServer
 
+_LISTED = {"id": MODEL, "object": "model", "created": 0, "owned_by": "etude"}
+
 
 def _bad_key() -> RequestError:
     why = "No episode in play has this key. Use the api_key that the agent was called with."
@@ -61,6 +63,7 @@ class AgentServer:
         app.exception_handler(RequestError)(self._refuse)
         app.exception_handler(ClientDisconnect)(lambda *_: Response(status_code=400))  # unread
         app.get("/v1/models")(_models)
+        app.get("/v1/models/{name:path}")(_model)
         app.post("/v1/chat/completions")(self._chat)
         app.api_route("/{path:path}", methods=["GET", "POST", "PUT", "PATCH", "DELETE"])(_unknown)
         return app
@@ -92,8 +95,11 @@ class AgentServer:
 
 
 async def _models() -> Response:
-    listed = {"id": MODEL, "object": "model", "created": 0, "owned_by": "etude"}
-    return _json({"object": "list", "data": [listed]})
+    return _json({"object": "list", "data": [_LISTED]})
+
+
+async def _model(name: str) -> Response:
+    return _json(_LISTED | {"id": name})  # any name means the policy
 
 
 async def _unknown(request: Request, path: str) -> Response:
