@@ -121,10 +121,10 @@ def test_what_a_file_sets_on_import_is_undone():
 
 def test_arguments_are_the_functions_own():
     def batched(prompts, tags, array, completion_ids, words):
-        for prompt, own, numbers, ids in zip(prompts, tags, array, completion_ids, strict=True):
+        for prompt, tag, numbers, ids in zip(prompts, tags, array, completion_ids, strict=True):
             prompt[0]["content"] += "!"
             prompt.append({"role": "assistant", "content": ""})
-            own["all"].clear()
+            tag["all"].clear()
             ids.clear()
             numbers += 1
         return [len(prompt) + words.pop() for prompt in prompts]

@@ -50,9 +50,9 @@ def test_no_rule_reads_a_tools_output_as_the_answer(tmp_path):
     def lines(episode):
         return ["Done.", "Answer: B"][episode.sample] if episode.turns else acting.call("look")
 
-    own = {"rewards": ["choice", "exact", contains], "env.tools": [look], "sample.prompts": 1}
-    own["data.train"] = [{"prompt": "A or B?", "answer": "B"}]
-    episodes, _ = acting.played(tmp_path, lines, **own)
+    overrides = {"rewards": ["choice", "exact", contains], "env.tools": [look], "sample.prompts": 1}
+    overrides["data.train"] = [{"prompt": "A or B?", "answer": "B"}]
+    episodes, _ = acting.played(tmp_path, lines, **overrides)
     assert [episode.messages[1]["content"] for episode in episodes] == ["Answer: B"] * 2
     assert [[s.value for s in e.scores.values()] for e in episodes] == [[0, 0, 0], [1, 1, 1]]
 
@@ -92,7 +92,9 @@ def test_a_judge_tells_equal_answers_apart_by_their_turns_and_their_prompts():
     group = [played("lost", "Done.", Task("How?")), played("found", "Done.")]
     scores, asked = judged(group, verdict, mode="pairwise")
     assert scores == [0, 1]
-    others = {own["prompt"]: json.loads(own["before_reply_b"].splitlines()[0]) for own in asked}
+    others = {
+        fields["prompt"]: json.loads(fields["before_reply_b"].splitlines()[0]) for fields in asked
+    }
     assert {k: v["content"] for k, v in others.items()} == {"How?": "Why?", "Why?": "How?"}
 
 

@@ -195,8 +195,8 @@ def stepped(loop, loss):
 
 def check(case, folder):
     method, changes, loss = (CASES | PRESETS | NARROWED)[case]
-    own = EXACT | {"data.eval": tiny.ROWS[:3], "sample.max_new_tokens": 7}
-    loop = tiny.loop(method, folder / case, **own | changes)
+    overrides = EXACT | {"data.eval": tiny.ROWS[:3], "sample.max_new_tokens": 7}
+    loop = tiny.loop(method, folder / case, **overrides | changes)
     loop.run.runner.rollout = TwoTurns()
     validated, validate = [], loop.method.validate
     loop.method.validate = lambda tasks, groups: (validated.extend(groups), validate(tasks, groups))
@@ -228,9 +228,9 @@ class Brittle(acting.Countdown):
 
 def play_games(folder):
     """A step's gradient norm and figures, which do not depend on the number of ranks."""
-    own = {"env.gym": Brittle, "data.train": [{"n": n} for n in range(3)], "rewards": None}
-    own |= {"sample.prompts": 3, "sample.group_size": 4, "sample.max_new_tokens": 5}
-    with acting.running(folder / "games", **own) as driver:
+    overrides = {"env.gym": Brittle, "data.train": [{"n": n} for n in range(3)], "rewards": None}
+    overrides |= {"sample.prompts": 3, "sample.group_size": 4, "sample.max_new_tokens": 5}
+    with acting.running(folder / "games", **overrides) as driver:
         row = driver.step()
     return [row[key] for key in ("env/turns", "env/crashes", "reward", "grad_norm")]
 
@@ -239,8 +239,8 @@ def rebalance():
     """Returns what this rank ends with, and how many items it was sent."""
     arrived = []
     Parcel.arrived = arrived.append
-    own = [Parcel(n) for n in ([9, 7, 1, 2], [3])[Mesh.world().rank]]
-    return [x.n for x in Mesh.world().rebalanced(own, lambda x: x.n, lambda x: x.n)], arrived
+    parcels = [Parcel(n) for n in ([9, 7, 1, 2], [3])[Mesh.world().rank]]
+    return [x.n for x in Mesh.world().rebalanced(parcels, lambda x: x.n, lambda x: x.n)], arrived
 
 
 class Parcel:
@@ -281,10 +281,13 @@ def test_a_game_with_tools_gives_a_plain_gradient(case, tmp_path):
         return [acting.call("add", a=episode.sample, b=2), *moves][acting.turn_of(episode)]
 
     method, changes, loss = (CASES | PRESETS)[case]
-    own = {"env.gym": acting.Countdown, "env.tools": [acting.add], "data.train": None}
-    own |= {"rewards": [tiny.varied, {"name": "env", "weight": 0}], "optim.token_budget": 400}
-    own |= {"sample.prompts": 1, "sample.group_size": 3, "sample.max_new_tokens": 56}
-    with acting.running(tmp_path, method, **changes | EXACT | own) as loop, acting.saying(lines):
+    overrides = {"env.gym": acting.Countdown, "env.tools": [acting.add], "data.train": None}
+    overrides |= {"rewards": [tiny.varied, {"name": "env", "weight": 0}], "optim.token_budget": 400}
+    overrides |= {"sample.prompts": 1, "sample.group_size": 3, "sample.max_new_tokens": 56}
+    with (
+        acting.running(tmp_path, method, **changes | EXACT | overrides) as loop,
+        acting.saying(lines),
+    ):
         [group] = stepped(loop, loss)
     told = [[m["content"] for m in e.messages if m["role"] != "assistant"] for e in group]
     assert told == [[result, "2 left", "1 left"] for result in "234"]
@@ -292,7 +295,7 @@ def test_a_game_with_tools_gives_a_plain_gradient(case, tmp_path):
 
 @pytest.mark.slow
 def test_a_group_is_sent_only_to_the_rank_that_takes_it(on_two_ranks):
-    assert [own["rebalanced"] for own in on_two_ranks] == [[[2, 9], []], [[1, 3, 7], [1, 7]]]
+    assert [result["rebalanced"] for result in on_two_ranks] == [[[2, 9], []], [[1, 3, 7], [1, 7]]]
 
 
 @pytest.mark.slow
@@ -300,7 +303,7 @@ def test_games_of_any_length_or_that_crash_are_the_same_on_two_ranks(on_two_rank
     alone = play_games(tmp_path)
     assert alone[:2] == pytest.approx([4 / 3, 1 / 3])
     assert alone[3] > 0
-    assert [own["games"] for own in on_two_ranks] == [pytest.approx(alone, rel=1e-4)] * 2
+    assert [result["games"] for result in on_two_ranks] == [pytest.approx(alone, rel=1e-4)] * 2
 
 
 if __name__ == "__main__":

@@ -71,8 +71,8 @@ def test_the_gradient_is_that_of_each_turn_alone(kind, template, forks, tmp_path
     expected, seen = oracle.gradients(plain), []
 
     for turns, size in (("all", 10), ("together", 2)):
-        own = changes(ROWS, turns, template, model=plain, **{"optim.token_budget": 4096})
-        loop = tiny.loop("sft", tmp_path / turns, **own)
+        overrides = changes(ROWS, turns, template, model=plain, **{"optim.token_budget": 4096})
+        loop = tiny.loop("sft", tmp_path / turns, **overrides)
         tasks = loop.run.stream.take(size)
         assert loop.run.stream.epoch == 1
         groups = loop.method.collect(tasks)

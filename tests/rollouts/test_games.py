@@ -102,8 +102,8 @@ def test_a_run_plays_a_built_in_game_and_stores_its_short_name(tmp_path):
     def line(episode):
         return str(halving([m["content"] for m in episode.messages if m["role"] == "user"]))
 
-    own = {"env.gym": "guess", "data.train": None, "rewards": None}
-    assert played(tmp_path, line, **own)[1]["reward"] == 1
+    overrides = {"env.gym": "guess", "data.train": None, "rewards": None}
+    assert played(tmp_path, line, **overrides)[1]["reward"] == 1
     assert tomllib.loads((tmp_path / "config.toml").read_text("utf-8"))["env"]["gym"] == "guess"
 
 

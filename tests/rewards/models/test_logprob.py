@@ -142,13 +142,13 @@ def test_no_space_is_added_where_there_is_one_and_no_reasoning_gains_exactly_not
 
 @pytest.mark.parametrize(("prompt", "spelling"), [("the baker", " sold"), ("the bak", "er sold")])
 def test_sentencepiece_adds_no_space_and_no_end_token_before_the_continuation(prompt, spelling):
-    own = words(sentencepiece=True, ends="<s> $A </s>")
-    pieces = own.tokenize("\n" + spelling)[2:]
+    vocabulary = words(sentencepiece=True, ends="<s> $A </s>")
+    pieces = vocabulary.tokenize("\n" + spelling)[2:]
     assert "".join(pieces).replace("▁", " ") == spelling
-    context = own.encode(prompt + "<think>a</think>", add_special_tokens=False)
-    expected = plain(context, own.convert_tokens_to_ids(pieces), tokenizer=own)
+    context = vocabulary.encode(prompt + "<think>a</think>", add_special_tokens=False)
+    expected = plain(context, vocabulary.convert_tokens_to_ids(pieces), tokenizer=vocabulary)
     row = {"prompt": prompt, "completion": spelling}
-    assert values("<think>a", row=row, tokenizer=own) == close(expected)
+    assert values("<think>a", row=row, tokenizer=vocabulary) == close(expected)
 
 
 def test_skipped_tokens_are_replaced_by_the_reasoning_but_seen_without_it():
@@ -192,13 +192,13 @@ def test_special_token_text_stays_text():
 
 
 def test_a_scorer_with_think_tokens_reads_them_as_tokens():
-    own, module = tiny.tokenizer(), tiny.model("gpt2")
-    inputs = own.encode(f"{PREFIX}<think>a</think>{NEXT}", return_tensors="pt")
+    vocabulary, module = tiny.tokenizer(), tiny.model("gpt2")
+    inputs = vocabulary.encode(f"{PREFIX}<think>a</think>{NEXT}", return_tensors="pt")
     labels = inputs.clone()
     labels[0, : -len(NEXT)] = -100
     assert inputs.shape[1] == 1 + len(PREFIX) + 3 + len(NEXT)
     expected = -module(inputs, labels=labels).loss.item()
-    assert values("<think>a", model=module, tokenizer=own) == close(expected)
+    assert values("<think>a", model=module, tokenizer=vocabulary) == close(expected)
 
 
 def test_a_group_shares_its_prefix_its_baseline_and_its_equal_samples(monkeypatch):
@@ -208,8 +208,8 @@ def test_a_group_shares_its_prefix_its_baseline_and_its_equal_samples(monkeypatc
     monkeypatch.setattr(Model, "forward_flat", lambda *a: sizes.append(len(a[1])) or body(*a))
     group = [Episode(task, text=text) for text in "abababab"]
     rewards.assign([group], Call())
-    prefix, own = len(ids(PREFIX * 20)), len(ids("<think>a</think>" + NEXT))
-    assert prefix < sum(sizes) <= prefix + 3 * own
+    prefix, suffix = len(ids(PREFIX * 20)), len(ids("<think>a</think>" + NEXT))
+    assert prefix < sum(sizes) <= prefix + 3 * suffix
     assert len({episode.reward for episode in group}) == 2
 
 

@@ -42,23 +42,23 @@ def test_a_call_is_continued_by_its_ids_and_a_fork_reads_as_the_template_writes(
     last = turn([user("Q"), calling, result], {"role": "assistant", "content": "Why 5"})
 
     def agent(row, url, key):
-        with client(url, key) as own:
-            reply = say(own, user("Q"), tools=tools)
+        with client(url, key) as api:
+            reply = say(api, user("Q"), tools=tools)
             [made] = reply.tool_calls
             back = [{"role": "assistant", "tool_calls": [made]}]
             back.append({"role": "tool", "tool_call_id": made.id, "content": "5"})
-            answers = [say(own, user(text), *back, tools=tools).content for text in "QR"]
+            answers = [say(api, user(text), *back, tools=tools).content for text in "QR"]
         return json.loads(made.function.arguments) == {"a": 2} and answers == ["Why 5"] * 2
 
     def lines(episode):
         return spelling.decode(last if episode.turns else first)
 
     sizes = {"vocab_size": len(words), "max_position_embeddings": 4096}
-    own = {"model": tiny.model(eos_token_id=words.eos_token_id, **sizes), "tokenizer": words}
-    own |= {"env.agent": agent, "rewards": None, "sample.max_new_tokens": 200}
+    overrides = {"model": tiny.model(eos_token_id=words.eos_token_id, **sizes), "tokenizer": words}
+    overrides |= {"env.agent": agent, "rewards": None, "sample.max_new_tokens": 200}
     if "enable_thinking" in words.chat_template:
-        own["data.template_options"] = {"enable_thinking": True}
-    with acting.running(tmp_path, **own) as driver, acting.saying(lines, spelling, end=""):
+        overrides["data.template_options"] = {"enable_thinking": True}
+    with acting.running(tmp_path, **overrides) as driver, acting.saying(lines, spelling, end=""):
         [episode] = flatten(driver.run.sample(driver.run.take(1), 1))
 
     assert (episode.interaction.outcome.value, len(episode.branches)) == (1, 2)
@@ -76,8 +76,10 @@ def test_a_call_is_continued_by_its_ids_and_a_fork_reads_as_the_template_writes(
 
 def test_in_lockstep_a_resumed_run_is_the_same(tmp_path):
     def train(out, steps):
-        own = {"env.agent": forking, "rewards": None, "env.lockstep": True, "steps": steps}
-        return etude.train(**acting.settings(tmp_path / out, **own, **{"sample.max_new_tokens": 6}))
+        overrides = {"env.agent": forking, "rewards": None, "env.lockstep": True, "steps": steps}
+        return etude.train(
+            **acting.settings(tmp_path / out, **overrides, **{"sample.max_new_tokens": 6})
+        )
 
     train("parts", 1)
     runs = train("parts", 2), train("whole", 2)

@@ -30,8 +30,8 @@ def test_700_games_need_no_thread_each_and_each_stays_on_its_own(tmp_path):
             threads.append(threading.active_count())
             return "", self.base.execute("select 1").fetchone()[0], True, False, {}
 
-    own = {"env.gym": Game, "sample.prompts": 7, "sample.group_size": 100}
-    _, row = played(tmp_path, ["a"], **own, rewards=None, **{"data.train": None})
+    overrides = {"env.gym": Game, "sample.prompts": 7, "sample.group_size": 100}
+    _, row = played(tmp_path, ["a"], **overrides, rewards=None, **{"data.train": None})
     assert (len(threads), row["reward"], row["env/crashes"]) == (700, 1, 0)
     assert max(threads) - usual < 150
 

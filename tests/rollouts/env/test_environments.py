@@ -55,8 +55,8 @@ def test_a_factory_as_trl_has_it(tmp_path, caplog):
         seen.extend((each, each.closed) for each in environments)
         return [each.count * 10 for each in environments]
 
-    own = {"env.factory": Counter, "rewards": [peek]}
-    episodes, _ = played(tmp_path, [call("step", by=2), call("step", by=3), "ok"], **own)
+    overrides = {"env.factory": Counter, "rewards": [peek]}
+    episodes, _ = played(tmp_path, [call("step", by=2), call("step", by=3), "ok"], **overrides)
     assert [episode.reward for episode in episodes] == [55] * 4
     assert [tool["function"]["name"] for tool in episodes[0].task.tools] == ["step"]
     for episode, (counter, closed_when_scored) in zip(episodes, seen, strict=True):
@@ -80,8 +80,8 @@ def test_rows_choose_among_factories(tmp_path):
             return word
 
     rows = [{"environment": "count"}, {"environment": "silent", "word": "Hush."}]
-    own = {"env.factory": {"count": Counter, "silent": Silent}, "data.shuffle": False}
-    episodes, _ = played(tmp_path / "a", ["ok"], **own, **{"data.train": rows})
+    overrides = {"env.factory": {"count": Counter, "silent": Silent}, "data.shuffle": False}
+    episodes, _ = played(tmp_path / "a", ["ok"], **overrides, **{"data.train": rows})
     assert [bool(e.task.tools) for e in episodes] == [True, True, False, False]
     assert prompt(episodes[2]) == "Hush."
     for row, message in [
@@ -89,7 +89,7 @@ def test_rows_choose_among_factories(tmp_path):
         ({"environment": "silent"}, "needs 'word'"),
     ]:
         with pytest.raises(InputError, match=message):
-            played(tmp_path / "b", ["ok"], **own, **{"data.train": [row]})
+            played(tmp_path / "b", ["ok"], **overrides, **{"data.train": [row]})
 
 
 def test_a_factory_without_a_score_needs_a_reward(tmp_path):
@@ -109,9 +109,9 @@ def test_a_game_makes_its_own_tasks_and_its_rewards_add_up(tmp_path):
         tmp_path, lines, **ALONE, **{"env.gym": Countdown, "sample.max_new_tokens": 9}
     )
     for episode in episodes:
-        own = [turn for turn in episode.turns if turn.by_policy]
-        assert [turn.reward for turn in own] == [0.25, 0.5, 1]  # the last was cut at 9
-        assert [turn.response[0]["content"] for turn in own] == ["2 left", "1 left", "0 left"]
+        moves = [turn for turn in episode.turns if turn.by_policy]
+        assert [turn.reward for turn in moves] == [0.25, 0.5, 1]  # the last was cut at 9
+        assert [turn.response[0]["content"] for turn in moves] == ["2 left", "1 left", "0 left"]
         assert [m["role"] for m in episode.messages] == ["assistant", "user"] * 2 + ["assistant"]
     assert row["reward"] == row["rewards/env/mean"] == 1.75
     assert prompt(episodes[0]) == prompt(episodes[1]) != prompt(episodes[2])
@@ -161,8 +161,8 @@ def test_in_lockstep_a_factorys_methods_go_on_with_the_draws_of_its_reset(tmp_pa
         def get_reward(self):
             return random.random()
 
-    own = ALONE | {"env.factory": Global, "env.lockstep": True}
-    episodes, _ = played(tmp_path, [call("roll"), "ok"], **own)
+    overrides = ALONE | {"env.factory": Global, "env.lockstep": True}
+    episodes, _ = played(tmp_path, [call("roll"), "ok"], **overrides)
     for episode in episodes:
         alone = random.Random(int(prompt(episode)))
         assert episode.messages[-2]["content"] == str(alone.random())
@@ -221,11 +221,11 @@ def test_repeated_crashes_stop_the_run_saved(tmp_path):
             return super().reset(seed)
 
     lives = iter(range(4))
-    own = {"env.gym": Dying, "steps": 9, "sample.max_new_tokens": 4}
+    overrides = {"env.gym": Dying, "steps": 9, "sample.max_new_tokens": 4}
     with pytest.raises(
         ScoringError, match=r"(?s)3 batches in a row.*simulator is gone.*Step 3 is saved"
     ):
-        etude.train(**acting.settings(tmp_path, **own))
+        etude.train(**acting.settings(tmp_path, **overrides))
 
 
 def test_concurrency_limits_the_environments_that_are_open(tmp_path):
@@ -253,11 +253,11 @@ class Uneven(Countdown):
 
 @pytest.mark.slow
 def test_in_lockstep_a_resumed_run_is_the_same_whatever_answers_first(tmp_path):
-    own = ALONE | {"env.gym": Uneven, "env.lockstep": True, "sample.max_new_tokens": 6}
-    own |= {"data.holdout": 2, "sample.group_size": 4}
-    whole = etude.train(**acting.settings(tmp_path / "a", steps=3, **own))
-    etude.train(**acting.settings(tmp_path / "b", steps=1, **own))
-    resumed = etude.train(**acting.settings(tmp_path / "b", steps=3, **own))
+    overrides = ALONE | {"env.gym": Uneven, "env.lockstep": True, "sample.max_new_tokens": 6}
+    overrides |= {"data.holdout": 2, "sample.group_size": 4}
+    whole = etude.train(**acting.settings(tmp_path / "a", steps=3, **overrides))
+    etude.train(**acting.settings(tmp_path / "b", steps=1, **overrides))
+    resumed = etude.train(**acting.settings(tmp_path / "b", steps=3, **overrides))
     weights = [load_file(run.model / "model.safetensors") for run in (whole, resumed)]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
     assert whole.metrics[-1]["eval/env/turns"] == 3
@@ -265,9 +265,9 @@ def test_in_lockstep_a_resumed_run_is_the_same_whatever_answers_first(tmp_path):
 
 
 def test_without_lockstep_the_draws_are_the_same(tmp_path):
-    own = ALONE | {"env.gym": Uneven, "sample.max_new_tokens": 6, "sample.group_size": 4}
-    free, _ = played(tmp_path / "a", [None], **own)
-    together, _ = played(tmp_path / "b", [None], **own, **{"env.lockstep": True})
+    overrides = ALONE | {"env.gym": Uneven, "sample.max_new_tokens": 6, "sample.group_size": 4}
+    free, _ = played(tmp_path / "a", [None], **overrides)
+    together, _ = played(tmp_path / "b", [None], **overrides, **{"env.lockstep": True})
     assert [e.completion_ids for e in free] == [e.completion_ids for e in together]
 
 
@@ -279,8 +279,8 @@ def test_a_game_keeps_the_rows_prompt_and_shows_gems_suffix(tmp_path):
         def step(self, text):
             return "Again.", 0, True, False, {"suffix": "XXO"}
 
-    own = {"env.gym": Board, "data.train": [{"prompt": "Rules."}, {"prompt": "Rules."}]}
-    [episode, *_], _ = played(tmp_path, ["a"], **own)
+    overrides = {"env.gym": Board, "data.train": [{"prompt": "Rules."}, {"prompt": "Rules."}]}
+    [episode, *_], _ = played(tmp_path, ["a"], **overrides)
     assert prompt(episode) == "Rules.\n\nPlay.\nX.O"
     assert episode.turns[0].response[0]["content"] == "Again.\nXXO"
 
@@ -307,12 +307,12 @@ def test_a_game_that_draws_only_for_later_rows_still_gets_its_own_generator(tmp_
                 time.sleep(next(delays, 0))
             return str(level and random.random())
 
-    own = {
+    overrides = {
         "data.train": [{"level": 0}, {"level": 1}],
         "data.shuffle": False,
         "sample.group_size": 3,
     }
-    episodes, _ = played(tmp_path, ["a"], **own, **{"env.gym": Sometimes})
+    episodes, _ = played(tmp_path, ["a"], **overrides, **{"env.gym": Sometimes})
     assert len({*map(prompt, episodes[3:])}) == 1
 
 
@@ -328,9 +328,9 @@ def test_an_environment_still_being_made_when_another_draws_gets_its_own_generat
                 time.sleep(next(resetting, 0))
             return str(level and random.random())
 
-    own = {"data.train": [{"level": 0}, {"level": 1}], "data.shuffle": False}
-    own |= {"sample.group_size": 3, "env.factory": Sometimes}
-    episodes, _ = played(tmp_path, ["a"], **own)
+    overrides = {"data.train": [{"level": 0}, {"level": 1}], "data.shuffle": False}
+    overrides |= {"sample.group_size": 3, "env.factory": Sometimes}
+    episodes, _ = played(tmp_path, ["a"], **overrides)
     assert len({*map(prompt, episodes[3:])}) == 1
 
 
@@ -351,9 +351,9 @@ def test_a_kind_that_draws_late_does_not_draw_from_another_kinds_generator(tmp_p
             """So that it is made and reset in one call."""
 
     rows = [{"environment": "late", "level": n} for n in (0, 1)] + [{"environment": "early"}]
-    own = {"env.factory": {"early": Early, "late": Late}, "data.train": rows}
-    own |= {"data.shuffle": False, "sample.prompts": 3}
-    episodes, _ = played(tmp_path, ["a"], **own)
+    overrides = {"env.factory": {"early": Early, "late": Late}, "data.train": rows}
+    overrides |= {"data.shuffle": False, "sample.prompts": 3}
+    episodes, _ = played(tmp_path, ["a"], **overrides)
     assert prompt(episodes[4]) == prompt(episodes[5])
 
 
@@ -378,8 +378,10 @@ def test_a_game_that_a_limit_ends_gains_nothing_by_it(pay, scores, tmp_path):
         def step(self, text):
             return "On.", {"a": -2, "b": -5, "w": pay}[text], text != "w", False, {}
 
-    own = ALONE | {"env.gym": Costly, "env.max_turns": 3, "sample.group_size": 3}
-    episodes, row = played(tmp_path, lambda e: ["a", "wb", "www"][e.sample][turn_of(e)], **own)
+    overrides = ALONE | {"env.gym": Costly, "env.max_turns": 3, "sample.group_size": 3}
+    episodes, row = played(
+        tmp_path, lambda e: ["a", "wb", "www"][e.sample][turn_of(e)], **overrides
+    )
     assert [episode.reward for episode in episodes] == scores * 2
     assert row["rewards/env/mean"] == pytest.approx(sum(scores) / 3)
 
@@ -396,8 +398,8 @@ def test_a_factory_whose_score_is_still_0_at_the_limit_gains_nothing_by_it(tmp_p
         def get_reward(self, answer):
             return -len(answer)
 
-    own = ALONE | {"env.factory": Bill, "env.max_turns": 2}
-    episodes, _ = played(tmp_path, lambda e: call("wait") if e.sample else "abc", **own)
+    overrides = ALONE | {"env.factory": Bill, "env.max_turns": 2}
+    episodes, _ = played(tmp_path, lambda e: call("wait") if e.sample else "abc", **overrides)
     assert [episode.reward for episode in episodes] == [-3] * 4
 
 
@@ -409,6 +411,6 @@ def test_a_turn_that_the_template_refuses_costs_only_its_episode(tmp_path, monke
 
     usual = multiturn.bridge
     monkeypatch.setattr(multiturn, "bridge", bridge)
-    own = {"env.gym": Countdown, "sample.prompts": 1, "sample.group_size": 3}
-    episodes, _ = played(tmp_path, lambda e: "aab"[e.sample], **own)
+    overrides = {"env.gym": Countdown, "sample.prompts": 1, "sample.group_size": 3}
+    episodes, _ = played(tmp_path, lambda e: "aab"[e.sample], **overrides)
     assert [episode.reward is None for episode in episodes] == [False, False, True]

@@ -19,8 +19,8 @@ def needs(module, package):
 
 
 def played(out, game, lines, **changes):
-    own = {"rewards": None, "data.train": None, "env.gym": f"{EXAMPLES}/{game}"}
-    return acting.played(out, lines, **own | changes)
+    overrides = {"rewards": None, "data.train": None, "env.gym": f"{EXAMPLES}/{game}"}
+    return acting.played(out, lines, **overrides | changes)
 
 
 @pytest.mark.parametrize(
@@ -59,9 +59,9 @@ def test_openenv_serves_a_step(tmp_path, monkeypatch):
         command = [sys.executable, "-m", "uvicorn", "echo.server.app:app", "--fd", str(number)]
         server = subprocess.Popen(command, cwd=tmp_path, pass_fds=[number])
     try:
-        own = {"env.max_turns": 2}
+        overrides = {"env.max_turns": 2}
         game = "openenv_game.py:Game"
-        episodes, row = played(tmp_path / "run", game, lambda e: "ab" * (e.sample + 1), **own)
+        episodes, row = played(tmp_path / "run", game, lambda e: "ab" * (e.sample + 1), **overrides)
     finally:
         server.kill()
         server.wait()

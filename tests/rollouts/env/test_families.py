@@ -56,11 +56,13 @@ def test_the_ids_that_are_trained_were_sampled_and_the_two_agree(name, tmp_path)
         eos = {"eos_token_id": words.eos_token_id, "max_position_embeddings": 4096}
         return tiny.model(vocab_size=len(words), **eos)
 
-    own = {"model": made(), "tokenizer": words, "env.tools": [acting.add], "rewards": [right]}
-    own |= {"data.template_options": THINKS} if "enable_thinking" in words.chat_template else {}
-    own |= {"sample.prompts": 1, "sample.max_new_tokens": 200, "optim.max_grad_norm": 0}
+    overrides = {"model": made(), "tokenizer": words, "env.tools": [acting.add], "rewards": [right]}
+    overrides |= (
+        {"data.template_options": THINKS} if "enable_thinking" in words.chat_template else {}
+    )
+    overrides |= {"sample.prompts": 1, "sample.max_new_tokens": 200, "optim.max_grad_norm": 0}
     episodes, found = [], {}
-    with acting.running(tmp_path, **own) as driver, acting.saying(lines, spelling, end=""):
+    with acting.running(tmp_path, **overrides) as driver, acting.saying(lines, spelling, end=""):
         named = [*driver.run.policy.module.named_parameters()]
         driver.method.after_batch = lambda groups: episodes.extend(groups[0])
         with register_optimizer_step_pre_hook(

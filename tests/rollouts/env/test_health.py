@@ -53,8 +53,8 @@ def test_a_tool_that_dies_later_gets_a_warning_that_outlasts_a_resume(tmp_path):
 
     with saying([call("dying") * 2, "ok"]):
         for steps in (2, 3):
-            own = {"env.tools": [dying], "steps": steps, "sample.max_new_tokens": 90}
-            etude.train(**acting.settings(tmp_path, **own))
+            overrides = {"env.tools": [dying], "steps": steps, "sample.max_new_tokens": 90}
+            etude.train(**acting.settings(tmp_path, **overrides))
             lives = iter(range(8))
             warnings = (tmp_path / "warnings.jsonl").read_text()
             assert warnings.count("All of the last 8 calls of a tool failed") == 1
@@ -65,8 +65,8 @@ async def pending():
 
 
 def looped():
-    (own := []).append(own)
-    return own
+    (circular := []).append(circular)
+    return circular
 
 
 def unprintable():
@@ -131,8 +131,8 @@ def results_of(out, makers):
     def line(episode):
         return "ok" if episode.turns else call("fetch", number=episode.sample)
 
-    own = {"env.tools": [fetch], "sample.prompts": 1, "sample.group_size": len(makers)}
-    episodes, row = played(out, line, **own)
+    overrides = {"env.tools": [fetch], "sample.prompts": 1, "sample.group_size": len(makers)}
+    episodes, row = played(out, line, **overrides)
     return [episode.messages[1]["content"] for episode in episodes], row
 
 
@@ -157,7 +157,7 @@ def test_one_picture_among_good_results_gets_a_warning_that_stays(tmp_path):
 
 
 def test_data_reaches_the_model_as_json(tmp_path):
-    results, row = results_of(tmp_path, [lambda own=own: own for own, _ in READABLE])
+    results, row = results_of(tmp_path, [lambda value=value: value for value, _ in READABLE])
     assert (results, row["env/failed_calls"]) == ([text for _, text in READABLE], 0)
 
 
@@ -182,6 +182,6 @@ def test_timeouts_get_a_warning(tmp_path, caplog):
 
 def test_results_come_in_the_order_of_their_calls(tmp_path):
     lines = [call("add", a=1, b=2) + "CALL {" + call("add", a=3, b=4), "ok"]
-    own = {"env.tools": [add], "sample.max_new_tokens": 140}
-    [episode, *_], _ = played(tmp_path, lines, **own)
+    overrides = {"env.tools": [add], "sample.max_new_tokens": 140}
+    [episode, *_], _ = played(tmp_path, lines, **overrides)
     assert [m["content"][:2] for m in episode.turns[0].response] == ["3", "{'", "7"]

@@ -24,7 +24,7 @@ def results(episode):
 
 def text(episode, trained=None):
     pairs = zip(episode.completion_ids, episode.trainable, strict=True)
-    return WORDS.decode([token for token, own in pairs if trained in (None, own)])
+    return WORDS.decode([token for token, flag in pairs if trained in (None, flag)])
 
 
 def tool(function):
@@ -40,9 +40,9 @@ def test_a_call_is_answered_and_only_the_policys_tokens_are_trained(tmp_path):
         assert text(episode) == f"{call('add', a=2, b=3)}<end>{between}5<end>"
         assert text(episode, trained=False) == between
         assert (episode.text, episode.truncated) == ("5", False)
-        own = torch.tensor(episode.trainable)
-        expected = oracle.logprobs(tiny.model(), episode)[own]
-        torch.testing.assert_close(torch.tensor(episode.sampled.logprobs)[own], expected.float())
+        mask = torch.tensor(episode.trainable)
+        expected = oracle.logprobs(tiny.model(), episode)[mask]
+        torch.testing.assert_close(torch.tensor(episode.sampled.logprobs)[mask], expected.float())
     assert (row["env/turns"], row["env/calls"], row["env/failed_calls"]) == (2, 1, 0)
     assert row["completions/mean_length"] == len(call("add", a=2, b=3)) + 3
 
@@ -64,8 +64,8 @@ def test_rewards_get_the_conversation_which_never_ends_in_a_result(tmp_path):
         return [0] * len(completions)
 
     rows = [{"prompt": f"{n}", "answer": "5"} for n in range(2)]
-    own = {"rewards": [reward, "math"], "data.train": rows, "env.max_turns": 2}
-    episodes, row = played(tmp_path, [call("add", a=0, b=5)], **ADD | own)
+    overrides = {"rewards": [reward, "math"], "data.train": rows, "env.max_turns": 2}
+    episodes, row = played(tmp_path, [call("add", a=0, b=5)], **ADD | overrides)
     made = {"type": "function", "function": {"name": "add", "arguments": {"a": 0, "b": 5}}}
     calling = {"role": "assistant", "content": "", "tool_calls": [made]}
     assert seen[0] == [calling, {"role": "tool", "name": "add", "content": "5"}, calling]
@@ -198,9 +198,9 @@ def test_the_others_decode_while_one_waits(tmp_path):
 
 
 def test_sft_shows_its_rows_the_tools_as_an_episode_will(tmp_path):
-    own = ADD | {"data.shuffle": False}
-    [taught, *_], _ = played(tmp_path / "sft", [None], "sft", **own)
-    [sampled, *_], _ = played(tmp_path / "grpo", ["ok"], **own)
+    overrides = ADD | {"data.shuffle": False}
+    [taught, *_], _ = played(tmp_path / "sft", [None], "sft", **overrides)
+    [sampled, *_], _ = played(tmp_path / "grpo", ["ok"], **overrides)
     assert taught.task.prompt_ids == sampled.task.prompt_ids
     assert '"name": "add"' in WORDS.decode(taught.task.prompt_ids)
 

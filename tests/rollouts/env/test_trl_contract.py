@@ -73,9 +73,9 @@ def test_reset_gets_the_rows_own_columns_and_tools_go_with_a_factory(tmp_path):
             """Looks."""
             return [{"type": "text", "text": "A "}, {"type": "text", "text": "door."}]
 
-    own = {"env.factory": {"a": Listing}, "env.tools": [add]}
-    own |= {"data.train": [{"environment": "a", "level": 2}]}
-    [episode, *_], _ = played(tmp_path, [call("look"), call("add", a=1, b=2), "ok"], **own)
+    overrides = {"env.factory": {"a": Listing}, "env.tools": [add]}
+    overrides |= {"data.train": [{"environment": "a", "level": 2}]}
+    [episode, *_], _ = played(tmp_path, [call("look"), call("add", a=1, b=2), "ok"], **overrides)
     assert episode.task.messages[-1]["content"] == "['level']"
     assert results(episode) == ["A door.", "3"]
 
@@ -115,8 +115,8 @@ def alarmed(seconds: int) -> str:
 
 def test_a_tool_that_sets_a_signal_runs_on_the_main_thread(tmp_path):
     lines = [*(call("alarmed", seconds=n) for n in (0, 99, -1)), "ok"]
-    own = {"env.tools": [alarmed], "env.timeout": 0.5, "sample.prompts": 1}
-    episodes, row = played(tmp_path, lines, **own)
+    overrides = {"env.tools": [alarmed], "env.timeout": 0.5, "sample.prompts": 1}
+    episodes, row = played(tmp_path, lines, **overrides)
     assert [results(episode)[0] for episode in episodes] == ["awake"] * 2
     assert (row["env/calls"], row["env/failed_calls"], row["env/timeouts"]) == (3, 2, 1)
 

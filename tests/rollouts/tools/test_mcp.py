@@ -75,10 +75,14 @@ def test_a_server_serves_a_run(tmp_path, request, transport):
         said = [call("price", name="rum"), call("hang"), call("price", name="tea", count=count)]
         return [*said, f"{count}"][acting.turn_of(episode)]
 
-    own = {"env.tools": table | {"only": ["price", "hang"]}, "env.timeout": 3, "rewards": [reward]}
-    own |= {"steps": 1, "env.max_tokens": 500, "sample.prompts": 1}
+    overrides = {
+        "env.tools": table | {"only": ["price", "hang"]},
+        "env.timeout": 3,
+        "rewards": [reward],
+    }
+    overrides |= {"steps": 1, "env.max_tokens": 500, "sample.prompts": 1}
     with acting.saying(lines):
-        [row] = etude.train(**acting.settings(tmp_path / "run", **own)).metrics
+        [row] = etude.train(**acting.settings(tmp_path / "run", **overrides)).metrics
     assert [each[2] for each in seen] == ["3", "6"]
     assert "no rum here" in seen[0][0]
     assert (row["env/calls"], row["env/failed_calls"], row["env/timeouts"]) == (3, 2, 1)
@@ -104,9 +108,9 @@ def test_a_command_gets_only_its_own_variables_and_no_key_comes_back(connect):
 
 
 def test_a_server_that_dies_stops_the_run(tmp_path):
-    own = {"env.tools": STDIO | {"only": ["die"]}}
+    overrides = {"env.tools": STDIO | {"only": ["die"]}}
     with acting.saying([call("die")]), pytest.raises(ScoringError, match=r"out of tea"):
-        etude.train(**acting.settings(tmp_path / "run", **own))
+        etude.train(**acting.settings(tmp_path / "run", **overrides))
 
 
 def test_an_outage_is_a_crash_and_not_a_tools_error(tmp_path, http, connect):

@@ -87,9 +87,9 @@ def test_in_a_run_a_loop_ends_at_the_timeout_and_queueing_does_not_count(tmp_pat
         return [0] * len(completions)
 
     lines = [call("python", code="print(1)\nwhile 1: 0"), call("python", code="2**10"), "ok"]
-    own = {"env.tools": {"name": "python", "workers": 1, **USUAL}, "env.timeout": 1}
-    own |= {"rewards": [reward], "sample.prompts": 1, "sample.max_new_tokens": 90}
-    episodes, row = acting.played(tmp_path, lines, **own)
+    overrides = {"env.tools": {"name": "python", "workers": 1, **USUAL}, "env.timeout": 1}
+    overrides |= {"rewards": [reward], "sample.prompts": 1, "sample.max_new_tokens": 90}
+    episodes, row = acting.played(tmp_path, lines, **overrides)
     late = "{'error': '1\\nIt ran over the time limit of 1 seconds.'}"
     for episode in episodes:
         assert [m["content"] for m in episode.messages if m["role"] == "tool"] == [late, "1024"]
