@@ -44,3 +44,9 @@ def small_pieces(monkeypatch):
     monkeypatch.setitem(sizes.CHUNK_LOGITS, "cpu", 10 * tiny.VOCABULARY)
     monkeypatch.setitem(sizes.PIECE_LOGITS, "cpu", 4 * tiny.VOCABULARY)
     monkeypatch.setattr(tiles, "_BLOCK", 6)
+
+
+@pytest.fixture
+def small_pages(monkeypatch):
+    """So that even these prompts have shared pages, and their samples take several."""
+    monkeypatch.setitem(sizes.PAGE_TOKENS, "cpu", 4)

@@ -20,6 +20,8 @@ import oracle
 import stand_in
 import tiny
 
+pytestmark = pytest.mark.usefixtures("small_pages")
+
 TEMPLATE = Template("tiny", tiny.tokenizer())
 TOLD = [{"role": "tool", "content": "…"}]
 

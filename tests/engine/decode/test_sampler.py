@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
@@ -6,6 +8,7 @@ from etude.engine.decode.draw import draw
 from etude.engine.decode.params import SamplingParams, StopCriteria
 from etude.engine.decode.runner import ModelRunner
 from etude.engine.decode.sampler import BuiltinSampler
+from etude.engine.device import sizes
 from etude.engine.model.head import Head
 from etude.engine.update.gradients import Loss, Objective, accumulate
 from etude.episode import Episode, Task, flatten
@@ -14,6 +17,8 @@ from etude.metrics import Metrics
 
 import oracle
 import tiny
+
+pytestmark = pytest.mark.usefixtures("small_pages")
 
 STOPS = frozenset(range(10, 30))  # so that rows end at different times
 
@@ -58,28 +63,54 @@ def test_samples_do_not_depend_on_the_batch_or_the_cache_budget():
     assert alone[0].completion_ids == together[5]
 
 
-def test_prompts_are_prefilled_once_and_finished_rows_make_room(monkeypatch):
-    policy, steps, caches = tiny.policy(tiny.model()), [], []
+@pytest.fixture
+def watched(monkeypatch):
+    """A policy, with the rows of each of its steps, the tokens that it read, and its caches."""
+    seen = SimpleNamespace(policy=tiny.policy(tiny.model()), steps=[], tokens=[], caches=[])
     run = ModelRunner.run
 
-    def watched(self, schedule):
-        steps.append(len(schedule.running))
-        caches.append(self._cache)
+    def watch(self, schedule):
+        seen.steps.append(len(schedule.running))
+        seen.caches.append(self._cache)
         return run(self, schedule)
 
-    monkeypatch.setattr(ModelRunner, "run", watched)
-    tokens = []
-    embeddings = policy.module.get_input_embeddings()
-    embeddings.register_forward_hook(lambda _, ids, __: tokens.append(ids[0].numel()))
-    episodes = sampled(policy, SamplingParams(20), fresh(8, (31, 6)), kv_budget=160)
+    monkeypatch.setattr(ModelRunner, "run", watch)
+    embeddings = seen.policy.module.get_input_embeddings()
+    embeddings.register_forward_hook(lambda _, ids, __: seen.tokens.append(ids[0].numel()))
+    return seen
+
+
+def test_prompts_are_prefilled_once_and_finished_rows_make_room(watched, monkeypatch):
+    monkeypatch.setitem(sizes.MAX_ROWS, "cpu", 5)
+    episodes = sampled(watched.policy, SamplingParams(20), fresh(8, (31, 6)))
 
     drawn = sum(e.token_count for e in episodes)
-    assert sum(steps) == drawn
-    assert sum(tokens) == drawn + 30 + 5
-    assert steps[0] == max(steps) == 5
-    assert steps.count(5) > 20  # more steps than one row lasts, so it was refilled
-    held = [store[0][0].shape for store in (caches[0].prefixes, caches[0].suffixes)]
-    assert sum(shape[0] * shape[1] for shape in held) <= 160 * 2  # key heads
+    assert sum(watched.steps) == drawn
+    assert sum(watched.tokens) == drawn + 30 + 5
+    assert watched.steps[0] == max(watched.steps) == 5
+    assert watched.steps.count(5) > 20  # more steps than one row lasts, so it was refilled
+
+
+def test_short_replies_take_the_same_steps_and_pages_under_any_limit(watched):
+    found = []
+    for limit in (128, 8192):
+        watched.steps.clear()
+        episodes = sampled(watched.policy, SamplingParams(limit), fresh(8, (31, 6)), kv_budget=600)
+        assert not any(episode.truncated for episode in episodes)
+        found.append(([*watched.steps], watched.caches[-1].pages.size))
+    assert found[0] == found[1]
+    assert watched.steps[0] == 16  # though 600 tokens would not hold five rows of 128
+
+
+def test_rows_are_set_aside_and_read_again_when_the_pages_run_out(watched):
+    roomy = sampled(watched.policy, SamplingParams(20), fresh(8, (31, 6)), stops=())
+    assert sum(watched.tokens) == 16 * 20 + 30  # the short prompt is the start of the long
+    watched.tokens.clear()
+    tight = sampled(watched.policy, SamplingParams(20), fresh(8, (31, 6)), stops=(), kv_budget=160)
+    assert sum(watched.tokens) > 16 * 20 + 30 + 5
+    assert [e.completion_ids for e in tight] == [e.completion_ids for e in roomy]
+    keys = next(iter(watched.caches[-1].pages.tensors.values()))
+    assert (len(keys) - 1) * keys.shape[2] == 160  # besides the spare page
 
 
 def test_draws_are_independent_and_reproducible():

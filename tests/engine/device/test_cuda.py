@@ -11,7 +11,8 @@ from safetensors.torch import load_file
 import etude
 from etude.config.tables.training import OptimSettings
 from etude.engine.attention.interface import Layer
-from etude.engine.attention.kv_cache import CacheShape, DecodeStep, KVCache
+from etude.engine.attention.kv_cache import KVCache, PageRuns
+from etude.engine.attention.paged import DecodeStep
 from etude.engine.attention.tree import TokenSequence, Tree
 from etude.engine.attention.tree_layout import TreeLayout
 from etude.engine.decode.params import SamplingParams, StopCriteria
@@ -64,17 +65,15 @@ def test_flash_equals_sdpa_over_a_tree(window):
 @pytest.mark.parametrize("heads", [2, 6])
 def test_flash_equals_plain_attention_in_a_decode_step(window, heads):
     torch.manual_seed(0)
-    layer, cache = Layer(0, 0.2, window, None), KVCache(CacheShape(3, 300, 5, 150, 3))
+    layer, cache = Layer(0, 0.2, window, None), KVCache(256)
+    cache.pages.grow(7)
     query, key, value = (torch.randn(4, n, 64, device=CUDA).bfloat16() for n in (heads, 2, 2))
-    cache.of_layer(layer, key, value)
-    for tensor in cache.tensors():
+    for tensor in cache.of_layer(layer, key, value):
         tensor.normal_()
-    state = torch.tensor(
-        [[2, 0, 2, 1], [0, 0, 1, 0], [300, 0, 300, 5], [149, 3, 0, 6]], device=CUDA
-    )
+    rows = [[600, 1, 0, 0, 3, 1], [3, 0, 0, 5, 0, 0], [256, 1, 1, 0, 2, 0], [300, 0, 0, 6, 4, 0]]
+    step = DecodeStep(cache, torch.tensor(rows, device=CUDA), PageRuns(1, 1, 7, 2), padded=False)
     found, expected = (
-        DecodeStep(cache, state, None).attend(replace(layer, use_flash=f), query, key, value)
-        for f in (True, False)
+        step.attend(replace(layer, use_flash=f), query, key, value) for f in (True, False)
     )
     assert relative_error(found, expected.float()) < 0.015
 

@@ -64,7 +64,7 @@ def test_every_method_trains_validates_and_resumes_with_one_read_a_token(
     step, reads = ContinuousSession._step, []
 
     def counted(session, new, awaited):
-        before, settled = device.reads, not (session.scheduler.changed or new)
+        before, settled = device.reads, bool(session.scheduler._unchanged and not new)
         finished = step(session, new, awaited)
         reads.extend([device.reads - before] * settled)
         return finished

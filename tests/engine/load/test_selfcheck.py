@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from etude.engine.attention import kv_cache, tree_layout
+from etude.engine.attention import kv_cache, paged, tree_layout
 from etude.engine.decode import runner
 from etude.engine.decode.sampler import BuiltinSampler
 from etude.engine.device import decode_weights
@@ -25,9 +25,9 @@ def crash(output):
 FAULTS = {
     "log-probs are off": (tree_layout.TreeLayout, lambda output: output * 1.1),
     "gradient is off": (tree_layout.TreeLayout, lambda output: 2 * output - output.detach()),
-    "sampled log-probs are off": (kv_cache.DecodeStep, lambda output: output * 1.1),
+    "sampled log-probs are off": (paged.DecodeStep, lambda output: output * 1.1),
     "its sampled log-probs are off": (kv_cache.ChunkedPrefill, lambda output: output.flip(-1)),
-    "no kernel image": (kv_cache.DecodeStep, crash),
+    "no kernel image": (paged.DecodeStep, crash),
 }
 
 

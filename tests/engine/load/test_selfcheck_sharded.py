@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import etude
-from etude.engine.attention.kv_cache import DecodeStep
+from etude.engine.attention.paged import DecodeStep
 from etude.engine.attention.tree_layout import TreeLayout
 from etude.engine.mesh import Mesh
 

@@ -2,38 +2,44 @@
 
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from etude.engine.attention.kv_cache import ChunkedPrefill, DecodeStep, Extent, KVCache, Prefill
+from etude.engine.attention.kv_cache import ChunkedPrefill, Extent, KVCache, PageRuns, Prefill
+from etude.engine.attention.paged import DecodeStep
 from etude.engine.attention.tree import TokenSequence, Tree, pack_micro_batches
 from etude.engine.decode.draw import draw
+from etude.engine.decode.pages import CachedPrefix, Sequence, indices
 from etude.engine.decode.params import SamplingParams
-from etude.engine.decode.request import Prefix
 from etude.engine.decode.scheduler import Chunk, Schedule
-from etude.engine.decode.slots import Sequence
 from etude.engine.device import fusing
 from etude.engine.device.graphs import Graphs, StaticBuffers
 from etude.engine.model.forward import Model
 
-# A decode step's inputs are [rows, 6]: the token, `DecodeStep`'s four indices, and the position.
-_GROUP_INDEX = 2
+# A decode step's inputs are the token, its position, and then `DecodeStep`'s indices.
+_GROUP_INDEX = 4
+_FEWEST_ROWS = 16  # in a CUDA graph, as fewer are no faster
 
 
 @dataclass
 class Workspace:
     """CUDA graphs and the tensors that they read. A session may leave them for the next."""
 
+    cache: KVCache
     graphs: Graphs = field(default_factory=Graphs)
     weights: StaticBuffers = field(default_factory=dict)  # copies that are laid out for decoding
-    cache: KVCache = field(default_factory=KVCache)
     route_columns: int = 0  # how many columns of a step's output name a mixture's chosen experts
+    # What the graphs allow for: the shared pages, a group's rows, and the pages of a row.
+    bounds: tuple[int, ...] = (0, 0, 0)
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in (*self.weights.values(), *self.cache.tensors()))
+        held = self.weights, self.cache.pages.tensors, self.cache.states.tensors
+        return sum(tensor.nbytes for tensors in held for tensor in tensors.values())
 
 
 class ModelRunner:
@@ -47,7 +53,7 @@ class ModelRunner:
         """Return `draw`'s row for each running sequence, and its experts if those are recorded."""
         if schedule.starting:
             self._prefill(schedule.prefixes)
-            self._start(schedule.starting, schedule.prefixes.get(()))
+            self._start(schedule.starting)
         for chunks in schedule.chunks:
             self._prefill_chunks(chunks)
         output = self._decode(schedule).cpu()[: len(schedule.running)]  # the step's only read-back
@@ -55,56 +61,73 @@ class ModelRunner:
         routes = output[:, :columns].numpy().astype(np.int16) if columns else ()
         return output[:, columns:].tolist(), [route.tobytes() for route in routes]
 
-    def _prefill(self, slots: dict[Prefix, int]) -> None:
-        """Compute new prefixes into their slots, as prefix trees of a micro-batch each."""
-        units = [[TokenSequence(prefix)] for prefix in slots if prefix]
+    def _prefill(self, prefixes: list[CachedPrefix]) -> None:
+        """Compute new prefixes into their pages, as prefix trees of a micro-batch each."""
+        due = {prefix.tokens: prefix for prefix in prefixes if prefix.tokens}
+        units = [[TokenSequence(tokens)] for tokens in due]
         for numbers in pack_micro_batches(units, self._model.token_budget, padded=False):
             tree = Tree([units[number][0] for number in numbers])
-            layout = partial(Prefill, self._cache, [slots[s.tokens] for s in tree.sequences])
-            self._model.forward_tree(tree, layout)
+            some = [due[sequence.tokens] for sequence in tree.sequences]
+            places = [indices(prefix.pages) for prefix in some], indices([p.state for p in some])
+            self._model.forward_tree(tree, partial(Prefill, self._cache, *places))
+        for prefix in prefixes:
+            prefix.filled = True
+            prefix.next_position = len(prefix.tokens) + self._model.vision.shift(prefix.tokens)
+            for states in () if prefix.tokens else self._cache.states.tensors.values():
+                states[prefix.state.index] = 0
 
-    def _start(self, sequences: list[Sequence], empty_prefix_slot: int | None) -> None:
-        """Have each suffix go on from its prefix's recurrent states and last position."""
-        self._cache.fork_states(
-            [s.prefix_slot for s in sequences], [s.slot for s in sequences], empty_prefix_slot
-        )
-        prefixes = {sequence.prefix_slot: sequence.request.prefix for sequence in sequences}
-        ends = {slot: len(ids) + self._model.vision.shift(ids) for slot, ids in prefixes.items()}
-        for sequence in sequences:
-            sequence.first_position = ends[sequence.prefix_slot]
+    def _start(self, sequences: list[Sequence]) -> None:
+        """Give each a copy of its prefix's recurrent states, and of the page that it ends in."""
+        prefixes = indices([sequence.prefix.state for sequence in sequences])
+        self._cache.states.copy(prefixes, indices([sequence.state for sequence in sequences]))
+        copying = [sequence for sequence in sequences if sequence.prefix.tail]
+        tails = indices([sequence.prefix.tail[0] for sequence in copying])
+        self._cache.pages.copy(tails, indices([sequence.pages[0] for sequence in copying]))
 
     def _prefill_chunks(self, chunks: list[Chunk]) -> None:
-        model = self._model
+        model, extents = self._model, []
         tokens = [s.cached[n] for s, span in chunks for n in span]
-        positions = [s.first_position + n for s, span in chunks for n in span]
-        extents = [Extent(s.prefix_slot, len(s.request.prefix), s.slot, span) for s, span in chunks]
+        positions = [s.prefix.next_position + n for s, span in chunks for n in span]
+        for sequence, span in chunks:
+            tail = len(sequence.prefix.tokens) % self._cache.page_tokens
+            *pages, state = indices([*sequence.pages, sequence.state])
+            shared = tuple(indices(sequence.prefix.shared))
+            extents.append(Extent(shared, pages, state, range(tail + span.start, tail + span.stop)))
         layout = ChunkedPrefill(self._cache, extents, model.hardware.device)
         model.forward_flat(model.tensor(tokens), model.tensor(positions), layout)
 
     def _decode(self, schedule: Schedule) -> Tensor:
         """Read the last token of each running sequence, and draw its next."""
         running, device = schedule.running, self._model.hardware.device
-        rows = [*map(_decode_inputs, running)]
+        inputs = np.hstack([[*map(_decode_inputs, running)], schedule.page_table])
         uniforms = np.stack([s.request.uniforms[s.request.drawn] for s in running])
-        if not self._model.path.graph:
-            _, prefix_slot, _, prefix_length, length, _ = map(max, zip(*rows, strict=True))
-            in_use = prefix_slot + 1, max(1, prefix_length), length + 1
-            inputs = self._model.tensor(rows)
-            return self._forward(inputs, torch.from_numpy(uniforms).to(device), in_use)
-        rows += [(0, 0, -1, 0, length, length) for length in schedule.padding]
-        uniforms = np.pad(uniforms, ((0, len(schedule.padding)), (0, 0)), constant_values=1)
-        graphs = self._workspace.graphs
-        graphs.invalidate_if_changed((self._addresses, self._cache.shape, self._sampling))
-        return graphs.replay(
-            self._forward, self._warm_up, device, torch.tensor(rows), torch.from_numpy(uniforms)
+        if self._model.path.graph:
+            return self._replay(schedule, inputs, uniforms)
+        on_device = (torch.from_numpy(array).to(device) for array in (inputs, uniforms))
+        return self._forward(schedule.runs, *on_device)
+
+    def _replay(self, schedule: Schedule, inputs: NDArray[Any], uniforms: NDArray[Any]) -> Tensor:
+        """Decode from a CUDA graph. Its shapes are fixed, so they are rounded up and padded."""
+        workspace, cache, (rows, width) = self._workspace, self._cache, schedule.page_table.shape
+        needed = map(_power_of_two, (schedule.runs.shared_end, schedule.runs.group_size, width))
+        workspace.bounds = shared, group_size, widest = (*map(max, workspace.bounds, needed),)
+        runs = PageRuns(min(shared, cache.pages.size), 0, cache.pages.size, group_size)
+        padding = min(max(_power_of_two(rows), _FEWEST_ROWS), cache.states.size) - rows
+        inputs = np.pad(inputs, ((0, padding), (0, widest - width)))
+        inputs[rows:, _GROUP_INDEX : _GROUP_INDEX + 2] = -1, cache.pages.size  # the spare page
+        uniforms = np.pad(uniforms, ((0, padding), (0, 0)), constant_values=1)
+        sizes = runs, widest, cache.states.size
+        workspace.graphs.invalidate_if_changed((self._addresses, sizes, self._sampling))
+        return workspace.graphs.replay(
+            partial(self._forward, runs),
+            partial(self._warm_up, runs),
+            self._model.hardware.device,
+            *map(torch.from_numpy, (inputs, uniforms)),
         )
 
-    def _forward(
-        self, inputs: Tensor, uniforms: Tensor, in_use: tuple[int, int, int] | None = None
-    ) -> Tensor:
-        model = self._model
-        tokens, *_, positions = inputs.T
-        layout = DecodeStep(self._cache, inputs.T[1:-1], in_use)
+    def _forward(self, runs: PageRuns, inputs: Tensor, uniforms: Tensor) -> Tensor:
+        model, (tokens, positions) = self._model, inputs[:, :2].T
+        layout = DecodeStep(self._cache, inputs[:, 2:], runs, padded=model.path.graph)
         with model.routing.recording() as record:
             hidden = model.forward_flat(tokens, positions, layout)
         drawing = fusing.compiled(draw) if model.path.fused else draw
@@ -114,12 +137,16 @@ class ModelRunner:
         self._workspace.route_columns = (routes := record.routes()).shape[1]
         return torch.cat([routes.float(), drawn], 1)
 
-    def _warm_up(self, inputs: Tensor, uniforms: Tensor) -> None:
+    def _warm_up(self, runs: PageRuns, inputs: Tensor, uniforms: Tensor) -> None:
         """Run a step with every row marked as padding, so that no recurrent state advances."""
-        self._forward(inputs.index_fill(1, inputs.new_tensor([_GROUP_INDEX]), -1), uniforms)
+        self._forward(runs, inputs.index_fill(1, inputs.new_tensor([_GROUP_INDEX]), -1), uniforms)
 
 
 def _decode_inputs(sequence: Sequence) -> tuple[int, ...]:
-    request, length = sequence.request, len(sequence.cached)
-    indices = sequence.prefix_slot, sequence.group_index, len(request.prefix), length
-    return request.last_token, *indices, sequence.first_position + length
+    prefix, length = sequence.prefix, len(sequence.cached)
+    place = len(prefix.tokens) + length, len(prefix.shared), sequence.group_index
+    return sequence.request.last_token, prefix.next_position + length, *place
+
+
+def _power_of_two(least: int) -> int:
+    return least and 1 << (least - 1).bit_length()

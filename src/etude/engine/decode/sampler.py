@@ -6,16 +6,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from etude.engine.attention.kv_cache import KVCache
 from etude.engine.decode.long_rope import LongRopeSession
 from etude.engine.decode.padded import PaddedSession
+from etude.engine.decode.pages import PageManager
 from etude.engine.decode.params import SamplingParams, StopCriteria
 from etude.engine.decode.request import Request
 from etude.engine.decode.runner import ModelRunner, Workspace
 from etude.engine.decode.scheduler import Scheduler
 from etude.engine.decode.session import Sampler, Session
-from etude.engine.decode.slots import SlotManager
 from etude.engine.device.memory import ModelSize
-from etude.engine.device.sizes import MAX_ROWS
+from etude.engine.device.sizes import MAX_ROWS, PAGE_TOKENS
 from etude.engine.model import modes
 from etude.engine.model.forward import Model
 from etude.episode import Episode
@@ -31,32 +32,35 @@ class BuiltinSampler(Sampler):
 
     @contextmanager
     def session(self, sampling: SamplingParams) -> Iterator[Session]:
-        workspace = self._kept.pop() if self._kept else Workspace()
+        workspace = self._kept.pop() if self._kept else self._workspace()
         with self.model.whole() as model:
             reusable = bool(self.kept_bytes) and model.path.graph and model is self.model
             with modes.decoding(model, workspace.weights if reusable else None):
                 session = self._session(model, sampling, workspace)
                 if model.rope_switch:
-                    long = self._session(model, sampling, Workspace())
+                    long = self._session(model, sampling, self._workspace())
                     session = LongRopeSession(session, long, model.module, model.rope_switch)
                 yield session
         if reusable and workspace.nbytes <= self.kept_bytes:
             self._kept.append(workspace)
+
+    def _workspace(self) -> Workspace:
+        return Workspace(KVCache(PAGE_TOKENS[self.model.hardware.device.type]))
 
     def _session(self, model: Model, sampling: SamplingParams, workspace: Workspace) -> Session:
         budget = self.kv_budget // 2 if model.rope_switch else self.kv_budget
         if model.path.padded:
             return PaddedSession(sampling, self.stop, self.model.version, model, budget)
         state = ModelSize.of(model.module).state_tokens(model.hardware.dtype)
-        slots = SlotManager(workspace.cache, budget, MAX_ROWS[model.hardware.device.type], state)
-        scheduler = Scheduler(slots, model.token_budget, pads=model.path.graph)
+        pages = PageManager(workspace.cache, budget, MAX_ROWS[model.hardware.device.type], state)
+        scheduler = Scheduler(pages, model.token_budget)
         runner = ModelRunner(model, sampling, workspace)
         return ContinuousSession(sampling, self.stop, self.model.version, scheduler, runner)
 
 
 @dataclass(eq=False)
 class ContinuousSession(Session):
-    """Continuous batching, on the fast path: as one turn ends, another takes its slot."""
+    """Continuous batching, on the fast path: as one turn ends, another takes its pages."""
 
     scheduler: Scheduler
     runner: ModelRunner

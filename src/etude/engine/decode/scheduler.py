@@ -1,105 +1,129 @@
-"""Which sequences the next step computes. Nothing here touches a tensor or the model.
+"""Which sequences the next step computes. Nothing here runs the model.
 
 A request is *waiting* until the cache has room for it, and its sequence is then *running*. When
-the turn ends, the sequence is *paused*: it keeps its cache until its next turn or its release.
+the turn ends, the sequence is *paused*: it keeps its pages until its next turn or its release.
 """
 
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+import numpy as np
+from numpy.typing import NDArray
+
+from etude.engine.attention.kv_cache import PageRuns
 from etude.engine.attention.tree import shared_length
+from etude.engine.decode.pages import CachedPrefix, PageManager, Sequence, indices
 from etude.engine.decode.request import Prefix, Request
-from etude.engine.decode.slots import Sequence, SlotManager
 from etude.episode import Episode
 
 # A sequence, and the places in its suffix of tokens that it was given, such as a tool's result.
 Chunk = tuple[Sequence, range]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Schedule:
-    """One step's work, in the order in which it is done. Most steps only decode."""
+    """One step's work. Most steps only decode."""
 
-    prefixes: dict[Prefix, int] = field(default_factory=dict)  # to prefill, with their slots
+    running: list[Sequence]  # to decode, one in each row
+    page_table: NDArray[np.int64]  # [rows, pages]: the pages of each, in order, padded with 0
+    runs: PageRuns
+    # What is done before that, in this order.
+    prefixes: list[CachedPrefix] = field(default_factory=list)  # to prefill
     starting: list[Sequence] = field(default_factory=list)  # with nothing of their suffix cached
     chunks: list[list[Chunk]] = field(default_factory=list)  # to prefill, a list in each forward
-    running: list[Sequence] = field(default_factory=list)  # to decode, in the order of their slots
-    padding: list[int] = field(default_factory=list)  # see `SlotManager.padding`
 
 
 class Scheduler:
-    def __init__(self, slots: SlotManager, token_budget: int, *, pads: bool) -> None:
-        """`token_budget` limits a forward of chunks. With `pads`, batches suit CUDA graphs."""
+    def __init__(self, pages: PageManager, token_budget: int) -> None:
+        """`token_budget` limits a forward of chunks."""
         self.waiting: deque[Request] = deque()
         self.running: list[Sequence] = []
-        self.changed = True  # whether anything has arrived, ended or left since the last schedule
-        self._slots, self._token_budget, self._pads = slots, token_budget, pads
+        self._pages, self._token_budget = pages, token_budget
+        self._unchanged: Schedule | None = None  # until anything arrives, ends or needs a page
 
     def add(self, requests: list[Request]) -> None:
         """A paused sequence resumes with what still matches of its cache. Other requests wait."""
         groups: dict[Prefix, list[Request]] = {}
         for request in requests:
-            paused = self._slots.sequences.get(request.episode)
+            paused = self._pages.sequences.get(request.episode)
             if paused and paused.request.prefix == request.prefix:
                 paused.request = request
-                self._slots.truncate(paused, shared_length(paused.cached, request.suffix[:-1]))
+                self._pages.truncate(paused, shared_length(paused.cached, request.suffix[:-1]))
+                self._pages.fit(paused)
             else:
-                self._slots.free(request.episode)
+                self._pages.free(request.episode)
                 groups.setdefault(request.prefix, []).append(request)
-        # A group waits side by side, so that it runs together and then frees its prefix's slot.
+        # A group waits side by side, so that it runs together and then frees its prefix's pages.
         self.waiting += (request for group in groups.values() for request in group)
-        self.waiting.extendleft(self._slots.resize_for([*self.waiting]))
-        self.changed = True
+        self._unchanged = None
 
     def release(self, episode: Episode) -> None:
-        self._slots.free(episode)
-        self.changed = True
+        self._pages.free(episode)
+        self._unchanged = None
 
     def schedule(self) -> Schedule:
-        schedule = Schedule()
-        if self.changed:
-            self._admit()
-            self.running = [s for s in self._slots.sequences.values() if not s.request.done]
-            self._slots.compact(self.running)
-            schedule.prefixes = self._slots.take_unfilled()
-            schedule.starting = [sequence for sequence in self.running if not sequence.cached]
-            schedule.chunks = self._chunks()
-        schedule.running = self.running
-        if self._pads:
-            schedule.padding = self._slots.padding(len(self.running))
-        return schedule
+        if self._unchanged:
+            return self._unchanged
+        self._preempt()
+        self._admit()
+        self.running = running = [s for s in self._pages.sequences.values() if not s.request.done]
+        runs = self._pages.arrange(running)
+        self._unchanged = Schedule(running, _page_table(running), runs)
+        prefixes = [prefix for prefix in {s.prefix: None for s in running} if not prefix.filled]
+        starting = [sequence for sequence in running if not sequence.cached]
+        return replace(self._unchanged, prefixes=prefixes, starting=starting, chunks=self._chunks())
 
     def update(self, draws: list[list[float]]) -> list[Request]:
         """Give each running sequence its new token, and return the requests that have ended."""
         for sequence, drawn in zip(self.running, draws, strict=True):
             sequence.cached.append(sequence.request.last_token)
             sequence.request.accept(*drawn)
-        finished = [sequence.request for sequence in self.running if sequence.request.done]
-        self.changed = bool(finished)
-        return finished
+            if sequence.request.done or self._pages.fit(sequence):
+                self._unchanged = None
+        return [sequence.request for sequence in self.running if sequence.request.done]
+
+    def _preempt(self) -> None:
+        """While the pages have run out, set the newest sequence aside, to be read again later."""
+        while self._pages.over_budget():
+            request = next(reversed(self._pages.sequences.values())).request
+            self._pages.free(request.episode)
+            if not request.done:
+                self.waiting.appendleft(request)
 
     def _admit(self) -> None:
         """Admit requests in order. If nothing could run, preempt the newest paused sequence."""
-        sequences = self._slots.sequences
+        sequences = self._pages.sequences
         while self.waiting:
-            if self._slots.allocate(self.waiting[0]):
+            if self._pages.allocate(self.waiting[0]):
                 self.waiting.popleft()
             elif all(sequence.request.done for sequence in sequences.values()):
-                self._slots.free(next(reversed(sequences)))
+                self._pages.free(next(reversed(sequences)))
             else:
                 break
 
     def _chunks(self) -> list[list[Chunk]]:
         """What each suffix lacks in the cache, except its last token, which the decode reads."""
+        groups: dict[CachedPrefix, list[Chunk]] = {}
+        for sequence in self.running:
+            request = sequence.request
+            given = len(request.prompt) - len(request.prefix) + request.drawn - 1
+            if span := range(len(sequence.cached), given):
+                groups.setdefault(sequence.prefix, []).append((sequence, span))
+                sequence.cached = request.suffix[:-1]
         batches: list[list[Chunk]] = []
         size = 0
-        for sequence in sorted(self.running, key=lambda sequence: sequence.prefix_slot):
-            given = sequence.request.suffix[:-1]
-            if span := range(len(sequence.cached), len(given)):
-                if not batches or size + len(span) > self._token_budget:
-                    batches.append([])
-                    size = 0
-                batches[-1].append((sequence, span))
-                size += len(span)
-                sequence.cached = given
+        for sequence, span in (chunk for group in groups.values() for chunk in group):
+            if not batches or size + len(span) > self._token_budget:
+                batches.append([])
+                size = 0
+            batches[-1].append((sequence, span))
+            size += len(span)
         return batches
+
+
+def _page_table(running: list[Sequence]) -> NDArray[np.int64]:
+    rows = [indices(sequence.prefix.shared + sequence.pages) for sequence in running]
+    table = np.zeros((len(rows), max(map(len, rows))), np.int64)
+    for number, row in enumerate(rows):
+        table[number, : len(row)] = row
+    return table

@@ -1,15 +1,17 @@
 """The variable-length FlashAttention kernel that ships inside torch, for CUDA.
 
-The operators are called directly because `torch.nn.attention.varlen` lacks grouped heads and
-partly filled caches in torch 2.11. The start-up check guards against a change in them.
+The operators are called directly because `torch.nn.attention.varlen` lacks grouped heads in
+torch 2.11. The start-up check guards against a change in them.
 """
 
 from __future__ import annotations
 
+from functools import cache
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from etude.engine.device.hardware import Hardware
@@ -42,9 +44,7 @@ class Varlen:
             for each in (lengths.queries, lengths.keys)
         )
         self._shape = *offsets, max(lengths.queries), max(lengths.keys), 0.0, lengths.causal
-        self._window = {}
-        if lengths.window:
-            self._window = {"window_size_left": lengths.window - 1, "window_size_right": 0}
+        self._window = _window(lengths.window)
         self._dropout_state: list[Tensor] = []  # which backward asks for, and never reads
 
     def forward(self, layer: Layer, *inputs: Tensor) -> list[Tensor]:
@@ -62,31 +62,33 @@ class Varlen:
         return [*gradients]
 
 
-class Spans:
-    """The part of a cache that each (row, key head) attends to."""
-
-    def __init__(self, starts: Tensor, lengths: Tensor, repeats: int) -> None:
-        """starts, lengths: [rows × key heads], in the flattened cache."""
-        numbers = torch.arange(len(starts) + 1, device=starts.device, dtype=torch.int32)
-        self.query_offsets = numbers * repeats
-        self.starts = torch.cat([starts, starts[-1:]]).int()
-        self.lengths = lengths.int().contiguous()
+@cache
+def reads_pages() -> bool:
+    """Whether the kernel takes a page table, as it does from torch 2.12."""
+    arguments = torch.ops.aten._flash_attention_forward.default._schema.arguments
+    return any(argument.name == "block_table" for argument in arguments)
 
 
-def attend_cached(
-    layer: Layer, query: Tensor, cache: list[Tensor], spans: Spans
-) -> tuple[Tensor, Tensor]:
-    """One decode step. query: [rows × key heads, repeats, head_dim].
+class Paged:
+    """One decode step on a paged cache. With one query a row, the kernel splits up long rows."""
 
-    Each (row, key head) is a separate sequence, whose queries are the heads that share the
-    key head, so that the cache is read once. Returns the output and its log-sum-exp.
-    """
-    _, repeats, width = query.shape
-    flat = [x.contiguous().view(-1, 1, width) for x in (query, *cache)]
-    output, logsumexp, *_ = torch.ops.aten._flash_attention_forward(
-        *flat, spans.query_offsets, spans.starts, repeats, cache[0].shape[1], 0.0, False, False,
-        scale=layer.scale, seqused_k=spans.lengths,
-    )  # fmt: skip
-    # The kernel reports +inf for an empty span.
-    logsumexp = logsumexp.view(-1, repeats, 1).nan_to_num(posinf=-torch.inf)
-    return output.view(query.shape), logsumexp
+    def __init__(self, table: Tensor, lengths: Tensor) -> None:
+        """table: [rows, pages]. lengths: [rows], with the new token."""
+        self._table, self._lengths = table.int().contiguous(), lengths.int().contiguous()
+        self._query_offsets = torch.arange(len(table) + 1, device=table.device, dtype=torch.int32)
+        self._key_offsets = F.pad(lengths.cumsum(0), (1, 0)).int()
+
+    def attend(self, layer: Layer, query: Tensor, *stores: Tensor) -> tuple[Tensor, Tensor]:
+        """The output and its log-sum-exp. stores: [pages, key heads, page_tokens, head_dim]."""
+        keys, values = (store.transpose(1, 2) for store in stores)
+        longest = self._table.shape[1] * keys.shape[1]
+        output, logsumexp, *_ = torch.ops.aten._flash_attention_forward(
+            query.contiguous(), keys, values, self._query_offsets, self._key_offsets, 1, longest,
+            0.0, False, False, scale=layer.scale, seqused_k=self._lengths, block_table=self._table,
+            **_window(layer.window),
+        )  # fmt: skip
+        return output, logsumexp.T
+
+
+def _window(size: int | None) -> dict[str, int]:
+    return {"window_size_left": size - 1, "window_size_right": 0} if size else {}

@@ -9,3 +9,5 @@ FULL_SPEED_TOKENS = {"cuda": 32768, "mps": 4096, "cpu": 768}
 CPU_BF16_TOKENS = 1024  # as its products are twice as quick, and its activations smaller
 # Beyond this many rows a decoding step is no faster per row, and its logits keep growing.
 MAX_ROWS = {"cuda": 512, "mps": 128, "cpu": 128}
+# Tokens in a page of the sampler's cache. FlashAttention takes no fewer than 256.
+PAGE_TOKENS = {"cuda": 256, "mps": 64, "cpu": 32}

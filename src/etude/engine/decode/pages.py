@@ -1,0 +1,157 @@
+"""Which pages of the KV cache each sequence holds. It stands where vLLM has a block manager.
+
+A sequence holds only the pages that it has begun to fill. It shares the full pages of its prefix
+with the rest of its group, and has its own copy of a last one that is not full.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from etude.engine.attention.kv_cache import KVCache, PageRuns, Pool
+from etude.engine.decode.request import Prefix, Request
+from etude.episode import Episode
+
+
+@dataclass(eq=False)
+class Block:
+    """A page, or one set of recurrent states. `PageManager.arrange` gives it a place."""
+
+    index: int | None = None
+
+
+@dataclass(eq=False)
+class CachedPrefix:
+    tokens: Prefix
+    shared: list[Block]  # its full pages
+    tail: list[Block]  # the page that it ends in, if that is not full
+    state: Block = field(default_factory=Block)
+    filled: bool = False
+    next_position: int = 0  # the rotary position after it, which images may have shifted
+
+    @property
+    def pages(self) -> list[Block]:
+        return self.shared + self.tail
+
+
+@dataclass(eq=False)
+class Sequence:
+    """An episode that has room in the cache. It lasts from one turn's request to the next."""
+
+    request: Request
+    prefix: CachedPrefix
+    pages: list[Block] = field(default_factory=list)  # those after the shared ones
+    state: Block = field(default_factory=Block)
+    group_index: int = 0  # its number among the running sequences of its prefix
+    cached: list[int] = field(default_factory=list)  # the suffix's tokens that the cache holds
+
+
+def indices(blocks: list[Block]) -> list[int]:
+    return [block.index or 0 for block in blocks]
+
+
+class PageManager:
+    def __init__(self, cache: KVCache, kv_budget: int, max_sequences: int, state: int) -> None:
+        """`kv_budget` is in tokens, and one set of recurrent states takes the room of `state`."""
+        self.sequences: dict[Episode, Sequence] = {}  # in the order of their admission
+        self._cache, self._max_sequences = cache, max_sequences
+        self._prefixes: dict[Prefix, CachedPrefix] = {}
+        # Each sequence and each prefix has states, and they may take half of the budget.
+        self._max_states = min(2 * max_sequences, kv_budget // (2 * state) if state else kv_budget)
+        self._max_pages = (kv_budget - state * self._max_states) // cache.page_tokens
+
+    def allocate(self, request: Request) -> bool:
+        """Make the request a sequence, unless the running ones would have no page to grow into."""
+        if len(self.sequences) >= self._max_sequences:
+            return False
+        if request.prefix not in self._prefixes:
+            full, rest = divmod(len(request.prefix), self._cache.page_tokens)
+            pages = [Block() for _ in range(full + bool(rest))]
+            self._prefixes[request.prefix] = CachedPrefix(
+                request.prefix, pages[:full], pages[full:]
+            )
+        self.sequences[request.episode] = Sequence(request, self._prefixes[request.prefix])
+        self.fit(self.sequences[request.episode])
+        if self.over_budget(spare_pages=sum(map(self._may_grow, self.sequences.values()))):
+            self.free(request.episode)
+        return request.episode in self.sequences
+
+    def free(self, episode: Episode) -> None:
+        self.sequences.pop(episode, None)
+
+    def fit(self, sequence: Sequence) -> bool:
+        """Give it the pages that its tokens so far need. Returns whether that was any change."""
+        request, pages = sequence.request, sequence.pages
+        needed = self._pages_for(sequence, len(request.prompt) + request.drawn)
+        if needed == len(pages):
+            return False
+        pages[:] = pages[:needed] + [Block() for _ in range(needed - len(pages))]
+        return True
+
+    def _pages_for(self, sequence: Sequence, tokens: int) -> int:
+        return -(-tokens // self._cache.page_tokens) - len(sequence.prefix.shared)
+
+    def _may_grow(self, sequence: Sequence) -> bool:
+        request = sequence.request
+        longest = len(request.prompt) + request.limit - 1  # its last token is never read
+        return not request.done and self._pages_for(sequence, longest) > len(sequence.pages)
+
+    def over_budget(self, spare_pages: int = 0) -> bool:
+        """A single sequence never is, as it could not run in less."""
+        holders = self._holders()
+        pages = spare_pages + sum(len(holder.pages) for holder in holders)
+        over = pages > self._max_pages or len(holders) > self._max_states
+        return over and len(self.sequences) > 1
+
+    def _holders(self) -> list[Sequence | CachedPrefix]:
+        sequences = self.sequences.values()
+        return [*sequences, *dict.fromkeys(sequence.prefix for sequence in sequences)]
+
+    def truncate(self, sequence: Sequence, length: int) -> None:
+        """Forget the cached tokens past `length`; or all, as a recurrent state cannot go back."""
+        if length < len(sequence.cached):
+            del sequence.cached[0 if self._cache.states.tensors else length :]
+
+    def arrange(self, running: list[Sequence]) -> PageRuns:
+        """Put what a decode step reads at the front of the cache, and sort `running` to match.
+
+        First come the shared pages, and then the sequences' own, so that each kind is one run that
+        can be read in place. Row n of the step has the states at n.
+        """
+        holders, groups = self._holders(), Counter[CachedPrefix]()
+        self._prefixes = {each.tokens: each for each in holders if isinstance(each, CachedPrefix)}
+        states = [holder.state for holder in holders]
+        _place(self._cache.states, [[s.state for s in running]], states, self._max_states)
+        running.sort(key=lambda sequence: sequence.state.index or 0)
+        for sequence in running:
+            sequence.group_index = groups[sequence.prefix]
+            groups[sequence.prefix] += 1
+        shared = [page for prefix in groups for page in prefix.shared]
+        private = [page for sequence in running for page in sequence.pages]
+        pages = [page for holder in holders for page in holder.pages]
+        _place(self._cache.pages, [shared, private], pages, self._max_pages)
+        end = len(shared) + len(private)
+        return PageRuns(len(shared), len(shared), end, max(groups.values()))
+
+
+def _place(pool: Pool, runs: list[list[Block]], every: list[Block], most: int) -> None:
+    """Lay the runs end to end, with every other block after them, and move as few as it takes.
+
+    A pool that is too small grows to twice what is needed, or to the `most` that it may hold.
+    """
+    if len(every) > pool.size:
+        pool.grow(max(len(every), min(2 * len(every), most)))
+    in_runs = {block for run in runs for block in run}
+    others = [block for block in every if block not in in_runs]
+    start, moves = 0, {}
+    for run in (*runs, others):
+        places = range(start, pool.size if run is others else start + len(run))
+        taken = {block.index for block in run}
+        # The others go to the far end, which leaves the runs room to grow.
+        free = (n for n in (reversed(places) if run is others else places) if n not in taken)
+        for block in run:
+            if block.index is None or block.index not in places:
+                source, block.index = block.index, next(free)
+                if source is not None:
+                    moves[block.index] = source
+        start = places.stop
+    pool.copy([*moves.values()], [*moves])
