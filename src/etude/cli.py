@@ -174,7 +174,9 @@ def sample(words: Words = None) -> None:
 def export(
     checkpoint: Annotated[Path, typer.Argument(help="A checkpoint, or a run for its model.")],
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new folder.")],
-    dtype: Annotated[Literal["fp32", "bf16"], typer.Option(help="Of the weights.")] = "fp32",
+    dtype: Annotated[
+        Literal["fp32", "bf16", "fp16"], typer.Option(help="Of the weights.")
+    ] = "fp32",
     push: Annotated[
         str | None, typer.Option(metavar="USER/NAME", help="Also upload it to huggingface.co.")
     ] = None,

@@ -92,7 +92,7 @@ def test_check_plans_for_gpus_that_are_not_here(run):
         ).groups()
 
     assert memory(nproc=8, gpu_memory=80) == ("85.9", "cuda", "bf16", "32,768")
-    assert memory(gpu_memory=4)[-1] == "256"
+    assert memory(gpu_memory=0.5)[-1] == "256"
     with pytest.raises(etude.InputError, match="plans for a GPU, but device is 'cpu'"):
         etude.check(run.out / "config.toml", gpu_memory=80)
 

@@ -1,4 +1,4 @@
-"""In bf16 a step learns what it does in fp32, and rounding is never taken for a moved policy."""
+"""In 16 bits a step learns what it does in fp32, and rounding is never taken for a moved policy."""
 
 import json
 from dataclasses import replace
@@ -94,14 +94,15 @@ def step(method, out, replay, **changes):
 @pytest.mark.parametrize(
     "case", [pytest.param(case, marks=[pytest.mark.slow] * (n > 1)) for n, case in enumerate(CASES)]
 )
-def test_a_steps_gradient_in_bf16_is_that_in_fp32_and_nothing_is_clipped(case, tmp_path):
+def test_a_steps_gradient_in_16_bits_is_that_in_fp32_and_nothing_is_clipped(case, tmp_path):
     (method, changes), replay = CASES[case], Replay()
     wide, _ = step(method, tmp_path / "fp32", replay, **changes)
-    narrow, row = step(method, tmp_path / "bf16", replay, precision="bf16", **changes)
-    assert 0 < (narrow - wide).norm() / wide.norm() < 0.08
-    moved = {key: row[key] for key in row if key.startswith("clip_ratio/") or key == "approx_kl"}
-    assert not any(moved.values())
-    assert moved or method in (*tiny.STORED, "opd", "sdpo", "dpo")
+    for precision, limit in {"bf16": 0.08, "fp16": 0.015}.items():
+        narrow, row = step(method, tmp_path / precision, replay, precision=precision, **changes)
+        assert 0 < (narrow - wide).norm() / wide.norm() < limit
+        moved = {k: row[k] for k in row if k.startswith("clip_ratio/") or k == "approx_kl"}
+        assert not any(moved.values())
+        assert moved or method in (*tiny.STORED, "opd", "sdpo", "dpo")
 
 
 @pytest.mark.parametrize("changes", [SEQUENCE, {"grpo.kl_reward_coef": 0.01}])

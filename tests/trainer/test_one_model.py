@@ -24,7 +24,8 @@ KINDS = {
     "lora": {"optim.lr": 1e-4, "lora.rank": 8},
     "qlora": {"optim.lr": 1e-4, "lora.rank": 8, "lora.four_bit": True},
 }
-PRECISIONS = ["bf16", "fp32"]
+PRECISIONS = ["bf16", "fp16", "fp32"]
+HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 ROWS = [{"prompt": f"{n}?", "completion": f"It is {n}, as I said."} for n in range(10, 18)]
 UNSEEN = [{"prompt": f"{n}?", "completion": f"It is {n}, as I said."} for n in range(20, 26)]
 
@@ -93,14 +94,15 @@ def test_every_form_of_a_runs_model_has_what_it_gained(kind, precision, size, fo
     run = trained(folder, kind, precision, size)
     first, validated = validations(run)
     checkpoint = etude.export(run, tmp_path / "bf16", dtype="bf16")
-    etude.export(checkpoint, tmp_path / "fp32")
+    for dtype in ("fp16", "fp32"):
+        etude.export(checkpoint, tmp_path / dtype, dtype=dtype)
 
     def load(path, dtype=torch.float32, auto=AutoModelForCausalLM):
         return plain_loss(auto.from_pretrained(path, dtype=dtype))
 
     losses = {
         "model/": load(run / "model"),
-        "the bf16 export": load(tmp_path / "bf16", torch.bfloat16),
+        **{f"the {name} export": load(tmp_path / name, dtype) for name, dtype in HALF.items()},
         **{f"the checkpoint in {p}": loss_in_etude(folder, checkpoint, p) for p in PRECISIONS},
         "model/ in bf16": loss_in_etude(folder, run / "model", "bf16"),
     }
@@ -109,8 +111,8 @@ def test_every_form_of_a_runs_model_has_what_it_gained(kind, precision, size, fo
             losses[f"{adapter} in peft"] = load(adapter, auto=AutoPeftModelForCausalLM)
     elif size == 1:
         losses["the checkpoint in transformers"] = load(checkpoint)
-    if precision == "bf16":  # as vLLM loads it
-        losses["model/ rounded to the nearest"] = load(run / "model", torch.bfloat16)
+    if precision in HALF:  # as vLLM loads it
+        losses["model/ rounded to the nearest"] = load(run / "model", HALF[precision])
     gain = first - validated
     assert losses == pytest.approx(dict.fromkeys(losses, validated), abs=SHARE * gain)
 
@@ -119,12 +121,17 @@ def test_every_form_of_a_runs_model_has_what_it_gained(kind, precision, size, fo
     saved, exported = (
         load_file(at / "model.safetensors") for at in (run / "model", tmp_path / "fp32")
     )
-    torch.testing.assert_close(exported, saved, rtol=0, atol=0 if precision == "bf16" else 1e-7)
+    torch.testing.assert_close(exported, saved, rtol=0, atol=0 if precision in HALF else 1e-7)
+    if precision in HALF:
+        narrow = load_file(tmp_path / precision / "model.safetensors")
+        assert all(
+            w.dtype == HALF[precision] and w.float().equal(saved[n]) for n, w in narrow.items()
+        )
 
 
-def gathers_the_cast(folder):
+def gathers_the_cast(folder, precision):
     """FSDP2 and the sampler's whole copy have the very weights that `model/` gets."""
-    loop = tiny.loop(**settings(folder, "gathered", precision="bf16", **KINDS["full"]))
+    loop = tiny.loop(**settings(folder, precision, precision=precision, **KINDS["full"]))
     loop.step()
     policy, seen = loop.run.policy, {}
     layer = policy.module.get_decoder().layers[0].mlp.up_proj
@@ -133,7 +140,7 @@ def gathers_the_cast(folder):
     with policy.whole() as model:
         seen["sampler"] = model.module.get_decoder().layers[0].mlp.up_proj.weight.detach().clone()
     loop.saver.model()
-    saved = load_file(folder / "gathered/model/model.safetensors")
+    saved = load_file(folder / precision / "model/model.safetensors")
     weight = saved["model.layers.0.mlp.up_proj.weight"]
     assert not weight.equal(base().model.layers[0].mlp.up_proj.weight.float())
     assert seen["fsdp"].float().equal(weight)
@@ -146,5 +153,6 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", f"file://{place}/store", rank=rank, world_size=size)
     for kind, precision in product(KINDS, PRECISIONS):
         train(place, kind, precision, size)
-    gathers_the_cast(place)
+    for precision in HALF:
+        gathers_the_cast(place, precision)
     dist.destroy_process_group()

@@ -12,6 +12,7 @@ import torch
 from huggingface_hub import HfApi
 from transformers import GenerationConfig
 
+from etude.engine.device.hardware import DTYPES
 from etude.engine.load.export import write_model
 from etude.engine.load.finder import ModelFinder
 from etude.engine.load.progress import no_progress_bars_for_weights
@@ -28,7 +29,6 @@ from etude.system.files import user_path
 from etude.system.records import read_record, write_record
 from etude.system.run_paths import run_of
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 _BASE = "base_model_name_or_path"
 
 
@@ -36,7 +36,7 @@ def export(
     checkpoint: str | os.PathLike[str],
     folder: str | os.PathLike[str],
     *,
-    dtype: Literal["fp32", "bf16"] = "fp32",
+    dtype: Literal["fp32", "bf16", "fp16"] = "fp32",
     push: str | None = None,
     private: bool = True,
 ) -> Path:
@@ -45,8 +45,8 @@ def export(
     `push` names a repository on huggingface.co to upload the folder to, as USER/NAME. While
     `private`, a new one is private and a public one is refused.
     """
-    if dtype not in _DTYPES:
-        raise InputError(f"dtype is fp32 or bf16, not {dtype!r}.")
+    if dtype not in DTYPES:
+        raise InputError(f"dtype is fp32, bf16 or fp16, not {dtype!r}.")
     mesh = Mesh.world()  # a program that has joined several processes calls it in each
     target = user_path(folder)
     if target.exists() and (target.is_file() or any(target.iterdir())):
@@ -54,7 +54,7 @@ def export(
     used = _whole_checkpoint(mesh, user_path(checkpoint))
     repository = push and _open_repository(push, private=private)
     with no_progress_bars_for_weights():
-        _write(mesh, used, target, _DTYPES[dtype])
+        _write(mesh, used, target, DTYPES[dtype])
     if repository:
         _upload(target, repository)
     return used

@@ -71,7 +71,7 @@ def write_base(source: Source, folder: Path, rounding: Rounding) -> None:
 
     QLoRA's has the values that its 4 bits unpack to, as the adapter has learned on those.
     """
-    dtype = torch.bfloat16 if rounding.four_bit and rounding.base else torch.float32
+    dtype = rounding.base_dtype if rounding.four_bit else torch.float32
     module = source.read(dtype)
     if rounding.four_bit:
         round_to_four_bits(module, dtype)

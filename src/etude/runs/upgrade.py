@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from etude.config.section import leaves
-from etude.engine.load.stored_rounding import Rounding, ToBf16
+from etude.engine.load.stored_rounding import CastName, Rounding
 from etude.errors import explained
 from etude.runs.fingerprints import real_path
 from etude.system.records import DAMAGED, read_record
@@ -198,7 +198,7 @@ def rounding(folder: Path) -> Rounding:
     if recorded := Rounding.read(folder):
         return recorded
     run = run_of(folder)
-    how: ToBf16 = "nearest" if run and _precision(run) == "bf16" else None
+    how: CastName = "nearest" if run and _precision(run) == "bf16" else None
     lora = _table(config_in(run), "lora") if run else {}
     if run and folder.resolve().parent.name == SOURCES:  # as the run that keeps it loaded it
         return Rounding(weights=None if lora.get("four_bit") else how)

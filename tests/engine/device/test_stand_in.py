@@ -80,7 +80,7 @@ def test_every_method_trains_validates_and_resumes_with_one_read_a_token(
     assert {*reads} == ({1} if decodes else set()) or case == "experts"
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(
     ("kind", "lora"), [("qwen2", None), ("lfm2", None), ("llama", {"rank": 2})]
 )

@@ -82,9 +82,12 @@ def test_samples_follow_each_update_and_a_lora_base_never_changes(where, lora, s
 
 
 @pytest.mark.parametrize("lora", [{}, {"lora.rank": 2}], ids=str)
-def test_in_bf16_vllm_holds_the_very_weights_of_the_saved_model(lora, started, tmp_path):
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_in_16_bits_vllm_holds_the_very_weights_of_the_saved_model(
+    precision, lora, started, tmp_path
+):
     base = tiny.model().bfloat16().float()
-    loop, engine = started("process", model=base, precision="bf16", **lora, **{"optim.lr": 1e-5})
+    loop, engine = started("process", model=base, precision=precision, **lora, **{"optim.lr": 1e-5})
     loop.step()
     loop.run.sample(loop.run.take(1))
     loop.saver.model()

@@ -79,10 +79,10 @@ class VllmSettings(EndpointSettings):
     """With no server: more arguments for `vllm.LLM`, such as `max_model_len`."""
     merge_lora: bool | None = None
     """Send merged weights in place of the LoRA adapter, as a data-parallel server always gets.
-    Default: true in bf16, false in fp32."""
+    Default: true in bf16 and fp16, false in fp32."""
     tolerance: float | None = Field(None, gt=0)
     """The most by which vLLM's log-probs may differ from the trainer's, per token, after weights
-    are sent. Default: 0.01 in fp32, 0.1 in bf16."""
+    are sent. Default: 0.01 in fp32, 0.1 in bf16 and fp16."""
 
     def unused(self) -> dict[str, str]:
         if not self.url:

@@ -59,8 +59,9 @@ class Settings(Section):
     """Keys the data order, every sampled token and LoRA's initial weights."""
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     """`auto` takes the first of CUDA, MPS and the CPU that is present."""
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """`auto` is bf16 on a GPU or CPU that multiplies in it. A resumed run keeps its choice."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """`auto` is bf16 on a GPU or CPU that multiplies in it, fp16 on any other CUDA GPU, and
+    otherwise fp32. A resumed run keeps its choice."""
     compile: bool = False
     """[Fuse element-wise work](engine.md#compiling) with `torch.compile`."""
     env: EnvSettings = EnvSettings()

@@ -47,7 +47,7 @@ class SamplingSettings(EndpointSettings):
     out: Text
     seed: int = Field(0, ge=0, lt=2**63)
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     limit: int | None = Field(None, ge=1)
     rewards: Annotated[list[RewardSettings], BeforeValidator(as_list)] = []
     min_score: float = 1.0

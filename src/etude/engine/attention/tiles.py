@@ -143,6 +143,8 @@ def _grouped_matmul(per_query: Tensor, per_key: Tensor) -> Tensor:
 
 
 def _scores(layer: Layer, query: Tensor, key: Tensor) -> Tensor:
+    if key.dtype == torch.float16:  # whose range the product may pass, unless it is scaled first
+        return layer.cap(_grouped_matmul(query * layer.scale, key.mT).float())
     return layer.cap(_grouped_matmul(query, key.mT).float().mul_(layer.scale))
 
 

@@ -45,6 +45,12 @@ def decode_weights(
             yield override(layer, "forward", _linear(_weight(layer), layer.bias, hardware))
 
 
+def fused_parameters(module: nn.Module) -> int:
+    """The weights that are copied on a GPU, where a layer with an adapter is left as it is."""
+    groups = _siblings(module, {*_linear_layers(module, merging=False)})
+    return sum(layer.weight.numel() for siblings in groups for layer in siblings)
+
+
 def _base(layer: Any) -> Any:
     return getattr(layer, "base_layer", layer)
 
@@ -123,5 +129,8 @@ def _has_onednn(hardware: Hardware) -> bool:
         hardware.device.type == "cpu"
         and torch.backends.mkldnn.is_available()
         and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-        and (hardware.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
+        and (
+            hardware.dtype == torch.float32
+            or getattr(torch.ops.mkldnn, f"_is_mkldnn_{hardware.precision}_supported")()
+        )
     )

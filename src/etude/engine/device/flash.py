@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 def available(hardware: Hardware) -> bool:
     return (
         hardware.device.type == "cuda"
-        and hardware.dtype == torch.bfloat16
+        and hardware.dtype != torch.float32
         and torch.backends.cuda.is_flash_attention_available()
         and torch.cuda.get_device_capability(hardware.device) >= (8, 0)
     )

@@ -13,10 +13,13 @@ from pathlib import Path
 import psutil
 import torch
 
+from etude.engine.device.sizes import CHUNK_BYTES_PER_LOGIT, CHUNK_LOGITS
 from etude.engine.mesh import SOLO, Mesh
 from etude.errors import InputError
 
 log = logging.getLogger(__name__)
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
@@ -45,8 +48,8 @@ class Hardware:
         fast = all(mesh.gather(_has_fast_bf16(device)))
         if precision == "bf16" and not fast:
             log.warning("This %s has no fast bf16; precision=fp32 may be quicker.", device)
-        bf16 = fast if precision == "auto" else precision == "bf16"
-        dtype = torch.bfloat16 if bf16 else torch.float32
+        best = "bf16" if fast else "fp16" if device == "cuda" else "fp32"
+        dtype = DTYPES[best if precision == "auto" else precision]
         if device != "cuda" or "LOCAL_RANK" not in os.environ:
             return cls(torch.device(device), dtype, mesh)
         if (number := int(os.environ["LOCAL_RANK"])) >= torch.cuda.device_count():
@@ -59,7 +62,7 @@ class Hardware:
         """A GPU that is not here. Makers count its memory in units of 2³⁰ bytes."""
         if device not in ("auto", "cuda"):
             raise InputError(f"--gpu-memory plans for a GPU, but device is '{device}'. Remove one.")
-        dtype = torch.float32 if precision == "fp32" else torch.bfloat16
+        dtype = DTYPES["bf16" if precision == "auto" else precision]
         return cls(torch.device("cuda"), dtype, mesh, int(gigabytes * 2**30))
 
     @property
@@ -68,7 +71,7 @@ class Hardware:
 
     @property
     def precision(self) -> str:
-        return "bf16" if self.dtype == torch.bfloat16 else "fp32"
+        return next(name for name, dtype in DTYPES.items() if dtype == self.dtype)
 
     def autocast(self) -> AbstractContextManager[object]:
         if self.dtype == torch.float32:
@@ -99,6 +102,17 @@ class Hardware:
         if container.exists() and (limit := container.read_text().strip()).isdigit():
             total = min(total, int(limit))
         return total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+    def chunk_logits(self) -> int:
+        """The logits in one chunk of the head. On a GPU, they take at most a tenth of its memory.
+
+        That number is a power of two, so that cards of nearly the same size compute alike.
+        """
+        most = CHUNK_LOGITS[self.device.type]
+        if self.device.type != "cuda":
+            return most
+        fits = self.total_memory() // (10 * CHUNK_BYTES_PER_LOGIT)
+        return min(most, 1 << fits.bit_length() >> 1)
 
     def peak_memory(self) -> int:
         """Bytes: allocated on a GPU, resident otherwise."""

@@ -8,12 +8,17 @@ import torch
 from torch import nn
 
 from etude.config.tables.models import FrozenSettings
-from etude.engine.device.decode_weights import WIDEST_FUSED
+from etude.engine.device.decode_weights import fused_parameters
 from etude.engine.device.hardware import Hardware
-from etude.engine.device.sizes import CHUNK_LOGITS, CPU_BF16_TOKENS, FULL_SPEED_TOKENS
+from etude.engine.device.sizes import (
+    CHUNK_BYTES_PER_LOGIT,
+    CPU_BF16_TOKENS,
+    FULL_SPEED_TOKENS,
+    GPU_BUSY_TOKENS,
+)
 
 _RUNTIME = 600 << 20  # Python, torch and the tokenizer, or the CUDA context
-_CHUNK_COPIES = 7  # fp32 tensors of a chunk's size that a divergence and its gradient may hold
+_ACTIVATION_SHARE = 0.8  # of the room that an update has; the rest is a margin
 
 
 _MOMENT_BYTES = {"adamw": 8, "adamw_8bit": 2, "muon": 4}  # for a weight of a layer's matrix
@@ -43,6 +48,7 @@ class ModelSize:
     adapted: bool = False  # whether only an adapter is trained
     matrices: int = 0  # the parameters of `layer_matrices`
     vocabulary: int = 0
+    fused: int = 0  # the parameters that decoding copies on a GPU
 
     @classmethod
     def of(cls, module: Any) -> "ModelSize":
@@ -78,6 +84,7 @@ class ModelSize:
             adapted=not all(p.requires_grad for p in module.get_decoder().parameters()),
             matrices=sum(p.numel() for p in layer_matrices(module)),
             vocabulary=read("vocab_size", default=0),
+            fused=fused_parameters(module.get_decoder()),
         )
 
     def state_tokens(self, dtype: torch.dtype) -> int:
@@ -155,15 +162,15 @@ class MemoryPlan:
     def _sampling_overhead(self) -> int:
         """The sampler's copies of the weights, less the gradients, which it does not need."""
         size, hardware = self.policy, self.hardware
-        rearranged = hardware.device.type == "cpu" or size.width <= WIDEST_FUSED
+        rearranged = size.parameters if hardware.device.type == "cpu" else size.fused
         cast = hardware.dtype != torch.float32 and not size.adapted
-        copies = (hardware.mesh.shard > 1 or cast) + (rearranged and not self.four_bit)
-        return copies * self._itemsize * size.parameters - self._gradients
+        whole = size.parameters * (hardware.mesh.shard > 1 or cast)
+        return self._itemsize * (whole + rearranged * (not self.four_bit)) - self._gradients
 
     @property
     def _update_overhead(self) -> int:
-        chunk = 4 * _CHUNK_COPIES * CHUNK_LOGITS[self.hardware.device.type]
-        casts = self.hardware.dtype == torch.bfloat16 and self.hardware.mesh.shard == 1
+        chunk = CHUNK_BYTES_PER_LOGIT * self.hardware.chunk_logits()
+        casts = self.hardware.dtype != torch.float32 and self.hardware.mesh.shard == 1
         return chunk + 2 * self.policy.trained * casts + self._gathered
 
     @property
@@ -171,7 +178,7 @@ class MemoryPlan:
         size = self.policy
         matrices = 2 * size.mlp_width + 2 * size.query_width + 2 * size.key_width
         layer = 8 * size.width + self._itemsize * matrices
-        if self.hardware.dtype == torch.bfloat16:  # norms work in fp32, and keep both
+        if self.hardware.dtype != torch.float32:  # norms work in fp32, and keep both
             layer += 4 * size.width + 4 * (size.query_width + size.key_width)
         kept = self._itemsize * size.width if self.checkpointing else layer
         return size.layers * kept + 4 * layer
@@ -184,13 +191,18 @@ class MemoryPlan:
         return int(0.85 * self.hardware.total_memory()) - self.resident
 
     def kept_by_sampler(self) -> int:
-        """The most bytes that the sampler keeps during an update, for its CUDA graphs."""
+        """The most bytes that the sampler keeps during an update, for its CUDA graphs.
+
+        That is a third of the room, but none of what micro-batches need to keep the GPU busy.
+        """
         reused = self.hardware.device.type == "cuda" and self.hardware.mesh.shard == 1
-        return max(0, self._free() - self._update_overhead) // 3 * (reused and self.samples)
+        room = self._free() - self._update_overhead
+        needed = int(GPU_BUSY_TOKENS * self._per_training_token / _ACTIVATION_SHARE) + 1
+        return max(0, min(room // 3, room - needed)) * (reused and self.samples)
 
     def token_budget(self) -> int:
         room = self._free() - self._update_overhead - self.kept_by_sampler()
-        fits = int(0.8 * room) // self._per_training_token
+        fits = int(_ACTIVATION_SHARE * room) // self._per_training_token
         kind = self.hardware.device.type
         most = CPU_BF16_TOKENS if (kind, self._itemsize) == ("cpu", 2) else FULL_SPEED_TOKENS[kind]
         return max(256, min(most, fits // 256 * 256))
@@ -205,7 +217,7 @@ class MemoryPlan:
         """`scored` are those of a micro-batch's tokens that have logits, if not all."""
         update = self._update_overhead + micro_batch_tokens * self._per_training_token
         logits = (scored or micro_batch_tokens) * self.policy.vocabulary
-        update -= 4 * _CHUNK_COPIES * max(0, CHUNK_LOGITS[self.hardware.device.type] - logits)
+        update -= CHUNK_BYTES_PER_LOGIT * max(0, self.hardware.chunk_logits() - logits)
         sampling = self._sampling_overhead + cached_tokens * self._per_cached_token
         if cached_tokens and self.hardware.device.type == "cpu" and self.hardware.mesh.shard > 1:
             # The gathered weights leave holes among the shards, which the heap keeps.

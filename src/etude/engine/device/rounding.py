@@ -1,9 +1,9 @@
-"""The one cast from fp32 to bf16, for training, sampling, serving and exporting.
+"""The one cast to bf16 or fp16, for training, sampling, serving and exporting.
 
 Published weights lie on bf16's grid, so rounding to the nearest would hide every update of under
-half a step. This cast is unbiased: it adds a fixed random offset to a weight's low 16 bits, and
-cuts them off. A weight on the grid stays as it is, and any other rounds away from zero with the
-probability of its remainder.
+half a step. This cast is unbiased: it adds a fixed random fraction of a step to a weight's size,
+and cuts off the remainder. A weight on the grid stays as it is, and any other rounds away from zero
+with the probability of its remainder.
 
 The offset depends only on the element's index in the whole tensor. So it is the same at every
 step, on any number of ranks, and under whatever name peft, tying or another class gives the tensor.
@@ -24,6 +24,9 @@ from etude.engine.overrides import Change, override
 
 _PERIOD = 262_139  # of the offsets. It is prime, so that they never line up with a matrix's rows.
 _PERIODS_ON_A_GPU = 32  # at once, for fewer kernels. A CPU takes one, which fits its cache.
+# Where each precision starts in the offsets. With the same ones, a weight that fp16 had rounded up
+# would be too likely to round up again in bf16. The cast to 4 bits starts at 1.
+_FIRST_OFFSET = {torch.bfloat16: 0, torch.float16: 2}
 
 Cast = Callable[[Tensor, torch.dtype], Tensor]
 
@@ -40,7 +43,13 @@ def _offsets(device: torch.device) -> Tensor:
         return torch.from_numpy(np.tile(offsets, 2).astype(np.int32)).to(device)
 
 
-def _on_grid(values: Tensor, offsets: Tensor) -> Tensor:
+def _on_grid(values: Tensor, offsets: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype == torch.float16:  # whose subnormals are no prefix of fp32's bits
+        power_of_two = (values.view(torch.int32) & 0x7F800000).view(torch.float32)
+        step = power_of_two.clamp_(2.0**-14, 2.0**15).mul_(2.0**-10)
+        steps = values.abs().div_(step)
+        up = steps.frac().mul_(1 << 16) >= (1 << 16) - offsets  # never for inf or NaN
+        return steps.floor_().add_(up).mul_(step).copysign_(values)
     rounded = (values.view(torch.int32) + offsets).bitwise_and_(-1 << 16).view(torch.float32)
     # This is `rounded`, except that it keeps a NaN whose bits the offset has carried away.
     return torch.clamp(values, rounded, rounded, out=rounded)
@@ -49,12 +58,12 @@ def _on_grid(values: Tensor, offsets: Tensor) -> Tensor:
 @torch.no_grad()
 def cast(weight: Tensor, dtype: torch.dtype, start: int = 0) -> Tensor:
     """`start` is the index of its first element, if it is a shard of a larger tensor."""
-    if dtype != torch.bfloat16 or weight.dtype == dtype:
+    if dtype not in _FIRST_OFFSET or weight.dtype == dtype:
         return weight.detach().to(dtype)
     result = torch.empty_like(weight, dtype=dtype, memory_format=torch.contiguous_format)
-    offsets = _offsets(weight.device)[start % _PERIOD :]
+    offsets = _offsets(weight.device)[(start + _FIRST_OFFSET[dtype]) % _PERIOD :]
     for piece, target in zip(_pieces(weight.reshape(-1)), _pieces(result.view(-1)), strict=True):
-        target.copy_(_on_grid(piece.float(), offsets[: piece.shape[-1]]))
+        target.copy_(_on_grid(piece.float(), offsets[: piece.shape[-1]], dtype))
     return result
 
 
@@ -69,11 +78,12 @@ def _pieces(flat: Tensor) -> list[Tensor]:
 @torch.no_grad()
 def cast_rows(rows: Tensor, ids: Tensor, dtype: torch.dtype) -> Tensor:
     """`cast(table, dtype)[ids]`, from `table[ids]` alone."""
-    if dtype != torch.bfloat16:
+    if dtype not in _FIRST_OFFSET:
         return rows.to(dtype)
     width = rows.shape[-1]
-    offsets = _offsets(rows.device).unfold(0, width, 1)[ids * width % _PERIOD]
-    return _on_grid(rows.float(), offsets).to(dtype)
+    starts = (ids * width + _FIRST_OFFSET[dtype]) % _PERIOD
+    offsets = _offsets(rows.device).unfold(0, width, 1)[starts]
+    return _on_grid(rows.float(), offsets, dtype).to(dtype)
 
 
 def nearest(weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -103,11 +113,11 @@ def cast_weights(module: Any, dtype: torch.dtype) -> Any:
 
 
 @torch.no_grad()
-def round_weights(module: Any, how: Cast = cast) -> None:
-    """Put the weights on bf16's grid, in place, where any later cast leaves them as they are."""
+def round_weights(module: Any, how: Cast = cast, dtype: torch.dtype = torch.bfloat16) -> None:
+    """Put the weights on the grid of `dtype`, in place, so that no cast to it changes them."""
     for parameter in _castable(module):
-        if parameter.dtype != torch.bfloat16:
-            parameter.copy_(how(parameter, torch.bfloat16))
+        if parameter.dtype != dtype:
+            parameter.copy_(how(parameter, dtype))
 
 
 def compute_weights(

@@ -26,7 +26,7 @@ from etude.engine.load.frozen import load_frozen, whole_tower
 from etude.engine.load.lora import add_adapter
 from etude.engine.load.selfcheck import choose_path
 from etude.engine.load.source import BASE_RECORD, Source, sample_digest, weight_sample
-from etude.engine.load.stored_rounding import Rounding, ToBf16
+from etude.engine.load.stored_rounding import KEYED, CastName, Rounding
 from etude.engine.model import modes
 from etude.engine.model.forward import Model
 from etude.engine.model.routing import Routing, routers_of
@@ -46,7 +46,7 @@ class AdapterBase:
 
 
 class Policy(Model):
-    """Trained weights are fp32, since bf16 would round small updates away. A LoRA base is not."""
+    """Trained weights are fp32, as 16 bits would round small updates away. A LoRA base is not."""
 
     def __init__(
         self,
@@ -101,8 +101,8 @@ class Policy(Model):
         name = source.model if isinstance(source.model, str) else None
         name = str(Path(name).resolve()) if name and Path(name).exists() else name
         self.base = AdapterBase(name, sample_digest(sample))
-        how: ToBf16 = "keyed" if hardware.dtype == torch.bfloat16 else None
-        base_cast: ToBf16 = "nearest" if nearest_base else how
+        how = KEYED[hardware.precision]
+        base_cast: CastName = "nearest" if nearest_base else how
         self.rounding = Rounding(how, base_cast if lora.rank else None, lora.four_bit)
         # A sharded model samples from a whole copy, which is checked when it is first gathered.
         choose_path(self, source, trains=True, samples=samples and not sharded)

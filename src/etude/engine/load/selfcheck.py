@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -32,7 +32,7 @@ from etude.metrics import Metrics
 log = logging.getLogger(__name__)
 
 # Mean log-prob error, and relative gradient error. A wrong mask or position gives far more.
-_TOLERANCE = {torch.float32: (2e-3, 2e-2), torch.bfloat16: (0.15, 0.35)}
+_TOLERANCE = {torch.float32: (2e-3, 2e-2), torch.bfloat16: (0.15, 0.35), torch.float16: (0.05, 0.2)}
 _DECODE_STEPS = 6
 _IMAGE_SIDE, _BEFORE_IMAGE = 256, 10
 _Image = tuple[Sequence[int], Mapping[str, Any]]  # its tokens, and the processor's inputs for them
@@ -62,6 +62,10 @@ def choose_path(model: Model, source: Source, *, trains: bool, samples: bool = T
         small = example.settings.model_copy(update={"size": _IMAGE_SIDE})
         image = source.images.alone(replace(example, settings=small))
     check = _Check(source.tokenizer.encode(_TEXT), image, trains, samples)
+    if model.hardware.dtype == torch.float16 and any(
+        model.hardware.mesh.gather(_overflows(model, check.text))
+    ):
+        raise overflow_error(source)
     for path in _candidates(model, samples):
         faults = model.hardware.mesh.gather(_fault(model, path, check))
         if reason := next(filter(None, faults), None):
@@ -75,6 +79,22 @@ def choose_path(model: Model, source: Source, *, trains: bool, samples: bool = T
         raise InputError(f"etude cannot give images to {name}: {reasons[-1]}. It trains on text.")
     wider = " Try precision=fp32." * (model.hardware.precision != "fp32")
     raise InputError(f"etude cannot run {name} correctly: {reasons[-1]}.{wider}")
+
+
+def overflow_error(source: Source) -> InputError:
+    return InputError(
+        f"{source.key}: the activations of {source.name} overflow in fp16, whose largest number "
+        "is 65,504. Set precision=fp32."
+    )
+
+
+def _overflows(model: Model, text: Sequence[int]) -> bool:
+    """Whether a plain forward gives inf or NaN. If it fails, the paths' checks say why."""
+    episode = Episode(Task("", prompt_ids=tuple(text[:1])))
+    episode.append(text[1:], trainable=True)
+    with suppress(Exception), _failures_deferred(model) as guarded:
+        return not _plain_forward(guarded, [episode], None, trains=False).isfinite().all()
+    return False
 
 
 def _candidates(model: Model, samples: bool) -> Iterator[ComputePath]:

@@ -11,17 +11,18 @@ from etude.errors import explained
 from etude.system.records import DAMAGED, read_record, write_record
 
 FILE = "rounding.json"
-_FORMAT = 1
+_FORMAT = 2
 
-ToBf16 = Literal["keyed", "nearest"] | None
+CastName = Literal["keyed", "nearest", "keyed_fp16"] | None  # the first two are to bf16
+KEYED: dict[str, CastName] = {"fp32": None, "bf16": "keyed", "fp16": "keyed_fp16"}
 
 
 @dataclass(frozen=True)
 class Rounding:
     """How to round a folder's weights, to get those that its run computed with."""
 
-    weights: ToBf16 = None  # the cast of the weights, after any adapter is merged in
-    base: ToBf16 = None  # the cast of an adapter's base
+    weights: CastName = None  # the cast of the weights, after any adapter is merged in
+    base: CastName = None  # the cast of an adapter's base
     four_bit: bool = False  # whether the base's linear layers are quantised first
 
     @classmethod
@@ -35,6 +36,11 @@ class Rounding:
     def write(self, folder: Path) -> None:
         write_record(folder / FILE, _FORMAT, **asdict(self))
 
+    @property
+    def base_dtype(self) -> Any:
+        """The dtype that an adapter's base was held in."""
+        return _dtype(self.base)
+
     def round_base(self, module: Any) -> None:
         import torch
 
@@ -42,7 +48,7 @@ class Rounding:
         from etude.engine.load.four_bit import round_to_four_bits
 
         if self.four_bit:
-            round_to_four_bits(module, torch.bfloat16 if self.base else torch.float32)
+            round_to_four_bits(module, self.base_dtype)
         _round(module, self.base)
         cast_weights(module, torch.float32)
 
@@ -50,8 +56,14 @@ class Rounding:
         _round(module, self.weights)
 
 
-def _round(module: Any, how: ToBf16) -> None:
+def _dtype(how: CastName) -> Any:
+    import torch
+
+    return torch.float16 if how == "keyed_fp16" else torch.bfloat16 if how else torch.float32
+
+
+def _round(module: Any, how: CastName) -> None:
     from etude.engine.device.rounding import cast, nearest, round_weights
 
     if how:
-        round_weights(module, cast if how == "keyed" else nearest)
+        round_weights(module, nearest if how == "nearest" else cast, _dtype(how))

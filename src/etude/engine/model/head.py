@@ -1,6 +1,6 @@
 """The output head, run on a few tokens at a time so that logits never exist whole."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from etude.engine.device import fusing
 from etude.engine.device.hardware import Hardware
-from etude.engine.device.sizes import CHUNK_LOGITS, PIECE_LOGITS
+from etude.engine.device.sizes import PIECE_LOGITS
 from etude.engine.model.lora import LowRank
 
 
@@ -26,9 +26,9 @@ class Head:
     adapter: LowRank | None = None
     fused: bool = False
 
-    def chunks(self, rows: int, logits: Mapping[str, int] = CHUNK_LOGITS) -> list[slice]:
+    def chunks(self, rows: int, logits: int | None = None) -> list[slice]:
         """Slices of near-equal size; a small remainder would cost a full read of the weights."""
-        size = max(1, logits[self.hardware.device.type] // self.vocabulary)
+        size = max(1, (logits or self.hardware.chunk_logits()) // self.vocabulary)
         count = max(1, -(-rows // size))
         return [slice(rows * i // count, rows * (i + 1) // count) for i in range(count)]
 
@@ -80,7 +80,7 @@ class Head:
         for rows in self.chunks(len(hidden)):
             inputs = hidden[rows].to(dtype)
             logits = inputs.clone() if linear is None else self.project(inputs)
-            for piece in self.chunks(len(inputs), PIECE_LOGITS):
+            for piece in self.chunks(len(inputs), PIECE_LOGITS[self.hardware.device.type]):
                 states, projected = (
                     x[piece].detach().requires_grad_() for x in (hidden[rows], logits)
                 )

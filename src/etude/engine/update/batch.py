@@ -26,6 +26,8 @@ class PendingOutputs:
     stored: list[tuple[PerToken, Episode, Tensor, Tensor]] = field(default_factory=list)
     had_gradient: set[bool] = field(default_factory=set)  # of each batch that is trained on
     loads: list[Tensor] = field(default_factory=list)  # of the experts, in each micro-batch
+    names: set[str] = field(default_factory=set)  # of the losses' metrics
+    ran: bool = False  # whether any rank had anything to run
 
 
 @dataclass(frozen=True)

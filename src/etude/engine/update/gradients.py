@@ -63,6 +63,15 @@ def accumulate(
 
     Returns whether any rank had anything to run.
     """
+    pending = run_losses(model, objective, groups)
+    commit(model, pending, metrics)
+    return pending.ran
+
+
+def run_losses(
+    model: Model, objective: Objective, groups: Sequence[Group], scale: float = 1.0
+) -> PendingOutputs:
+    """Add `scale` times the gradient. Until `commit`, nothing else changes, so it may be redone."""
     episodes = [episode for episode in flatten(groups) if episode.token_count]
     local = [sum(map(loss.count, episodes)) for loss in objective.losses]
     counts = [sum(column) for column in zip(*model.peers.gather(local), strict=True)]
@@ -82,19 +91,15 @@ def accumulate(
         with modes.training(model) if torch.is_grad_enabled() else modes.scoring(model):
             for batch in micro_batches(model, sequences, batches):
                 members = flatten([units[number] for number in batch.units])
-                _forward_backward(model, objective, terms, balance, members, batch, pending)
+                _forward_backward(model, objective, terms, balance, members, batch, pending, scale)
     if torch.is_grad_enabled() and {*model.peers.concat([*pending.had_gradient])} == {False}:
         raise TrainingError(
             "The loss has no gradient. Build it from batch.logprobs, full_logprobs, hidden or "
             "over_vocabulary, without detaching them; old_logprobs has none."
         )
-    _commit(pending, metrics)
-    if model.routing.routers and torch.is_grad_enabled():
-        _log_load(pending.loads, metrics, model.peers)
     names = {name for loss in objective.losses for name in _metric_names(loss)}
-    for name in names | ({"loss/balance"} if balance else set()):
-        metrics.add(name, 0, 1 / model.peers.size)  # a mean over updates, a sum over ranks
-    return bool(batches)
+    pending.names, pending.ran = names | ({"loss/balance"} if balance else set()), bool(batches)
+    return pending
 
 
 def _sequences(episodes: Sequence[Episode]) -> list[TokenSequence]:
@@ -115,6 +120,7 @@ def _forward_backward(
     episodes: list[Episode],
     micro_batch: MicroBatch,
     pending: PendingOutputs,
+    scale: float,
 ) -> None:
     """Run one micro-batch. A rank with no `episodes` runs a dummy one, whose gradient is 0."""
     masks = [torch.tensor(episode.trainable, dtype=torch.bool) for episode in episodes]
@@ -136,14 +142,15 @@ def _forward_backward(
             pending.means += [(name, value.detach(), 0) for name in _metric_names(loss)]
         if torch.is_grad_enabled() and hidden.requires_grad:
             pending.had_gradient.add(any(value.requires_grad for value in values))
-        return torch.stack(values).sum()
+        # Scaled here, as the head differentiates each piece's value by itself.
+        return scale * torch.stack(values).sum()
 
     def forward() -> Tensor:
         with recomputed_activations():
             hidden = model.forward(micro_batch.sequences, record, micro_batch.prefix)
         if not episodes:
             return model.head.project(hidden).sum() * 0
-        routing = _routing_loss(record, balance, episodes, pending) if record.chosen else 0
+        routing = scale * _routing_loss(record, balance, episodes, pending) if record.chosen else 0
         if objective.unit != "token":
             return evaluate(tokens, hidden) + routing
         # Not the loss itself, but a number with its gradient.
@@ -192,7 +199,8 @@ def _metric_names(loss: Loss) -> list[str]:
     return ["loss", f"loss/{loss.name}"] if loss.name else ["loss"]
 
 
-def _commit(pending: PendingOutputs, metrics: Metrics) -> None:
+def commit(model: Model, pending: PendingOutputs, metrics: Metrics) -> None:
+    """A collective: record what the losses logged and stored."""
     if pending.means:  # one transfer from the device for all of them
         totals = torch.stack([total.float() for _, total, _ in pending.means]).tolist()
         for (name, _, count), total in zip(pending.means, totals, strict=True):
@@ -201,3 +209,7 @@ def _commit(pending: PendingOutputs, metrics: Metrics) -> None:
         tensor = target(episode)
         assert isinstance(tensor, Tensor), "store() writes into a tensor that the episode has"
         tensor[tokens] = values.to(tensor)
+    if model.routing.routers and pending.version is not None:
+        _log_load(pending.loads, metrics, model.peers)
+    for name in pending.names:
+        metrics.add(name, 0, 1 / model.peers.size)  # a mean over updates, a sum over ranks

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -12,7 +13,9 @@ from etude.engine.device.memory import layer_matrices
 from etude.engine.model.forward import Model, unsharded_heads
 from etude.engine.model.vision import tower_of
 from etude.engine.parallel import sharding
-from etude.engine.update.gradients import Objective, accumulate
+from etude.engine.update.batch import PendingOutputs
+from etude.engine.update.gradients import Objective, commit, run_losses
+from etude.engine.update.loss_scale import LossScale
 from etude.episode import Group
 from etude.errors import TrainingError
 from etude.metrics import Metrics
@@ -70,6 +73,7 @@ class Optimizer:
         self._peaks = [group["lr"] for group in self._groups()]
         self._parameters = [p for group in self._groups() for p in group["params"]]
         self._non_finite = 0
+        self._loss_scale = LossScale() if policy.hardware.dtype == torch.float16 else None
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for each in self._optimizers.values() for group in each.param_groups]
@@ -90,7 +94,7 @@ class Optimizer:
             self._skip(metrics)
         else:
             if limit := self._settings.max_grad_norm:
-                self._clip(limit / (float(norm) + 1e-6))
+                self._multiply_gradients(min(1.0, limit / (float(norm) + 1e-6)))
             for each in self._optimizers.values():
                 each.step()
             self._policy.version += 1
@@ -105,13 +109,38 @@ class Optimizer:
     def compute_gradients(
         self, objective: Objective, groups: Sequence[Group], metrics: Metrics
     ) -> torch.Tensor | None:
-        """Fill every `.grad` and return their norm, or None if no rank had any signal."""
+        """Fill every `.grad` and return their norm, or None if no rank had any signal.
+
+        In fp16, an overflow is redone at a lower scale. The norm is that of all ranks' gradients,
+        so they all redo it.
+        """
+        scales = self._loss_scale.attempts() if self._loss_scale else [1.0]
+        for attempt, scale in enumerate(scales):
+            if attempt:
+                metrics.tally("updates/redone", 1)
+                self._drop_gradients()
+            pending, norm = self._scaled_gradients(objective, groups, scale)
+            if norm is None or norm.isfinite():
+                break
+        commit(self._policy, pending, metrics)
+        if norm is None:
+            return None
+        if self._loss_scale and norm.isfinite():  # or else the scale was not at fault
+            self._loss_scale.succeeded(scale)
+            metrics.add("loss_scale", scale)
+        self._multiply_gradients(1 / scale)
+        return norm / scale
+
+    def _scaled_gradients(
+        self, objective: Objective, groups: Sequence[Group], scale: float
+    ) -> tuple[PendingOutputs, torch.Tensor | None]:
         while True:
             try:
                 with unsharded_heads(self._frozen), torch.enable_grad():  # users' code may not
-                    ran = accumulate(self._policy, objective, groups, metrics)
-                peers = self._policy.peers
-                return sharding.total_gradient_norm(self._parameters, peers) if ran else None
+                    pending = run_losses(self._policy, objective, groups, scale)
+                if not pending.ran:
+                    return pending, None
+                return pending, sharding.total_gradient_norm(self._parameters, self._policy.peers)
             except torch.OutOfMemoryError:
                 self._halve_budget()
             # Outside the handler, where the traceback no longer holds the activations.
@@ -127,8 +156,8 @@ class Optimizer:
         log.warning("Out of memory; redoing the update with a token budget of %d.", half)
         self._policy.token_budget = half
 
-    def _clip(self, factor: float) -> None:
-        if factor < 1:
+    def _multiply_gradients(self, factor: float) -> None:
+        if factor != 1:
             for parameter in self._parameters:
                 if parameter.grad is not None:
                     parameter.grad.mul_(factor)
@@ -150,12 +179,15 @@ class Optimizer:
             "version": self._policy.version,
             "non_finite": self._non_finite,
             "token_budget": self._policy.token_budget,
+            **({"loss_scale": asdict(self._loss_scale)} if self._loss_scale else {}),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for key, each in self._optimizers.items():
             _load_moments(each, state[key])
         self._policy.version, self._non_finite = state["version"], state["non_finite"]
+        if self._loss_scale:  # a checkpoint of another precision has none
+            self._loss_scale = LossScale(**state.get("loss_scale", {}))
         if not self._settings.token_budget:  # the planned one is less on smaller hardware
             self._policy.token_budget = min(self._policy.token_budget, state["token_budget"])
 

@@ -13,13 +13,15 @@ from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification
 
 from etude.engine.device.hardware import Hardware
+from etude.engine.load.selfcheck import overflow_error
 from etude.engine.load.source import Source, applied
 from etude.errors import InputError, explained
 
 log = logging.getLogger(__name__)
 
 _HEADS = ("score.weight", "classifier.weight", "classifier.out_proj.weight")
-_TOLERANCE = {torch.float32: 2e-3, torch.bfloat16: 0.1}  # of a logit, when padding is added
+# Of a logit, when padding is added.
+_TOLERANCE = {torch.float32: 2e-3, torch.bfloat16: 0.1, torch.float16: 0.03}
 _UNLIMITED = 10**9  # a tokenizer with no limit states a far larger one
 
 
@@ -99,6 +101,8 @@ class SequenceModel:
         source = self._source
         with explained(f"{source.key}: cannot run {source.name}."):
             alone = self._forward([short])[0]
+        if self._hardware.dtype == torch.float16 and not alone.isfinite().all():
+            raise overflow_error(source)
         long = Encoded((short.ids[:-1] * 2 + short.ids[-1:])[-(source.context or 0) :])
         tolerance = _TOLERANCE[self._hardware.dtype]
         with suppress(Exception):
