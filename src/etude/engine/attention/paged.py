@@ -86,11 +86,13 @@ class DecodeStep:
 
     def _plain(self, layer: Layer, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Attend with explicit scores, and one softmax over all of a row's pages."""
-        rows, heads, width = query.shape
+        (rows, heads, width), scale = query.shape, layer.scale
+        if query.dtype == torch.float16:  # whose range the scores may pass, unless scaled first
+            query, scale = query * scale, 1.0
         by_page, by_row, queries, held = self._once(self._cells, heads, keys.shape[1])
         scores = self._times_pages(query.reshape(-1, width).index_select(0, queries), keys.mT)
         scores = scores.index_select(0, by_page.flatten()).view(rows, heads, -1)
-        scores = layer.cap(scores.float().mul_(layer.scale))
+        scores = layer.cap(scores.float().mul_(scale))
         weights = scores.add_(self._once(self._mask, layer.window)).softmax(-1).to(query.dtype)
         weights = weights.view(-1, self._cache.page_tokens).index_select(0, by_row)
         parts = self._times_pages(weights, values)

@@ -36,6 +36,13 @@ class Workspace:
     # What the graphs allow for: the shared pages, a group's rows, and the pages of a row.
     bounds: tuple[int, ...] = (0, 0, 0)
 
+    def emptied(self) -> "Workspace":
+        """One with no tensors that starts at this one's sizes, as growing costs new graphs."""
+        cache = KVCache(self.cache.page_tokens)
+        cache.pages.grow(self.cache.pages.size)
+        cache.states.grow(self.cache.states.size)
+        return Workspace(cache, bounds=self.bounds)
+
     @property
     def nbytes(self) -> int:
         held = self.weights, self.cache.pages.tensors, self.cache.states.tensors

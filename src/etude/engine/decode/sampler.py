@@ -43,6 +43,8 @@ class BuiltinSampler(Sampler):
                 yield session
         if reusable and workspace.nbytes <= self.kept_bytes:
             self._kept.append(workspace)
+        elif self.model.path.graph:
+            self._kept.append(workspace.emptied())
 
     def _workspace(self) -> Workspace:
         return Workspace(KVCache(PAGE_TOKENS[self.model.hardware.device.type]))
