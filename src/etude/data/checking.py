@@ -109,12 +109,16 @@ def check_rows(
 
 def _batches(rows: Rows, size: int) -> Iterator[list[tuple[str, Any]]]:
     batch, characters = [], 0
-    for row in rows:
-        batch.append(row)
-        characters += len(repr(row)) if size == _BATCH else 0  # images are few enough
-        if len(batch) == size or characters > _BATCH_CHARACTERS:
-            yield batch
-            batch, characters = [], 0
+    try:
+        for row in rows:
+            batch.append(row)
+            characters += len(repr(row)) if size == _BATCH else 0  # images are few enough
+            if len(batch) == size or characters > _BATCH_CHARACTERS:
+                yield batch
+                batch, characters = [], 0
+    except InputError:
+        yield batch  # which may have an earlier fault
+        raise
     yield batch
 
 

@@ -14,6 +14,7 @@ import etude
 from etude.errors import ScoringError
 
 import acting
+import tiny
 from acting import add, call, played, saying
 
 
@@ -185,3 +186,10 @@ def test_results_come_in_the_order_of_their_calls(tmp_path):
     overrides = {"env.tools": [add], "sample.max_new_tokens": 140}
     [episode, *_], _ = played(tmp_path, lines, **overrides)
     assert [m["content"][:2] for m in episode.turns[0].response] == ["3", "{'", "7"]
+
+
+@pytest.mark.parametrize("limit", [11, 12])
+def test_an_episode_limit_below_the_turns_is_noted(limit, tmp_path):
+    plan = tiny.plan("grpo", tmp_path, env={"tools": [add], "max_tokens": limit})
+    assert any("ends an episode at" in note for note in plan.notes) == (limit == 11)
+    plan.close()

@@ -64,6 +64,12 @@ def read_data(
     if teacher:
         teacher.check_sources(train.sources | (validation or train).sources)
     notes = [*_notes(inputs, rollout, train, validation, settings.eval.samples)]
+    env, turn = settings.env, settings.sample.max_new_tokens
+    if env.active and method.samples and turn > env.max_tokens:
+        notes.append(
+            f"env.max_tokens ends an episode at {env.max_tokens:,} tokens, before "
+            f"sample.max_new_tokens ends a turn at {turn:,}. Raise it."
+        )
     return Data(train, validation, notes, inputs.warnings)
 
 
