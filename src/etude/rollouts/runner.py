@@ -35,17 +35,17 @@ class EpisodeRunner:
         rollout, idle = rollout or self.rollout, 0.0
         with self.sampler.session(sampling) as session, ExitStack() as stack:
             loops = {e: stack.enter_context(closing(rollout.run(e, sampling))) for e in episodes}
-            scheduler = _Scheduler(session, loops, rollout)
-            while scheduler.schedule():
+            episode_loops = _EpisodeLoops(session, loops, rollout)
+            while episode_loops.schedule():
                 started, busy = time.perf_counter(), session.busy
-                for episode in session.advance(scheduler.awaited):
+                for episode in session.advance(episode_loops.awaited):
                     episode.text = reply_text(self.template, episode)
-                    scheduler.resume(episode)
+                    episode_loops.resume(episode)
                 idle += 0 if busy else time.perf_counter() - started
         return idle
 
 
-class _Scheduler:
+class _EpisodeLoops:
     """Each episode is unstarted, waiting for a future, ready to generate, generating, or over."""
 
     def __init__(

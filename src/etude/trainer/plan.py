@@ -123,10 +123,26 @@ def make_plan(config: Config, hardware: Hardware, *, dry_run: bool = False) -> P
         idle = mesh.gather(None if hardware.memory else idle_gpu(settings.device))
         warnings = resumption.warnings + data.warnings + [*filter(None, idle)][:1]
         return Plan(
-            settings, resolved, method, hardware, policy, teacher, rollout, rewards, vllm, memory,
-            data.train, data.validation, resumption.steps, early_stopping, folder, resumption,
-            notes, warnings + (vllm.warnings if vllm else []), cleanup.pop_all().close,
-        )  # fmt: skip
+            settings=settings,
+            resolved=resolved,
+            method=method,
+            hardware=hardware,
+            policy=policy,
+            teacher=teacher,
+            rollout=rollout,
+            rewards=rewards,
+            vllm=vllm,
+            memory=memory,
+            train=data.train,
+            validation=data.validation,
+            steps=resumption.steps,
+            early_stopping=early_stopping,
+            folder=folder,
+            resumption=resumption,
+            notes=notes,
+            warnings=warnings + (vllm.warnings if vllm else []),
+            close=cleanup.pop_all().close,
+        )
 
 
 def _find_trainable(method: Method, finder: ModelFinder) -> PromptedModel:

@@ -16,7 +16,7 @@ from etude.data.chat.tools import in_call_order
 from etude.data.chat.turns import TurnEnds
 from etude.data.chat.writer import Writer
 from etude.data.images.image import shown_in
-from etude.data.images.processor import ImageProcessor, Sight
+from etude.data.images.processor import ImageExpansion, ImageProcessor
 from etude.episode import Message, Task
 from etude.errors import InputError
 
@@ -186,7 +186,7 @@ class Template:
 
     def prompt_ids(self, task: Task) -> tuple[int, ...]:
         text = self.prompt_text(self.escaped(task))
-        return self._prompt_ids(text, self._sights(task, text))
+        return self._prompt_ids(text, self._expansions(task, text))
 
     def _in_order(self, task: Task) -> Task:
         if not any(message["role"] == "tool" for message in task.messages):
@@ -194,22 +194,22 @@ class Template:
         ordered = in_call_order(task.messages, task.origin, self.strictness.refuse)
         return replace(task, prompt=ordered, prompt_ids=())
 
-    def _sights(self, task: Task, prompt: str) -> list[Sight]:
+    def _expansions(self, task: Task, prompt: str) -> list[ImageExpansion]:
         if not (self.images and task.images):
             return []
-        sights = [*map(self.images.sight, shown_in(self._in_order(task)))]
-        if sights and (places := prompt.count(self.images.placeholder)) != len(sights):
+        expansions = [*map(self.images.expand, shown_in(self._in_order(task)))]
+        if expansions and (places := prompt.count(self.images.placeholder)) != len(expansions):
             raise InputError(
-                f"{task.origin}: the prompt has {len(sights)} images, but the chat template of "
+                f"{task.origin}: the prompt has {len(expansions)} images, but the chat template of "
                 f"{self.name} writes {places}. Put them in the user's messages, or set "
                 "data.chat_template."
             )
-        return sights
+        return expansions
 
-    def _prompt_ids(self, text: str, sights: Sequence[Sight]) -> tuple[int, ...]:
-        if self.images and sights:
-            ids = self._special.encode(self.images.expanded(text, sights))
-            return self.images.with_patches(ids, sights)
+    def _prompt_ids(self, text: str, expansions: Sequence[ImageExpansion]) -> tuple[int, ...]:
+        if self.images and expansions:
+            ids = self._special.encode(self.images.expanded(text, expansions))
+            return self.images.with_patches(ids, expansions)
         # A template writes its own BOS.
         return tuple(self._special.encode(text, bos=not self.chat))
 
@@ -247,14 +247,14 @@ class Template:
         """A prompt or a reply of over `limit + MARGIN` tokens may be encoded only that far."""
         escaped = self.escaped(task)
         whole, opening = self.opened(self._rendered(escaped))
-        prompt, sights = self._start_of(whole, limit), self._sights(task, whole)
-        prompt_ids, reply_ids = self._prompt_ids(prompt, sights), []
+        prompt, expansions = self._start_of(whole, limit), self._expansions(task, whole)
+        prompt_ids, reply_ids = self._prompt_ids(prompt, expansions), []
         if with_reply:
             reply, ends = self.reply_text(escaped, whole)
             reply = self._start_of(reply, limit)
             # Encoded in place where that leaves the prompt's ids alone: some tokenizers treat the
             # start of a text specially.
-            joint = self._prompt_ids(prompt + reply, sights)
+            joint = self._prompt_ids(prompt + reply, expansions)
             clean = joint[: len(prompt_ids)] == prompt_ids
             reply_ids = [*joint[len(prompt_ids) :]] if clean else self._special.encode(reply)
             if ends and not self.stop_ids.intersection(reply_ids[-1:]):

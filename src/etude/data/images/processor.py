@@ -19,7 +19,7 @@ from etude.errors import InputError, did_you_mean, explained
 
 
 @dataclass(eq=False)
-class Sight:
+class ImageExpansion:
     """An image as one model is given it. It lasts as long as some prompt holds its tokens."""
 
     image: Image
@@ -39,12 +39,12 @@ class Patch(int):
     So prefixes are shared by the content of their images, wherever ids are compared.
     """
 
-    sight: Sight
+    expansion: ImageExpansion
     number: int
 
-    def __new__(cls, token: int, sight: Sight, number: int) -> "Patch":
+    def __new__(cls, token: int, expansion: ImageExpansion, number: int) -> "Patch":
         patch = super().__new__(cls, token)
-        patch.sight, patch.number = sight, number
+        patch.expansion, patch.number = expansion, number
         return patch
 
     def __eq__(self, other: object) -> bool:
@@ -66,12 +66,19 @@ class Patch(int):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another rank makes the sight anew, with its own processor."""
-        return _arrived, (int(self), self.sight.processor.key, self.sight.image, self.number)
+        """Another rank makes the expansion anew, with its own processor."""
+        return _arrived, (
+            int(self),
+            self.expansion.processor.key,
+            self.expansion.image,
+            self.number,
+        )
 
 
 def _key(token: Any) -> tuple[Any, ...]:
-    return (int(token), token.sight.image.mark, token.number) if type(token) is Patch else (token,)
+    return (
+        (int(token), token.expansion.image.mark, token.number) if type(token) is Patch else (token,)
+    )
 
 
 def has_patches(tokens: Sequence[int]) -> bool:
@@ -82,7 +89,7 @@ _PROCESSORS: "WeakValueDictionary[str, ImageProcessor]" = WeakValueDictionary()
 
 
 def _arrived(token: int, processor: str, image: Image, number: int) -> Patch:
-    return Patch(token, _PROCESSORS[processor].sight(image), number)
+    return Patch(token, _PROCESSORS[processor].expand(image), number)
 
 
 class ImageProcessor:
@@ -94,7 +101,7 @@ class ImageProcessor:
         """`key` is the setting that names the model, and `files` are its processor's."""
         self.key, self._name, self._config = key, name, config
         self._tokenizer, self._files = tokenizer, files
-        self._sights: WeakValueDictionary[str, Sight] = WeakValueDictionary()
+        self._expansions: WeakValueDictionary[str, ImageExpansion] = WeakValueDictionary()
         self._forms: dict[tuple[int, int], tuple[str, int]] = {}  # by the size of an image
         self.example: Image | None = None  # the first that it was shown
 
@@ -136,32 +143,36 @@ class ImageProcessor:
             )  # fmt: skip
         return inputs
 
-    def sight(self, image: Image) -> Sight:
+    def expand(self, image: Image) -> ImageExpansion:
         self.example = self.example or image
-        if (sight := self._sights.get(image.mark)) is None:
+        if (expansion := self._expansions.get(image.mark)) is None:
             if (picture := image.open()).size not in self._forms:
                 self._forms[picture.size] = self._form(self.process(image, picture))
-            sight = self._sights[image.mark] = Sight(image, self, *self._forms[picture.size])
-        return sight
+            expansion = self._expansions[image.mark] = ImageExpansion(
+                image, self, *self._forms[picture.size]
+            )
+        return expansion
 
     def alone(self, image: Image) -> tuple[list[int], Mapping[str, Any]]:
         """An image's tokens, and all its inputs, with nothing kept for later."""
         inputs = self.process(image)
-        sight = Sight(image, self, *self._form(inputs))
-        return [*self.with_patches(inputs["input_ids"][0].tolist(), [sight])], inputs
+        expansion = ImageExpansion(image, self, *self._form(inputs))
+        return [*self.with_patches(inputs["input_ids"][0].tolist(), [expansion])], inputs
 
     def _form(self, inputs: Mapping[str, Any]) -> tuple[str, int]:
         ids = inputs["input_ids"][0].tolist()
         text = self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
         return text, ids.count(self.patch_id)
 
-    def expanded(self, text: str, sights: Sequence[Sight]) -> str:
+    def expanded(self, text: str, expansions: Sequence[ImageExpansion]) -> str:
         """It is done in the text, as some merge with what is around them when tokenized."""
         first, *rest = text.split(self.placeholder)
-        return first + "".join(s.text + after for s, after in zip(sights, rest, strict=False))
+        return first + "".join(s.text + after for s, after in zip(expansions, rest, strict=False))
 
-    def with_patches(self, ids: Sequence[int], sights: Sequence[Sight]) -> tuple[int, ...]:
-        patches = (Patch(self.patch_id, s, number) for s in sights for number in range(s.size))
+    def with_patches(
+        self, ids: Sequence[int], expansions: Sequence[ImageExpansion]
+    ) -> tuple[int, ...]:
+        patches = (Patch(self.patch_id, s, number) for s in expansions for number in range(s.size))
         return tuple(next(patches, i) if i == self.patch_id else i for i in ids)
 
 

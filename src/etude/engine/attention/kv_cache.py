@@ -112,7 +112,7 @@ class Prefill:
 
 
 @dataclass(frozen=True)
-class Extent:
+class ChunkLocation:
     """Where in the cache one sequence's chunk goes."""
 
     shared: tuple[int, ...]  # the pages of its prefix that others may read too
@@ -127,7 +127,9 @@ class ChunkedPrefill:
     Sequences that share pages must be adjacent, so that those are read once for them all.
     """
 
-    def __init__(self, cache: KVCache, chunks: Sequence[Extent], device: torch.device) -> None:
+    def __init__(
+        self, cache: KVCache, chunks: Sequence[ChunkLocation], device: torch.device
+    ) -> None:
         self._cache, self._chunks, self._device, self._scans = cache, chunks, device, count()
         self._queries = _end_to_end(len(chunk.span) for chunk in chunks)
         self._written = cache.locate(((chunk.pages, chunk.span) for chunk in chunks), device)

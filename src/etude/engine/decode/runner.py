@@ -9,7 +9,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from etude.engine.attention.kv_cache import ChunkedPrefill, Extent, KVCache, PageRuns, Prefill
+from etude.engine.attention.kv_cache import (
+    ChunkedPrefill,
+    ChunkLocation,
+    KVCache,
+    PageRuns,
+    Prefill,
+)
 from etude.engine.attention.paged import DecodeStep
 from etude.engine.attention.tree import TokenSequence, Tree, pack_micro_batches
 from etude.engine.decode.draw import draw
@@ -92,15 +98,17 @@ class ModelRunner:
         self._cache.pages.copy(tails, indices([sequence.pages[0] for sequence in copying]))
 
     def _prefill_chunks(self, chunks: list[Chunk]) -> None:
-        model, extents = self._model, []
+        model, locations = self._model, []
         tokens = [s.cached[n] for s, span in chunks for n in span]
         positions = [s.prefix.next_position + n for s, span in chunks for n in span]
         for sequence, span in chunks:
             tail = len(sequence.prefix.tokens) % self._cache.page_tokens
             *pages, state = indices([*sequence.pages, sequence.state])
             shared = tuple(indices(sequence.prefix.shared))
-            extents.append(Extent(shared, pages, state, range(tail + span.start, tail + span.stop)))
-        layout = ChunkedPrefill(self._cache, extents, model.hardware.device)
+            locations.append(
+                ChunkLocation(shared, pages, state, range(tail + span.start, tail + span.stop))
+            )
+        layout = ChunkedPrefill(self._cache, locations, model.hardware.device)
         model.forward_flat(model.tensor(tokens), model.tensor(positions), layout)
 
     def _decode(self, schedule: Schedule) -> Tensor:

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from etude.data.images.processor import Patch, Sight, has_patches
+from etude.data.images.processor import ImageExpansion, Patch, has_patches
 from etude.engine.attention.cascade import BidirectionalSpans
 from etude.engine.attention.interface import UnsupportedModelError
 from etude.engine.device.hardware import Hardware
@@ -97,30 +97,30 @@ class Vision:
     tower: object  # the same for models that have the same frozen tower; None if there is none
     learns: bool
 
-    def _encoded(self, sight: Sight, *, embeddings: bool = True) -> _EncodedImage:
+    def _encoded(self, expansion: ImageExpansion, *, embeddings: bool = True) -> _EncodedImage:
         """From the image's cache, unless the embeddings of a tower that trains are needed."""
         if self.tower is None:
             raise TrainingError(
                 f"A prompt has an image, which {type(self.module).__name__} cannot see."
             )
         key = self.tower, self.learns
-        if key in sight.encoded and not (embeddings and self.learns):
-            cached: _EncodedImage = sight.encoded[key]
+        if key in expansion.encoded and not (embeddings and self.learns):
+            cached: _EncodedImage = expansion.encoded[key]
             return cached
         with nullcontext() if self.learns else torch.no_grad():
-            encoded = self._encode(sight)
+            encoded = self._encode(expansion)
         kept = torch.empty(0) if self.learns else encoded.embeddings.cpu()
-        sight.encoded[key] = replace(encoded, embeddings=kept)
+        expansion.encoded[key] = replace(encoded, embeddings=kept)
         return encoded
 
-    def _encode(self, sight: Sight) -> _EncodedImage:
+    def _encode(self, expansion: ImageExpansion) -> _EncodedImage:
         inputs = {
             name: value.to(self.hardware.device) if isinstance(value, Tensor) else value
-            for name, value in sight.inputs().items()
+            for name, value in expansion.inputs().items()
         }
         call = self._decoder_arguments(inputs)
         ids = inputs["input_ids"][0]
-        indices = (ids == sight.processor.patch_id).nonzero()[:, 0]
+        indices = (ids == expansion.processor.patch_id).nonzero()[:, 0]
         layers = [call["inputs_embeds"][0, indices], *(call.get(_DEEPSTACK) or ())]
         offsets, shift = None, 0
         if (positions := call.get("position_ids")) is not None and positions.dim() == 3:
@@ -157,7 +157,7 @@ class Vision:
     def shift(self, tokens: Sequence[int]) -> int:
         """The rotary position of the token that follows these, less its index."""
         firsts = (token for token in tokens if type(token) is Patch and not token.number)
-        return sum(self._encoded(first.sight, embeddings=False).shift for first in firsts)
+        return sum(self._encoded(first.expansion, embeddings=False).shift for first in firsts)
 
     def prepare(
         self, tokens: Sequence[int], segments: Sequence[tuple[range, int | None]]
@@ -166,12 +166,12 @@ class Vision:
         if not has_patches(tokens):
             return None
         patches = {index: token for index, token in enumerate(tokens) if type(token) is Patch}
-        sights = dict.fromkeys(patch.sight for patch in patches.values())
-        encoded = {sight: self._encoded(sight) for sight in sights}
+        expansions = dict.fromkeys(patch.expansion for patch in patches.values())
+        encoded = {expansion: self._encoded(expansion) for expansion in expansions}
         starts, total = {}, 0
-        for sight in sights:
-            starts[sight], total = total, total + sight.size
-        rows = torch.tensor([starts[patch.sight] + patch.number for patch in patches.values()])
+        for expansion in expansions:
+            starts[expansion], total = total, total + expansion.size
+        rows = torch.tensor([starts[patch.expansion] + patch.number for patch in patches.values()])
         device, images = self.hardware.device, [*encoded.values()]
         table = torch.cat([image.embeddings.to(device) for image in images])
         embeddings = F.embedding(rows.to(device), table.flatten(1)).view(-1, *table.shape[1:])
@@ -184,8 +184,8 @@ class Vision:
                 shift = 0 if parent is None else shift_after[parent]
                 shifts[span.start : span.stop] = shift
                 for index in filter(patches.__contains__, span):
-                    if patches[index].number == (sight := patches[index].sight).size - 1:
-                        shifts[index + 1 : span.stop] = shift = shift + encoded[sight].shift
+                    if patches[index].number == (expansion := patches[index].expansion).size - 1:
+                        shifts[index + 1 : span.stop] = shift = shift + encoded[expansion].shift
                 shift_after.append(shift)
             by_axis = shifts[:, None].repeat(1, within[0].shape[1])
             offsets = by_axis.index_add(0, indices, torch.cat(within)[rows]).T.to(device)

@@ -6,14 +6,12 @@ from importlib.util import find_spec
 
 from etude.config.tables.top import Settings
 from etude.engine.device.hardware import Hardware
-from etude.engine.mesh import SOLO, Mesh
+from etude.engine.mesh import Mesh
 from etude.errors import InputError
 from etude.runs.folder import RunFolder
 
 
-def choose_hardware(
-    settings: Settings, mesh: Mesh = SOLO, gpu_memory: float | None = None
-) -> Hardware:
+def choose_hardware(settings: Settings, mesh: Mesh, gpu_memory: float | None = None) -> Hardware:
     """A collective. With `gpu_memory`, the devices are GPUs of so many GB that are not here."""
     mesh = _arranged(settings, mesh)
     precision = mesh.broadcast(_precision(settings))
