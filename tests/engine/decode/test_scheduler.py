@@ -59,7 +59,7 @@ def test_a_paused_sequence_is_prefilled_only_with_what_it_has_been_told_since():
     assert (schedule.prefixes, schedule.starting) == ([], [])
 
 
-def test_a_paused_sequence_is_preempted_only_when_nothing_else_could_run():
+def test_a_request_waits_for_a_paused_sequence_unless_nothing_else_could_run():
     scheduler = scheduler_of(2)
     scheduler.add(requests(group(3)))
     step(scheduler, STOP, WORD)
@@ -85,3 +85,15 @@ def test_the_newest_row_waits_at_the_front_when_the_pages_run_out():
     schedule, samples = step(scheduler, WORD)
     [[(sequence, span)]] = schedule.chunks
     assert (samples, span, sequence.cached[:4]) == ([1], range(4), [3, WORD, WORD, WORD])
+
+
+def test_paused_sequences_give_up_their_pages_before_a_running_one_does():
+    scheduler, episodes = scheduler_of(3, pages=7), group(3)
+    scheduler.add([Request(e, SamplingParams(40), StopCriteria([STOP])) for e in episodes])
+    step(scheduler, STOP, STOP, WORD)
+    sizes = set()
+    for _ in range(38):  # to three times the budget
+        schedule, samples = step(scheduler, WORD)
+        assert (samples, schedule.chunks) == ([2], [])
+        sizes.add(scheduler._pages._cache.pages.size)
+    assert len(sizes) < 8  # it does not grow page by page

@@ -46,7 +46,9 @@ class Sequence:
 
 
 def indices(blocks: list[Block]) -> list[int]:
-    return [block.index or 0 for block in blocks]
+    found = [block.index for block in blocks if block.index is not None]
+    assert len(found) == len(blocks), "a block has no place before `arrange`"
+    return found
 
 
 class PageManager:
@@ -136,10 +138,11 @@ class PageManager:
 def _place(pool: Pool, runs: list[list[Block]], every: list[Block], most: int) -> None:
     """Lay the runs end to end, with every other block after them, and move as few as it takes.
 
-    A pool that is too small grows to twice what is needed, or to the `most` that it may hold.
+    A pool that is too small grows to twice what is needed, or to the `most` that it may hold. Past
+    that, as for one sequence over the budget, it grows by a quarter, since each growth copies it.
     """
-    if len(every) > pool.size:
-        pool.grow(max(len(every), min(2 * len(every), most)))
+    if (needed := len(every)) > pool.size:
+        pool.grow(min(2 * needed, most) if needed <= most else needed + needed // 4)
     in_runs = {block for run in runs for block in run}
     others = [block for block in every if block not in in_runs]
     start, moves = 0, {}

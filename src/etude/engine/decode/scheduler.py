@@ -83,9 +83,13 @@ class Scheduler:
         return [sequence.request for sequence in self.running if sequence.request.done]
 
     def _preempt(self) -> None:
-        """While the pages have run out, set the newest sequence aside, to be read again later."""
+        """While the pages have run out, set the newest sequence aside, to be read again later.
+
+        Paused ones go first, or a long reply would lose its pages again and again to idle rows.
+        """
         while self._pages.over_budget():
-            request = next(reversed(self._pages.sequences.values())).request
+            newest_first = [s.request for s in reversed(self._pages.sequences.values())]
+            request = next((each for each in newest_first if each.done), newest_first[0])
             self._pages.free(request.episode)
             if not request.done:
                 self.waiting.appendleft(request)
