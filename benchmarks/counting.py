@@ -1,0 +1,218 @@
+"""Count the kernels, FLOP, bytes moved and live memory of torch code that runs on meta tensors.
+
+A kernel is taken to read each input once and to write each output once. Views, allocations and
+work on the host's tensors are no kernels.
+"""
+
+import math
+import weakref
+from collections import Counter, defaultdict
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "_grouped_mm"}
+FLASH = {"_flash_attention_forward", "_flash_attention_backward"}
+GATHERS = {"index", "index_select", "gather", "embedding"}
+# These touch only some rows of their first argument, this many times each.
+SCATTERS = {"index_copy_": 1, "index_put_": 1, "_index_put_impl_": 1, "index_add_": 2}
+OVERWRITES = {"copy_", "fill_", "zero_"}
+ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+
+
+@dataclass
+class Work:
+    kernels: int = 0
+    flop: int = 0
+    bytes: int = 0
+    seconds: float = 0.0
+
+
+class Tally(defaultdict):
+    """The `Work` in "products", in "attention" and in "other" kernels."""
+
+    def __init__(self):
+        super().__init__(Work)
+        self.operators = Counter()
+        self.tokens = 0  # that a layer was given
+
+    def total(self, field):
+        return sum(getattr(work, field) for work in self.values())
+
+
+def tensors(value):
+    if isinstance(value, Tensor):
+        return [value]
+    return [x for each in value for x in tensors(each)] if isinstance(value, list | tuple) else []
+
+
+def size(values):
+    """The bytes of the tensors among them. A broadcast tensor is read once."""
+    return sum(
+        x.element_size() * math.prod(n for n, step in zip(x.shape, x.stride(), strict=True) if step)
+        for x in tensors(values)
+        if x.numel()
+    )
+
+
+def pairs(lengths):
+    """The (query, key) pairs that attention scores in the sequences of a `SeqLens`."""
+    sizes = zip(lengths.queries, lengths.keys, strict=True)
+    if not lengths.causal:
+        return sum(queries * keys for queries, keys in sizes)
+    seen = (count for queries, keys in sizes for count in range(keys - queries + 1, keys + 1))
+    return sum(min(count, lengths.window or count) for count in seen)
+
+
+class Counting(TorchDispatchMode):
+    """Meta tensors have no values, so whatever the host reads back from one is all ones."""
+
+    def __init__(self, seconds=lambda flop, moved, dtype: 0.0):
+        super().__init__()
+        self._seconds = seconds  # of one kernel
+        self.pairs = 0  # that the next call of flash scores, as its offsets cannot be read
+        self.row_lengths = []  # likewise, of the rows of a paged call
+        self.live = self.peak = 0
+        self.whole, self.layer = Tally(), Tally()
+        self._storages, self._shapes = {}, {}
+        self._in_layer, self._nodes, self._parameters = False, [], set()
+
+    @contextmanager
+    def measuring(self, layer):
+        """Start the counts afresh, with those of one layer's forwards and backwards also apart."""
+        self.whole, self.layer, self.peak = Tally(), Tally(), self.live
+        self._nodes, self._parameters = [], {*layer.parameters()}
+        first = 0
+
+        def enter(_, inputs):
+            nonlocal first
+            self._in_layer, first = True, torch.autograd._get_sequence_nr()
+            self.layer.tokens += inputs[0].shape[:2].numel()
+
+        def leave(*_):
+            self._in_layer = False
+            self._nodes.append(range(first, torch.autograd._get_sequence_nr()))
+
+        with layer.register_forward_pre_hook(enter), layer.register_forward_hook(leave):
+            yield
+        self.whole, self.layer = Tally(), Tally()  # so that later work leaves the caller's alone
+
+    def hold(self, values):
+        """Count their memory until it is freed."""
+        for storage in (x.untyped_storage() for x in tensors(values) if x.is_meta):
+            if (key := id(storage)) not in self._storages:
+                self._storages[key] = storage.nbytes()
+                self.live += storage.nbytes()
+                weakref.finalize(storage, self._free, key)
+        self.peak = max(self.peak, self.live)
+
+    def _free(self, key):
+        self.live -= self._storages.pop(key)
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        if _is_composite(func):  # as inference mode hands these over whole
+            with self:
+                return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        inputs = tensors([*args, *kwargs.values()])
+        on_device = any(x.is_meta for x in inputs)
+        if on_device and name == "_local_scalar_dense":
+            return torch.ones((), dtype=args[0].dtype).item()
+        if on_device and name == "_to_copy" and str(kwargs.get("device")) == "cpu":
+            return torch.ones(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)
+        if name in FLASH:
+            result = _flash_outputs(name, *args)
+        else:
+            result = self._run(func, args, kwargs) if on_device else func(*args, **kwargs)
+        self.hold([inputs, result])
+        if on_device or any(x.is_meta for x in tensors(result)):
+            self._count(func, name, args, kwargs, inputs, result)
+        return result
+
+    def _run(self, func, args, kwargs):
+        """torch works out most meta results in Python, slowly, so their shapes are remembered."""
+        if func.is_view or torch.Tag.inplace_view in func.tags or "view" in func.name():
+            return func(*args, **kwargs)
+        key = func, _signature([args, [*kwargs.items()]])
+        if key in self._shapes:
+            if (known := self._shapes[key]) is None:
+                return args[0]
+            return torch.empty_strided(*known[:2], dtype=known[2], device="meta")
+        result = func(*args, **kwargs)
+        if isinstance(result, Tensor) and result is args[0]:
+            self._shapes[key] = None
+        elif isinstance(result, Tensor) and not func._schema.is_mutable:
+            self._shapes[key] = result.shape, result.stride(), result.dtype
+        return result
+
+    def _count(self, func, name, args, kwargs, inputs, result):
+        written = tensors(result)
+        if not func._schema.is_mutable:
+            storages = {id(x.untyped_storage()) for x in inputs}
+            written = [x for x in written if id(x.untyped_storage()) not in storages]
+        elif not written:  # such as a fused optimiser, which does not write the gradients
+            given = zip(func._schema.arguments, args, strict=False)
+            changed = (x for a, x in given if a.is_write and a.name != "grads")
+            written = tensors([*changed])
+        if name in ALLOCATIONS or torch.Tag.inplace_view in func.tags or not size(written):
+            return
+        kind, flop, moved = "other", 0, size(inputs) + size(written) - size(kwargs.get("out"))
+        if name in FLASH:
+            kind, (flop, moved) = "attention", self._flash_work(name, args, kwargs, moved)
+        elif name.rstrip("_") in PRODUCTS:
+            left, right = args[1:3] if "add" in name else args[:2]
+            kind, flop = "products", 2 * left.numel() * right.shape[-1]
+        elif name in GATHERS:
+            moved = size(inputs[1:]) + 2 * size(written)
+        elif name in SCATTERS:
+            moved = size(inputs[1:]) + SCATTERS[name] * size(inputs[-1])
+        elif name in OVERWRITES or name.startswith("new_") or name.endswith("_like"):
+            moved -= size(inputs[0])
+        for tally in (self.whole, self.layer) if self._is_in_layer() else (self.whole,):
+            work = tally[kind]
+            work.kernels += 1
+            work.flop += flop
+            work.bytes += moved
+            work.seconds += self._seconds(flop, moved, written[0].dtype)
+            tally.operators[name] += 1
+
+    def _flash_work(self, name, args, kwargs, moved):
+        """The forward has two products for each pair, and the backward five."""
+        (_, heads, width), scored = args[0].shape, self.pairs
+        if kwargs.get("block_table") is not None:  # each row reads its own keys, not all the pages
+            left = kwargs.get("window_size_left")
+            scored = sum(n if left is None else min(n, left + 1) for n in self.row_lengths)
+            moved += 2 * scored * args[1].shape[2] * width * args[1].element_size()
+            moved -= size(args[1:3])
+        return (4 if name.endswith("forward") else 10) * scored * heads * width, moved
+
+    def _is_in_layer(self):
+        if (node := torch._C._current_autograd_node()) is None:
+            return self._in_layer
+        if hasattr(node, "variable"):  # it adds up a parameter's gradient
+            return node.variable in self._parameters
+        return any(node._sequence_nr() in made for made in self._nodes)
+
+
+@cache
+def _is_composite(func):
+    has = torch._C._dispatch_has_kernel_for_dispatch_key
+    native = func.namespace == "aten" and torch._C._dispatch_has_kernel(func.name())
+    return native and has(func.name(), "CompositeImplicitAutograd") and not has(func.name(), "CPU")
+
+
+def _signature(value):
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype, value.is_meta
+    return (*map(_signature, value),) if isinstance(value, list | tuple) else (type(value), value)
+
+
+def _flash_outputs(name, first, *others):
+    if name.endswith("backward"):
+        return (*map(torch.empty_like, others[:3]),)
+    logsumexp = first.new_empty(first.shape[1], len(first), dtype=torch.float32)
+    return torch.empty_like(first), logsumexp, *(first.new_empty(0) for _ in range(3))

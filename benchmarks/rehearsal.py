@@ -1,0 +1,280 @@
+"""Run a config's update and decoding step on meta tensors, as they would run on a named card."""
+
+import argparse
+import random
+from contextlib import closing, contextmanager, nullcontext
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from unittest.mock import patch
+
+import torch
+from torch.fx.experimental import _config as meta_config
+
+from etude.config.reading import Config, parse_words
+from etude.engine.attention.interface import UnsupportedModelError
+from etude.engine.decode.params import SamplingParams, StopCriteria
+from etude.engine.device import flash, graphs, sizes
+from etude.engine.device.hardware import Hardware
+from etude.engine.load import selfcheck
+from etude.engine.load.source import Source
+from etude.engine.mesh import SOLO
+from etude.engine.model import head
+from etude.engine.overrides import applied
+from etude.engine.parallel.sharding import layers_of
+from etude.engine.update.optimizer import Optimizer
+from etude.episode import Episode, Score
+from etude.errors import InputError
+from etude.runs.display import Display
+from etude.trainer import build, step
+from etude.trainer.plan import make_plan
+from etude.trainer.preparing.hardware import choose_hardware
+
+from counting import Counting, Tally, pairs
+
+
+@dataclass(frozen=True)
+class Card:
+    """As NVIDIA publishes it. Rates are dense, with sums in fp32."""
+
+    gigabytes: int
+    bandwidth: float  # bytes a second
+    half_rate: float  # FLOP a second in bf16 or fp16
+    fp32_rate: float
+    capability: tuple[int, int]
+
+    def seconds(self, flop, moved, dtype):
+        """A kernel is bound by its arithmetic or by its memory, whichever is slower."""
+        rate = self.fp32_rate if dtype == torch.float32 else self.half_rate
+        return max(flop / rate, moved / self.bandwidth)
+
+
+CARDS = {
+    "T4": Card(16, 320e9, 65e12, 8.1e12, (7, 5)),
+    "RTX4090": Card(24, 1008e9, 165.2e12, 82.6e12, (8, 9)),
+    "A100": Card(80, 2039e9, 312e12, 19.5e12, (8, 0)),  # this and the next two in their SXM form
+    "H100": Card(80, 3350e9, 989e12, 67e12, (9, 0)),
+    "H200": Card(141, 4800e9, 989e12, 67e12, (9, 0)),
+}
+
+
+@dataclass(frozen=True)
+class Phase:
+    title: str
+    whole: Tally
+    layer: Tally
+    peak: int  # bytes in tensors
+
+
+class MetaHardware(Hardware):
+    """A card's sizes, on the meta device."""
+
+    def autocast(self):
+        return nullcontext()  # torch has none there. The modes have already cast the weights.
+
+    def chunk_logits(self):
+        return _as_cuda(self).chunk_logits()
+
+
+def _as_cuda(hardware):
+    return Hardware(torch.device("cuda"), hardware.dtype, memory=hardware.memory)
+
+
+@contextmanager
+def on_meta(card):
+    """Have the library take the card's branches on meta tensors, and yield what counts them.
+
+    Only what needs a real device or real values is replaced.
+    """
+    counting, autocast = Counting(card.seconds), torch.autocast
+    has_flash, has_graphs, vocabulary = flash.available, graphs.available, Source.vocabulary.fget
+
+    class Varlen(flash.Varlen):
+        def __init__(self, lengths, device):
+            super().__init__(lengths, device)
+            self._pairs = pairs(lengths)
+
+        def forward(self, *inputs):
+            counting.pairs = self._pairs
+            return super().forward(*inputs)
+
+        def backward(self, *inputs):
+            counting.pairs = self._pairs
+            return super().backward(*inputs)
+
+    def without_weights(source, dtype):
+        with torch.device("meta"):
+            module = source._auto.from_config(deepcopy(source.config), dtype=dtype)
+        counting.hold([*module.parameters()])
+        return source._prepared(module)
+
+    def whole_vocabulary(source):
+        """A tokenizer that was borrowed from a smaller model must not narrow the head."""
+        rows = source.config.get_text_config().vocab_size
+        return vocabulary(source) if vocabulary(source) > 0.9 * rows else rows
+
+    def scale_and_softcap(module, _):
+        return 1.0, getattr(module.config.get_text_config(), "final_logit_softcapping", None)
+
+    def unsupported(model, path, _):
+        try:
+            return model.view().set_path(path)
+        except UnsupportedModelError as error:
+            raise InputError(f"The padded path cannot be rehearsed: {error}.") from error
+
+    def replay(_, function, warm_up, device, *arguments):
+        return function(*(tensor.to(device) for tensor in arguments))
+
+    def no_autocast(device_type, *rest, **options):
+        return nullcontext() if device_type == "meta" else autocast(device_type, *rest, **options)
+
+    tables = sizes.PIECE_LOGITS, sizes.MAX_ROWS, sizes.PAGE_TOKENS
+    changes = [
+        *(patch.dict(table, meta=table["cuda"]) for table in tables),
+        patch("torch.cuda.get_device_capability", lambda _: card.capability),
+        patch("torch.backends.cuda.is_flash_attention_available", lambda: True),
+        patch("torch.optim.optimizer._get_fused_kernels_supported_devices", lambda: ["meta"]),
+        patch(
+            "torch.utils._foreach_utils._get_foreach_kernels_supported_devices", lambda: ["meta"]
+        ),
+        meta_config.patch(meta_nonzero_assume_all_nonzero=True),  # a mask keeps every entry
+        patch("torch.autocast", no_autocast),
+        patch.object(flash, "available", lambda hardware: has_flash(_as_cuda(hardware))),
+        patch.object(flash, "Varlen", Varlen),
+        patch.object(graphs, "available", lambda module, h: has_graphs(module, _as_cuda(h))),
+        patch.object(graphs.Graphs, "replay", replay),
+        patch.multiple(Source, read=without_weights, map=without_weights),
+        patch.object(Source, "vocabulary", property(whole_vocabulary)),
+        patch.object(head, "_scale_and_softcap", scale_and_softcap),
+        patch.multiple(selfcheck, _fault=unsupported, _overflows=lambda *_: False),
+    ]
+    with applied(changes), counting:
+        yield counting
+
+
+def rehearse(config, card):
+    """The phases of a step: a decoding step if the built-in sampler runs, and the update."""
+    settings = config.settings
+    if settings.lora.four_bit or settings.optim.name == "adamw_8bit":
+        raise InputError("bitsandbytes' kernels cannot be rehearsed. Remove the 4 or 8 bits.")
+    if settings.frozen.four_bit or settings.frozen.offload:
+        raise InputError("frozen.four_bit and frozen.offload cannot be rehearsed. Remove them.")
+    hardware = choose_hardware(settings, SOLO, card.gigabytes)
+    if settings.precision == "auto" and card.capability < (8, 0):
+        hardware = replace(hardware, dtype=torch.float16)
+    meta = MetaHardware(torch.device("meta"), hardware.dtype, memory=hardware.memory)
+    plan = make_plan(config, hardware, dry_run=True)
+    with closing(plan), on_meta(card) as counting, patch.object(type(plan.rewards), "load"):
+        for teacher in plan.teacher or ():
+            _fit_teacher(teacher, plan.policy.source.vocabulary)
+        run = build._load_run(replace(plan, hardware=meta, vllm=None), Display())
+        method = plan.method
+        for each in (*method.included, method):
+            each.run = run
+            each.setup()
+        groups = method.parameter_groups()
+        optimizer = Optimizer(run.policy, plan.settings.optim, groups, run.frozen)
+        tasks = run.take(plan.settings.sample.prompts)
+        _update(method, optimizer, tasks[:1], counting)  # which allocates the optimiser's state
+        samples = method.samples and not plan.vllm
+        decoding = [_decode(run, tasks, counting)] if samples else []
+        return [*decoding, _update(method, optimizer, tasks, counting)]
+
+
+def _fit_teacher(teacher, vocabulary):
+    """Its head was planned for the tokenizer, and must be as wide as the policy's has become."""
+    if teacher.source is None:
+        raise InputError(
+            f"{teacher.key} is on a server, so it cannot be rehearsed. Remove its url."
+        )
+    if not teacher.why_aligned:
+        if teacher.source.config.get_text_config().vocab_size < vocabulary:
+            raise InputError(f"{teacher.key}.model has fewer tokens than model. Name another.")
+        teacher.vocabulary = vocabulary
+
+
+def _middle_layer(run):
+    layers = layers_of(run.policy.module.get_decoder())
+    return layers[len(layers) // 2]
+
+
+def _replies(run, tasks, length):
+    """Groups of random replies, of which every other one is rewarded."""
+    rng, ids = random.Random(0), range(min(run.policy.head.vocabulary, 256))
+    groups = [[Episode(task, n) for n in range(run.settings.sample.group_size)] for task in tasks]
+    for episode in (episode for group in groups for episode in group):
+        episode.append(rng.choices(ids, k=length), trainable=True, logprobs=[0.0] * length)
+        episode.reward = float(episode.sample % 2)
+        episode.scores = dict.fromkeys(run.rewards.by_name, Score(episode.reward))
+        episode.text = run.template.tokenizer.decode(episode.completion_ids)
+    return groups
+
+
+def _update(method, optimizer, tasks, counting):
+    run = method.run
+    length = run.settings.sample.max_new_tokens
+    groups = method.credit(
+        _replies(run, tasks, length) if method.samples else method.collect(tasks)
+    )
+    with counting.measuring(_middle_layer(run)):
+        step._update(method, optimizer, groups)
+        tokens, budget = counting.layer.tokens, run.policy.token_budget
+        title = (
+            f"The update: {tokens:,} tokens in all its passes, with a token budget of {budget:,}"
+        )
+        return Phase(title, counting.whole, counting.layer, counting.peak)
+
+
+def _decode(run, tasks, counting):
+    """A step in which every reply is half written, and the cache has admitted all that it can."""
+    sample = run.settings.sample
+    sampling = SamplingParams(3, sample.temperature, sample.top_p, sample.top_k)
+    sampler = run.runner.sampler  # itself, as it may keep its cache through the update
+    with patch.dict(vars(sampler), stop=StopCriteria()), sampler.session(sampling) as session:
+        for group in _replies(run, tasks, sample.max_new_tokens // 2):
+            for episode in group:
+                session.submit(episode)
+        session.advance()  # the prefill
+        rows = [len(each.request.prompt) + 1 for each in session.scheduler.schedule().running]
+        counting.row_lengths = rows
+        with counting.measuring(_middle_layer(run)):
+            session.advance()
+            title = f"A decoding step: {len(rows)} rows of {sum(rows) // len(rows):,} tokens"
+            return Phase(title, counting.whole, counting.layer, counting.peak)
+
+
+def report(phase, card):
+    yield f"\n== {phase.title}"
+    yield f"{'':24}{'kernels':>10}{'GFLOP':>14}{'GB moved':>12}{'ms':>12}"
+    for name, tally in (("whole", phase.whole), ("one layer", phase.layer)):
+        fields = "kernels", "flop", "bytes", "seconds"
+        rows = {name: map(tally.total, fields)}
+        for kind in ("products", "attention", "other"):
+            rows[f"  {kind}"] = [getattr(tally[kind], field) for field in fields]
+        for label, (kernels, flop, moved, seconds) in rows.items():
+            amounts = f"{flop / 1e9:14,.1f}{moved / 1e9:12,.3f}{seconds * 1e3:12,.3f}"
+            yield f"{label:24}{kernels:10,}{amounts}"
+    if not phase.whole["attention"].kernels:
+        yield "Without FlashAttention, attention's kernels are among the products and the other."
+    counts = (f"{count} {name}" for name, count in phase.layer.operators.most_common())
+    yield f"The layer's operators: {', '.join(counts)}."
+    total = card.gigabytes * 2**30
+    verdict = " That does not fit." * (phase.peak > total)
+    yield f"Tensors peak at {phase.peak / 1e9:.1f} GB of the card's {total / 1e9:.1f} GB.{verdict}"
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(prog="scripts/rehearse", description=__doc__)
+    parser.add_argument("words", nargs="*", help="a config and key=value, as for etude check")
+    parser.add_argument("--card", choices=CARDS, default="H100")
+    given = parser.parse_intermixed_args(arguments)
+    try:
+        phases = rehearse(Config.read(*parse_words(given.words)), card := CARDS[given.card])
+    except InputError as error:
+        parser.exit(2, f"Error: {error}\n")
+    for phase in phases:
+        print(*report(phase, card), sep="\n")
+    print(
+        f"\nThese figures are counted, not timed: each kernel runs at the {given.card}'s published "
+        "rates.\nCompiled code is not counted, so with compile=true they are still those of "
+        "unfused kernels."
+    )
