@@ -64,6 +64,7 @@ def _load_run(plan: Plan, display: Display) -> RunState:
         moe=settings.moe,
     )
     name = settings.method if method.preset else method.name
+    name = method.extra_name if method.ExtraSettings else name
     display.say(
         f"{name} on {plan.policy.source.name} for {plan.steps:,} steps: "
         f"{f'{hardware.mesh.processes} × ' * (hardware.mesh.processes > 1)}"

@@ -73,7 +73,8 @@ class PageManager:
             )
         self.sequences[request.episode] = Sequence(request, self._prefixes[request.prefix])
         self.fit(self.sequences[request.episode])
-        if self.over_budget(spare_pages=sum(map(self._may_grow, self.sequences.values()))):
+        growing = sum(self._pages_to_come(each) > 0 for each in self.sequences.values())
+        if self.over_budget(spare_pages=growing):
             self.free(request.episode)
         return request.episode in self.sequences
 
@@ -92,10 +93,11 @@ class PageManager:
     def _pages_for(self, sequence: Sequence, tokens: int) -> int:
         return -(-tokens // self._cache.page_tokens) - len(sequence.prefix.shared)
 
-    def _may_grow(self, sequence: Sequence) -> bool:
+    def _pages_to_come(self, sequence: Sequence) -> int:
+        """How many more it takes if its turn runs to the limit."""
         request = sequence.request
         longest = len(request.prompt) + request.limit - 1  # its last token is never read
-        return not request.done and self._pages_for(sequence, longest) > len(sequence.pages)
+        return 0 if request.done else self._pages_for(sequence, longest) - len(sequence.pages)
 
     def over_budget(self, spare_pages: int = 0) -> bool:
         """A single sequence never is, as it could not run in less."""
@@ -130,7 +132,9 @@ class PageManager:
         shared = [page for prefix in groups for page in prefix.shared]
         private = [page for sequence in running for page in sequence.pages]
         pages = [page for holder in holders for page in holder.pages]
-        _place(self._cache.pages, [shared, private], pages, self._max_pages)
+        # No more room than these turns can use, yet enough that the next need not grow it again.
+        useful = len(pages) + max(sum(map(self._pages_to_come, running)), len(pages) // 4)
+        _place(self._cache.pages, [shared, private], pages, min(useful, self._max_pages))
         end = len(shared) + len(private)
         return PageRuns(len(shared), len(shared), end, max(groups.values()))
 
