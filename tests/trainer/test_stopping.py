@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -16,6 +17,7 @@ from etude.system import signals
 from etude.trainer.interrupts import Deadline
 
 import chatting
+import launching
 import tiny
 
 
@@ -78,8 +80,17 @@ def test_a_stalled_reward_does_not_take_the_time_to_save(cause, tmp_path, impati
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("thread", [False, True])
-def test_a_rewards_child_processes_can_be_terminated(thread, tmp_path):
+def test_a_rewards_child_processes_can_be_terminated(tmp_path):
+    terminate_children(tmp_path, thread=False)
+
+
+@pytest.mark.slow
+def test_so_can_those_of_a_reward_on_a_thread(tmp_path):
+    """In a new process: a fork from a thread frees what other tests left on the main thread."""
+    launching.start(__file__, 1, tmp_path)
+
+
+def terminate_children(tmp_path, *, thread):
     context, ends = multiprocessing.get_context("fork"), []
 
     def forks(completion_ids, **_):
@@ -135,3 +146,7 @@ def test_a_closed_output_never_ends_a_run(tmp_path):
     process.stdout.close()
     assert process.wait(300) == 75
     assert os.listdir(tmp_path / "run/checkpoints") == ["step-000004"]
+
+
+if __name__ == "__main__":
+    terminate_children(Path(sys.argv[3]), thread=True)
