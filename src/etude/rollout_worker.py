@@ -71,11 +71,11 @@ class RolloutWorker:
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value."""
-        return self.mesh.data.gather(value)
+        return self.mesh.gather(value)
 
     def concat(self, values: Sequence[T]) -> list[T]:
         """Every rank's values in one list."""
-        return self.mesh.data.concat(values)
+        return self.mesh.concat(values)
 
     def reduced(self, metrics: Metrics) -> dict[str, float]:
         """The values of every rank's metrics taken together."""
@@ -116,9 +116,9 @@ class RolloutWorker:
 
     def held_out_batches(self, rows: TaskSet, samples: int) -> Iterator[list[Task]]:
         """This rank's share of validation rows, in batches that suit `samples` episodes a row."""
-        size = max(1, _EPISODES // samples) * self.mesh.data.size
+        size = max(1, _EPISODES // samples) * self.mesh.size
         for start in range(0, len(rows), size):
-            numbers = self.mesh.data.share(range(start, min(start + size, len(rows))))
+            numbers = self.mesh.share(range(start, min(start + size, len(rows))))
             yield [replace(rows.task(n, position=n), held_out=True) for n in numbers]
 
     def evaluate(self, tasks: Sequence[Task], settings: Settings) -> list[Group]:

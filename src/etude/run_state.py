@@ -94,7 +94,7 @@ class RunState(RolloutWorker):
     def take(self, count: int) -> list[Task]:
         """This rank's share of the next tasks."""
         tasks = self.stream.take(count)
-        return self.mesh.data.balanced(tasks, lambda task: len(task.prompt_ids + task.reply_ids))
+        return self.mesh.balanced(tasks, lambda task: len(task.prompt_ids + task.reply_ids))
 
     def peek(self, count: int) -> list[Task]:
         """What `take` would give."""

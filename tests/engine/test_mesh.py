@@ -14,8 +14,8 @@ import launching
 
 def test_a_planned_mesh_has_its_shape_and_talks_to_no_one():
     mesh = Mesh(replicate=2, shard=4, context=2)
-    assert (mesh.processes, mesh.data.processes, mesh.size, mesh.rank) == (16, 8, 1, 0)
-    assert mesh.data.concat([1, 2]) == SOLO.share([1, 2]) == [1, 2]
+    assert (mesh.processes, mesh.split.processes, mesh.size, mesh.rank) == (8, 2, 1, 0)
+    assert mesh.split.concat([1, 2]) == SOLO.share([1, 2]) == [1, 2]
     assert Mesh.world() is SOLO
 
 
@@ -25,16 +25,16 @@ def test_collectives_keep_to_their_axes(tmp_path):
 
 
 def check_axes(rank):
-    mesh = Mesh(shard=2, context=2, group=dist.group.WORLD)
+    mesh = Mesh(shard=4, context=2, group=dist.group.WORLD)
     assert mesh.gather(rank) == [0, 1, 2, 3]
-    assert mesh.along("context").gather(rank) == [[0, 1], [2, 3]][rank // 2]
-    assert mesh.along("tensor").gather(rank) == [rank]
-    peers = mesh.data
+    assert mesh.split.gather(rank) == [[0, 1], [2, 3]][rank // 2]
+    assert mesh.split.broadcast(rank, 1) == [1, 3][rank // 2]
+    assert mesh.part(1).gather(rank) == [rank]
+    peers = mesh.part(2, stride=2)
     assert peers.gather(rank) == [[0, 2], [1, 3]][rank % 2]
     peers.all_reduce(total := torch.tensor(rank))
     assert total == [2, 4][rank % 2]
 
-    # Ranks that split one episode are dealt the same ones.
     assert peers.share("abc") == [["a", "c"], ["b"]][rank // 2]
     costs = [[9, 7, 1], [2]][peers.rank]
     assert peers.rebalanced(costs, order=int, cost=int) == [[1, 9], [2, 7]][peers.rank]

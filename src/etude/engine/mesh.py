@@ -4,14 +4,13 @@ A mesh is a value that is passed to whatever communicates. On `SOLO`, the mesh o
 every collective is trivial.
 """
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cache
 from itertools import chain
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -21,9 +20,6 @@ from etude.errors import InputError, TrainingError, first_line
 
 T = TypeVar("T")
 
-Axis = Literal["replicate", "shard", "experts", "context", "tensor"]
-AXES: tuple[Axis, ...] = get_args(Axis)  # outermost first: neighbouring ranks differ in the last
-
 
 class PeerError(Exception):
     """What `together` raises in place of another rank's unexpected error."""
@@ -31,17 +27,17 @@ class PeerError(Exception):
 
 @dataclass(frozen=True)
 class Mesh:
-    """A grid of processes, with the number of them along each axis.
+    """A job's processes. Each samples, scores and credits its own episodes.
 
-    What concerns the whole job, such as files and failures, uses the mesh itself. What concerns
-    episodes uses `data`, since ranks that split one episode must not count it twice.
+    There are `replicate` copies of the weights, each sharded over `shard` neighbouring ranks. The
+    other three are not further processes, but groups of neighbours among these.
     """
 
-    replicate: int = 1  # hold the same weights, and different episodes
-    shard: int = 1  # hold a part of each weight, and different episodes
-    experts: int = 1  # hold different experts, and different episodes
-    context: int = 1  # hold different tokens of the same episodes
-    tensor: int = 1  # hold a part of each layer, and the same tokens
+    replicate: int = 1
+    shard: int = 1
+    context: int = 1  # so many times `tensor` ranks split the tokens of each other's micro-batches
+    tensor: int = 1  # so many each compute with a part of a layer's matrices
+    experts: int = 1  # so many each compute with some of a layer's experts
     # Of all its processes. None for a single process, and for a job that is only planned.
     group: Any = field(default=None, repr=False)
     timeout: timedelta | None = None  # for which a rank waits for the others
@@ -59,7 +55,7 @@ class Mesh:
     @property
     def processes(self) -> int:
         """How many the job has, whether they run or are only planned."""
-        return math.prod(getattr(self, axis) for axis in AXES)
+        return self.replicate * self.shard
 
     @property
     def size(self) -> int:
@@ -70,18 +66,17 @@ class Mesh:
     def rank(self) -> int:
         return dist.get_rank(self.group) if self.group else 0
 
-    @property
-    def data(self) -> "Mesh":
-        """The data-parallel ranks: this one, and those that hold other episodes."""
-        return self.along("replicate", "shard", "experts")
+    def part(self, size: int, stride: int = 1) -> "Mesh":
+        """This rank's group, if the job's ranks form groups of `size` that lie `stride` apart.
 
-    def along(self, *axes: Axis) -> "Mesh":
-        """The ranks that differ from this one only along `axes`.
-
-        The first call for some axes makes their process groups, so every rank of the job must
-        make it.
+        The first call for a size and a stride makes the groups, so every rank must make it.
         """
-        return _along(self, axes)
+        return _part(self.group, self.timeout, size, stride) if self.group else Mesh(shard=size)
+
+    @property
+    def split(self) -> "Mesh":
+        """The ranks that split the tokens of one micro-batch."""
+        return self.part(size) if (size := self.context * self.tensor) > 1 else SOLO
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -90,9 +85,12 @@ class Mesh:
             dist.all_gather_object(values, value, self.group)
         return values
 
-    def broadcast(self, value: T) -> T:
-        """Rank 0's value, on every rank."""
-        return self.gather(value)[0]
+    def broadcast(self, value: T, source: int = 0) -> T:
+        """One rank's value, on every rank."""
+        values = [value]
+        if self.group:
+            dist.broadcast_object_list(values, group=self.group, group_src=source)
+        return value if self.rank == source else values[0]
 
     def barrier(self) -> None:
         self.gather(None)
@@ -105,6 +103,26 @@ class Mesh:
         """Replace a tensor with its sum over the ranks."""
         if self.group:
             dist.all_reduce(tensor, group=self.group)
+
+    def all_gather(self, rows: Tensor) -> Tensor:
+        """Every rank's rows, joined. Each has as many."""
+        joined = rows.new_empty(self.size * len(rows), *rows.shape[1:])
+        dist.all_gather_into_tensor(joined, rows.contiguous(), self.group)
+        return joined
+
+    def reduce_scatter(self, rows: Tensor) -> Tensor:
+        """This rank's part of the rows' sum over the ranks."""
+        part = rows.new_empty(len(rows) // self.size, *rows.shape[1:])
+        dist.reduce_scatter_tensor(part, rows.contiguous(), group=self.group)
+        return part
+
+    def all_to_all(
+        self, rows: Tensor, sent: list[int] | None = None, received: list[int] | None = None
+    ) -> Tensor:
+        """Send each rank a run of the rows. The runs are of one length, unless those are given."""
+        result = rows.new_empty(sum(received) if received else len(rows), *rows.shape[1:])
+        dist.all_to_all_single(result, rows.contiguous(), received, sent, self.group)
+        return result
 
     def share(self, values: Sequence[T]) -> list[T]:
         """This rank's part of a list that every rank has."""
@@ -168,13 +186,8 @@ SOLO = Mesh()
 
 
 @cache  # each group has communicators of its own, so all that use a mesh share them
-def _along(mesh: Mesh, axes: tuple[Axis, ...]) -> Mesh:
-    sizes = {axis: getattr(mesh, axis) for axis in axes}
-    count = math.prod(sizes.values())
-    if (group := mesh.group) and count < mesh.processes:
-        grid = torch.tensor(dist.get_process_group_ranks(group))
-        grid = grid.view([getattr(mesh, axis) for axis in AXES])
-        others_first = sorted(range(len(AXES)), key=lambda n: AXES[n] in axes)
-        members = grid.permute(others_first).reshape(-1, count).tolist()
-        group, _ = dist.new_subgroups_by_enumeration(members, mesh.timeout)
-    return Mesh(**sizes, group=group, timeout=mesh.timeout)
+def _part(group: Any, timeout: timedelta | None, size: int, stride: int) -> Mesh:
+    if size < len(ranks := dist.get_process_group_ranks(group)):
+        members = torch.tensor(ranks).view(-1, size, stride).mT.reshape(-1, size).tolist()
+        group, _ = dist.new_subgroups_by_enumeration(members, timeout)
+    return Mesh(shard=size, group=group, timeout=timeout)

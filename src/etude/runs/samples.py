@@ -35,7 +35,7 @@ _END_MESSAGES = 4  # of a long conversation, at each end
 
 def sample_rows(run: RunState, episodes: Sequence[Episode]) -> list[dict[str, Any]]:
     """The rows of the first episodes over all ranks, each of which calls this."""
-    local, this_rank = sorted(episodes, key=place)[:SAMPLES_KEPT], run.mesh.data.rank
+    local, this_rank = sorted(episodes, key=place)[:SAMPLES_KEPT], run.mesh.rank
     offered = [(place(e), this_rank, n, kept_count(e)) for n, e in enumerate(local)]
     chosen = sorted(run.concat(offered))[:SAMPLES_KEPT]
     with_tokens = detailed([count for *_, count in chosen])

@@ -27,7 +27,7 @@ def step(
         collected = method.collect(tasks)  # the rollout plays them, and the rewards score them
 
     # Now that their lengths are known, deal the groups out again by their tokens.
-    collected = run.mesh.data.rebalanced([*filter(None, collected)], lambda g: place(g[0]), _tokens)
+    collected = run.mesh.rebalanced([*filter(None, collected)], lambda g: place(g[0]), _tokens)
 
     doing("updating")
     with run.metrics.timing("credit"):
@@ -71,7 +71,7 @@ def _minibatches(groups: list[Group], run: RunState, *, whole: bool) -> Iterator
     The cut is made over all ranks' groups, so it does not depend on how many ranks there are. With
     `whole`, it never runs through a group.
     """
-    settings, count, me = run.settings, run.settings.optim.minibatches, run.mesh.data.rank
+    settings, count, me = run.settings, run.settings.optim.minibatches, run.mesh.rank
     units = [[group] if whole else [[episode] for episode in group] for group in groups]
     local = [(place(g[0]), me, n, len(units[n])) for n, g in enumerate(groups) if g]
     everyone = sorted(run.concat(local))

@@ -158,7 +158,7 @@ class Trainer:
     def _reduced_metrics(self) -> Row:
         values = self.run.reduced(self.run.metrics)
         alike = ("time/", "updates/")  # every rank has tallied these
-        ranks = self.run.mesh.data.size
+        ranks = self.run.mesh.size
         return {k: v / ranks if k.startswith(alike) else v for k, v in values.items()}
 
     def _absorb(self, row: Row) -> list[str]:

@@ -53,6 +53,14 @@ class ParallelSettings(Section):
     shard_size: int | None = Field(None, ge=1)
     """The processes that one copy of the weights is sharded over. It must divide their number; 1
     gives each a whole copy. Default: all."""
+    context: int = Field(1, ge=1)
+    """The processes that split the tokens of each episode, for episodes too long for one."""
+    tensor: int = Field(1, ge=1)
+    """The processes that split each layer's matrices, for layers too large for one. They split the
+    tokens too, so `context` times `tensor` must divide the number of processes."""
+    experts: int = Field(1, ge=1)
+    """The processes that a mixture's experts are dealt out to. Tokens travel to their experts,
+    which are then never gathered. It must divide the experts, and `shard_size`."""
     timeout: float = Field(3600.0, ge=1)
     """Seconds that a process waits for the others."""
 

@@ -79,7 +79,7 @@ class Model:
         self.root = root or sharding.Root(module)
         self.hardware, self.token_budget = hardware, token_budget
         self.checkpointing, self.frozen_sample = checkpointing, frozen_sample
-        self.peers = hardware.mesh.data  # the ranks that run it on other episodes
+        self.peers = hardware.mesh  # the ranks that run it on other episodes
         self.vision = Vision(module, hardware, images, train_vision)
         self.routing = routing or Routing()
         self.rope_switch = rope_switch(module.config)

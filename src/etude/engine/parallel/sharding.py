@@ -14,7 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from etude.engine.device.hardware import Hardware
 from etude.engine.device.rounding import cast
-from etude.engine.mesh import Axis, Mesh
+from etude.engine.mesh import Mesh
 
 T = TypeVar("T")
 
@@ -46,12 +46,12 @@ def _device_mesh(hardware: Hardware) -> Any:
     mesh, kind = hardware.mesh, hardware.device.type
     if not dist.is_initialized():  # offloading, in a single process
         dist.init_process_group(hardware.backend, store=dist.HashStore(), rank=0, world_size=1)
-    shards: Any = mesh.along("shard").group or dist.group.WORLD
+    shards: Any = mesh.part(mesh.shard).group or dist.group.WORLD
     if mesh.replicate == 1:
         return DeviceMesh.from_group(shards, kind, mesh_dim_names=("shard",))
-    names: tuple[Axis, ...] = "replicate", "shard"
-    grid = torch.tensor(dist.get_process_group_ranks(mesh.along(*names).group))
-    groups = [mesh.along("replicate").group, shards]
+    names = "replicate", "shard"
+    grid = torch.tensor(dist.get_process_group_ranks(mesh.group))
+    groups = [mesh.part(mesh.replicate, mesh.shard).group, shards]
     return DeviceMesh.from_group(groups, kind, grid.view(-1, mesh.shard), mesh_dim_names=names)
 
 

@@ -4,6 +4,7 @@ from datetime import timedelta
 from importlib.util import find_spec
 
 from etude.config.tables.top import Settings
+from etude.config.tables.training import ParallelSettings
 from etude.engine.device.hardware import Hardware
 from etude.engine.mesh import Mesh
 from etude.errors import InputError
@@ -54,5 +55,26 @@ def _arranged(settings: Settings, mesh: Mesh) -> Mesh:
     replicate, left_over = divmod(mesh.processes, shard)
     if left_over:
         raise InputError(f"parallel.shard_size must divide the {mesh.processes} processes evenly.")
+    degrees = _degrees(settings.parallel, mesh.processes, shard, key)
     timeout = timedelta(seconds=settings.parallel.timeout)
-    return Mesh(replicate, shard, group=mesh.group, timeout=timeout)
+    return Mesh(replicate, shard, *degrees, mesh.group, timeout)
+
+
+def _degrees(
+    given: ParallelSettings, processes: int, shard: int, quantized: str | None
+) -> tuple[int, int, int]:
+    """Context, tensor and experts. With too few processes, each takes as many as there are."""
+    tensor, experts = min(given.tensor, processes), min(given.experts, processes)
+    for key, degree in {"tensor": tensor, "experts": experts}.items():
+        if not shard % degree:
+            continue
+        if quantized and shard == 1:
+            raise InputError(f"With {quantized}, weights cannot be split. Remove parallel.{key}.")
+        ranks = f"the {shard} processes" if shard == processes else f"parallel.shard_size={shard}"
+        raise InputError(f"parallel.{key}={degree} must divide {ranks} evenly.")
+    if processes % (tensor * (context := min(given.context, processes // tensor))):
+        times = f" times parallel.tensor={tensor}" * (tensor > 1)
+        raise InputError(
+            f"parallel.context={context}{times} must divide the {processes} processes evenly."
+        )
+    return context, tensor, experts
