@@ -35,17 +35,16 @@ def load_frozen(
 ) -> Model:
     settings = settings or FrozenSettings()
     in_place = hardware.mesh.shard == 1 and not (settings.offload or settings.four_bit)
-    with sharding.in_turn(hardware, not in_place and source.copied):
-        dtype = hardware.dtype
-        module = source.read(dtype) if in_place else source.map(dtype)
-        sample, root = weight_sample(module.requires_grad_(False).parameters()), None
-        tower = whole_tower(module, source, dtype)
-        if settings.four_bit:
-            quantize(module, hardware, "frozen.four_bit")
-        elif in_place:
-            cast_weights(module, dtype).to(hardware.device)
-        else:
-            root = sharding.shard(module, hardware, dtype, tower, offload=settings.offload)
+    dtype = hardware.dtype
+    module = source.read(dtype) if in_place else source.map(dtype)
+    sample, root = weight_sample(module.requires_grad_(False).parameters()), None
+    tower = whole_tower(module, source, dtype)
+    if settings.four_bit:
+        quantize(module, hardware, "frozen.four_bit")
+    elif in_place:
+        cast_weights(module, dtype).to(hardware.device)
+    else:
+        root = sharding.shard(module, hardware, dtype, tower, offload=settings.offload)
     model = Model(
         module, hardware, vocabulary, token_budget, root, images=source.images, frozen_sample=sample
     )

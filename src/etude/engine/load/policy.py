@@ -63,28 +63,27 @@ class Policy(Model):
         dtype, sharded = hardware.dtype if lora.rank else torch.float32, hardware.mesh.shard > 1
         self.source = source
         self._whole: Model | None = None
-        with sharding.in_turn(hardware, sharded and source.copied):
-            mapped = sharded or lora.four_bit
-            module = source.map(dtype) if mapped else source.read(dtype)
-            of_base = weight_sample(module.parameters()) if lora.rank else b""  # before any cast
-            if nearest_base := bool(lora.rank) and source.options.nearest_base:
-                round_weights(module, nearest)
-            tower = [] if lora.four_bit else whole_tower(module.requires_grad_(), source, dtype)
-            if lora.four_bit:
-                quantize(module.requires_grad_(False), hardware, "lora.four_bit")
-            elif not sharded:
-                cast_weights(module, dtype).to(hardware.device)
-            module.generation_config = _saveable(module.generation_config)
-            self._adapter = choose_trained(module, source, lora, seed, train_vision)
-            frozen = (p for p in module.parameters() if not p.requires_grad)
-            sample = of_base or weight_sample(frozen)
-            # An adapter is small, and stays whole on every rank.
-            adapter = [p for p in module.parameters() if p.requires_grad and lora.rank]
-            kept = [*adapter, *tower]
-            whole = GatheredCopy(module, self._adapter, kept, hardware) if sharded else None
-            self._gathered = whole
-            self._whole_adapter: Any = whole.adapter if whole else self._adapter
-            root = sharding.shard(module, hardware, dtype, kept) if sharded else None
+        mapped = sharded or lora.four_bit
+        module = source.map(dtype) if mapped else source.read(dtype)
+        of_base = weight_sample(module.parameters()) if lora.rank else b""  # before any cast
+        if nearest_base := bool(lora.rank) and source.options.nearest_base:
+            round_weights(module, nearest)
+        tower = [] if lora.four_bit else whole_tower(module.requires_grad_(), source, dtype)
+        if lora.four_bit:
+            quantize(module.requires_grad_(False), hardware, "lora.four_bit")
+        elif not sharded:
+            cast_weights(module, dtype).to(hardware.device)
+        module.generation_config = _saveable(module.generation_config)
+        self._adapter = choose_trained(module, source, lora, seed, train_vision)
+        frozen = (p for p in module.parameters() if not p.requires_grad)
+        sample = of_base or weight_sample(frozen)
+        # An adapter is small, and stays whole on every rank.
+        adapter = [p for p in module.parameters() if p.requires_grad and lora.rank]
+        kept = [*adapter, *tower]
+        whole = GatheredCopy(module, self._adapter, kept, hardware) if sharded else None
+        self._gathered = whole
+        self._whole_adapter: Any = whole.adapter if whole else self._adapter
+        root = sharding.shard(module, hardware, dtype, kept) if sharded else None
         moe = moe or MoeSettings()
         super().__init__(
             module,

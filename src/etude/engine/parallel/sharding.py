@@ -1,7 +1,6 @@
 """Put a model where it runs: on one device, or in shards over several, with FSDP2."""
 
 import math
-import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -55,31 +54,18 @@ def _device_mesh(hardware: Hardware) -> Any:
     return DeviceMesh.from_group(groups, kind, grid.view(-1, mesh.shard), mesh_dim_names=names)
 
 
-@contextmanager
-def in_turn(hardware: Hardware, needed: bool) -> Iterator[None]:
-    """Let a machine's ranks load and shard one by one, so that it holds one whole copy at most."""
-    if not (needed and hardware.mesh.shard > 1):
-        yield
-        return
-    _device_mesh(hardware)  # the only collective in sharding
-    local_rank = int(os.environ.get("LOCAL_RANK", hardware.mesh.rank))
-    for turn in range(max(hardware.mesh.gather(local_rank)) + 1):
-        with hardware.mesh.together():
-            if turn == local_rank:
-                yield
-
-
 def shard(
     module: nn.Module,
     hardware: Hardware,
     dtype: torch.dtype,
     kept_whole: Iterable[nn.Parameter] = (),
     offload: bool = False,
+    fill: Callable[[nn.Module], object] | None = None,
 ) -> Root:
     """Shard each layer, and the rest (embeddings, final norm, head) as the root's one group.
 
-    Weights are cast and moved a layer at a time, so one that is mapped from its file is never
-    in memory whole. With `offload`, the shards wait in host memory.
+    Weights are cast and moved a layer at a time, just after `fill` has given that layer its
+    values, so the model is never in memory whole. With `offload`, the shards wait in host memory.
     """
     from torch.distributed.fsdp import (
         CPUOffloadPolicy,
@@ -95,6 +81,8 @@ def shard(
         parameter.data = parameter.data.to(hardware.device)
     layers = [layer for layer in layers_of(module) if not whole.issuperset(layer.parameters())]
     for part in [*reversed(layers), root]:
+        if fill:
+            fill(part)
         for parameter in part.parameters():
             if parameter not in whole and not is_shard(parameter):
                 parameter.data = cast(parameter, dtype)
