@@ -32,8 +32,6 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 _NOT_IN_PNG = ("CMYK", "YCbCr", "HSV", "LAB", "RGBX")
 _LARGEST_DOWNLOAD = 100 << 20
 _THUMBNAIL = 320
-# Pillow scales such a PNG's levels to 8 bits, but not the one that is transparent.
-_TO_8_BITS = {"L;2": 85, "L;4": 17, "RGB;16B": 1 / 256}
 
 
 @dataclass(frozen=True)
@@ -121,14 +119,11 @@ def with_parts(
 
 
 def _with_scaled_transparency(picture: PIL.Image.Image) -> PIL.Image.Image:
-    """Scale a PNG's transparent level to 8 bits. Its depth is known only until it is loaded."""
-    clear = picture.info.get("transparency") if picture.format == "PNG" else None
-    tiles = getattr(picture, "tile", None)
-    if clear is not None and tiles and (scale := _TO_8_BITS.get(str(tiles[0][3]))):
+    """Pillow cuts a 16-bit PNG's colours to 8 bits, but not the one that is transparent."""
+    tiles = getattr(picture, "tile", None)  # which tell its depth, until it is loaded
+    if tiles and tiles[0][3] == "RGB;16B" and (clear := picture.info.get("transparency")):
         picture.load()
-        colour = isinstance(clear, tuple)
-        scaled = tuple(int(level * scale) for level in (clear if colour else [clear]))
-        picture.info["transparency"] = scaled if colour else scaled[0]
+        picture.info["transparency"] = tuple(level >> 8 for level in clear)
     return picture
 
 
