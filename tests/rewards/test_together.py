@@ -192,7 +192,7 @@ def test_a_reward_that_always_fails_on_its_source_stops_the_run():
 def test_coverage_follows_sources():
     def cover(*entries):
         with build(*entries) as rewards:
-            coverage = Coverage(rewards.by_name, strict=True)
+            coverage = Coverage(rewards)
         coverage.see(Task("Q", answer="1", source="sums", origin="line 1"))
         coverage.see(Task("Q", source="chat", origin="line 2"))
         coverage.conclude()

@@ -14,11 +14,11 @@ from etude.data.read.files.sources import DataSource
 from etude.data.read.layouts import RowLayout
 from etude.episode import Episode, Group, Task
 from etude.errors import InputError
+from etude.rewards.coverage import Coverage
 from etude.rewards.reward import Call
 from etude.rewards.weighted import Rewards
 from etude.runs.models import StoredModelFinder
 from etude.system.plugins import is_plugin
-from etude.trainer.preparing.inputs import RewardCheck
 
 _ROWS_AT_ONCE = 256
 _SHORTENED = re.compile(r"\[… [\d,]+ (?:characters|messages) left out …\]")  # by a run, in a sample
@@ -65,7 +65,7 @@ def _keys(given: Any) -> list[Any]:
 
 def _check(file: str, rewards: Rewards) -> dict[int, int]:
     """Each group's last row. A bad row is found now, and leaves no half-finished output."""
-    last_rows, scoring = {}, RewardCheck(rewards)
+    last_rows, scoring = {}, Coverage(rewards)
     for number, (key, episode) in enumerate(_episodes(file)):
         task, last_rows[key] = episode.task, number
         _check_whole(task, rewards)

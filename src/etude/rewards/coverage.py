@@ -1,30 +1,29 @@
 """Find the rows that no reward can score, and the rewards that can score no row."""
 
-from collections.abc import Collection, Mapping
+from typing import Literal
 
+from etude.data.tasks import TaskSet
 from etude.episode import Task
 from etude.errors import InputError, did_you_mean
-from etude.rewards.reward import Reward
-
-
-def readers(rewards: Mapping[str, Reward]) -> dict[str, Collection[str]]:
-    """The columns that each reward reads, under the name that a note gives it."""
-    return {f"the reward {name}": reward.columns_read() for name, reward in rewards.items()}
+from etude.rewards.weighted import Rewards
 
 
 class Coverage:
-    def __init__(self, rewards: Mapping[str, Reward], *, strict: bool) -> None:
-        """With `strict`, every row needs a verdict, as it would otherwise teach form alone."""
-        self._rewards, self._strict = rewards, strict
+    def __init__(self, rewards: Rewards, rows: Literal["all", "some", "none"] = "all") -> None:
+        """`rows` are those that need a verdict. One without would teach form alone."""
+        self.rewards, self._strict = rewards, rows == "all"
+        self._rewards = {} if rows == "none" else rewards.by_name
+        self._columns: dict[str, None] = {}
         self._unused: dict[str, str] = {}  # for each reward that no row has suited, the first fault
         self._used: set[str] = set()
         self._sources: set[str | None] = set()
-        judging = {name for name, reward in rewards.items() if not reward.shaping}
-        self._judging = judging or {*rewards}
+        judging = {name for name, reward in self._rewards.items() if not reward.shaping}
+        self._judging = judging or {*self._rewards}
 
     def see(self, task: Task) -> tuple[str, ...]:
         """Returns the rewards that can score it."""
         self._sources.add(task.source)
+        self._columns |= dict.fromkeys(task.columns)
         faults, suited = [], []
         for name, reward in self._rewards.items():
             if not reward.covers(task):
@@ -53,7 +52,8 @@ class Coverage:
             f"{', '.join(sorted(listed))} in their sources. Give every source a reward."
         )
 
-    def conclude(self) -> None:
+    def conclude(self, *sets: TaskSet) -> None:
+        """Each of `sets`, or else the rows that it saw, must have the columns that rewards take."""
         for name, reward in self._rewards.items():
             for source in sorted({*(reward.sources or ())} - self._sources):
                 advice = did_you_mean(source, filter(None, self._sources))
@@ -64,3 +64,5 @@ class Coverage:
         for name, fault in self._unused.items():
             if name not in self._used:
                 raise InputError(fault)
+        for columns in [tasks.columns for tasks in sets] or [self._columns]:
+            self.rewards.check(columns)

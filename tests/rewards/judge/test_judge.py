@@ -153,7 +153,7 @@ def test_a_samples_text_stays_text():
 def test_a_judge_that_cannot_work_is_refused_at_the_start(options, models, verdict, message):
     def start(url):
         with build(url, **options) as rewards:
-            Coverage(rewards.by_name, strict=True).see(TASK)
+            Coverage(rewards).see(TASK)
             rewards.probe()
 
     with chat(lambda *_: verdict, models) as url, pytest.raises(InputError) as raised:

@@ -82,7 +82,7 @@ def test_choice(text):
 )
 def test_options_that_the_model_would_not_see_are_refused(columns):
     rewards = Rewards([RewardSettings(name="choice"), RewardSettings(name="exact")])
-    see = Coverage(rewards.by_name, strict=True).see
+    see = Coverage(rewards).see
     row = {"question": "Capital of France?", "answer": "B"} | columns
     with pytest.raises(InputError, match=r"row 1: the options in .* are not in the prompt"):
         see(*RowLayout().tasks("row 1", row))

@@ -15,12 +15,13 @@ from etude.data.tasks import TaskSet
 from etude.engine.mesh import SOLO
 from etude.errors import InputError
 from etude.methods.method import Method
+from etude.rewards.coverage import Coverage
 from etude.rewards.weighted import Rewards
 from etude.rollouts.choose import rollout_of
 from etude.rollouts.rollout import Rollout
 from etude.runs.checkpoints import damage
 from etude.system.files import user_path
-from etude.trainer.preparing.inputs import Inputs, RewardCheck, comparing, rewards_of
+from etude.trainer.preparing.inputs import Inputs, comparing, rewards_of
 from etude.trainer.preparing.prompted import PromptedModel, check_template_options, find_policy
 from etude.trainer.preparing.resolved import make_method, method_class
 
@@ -56,7 +57,7 @@ def find_subjects(request: Evaluation, cleanup: ExitStack) -> tuple[list[Subject
 
     subjects, (replies, withheld) = [], _declared(request)
     for role, policy, rollout in zip(named, policies, rollouts, strict=True):
-        scoring = RewardCheck(rewards, "none" if request.same_rewards else "all")
+        scoring = Coverage(rewards, "none" if request.same_rewards else "all")
         inputs = Inputs(settings, scoring, policy, None, replies, withheld, None, rollout)
         rows = inputs.validation(settings.eval_max_new_tokens)
         scoring.conclude(rows)

@@ -22,6 +22,7 @@ from etude.data.read.parts import training_parts
 from etude.data.refusals import warn_excused
 from etude.episode import Episode, Group, Task, differs, flatten
 from etude.errors import InputError, ScoringError, StoppedError
+from etude.rewards.coverage import Coverage
 from etude.rewards.passing import Passing
 from etude.rewards.reward import Call
 from etude.rewards.weighted import Rewards
@@ -30,13 +31,7 @@ from etude.runs.display import Display
 from etude.system.files import user_path
 from etude.system.signals import abandonable
 from etude.trainer.interrupts import stop_requests
-from etude.trainer.preparing.inputs import (
-    Inputs,
-    RewardCheck,
-    check_group_size,
-    comparing,
-    rewards_of,
-)
+from etude.trainer.preparing.inputs import Inputs, check_group_size, comparing, rewards_of
 
 if TYPE_CHECKING:
     from etude.commands.sample.local import LocalWriter
@@ -105,7 +100,7 @@ class _Job:
         policy, rollout = self.writer.policy, self.writer.rollout
         self.rewards = stack.enter_context(closing(rewards_of(settings, rollout, needed=False)))
         self.passing = _passing(settings, self.rewards)
-        self.inputs = Inputs(settings, RewardCheck(self.rewards), policy, rollout=rollout)
+        self.inputs = Inputs(settings, Coverage(self.rewards), policy, rollout=rollout)
         self._what = "pairs" if settings.pairs else "episodes" if settings.env.active else "replies"
 
     def run(self) -> Samples:

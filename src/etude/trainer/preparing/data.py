@@ -10,10 +10,11 @@ from etude.data.checking import Check
 from etude.data.tasks import TaskSet
 from etude.engine.vllm.start import VllmSetup
 from etude.methods.method import Method
+from etude.rewards.coverage import Coverage
 from etude.rewards.weighted import Rewards
 from etude.rollouts.rollout import Rollout
 from etude.teachers.roster import Teachers
-from etude.trainer.preparing.inputs import Inputs, RewardCheck, comparing
+from etude.trainer.preparing.inputs import Inputs, comparing
 from etude.trainer.preparing.prompted import PromptedModel
 
 
@@ -35,7 +36,7 @@ def read_data(
 ) -> Data:
     settings, data = method.settings, method.settings.data
     # Rewards that are not trained on need suit only the rows that they are reported for.
-    scoring = RewardCheck(rewards, "all" if method.uses_rewards else "some")
+    scoring = Coverage(rewards, "all" if method.uses_rewards else "some")
     withheld = [column for each in method.with_included for column in each.columns_read()]
     replies = method.given_replies()
     inputs = Inputs(settings, scoring, policy, teacher, replies, withheld, method, rollout)

@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from importlib.metadata import version
 from itertools import islice
 from numbers import Real
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from etude.config.reading import CommandSettings
 from etude.config.section import leaves
@@ -25,7 +25,7 @@ from etude.data.tasks import TaskSet
 from etude.engine.load.finder import ModelFinder
 from etude.episode import Task
 from etude.errors import InputError
-from etude.rewards.coverage import Coverage, readers
+from etude.rewards.coverage import Coverage
 from etude.rewards.weighted import Rewards
 from etude.runs.fingerprints import digest, fingerprint
 from etude.runs.models import StoredModelFinder
@@ -81,27 +81,10 @@ def rewards_of(
     return rewards
 
 
-class RewardCheck(Coverage):
-    def __init__(self, rewards: Rewards, rows: Literal["all", "some", "none"] = "all") -> None:
-        """`rows` are those that the rewards must be able to score."""
-        super().__init__({} if rows == "none" else rewards.by_name, strict=rows == "all")
-        self.rewards, self._columns = rewards, dict[str, None]()
-
-    def see(self, task: Task) -> tuple[str, ...]:
-        self._columns |= dict.fromkeys(task.columns)
-        return super().see(task)
-
-    def conclude(self, *sets: TaskSet) -> None:
-        """Each of `sets`, or else the rows that it saw, must have the columns that rewards take."""
-        super().conclude()
-        for columns in [tasks.columns for tasks in sets] or [self._columns]:
-            self.rewards.check(columns)
-
-
 @dataclass
 class Inputs:
     settings: CommandSettings
-    scoring: RewardCheck
+    scoring: Coverage
     policy: "PromptedModel | None"  # None if it is behind a server
     teachers: "Teachers | None" = None
     replies: Replies | None = None  # that a row is read, and measured, with
@@ -212,7 +195,8 @@ class Inputs:
 
     def _readers(self) -> dict[str, Collection[str]]:
         """Who reads columns besides the layout, and which."""
-        others = dict(readers(self.scoring.rewards.by_name))
+        rewards = self.scoring.rewards.by_name
+        others = {f"the reward {name}": one.columns_read() for name, one in rewards.items()}
         others |= {f"the method {self.method.name}": self.withheld} if self.method else {}
         return others | ({"the environment": self.rollout.columns_read()} if self.rollout else {})
 
