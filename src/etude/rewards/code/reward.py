@@ -11,7 +11,7 @@ from etude.rewards.code.extraction import extract, readings
 from etude.rewards.code.inside.wording import clipped
 from etude.rewards.code.rows import COLUMNS, Suite, read_suite
 from etude.rewards.code.running import Outcome, run
-from etude.rewards.code.sandbox import Sandbox, SandboxError, refusal
+from etude.rewards.code.sandbox import Sandbox, refusal
 from etude.rewards.code.settings import CodeSettings
 from etude.rewards.reward import Call, Reward
 from etude.system.threads import map_on_threads
@@ -82,7 +82,7 @@ class CodeReward(Reward):
             return Outcome({}, unloaded=program)
         try:
             return run(self._sandbox, self._settings, program, suite)
-        except (SandboxError, OSError) as error:
+        except OSError as error:
             return f"The sandbox failed: {str(error).rstrip('.')}."
 
     def _score(self, suite: Suite, outcome: Outcome | str, call: Call) -> Score:

@@ -44,12 +44,13 @@ _ENVIRONMENT = {
 }
 
 
-class SandboxError(Exception):
+class SandboxError(OSError):
     """The sandbox failed, which says nothing about the code."""
 
 
 def refusal(settings: SandboxSettings, fault: str, *, started: bool) -> InputError:
     """For a trial of correct code that failed, in the sandbox or before it `started`."""
+    fault = f"{fault.rstrip('.')}."
     if started:
         problem = (
             f"correct code fails here. {fault} Check the options timeout, memory and packages."

@@ -31,12 +31,10 @@ class PythonTool:
         try:
             self._sandbox = Sandbox(settings)
             trial = self._run("".join(f"import {name}\n" for name in settings.packages))
-        except (SandboxError, OSError) as error:
-            raise refusal(
-                settings, f"The sandbox failed: {_cause(error)}.", started=False
-            ) from None
+        except OSError as error:
+            raise refusal(settings, f"The sandbox failed: {error}", started=False) from None
         if "fault" in trial:
-            raise refusal(settings, f"{trial['fault'].rstrip('.')}.", started=True)
+            raise refusal(settings, trial["fault"], started=True)
 
     def tools(self) -> list[Tool]:
         tool = replace(Tool.of("env.tools", self.python), limits_itself=True)
@@ -56,8 +54,8 @@ class PythonTool:
         try:
             with self._slots:  # on a thread that keeps a scheduler's signals from the sandbox
                 [reply] = map_on_threads(self._run, [code], 1)
-        except (SandboxError, OSError) as error:
-            raise Crash(f"the python tool's sandbox failed: {_cause(error)}") from None
+        except OSError as error:
+            raise Crash(f"the python tool's sandbox failed: {str(error).rstrip('.')}") from None
         printed = str(reply.get("output", "")).rstrip()
         if "fault" not in reply:
             return printed or "(no output)"
@@ -85,7 +83,3 @@ class PythonTool:
         self._closed = True
         for tester in self._running.copy():
             tester.kill()
-
-
-def _cause(error: Exception) -> str:
-    return str(error).rstrip(".")
