@@ -9,8 +9,9 @@ from etude.config.tables.writing import SamplingSettings
 from etude.data.images.image import Image, with_parts
 from etude.data.read.messages import read_messages
 from etude.episode import Episode, Message, Task
-from etude.errors import EndpointError, InputError
+from etude.errors import EndpointError
 from etude.remote.chat import Chat
+from etude.remote.endpoint import at_the_start
 from etude.system.signals import abandonable
 
 
@@ -23,10 +24,8 @@ class RemoteWriter:
 
     def load(self, others: int) -> str:
         """Returns what tells this model from another."""
-        try:
+        with at_the_start():
             self._chat.probe(self._request(Episode(Task("Say hello."))) | {"max_tokens": 16})
-        except EndpointError as error:
-            raise InputError(str(error)) from error
         return str(self._chat.model)
 
     def write(self, episodes: Sequence[Episode]) -> None:
