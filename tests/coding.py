@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from etude.episode import Episode, Task
-from etude.rewards.code import CodeReward
+from etude.rewards.code.reward import CodeReward
 from etude.rewards.reward import Call
 
 # Asked of bubblewrap itself, so that a fault in etude's command fails tests and skips none.

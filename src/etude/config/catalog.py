@@ -35,7 +35,7 @@ METHODS = {
 REWARDS = {
     "math": BuiltIn("rewards.rules.math:MathReward"),
     "env": BuiltIn("rewards.environment:EnvReward"),
-    "code": BuiltIn("rewards.code:CodeReward"),
+    "code": BuiltIn("rewards.code.reward:CodeReward"),
     "choice": BuiltIn("rewards.rules.matching:ChoiceReward"),
     "exact": BuiltIn("rewards.rules.matching:ExactReward"),
     "format": BuiltIn("rewards.rules.shaping:FormatReward"),

@@ -8,7 +8,7 @@ import pytest
 
 from etude.config.tables.rewards import RewardSettings
 from etude.errors import InputError
-from etude.rewards.code import CodeReward
+from etude.rewards.code.reward import CodeReward
 from etude.rewards.reward import Call
 from etude.rewards.weighted import Rewards
 
