@@ -30,7 +30,7 @@ def run(*entries):
     """The episodes' texts are "0" and "1", then "2" and "3"."""
     groups = [
         [
-            Episode(RowLayout().tasks("", row)[0], completion_ids=[n], text=str(n))
+            Episode(RowLayout().read("", row).tasks[0], completion_ids=[n], text=str(n))
             for n in (2 * g, 2 * g + 1)
         ]
         for g, row in enumerate(ROWS)

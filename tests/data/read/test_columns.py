@@ -426,14 +426,14 @@ def test_lists_in_a_csv_file_from_pandas_read_as_lists(through_arrow, tmp_path):
 def test_any_text_survives_pandas_notation(contents, through_arrow):
     turns = [*map(user, contents)]
     cell = str(as_pandas_writes([{"prompt": turns}], through_arrow=through_arrow)["prompt"][0])
-    assert RowLayout().tasks("", {"prompt": cell})[0].messages == turns
+    assert RowLayout().read("", {"prompt": cell}).tasks[0].messages == turns
 
 
 @pytest.mark.parametrize(
     "text", ["['a', 'b']", "[{'role': 'admin', 'id': 1}]", '[{"from": None}]', "['a"]
 )
 def test_a_prompt_that_is_only_a_python_list_stays_text(text):
-    assert RowLayout().tasks("", {"prompt": text})[0].prompt == text
+    assert RowLayout().read("", {"prompt": text}).tasks[0].prompt == text
 
 
 def test_numbers_and_booleans_are_as_written(tmp_path):

@@ -422,7 +422,7 @@ ARROW_FORMS = ["parquet", "saved", "dataset", "stream", "table", "frame"]
 def test_the_nulls_that_arrow_adds_are_not_trained(form, tmp_path):
     rows = rows_of(through_arrow(form, pyarrow.Table.from_pylist(CALLS), tmp_path))
     assert rows == CALLS
-    [task] = pickle.loads(pickle.dumps(RowLayout().tasks("row 1", rows[0])))
+    [task] = pickle.loads(pickle.dumps(RowLayout().read("row 1", rows[0]).tasks))
     assert task.reply["tool_calls"][0]["function"]["arguments"] == {"colour": "v"}
     with pytest.raises(KeyError):  # or a template would find it defined
         task.tools[0]["function"]["parameters"]["properties"]["place"]

@@ -117,7 +117,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_layouts_need_no_mapping(name):
     row, messages, reply, answer = LAYOUTS[name]
-    [task] = RowLayout().tasks("", row)
+    [task] = RowLayout().read("", row).tasks
     assert (task.messages, task.reply and task.reply["content"], task.answer) == (
         messages,
         reply,
@@ -127,18 +127,18 @@ def test_layouts_need_no_mapping(name):
 
 def test_every_assistant_turn_or_only_the_last_is_a_task():
     turns = [user("1"), assistant("2"), user("3"), assistant("4")]
-    every = RowLayout(every_turn=True).tasks("", {"messages": turns})
+    every = RowLayout(every_turn=True).read("", {"messages": turns}).tasks
     assert [(task.messages, task.reply) for task in every] == [
         (turns[:1], turns[1]),
         (turns[:3], turns[3]),
     ]
-    assert RowLayout().tasks("", {"messages": turns}) == every[1:]
+    assert RowLayout().read("", {"messages": turns}).tasks == every[1:]
 
 
 def test_the_system_prompt_yields_to_a_rows_own():
     layout = RowLayout(system="default")
     rows = [{"prompt": "Q"}, {"prompt": "Q", "system": "S"}, {"prompt": [SYSTEM, user("Q")]}]
-    found = [[m["content"] for m in layout.tasks("", row)[0].messages] for row in rows]
+    found = [[m["content"] for m in layout.read("", row).tasks[0].messages] for row in rows]
     assert found == [["default", "Q"], ["S", "Q"], ["S", "Q"]]
 
 
@@ -148,8 +148,10 @@ def test_tool_calls_reach_templates_as_objects_and_other_columns_are_untouched()
         {**user("Q"), "tool_calls": None},
         {"role": "assistant", "content": None, "tool_calls": [call]},
     ]
-    [task] = RowLayout().tasks(
-        "", {"messages": turns, "tools": '[{"name": "add"}]', "Level": [1, None]}
+    [task] = (
+        RowLayout()
+        .read("", {"messages": turns, "tools": '[{"name": "add"}]', "Level": [1, None]})
+        .tasks
     )
     assert (task.messages, task.tools) == (
         [user("Q")],
@@ -160,32 +162,34 @@ def test_tool_calls_reach_templates_as_objects_and_other_columns_are_untouched()
 
 
 def test_a_reply_is_never_guessed():
-    [task] = RowLayout().tasks("", {"prompt": "Q", "completion": "", "answer": "4"})
+    [task] = RowLayout().read("", {"prompt": "Q", "completion": "", "answer": "4"}).tasks
     assert task.reply is None
     with pytest.raises(InputError, match="cannot continue"):
-        RowLayout().tasks(
+        RowLayout().read(
             "", {"prompt": [user("Q"), assistant("The sky is")], "completion": " blue."}
         )
 
 
 def test_sft_uses_a_conversation_up_to_its_last_reply():
     row = {"messages": [user("1"), assistant("2"), user("3")]}
-    assert [task.reply for task in RowLayout(needs_reply=True).tasks("", row)] == [assistant("2")]
-    assert [task.messages for task in RowLayout().tasks("", row)] == [row["messages"]]
+    assert [task.reply for task in RowLayout(needs_reply=True).read("", row).tasks] == [
+        assistant("2")
+    ]
+    assert [task.messages for task in RowLayout().read("", row).tasks] == [row["messages"]]
 
 
 def test_thinking_may_be_a_column():
-    [task] = RowLayout().tasks("", {"prompt": "Q", "response": "R", "reasoning_content": "T"})
+    [task] = RowLayout().read("", {"prompt": "Q", "response": "R", "reasoning_content": "T"}).tasks
     assert task.reply["reasoning_content"] == "T"
 
 
 def test_text_is_a_prompt_only_beside_tests():
     with pytest.raises(InputError, match="no prompt"):
-        RowLayout().tasks("", {"text": "A page of prose."})
+        RowLayout().read("", {"text": "A page of prose."})
 
 
 def test_mapped_tests_take_their_usual_names():
     layout = RowLayout({"tests": "checks.open", "hidden_tests": "secret"})
     row = {"prompt": "Q", "completion": "R", "checks": {"open": ["A"]}, "secret": ["B"]}
-    for task in (layout.tasks("", row)[0], layout.graded("", row)[0]):
+    for task in (layout.read("", row).tasks[0], layout.graded("", row)[0]):
         assert (task.columns["tests"], task.columns["hidden_tests"]) == (["A"], ["B"])

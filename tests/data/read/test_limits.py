@@ -16,7 +16,7 @@ from etude.errors import InputError
 
 def read(path):
     for origin, row in DataSource("data.train", str(path)).rows({"prompt"}):
-        RowLayout().tasks(origin, row)
+        RowLayout().read(origin, row)
 
 
 def workbook(path, **cells):
@@ -74,4 +74,4 @@ def test_nesting_inside_a_cell_of_json():
     calling = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": deep}]}
     for messages in ([asking, calling], json.dumps([asking | {"more": json.loads(deep)}])):
         with pytest.raises(InputError, match="nested too deeply; the limit is 64"):
-            RowLayout().tasks("", {"messages": messages})
+            RowLayout().read("", {"messages": messages})

@@ -49,7 +49,7 @@ def test_windows_are_consecutive_pieces_of_the_document(text):
 def test_a_window_becomes_a_task_whatever_else_its_document_has():
     messages = [{"role": "user", "content": "no"}]
     [(origin, row)] = rows({" Text": "a b c d", "Prompt": "no", "messages": messages, "url": "u"})
-    [task] = RowLayout().tasks(origin, row)
+    [task] = RowLayout().read(origin, row).tasks
     assert (task.prompt, task.reply["content"], task.origin) == ("a b", " c d", "row 1, window 1")
     assert task.columns == {"prompt": "a b", "completion": " c d", "url": "u"}
 

@@ -38,7 +38,7 @@ TABLES = st.sampled_from(
 def read(path):
     layout = RowLayout()
     rows = DataSource("data.train", str(path)).rows(layout.known_columns)
-    return [task for origin, row in rows for task in layout.tasks(origin, row)]
+    return [task for origin, row in rows for task in layout.read(origin, row).tasks]
 
 
 def assert_same(path, rows, *, line_breaks="(?!)"):

@@ -58,7 +58,7 @@ def trained(method, row, **changes):
 
 
 def conversation(*turns, **columns):
-    [task] = RowLayout().tasks("", {"messages": [*turns], **columns})
+    [task] = RowLayout().read("", {"messages": [*turns], **columns}).tasks
     return [*task.messages, task.reply]
 
 
@@ -297,7 +297,9 @@ SCHEMA = {"type": "object", "properties": {"sku": {"type": "string"}}}
     [{"parameters": SCHEMA}, {"input_schema": SCHEMA}, {"type": "function", "parameters": SCHEMA}],
 )
 def test_a_bare_schema_gets_the_wrapper_that_templates_take(bare):
-    [task] = RowLayout().tasks("", {"prompt": "Q", "tools": json.dumps([{"name": "stock"} | bare])})
+    [task] = (
+        RowLayout().read("", {"prompt": "Q", "tools": json.dumps([{"name": "stock"} | bare])}).tasks
+    )
     assert task.tools == [{"type": "function", "function": {"name": "stock", "parameters": SCHEMA}}]
 
 

@@ -28,7 +28,7 @@ def packed(value):
 
 @pytest.mark.parametrize("quarter", matrix.cases(range(4), slow=[0]))
 def test_every_humaneval_solution_passes_and_every_empty_body_fails(quarter):
-    tasks = [RowLayout().tasks("", row)[0] for row in read_problems().values()][quarter::4]
+    tasks = [RowLayout().read("", row).tasks[0] for row in read_problems().values()][quarter::4]
     groups = [[Episode(t, text=t.reply["content"]), Episode(t, text="    pass")] for t in tasks]
     found = reward(timeout=60).score(groups, Call())
     assert [score.value for score in found] == [1, 0] * (164 // 4)

@@ -69,7 +69,7 @@ def build(**options):
 
 
 def task_of(row):
-    return RowLayout().tasks("row 1", row)[0]
+    return RowLayout().read("row 1", row).tasks[0]
 
 
 def scores(*samples, row=ROW, call=None, **options):

@@ -85,9 +85,13 @@ def test_options_that_the_model_would_not_see_are_refused(columns):
     see = Coverage(rewards).see
     row = {"question": "Capital of France?", "answer": "B"} | columns
     with pytest.raises(InputError, match=r"row 1: the options in .* are not in the prompt"):
-        see(*RowLayout().tasks("row 1", row))
-    see(*RowLayout().tasks("shown", row | {"question": "Capital?\n1st, A: Rome\n2nd, B: Paris"}))
-    see(*RowLayout().tasks("not for choice", row | {"answer": "Paris"}))
+        see(*RowLayout().read("row 1", row).tasks)
+    see(
+        *RowLayout()
+        .read("shown", row | {"question": "Capital?\n1st, A: Rome\n2nd, B: Paris"})
+        .tasks
+    )
+    see(*RowLayout().read("not for choice", row | {"answer": "Paris"}).tasks)
     see(RowLayout().graded("saved", row | {"completion": "B"})[0])
 
 

@@ -51,11 +51,8 @@ class RowLayout:
         usual = {*KNOWN_COLUMNS, *CODE_COLUMNS, *IMAGE_COLUMNS, "tests", *self.extra_columns}
         return usual | {name.lower() for name in self.columns.values()}
 
-    def tasks(self, origin: str, given: Any) -> list[Task]:
-        """One task, or one for each assistant turn. A row that is empty or masked has none."""
-        return self.read(origin, given).tasks
-
     def read(self, origin: str, given: Any) -> Row:
+        """Its `tasks` are one, or one for each assistant turn. An empty or masked row has none."""
         with of_row(origin):
             row = self._row(origin, given)
             all_cells, row.cells = row.cells, row.without_ignored(row.cells)
