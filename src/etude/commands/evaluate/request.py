@@ -44,9 +44,11 @@ class Evaluation:
     def read(cls, file: str | None, overrides: Mapping[str, Any]) -> "Evaluation":
         if file is not None and (folder := user_path(file)).is_dir():
             file, overrides = _from_folder(file, folder, overrides)
-        if isinstance(short := overrides.get("baseline"), str):  # so that its other keys merge
-            overrides = {**overrides, "baseline": {"model": short}}
-        written, typed = read_values(file, {}), read_values(None, overrides)
+        written, overrides = read_values(file, {}), dict(overrides)
+        for table in (written, overrides):
+            if isinstance(short := table.get("baseline"), str):  # so that its other keys merge
+                table["baseline"] = {"model": short}
+        typed = read_values(None, overrides)
         values, path, training = deepcopy(written), Path(file or ""), "method" in written
         if training:
             _keep_validation(values, typed, path)

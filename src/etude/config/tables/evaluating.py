@@ -1,9 +1,5 @@
 """The settings of `etude eval`. They are training's, so that a run's config can be evaluated."""
 
-from typing import Any
-
-from pydantic import model_validator
-
 from etude.config.section import Named, Section, Text
 from etude.config.tables.data import DataSettings
 from etude.config.tables.top import Settings
@@ -21,11 +17,6 @@ DOES_NOT_TRAIN = "etude eval does not train. For a run's own validation, use: et
 class BaselineSettings(Section):
     model: Text
     tokenizer: Text | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _short_form(cls, value: Any) -> Any:
-        return {"model": value} if isinstance(value, str) else value
 
 
 class _DataSettings(DataSettings):
