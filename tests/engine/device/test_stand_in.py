@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils._pytree import tree_leaves
 
 import etude
 from etude.config.catalog import METHODS
@@ -131,3 +133,38 @@ def test_graphs_outlast_updates_and_read_the_new_weights(kind, lora, dtype, monk
         cramped = BuiltinSampler(policy, StopCriteria(), 10_000, kept_bytes=100)
         assert max(error_after_an_update(cramped) for _ in range(2)) < limit
         assert len(captured) == 4
+
+
+def moments(optimizer):
+    state = optimizer.state_dict()
+    leaves = tree_leaves([state["moments"], state.get("matrices", {})])
+    return [x for x in leaves if isinstance(x, torch.Tensor) and x.dim()]
+
+
+@pytest.mark.parametrize("name", ["adamw", "muon", matrix.further("adamw_8bit")])
+def test_offloaded_state_waits_on_the_host_and_gives_the_same_run(name, tmp_path, monkeypatch):
+    monkeypatch.setattr("etude.engine.update.optimizer.OFFLOAD_BYTES", 1000)
+    base = tiny.save(tmp_path / "base", tiny.model(hidden_size=64, intermediate_size=64))
+    settings, visiting = {"model": base, "optim.name": name, "optim.lr": 0.01}, []
+
+    def look(optimizer, *_):
+        arrays = [x for x in tree_leaves([*optimizer.state.values()]) if getattr(x, "ndim", 0)]
+        visiting.append(sum(x.nbytes for x in arrays if stand_in.place_of(x)))
+
+    def loop(out, offload):
+        return tiny.loop("sft", tmp_path / out, steps=4, **settings, **{"optim.offload": offload})
+
+    with stand_in.as_the_device():
+        kept, first = loop("kept", False), loop("moved", True)
+        for each in (kept, kept, kept, first):
+            each.step()
+        first.saver.checkpoint(first.saver.state())
+        moved = loop("moved", True)
+        assert not any(map(stand_in.place_of, moments(moved.optimizer)))
+        with register_optimizer_step_post_hook(look):
+            moved.step(), moved.step()
+        assert {*map(stand_in.place_of, moments(kept.optimizer))} == {True}
+        assert {*map(stand_in.place_of, moments(moved.optimizer))} == {False}
+        assert 0 < max(visiting) < sum(x.nbytes for x in moments(moved.optimizer)) / 2
+        weights = [[p.cpu() for p in x.run.policy.module.parameters()] for x in (moved, kept)]
+    torch.testing.assert_close(*weights, atol=0, rtol=0)

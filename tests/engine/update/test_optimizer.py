@@ -8,7 +8,7 @@ from etude.engine.decode.params import SamplingParams, StopCriteria
 from etude.engine.decode.sampler import BuiltinSampler
 from etude.engine.device.hardware import Hardware
 from etude.engine.update.gradients import Loss, Objective
-from etude.engine.update.optimizer import MAX_NON_FINITE_IN_A_ROW, Optimizer, schedule
+from etude.engine.update.optimizer import MAX_NON_FINITE_IN_A_ROW, Optimizer, _step, schedule
 from etude.episode import flatten
 from etude.errors import TrainingError
 from etude.metrics import Metrics
@@ -138,3 +138,12 @@ def test_in_bf16_sampler_and_trainer_agree_after_several_updates(lora):
     assert (torch.stack(policy.logprobs(episodes, 1.0)) - sampler).abs().mean() < 0.02
     # A sampler that still had the first weights would be this far off.
     assert (torch.stack([oracle.logprobs(plain, e) for e in episodes]) - sampler).abs().mean() > 0.3
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_on_meta_tensors_only_state_that_is_not_offloaded_stays(offload):
+    weight = torch.nn.Parameter(torch.empty(4, 4, device="meta"))
+    weight.grad, adamw = torch.empty_like(weight), torch.optim.AdamW([weight])
+    for _ in range(2):
+        _step(adamw, offload)
+    assert bool(adamw.state) != offload

@@ -37,6 +37,9 @@ class OptimSettings(Section):
     """Times that each batch is gone through. Default: 1; in PPO, 4."""
     activation_checkpointing: bool = False
     """Recompute each layer in backward, to save memory."""
+    offload: bool = False
+    """Keep the optimiser's state in host memory, and bring it to the device a part at a time for
+    each update. The numbers are the same. On a CPU it saves nothing."""
     train_vision: bool = False
     """Train the vision tower and its projector too. With LoRA, adapt their linear layers."""
     token_budget: int | None = Field(None, ge=1)

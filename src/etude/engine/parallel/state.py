@@ -1,28 +1,34 @@
 """Nested state as JSON and safetensors, so that loading never unpickles.
 
-Shards go through `torch.distributed.checkpoint`: each rank writes its own, and any number of
-ranks can read them.
+Each rank writes its own shards, with where they lie in the whole tensor, so any mesh can read them.
+The files are those of torch.distributed.checkpoint's HuggingFaceStorageWriter. That writer is not
+used, as it needs collectives, and takes a strided shard for one block.
 """
 
 import json
-import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
+from itertools import pairwise, product
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from etude.engine.mesh import Mesh
 from etude.engine.parallel.sharding import is_shard
+from etude.engine.parallel.snapshot import Snapshot
 from etude.errors import InputError, TrainingError, first_line
 from etude.system.records import read_record
 
 FORMAT = 2
-_FILE_BYTES = 64 << 20  # a rank holds a file's tensors twice while it writes them
+_FILE_BYTES = 64 << 20  # a file ends with the tensor that brings it to this size
+_OFFSETS = "DCP_SHARDING_INFO"  # in a file's metadata
+
+Block = tuple[list[int], Tensor]  # where a part of a tensor begins, and the part
 
 
 @contextmanager
@@ -53,50 +59,69 @@ def check_storable(state: Any, name: str) -> None:
     json.dumps(state, default=refuse)
 
 
-def save_state(mesh: Mesh, state: Any, folder: Path) -> None:
-    """A collective. Whatever is not sharded must be the same on every rank."""
-    import torch.distributed.checkpoint as dcp
+def save_state(mesh: Mesh, state: Any, folder: Path, snapshot: Snapshot | None = None) -> None:
+    """A collective. Whatever is not sharded must be the same on every rank.
 
-    shards: dict[str, Tensor] = {}
-    whole: dict[int, dict[str, Tensor]] = {}  # by file
-    files: dict[str, int] = {}
-    storages: set[int] = set()
-    size = 0
+    The tensors are left to `snapshot`, if there is one.
+    """
+    tensors: list[Tensor] = []
 
     def encode(value: Any) -> Any:
-        nonlocal size
         if isinstance(value, Tensor):
-            tensor, name = value.detach().contiguous(), str(len(files))
-            files[name] = 1 + size // (_FILE_BYTES * mesh.size)
-            if is_shard(tensor):
-                shards[name] = tensor
-            else:  # safetensors refuses tensors that share memory
-                shared = tensor.untyped_storage().data_ptr() in storages
-                storages.add(tensor.untyped_storage().data_ptr())
-                whole.setdefault(files[name], {})[name] = tensor.clone() if shared else tensor
-            size += tensor.numel() * tensor.element_size()
-            kind = str(tensor.dtype).removeprefix("torch.")
-            return {"tensor": name, "shape": [*tensor.shape], "dtype": kind}
+            tensors.append(value.detach())
+            kind = str(value.dtype).removeprefix("torch.")
+            return {"tensor": str(len(tensors) - 1), "shape": [*value.shape], "dtype": kind}
         if isinstance(value, dict):  # as pairs, because JSON would turn integer keys into text
             return {"items": [[key, encode(item)] for key, item in value.items()]}
         return [encode(item) for item in value] if isinstance(value, list | tuple) else value
 
     text = json.dumps({"format": FORMAT, "state": encode(state)})
-    write_once(mesh, _save_whole, whole.values(), folder / "state")
-    if shards:
-        writer = dcp.HuggingFaceStorageWriter(str(folder / "state"), files, save_distributed=True)
-        with _explained():
-            dcp.save(
-                shards, storage_writer=writer, process_group=mesh.group, no_dist=not mesh.group
-            )
     write_once(mesh, (folder / "state.json").write_text, text, "utf-8")
+    with on_disk(mesh):
+        (folder / "state").mkdir(parents=True, exist_ok=True)
+        for number, blocks in enumerate(_files(mesh, tensors), 1):
+            (snapshot or Snapshot()).save_file(
+                {name: part for name, (_, part) in blocks.items()},
+                folder / f"state/shard-{mesh.rank + 1:05}-{number:05}.safetensors",
+                {_OFFSETS: json.dumps({k: {"saved_offsets": at} for k, (at, _) in blocks.items()})},
+            )
 
 
-def _save_whole(files: Iterable[dict[str, Tensor]], folder: Path) -> None:
-    """Straight from memory, where torch's writer would first copy each file twice."""
-    folder.mkdir(exist_ok=True)
-    for number, tensors in enumerate(files, 1):
-        save_file(tensors, folder / f"whole-{number:05}.safetensors")
+def _files(mesh: Mesh, tensors: list[Tensor]) -> list[dict[str, Block]]:
+    """What this rank writes: shards if it is of the first copy, and the rest if it is rank 0."""
+    files: dict[tuple[int, int], dict[str, Block]] = defaultdict(dict)
+    size = 0
+    for name, tensor in enumerate(tensors):
+        if mesh.rank < (mesh.shard if is_shard(tensor) else 1):
+            blocks = _blocks(tensor)
+            for number, block in enumerate(blocks):  # a file has a name only once
+                files[size // _FILE_BYTES, number][str(name)] = block
+            size += sum(part.nbytes for _, part in blocks)
+    return [*files.values()]
+
+
+def _blocks(tensor: Any) -> list[Block]:
+    """Views of what this rank holds of a tensor, each of which is in one piece in the whole."""
+    if not is_shard(tensor):
+        return [([0] * tensor.dim(), tensor)]
+    local, layout = tensor.to_local(), (tensor.device_mesh, tensor.placements, tensor.shape)
+    return [
+        ([offset for offset, _ in runs], local[tuple(held for _, held in runs)])
+        for runs in product(*(_runs(*layout, dim) for dim in range(tensor.dim())))
+    ]
+
+
+@cache
+def _runs(device_mesh: Any, placements: Any, shape: Any, dim: int) -> list[tuple[int, slice]]:
+    """Each run of a shard's indices along `dim`: where it begins, and its place in the shard."""
+    from torch.distributed.tensor import Replicate, distribute_tensor
+
+    along = [each if getattr(each, "dim", None) == dim else Replicate() for each in placements]
+    indices = torch.arange(shape[dim]).view([1] * dim + [-1])
+    held = distribute_tensor(indices, device_mesh, along, src_data_rank=None).to_local()
+    places = held.flatten().tolist()
+    starts = [n for n, place in enumerate(places) if not n or place != places[n - 1] + 1]
+    return [(places[a], slice(a, b)) for a, b in pairwise([*starts, len(places)])]
 
 
 def stored_state(folder: Path) -> dict[str, Any]:
@@ -105,8 +130,6 @@ def stored_state(folder: Path) -> dict[str, Any]:
 
 def load_state(folder: Path, *keys: str, like: Any = None) -> dict[str, Any]:
     """The state, or some `keys` of it. Where `like` has a shard, it is filled and used."""
-    import torch.distributed.checkpoint as dcp
-
     wanted: dict[str, Tensor] = {}
     stored = stored_state(folder)
 
@@ -119,7 +142,7 @@ def load_state(folder: Path, *keys: str, like: Any = None) -> dict[str, Any]:
         if "items" in value:
             like = like if isinstance(like, dict) else {}
             return {key: decode(item, like.get(key)) for key, item in value["items"]}
-        if not (isinstance(like, Tensor) and is_shard(like)):
+        if not (is_shard(like) and [*like.shape] == value["shape"]):
             like = torch.empty(value["shape"], dtype=getattr(torch, value["dtype"]))
         wanted[value["tensor"]] = like.detach()
         return like
@@ -127,20 +150,36 @@ def load_state(folder: Path, *keys: str, like: Any = None) -> dict[str, Any]:
     items = stored["state"]["items"]
     state = decode({"items": [pair for pair in items if pair[0] in keys or not keys]}, like)
     if wanted:
-        reader = dcp.HuggingFaceStorageReader(str(folder / "state"))
-        with _explained():
-            dcp.load(wanted, storage_reader=reader, no_dist=True)
+        _read(folder / "state", wanted)
     return dict(state)
 
 
-@contextmanager
-def _explained() -> Iterator[None]:
-    from torch.distributed.checkpoint import CheckpointException
+def _read(folder: Path, wanted: dict[str, Tensor]) -> None:
+    """Fill the tensors, reading only what this rank holds of them."""
+    blocks = {name: _blocks(tensor) for name, tensor in wanted.items()}
+    unfilled = {name: sum(part.numel() for _, part in own) for name, own in blocks.items()}
+    seen = set()  # a shard that is replicated along an axis is stored by several ranks
+    for path in sorted(folder.glob("*.safetensors")):
+        with safe_open(path, "pt") as file:
+            offsets = json.loads((file.metadata() or {}).get(_OFFSETS, "{}"))
+            for name in blocks.keys() & file.keys():
+                stored = file.get_slice(name)
+                shape = stored.get_shape()
+                start = offsets[name]["saved_offsets"] if offsets else [0] * len(shape)
+                if 0 not in shape and (name, *start) not in seen:
+                    seen.add((name, *start))
+                    unfilled[name] -= sum(_fill(*block, start, stored) for block in blocks[name])
+    if any(unfilled.values()):
+        raise TrainingError(f"{folder} lacks a part of its tensors. Use another checkpoint.")
 
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-            yield
-    except CheckpointException as error:  # which every rank raises
-        cause, _ = next(iter(error.failures.values()))
-        raise TrainingError(first_line(cause)) from error
+
+def _fill(offsets: list[int], part: Tensor, start: list[int], stored: Any) -> int:
+    """Copy what a stored block has of `part`, and return the number of values."""
+    to, of = [], []
+    for at, size, begin, length in zip(offsets, part.shape, start, stored.get_shape(), strict=True):
+        low, high = max(at, begin), min(at + size, begin + length)
+        if low >= high:
+            return 0
+        to.append(slice(low - at, high - at))
+        of.append(slice(low - begin, high - begin))
+    return part[tuple(to)].copy_(stored[tuple(of)]).numel()

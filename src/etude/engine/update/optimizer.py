@@ -2,16 +2,19 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
 
 import torch
 
 from etude.config.tables.training import OptimSettings
+from etude.engine.device import transfers
 from etude.engine.device.memory import layer_matrices
 from etude.engine.model.forward import Model, unsharded_heads
 from etude.engine.model.vision import tower_of
+from etude.engine.overrides import override
 from etude.engine.parallel import sharding
 from etude.engine.update.batch import PendingOutputs
 from etude.engine.update.gradients import Objective, commit, run_losses
@@ -23,6 +26,7 @@ from etude.metrics import Metrics
 log = logging.getLogger(__name__)
 
 MAX_NON_FINITE_IN_A_ROW = 5
+OFFLOAD_BYTES = 128 << 20  # of the weights whose offloaded state visits the device together
 # The state that each keeps for a weight, in the weight's shape.
 _MOMENTS = {"AdamW": ("exp_avg", "exp_avg_sq"), "Muon": ("momentum_buffer",)}
 
@@ -51,7 +55,7 @@ class Optimizer:
         self._policy, self._settings, self._frozen = policy, settings, frozen
         trained = [p for p in policy.module.parameters() if p.requires_grad]
         matrices = [] if settings.name == "adamw" else layer_matrices(policy.module)
-        # A tower stays whole on every rank, and a group cannot mix whole weights with shards.
+        # A checkpoint numbers the weights in the groups' order, in which a tower's come last.
         separate, tower = {*matrices}, {*tower_of(policy.module)} if policy.vision.learns else set()
         groups: list[dict[str, Any]] = []
         for in_tower in (False, True) if tower else (False,):
@@ -96,7 +100,7 @@ class Optimizer:
             if limit := self._settings.max_grad_norm:
                 self._multiply_gradients(min(1.0, limit / (float(norm) + 1e-6)))
             for each in self._optimizers.values():
-                each.step()
+                _step(each, self._settings.offload)
             self._policy.version += 1
             self._non_finite = 0
             metrics.add("grad_norm", float(norm))
@@ -174,8 +178,9 @@ class Optimizer:
             )
 
     def state_dict(self) -> dict[str, Any]:
+        offload = self._settings.offload
         return {
-            **{key: _moments(each) for key, each in self._optimizers.items()},
+            **{key: _moments(each, offload) for key, each in self._optimizers.items()},
             "version": self._policy.version,
             "non_finite": self._non_finite,
             "token_budget": self._policy.token_budget,
@@ -184,7 +189,7 @@ class Optimizer:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for key, each in self._optimizers.items():
-            _load_moments(each, state[key])
+            _load_moments(each, state[key], self._settings.offload)
         self._policy.version, self._non_finite = state["version"], state["non_finite"]
         if self._loss_scale:  # a checkpoint of another precision has none
             self._loss_scale = LossScale(**state.get("loss_scale", {}))
@@ -196,22 +201,65 @@ def _parameters(optimizer: Any) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _moments(optimizer: Any) -> Any:
+def _step(optimizer: Any, offload: bool) -> None:
+    """In parts, as a fused kernel takes the shards of only one mesh."""
+    for group in optimizer.param_groups:
+        for part in _parts(group["params"], OFFLOAD_BYTES if offload else math.inf):
+            for parameter in part if offload else ():
+                optimizer.state[parameter] = _moved(optimizer.state[parameter], parameter.device)
+            with override(optimizer, "param_groups", [group | {"params": part}]):
+                optimizer.step()
+            for parameter in part if offload else ():
+                state = optimizer.state.pop(parameter)
+                if not parameter.is_meta:  # which has no values to keep
+                    copies = {k: transfers.Download(v) for k, v in state.items() if _is_array(v)}
+                    optimizer.state[parameter] = state | {k: v.result() for k, v in copies.items()}
+
+
+def _parts(parameters: list[Any], limit: float) -> Iterable[list[Any]]:
+    """Those with gradients, by mesh, and cut alike on all ranks, as Muon's step is a collective."""
+    parts: dict[tuple[Any, float], list[Any]] = defaultdict(list)
+    sizes = Counter[Any]()
+    for parameter in (p for p in parameters if p.grad is not None):
+        mesh = getattr(parameter, "device_mesh", None)
+        parts[mesh, sizes[mesh] // limit].append(parameter)
+        sizes[mesh] += parameter.numel() * parameter.element_size() // (mesh.size() if mesh else 1)
+    return parts.values()
+
+
+def _is_array(value: Any) -> bool:
+    """As against a count of steps, which is never offloaded."""
+    return isinstance(value, torch.Tensor) and value.dim() > 0
+
+
+def _moved(state: dict[str, Any], device: torch.device, arrays: bool = True) -> dict[str, Any]:
+    return state | {
+        name: value.to(device, non_blocking=transfers.asynchronous(device))
+        for name, value in state.items()
+        if isinstance(value, torch.Tensor) and (arrays or not _is_array(value))
+    }
+
+
+def _moments(optimizer: Any, offload: bool) -> Any:
     moments = optimizer.state_dict()["state"]
     # Before the first step too, so that a checkpoint's shards have somewhere to go.
     for number, parameter in enumerate(_parameters(optimizer)):
         if sharding.is_shard(parameter) and number not in moments:
-            names = _MOMENTS[type(optimizer).__name__]
-            moments[number] = {name: torch.zeros_like(parameter) for name in names}
+            names, device = _MOMENTS[type(optimizer).__name__], "cpu" if offload else None
+            moments[number] = {name: torch.zeros_like(parameter, device=device) for name in names}
             moments[number]["step"] = torch.zeros(())
     return moments
 
 
-def _load_moments(optimizer: Any, moments: dict[int, Any]) -> None:
+def _load_moments(optimizer: Any, moments: dict[int, Any], offload: bool) -> None:
+    """`load_state_dict` would put all of it on the device."""
     parameters = _parameters(optimizer)
-    for number, state in moments.items():
-        parameter = parameters[number]
+    optimizer.state.clear()
+    for number, stored in moments.items():
+        parameter, state = parameters[number], dict[str, Any]()
+        for name, value in stored.items():  # bitsandbytes nests its own
+            state |= value if isinstance(value, dict) else {name: value}
         for name in state.keys() & {*_MOMENTS["AdamW"], *_MOMENTS["Muon"], "state1"}:
             if state[name].shape != parameter.shape:  # which a fused step would not notice
                 raise ValueError("its optimiser was of other weights")
-    optimizer.load_state_dict({**optimizer.state_dict(), "state": moments})
+        optimizer.state[parameter] = _moved(state, parameter.device, arrays=not offload)

@@ -27,7 +27,7 @@ _FREE = (
     "optim.token_budget", "optim.activation_checkpointing", "max_time", "parallel",
     "frozen.offload", "sample.engine", "vllm", "trackers", "data.eval", "data.eval_split",
     "data.eval_subset", "env.timeout", "env.concurrency", "env.lockstep", "callbacks", "branch",
-    "compile", "data.strict",
+    "compile", "data.strict", "optim.offload",
 )  # fmt: skip
 _ACCESS = (*EndpointSettings.model_fields, "time_limit", "thread")
 _DATA = ("data.train", "data.eval")
