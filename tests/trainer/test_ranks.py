@@ -157,8 +157,9 @@ def run_rank(rank, size, folder, compared=(), narrow=(), trained=(), resumed=())
             etude.train(**settings("sdpo", folder, "hybrid", steps=steps, parallel=parallel))
         keywords = settings("sdpo", folder, "hybrid groups", parallel=parallel)
         loop = tiny.loop(keywords.pop("method"), keywords.pop("out"), **keywords)
-        mesh = next(loop.run.policy.module.parameters()).device_mesh
-        backends = [group._get_backend(torch.device("cpu")) for group in mesh.get_all_groups()]
+        groups = next(loop.run.policy.module.parameters()).device_mesh.get_all_groups()
+        groups.append(loop.run.mesh.part(2, 2).group)  # of the copies
+        backends = [group._get_backend(torch.device("cpu")) for group in groups]
         assert [backend.options._timeout.seconds for backend in backends] == [777, 777]
         return
     results = {case: first_gradients(case, folder, "gradients") for case in compared}

@@ -4,6 +4,7 @@ A mesh is a value that is passed to whatever communicates. On `SOLO`, the mesh o
 every collective is trivial.
 """
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -161,9 +162,16 @@ class Mesh:
             loads[owners[number]] += costs[number]
         return owners
 
-    def equalize(self, batches: list[list[T]]) -> list[list[T]]:
-        """Pad with empty micro-batches: a rank that ran fewer than the others would hang them."""
-        return batches + [[] for _ in range(max(self.gather(len(batches))) - len(batches))]
+    def all_fail(self, seconds: float) -> bool:
+        """Called on a failure: whether every rank calls it within that time.
+
+        It is no collective, as the ranks that have not failed may be waiting in one.
+        """
+        store, deadline = self.group.get_group_store(), time.monotonic() + seconds
+        everyone = -(-store.add("failures", 1) // self.size) * self.size
+        while (missing := store.add("failures", 0) < everyone) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return not missing
 
     @contextmanager
     def together(self) -> Iterator[None]:

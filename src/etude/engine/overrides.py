@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
 
 # An override, a hook's handle, or anything else that undoes itself on exit.
 Change = AbstractContextManager[object]
@@ -19,6 +20,11 @@ def override(owner: object, name: str, value: object) -> Iterator[None]:
             delattr(owner, name)
         else:
             setattr(owner, name, previous)
+
+
+def computing_with(layer: Any, **tensors: object) -> Change:
+    """Have a layer read these in place of its parameters. They may have a gradient's history."""
+    return override(layer, "_parameters", layer._parameters | tensors)
 
 
 @contextmanager

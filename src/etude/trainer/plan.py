@@ -24,7 +24,12 @@ from etude.runs.trackers.tracking import check_installed
 from etude.teachers.roster import Teachers
 from etude.teachers.teacher import Student
 from etude.trainer.early_stopping import EarlyStopping
-from etude.trainer.preparing.checks import check_images, check_model, check_optimizer
+from etude.trainer.preparing.checks import (
+    check_images,
+    check_model,
+    check_optimizer,
+    check_parallel,
+)
 from etude.trainer.preparing.data import read_data
 from etude.trainer.preparing.inputs import check_group_size, comparing, rewards_of
 from etude.trainer.preparing.prompted import (
@@ -109,6 +114,7 @@ def make_plan(config: Config, hardware: Hardware, *, dry_run: bool = False) -> P
         skeleton, optim = policy.source.skeleton(), settings.optim  # on the meta device
         choose_trained(skeleton, policy.source, settings.lora, settings.seed, optim.train_vision)
         check_model(settings, policy.source.name, skeleton)
+        check_parallel(settings, mesh, policy.source.name, skeleton, teacher)
         check_optimizer(method, skeleton)
         memory = _plan_memory(method, hardware, skeleton, teacher, rewards, vllm)
 

@@ -7,6 +7,7 @@ import torch
 
 from etude.engine.decode.params import SamplingParams, StopCriteria
 from etude.engine.decode.sampler import BuiltinSampler
+from etude.engine.mesh import Mesh
 from etude.engine.update.gradients import Loss, Objective, accumulate
 from etude.episode import flatten
 from etude.metrics import Metrics
@@ -52,12 +53,17 @@ def test_a_stretch_of_one_token_has_its_gradient(kind, monkeypatch):
     assert oracle.gradient_error(oracle.gradients(policy.module), oracle.gradients(plain)) < 1e-3
 
 
+class OneBusyPeer(Mesh):
+    def gather(self, value):
+        return [value, 1] if value == 0 else [value]  # how many micro-batches each has
+
+
 def test_an_idle_rank_runs_backward_and_decoding_keeps_the_one_token_kernel(monkeypatch):
     calls = without_backward(plain := tiny.model("qwen3_5_text"), monkeypatch)
     policy = tiny.policy(plain)
     calls.clear()
     with monkeypatch.context() as patch:
-        patch.setattr("etude.engine.mesh.Mesh.equalize", lambda _, batches: [*batches, []])
+        patch.setattr(policy, "peers", OneBusyPeer())
         assert accumulate(policy, LIKELIHOOD, [], Metrics())
     assert not calls
     episodes = flatten(tiny.groups(prompts=(5,), lengths=(0,)))

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from etude.engine.attention.tree import TokenSequence
-from etude.engine.model.micro_batches import plan_shared_prefixes
+from etude.engine.model.micro_batches import common_prefix, plan_shared_prefixes
 from etude.engine.update.gradients import Loss, Objective, accumulate
 from etude.episode import flatten
 from etude.metrics import Metrics
@@ -33,7 +33,7 @@ def test_gradients_are_plain_and_each_prompt_is_computed_once(kind):
 def test_a_start_that_all_share_wins_over_each_groups_own_when_it_saves_more():
     def batches(common, private):
         prompts = [(1,) * common + (group,) * private for group in (2, 2, 3, 3)]
-        return [[TokenSequence.predicting((*prompt, 0), [5, 6])] for prompt in prompts]
+        return [common_prefix([TokenSequence.predicting((*x, 0), [5, 6])]) for x in prompts]
 
     assert [(len(run), len(ids)) for run, ids in plan_shared_prefixes(batches(80, 5), 10)] == [
         (4, 80)
@@ -41,9 +41,7 @@ def test_a_start_that_all_share_wins_over_each_groups_own_when_it_saves_more():
     assert [(len(run), len(ids)) for run, ids in plan_shared_prefixes(batches(20, 60), 10)] == [
         (2, 80)
     ] * 2
-    assert [(len(run), len(ids)) for run, ids in plan_shared_prefixes(batches(2, 5), 10)] == [
-        (1, 0)
-    ] * 4
+    assert plan_shared_prefixes(batches(2, 5), 10) == [(range(n, n + 1), None) for n in range(4)]
 
 
 _IDS = st.lists(st.integers(0, 1), max_size=6)
@@ -52,9 +50,10 @@ _LINES = st.builds(
 ).filter(len)
 
 
-@given(st.lists(st.lists(_LINES, max_size=3), max_size=6))
-def test_every_line_goes_on_from_its_prefix_and_wants_nothing_in_it(batches):
-    runs = plan_shared_prefixes(batches, 0)
+@given(st.lists(st.lists(_LINES, min_size=1, max_size=3), max_size=6), st.integers(0, 2))
+def test_every_line_goes_on_from_its_prefix_and_wants_nothing_in_it(batches, dummies):
+    runs = plan_shared_prefixes([*map(common_prefix, batches)] + [None] * dummies, 0)
+    runs, batches = [(run, ids or ()) for run, ids in runs], batches + [[]] * dummies
     assert [number for run, _ in runs for number in run] == [*range(len(batches))]
     for run, ids in runs:
         for line in (line for number in run for line in batches[number]):

@@ -61,7 +61,7 @@ def test_a_shard_is_cast_as_its_part_of_the_whole(dtype, start, length):
 @both
 def test_rows_and_strided_tensors_are_cast_by_their_places(dtype):
     table, ids = weights(9000, 64), torch.tensor([[0, 4095, 4096], [8999, 7, 7]])
-    assert cast_rows(table[ids], ids, dtype).equal(cast(table, dtype)[ids])
+    assert cast_rows(table[ids], ids * table.shape[1], dtype).equal(cast(table, dtype)[ids])
     assert cast(table.T, dtype).equal(cast(table.T.contiguous(), dtype))
 
 

@@ -62,6 +62,7 @@ class Recurrence:
 
     step: Step
     shape: tuple[int, ...]  # of a state
+    for_heads: Callable[[Tensor], "Recurrence"]  # the same for those of its heads, or channels
 
     def zeros(self, count: int, device: torch.device) -> Tensor:
         return torch.zeros(count, *self.shape, dtype=torch.float32, device=device)
@@ -72,7 +73,7 @@ class Layout(Protocol):
         """All are [tokens, heads, head_dim]; key and value may have fewer heads."""
 
     def scan(self, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
-        """All are [tokens, …]. A forward makes its scans in the same order every time."""
+        """All are [tokens, heads, …]. A forward makes its scans in the same order every time."""
 
 
 @uncompiled

@@ -66,23 +66,35 @@ def with_zero_row(inputs: Sequence[Tensor]) -> list[Tensor]:
     return [F.pad(x, (0, 0) * (x.dim() - 1) + (1, 0)) for x in inputs]
 
 
+def _recurrence(
+    step: Step, shape: Callable[[int], tuple[int, ...]], heads: int, *weights: Tensor
+) -> Recurrence:
+    """The `weights` have a row for each head, and are the first arguments of `step`."""
+
+    def for_heads(own: Tensor) -> Recurrence:
+        return _recurrence(step, shape, len(own), *(weight[own] for weight in weights))
+
+    return Recurrence(partial(step, *weights), shape(heads), for_heads)
+
+
 def _convolution(
     layout: Layout, kernel: Kernel, hidden_states: Tensor, weight: Tensor,
     bias: Tensor | None = None, activation: str | None = None, dilation: int = 1, **_: Any,
 ) -> Tensor:  # fmt: skip
     """A short causal convolution, whose state is its last inputs."""
-    channels, taps = weight.shape
+    taps = weight.shape[1]
     reach = (taps - 1) * dilation
 
-    def step(state: Tensor, lengths: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        window, length = torch.cat([state, inputs.float()], 1), inputs.shape[1]
+    def step(weight: Tensor, state: Tensor, lengths: Tensor, inputs: Tensor) -> Any:
+        window, (_, length, channels) = torch.cat([state, inputs.float()], 1), inputs.shape
         output = window[:, reach:] * weight[:, -1]
         for tap in range(taps - 1):
             output = output.addcmul(window.narrow(1, tap * dilation, length), weight[:, tap])
         last = lengths[:, None] + torch.arange(reach, device=lengths.device)
         return output.to(inputs.dtype), window.gather(1, last[..., None].expand(-1, -1, channels))
 
-    output = layout.scan(Recurrence(step, (reach, channels)), hidden_states[0].T)
+    recurrence = _recurrence(step, lambda channels: (reach, channels), len(weight), weight)
+    output = layout.scan(recurrence, hidden_states[0].T)
     output = output if bias is None else output + bias.to(output.dtype)
     return (ACT2FN[activation](output) if activation else output).T[None]
 
@@ -101,7 +113,7 @@ def _delta_rule(
             use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
         )  # fmt: skip
 
-    recurrence = Recurrence(step, (value.shape[2], key.shape[3], value.shape[3]))
+    recurrence = _recurrence(step, lambda n: (n, key.shape[3], value.shape[3]), value.shape[2])
     return layout.scan(recurrence, *(x[0] for x in (query, key, value, g, beta)))[None], None
 
 
@@ -114,7 +126,8 @@ def _state_space(
     dt = dt.float() if dt_bias is None else dt.float() + dt_bias
     dt = (F.softplus(dt) if dt_softplus else dt).clamp(*dt_limit)
 
-    def step(state: Tensor, lengths: Tensor, x: Tensor, dt: Tensor, B: Tensor, C: Tensor) -> Any:
+    def step(A: Tensor, state: Tensor, lengths: Tensor, *inputs: Tensor) -> Any:
+        x, dt, B, C = inputs
         if x.shape[1] > 1:
             return kernel(
                 x, dt, A, B, C, chunk_size=CHUNK, initial_states=state, return_final_states=True
@@ -124,7 +137,7 @@ def _state_space(
         state = state * (dt * A[:, None, None]).exp() + dt * x[:, 0, ..., None] * B
         return (state * C).sum(-1)[:, None], state
 
-    recurrence = Recurrence(step, (*hidden_states.shape[2:], B.shape[3]))
+    recurrence = _recurrence(step, lambda n: (n, hidden_states.shape[3], B.shape[3]), len(A), A)
     output = layout.scan(recurrence, *(x[0] for x in (hidden_states, dt, B, C)))[None]
     output = output if D is None else output + D[:, None] * hidden_states
     return (output, None) if return_final_states else output

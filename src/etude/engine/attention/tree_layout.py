@@ -1,9 +1,10 @@
 """Attention and recurrence over a prefix tree, with no copy of a prefix for each branch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cached_property
-from itertools import count, groupby
+from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from etude.engine.attention.interface import Layer, Recurrence
 from etude.engine.attention.recompute import checkpointed
 from etude.engine.attention.recurrent import ScanBatches, with_zero_row
 from etude.engine.attention.tree import Segment, Tree
+from etude.engine.parallel.context import TokenSlices
 
 
 class SharedPrefix:
@@ -25,17 +27,21 @@ class SharedPrefix:
     def __init__(self, tokens: tuple[int, ...]) -> None:
         self.tokens = tokens
         self.keys: dict[int, list[Tensor]] = {}  # and values, by the layer that made them
-        self.states: list[Tensor] = []  # for each scan of a forward
+        self.states: dict[int, list[Tensor]] = {}  # by the number of the scan in a forward
         self._detached: list[tuple[Tensor, Tensor]] = []
 
-    def detach(self, tensor: Tensor) -> Tensor:
-        leaf = tensor.detach().requires_grad_(tensor.requires_grad)
-        self._detached.append((tensor, leaf))
-        return leaf
+    def keep(self, table: dict[int, list[Tensor]], number: int, *tensors: Tensor) -> None:
+        """Only once, as layers may share keys, and a checkpointed one runs again."""
+        if number not in table:
+            table[number] = [x.detach().requires_grad_(x.requires_grad) for x in tensors]
+            self._detached += zip(tensors, table[number], strict=True)
 
-    def backward(self) -> None:
+    def backward(self, loss: Tensor) -> None:
+        """`loss` is of the prefix's own outputs."""
         reached = [(tensor, leaf.grad) for tensor, leaf in self._detached if leaf.grad is not None]
-        self.keys, self.states, self._detached = {}, [], []
+        reached += [(loss, torch.ones_like(loss))] if loss.requires_grad else []
+        self._detached = []
+        self.keys, self.states = ({n: [] for n in table} for table in (self.keys, self.states))
         if reached:
             tensors, gradients = zip(*reached, strict=True)
             torch.autograd.backward(tensors, gradients)
@@ -49,12 +55,16 @@ class TreeLayout:
         bidirectional: BidirectionalSpans | None = None,
         prefix: SharedPrefix | None = None,
     ) -> None:
-        """`prefix` holds the keys and states of the tokens that the tree leaves out."""
+        """`prefix` holds the keys and states of the tokens that the tree leaves out.
+
+        If it leaves none out, the tree is that prefix, and fills it.
+        """
         self.tree, self.device = tree, device
-        self._prefix, self._scans = prefix, count()
+        self._prefix, self._filled = (prefix, None) if tree.prefix_length else (None, prefix)
+        self.scans = 0  # so far in its forward
         # The prefix's keys go after the tree's.
         end, segments = len(tree.tokens), tree.segments
-        of_prefix = [range(end, end + tree.prefix_length)] if prefix else []
+        of_prefix = [range(end, end + tree.prefix_length)] if self._prefix else []
         branches = [(s.span, of_prefix + [segments[n].span for n in s.path]) for s in segments]
         self._cascade = CascadeAttention(branches, bidirectional)
         self.kernels = self._cascade.kernels
@@ -65,6 +75,8 @@ class TreeLayout:
         return [[*level] for _, level in groupby(ordered, lambda segment: len(segment.path))]
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if self._filled:
+            self._filled.keep(self._filled.keys, layer.number, key, value)
         if self._prefix:
             pairs = zip((key, value), self._prefix.keys[layer.number], strict=True)
             key, value = map(torch.cat, pairs)
@@ -77,11 +89,14 @@ class TreeLayout:
         self, recurrence: Recurrence, inputs: Sequence[Tensor]
     ) -> tuple[Tensor, list[Tensor]]:
         """Each segment starts from its parent's last state. Also returns those, level by level."""
-        prefix = self._prefix
-        first = prefix.states[next(self._scans)] if prefix else recurrence.zeros(1, self.device)
+        number, self.scans = self.scans, self.scans + 1
+        first = self._prefix.states[number][0] if self._prefix else recurrence.zeros(1, self.device)
         # A scan's activations are many times its inputs, and it is a small part of the work.
         scan = checkpointed(self._scan) if torch.is_grad_enabled() else self._scan
-        return scan(recurrence, first, *inputs)
+        output, ends = scan(recurrence, first, *inputs)
+        if self._filled:
+            self._filled.keep(self._filled.states, number, *ends)
+        return output, ends
 
     def _scan(
         self, recurrence: Recurrence, first: Tensor, *inputs: Tensor
@@ -115,19 +130,25 @@ class TreeLayout:
         return torch.tensor([indices[path] for path in self.tree.paths], device=self.device)
 
 
-@dataclass(frozen=True)
-class SharedPrefixLayout:
-    """Attends over a shared prefix, and keeps what later tokens will read of it."""
+class SplitLayout(TreeLayout):
+    """Each rank has some of the tokens, and attends and scans over all of them for some heads.
 
-    prefix: SharedPrefix
-    layout: TreeLayout
+    This is DeepSpeed-Ulysses (arXiv 2309.14509), which needs nothing of the tree's kernels.
+    """
+
+    def __init__(self, slices: TokenSlices, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._slices = slices
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if layer.number not in self.prefix.keys:
-            self.prefix.keys[layer.number] = [self.prefix.detach(key), self.prefix.detach(value)]
-        return self.layout.attend(layer, query, key, value)
+        slices, heads = self._slices, query.shape[1]
+        if layer.sinks is not None:
+            layer = replace(layer, sinks=layer.sinks[slices.own_heads(heads, self.device)])
+        inputs = (slices.by_heads(x, heads) for x in (query, key, value))
+        return slices.by_tokens(super().attend(layer, *inputs), heads)
 
     def scan(self, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
-        output, [state] = self.layout.scan_to_ends(recurrence, inputs)
-        self.prefix.states.append(self.prefix.detach(state))
-        return output
+        slices, heads = self._slices, max(x.shape[1] for x in inputs)
+        recurrence = recurrence.for_heads(slices.own_heads(heads, self.device))
+        output = super().scan(recurrence, *(slices.by_heads(x, heads) for x in inputs))
+        return slices.by_tokens(output, heads)

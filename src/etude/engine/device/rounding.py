@@ -76,13 +76,12 @@ def _pieces(flat: Tensor) -> list[Tensor]:
 
 
 @torch.no_grad()
-def cast_rows(rows: Tensor, ids: Tensor, dtype: torch.dtype) -> Tensor:
-    """`cast(table, dtype)[ids]`, from `table[ids]` alone."""
+def cast_rows(rows: Tensor, starts: Tensor, dtype: torch.dtype) -> Tensor:
+    """Some runs of a tensor's cast. `starts` has the index of each one's first element."""
     if dtype not in _FIRST_OFFSET:
         return rows.to(dtype)
-    width = rows.shape[-1]
-    starts = (ids * width + _FIRST_OFFSET[dtype]) % _PERIOD
-    offsets = _offsets(rows.device).unfold(0, width, 1)[starts]
+    starts = (starts + _FIRST_OFFSET[dtype]) % _PERIOD
+    offsets = _offsets(rows.device).unfold(0, rows.shape[-1], 1)[starts]
     return _on_grid(rows.float(), offsets, dtype).to(dtype)
 
 

@@ -27,6 +27,7 @@ from etude.engine.load.lora import add_adapter
 from etude.engine.load.selfcheck import choose_path
 from etude.engine.load.source import BASE_RECORD, Source, sample_digest, weight_sample
 from etude.engine.load.stored_rounding import KEYED, CastName, Rounding
+from etude.engine.mesh import SOLO
 from etude.engine.model import modes
 from etude.engine.model.forward import Model
 from etude.engine.model.routing import Routing, routers_of
@@ -127,6 +128,7 @@ class Policy(Model):
             train_vision=self.vision.learns,
             routing=Routing(routers_of(module)),
         )
+        model.split = SOLO  # each rank samples by itself
         choose_path(model, self.source, trains=False, samples=True)
         return model
 

@@ -20,7 +20,7 @@ from etude.engine.decode.params import SamplingParams, StopCriteria
 from etude.engine.decode.sampler import BuiltinSampler
 from etude.engine.device import flash, graphs
 from etude.engine.load.source import Source
-from etude.engine.mesh import SOLO
+from etude.engine.mesh import SOLO, Mesh
 from etude.engine.model import modes
 from etude.engine.model.forward import ComputePath, Model
 from etude.engine.model.logprobs import gather_logprobs
@@ -37,6 +37,7 @@ log = logging.getLogger(__name__)
 # Mean log-prob error, and relative gradient error. A wrong mask or position gives far more.
 _TOLERANCE = {torch.float32: (2e-3, 2e-2), torch.bfloat16: (0.15, 0.35), torch.float16: (0.05, 0.2)}
 _DECODE_STEPS = 6
+_SECONDS_TO_FAIL = 120  # for which a rank waits to see whether the others fail as it did
 _WARM_UP_TOKENS, _WARM_UP_ROW = 4096, 32
 _IMAGE_SIDE, _BEFORE_IMAGE = 256, 10
 _Image = tuple[Sequence[int], Mapping[str, Any]]  # its tokens, and the processor's inputs for them
@@ -93,10 +94,20 @@ def choose_path(model: Model, source: Source, *, trains: bool, samples: bool = T
             log.warning("%s runs on a slower path (%s): %s.", name, found, "; ".join(why))
         model.set_path(replace(found, dropped=(*faults,)))
         return
+    if model.split.size > 1:
+        raise unsplittable_error(name, model.hardware.mesh, reasons[0])
     if image and not _fault(model, path, replace(check, image=None)):
         raise InputError(f"etude cannot give images to {name}: {reasons[-1]}. It trains on text.")
     wider = " Try precision=fp32." * (model.hardware.precision != "fp32")
     raise InputError(f"etude cannot run {name} correctly: {reasons[-1]}.{wider}")
+
+
+def unsplittable_error(name: str, mesh: Mesh, reason: str) -> InputError:
+    keys = " and ".join(f"parallel.{x}" for x in ("context", "tensor") if getattr(mesh, x) > 1)
+    return InputError(
+        f"Ranks can split only a prefix tree, and {name} cannot run on one: {reason}. "
+        f"Remove {keys}."
+    )
 
 
 def overflow_error(source: Source) -> InputError:
@@ -153,6 +164,8 @@ def _candidates(model: Model, samples: bool) -> Iterator[ComputePath]:
     yield ComputePath("sdpa")
     if samples:
         yield ComputePath("sdpa", packed=False)
+    if model.split.size > 1:
+        return
     yield ComputePath("padded")
     if samples:
         yield ComputePath("padded", packed=False, pad_prompts=False)
@@ -167,13 +180,19 @@ def _fault(model: Model, path: ComputePath, check: _Check) -> str | None:
         trial.set_path(path)
         with torch.enable_grad(), _failures_deferred(trial) as guarded:
             mismatch = _mismatch(guarded, check)
-    except UnsupportedModelError as error:
-        return str(error)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # a kernel may fail in any way, and the next path may not
-        return f"{path} failed with {first_line(error)}"
+        if _layers_communicate(model) and not model.hardware.mesh.all_fail(_SECONDS_TO_FAIL):
+            raise  # the others are waiting for this rank, inside a layer
+        unsupported = isinstance(error, UnsupportedModelError)
+        return str(error) if unsupported else f"{path} failed with {first_line(error)}"
     return mismatch and f"with {path}, {mismatch}"
+
+
+def _layers_communicate(model: Model) -> bool:
+    mesh = model.hardware.mesh
+    return model.split.size > 1 or (sharding.is_sharded(model.root) and mesh.experts > 1)
 
 
 @contextmanager
@@ -197,7 +216,8 @@ def _failures_deferred(model: Model) -> Iterator[Model]:
         return output
 
     def guards() -> Iterator[Change]:
-        for layer in sharding.layers_of(model.module) if sharding.is_sharded(model.root) else []:
+        skips = sharding.is_sharded(model.root) and not _layers_communicate(model)
+        for layer in sharding.layers_of(model.module) if skips else []:
             yield override(layer, "forward", partial(guarded, layer, layer.forward))
 
     try:
@@ -238,16 +258,17 @@ def _mismatch(model: Model, check: _Check) -> str | None:
     training = [*model.module.parameters()] if model.path.fused else weights
     with applied(_training_only(model.module, training) if weights else ()):
         expected = _plain_forward(model, episodes, image, trains=bool(weights))
-        expected_gradient = _take_gradient(weights)
+        expected_gradient = _take_gradient(weights, model)
         results = {"log-probs": torch.cat(model.logprobs(episodes, 1.0))}
         if check.samples:
             sampled = torch.tensor([e.sampled.logprobs for e in episodes]).flatten()
             drawn = torch.tensor([e.sampled.mask for e in episodes]).flatten()
             results["sampled log-probs"] = sampled.where(drawn, expected)
         if check.trains:
-            small = model.view(token_budget=2 * len(episodes[0].completion_ids) + 2)
+            budget = (2 * len(episodes[0].completion_ids) + 2) // model.split.size
+            small = model.view(token_budget=budget)
             accumulate(small, _LIKELIHOOD, [episodes], Metrics())  # two trees, on a shared prefix
-        difference = _take_gradient(weights) - expected_gradient
+        difference = _take_gradient(weights, model) - expected_gradient
     for what, found in results.items():
         error = float((found.flatten() - expected).abs().mean())
         if not error <= logprob_limit:
@@ -335,10 +356,11 @@ def _training_only(module: Any, checked: Sequence[nn.Parameter]) -> Iterator[Cha
         yield override(parameter, "requires_grad", parameter in kept)
 
 
-def _take_gradient(parameters: Sequence[nn.Parameter]) -> Tensor:
+def _take_gradient(parameters: Sequence[nn.Parameter], model: Model) -> Tensor:
     """Remove their gradients, and return them as one vector. Of shards, this rank's part."""
-    parts: list[Any] = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
-    parts = [part.to_local() if sharding.is_shard(part) else part for part in parts]
+    if _layers_communicate(model):  # so each rank has found a different term of the sum
+        sharding.sum_gradients(parameters, model.hardware.mesh)
+    parts = [sharding.local(torch.zeros_like(p) if p.grad is None else p.grad) for p in parameters]
     for parameter in parameters:
         parameter.grad = None
     return torch.cat([part.flatten() for part in parts] or [torch.zeros(0)])

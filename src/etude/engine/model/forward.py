@@ -6,23 +6,25 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self, TypeVar
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from etude.engine.attention.interface import Layout
 from etude.engine.attention.kernels import Kernel
 from etude.engine.attention.support import attention_layers, rope_switch
 from etude.engine.attention.tree import DUMMY_SEQUENCE, TokenSequence, Tree
-from etude.engine.attention.tree_layout import SharedPrefix, TreeLayout
+from etude.engine.attention.tree_layout import SharedPrefix, SplitLayout, TreeLayout
 from etude.engine.device.graphs import StaticBuffers
 from etude.engine.device.hardware import Hardware
+from etude.engine.mesh import SOLO, Mesh
 from etude.engine.model import modes, scoring
 from etude.engine.model.head import Head, measure_head
 from etude.engine.model.routing import Routing, RoutingRecord
 from etude.engine.model.vision import Vision
 from etude.engine.overrides import Change, applied
 from etude.engine.parallel import sharding
+from etude.engine.parallel.context import OutputSlices, TokenSlices
 from etude.episode import Episode
 
 T = TypeVar("T")
@@ -80,6 +82,7 @@ class Model:
         self.hardware, self.token_budget = hardware, token_budget
         self.checkpointing, self.frozen_sample = checkpointing, frozen_sample
         self.peers = hardware.mesh  # the ranks that run it on other episodes
+        self.split = hardware.mesh.split  # those that split each micro-batch's tokens with this one
         self.vision = Vision(module, hardware, images, train_vision)
         self.routing = routing or Routing()
         self.rope_switch = rope_switch(module.config)
@@ -159,55 +162,76 @@ class Model:
         record: RoutingRecord | None = None,
         prefix: SharedPrefix | None = None,
     ) -> Tensor:
-        """The hidden states at every sequence's output positions, joined. Call it inside `run`."""
-        if not (switch := self.rope_switch):
-            return self._forward(sequences, record, prefix)
-        # A sequence past LongRoPE's switch would rescale the others, so the two kinds run apart.
-        states: dict[int, Tensor] = {}
-        unused = []
+        """The hidden states at every sequence's output positions, joined. Call it inside `run`.
+
+        Where ranks split the tokens, each gets its part of those, as `OutputSlices` says.
+        """
+        if switch := self.rope_switch:
+            hidden, places = self._forward_by_scale(sequences, record, switch)
+        else:
+            hidden, places = self._forward(sequences, record, prefix)
+        return OutputSlices(self.split, len(places)).fetch(hidden, *places.unbind(1))
+
+    def _forward_by_scale(
+        self, sequences: Sequence[TokenSequence], record: RoutingRecord | None, switch: int
+    ) -> tuple[Tensor, Tensor]:
+        """A sequence past LongRoPE's switch would rescale the others, so two kinds run apart."""
+        states: list[Tensor] = []
+        places: dict[int, Tensor] = {}
         for long in (False, True):
             if chosen := {n: s for n, s in enumerate(sequences) if (len(s) > switch) == long}:
-                hidden = self._forward([*chosen.values()], record)
+                hidden, found = self._forward([*chosen.values()], record)
+                found[:, 1] += sum(map(len, states))
                 sizes = [len(sequence.output_positions) for sequence in chosen.values()]
-                states |= zip(chosen, hidden.split(sizes), strict=True)
+                places |= zip(chosen, found.split(sizes), strict=True)
+                states.append(hidden)
             elif sharding.is_sharded(self.root):  # another rank may have some of this kind
-                unused.append(self._forward([DUMMY_SEQUENCE])[:0])
-        return torch.cat([*(states[n] for n in range(len(sequences))), *unused])
+                states.append(self._forward([DUMMY_SEQUENCE])[0])
+        return torch.cat(states), torch.cat([places[n] for n in range(len(sequences))])
 
     def _forward(
         self,
         sequences: Sequence[TokenSequence],
         record: RoutingRecord | None = None,
         prefix: SharedPrefix | None = None,
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
+        """This rank's states, and for each output the rank that has it and its row there."""
         tree = None if self.path.padded else Tree(sequences, len(prefix.tokens) if prefix else 0)
         width = max(map(len, sequences))
         if tree:
             indices = tree.output_indices()
         else:
             indices = [n * width + at for n, s in enumerate(sequences) for at in s.output_positions]
+        size = TokenSlices(self.split, len(tree.tokens) if tree else width * len(sequences)).size
+        places = torch.from_numpy(np.stack(np.divmod(np.array(indices, np.int64), size), 1))
         if record and self.routing.routers:
-            record.set_outputs(indices, self.hardware.device)
-        hidden = self.forward_tree(tree, prefix=prefix) if tree else self._forward_padded(sequences)
-        # An index may repeat. Of the ways to gather, this one adds up the gradients in a fixed
-        # order on both the CPU and CUDA.
-        return F.embedding(self.tensor(indices), hidden)
+            record.set_outputs(places[:, 1], places[:, 0] == self.split.rank, self.hardware.device)
+        if tree:
+            return self.forward_tree(tree, prefix=prefix, split=self.split), places
+        return self._forward_padded(sequences), places
 
     def forward_tree(
         self,
         tree: Tree,
         wrap: Callable[[TreeLayout], Layout] = lambda layout: layout,
         prefix: SharedPrefix | None = None,
+        split: Mesh = SOLO,
     ) -> Tensor:
-        """[tree's tokens, width]. `wrap` lets a cache keep the keys and states as they pass."""
+        """[this rank's tokens, width]. `wrap` lets a cache keep keys and states as they pass."""
         segments = [(s.span, s.path[-2] if s.path[1:] else None) for s in tree.segments]
         images = self.vision.prepare(tree.tokens, segments)
-        bidirectional = images.bidirectional if images else None
-        layout = TreeLayout(tree, self.hardware.device, bidirectional, prefix)
-        shift = self.vision.shift(prefix.tokens) if prefix else 0
-        positions = self.tensor(tree.positions) + shift
+        shift = self.vision.shift(prefix.tokens[: tree.prefix_length]) if prefix else 0
+        tokens, positions = self.tensor(tree.tokens), self.tensor(tree.positions) + shift
+        arguments = tree, self.hardware.device, images.bidirectional if images else None, prefix
+        if split.size == 1:
+            layout = TreeLayout(*arguments)
+        else:
+            # LongRoPE takes its scale from the last position, so every rank pads with that.
+            slices = TokenSlices(split, len(tokens), spare=bool(self.rope_switch))
+            tokens, positions = slices.own(tokens), slices.own(positions, max(tree.positions))
+            layout, images = SplitLayout(slices, *arguments), images and images.within(slices)
         with self.vision.inserting(images):
-            hidden = self.forward_flat(self.tensor(tree.tokens), positions, wrap(layout))
+            hidden = self.forward_flat(tokens, positions, wrap(layout))
         self.kernels_run |= layout.kernels
         return hidden
 

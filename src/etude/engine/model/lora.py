@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from etude.engine.device.fusing import uncompiled
 from etude.engine.device.rounding import cast, cast_rows
+from etude.engine.overrides import computing_with, override
 
 _cast = uncompiled(cast)  # the compiler would trace the hash behind its offsets, and warn of it
 
@@ -66,7 +67,8 @@ def _embedding(layer: Any, ids: Tensor) -> Tensor:
     down, up = layer.lora_embedding_A["default"], layer.lora_embedding_B["default"]
     term = layer.scaling["default"] * F.linear(F.embedding(ids, down.T, base.padding_idx), up)
     rows = F.embedding(ids, base.weight)
-    rows = _with_gradient_of(term, cast_rows(rows.float() + term.detach(), ids, rows.dtype))
+    merged = cast_rows(rows.float() + term.detach(), ids * rows.shape[-1], rows.dtype)
+    rows = _with_gradient_of(term, merged)
     scale = getattr(base, "embed_scale", None)  # as Gemma has
     return rows if scale is None else rows * torch.as_tensor(scale).to(rows.dtype)
 
@@ -74,12 +76,29 @@ def _embedding(layer: Any, ids: Tensor) -> Tensor:
 def _with_merged_weight(layer: Any, *args: Any, **kwargs: Any) -> Any:
     """For convolutions, fused experts, and linear layers that have a custom forward."""
     base, name = layer.get_base_layer(), getattr(layer, "parameter_name", "weight")
-    weight, term = getattr(base, name), layer.get_delta_weight("default")
-    merged = _with_gradient_of(term, _cast(weight.float() + term.detach(), weight.dtype))
+    weight, own = getattr(base, name), getattr(base, "own_experts", None)
+    term = _term_of_experts(layer, own) if own else layer.get_delta_weight("default")
+    start = own.start * weight[0].numel() if own else 0
+    merged = _with_gradient_of(term, _cast(weight.float() + term.detach(), weight.dtype, start))
     # Fused experts have a wrapper for each tensor, one within another.
     path = next(path for path, inner in layer.base_layer.named_modules() if inner is base)
     weights = {f"{path}.{name}".lstrip("."): merged}
     return torch.func.functional_call(layer.base_layer, weights, args, kwargs)
+
+
+def _term_of_experts(layer: Any, own: range) -> Tensor:
+    """One of them is asked for twice, as peft would take a single expert for a plain matrix."""
+    down, up, count = layer.lora_A["default"], layer.lora_B["default"], layer.num_experts
+    chosen = [*own] * (2 if len(own) == 1 else 1)
+    downs = down.weight.unflatten(0, (count, -1))[chosen].flatten(0, 1)
+    ups = up.weight.unflatten(1, (-1, count))[..., chosen].flatten(1)
+    with (
+        override(layer, "num_experts", len(chosen)),
+        computing_with(down, weight=downs),
+        computing_with(up, weight=ups),
+    ):
+        term: Tensor = layer.get_delta_weight("default")
+    return term[: len(own)]
 
 
 def _with_gradient_of(term: Tensor, value: Tensor) -> Tensor:

@@ -1,78 +1,149 @@
-"""Go through micro-batches in order, computing once any prefix that neighbouring ones share."""
+"""Go through micro-batches in order, computing once any prefix that neighbouring ones share.
 
-from collections.abc import Iterator, Sequence
+Ranks that split tokens take the micro-batches of each one of them in turn. Ranks that share a
+model's shards run the same forwards and backwards, with dummy tokens where they have no work.
+"""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
 
 from etude.engine.attention.recompute import recomputed_activations
-from etude.engine.attention.tree import DUMMY_SEQUENCE, TokenSequence, Tree, shared_length
-from etude.engine.attention.tree_layout import SharedPrefix, SharedPrefixLayout
+from etude.engine.attention.tree import (
+    DUMMY_SEQUENCE,
+    TokenSequence,
+    Tree,
+    pack_micro_batches,
+    shared_length,
+)
+from etude.engine.attention.tree_layout import SharedPrefix
+from etude.engine.mesh import SOLO, Mesh
+from etude.engine.parallel.context import OutputSlices
 from etude.engine.parallel.sharding import is_sharded
 
 if TYPE_CHECKING:
     from etude.engine.model.forward import Model
 
+T = TypeVar("T")
+Prefix = tuple[int, ...]
+
 _LONGEST_RUN = 256  # micro-batches on one prefix, which bounds the search
 
 
-class MicroBatch(NamedTuple):
-    units: Sequence[int]  # their numbers; none, if this rank only keeps in step with the others
+@dataclass(frozen=True)
+class MicroBatch(Generic[T]):
+    units: Sequence[int]  # their numbers; none, if they are another rank's or there is no work
+    owner: int  # the rank whose they are, among those that split it
+    content: T  # what that rank has said of them
     sequences: Sequence[TokenSequence]
     prefix: SharedPrefix | None
+    outputs: OutputSlices
 
 
-def micro_batches(
-    model: "Model", units: Sequence[Sequence[TokenSequence]], batches: Sequence[Sequence[int]]
-) -> Iterator[MicroBatch]:
-    """`batches` holds the unit numbers of each. Finish one's backward before taking the next."""
-    sequences = [[s for number in numbers for s in units[number]] for numbers in batches]
-    plan: list[tuple[range, tuple[int, ...]]] = [(range(len(batches)), ())]
-    # A checkpointed layer would not find its state in the prefix when it runs again, and under
-    # LongRoPE the prefix alone might get the short scale.
-    if not (
-        model.path.padded or is_sharded(model.root) or model.checkpointing or model.rope_switch
-    ):
-        plan = plan_shared_prefixes(sequences, model.token_budget // 8)
-    for numbers, tokens in plan:
-        if prefix := SharedPrefix(tokens) if tokens else None:
-            tree, layout = Tree([TokenSequence(tokens)]), partial(SharedPrefixLayout, prefix)
-            with recomputed_activations():
-                model.run(partial(model.forward_tree, tree, layout))
-        for number in numbers:
-            yield MicroBatch(batches[number], sequences[number] or [DUMMY_SEQUENCE], prefix)
-        if prefix:
-            prefix.backward()
+class _Turn(NamedTuple):
+    owner: int  # its rank among those that split it
+    units: Sequence[int]
+    start: Prefix | None  # what its sequences begin with, if it has any
+
+
+class MicroBatches:
+    """Making it is a collective, and so is going through it."""
+
+    def __init__(
+        self, model: "Model", units: Sequence[Sequence[TokenSequence]], budget: int, peers: Mesh
+    ) -> None:
+        """`budget` is for each rank that splits the tokens. The `peers` all run as many."""
+        self._model, self._units = model, units
+        budget *= model.split.size
+        batches = pack_micro_batches(units, budget, padded=model.path.padded)
+        own = [_Turn(model.split.rank, x, common_prefix(self._sequences(x))) for x in batches]
+        turns = model.split.concat(own)
+        self._turns = turns + [_Turn(0, (), None)] * (max(peers.gather(len(turns))) - len(turns))
+
+    def __len__(self) -> int:
+        return len(self._turns)
+
+    def _sequences(self, numbers: Sequence[int]) -> list[TokenSequence]:
+        return [sequence for number in numbers for sequence in self._units[number]]
+
+    def each(self, content: Callable[[Sequence[int]], T]) -> Iterator[MicroBatch[T]]:
+        """Finish one's backward before taking the next. `content` is given its units' numbers."""
+        model, split = self._model, self._model.split
+        plan: list[tuple[range, Prefix | None]] = [(range(len(self)), None)]
+        # Under LongRoPE the prefix alone might get the short scale.
+        if not (model.path.padded or model.rope_switch):
+            starts, cost = (
+                [turn.start for turn in self._turns],
+                model.token_budget * split.size // 8,
+            )
+            plan = plan_shared_prefixes(
+                starts, cost, model.peers if is_sharded(model.root) else SOLO
+            )
+        for numbers, tokens in plan:
+            if prefix := None if tokens is None else SharedPrefix(tokens or DUMMY_SEQUENCE.tokens):
+                with recomputed_activations():
+                    end = model.run(partial(self._forward_prefix, prefix))
+            for turn in (self._turns[number] for number in numbers):
+                units = turn.units if turn.owner == split.rank else ()
+                sequences, said = split.broadcast(
+                    (self._sequences(units), content(units)), turn.owner
+                )
+                shared = prefix if tokens and sequences else None
+                sequences = sequences or [DUMMY_SEQUENCE]
+                outputs = OutputSlices(split, sum(len(s.output_positions) for s in sequences))
+                yield MicroBatch(units, turn.owner, said, sequences, shared, outputs)
+            if prefix:
+                prefix.backward(end)
+
+    def _forward_prefix(self, prefix: SharedPrefix) -> Tensor:
+        """FSDP2 gathers a layer for a backward that reaches its output, so this one reaches all."""
+        model, tree = self._model, Tree([TokenSequence(prefix.tokens)])
+        hidden = model.forward_tree(tree, prefix=prefix, split=model.split)
+        return hidden[:0].sum() if is_sharded(model.root) else torch.zeros(())
 
 
 def plan_shared_prefixes(
-    batches: Sequence[Sequence[TokenSequence]], cost: int
-) -> list[tuple[range, tuple[int, ...]]]:
-    """Group neighbouring micro-batches, and give each group's prefix, which may be empty.
+    starts: Sequence[Prefix | None], cost: int, peers: Mesh = SOLO
+) -> list[tuple[range, Prefix | None]]:
+    """Group neighbouring micro-batches, and give each group's prefix, if it has one.
 
-    The grouping saves the most tokens, if one more forward costs as much as `cost` tokens.
+    The grouping saves the most tokens, if one more forward costs as much as `cost` tokens. It is
+    the same for all `peers`, some of which may have an empty prefix where others have a real one.
     """
-    starts = [*map(_common_prefix, batches)]
-    shared = [shared_length(*pair) for pair in pairwise(starts)]
-    # For the first n micro-batches: the best saving, its last group's size and prefix length.
-    best = [(0, 0, 0)]
-    for stop in range(1, len(batches) + 1):
-        lengths = accumulate(reversed(shared[max(0, stop - _LONGEST_RUN) : stop - 1]), min)
+    # Dummies come last, and fit any prefix.
+    shared = [sys.maxsize if b is None else shared_length(a or (), b) for a, b in pairwise(starts)]
+    ranks = peers.gather((shared, sum(start is not None for start in starts)))
+    # For the first n micro-batches: the best saving, and its last group's size.
+    best = [(0, 0)]
+    for stop in range(1, len(starts) + 1):
+        first = max(0, stop - _LONGEST_RUN)
+        savings = [0] * (stop - 1 - first)
+        for lengths, real in ranks:
+            for n, length in enumerate(accumulate(reversed(lengths[first : stop - 1]), min)):
+                savings[n] += max(0, n + 1 - max(0, stop - real)) * length
         options = [
-            (best[stop - count][0] + (count - 1) * length - cost, count, length)
-            for count, length in enumerate(lengths, 2)
+            (best[stop - count][0] + saving - cost * len(ranks), count)
+            for count, saving in enumerate(savings, 2)
         ]
-        best.append(max([(best[-1][0], 1, 0), *options], key=lambda option: option[0]))
-    groups, stop = [], len(batches)
+        best.append(max([(best[-1][0], 1), *options], key=lambda option: option[0]))
+    groups, stop = [], len(starts)
     while stop:
-        _, count, length = best[stop]
-        groups.append((range(stop - count, stop), starts[stop - 1][:length]))
-        stop -= count
+        start = stop - best[stop][1]
+        lengths = shared[start : stop - 1]
+        groups.append(
+            (range(start, stop), (starts[start] or ())[: min(lengths)] if lengths else None)
+        )
+        stop = start
     return groups[::-1]
 
 
-def _common_prefix(sequences: Sequence[TokenSequence]) -> tuple[int, ...]:
+def common_prefix(sequences: Sequence[TokenSequence]) -> Prefix:
     """What they all begin with, stopping before any output position and any last token."""
-    first = sequences[0].tokens if sequences else ()
-    lengths = (min(shared_length(first, s.prompt), len(s) - 1) for s in sequences)
-    return first[: min(lengths, default=0)]
+    first = sequences[0].tokens
+    return first[: max(0, min(min(shared_length(first, s.prompt), len(s) - 1) for s in sequences))]

@@ -6,15 +6,17 @@ reading the weights once, so a mode goes around a whole update or sampling sessi
 
 Two kinds of change are not part of a mode:
 - Loading makes some for good: the forward of LoRA layers (`lora.py`) and of frozen layers that
-  are stored in bf16, FSDP2's hooks, and the registration of attention and recurrent kernels with
-  transformers, which affects only calls that pass `etude_layout`.
+  are stored in bf16, FSDP2's hooks, the forwards of layers that ranks split, and the registration
+  of attention and recurrent kernels with transformers, which affects only calls that pass
+  `etude_layout`.
 - A single forward adds hooks for its own inputs, inside the mode: to read the head's input, to
   insert images, and to choose LongRoPE's scale.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Literal
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import nn
@@ -79,7 +81,7 @@ def _changes(model: "Model", mode: Mode, buffers: StaticBuffers | None) -> Itera
         yield from _sparse_embedding_gradient(model)
         # transformers' own switch for checkpointing would need dropout on.
         for layer in layers_of(module) if model.checkpointing else []:
-            yield override(layer, "forward", checkpointed(layer.forward))
+            yield override(layer, "forward", partial(_checkpointed_layer, layer.forward))
     elif mode == "scoring":
         yield torch.no_grad()
     else:
@@ -90,6 +92,19 @@ def _changes(model: "Model", mode: Mode, buffers: StaticBuffers | None) -> Itera
     # 5. These wrap whichever forward a layer has by now, so they come last.
     yield from model.routing.wrapped_routers()
     yield from model.extra_changes()
+
+
+def _checkpointed_layer(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """A layout counts its scans, so when the layer runs again, the count is put back."""
+    layout = keywords.get("etude_layout")
+    scans = layout and layout.scans
+
+    def run(*arguments: Any, **keywords: Any) -> Any:
+        if layout:
+            layout.scans = scans
+        return forward(*arguments, **keywords)
+
+    return checkpointed(run)(*arguments, **keywords)
 
 
 def _weights(model: "Model", *, keep_casts: bool = False) -> Iterator[Change]:

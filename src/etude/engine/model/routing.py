@@ -7,6 +7,7 @@ with a top-k over them. Only those two calls are intercepted, so the rest stays 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from etude.engine.device.fusing import uncompiled
+from etude.engine.mesh import Mesh
 from etude.engine.overrides import Change, override
 
 Route = bytes  # a token's experts, as int16 in the shape [layers, k]
@@ -37,12 +39,13 @@ class RoutingRecord:
     chosen: dict[int, Tensor] = field(default_factory=dict)  # [tokens, k], before any replay
     used: dict[int, Tensor] = field(default_factory=dict)  # the same, after it
     outputs: Tensor = field(default_factory=lambda: torch.zeros(0))  # the trained tokens' indices
+    own: Tensor = field(default_factory=lambda: torch.zeros(0))  # which of all ranks' those are
     # The indices of the tokens that the sampler routed, and their experts: [tokens, layers × k].
     sampled: tuple[Tensor, Tensor] | None = None
 
-    def set_outputs(self, indices: Sequence[int], device: torch.device) -> None:
-        self.outputs = torch.tensor(indices, device=device)
-        pairs = zip(indices, self.sampler_routes, strict=False)
+    def set_outputs(self, indices: Tensor, own: Tensor, device: torch.device) -> None:
+        self.outputs, self.own = indices[own].to(device), own
+        pairs = compress(zip(indices.tolist(), self.sampler_routes, strict=False), own.tolist())
         if routes := {index: route for index, route in pairs if route}:
             table = np.frombuffer(b"".join(routes.values()), np.int16).reshape(len(routes), -1)
             experts = torch.tensor(table).to(self.outputs)
@@ -68,18 +71,25 @@ class RoutingRecord:
         ours = torch.stack([chosen[indices] for chosen in self.chosen.values()], 1)
         return (ours.sort().values != theirs.view_as(ours).sort().values).any(-1)
 
-    def balance_loss(self, lengths: Sequence[int]) -> Tensor:
+    def balance_loss(self, lengths: Sequence[int], split: Mesh) -> Tensor:
         """The Switch Transformer's loss (arXiv 2101.03961), as a sum over the trained tokens.
 
         As in DeepSeek-V3, an expert's share is taken within each episode, so it does not depend on
-        the micro-batches. It is k for each token when the load is even.
+        the micro-batches, or on the ranks that `split` it. It is k for each token when the load is
+        even.
         """
-        terms = []
-        for layer, logits in self.logits.items():
-            probabilities = F.embedding(self.outputs, logits).float().softmax(-1).split([*lengths])
-            pairs = zip(probabilities, self._one_hot(layer).split([*lengths]), strict=True)
-            terms += [(p.sum(0) @ used.mean(0)) * logits.shape[1] for p, used in pairs if len(p)]
-        return torch.stack(terms).sum() / len(self.logits)
+        own = [int(part.sum()) for part in self.own.split([*lengths])]
+
+        def per_episode(rows: Tensor) -> Tensor:
+            return torch.stack([part.sum(0) for part in rows.split(own)])
+
+        # Both are [layers, episodes, experts].
+        outputs = (F.embedding(self.outputs, logits).float() for logits in self.logits.values())
+        probabilities = torch.stack([per_episode(logits.softmax(-1)) for logits in outputs])
+        used = torch.stack([per_episode(self._one_hot(layer)) for layer in self.logits])
+        split.all_reduce(used)
+        shares = used / torch.tensor(lengths).clamp(min=1).to(used)[:, None]
+        return (probabilities * shares).sum() * used.shape[2] / len(used)
 
 
 class _Interceptor(TorchFunctionMode):

@@ -3,15 +3,17 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
-from etude.engine.attention.tree import TokenSequence, pack_micro_batches
+from etude.engine.attention.tree import DUMMY_SEQUENCE, TokenSequence
+from etude.engine.mesh import SOLO
 from etude.engine.model import modes
 from etude.engine.model.logprobs import gather_kept_and_full, gather_logprobs, kept_ids, padded_ids
-from etude.engine.model.micro_batches import MicroBatch, micro_batches
+from etude.engine.model.micro_batches import MicroBatch, MicroBatches
+from etude.engine.model.routing import Route
 from etude.engine.parallel.sharding import is_sharded
 from etude.episode import Episode
 from etude.errors import TrainingError
@@ -22,15 +24,23 @@ if TYPE_CHECKING:
 Prompts = Sequence[Sequence[int]] | None
 
 
+class Targets(NamedTuple):
+    """For each of some hidden states, the token that it predicts, and how that was sampled."""
+
+    ids: list[int]
+    kept: list[Sequence[int]]
+    routes: list[Route | None]
+
+
 def infer(
     model: "Model",
     episodes: Sequence[Episode],
-    finish: Callable[[Tensor, Sequence[Episode]], Tensor],
+    finish: Callable[[Tensor, Targets], Tensor],
     prompts: Prompts = None,
     *,
     replay_routing: bool = False,
 ) -> list[Tensor]:
-    """Per episode, its rows of `finish(a micro-batch's hidden states, its episodes)`."""
+    """Per episode, its rows of `finish`, which gives a row for each of some hidden states."""
     branches = [episode.branches for episode in episodes]
     prompts = prompts or [branch.task.prompt_ids for each in branches for branch in each]
     if len(prompts) != sum(map(len, branches)):
@@ -42,21 +52,32 @@ def infer(
     ]
     results: list[Tensor] = []
 
-    def score(batch: MicroBatch) -> None:
-        members = [episodes[number] for number in batch.units]
-        routes = (e.sampled.routes.get(n) for e in members for n in range(len(e.completion_ids)))
+    def targets(numbers: Sequence[int]) -> Targets:
+        found = Targets([], [], [])
+        for episode in (episodes[number] for number in numbers):
+            found.ids.extend(episode.completion_ids)
+            found.kept.extend(kept_ids(episode, tokens := range(len(episode.completion_ids))))
+            found.routes.extend(map(episode.sampled.routes.get, tokens if replay_routing else ()))
+        return found
+
+    def score(batch: MicroBatch[Targets]) -> None:
+        (ids, kept, routes), own = batch.content, batch.outputs.own
         with model.routing.recording(routes) if replay_routing else nullcontext() as record:
             hidden = model.forward(batch.sequences, record, batch.prefix)
-        if members:
-            rows = finish(hidden, members).cpu()
-            results.extend(rows.split([len(episode.completion_ids) for episode in members]))
+        if batch.sequences == [DUMMY_SEQUENCE] and not ids:
+            return
+        rows = finish(hidden, Targets(ids[own], kept[own], routes[own]))
+        rows = batch.outputs.joined(rows, batch.owner).cpu()
+        if batch.units:
+            parts = rows.split([len(episodes[number].completion_ids) for number in batch.units])
+            # Episodes go to the ranks that split them, and a view would take all its base along.
+            results.extend(map(torch.clone, parts) if model.split.size > 1 else parts)
 
     # With no backward, only one layer's activations are alive at a time.
     budget = model.token_budget * (1 if model.head.linear is None else 2)
-    batches = pack_micro_batches(units, budget, padded=model.path.padded)
-    batches = model.peers.equalize(batches) if is_sharded(model.root) else batches
+    batches = MicroBatches(model, units, budget, model.peers if is_sharded(model.root) else SOLO)
     with modes.scoring(model):
-        for batch in micro_batches(model, units, batches):
+        for batch in batches.each(targets):
             model.run(partial(score, batch))
     return results
 
@@ -64,8 +85,8 @@ def infer(
 def logprobs(
     model: "Model", episodes: Sequence[Episode], temperature: float, prompts: Prompts = None
 ) -> list[Tensor]:
-    def finish(hidden: Tensor, members: Sequence[Episode]) -> Tensor:
-        ids = _completion_ids(model, members)
+    def finish(hidden: Tensor, targets: Targets) -> Tensor:
+        ids = model.tensor(targets.ids)
         parts = [
             model.head.logits(hidden[rows], temperature).reduce(gather_logprobs, ids[rows])
             for rows in model.head.chunks(len(ids))
@@ -83,12 +104,11 @@ def keep_old_logprobs(
 ) -> list[Tensor]:
     """Set each episode's old log-probs. Returns `also(its hidden states)`, a number a token."""
 
-    def finish(hidden: Tensor, members: Sequence[Episode]) -> Tensor:
-        ids = _completion_ids(model, members)
-        kept = [row for e in members for row in kept_ids(e, range(len(e.completion_ids)))]
+    def finish(hidden: Tensor, targets: Targets) -> Tensor:
+        ids = model.tensor(targets.ids)
         parts = [
             model.head.logits(hidden[rows], temperature).reduce(
-                gather_kept_and_full, ids[rows], padded_ids(kept[rows], ids.device)
+                gather_kept_and_full, ids[rows], padded_ids(targets.kept[rows], ids.device)
             )
             for rows in model.head.chunks(len(ids))
         ]
@@ -98,7 +118,3 @@ def keep_old_logprobs(
     for episode, rows in zip(episodes, found, strict=True):
         episode.credit.keep_old_logprobs(rows[:, 0].clone(), rows[:, 1].clone(), model.version)
     return [rows[:, 2] for rows in found]
-
-
-def _completion_ids(model: "Model", episodes: Sequence[Episode]) -> Tensor:
-    return model.tensor([token for episode in episodes for token in episode.completion_ids])

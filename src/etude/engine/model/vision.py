@@ -19,6 +19,7 @@ from etude.engine.attention.cascade import BidirectionalSpans
 from etude.engine.attention.interface import UnsupportedModelError
 from etude.engine.device.hardware import Hardware
 from etude.engine.overrides import Change, override
+from etude.engine.parallel.context import TokenSlices
 from etude.errors import TrainingError
 
 _DEEPSTACK = "deepstack_visual_embeds"  # which Qwen's models add after their first few layers
@@ -56,6 +57,13 @@ class ImageInputs:
     offsets: Tensor | None  # [axes, all tokens]
     bidirectional: BidirectionalSpans
     types_key: str | None
+
+    def within(self, slices: TokenSlices) -> "ImageInputs":
+        """Those of this rank's tokens."""
+        own = self.indices // slices.size == slices.mesh.rank
+        offsets = None if self.offsets is None else slices.own(self.offsets)
+        indices = self.indices[own] - slices.start
+        return replace(self, indices=indices, embeddings=self.embeddings[own], offsets=offsets)
 
     def token_types(self, ids: Tensor) -> dict[str, Tensor]:
         """The extra input for a forward that makes its masks itself."""

@@ -3,17 +3,22 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
+from itertools import groupby
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.utils import get_total_norm
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from etude.engine.device.hardware import Hardware
-from etude.engine.device.rounding import cast
+from etude.engine.device.rounding import cast, cast_rows
 from etude.engine.mesh import Mesh
+from etude.engine.parallel import experts
+from etude.engine.parallel.plans import Plan, base_of
+from etude.engine.parallel.tensor import split_forwards
 
 T = TypeVar("T")
 
@@ -38,20 +43,19 @@ def layers_of(module: nn.Module) -> list[nn.Module]:
     return [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
 
 
-def _device_mesh(hardware: Hardware) -> Any:
-    """The axes of the mesh that FSDP2 uses."""
+def _device_mesh(hardware: Hardware, degree: int = 1) -> Any:
+    """The ranks of this copy of the weights. With a `degree`, so many neighbours split a weight."""
     from torch.distributed.device_mesh import DeviceMesh
 
     mesh, kind = hardware.mesh, hardware.device.type
     if not dist.is_initialized():  # offloading, in a single process
         dist.init_process_group(hardware.backend, store=dist.HashStore(), rank=0, world_size=1)
-    shards: Any = mesh.part(mesh.shard).group or dist.group.WORLD
-    if mesh.replicate == 1:
-        return DeviceMesh.from_group(shards, kind, mesh_dim_names=("shard",))
-    names = "replicate", "shard"
-    grid = torch.tensor(dist.get_process_group_ranks(mesh.group))
-    groups = [mesh.part(mesh.replicate, mesh.shard).group, shards]
-    return DeviceMesh.from_group(groups, kind, grid.view(-1, mesh.shard), mesh_dim_names=names)
+    copy: Any = mesh.part(mesh.shard).group or dist.group.WORLD
+    if degree == 1:
+        return DeviceMesh.from_group(copy, kind, mesh_dim_names=("shard",))
+    grid = torch.tensor(dist.get_process_group_ranks(copy)).view(-1, degree)
+    groups = [mesh.part(len(grid), degree).group, mesh.part(degree).group]
+    return DeviceMesh.from_group(groups, kind, grid, mesh_dim_names=("shard", "split"))
 
 
 def shard(
@@ -66,6 +70,7 @@ def shard(
 
     Weights are cast and moved a layer at a time, just after `fill` has given that layer its
     values, so the model is never in memory whole. With `offload`, the shards wait in host memory.
+    Weights that tensor or expert parallelism splits are gathered only into a rank's own part.
     """
     from torch.distributed.fsdp import (
         CPUOffloadPolicy,
@@ -74,21 +79,18 @@ def shard(
         fully_shard,
     )
 
-    root, whole, device_mesh = Root(module), {*kept_whole}, _device_mesh(hardware)
+    root, whole, mesh = Root(module), {*kept_whole}, hardware.mesh
     policy = CPUOffloadPolicy(hardware.device.type == "cuda") if offload else OffloadPolicy()
     precision = MixedPrecisionPolicy(hardware.dtype, torch.float32, cast_forward_inputs=False)
-    for parameter in whole:
-        parameter.data = parameter.data.to(hardware.device)
-    layers = [layer for layer in layers_of(module) if not whole.issuperset(layer.parameters())]
-    for part in [*reversed(layers), root]:
-        if fill:
-            fill(part)
-        for parameter in part.parameters():
-            if parameter not in whole and not is_shard(parameter):
-                parameter.data = cast(parameter, dtype)
+    device_mesh = cache(partial(_device_mesh, hardware))
+
+    def shard_group(part: nn.Module, degree: int, split: list[tuple[Any, str, int]]) -> None:
+        """The weights of `part` that are in no group yet. Some are `split` along a dimension."""
+        for owner, name, dim in split:
+            setattr(owner, name, _split(getattr(owner, name), dim, device_mesh(degree)["split"]))
         sharded: Any = fully_shard(
             part,
-            mesh=device_mesh,
+            mesh=device_mesh(degree)["shard"] if split else device_mesh(1),
             reshard_after_forward=part is not root,
             mp_policy=precision,
             offload_policy=policy,
@@ -99,7 +101,35 @@ def shard(
         sharded.set_force_sum_reduction_for_comms(True)
         if dtype != hardware.dtype:
             _cast_as_gathered(sharded, hardware.dtype)
+
+    for parameter in whole:
+        parameter.data = parameter.data.to(hardware.device)
+    plan = Plan.of(module, mesh)
+    layers = [layer for layer in layers_of(module) if not whole.issuperset(layer.parameters())]
+    for part in [*reversed(layers), root]:
+        if fill:
+            fill(part)
+        for parameter in part.parameters():
+            if parameter not in whole and not is_shard(parameter):
+                parameter.data = cast(parameter, dtype)
+        inside = [] if part is root else [*part.modules()]
+        for each in filter(plan.experts.__contains__, inside):
+            split = [(base_of(each), name, 0) for name in plan.experts[each]]
+            shard_group(each, plan.expert_degree, split)
+            experts.split_forward(each, mesh.part(plan.expert_degree))
+        linears = filter(plan.linears.__contains__, inside)
+        shard_group(part, mesh.tensor, [(base_of(x), "weight", plan.dim(x)) for x in linears])
+    if plan.linears:
+        split_forwards(module, plan, mesh.part(mesh.tensor))
     return root
+
+
+def _split(weight: Tensor, dim: int, device_mesh: Any) -> nn.Parameter:
+    from torch.distributed.tensor import DTensor, Shard
+
+    own = weight.detach().chunk(device_mesh.size(), dim)[device_mesh.get_local_rank()]
+    own = own.clone(memory_format=torch.contiguous_format)
+    return nn.Parameter(DTensor.from_local(own, device_mesh, [Shard(dim)]), weight.requires_grad)
 
 
 def _cast_as_gathered(part: Any, dtype: torch.dtype) -> None:
@@ -117,20 +147,34 @@ def _cast_as_gathered(part: Any, dtype: torch.dtype) -> None:
 
     group = part._get_fsdp_state()._fsdp_param_group
     for held in group.fsdp_params if group else ():
-        local = held.sharded_param._local_tensor
-        local.fsdp_pre_all_gather = partial(inputs, held.sharded_param)
-        local.fsdp_post_all_gather = parameter
+        own = held.sharded_param._local_tensor
+        own.fsdp_pre_all_gather = partial(inputs, held.sharded_param)
+        own.fsdp_post_all_gather = parameter
         held._init_extensions()
+
+
+def _spans(shard: Any) -> tuple[list[range], int]:
+    """Where this rank's part lies in the whole tensor, and how many rows FSDP2 pads it to."""
+    mesh, spans, size = shard.device_mesh, [*map(range, shard.shape)], 0
+    axes = zip(shard.placements, mesh.shape, mesh.get_coordinate(), strict=True)
+    for placement, ranks, rank in reversed([*axes]):  # FSDP2 shards what is already split
+        size = math.ceil(len(spans[placement.dim]) / ranks)
+        spans[placement.dim] = spans[placement.dim][rank * size : (rank + 1) * size]
+    return spans, size
 
 
 @torch.no_grad()
 def _cast_shard(shard: Any, dtype: torch.dtype) -> Tensor:
-    """This rank's rows of the whole tensor's cast, padded to as many as the first rank has."""
-    mesh, local, row = shard.device_mesh, shard.to_local(), shard.shape[1:]
-    rows = math.ceil(len(shard) / mesh.shape[-1])  # slicing the mesh would take 0.3 ms a tensor
-    part = cast(local, dtype, mesh.get_coordinate()[-1] * rows * row.numel())
-    missing = rows - len(part)
-    return torch.cat([part, part.new_zeros(missing, *row)]) if missing else part
+    """This rank's part of the whole tensor's cast, padded to as many rows as the first rank has."""
+    own, row = shard.to_local(), shard.shape[1:]
+    (rows, *columns), size = _spans(shard)
+    if own.shape[1:] == row:
+        part = cast(own, dtype, rows.start * row.numel())
+    else:
+        starts = (torch.arange(len(rows), device=own.device) + rows.start) * row.numel()
+        part = cast_rows(own, starts + columns[0].start, dtype)
+    missing = size - len(part)
+    return torch.cat([part, part.new_zeros(missing, *part.shape[1:])]) if missing else part
 
 
 def is_sharded(root: nn.Module) -> bool:
@@ -147,9 +191,9 @@ def whole(tensor: Any, dtype: torch.dtype | None = None) -> Tensor:
     if not is_shard(tensor):
         return cast(tensor, dtype)
     if dtype != tensor.dtype:
-        local = _cast_shard(tensor, dtype)[: len(tensor.to_local())]
+        own = _cast_shard(tensor, dtype)[: len(tensor.to_local())]
         layout = {"shape": tensor.shape, "stride": tensor.stride()}
-        tensor = type(tensor).from_local(local, tensor.device_mesh, tensor.placements, **layout)
+        tensor = type(tensor).from_local(own, tensor.device_mesh, tensor.placements, **layout)
     result: Tensor = tensor.full_tensor()
     return result
 
@@ -158,9 +202,8 @@ def whole(tensor: Any, dtype: torch.dtype | None = None) -> Tensor:
 def assign(target: Any, value: Tensor) -> None:
     """Copy into a tensor. If that is a shard and `value` is not, copy this rank's part of it."""
     if is_shard(target) and not is_shard(value):
-        from torch.distributed.tensor import distribute_tensor
-
-        value = distribute_tensor(value, target.device_mesh, target.placements, src_data_rank=None)
+        own = tuple(slice(span.start, span.stop) for span in _spans(target)[0])
+        target, value = target.to_local(), value[own]
     target.copy_(value)
 
 
@@ -174,16 +217,42 @@ def unsharded(root: Any) -> Iterator[None]:
         root.reshard()
 
 
-def total_gradient_norm(parameters: list[nn.Parameter], peers: Mesh) -> Tensor:
-    """Sum over ranks the gradients that FSDP2 has not summed, and return the norm of them all."""
-    unsharded = [p for p in parameters if not is_shard(p)]
-    if peers.size > 1:
-        for parameter in unsharded:
+def sum_gradients(parameters: Iterable[nn.Parameter], peers: Mesh) -> None:
+    """Sum each gradient over the ranks that hold the same values. FSDP2 has summed the rest.
+
+    So the copies of a sharded model exchange their gradients here, and not in every micro-batch.
+    """
+    for parameter in parameters if peers.size > 1 else ():
+        groups = [peers]
+        if is_shard(parameter):  # which tensor parallelism's neighbours may have too
+            neighbours = peers.shard // _ranks_of(parameter)
+            groups = [peers.part(neighbours)] if neighbours > 1 else []
+            groups += [peers.part(peers.replicate, peers.shard)] if peers.replicate > 1 else []
+        for group in groups:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-            peers.all_reduce(parameter.grad)
-    norm = torch.nn.utils.get_total_norm([p.grad for p in unsharded if p.grad is not None])
-    if shards := [p.grad for p in parameters if is_shard(p) and p.grad is not None]:
-        of_shards = whole(torch.nn.utils.get_total_norm(shards))
-        norm = torch.hypot(of_shards, norm.to(of_shards.device))
+            group.all_reduce(local(parameter.grad))
+
+
+def _ranks_of(shard: Any) -> int:
+    return int(shard.device_mesh.size())
+
+
+def local(tensor: Any) -> Tensor:
+    """What this rank holds of it."""
+    part: Tensor = tensor.to_local() if is_shard(tensor) else tensor
+    return part
+
+
+def total_gradient_norm(parameters: list[nn.Parameter], peers: Mesh) -> Tensor:
+    """Finish summing the gradients over the ranks, and return the norm of them all."""
+    sum_gradients(parameters, peers)
+    gradients = [p.grad for p in parameters if p.grad is not None]
+    norm = get_total_norm([g for g in gradients if not is_shard(g)])
+    if shards := sorted(filter(is_shard, gradients), key=_ranks_of):
+        groups = [(n, get_total_norm([*map(local, g)])) for n, g in groupby(shards, _ranks_of)]
+        # A part counts once, however many ranks hold it.
+        squares = torch.stack([part.square() * (n / peers.size) for n, part in groups]).sum()
+        peers.all_reduce(squares)
+        norm = torch.hypot(squares.sqrt(), norm.to(squares.device))
     return norm

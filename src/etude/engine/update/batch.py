@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from etude.engine.mesh import SOLO, Mesh
 from etude.engine.model.head import Head, Logits
 from etude.engine.model.logprobs import gather_kept_and_full, kept_ids, padded_ids
+from etude.engine.parallel.context import OutputSlices
 from etude.episode import Episode
 from etude.errors import TrainingError
 
@@ -27,6 +29,7 @@ class PendingOutputs:
     had_gradient: set[bool] = field(default_factory=set)  # of each batch that is trained on
     loads: list[Tensor] = field(default_factory=list)  # of the experts, in each micro-batch
     names: set[str] = field(default_factory=set)  # of the losses' metrics
+    totals: list[Tensor] = field(default_factory=list)  # the losses of micro-batches that are split
     ran: bool = False  # whether any rank had anything to run
 
 
@@ -121,17 +124,24 @@ class Batch:
         head: Head,
         temperature: float,
         pending: PendingOutputs,
+        split: Mesh = SOLO,
     ) -> None:
+        """The ranks that `split` it each have a part of `hidden`, and take that through the head.
+
+        What they find for each token is then joined, so a loss sees all the tokens.
+        """
         self._piece = tokens if isinstance(tokens, ChunkRows) else None
         self._tokens = tokens.chunk[tokens.rows] if isinstance(tokens, ChunkRows) else tokens
         self._head, self._temperature, self._pending = head, temperature, pending
         self.episodes = [episode for episode, _ in self._tokens.spans]
         self._hidden = hidden
+        self._slices = OutputSlices(split, sum(len(tokens) for _, tokens in self._tokens.spans))
+        self._own = self._tokens[self._slices.own] if split.size > 1 else self._tokens
 
     @cached_property
     def hidden(self) -> Tensor:
         """The policy's state before each token, [tokens, width], in fp32 and with gradient."""
-        return self._hidden.float()
+        return self._slices.joined(self._hidden).float()
 
     @cached_property
     def token_ids(self) -> Tensor:
@@ -139,8 +149,8 @@ class Batch:
 
     @cached_property
     def _kept_and_full(self) -> Tensor:
-        kept = [ids for e, tokens in self._tokens.spans for ids in kept_ids(e, tokens.tolist())]
-        ids = self.token_ids, padded_ids(kept, self._hidden.device)
+        kept = [ids for e, tokens in self._own.spans for ids in kept_ids(e, tokens.tolist())]
+        ids = self.token_ids[self._slices.own], padded_ids(kept, self._hidden.device)
         # Gathering saves only the log-probs, so three chunks take less than one of a divergence.
         return self._by_chunks(gather_kept_and_full, ids, saved=3)
 
@@ -190,7 +200,8 @@ class Batch:
 
     def over_vocabulary(self, function: Callable[..., Tensor], *others: Tensor | Other) -> Tensor:
         """`function(the policy's log-probs over the vocabulary, *others)`, a few rows at a time."""
-        return self._by_chunks(function, others, saved=0)
+        own = [x[self._slices.own] if isinstance(x, Tensor) else x for x in others]
+        return self._by_chunks(function, own if self._slices.mesh.size > 1 else others, saved=0)
 
     def _by_chunks(
         self, function: Callable[..., Tensor], others: Sequence[Tensor | Other], saved: int
@@ -206,7 +217,7 @@ class Batch:
 
         def run(rows: slice, hidden: Tensor, *parts: Tensor | Other) -> Tensor:
             logits = self._head.logits(hidden, self._temperature)
-            return call(logits, self._tokens[rows], slice(0, len(hidden)), *parts)
+            return call(logits, self._own[rows], slice(0, len(hidden)), *parts)
 
         slices = self._head.chunks(len(self._hidden))
         sizes = [rows.stop - rows.start for rows in slices]
@@ -216,7 +227,8 @@ class Batch:
         ]
         recomputed = partial(checkpoint, run, use_reentrant=False)
         chunks = enumerate(zip(slices, *columns, strict=True))
-        return torch.cat([run(*chunk) if n < saved else recomputed(*chunk) for n, chunk in chunks])
+        results = [run(*chunk) if n < saved else recomputed(*chunk) for n, chunk in chunks]
+        return self._slices.joined(torch.cat(results))
 
     def sum_per_episode(self, values: Tensor) -> Tensor:
         """[tokens] → [episodes]."""

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from etude.engine.attention.recompute import recomputed_activations
-from etude.engine.attention.tree import TokenSequence, pack_micro_batches
+from etude.engine.attention.tree import TokenSequence
 from etude.engine.mesh import Mesh
 from etude.engine.model import modes
 from etude.engine.model.forward import Model
-from etude.engine.model.head import Logits
-from etude.engine.model.micro_batches import MicroBatch, micro_batches
+from etude.engine.model.head import Logits, gradient_of
+from etude.engine.model.micro_batches import MicroBatch, MicroBatches
 from etude.engine.model.routing import RoutingRecord
+from etude.engine.parallel.sharding import is_sharded
 from etude.engine.update.batch import Batch, ChunkRows, PendingOutputs, Tokens
 from etude.episode import Episode, Group, flatten
 from etude.errors import InputError, TrainingError
@@ -84,15 +85,15 @@ def run_losses(
     units = [u for u in units if terms and any(e.token_count and signal(e) for e in u)]
     if balance:
         balance /= max(1, sum(model.peers.gather(sum(e.token_count for e in episodes))))
-    sequences = [_sequences(unit) for unit in units]
-    batches = pack_micro_batches(sequences, model.token_budget, padded=model.path.padded)
+    batches = MicroBatches(model, [*map(_sequences, units)], model.token_budget, model.peers)
 
     pending = PendingOutputs(model.version if torch.is_grad_enabled() else None)
-    if batches := model.peers.equalize(batches):
+    if batches:
         with modes.training(model) if torch.is_grad_enabled() else modes.scoring(model):
-            for batch in micro_batches(model, sequences, batches):
-                members = flatten([units[number] for number in batch.units])
-                _forward_backward(model, objective, terms, balance, members, batch, pending, scale)
+            for batch in batches.each(lambda numbers: flatten([units[n] for n in numbers])):
+                _forward_backward(model, objective, terms, balance, batch, pending, scale)
+    if pending.totals:
+        _check_agreement(pending.totals, model.split)
     if torch.is_grad_enabled() and {*model.peers.concat([*pending.had_gradient])} == {False}:
         raise TrainingError(
             "The loss has no gradient. Build it from batch.logprobs, full_logprobs, hidden or "
@@ -101,6 +102,16 @@ def run_losses(
     names = {name for loss in objective.losses for name in _metric_names(loss)}
     pending.names, pending.ran = names | ({"loss/balance"} if balance else set()), bool(batches)
     return pending
+
+
+def _check_agreement(totals: list[Tensor], split: Mesh) -> None:
+    """Ranks that disagree on a loss would silently mix the gradients of different ones."""
+    first, *others = split.gather(torch.stack(totals).float().cpu())
+    if not all(torch.allclose(first, x, rtol=1e-2, atol=1e-6, equal_nan=True) for x in others):
+        raise TrainingError(
+            "Under parallel.context and parallel.tensor, several ranks compute each loss, and "
+            "they disagree on this one. Keep what it reads on the episodes, or the same on all."
+        )
 
 
 def _sequences(episodes: Sequence[Episode]) -> list[TokenSequence]:
@@ -118,12 +129,17 @@ def _forward_backward(
     objective: Objective,
     terms: Sequence[tuple[Loss, float]],
     balance: float,
-    episodes: list[Episode],
-    micro_batch: MicroBatch,
+    micro_batch: MicroBatch[list[Episode]],
     pending: PendingOutputs,
     scale: float,
 ) -> None:
-    """Run one micro-batch. A rank with no `episodes` runs a dummy one, whose gradient is 0."""
+    """Run one micro-batch. One with no episodes is a dummy, whose gradient is 0.
+
+    All the ranks that split it compute its loss, as that says what to take through the head. Only
+    its owner's loss counts, and the gradient of that reaches the others through the collectives.
+    """
+    episodes, split = micro_batch.content, model.split
+    outputs = pending if micro_batch.units else PendingOutputs(pending.version)
     masks = [torch.tensor(episode.trainable, dtype=torch.bool) for episode in episodes]
     spans = [(e, mask.nonzero().squeeze(1)) for e, mask in zip(episodes, masks, strict=True)]
 
@@ -138,12 +154,12 @@ def _forward_backward(
         return evaluate(ChunkRows(chunk(rows.start, rows.stop), piece, logits), hidden)
 
     def evaluate(covered: Tokens | ChunkRows, hidden: Tensor) -> Tensor:
-        batch = Batch(covered, hidden, model.head, objective.temperature, pending)
+        batch = Batch(covered, hidden, model.head, objective.temperature, outputs, split)
         values = [_total(loss, batch) / count for loss, count in terms]
         for (loss, _), value in zip(terms, values, strict=True):
-            pending.means += [(name, value.detach(), 0) for name in _metric_names(loss)]
+            outputs.means += [(name, value.detach(), 0) for name in _metric_names(loss)]
         if torch.is_grad_enabled() and hidden.requires_grad:
-            pending.had_gradient.add(any(value.requires_grad for value in values))
+            outputs.had_gradient.add(any(value.requires_grad for value in values))
         # Scaled here, as the head differentiates each piece's value by itself.
         return scale * torch.stack(values).sum()
 
@@ -151,12 +167,17 @@ def _forward_backward(
         with recomputed_activations():
             hidden = model.forward(micro_batch.sequences, record, micro_batch.prefix)
         if not episodes:
-            return model.head.project(hidden).sum() * 0
-        routing = scale * _routing_loss(record, balance, episodes, pending) if record.chosen else 0
+            return _zero_loss(model, hidden)
+        others = _zero_loss(model, hidden) if is_sharded(model.root) else 0.0
+        if record.chosen:
+            others = others + scale * _routing_loss(record, balance, episodes, pending, split)
+        if split.size > 1:
+            pending.totals.append((total := evaluate(tokens, hidden)).detach() / scale)
+            return total * bool(micro_batch.units) + others
         if objective.unit != "token":
-            return evaluate(tokens, hidden) + routing
+            return evaluate(tokens, hidden) + others
         # Not the loss itself, but a number with its gradient.
-        return (hidden * model.head.sum_by_chunks(hidden, evaluate_piece)).sum() + routing
+        return (hidden * model.head.sum_by_chunks(hidden, evaluate_piece)).sum() + others
 
     routes = (e.sampled.routes.get(n) for e, numbers in spans for n in numbers.tolist())
     with model.routing.recording(routes) as record:
@@ -165,16 +186,25 @@ def _forward_backward(
             total.backward()
 
 
+def _zero_loss(model: Model, hidden: Tensor) -> Tensor:
+    """It gives every weight a gradient, as the ranks that share shards must all have the same."""
+    for parameter in model.head.linear.parameters() if model.head.linear else ():
+        if parameter.requires_grad and hidden.requires_grad:
+            gradient_of(parameter)
+    return hidden[:0].sum()
+
+
 def _routing_loss(
-    record: RoutingRecord, weight: float, episodes: Sequence[Episode], pending: PendingOutputs
-) -> Tensor | float:
+    record: RoutingRecord, weight: float, episodes: Sequence[Episode], pending: PendingOutputs,
+    split: Mesh,
+) -> Tensor | float:  # fmt: skip
     pending.loads.append(record.load())
     if record.sampled:
         differs = record.mismatches()
         pending.means.append(("moe/routing_mismatch", differs.sum(), differs.numel()))
     if not weight:
         return 0.0
-    loss = weight * record.balance_loss([episode.token_count for episode in episodes])
+    loss = weight * record.balance_loss([episode.token_count for episode in episodes], split)
     pending.means += [(name, loss.detach(), 0) for name in ("loss", "loss/balance")]
     return loss
 

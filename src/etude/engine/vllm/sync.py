@@ -12,7 +12,7 @@ from torch import Tensor
 from etude.engine.device.rounding import cast, is_cast
 from etude.engine.load.policy import Policy
 from etude.engine.model.logprobs import gather_logprobs
-from etude.engine.model.scoring import infer
+from etude.engine.model.scoring import Targets, infer
 from etude.engine.vllm.backend import Backend, VllmPlan, Weights
 from etude.engine.vllm.server import writing
 from etude.episode import Episode, Task
@@ -142,8 +142,8 @@ class WeightSync:
         episode = Episode(Task("", prompt_ids=(ids[0],)), completion_ids=ids[1:])
         head = replace(policy.head, vocabulary=1 << 24)  # a prompt is scored with the padding rows
 
-        def logprobs(hidden: Tensor, _: object) -> Tensor:
-            return gather_logprobs(head.logits(hidden, 1.0).logprobs, policy.tensor(ids[1:]))
+        def logprobs(hidden: Tensor, targets: Targets) -> Tensor:
+            return gather_logprobs(head.logits(hidden, 1.0).logprobs, policy.tensor(targets.ids))
 
         return infer(policy, [episode], logprobs)[0]
 

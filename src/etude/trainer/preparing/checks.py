@@ -1,16 +1,25 @@
 """Refuse the settings that do not suit a run's model or its rows."""
 
+from dataclasses import replace
 from typing import Any
+
+import transformers
 
 from etude.config.tables.top import Settings
 from etude.config.tables.training import OptimSettings
 from etude.config.unused import no_effect
 from etude.data.tasks import TaskSet
+from etude.engine.attention.interface import UnsupportedModelError
+from etude.engine.attention.support import attention_layers
 from etude.engine.device.memory import layer_matrices
+from etude.engine.load.selfcheck import unsplittable_error
+from etude.engine.mesh import Mesh
 from etude.engine.model.routing import routers_of
+from etude.engine.parallel.plans import Plan, expert_count, planned_experts, planned_linears
 from etude.engine.parallel.sharding import layers_of
 from etude.errors import InputError
 from etude.methods.method import Method
+from etude.teachers.roster import Teachers
 
 _USE_BUILTIN = "Remove sample.engine, to use the built-in sampler."
 
@@ -31,6 +40,41 @@ def check_model(settings: Settings, name: str, skeleton: Any) -> None:
             "etude cannot send vLLM a 4-bit base, or an adapter on the embeddings or the head. "
             + _USE_BUILTIN
         )
+
+
+def check_parallel(
+    settings: Settings, mesh: Mesh, name: str, skeleton: Any, teachers: Teachers | None
+) -> None:
+    """What a model cannot do is refused, even if there are too few processes for it to matter."""
+    given, version = settings.parallel, f"transformers {transformers.__version__}"
+    if given.experts > 1 and not any(hasattr(x, "experts") for x in skeleton.modules()):
+        raise no_effect("parallel.experts", f"{name} has no experts")
+    experts = planned_experts(skeleton)
+    if given.experts > 1 and not experts:
+        raise InputError(
+            f"parallel.experts: {version} has no plan to split the experts of {name}. Remove it, "
+            "or upgrade transformers."
+        )
+    for count in {*map(expert_count, experts)}:
+        if count % given.experts:
+            raise InputError(f"parallel.experts must divide the {count} experts of {name} evenly.")
+    if given.tensor > 1 and not (experts or planned_linears(skeleton)):
+        raise InputError(
+            f"parallel.tensor: {version} has no plan to split the layers of {name}. Remove it; "
+            "parallel.context needs no plan."
+        )
+    plan = Plan.of(skeleton, replace(mesh, experts=1))
+    if mesh.tensor > 1 and not (plan.linears or plan.experts):
+        raise InputError(f"parallel.tensor={mesh.tensor} divides no matrix of {name} evenly.")
+    if mesh.context * mesh.tensor == 1:
+        return
+    # A teacher that has no plan for its layers is only sharded, but must split tokens too.
+    sources = filter(None, (teacher.source for teacher in teachers or ()))
+    for each, module in [(name, skeleton), *((x.name, x.skeleton()) for x in sources)]:
+        try:
+            attention_layers(module)
+        except UnsupportedModelError as error:
+            raise unsplittable_error(each, mesh, str(error)) from None
 
 
 def check_optimizer(method: Method, skeleton: Any) -> None:
