@@ -159,7 +159,7 @@ def train(folder, model, variant, out, parallel=()):
 
     loop.optimizer.compute_gradients, policy.forward_tree = recorded, counted
     rows = [loop.step() for _ in range(loop.run.steps)]
-    assert not policy.path.padded and policy.path.fused == (variant == "compiled")
+    assert (policy.path.padded, policy.path.fused) == (False, variant == "compiled")
     rows = [{k: v for k, v in row.items() if "time" not in k and "peak" not in k} for row in rows]
     return rows, [*gradients.values()], max(Mesh.world().gather(max(prefixes)))
 

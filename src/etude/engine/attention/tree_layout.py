@@ -41,7 +41,8 @@ class SharedPrefix:
         reached = [(tensor, leaf.grad) for tensor, leaf in self._detached if leaf.grad is not None]
         reached += [(loss, torch.ones_like(loss))] if loss.requires_grad else []
         self._detached = []
-        self.keys, self.states = ({n: [] for n in table} for table in (self.keys, self.states))
+        for kept in (*self.keys.values(), *self.states.values()):
+            kept.clear()
         if reached:
             tensors, gradients = zip(*reached, strict=True)
             torch.autograd.backward(tensors, gradients)
@@ -60,7 +61,8 @@ class TreeLayout:
         If it leaves none out, the tree is that prefix, and fills it.
         """
         self.tree, self.device = tree, device
-        self._prefix, self._filled = (prefix, None) if tree.prefix_length else (None, prefix)
+        self._prefix = prefix if tree.prefix_length else None
+        self._filled = None if tree.prefix_length else prefix
         self.scans = 0  # so far in its forward
         # The prefix's keys go after the tree's.
         end, segments = len(tree.tokens), tree.segments

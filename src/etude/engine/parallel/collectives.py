@@ -52,4 +52,5 @@ def split_by_columns(mesh: Mesh, rows: Tensor) -> Tensor:
 
 def split_by_rows(mesh: Mesh, columns: Tensor) -> Tensor:
     """The inverse of `split_by_columns`."""
-    return all_to_all(mesh, columns).unflatten(0, (mesh.size, -1)).transpose(0, 1).flatten(1, 2)
+    by_rank = torch.unflatten(all_to_all(mesh, columns), 0, (mesh.size, -1))
+    return by_rank.transpose(0, 1).flatten(1, 2)

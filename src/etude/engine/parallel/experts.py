@@ -48,7 +48,7 @@ def _forward(
         outputs = forward(tokens, numbers, torch.ones_like(numbers, dtype=tokens.dtype))
 
     outputs = collectives.all_to_all(mesh, outputs[: sum(received)], received, sent)
-    outputs = outputs.index_select(0, order.argsort()).unflatten(0, top_k_index.shape)
+    outputs = outputs.index_select(0, order.argsort()).view(*top_k_index.shape, -1)
     return (top_k_weights[:, None].to(outputs.dtype) @ outputs)[:, 0].to(hidden_states.dtype)
 
 
