@@ -2,17 +2,22 @@
 
 A kernel is taken to read each input once and to write each output once. Views, allocations and
 work on the host's tensors are no kernels. `scheduling.py` adds the kernels of compiled code.
+Collectives and copies to or from the host are counted apart, by the bytes that this rank sends.
 """
 
+import gc
 import math
 import weakref
 from collections import Counter, defaultdict
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from unittest.mock import patch
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "_grouped_mm"}
@@ -22,6 +27,17 @@ GATHERS = {"index", "index_select", "gather", "embedding"}
 SCATTERS = {"index_copy_": 1, "index_put_": 1, "_index_put_impl_": 1, "index_add_": 2}
 OVERWRITES = {"copy_", "fill_", "zero_"}
 ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+# By the name of torch's operator: its kind, and the argument that holds the rows of all ranks.
+COLLECTIVES = {
+    "_allgather_base_": ("all-gather", 0),
+    "_reduce_scatter_base_": ("reduce-scatter", 1),
+    "allreduce_": ("all-reduce", 0),
+    "alltoall_base_": ("all-to-all", 1),
+    "all_gather_into_tensor": ("all-gather", None),  # its result does
+    "all_reduce": ("all-reduce", 0),
+}
+HOST_COPY = "to and from the host"
+_LARGE = 1 << 20  # elements
 
 
 @dataclass
@@ -32,12 +48,20 @@ class Work:
     seconds: float = 0.0
 
 
+@dataclass
+class Traffic:
+    calls: int = 0
+    within: float = 0.0  # bytes that this rank sends within its node
+    across: float = 0.0  # and to other nodes
+
+
 class Tally(defaultdict):
     """The `Work` in "products", in "attention" and in "other" kernels."""
 
     def __init__(self):
         super().__init__(Work)
         self.calls, self.moved = Counter(), Counter()  # by the kernel's name
+        self.traffic = defaultdict(Traffic)  # by the kind of collective, or HOST_COPY
         self.tokens = 0  # that a layer was given
         self.kept = 0  # the most bytes a token that one of its forwards left for the backward
 
@@ -72,8 +96,9 @@ def pairs(lengths):
 class Counting(TorchDispatchMode):
     """Meta tensors have no values, so whatever the host reads back from one is all ones."""
 
-    def __init__(self, seconds=lambda flop, moved, dtype: 0.0):
+    def __init__(self, seconds=lambda flop, moved, dtype: 0.0, node=8):
         super().__init__()
+        self._node = node  # the ranks on one
         self._seconds = seconds  # of one kernel
         self.pairs = 0  # that the next call of flash scores, as its offsets cannot be read
         self.row_lengths = []  # likewise, of the rows of a paged call
@@ -88,8 +113,23 @@ class Counting(TorchDispatchMode):
         return True  # or Dynamo would run everything uncompiled
 
     @contextmanager
+    def following_resizes(self):
+        """FSDP2 frees a layer's weights by resizing their memory, which is no operator."""
+        resize = torch.UntypedStorage.resize_
+
+        def counted(storage, size):
+            if id(storage) in self._storages:
+                self.live += size - self._storages[id(storage)]
+                self._storages[id(storage)], self.peak = size, max(self.peak, self.live)
+            return resize(storage, size)
+
+        with patch.object(torch.UntypedStorage, "resize_", counted):
+            yield
+
+    @contextmanager
     def measuring(self, layer):
         """Start the counts afresh, with those of one layer's forwards and backwards also apart."""
+        gc.collect()  # tracing leaves its example tensors in cycles
         self.whole, self.layer, self.peak = Tally(), Tally(), self.live
         self._nodes, self._parameters = [], {*layer.parameters()}
         first = before = 0
@@ -113,7 +153,8 @@ class Counting(TorchDispatchMode):
 
     def hold(self, values):
         """Count their memory until it is freed."""
-        for storage in (x.untyped_storage() for x in tensors(values) if x.is_meta):
+        plain = (getattr(x, "_local_tensor", getattr(x, "elem", x)) for x in tensors(values))
+        for storage in (x.untyped_storage() for x in plain if x.is_meta):
             if (key := id(storage)) not in self._storages:
                 self._storages[key] = storage.nbytes()
                 self.live += storage.nbytes()
@@ -125,6 +166,12 @@ class Counting(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        if DTensor in types:
+            return NotImplemented  # it comes back as operators on this rank's parts
+        if torch._guards.active_fake_mode():  # in which DTensor works out the whole's shape
+            return func(*args, **kwargs)
+        if "c10d" in func.namespace:
+            return self._collective(func, args, kwargs)
         if _is_composite(func):  # as inference mode hands these over whole
             with self:
                 return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
@@ -133,7 +180,15 @@ class Counting(TorchDispatchMode):
         if on_device and name == "_local_scalar_dense":
             return torch.ones((), dtype=args[0].dtype).item()
         if on_device and name == "_to_copy" and str(kwargs.get("device")) == "cpu":
-            return torch.ones(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)
+            self._send(HOST_COPY, size(args[0]), 0)
+            return _ones(args[0].shape, kwargs.get("dtype") or args[0].dtype)
+        if on_device and name == "copy_" and args[0].is_meta != args[1].is_meta:
+            self._send(HOST_COPY, args[0].nbytes, 0)
+            return args[0]
+        if name == "_to_copy" and not on_device and str(kwargs.get("device")) == "meta":
+            self._send(HOST_COPY, args[0].nbytes, 0)
+            self.hold(result := func(*args, **kwargs))
+            return result
         if name in FLASH:
             result = _flash_outputs(name, *args)
         else:
@@ -142,6 +197,32 @@ class Counting(TorchDispatchMode):
         if on_device or any(x.is_meta for x in tensors(result)):
             self.add_operator(func, args, kwargs, result)
         return result
+
+    def _collective(self, func, args, kwargs):
+        """All-to-all sends to each rank directly. The others go round a ring, in which one rank of
+        each node sends to the next node, and the ranks take turns at being that one."""
+        result, name = func(*args, **kwargs), func.overloadpacket.__name__
+        self.hold([args, result])
+        if name in ("wait_tensor", "_wrap_tensor_autograd"):
+            return result
+        kind, whole = COLLECTIVES[name]
+        ranks = dist.get_process_group_ranks(_group(args))
+        others = len(ranks) - 1
+        near = sum(rank // self._node == dist.get_rank() // self._node for rank in ranks)
+        sent = size(result if whole is None else args[whole]) * others / len(ranks)
+        sent *= 2 if kind == "all-reduce" else 1
+        if near == len(ranks):
+            across = 0
+        else:
+            across = sent * (len(ranks) - near) / others if kind == "all-to-all" else sent / near
+        self._send(kind, sent - across, across)
+        return result
+
+    def _send(self, kind, within, across):
+        traffic = self.whole.traffic[kind]
+        traffic.calls += 1
+        traffic.within += within
+        traffic.across += across
 
     def _run(self, func, args, kwargs):
         """torch works out most meta results in Python, slowly, so their shapes are remembered."""
@@ -220,6 +301,20 @@ class Counting(TorchDispatchMode):
         if hasattr(node, "variable"):  # it adds up a parameter's gradient
             return node.variable in self._parameters
         return any(node._sequence_nr() in made for made in self._nodes)
+
+
+def _ones(shape, dtype):
+    """A large tensor, such as an optimiser's state, takes none of this machine's memory."""
+    if shape.numel() > _LARGE:
+        return torch.ones((), dtype=dtype).expand(shape)
+    return torch.ones(shape, dtype=dtype)
+
+
+def _group(args):
+    """A collective is given its process group, or else that group's name comes last."""
+    for boxed in (each for each in args if isinstance(each, torch.ScriptObject)):
+        return dist.ProcessGroup.unbox(boxed)
+    return dist.distributed_c10d._resolve_process_group(args[-1])
 
 
 @cache

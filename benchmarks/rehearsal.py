@@ -1,6 +1,7 @@
-"""Run a config's update and decoding step on meta tensors, as they would run on a named card."""
+"""Run a config's update and decoding step on meta tensors, as one rank would on a named card."""
 
 import argparse
+import math
 import random
 from contextlib import closing, contextmanager
 from copy import deepcopy
@@ -18,11 +19,12 @@ from etude.engine.device import flash, graphs, sizes
 from etude.engine.device.hardware import Hardware
 from etude.engine.load import selfcheck
 from etude.engine.load.source import Source
-from etude.engine.mesh import SOLO
 from etude.engine.model import head
 from etude.engine.overrides import applied
+from etude.engine.parallel.gathered import GatheredCopy
 from etude.engine.parallel.sharding import layers_of
 from etude.engine.update.optimizer import Optimizer
+from etude.engine.vllm import start
 from etude.episode import Episode, Score
 from etude.errors import InputError
 from etude.runs.display import Display
@@ -31,7 +33,8 @@ from etude.trainer.plan import make_plan
 from etude.trainer.preparing.hardware import choose_hardware
 
 from autocasting import cuda_autocast_on_meta
-from counting import Counting, Tally, pairs
+from counting import HOST_COPY, Counting, Tally, pairs
+from one_rank import first_rank_of
 from scheduling import scheduled
 
 
@@ -46,19 +49,27 @@ class Card:
     capability: tuple[int, int]
     processors: int  # streaming multiprocessors. Inductor splits a reduction to fill them.
     threads: int  # that one of them holds
+    link: float  # bytes a second, one way, to the other cards of its node
+    host_link: float  # and to the host
+    network: float = 50e9  # and to other nodes, with a 400 Gb/s adapter for each card
 
     def seconds(self, flop, moved, dtype):
         """A kernel is bound by its arithmetic or by its memory, whichever is slower."""
         rate = self.fp32_rate if dtype == torch.float32 else self.half_rate
         return max(flop / rate, moved / self.bandwidth)
 
+    def sending_seconds(self, kind, traffic):
+        within = traffic.within / (self.host_link if kind == HOST_COPY else self.link)
+        return max(within, traffic.across / self.network)
+
 
 CARDS = {
-    "T4": Card(16, 320e9, 65e12, 8.1e12, (7, 5), 40, 1024),
-    "RTX4090": Card(24, 1008e9, 165.2e12, 82.6e12, (8, 9), 128, 1536),
-    "A100": Card(80, 2039e9, 312e12, 19.5e12, (8, 0), 108, 2048),  # SXM, as are the next two
-    "H100": Card(80, 3350e9, 989e12, 67e12, (9, 0), 132, 2048),
-    "H200": Card(141, 4800e9, 989e12, 67e12, (9, 0), 132, 2048),
+    "T4": Card(16, 320e9, 65e12, 8.1e12, (7, 5), 40, 1024, 16e9, 16e9),
+    "RTX4090": Card(24, 1008e9, 165.2e12, 82.6e12, (8, 9), 128, 1536, 32e9, 32e9),
+    # These three are the SXM models.
+    "A100": Card(80, 2039e9, 312e12, 19.5e12, (8, 0), 108, 2048, 300e9, 32e9),
+    "H100": Card(80, 3350e9, 989e12, 67e12, (9, 0), 132, 2048, 450e9, 64e9),
+    "H200": Card(141, 4800e9, 989e12, 67e12, (9, 0), 132, 2048, 450e9, 64e9),
 }
 
 
@@ -68,6 +79,12 @@ class Phase:
     whole: Tally
     layer: Tally
     peak: int  # bytes in tensors
+    tokens: int = 0  # of this rank's own episodes, with each prompt counted once
+
+    def seconds(self, card):
+        """If nothing overlaps, and everything runs at the card's published rates."""
+        sending = (card.sending_seconds(*each) for each in self.whole.traffic.items())
+        return self.whole.total("seconds") + sum(sending)
 
 
 class MetaHardware(Hardware):
@@ -117,12 +134,12 @@ def _telling_pairs(counting):
 
 
 @contextmanager
-def on_meta(card):
+def on_meta(card, node=8):
     """Have the library take the card's branches on meta tensors, and yield what counts them.
 
     Only what needs a real device or real values is replaced.
     """
-    counting = Counting(card.seconds)
+    counting = Counting(card.seconds, node)
     has_flash, has_flex, has_graphs = flash.available, flex.available, graphs.available
     vocabulary = Source.vocabulary.fget
 
@@ -149,6 +166,10 @@ def on_meta(card):
     def replay(_, function, warm_up, device, *arguments):
         return function(*(tensor.to(device) for tensor in arguments))
 
+    def copy_on_meta(*arguments, make=GatheredCopy.__init__, **options):
+        with torch.device("meta"):  # as a tensor of the host's cannot be given meta data later
+            make(*arguments, **options)
+
     tables = sizes.PIECE_LOGITS, sizes.MAX_ROWS, sizes.PAGE_TOKENS
     changes = [
         *(patch.dict(table, meta=table["cuda"]) for table in tables),
@@ -161,6 +182,7 @@ def on_meta(card):
         meta_config.patch(meta_nonzero_assume_all_nonzero=True),  # a mask keeps every entry
         cuda_autocast_on_meta(),
         scheduled(counting, card),
+        counting.following_resizes(),
         patch.object(flash, "available", lambda hardware: has_flash(_as_cuda(hardware))),
         patch.object(flex, "available", lambda hardware: has_flex(_as_cuda(hardware))),
         *_telling_pairs(counting),
@@ -168,6 +190,7 @@ def on_meta(card):
         patch.object(graphs.Graphs, "replay", replay),
         patch.multiple(Source, read=without_weights, map=without_weights),
         patch.object(Source, "vocabulary", property(whole_vocabulary)),
+        patch.object(GatheredCopy, "__init__", copy_on_meta),
         patch.object(head, "_scale_and_softcap", scale_and_softcap),
         patch.multiple(selfcheck, _fault=unsupported, _overflows=lambda *_: False),
     ]
@@ -175,36 +198,49 @@ def on_meta(card):
         yield counting
 
 
-def rehearse(config, card):
-    """The phases of a step: a decoding step if the built-in sampler runs, and the update."""
+def rehearse(config, card, processes=1, node=8):
+    """The phases of a step on the first of so many ranks, of which `node` share a machine.
+
+    They are a decoding step if the built-in sampler runs, scoring if a model does any, and the
+    update.
+    """
     settings = config.settings
     if settings.lora.four_bit or settings.optim.name == "adamw_8bit":
         raise InputError("bitsandbytes' kernels cannot be rehearsed. Remove the 4 or 8 bits.")
     if settings.frozen.four_bit or settings.frozen.offload:
         raise InputError("frozen.four_bit and frozen.offload cannot be rehearsed. Remove them.")
-    hardware = choose_hardware(settings, SOLO, card.gigabytes)
-    if settings.precision == "auto" and card.capability < (8, 0):
-        hardware = replace(hardware, dtype=torch.float16)
-    meta = MetaHardware(**vars(hardware) | {"device": torch.device("meta")})
-    plan = make_plan(config, hardware, dry_run=True)
-    with closing(plan), on_meta(card) as counting, patch.object(type(plan.rewards), "load"):
-        for teacher in plan.teacher or ():
-            _fit_teacher(teacher, plan.policy.source.vocabulary)
-        run = build._load_run(replace(plan, hardware=meta, vllm=None), Display())
-        method = plan.method
-        for each in (*method.included, method):
-            each.run = run
-            each.setup()
-        groups = method.parameter_groups()
-        optimizer = Optimizer(run.policy, plan.settings.optim, groups, run.frozen)
-        tasks = run.take(plan.settings.sample.prompts)
-        # A first update allocates the optimiser's state. It fills a micro-batch, as Inductor
-        # schedules a graph for the sizes that it first sees.
-        group = settings.sample.group_size * settings.sample.max_new_tokens
-        _update(method, optimizer, tasks[: -(-run.policy.token_budget // group)], counting)
-        samples = method.samples and not plan.vllm
-        decoding = [_decode(run, tasks, counting)] if samples else []
-        return [*decoding, _update(method, optimizer, tasks, counting)]
+    if min(processes, node) < 1:
+        raise InputError("The numbers of processes must be above 0.")
+    with first_rank_of(processes) as mesh:
+        hardware = choose_hardware(settings, mesh, card.gigabytes)
+        if settings.precision == "auto" and card.capability < (8, 0):
+            hardware = replace(hardware, dtype=torch.float16)
+        with patch.object(start, "MAX_PADDING", math.inf):  # the tokenizer may be borrowed
+            plan = make_plan(config, hardware, dry_run=True)
+        with closing(plan), on_meta(card, node) as counting:
+            meta = MetaHardware(**vars(hardware) | {"device": torch.device("meta")})
+            return phases(plan, meta, counting)
+
+
+def phases(plan, hardware, counting):
+    """Load the plan's models onto the hardware, and go through a step with made-up replies."""
+    settings, method = plan.settings, plan.method
+    for teacher in plan.teacher or ():
+        _fit_teacher(teacher, plan.policy.source.vocabulary)
+    with patch.object(type(plan.rewards), "load"):
+        run = build._load_run(replace(plan, hardware=hardware, vllm=None), Display())
+    for each in (*method.included, method):
+        each.run = run
+        each.setup()
+    optimizer = Optimizer(run.policy, settings.optim, method.parameter_groups(), run.frozen)
+    tasks = run.take(settings.sample.prompts)
+    # A first update allocates the optimiser's state. It fills a micro-batch, as Inductor
+    # schedules a graph for the sizes that it first sees.
+    group = settings.sample.group_size * settings.sample.max_new_tokens
+    budget = run.policy.token_budget * hardware.mesh.split.size
+    _learn(method, optimizer, tasks[: -(-budget // group)], counting)
+    decoding = [_decode(run, tasks, counting)] if method.samples and not plan.vllm else []
+    return [*decoding, *_learn(method, optimizer, tasks, counting)]
 
 
 def _fit_teacher(teacher, vocabulary):
@@ -219,8 +255,8 @@ def _fit_teacher(teacher, vocabulary):
         teacher.vocabulary = vocabulary
 
 
-def _middle_layer(run):
-    layers = layers_of(run.policy.module.get_decoder())
+def _middle_layer(model):
+    layers = layers_of(model.module.get_decoder())
     return layers[len(layers) // 2]
 
 
@@ -236,13 +272,18 @@ def _replies(run, tasks, length):
     return groups
 
 
-def _update(method, optimizer, tasks, counting):
-    run = method.run
+def _learn(method, optimizer, tasks, counting):
+    """The phases that follow sampling."""
+    run, found = method.run, []
     length = run.settings.sample.max_new_tokens
-    groups = method.credit(
-        _replies(run, tasks, length) if method.samples else method.collect(tasks)
-    )
-    with counting.measuring(_middle_layer(run)):
+    groups = _replies(run, tasks, length) if method.samples else method.collect(tasks)
+    own = sum(map(step._tokens, groups))
+    with counting.measuring(_middle_layer(run.frozen[0] if run.frozen else run.policy)):
+        groups = method.credit(groups)
+        if counting.whole["products"].kernels:
+            title = f"Scoring: {counting.layer.tokens:,} tokens in all its passes"
+            found.append(Phase(title, counting.whole, counting.layer, counting.peak, own))
+    with counting.measuring(_middle_layer(run.policy)):
         step._update(method, optimizer, groups)
         tokens, budget = counting.layer.tokens, run.policy.token_budget
         kernels = " and ".join(sorted(run.policy.kernels_run))
@@ -250,7 +291,7 @@ def _update(method, optimizer, tasks, counting):
             f"The update: {tokens:,} tokens in all its passes, with a token budget of {budget:,}"
         )
         title += f" and {kernels}"
-        return Phase(title, counting.whole, counting.layer, counting.peak)
+        return [*found, Phase(title, counting.whole, counting.layer, counting.peak, own)]
 
 
 def _decode(run, tasks, counting):
@@ -265,7 +306,7 @@ def _decode(run, tasks, counting):
         session.advance()  # the prefill
         rows = [len(each.request.prompt) + 1 for each in session.scheduler.schedule().running]
         counting.row_lengths = rows
-        with counting.measuring(_middle_layer(run)):
+        with counting.measuring(_middle_layer(run.policy._whole or run.policy)):
             session.advance()
             title = f"A decoding step: {len(rows)} rows of {sum(rows) // len(rows):,} tokens"
             return Phase(title, counting.whole, counting.layer, counting.peak)
@@ -286,9 +327,20 @@ def report(phase, card):
         yield "Without a fused kernel, attention's kernels are among the products and the other."
     if phase.layer.kept:
         yield f"The layer keeps {phase.layer.kept:,} bytes a token for its backward."
+    if traffic := phase.whole.traffic:
+        yield f"{'this rank sends':24}{'calls':>10}{'GB in node':>14}{'GB across':>12}{'ms':>12}"
+        for kind, sent in sorted(traffic.items()):
+            amounts = f"{sent.within / 1e9:14,.3f}{sent.across / 1e9:12,.3f}"
+            seconds = card.sending_seconds(kind, sent)
+            yield f"  {kind:22}{sent.calls:10,}{amounts}{seconds * 1e3:12,.3f}"
     total = card.gigabytes * 2**30
     verdict = " That does not fit." * (phase.peak > total)
     yield f"Tensors peak at {phase.peak / 1e9:.1f} GB of the card's {total / 1e9:.1f} GB.{verdict}"
+
+
+def tokens_a_second(phases, card):
+    """For one GPU, in the phases after sampling."""
+    return phases[-1].tokens / sum(phase.seconds(card) for phase in phases if phase.tokens)
 
 
 def kernels(phase):
@@ -302,15 +354,19 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(prog="scripts/rehearse", description=__doc__)
     parser.add_argument("words", nargs="*", help="a config and key=value, as for etude check")
     parser.add_argument("--card", choices=CARDS, default="H100")
+    parser.add_argument("--nproc", type=int, default=1, help="the processes that train")
+    parser.add_argument("--per-node", type=int, default=8, help="the processes on one machine")
     parser.add_argument("--kernels", action="store_true", help="list them, with their bytes")
     given = parser.parse_intermixed_args(arguments)
+    card = CARDS[given.card]
     try:
-        phases = rehearse(Config.read(*parse_words(given.words)), card := CARDS[given.card])
+        found = rehearse(Config.read(*parse_words(given.words)), card, given.nproc, given.per_node)
     except InputError as error:
         parser.exit(2, f"Error: {error}\n")
-    for phase in phases:
+    for phase in found:
         print(*report(phase, card), *(kernels(phase) if given.kernels else ()), sep="\n")
     print(
-        f"\nThese figures are counted, not timed: each kernel runs at the {given.card}'s published "
-        "rates."
+        f"\nAn estimate: {tokens_a_second(found, card):,.0f} tokens a second on each GPU, without "
+        f"sampling.\nThese figures are counted, not timed: kernels and collectives run one after "
+        f"another, at the {given.card}'s published rates."
     )

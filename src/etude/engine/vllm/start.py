@@ -23,12 +23,13 @@ from etude.engine.vllm.sampler import Progress, VllmSampler
 from etude.engine.vllm.server import VllmServer, base_model, expecting_vllm
 from etude.engine.vllm.sync import WeightSync
 from etude.errors import EndpointError, InputError, did_you_mean
-from etude.remote.endpoint import Endpoint, at_the_start
+from etude.remote.endpoint import Endpoint
 from etude.system.files import user_path
 
 _TEMPERATURES = 0.01, 2.0  # vLLM raises a lower one unasked, and refuses a higher one
 _READ_SAFETENSORS = "auto", "hf", "safetensors"  # a server reloads as it first loaded
 _SMALLER_CACHE = "sliding_window", "attention_chunk_size", "kv_lora_rank"  # in a model's config
+_UNCHECKED = "the flags of the server at vllm.url were not checked."
 _NOT_INSTALLED = (
     "sample.engine is 'vllm', but vLLM is not installed. In a clone of etude, run "
     "`pip install '.[vllm]'`, or name a server with vllm.url."
@@ -41,7 +42,7 @@ class VllmSetup(ExitStack):
     def __init__(
         self, settings: Settings, source: Source, hardware: Hardware, starts: bool
     ) -> None:
-        """`starts` is false for a run that is only planned, which needs no vLLM installed."""
+        """`starts` is false for a run that is only planned, which needs no vLLM and no server."""
         super().__init__()
         self.warnings: list[str] = []
         self._out, vllm = settings.out, settings.vllm
@@ -54,7 +55,17 @@ class VllmSetup(ExitStack):
             if starts:
                 raise InputError(_NOT_INSTALLED)
             self.warnings.append(_NOT_INSTALLED)
-        plan = _for_server(plan, settings) if vllm.url else _for_local(plan)
+        if not vllm.url:
+            plan = _for_local(plan)
+        elif hardware.memory:
+            self.warnings.append(f"This plans for another machine, so {_UNCHECKED}")
+        else:
+            try:
+                plan = _for_server(plan, settings)
+            except EndpointError as error:
+                if starts:
+                    raise InputError(str(error)) from error
+                self.warnings.append(f"{error} So {_UNCHECKED}")
         self._plan, self.context = plan, plan.context
         # The bytes of the trainer's device that vLLM gives back for an update, and that it keeps.
         share = 0 if vllm.url else int(vllm.memory * hardware.total_memory())
@@ -150,9 +161,9 @@ def _for_server(plan: VllmPlan, settings: Settings) -> VllmPlan:
     """Check how the server was started, and fit the plan to it."""
     # A server that is up answers these at once.
     quick = plan.settings.model_copy(update={"timeout": min(plan.settings.timeout, 60)})
-    with closing(Endpoint("vllm", quick)) as server, at_the_start():
+    with closing(Endpoint("vllm", quick)) as server:
         card, described = base_model(server), _description(server)
-    with at_the_start(), expecting_vllm(server):
+    with expecting_vllm(server):
         length = int(card["max_model_len"])
         parallel = described["vllm_config"]["parallel_config"]
         plan = replace(plan, on_cpu="CPU" in parallel["worker_cls"], max_model_len=length)
