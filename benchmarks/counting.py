@@ -180,13 +180,13 @@ class Counting(TorchDispatchMode):
         if on_device and name == "_local_scalar_dense":
             return torch.ones((), dtype=args[0].dtype).item()
         if on_device and name == "_to_copy" and str(kwargs.get("device")) == "cpu":
-            self._send(HOST_COPY, size(args[0]), 0)
+            self.send(HOST_COPY, size(args[0]), 0)
             return _ones(args[0].shape, kwargs.get("dtype") or args[0].dtype)
         if on_device and name == "copy_" and args[0].is_meta != args[1].is_meta:
-            self._send(HOST_COPY, args[0].nbytes, 0)
+            self.send(HOST_COPY, args[0].nbytes, 0)
             return args[0]
         if name == "_to_copy" and not on_device and str(kwargs.get("device")) == "meta":
-            self._send(HOST_COPY, args[0].nbytes, 0)
+            self.send(HOST_COPY, args[0].nbytes, 0)
             self.hold(result := func(*args, **kwargs))
             return result
         if name in FLASH:
@@ -215,10 +215,10 @@ class Counting(TorchDispatchMode):
             across = 0
         else:
             across = sent * (len(ranks) - near) / others if kind == "all-to-all" else sent / near
-        self._send(kind, sent - across, across)
+        self.send(kind, sent - across, across)
         return result
 
-    def _send(self, kind, within, across):
+    def send(self, kind, within, across):
         traffic = self.whole.traffic[kind]
         traffic.calls += 1
         traffic.within += within

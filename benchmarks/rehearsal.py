@@ -238,9 +238,9 @@ def phases(plan, hardware, counting):
     # schedules a graph for the sizes that it first sees.
     group = settings.sample.group_size * settings.sample.max_new_tokens
     budget = run.policy.token_budget * hardware.mesh.split.size
-    _learn(method, optimizer, tasks[: -(-budget // group)], counting)
+    _learn(plan, optimizer, tasks[: -(-budget // group)], counting)
     decoding = [_decode(run, tasks, counting)] if method.samples and not plan.vllm else []
-    return [*decoding, *_learn(method, optimizer, tasks, counting)]
+    return [*decoding, *_learn(plan, optimizer, tasks, counting)]
 
 
 def _fit_teacher(teacher, vocabulary):
@@ -272,9 +272,9 @@ def _replies(run, tasks, length):
     return groups
 
 
-def _learn(method, optimizer, tasks, counting):
+def _learn(plan, optimizer, tasks, counting):
     """The phases that follow sampling."""
-    run, found = method.run, []
+    method, run, memory, found = plan.method, plan.method.run, plan.memory, []
     length = run.settings.sample.max_new_tokens
     groups = _replies(run, tasks, length) if method.samples else method.collect(tasks)
     own = sum(map(step._tokens, groups))
@@ -285,6 +285,9 @@ def _learn(method, optimizer, tasks, counting):
             found.append(Phase(title, counting.whole, counting.layer, counting.peak, own))
     with counting.measuring(_middle_layer(run.policy)):
         step._update(method, optimizer, groups)
+        if run.settings.optim.offload:  # meta state has no values to store, so it is made anew
+            updates = run.settings.optim.minibatches * run.settings.optim.passes
+            counting.send(HOST_COPY, 2 * updates * memory.optimizer_state, 0)
         tokens, budget = counting.layer.tokens, run.policy.token_budget
         kernels = " and ".join(sorted(run.policy.kernels_run))
         title = (

@@ -7,7 +7,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from etude.commands.check import estimate, plan_for
+from etude.commands.sizing import estimate, plan_for
 from etude.config.reading import Config
 from etude.runs.folder import RunFolder
 

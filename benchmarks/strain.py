@@ -12,7 +12,7 @@ from pathlib import Path
 
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from etude.commands.check import estimate, plan_for
+from etude.commands.sizing import estimate, plan_for
 from etude.config.reading import Config, parse_words
 from etude.runs.folder import RunFolder
 

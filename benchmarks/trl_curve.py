@@ -12,7 +12,7 @@ import torch
 import trl
 from datasets import Dataset
 
-from etude.commands.check import plan_for
+from etude.commands.sizing import plan_for
 from etude.config.reading import Config
 from etude.data.stream import TaskStream
 from etude.rewards.rules.math_judge import judge

@@ -79,5 +79,5 @@ def test_a_run_that_does_not_fit_is_told_how_to_need_less(tmp_path, monkeypatch)
     checked = "\n".join(check.report(Config.read(None, settings))).partition("== Data")[2]
     for text in (checked, str(failure.value)):
         assert "sample.kv_budget" not in text
-        for key in ("lora.rank", "optim.activation_checkpointing"):
-            assert key in text
+        assert "lora.rank" in text
+    assert "optim.activation_checkpointing" in str(failure.value)

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 from etude import train
 from etude.cli import app
-from etude.commands import check
+from etude.commands import check, sizing
 from etude.config.reading import Config
 from etude.episode import flatten
 from etude.rollouts.data import from_data
@@ -191,7 +191,7 @@ def test_check_refuses_a_game_that_cannot_start():
 def test_memory_is_estimated_for_whole_episodes(limits, tokens):
     def estimate(**changes):
         plan = tiny.plan("grpo", "run", model="student", **changes)
-        peak = check.estimate(plan)
+        peak = sizing.estimate(plan)
         plan.close()
         return peak
 

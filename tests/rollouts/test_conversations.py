@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import etude
-from etude.commands.check import estimate, report
+from etude.commands.check import report
+from etude.commands.sizing import estimate
 from etude.config.reading import Config
 from etude.episode import flatten
 from etude.metrics import Metrics

@@ -105,10 +105,7 @@ def _run(plan: Plan, display: Display, started: float) -> bool:
         with tracked, kept_warnings(keep_warning):
             return trainer.train()
     except torch.OutOfMemoryError as error:
-        raise TrainingError(
-            f"The device is out of memory. {WAYS_TO_SAVE_MEMORY} `etude check` estimates "
-            "what a run needs."
-        ) from error
+        raise TrainingError(f"The device is out of memory. {WAYS_TO_SAVE_MEMORY}") from error
 
 
 def _unlearnable(plan: Plan, policy: Policy) -> list[str]:

@@ -101,8 +101,8 @@ class Teachers:
                 models.setdefault(place, (source, []))[1].append(teacher)
         return [*models.values()]
 
-    def parameter_count(self) -> int:
-        return sum(ModelSize.of(source.skeleton()).parameters for source, _ in self._local())
+    def sizes(self) -> list[ModelSize]:
+        return [ModelSize.of(source.skeleton()) for source, _ in self._local()]
 
     def load(self, load: Callable[..., Model], waiting: Waiting) -> None:
         """The run supplies both the local models and the way to wait for a server."""

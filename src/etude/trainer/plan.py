@@ -42,8 +42,8 @@ from etude.trainer.preparing.resolved import ResolvedConfig, make_method
 from etude.trainer.resuming import Resumption, compare_with_folder, find_resumption
 
 WAYS_TO_SAVE_MEMORY = (
-    "To need less, set lora.rank or optim.activation_checkpointing, lower optim.token_budget, "
-    "shorten the episodes, or use more GPUs. docs/scaling.md has further ways."
+    "To need less, set lora.rank, optim.activation_checkpointing or parallel.context, or use more "
+    "GPUs. `etude check` shows what takes the memory, and names settings with which the run fits."
 )
 
 
@@ -72,7 +72,8 @@ class Plan:
     @property
     def samples_builtin(self) -> bool:
         """Whether the built-in sampler runs, to train or to validate."""
-        return not self.vllm and (self.method.samples or bool(self.rewards and self.validation))
+        samples = self.method.samples or bool(self.rewards and self.validation)
+        return samples and self.settings.sample.engine == "builtin"
 
     @property
     def token_budget(self) -> int:
@@ -180,17 +181,23 @@ def _plan_memory(
     """`skeleton` is the policy on the meta device, with its adapter."""
     settings, size = method.settings, ModelSize.of(skeleton)
     copied = method.uses_reference and not settings.lora.rank  # an adapter's base is the reference
-    reward_models = hardware.dtype.itemsize * rewards.parameter_count()
+    teachers = teacher.sizes() if teacher else []
+    divergences = {getattr(each.options, "divergence", "sampled") for each in method.with_included}
     return MemoryPlan(
         hardware,
         size,
-        frozen_parameters=(teacher.parameter_count() if teacher else 0) + size.parameters * copied,
+        frozen_parameters=sum(each.parameters for each in teachers) + size.parameters * copied,
         checkpointing=settings.optim.activation_checkpointing,
         extra=sum(each.extra_memory(size) for each in method.with_included),
         frozen=settings.frozen,
-        unsharded=reward_models + (vllm.resident if vllm else 0),
+        unsharded=hardware.dtype.itemsize * rewards.parameter_count(),
         optimizer=settings.optim.name,
+        offload=settings.optim.offload,
         four_bit=settings.lora.four_bit,
         samples=method.samples and not vllm,
-        sleeping=vllm.sleeping if vllm else 0,
+        teachers=teachers,
+        reference=method.uses_reference,
+        divergence=divergences != {"sampled"} or not method.fully_declared,
+        vllm=vllm.parts if vllm else {},
+        vllm_sleeps=bool(vllm and vllm.sleeps),
     )

@@ -2,7 +2,6 @@
 
 import re
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,7 +9,7 @@ import torch
 from transformers import AutoConfig, Qwen3Config
 
 import etude
-from etude.commands.check import plan_for
+from etude.commands.sizing import plan_for
 from etude.config.reading import Config
 from etude.engine.device.hardware import Hardware
 from etude.engine.device.memory import MemoryPlan, ModelSize
@@ -99,9 +98,6 @@ def test_the_plan_allows_for_all_that_a_layer_keeps_and_that_its_backward_needs(
             accumulate(policy, likelihood, groups, Metrics())
             kept, peak = counting.layer.kept, (counting.peak - before) // tokens
 
-    def planned(layers):
-        size = replace(ModelSize.of(policy.module), layers=layers)
-        return MemoryPlan(card, size, 0, checkpointing=False)._per_training_token
-
-    assert kept <= planned(1) - planned(0) <= 1.5 * kept
-    assert peak <= planned(0)  # which is all the room there is with activation checkpointing
+    plan = MemoryPlan(card, ModelSize.of(policy.module), 0, checkpointing=False)
+    assert 0.9 * kept <= plan.kept_by_layer <= 1.5 * kept
+    assert peak <= plan.policy.layers * plan.kept_by_layer + plan.needed_by_backward

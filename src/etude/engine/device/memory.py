@@ -1,11 +1,13 @@
 """Memory arithmetic: the token budgets, and the estimate that `etude check` shows."""
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from etude.config.tables.models import FrozenSettings
 from etude.engine.device.decode_weights import fused_parameters
@@ -17,10 +19,12 @@ from etude.engine.device.sizes import (
     GPU_BUSY_TOKENS,
 )
 
+Parts = dict[str, int]  # bytes, by what they hold
+
 _RUNTIME = 600 << 20  # Python, torch and the tokenizer, or the CUDA context
+_PLANNED_SHARE = 0.85  # of the device's memory, which the budgets fill
 _ACTIVATION_SHARE = 0.8  # of the room that an update has; the rest is a margin
-
-
+_BUDGET_STEP = 256  # tokens
 _MOMENT_BYTES = {"adamw": 8, "adamw_8bit": 2, "muon": 4}  # for a weight of a layer's matrix
 _FOUR_BIT = 0.8  # bytes: half of one, its scales, and embeddings that stay as they are
 
@@ -51,6 +55,9 @@ class ModelSize:
     fused: int = 0  # the parameters that decoding copies on a GPU
     routed: int = 0  # the experts that one token uses
     scan_width: int = 0  # of the values that a recurrent layer scans
+    layer: int = 0  # the parameters of the largest layer, without its experts
+    experts: int = 0  # the parameters of one layer's experts
+    normed: bool = False  # whether queries and keys have norms
 
     @classmethod
     def of(cls, module: Any) -> "ModelSize":
@@ -72,6 +79,8 @@ class ModelSize:
         key_width = read("num_key_value_heads", default=heads) * head_dim
         parts = [*module.get_decoder().modules()]
         keys = sum(getattr(getattr(part, "k_proj", None), "out_features", 0) for part in parts)
+        blocks = [part for part in parts if isinstance(part, GradientCheckpointingLayer)]
+        experts = _largest([part.experts for part in parts if hasattr(part, "experts")])
         return cls(
             parameters=sum(p.numel() for p in module.parameters()),
             trained=sum(p.numel() for p in module.parameters() if p.requires_grad),
@@ -89,11 +98,18 @@ class ModelSize:
             fused=fused_parameters(module.get_decoder()),
             routed=read("num_experts_per_tok", default=0),
             scan_width=max(map(_scan_width, parts)),
+            layer=_largest(blocks) - experts,
+            experts=experts,
+            normed=any(hasattr(part, "q_norm") for part in parts),
         )
 
     def state_tokens(self, dtype: torch.dtype) -> int:
         """The cached tokens that take as much room as a sequence's states, which are fp32."""
         return -(-4 * self.state // (self.cached * dtype.itemsize))
+
+
+def _largest(modules: Sequence[nn.Module]) -> int:
+    return max((sum(p.numel() for p in each.parameters()) for each in modules), default=0)
 
 
 def _first(holder: Any, names: Sequence[str], default: int) -> int:
@@ -114,7 +130,10 @@ def _state_size(layer: Any) -> int:
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """It depends only on the settings, the models and total memory, so it never varies by run."""
+    """One rank's memory. It follows from the settings and the models, so it never varies by run.
+
+    Its figures for activations and for FSDP2's buffers are tested against `scripts/rehearse`.
+    """
 
     hardware: Hardware
     policy: ModelSize
@@ -122,120 +141,208 @@ class MemoryPlan:
     checkpointing: bool
     extra: int = 0  # bytes that the method holds, such as a critic or a moving average
     frozen: FrozenSettings = field(default_factory=FrozenSettings)
-    unsharded: int = 0  # bytes that every rank holds whole: reward models, and vLLM's share
+    unsharded: int = 0  # bytes of reward models, which every rank holds whole
     optimizer: str = "adamw"
+    offload: bool = False  # whether the optimiser's state waits in host memory
     four_bit: bool = False  # whether the adapter's base is quantised
     samples: bool = False  # whether training samples with the built-in sampler
-    sleeping: int = 0  # bytes that vLLM holds only between updates
+    teachers: Sequence[ModelSize] = ()
+    reference: bool = False  # whether the initial policy scores the episodes
+    divergence: bool = False  # whether the loss may compare whole distributions
+    vllm: Mapping[str, int] = field(default_factory=dict)  # its parts on this device
+    vllm_sleeps: bool = False  # and so holds nothing outside sampling
 
     @property
     def _itemsize(self) -> int:
         return self.hardware.dtype.itemsize
 
     @property
+    def _sharded(self) -> bool:
+        return self.hardware.mesh.shard > 1
+
+    def _trained(self, total: int) -> int:
+        """This rank's part of some bytes that go with the trained weights."""
+        return total // (1 if self.policy.adapted else self.hardware.mesh.shard)
+
+    @property
+    def optimizer_state(self) -> int:
+        spared = (8 - _MOMENT_BYTES[self.optimizer]) * self.policy.matrices
+        return self._trained(8 * self.policy.trained - spared * bool(self.policy.trained))
+
+    @property
+    def _lasting(self) -> Parts:
+        """What is there in every phase."""
+        size, shards = self.policy, self.hardware.mesh.shard
+        base = (_FOUR_BIT if self.four_bit else self._itemsize) * (size.parameters - size.trained)
+        frozen = _FOUR_BIT if self.frozen.four_bit else self._itemsize / shards
+        offloaded = self.offload and self.hardware.device.type == "cuda"
+        return {
+            "runtime": _RUNTIME,
+            "weights": self._trained(4 * size.trained) + int(base) // shards,
+            "optimiser": 0 if offloaded else self.optimizer_state,
+            "frozen models": 0 if self.frozen.offload else int(frozen * self.frozen_parameters),
+            "the method's own": self.extra // shards,
+            "reward models": self.unsharded,
+            **({} if self.vllm_sleeps else self.vllm),
+        }
+
+    @property
     def resident(self) -> int:
-        """Weights, gradients and Adam's moments: 16 bytes a trained parameter."""
-        size, each = self.policy, _FOUR_BIT if self.four_bit else self._itemsize
-        base = int(each * (size.parameters - size.trained))
-        spared = (8 - _MOMENT_BYTES[self.optimizer]) * size.matrices / (4 * size.trained or 1)
-        trained = int((4 - spared) * self._gradients)
-        sharded = (self.extra + base) // self.hardware.mesh.shard
-        return _RUNTIME + trained + sharded + self._frozen + self.unsharded
+        """What an update holds however few its tokens: 16 bytes a trained parameter, with AdamW."""
+        return _total(self._lasting) + self._trained(4 * self.policy.trained)
+
+    def _layer(self, size: ModelSize) -> int:
+        """The parameters of a layer that a rank computes with."""
+        mesh = self.hardware.mesh
+        return size.layer // mesh.tensor + size.experts // max(mesh.experts, mesh.tensor)
+
+    def _logits(self, tokens: int, *, divergence: bool) -> int:
+        """Compiled, a loss reads the logits as they are. Otherwise it makes copies in fp32."""
+        if self.hardware.device.type != "cuda":
+            each = CHUNK_BYTES_PER_LOGIT
+        elif self.hardware.compiles:
+            each = (6 if divergence else 3) * self._itemsize
+        else:
+            each = 16 + 4 * self._itemsize if divergence else 12 + self._itemsize
+        return each * min(self.hardware.chunk_logits(), tokens * self.policy.vocabulary)
 
     @property
-    def _gradients(self) -> int:
-        return 4 * self.policy.trained // (1 if self.policy.adapted else self.hardware.mesh.shard)
+    def kept_by_layer(self) -> int:
+        """The bytes a token that a layer's forward leaves for its backward."""
+        size, each, mesh = self.policy, self._itemsize, self.hardware.mesh
+        heads, routed = size.query_width + size.key_width, size.routed * size.width
+        values = 2 * size.mlp_width + 3 * size.width + 2 * heads + 2 * routed
+        values += size.query_width * (mesh.context * mesh.tensor > 1)  # by heads and by tokens
+        if self.hardware.compiles:  # the input and output of every product, and of each norm
+            kept = each * (values + size.mlp_width + size.width + heads * size.normed)
+        else:  # norms work in fp32
+            values += 0 if size.adapted else routed + heads * size.normed
+            kept = each * values + 8 * size.width + 4 * heads * size.normed
+        return kept + 16 * size.scan_width  # a convolution and a gated norm, partly in fp32
 
     @property
-    def _frozen(self) -> int:
-        if self.frozen.four_bit:
-            return int(_FOUR_BIT * self.frozen_parameters)
-        spread = self._itemsize * self.frozen_parameters // self.hardware.mesh.shard
-        return 0 if self.frozen.offload else spread
-
-    @property
-    def _gathered(self) -> int:
-        """What FSDP2 holds whole in an update: the embeddings, the head and two layers.
-
-        A frozen model's embeddings and head too, taken to be of the policy's size.
-        """
+    def needed_by_backward(self) -> int:
+        """The bytes a token that a layer's backward takes, beyond what its forward has kept."""
         size = self.policy
-        whole = size.outer + 2 * (size.parameters - size.outer) // size.layers
-        each = self._itemsize + (0 if size.adapted else 8)  # with a gradient and its copy
-        frozen = self._itemsize * size.outer * bool(self.frozen_parameters)
-        return (each * whole + frozen) * (self.hardware.mesh.shard > 1)
+        wide = 2 + size.adapted if self.hardware.compiles and self.checkpointing else 4
+        values = max(wide * size.mlp_width + 2 * size.width, 3 * size.routed * size.width // 2)
+        # It runs a scan again, in fp32 and with a state for each chunk of tokens.
+        return self._itemsize * values + 64 * size.scan_width
 
-    @property
-    def _sampling_overhead(self) -> int:
-        """The sampler's copies of the weights, less the gradients, which it does not need."""
+    def _update(self, tokens: int, scored: int) -> Parts:
+        """The fullest of three moments: in the head, in a layer's backward, and at the end."""
+        size, each, full = self.policy, self._itemsize, not self.policy.adapted
+        table, layer = size.vocabulary * size.width, self.kept_by_layer
+        kept = size.layers * (each * size.width if self.checkpointing else layer)
+        working = self.needed_by_backward + layer * self.checkpointing
+        moments = [
+            {"activations": tokens * (kept + 5 * each * size.width)},
+            {"activations": tokens * (kept + working)},
+            {},
+        ]
+        moments[0]["logits"] = self._logits(scored, divergence=self.divergence)
+        if self._sharded:
+            # The embeddings and the head stay gathered, and so does the head's fp32 gradient.
+            ends = each * size.outer + 4 * table * full
+            # One layer is gathered and the next is arriving, while the last one's is reduced.
+            layers = (2 * each + (4 + each) * full) * self._layer(size)
+            copies = [ends, ends + layers, (8 if full else 2 * each) * size.outer]
+        else:
+            casts = each * size.trained * (self.hardware.dtype != torch.float32)
+            copies = [casts, casts, casts + (4 + each) * table * full]
+        heads = each * sum(teacher.outer for teacher in self.teachers)
+        heads *= self._sharded or self.frozen.offload
+        for moment, held in zip(moments, copies, strict=True):
+            moment["copies of weights"] = held + heads
+        gradients = {"gradients": self._trained(4 * size.trained)}
+        return self._lasting | gradients | max(moments, key=_total)
+
+    def _scoring(self, size: ModelSize, tokens: int) -> Parts:
+        """A forward with no gradient, in which one layer's activations are alive at a time."""
+        each, gathers = self._itemsize, self._sharded or self.frozen.offload
+        wide = size.routed * size.width or size.mlp_width
+        values = max(3 * wide, (4 if self.hardware.compiles else 9) * size.query_width)
+        layer = tokens * (each * (values + 4 * size.width) + 48 * size.scan_width)
+        ends = each * size.outer * gathers
+        layers = 2 * each * self._layer(size) * gathers
+        logits = 0 if self.divergence else self._logits(tokens, divergence=False)
+        moments = [
+            {"copies of weights": 2 * ends},  # as they arrive
+            {"copies of weights": ends + layers, "activations": layer},
+            {"copies of weights": ends, "logits": logits},
+        ]
+        return self._lasting | max(moments, key=_total)
+
+    def _sampling(self, cached_tokens: int) -> Parts:
+        """With the built-in sampler, which makes its own copies of the weights."""
         size, hardware = self.policy, self.hardware
         rearranged = size.parameters if hardware.device.type == "cpu" else size.fused
         cast = hardware.dtype != torch.float32 and not size.adapted
-        whole = size.parameters * (hardware.mesh.shard > 1 or cast)
-        return self._itemsize * (whole + rearranged * (not self.four_bit)) - self._gradients
+        copies = size.parameters * (self._sharded or cast) + rearranged * (not self.four_bit)
+        return self._lasting | {
+            "copies of weights": self._itemsize * copies,
+            "cache": self._itemsize * size.cached * cached_tokens,
+        }
 
-    @property
-    def _update_overhead(self) -> int:
-        chunk = CHUNK_BYTES_PER_LOGIT * self.hardware.chunk_logits()
-        casts = self.hardware.dtype != torch.float32 and self.hardware.mesh.shard == 1
-        return chunk + 2 * self.policy.trained * casts + self._gathered
+    def phases(
+        self, tokens: int, cached_tokens: int, scored: int | None = None, scoring: int | None = None
+    ) -> dict[str, Parts]:
+        """The parts of each phase, at its fullest.
 
-    @property
-    def _per_training_token(self) -> int:
-        size = self.policy
-        matrices = 2 * size.mlp_width + 2 * size.query_width + 2 * size.key_width
-        layer = 8 * size.width + self._itemsize * matrices
-        if self.hardware.dtype != torch.float32:  # norms work in fp32, and keep both
-            layer += 4 * size.width + 4 * (size.query_width + size.key_width)
-        if self.hardware.compiles:  # the input and output of every product, and of each norm
-            widths = 2 * size.width + size.mlp_width + size.query_width + size.key_width
-            layer = max(layer, 3 * self._itemsize * widths)
-        layer += 2 * self._itemsize * size.routed * size.width  # each expert's input and output
-        layer += 16 * size.scan_width  # a convolution and a gated norm, partly in fp32
-        kept = self._itemsize * size.width if self.checkpointing else layer
-        # A backward runs the scan again, in fp32 and with a state for each chunk of tokens.
-        return size.layers * kept + 4 * layer + 48 * size.scan_width
+        `tokens` are an update's micro-batch, of which `scored` have logits, and `scoring` are a
+        frozen model's. Those are divided among the ranks that split tokens.
+        """
+        split = self.hardware.mesh.context * self.hardware.mesh.tensor
+        found, update = {}, self._update(-(-tokens // split), -(-(scored or tokens) // split))
+        if cached_tokens:
+            found["sampling"] = self._sampling(cached_tokens)
+            left = _total(found["sampling"]) - _total(self._lasting)
+            cache = max(0, left - update["gradients"])
+            # On a CPU, the gathered weights leave holes among the shards, which the heap keeps.
+            holes = self._sharded and self.hardware.device.type == "cpu"
+            if holes or cache <= self.kept_by_sampler():
+                update["cache"] = left if holes else cache
+        elif self.vllm:
+            found["sampling"] = self._lasting | dict(self.vllm)
+        if sizes := [*self.teachers, *[self.policy] * self.reference]:
+            each = -(-(scoring or 2 * tokens) // split)
+            found["scoring"] = max((self._scoring(size, each) for size in sizes), key=_total)
+        return found | {"update": update}
 
-    @property
-    def _per_cached_token(self) -> int:
-        return self.policy.cached * self._itemsize
+    def peak(
+        self, tokens: int, cached_tokens: int, scored: int | None = None, scoring: int | None = None
+    ) -> int:
+        return max(map(_total, self.phases(tokens, cached_tokens, scored, scoring).values()))
 
-    def _free(self) -> int:
-        return int(0.85 * self.hardware.total_memory()) - self.resident
+    def _spare(self, token_budget: int) -> int:
+        """What is left of the planned share beside such micro-batches, and a margin for them."""
+        mesh = self.hardware.mesh
+        tokens = int(token_budget / _ACTIVATION_SHARE) * mesh.context * mesh.tensor
+        phases = self.phases(tokens, 0)
+        used = max(_total(parts) for name, parts in phases.items() if name != "sampling")
+        return int(_PLANNED_SHARE * self.hardware.total_memory()) - used
 
     def kept_by_sampler(self) -> int:
         """The most bytes that the sampler keeps during an update, for its CUDA graphs.
 
         That is a third of the room, but none of what micro-batches need to keep the GPU busy.
         """
-        reused = self.hardware.device.type == "cuda" and self.hardware.mesh.shard == 1
-        room = self._free() - self._update_overhead
-        needed = int(GPU_BUSY_TOKENS * self._per_training_token / _ACTIVATION_SHARE) + 1
-        return max(0, min(room // 3, room - needed)) * (reused and self.samples)
+        if not self.samples or self._sharded or self.hardware.device.type != "cuda":
+            return 0
+        return max(0, min(self._spare(_BUDGET_STEP) // 3, self._spare(GPU_BUSY_TOKENS)))
 
     def token_budget(self) -> int:
-        room = self._free() - self._update_overhead - self.kept_by_sampler()
-        fits = int(_ACTIVATION_SHARE * room) // self._per_training_token
-        kind = self.hardware.device.type
+        kind, kept = self.hardware.device.type, self.kept_by_sampler()
         most = CPU_BF16_TOKENS if (kind, self._itemsize) == ("cpu", 2) else FULL_SPEED_TOKENS[kind]
-        return max(256, min(most, fits // 256 * 256))
+        budgets = range(_BUDGET_STEP, most + 1, _BUDGET_STEP)
+        fitting = bisect_left(budgets, True, key=lambda budget: self._spare(budget) < kept)
+        return _BUDGET_STEP * max(1, fitting)
 
     def kv_budget(self) -> int:
         share = 0.8 if self.hardware.device.type == "cuda" else 0.25  # a CPU has other users
-        return max(
-            4096, int(share * (self._free() - self._sampling_overhead)) // self._per_cached_token
-        )
+        free = _PLANNED_SHARE * self.hardware.total_memory() - _total(self._sampling(0))
+        return max(4096, int(share * free) // (self.policy.cached * self._itemsize))
 
-    def peak(self, micro_batch_tokens: int, cached_tokens: int, scored: int | None = None) -> int:
-        """`scored` are those of a micro-batch's tokens that have logits, if not all."""
-        update = self._update_overhead + micro_batch_tokens * self._per_training_token
-        logits = (scored or micro_batch_tokens) * self.policy.vocabulary
-        update -= CHUNK_BYTES_PER_LOGIT * max(0, self.hardware.chunk_logits() - logits)
-        sampling = self._sampling_overhead + cached_tokens * self._per_cached_token
-        if cached_tokens and self.hardware.device.type == "cpu" and self.hardware.mesh.shard > 1:
-            # The gathered weights leave holes among the shards, which the heap keeps.
-            return self.resident + self._gradients + sampling + update
-        update += sampling * (cached_tokens and 0 < sampling <= self.kept_by_sampler())
-        return self.resident + max(
-            update, sampling if cached_tokens else self.sleeping - self._gradients
-        )
+
+def _total(parts: Parts) -> int:
+    return sum(parts.values())

@@ -67,12 +67,12 @@ class VllmSetup(ExitStack):
                     raise InputError(str(error)) from error
                 self.warnings.append(f"{error} So {_UNCHECKED}")
         self._plan, self.context = plan, plan.context
-        # The bytes of the trainer's device that vLLM gives back for an update, and that it keeps.
-        share = 0 if vllm.url else int(vllm.memory * hardware.total_memory())
-        self.sleeping = share if fixed_arguments(plan)["enable_sleep_mode"] else 0
-        self.resident = share - self.sleeping
-        if share and hardware.device.type == "cuda":
-            _check_memory(plan, share)
+        self.sleeps = not vllm.url and fixed_arguments(plan)["enable_sleep_mode"]
+        self.parts: dict[str, int] = {}  # bytes of the trainer's device
+        if not vllm.url:
+            share = int(vllm.memory * hardware.total_memory())
+            weights = min(share, _check_memory(plan, share))
+            self.parts = {"vLLM's weights": weights, "vLLM's cache": share - weights}
 
     def start(self, policy: Policy, stop: StopCriteria, progress: Progress) -> VllmSampler:
         plan, vllm = replace(self._plan, stop_ids=stop.stop_ids), self._plan.settings
@@ -110,8 +110,8 @@ def _check_sampling(plan: VllmPlan, settings: Settings) -> None:
         raise InputError(f"vLLM's adapters end at rank {LORA_RANKS[-1]}. Set vllm.merge_lora.")
 
 
-def _check_memory(plan: VllmPlan, share: int) -> None:
-    """vLLM starts only with room for the weights and for one sequence of its full length."""
+def _check_memory(plan: VllmPlan, share: int) -> int:
+    """The bytes of its weights. It starts only with room for a sequence of its full length too."""
     vllm, size = plan.settings, ModelSize.of(plan.source.skeleton())
     config, each = plan.source.config.get_text_config(), plan.hardware.dtype.itemsize
     weights = each * size.parameters / vllm.tensor_parallel
@@ -120,13 +120,14 @@ def _check_memory(plan: VllmPlan, share: int) -> None:
     smaller = any(getattr(config, name, None) for name in _SMALLER_CACHE)
     smaller |= any(key.startswith("kv_cache") for key in vllm.options)
     cache = 0 if smaller else each * size.cached * (plan.context or 0) / vllm.tensor_parallel
-    if weights + cache > share:
+    if weights + cache > share and plan.hardware.device.type == "cuda":
         raise InputError(
             f"vllm.memory={vllm.memory:g} gives vLLM {share / 1e9:.1f} GB of each GPU, but its "
             f"weights take {weights / 1e9:.1f} GB, and one sequence at least {cache / 1e9:.1f} GB "
             "more. Raise vllm.memory or vllm.tensor_parallel, lower vllm.options.max_model_len, "
             "or name a server with vllm.url."
         )
+    return max(0, int(weights))
 
 
 def _for_local(plan: VllmPlan) -> VllmPlan:

@@ -13,7 +13,7 @@ from etude.runs.folder import RunFolder
 
 def choose_hardware(settings: Settings, mesh: Mesh, gpu_memory: float | None = None) -> Hardware:
     """A collective. With `gpu_memory`, the devices are GPUs of so many GB that are not here."""
-    mesh = _arranged(settings, mesh)
+    mesh = arranged(settings, mesh)
     precision = mesh.broadcast(_precision(settings))
     if gpu_memory:
         hardware = Hardware.imagined(settings.device, precision, gpu_memory, mesh)
@@ -43,7 +43,7 @@ def _quantizes_policy(settings: Settings) -> str | None:
     return "optim.name=adamw_8bit" if settings.optim.name == "adamw_8bit" else None
 
 
-def _arranged(settings: Settings, mesh: Mesh) -> Mesh:
+def arranged(settings: Settings, mesh: Mesh) -> Mesh:
     """The same processes, along the axes that `[parallel]` asks for."""
     shard, lora = settings.parallel.shard_size, settings.lora
     # An adapter is never sharded, so its optimiser's state may be quantized.
