@@ -32,6 +32,7 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 _NOT_IN_PNG = ("CMYK", "YCbCr", "HSV", "LAB", "RGBX")
 _LARGEST_DOWNLOAD = 100 << 20
 _THUMBNAIL = 320
+_TO_8_BITS = {"L;2": 85, "L;4": 17}  # by a grey PNG's raw mode
 
 
 @dataclass(frozen=True)
@@ -119,11 +120,15 @@ def with_parts(
 
 
 def _with_scaled_transparency(picture: PIL.Image.Image) -> PIL.Image.Image:
-    """Pillow cuts a 16-bit PNG's colours to 8 bits, but not the one that is transparent."""
+    """Pillow brings a PNG's levels to 8 bits, but not always the one that is transparent."""
     tiles = getattr(picture, "tile", None)  # which tell its depth, until it is loaded
-    if tiles and tiles[0][3] == "RGB;16B" and (clear := picture.info.get("transparency")):
+    if tiles and picture.format == "PNG" and (clear := picture.info.get("transparency")):
+        mode = str(tiles[0][3])
         picture.load()
-        picture.info["transparency"] = tuple(level >> 8 for level in clear)
+        if mode == "RGB;16B":
+            picture.info["transparency"] = tuple(level >> 8 for level in clear)
+        elif mode in _TO_8_BITS and clear < _TO_8_BITS[mode]:  # or a newer Pillow has scaled it
+            picture.info["transparency"] = clear * _TO_8_BITS[mode]
     return picture
 
 
