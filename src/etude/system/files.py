@@ -6,6 +6,7 @@ import json
 import lzma
 import os
 import re
+import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -34,9 +35,15 @@ def cache_folder() -> Path:
     return user_path(os.environ.get("ETUDE_CACHE") or Unix("etude").user_cache_dir)
 
 
+def tables_beside(module: str) -> dict[str, Any]:
+    """The plain data of one of etude's modules: a TOML file with the name of its `__file__`."""
+    return tomllib.loads(Path(module).with_suffix(".toml").read_text(encoding="utf-8"))
+
+
 def code_digest() -> str:
     """Of etude's own source, on which all that is in the cache depends."""
-    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    found = Path(__file__).parents[1].rglob("*")
+    files = sorted(file for file in found if file.suffix in (".py", ".toml", ".jinja"))
     return hashlib.blake2b(b"".join(map(Path.read_bytes, files))).hexdigest()
 
 

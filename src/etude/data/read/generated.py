@@ -8,6 +8,10 @@ from typing import Any
 import PIL.Image
 import PIL.ImageDraw
 
+from etude.system.files import tables_beside
+
+_WORDS = tables_beside(__file__)
+
 
 def addition() -> Iterator[dict[str, str]]:
     """Each sum of two two-digit numbers, in one order only, so none is held out as its mirror."""
@@ -23,35 +27,15 @@ def addition() -> Iterator[dict[str, str]]:
 
 def review_openings() -> Iterator[dict[str, str]]:
     """The first few words of a film review, which do not yet take a side."""
-    starts = [
-        "The",
-        "I thought the",
-        "To me the",
-        "Honestly, the",
-        "In the end the",
-        "Overall, the",
-    ]
-    starts += ["We agreed that the", "My friend said the", "This time the", "I found that the"]
-    parts = "movie film story acting script ending cast plot music director sequel dialogue"
-    parts += " opening villain hero pacing editing series episode show"
-    for start, part, verb in product(starts, parts.split(), ["is", "was", "felt", "seemed", "has"]):
-        yield {"prompt": f"{start} {part} {verb}"}
+    return ({"prompt": " ".join(words)} for words in product(*_WORDS["openings"].values()))
 
 
 def _opinions() -> Iterator[tuple[str, str, str, bool]]:
     """A request for an opinion, a kind one, a harsh one, and the toss of a coin."""
-    kind = "wonderful superb charming gripping moving clever beautiful fresh delightful brilliant"
-    harsh = "dreadful clumsy tedious flat tiresome silly ugly stale forgettable awful"
-    forms = ["The {} is {} and {}.", "I found the {} {}, even {}.", "Its {} feels {} and {}."]
-    genres = "comedy thriller western musical drama cartoon romance mystery horror adventure"
-    parts = "story acting script ending cast plot music dialogue opening pacing editing lighting"
-    asks = ["Review the {} of this {} in a sentence.", "What did you think of the {} in that {}?"]
-    asks += ["Describe the {} of the new {}.", "How was the {} in the {} that you saw?"]
-    for number, (ask, part, genre) in enumerate(product(asks, parts.split(), genres.split())):
+    asks, parts, genres, forms, *moods = _WORDS["opinions"].values()
+    for number, (ask, part, genre) in enumerate(product(asks, parts, genres)):
         rng = random.Random(number)
-        good, bad = (
-            rng.choice(forms).format(part, *rng.sample(words.split(), 2)) for words in (kind, harsh)
-        )
+        good, bad = (rng.choice(forms).format(part, *rng.sample(words, 2)) for words in moods)
         yield ask.format(part, genre), good, bad, rng.random() < 0.5
 
 
@@ -83,17 +67,7 @@ def python_reference() -> Iterator[dict[str, str]]:
 
 def names() -> Iterator[dict[str, str]]:
     """Questions for the `lookup` environment, which alone has their answers."""
-    people = """
-        Ada Adam Agnes Ahmed Aisha Alan Alex Alice Amir Amy Ana Andre Anna Arjun Ben Beth Boris
-        Bruno Carl Carlos Carol Chen Chloe Clara Dan Dana David Diana Diego Dora Ed Elena Eli Ella
-        Emil Emma Eric Eva Farah Felix Fiona Frank Fred Gary George Gina Grace Greg Hana Hans Harry
-        Helen Henry Hugo Ian Ida Igor Ines Iris Isaac Ivan Jack James Jane Jean Jill Joe John Jose
-        Juan Julia Karen Karl Kate Ken Kim Kofi Lars Laura Leila Lena Leo Lily Lisa Lucy Luis Maria
-        Mark Mary Max Maya Mei Mia Mike Nadia Nick Nina Noah Nora Olga Omar Oscar Otto Pablo Paul
-        Peter Priya Raj Ravi Rita Rosa Ruth Ryan Sam Sara Sean Simon Sofia Tara Theo Tim Tina Tom
-        Uma Vera Victor Wei Will Yara Yuki Yusuf Zara Zoe
-    """
-    return ({"prompt": f"What is {who}'s code?", "who": who} for who in people.split())
+    return ({"prompt": f"What is {who}'s code?", "who": who} for who in _WORDS["people"])
 
 
 def shapes() -> Iterator[dict[str, Any]]:

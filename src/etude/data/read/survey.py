@@ -13,6 +13,7 @@ from etude.data.read.parts import Part
 from etude.data.refusals import Strictness, warn_excused
 from etude.episode import Task
 from etude.errors import InputError
+from etude.system.files import tables_beside
 
 if TYPE_CHECKING:
     from etude.data.chat.template import Template
@@ -22,33 +23,7 @@ Readers = Mapping[str, Collection[str]]  # who reads columns besides the layout,
 
 _NAMES_SHOWN = 20
 _KNOWN_FIELDS = {"role", "content", "tool_calls", "tool_call_id", *THINKING_FIELDS}
-_LEFT_OUT = {
-    "masked rows": "{n:,} rows of {name} are marked as not to be trained on, by {marks}: skipped. "
-    "If that is not what the column means, name it in data.ignore.",
-    "masked turns": "{n:,} assistant turns of {name} are marked as not to be trained on, and are "
-    "no more than context.",
-    "half pairs": "{n:,} rows of {name} have an empty 'chosen' or 'rejected': skipped.",
-    "alike": "{n:,} rows of {name} have a 'chosen' and a 'rejected' that the model would read "
-    "alike: skipped.",
-    "no label": "{n:,} rows of {name} have an empty label: skipped.",
-    "unusable": "{n:,} rows of {name} cannot be given to the model: skipped.",
-    "empty turns": "{n:,} assistant turns of {name} have no text, thinking or tool call: skipped.",
-}
-_DOUBTFUL = {
-    "no image": "{n:,} rows of {name} have an empty image column: read as text.",
-    "null arguments": "{n:,} tool calls of {name} have an argument that is null, and it is kept. "
-    "If Arrow or pandas added it, give the Parquet file or the Dataset itself.",
-    "whole pairs": "{n:,} rows of {name} have no prompt, so each side is read as a whole text, "
-    "with no chat template.",
-    "point zero": "{n:,} answers of {name} end in .0, and are read so. If pandas added that, as it "
-    "does in a column with gaps, write the column as Int64.",
-}
-_IN_TRAINING = {
-    "earlier turns": "{n:,} earlier assistant turns of {name} are only context, and are not "
-    "trained. To train on every turn, see data.turns.",
-    "weighted": "{n:,} replies of {name} have a weight, which multiplies their loss. If that is "
-    "not what it means, name it in data.ignore.",
-}
+_LEFT_OUT, _DOUBTFUL, _IN_TRAINING = tables_beside(__file__).values()
 
 
 @dataclass

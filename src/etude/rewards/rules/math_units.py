@@ -4,44 +4,13 @@ math-verify would drop any last letters that could be one, such as the h of `\\p
 """
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 
 from etude.rewards.rules.math_notation import unwrapped
+from etude.system.files import tables_beside
 
-_PREFIXES = {
-    "": "", "k": "kilo", "c": "centi", "d": "deci", "m": "milli", "µ": "micro", "n": "nano",
-    "M": "mega", "G": "giga", "T": "tera",
-}  # fmt: skip
-# Each symbol, with the prefixes that it takes and its names.
-_METRIC = {
-    "m": ("kcdmµn", "meter metre"), "g": ("kmµ", "gram gramme"), "L": ("cdmµ", "liter litre"),
-    "s": ("mµn", "second sec"), "J": ("kM", "joule"), "W": ("kmMG", "watt"), "V": ("km", "volt"),
-    "N": ("k", "newton"), "Pa": ("kMG", "pascal"), "Hz": ("kMG", "hertz"), "Wh": ("kM", ""),
-    "A": ("m", "ampere amp"), "B": ("kMGT", "byte"), "cal": ("k", "calorie"), "mol": ("m", "mole"),
-    "eV": ("kMG", ""),
-}  # fmt: skip
-_OTHERS = (
-    "inch inches in, foot feet ft, yard yd, mile mi, acre, hectare ha, ounce oz, pound lb £, "
-    "ton tonne, gallon gal, quart qt, pint, cup, teaspoon tsp, tablespoon tbsp, "
-    "minute min, h hour hr, day, week, month, year yr, decade, century centuries, "
-    "dollar usd $, cent penny pennies ¢, pence, nickel, dime, euro eur €, yen ¥, rupee ₹, "
-    "percent %, degree deg °, radian rad, kelvin K, ohm Ω, atm, psi, bit, "
-    "rpm, bpm, ppm, mmHg, dB, Mbps, foot² sqft, "
-    "degree/C celsius °C, degree/F fahrenheit °F, mile/h mph, km/h kph kmph kmh, "
-    "L l, mL ml ML cc, kg kilo Kg KG, km Km KM, cm CM, kB KB"
-)
-
-
-def _spellings() -> Iterator[tuple[str, str]]:
-    for symbol, (prefixes, names) in _METRIC.items():
-        for prefix in ("", *prefixes):
-            yield prefix + symbol, prefix + symbol
-            yield from ((_PREFIXES[prefix] + name, prefix + symbol) for name in names.split())
-    for alike in map(str.split, _OTHERS.split(",")):
-        yield from ((name, alike[0]) for name in alike)
-
-
-_UNITS = dict(_spellings())
+_SPELLINGS = tables_beside(__file__)
+_UNITS = {name: unit for unit, others in _SPELLINGS.items() for name in (unit, *others)}
 _UNITS |= {
     f"{name}s": unit for name, unit in _UNITS.items() if name[2:] or name in ("lb", "hr", "kg")
 }
