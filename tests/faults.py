@@ -1,6 +1,10 @@
 """Kill runs with SIGKILL at random moments, resume them, and compare with runs never stopped.
 
     python tests/faults.py --kills 50
+    python tests/faults.py --kills 50 --ranks 2
+
+With several ranks, the runs take the axes in turn. One rank is killed, and the others must end and
+say why.
 
 Half of the kills wait for a checkpoint to be under way. Set PRECISION=bf16 to run in that on a
 processor that would not choose it.
@@ -13,6 +17,8 @@ import multiprocessing
 import os
 import random
 import signal
+import socket
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -20,39 +26,69 @@ from itertools import count, cycle
 from pathlib import Path
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 import etude
 from etude.config.catalog import METHODS
+from etude.engine.parallel.state import load_state
+from etude.trainer import processes
 
 import tiny
 
 STEPS = 6
+AXES = {
+    "shard": {},
+    "replicate": {"parallel.shard_size": 1},
+    "context": {"parallel.context": 2},
+    "tensor": {"parallel.tensor": 2},
+    "experts": {"parallel.experts": 2},
+}
 
 
-def train(method, out):
+def train(method, axis, out, variables):
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    os.environ.update(variables)
+    os.dup2(os.open(f"{out}.{variables['RANK']}.log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
+    processes._GRACE = 1.0  # for which a survivor would wait for the dead
     changes = {"steps": STEPS, "data.holdout": 2, "eval.every": 2, "checkpoint.every": 1}
-    changes |= {"optim.passes": 2, "optim.decay": "cosine", "sample.prompts": 2}
+    changes |= {"optim.passes": 2, "optim.decay": "cosine", "sample.prompts": 2} | AXES[axis]
+    changes |= {"model": tiny.model("qwen2_moe")} if axis == "experts" else {}
     etude.train(
         **tiny.settings(method, out, precision=os.environ.get("PRECISION", "auto"), **changes)
     )
 
 
-def start(method, out):
-    """A real process, forked from one that has done the imports, which take far longer."""
+def start(case, out):
+    """Real processes, forked from one that has done the imports, which take far longer."""
+    method, axis, ranks = case
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
         [
             "etude.commands.train",
-            "torch.distributed.checkpoint",
+            "torch.distributed.fsdp",
             "transformers.models.llama.modeling_llama",
         ]
     )
-    process = context.Process(target=train, args=(method, out))
-    process.start()
-    return process
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+    shared |= {"WORLD_SIZE": str(ranks)}
+    shared |= {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    started = [
+        context.Process(target=train, args=(method, axis, out, shared | {"RANK": str(rank)}))
+        for rank in range(ranks)
+    ]
+    for process in started:
+        process.start()
+    return started
+
+
+def ended(started, out):
+    """Each rank's exit status, and all that it printed."""
+    for process in started:
+        process.join(120)
+        process.kill()
+    return [(p.exitcode, Path(f"{out}.{n}.log").read_text()) for n, p in enumerate(started)]
 
 
 def outcome(out):
@@ -61,17 +97,20 @@ def outcome(out):
         {k: v for k, v in row.items() if "time" not in k and "peak" not in k} for row in rows
     ]
     samples = {file.name: file.read_bytes() for file in (out / "samples").iterdir()}
-    folders = "model", f"checkpoints/step-{STEPS:06d}"  # in bf16, the first is rounded
-    return [(out / name / "model.safetensors").read_bytes() for name in folders], untimed, samples
+    last = out / f"checkpoints/step-{STEPS:06d}"  # in bf16, `model/` is rounded
+    files = [*sorted(out.glob("model/*.safetensors")), *last.glob("*.safetensors")]
+    state = tree_map_only(torch.Tensor, lambda x: x.numpy().tobytes(), load_state(last))
+    return [file.read_bytes() for file in files], state, untimed, samples
 
 
 def saved_steps(out):
     return max((int(path.name[5:]) for path in out.glob("checkpoints/step-*")), default=0)
 
 
-def kill(method, out, dice, in_a_save):
+def kill(case, out, dice, in_a_save):
     """Returns when the kill landed, or None if the run finished first."""
-    before, process = saved_steps(out), start(method, out)
+    before, started = saved_steps(out), start(case, out)
+    victim = dice.choice(started)
     wanted = before + dice.randint(1, 2)
 
     def saving():
@@ -82,43 +121,52 @@ def kill(method, out, dice, in_a_save):
             return (out / f"checkpoints/.step-{wanted:06d}.partial").exists()
         return (out / f"samples/train-{wanted:06d}.jsonl").exists() or saved_steps(out) >= wanted
 
-    while process.is_alive() and not reached():
+    while victim.is_alive() and not reached():
         time.sleep(0.002)
     time.sleep(dice.uniform(0, 0.03 if in_a_save else 0.4))
     saved = saved_steps(out)
-    process.kill()
-    process.join()
-    assert process.exitcode in (0, -signal.SIGKILL), f"{method} failed to resume"
-    assert saved_steps(out) >= saved >= before, f"{method} lost a checkpoint"
-    return None if process.exitcode == 0 else "in a save" if saving() else "elsewhere"
+    under_way = saving()
+    victim.kill()
+    for process, (status, printed) in zip(started, ended(started, out), strict=True):
+        if process is victim:
+            assert status in (0, -signal.SIGKILL), f"{case} failed to resume: {printed}"
+        elif status != 0:
+            assert status == 1, f"{case}: a rank outlived the other"
+            assert "has died" in printed.splitlines()[-1], f"{case} gave no cause: {printed}"
+    assert saved_steps(out) >= saved >= before, f"{case} lost a checkpoint"
+    return None if victim.exitcode == 0 else "in a save" if under_way else "elsewhere"
 
 
-def finish(method, out):
-    (process := start(method, out)).join()
-    assert process.exitcode == 0, f"{method} failed"
+def finish(case, out):
+    for status, printed in ended(start(case, out), out):
+        assert status == 0, f"{case} failed: {printed}"
     return outcome(out)
 
 
-def torment(methods, kills, folder, seed=0):
+def torment(methods, kills, folder, seed=0, ranks=1, axes=("shard",)):
     """Returns where the kills landed. Raises AssertionError if anything was lost."""
     dice, landed, whole = random.Random(seed), Counter(), {}
-    for number, method in zip(count(), cycle(methods)):
+    for number, method, axis in zip(count(), cycle(methods), cycle(axes)):
         if landed.total() >= kills:
             return landed
-        out = folder / f"{number}-{method}"
+        case, out = (method, axis, ranks), folder / f"{number}-{method}"
         for _ in range(min(3, kills - landed.total())):
-            if where := kill(method, out, dice, in_a_save=landed.total() % 2 == 0):
+            if where := kill(case, out, dice, in_a_save=landed.total() % 2 == 0):
                 landed[where] += 1
-        if method not in whole:
-            whole[method] = finish(method, folder / method)
-        assert finish(method, out) == whole[method], f"{method} ended differently"
+        if case not in whole:
+            whole[case] = finish(case, folder / f"{method}-{axis}")
+        assert finish(case, out) == whole[case], f"{case} ended differently"
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--ranks", type=int, default=1)
+    parser.add_argument("--methods", nargs="+", default=[*METHODS])
+    parser.add_argument("--axes", nargs="+", choices=AXES, default=[*AXES])
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        where = torment([*METHODS], args.kills, Path(scratch), args.seed)
-    print(f"Killed {dict(where)}. Every run ended with the same weights, metrics and samples.")
+        axes = args.axes if args.ranks > 1 else ["shard"]
+        where = torment(args.methods, args.kills, Path(scratch), args.seed, args.ranks, axes)
+    print(f"Killed {dict(where)}. Every run ended with the same state, metrics and samples.")

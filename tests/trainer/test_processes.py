@@ -238,7 +238,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path):
     train_here("steps=1")
     failed = train("steps=2", limit=128)  # room for the weights, but not for Adam's moments
     assert failed.returncode == 1
-    assert "Cannot save run/checkpoints/step-000002; earlier checkpoints are whole" in failed.stderr
+    assert "run/checkpoints/step-000002; earlier checkpoints are whole" in failed.stderr
     assert "Traceback" not in failed.stderr
     assert os.listdir(tmp_path / "run/checkpoints") == ["step-000001"]
 

@@ -65,10 +65,10 @@ def test_a_crashed_run_resumes_bit_for_bit(method, changes, tmp_path, monkeypatc
     whole = train(method, tmp_path / "whole", **changes)
     save_state = checkpoints.save_state
 
-    def die_in_the_second_save(mesh, state, folder):
+    def die_in_the_second_save(mesh, state, *rest):
         if state["step"] == 6:
             raise etude.TrainingError("No space left on device")
-        save_state(mesh, state, folder)
+        save_state(mesh, state, *rest)
 
     with monkeypatch.context() as patch:
         patch.setattr(checkpoints, "save_state", die_in_the_second_save)

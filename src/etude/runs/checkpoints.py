@@ -2,8 +2,8 @@
 
 import json
 import logging
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from etude.data.tasks import TaskSet
 from etude.engine.load.policy import Policy
 from etude.engine.load.source import Source
 from etude.engine.mesh import Mesh
+from etude.engine.parallel.snapshot import Snapshot
 from etude.engine.parallel.state import on_disk, save_state, write_once
 from etude.errors import InputError, TrainingError
 from etude.runs import upgrade
@@ -26,11 +27,17 @@ log = logging.getLogger(__name__)
 
 
 def write_folder(mesh: Mesh, target: Path, write: Callable[[Path], None]) -> None:
-    """A collective. `write` fills a temporary folder, which rank 0 then syncs and renames."""
+    with writing(mesh, target) as folder:
+        write(folder)
+
+
+@contextmanager
+def writing(mesh: Mesh, target: Path) -> Iterator[Path]:
+    """A collective. Yields a temporary folder to fill, which rank 0 then syncs and renames."""
     try:
         with ExitStack() as renaming:
             write_once(mesh, lambda: renaming.enter_context(atomic.replacing(target)).mkdir())
-            write(atomic.partial(target))
+            yield atomic.partial(target)
             write_once(mesh, renaming.close)
     except TrainingError as error:
         raise TrainingError(
@@ -48,10 +55,9 @@ def seal(mesh: Mesh, folder: Path) -> None:
     write_once(mesh, (folder / CHECKSUMS).write_text, json.dumps(dict(mesh.concat(sums))), "utf-8")
 
 
-def write_state(mesh: Mesh, state: dict[str, Any], folder: Path) -> None:
-    """A collective: complete a checkpoint in which the policy has been saved."""
-    save_state(mesh, state | {"reading": upgrade.READING}, folder)
-    seal(mesh, folder)
+def write_state(mesh: Mesh, state: dict[str, Any], folder: Path, snapshot: Snapshot) -> None:
+    """A collective: all that a checkpoint holds besides the policy and the checksums."""
+    save_state(mesh, state | {"reading": upgrade.READING}, folder, snapshot)
 
 
 def restore(checkpoint: Path, policy: Policy, current: dict[str, Any]) -> dict[str, Any]:

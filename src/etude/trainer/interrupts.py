@@ -62,11 +62,16 @@ class Deadline:
         yield
         self.note(part, time.perf_counter() - start)
 
-    def near(self, *, validates: bool, finishes: bool) -> bool:
-        """Whether there is no time for one more step, and for what must follow it."""
+    @property
+    def must_time_a_save(self) -> bool:
+        """Until one has ended, there is no telling how many steps fit beside it."""
+        return self._end is not None and not self._longest["save"]
+
+    def near(self, *, validates: bool, finishes: bool, saving: bool = False) -> bool:
+        """Whether there is no time for one more step, a save under way, and what must follow."""
         step, validation, save = self._longest.values()
         save = save or max(step, self._writing) + 2
-        needed = step + validation * validates + save * (2 if finishes else 1)
+        needed = max(step + validation * validates, save * saving) + save * (2 if finishes else 1)
         left = math.inf if self._end is None else self._end - time.time() - 2
         # A judge that stalls must not take the time that the save needs.
         STOP.cutoff = monotonic() + left - _MARGIN * save

@@ -10,7 +10,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from datetime import timedelta
+from functools import cache
 from typing import Any, cast
 
 import torch.distributed as dist
@@ -120,6 +122,15 @@ def failed_everywhere(mesh: Mesh, error: Exception) -> bool:
             return False
         time.sleep(_POLL / 5)
     return True
+
+
+@cache
+def side_mesh(mesh: Mesh) -> Mesh:
+    """A collective: the same ranks, for a thread whose collectives must not mix with training's."""
+    if not mesh.group:
+        return mesh
+    ranks = dist.get_process_group_ranks(mesh.group)
+    return replace(mesh, group=dist.new_group(ranks, mesh.timeout, "gloo"))
 
 
 @contextmanager

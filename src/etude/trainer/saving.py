@@ -1,22 +1,26 @@
-"""What a checkpoint holds: everything that the next step depends on."""
+"""What a checkpoint holds: everything that the next step depends on, and how it is saved."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from etude.engine.mesh import Mesh
+from etude.engine.parallel.snapshot import Snapshot
 from etude.engine.parallel.state import load_state, on_disk, write_once
 from etude.engine.update.optimizer import Optimizer
 from etude.errors import InputError, explained
 from etude.methods.method import Method
 from etude.runs.card import write_card
-from etude.runs.checkpoints import damage, restore, seal, write_folder, write_state
+from etude.runs.checkpoints import damage, restore, seal, write_folder, write_state, writing
 from etude.runs.folder import RunFolder
 from etude.runs.ownership import carry_over
+from etude.trainer.processes import side_mesh
 
 
-@dataclass(frozen=True)
+@dataclass
 class Saver:
     """Saves and restores a run. Each of its methods is a collective."""
 
@@ -25,6 +29,7 @@ class Saver:
     folder: RunFolder
     data_digest: str
     frozen_digest: str  # of the weights that checkpoints leave out
+    _pending: tuple[Future[None], Snapshot] | None = None  # the save in the background
 
     @property
     def _mesh(self) -> Mesh:
@@ -46,18 +51,73 @@ class Saver:
             "classifier": self.method.classifier_head(),
         }
 
-    def checkpoint(self, state: dict[str, Any]) -> None:
-        run = self.method.run
+    def checkpoint(
+        self,
+        state: dict[str, Any],
+        best: Collection[int] | None = None,
+        room: int | None = None,
+        timing: AbstractContextManager[object] | None = None,
+    ) -> None:
+        """Save, and then remove the old checkpoints that are not of the `best` steps, if given.
 
-        def write(folder: Path) -> None:
-            write_once(self._mesh, run.policy.save, folder, run.template.stop_ids)
-            write_state(self._mesh, state, folder)
+        With `room`, the bytes that a snapshot may take, a thread does that, until `wait`.
+        """
+        self.wait()
+        mesh, snapshot = self._mesh if room is None else side_mesh(self._mesh), Snapshot(room or 0)
+        saving = self._saving(mesh, state, snapshot, best, timing or nullcontext())
+        next(saving, None)
+        if room is None:
+            next(saving, None)
+        else:
+            thread = ThreadPoolExecutor(1, "saving")
+            self._pending = thread.submit(next, saving, None), snapshot
+            thread.shutdown(wait=False)
 
-        if not self._mesh.broadcast((target := self.folder.checkpoint(state["step"])).exists()):
-            write_folder(self._mesh, target, write)
+    def _saving(
+        self,
+        mesh: Mesh,
+        state: dict[str, Any],
+        snapshot: Snapshot,
+        best: Collection[int] | None,
+        timing: AbstractContextManager[object],
+    ) -> Iterator[None]:
+        """Yields once it has no more need of the run, whose code may even change directory."""
+        run, home = self.method.run, RunFolder(self.folder.path.absolute())
+        with timing:
+            if not mesh.broadcast((target := home.checkpoint(state["step"])).exists()):
+                with writing(mesh, target) as folder:
+                    with snapshot.of_save_pretrained():
+                        write_once(mesh, run.policy.save, folder, run.template.stop_ids)
+                    write_state(mesh, state, folder, snapshot)
+                    del state
+                    yield
+                    with on_disk(mesh):
+                        snapshot.write()
+                    seal(mesh, folder)
+            if best is not None:
+                write_once(mesh, home.prune, run.settings.checkpoint.keep, best)
 
-    def prune(self, best: Collection[int]) -> None:
-        write_once(self._mesh, self.folder.prune, self.method.run.settings.checkpoint.keep, best)
+    def poll(self) -> bool:
+        """Whether this rank's save is still under way. If any rank's has failed, it raises why."""
+        done = not self._pending or self._pending[0].done()
+        failed = bool(done and self._pending and self._pending[0].exception())
+        if any(self._mesh.gather(failed)):
+            self.wait()
+        return not done
+
+    def wait(self) -> None:
+        """For the save in the background, whose error it raises, once. It is not a collective."""
+        if self._pending:
+            error, self._pending = self._pending[0].exception(), None
+            if error:
+                raise error
+
+    def abandon(self) -> None:
+        """Stop the save in the background after its present file. It is not a collective."""
+        if self._pending:
+            self._pending[1].abandoned = True
+        with suppress(Exception):
+            self.wait()
 
     def model(self, wanted: Sequence[int] = ()) -> None:
         """End the run: write `model/` from the first `wanted` step that is kept, or else this."""

@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from etude.engine.parallel.snapshot import spare_memory
 from etude.episode import Episode, flatten, place
 from etude.errors import InputError, ScoringError, StoppedError, TrainingError
 from etude.metrics import Metrics
@@ -78,7 +79,7 @@ class Trainer:
             run.stop_reason = run.stop_reason or reason
         while not self._finished:
             # Each start takes a step, so that a job that requeues cannot do so for ever.
-            late = run.step > first and self._out_of_time()
+            late = run.step > first and self._out_of_time(saving=self.saver.poll())
             if any(run.mesh.gather(interrupted.is_set() or late)):
                 self._checkpoint()
                 return False
@@ -93,7 +94,7 @@ class Trainer:
             self._record()
             due = _due(run.step, settings.checkpoint.every) or run.step in self._best
             if self._finished or due:
-                self._checkpoint()
+                self._checkpoint(background=settings.checkpoint.background and not self._finished)
         return not self._validation_pending
 
     def _finish(self) -> None:
@@ -199,9 +200,10 @@ class Trainer:
         due = self._validates(self.run.step) or bool(self.validation and not done)
         return due and self.run.step not in done
 
-    def _out_of_time(self) -> bool:
+    def _out_of_time(self, *, saving: bool) -> bool:
         step = self.run.step + 1
-        near = self._deadline.near(validates=self._validates(step), finishes=step >= self.run.steps)
+        validates, finishes = self._validates(step), step >= self.run.steps
+        near = self._deadline.near(validates=validates, finishes=finishes, saving=saving)
         if near:
             self.display.say("Another step might run past max_time.")
         return near
@@ -229,26 +231,33 @@ class Trainer:
                     else:
                         error.add_note(saved)
             raise
+        finally:
+            self.saver.abandon()  # as after a second Ctrl-C
 
     def _rescue(self, error: Exception) -> int:
         """Returns the latest step that is saved, if any is."""
         # Scoring fails on all ranks at once, and casts no doubt on the weights.
         scoring, state = isinstance(error, ScoringError), self._snapshot
-        if state and (scoring or failed_everywhere(self.run.mesh, error)):
+        everywhere = state and (scoring or failed_everywhere(self.run.mesh, error))
+        with suppress(Exception):
+            self.saver.wait()
+        if everywhere:
             with suppress(InputError):  # which may be the very error
                 self._record()
             self._checkpoint(state, pruning=scoring)
         return max(map(step_of, self.folder.checkpoints()), default=0)
 
-    def _checkpoint(self, state: dict[str, Any] | None = None, *, pruning: bool = True) -> None:
+    def _checkpoint(
+        self, state: dict[str, Any] | None = None, *, pruning: bool = True, background: bool = False
+    ) -> None:
         if not self.run.step:
             return
         self._drop_snapshot()  # so a save that fails is not tried again
         self.display.doing("saving")
-        with self._deadline.timing("save"):
-            self.saver.checkpoint(state or self.saver.state())
-            if pruning:
-                self.saver.prune(self._best)
+        self.saver.wait()  # which frees the last snapshot's memory
+        room = spare_memory() if background and not self._deadline.must_time_a_save else None
+        best, timing = self._best if pruning else None, self._deadline.timing("save")
+        self.saver.checkpoint(state or self.saver.state(), best, room, timing)
 
 
 def _due(step: int, every: int) -> bool:

@@ -73,6 +73,8 @@ class CheckpointSettings(Section):
     """Steps between checkpoints, besides the one at the end. 0 leaves only that."""
     keep: int = Field(2, ge=1)
     """How many of the latest to keep."""
+    background: bool = True
+    """Go on training while a checkpoint is written, from a copy in host memory."""
     best: Text = "auto"
     """Also keep the step that is best by this `eval/` metric. `auto` is the score, or else the
     teacher's KL or the loss; `none` turns it off. Names that end in `loss` or `kl`, or are given a

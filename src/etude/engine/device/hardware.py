@@ -6,6 +6,7 @@ import os
 import platform
 import subprocess
 import sys
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -115,10 +116,7 @@ class Hardware:
             return int(torch.cuda.get_device_properties(self.device).total_memory)
         if self.device.type == "mps":
             return torch.mps.recommended_max_memory()
-        total = psutil.virtual_memory().total
-        container = Path("/sys/fs/cgroup/memory.max")
-        if container.exists() and (limit := container.read_text().strip()).isdigit():
-            total = min(total, int(limit))
+        total = min([psutil.virtual_memory().total, *_memory_limits()])
         return total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
     def chunk_logits(self) -> int:
@@ -142,6 +140,15 @@ class Hardware:
 
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         return peak if sys.platform == "darwin" else peak * 1024
+
+
+def _memory_limits(root: Path = Path("/sys/fs/cgroup")) -> Iterator[int]:
+    """Those of this process's control group and its parents: a container's, or a Slurm job's."""
+    with suppress(OSError):
+        own = Path(Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip())
+        for file in (root / group / "memory.max" for group in (own, *own.parents)):
+            if file.exists() and (limit := file.read_text().strip()).isdigit():
+                yield int(limit)
 
 
 def idle_gpu(device: str) -> str | None:

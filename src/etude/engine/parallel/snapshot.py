@@ -12,6 +12,7 @@ from torch import Tensor
 
 from etude.engine.device.hardware import Hardware
 from etude.engine.overrides import Change, applied, override
+from etude.errors import TrainingError
 
 
 def spare_memory() -> int:
@@ -25,7 +26,8 @@ class Snapshot:
     def __init__(self, room: int = 0) -> None:
         """It keeps at most `room` bytes. A file that does not fit is written at once."""
         self._room = room
-        self.files = deque[tuple[dict[str, Tensor], Path, dict[str, str] | None]]()
+        self.abandoned = False
+        self._files = deque[tuple[dict[str, Tensor], Path, dict[str, str] | None]]()
 
     def save_file(
         self, tensors: dict[str, Tensor], path: str | Path, metadata: dict[str, str] | None = None
@@ -38,7 +40,7 @@ class Snapshot:
         tensors = {name: x.to("cpu", copy=copy).contiguous() for name, x in tensors.items()}
         if later:
             self._room -= size
-            self.files.append((tensors, Path(path), metadata))
+            self._files.append((tensors, Path(path), metadata))
         else:
             _write(tensors, Path(path), metadata)
 
@@ -51,8 +53,10 @@ class Snapshot:
 
     def write(self) -> None:
         """On any thread. Each file's memory is freed once it is written."""
-        while self.files:
-            _write(*self.files.popleft())
+        while self._files:
+            if self.abandoned:
+                raise TrainingError("it was interrupted")
+            _write(*self._files.popleft())
 
 
 def _write(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None) -> None:
