@@ -25,7 +25,7 @@ from typer.testing import CliRunner
 from etude.cli import app
 from etude.data.read.generated import GENERATED
 from etude.rewards.rules import math
-from etude.rewards.rules.workers import WorkerPool
+from etude.system.workers import WorkerPool
 
 import coding
 import seeing

@@ -150,7 +150,7 @@ def test_a_run_that_starts_over_replaces_its_curves_and_nan_is_kept(tmp_path):
 
 STAND_IN = """
 import os, time
-Settings = dict
+Settings = teardown = dict
 class init:
     id, step = "abc", 0
     def __init__(self, **_): {start}
@@ -186,7 +186,7 @@ def test_a_failure_is_said_once_and_stops_nothing(when, stand_in, tmp_path, capl
 @pytest.mark.parametrize(
     ("faults", "problem"),
     [
-        ({"log": "os._exit(9)"}, "ended with status 9"),
+        ({"log": "os._exit(9)"}, "process died"),
         ({"start": "input('Your key? ')"}, "EOFError"),
         ({"start": "time.sleep(600)"}, "did not finish in time"),
         ({"finish": "time.sleep(600)"}, "did not finish in time"),
@@ -221,16 +221,29 @@ def test_the_rows_that_a_failed_tracker_missed_are_sent_later(stand_in, tmp_path
     assert seen.read_text().split() == ["1", "2", "3"]
 
 
-def test_a_row_is_sent_while_the_run_goes_on_and_only_when_whole(stand_in, tmp_path, caplog):
+def test_a_row_is_sent_while_the_run_goes_on(stand_in, tmp_path, caplog):
     seen = tmp_path / "seen"
     stand_in(log=f"print(row['step'], file=open({str(seen)!r}, 'a'))")
     (folder := RunFolder(tmp_path)).begin({}, 0)
-    with trackers.tracking(["wandb"], folder, {}), (tmp_path / "metrics.jsonl").open("a") as file:
-        print('{"step": 1}\n\n{"step": 2', end="", file=file, flush=True)
+    with trackers.tracking(["wandb"], folder, {}):
+        folder.log({"step": 1})
         while not (seen.exists() or failures(caplog)):
             time.sleep(0.05)
-        print("3}", file=file)
-    assert seen.read_text().split() == ["1", "23"]
+        folder.log({"step": 2})
+    assert seen.read_text().split() == ["1", "2"]
+
+
+def test_a_run_whose_trainer_is_gone_is_marked_as_failed(stand_in, tmp_path):
+    seen = tmp_path / "seen"
+    stand_in(finish=f"print(exit_code, file=open({str(seen)!r}, 'w'))")
+    start = {"name": "wandb", "out": str(tmp_path), "settings": {}, "run_id": None, "sent": 0}
+    subprocess.run(
+        [sys.executable, "-m", "etude.runs.trackers.clients"],
+        input=json.dumps([9, [start]]).encode(),
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        check=True,
+    )
+    assert seen.read_text() == "1\n"
 
 
 def test_a_run_that_fails_is_marked_so(stand_in, tmp_path):

@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, field
 from itertools import pairwise
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 import tomli_w
@@ -64,6 +65,7 @@ class RunFolder:
         """Of a run's processes, only the first `writes`."""
         self.writes = writes
         self._lock = ExitStack()
+        self.queues: list[SimpleQueue[Any]] = []  # each gets every new row of metrics, in a list
         self.path = user_path(path)
         self.model = self.path / "model"
         self._config = self.path / "config.toml"
@@ -214,6 +216,8 @@ class RunFolder:
 
     def log(self, row: Mapping[str, float]) -> None:
         self._write(self._metrics, "a", [row])
+        for queue in self.queues:
+            queue.put([json.loads(json_line(row))])
 
     def save_samples(self, kind: str, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
         self._write(self.sample_file(kind, step), "w", rows)

@@ -191,7 +191,7 @@ def timer(seconds: float) -> Future[None]:
     return _clock(os.getpid()).start(asyncio.sleep(seconds))
 
 
-def run_in_thread(function: Callable[[], T], limit: float) -> Future[T]:
+def run_in_thread(function: Callable[[], T], limit: float | None) -> Future[T]:
     """Start a call on a new thread, which is interrupted if it times out or is cancelled."""
     with DaemonExecutor(1, interrupts=True) as executor:
         return executor.start(partial(WorkingFolder().run, function), limit)

@@ -8,7 +8,7 @@ from etude.episode import Episode, Task
 from etude.rewards.reward import Call
 from etude.rewards.rules.math import MathReward, MathSettings
 from etude.rewards.rules.math_judge import judge
-from etude.rewards.rules.workers import WorkerPool
+from etude.system.workers import WorkerPool
 
 # Model-labelled.
 CASES = [
@@ -94,7 +94,7 @@ def test_a_tower_of_powers_scores_zero_and_the_rest_go_on_off_the_main_thread():
 def test_only_running_time_counts_and_a_dead_worker_is_replaced(tmp_path, monkeypatch):
     (tmp_path / "slow_worker.py").write_text(
         "import os, time\n"
-        "from etude.rewards.rules.workers import serve\n"
+        "from etude.system.workers import serve\n"
         "time.sleep(1.2)\n"
         "serve(lambda s: os._exit(1) if s is None else time.sleep(s) or print('noise') or s)\n"
     )

@@ -8,7 +8,7 @@ from etude.config.section import Section
 from etude.episode import Group, Score, Task, flatten
 from etude.rewards.reward import Call, Reward, lacks_answer
 from etude.rewards.rules.math_notation import cues
-from etude.rewards.rules.workers import WorkerPool
+from etude.system.workers import WorkerPool
 
 
 class MathSettings(Section):

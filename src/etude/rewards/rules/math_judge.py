@@ -12,7 +12,7 @@ from etude.data.chat.replies import boxed_answer, hashed_answer, split_thinking
 from etude.rewards.rules import math_notation as notation
 from etude.rewards.rules import math_units as units
 from etude.rewards.rules.math_numbers import equal
-from etude.rewards.rules.workers import serve
+from etude.system.workers import serve
 
 _LABEL = re.compile(r"\banswer(?: is)?[*_ ]*:[*_\s]*(\S.*)", re.IGNORECASE)
 _NUMBER = re.compile(r"-?\$?[\d,]*\.?\d+")

@@ -4,27 +4,37 @@ Each client runs in a process of its own, where it cannot hold up a step or the 
 login, or read the trainer's command line and output.
 """
 
-import json
 import logging
+import math
 import os
-import subprocess
-import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from concurrent.futures import wait
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from importlib.util import find_spec
+from itertools import chain
+from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 from etude.config.sharing import QUERY, shareable
-from etude.errors import InputError, first_line
+from etude.errors import InputError
 from etude.hiding import hide
 from etude.runs.folder import RunFolder
-from etude.runs.trackers.process import PATIENCE
+from etude.system.records import read_record, write_record
+from etude.system.threads import run_in_thread
+from etude.system.workers import WorkerPool
 
 log = logging.getLogger(__name__)
 
+PATIENCE = 60.0  # seconds for a client to finish, once the run has ended
 _LEAST_WAIT = 2.0  # seconds, which a run that stops for max_time has left to spare
+_LONGEST_CALL = 3600.0  # seconds, as a client may wait out a server's absence
+_FORMAT = 1
+_BATCH = 100  # rows, so that a long backlog is not sent again whole if it is cut short
+
+Rows = list[dict[str, Any]]
 
 
 def check_installed(names: Sequence[str]) -> None:
@@ -43,35 +53,34 @@ def check_installed(names: Sequence[str]) -> None:
         )
 
 
-def _launch() -> subprocess.Popen[str]:
-    return subprocess.Popen(
-        [sys.executable, "-P", "-m", "etude.runs.trackers.process"],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-        start_new_session=True,  # Ctrl-C is for the trainer, which has a step yet to report
-        encoding="utf-8",
-    )
-
-
-def _supervise(
-    name: str, process: subprocess.Popen[str], start: object, end: Future[tuple[str, float]]
+def _feed(
+    name: str, worker: WorkerPool, out: Path, settings: Any, held: Rows, coming: SimpleQueue[Any]
 ) -> None:
-    """Warn as soon as the process fails. `end` brings the run's outcome, and the seconds left."""
-    with process:
-        with suppress(OSError):  # it has died, which its status will say
-            print(json.dumps(start, default=str), file=process.stdin, flush=True)
-        while process.poll() is None and not end.done():
-            wait([end], timeout=1)
-        outcome, seconds = end.result() if end.done() else ("", PATIENCE)
-        try:
-            problem = process.communicate(f"{outcome}\n", seconds)[0]
-        except subprocess.TimeoutExpired:
-            process.kill()
-            problem = "it did not finish in time"
-    if process.returncode:
-        _warn(name, problem or f"its process ended with status {process.returncode}")
+    """Send one tracker the `held` rows that it lacks, and then those that are `coming`.
+
+    `coming` ends with None, and then the run's outcome. `trackers/NAME.json` keeps its place.
+    """
+
+    def ask(job: object) -> Any:
+        if isinstance(answer := worker.map([[job]], _LONGEST_CALL)[0], Exception):
+            raise answer
+        return answer
+
+    try:
+        file = out / "trackers" / f"{name}.json"
+        stored = read_record(file, _FORMAT) if file.exists() else {}
+        place, sent = min(stored.get("rows", 0), len(held)), stored.get("sent", 0)
+        step = max((row["step"] + 1 for row in held[:place]), default=0)
+        start = {"out": str(out), "settings": settings, "step": step, "sent": sent}
+        run_id = ask({"name": name, "run_id": stored.get("id"), **start})
+        backlog = [held[n : n + _BATCH] for n in range(place, len(held), _BATCH)]
+        for rows in chain([[]], backlog, iter(coming.get, None)):  # the id is stored at once
+            ask([{key: math.nan if x is None else x for key, x in row.items()} for row in rows])
+            place, sent = place + len(rows), sent + len(rows)
+            write_record(file, _FORMAT, id=run_id, rows=place, sent=sent)
+        ask(coming.get())
+    except Exception as error:  # a client may fail in any way
+        _warn(name, str(error) or "it did not finish in time")
 
 
 def _warn(name: str, problem: str) -> None:
@@ -94,22 +103,26 @@ def tracking(
     if not folder.writes:
         yield
         return
-    if not (rows := sum(1 for _ in folder.metrics())):
+    if not (held := [*folder.metrics()]):
         # It starts over, perhaps with other settings, so it is a new run to them.
         for file in folder.path.glob("trackers/*.json"):
             with suppress(OSError):
                 file.unlink()
-    outcome, end = "failed", Future[tuple[str, float]]()
-    with ThreadPoolExecutor() as supervisors:
+    outcome, feeds = "failed", {}
+    with ExitStack() as workers:
+        for name in dict.fromkeys(names):
+            worker = workers.enter_context(closing(WorkerPool("etude.runs.trackers.clients")))
+            folder.queues.append(coming := SimpleQueue[Any]())
+            given = name, worker, folder.path.resolve(), shareable(tables), held, coming
+            feeds[run_in_thread(partial(_feed, *given), None)] = name
         try:
-            for name in dict.fromkeys(names):
-                start = [name, folder.path.resolve(), shareable(tables), rows]
-                try:
-                    supervisors.submit(_supervise, name, _launch(), start, end)
-                except OSError as error:
-                    _warn(name, first_line(error))
             yield
             outcome = "finished" if folder.finished else "stopped"
         finally:
+            while folder.queues:
+                (coming := folder.queues.pop()).put(None)
+                coming.put(outcome)
             left = max(_LEAST_WAIT, until - time.time()) if until else PATIENCE
-            end.set_result((outcome, min(PATIENCE, left)))
+            for late in wait(feeds, min(PATIENCE, left)).not_done:
+                late.cancel()
+                _warn(feeds[late], "it did not finish in time")

@@ -14,6 +14,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 from etude.errors import first_line
@@ -74,13 +75,15 @@ class WorkerPool:
             self._end(pid)
 
 
-def serve(function: Callable[..., Any]) -> None:
-    """A worker's side: answer jobs until the trainer closes the pipe."""
-    replies, sys.stdout = sys.stdout, sys.stderr
+def serve(function: Callable[..., Any], last: Sequence[Any] = ()) -> None:
+    """A worker's side: answer jobs until the pipe closes, and then do any `last` job."""
+    # The function, and any process that it starts, gets neither pipe.
+    jobs, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
     alarm = getattr(signal, "alarm", lambda _: 0)
     print("ready", file=replies, flush=True)
-    for line in sys.stdin:
-        timeout, arguments = json.loads(line)
+    for timeout, arguments in chain(map(json.loads, jobs), [(60, last)] if last else ()):
         alarm(int(timeout) + 10)  # ends this process if the trainer is no longer there to
         try:
             reply = {"result": function(*arguments)}
