@@ -1,9 +1,11 @@
 """Let one process stand for the first rank of a job, under torch's fake process group.
 
-The other ranks are taken to do just what this one does, on episodes of the same lengths.
+The other ranks are taken to do just what this one does, on episodes of the same lengths. Tokens
+are taken to spread evenly over a mixture's experts.
 """
 
 from contextlib import contextmanager
+from itertools import cycle
 from unittest.mock import patch
 
 import torch
@@ -14,7 +16,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from etude.engine import mesh
 from etude.engine.mesh import SOLO, Mesh
+from etude.engine.model.micro_batches import _Turn
 from etude.engine.overrides import applied
+from etude.engine.parallel import experts
 from etude.trainer import step
 
 
@@ -35,15 +39,42 @@ def first_rank_of(processes):
 
 def _objects():
     """The fake group has no values to give, so the collectives of Python objects are answered."""
-    minibatches = step._minibatches
+    minibatches, sent = step._minibatches, []
+    repeats = cycle(sent)
+
+    def gather(self, value):
+        if not (isinstance(value, list) and value and isinstance(value[0], _Turn)):
+            return [value] * self.size
+        nonlocal repeats
+        sent.clear()
+        repeats = cycle(sent)
+        return [[_of_neighbour(turn, rank) for turn in value] for rank in range(self.size)]
+
+    def broadcast(_, value, source=0):
+        """This rank's micro-batches come first, and each neighbour then sends the same ones."""
+        if source:
+            return next(repeats)
+        sent.append(value)
+        return value
 
     def of_this_rank(*arguments, **options):
         with patch.object(Mesh, "concat", lambda _, values: [*values]):
             return [*minibatches(*arguments, **options)]
 
-    yield patch.object(Mesh, "gather", lambda self, value: [value] * self.size)
-    yield patch.object(Mesh, "broadcast", lambda _, value, source=0: value)
+    yield patch.multiple(Mesh, gather=gather, broadcast=broadcast)
     yield patch.object(step, "_minibatches", of_this_rank)
+    yield patch.object(experts, "exchange_counts", _even_counts)
+
+
+def _of_neighbour(turn, rank):
+    """Its prompts are as long, but begin otherwise."""
+    return turn._replace(owner=rank, start=tuple(token + rank for token in turn.start))
+
+
+def _even_counts(mesh, chosen, count):
+    sent = torch.arange(len(chosen), len(chosen) + count).flip(0) // count
+    mesh.all_to_all(chosen.new_zeros(count))
+    return torch.stack([sent.view(mesh.size, -1), sent[: count // mesh.size].expand(mesh.size, -1)])
 
 
 def _fsdp_on_meta():

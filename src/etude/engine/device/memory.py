@@ -1,5 +1,6 @@
 """Memory arithmetic: the token budgets, and the estimate that `etude check` shows."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -194,7 +195,7 @@ class MemoryPlan:
     def _layer(self, size: ModelSize) -> int:
         """The parameters of a layer that a rank computes with."""
         mesh = self.hardware.mesh
-        return size.layer // mesh.tensor + size.experts // max(mesh.experts, mesh.tensor)
+        return size.layer // mesh.tensor + size.experts // math.lcm(mesh.experts, mesh.tensor)
 
     def _logits(self, tokens: int, *, divergence: bool) -> int:
         """Compiled, a loss reads the logits as they are. Otherwise it makes copies in fp32."""
