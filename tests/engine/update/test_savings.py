@@ -1,6 +1,8 @@
 """QLoRA, adapters on the embeddings and the head, and the optimisers with less state."""
 
 import copy
+import gc
+import weakref
 
 import peft
 import pytest
@@ -180,3 +182,17 @@ def test_adams_settings_are_refused_only_where_muon_takes_every_weight(tmp_path)
     tiny.plan("reward_model", tmp_path, **muon | lora)
     with pytest.raises(InputError, match=r"optim\.eps would have no effect"):
         tiny.plan("sft", tmp_path, **muon | lora)
+
+
+def test_logprobs_that_get_no_backward_are_freed_with_their_micro_batch(small_pieces):
+    seen = []
+
+    def total(batch):
+        seen.append(weakref.ref(batch))
+        return (batch.hidden.sum(-1) * batch.logprobs.detach()).sum()
+
+    policy, groups = tiny.policy(tiny.model()), tiny.groups(prompts=[4], lengths=[30, 30])
+    assert len(policy.head.chunks(60)) > 3  # so that some would be computed again
+    accumulate(policy, Objective([Loss(total)], unit="episode"), groups, Metrics())
+    gc.collect()
+    assert [batch() for batch in seen] == [None]

@@ -215,9 +215,11 @@ class Batch:
         if piece := self._piece:
             return call(piece.logits, piece.chunk, piece.rows, *others)
 
+        # The graph holds `run`. If that held `self`, results with no backward would never be freed.
+        head, temperature, own = self._head, self._temperature, self._own
+
         def run(rows: slice, hidden: Tensor, *parts: Tensor | Other) -> Tensor:
-            logits = self._head.logits(hidden, self._temperature)
-            return call(logits, self._own[rows], slice(0, len(hidden)), *parts)
+            return call(head.logits(hidden, temperature), own[rows], slice(0, len(hidden)), *parts)
 
         slices = self._head.chunks(len(self._hidden))
         sizes = [rows.stop - rows.start for rows in slices]
