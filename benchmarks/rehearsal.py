@@ -278,7 +278,7 @@ def _learn(plan, optimizer, tasks, counting):
     length = run.settings.sample.max_new_tokens
     groups = _replies(run, tasks, length) if method.samples else method.collect(tasks)
     own = sum(map(step._tokens, groups))
-    with counting.measuring(_middle_layer(run.frozen[0] if run.frozen else run.policy)):
+    with counting.measuring(_middle_layer([*run.frozen, run._reference or run.policy][0])):
         groups = method.credit(groups)
         if counting.whole["products"].kernels:
             title = f"Scoring: {counting.layer.tokens:,} tokens in all its passes"

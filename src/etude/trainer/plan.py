@@ -198,6 +198,7 @@ def _plan_memory(
         teachers=teachers,
         reference=method.uses_reference,
         divergence=divergences != {"sampled"} or not method.fully_declared,
+        whole_episodes=method.unit != "token",
         vllm=vllm.parts if vllm else {},
         vllm_sleeps=bool(vllm and vllm.sleeps),
     )

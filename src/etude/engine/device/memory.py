@@ -150,6 +150,7 @@ class MemoryPlan:
     teachers: Sequence[ModelSize] = ()
     reference: bool = False  # whether the initial policy scores the episodes
     divergence: bool = False  # whether the loss may compare whole distributions
+    whole_episodes: bool = False  # whether it must see an episode's tokens at once
     vllm: Mapping[str, int] = field(default_factory=dict)  # its parts on this device
     vllm_sleeps: bool = False  # and so holds nothing outside sampling
 
@@ -160,6 +161,15 @@ class MemoryPlan:
     @property
     def _sharded(self) -> bool:
         return self.hardware.mesh.shard > 1
+
+    @property
+    def _split(self) -> int:
+        return self.hardware.mesh.context * self.hardware.mesh.tensor
+
+    @property
+    def _dealt(self) -> bool:
+        """Whether tokens travel to any experts, which makes further copies of them."""
+        return self.hardware.mesh.experts * self.hardware.mesh.tensor > 1
 
     def _trained(self, total: int) -> int:
         """This rank's part of some bytes that go with the trained weights."""
@@ -197,7 +207,7 @@ class MemoryPlan:
         mesh = self.hardware.mesh
         return size.layer // mesh.tensor + size.experts // math.lcm(mesh.experts, mesh.tensor)
 
-    def _logits(self, tokens: int, *, divergence: bool) -> int:
+    def _logits(self, tokens: int, saved: int = 0, *, divergence: bool = False) -> int:
         """Compiled, a loss reads the logits as they are. Otherwise it makes copies in fp32."""
         if self.hardware.device.type != "cuda":
             each = CHUNK_BYTES_PER_LOGIT
@@ -205,7 +215,9 @@ class MemoryPlan:
             each = (6 if divergence else 3) * self._itemsize
         else:
             each = 16 + 4 * self._itemsize if divergence else 12 + self._itemsize
-        return each * min(self.hardware.chunk_logits(), tokens * self.policy.vocabulary)
+        chunk, total = self.hardware.chunk_logits(), tokens * self.policy.vocabulary
+        kept = self._itemsize if self.hardware.compiles else 3
+        return each * min(chunk, total) + kept * min(saved * chunk, total)
 
     @property
     def kept_by_layer(self) -> int:
@@ -213,11 +225,13 @@ class MemoryPlan:
         size, each, mesh = self.policy, self._itemsize, self.hardware.mesh
         heads, routed = size.query_width + size.key_width, size.routed * size.width
         values = 2 * size.mlp_width + 3 * size.width + 2 * heads + 2 * routed
-        values += size.query_width * (mesh.context * mesh.tensor > 1)  # by heads and by tokens
+        values += size.query_width * (self._split > 1)  # by heads and by tokens
+        values += (2 * (mesh.tensor - 1) * size.width + size.query_width) * (mesh.tensor > 1)
+        values += routed * (self._dealt or not (self.hardware.compiles or size.adapted))
         if self.hardware.compiles:  # the input and output of every product, and of each norm
             kept = each * (values + size.mlp_width + size.width + heads * size.normed)
         else:  # norms work in fp32
-            values += 0 if size.adapted else routed + heads * size.normed
+            values += heads * (size.normed and not size.adapted)
             kept = each * values + 8 * size.width + 4 * heads * size.normed
         return kept + 16 * size.scan_width  # a convolution and a gated norm, partly in fp32
 
@@ -226,7 +240,8 @@ class MemoryPlan:
         """The bytes a token that a layer's backward takes, beyond what its forward has kept."""
         size = self.policy
         wide = 2 + size.adapted if self.hardware.compiles and self.checkpointing else 4
-        values = max(wide * size.mlp_width + 2 * size.width, 3 * size.routed * size.width // 2)
+        routed = size.routed * size.width * (6 if self._dealt else 3) // 2
+        values = max(wide * size.mlp_width + 2 * size.width, routed)
         # It runs a scan again, in fp32 and with a state for each chunk of tokens.
         return self._itemsize * values + 64 * size.scan_width
 
@@ -241,7 +256,9 @@ class MemoryPlan:
             {"activations": tokens * (kept + working)},
             {},
         ]
-        moments[0]["logits"] = self._logits(scored, divergence=self.divergence)
+        # Unless the loss is taken piece by piece, three chunks wait for the backward.
+        saved = 3 * (self.whole_episodes or self._split > 1)
+        moments[0]["logits"] = self._logits(scored, saved, divergence=self.divergence)
         if self._sharded:
             # The embeddings and the head stay gathered, and so does the head's fp32 gradient.
             ends = each * size.outer + 4 * table * full
@@ -261,12 +278,13 @@ class MemoryPlan:
     def _scoring(self, size: ModelSize, tokens: int) -> Parts:
         """A forward with no gradient, in which one layer's activations are alive at a time."""
         each, gathers = self._itemsize, self._sharded or self.frozen.offload
-        wide = size.routed * size.width or size.mlp_width
+        wide = size.routed * size.width * (1 + self._dealt) or size.mlp_width
         values = max(3 * wide, (4 if self.hardware.compiles else 9) * size.query_width)
+        values += 2 * (self.hardware.mesh.tensor - 1) * size.width  # the neighbours' tokens
         layer = tokens * (each * (values + 4 * size.width) + 48 * size.scan_width)
         ends = each * size.outer * gathers
         layers = 2 * each * self._layer(size) * gathers
-        logits = 0 if self.divergence else self._logits(tokens, divergence=False)
+        logits = 0 if self.divergence else self._logits(tokens)
         moments = [
             {"copies of weights": 2 * ends},  # as they arrive
             {"copies of weights": ends + layers, "activations": layer},
@@ -293,7 +311,7 @@ class MemoryPlan:
         `tokens` are an update's micro-batch, of which `scored` have logits, and `scoring` are a
         frozen model's. Those are divided among the ranks that split tokens.
         """
-        split = self.hardware.mesh.context * self.hardware.mesh.tensor
+        split = self._split
         found, update = {}, self._update(-(-tokens // split), -(-(scored or tokens) // split))
         if cached_tokens:
             found["sampling"] = self._sampling(cached_tokens)
@@ -317,9 +335,7 @@ class MemoryPlan:
 
     def _spare(self, token_budget: int) -> int:
         """What is left of the planned share beside such micro-batches, and a margin for them."""
-        mesh = self.hardware.mesh
-        tokens = int(token_budget / _ACTIVATION_SHARE) * mesh.context * mesh.tensor
-        phases = self.phases(tokens, 0)
+        phases = self.phases(int(token_budget / _ACTIVATION_SHARE) * self._split, 0)
         used = max(_total(parts) for name, parts in phases.items() if name != "sampling")
         return int(_PLANNED_SHARE * self.hardware.total_memory()) - used
 
