@@ -29,6 +29,13 @@ def check_axes(rank):
     assert mesh.gather(rank) == [0, 1, 2, 3]
     assert mesh.split.gather(rank) == [[0, 1], [2, 3]][rank // 2]
     assert mesh.split.broadcast(rank, 1) == [1, 3][rank // 2]
+    large = torch.arange(3 << 18).view(3, -1) * rank
+    sent = {"rows": large[1:], "columns": large.T.bfloat16(), "small": large[0, :5]}
+    first = mesh.broadcast(sent, 1)
+    large = torch.arange(3 << 18).view(3, -1)
+    expected = {"rows": large[1:], "columns": large.T.bfloat16(), "small": large[0, :5]}
+    torch.testing.assert_close(first, expected, rtol=0, atol=0)
+    assert rank == 1 or first["small"].untyped_storage().nbytes() == 40
     assert mesh.part(1).gather(rank) == [rank]
     peers = mesh.part(2, stride=2)
     assert peers.gather(rank) == [[0, 2], [1, 3]][rank % 2]

@@ -4,6 +4,9 @@ A mesh is a value that is passed to whatever communicates. On `SOLO`, the mesh o
 every collective is trivial.
 """
 
+import copyreg
+import io
+import pickle
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,6 +23,8 @@ from torch import Tensor
 from etude.errors import InputError, TrainingError, first_line
 
 T = TypeVar("T")
+
+_LARGE, _PIECE = 1 << 18, 1 << 25  # in elements. A device holds one piece of a tensor at a time.
 
 
 class PeerError(Exception):
@@ -87,11 +92,22 @@ class Mesh:
         return values
 
     def broadcast(self, value: T, source: int = 0) -> T:
-        """One rank's value, on every rank."""
-        values = [value]
-        if self.group:
-            dist.broadcast_object_list(values, group=self.group, group_src=source)
-        return value if self.rank == source else values[0]
+        """One rank's value, on every rank.
+
+        Large tensors, such as a teacher's states, go from device to device, and not in the pickle.
+        """
+        if not self.group:
+            return value
+        pickled, large = _pickled_apart(value if self.rank == source else None)
+        dist.broadcast_object_list(sent := [pickled], group=self.group, group_src=source)
+        if self.rank != source:
+            value, large = pickle.loads(sent[0])
+        device = "cuda" if "nccl" in dist.get_backend(self.group) else "cpu"
+        for piece in (piece for tensor in large for piece in tensor.view(-1).split(_PIECE)):
+            dist.broadcast(moved := piece.to(device), group=self.group, group_src=source)
+            if self.rank != source:
+                piece.copy_(moved)
+        return value
 
     def barrier(self) -> None:
         self.gather(None)
@@ -168,10 +184,13 @@ class Mesh:
         It is no collective, as the ranks that have not failed may be waiting in one.
         """
         store, deadline = self.group.get_group_store(), time.monotonic() + seconds
-        everyone = -(-store.add("failures", 1) // self.size) * self.size
-        while (missing := store.add("failures", 0) < everyone) and time.monotonic() < deadline:
-            time.sleep(0.05)
-        return not missing
+        store.add("failed", 1)
+        while store.add("failed", 0) % self.size:
+            if time.monotonic() > deadline:
+                store.add("failed", -1)
+                return False
+            time.sleep(0.1)
+        return True
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -191,6 +210,28 @@ class Mesh:
 
 
 SOLO = Mesh()
+
+
+def _pickled_apart(value: object) -> tuple[bytes, list[Tensor]]:
+    """A pickle of the value and a list of its large tensors, which are empty in it; and those."""
+    large: list[Tensor] = []
+
+    def reduce(tensor: Tensor) -> Any:
+        if tensor.numel() < _LARGE:  # a view would take all of its base along
+            return tensor.detach().clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        large.append(tensor.detach().contiguous())
+        return _empty, (empties, tensor.shape, tensor.dtype)
+
+    empties: list[Tensor] = []  # which loading fills
+    pickler = pickle.Pickler(file := io.BytesIO())
+    pickler.dispatch_table = copyreg.dispatch_table | {Tensor: reduce}
+    pickler.dump((value, empties))
+    return file.getvalue(), large
+
+
+def _empty(made: list[Tensor], shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    made.append(torch.empty(shape, dtype=dtype))
+    return made[-1]
 
 
 @cache  # each group has communicators of its own, so all that use a mesh share them

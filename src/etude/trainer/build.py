@@ -68,10 +68,12 @@ def _load_run(plan: Plan, display: Display) -> RunState:
     )
     name = settings.method if method.preset else method.name
     name = method.extra_name if method.ExtraSettings else name
+    degrees = {axis: getattr(hardware.mesh, axis) for axis in ("context", "tensor", "experts")}
+    split = "".join(f"{axis} {degree}, " for axis, degree in degrees.items() if degree > 1)
     display.say(
         f"{name} on {plan.policy.source.name} for {plan.steps:,} steps: "
         f"{f'{hardware.mesh.processes} × ' * (hardware.mesh.processes > 1)}"
-        f"{hardware.device.type}, {hardware.precision}, {policy.path}."
+        f"{hardware.device.type}, {split}{hardware.precision}, {policy.path}."
     )
     progress, stop = Progress(plan.steps), plan.policy.stop_criteria(settings.sample.after_thinking)
     sampler = (

@@ -110,18 +110,7 @@ def _lost(error: BaseException) -> bool:
 
 def failed_everywhere(mesh: Mesh, error: Exception) -> bool:
     """Whether every rank has met an error too, so that they can still take a collective."""
-    if (size := mesh.size) == 1:
-        return True
-    if _lost(error):
-        return False
-    store, deadline = mesh.group.get_group_store(), time.monotonic() + _GRACE
-    store.add("failed", 1)
-    while store.add("failed", 0) % size:
-        if time.monotonic() > deadline:
-            store.add("failed", -1)
-            return False
-        time.sleep(_POLL / 5)
-    return True
+    return mesh.size == 1 or (not _lost(error) and mesh.all_fail(_GRACE))
 
 
 @cache

@@ -69,9 +69,7 @@ def infer(
         rows = finish(hidden, Targets(ids[own], kept[own], routes[own]))
         rows = batch.outputs.joined(rows, batch.owner).cpu()
         if batch.units:
-            parts = rows.split([len(episodes[number].completion_ids) for number in batch.units])
-            # Episodes go to the ranks that split them, and a view would take all its base along.
-            results.extend(map(torch.clone, parts) if model.split.size > 1 else parts)
+            results.extend(rows.split([len(episodes[n].completion_ids) for n in batch.units]))
 
     # With no backward, only one layer's activations are alive at a time.
     budget = model.token_budget * (1 if model.head.linear is None else 2)
