@@ -46,6 +46,7 @@ nav:
       - eval.md
       - trackers.md
       - scaling.md
+      - parallelism.md
       - vllm.md
   - Reference:
       - settings.md

@@ -90,7 +90,7 @@ def main():
     parser.add_argument("axis", choices=["context", "experts"])
     parser.add_argument("--model", help="by default, a small random Qwen3")
     parser.add_argument("--tokens", type=int, default=8192)
-    parser.add_argument("--precision", default="bf16")
+    parser.add_argument("--precision", default="auto")
     parser.add_argument("--checkpointing", action="store_true")
     args = parser.parse_args()
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that freed tensors are not resident
