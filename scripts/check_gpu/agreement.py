@@ -13,6 +13,7 @@ import peft
 import torch
 from gpu import DEVICE
 from safetensors.torch import load_file
+from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from etude.engine.decode.pages import PageManager
@@ -179,16 +180,35 @@ def check_method(method, precision, **settings):
     )
 
 
-def check_ranks(precision, **settings):
-    """Two processes, stopped and resumed, beside one."""
+def check_offload(name):
+    """Three steps with the optimiser's state in host memory, beside three with it on the device."""
+    weights, places = [], []
+    for offload in (False, True):
+        optim = {"optim.name": name, "optim.offload": offload, "optim.eps": 1e-4, "steps": 3}
+        with _trainer("sft", model=model("qwen3"), device=DEVICE, compile=False, **optim) as loop:
+            for _ in range(3):
+                loop.step()
+            state = tree_leaves(loop.optimizer.state_dict())
+            places.append({(x.is_cpu, x.is_pinned()) for x in state if getattr(x, "ndim", 0)})
+            weights.append(dict(loop.run.policy.module.named_parameters()))
+    start = dict(model("qwen3").named_parameters())
+    kept, offloaded = ({k: (p.cpu() - start[k]).detach() for k, p in w.items()} for w in weights)
+    error, waits = _relative(offloaded, kept), places[1] == {(True, DEVICE == "cuda")}
+    details = "its state is not in pinned host memory; " * (not waits)
+    # CUDA's gradients vary in their last bits, which Muon's bf16 magnifies.
+    return Outcome.of(waits and error < 0.05, f"{details}the weights' change off by {error:.0e}")
+
+
+def check_ranks(precision, ranks=2, **settings):
+    """Several processes, stopped and resumed, beside one."""
     folder = Path(mkdtemp(dir="."))
-    tiny.save(folder / "model", model("qwen3"))
+    tiny.save(folder / "model", model("qwen2_moe" if "parallel.experts" in settings else "qwen3"))
     tiny.save(folder / "teacher", model("qwen3", seed=1))
     tiny.write_rows(folder / "rows.jsonl", tiny.ROWS)
     words = "train method=opd model=model teacher.model=teacher data.train=rows.jsonl"
     words += f" precision={precision} sample.max_new_tokens=8 optim.lr=1e-4 optim.eps=1e-4"
     words += "".join(f" {key}={json.dumps(value)}" for key, value in settings.items())
-    for count, steps in ((1, 2), (2, 1), (2, 2)):
+    for count, steps in ((1, 2), (ranks, 1), (ranks, 2)):
         arguments = f"{words} out=run-{count} steps={steps} --nproc {count}".split()
         command = [sys.executable, "-m", "etude", *arguments]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
@@ -197,7 +217,7 @@ def check_ranks(precision, **settings):
         slower = [line for line in lines if "slower path" in line]
         if done.returncode or slower:
             return Outcome.of(False, lines[-1] if done.returncode else slower[0])
-    runs = folder / "run-1", folder / "run-2"
+    runs = folder / "run-1", folder / f"run-{ranks}"
     rows = (map(json.loads, (run / "metrics.jsonl").read_text().splitlines()) for run in runs)
     pairs = zip(*rows, strict=True)
     error = max(abs(two[key] / one[key] - 1) for one, two in pairs for key in ("loss", "grad_norm"))

@@ -5,11 +5,12 @@ sweep is uncompiled. That sweep also tells a fault of the compiled code from one
 """
 
 from functools import partial
+from itertools import combinations
 
 import torch
 
 from . import speed
-from .agreement import KINDS, check_method, check_model, check_ranks
+from .agreement import KINDS, check_method, check_model, check_offload, check_ranks
 from .learning import check_learning
 from .workers import Check
 
@@ -21,6 +22,7 @@ MECHANISMS = {
     "MLA": "deepseek_v3",
     "sinks": "gpt_oss",
 }
+AXES = ["shard", "replicate", "context", "tensor", "experts"]
 
 
 def _named(subject, precision, settings):
@@ -44,6 +46,25 @@ def _dense(precision, **settings):
         _model("qwen3", precision, **settings),
         _model("preemption", precision, preempts=True, **settings),
     ]
+
+
+def _ranks(axes, precision, **settings):
+    """Two ranks for each axis. The ranks that the others leave over are shards."""
+    ranks = 2 ** len(axes)
+    name = f"{ranks} GPUs, {' and '.join(axes)}" + ", offloaded" * ("optim.offload" in settings)
+    name = _named(name, precision, settings)
+    settings |= {f"parallel.{axis}": 2 for axis in axes if axis not in ("shard", "replicate")}
+    settings |= {"parallel.shard_size": ranks // 2} if "replicate" in axes else {}
+    return [Check(name, partial(check_ranks, precision, ranks, **settings))]
+
+
+def _several(cards):
+    if cards >= 2:
+        yield from (_ranks([axis], "fp32", compile=False) for axis in AXES)
+        yield _ranks(["shard"], "fp32", compile=False, **{"optim.offload": True})
+        yield from (_ranks([axis], "bf16") for axis in AXES)
+    if cards >= 4:
+        yield from (_ranks(pair, "fp32", compile=False) for pair in combinations(AXES, 2))
 
 
 def _timing(name, run):
@@ -87,10 +108,8 @@ def jobs():
         *(_model(kind, "bf16", kind, compile=False) for kind in others),
         *_methods(["grpo", "ppo"], "fp16", compile=False),
     ]
-    if torch.cuda.device_count() > 1:
-        for precision, settings in (("bf16", {}), ("fp32", {"compile": False})):
-            name = _named("two GPUs, with NCCL", precision, settings)
-            yield [Check(name, partial(check_ranks, precision, **settings))]
+    yield [Check(f"optim.offload, {x}", partial(check_offload, x)) for x in ("adamw", "muon")]
+    yield from _several(torch.cuda.device_count())
 
 
 def selected(texts):

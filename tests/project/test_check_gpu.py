@@ -7,6 +7,7 @@ import sys
 import time
 from contextlib import contextmanager
 from functools import cache, partial
+from itertools import combinations
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ from etude.engine.decode.sampler import BuiltinSampler
 from etude.engine.device import flash
 from etude.engine.model import head
 from etude.engine.overrides import applied, override
+from etude.engine.update import optimizer
 from etude.episode import flatten
 from etude.methods.grpo import GRPO
 from etude.methods.opd import OPD
@@ -25,7 +27,7 @@ from etude.trainer import step
 ROOT = Path(__file__).parents[2]
 sys.path += [str(ROOT / "scripts"), str(ROOT / "benchmarks")]
 
-from check_gpu import agreement, learning, speed, watch, workers  # noqa: E402
+from check_gpu import agreement, learning, plan, speed, watch, workers  # noqa: E402
 from check_gpu.workers import FAILED, MISSED, NOT_RUN, OK, Check, Outcome  # noqa: E402
 
 pytestmark = [
@@ -274,7 +276,42 @@ def test_a_decoding_step_of_qwen3_reads_its_weights_and_112_kib_a_token():
     assert speed.bytes_read(module, 2, 1000) == 2 * weights + 1000 * 112 * 1024
 
 
+def test_offloading_passes_unless_it_loses_the_state(monkeypatch):
+    assert agreement.check_offload("adamw").verdict == OK
+    monkeypatch.setattr(optimizer, "_moved", lambda *_: {})
+    assert failure(agreement.check_offload("adamw")).startswith("the weights' change off by")
+
+
+def with_cards(cards):
+    with override(torch.cuda, "device_count", lambda: cards):
+        return {check.name: check.run for job in plan.selected(["GPUs"]) for check in job}
+
+
+@pytest.mark.parametrize(("cards", "most"), [(1, 0), (2, 1), (3, 1), (4, 2), (8, 2)])
+def test_two_cards_check_each_axis_and_four_each_pair(cards, most):
+    covered = set()
+    for run in with_cards(cards).values():
+        ranks, given = run.args[1], run.keywords
+        shard = given.get("parallel.shard_size", ranks)
+        axes = {axis for axis in plan.AXES if given.get(f"parallel.{axis}") == 2}
+        axes |= {"replicate"} if shard < ranks else set()
+        covered.add(frozenset(axes | ({"shard"} if 2 ** len(axes) < ranks else set())))
+        assert ranks <= cards
+    assert covered == {frozenset(x) for n in range(most) for x in combinations(plan.AXES, n + 1)}
+
+
 @pytest.mark.matrix
-def test_two_ranks_are_checked_in_bf16_too():
-    result = agreement.check_ranks("bf16", compile=False)
+@pytest.mark.parametrize(
+    "name",
+    [
+        "2 GPUs, shard, bf16",
+        "2 GPUs, shard, offloaded, fp32, uncompiled",
+        "2 GPUs, context, bf16",
+        "2 GPUs, experts, bf16",
+        "4 GPUs, tensor and experts, fp32, uncompiled",
+        "4 GPUs, replicate and context, fp32, uncompiled",
+    ],
+)
+def test_the_checks_for_several_cards_pass_on_cpu_ranks(name):
+    result = with_cards(4)[name]()
     assert result.verdict == OK, result
