@@ -8,10 +8,12 @@ from statistics import fmean
 
 from etude.methods.method import Method
 from etude.runs.best import setup_of
+from etude.system.files import tables_beside
 
 Row = Mapping[str, float]
 
 _WINDOW = 5  # steps that a sign must last
+_SIGNS = tables_beside(__file__)["signs"]
 
 
 @contextmanager
@@ -62,68 +64,28 @@ class Warnings:
 
     def _training(self) -> Iterator[tuple[str, str]]:
         first, recent, method = self._first, self._recent, self._method
-        start, now = _mean(first, "loss"), _mean(recent[1:], "loss")
-        if not method.samples and now > 2 * start + 2:  # other losses need not fall, or be over 0
-            yield "loss", (
-                f"The loss has risen from {start:.3g} to {now:.4g}, so training has diverged. "
-                "Start again with a lower optim.lr."
-            )  # fmt: skip
         if all(row.get("grad_norm") == 0 and "updates/no_signal" not in row for row in recent):
             yield "gradient", (
                 "The gradient is exactly 0, so the model learns nothing. Check that the loss "
                 "depends on the weights that are trained."
             )  # fmt: skip
-        if method.compares_samples and (tied := _mean(recent, "frac_reward_zero_std")) > 0.6:
-            yield "signal", (
-                f"In {tied:.0%} of recent groups every sample has the same score, so they teach "
-                "nothing. Raise sample.group_size, or use prompts that the model solves only "
-                "sometimes."
-            )  # fmt: skip
-        if (active := _mean(recent, "sdpo/active")) < 0.4:
-            yield "signal", (
-                f"Only {active:.0%} of recent samples had a demonstration or feedback, and the "
-                "rest teach nothing. Raise sample.group_size, or use a reward that gives feedback."
-            )  # fmt: skip
-        if (cut := _mean(recent, "completions/clipped_ratio")) > 0.5:
-            others = ", env.max_turns or env.max_tokens" * method.settings.env.active
-            yield "length", (
-                f"{cut:.0%} of recent samples hit the length limit. Unless that is meant, raise "
-                f"sample.max_new_tokens{others}."
-            )  # fmt: skip
-        start, now = _mean(first, "env/calls"), _mean(recent, "env/calls")
-        if start >= 0.5 and now < 0.1 * start:
-            yield "calls", (
-                f"Calls have fallen from {start:.2g} an episode to {now:.2g}. Unless that is "
-                "meant, check that the tools work, and that the reward cannot be had without them."
-            )  # fmt: skip
-        start, now = _mean(first, "entropy"), _mean(recent, "entropy")
-        if now < 0.2 * start:
-            bonus = "entropy_coef" in type(method.options).model_fields
-            yield "entropy", (
-                f"Entropy has collapsed from {start:.2g} to {now:.2g}, so samples hardly differ. "
-                f"Lower optim.lr{f', or set {method.name}.entropy_coef' * bonus}."
-            )  # fmt: skip
-        if now > 3 * start + 2:
-            yield "entropy", (
-                f"Entropy has shot up from {start:.2g} to {now:.2g}, so samples are turning to "
-                "noise. Start again with a lower optim.lr."
-            )  # fmt: skip
-        if (gap := _mean(recent, "sampling/sampling_logp_difference/mean")) > 0.1:
-            yield "sampler", (
-                f"The sampler's log-probs differ from the trainer's by {gap:.2g} a token, so the "
-                "samples are off-policy. Check precision, sample.importance_cap and vllm.ahead."
-            )  # fmt: skip
-        if (kl := _mean(recent, "kl")) > 1:
-            yield "kl", (
-                f"The KL to the reference has run away, to {kl:.2g} a token. Raise its weight in "
-                f"[{method.name}], or lower optim.lr."
-            )  # fmt: skip
-        start, now = _mean(first, "teacher_kl"), _mean(recent, "teacher_kl")
-        if now > 2 * start + 0.2:
-            yield "kl", (
-                f"The KL to the teacher has run away, from {start:.2g} to {now:.2g}. "
-                "Lower optim.lr."
-            )  # fmt: skip
+        applies = {
+            "loss": not method.samples,  # other losses need not fall, or be over 0
+            "frac_reward_zero_std": method.compares_samples,
+            "env/calls": _mean(first, "env/calls") >= 0.5,
+        }
+        bonus = "entropy_coef" in type(method.options).model_fields
+        words = {
+            "method": method.name,
+            "or_bonus": f", or set {method.name}.entropy_coef" * bonus,
+            "or_env_limits": ", env.max_turns or env.max_tokens" * method.settings.env.active,
+        }
+        for sign in _SIGNS:
+            name, rule = sign["metric"], sign.get("over") or sign["under"]
+            start, now = _mean(first, name), _mean(recent[1:] if name == "loss" else recent, name)
+            limit = rule.get("plus", 0) + (rule["times"] * start if "times" in rule else 0)
+            if applies.get(name, True) and (now > limit if "over" in sign else now < limit):
+                yield sign["kind"], sign["text"].format(start=start, now=now, **words)
 
     def _held_out(self, row: Row) -> Iterator[tuple[str, str]]:
         score = "eval/score" if "eval/score" in row else "eval/reward"
