@@ -14,7 +14,8 @@ from etude.data.read.messages import (
     read_messages,
     role_of,
 )
-from etude.data.read.row import CODE_COLUMNS, IMAGE_COLUMNS, USUAL_COLUMNS, Row
+from etude.data.read.names import USUAL_COLUMNS
+from etude.data.read.row import CODE_COLUMNS, IMAGE_COLUMNS, Row
 from etude.episode import Message
 from etude.errors import InputError
 

@@ -8,26 +8,11 @@ from typing import Any
 from etude.data.read.cells import decoded, within_depth
 from etude.data.read.content import THINKING_FIELDS, kind_of, part_text, parts_of, text_of
 from etude.data.read.masks import is_masked, weights
+from etude.data.read.names import ROLES
 from etude.data.refusals import Refuse, reject
 from etude.episode import Message
 from etude.errors import InputError
 
-_ROLES = {
-    "system": "system",
-    "developer": "developer",
-    "user": "user",
-    "human": "user",
-    "assistant": "assistant",
-    "gpt": "assistant",
-    "model": "assistant",
-    "function_call": "assistant",
-    "tool_call": "assistant",
-    "tool": "tool",
-    "tool_response": "tool",
-    "function": "tool",
-    "observation": "tool",
-    "ipython": "tool",
-}
 _PLAIN = ("system", "user", "assistant")
 _BODIES = {"content", "value", "tool_calls", "function_call"}
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
@@ -43,7 +28,7 @@ def holds_messages(value: Any) -> bool:
     turns = decoded(value)
     if not is_conversation(turns) or turns is value:
         return is_conversation(turns)
-    if all(_role(turn) in _ROLES and _BODIES & turn.keys() for turn in turns):
+    if all(_role(turn) in ROLES and _BODIES & turn.keys() for turn in turns):
         return True
     with suppress(ValueError):  # in JSON, a faulty conversation is refused and not taken for text
         return bool({"role", "from"} & json.loads(value)[0].keys())
@@ -90,9 +75,9 @@ def _role(turn: Mapping[str, Any]) -> str:
 
 
 def role_of(turn: Mapping[str, Any]) -> str:
-    if (role := _role(turn)) not in _ROLES:
+    if (role := _role(turn)) not in ROLES:
         raise InputError(f"a message has the role '{role}'; use system, user, assistant or tool.")
-    return _ROLES[role]
+    return ROLES[role]
 
 
 def _content(turn: Mapping[str, Any]) -> Any:

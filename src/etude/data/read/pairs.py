@@ -11,23 +11,12 @@ from etude.data.read.cells import ClassName, as_text, column_of, decoded, presen
 from etude.data.read.conversation import continued, no_prompt
 from etude.data.read.layouts import RowLayout
 from etude.data.read.messages import gist, holds_messages, question_end, role_of, says_nothing
-from etude.data.read.row import USUAL_COLUMNS, Row
+from etude.data.read.names import IS_GOOD, PAIRS, USUAL_COLUMNS
+from etude.data.read.row import Row
 from etude.episode import Message, Task
 from etude.errors import InputError
 
 _SIDES = ("chosen", "rejected")
-# The columns that may hold a pair. The last three are ms-swift's.
-_PAIRS = (
-    _SIDES,
-    ("chosen_response", "rejected_response"),
-    ("response", "rejected_response"),
-    ("messages", "rejected_response"),
-    ("messages", "rejected_messages"),
-)
-_LABELS = {
-    True: "true 1 yes good up desirable 👍 pos positive correct chosen",
-    False: "false 0 -1 no bad down undesirable 👎 neg negative incorrect rejected",
-}
 _PROMPT_COLUMNS = {*USUAL_COLUMNS["prompt"], "input", "system"}
 _METADATA_COLUMN = re.compile(
     r"(.*[\W_])?(u?u?id|idx|index|hash|source|origin|dataset|split|subset|category|lang(uage)?"
@@ -146,8 +135,7 @@ def _label(row: Row, column: str, given: Any) -> bool:
 
 
 def _is_good(text: str) -> bool | None:
-    word = text.strip().lower().removesuffix(".0")
-    return next((label for label, words in _LABELS.items() if word in words.split()), None)
+    return IS_GOOD.get(text.strip().lower().removesuffix(".0"))
 
 
 def _column(row: Row, part: str, usual: str) -> str | None:
@@ -158,7 +146,7 @@ def _column(row: Row, part: str, usual: str) -> str | None:
 
 def _pair_columns(row: Row) -> list[str]:
     """The columns of the two sides, if the row has both."""
-    for usual in _PAIRS:
+    for usual in PAIRS:
         found = (_column(row, side, name) for side, name in zip(_SIDES, usual, strict=True))
         if len(names := [*filter(None, found)]) == 2:
             return names

@@ -13,21 +13,11 @@ from etude.data.chat.replies import marked_answer
 from etude.data.images.placing import Gallery
 from etude.data.read.cells import SCALAR, as_text, column_of, decoded, lookup, present, within_depth
 from etude.data.read.messages import is_conversation, read_tools
+from etude.data.read.names import USUAL_COLUMNS
 from etude.data.refusals import Strictness
 from etude.episode import Message, Task
 from etude.errors import InputError, did_you_mean
 
-# For each part of a task, the columns that may hold it, best first.
-USUAL_COLUMNS = {
-    "prompt": (
-        *("messages", "conversations", "prompt", "question", "problem", "instruction"),
-        "question_content",
-    ),
-    "completion": ("completion", "solution", "output", "response", "answer", "final_answer"),
-    "answer": ("reward_model.ground_truth", "final_answer", "answer", "ground_truth", "solution"),
-    "system": ("system",),
-    "tools": ("tools",),
-}
 KNOWN_COLUMNS = {name for names in USUAL_COLUMNS.values() for name in names}
 KNOWN_COLUMNS |= {"input", "reasoning_content", "reward_model", "data_source", "extra_info"}
 # Unlike those, these keep their case in a row, as other data has columns of the same names.
