@@ -13,12 +13,14 @@ from etude.config.section import as_list
 from etude.data.chat.probes import Tools, call, said
 from etude.data.chat.special import in_strings
 from etude.episode import Message
+from etude.system.files import tables_beside
 from etude.system.nesting import containers
 
 MAX_BYTES = 16_000_000  # of a request, which is several times the longest context
 _MAX_VALUES, _MAX_DEPTH = 100_000, 64  # of its JSON
 _MAX_STOPS = 64  # each of which is sought after every token
 EPISODE_LIMIT = "episode_limit"  # the code of the refusal that asks an agent to end
+_HARMLESS, _USUAL, _UNSUPPORTED = tables_beside(__file__).values()
 
 
 class RequestError(Exception):
@@ -29,25 +31,6 @@ class RequestError(Exception):
     ) -> None:
         super().__init__(why)
         self.param, self.code, self.status = param, code, status
-
-
-# Fields that would change the kind of reply, each with its harmless values and with advice.
-_UNSUPPORTED: dict[str, tuple[list[Any], str]] = {
-    "n": ([1], "Send a request for each reply."),
-    "tool_choice": (["auto", "none"], "A forced call is not the policy's own. Use auto or none."),
-    "response_format": ([{"type": "text"}], "Ask for the format in the prompt."),
-    "logprobs": ([False], "Remove it."),
-    "top_logprobs": ([0], "Remove it."),
-    "functions": ([], "Use tools."),
-    "function_call": ([], "Use tools."),
-    "modalities": ([["text"]], "The policy writes only text."),
-    "audio": ([], "The policy writes only text."),
-    "web_search_options": ([], "Give the search as a tool."),
-}
-# Those that only tell OpenAI how to serve, store or bill a request.
-_HARMLESS = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
-# Values that ask for what happens anyway.
-_USUAL = {"frequency_penalty": 0, "presence_penalty": 0, "parallel_tool_calls": True}
 
 
 class _Function(BaseModel):
