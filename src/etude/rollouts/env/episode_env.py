@@ -149,12 +149,10 @@ class EpisodeEnv:
             return self.fail_call(f"There is no tool '{name}'. {did_you_mean(name, offered)}", name)
         shared = self.shared_tools.get(name)
         function = shared.function if shared else getattr(self._interaction.environment, name)
-        with_rng, timed = (
-            not shared and self._methods_need_rng,
-            not (shared and shared.limits_itself),
-        )
         future = yield from self._call(
-            partial(function, **arguments), with_rng=with_rng, timed=timed
+            partial(function, **arguments),
+            with_rng=not shared and self._methods_need_rng,
+            timed=not (shared and shared.limits_itself),
         )
         if error := future.exception():
             return self._tool_error(name, error)
