@@ -5,6 +5,7 @@ import os
 import shutil
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -13,13 +14,16 @@ from huggingface_hub import HfApi
 from transformers import GenerationConfig
 
 from etude.engine.device.hardware import DTYPES
+from etude.engine.device.rounding import cast_weights
 from etude.engine.load.export import write_model
 from etude.engine.load.finder import ModelFinder
 from etude.engine.load.progress import no_progress_bars_for_weights
+from etude.engine.load.reading import deferring
 from etude.engine.load.source import BASE_RECORD, Source
 from etude.engine.load.stored_rounding import Rounding
+from etude.engine.load.writing import published_weights
 from etude.engine.mesh import Mesh
-from etude.engine.parallel.state import load_state, on_disk
+from etude.engine.parallel.state import load_state, on_disk, write_once
 from etude.errors import InputError, explained
 from etude.runs.card import write_card
 from etude.runs.checkpoints import checkpoint_of, checkpoint_source, damage, write_folder
@@ -100,24 +104,24 @@ def _upload(folder: Path, repository: str) -> None:
 
 def _write(mesh: Mesh, checkpoint: Path, target: Path, dtype: torch.dtype) -> None:
     source = checkpoint_source("CHECKPOINT", checkpoint)
-    module = source.load(dtype, torch.device("cpu"))
+    with deferring():
+        module = cast_weights(source.read(dtype), dtype)
     module.generation_config = GenerationConfig.from_pretrained(checkpoint)
     run = RunFolder(checkpoint.resolve().parent.parent)
     origin = source.origin if source.adapter else _began_from(run)
 
     def write(folder: Path) -> None:
-        with on_disk(mesh):
-            if source.adapter:
-                _copy_adapter(source, folder, target.resolve())
-            head = load_state(checkpoint, "classifier").get("classifier")
-            write_model(folder, module, source, origin, head)
-            if run_of(checkpoint):
-                with suppress(ValueError):  # the run's config or metrics are gone, or unreadable
-                    write_card(folder, run, load_state(checkpoint, "step")["step"])
+        if source.adapter:
+            _copy_adapter(source, folder, target.resolve())
+        head = load_state(checkpoint, "classifier").get("classifier")
+        write_model(folder, module, published_weights(module), source, origin, head)
+        if run_of(checkpoint):
+            with suppress(ValueError):  # the run's config or metrics are gone, or unreadable
+                write_card(folder, run, load_state(checkpoint, "step")["step"])
 
     with on_disk(mesh):
         target.parent.mkdir(parents=True, exist_ok=True)
-    write_folder(mesh, target.resolve(), write)
+    write_folder(mesh, target.resolve(), partial(write_once, mesh, write))
 
 
 def _began_from(run: RunFolder) -> str:

@@ -11,7 +11,8 @@ Change = AbstractContextManager[object]
 @contextmanager
 def override(owner: object, name: str, value: object) -> Iterator[None]:
     """Set an attribute, and put back what was there on exit."""
-    previous, was_on_instance = getattr(owner, name, None), name in vars(owner)
+    was_on_instance = name in vars(owner)
+    previous = vars(owner)[name] if was_on_instance else getattr(owner, name, None)
     setattr(owner, name, value)
     try:
         yield

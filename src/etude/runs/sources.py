@@ -14,8 +14,10 @@ from etude.engine.device.rounding import cast_weights
 from etude.engine.load.finder import ModelFinder, pinned_copy
 from etude.engine.load.four_bit import round_to_four_bits
 from etude.engine.load.policy import AdapterBase, Policy
+from etude.engine.load.reading import deferring
 from etude.engine.load.source import BASE_RECORD, Source, sample_digest, weight_sample
 from etude.engine.load.stored_rounding import Rounding
+from etude.engine.load.writing import save_model
 from etude.engine.parallel.state import on_disk, write_once
 from etude.runs.ownership import CHECKSUMS, link_or_copy
 from etude.system import atomic
@@ -72,10 +74,11 @@ def write_base(source: Source, folder: Path, rounding: Rounding) -> None:
     QLoRA's has the values that its 4 bits unpack to, as the adapter has learned on those.
     """
     dtype = rounding.base_dtype if rounding.four_bit else torch.float32
-    module = source.read(dtype)
+    with deferring():
+        module = source.read(dtype)
     if rounding.four_bit:
         round_to_four_bits(module, dtype)
-    cast_weights(module, dtype).save_pretrained(folder)
+    save_model(folder, cast_weights(module, dtype))
     source.save_processing(folder)
     Rounding().write(folder)
     write_record(folder / BASE_RECORD, 1, weights=sample_digest(weight_sample(module.parameters())))

@@ -1,6 +1,5 @@
 """Each family, as it is published, trains exactly and comes out as it went in."""
 
-import json
 import shutil
 
 import peft
@@ -125,11 +124,6 @@ def test_an_adapter_that_peft_would_not_load_back_is_refused(tmp_path, monkeypat
     assert tiny.plan("sft", tmp_path, lora={"rank": 2, "targets": ["q_proj"]}).steps
 
 
-def indexed(folder):
-    files = json.loads((folder / "model.safetensors.index.json").read_bytes())["weight_map"]
-    return {name: load_file(folder / file)[name] for name, file in files.items()}
-
-
 @pytest.mark.parametrize("rank", [matrix.further(0), 2])
 @pytest.mark.slow
 def test_the_layers_that_draft_tokens_come_out_as_they_went_in(rank, tmp_path):
@@ -146,7 +140,7 @@ def test_the_layers_that_draft_tokens_come_out_as_they_went_in(rank, tmp_path):
     etude.export(first, tmp_path / "unfinished")
 
     for folder in (second / "model", tmp_path / "finished", tmp_path / "unfinished"):
-        assert (found := indexed(folder)).keys() == original.keys()
+        assert (found := load_file(folder / "model.safetensors")).keys() == original.keys()
         assert found["mtp.fc.weight"].equal(draft)
         report = type(plain).from_pretrained(folder, output_loading_info=True)[1]
         assert not report["missing_keys"]

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from etude.engine.decode.params import SamplingParams
 from etude.engine.device.rounding import cast
-from etude.engine.vllm import local, server, start
+from etude.engine.vllm import local, start
 from etude.engine.vllm.backend import VllmJob
 from etude.episode import Episode, flatten
 from etude.errors import EndpointError, ScoringError
@@ -99,7 +99,7 @@ def test_in_16_bits_vllm_holds_the_very_weights_of_the_saved_model(
 
 @both
 def test_a_tied_head_follows_its_embedding(where, started, monkeypatch):
-    monkeypatch.setattr(server, "_FILE_BYTES", 20_000)
+    monkeypatch.setattr("etude.engine.load.writing._FILE_BYTES", 20_000)
     loop, engine = started(where)
     loop.step()
     assert_on_policy(loop.run)

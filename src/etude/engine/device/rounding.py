@@ -12,13 +12,14 @@ step, on any number of ranks, and under whatever name peft, tying or another cla
 import hashlib
 import re
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from etude.engine.deferred import change
 from etude.engine.device.graphs import StaticBuffers, to_static_buffer
 from etude.engine.overrides import Change, override
 
@@ -107,7 +108,7 @@ def _castable(module: Any) -> list[Any]:
 def cast_weights(module: Any, dtype: torch.dtype) -> Any:
     """Not `module.to(dtype)`, which is biased, and would round the rotary frequencies too."""
     for parameter in module.parameters() if dtype == torch.float32 else _castable(module):
-        parameter.data = cast(parameter, dtype)
+        change(parameter, partial(cast, dtype=dtype), dtype)
     return module
 
 
@@ -116,7 +117,7 @@ def round_weights(module: Any, how: Cast = cast, dtype: torch.dtype = torch.bflo
     """Put the weights on the grid of `dtype`, in place, so that no cast to it changes them."""
     for parameter in _castable(module):
         if parameter.dtype != dtype:
-            parameter.copy_(how(parameter, dtype))
+            change(parameter, lambda weight: weight.copy_(how(weight, dtype)))
 
 
 def compute_weights(

@@ -1,11 +1,13 @@
 """Merge a peft adapter into its base, so that the plain model computes what peft's wrapper does."""
 
+import copy
 import json
 import logging
 import os
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from huggingface_hub import snapshot_download
 from torch import Tensor, nn
 from transformers.utils.peft_utils import find_adapter_config_file
 
+from etude.engine.deferred import Deferred, values
 from etude.engine.load.finder import ModelFinder
 from etude.errors import InputError
 
@@ -159,14 +162,38 @@ def _merge_layers(parent: Any) -> None:
         layer: Any = child
         while isinstance(layer, BaseTunerLayer | AuxiliaryTrainingWrapper):
             merge = not layer.disable_adapters
-            if unload := getattr(layer, "unload_and_optionally_merge_module", None):
-                layer = unload(merge=merge, safe_merge=False, adapter_names=None)
-                continue
-            if merge and not layer.merged:
-                layer.merge()
-            layer = layer.get_base_layer()
+            if merge and isinstance(layer, BaseTunerLayer):
+                merge = not _merge_later(layer)
+            layer = _unwrapped(layer, merge=merge)
         setattr(parent, name, layer)
         _merge_layers(layer)
+
+
+def _unwrapped(layer: Any, *, merge: bool) -> Any:
+    if unload := getattr(layer, "unload_and_optionally_merge_module", None):
+        return unload(merge=merge, safe_merge=False, adapter_names=None)
+    if merge and not layer.merged:
+        layer.merge()
+    return layer.get_base_layer()
+
+
+def _merge_later(layer: Any) -> bool:
+    """If the base's weights are deferred, have each come from a merge in a copy of the layer."""
+    weights = dict(layer.get_base_layer().named_parameters())
+    if not all(isinstance(weight, Deferred) for weight in weights.values()):
+        return False
+    unmerged = copy.deepcopy(layer)
+
+    def make(name: str) -> Tensor:
+        base = _unwrapped(copy.deepcopy(unmerged), merge=True)
+        result: Tensor = values(base.get_parameter(name))
+        for leaf, _ in [*base.named_parameters(recurse=False)]:
+            delattr(base, leaf)  # the copy may lie in a cycle, which is collected late
+        return result
+
+    for name, weight in weights.items():
+        weight.make = partial(make, name)
+    return True
 
 
 def _layers_to_untie(module: Any) -> list[Any]:

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils.hub import cached_file
@@ -15,49 +14,42 @@ from etude.engine.load.classifier import as_classifier
 from etude.engine.load.published import find_file
 from etude.engine.load.source import Source
 from etude.engine.load.stored_rounding import Rounding
+from etude.engine.load.writing import Weights, save_model
 
 
 def write_model(
-    folder: Path, module: Any, source: Source, origin: str = "", head: Tensor | None = None
+    folder: Path, module: Any, weights: Weights, source: Source, origin: str, head: Tensor | None
 ) -> None:
-    """Save `module`, whose weights are final, with the tokenizer and processor of `source`.
+    """Save the published `weights` of `module`, with the tokenizer and processor of `source`.
 
     Layers that transformers does not load are copied from the model `origin`. With a `head`, the
     folder becomes a sequence classifier, and so does an `adapter/` that is already in it.
     """
-    module.save_pretrained(folder)
+    save_model(folder, module, _with_drafting_layers(module, weights, origin))
     Rounding().write(folder)
-    _copy_drafting_layers(module, origin, folder)
     source.save_processing(folder)
     if head is not None:
         as_classifier(folder, head, source.tokenizer.pad_token_id)
 
 
-def _copy_drafting_layers(module: Any, origin: str, folder: Path) -> None:
-    """Add the layers for speculative decoding (MTP), which a server looks for in `folder`."""
+def _with_drafting_layers(module: Any, weights: Weights, origin: str) -> Weights:
+    """Add the layers for speculative decoding (MTP), which a server looks for beside the rest."""
+    saved = set()
+    for name, weight in weights:
+        saved.add(name)
+        yield name, weight
     # The other names that transformers skips are old buffers, or a tower that its class lacks.
     skipped = [
         p for p in module._keys_to_ignore_on_load_unexpected or () if re.search("mtp|layers", p)
     ]
     original = _files(origin) if skipped else {}
-    saved = _files(str(folder)) if original else {}
-    names = [n for n in original.keys() - saved.keys() if any(re.search(p, n) for p in skipped)]
-    if not names or saved.keys() - original.keys():  # it is saved as another class
+    if saved - original.keys():  # it is saved as another class
         return
+    names = [n for n in sorted(original.keys() - saved) if any(re.search(p, n) for p in skipped)]
     tensors = {name: _tensor(origin, original[name], name) for name in names}
-    if any(tensor.is_floating_point() and tensor.itemsize == 1 for tensor in tensors.values()):
-        return  # they are in FP8, and the export's config does not say so
-    # Numbered afresh, as a reader would take a lone model.safetensors and not look at the index.
-    old = sorted({*saved.values()})
-    *new, last = (f"model-{n + 1:05}-of-{len(old) + 1:05}.safetensors" for n in range(len(old) + 1))
-    renamed = {a: (folder / a).rename(folder / b).name for a, b in zip(old, new, strict=True)}
-    save_file(tensors, folder / last, {"format": "pt"})
-    files = {name: renamed[file] for name, file in saved.items()} | dict.fromkeys(
-        sorted(names), last
-    )
-    size = sum((folder / file).stat().st_size for file in {*files.values()})
-    index = {"metadata": {"total_size": size}, "weight_map": files}
-    (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2), "utf-8")
+    # They may be in FP8, which the export's config does not say.
+    if not any(tensor.is_floating_point() and tensor.itemsize == 1 for tensor in tensors.values()):
+        yield from tensors.items()
 
 
 def _files(place: str) -> dict[str, str]:

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from etude.engine.deferred import change, values
 from etude.engine.device.hardware import Hardware
 from etude.engine.device.rounding import cast
 from etude.engine.model.lora import dequantized
@@ -32,9 +33,9 @@ def _round_to_levels(weight: Tensor) -> Tensor:
     levels, count = get_4bit_type("nf4", weight.device), weight.numel()
     blocks = F.pad(weight.flatten().float(), (0, -count % _BLOCK)).view(-1, _BLOCK)
     scales = blocks.abs().amax(1, keepdim=True)
-    values = (blocks / scales).nan_to_num_()
-    below = torch.bucketize(values, levels[1:-1], out_int32=True)
-    places = below + (values - levels[below]) / levels.diff()[below]
+    scaled = (blocks / scales).nan_to_num_()
+    below = torch.bucketize(scaled, levels[1:-1], out_int32=True)
+    places = below + (scaled - levels[below]) / levels.diff()[below]
     # Above 128 bf16 holds only whole numbers, so the unbiased cast picks a level. `start` shifts
     # its random offsets away from those that the weights were once cast with.
     chosen = cast(places + 128, torch.bfloat16, start=1).int() - 128
@@ -43,16 +44,14 @@ def _round_to_levels(weight: Tensor) -> Tensor:
 
 
 def _quantized_linear(
-    module: Any, layer: nn.Linear, dtype: torch.dtype, device: torch.device
+    weight: Tensor, near_levels: bool, dtype: torch.dtype, device: torch.device
 ) -> Any:
     import bitsandbytes.nn as bnb
 
-    weight = layer.weight.data
-    if getattr(module.config, _NEAR_LEVELS, False):
+    if near_levels:
         weight = _round_to_levels(weight.to(device))
-    packed: Any = bnb.Linear4bit(
-        layer.in_features, layer.out_features, False, dtype, quant_type="nf4", device="meta"
-    )
+    outputs, inputs = weight.shape
+    packed: Any = bnb.Linear4bit(inputs, outputs, False, dtype, quant_type="nf4", device="meta")
     packed.weight = bnb.Params4bit(weight, False, blocksize=_BLOCK, quant_type="nf4", module=packed)
     # Its CPU inference kernel would repack the weights, which only suits bf16.
     packed.support_avx512bf16_for_cpu = False
@@ -65,11 +64,12 @@ def quantize(module: Any, hardware: Hardware, key: str) -> None:
     if not (layers := body_linears(module)):
         raise InputError(f"{key}: {type(module).__name__} has no linear layers for it.")
     weights = {layer.weight for _, layer in layers}
+    near = getattr(module.config, _NEAR_LEVELS, False)
     for parameter in module.parameters():
         if parameter not in weights:
             parameter.data = cast(parameter, hardware.dtype).to(hardware.device)
     for name, layer in layers:
-        packed = _quantized_linear(module, layer, hardware.dtype, hardware.device)
+        packed = _quantized_linear(values(layer.weight), near, hardware.dtype, hardware.device)
         packed.bias = layer.bias
         module.set_submodule(name, packed)
     module.to(hardware.device)
@@ -79,8 +79,11 @@ def quantize(module: Any, hardware: Hardware, key: str) -> None:
 def round_to_four_bits(module: Any, dtype: torch.dtype) -> None:
     """Give its linear layers the values that a run in `dtype` unpacks them to."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    near = getattr(module.config, _NEAR_LEVELS, False)
+
+    def unpacked(weight: Tensor) -> Tensor:
+        return dequantized(_quantized_linear(weight, near, dtype, device).weight).cpu()
+
     for _, layer in body_linears(module):
-        layer.weight.data = dequantized(
-            _quantized_linear(module, layer, dtype, device).weight
-        ).cpu()
+        change(layer.weight, unpacked, dtype)
     setattr(module.config, _NEAR_LEVELS, True)

@@ -10,14 +10,16 @@ import transformers
 from torch import nn
 
 from etude.config.tables.models import FrozenSettings
+from etude.engine.deferred import fill_module
 from etude.engine.device.decode_weights import keep_copies
 from etude.engine.device.hardware import Hardware
 from etude.engine.device.rounding import cast, cast_weights
 from etude.engine.device.widening import WideningLinear
 from etude.engine.load.four_bit import body_linears, quantize
 from etude.engine.load.published import stored_dtypes
+from etude.engine.load.reading import deferring
 from etude.engine.load.selfcheck import choose_path
-from etude.engine.load.source import Source, sample_digest, weight_sample
+from etude.engine.load.source import Source, sample_as_read, sample_digest, weight_sample
 from etude.engine.model.forward import ComputePath, Model
 from etude.engine.model.vision import tower_of
 from etude.engine.parallel import sharding
@@ -36,15 +38,17 @@ def load_frozen(
     settings = settings or FrozenSettings()
     in_place = hardware.mesh.shard == 1 and not (settings.offload or settings.four_bit)
     dtype = hardware.dtype
-    module = source.read(dtype) if in_place else source.map(dtype)
-    sample, root = weight_sample(module.requires_grad_(False).parameters()), None
+    with deferring(not in_place):
+        module = source.map(dtype) if settings.four_bit else source.read(dtype)
+    samples, root = sample_as_read(module.requires_grad_(False)), None
     tower = whole_tower(module, source, dtype)
     if settings.four_bit:
         quantize(module, hardware, "frozen.four_bit")
     elif in_place:
         cast_weights(module, dtype).to(hardware.device)
     else:
-        root = sharding.shard(module, hardware, dtype, tower, offload=settings.offload)
+        root = sharding.shard(module, hardware, dtype, tower, settings.offload, fill_module)
+    sample = b"".join(samples)
     model = Model(
         module, hardware, vocabulary, token_budget, root, images=source.images, frozen_sample=sample
     )

@@ -1,8 +1,9 @@
 """The model that trains: loading it, gathering it for the sampler, and saving it."""
 
 import copy
+from collections import deque
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -11,12 +12,13 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import GenerationConfig
 
 from etude.config.tables.models import FrozenSettings, LoraSettings, MoeSettings
 from etude.config.unused import no_effect
 from etude.engine.attention.tree import DUMMY_SEQUENCE
+from etude.engine.deferred import Deferred, fill_module, values
 from etude.engine.device.hardware import Hardware
 from etude.engine.device.rounding import cast_weights, nearest, round_weights
 from etude.engine.load.adapters import Adapter, merged
@@ -24,15 +26,22 @@ from etude.engine.load.export import write_model
 from etude.engine.load.four_bit import quantize
 from etude.engine.load.frozen import load_frozen, whole_tower
 from etude.engine.load.lora import add_adapter
+from etude.engine.load.reading import deferring
 from etude.engine.load.selfcheck import choose_path
-from etude.engine.load.source import BASE_RECORD, Source, sample_digest, weight_sample
+from etude.engine.load.source import (
+    BASE_RECORD,
+    Source,
+    sample_as_read,
+    sample_digest,
+    weight_sample,
+)
 from etude.engine.load.stored_rounding import KEYED, CastName, Rounding
+from etude.engine.load.writing import published_weights
 from etude.engine.mesh import SOLO
 from etude.engine.model import modes
 from etude.engine.model.forward import Model
 from etude.engine.model.routing import Routing, routers_of
 from etude.engine.model.vision import tower_of
-from etude.engine.overrides import override
 from etude.engine.parallel import sharding
 from etude.engine.parallel.gathered import GatheredCopy
 from etude.system.records import write_record
@@ -64,9 +73,9 @@ class Policy(Model):
         dtype, sharded = hardware.dtype if lora.rank else torch.float32, hardware.mesh.shard > 1
         self.source = source
         self._whole: Model | None = None
-        mapped = sharded or lora.four_bit
-        module = source.map(dtype) if mapped else source.read(dtype)
-        of_base = weight_sample(module.parameters()) if lora.rank else b""  # before any cast
+        with deferring(sharded or lora.four_bit):
+            module = source.map(dtype) if lora.four_bit else source.read(dtype)
+        of_base = sample_as_read(module) if lora.rank else None  # before any cast
         if nearest_base := bool(lora.rank) and source.options.nearest_base:
             round_weights(module, nearest)
         tower = [] if lora.four_bit else whole_tower(module.requires_grad_(), source, dtype)
@@ -76,15 +85,15 @@ class Policy(Model):
             cast_weights(module, dtype).to(hardware.device)
         module.generation_config = _saveable(module.generation_config)
         self._adapter = choose_trained(module, source, lora, seed, train_vision)
-        frozen = (p for p in module.parameters() if not p.requires_grad)
-        sample = of_base or weight_sample(frozen)
+        frozen = of_base or [weight_sample(p for p in module.parameters() if not p.requires_grad)]
         # An adapter is small, and stays whole on every rank.
         adapter = [p for p in module.parameters() if p.requires_grad and lora.rank]
         kept = [*adapter, *tower]
         whole = GatheredCopy(module, self._adapter, kept, hardware) if sharded else None
         self._gathered = whole
         self._whole_adapter: Any = whole.adapter if whole else self._adapter
-        root = sharding.shard(module, hardware, dtype, kept) if sharded else None
+        root = sharding.shard(module, hardware, dtype, kept, fill=fill_module) if sharded else None
+        sample = b"".join(frozen)
         moe = moe or MoeSettings()
         super().__init__(
             module,
@@ -211,29 +220,44 @@ class Policy(Model):
     def export(self, folder: Path, stop_ids: Collection[int], head: Tensor | None = None) -> None:
         """A folder for plain transformers. An adapter is merged in, and also kept beside it.
 
-        A collective, after which rank 0 writes. It ends the training, as it changes the weights.
-        With a `head`, the folder is a sequence classifier.
+        A collective, in which rank 0 writes each layer as it is gathered. With a `head`, the
+        folder is a sequence classifier.
         """
-        gathered = self._gathered
-        with gathered.for_saving(self.module) if gathered else nullcontext():
-            if self.hardware.mesh.rank:
-                return
-            module = gathered.module if gathered else self.module
-            if self._adapter:
-                self.save(folder / "adapter", stop_ids)
-                module = self._merged(module, folder / "adapter")
-            self.rounding.round_weights(module)  # as transformers and vLLM take the nearest
-            with override(module, "generation_config", self._generation_config(stop_ids)):
-                write_model(folder, module, self.source, self.source.origin, head)
+        mesh = self.hardware.mesh
+        if mesh.rank >= mesh.shard:  # the first copy has it all
+            return
+        if four_bit := getattr(self.module, "is_loaded_in_4bit", False):  # it is never sharded
+            self.save(folder / "adapter", stop_ids)
+        module = self._unpacked(folder / "adapter") if four_bit else self._deferred_copy()
+        self.rounding.round_weights(module)  # as transformers and vLLM take the nearest
+        module.generation_config = self._generation_config(stop_ids)
+        weights = published_weights(module)
+        try:
+            if not mesh.rank:
+                if self._adapter and not four_bit:
+                    self.save(folder / "adapter", stop_ids)
+                write_model(folder, module, weights, self.source, self.source.origin, head)
+        finally:
+            deque(weights if self._gathered else (), 0)  # or the other ranks would hang
 
-    def _merged(self, module: Any, saved: Path) -> Any:
-        """In fp32, where a small change survives; on the CPU, where there is room."""
-        if getattr(module, "is_loaded_in_4bit", False):
-            base = self.source.load(torch.float32, torch.device("cpu"))
-            replace(self.rounding, four_bit=True).round_base(base)
-            return Adapter(str(saved), self.source.name, None).merge_into(base, check=True)
-        copies = {id(p): nn.Parameter(p.to("cpu", torch.float32)) for p in module.parameters()}
-        return merged(copy.deepcopy(self._whole_adapter, copies))
+    def _deferred_copy(self) -> Any:
+        """With any adapter merged in, in fp32, where a small change survives."""
+
+        def gathered(weight: Tensor) -> Tensor:
+            return sharding.whole(weight).to("cpu", torch.float32, copy=True)
+
+        module, copies = self._gathered.module if self._gathered else self.module, {}
+        for name, parameter in module.named_parameters():
+            own = self.module.get_parameter(name)
+            copies[id(parameter)] = Deferred.like(own, partial(gathered, own), torch.float32)
+        module = copy.deepcopy(self._whole_adapter or module, copies)
+        return merged(module) if self._adapter else module
+
+    def _unpacked(self, adapter: Path) -> Any:
+        with deferring():
+            base = self.source.read(torch.float32)
+        replace(self.rounding, four_bit=True).round_base(base)
+        return Adapter(str(adapter), self.source.name, None).merge_into(base, check=True)
 
     def _generation_config(self, stop_ids: Collection[int]) -> Any:
         generation = copy.deepcopy(self.module.generation_config)
@@ -251,9 +275,11 @@ class Policy(Model):
             return
         if shards is None:
             saved = Source.find("checkpoint", str(folder), self.source.tokenizer)
-            shards = replace(saved, rounding=Rounding()).read(torch.float32).state_dict()
+            with deferring():
+                module = replace(saved, rounding=Rounding()).read(torch.float32)
+            shards = module.state_dict(keep_vars=True)
         for name, parameter in self.module.named_parameters():
-            sharding.assign(parameter, shards[name])
+            sharding.assign(parameter, values(shards[name]))
 
 
 def choose_trained(

@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -17,6 +17,7 @@ import transformers
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from etude.data.images.processor import ImageProcessor
+from etude.engine.deferred import change, values
 from etude.engine.device.rounding import cast_weights
 from etude.engine.load import published
 from etude.engine.load.adapters import Adapter, has_adapter, merged
@@ -252,10 +253,7 @@ class Source:
         return changed or any(p.dim() > 2 for p in self.skeleton().parameters())
 
     def map(self, dtype: torch.dtype) -> Any:
-        """On the CPU, with its weights as stored, to be cast to `dtype` a layer at a time.
-
-        They then stay mapped from their files, in memory that a machine's ranks share.
-        """
+        """On the CPU, with its weights as stored, and so mapped from their files if they can be."""
         from accelerate import init_empty_weights
 
         if not isinstance(self.model, str):
@@ -305,9 +303,22 @@ def find_tokenizer(key: str, given: Any) -> Any:
 
 def weight_sample(parameters: Iterable[torch.Tensor], dtype: torch.dtype = torch.bfloat16) -> bytes:
     """Enough of each tensor to tell models apart. Rounded, it is the same in either precision."""
-    flat = (parameter.detach().flatten() for parameter in parameters)
-    samples = (values[:: len(values) // 1021 + 1].to(dtype).float().cpu() for values in flat)
+    flat = (values(parameter).flatten() for parameter in parameters)
+    samples = (each[:: len(each) // 1021 + 1].to(dtype).float().cpu() for each in flat)
     return b"".join(sample.numpy().tobytes() for sample in samples)
+
+
+def sample_as_read(module: Any) -> list[bytes]:
+    """Each weight's sample as it is now. That of a deferred one arrives when its values do."""
+    samples = [b"" for _ in module.parameters()]
+
+    def take(number: int, weight: torch.Tensor) -> torch.Tensor:
+        samples[number] = weight_sample([weight])
+        return weight
+
+    for number, parameter in enumerate(module.parameters()):
+        change(parameter, partial(take, number))
+    return samples
 
 
 def sample_digest(sample: bytes) -> str:

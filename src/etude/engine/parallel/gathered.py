@@ -5,11 +5,11 @@ need not finish together.
 """
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from etude.engine.device.hardware import Hardware
 from etude.engine.overrides import Change, applied, override
@@ -31,19 +31,7 @@ class GatheredCopy:
     def for_sampling(self, sharded: nn.Module) -> Change:
         """Gather the weights on every rank, in the compute precision."""
         dtype = self._hardware.dtype
-        return self._filled(sharded, lambda weight: sharding.whole(weight, dtype))
-
-    def for_saving(self, sharded: nn.Module) -> Change:
-        """Gather the weights into the host memory of rank 0 alone."""
-
-        def fetch(weight: Tensor) -> Tensor:
-            whole = sharding.whole(weight)
-            return whole.new_empty(0) if self._hardware.mesh.rank else whole.cpu()
-
-        return self._filled(sharded, fetch)
-
-    def _filled(self, sharded: nn.Module, fetch: Callable[[Tensor], Tensor]) -> Change:
         return applied(
-            override(parameter, "data", fetch(sharded.get_parameter(name)))
+            override(parameter, "data", sharding.whole(sharded.get_parameter(name), dtype))
             for name, parameter in self._empty.items()
         )

@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -10,15 +10,13 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
-from torch import Tensor
 
 from etude.config.tables.sampling import MAX_KEPT, VllmSettings
 from etude.engine.decode.params import SamplingParams
 from etude.engine.decode.request import Request
 from etude.engine.device.hardware import Hardware
 from etude.engine.load.source import Source
-
-Weights = Iterator[tuple[str, Tensor]]
+from etude.engine.load.writing import Weights
 
 MAX_PADDING = 1024  # ids that one request can bias
 _BANNED = -100.0  # the lowest bias that a server takes

@@ -12,8 +12,9 @@ import torch
 import torch.distributed as dist
 
 from etude.config.tables.sampling import MAX_KEPT
+from etude.engine.load.writing import Weights
 from etude.engine.overrides import override
-from etude.engine.vllm.backend import Completion, VllmJob, VllmPlan, Weights
+from etude.engine.vllm.backend import Completion, VllmJob, VllmPlan
 from etude.errors import InputError, ScoringError, first_line
 
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the sizes that vLLM has kernels for

@@ -9,15 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
-from safetensors.torch import save_file
-from torch import Tensor
 
-from etude.engine.vllm.backend import Completion, VllmJob, VllmPlan, Weights
+from etude.engine.load.writing import Weights, write_weights
+from etude.engine.vllm.backend import Completion, VllmJob, VllmPlan
 from etude.errors import EndpointError, ScoringError, first_line
 from etude.remote.endpoint import Endpoint
 from etude.system.signals import abandonable
-
-_FILE_BYTES = 2 << 30  # of weights held in host memory at once
 
 
 @contextmanager
@@ -55,7 +52,8 @@ class VllmServer:
             return
         folder, post = self._folder / tag, self._endpoint.request
         try:
-            _write(weights, folder)
+            with writing(folder):
+                write_weights(folder, weights)
             with self._updating(tag):
                 post("../collective_rpc", {"method": "reset_weights"})
                 place = {"weights_path": str(folder)}
@@ -134,26 +132,6 @@ class VllmServer:
     def close(self) -> None:
         """vLLM drops the requests whose connections close."""
         self._endpoint.close()
-
-
-def _write(weights: Weights, folder: Path) -> None:
-    held: dict[str, Tensor] = {}
-    files: dict[str, str] = {}
-
-    def flush() -> None:
-        file = f"model-{len(files):06}.safetensors"
-        save_file(held, folder / file)
-        files.update(dict.fromkeys(held, file))
-        held.clear()
-
-    with writing(folder):
-        for name, tensor in weights:
-            if sum(each.nbytes for each in held.values()) > _FILE_BYTES:
-                flush()
-            held[name] = tensor.to("cpu", copy=True).contiguous()
-        flush()
-        index = json.dumps({"weight_map": files})
-        (folder / "model.safetensors.index.json").write_text(index, encoding="utf-8")
 
 
 @contextmanager

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from etude.engine.device.rounding import cast, is_cast
 from etude.engine.load.policy import Policy
+from etude.engine.load.writing import Weights, as_published
 from etude.engine.model.logprobs import gather_logprobs
 from etude.engine.model.scoring import Targets, infer
-from etude.engine.vllm.backend import Backend, VllmPlan, Weights
+from etude.engine.vllm.backend import Backend, VllmPlan
 from etude.engine.vllm.server import writing
 from etude.episode import Episode, Task
 from etude.errors import ScoringError
@@ -70,7 +71,8 @@ class WeightSync:
             else:
                 weights = policy.whole_weights()
                 try:
-                    self._backend.load_weights(self._as_published(weights), tag)
+                    published = as_published(self._skeleton, self._rounded(weights))
+                    self._backend.load_weights(published, tag)
                 finally:
                     deque(weights, 0)  # a rank that stopped gathering would hang the others
         self._sent += 1
@@ -78,16 +80,12 @@ class WeightSync:
         self.version = policy.version
         return difference
 
-    def _as_published(self, weights: Weights) -> Weights:
-        """vLLM reads checkpoints, whose names and layout (of experts, say) are not the module's."""
-        from transformers.core_model_loading import revert_weight_conversion
-
+    def _rounded(self, weights: Weights) -> Weights:
         for name, weight in weights:
             names = [name, *(alias for alias, target in self._aliases.items() if target == name)]
             is_rounded = is_cast(self._skeleton, name, weight)
             dtype = self._policy.hardware.dtype if is_rounded else weight.dtype
-            rounded = dict.fromkeys(names, cast(weight, dtype))
-            yield from revert_weight_conversion(self._skeleton, rounded).items()
+            yield from dict.fromkeys(names, cast(weight, dtype)).items()
 
     def _send_adapter(self, tag: str) -> None:
         folder = self._folder / tag
