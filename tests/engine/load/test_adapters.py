@@ -9,6 +9,7 @@ import pytest
 import torch
 from adapting import adapter, assert_same, by_peft, logits
 from earlier import stored_by
+from reading import assert_deferred_as_loaded
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, GenerationConfig
 from typer.testing import CliRunner
@@ -97,6 +98,9 @@ def test_an_adapter_loads_and_is_written_as_peft_runs_it(case, bases, tmp_path):
     # vLLM and the memory estimate go by the architecture that is known before the weights load.
     shapes = [{n: p.shape for n, p in m.named_parameters()} for m in (module, source.skeleton())]
     assert shapes[0] == shapes[1]
+    ends = ["embed_tokens", "lm_head", "wte"]
+    read = {"PiSSA": ["q_proj", "up_proj"], "saved head": ["norm"]}.get(case, [])
+    assert_deferred_as_loaded(folder, read=[*ends, *read, ".bias"])
 
 
 def test_a_merge_that_was_right_gives_the_same_bits_and_stays_tied(bases, tmp_path):

@@ -5,14 +5,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from reading import assert_deferred_as_loaded
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
 
 import etude
 from etude.errors import InputError
 
 import tiny
 
+BLOCKS = {"weight_block_size": [16, 16]}
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
@@ -49,7 +50,7 @@ def publish(folder, module, **packing):
 
 @pytest.mark.parametrize(
     ("kind", "pack", "more"),
-    [("qwen3", fp8, {"weight_block_size": [16, 16]}), ("gpt_oss", mxfp4, {})],
+    [("qwen3", fp8, BLOCKS), ("qwen2_moe", fp8, BLOCKS), ("gpt_oss", mxfp4, {})],
 )
 def test_it_is_unpacked(kind, pack, more, tmp_path):
     module = tiny.model(kind, intermediate_size=32)
@@ -59,9 +60,11 @@ def test_it_is_unpacked(kind, pack, more, tmp_path):
         {k: v for stored, _ in packed.values() for k, v in stored.items()},
         base / "model.safetensors",
     )
+    for dtype in (torch.float32, torch.bfloat16):
+        assert_deferred_as_loaded(base, dtype)
     etude.train(**tiny.settings("sft", tmp_path / "run", **given, steps=1, **{"optim.lr": 1e-5}))
     assert "quantization" not in (tmp_path / "run/model/config.json").read_text()
-    trained = AutoModelForCausalLM.from_pretrained(tmp_path / "run/model").state_dict()
+    trained = load_file(tmp_path / "run/model/model.safetensors")
     for name, (_, meant) in packed.items():
         assert trained[name].dtype == torch.float32
         assert (trained[name] - meant).abs().max() < 2e-5, name

@@ -18,6 +18,7 @@ from transformers.utils.peft_utils import find_adapter_config_file
 
 from etude.engine.deferred import Deferred, values
 from etude.engine.load.finder import ModelFinder
+from etude.engine.overrides import applied, override
 from etude.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -88,15 +89,18 @@ class Adapter:
             start = getattr(config, "init_lora_weights", True)
             if module.device.type == "meta" and isinstance(start, str):
                 config.init_lora_weights = True  # PiSSA and its kin read the base's values
-            wrapper = peft.PeftModel(module, config)
+            # DoRA would read every weight, for norms that its stored ones then replace.
+            dora = getattr(config, "use_dora", False) and not isinstance(start, str)
+            unread = [p for p in module.parameters() if dora and isinstance(p, Deferred)]
+            with applied(override(p, "__class__", nn.Parameter) for p in unread):
+                wrapper = peft.PeftModel(module, config)
             renames = getattr(module, "_checkpoint_conversion_mapping", None)
             report = wrapper.load_adapter(
                 self.name, "default", torch_device="cpu", key_mapping=renames
             )
-            if check:
-                self._check_keys(
-                    report.missing_keys, report.unexpected_keys, not (start and weights)
-                )
+            if check or (unread and report.missing_keys):
+                all_needed = bool(unread) or not (start and weights)
+                self._check_keys(report.missing_keys, report.unexpected_keys, all_needed)
             if check and self.peft_merge and _layers_to_untie(module):
                 log.warning(
                     "Warning: the adapter %s is merged into both the head and the embeddings, as "
@@ -180,7 +184,7 @@ def _unwrapped(layer: Any, *, merge: bool) -> Any:
 def _merge_later(layer: Any) -> bool:
     """If the base's weights are deferred, have each come from a merge in a copy of the layer."""
     weights = dict(layer.get_base_layer().named_parameters())
-    if not all(isinstance(weight, Deferred) for weight in weights.values()):
+    if not any(isinstance(weight, Deferred) for weight in weights.values()):
         return False
     unmerged = copy.deepcopy(layer)
 
@@ -192,7 +196,10 @@ def _merge_later(layer: Any) -> bool:
         return result
 
     for name, weight in weights.items():
-        weight.make = partial(make, name)
+        if isinstance(weight, Deferred):
+            weight.make = partial(make, name)
+        else:
+            weight.data = make(name)
     return True
 
 
