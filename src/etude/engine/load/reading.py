@@ -47,13 +47,13 @@ class _Stored:
         self.on_meta = replace(options, device_map={"": "meta"})
         self._blanks = blanks = skeleton.state_dict(keep_vars=True)
         skeleton.state_dict = lambda: blanks  # which each conversion would otherwise walk
-        self._places = dict(given)  # each key's tensor, or the file that has it
-        self.shapes = {}
-        for file in files or [""]:
-            tensors = load_state_dict(file) if file else given
-            self._places |= dict.fromkeys(tensors, file) if file.endswith("tensors") else tensors
-            for key, tensor in tensors.items():
-                self.shapes[key] = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        self._places, self.shapes = dict(given), dict(given)  # a place is a tensor, or its file
+        for file in files:
+            tensors = load_state_dict(file, "meta" if file.endswith(".safetensors") else "cpu")
+            self._places |= {key: file if x.is_meta else x for key, x in tensors.items()}
+            self.shapes |= tensors
+        for key, tensor in self.shapes.items():
+            self.shapes[key] = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
     def groups(self) -> Iterable[list[str]]:
         """The keys that are converted together, such as those of a layer's experts."""
