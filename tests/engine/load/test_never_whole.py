@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from adapting import adapter
+from reading import tensors_in
 
 import etude
 from etude.config.tables.models import LoraSettings
@@ -32,14 +33,13 @@ from etude.runs.sources import write_base
 import launching
 import matrix
 import tiny
-from reading import tensors_in
 
-LAYERS = 24
+LAYERS = 16
 WIDE = {"hidden_size": 256, "num_hidden_layers": LAYERS, "tie_word_embeddings": False}
 MODELS = {
     "llama": WIDE | {"intermediate_size": 1024},
     "qwen2_moe": WIDE
-    | {"num_experts": 8, "moe_intermediate_size": 128, "layer_types": ["full_attention"] * LAYERS},
+    | {"num_experts": 4, "moe_intermediate_size": 256, "layer_types": ["full_attention"] * LAYERS},
 }
 EXPERTS = {"rank": 2, "targets": ["q_proj", "gate_proj", "up_proj", "down_proj"]}
 # The folder to start from, the LoRA settings and the mesh's axes.
@@ -48,8 +48,12 @@ CASES = {
     "stored adapter, lora": ("adapter", {"rank": 2}, {}),
     "dense": ("llama", {}, {}),
     "mixture, lora": ("qwen2_moe", EXPERTS, {}),
+    "tensor": ("llama", {}, {"tensor": 2}),
+    "tensor, lora": ("llama", {"rank": 2}, {"tensor": 2}),
+    "experts": ("qwen2_moe", {}, {"experts": 2}),
+    "experts, lora": ("qwen2_moe", EXPERTS, {"experts": 2}),
 }
-KINDS = ["mixture", "stored adapter, lora"]
+KINDS = ["experts", "stored adapter, lora"]
 STATUS = Path("/proc/self/status")
 
 pytestmark = [
@@ -137,7 +141,7 @@ def folder(request, tmp_path_factory):
         for place, changes in [(folder, sizes), (folder / "small", {})]:
             for seed, name in enumerate([kind, f"other {kind}"]):
                 module = tiny.model(kind, seed, initializer_range=0.02, **changes).bfloat16()
-                module.save_pretrained(place / name, max_shard_size="20MB")
+                module.save_pretrained(place / name, max_shard_size="5MB")
                 tiny.tokenizer().save_pretrained(place / name)
     for place in (folder, folder / "small"):
         adapter(place / "adapter", str(place / "llama"), target_modules="all-linear")

@@ -47,13 +47,11 @@ class _Stored:
         self.on_meta = replace(options, device_map={"": "meta"})
         self._blanks = blanks = skeleton.state_dict(keep_vars=True)
         skeleton.state_dict = lambda: blanks  # which each conversion would otherwise walk
-        self._places, self.shapes = dict(given), dict(given)  # a place is a tensor, or its file
+        self._places, self.shapes = dict(given), _shapes(given)  # a place is a tensor, or its file
         for file in files:
-            tensors = load_state_dict(file, "meta" if file.endswith(".safetensors") else "cpu")
-            self._places |= {key: file if x.is_meta else x for key, x in tensors.items()}
-            self.shapes |= tensors
-        for key, tensor in self.shapes.items():
-            self.shapes[key] = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+            tensors = load_state_dict(file)
+            self._places |= dict.fromkeys(tensors, file) if file.endswith("tensors") else tensors
+            self.shapes |= _shapes(tensors)
 
     def groups(self) -> Iterable[list[str]]:
         """The keys that are converted together, such as those of a layer's experts."""
@@ -86,6 +84,10 @@ class _Stored:
 
     def read(self, keys: list[str], name: str) -> Tensor:
         return self.converted(keys)[name].detach()
+
+
+def _shapes(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {key: torch.empty(x.shape, dtype=x.dtype, device="meta") for key, x in tensors.items()}
 
 
 def _put(module: Any, name: str, tensor: Tensor) -> Any:

@@ -394,7 +394,7 @@ def _load(kind: Any, name: str, dtype: Any, *, headless: bool = False) -> Any:
     arguments: dict[str, Any] = {"pretrained_model_name_or_path": name}
     if config_class := _DEQUANTIZED.get(_quantization(AutoConfig.from_pretrained(name))):
         arguments["quantization_config"] = getattr(transformers, config_class)(dequantize=True)
-    if _is_sharded(name) and (shards := load_state(Path(name), "policy")["policy"]):
+    if _is_sharded(name) and (shards := load_state(Path(name), "policy", defer=True)["policy"]):
         config = AutoConfig.from_pretrained(name)
         kind = kind._model_mapping[type(config)]
         arguments = {"pretrained_model_name_or_path": None, "config": config, "state_dict": shards}

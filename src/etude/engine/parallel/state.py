@@ -7,9 +7,9 @@ used, as it needs collectives, and takes a strided shard for one block.
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise, product
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from etude.engine.deferred import Deferred
 from etude.engine.mesh import Mesh
 from etude.engine.parallel.sharding import is_shard
 from etude.engine.parallel.snapshot import Snapshot
@@ -128,10 +129,19 @@ def stored_state(folder: Path) -> dict[str, Any]:
     return read_record(folder / "state.json", FORMAT)
 
 
-def load_state(folder: Path, *keys: str, like: Any = None) -> dict[str, Any]:
+def load_state(folder: Path, *keys: str, like: Any = None, defer: bool = False) -> dict[str, Any]:
     """The state, or some `keys` of it. Where `like` has a shard, it is filled and used."""
     wanted: dict[str, Tensor] = {}
-    stored = stored_state(folder)
+    stored, files = stored_state(folder), defaultdict(list)
+    for path in (folder / "state").glob("*.safetensors") if defer else ():
+        for name in safe_open(path, "pt").offset_keys():
+            files[name].append(path)
+
+    def read(name: str, shape: Tensor) -> Tensor:
+        _read(
+            folder / "state", {name: (tensor := torch.empty_like(shape, device="cpu"))}, files[name]
+        )
+        return tensor
 
     def decode(value: Any, like: Any) -> Any:
         if isinstance(value, list):
@@ -142,8 +152,11 @@ def load_state(folder: Path, *keys: str, like: Any = None) -> dict[str, Any]:
         if "items" in value:
             like = like if isinstance(like, dict) else {}
             return {key: decode(item, like.get(key)) for key, item in value["items"]}
-        if not (is_shard(like) and [*like.shape] == value["shape"]):
-            like = torch.empty(value["shape"], dtype=getattr(torch, value["dtype"]))
+        shape = torch.empty(value["shape"], dtype=getattr(torch, value["dtype"]), device="meta")
+        if defer:
+            return Deferred.like(shape, partial(read, value["tensor"], shape))
+        if not (is_shard(like) and like.shape == shape.shape):
+            like = torch.empty_like(shape, device="cpu")
         wanted[value["tensor"]] = like.detach()
         return like
 
@@ -154,12 +167,12 @@ def load_state(folder: Path, *keys: str, like: Any = None) -> dict[str, Any]:
     return dict(state)
 
 
-def _read(folder: Path, wanted: dict[str, Tensor]) -> None:
+def _read(folder: Path, wanted: dict[str, Tensor], paths: Sequence[Path] = ()) -> None:
     """Fill the tensors, reading only what this rank holds of them."""
     blocks = {name: _blocks(tensor) for name, tensor in wanted.items()}
     unfilled = {name: sum(part.numel() for _, part in own) for name, own in blocks.items()}
     seen = set()  # a shard that is replicated along an axis is stored by several ranks
-    for path in sorted(folder.glob("*.safetensors")):
+    for path in sorted(paths or folder.glob("*.safetensors")):
         with safe_open(path, "pt") as file:
             offsets = json.loads((file.metadata() or {}).get(_OFFSETS, "{}"))
             for name in blocks.keys() & file.keys():
