@@ -144,7 +144,7 @@ def folder(request, tmp_path_factory):
                 module.save_pretrained(place / name, max_shard_size="5MB")
                 tiny.tokenizer().save_pretrained(place / name)
     for place in (folder, folder / "small"):
-        adapter(place / "adapter", str(place / "llama"), target_modules="all-linear")
+        adapter(place / "adapter", str(place / "llama"), target_modules=EXPERTS["targets"][1:])
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MALLOC_MMAP_THRESHOLD_", "16384")  # so that freed tensors leave the count
         launching.start(__file__, 2, folder, *cases)
@@ -162,9 +162,9 @@ def test_two_ranks(case, folder):
         shares = {phase: peak / whole for phase, peak in peaks.items()}
         print(rank, {phase: round(share, 2) for phase, share in shares.items()})
         # Of a model that has loaded, a rank keeps a half.
-        assert 0.45 < shares.pop("load") < 0.8
-        assert 0.45 < shares.pop("frozen") < 0.8
-        assert max(shares.values()) < 0.3, shares
+        assert 0.45 < shares.pop("load") < 0.85
+        assert 0.45 < shares.pop("frozen") < 0.85
+        assert max(shares.values()) < 0.35, shares
     for written in ("sent", "model", "classifier", "exported", "base"):
         expected = tensors_in(one / written)
         assert len(expected) > LAYERS

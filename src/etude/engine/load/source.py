@@ -399,6 +399,8 @@ def _load(kind: Any, name: str, dtype: Any, *, headless: bool = False) -> Any:
         kind = kind._model_mapping[type(config)]
         arguments = {"pretrained_model_name_or_path": None, "config": config, "state_dict": shards}
     module, report = kind.from_pretrained(**arguments, dtype=dtype, output_loading_info=True)
+    if "state_dict" in arguments:  # it had the module's layout, and is saved in the published one
+        module._weight_conversions = None
     if headless and "lm_head.weight" in report["missing_keys"]:
         report["missing_keys"].remove("lm_head.weight")
         module.lm_head.weight.data.copy_(module.get_input_embeddings().weight)

@@ -138,9 +138,8 @@ def load_state(folder: Path, *keys: str, like: Any = None, defer: bool = False) 
             files[name].append(path)
 
     def read(name: str, shape: Tensor) -> Tensor:
-        _read(
-            folder / "state", {name: (tensor := torch.empty_like(shape, device="cpu"))}, files[name]
-        )
+        tensor = torch.empty_like(shape, device="cpu")
+        _read(folder / "state", {name: tensor}, files[name])
         return tensor
 
     def decode(value: Any, like: Any) -> Any:
