@@ -35,11 +35,10 @@ import matrix
 import tiny
 
 LAYERS = 16
-WIDE = {"hidden_size": 256, "num_hidden_layers": LAYERS, "tie_word_embeddings": False}
+WIDE = {"hidden_size": 256, "tie_word_embeddings": False}
 MODELS = {
     "llama": WIDE | {"intermediate_size": 1024},
-    "qwen2_moe": WIDE
-    | {"num_experts": 4, "moe_intermediate_size": 256, "layer_types": ["full_attention"] * LAYERS},
+    "qwen2_moe": WIDE | {"num_experts": 4, "moe_intermediate_size": 256},
 }
 EXPERTS = {"rank": 2, "targets": ["q_proj", "gate_proj", "up_proj", "down_proj"]}
 # The folder to start from, the LoRA settings and the mesh's axes.
@@ -138,7 +137,9 @@ def folder(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("whole")
     cases = [given["case"] for given in matrix.selected(request, test_two_ranks)]
     for kind, sizes in MODELS.items():
-        for place, changes in [(folder, sizes), (folder / "small", {})]:
+        for place, layers in [(folder, LAYERS), (folder / "small", 1)]:
+            changes = sizes | {"num_hidden_layers": layers}
+            changes["layer_types"] = ["full_attention"] * layers
             for seed, name in enumerate([kind, f"other {kind}"]):
                 module = tiny.model(kind, seed, initializer_range=0.02, **changes).bfloat16()
                 module.save_pretrained(place / name, max_shard_size="5MB")

@@ -92,6 +92,15 @@ def test_a_broken_checkpoint_is_refused_before_any_weight_is_used(fault, tmp_pat
         Source.find("model", str(tmp_path)).read(torch.float32)
 
 
+def test_a_model_object_is_copied_a_weight_at_a_time_and_left_as_it_was():
+    with deferring():
+        found = Source.find("model", given := tiny.model(), tiny.tokenizer()).read(torch.float32)
+    assert found.lm_head.weight is found.model.embed_tokens.weight
+    for weight, original in zip(found.parameters(), given.parameters(), strict=True):
+        assert isinstance(weight, Deferred)
+        assert weight.data.add_(1).equal(original + 1)
+
+
 def test_code_that_knows_nothing_of_deferring_gets_the_right_values():
     def weight():
         return Deferred.like(torch.empty(2), lambda: torch.tensor([1.0, 2.0]))

@@ -27,6 +27,15 @@ def deferring(wanted: bool = True) -> Change:
     return defer if wanted else nullcontext()
 
 
+def copy_of(module: Any) -> Any:
+    """A model object's copy on the CPU. Inside `deferring`, its weights are copied as needed."""
+    if PreTrainedModel._load_pretrained_model is _load:
+        return copy.deepcopy(module).cpu()
+    plain = (p for p in module.parameters() if type(p) is nn.Parameter)
+    copies = {id(p): Deferred.like(p, partial(p.detach().to, "cpu", copy=True)) for p in plain}
+    return copy.deepcopy(module, copies)
+
+
 def _defer(model: Any, given: Any, files: list[str] | None, options: Any) -> Any:
     stored = _Stored(copy.deepcopy(model), given or {}, files or [], options)
     report = _load(model, stored.shapes, None, stored.on_meta)  # of all that lacks or does not fit

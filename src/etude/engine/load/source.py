@@ -22,6 +22,7 @@ from etude.engine.device.rounding import cast_weights
 from etude.engine.load import published
 from etude.engine.load.adapters import Adapter, has_adapter, merged
 from etude.engine.load.finder import LoadOptions, ModelFinder
+from etude.engine.load.reading import copy_of, deferring
 from etude.engine.load.stored_rounding import Rounding
 from etude.engine.parallel.state import load_state
 from etude.errors import InputError, explained
@@ -133,7 +134,7 @@ class Source:
         except InputError as error:
             if "meta tensor" not in str(error.__cause__):  # a few kinds need the weights
                 raise
-        with explained(f"{key}: cannot load the weights of '{self.origin}'."):
+        with explained(f"{key}: cannot load the weights of '{self.origin}'."), deferring():
             base = _load(self._auto, self.origin, torch.float32)
         return applied(key, adapter, base, check=True).config
 
@@ -257,7 +258,7 @@ class Source:
         from accelerate import init_empty_weights
 
         if not isinstance(self.model, str):
-            module = copy.deepcopy(self.model).cpu()
+            module = copy_of(self.model)
             module.config.dtype = dtype
             return self._prepared(module)
         module = self._load_named("auto")
