@@ -25,9 +25,10 @@ from etude.engine.load.source import Source
 from etude.engine.load.stored_rounding import Rounding
 from etude.engine.mesh import SOLO, Mesh
 from etude.engine.parallel import sharding
+from etude.engine.parallel.snapshot import Snapshot
 from etude.engine.vllm.backend import VllmPlan
 from etude.engine.vllm.sync import WeightSync
-from etude.runs.checkpoints import write_state
+from etude.runs.checkpoints import seal, write_state
 from etude.runs.sources import write_base
 
 import launching
@@ -111,7 +112,8 @@ def phases(case, folder, out, mesh):
         policy.export(out / "classifier", [tiny.END], torch.ones(1, source.config.hidden_size))
     if leads:
         policy.save(out / "checkpoint", [tiny.END])
-    write_state(mesh, {"policy": policy.shards, "classifier": None}, out / "checkpoint")
+    write_state(mesh, {"policy": policy.shards, "classifier": None}, out / "checkpoint", Snapshot())
+    seal(mesh, out / "checkpoint")
     with measured(peaks, "etude export"):
         etude.export(out / "checkpoint", out / "exported")
     with measured(peaks, "base"):
