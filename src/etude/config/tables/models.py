@@ -26,6 +26,17 @@ class LoraSettings(Section):
         )
 
 
+class YarnSettings(Section):
+    context: int | None = Field(None, ge=1)
+    """The tokens that the policy, its reference and local teachers are stretched to read. A model
+    that reads as many already is left as it is."""
+    original_context: int | None = Field(None, ge=1)
+    """The context that they were trained on, such as Qwen3's 32,768. Default: each one's own."""
+
+    def unused(self) -> dict[str, str]:
+        return {} if self.context else {"original_context": "yarn.context is not set"}
+
+
 class MoeSettings(Section):
     balance: float = Field(0.0, ge=0)
     """The weight of a loss that spreads tokens evenly over the experts. 0.001 is usual."""

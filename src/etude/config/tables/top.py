@@ -15,6 +15,7 @@ from etude.config.tables.models import (
     MoeSettings,
     NamedTeacherSettings,
     TeacherSettings,
+    YarnSettings,
 )
 from etude.config.tables.rewards import RewardSettings
 from etude.config.tables.sampling import EvalSettings, SampleSettings, VllmSettings
@@ -92,6 +93,8 @@ class Settings(Section):
     """Train an adapter in place of the weights."""
     moe: MoeSettings = MoeSettings()
     """For [a mixture of experts](models.md#mixtures-of-experts)."""
+    yarn: YarnSettings = YarnSettings()
+    """For [episodes beyond a model's context](models.md#a-longer-context)."""
     eval: EvalSettings = EvalSettings()
     """Validation, which needs `data.eval`, `data.eval_split` or `data.holdout`."""
     checkpoint: CheckpointSettings = CheckpointSettings()

@@ -230,9 +230,9 @@ class MemoryPlan:
         values += routed * (self._dealt or not (self.hardware.compiles or size.adapted))
         if self.hardware.compiles:  # the input and output of every product, and of each norm
             kept = each * (values + size.mlp_width + size.width + heads * size.normed)
-        else:  # norms work in fp32
-            values += heads * (size.normed and not size.adapted)
-            kept = each * values + 8 * size.width + 4 * heads * size.normed
+        else:  # and each norm's input, widened to fp32
+            kept = each * (values + heads * (size.normed and not size.adapted))
+            kept += (8 * size.width + 4 * heads * size.normed) * (each < 4)
         return kept + 16 * size.scan_width  # a convolution and a gated norm, partly in fp32
 
     @property

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from etude.config.tables.models import YarnSettings
 from etude.engine.load.stored_rounding import Rounding
 from etude.errors import InputError
 from etude.system.files import user_path
@@ -34,6 +35,7 @@ class ModelFinder:
     resumes: bool = False
     options: LoadOptions = field(default_factory=LoadOptions)
     borrowed: set[Path] = field(default_factory=set)  # the other runs' folders found so far
+    yarn: YarnSettings = field(default_factory=YarnSettings)
 
     def locate(self, key: str, model: Any) -> Any:
         """A run folder stands for its `model/`. Anything else stands for itself."""

@@ -24,9 +24,10 @@ from etude.engine.load.adapters import Adapter, has_adapter, merged
 from etude.engine.load.finder import LoadOptions, ModelFinder
 from etude.engine.load.reading import copy_of, deferring
 from etude.engine.load.stored_rounding import Rounding
+from etude.engine.load.yarn import YARN_RECORD, with_changes, yarn_changes
 from etude.engine.parallel.state import load_state
 from etude.errors import InputError, explained
-from etude.system.records import read_record
+from etude.system.records import read_record, write_record
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +58,7 @@ class Source:
     images: ImageProcessor | None = None  # if it can see
     saved_template: Callable[[], Any] | None = None  # replaces the tokenizer's chat template
     headless: bool = False  # a classifier, whose embeddings stand in for the head that it lacks
+    yarn: Mapping[str, Any] = field(default_factory=dict)  # what `config` has in place of its own
 
     @classmethod
     def find(
@@ -89,7 +91,10 @@ class Source:
         text_only = finder.options.text_only
         multimodal = published.is_multimodal(model, config, adapter, text_only=text_only)
         found = cls(key, model, config, None, (), adapter, plain, multimodal, finder, rounding)
-        config = found._checked_config()
+        yarn = yarn_changes(key, config, adapter, finder.yarn)
+        if yarn and not isinstance(model, str):
+            raise InputError(f"yarn.context cannot stretch {key}, an object. Give its folder.")
+        config, found = with_changes(found._checked_config(), yarn), replace(found, yarn=yarn)
         ends: list[int] = []
         for holder in (generation, config.get_text_config()):
             given = getattr(holder, "eos_token_id", None)
@@ -135,7 +140,7 @@ class Source:
             if "meta tensor" not in str(error.__cause__):  # a few kinds need the weights
                 raise
         with explained(f"{key}: cannot load the weights of '{self.origin}'."), deferring():
-            base = _load(self._auto, self.origin, torch.float32)
+            base = _load(self._auto, self.origin, torch.float32, {})
         return applied(key, adapter, base, check=True).config
 
     @property
@@ -213,6 +218,8 @@ class Source:
         tokenizer.save_pretrained(folder)
         for name, content in self.processor.items():
             (folder / name).write_bytes(content)
+        if self.yarn and not (folder / "config.json").exists():
+            write_record(folder / YARN_RECORD, 1, changes=self.yarn)
 
     def load(self, dtype: torch.dtype, device: torch.device) -> Any:
         """Load the weights. A model that was given as an object is copied, never changed."""
@@ -239,7 +246,7 @@ class Source:
         return module
 
     def _pretrained(self, name: str, dtype: Any) -> Any:
-        module = _load(self._auto, name, dtype, headless=self.headless)
+        module = _load(self._auto, name, dtype, self.yarn, headless=self.headless)
         if self.adapter:
             _check_base(self.key, self.adapter.chain[-1], weight_sample(module.parameters()))
         return module
@@ -391,12 +398,15 @@ def _quantization(config: Any) -> str:
     return str(getattr(method, "value", method) or "bitsandbytes" * bool(given))
 
 
-def _load(kind: Any, name: str, dtype: Any, *, headless: bool = False) -> Any:
+def _load(
+    kind: Any, name: str, dtype: Any, changes: Mapping[str, Any], *, headless: bool = False
+) -> Any:
+    config = with_changes(AutoConfig.from_pretrained(name), changes)
     arguments: dict[str, Any] = {"pretrained_model_name_or_path": name}
-    if config_class := _DEQUANTIZED.get(_quantization(AutoConfig.from_pretrained(name))):
+    arguments |= {"config": config} if changes else {}
+    if config_class := _DEQUANTIZED.get(_quantization(config)):
         arguments["quantization_config"] = getattr(transformers, config_class)(dequantize=True)
     if _is_sharded(name) and (shards := load_state(Path(name), "policy", defer=True)["policy"]):
-        config = AutoConfig.from_pretrained(name)
         kind = kind._model_mapping[type(config)]
         arguments = {"pretrained_model_name_or_path": None, "config": config, "state_dict": shards}
     module, report = kind.from_pretrained(**arguments, dtype=dtype, output_loading_info=True)

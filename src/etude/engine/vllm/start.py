@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.util
+import json
 import tempfile
 from contextlib import ExitStack, closing
 from dataclasses import fields, replace
@@ -196,6 +197,9 @@ def _missing_flags(plan: VllmPlan, settings: Settings, described: Any) -> list[s
     if plan.untied:
         flags = """--hf-overrides '{"tie_word_embeddings": false}'"""
         needs[flags] = (model["hf_overrides"] or {}).get("tie_word_embeddings") is False
+    if rope := plan.source.yarn.get("rope_parameters"):
+        flags = f"--hf-overrides '{json.dumps({'rope_parameters': rope})}'"
+        needs[flags] = (model["hf_overrides"] or {}).get("rope_parameters") == rope
     if plan.adapter:
         flags = f"--enable-lora --max-lora-rank {rank} (or set vllm.merge_lora)"
         needs[flags] = lora.get("max_lora_rank", 0) >= plan.adapter

@@ -140,7 +140,9 @@ def find_policy(
     """`key` is the setting that messages name. `other` are its model and tokenizer, if not those
     at the top level."""
     model, tokenizer = other or (settings.model, settings.tokenizer)
-    source = Source.find(key, model, tokenizer, finder or StoredModelFinder())
+    finder = finder or StoredModelFinder()  # which rewards share, whose models are not stretched
+    finder = replace(finder, yarn=getattr(settings, "yarn", finder.yarn))
+    source = Source.find(key, model, tokenizer, finder)
     if name := settings.data.chat_template:
         source.tokenizer.chat_template = _read_chat_template(name, source.finder)
     template = template_of(settings)(source.name, source.tokenizer, **source.limits)
