@@ -161,7 +161,8 @@ def provide_model(name, classifier=False):
         seeing.published("idefics3", Path(name))
         return
     # Seeded by its name, so that a teacher differs from its student.
-    module = tiny.model(seed=zlib.crc32(name.encode()), max_position_embeddings=32768)
+    kind, shape = ("qwen3_next", {"num_experts": 8}) if "A3B" in name else ("llama", {})
+    module = tiny.model(kind, zlib.crc32(name.encode()), max_position_embeddings=32768, **shape)
     if classifier:
         module.config.id2label = {0: "NEGATIVE", 1: "POSITIVE"}
         torch.manual_seed(0)

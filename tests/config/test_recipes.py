@@ -35,8 +35,14 @@ def prepare(name):
     miniature.provide_models(values)
 
 
+def words(name, overrides):
+    """The built-in sampler stands in for a server."""
+    sampler = {"sample.engine": "", "vllm": ""} if "vllm" in VALUES[name] else {}
+    return miniature.as_words(overrides | sampler)
+
+
 def step(name):
-    etude("train", name, *miniature.as_words(miniature.one_step(VALUES[name])))
+    etude("train", name, *words(name, miniature.one_step(VALUES[name])))
     lines = Path(VALUES[name]["out"], "metrics.jsonl").read_text("utf-8").splitlines()
     return json.loads(lines[-1])
 
@@ -46,7 +52,7 @@ def test_a_recipe_takes_a_step(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     prepare(name)
     values = VALUES[name]
-    assert "== Memory" in etude("check", name, *miniature.as_words(miniature.full_size(values)))
+    assert "== Memory" in etude("check", name, *words(name, miniature.full_size(values)))
 
     last = step(name)
     assert last["step"] == 1
