@@ -48,6 +48,7 @@ nav:
       - scaling.md
       - parallelism.md
       - vllm.md
+      - large-jobs.md
   - Reference:
       - settings.md
       - python.md

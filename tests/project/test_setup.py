@@ -63,4 +63,31 @@ def test_a_run_never_falls_to_the_cpu_in_silence(tmp_path, gpu, caplog, monkeypa
 def test_the_slurm_example_asks_for_cores_and_memory_and_the_manual_names_gloo():
     asked = re.findall(r"^#SBATCH --([\w-]+)", (ROOT / "examples/slurm.sh").read_text(), re.M)
     assert {"cpus-per-task", "mem"} <= {*asked}
-    assert "GLOO_SOCKET_IFNAME" in (ROOT / "docs/scaling.md").read_text("utf-8")
+    assert "GLOO_SOCKET_IFNAME" in (ROOT / "docs/parallelism.md").read_text("utf-8")
+
+
+def test_the_slurm_example_with_vllm_serves_on_one_node_and_trains_on_the_rest(tmp_path):
+    """Slurm's commands, the server and the trainer are stand-ins, which note their arguments."""
+    step = "SLURM_PROCID=9 SLURM_LOCALID=1 SLURM_NTASKS=16 SLURM_STEP_NUM_NODES=2"
+    skip_options = 'while [ "${1#--}" != "$1" ]; do shift; done'
+    for name, text in {
+        "scontrol": 'echo "scontrol $*" >>log; printf "a\\nb\\nc\\n"',
+        "squeue": "date --date '+1 hour' +%FT%T",
+        "srun": f'echo "srun $1 $2 $3" >>log; {skip_options}; {step} exec "$@"',
+        "vllm": 'echo "vllm $VLLM_SERVER_DEV_MODE $*" >>log; touch up; exec /bin/sleep 30',
+        "curl": "test -e up",
+        "sleep": "exec /bin/sleep 0.05",
+        "etude": 'echo "etude $MASTER_ADDR $RANK/$WORLD_SIZE $LOCAL_WORLD_SIZE $*" >>log; exit 75',
+    }.items():
+        program(tmp_path / "bin" / name, text)
+    slurm = {"JOB_ID": "7", "JOB_NODELIST": "x", "CPUS_PER_TASK": "8", "NTASKS_PER_NODE": "8"}
+    env = {f"SLURM_{name}": value for name, value in slurm.items()}
+    env |= {"PATH": f"{tmp_path}/bin:{os.defpath}", "SERVE": 'm --hf-overrides {"a":1,"b":2}'}
+    command = ["bash", ROOT / "examples/slurm-vllm.sh", "my.toml"]
+    assert subprocess.run(command, cwd=tmp_path, env=env, timeout=20).returncode == 75
+    _, served, vllm, trained, trainer, last = (tmp_path / "log").read_text().splitlines()
+    assert served == "srun --nodelist=c --nodes=1 --ntasks=1"
+    assert vllm.startswith('vllm 1 serve m --hf-overrides {"a":1,"b":2} --host c --port 8000 ')
+    assert trained == "srun --exclude=c --nodes=2 --ntasks=16"
+    assert trainer.startswith("etude a 9/16 8 train my.toml vllm.url=http://c:8000 max_time=35")
+    assert last == "scontrol requeue 7"
