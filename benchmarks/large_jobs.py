@@ -11,8 +11,8 @@ from pathlib import Path
 
 from transformers import AutoConfig
 
-from etude.commands.sizing import estimate, plan_for
 from etude.config.reading import Config, read_values
+from etude.trainer.sizing import estimate, plan_for
 
 import rehearsal
 from counting import HOST_COPY

@@ -7,9 +7,9 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from etude.commands.sizing import estimate, plan_for
 from etude.config.reading import Config
 from etude.runs.folder import RunFolder
+from etude.trainer.sizing import estimate, plan_for
 
 from shapes import make_config, make_tokenizer
 from workloads import varied_reward

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from etude.commands.sizing import estimate, plan_for
 from etude.config.reading import Config, parse_words
 from etude.runs.folder import RunFolder
+from etude.trainer.sizing import estimate, plan_for
 
 from shapes import make_tokenizer
 from workloads import STUDENT

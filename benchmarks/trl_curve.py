@@ -12,10 +12,10 @@ import torch
 import trl
 from datasets import Dataset
 
-from etude.commands.sizing import plan_for
 from etude.config.reading import Config
 from etude.data.stream import TaskStream
 from etude.rewards.rules.math_judge import judge
+from etude.trainer.sizing import plan_for
 
 
 def math(completions, answer, **_):

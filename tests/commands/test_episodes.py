@@ -13,11 +13,12 @@ from typer.testing import CliRunner
 
 from etude import train
 from etude.cli import app
-from etude.commands import check, sizing
+from etude.commands import check
 from etude.config.reading import Config
 from etude.episode import flatten
 from etude.rollouts.data import from_data
 from etude.rollouts.runner import EpisodeRunner
+from etude.trainer import sizing
 
 import acting
 import tiny

@@ -65,8 +65,8 @@ def folder(tmp_path_factory):
 def config_of(folder, ranks, model, changes):
     settings = {"method": "grpo", "model": str(folder / model), "out": str(folder / "out")}
     settings |= {"data.train": [{"prompt": f"{n:02}?"} for n in range(ranks)], "compile": False}
-    settings |= {"sample.prompts": ranks, "sample.group_size": 2, "sample.max_new_tokens": 766}
-    settings |= {"precision": "bf16", "optim.token_budget": 256, "rewards": [tiny.varied]} | changes
+    settings |= {"sample.prompts": ranks, "sample.group_size": 2, "sample.max_new_tokens": 382}
+    settings |= {"precision": "bf16", "optim.token_budget": 128, "rewards": [tiny.varied]} | changes
     teacher = {"teacher.model": settings["model"]} if settings["method"] == "opd" else {}
     return Config.read(None, settings | teacher)
 
@@ -178,10 +178,10 @@ def test_under_hybrid_sharding_only_one_sum_of_the_gradients_crosses_nodes(folde
 
 @pytest.mark.slow
 def test_a_rank_takes_its_neighbours_micro_batches_too(folder):
-    sent = traffic(folder, {"parallel.context": 4, "optim.token_budget": 192})
+    sent = traffic(folder, {"parallel.context": 4, "optim.token_budget": 96})
     # Queries, keys, values and outputs travel, and so do their gradients, for 8 micro-batches.
-    attention = 8 * LAYERS * 8 * (768 // 4 * WIDTH * 2) * 3 / 4
-    outputs = 8 * 2 * (768 // 4 * WIDTH * 2) * 3 / 4  # at most, on their way to the head
+    attention = 8 * LAYERS * 8 * (384 // 4 * WIDTH * 2) * 3 / 4
+    outputs = 8 * 2 * (384 // 4 * WIDTH * 2) * 3 / 4  # at most, on their way to the head
     assert attention <= sent["all-to-all"].within <= attention + outputs
     assert not sent["all-to-all"].across
     assert sent["reduce-scatter"].across == pytest.approx(8 * 4 * WEIGHTS * 15 / 16 / 8, rel=0.01)

@@ -7,11 +7,11 @@ import torch
 
 import etude
 from etude.commands.check import report
-from etude.commands.sizing import estimate
 from etude.config.reading import Config
 from etude.episode import flatten
 from etude.metrics import Metrics
 from etude.rollouts.data import from_data
+from etude.trainer.sizing import estimate
 
 import oracle
 import tiny

@@ -9,7 +9,6 @@ from typing import Any
 
 import tomli_w
 
-from etude.commands.sizing import first_rows, memory_report, plan_for
 from etude.config.reading import Config
 from etude.engine.decode.params import SamplingParams
 from etude.engine.decode.session import wait_for_any
@@ -20,6 +19,7 @@ from etude.rollouts.data import from_data
 from etude.rollouts.env.conversation import NoPolicy
 from etude.rollouts.rollout import Generate
 from etude.trainer.plan import Plan
+from etude.trainer.sizing import first_rows, memory_report, plan_for
 
 _ROWS_SHOWN = 2
 _CHARACTERS_SHOWN = 1500

@@ -9,7 +9,6 @@ import torch
 from transformers import AutoConfig, Qwen3Config
 
 import etude
-from etude.commands.sizing import plan_for
 from etude.config.reading import Config
 from etude.engine.device.hardware import Hardware
 from etude.engine.device.memory import MemoryPlan, ModelSize
@@ -17,6 +16,7 @@ from etude.engine.mesh import SOLO
 from etude.engine.model.head import Head
 from etude.engine.update.gradients import Loss, Objective, accumulate
 from etude.metrics import Metrics
+from etude.trainer.sizing import plan_for
 
 import tiny
 from matrix import further

@@ -83,7 +83,8 @@ class Workload:
         if plan.validation and not plan.method.samples:  # only validation samples
             rows = -(-len(plan.validation) // mesh.processes)
             cached = rows * (prompt + settings.eval.samples * settings.eval_max_new_tokens)
-        cached = min(cached, plan.kv_budget) if plan.samples_builtin else 0
+        most = max(plan.kv_budget, prompt + self.completion)  # one episode always runs
+        cached = min(cached, most) if plan.samples_builtin else 0
         scoring = micro_batch(2 * plan.token_budget, self.completion)
         return plan.memory.phases(tokens, cached, min(tokens, outputs), scoring)
 
@@ -168,6 +169,7 @@ def _options(plan: Plan) -> list[dict[Change, float]]:
         (on_gpu and memory.frozen_parameters, "frozen.offload", "true", 0.4),
     ]
     local = [(f"vllm.{key}", None) for key in sorted(settings.vllm.model_fields_set)]
+    local += [("sample.kv_budget", None)] * bool(settings.sample.kv_budget)
     server = ("sample.engine", "vllm"), *local, ("vllm.url", "http://SAMPLER:8000")
     shares_gpus = plan.hardware.memory and (plan.samples_builtin or memory.vllm)
     return [

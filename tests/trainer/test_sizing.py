@@ -10,9 +10,9 @@ import pytest
 from transformers import AutoConfig
 
 import etude
-from etude.commands.sizing import Workload, plan_for
 from etude.config.reading import Config, parse_words
 from etude.errors import InputError
+from etude.trainer.sizing import Workload, plan_for
 
 import matrix
 import tiny
@@ -77,7 +77,7 @@ def test_each_phase_is_within_15_percent_of_the_rehearsal(name, compiles, job):
 
 @pytest.mark.slow
 def test_the_automatic_token_budget_fills_most_of_the_card_and_no_more(job):
-    changes = {"compile": False, "sample.group_size": 64} | SERVER
+    changes = {"compile": False, "sample.group_size": 16} | SERVER
     config = Config.read(None, job("qwen3", 8, 1000, **changes))
     [update] = rehearsal.rehearse(config, rehearsal.CARDS["RTX4090"], 8)
     assert 0.55 < update.peak / (24 * 2**30) < 0.85
