@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -186,10 +187,13 @@ def folder(request, tmp_path_factory):
     for _, model, variant in cases:
         saved(folder, model, variant)
     for size in (2, 4):
-        some = [case for case in cases if MESHES[case[0]][0] == size]
-        for start in range(0, len(some), 60):  # so that they end within the launcher's time
+        due = [case for case in cases if MESHES[case[0]][0] == size]
+        while some := due[:40]:  # so that they end within the launcher's time
             (folder / f"store{size}").unlink(missing_ok=True)
-            launching.start(__file__, size, folder, json.dumps(some[start : start + 60]))
+            with suppress(AssertionError):  # the case that failed has no result, and its test fails
+                launching.start(__file__, size, folder, json.dumps(some))
+            done = sum((folder / f"{' '.join(case)}.pt").exists() for case in some)
+            due = due[min(done + 1, len(some)) :]
     return folder
 
 

@@ -124,13 +124,15 @@ class Mesh:
     def all_gather(self, rows: Tensor) -> Tensor:
         """Every rank's rows, joined. Each has as many."""
         joined = rows.new_empty(self.size * len(rows), *rows.shape[1:])
-        dist.all_gather_into_tensor(joined, rows.contiguous(), self.group)
+        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # < 2.13
+        gather(joined, rows.contiguous(), self.group)
         return joined
 
     def reduce_scatter(self, rows: Tensor) -> Tensor:
         """This rank's part of the rows' sum over the ranks."""
         part = rows.new_empty(len(rows) // self.size, *rows.shape[1:])
-        dist.reduce_scatter_tensor(part, rows.contiguous(), group=self.group)
+        scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+        scatter(part, rows.contiguous(), group=self.group)
         return part
 
     def all_to_all(

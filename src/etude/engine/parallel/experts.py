@@ -32,24 +32,27 @@ def _forward(
 ) -> Tensor:  # fmt: skip
     """[tokens, width], and each token's experts and their weights, [tokens, k]."""
     base, chosen = base_of(experts), top_k_index.flatten()
-    if torch.is_grad_enabled() and not hidden_states.requires_grad:
-        hidden_states = hidden_states.detach().requires_grad_()  # as another rank's may
     counts, order = exchange_counts(mesh, chosen, base.num_experts), chosen.argsort(stable=True)
     sent, received = counts.sum(-1).tolist()
-    tokens = F.embedding(order // top_k_index.shape[1], hidden_states)
-    tokens = collectives.all_to_all(mesh, tokens, sent, received)
 
+    def dispatch(rows: Tensor) -> Tensor:
+        if torch.is_grad_enabled() and not rows.requires_grad:  # as another rank's may
+            rows = rows.requires_grad_()
+        rows = collectives.all_to_all(mesh, rows, sent, received)
+        # With no tokens, its weights would get no gradients, which other ranks wait for.
+        return rows if len(rows) else F.pad(rows, (0, 0, 0, 1))
+
+    tokens = dispatch(F.embedding(order // top_k_index.shape[1], hidden_states))
+    weights = dispatch(top_k_weights.reshape(-1, 1).index_select(0, order))
     own = counts.shape[-1]
     numbers = torch.arange(own).repeat(mesh.size).repeat_interleave(counts[1].flatten())
-    if not len(tokens):  # its weights still get gradients, which other ranks wait for
-        tokens, numbers = F.pad(tokens, (0, 0, 0, 1)), numbers.new_zeros(1)
-    numbers = numbers.to(tokens.device)[:, None]
+    numbers = F.pad(numbers, (0, len(tokens) - len(numbers))).to(tokens.device)
     with applied(_as_whole(base, range(mesh.rank * own, (mesh.rank + 1) * own))):
-        outputs = forward(tokens, numbers, torch.ones_like(numbers, dtype=tokens.dtype))
+        outputs = forward(tokens, numbers[:, None], weights)
 
     outputs = collectives.all_to_all(mesh, outputs[: sum(received)], received, sent)
     outputs = outputs.index_select(0, order.argsort()).view(*top_k_index.shape, -1)
-    return (top_k_weights[:, None].to(outputs.dtype) @ outputs)[:, 0].to(hidden_states.dtype)
+    return outputs.sum(1).to(hidden_states.dtype)
 
 
 def _as_whole(base: Any, own: range) -> Iterator[Change]:
