@@ -14,6 +14,7 @@ from etude.config.catalog import METHODS
 from etude.engine.mesh import Mesh
 from etude.engine.parallel import sharding
 
+import calling
 import families
 import launching
 import matrix
@@ -68,6 +69,7 @@ TRUNK |= {"optim.token_budget": 6, "sample.group_size": 6, "grpo.kl_coef": 0.1}
 ONE_LONG = {"data.train": [{"prompt": "a" * 40, "completion": "b"}, *tiny.ROWS]}
 PICTURES = seeing.rows()
 PICTURED = {"data.train": PICTURES, "grpo.kl_coef": 0.1}
+SAMPLED = {"sample.group_size": 4, "sample.max_new_tokens": 12, "rewards": [tiny.varied]}
 VARIANTS = {method: (method, {}) for method in METHODS} | {
     "idle": ("grpo", LONELY),
     "one prompt": ("opd", {"sample.prompts": 1}),
@@ -81,6 +83,12 @@ VARIANTS = {method: (method, {}) for method in METHODS} | {
     "images": ("grpo", PICTURED),
     "trained tower": ("grpo", PICTURED | {"optim.train_vision": True}),
     "critic": ("ppo", {"ppo.critic": "copy"}),
+    "forks": ("grpo", {"env.agent": calling.forking, "env.lockstep": True, "grpo.kl_coef": 0.1}),
+    "own method": (f"{Path(__file__).parents[2]}/examples/rlsd.py:RLSD", SAMPLED),
+    "validated": ("opd", {"data.holdout": 3, "opd.on_policy": 0.5}),
+    "validated pairs": ("dpo", {"data.holdout": 3, "data.train": tiny.PAIRS}),
+    "trust region": ("sdpo", {"sdpo": {"teacher": "trust_region", "grpo_weight": 0.5}}),
+    "fp16": ("sft", {"precision": "fp16"}),
     "muon": ("sft", {"optim.name": "muon", "optim.lr": 1e-5}),
     "bf16": ("sft", {"precision": "bf16", "steps": 2}),
     "compiled": ("sft", {"compile": True}),
@@ -123,6 +131,8 @@ CASES = dict.fromkeys(
     + product(MESHES, ["odd", "odd scan", "qwen3_next"], ["idle", "checkpointed trunk", "bf16"])
     + product(MESHES, ["qwen2_moe"], ["balanced", "lora", "lora on experts", "one prompt"])
     + product(AXES, ["qwen2_moe"], ["one token", "critic", "muon", "compiled"])
+    + product(["tensor"], ["qwen2_moe"], ["forks", "own method", "trust region", "fp16"])
+    + product(AXES, ["qwen2_moe"], ["validated", "validated pairs"])
     + product(["context+shard", "tensor"], ["long rope"], ["one long row"])
     + product(["context+shard", "tensor"], seeing.EYES, ["images"])
 )
@@ -160,6 +170,7 @@ def train(folder, model, variant, out, parallel=()):
 
     loop.optimizer.compute_gradients, policy.forward_tree = recorded, counted
     rows = [loop.step() for _ in range(loop.run.steps)]
+    rows += [loop.validate()] if "validated" in variant else []
     assert (policy.path.padded, policy.path.fused) == (False, variant == "compiled")
     rows = [{k: v for k, v in row.items() if "time" not in k and "peak" not in k} for row in rows]
     return rows, [*gradients.values()], max(Mesh.world().gather(max(prefixes)))
@@ -203,7 +214,7 @@ def test_a_mesh_gives_one_process_s_gradients_and_metrics(mesh, model, variant, 
         torch.save(train(folder, model, variant, alone.stem), alone)
     expected_rows, expected, _ = torch.load(alone)
     rows, gradients, prefix = torch.load(folder / f"{mesh} {model} {variant}.pt")
-    narrow = variant == "bf16"
+    narrow = variant in ("bf16", "fp16")
     assert gradients
     for step, pair in enumerate(zip(gradients, expected, strict=True)):
         assert oracle.gradient_error(*pair) < (0.2 if narrow else 1e-3 if step else 1e-4)

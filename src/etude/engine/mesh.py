@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from etude.errors import InputError, TrainingError, first_line
+from etude.errors import InputError, TrainingError, explained, first_line
 
 T = TypeVar("T")
 
@@ -227,7 +227,8 @@ def _pickled_apart(value: object) -> tuple[bytes, list[Tensor]]:
     empties: list[Tensor] = []  # which loading fills
     pickler = pickle.Pickler(file := io.BytesIO())
     pickler.dispatch_table = copyreg.dispatch_table | {Tensor: reduce}
-    pickler.dump((value, empties))
+    with explained("Episodes travel between ranks, so all that they hold must be picklable."):
+        pickler.dump((value, empties))
     return file.getvalue(), large
 
 
