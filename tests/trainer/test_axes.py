@@ -89,7 +89,7 @@ VARIANTS = {method: (method, {}) for method in METHODS} | {
     "validated pairs": ("dpo", {"data.holdout": 3, "data.train": tiny.PAIRS}),
     "trust region": ("sdpo", {"sdpo": {"teacher": "trust_region", "grpo_weight": 0.5}}),
     "fp16": ("sft", {"precision": "fp16"}),
-    "muon": ("sft", {"optim.name": "muon", "optim.lr": 1e-5}),
+    "muon": ("sft", {"optim.name": "muon", "optim.lr": 1e-3, "steps": 3}),
     "bf16": ("sft", {"precision": "bf16", "steps": 2}),
     "compiled": ("sft", {"compile": True}),
 }
@@ -132,6 +132,7 @@ CASES = dict.fromkeys(
     + product(MESHES, ["qwen2_moe"], ["balanced", "lora", "lora on experts", "one prompt"])
     + product(AXES, ["qwen2_moe"], ["one token", "critic", "muon", "compiled"])
     + product(["tensor"], ["qwen2_moe"], ["forks", "own method", "trust region", "fp16"])
+    + product(["tensor+shard"], ["odd"], ["muon"])
     + product(AXES, ["qwen2_moe"], ["validated", "validated pairs"])
     + product(["context+shard", "tensor"], ["long rope"], ["one long row"])
     + product(["context+shard", "tensor"], seeing.EYES, ["images"])
@@ -215,9 +216,10 @@ def test_a_mesh_gives_one_process_s_gradients_and_metrics(mesh, model, variant, 
     expected_rows, expected, _ = torch.load(alone)
     rows, gradients, prefix = torch.load(folder / f"{mesh} {model} {variant}.pt")
     narrow = variant in ("bf16", "fp16")
+    later = 0.02 if variant == "muon" else 1e-3  # Muon works in bf16
     assert gradients
     for step, pair in enumerate(zip(gradients, expected, strict=True)):
-        assert oracle.gradient_error(*pair) < (0.2 if narrow else 1e-3 if step else 1e-4)
+        assert oracle.gradient_error(*pair) < (0.2 if narrow else later if step else 1e-4)
     near = partial(pytest.approx, rel=0.03 if narrow else 2e-3, abs=2e-5)
     assert rows == [*map(near, expected_rows)]
     assert prefix > 20 or "trunk" not in variant

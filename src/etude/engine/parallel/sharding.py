@@ -194,6 +194,10 @@ def whole(tensor: Any, dtype: torch.dtype | None = None) -> Tensor:
         own = _cast_shard(tensor, dtype)[: len(tensor.to_local())]
         layout = {"shape": tensor.shape, "stride": tensor.stride()}
         tensor = type(tensor).from_local(own, tensor.device_mesh, tensor.placements, **layout)
+    if tensor.device_mesh.ndim > 1:  # an axis at a time, or torch warns that it takes two steps
+        from torch.distributed.tensor import Replicate
+
+        tensor = tensor.redistribute(placements=[Replicate(), tensor.placements[1]])
     result: Tensor = tensor.full_tensor()
     return result
 

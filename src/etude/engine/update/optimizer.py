@@ -3,7 +3,8 @@
 import logging
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from typing import Any
 
@@ -207,13 +208,29 @@ def _step(optimizer: Any, offload: bool) -> None:
         for part in _parts(group["params"], OFFLOAD_BYTES if offload else math.inf):
             for parameter in part if offload else ():
                 optimizer.state[parameter] = _moved(optimizer.state[parameter], parameter.device)
-            with override(optimizer, "param_groups", [group | {"params": part}]):
-                optimizer.step()
+            gathers = isinstance(optimizer, torch.optim.Muon) and sharding.is_shard(part[0])
+            for some in [[parameter] for parameter in part] if gathers else [part]:
+                with (
+                    _gathered(optimizer, *some) if gathers else nullcontext(some) as stepped,
+                    override(optimizer, "param_groups", [group | {"params": stepped}]),
+                ):
+                    optimizer.step()
             for parameter in part if offload else ():
                 state = optimizer.state.pop(parameter)
                 if not parameter.is_meta:  # which has no values to keep
                     copies = {k: transfers.Download(v) for k, v in state.items() if _is_array(v)}
                     optimizer.state[parameter] = state | {k: v.result() for k, v in copies.items()}
+
+
+@contextmanager
+def _gathered(muon: Any, shard: Any) -> Iterator[list[Any]]:
+    """Muon takes a matrix whole. DTensor cannot step one that has fewer rows than ranks."""
+    [key], whole = _MOMENTS["Muon"], sharding.whole(shard)
+    momentum = muon.state[shard].setdefault(key, torch.zeros_like(shard))
+    whole.grad, muon.state[whole] = sharding.whole(shard.grad), {key: sharding.whole(momentum)}
+    yield [whole]
+    sharding.assign(shard, whole)
+    sharding.assign(momentum, muon.state.pop(whole)[key])
 
 
 def _parts(parameters: list[Any], limit: float) -> Iterable[list[Any]]:
