@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -26,6 +27,7 @@ from etude.engine.load.stored_rounding import Rounding
 from etude.engine.mesh import SOLO, Mesh
 from etude.engine.parallel import sharding
 from etude.engine.parallel.snapshot import Snapshot
+from etude.engine.parallel.state import on_disk
 from etude.engine.vllm.backend import VllmPlan
 from etude.engine.vllm.sync import WeightSync
 from etude.runs.checkpoints import seal, write_state
@@ -36,10 +38,10 @@ import matrix
 import tiny
 
 LAYERS = 16
-WIDE = {"hidden_size": 256, "tie_word_embeddings": False}
+WIDE = {"hidden_size": 384, "tie_word_embeddings": False}
 MODELS = {
-    "llama": WIDE | {"intermediate_size": 1024},
-    "qwen2_moe": WIDE | {"num_experts": 4, "moe_intermediate_size": 256},
+    "llama": WIDE | {"intermediate_size": 1536},
+    "qwen2_moe": WIDE | {"num_experts": 4, "moe_intermediate_size": 384},
 }
 EXPERTS = {"rank": 2, "targets": ["q_proj", "gate_proj", "up_proj", "down_proj"]}
 # The folder to start from, the LoRA settings and the mesh's axes.
@@ -123,9 +125,21 @@ def phases(case, folder, out, mesh):
     return peaks, [policy.base.digest, policy.frozen_sample.hex(), frozen.hex()]
 
 
+def export_to_a_full_disk(folder, mesh):
+    """Rank 0 fails at its first file, when the other has weights still to gather."""
+    source = Source.find("model", str(folder / "small/llama"))
+    policy = policy_module.Policy(source, replace(tiny.CPU, mesh=mesh), 64, LoraSettings())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(writing, "_FILE_BYTES", 1)
+        patch.setattr(writing, "save_file", Mock(side_effect=OSError("No space left")))
+        with pytest.raises(etude.TrainingError, match="No space left"), on_disk(mesh):
+            policy.export(folder / "full", [tiny.END])
+
+
 def run_rank(rank, size, folder, cases):
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
     writing._FILE_BYTES, results = 4 << 20, {}
+    export_to_a_full_disk(folder, Mesh.world())
     gc.disable()
     for case in cases:
         for models in (folder / "small", folder):  # the first pass loads all the code
