@@ -73,9 +73,9 @@ class Checked:
 
 
 def check_rows(
-    parts: Sequence[Part], encoder: Encoder, checks: Sequence[Check], spool: Spool
+    parts: Sequence[Part], encoder: Encoder | None, checks: Sequence[Check], spool: Spool
 ) -> Checked:
-    """Writes each task's turns to `spool`."""
+    """Writes each task's turns to `spool`. A model behind a server has no `encoder`."""
     index, rows, tallies, examples = array("Q"), array("Q"), [], dict[Hashable, Task]()
     digest = hashlib.blake2b(digest_size=8)
     for number, part in enumerate(parts):
@@ -123,12 +123,17 @@ def _batches(rows: Rows, size: int) -> Iterator[list[tuple[str, Any]]]:
 
 
 def _check_batch(
-    part: Part, number: int, encoder: Encoder, checks: Sequence[Check], rows: list[tuple[str, Any]]
+    part: Part,
+    number: int,
+    encoder: Encoder | None,
+    checks: Sequence[Check],
+    rows: list[tuple[str, Any]],
 ) -> _Batch:
     survey = Survey(part)
     batch = _Batch(survey.tally)
-    for judged in survey.judged(rows, encoder.judge):
-        survey.find_ignored_fields(judged[-1][0], encoder.policy)
+    for judged in survey.judged(rows, encoder.judge if encoder else lambda _: "fits"):
+        if encoder:
+            survey.find_ignored_fields(judged[-1][0], encoder.policy)
         prompts = [hash_of_prompt(task) for task, _ in judged]
         batch.rows.append(prompts[-1])
         turns = [
@@ -137,7 +142,8 @@ def _check_batch(
             if verdict != "dropped"
         ]
         for some in [turns] if part.together and turns else [[turn] for turn in turns]:
-            batch.tally.counts["special text"] += encoder.policy.has_special_text(some[-1][0])
+            if encoder and encoder.policy.has_special_text(some[-1][0]):
+                batch.tally.counts["special text"] += 1
             for task, prompt in some:
                 kind = _shape(task), task is some[-1][0], *(check(task) for check in checks)
                 batch.examples.setdefault(kind, task)
@@ -146,7 +152,7 @@ def _check_batch(
                 batch.texts.append(text)
                 batch.index += len(batch.stored), prompt, prompts[-1], content, number
             batch.stored += pickle.dumps([task for task, _ in some])
-    if excused := encoder.policy.strictness.excused:
+    if excused := encoder and encoder.policy.strictness.excused:
         batch.tally.refuse(excused)
     return batch
 

@@ -21,7 +21,7 @@ class TaskSet:
     def __init__(
         self,
         parts: Sequence[Part],
-        encoder: Encoder,
+        encoder: Encoder | None,
         checks: Sequence[Check] = (),
         circumstances: Callable[[], str] | None = None,
     ) -> None:
@@ -29,7 +29,8 @@ class TaskSet:
 
         Large data is checked once, if `circumstances` describes all else that the result rests on.
         """
-        self.name, self.encoder = " and ".join(part.source.name for part in parts), encoder
+        self.name, self._encoder = " and ".join(part.source.name for part in parts), encoder
+        self._encode = encoder.encode if encoder else lambda task: task
         self._parts = parts
         self._spool, checked = self._checked(checks, circumstances)
         self._use(checked.index)
@@ -48,20 +49,25 @@ class TaskSet:
             self.columns |= dict.fromkeys(task.columns)
             self.sources.setdefault(task.source, task.origin)
             self.pictured = self.pictured or task.origin * bool(task.images)
-            for check in (encoder.judge, *checks):
+            for check in (encoder.judge, *checks) if encoder else checks:
                 check(task)
+
+    @property
+    def encoder(self) -> Encoder:
+        assert self._encoder, "a model behind a server has none"
+        return self._encoder
 
     def _checked(
         self, checks: Sequence[Check], circumstances: Callable[[], str] | None
     ) -> tuple[Spool, Checked]:
-        rows = circumstances and cache_key(self._parts)
+        rows = self._encoder and circumstances and cache_key(self._parts)
         key = f"{hashed(rows, circumstances()):016x}" if rows and circumstances else None
         with cache_entry(key) as place:
             if place and (found := Spool.cached(place)):
                 spool, (checked, tokens) = found
                 if tokens == self._hash_of_examples(checked):
                     return spool, checked
-            checked = check_rows(self._parts, self.encoder, checks, spool := Spool())
+            checked = check_rows(self._parts, self._encoder, checks, spool := Spool())
             # An image's file may change, though its row does not.
             if place and not any(task.images for task in checked.examples):
                 spool.keep(place, (checked, self._hash_of_examples(checked)))
@@ -69,7 +75,7 @@ class TaskSet:
 
     def _hash_of_examples(self, checked: Checked) -> int:
         """Their tokens show changes that no setting does, such as in a server's tools."""
-        encoded = map(self.encoder.encode, checked.examples)
+        encoded = map(self._encode, checked.examples)
         return hashed([(task.prompt_ids, task.reply_ids) for task in encoded])
 
     def turns(self) -> Iterator[Task]:
@@ -95,7 +101,7 @@ class TaskSet:
         if len(entries) < len(turns):  # the others' prompts are held out
             turns = [turn for turn in turns if hash_of_prompt(turn) in entries[:, 1].tolist()]
         task = replace(turns[-1], earlier=(*turns[:-1], *turns[-1].earlier))
-        return replace(self.encoder.encode(task), position=position)
+        return replace(self._encode(task), position=position)
 
     def pools(self) -> list[tuple[float, NDArray[np.intp]]]:
         """The tasks' numbers, in pools that each have a weight. Unweighted parts make one pool."""

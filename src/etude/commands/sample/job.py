@@ -20,6 +20,7 @@ from etude.config.tables.writing import SamplingSettings
 from etude.config.unused import no_effect, refuse_unused
 from etude.data.read.parts import training_parts
 from etude.data.refusals import warn_excused
+from etude.data.tasks import TaskSet
 from etude.episode import Episode, Group, Task, differs, flatten
 from etude.errors import InputError, ScoringError, StoppedError
 from etude.rewards.coverage import Coverage
@@ -106,7 +107,7 @@ class _Job:
     def run(self) -> Samples:
         settings, output, counts = self.settings, self.output, self.output.counts
         rows = self._check_data()
-        total = min(rows, settings.limit or rows)
+        total = min(len(rows), settings.limit or len(rows))
         if counts["prompts"] < total:
             self.rewards.probe()
             output.require(
@@ -114,7 +115,7 @@ class _Job:
             )
             self.rewards.load(settings.device, settings.precision)
         with suppress(StoppedError):
-            self._write(self.inputs.streamed(counts["prompts"], total), total)
+            self._write((rows.task(n, n) for n in range(counts["prompts"], total)), total)
         output.add()  # so that the record keeps no copy of the last batch
         gone = [f"{counts[key]:,} {what}" for key, what in LEFT_OUT.items() if counts[key]]
         left_out = f" Left out: {', '.join(gone)}." if gone else ""
@@ -123,24 +124,22 @@ class _Job:
             self.display.say("Stopped. The same command continues.")
         return Samples(output.path, counts["prompts"] >= total, dict(counts))
 
-    def _check_data(self) -> int:
-        """Read every row, and refuse other rows than the file's. Returns their number."""
+    def _check_data(self) -> TaskSet:
+        """Read every row, and refuse other rows than the file's."""
         inputs, out = self.inputs, self.output.path.resolve()
         for part in training_parts(self.settings.data, replies=None):
             place = user_path(part.source.name).resolve()
             if out.is_relative_to(place) or fnmatch(str(out), str(place)):
                 raise InputError(f"out would be read as part of {part.source.key}. Choose another.")
-        digest, rows = hashlib.blake2b(digest_size=8), 0
-        for task in inputs.stream():
-            rows += 1
-            inputs.scoring.see(task)
+        rows = inputs.training(self.settings.sample.max_new_tokens, inputs.admit)
+        digest = hashlib.blake2b(digest_size=8)
+        for task in rows.turns():
             # An image is in the messages by its content; an object's text has its address.
             columns = {k: v for k, v in task.columns.items() if k != task.image_column}
             content = [task.messages, task.tools, columns]
             digest.update(json.dumps(content, skipkeys=True, default=str).encode())
         inputs.scoring.conclude()
-        if inputs.policy:
-            warn_excused(inputs.policy.template.strictness.excused)
+        warn_excused(rows.excused)
         for note in inputs.notes:
             self.display.say(note)
         self.output.require("data", {"the checksum of data.train": digest.hexdigest()})

@@ -10,7 +10,7 @@ from etude.data.read.cells import ANY_COLUMN, column_of
 from etude.data.read.content import THINKING_FIELDS
 from etude.data.read.masks import weights
 from etude.data.read.parts import Part
-from etude.data.refusals import Strictness, warn_excused
+from etude.data.refusals import Strictness
 from etude.episode import Task
 from etude.errors import InputError
 from etude.system.files import tables_beside
@@ -53,16 +53,10 @@ class Survey:
         self._part, self._name = part, part.source.name
         self.tally = tally or Tally(strict=part.layout.strict)
 
-    def rows(self, judge: Callable[[Task], str]) -> Iterator[Judged]:
-        """The tasks of each row that has any, with what `judge` says of them."""
-        yield from self.judged(self._part.rows(), judge)
-        self.conclude()
-        warn_excused(self.tally.excused)
-
     def judged(
         self, rows: Iterable[tuple[str, Any]], judge: Callable[[Task], str]
     ) -> Iterator[Judged]:
-        """The same for some of the rows. One that `judge` refuses is skipped, if not strict."""
+        """Each row's tasks, with their verdicts. A refused row is skipped, if not strict."""
         tally = self.tally
         for row in starmap(self._part.read, rows):
             if row.strictness.excused:

@@ -3,12 +3,10 @@
 It needs no torch, as neither does a command whose model is behind a server.
 """
 
-from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from importlib.metadata import version
-from itertools import islice
 from numbers import Real
 from typing import TYPE_CHECKING
 
@@ -20,7 +18,6 @@ from etude.data.chat.replies import split_thinking
 from etude.data.checking import Check
 from etude.data.read.cells import ANY_COLUMN, column_of
 from etude.data.read.parts import PARTS, Part, Replies, training_parts, validation_parts
-from etude.data.read.survey import Survey
 from etude.data.tasks import TaskSet
 from etude.engine.load.finder import ModelFinder
 from etude.episode import Task
@@ -205,10 +202,14 @@ class Inputs:
     ) -> TaskSet:
         about = partial(self._cache_key, new_tokens, [check.__name__ for check in checks])
         # A row that is only imitated shows its environment's tools, but is not played.
-        encoder = self._encoder(new_tokens, played=bool(new_tokens) or not self.replies)
+        played = bool(new_tokens) or not self.replies
+        encoder = self.policy and self._encoder(new_tokens, played=played)
         tasks = TaskSet(self._parts(kind), encoder, checks, about)
+        for verdict in filter(tasks.verdicts.get, ("dropped", "truncated")):
+            what = f"{tasks.verdicts[verdict]:,} {tasks.judged} of {tasks.name}"
+            self.notes.append(f"{what} are over data.max_length: {verdict}.")
         trained = bool(self.method) and kind is training_parts
-        self._note(f"{tasks.judged} of {tasks.name}", tasks.verdicts, [tasks], trained=trained)
+        self.notes += tasks.notes(self._readers(), training=trained)
         excused = [tasks.excused, *(one.template.strictness.excused for one in self.teachers or ())]
         if (problem := next(filter(None, excused), "")) and not self.warnings:
             self.warnings.append(
@@ -237,37 +238,3 @@ class Inputs:
             words = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else repr(tokenizer)
             models.append((tokenizer.chat_template, one.template.context, lacking, digest([words])))
         return repr([given, models, code_digest(), version("transformers"), more])
-
-    def _note(
-        self, what: str, verdicts: Counter[str], read: Iterable[TaskSet | Survey], *, trained: bool
-    ) -> None:
-        for verdict in filter(verdicts.get, ("dropped", "truncated")):
-            count = verdicts[verdict]
-            self.notes.append(f"{count:,} {what} are over data.max_length: {verdict}.")
-        others = self._readers()
-        self.notes += [note for each in read for note in each.notes(others, training=trained)]
-
-    def stream(self) -> Iterator[Task]:
-        """The rows of `data.train` that fit, in order. Unlike `training`, it keeps none."""
-        parts, verdicts = self._parts(training_parts), Counter[str]()
-        surveys = [*map(Survey, parts)]
-        for row in (row for survey in surveys for row in survey.rows(self._judge)):
-            verdicts.update(verdict for _, verdict in row)
-            yield from (task for task, verdict in row if verdict == "fits")
-        if not verdicts["fits"]:
-            within = " within data.max_length" * bool(verdicts)
-            raise InputError(f"data.train has no rows{within}.")
-        self._note("rows of data.train", verdicts, surveys, trained=False)
-
-    def _judge(self, task: Task) -> str:
-        if not self.policy:
-            return "fits"
-        encoder = self._encoder(self.settings.sample.max_new_tokens, played=True)
-        if (verdict := encoder.judge(task)) == "fits":
-            self.check_tokens(task)
-        return verdict
-
-    def streamed(self, start: int, stop: int) -> Iterator[Task]:
-        """Those of them at these positions, ready to be sampled for."""
-        for position, task in islice(enumerate(self.stream()), start, stop):
-            yield replace(self._encoder().encode(task) if self.policy else task, position=position)
