@@ -1,10 +1,12 @@
-"""Load what a user names as "my_file.py:name"."""
+"""A user's code: load what is named as "my_file.py:name", and see which keywords it takes."""
 
+import inspect
 import os
 import sys
 import sysconfig
 import traceback
 import zlib
+from collections.abc import Callable, Mapping
 from contextlib import chdir
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -79,3 +81,17 @@ def _importable(file: Path) -> bool:
     free = holder is None or holder in _imported.values()
     first = found is not None and Path(found.origin or "").resolve() == file
     return free and first and file.stem not in sys.builtin_module_names
+
+
+class Keywords:
+    """The keyword arguments of a function."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        parameters = inspect.signature(function).parameters.values()
+        named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+        self.named = {p.name for p in named}
+        self.required = [p.name for p in named if p.default is p.empty]
+        self.takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+
+    def select(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in values.items() if self.takes_any or key in self.named}

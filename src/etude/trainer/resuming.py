@@ -15,9 +15,8 @@ from etude.engine.mesh import Mesh
 from etude.engine.parallel.state import load_state
 from etude.errors import InputError
 from etude.runs.best import best_steps, setup_of
-from etude.runs.changes import real_changes, refuse
 from etude.runs.checkpoints import last_whole, reading_warning
-from etude.runs.fingerprints import digest, fingerprint, real_path
+from etude.runs.fingerprints import digest, fingerprint, real_changes, real_path, refuse
 from etude.runs.folder import RunFolder, RunInputs
 from etude.trainer.branching import Branch
 from etude.trainer.preparing.resolved import ResolvedConfig

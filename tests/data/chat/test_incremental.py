@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from etude.data.chat.incremental import IncrementalEncoder
+from etude.data.chat.special import IncrementalEncoder
 
 import tiny
 

@@ -14,8 +14,7 @@ from typing import Any, Self
 from etude.config.section import leaves
 from etude.config.variables import storable
 from etude.errors import InputError, TrainingError, explained, os_explained
-from etude.runs.changes import changes, real_changes, refuse
-from etude.runs.fingerprints import fingerprint
+from etude.runs.fingerprints import changes, fingerprint, real_changes, refuse
 from etude.runs.ownership import checksum
 from etude.system.files import user_path
 from etude.system.locking import locked

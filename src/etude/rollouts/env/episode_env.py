@@ -21,8 +21,7 @@ from etude.rollouts.env.rng import EpisodeRng, global_state
 from etude.rollouts.env.spec import EnvSpec, close_method, read_reward, read_step
 from etude.rollouts.rollout import EpisodeLoop
 from etude.rollouts.tools.tool import Tool
-from etude.system.plugins import located
-from etude.system.signature import Keywords
+from etude.system.plugins import Keywords, located
 from etude.system.threads import TimedOut
 
 _NO_SIGNALS = "signal only works in main thread"

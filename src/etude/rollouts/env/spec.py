@@ -17,7 +17,7 @@ from etude.rollouts.env.conversation import Crash
 from etude.rollouts.env.results import Unreadable, as_text
 from etude.rollouts.tools.tool import Tool
 from etude.rollouts.user_code import user_object
-from etude.system.signature import Keywords
+from etude.system.plugins import Keywords
 
 
 class EnvSpec:

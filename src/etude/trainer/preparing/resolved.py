@@ -16,7 +16,7 @@ from etude.config.variables import storable
 from etude.engine.load.source import sample_digest, weight_sample
 from etude.errors import InputError
 from etude.methods.method import Method
-from etude.runs.changes import changes
+from etude.runs.fingerprints import changes
 from etude.runs.folder import RunFolder
 from etude.system.plugins import load_plugin
 from etude.trainer.preparing.inputs import check_group_size
