@@ -8,64 +8,22 @@ import json
 import logging
 import os
 import re
+import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
 HIDDEN = "<hidden>"
 SHORTEST = 6  # to hide a shorter secret wherever it occurs would garble the text
 
-SECRET_NAME = re.compile(
-    r"(?:(?:api|access|auth|secret|private|hf)[_-]?(?:key|token)|secret|password|passwd"
-    r"|authorization|cookie)(?:_?\d+)?$",
-    re.IGNORECASE,
-)
-# These may also be `answer_key` or `stop_token`, so the value decides.
-POSSIBLE_NAME = re.compile(
-    r"(?:^|[_-])(?:key|token|pass|pwd|pat|auth|credentials?)(?:_?\d+)?$", re.IGNORECASE
-)
-# These hold a key only if it looks drawn at random: `API_KEY_PROD`, `botToken`, `answer_key`.
-_DISTANT_NAME = re.compile(
-    r"(?i:key|token|secret|passphrase|bearer|cred|credential|webhook|dsn|connection_string)"
-    r"(?:[sS]?(?![A-Za-z])|(?<=[a-z])(?=[A-Z]))"
-)
-_PLAIN_NAME = re.compile(
-    r"(?:answer|solution|label|target|question|prompt|input|output|text|column|field|sort|cache)_key$"
-    r"|(?:answer|think|start|end|stop|[be]os|pad|sep)_token$|(?:first|second)_pass$",
-    re.IGNORECASE,
-)
-_RANDOM = re.compile(
-    r"(?<![\w+-])(?=[\w+-]*?(?:[A-Za-z]\d|\d[A-Za-z]))(?=[\w+-]*?[A-Za-z\d]{12})[\w+-]{16,}"
-)
-_ONE_WORD = re.compile(r"(?=.*[A-Za-z])[^\s<>\[\]{}\\]{8,}")
-_IDENTIFIER = re.compile(r"(?!.*secret)[a-z]{1,15}(?:[_.](?:[a-z]{1,15}\d?|\d{1,4}))*\d?")
-# What data may hold by chance, as when a password is `postgres`: a few words, a number or a tag.
-_ORDINARY = re.compile(r"[A-Za-z][a-z]{,11}(?: [a-z]{1,12}){,2}|[A-Z]{,12}|[\d.]{,12}|<.*>")
-
-_PHRASE = re.compile(r"\w*KEY=(?!sk-|.*secret)[a-z]{1,12}(?:-[a-z]{1,12}){1,3}")  # or a cache's key
-
-# In each pattern, the group is the secret. `${NAME}` is none.
-_LOGIN = re.compile(r"://([^/\s]*|[\w.-]+:(?![0-9]+/)[^\s@]{,256})(?<!\})@")
-_CREDENTIALS = (
-    _LOGIN,
-    # Some libraries' errors quote a URL without its scheme and host, or a request's headers.
-    re.compile(
-        r"[?&#][\w-]*(?:key|token|secret|password|passwd|sig|signature|auth)="
-        r"""(?!\$\{)([^\s&"'<>]+)""",
-        re.IGNORECASE,
-    ),
-    re.compile(r"\bBearer ((?=\S*[0-9_-])[\w.~+/=-]{8,})"),
-    re.compile(
-        r"""(?:api[_-]?key|password|secret)(?:=|["']: ?)["']?(?!\$\{)([^\s&"'<>,}]{6,})""",
-        re.IGNORECASE,
-    ),
-    re.compile(r"(?<![\w-])((?:sk-|xox[bp]-|AKIA|AIza)(?=[\w-]*[A-Z0-9])[\w-]{16,})"),
-    re.compile(r"(?<![\w-])((?:hf|gh[ops])_(?=\w*[A-Z0-9])[A-Za-z0-9]{16,})"),
-)
-_ASSIGNED = re.compile(r"^([\w-]+)(?:=|: )((?:Bearer |Basic )?\S+)$")  # in a command, or a header
-_SCHEME = re.compile(r"^(Bearer|Basic|Token) ")
+_RULES = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
+PATTERNS = SimpleNamespace(**{name: re.compile(text) for name, text in _RULES["patterns"].items()})
+_CREDENTIALS = [*map(re.compile, _RULES["credentials"])]
+_LOGIN = _CREDENTIALS[0]
 
 Secret = str | re.Pattern[str]
 
@@ -75,19 +33,23 @@ _variables: dict[str, bool] = {}  # by name, with whether each holds a key
 
 def is_secret(name: str, value: str) -> bool:
     """Whether a variable, option or header of this name and value is taken for a key."""
-    if SECRET_NAME.search(name):
+    if PATTERNS.secret_name.search(name):
         return bool(value)
-    if _PLAIN_NAME.search(name) or not (POSSIBLE_NAME.search(name) and _ONE_WORD.fullmatch(value)):
-        drawn = _DISTANT_NAME.search(name) and _RANDOM.search(value)
+    if PATTERNS.plain_name.search(name) or not (
+        PATTERNS.possible_name.search(name) and PATTERNS.one_word.fullmatch(value)
+    ):
+        drawn = PATTERNS.distant_name.search(name) and PATTERNS.random.search(value)
         return bool(drawn) and not (value.startswith(("/", "~", ".")) or os.path.exists(value))
     one_case = value.islower() or value.isupper() or value.istitle()
-    return not ((one_case and _IDENTIFIER.fullmatch(value.lower())) or os.path.exists(value))
+    return not (
+        (one_case and PATTERNS.identifier.fullmatch(value.lower())) or os.path.exists(value)
+    )
 
 
 def secrets_in(name: str, value: str) -> list[str]:
     """The keys in a variable or an option, which its name or their own form may give away."""
-    pairs = [(name, value), *_ASSIGNED.findall(value)]
-    named = [_SCHEME.sub("", text.strip()) for key, text in pairs if is_secret(key, text)]
+    pairs = [(name, value), *PATTERNS.assigned.findall(value)]
+    named = [PATTERNS.scheme.sub("", text.strip()) for key, text in pairs if is_secret(key, text)]
     return named + [
         unquote(found.rpartition(":")[2] if pattern is _LOGIN else found)
         for pattern in _CREDENTIALS
@@ -164,10 +126,14 @@ def _known(
     found = dict.fromkeys(given, HIDDEN)
     values = {name: value.strip() for name, value in environment}
     for name, value in values.items():
-        if data and _PHRASE.fullmatch(f"{name}={value}") and not SECRET_NAME.search(name):
+        if (
+            data
+            and PATTERNS.phrase.fullmatch(f"{name}={value}")
+            and not PATTERNS.secret_name.search(name)
+        ):
             continue
         # One variable may hold a list of keys, or a key among other fields.
-        parts = [value, *_RANDOM.findall(value)] if is_secret(name, value) else []
+        parts = [value, *PATTERNS.random.findall(value)] if is_secret(name, value) else []
         found |= dict.fromkeys([*parts, *secrets_in(name, value)], HIDDEN)
     for name, key in variables:
         # A folder stays, as a tool's error may have to tell the policy of it.
@@ -175,7 +141,7 @@ def _known(
             found[value] = f"${{{name}}}"
     secrets: dict[Secret, str] = {} if data else dict.fromkeys(_CREDENTIALS, HIDDEN)
     for secret, mark in found.items():
-        if len(secret) >= SHORTEST and not (data and _ORDINARY.fullmatch(secret)):
+        if len(secret) >= SHORTEST and not (data and PATTERNS.ordinary.fullmatch(secret)):
             secrets |= dict.fromkeys(spellings(secret), mark)
     return secrets
 

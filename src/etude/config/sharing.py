@@ -14,16 +14,7 @@ from etude.config.section import leaves
 from etude.config.tables.rewards import RewardSettings
 from etude.config.tables.top import Settings
 from etude.config.variables import option_name
-from etude.hiding import (
-    HIDDEN,
-    POSSIBLE_NAME,
-    SECRET_NAME,
-    SHORTEST,
-    Secret,
-    hide,
-    secrets_in,
-    spellings,
-)
+from etude.hiding import HIDDEN, PATTERNS, SHORTEST, Secret, hide, secrets_in, spellings
 
 QUERY = re.compile(r"://[^\s?]*\?(\S+)")
 _URL = re.compile(r"(\w+://)(?:[^/\s]*@)?(([^/\s:?#]+)[^/\s?#]*)([^\s?#]*)")
@@ -87,7 +78,7 @@ def _texts(tables: Mapping[str, Any]) -> list[str]:
 
 
 def _private(key: str, value: Any) -> bool:
-    named = POSSIBLE_NAME.search(key) or SECRET_NAME.search(key)
+    named = PATTERNS.possible_name.search(key) or PATTERNS.secret_name.search(key)
     return bool(named) or (key in _PRIVATE and value not in _SANDBOXES)
 
 
@@ -97,5 +88,5 @@ def _cleaned(value: Any, *, hidden: bool, key: str = "") -> Any:
         return {k: _cleaned(v, hidden=hidden or _private(k, v), key=k) for k, v in value.items()}
     if isinstance(value, list):
         return [_cleaned(item, hidden=hidden, key=key) for item in value]
-    pin = type(value) is int and SECRET_NAME.search(key)
+    pin = type(value) is int and PATTERNS.secret_name.search(key)
     return HIDDEN if pin or (hidden and isinstance(value, str)) else value

@@ -17,25 +17,9 @@ from rich.text import Text
 from etude.hiding import printable
 from etude.runs.best import comparable, verdict
 from etude.runs.folder import RunFolder
+from etude.system.files import tables_beside
 
-# The metrics worth a glance, with their short names.
-_KEY = {
-    "loss": "loss",
-    "accuracy": "accuracy",
-    "score": "score",
-    "kl_penalty": "kl_penalty",
-    "reward": "reward",
-    "teacher_kl": "teacher_kl",
-    "kl": "kl",
-    "completions/mean_length": "length",
-    "completions/clipped_ratio": "truncated",
-    "env/turns": "turns",
-    "env/calls": "calls",
-    "env/failed_calls": "failed_calls",
-    "env/timeouts": "timeouts",
-    "env/crashes": "crashed",
-    "grad_norm": "grad_norm",
-}
+_KEY: dict[str, str] = tables_beside(__file__)
 _IF_ANY = ("env/failed_calls", "env/timeouts", "env/crashes")
 _EXAMPLES = 4
 _SHOWN = {"sample", "prompt", "completion", "reward", "truncated"}  # of a sample

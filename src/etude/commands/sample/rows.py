@@ -10,19 +10,9 @@ from etude.data.read.masks import row_weights
 from etude.episode import Episode, Message, Task
 from etude.rollouts.env.health import broken_tool
 from etude.runs.folder import json_line
+from etude.system.files import tables_beside
 
-LEFT_OUT = {
-    "truncated": "cut off (raise sample.max_new_tokens)",
-    "unfinished": "still calling tools at a limit (raise env.max_turns or env.max_tokens)",
-    "malformed": "with a malformed call",
-    "broken": "in which every call of a tool failed",
-    "empty": "with no answer",
-    "low": "below min_score",
-    "tied": "prompts with no two replies of different scores",
-    "unscored": "that a reward failed on or did not score",
-    "refused": "refused by the server",
-    "crashed": "whose environment crashed",
-}
+LEFT_OUT: dict[str, str] = tables_beside(__file__)
 _REPLACED = ("messages", "conversations", "completion", "reasoning_content", "tools")
 
 

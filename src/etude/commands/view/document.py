@@ -16,18 +16,7 @@ from etude.runs.folder import KINDS
 
 SAMPLE_BYTES = 16_000_000  # in a single file, packed
 
-_SCRIPTS = (
-    "dom",
-    "source",
-    "chart",
-    "curves",
-    "tokens",
-    "cards",
-    "turns",
-    "search",
-    "samples",
-    "main",
-)
+_SCRIPTS = "dom source chart curves tokens cards turns search samples main"  # in order
 
 
 def _part(name: str) -> str:
@@ -39,7 +28,7 @@ def document(packed: Mapping[str, str] | None = None) -> bytes:
     # Not plotly.js, whose start alone takes over a second.
     bokeh = [static_path() / "js" / f"{name}.min.js" for name in ("bokeh", "bokeh-api")]
     scripts = [file.read_text(encoding="utf-8") for file in bokeh]
-    scripts.append('"use strict";\n' + "\n".join(_part(f"{name}.js") for name in _SCRIPTS))
+    scripts.append('"use strict";\n' + "\n".join(_part(f"{name}.js") for name in _SCRIPTS.split()))
     hashes = (b64encode(sha256(script.encode()).digest()).decode() for script in scripts)
     # Only these scripts run, and nothing is fetched from anywhere else.
     policy = (
