@@ -20,18 +20,10 @@ from etude.errors import InputError, TrainingError, explained, first_line, os_ex
 from etude.hiding import hide
 from etude.runs import upgrade
 from etude.runs.ownership import set_aside
-from etude.system import atomic
+from etude.system import atomic, run_paths
 from etude.system.files import user_path
 from etude.system.locking import locked
 from etude.system.records import DAMAGED, other_format, read_record, write_record
-from etude.system.run_paths import (
-    CONTINUED,
-    checkpoints_in,
-    config_in,
-    is_finished,
-    is_run,
-    step_of,
-)
 
 KINDS = ("train", "eval")  # of samples
 _INPUTS_FORMAT = _BEST_FORMAT = 1
@@ -77,11 +69,11 @@ class RunFolder:
         self._checkpoints = self.path / "checkpoints"
 
     def exists(self) -> bool:
-        return is_run(self.path)
+        return run_paths.is_run(self.path)
 
     @property
     def finished(self) -> bool:
-        return is_finished(self.path)
+        return run_paths.is_finished(self.path)
 
     @property
     def begun(self) -> bool:
@@ -90,7 +82,13 @@ class RunFolder:
 
     def changed(self) -> tuple[int, ...]:
         """Differs once the run has written anything that a reader would see."""
-        paths = self._config, self._metrics, self._warnings, self.model, self.path / CONTINUED
+        paths = (
+            self._config,
+            self._metrics,
+            self._warnings,
+            self.model,
+            self.path / run_paths.CONTINUED,
+        )
         stamps: list[int] = []
         for path in paths:
             with suppress(OSError):
@@ -103,7 +101,7 @@ class RunFolder:
             return None
         if self.path.is_dir() and all(p.name.startswith(".") for p in self.path.iterdir()):
             return None
-        if not (self.exists() or "format" in config_in(self.path)):
+        if not (self.exists() or "format" in run_paths.config_in(self.path)):
             raise InputError(f"out: {self.path} exists and is not a run folder. Choose another.")
         if not self._config.exists():
             return None
@@ -126,7 +124,7 @@ class RunFolder:
         return {key: data[key] for key in ("turns", "strict") if key in data}
 
     def checkpoints(self) -> list[Path]:
-        return checkpoints_in(self.path)
+        return run_paths.checkpoints_in(self.path)
 
     def lock(self) -> None:
         """Keep other runs out. The system lets go of the lock when this process ends, however."""
@@ -162,7 +160,7 @@ class RunFolder:
             for folder in filter(Path.is_dir, (self.path, self._samples, self._checkpoints)):
                 atomic.sweep(folder)  # first, as a killed save may have filled the disk
             if self.model.exists():  # it stays until the next is whole
-                (self.path / CONTINUED).touch()
+                (self.path / run_paths.CONTINUED).touch()
             self._best.unlink(missing_ok=True)
             atomic.write_text(self._config, tomli_w.dumps(config))
             atomic.write_text(self._metrics, "".join(map(json_line, rows)))
@@ -182,7 +180,9 @@ class RunFolder:
                 if number > step:
                     self.sample_file(kind, number).unlink()
         for later in self.checkpoints():
-            if step_of(later) > step:  # it is damaged, but may be all that is left of something
+            if (
+                run_paths.step_of(later) > step
+            ):  # it is damaged, but may be all that is left of something
                 with atomic.replacing(later.with_suffix(".damaged")) as aside:
                     later.rename(aside)
 
@@ -202,7 +202,7 @@ class RunFolder:
         return max((row["step"] for row in self.metrics()), default=0) if chosen is None else chosen
 
     def finish(self) -> None:
-        (self.path / CONTINUED).unlink(missing_ok=True)
+        (self.path / run_paths.CONTINUED).unlink(missing_ok=True)
 
     def metrics(self) -> Iterator[dict[str, Any]]:
         for number, row in _read(self._metrics):
@@ -255,7 +255,7 @@ class RunFolder:
     def sample_steps(self, kind: str) -> list[int]:
         files = [file for file in self._samples.glob(f"{kind}-*.jsonl") if file.is_file()]
         name = re.compile(rf"{kind}-([0-9]{{6}}|[1-9][0-9]{{6,}})")
-        return sorted(step_of(file) for file in files if name.fullmatch(file.stem))
+        return sorted(run_paths.step_of(file) for file in files if name.fullmatch(file.stem))
 
     def sample_file(self, kind: str, step: int) -> Path:
         return self._samples / f"{kind}-{step:06d}.jsonl"
@@ -265,7 +265,7 @@ class RunFolder:
 
     def prune(self, keep: int, best: Collection[int]) -> None:
         for old in [self.checkpoint(0), *self.checkpoints()[:-keep]]:
-            if old.is_dir() and step_of(old) not in best:
+            if old.is_dir() and run_paths.step_of(old) not in best:
                 self._remove(old)
 
     @staticmethod

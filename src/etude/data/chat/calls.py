@@ -8,20 +8,9 @@ from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 
+from etude.data.chat import probes
 from etude.data.chat.arguments import QUOTED, SAMPLE, Reader, Untyped, readers
-from etude.data.chat.probes import (
-    ANSWER,
-    ANSWERING,
-    NAME,
-    TAG,
-    TOOLS,
-    Renderer,
-    Tools,
-    call,
-    calling,
-    loosely,
-    shared_start,
-)
+from etude.data.chat.probes import TAG, Renderer, Tools, call, calling, loosely, shared_start
 from etude.data.chat.replies import THINK_CLOSE, split_thinking
 from etude.episode import Message
 
@@ -48,22 +37,23 @@ class CallSyntax:
         cls, renderer: Renderer, header: tuple[str, str] | None, before_end: Callable[[str], str]
     ) -> "CallSyntax | None":
         """The first syntax that reads the template's own calls back as they were given."""
-        plain = renderer.after_question(ANSWERING, tools=TOOLS).partition(ANSWER)[0]
+        answered = renderer.after_question(probes.ANSWERING, tools=probes.TOOLS)
+        plain = answered.partition(probes.ANSWER)[0]
 
         def written(reply: Message) -> str:
-            text = renderer.after_question(reply, tools=TOOLS)
+            text = renderer.after_question(reply, tools=probes.TOOLS)
             text = text.removeprefix(shared_start(text, plain))
             return before_end(text).rpartition(THINK_CLOSE)[2].strip()
 
         replies = [calling(SAMPLE), calling({}), calling(SAMPLE, {})]
         texts = [*map(written, replies)]
-        if NAME not in texts[0]:
+        if probes.NAME not in texts[0]:
             return None
-        if texts[2].count(NAME) <= texts[0].count(NAME):  # it takes one call a turn
+        if texts[2].count(probes.NAME) <= texts[0].count(probes.NAME):  # it takes one call a turn
             del replies[2], texts[2]
 
         def reads(syntax: "CallSyntax", text: str, reply: Message) -> bool:
-            return bool(syntax.extract(text, TOOLS, cut=False)[1] == reply["tool_calls"])
+            return bool(syntax.extract(text, probes.TOOLS, cut=False)[1] == reply["tool_calls"])
 
         candidates = cls._candidates(texts[0], header)
         fits = [one for one in candidates if all(map(partial(reads, one), texts, replies))]
@@ -74,9 +64,9 @@ class CallSyntax:
     @classmethod
     def _candidates(cls, sample: str, header: tuple[str, str] | None) -> Iterator["CallSyntax"]:
         header_end = header[1] if header else ""
-        if sample.count(NAME) > 1:  # a header announces the call
-            sample = sample.partition(NAME)[2].removeprefix(header_end)
-        before = sample.partition(NAME)[0]
+        if sample.count(probes.NAME) > 1:  # a header announces the call
+            sample = sample.partition(probes.NAME)[2].removeprefix(header_end)
+        before = sample.partition(probes.NAME)[0]
         mark = tag[0] if (tag := TAG.match(before)) else re.split(r"[\[{]", before)[0]
         end = "".join(tag for tag in TAG.findall(sample)[-1:] if sample.endswith(tag))
         start = loosely(mark) or _UNMARKED

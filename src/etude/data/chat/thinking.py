@@ -4,17 +4,8 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
-from etude.data.chat.probes import (
-    ANSWER,
-    ANSWERING,
-    CALLING,
-    TAG,
-    THOUGHT,
-    Renderer,
-    loosely,
-    said,
-    shared_start,
-)
+from etude.data.chat import probes
+from etude.data.chat.probes import TAG, Renderer, loosely, said, shared_start
 from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN, split_thinking
 from etude.data.read.content import THINKING_FIELDS
 from etude.episode import Message
@@ -35,18 +26,19 @@ class ThinkingMarks:
 
     @classmethod
     def find(cls, renderer: Renderer) -> "ThinkingMarks":
-        fields = dict.fromkeys(THINKING_FIELDS, THOUGHT)
-        plain = renderer.after_question(ANSWERING).partition(ANSWER)[0]
+        fields = dict.fromkeys(THINKING_FIELDS, probes.THOUGHT)
+        plain = renderer.after_question(probes.ANSWERING).partition(probes.ANSWER)[0]
         lead = shared_start(plain, renderer.after_question())
-        text = renderer.after_question(ANSWERING | fields)
-        if THOUGHT not in text and renderer.mentions("reasoning"):
-            text = renderer.after_question(CALLING | fields)  # some keep it only before a call
-        before, found, after = text.partition(THOUGHT)
-        gap, answered, _ = after.partition(ANSWER)
+        text = renderer.after_question(probes.ANSWERING | fields)
+        if probes.THOUGHT not in text and renderer.mentions("reasoning"):
+            # Some keep it only before a call.
+            text = renderer.after_question(probes.CALLING | fields)
+        before, found, after = text.partition(probes.THOUGHT)
+        gap, answered, _ = after.partition(probes.ANSWER)
         if not answered and (tag := TAG.search(after)):
             gap = after[: tag.end()]
         if THINK_CLOSE in gap:
-            tagged = said("assistant", f"{THINK_OPEN}{THOUGHT}{THINK_CLOSE}{ANSWER}")
+            tagged = said("assistant", f"{THINK_OPEN}{probes.THOUGHT}{THINK_CLOSE}{probes.ANSWER}")
             return cls(gap=gap, as_field=renderer.after_question(tagged) != text)
         if found and gap.strip():
             lead = shared_start(lead, before)

@@ -4,21 +4,8 @@ import json
 from itertools import count, groupby
 from typing import Any
 
-from etude.data.chat.probes import (
-    ANSWERING,
-    CALL_ID,
-    CALLING,
-    KEYS,
-    LATER,
-    NAME,
-    QUESTION,
-    RESULT,
-    TOOLS,
-    VALUE,
-    Renderer,
-    calling,
-    said,
-)
+from etude.data.chat import probes
+from etude.data.chat.probes import Renderer, calling, said
 from etude.data.refusals import Refuse
 from etude.episode import Message
 
@@ -27,30 +14,30 @@ def tool_additions(renderer: Renderer) -> dict[str, Any]:
     """What `additions.jinja` must write because the template cannot. Empty if nothing."""
 
     def writes(reply: Message) -> bool:
-        return VALUE in renderer.after_question(*paired([reply]), tools=TOOLS)
+        return probes.VALUE in renderer.after_question(*paired([reply]), tools=probes.TOOLS)
 
-    question = said("user", QUESTION)
-    shows_tools = NAME in renderer.attempt([question], TOOLS)
-    as_objects = writes(CALLING)
-    as_text = not as_objects and writes(calling(json.dumps({KEYS[0]: VALUE})))
+    question = said("user", probes.QUESTION)
+    shows_tools = probes.NAME in renderer.attempt([question], probes.TOOLS)
+    as_objects = writes(probes.CALLING)
+    as_text = not as_objects and writes(calling(json.dumps({probes.KEYS[0]: probes.VALUE})))
     if shows_tools and not as_text:
         return {}
     # A model whose template shows tools has a way of its own to call them, written or not.
     has_calls = shows_tools or as_objects or as_text
-    two_results = renderer.after_question(ANSWERING, RESULT, RESULT)
+    two_results = renderer.after_question(probes.ANSWERING, probes.RESULT, probes.RESULT)
     return {
         "tools": True,
         "definitions": not shows_tools,
         "calls": "text" * as_text if has_calls else "tags",
-        "results": not has_calls and two_results.count(LATER) != 2,
+        "results": not has_calls and two_results.count(probes.LATER) != 2,
         "system": _default_system(renderer),
     }
 
 
 def _default_system(renderer: Renderer) -> str | None:
     """The system text that the template writes if given none. None if it has no system role."""
-    system, question = said("system", LATER), said("user", QUESTION)
-    before, found, after = renderer.attempt([system, question]).partition(LATER)
+    system, question = said("system", probes.LATER), said("user", probes.QUESTION)
+    before, found, after = renderer.attempt([system, question]).partition(probes.LATER)
     if not found:
         return None
     bare = renderer.attempt([question])
@@ -97,7 +84,7 @@ def _answering(
 
 def paired(messages: list[Message]) -> list[Message]:
     """Some templates find a result's call by its id, so calls get ids, and results in order."""
-    ids = map(CALL_ID.format, count())
+    ids = map(probes.CALL_ID.format, count())
     found: list[Message] = []
     waiting: list[str] = []
     for message in messages:
