@@ -35,15 +35,13 @@ def is_secret(name: str, value: str) -> bool:
     """Whether a variable, option or header of this name and value is taken for a key."""
     if PATTERNS.secret_name.search(name):
         return bool(value)
-    if PATTERNS.plain_name.search(name) or not (
-        PATTERNS.possible_name.search(name) and PATTERNS.one_word.fullmatch(value)
-    ):
+    possible = PATTERNS.possible_name.search(name) and PATTERNS.one_word.fullmatch(value)
+    if PATTERNS.plain_name.search(name) or not possible:
         drawn = PATTERNS.distant_name.search(name) and PATTERNS.random.search(value)
         return bool(drawn) and not (value.startswith(("/", "~", ".")) or os.path.exists(value))
     one_case = value.islower() or value.isupper() or value.istitle()
-    return not (
-        (one_case and PATTERNS.identifier.fullmatch(value.lower())) or os.path.exists(value)
-    )
+    identifier = one_case and PATTERNS.identifier.fullmatch(value.lower())
+    return not (identifier or os.path.exists(value))
 
 
 def secrets_in(name: str, value: str) -> list[str]:
@@ -126,11 +124,8 @@ def _known(
     found = dict.fromkeys(given, HIDDEN)
     values = {name: value.strip() for name, value in environment}
     for name, value in values.items():
-        if (
-            data
-            and PATTERNS.phrase.fullmatch(f"{name}={value}")
-            and not PATTERNS.secret_name.search(name)
-        ):
+        phrase = data and PATTERNS.phrase.fullmatch(f"{name}={value}")
+        if phrase and not PATTERNS.secret_name.search(name):
             continue
         # One variable may hold a list of keys, or a key among other fields.
         parts = [value, *PATTERNS.random.findall(value)] if is_secret(name, value) else []

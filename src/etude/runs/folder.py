@@ -24,6 +24,7 @@ from etude.system import atomic, run_paths
 from etude.system.files import user_path
 from etude.system.locking import locked
 from etude.system.records import DAMAGED, other_format, read_record, write_record
+from etude.system.run_paths import CONTINUED, step_of
 
 KINDS = ("train", "eval")  # of samples
 _INPUTS_FORMAT = _BEST_FORMAT = 1
@@ -82,13 +83,7 @@ class RunFolder:
 
     def changed(self) -> tuple[int, ...]:
         """Differs once the run has written anything that a reader would see."""
-        paths = (
-            self._config,
-            self._metrics,
-            self._warnings,
-            self.model,
-            self.path / run_paths.CONTINUED,
-        )
+        paths = self._config, self._metrics, self._warnings, self.model, self.path / CONTINUED
         stamps: list[int] = []
         for path in paths:
             with suppress(OSError):
@@ -160,7 +155,7 @@ class RunFolder:
             for folder in filter(Path.is_dir, (self.path, self._samples, self._checkpoints)):
                 atomic.sweep(folder)  # first, as a killed save may have filled the disk
             if self.model.exists():  # it stays until the next is whole
-                (self.path / run_paths.CONTINUED).touch()
+                (self.path / CONTINUED).touch()
             self._best.unlink(missing_ok=True)
             atomic.write_text(self._config, tomli_w.dumps(config))
             atomic.write_text(self._metrics, "".join(map(json_line, rows)))
@@ -180,9 +175,7 @@ class RunFolder:
                 if number > step:
                     self.sample_file(kind, number).unlink()
         for later in self.checkpoints():
-            if (
-                run_paths.step_of(later) > step
-            ):  # it is damaged, but may be all that is left of something
+            if step_of(later) > step:  # it is damaged, but may be all that is left of something
                 with atomic.replacing(later.with_suffix(".damaged")) as aside:
                     later.rename(aside)
 
@@ -202,7 +195,7 @@ class RunFolder:
         return max((row["step"] for row in self.metrics()), default=0) if chosen is None else chosen
 
     def finish(self) -> None:
-        (self.path / run_paths.CONTINUED).unlink(missing_ok=True)
+        (self.path / CONTINUED).unlink(missing_ok=True)
 
     def metrics(self) -> Iterator[dict[str, Any]]:
         for number, row in _read(self._metrics):
@@ -255,7 +248,7 @@ class RunFolder:
     def sample_steps(self, kind: str) -> list[int]:
         files = [file for file in self._samples.glob(f"{kind}-*.jsonl") if file.is_file()]
         name = re.compile(rf"{kind}-([0-9]{{6}}|[1-9][0-9]{{6,}})")
-        return sorted(run_paths.step_of(file) for file in files if name.fullmatch(file.stem))
+        return sorted(step_of(file) for file in files if name.fullmatch(file.stem))
 
     def sample_file(self, kind: str, step: int) -> Path:
         return self._samples / f"{kind}-{step:06d}.jsonl"
@@ -265,7 +258,7 @@ class RunFolder:
 
     def prune(self, keep: int, best: Collection[int]) -> None:
         for old in [self.checkpoint(0), *self.checkpoints()[:-keep]]:
-            if old.is_dir() and run_paths.step_of(old) not in best:
+            if old.is_dir() and step_of(old) not in best:
                 self._remove(old)
 
     @staticmethod
