@@ -119,7 +119,7 @@ def _source(value: Any) -> Iterator[str]:
             continue
         linecache.checkcache(code.co_filename)  # its module may have been reloaded
         for node in ast.walk(ast.parse("".join(linecache.getlines(code.co_filename)))):
-            first = [*getattr(node, "decorator_list", ()), node][0]
+            first: Any = [*getattr(node, "decorator_list", ()), node][0]
             if isinstance(node, _FUNCTIONS) and first.lineno == code.co_firstlineno:
                 yield ast.unparse(node)
 

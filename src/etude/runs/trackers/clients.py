@@ -99,14 +99,15 @@ def _mlflow_name(name: str) -> str:
 
 def main() -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-    kinds: dict[str, Any] = {"tensorboard": to_tensorboard, "wandb": to_wandb, "mlflow": to_mlflow}
     client: Client | None = None
 
     def answer(given: Any) -> str | None:
         """The first job names the client, and has its arguments."""
         nonlocal client
         if client is None:
-            return next(client := kinds[given["name"]](**given))
+            kinds = {"tensorboard": to_tensorboard, "wandb": to_wandb, "mlflow": to_mlflow}
+            start: Any = kinds[given["name"]]
+            client, given = start(**given), None
         with suppress(StopIteration):
             return client.send(given)
         return None

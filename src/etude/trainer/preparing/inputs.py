@@ -203,7 +203,7 @@ class Inputs:
         about = partial(self._cache_key, new_tokens, [check.__name__ for check in checks])
         # A row that is only imitated shows its environment's tools, but is not played.
         played = bool(new_tokens) or not self.replies
-        encoder = self.policy and self._encoder(new_tokens, played=played)
+        encoder = self._encoder(new_tokens, played=played) if self.policy else None
         tasks = TaskSet(self._parts(kind), encoder, checks, about)
         for verdict in filter(tasks.verdicts.get, ("dropped", "truncated")):
             what = f"{tasks.verdicts[verdict]:,} {tasks.judged} of {tasks.name}"
