@@ -2,11 +2,13 @@
 
 import re
 from typing import Any
+from urllib.parse import parse_qsl, urlsplit
 
 from pydantic import Field, field_validator, model_validator
 
-from etude.config.section import Section, Text, leaves
-from etude.config.variables import VARIABLE, storable
+from etude.config.section import Section, Text
+from etude.config.variables import VARIABLE
+from etude.hiding import is_secret
 
 
 class McpSettings(Section):
@@ -31,14 +33,14 @@ class McpSettings(Section):
 
     @model_validator(mode="after")
     def _holds_no_secret(self) -> "McpSettings":
-        table = self.model_dump()
-        stored = dict(leaves(storable(table, "env.tools.1")))
-        for name, value in leaves(table):
+        for name, value in self._named():
+            # Word by word, as a header's key may follow a scheme such as `Bearer`.
+            found = any(is_secret(name, word) for word in value.split())
             named = value and name.lower().endswith(("key", "token", "auth"))  # however short
-            if stored[name] != value or (named and not VARIABLE.search(value)):
+            if (found or named) and not VARIABLE.search(value):
                 raise ValueError(
-                    f"env.tools: an MCP server's '{name}' would be stored with the run. Put its "
-                    "secret in an environment variable, and write ${NAME} in its place"
+                    f"env.tools: an MCP server's '{name}' would be stored with the run. Put it in "
+                    "an environment variable, and write ${NAME} in its place"
                 )
         return self
 
@@ -46,3 +48,18 @@ class McpSettings(Section):
         if isinstance(self.mcp, str):
             return {"env": "etude does not start a server that has a URL"}
         return {"headers": "a command is not reached over HTTP"}
+
+    def _named(self) -> list[tuple[str, str]]:
+        """List the variables, headers, URL parameters and options, as names with their values."""
+        found = [*self.env.items(), *self.headers.items()]
+        if isinstance(self.mcp, str):
+            url = urlsplit(self.mcp)
+            return [*found, ("password", url.password or ""), *parse_qsl(url.query)]
+        for word, after in zip(self.mcp, [*self.mcp[1:], "-"], strict=True):
+            name, _, value = word.partition("=")
+            if name.startswith("--no-"):
+                name = ""
+            elif word.startswith("--") and not value and not after.startswith("-"):
+                value = after
+            found.append((name, value))
+        return found
