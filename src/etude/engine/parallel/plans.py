@@ -1,5 +1,6 @@
 """What a mesh splits in a model's layers, going by the plans that transformers has for it."""
 
+import inspect
 import math
 import re
 from dataclasses import dataclass
@@ -65,6 +66,7 @@ def planned_linears(module: Any) -> dict[nn.Module, str]:
 
 
 def planned_experts(module: Any) -> dict[nn.Module, list[str]]:
+    """Only experts that are told each token's choices can be given other ranks' tokens."""
     plan = getattr(module, "_ep_plan", None) or {}
     stacked = [name.rpartition(".") for name, style in plan.items() if style == "grouped_gemm"]
     return {
@@ -72,4 +74,5 @@ def planned_experts(module: Any) -> dict[nn.Module, list[str]]:
         for name, layer in _by_pattern(module)
         if (names := [leaf for path, _, leaf in stacked if path == name])
         if (names := [leaf for leaf in names if getattr(base_of(layer), leaf, None) is not None])
+        if len(inspect.signature(type(base_of(layer)).forward).parameters) > 3
     }
