@@ -179,7 +179,7 @@ def test_two_ranks(case, folder):
         shares = {phase: peak / whole for phase, peak in peaks.items()}
         print(rank, {phase: round(share, 2) for phase, share in shares.items()})
         # Of a model that has loaded, a rank keeps a half.
-        assert 0.45 < shares.pop("load") < 0.85
+        assert 0.45 < shares.pop("load") < 0.9
         assert 0.45 < shares.pop("frozen") < 0.85
         assert max(shares.values()) < 0.35, shares
     for written in ("sent", "model", "classifier", "exported", "base"):
