@@ -2,6 +2,7 @@
 
 import json
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,9 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 import etude
+from etude.engine.mesh import Mesh
+from etude.engine.overrides import override
+from etude.engine.parallel import snapshot
 from etude.engine.parallel.state import load_state
 
 import faults
@@ -69,9 +73,37 @@ def test_a_killed_rank_ends_the_other_and_the_run_resumes_bit_for_bit(axis, tmp_
     assert faults.torment(["sdpo"], 2, tmp_path, ranks=2, axes=[axis]).total() == 2
 
 
+def fail_in_the_background(folder, rank):
+    """The last rank's disk is full. Meanwhile, no other thread may use training's group."""
+    write, gather, groups = snapshot._write, Mesh.gather, set()
+
+    def in_background():
+        return threading.current_thread() is not threading.main_thread()
+
+    def full(*arguments):
+        if rank == 3 and in_background():
+            raise OSError("No space left on device")
+        write(*arguments)
+
+    def noted(mesh, value):
+        groups.update([mesh.group] * in_background())
+        return gather(mesh, value)
+
+    with (
+        override(snapshot, "_write", full),
+        override(Mesh, "gather", noted),
+        pytest.raises(etude.TrainingError, match=r"step-000001.*No space left"),
+    ):
+        train("an average", folder, "full", 3, **{"checkpoint.every": 1})
+    assert groups
+    assert dist.group.WORLD not in groups
+    assert not [*folder.glob("full/checkpoints/*step-000001*")]
+
+
 if __name__ == "__main__":
     rank, size, folder = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3])
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
     for step, mesh in enumerate(MESHES, 2):
         train(json.loads(sys.argv[4]), folder, "moved", step, **mesh)
+    fail_in_the_background(folder, rank)
     dist.destroy_process_group()

@@ -5,7 +5,6 @@ import os
 import shutil
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -26,7 +25,7 @@ from etude.engine.mesh import Mesh
 from etude.engine.parallel.state import load_state, on_disk, write_once
 from etude.errors import InputError, explained
 from etude.runs.card import write_card
-from etude.runs.checkpoints import checkpoint_of, checkpoint_source, damage, write_folder
+from etude.runs.checkpoints import checkpoint_of, checkpoint_source, damage, writing
 from etude.runs.folder import RunFolder
 from etude.runs.sources import write_base
 from etude.system.files import user_path
@@ -121,7 +120,8 @@ def _write(mesh: Mesh, checkpoint: Path, target: Path, dtype: torch.dtype) -> No
 
     with on_disk(mesh):
         target.parent.mkdir(parents=True, exist_ok=True)
-    write_folder(mesh, target.resolve(), partial(write_once, mesh, write))
+    with writing(mesh, target.resolve()) as folder:
+        write_once(mesh, write, folder)
 
 
 def _began_from(run: RunFolder) -> str:

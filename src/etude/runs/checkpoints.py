@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -24,11 +24,6 @@ from etude.system import atomic
 from etude.system.records import DAMAGED
 
 log = logging.getLogger(__name__)
-
-
-def write_folder(mesh: Mesh, target: Path, write: Callable[[Path], None]) -> None:
-    with writing(mesh, target) as folder:
-        write(folder)
 
 
 @contextmanager

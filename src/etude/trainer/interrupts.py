@@ -57,10 +57,10 @@ class Deadline:
         self._longest[part] = max(self._longest[part], seconds)
 
     @contextmanager
-    def timing(self, part: str) -> Iterator[None]:
+    def timing_a_save(self) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        self.note(part, time.perf_counter() - start)
+        self.note("save", time.perf_counter() - start)
 
     @property
     def must_time_a_save(self) -> bool:

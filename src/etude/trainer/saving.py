@@ -1,6 +1,6 @@
 """What a checkpoint holds: everything that the next step depends on, and how it is saved."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict, dataclass
@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from etude.engine.mesh import Mesh
-from etude.engine.parallel.snapshot import Snapshot
+from etude.engine.parallel.snapshot import Snapshot, spare_memory
 from etude.engine.parallel.state import load_state, on_disk, write_once
 from etude.engine.update.optimizer import Optimizer
 from etude.errors import InputError, explained
 from etude.methods.method import Method
 from etude.runs.card import write_card
-from etude.runs.checkpoints import damage, restore, seal, write_folder, write_state, writing
+from etude.runs.checkpoints import damage, restore, seal, write_state, writing
 from etude.runs.folder import RunFolder
 from etude.runs.ownership import carry_over
 from etude.trainer.processes import side_mesh
@@ -55,47 +55,36 @@ class Saver:
         self,
         state: dict[str, Any],
         best: Collection[int] | None = None,
-        room: int | None = None,
-        timing: AbstractContextManager[object] | None = None,
+        timing: Callable[[], AbstractContextManager[object]] = nullcontext,
+        background: bool = False,
     ) -> None:
-        """Save, and then remove the old checkpoints that are not of the `best` steps, if given.
-
-        With `room`, the bytes that a snapshot may take, a thread does that, until `wait`.
-        """
-        self.wait()
-        mesh, snapshot = self._mesh if room is None else side_mesh(self._mesh), Snapshot(room or 0)
-        saving = self._saving(mesh, state, snapshot, best, timing or nullcontext())
-        next(saving, None)
-        if room is None:
-            next(saving, None)
-        else:
-            thread = ThreadPoolExecutor(1, "saving")
-            self._pending = thread.submit(next, saving, None), snapshot
-            thread.shutdown(wait=False)
-
-    def _saving(
-        self,
-        mesh: Mesh,
-        state: dict[str, Any],
-        snapshot: Snapshot,
-        best: Collection[int] | None,
-        timing: AbstractContextManager[object],
-    ) -> Iterator[None]:
-        """Yields once it has no more need of the run, whose code may even change directory."""
+        """Save, and then remove the old checkpoints that are not of the `best` steps, if given."""
+        self.wait()  # which also frees the last snapshot's memory
+        mesh = side_mesh(self._mesh) if background else self._mesh
+        snapshot = Snapshot(spare_memory() if background else 0)
+        # A method's code may change directory while the thread writes.
         run, home = self.method.run, RunFolder(self.folder.path.absolute())
-        with timing:
-            if not mesh.broadcast((target := home.checkpoint(state["step"])).exists()):
-                with writing(mesh, target) as folder:
-                    with snapshot.of_save_pretrained():
-                        write_once(mesh, run.policy.save, folder, run.template.stop_ids)
-                    write_state(mesh, state, folder, snapshot)
-                    del state
-                    yield
-                    with on_disk(mesh):
-                        snapshot.write()
-                    seal(mesh, folder)
-            if best is not None:
-                write_once(mesh, home.prune, run.settings.checkpoint.keep, best)
+
+        def save() -> Iterator[None]:
+            with timing():
+                if not mesh.broadcast((target := home.checkpoint(state["step"])).exists()):
+                    with writing(mesh, target) as folder:
+                        with snapshot.of_save_pretrained():
+                            write_once(mesh, run.policy.save, folder, run.template.stop_ids)
+                        write_state(mesh, state, folder, snapshot)
+                        yield  # the rest needs nothing that training changes
+                        with on_disk(mesh):
+                            snapshot.write()
+                        seal(mesh, folder)
+                if best is not None:
+                    write_once(mesh, home.prune, run.settings.checkpoint.keep, best)
+
+        next(saving := save(), None)
+        if background:
+            state = {}  # or the thread would keep offloaded moments that an update replaces
+            self._pending = ThreadPoolExecutor(1, "saving").submit(next, saving, None), snapshot
+        else:
+            next(saving, None)
 
     def poll(self) -> bool:
         """Whether this rank's save is still under way. If any rank's has failed, it raises why."""
@@ -130,7 +119,7 @@ class Saver:
                 write_once(self._mesh, self.folder.choose, step)
                 break
 
-        def write(folder: Path) -> None:
+        with writing(self._mesh, self.folder.model) as folder:
             head = self.method.classifier_head()
             # Only rank 0 can fail, and only after the weights are gathered.
             with on_disk(self._mesh):
@@ -138,8 +127,6 @@ class Saver:
             write_once(self._mesh, write_card, folder, self.folder, run.step)
             seal(self._mesh, folder)
             write_once(self._mesh, carry_over, self.folder.model, folder)
-
-        write_folder(self._mesh, self.folder.model, write)
         write_once(self._mesh, self.folder.finish)
 
     def restore(self, folder: Path) -> None:

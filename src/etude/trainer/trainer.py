@@ -12,7 +12,6 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from etude.engine.parallel.snapshot import spare_memory
 from etude.episode import Episode, flatten, place
 from etude.errors import InputError, ScoringError, StoppedError, TrainingError
 from etude.metrics import Metrics
@@ -254,10 +253,9 @@ class Trainer:
             return
         self._drop_snapshot()  # so a save that fails is not tried again
         self.display.doing("saving")
-        self.saver.wait()  # which frees the last snapshot's memory
-        room = spare_memory() if background and not self._deadline.must_time_a_save else None
-        best, timing = self._best if pruning else None, self._deadline.timing("save")
-        self.saver.checkpoint(state or self.saver.state(), best, room, timing)
+        background &= not self._deadline.must_time_a_save
+        best, timing = self._best if pruning else None, self._deadline.timing_a_save
+        self.saver.checkpoint(state or self.saver.state(), best, timing, background)
 
 
 def _due(step: int, every: int) -> bool:

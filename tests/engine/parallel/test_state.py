@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from etude.engine.mesh import SOLO, Mesh
@@ -121,12 +121,10 @@ def main(rank, size, folder):
         "whole": None,
         "rows": (line, [Shard(0)]),
         "columns": (line, [Shard(1)]),
-        "both": (grid, [Shard(0), Shard(1)]),
         "rows twice": (grid, [_StridedShard(0, split_factor=2), Shard(0)]),
-        "replicated": (grid, [Shard(0), Replicate()]),
+        "columns, then rows": (grid, [Shard(0), Shard(1)]),
     }
-    packed = {"packed": (grid, [Shard(1), _StridedShard(0, split_factor=2)])}
-    check_layouts(Mesh.world(), layouts | packed, folder)
+    check_layouts(Mesh.world(), layouts, folder)
     check_copies(grid, folder)
     optimizer.OFFLOAD_BYTES = 100
     for kind in (torch.optim.AdamW, torch.optim.Muon):

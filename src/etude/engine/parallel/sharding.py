@@ -153,7 +153,7 @@ def _cast_as_gathered(part: Any, dtype: torch.dtype) -> None:
         held._init_extensions()
 
 
-def _spans(shard: Any) -> tuple[list[range], int]:
+def spans_of(shard: Any) -> tuple[list[range], int]:
     """Where this rank's part lies in the whole tensor, and how many rows FSDP2 pads it to."""
     mesh, spans, size = shard.device_mesh, [*map(range, shard.shape)], 0
     axes = zip(shard.placements, mesh.shape, mesh.get_coordinate(), strict=True)
@@ -167,7 +167,7 @@ def _spans(shard: Any) -> tuple[list[range], int]:
 def _cast_shard(shard: Any, dtype: torch.dtype) -> Tensor:
     """This rank's part of the whole tensor's cast, padded to as many rows as the first rank has."""
     own, row = shard.to_local(), shard.shape[1:]
-    (rows, *columns), size = _spans(shard)
+    (rows, *columns), size = spans_of(shard)
     if own.shape[1:] == row:
         part = cast(own, dtype, rows.start * row.numel())
     else:
@@ -206,7 +206,7 @@ def whole(tensor: Any, dtype: torch.dtype | None = None) -> Tensor:
 def assign(target: Any, value: Tensor) -> None:
     """Copy into a tensor. If that is a shard and `value` is not, copy this rank's part of it."""
     if is_shard(target) and not is_shard(value):
-        own = tuple(slice(span.start, span.stop) for span in _spans(target)[0])
+        own = tuple(slice(span.start, span.stop) for span in spans_of(target)[0])
         target, value = target.to_local(), value[own]
     target.copy_(value)
 

@@ -33,10 +33,8 @@ class Snapshot:
         self, tensors: dict[str, Tensor], path: str | Path, metadata: dict[str, str] | None = None
     ) -> None:
         later = (size := sum(tensor.nbytes for tensor in tensors.values())) <= self._room
-        # safetensors refuses tensors that share memory.
-        copy = later or len({x.untyped_storage().data_ptr() for x in tensors.values()}) < len(
-            tensors
-        )
+        storages = {tensor.untyped_storage().data_ptr() for tensor in tensors.values()}
+        copy = later or len(storages) < len(tensors)  # safetensors refuses shared memory
         tensors = {name: x.to("cpu", copy=copy).contiguous() for name, x in tensors.items()}
         if later:
             self._room -= size
@@ -46,10 +44,8 @@ class Snapshot:
 
     def of_save_pretrained(self) -> Change:
         """Take over the files of transformers and peft, once they have named the weights."""
-        modules = filter(
-            None, map(sys.modules.get, ("transformers.modeling_utils", "peft.peft_model"))
-        )
-        return applied(override(module, "safe_save_file", self.save_file) for module in modules)
+        modules = map(sys.modules.get, ("transformers.modeling_utils", "peft.peft_model"))
+        return applied(override(x, "safe_save_file", self.save_file) for x in modules if x)
 
     def write(self) -> None:
         """On any thread. Each file's memory is freed once it is written."""

@@ -1,16 +1,14 @@
 """Nested state as JSON and safetensors, so that loading never unpickles.
 
 Each rank writes its own shards, with where they lie in the whole tensor, so any mesh can read them.
-The files are those of torch.distributed.checkpoint's HuggingFaceStorageWriter. That writer is not
-used, as it needs collectives, and takes a strided shard for one block.
+The files are as torch.distributed.checkpoint writes them, which it cannot do without collectives.
 """
 
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
-from itertools import pairwise, product
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +18,7 @@ from torch import Tensor
 
 from etude.engine.deferred import Deferred
 from etude.engine.mesh import Mesh
-from etude.engine.parallel.sharding import is_shard
+from etude.engine.parallel.sharding import is_shard, spans_of
 from etude.engine.parallel.snapshot import Snapshot
 from etude.errors import InputError, TrainingError, first_line
 from etude.system.records import read_record
@@ -28,8 +26,6 @@ from etude.system.records import read_record
 FORMAT = 2
 _FILE_BYTES = 64 << 20  # a file ends with the tensor that brings it to this size
 _OFFSETS = "DCP_SHARDING_INFO"  # in a file's metadata
-
-Block = tuple[list[int], Tensor]  # where a part of a tensor begins, and the part
 
 
 @contextmanager
@@ -61,17 +57,21 @@ def check_storable(state: Any, name: str) -> None:
 
 
 def save_state(mesh: Mesh, state: Any, folder: Path, snapshot: Snapshot | None = None) -> None:
-    """A collective. Whatever is not sharded must be the same on every rank.
-
-    The tensors are left to `snapshot`, if there is one.
-    """
-    tensors: list[Tensor] = []
+    """A collective. The first copy's ranks write the shards, and rank 0 writes the rest."""
+    files: dict[int, dict[str, Tensor]] = defaultdict(dict)
+    offsets: dict[str, Any] = {}
+    size = 0
 
     def encode(value: Any) -> Any:
+        nonlocal size
         if isinstance(value, Tensor):
-            tensors.append(value.detach())
+            name, (start, part) = str(len(offsets)), _held(value.detach())
+            offsets[name] = {"saved_offsets": start}
+            if mesh.rank < (mesh.shard if is_shard(value) else 1) and part.numel():
+                files[1 + size // _FILE_BYTES][name] = part
+                size += part.nbytes
             kind = str(value.dtype).removeprefix("torch.")
-            return {"tensor": str(len(tensors) - 1), "shape": [*value.shape], "dtype": kind}
+            return {"tensor": name, "shape": [*value.shape], "dtype": kind}
         if isinstance(value, dict):  # as pairs, because JSON would turn integer keys into text
             return {"items": [[key, encode(item)] for key, item in value.items()]}
         return [encode(item) for item in value] if isinstance(value, list | tuple) else value
@@ -80,49 +80,17 @@ def save_state(mesh: Mesh, state: Any, folder: Path, snapshot: Snapshot | None =
     write_once(mesh, (folder / "state.json").write_text, text, "utf-8")
     with on_disk(mesh):
         (folder / "state").mkdir(parents=True, exist_ok=True)
-        for number, blocks in enumerate(_files(mesh, tensors), 1):
-            (snapshot or Snapshot()).save_file(
-                {name: part for name, (_, part) in blocks.items()},
-                folder / f"state/shard-{mesh.rank + 1:05}-{number:05}.safetensors",
-                {_OFFSETS: json.dumps({k: {"saved_offsets": at} for k, (at, _) in blocks.items()})},
-            )
+        for number, parts in files.items():
+            path = folder / f"state/shard-{mesh.rank + 1:05}-{number:05}.safetensors"
+            metadata = {_OFFSETS: json.dumps({name: offsets[name] for name in parts})}
+            (snapshot or Snapshot()).save_file(parts, path, metadata)
 
 
-def _files(mesh: Mesh, tensors: list[Tensor]) -> list[dict[str, Block]]:
-    """What this rank writes: shards if it is of the first copy, and the rest if it is rank 0."""
-    files: dict[tuple[int, int], dict[str, Block]] = defaultdict(dict)
-    size = 0
-    for name, tensor in enumerate(tensors):
-        if mesh.rank < (mesh.shard if is_shard(tensor) else 1):
-            blocks = _blocks(tensor)
-            for number, block in enumerate(blocks):  # a file has a name only once
-                files[size // _FILE_BYTES, number][str(name)] = block
-            size += sum(part.nbytes for _, part in blocks)
-    return [*files.values()]
-
-
-def _blocks(tensor: Any) -> list[Block]:
-    """Views of what this rank holds of a tensor, each of which is in one piece in the whole."""
+def _held(tensor: Any) -> tuple[list[int], Tensor]:
+    """Where this rank's part of a tensor begins, and that part."""
     if not is_shard(tensor):
-        return [([0] * tensor.dim(), tensor)]
-    local, layout = tensor.to_local(), (tensor.device_mesh, tensor.placements, tensor.shape)
-    return [
-        ([offset for offset, _ in runs], local[tuple(held for _, held in runs)])
-        for runs in product(*(_runs(*layout, dim) for dim in range(tensor.dim())))
-    ]
-
-
-@cache
-def _runs(device_mesh: Any, placements: Any, shape: Any, dim: int) -> list[tuple[int, slice]]:
-    """Each run of a shard's indices along `dim`: where it begins, and its place in the shard."""
-    from torch.distributed.tensor import Replicate, distribute_tensor
-
-    along = [each if getattr(each, "dim", None) == dim else Replicate() for each in placements]
-    indices = torch.arange(shape[dim]).view([1] * dim + [-1])
-    held = distribute_tensor(indices, device_mesh, along, src_data_rank=None).to_local()
-    places = held.flatten().tolist()
-    starts = [n for n, place in enumerate(places) if not n or place != places[n - 1] + 1]
-    return [(places[a], slice(a, b)) for a, b in pairwise([*starts, len(places)])]
+        return [0] * tensor.dim(), tensor
+    return [span.start for span in spans_of(tensor)[0]], tensor.to_local()
 
 
 def stored_state(folder: Path) -> dict[str, Any]:
@@ -168,20 +136,16 @@ def load_state(folder: Path, *keys: str, like: Any = None, defer: bool = False) 
 
 def _read(folder: Path, wanted: dict[str, Tensor], paths: Sequence[Path] = ()) -> None:
     """Fill the tensors, reading only what this rank holds of them."""
-    blocks = {name: _blocks(tensor) for name, tensor in wanted.items()}
-    unfilled = {name: sum(part.numel() for _, part in own) for name, own in blocks.items()}
-    seen = set()  # a shard that is replicated along an axis is stored by several ranks
+    held = {name: _held(tensor) for name, tensor in wanted.items()}
+    unfilled = sum(part.numel() for _, part in held.values())
     for path in sorted(paths or folder.glob("*.safetensors")):
         with safe_open(path, "pt") as file:
             offsets = json.loads((file.metadata() or {}).get(_OFFSETS, "{}"))
-            for name in blocks.keys() & file.keys():
+            for name in held.keys() & file.keys():
                 stored = file.get_slice(name)
-                shape = stored.get_shape()
-                start = offsets[name]["saved_offsets"] if offsets else [0] * len(shape)
-                if 0 not in shape and (name, *start) not in seen:
-                    seen.add((name, *start))
-                    unfilled[name] -= sum(_fill(*block, start, stored) for block in blocks[name])
-    if any(unfilled.values()):
+                start = offsets[name]["saved_offsets"] if offsets else [0] * wanted[name].dim()
+                unfilled -= _fill(*held[name], start, stored)
+    if unfilled:
         raise TrainingError(f"{folder} lacks a part of its tensors. Use another checkpoint.")
 
 
