@@ -83,12 +83,13 @@ def check_layouts(mesh, layouts, folder):
 
 
 def check_copies(grid, folder):
-    """Two copies, whose shards know nothing of each other."""
-    mesh, x = Mesh(2, 2, group=dist.group.WORLD), numbered(6, 4)
-    state.save_state(mesh, {"x": spread(x, (grid["inner"], [Shard(0)])), "y": x}, folder)
+    """Along either axis there are two copies, whose shards know nothing of each other."""
+    x = numbered(6, 4)
+    saved = {name: spread(x, (grid[name], [Shard(0)])) for name in grid.mesh_dim_names}
+    state.save_state(Mesh.world(), saved | {"whole": x}, folder)
     stored = [part for file in folder.glob("state/*") for part in load_file(file).values()]
-    assert sum(part.numel() for part in stored) == 2 * x.numel()
-    same(state.load_state(folder), {"x": x, "y": x})
+    assert sum(part.numel() for part in stored) == 3 * x.numel()
+    same(state.load_state(folder), {"outer": x, "inner": x, "whole": x})
 
 
 def check_steps(layouts, kind, offload):

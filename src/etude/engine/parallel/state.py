@@ -57,7 +57,7 @@ def check_storable(state: Any, name: str) -> None:
 
 
 def save_state(mesh: Mesh, state: Any, folder: Path, snapshot: Snapshot | None = None) -> None:
-    """A collective. The first copy's ranks write the shards, and rank 0 writes the rest."""
+    """A collective. Whatever is not sharded must be the same on every rank."""
     files: dict[int, dict[str, Tensor]] = defaultdict(dict)
     offsets: dict[str, Any] = {}
     size = 0
@@ -67,7 +67,7 @@ def save_state(mesh: Mesh, state: Any, folder: Path, snapshot: Snapshot | None =
         if isinstance(value, Tensor):
             name, (start, part) = str(len(offsets)), _held(value.detach())
             offsets[name] = {"saved_offsets": start}
-            if mesh.rank < (mesh.shard if is_shard(value) else 1) and part.numel():
+            if _writes(mesh, value) and part.numel():
                 files[1 + size // _FILE_BYTES][name] = part
                 size += part.nbytes
             kind = str(value.dtype).removeprefix("torch.")
@@ -84,6 +84,11 @@ def save_state(mesh: Mesh, state: Any, folder: Path, snapshot: Snapshot | None =
             path = folder / f"state/shard-{mesh.rank + 1:05}-{number:05}.safetensors"
             metadata = {_OFFSETS: json.dumps({name: offsets[name] for name in parts})}
             (snapshot or Snapshot()).save_file(parts, path, metadata)
+
+
+def _writes(mesh: Mesh, tensor: Any) -> bool:
+    """Other copies, and for some weights tensor parallelism's neighbours, hold the same shards."""
+    return 0 in tensor.device_mesh.mesh if is_shard(tensor) else not mesh.rank
 
 
 def _held(tensor: Any) -> tuple[list[int], Tensor]:
