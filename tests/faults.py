@@ -16,6 +16,7 @@ import logging
 import multiprocessing
 import os
 import random
+import re
 import signal
 import socket
 import sys
@@ -50,7 +51,7 @@ def train(method, axis, out, variables):
     logging.disable(logging.WARNING)
     os.environ.update(variables)
     os.dup2(os.open(f"{out}.{variables['RANK']}.log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
-    processes._GRACE = 1.0  # for which a survivor would wait for the dead
+    processes._GRACE, processes._SILENCE = 1.0, 15.0  # for which a survivor waits for the dead
     changes = {"steps": STEPS, "data.holdout": 2, "eval.every": 2, "checkpoint.every": 1}
     changes |= {"optim.passes": 2, "optim.decay": "cosine", "sample.prompts": 2} | AXES[axis]
     changes |= {"model": tiny.model("qwen2_moe")} if axis == "experts" else {}
@@ -109,7 +110,12 @@ def saved_steps(out):
 
 def kill(case, out, dice, in_a_save):
     """Returns when the kill landed, or None if the run finished first."""
-    before, started = saved_steps(out), start(case, out)
+
+    def begun():
+        """A start replaces this file, once it has removed what the last kill left."""
+        return (file := out / "inputs.json").exists() and file.stat().st_mtime_ns
+
+    before, last_start, started = saved_steps(out), begun(), start(case, out)
     victim = dice.choice(started)
     wanted = before + dice.randint(1, 2)
 
@@ -121,7 +127,7 @@ def kill(case, out, dice, in_a_save):
             return (out / f"checkpoints/.step-{wanted:06d}.partial").exists()
         return (out / f"samples/train-{wanted:06d}.jsonl").exists() or saved_steps(out) >= wanted
 
-    while victim.is_alive() and not reached():
+    while victim.is_alive() and not (begun() != last_start and reached()):
         time.sleep(0.002)
     time.sleep(dice.uniform(0, 0.03 if in_a_save else 0.4))
     saved = saved_steps(out)
@@ -131,8 +137,10 @@ def kill(case, out, dice, in_a_save):
         if process is victim:
             assert status in (0, -signal.SIGKILL), f"{case} failed to resume: {printed}"
         elif status != 0:
-            assert status == 1, f"{case}: a rank outlived the other"
-            assert "has died" in printed.splitlines()[-1], f"{case} gave no cause: {printed}"
+            assert status == 1, f"{case}: a rank outlived the other, with {status}: {printed}"
+            assert re.search("has died|been silent", printed.splitlines()[-1]), (
+                f"{case} gave no cause: {printed}"
+            )
     assert saved_steps(out) >= saved >= before, f"{case} lost a checkpoint"
     return None if victim.exitcode == 0 else "in a save" if under_way else "elsewhere"
 

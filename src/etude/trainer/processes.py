@@ -27,7 +27,7 @@ _POLL = 0.5  # seconds
 _GRACE = 4.0  # for a rank to meet another's failure by itself, or for its own to be read
 _SILENCE = 180.0  # after which a rank is taken for dead
 _LINGER = 0.5  # at exit, for gloo's threads to finish
-_LOST = re.compile("gloo|nccl|connection (closed|reset)|broken pipe", re.IGNORECASE)
+_LOST = re.compile("gloo|nccl|connection (was likely )?(closed|reset)|broken pipe", re.IGNORECASE)
 
 
 class _FailureWatch:
