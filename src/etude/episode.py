@@ -357,9 +357,8 @@ class Episode:
         *earlier, last = [turn for turn in self.turns if turn.messages]
         branch = next(branch for branch in self.branches if last.tokens.start in branch.tokens)
         said = [m for turn in earlier if turn.tokens.start in branch.tokens for m in turn.messages]
-        return replace(
-            branch.task, prompt=[*branch.task.messages, *said], system=None, prompt_ids=()
-        )
+        prompt = [*branch.task.messages, *said]
+        return replace(branch.task, prompt=prompt, system=None, prompt_ids=())
 
     @property
     def hit_limit(self) -> bool:

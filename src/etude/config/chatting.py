@@ -34,7 +34,9 @@ class ChatSettings(SamplingSettings):
         for key in (key for key in typed if not within(key, *_READ)):
             raise no_effect(key, f"etude chat reads only {', '.join(_READ)}")
         values: dict[str, Any] = {"model": model, "out": "-.jsonl", "data": {"train": "-"}}
-        stored = _trained_with(model)
+        run = run_of(user_path(model)) or user_path(model)
+        config = run / "config.toml"
+        stored = dotted(read_values(config, {})) if is_run(run) and config.is_file() else {}
         trained = {key: value for key, value in stored.items() if within(key, *_FROM_A_RUN)}
         if any(DESCRIBED.fullmatch(str(tool)) for _, tool in leaves(trained.get("env.tools"))):
             del trained["env.tools"]
@@ -43,9 +45,3 @@ class ChatSettings(SamplingSettings):
         merge(values, overrides)
         refuse_unused(settings := checked(cls, values), typed=typed)
         return settings
-
-
-def _trained_with(model: str) -> dict[str, Any]:
-    path = user_path(model)
-    config = (run_of(path) or path) / "config.toml"
-    return dotted(read_values(config, {})) if is_run(config.parent) and config.is_file() else {}

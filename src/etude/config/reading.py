@@ -44,11 +44,8 @@ class Config:
     @classmethod
     def read(cls, file: str | os.PathLike[str] | None, overrides: Mapping[str, Any]) -> "Config":
         values, typed = read_values(file, overrides), None
-        if (
-            file is None
-            and "method" not in values
-            and isinstance(given := values.get("branch"), str | Path)
-        ):
+        given = values.get("branch")
+        if file is None and "method" not in values and isinstance(given, str | Path):
             typed = [*dotted(values)]
             # Each loss has its own defaults, which the run's config has spelt out.
             anew = {"dpo": None} if "dpo.loss" in typed else {}

@@ -13,10 +13,8 @@ def shipped() -> dict[str, Path]:
 
 
 def descriptions() -> dict[str, str]:
-    return {
-        name: path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("#").strip()
-        for name, path in shipped().items()
-    }
+    texts = {name: path.read_text(encoding="utf-8") for name, path in shipped().items()}
+    return {name: text.partition("\n")[0].removeprefix("#").strip() for name, text in texts.items()}
 
 
 def copy_out(name: str, target: Path | None) -> Path:

@@ -104,9 +104,8 @@ def _explain(kind: type[Section], problem: Mapping[str, Any], table: str) -> str
     if problem["type"] == "value_error":
         return f"{problem['ctx']['error']}".removesuffix(".") + "."
     # Beyond the setting's own name, the location holds pydantic's names for types.
-    key = max(
-        (known for known in keys if f"{key}.".startswith(f"{known}.")), key=len, default=table
-    )
+    enclosing = [known for known in keys if f"{key}.".startswith(f"{known}.")]
+    key = max(enclosing, key=len, default=table)
     wanted = "Input should be a table" if problem["type"] == "model_type" else problem["msg"]
     inner = [known for known in keys if known.startswith(f"{key}.")]
     hint = f" Did you mean '{inner[0]}'?" if inner else ""

@@ -136,11 +136,8 @@ def _check_batch(
             survey.find_ignored_fields(judged[-1][0], encoder.policy)
         prompts = [hash_of_prompt(task) for task, _ in judged]
         batch.rows.append(prompts[-1])
-        turns = [
-            (task, prompt)
-            for (task, verdict), prompt in zip(judged, prompts, strict=True)
-            if verdict != "dropped"
-        ]
+        verdicts = zip(judged, prompts, strict=True)
+        turns = [(task, prompt) for (task, verdict), prompt in verdicts if verdict != "dropped"]
         for some in [turns] if part.together and turns else [[turn] for turn in turns]:
             if encoder and encoder.policy.has_special_text(some[-1][0]):
                 batch.tally.counts["special text"] += 1

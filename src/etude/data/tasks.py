@@ -106,11 +106,8 @@ class TaskSet:
     def pools(self) -> list[tuple[float, NDArray[np.intp]]]:
         """The tasks' numbers, in pools that each have a weight. Unweighted parts make one pool."""
         parts = self._index[self._bounds[:-1], 4]
-        weighted = [
-            (part.weight, np.flatnonzero(parts == number))
-            for number, part in enumerate(self._parts)
-            if part.weight
-        ]
+        weights = {number: part.weight for number, part in enumerate(self._parts) if part.weight}
+        weighted = [(weight, np.flatnonzero(parts == number)) for number, weight in weights.items()]
         return weighted or [(1.0, np.arange(len(self)))]
 
     def _subset(self, turns: NDArray[np.bool_] | NDArray[np.intp] | slice) -> "TaskSet":

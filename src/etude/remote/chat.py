@@ -41,11 +41,8 @@ class Chat:
         listed = [*self._endpoint.models(self.model)]
         if self.model is None and len(listed) != 1:
             key, url = f"{self._endpoint.prefix}model", self._endpoint.url
-            advice = (
-                f"Choose from: {', '.join(listed):.200}"
-                if listed
-                else "Check the url and the key too."
-            )
+            choices = f"Choose from: {', '.join(listed):.200}"
+            advice = choices if listed else "Check the url and the key too."
             raise InputError(f"{key} is required, as {url} lists {len(listed)} models. {advice}")
         self.model = self.model or listed[0]
         while isinstance(reply := self.map([body])[0], EndpointError):

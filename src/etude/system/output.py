@@ -52,9 +52,8 @@ def output_guarded(*, resumable: bool = True) -> Iterator[None]:
     with ExitStack() as stack:
         for stream, redirect in ((sys.stdout, redirect_stdout), (sys.stderr, redirect_stderr)):
             if stream is not None:
-                guarded: Any = _Guarded(
-                    stream, data=redirect is redirect_stdout, resumable=resumable
-                )
+                data = redirect is redirect_stdout
+                guarded: Any = _Guarded(stream, data=data, resumable=resumable)
                 stack.enter_context(redirect(guarded))
                 stack.callback(guarded.flush)
         yield

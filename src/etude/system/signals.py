@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
 from typing import Any
 
 from etude.errors import StoppedError
@@ -17,10 +16,10 @@ STOP_SIGNALS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SI
 GRACE = 5.0  # seconds for a wait to end by itself; a scheduler allows about 30 for everything
 
 
-@dataclass
 class _Stop:
-    requested: threading.Event = field(default_factory=threading.Event)
-    cutoff: float = math.inf  # the `time.monotonic()` at which every wait must end
+    def __init__(self) -> None:
+        self.requested = threading.Event()
+        self.cutoff = math.inf  # the `time.monotonic()` at which every wait must end
 
     def forget(self) -> None:
         self.requested.clear()

@@ -69,11 +69,8 @@ class Aligner:
             read += theirs if ours == usual else [t for each in ours for t in self._alone(each.id)]
         # Under other tokens, half a character's probability says nothing of the whole one's.
         unfinished = _unfinished(data) if last and not self._same_tokens else 0
-        return [
-            Piece(len(ours), [token.id for token in theirs])
-            for left, (ours, theirs) in _cut(sampled, read)
-            if left >= unfinished
-        ]
+        whole = [pair for left, pair in _cut(sampled, read) if left >= unfinished]
+        return [Piece(len(ours), [token.id for token in theirs]) for ours, theirs in whole]
 
     def _alone(self, token: int) -> list[Token]:
         teacher, data = self._teacher, self._student.bytes[token]

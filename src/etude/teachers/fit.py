@@ -53,9 +53,8 @@ def check_answers(key: str, student: Template, teacher: Template, role: str) -> 
     task = Task("Hello", tools=TOOLS if calls else None, reply=CALLING, origin=key)
     message, theirs = RESULT if calls else FOLLOW_UP, None
     with suppress(InputError):
-        theirs = teacher.chat and multiturn.bridge(
-            teacher, task, [teacher.end_id], ANSWERING, [message]
-        )
+        if teacher.chat:
+            theirs = multiturn.bridge(teacher, task, [teacher.end_id], ANSWERING, [message])
     if not theirs:
         raise InputError(
             f"{key}: {teacher.name} has no chat template that shows a {role}'s message after a "

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from etude.data.chat import multiturn
 from etude.data.chat.template import Template
@@ -51,10 +52,8 @@ class TeacherReader:
         self._key, self._student, self._teacher = key, student, teacher
         self._aligner, self._swap = aligner, swap
         # Then all that the student read is as the teacher would have written it.
-        self._alike = not (aligner or swap) and all(
-            getattr(student.tokenizer, name) == getattr(teacher.tokenizer, name)
-            for name in ("chat_template", "bos_token", "eos_token")
-        )
+        form = attrgetter("chat_template", "bos_token", "eos_token")
+        self._alike = not (aligner or swap) and form(student.tokenizer) == form(teacher.tokenizer)
         self._checked: set[str] = set()
         self._warned = False
 
@@ -88,10 +87,8 @@ class TeacherReader:
             if tokens.stop < branch.tokens.stop:
                 said, heard = turns[tokens.start].messages, turns[tokens.stop]
                 self.check("tool" if heard.messages[0]["role"] == "tool" else "user")
-                reply = said[0] if said else {}
-                told = multiturn.bridge(
-                    self._teacher, branch.task, reading.ids[start:], reply, heard.messages
-                )
+                reply, ids = said[0] if said else {}, reading.ids[start:]
+                told = multiturn.bridge(self._teacher, branch.task, ids, reply, heard.messages)
                 reading.add(told.ids, len(heard.tokens))
         self._fit(reading)
         return reading

@@ -182,11 +182,9 @@ class DataSettings(Section):
             unused["overlong"] = "data.max_length is not set"
         if self.eval is None and not self.eval_split:
             unused["eval_subset"] = "neither data.eval nor data.eval_split is set"
-        for mix, keys in (
-            (self.train, ["split", "subset"]),
-            (self.eval, ["eval_split", "eval_subset"]),
-        ):
+        for mix, prefix in ((self.train, ""), (self.eval, "eval_")):
             if type(mix) is dict:
+                keys = [f"{prefix}split", f"{prefix}subset"]
                 unused |= dict.fromkeys(keys, "each data set of a mix has its own")
         if self.text:
             unused |= dict.fromkeys(["columns", "turns", "images"], "data.text makes the rows")

@@ -21,9 +21,8 @@ class LoraSettings(Section):
     """QLoRA: hold the base's linear layers, but not its head, in 4 bits. It needs bitsandbytes."""
 
     def unused(self) -> dict[str, str]:
-        return (
-            {} if self.rank else dict.fromkeys(["alpha", "targets", "four_bit"], "lora.rank is 0")
-        )
+        keys = [] if self.rank else ["alpha", "targets", "four_bit"]
+        return dict.fromkeys(keys, "lora.rank is 0")
 
 
 class YarnSettings(Section):

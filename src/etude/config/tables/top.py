@@ -7,22 +7,16 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from pytimeparse.timeparse import timeparse
 
 from etude.config.section import Named, Section, Text, as_list, validated
+from etude.config.tables import models
 from etude.config.tables.data import DataSettings
 from etude.config.tables.env import EnvSettings, with_environment
-from etude.config.tables.models import (
-    FrozenSettings,
-    LoraSettings,
-    MoeSettings,
-    NamedTeacherSettings,
-    TeacherSettings,
-    YarnSettings,
-)
 from etude.config.tables.rewards import RewardSettings
 from etude.config.tables.sampling import EvalSettings, SampleSettings, VllmSettings
 from etude.config.tables.training import CheckpointSettings, OptimSettings, ParallelSettings
 
 FORMAT = 1
 NO_VALIDATION = "there is no validation data (data.eval or data.holdout)"
+_Tracker = Literal["tensorboard", "wandb", "mlflow"]
 
 
 def _seconds(given: Any) -> Any:
@@ -70,9 +64,7 @@ class Settings(Section):
     """Tools, a game or an agent, for [episodes of several turns](agents.md)."""
     rewards: Annotated[list[RewardSettings], BeforeValidator(as_list)] = []
     """Built-in rewards' names, functions, or tables that add weights and options."""
-    trackers: Annotated[
-        list[Literal["tensorboard", "wandb", "mlflow"]], BeforeValidator(as_list)
-    ] = []
+    trackers: Annotated[list[_Tracker], BeforeValidator(as_list)] = []
     """Where the metrics are also sent."""
     callbacks: Annotated[list[Named], BeforeValidator(as_list)] = []
     """Functions, as `my_file.py:function`, that are given each row of metrics. One that returns
@@ -83,17 +75,17 @@ class Settings(Section):
     """How a step's samples are drawn. A model's `generation_config` gives only its end tokens."""
     vllm: VllmSettings = VllmSettings()
     """For `sample.engine=vllm`: a server if `url` is set, or else an engine in each process."""
-    teacher: TeacherSettings = TeacherSettings()
+    teacher: models.TeacherSettings = models.TeacherSettings()
     """The model that grades tokens in OPD."""
-    teachers: dict[str, NamedTeacherSettings] = {}
+    teachers: dict[str, models.NamedTeacherSettings] = {}
     """One of several teachers. It also takes every key of `[teacher]`."""
     optim: OptimSettings = OptimSettings()
     """The optimiser, and how a batch becomes updates."""
-    lora: LoraSettings = LoraSettings()
+    lora: models.LoraSettings = models.LoraSettings()
     """Train an adapter in place of the weights."""
-    moe: MoeSettings = MoeSettings()
+    moe: models.MoeSettings = models.MoeSettings()
     """For [a mixture of experts](models.md#mixtures-of-experts)."""
-    yarn: YarnSettings = YarnSettings()
+    yarn: models.YarnSettings = models.YarnSettings()
     """For [episodes beyond a model's context](models.md#a-longer-context)."""
     eval: EvalSettings = EvalSettings()
     """Validation, which needs `data.eval`, `data.eval_split` or `data.holdout`."""
@@ -101,7 +93,7 @@ class Settings(Section):
     """When the run is saved, and what is kept."""
     parallel: ParallelSettings = ParallelSettings()
     """For a run in several processes. One process accepts these keys too."""
-    frozen: FrozenSettings = FrozenSettings()
+    frozen: models.FrozenSettings = models.FrozenSettings()
     """Save memory on the models that do not train: teachers and the reference."""
 
     _with_environment = model_validator(mode="before")(with_environment)
@@ -114,7 +106,7 @@ class Settings(Section):
         teachers, claims = {}, dict[str, str]()
         for name, table in given.items():
             key = f"teachers.{name}"
-            teachers[name] = validated(NamedTeacherSettings, {"sources": name} | table, key)
+            teachers[name] = validated(models.NamedTeacherSettings, {"sources": name} | table, key)
             for source in teachers[name].sources:
                 if claims.setdefault(source, key) != key:
                     raise ValueError(

@@ -6,6 +6,8 @@ from pydantic import Field
 
 from etude.config.section import Section, Text
 
+_Rate = Annotated[float, Field(ge=0, lt=1)]
+
 
 class OptimSettings(Section):
     name: Literal["adamw", "adamw_8bit", "muon"] = "adamw"
@@ -13,10 +15,7 @@ class OptimSettings(Section):
     bitsandbytes. `muon` is scaled to suit AdamW's learning rates."""
     lr: float = Field(1e-5, gt=0)
     """The peak learning rate. LoRA usually wants about ten times that of full training."""
-    betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (
-        0.9,
-        0.999,
-    )
+    betas: tuple[_Rate, _Rate] = (0.9, 0.999)
     """AdamW's decay rates for its two moments."""
     eps: float = Field(1e-8, gt=0)
     """The term that AdamW adds to its denominator."""

@@ -35,9 +35,8 @@ class DrawSettings(Section):
         return self.model_dump(include={"top_p", "top_k"}, exclude_unset=True)
 
     def unused(self) -> dict[str, str]:
-        keys = (
-            [] if self.temperature else ["top_p", "top_k", *["group_size"] * (self.group_size > 1)]
-        )
+        several = ["group_size"] if self.group_size > 1 else []
+        keys = [] if self.temperature else ["top_p", "top_k", *several]
         return dict.fromkeys(keys, "sample.temperature is 0, so there is one possible sample")
 
 

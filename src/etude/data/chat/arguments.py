@@ -60,9 +60,8 @@ def _misfit(key: str, value: Any, parameters: Mapping[str, Any]) -> tuple[bool, 
         # With a registry of its own, it fetches no $ref from the network.
         validator = Draft202012Validator(parameters, registry=Registry())
         errors = [*within(validator.iter_errors({key: value}))]
-        return bool(errors), sum(
-            e.validator == "type" and len(e.absolute_path) == 1 for e in errors
-        )
+        mistyped = sum(e.validator == "type" and len(e.absolute_path) == 1 for e in errors)
+        return bool(errors), mistyped
     return False, 0
 
 

@@ -32,6 +32,4 @@ class Pieces:
         return pieces
 
 
-@lru_cache(maxsize=1)
-def pieces_of(template: Template) -> Pieces:
-    return Pieces(template)
+pieces_of = lru_cache(maxsize=1)(Pieces)

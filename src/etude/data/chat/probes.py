@@ -25,12 +25,8 @@ _TYPES = {"etude_a": "string", "etude_b": "integer"}
 KEYS = tuple(_TYPES)
 _PROPERTIES = {key: {"type": kind, "description": "A value."} for key, kind in _TYPES.items()}
 _PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": []}
-TOOLS = [
-    {
-        "type": "function",
-        "function": {"name": NAME, "description": "A tool.", "parameters": _PARAMETERS},
-    }
-]
+_FUNCTION = {"name": NAME, "description": "A tool.", "parameters": _PARAMETERS}
+TOOLS = [{"type": "function", "function": _FUNCTION}]
 
 
 def said(role: str, content: str = "", **fields: Any) -> Message:
@@ -105,10 +101,9 @@ class Renderer:
 
     def attempt(self, messages: list[Message], tools: Tools = None, *, prompt: bool = True) -> str:
         """Empty if the template refuses."""
-        try:
+        with suppress(InputError):
             return self.render(messages, tools, prompt=prompt, origin="")
-        except InputError:
-            return ""
+        return ""
 
     def after_question(self, *messages: Message, tools: Tools = None) -> str:
         """How messages are written after a question; through the prompt, unless a reply is last."""

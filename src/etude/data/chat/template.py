@@ -65,9 +65,8 @@ class Template:
         self._guards = not special_tokens
         added = tokenizer.added_tokens_decoder
         special = {i for i, token in added.items() if token.special} | {*tokenizer.all_special_ids}
-        self._hidden_ids = special - {
-            i for i, token in added.items() if token.content in (THINK_OPEN, THINK_CLOSE)
-        }
+        tags = {i for i, token in added.items() if token.content in (THINK_OPEN, THINK_CLOSE)}
+        self._hidden_ids = special - tags
         self._special = SpecialText(tokenizer, () if special_tokens else self._hidden_ids)
         declared = [token for token in (tokenizer.eos_token_id, *end_ids) if token is not None]
         probed = self.writer.raw if self.chat else None
@@ -113,9 +112,8 @@ class Template:
 
     def defaults_to(self, options: Mapping[str, Any]) -> bool:
         """Whether the template was saved with these options, and is not given others."""
-        if not self.chat or any(
-            options.get(k, v) != v for k, v in self.writer.renderer.options.items()
-        ):
+        given = self.writer.renderer.options
+        if not self.chat or any(options.get(key, value) != value for key, value in given.items()):
             return False
         lines = self.writer.defaults(options).splitlines()
         return all(line in self.tokenizer.get_chat_template() for line in lines)
@@ -221,9 +219,8 @@ class Template:
         ends = split_thinking(written)[1] is not None
         if not self.chat:
             return written, ends
-        target = ReplyTarget(
-            self.writer.renderer, self.thinking, self.ends, self._in_order(task), prompt
-        )
+        ordered = self._in_order(task)
+        target = ReplyTarget(self.writer.renderer, self.thinking, self.ends, ordered, prompt)
 
         def write(replies: list[Message], _: Tools) -> str:
             return target.text(*replies)

@@ -3,23 +3,8 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from etude.data.chat.probes import (
-    ANSWER,
-    ANSWERING,
-    CALLING,
-    FOLLOW_UP,
-    KEYS,
-    LATER,
-    QUESTION,
-    RESULT,
-    TAG,
-    THOUGHT,
-    VALUE,
-    Renderer,
-    call,
-    said,
-    shared_start,
-)
+from etude.data.chat import probes
+from etude.data.chat.probes import ANSWER, ANSWERING, TAG, THOUGHT, Renderer, said, shared_start
 from etude.data.chat.special import SpecialText, any_of
 from etude.data.read.content import THINKING_FIELDS
 from etude.episode import Message, Task
@@ -70,10 +55,8 @@ class TurnEnds:
         self._written = any_of(map(text.spell, [[i] for i in (*self.ids, *self._rewritten)]))
 
     def _tokens(self, text: str) -> list[int]:
-        return [i for i in self._text.encode(text) if i in self._special or self._is_tag(i)]
-
-    def _is_tag(self, token: int) -> bool:
-        return bool(TAG.fullmatch(self._text.added.get(token, "")))
+        ids, added = self._text.encode(text), self._text.added
+        return [i for i in ids if i in self._special or TAG.fullmatch(added.get(i, ""))]
 
     def _leading(self, text: str) -> list[int]:
         """The token that a text starts with, if any."""
@@ -82,9 +65,8 @@ class TurnEnds:
 
     def _probe(self, renderer: Renderer) -> None:
         origin = f"The chat template of {renderer.name}"
-        last = renderer.render(
-            [said("user", QUESTION), ANSWERING], None, prompt=False, origin=origin
-        )
+        exchange = [said("user", probes.QUESTION), ANSWERING]
+        last = renderer.render(exchange, None, prompt=False, origin=origin)
         tail = last.partition(ANSWER)[2]
         thinking = renderer.after_question(ANSWERING | dict.fromkeys(THINKING_FIELDS, THOUGHT))
         self._within = {*self._tokens(thinking.partition(THOUGHT)[2].partition(ANSWER)[0])}
@@ -93,8 +75,8 @@ class TurnEnds:
         if closers:
             self._tail = tail.partition(self._text.spell(closers))[0]
 
-        between = renderer.after_question(ANSWERING, FOLLOW_UP).partition(ANSWER)[2]
-        between = between.partition(LATER)[0]
+        between = renderer.after_question(ANSWERING, probes.FOLLOW_UP).partition(ANSWER)[2]
+        between = between.partition(probes.LATER)[0]
         if not {*closers} & {*self._tokens(between)}:
             self._rewritten = self._leading(between)
         self._found = closers + [i for i in self._rewritten if i not in self._within]
@@ -104,10 +86,12 @@ class TurnEnds:
             self._probe_call(renderer)
 
     def _probe_call(self, renderer: Renderer) -> None:
-        last = renderer.after_question(CALLING).partition(VALUE)[2]
+        last = renderer.after_question(probes.CALLING).partition(probes.VALUE)[2]
         if not last or {*self._found} & {*self._tokens(last)}:
             return
-        following = renderer.after_question(CALLING, RESULT).partition(VALUE)[2]
+        following = renderer.after_question(probes.CALLING, probes.RESULT).partition(probes.VALUE)[
+            2
+        ]
         following = following.removeprefix(shared_start(following, last))
         for token in self._leading(following) if self._openers else self._tokens(last)[-1:]:
             if self._openers or not TAG.match(following.lstrip()):
@@ -134,7 +118,7 @@ class TurnEnds:
         names = [m["name"] for m in messages if m["role"] == "tool"]
         replies = [ANSWERING]
         if names:
-            calls = [call(name, {KEYS[0]: ANSWER}) for name in names]
+            calls = [probes.call(name, {probes.KEYS[0]: ANSWER}) for name in names]
             # Some templates take one call a turn, and any number of results.
             replies = [said("assistant", tool_calls=each) for each in (calls, calls[:1])]
         start = task.messages

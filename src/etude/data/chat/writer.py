@@ -90,9 +90,8 @@ class Writer:
         given = self.raw.tokenizer.chat_template
         source = "".join(given.values()) if isinstance(given, dict) else given
         tokens = [t[1:] for t in jinja2.Environment().lex(source) if t[1] != "whitespace"]
-        return {
-            text for (_, last), (kind, text) in pairwise(tokens) if kind == "name" and last != "."
-        }
+        pairs = pairwise(tokens)
+        return {text for (_, last), (kind, text) in pairs if kind == "name" and last != "."}
 
     def defaults(self, options: Mapping[str, Any]) -> str:
         """Lines that make options the template's defaults."""
@@ -109,9 +108,8 @@ class Writer:
         If `whole`, it renders whatever this could have.
         """
         given, start = self.raw.tokenizer.chat_template, self.defaults(self.raw.options)
-        start += self._preamble(
-            tools=whole or self.given_tools, developer=whole or self.given_developer
-        )
-        return (
-            {k: start + v for k, v in given.items()} if isinstance(given, dict) else start + given
-        )
+        tools, developer = whole or self.given_tools, whole or self.given_developer
+        start += self._preamble(tools=tools, developer=developer)
+        if isinstance(given, dict):
+            return {name: start + source for name, source in given.items()}
+        return start + given

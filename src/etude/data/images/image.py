@@ -50,16 +50,12 @@ class Image:
         image._decoded().close()
         return image
 
-    def _content(self) -> bytes:
+    def _decoded(self) -> PIL.Image.Image:
         if _mark(content := _content(self.stored)) != self.mark:
             raise InputError(f"the image {self.stored!s} has changed since the run began.")
-        return content
-
-    def _decoded(self) -> PIL.Image.Image:
         name = f"the image {self.stored}" if isinstance(self.stored, Path) else "an image"
-        file = io.BytesIO(self._content())
         try:
-            picture = PIL.Image.open(file, formats=_FORMATS)
+            picture = PIL.Image.open(io.BytesIO(content), formats=_FORMATS)
             if picture.width * picture.height <= self.settings.max_pixels:
                 return _upright(_with_scaled_transparency(picture), name)
             size = f"{picture.width:,} × {picture.height:,} pixels, over data.images.max_pixels"

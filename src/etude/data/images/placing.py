@@ -106,9 +106,7 @@ class Gallery:
                 turn["content"] = "".join(marks) + turn["content"]
         refuse_marks([turn["content"] for turn in asking if turn["role"] != "tool"], refuse)
         for mark in self.images:
-            spoken = (turn["content"] for turn in turns if turn["role"] == "assistant")
-            if any(mark in text for text in spoken) or all(
-                mark not in t["content"] for t in asking
-            ):
+            roles = {turn["role"] for turn in turns if mark in turn["content"]}
+            if not roles or "assistant" in roles:
                 raise InputError("an image is not in a prompt, and a model writes only text.")
         return turns

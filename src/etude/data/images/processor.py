@@ -67,12 +67,8 @@ class Patch(int):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another rank makes the expansion anew, with its own processor."""
-        return _arrived, (
-            int(self),
-            self.expansion.processor.key,
-            self.expansion.image,
-            self.number,
-        )
+        expansion = self.expansion
+        return _arrived, (int(self), expansion.processor.key, expansion.image, self.number)
 
 
 def _key(token: Any) -> tuple[Any, ...]:
@@ -129,9 +125,8 @@ class ImageProcessor:
                 + did_you_mean(option, known)
             )
         # Some stretch every image to this, which would undo its shrinking.
-        usual = {
-            name: side for name, side in dict(processor.image_processor.size or {}).items() if side
-        }
+        sides = dict(processor.image_processor.size or {})
+        usual = {name: side for name, side in sides.items() if side}
         if image.settings.size and usual.keys() == {"longest_edge"}:
             options.setdefault("size", {"longest_edge": min(image.settings.size, *usual.values())})
         pictures = [[picture or image.open()]]
@@ -148,9 +143,8 @@ class ImageProcessor:
         if (expansion := self._expansions.get(image.mark)) is None:
             if (picture := image.open()).size not in self._forms:
                 self._forms[picture.size] = self._form(self.process(image, picture))
-            expansion = self._expansions[image.mark] = ImageExpansion(
-                image, self, *self._forms[picture.size]
-            )
+            expansion = ImageExpansion(image, self, *self._forms[picture.size])
+            self._expansions[image.mark] = expansion
         return expansion
 
     def alone(self, image: Image) -> tuple[list[int], Mapping[str, Any]]:

@@ -47,11 +47,8 @@ def parts_of(content: Any, *, of_tool: bool = False) -> list[Mapping[str, Any]]:
         return content if all(map(_is_result_part, content)) else []
     if not any(isinstance(item, Mapping) and kind_of(item) for item in content):
         return []
-    return [{"text": item} if isinstance(item, str) else _as_part(item) for item in content]
-
-
-def _as_part(item: Any) -> Mapping[str, Any]:
-    return item if isinstance(item, Mapping) else {"type": type(item).__name__}
+    items = [{"text": item} if isinstance(item, str) else item for item in content]
+    return [item if isinstance(item, Mapping) else {"type": type(item).__name__} for item in items]
 
 
 def _is_result_part(item: Any) -> bool:
@@ -64,17 +61,13 @@ def _is_result_part(item: Any) -> bool:
 
 
 def text_of(content: Any, refuse: Refuse = reject, *, of_tool: bool = False) -> str:
+    """What the model reads, whether the content was stored or has just come from a tool."""
     if isinstance(content, str):
         return content
     if parts := parts_of(content, of_tool=of_tool):
         return "".join(part_text(part, refuse) for part in parts)
     is_json = isinstance(content, Mapping | list | bool)
     return json.dumps(content, ensure_ascii=False) if is_json else str(content)
-
-
-def result_text(result: Any) -> str:
-    """What the model reads of a tool's result, whether that was stored or has just come."""
-    return text_of(result, of_tool=True)
 
 
 def part_text(part: Mapping[str, Any], refuse: Refuse) -> str:

@@ -1,19 +1,13 @@
 """Join a row's history, prompt and reply, which may be in several columns, into a conversation."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from numbers import Real
 from typing import Any, NamedTuple
 
 from etude.data.read import code_prompts
 from etude.data.read.cells import as_text, column_of, decoded, passages, present, within_depth
-from etude.data.read.messages import (
-    gist,
-    holds_messages,
-    question_end,
-    read_history,
-    read_messages,
-    role_of,
-)
+from etude.data.read.messages import gist, holds_messages, question_end, read_messages, role_of
 from etude.data.read.names import USUAL_COLUMNS
 from etude.data.read.row import CODE_COLUMNS, IMAGE_COLUMNS, Row
 from etude.episode import Message
@@ -33,7 +27,7 @@ class Conversation(NamedTuple):
         if prompt is None and needs_prompt:
             raise no_prompt(row)
         prompt = prompt or ""
-        history = read_history(row.spare.get("history")) if isinstance(prompt, str) else None
+        history = _history(row.spare.get("history")) if isinstance(prompt, str) else None
         if history is not None:
             row.take("history")
         asking = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
@@ -114,6 +108,20 @@ def read_prompt(row: Row) -> str | list[Message] | None:
     if name == "instruction" and isinstance(row.spare.get("context"), str | Real):
         texts.append(as_text(row.take("context")))
     return "\n\n".join(texts)
+
+
+def _history(value: Any) -> list[Message] | None:
+    """Alpaca's earlier turns: pairs of a prompt and its reply, or messages. None if neither."""
+    turns = decoded(value)
+    if not isinstance(turns, list):
+        return None
+    if all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in turns):
+        roles = ("user", "assistant")
+        turns = [{"role": r, "content": pair[n]} for pair in turns for n, r in enumerate(roles)]
+    with suppress(InputError):
+        if all(isinstance(turn, Mapping) for turn in turns):
+            return read_messages(turns)
+    return None
 
 
 def _is_code(row: Row) -> bool:

@@ -18,11 +18,8 @@ def addition() -> Iterator[dict[str, str]]:
     for low in range(10, 100):
         for high in range(low, 100):
             a, b = (low, high) if (low * 7 + high * 13) // 3 % 2 else (high, low)
-            yield {
-                "prompt": f"What is {a} + {b}?",
-                "completion": f"{a} + {b} = {a + b}",
-                "answer": str(a + b),
-            }
+            prompt, answer = f"What is {a} + {b}?", str(a + b)
+            yield {"prompt": prompt, "completion": f"{a} + {b} = {answer}", "answer": answer}
 
 
 def review_openings() -> Iterator[dict[str, str]]:
@@ -49,10 +46,8 @@ def review_pairs() -> Iterator[dict[str, str]]:
 
 
 def review_labels() -> Iterator[dict[str, Any]]:
-    return (
-        {"prompt": p, "completion": a if kind else b, "label": kind}
-        for p, a, b, kind in _opinions()
-    )
+    for prompt, good, bad, kind in _opinions():
+        yield {"prompt": prompt, "completion": good if kind else bad, "label": kind}
 
 
 def python_reference() -> Iterator[dict[str, str]]:

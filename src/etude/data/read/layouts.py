@@ -105,22 +105,21 @@ class RowLayout:
         for end in self._chosen(row, turns, ends, every_turn=every_turn, answered=bool(answer)):
             reply = turns[end] if end < len(turns) and not is_masked(turns[end]) else None
             row_answer = answer if end == ends[-1] else None
-            tasks.append(
-                Task(
-                    conversation.prompt_before(end),
-                    system=system,
-                    tools=tools,
-                    reply=reply,
-                    answer=row_answer or (reply and marked_answer(reply["content"])) or None,
-                    columns=row.cells,
-                    origin=row.origin,
-                    source=source,
-                    aliases=aliases if row_answer else (),
-                    images=row.gallery.images if row.gallery else {},
-                    image_column=row.image_column,
-                    weight=self._weight(row, marks, reply or {}),
-                )
+            task = Task(
+                conversation.prompt_before(end),
+                system=system,
+                tools=tools,
+                reply=reply,
+                answer=row_answer or (reply and marked_answer(reply["content"])) or None,
+                columns=row.cells,
+                origin=row.origin,
+                source=source,
+                aliases=aliases if row_answer else (),
+                images=row.gallery.images if row.gallery else {},
+                image_column=row.image_column,
+                weight=self._weight(row, marks, reply or {}),
             )
+            tasks.append(task)
         return tasks
 
     def _whole_text(self, row: Row, start: str, rest: str) -> Task:
@@ -213,9 +212,8 @@ class RowLayout:
                 )
             if not self.guards_images:
                 continue
-            if (mark := _MEDIA_MARKS.get(name)) and any(
-                mark in m["content"] for m in task.messages
-            ):
+            mark = _MEDIA_MARKS.get(name)
+            if mark and any(mark in message["content"] for message in task.messages):
                 refuse(f"the prompt needs '{key}', and etude reads no video or sound.")
             if not task.images and holds_image(name, value, by_name=not self.images):
                 fix = "Use an image-text model with its processor files and its chat template"
@@ -237,7 +235,8 @@ class WholeTextLayout(RowLayout):
             name, text = row.find("text")
         else:
             name, text = "text", lookup(row.cells, "text")
-            if not present(text) or _has_prompt_or_reply(row):
+            has_part = (row.find(part)[1] is not None for part in ("prompt", "completion"))
+            if not present(text) or "prompt" in row.columns or any(has_part):
                 return super()._tasks(row)
         if text is None:
             return []
@@ -254,11 +253,6 @@ class WholeTextLayout(RowLayout):
         task = self._whole_text(row, "", as_text(text, name))
         marks = self._row_weights(row, label_is_class=True)
         return [] if row.skipped_by else [replace(task, weight=self._weight(row, marks, {}))]
-
-
-def _has_prompt_or_reply(row: Row) -> bool:
-    found = (row.find(part)[1] is not None for part in ("prompt", "completion"))
-    return "prompt" in row.columns or any(found)
 
 
 def _shows(task: Task, value: Any) -> bool:

@@ -26,11 +26,8 @@ def weights(message: Mapping[Any, Any]) -> dict[str, float]:
 
 def row_weights(row: Mapping[str, Any]) -> dict[str, float]:
     """The same for a row's columns, where `label` and `loss` count only if they hold a word."""
-    verdicts = {
-        name: _VERDICTS[word]
-        for name in ("label", "loss")
-        if (word := str(row.get(name)).strip().lower()) in _VERDICTS
-    }
+    words = {name: str(row.get(name)).strip().lower() for name in ("label", "loss")}
+    verdicts = {name: _VERDICTS[word] for name, word in words.items() if word in _VERDICTS}
     return {name: weight for name, weight in weights(row).items() if name != "loss"} | verdicts
 
 

@@ -39,20 +39,6 @@ def says_nothing(reply: Message) -> bool:
     return not any(reply.get(key) for key in ("content", "tool_calls", *THINKING_FIELDS))
 
 
-def read_history(value: Any) -> list[Message] | None:
-    """Alpaca's earlier turns: pairs of a prompt and its reply, or messages. None if neither."""
-    turns = decoded(value)
-    if not isinstance(turns, list):
-        return None
-    if all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in turns):
-        roles = ("user", "assistant")
-        turns = [{"role": r, "content": pair[n]} for pair in turns for n, r in enumerate(roles)]
-    with suppress(InputError):
-        if all(isinstance(turn, Mapping) for turn in turns):
-            return read_messages(turns)
-    return None
-
-
 def read_messages(turns: Iterable[Mapping[str, Any]], refuse: Refuse = reject) -> list[Message]:
     """Calls that follow a message of the assistant's are part of its turn."""
     messages: list[Message] = []
@@ -211,9 +197,8 @@ def gist(turn: Message) -> tuple[str, str]:
 
 def question_end(turns: Sequence[Message]) -> int:
     """The number of messages up to and with the user's last, which tools' results are not."""
-    asking = (
-        number
-        for number, turn in enumerate(turns, 1)
-        if role_of(turn) == "user" and "result" not in map(kind_of, parts_in(turn))
-    )
-    return max(asking, default=0)
+    end = 0
+    for number, turn in enumerate(turns, 1):
+        if role_of(turn) == "user" and "result" not in map(kind_of, parts_in(turn)):
+            end = number
+    return end

@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import starmap
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from etude.data.chat.template import Template
 from etude.data.read.cells import ANY_COLUMN, column_of
 from etude.data.read.content import THINKING_FIELDS
 from etude.data.read.masks import weights
@@ -14,9 +15,6 @@ from etude.data.refusals import Strictness
 from etude.episode import Task
 from etude.errors import InputError
 from etude.system.files import tables_beside
-
-if TYPE_CHECKING:
-    from etude.data.chat.template import Template
 
 Judged = list[tuple[Task, str]]  # a row's tasks, each with the verdict on its length
 Readers = Mapping[str, Collection[str]]  # who reads columns besides the layout, and which
@@ -77,7 +75,7 @@ class Survey:
                 tally.unread |= dict.fromkeys(row.unused())
                 yield judged
 
-    def find_ignored_fields(self, task: Task, template: "Template") -> None:
+    def find_ignored_fields(self, task: Task, template: Template) -> None:
         ignored = self.tally.ignored
         for message in (*task.messages, task.reply or {}):
             for name in message.keys() - _KNOWN_FIELDS:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from etude.data.read.content import result_text
+from etude.data.read.content import text_of
 from etude.errors import first_line
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]{6,}>")  # in the text of an object that has none
@@ -25,7 +25,7 @@ class Unreadable(Exception):
 
 def as_text(result: Any) -> str:
     try:
-        return result_text(_plain(result))
+        return text_of(_plain(result), of_tool=True)
     except Unreadable:
         raise
     except Exception as error:  # such as a list that holds itself, or an integer of 5,000 digits

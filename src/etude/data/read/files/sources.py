@@ -101,7 +101,9 @@ class DataSource:
             self._refuse_choice(["subset", "split"])
             return GENERATED[given]
         elif re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", given) and not _looks_local(path):
-            return self._from_hub(given)
+            # On the hub, a split may be a slice, such as "train[:1000]", which `datasets` reads.
+            loaded = self._through_datasets("load_dataset", given, self.subset, split=self.split)
+            return loaded if self.split else loaded[self._choose_split(loaded)]
         else:
             raise InputError(f"{self.key}: '{given}' does not exist. {_nearest(path)}".strip())
         if not files:
@@ -182,11 +184,6 @@ class DataSource:
                 f"Choose the files with a glob, such as '{folder}/train*'."
             )
         return by_split[self._choose_split([*filter(None, by_split)])]
-
-    def _from_hub(self, name: str) -> Any:
-        # A named split may be a slice, such as "train[:1000]", which only `datasets` can read.
-        loaded = self._through_datasets("load_dataset", name, self.subset, split=self.split)
-        return loaded if self.split else loaded[self._choose_split(loaded)]
 
     def _split_of(self, rows: Any) -> Any:
         self._refuse_choice(["subset"])

@@ -112,9 +112,8 @@ def read_csv(path: Path, known: Collection[str]) -> Rows:
     header = find_header(str(path), openings, known)
     quote = '"' if header.separator != "\t" or _is_quoted(path, header) else None
     spaced = {cell[:1] for cell in dict(openings[header.separator])[header.line][1:]} == {" "}
-    records = _records(
-        path, header.separator, header.line, quotechar=quote, skipinitialspace=spaced
-    )
+    dialect: dict[str, Any] = {"quotechar": quote, "skipinitialspace": spaced}
+    records = _records(path, header.separator, header.line, **dialect)
     for origin, row in rows_under(header, islice(records, 1, None), f"{path}, line"):
         for name, cell in row.items() if header.separator == ";" else ():
             if name.lower().endswith("answer") and re.fullmatch(r"\s*-?[\d.]+,\d+\s*", cell):
