@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 REWARD_METRICS = ("mean", "failed", "not_applicable")  # under `rewards/<name>/`, for every reward
@@ -58,14 +58,7 @@ class Metrics:
         return {name: total / (count or 1) for name, (total, count) in pairs.items()}
 
     def absorb(self, other: "Metrics") -> None:
+        """Add another's, such as a rank's, whatever keys each has."""
         for name, pair in other._pairs.items():
             self.add(name, *pair)
         self._from_rewards += other._from_rewards
-
-    @classmethod
-    def merged(cls, ranks: Iterable["Metrics"]) -> "Metrics":
-        """The sum of several ranks' metrics, whatever keys each has."""
-        result = cls()
-        for rank in ranks:
-            result.absorb(rank)
-        return result

@@ -79,7 +79,10 @@ class RolloutWorker:
 
     def reduced(self, metrics: Metrics) -> dict[str, float]:
         """The values of every rank's metrics taken together."""
-        return Metrics.merged(self.gather(metrics)).values()
+        total = Metrics()
+        for rank in self.gather(metrics):
+            total.absorb(rank)
+        return total.values()
 
     @contextmanager
     def together(self) -> Iterator[None]:

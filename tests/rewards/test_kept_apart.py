@@ -184,7 +184,8 @@ def test_no_documented_metric_or_one_of_a_users_method_can_be_taken():
             log_metric(name, 100)
         return [1, 1]
 
-    metrics = Metrics.merged([score(r)[1]])
+    metrics = Metrics()
+    metrics.absorb(score(r)[1])
     metrics.add("the_methods", 2)
     assert len(taken) > 30
     assert metrics.values() == {"rewards/r/mean": 1, "the_methods": 2} | dict.fromkeys(

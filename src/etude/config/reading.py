@@ -70,11 +70,10 @@ class Config:
 
     def options(self, name: str, kind: type[Section]) -> Section:
         """A method's table, in which the keys that a user's method adds may name variables."""
-        table = self.tables.get(name, {})
-        values = {
-            key: expanded(value, f"{name}.{key}") if is_option(f"{name}.{key}") else value
-            for key, value in table.items()
-        }
+        values = dict(self.tables.get(name, {}))
+        for key, value in values.items():
+            if is_option(f"{name}.{key}"):
+                values[key] = expanded(value, f"{name}.{key}")
         return validated(kind, values, name)
 
     def refuse_tables_besides(self, name: str, *more: str) -> None:

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from etude.config.section import leaves
 from etude.data.chat.calls import tool_name
-from etude.data.chat.episodes import replies_of, thinking_length
-from etude.data.chat.pieces import pieces_of
+from etude.data.chat.episodes import pieces_of, replies_of, thinking_length
 from etude.data.chat.replies import THINK_CLOSE
 from etude.data.chat.special import in_strings
 from etude.data.chat.targets import with_think_tags

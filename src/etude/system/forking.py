@@ -32,8 +32,7 @@ def mapped(work: Callable[[A], B], items: Iterable[A], *, first_here: int) -> It
     if workers == 1 or multiprocessing.current_process().daemon:
         yield from map(work, items)
     for item in items:  # once, if any is left
-        context = multiprocessing.get_context("fork")
-        pool = ProcessPoolExecutor(workers, context, _begin, (work,))
+        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _begin, (work,))
         try:
             yield from _in_order(pool, chain([item], items), 2 * workers)
         except BrokenProcessPool as error:

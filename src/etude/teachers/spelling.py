@@ -45,11 +45,9 @@ class Spelling:
         tags = {self.ids.get(THINK_OPEN), self.ids.get(THINK_CLOSE)}
         controls = (special - tags) | template.stop_ids
         # Control tokens spell nothing, so no text is ever written as one.
-        self.bytes = {
-            i: spelt
-            for i, name in sorted(self.names.items())
-            if i not in controls and (spelt := _spell(name, decoders, i in added))
-        }
+        ordinary = sorted(self.names.keys() - controls)
+        spellings = {i: _spell(self.names[i], decoders, i in added) for i in ordinary}
+        self.bytes = {i: spelt for i, spelt in spellings.items() if spelt}
         # Where "A" and "<0x41>" spell the same, the ordinary token is the one that models write.
         ranked = sorted(self.bytes, key=lambda i: not _BYTE_TOKEN.fullmatch(self.names[i]))
         self.by_bytes = {self.bytes[i]: i for i in ranked}

@@ -233,9 +233,9 @@ def test_without_a_system_role_or_a_tool_role_the_user_speaks_for_them():
 
 def test_tools_and_turns_need_a_template_that_shows_them():
     tiny_template = Template("tiny", tiny.tokenizer())
-    multiturn.check_tools(tiny_template)
+    multiturn.check_turns(tiny_template, "tool")
     with pytest.raises(InputError, match="need a chat template"):
         multiturn.check_turns(Template("tiny", tiny.tokenizer(None)))
     deaf = tiny.CHAT.replace("in messages", "in messages if m.role != 'tool'")
     with pytest.raises(InputError, match="leaves out the tool's message"):
-        multiturn.check_tools(Template("tiny", tiny.tokenizer(deaf)))
+        multiturn.check_turns(Template("tiny", tiny.tokenizer(deaf)), "tool")

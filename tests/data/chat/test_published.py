@@ -55,7 +55,7 @@ def check(template, *, several):
     multiturn.check_turns(template)
     for reply, messages, tools in ((plain, [FOLLOW_UP], None), (calling, results, TOOLS)):
         if tools:
-            multiturn.check_tools(template)
+            multiturn.check_turns(template, "tool")
         turn, bridge = play(template, reply, messages, tools)
         assert play(template, reply | {"reasoning_content": "Why."}, messages, tools)[1] == bridge
         if tools and template.writer.tool_additions.get("definitions"):

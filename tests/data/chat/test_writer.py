@@ -149,7 +149,7 @@ def test_etude_reads_a_saved_template_as_it_read_the_original(name):
 
 def test_the_default_format_keeps_each_image_in_its_place():
     template = published("qwen2_5_vl")
-    multiturn.check_tools(template)
+    multiturn.check_turns(template, "tool")
     parts = [{"type": "text", "text": "A"}, {"type": "image"}, {"type": "text", "text": "B"}]
     turns = [
         {"role": "user", "content": parts},

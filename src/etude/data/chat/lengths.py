@@ -87,9 +87,8 @@ class Encoder:
     def _too_long(self, task: Task, template: Template, prompt: int, reply: int) -> str:
         assert template.context is not None
         counted = template.context + MARGIN
-        prompt_size, reply_size = (
-            n if n <= counted else f"over {counted}" for n in (prompt, reply)
-        )
+        prompt_size = prompt if prompt <= counted else f"over {counted}"
+        reply_size = reply if reply <= counted else f"over {counted}"
         if reply > self.new_tokens:
             rest, fix = f"a reply of {reply_size}", f"Set data.max_length={template.context}"
         else:

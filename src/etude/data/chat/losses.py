@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -52,7 +52,8 @@ class LossCheck:
         fault = self._fault(messages, said, tools, text, messages)
         # A short text or a repeated call may turn up by chance, in markup or in another message.
         # So the first conversation of each shape is written again, with parts that cannot.
-        shape = hash((kind, bool(tools), *map(_shape, messages, said)))
+        forms = [(m["role"], len(m.get("tool_calls") or ()), *m) for m in messages]
+        shape = hash((kind, bool(tools), *forms, *map(len, said)))
         if not (fault or shape in self._shapes):
             (marked, marks), tools = _marked(messages, said), tools and TOOLS
             fault = self._fault(marked, marks, tools, write(marked, tools), messages)
@@ -139,10 +140,6 @@ def _leaves(value: Any) -> Iterator[str]:
             yield from _leaves(item)
     elif not isinstance(value, bool | None):
         yield str(value)
-
-
-def _shape(message: Message, texts: Sequence[str]) -> Hashable:
-    return message["role"], len(texts), len(message.get("tool_calls") or ()), *message
 
 
 def _marked(messages: list[Message], said: _Said) -> tuple[list[Message], _Said]:

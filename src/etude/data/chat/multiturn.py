@@ -80,16 +80,11 @@ def defused(template: Template, task: Task) -> Task:
 
 
 def check_turns(template: Template, role: str = "user") -> None:
-    """Refuse a template in which that role's message cannot follow a sampled turn."""
-    _check_bridge(template, said(role, LATER), None)
+    """Refuse a template in which that role's message cannot follow a sampled turn.
 
-
-def check_tools(template: Template) -> None:
-    """Refuse a template whose calls cannot be read back, or followed by their results."""
-    _check_bridge(template, RESULT, TOOLS)
-
-
-def _check_bridge(template: Template, message: Message, tools: Tools) -> None:
+    For a "tool", the template's calls must also be read back.
+    """
+    message, tools = (RESULT, TOOLS) if role == "tool" else (said(role, LATER), None)
     template.require_chat("env")
     task = Task("Hello", tools=tools, origin="env")
     parse(template, task, [], opening="", cut=False)

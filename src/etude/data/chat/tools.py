@@ -16,8 +16,7 @@ def tool_additions(renderer: Renderer) -> dict[str, Any]:
     def writes(reply: Message) -> bool:
         return probes.VALUE in renderer.after_question(*paired([reply]), tools=probes.TOOLS)
 
-    question = said("user", probes.QUESTION)
-    shows_tools = probes.NAME in renderer.attempt([question], probes.TOOLS)
+    shows_tools = probes.NAME in renderer.attempt([said("user", probes.QUESTION)], probes.TOOLS)
     as_objects = writes(probes.CALLING)
     as_text = not as_objects and writes(calling(json.dumps({probes.KEYS[0]: probes.VALUE})))
     if shows_tools and not as_text:

@@ -89,9 +89,8 @@ class TurnEnds:
         last = renderer.after_question(probes.CALLING).partition(probes.VALUE)[2]
         if not last or {*self._found} & {*self._tokens(last)}:
             return
-        following = renderer.after_question(probes.CALLING, probes.RESULT).partition(probes.VALUE)[
-            2
-        ]
+        answered = renderer.after_question(probes.CALLING, probes.RESULT)
+        following = answered.partition(probes.VALUE)[2]
         following = following.removeprefix(shared_start(following, last))
         for token in self._leading(following) if self._openers else self._tokens(last)[-1:]:
             if self._openers or not TAG.match(following.lstrip()):

@@ -72,11 +72,6 @@ class Conversation(NamedTuple):
         # A history's turns have no answer by which a sample could be scored.
         return positions[-1:] if self.has_history and not needs_reply else positions
 
-    def prompt_before(self, position: int) -> str | list[Message]:
-        if position == 1 and self.text_prompt is not None:
-            return self.text_prompt
-        return self.turns[:position]
-
 
 def no_prompt(row: Row) -> InputError:
     return InputError(

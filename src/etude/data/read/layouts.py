@@ -91,7 +91,7 @@ class RowLayout:
 
     def _turn_tasks(self, row: Row, *, every_turn: bool, last_reply: bool = False) -> list[Task]:
         conversation = Conversation.read(row, needs_prompt=self.needs_prompt)
-        turns = conversation.turns
+        turns, text = conversation.turns, conversation.text_prompt
         ends = conversation.reply_positions(needs_reply=self.needs_reply, last_reply=last_reply)
         system, tools = row.system(turns[0], self.system), row.tools() or self.tools
         (answer, aliases), source = row.answer(), row.source()
@@ -106,7 +106,7 @@ class RowLayout:
             reply = turns[end] if end < len(turns) and not is_masked(turns[end]) else None
             row_answer = answer if end == ends[-1] else None
             task = Task(
-                conversation.prompt_before(end),
+                text if end == 1 and text is not None else turns[:end],
                 system=system,
                 tools=tools,
                 reply=reply,

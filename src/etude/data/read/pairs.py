@@ -48,7 +48,10 @@ class PairLayout(RowLayout):
             return self._whole_texts(row, *texts)
         if whole := next(filter(_has_prompt, sides), None):  # the other may be only its last reply
             start = decoded(whole)[: question_end(decoded(whole))]
-            sides = [s if _has_prompt(s) else start + _as_reply(s, names) for s in sides]
+            for number, side in enumerate(sides):
+                if not holds_messages(side):
+                    side = [{"role": "assistant", "content": as_text(side, " or ".join(names))}]
+                sides[number] = side if _has_prompt(side) else start + decoded(side)
         return _compared(row, [self._side_tasks(row, side, names) for side in sides], names)
 
     def _side_tasks(self, row: Row, side: Any, names: list[str]) -> list[Task]:
@@ -202,12 +205,6 @@ def _as_side(value: Any) -> Any:
 
 def _has_prompt(side: Any) -> bool:
     return holds_messages(side) and role_of(decoded(side)[0]) != "assistant"
-
-
-def _as_reply(side: Any, names: list[str]) -> Any:
-    if holds_messages(side):
-        return decoded(side)
-    return [{"role": "assistant", "content": as_text(side, " or ".join(names))}]
 
 
 def _after_prompt(row: Row, column: str, side: list[Message], chosen: str) -> list[Message]:

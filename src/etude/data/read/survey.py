@@ -93,11 +93,9 @@ class Survey:
             )
 
     def _counted(self, wordings: Mapping[str, str]) -> list[str]:
-        return [
-            wording.format(n=count, name=self._name, marks=_listed(self.tally.marks))
-            for kind, wording in wordings.items()
-            if (count := self.tally.counts[kind])
-        ]
+        counts, marks = self.tally.counts, _listed(self.tally.marks)
+        due = [(wording, counts[kind]) for kind, wording in wordings.items() if counts[kind]]
+        return [wording.format(n=count, name=self._name, marks=marks) for wording, count in due]
 
     def notes(self, readers: Readers, *, training: bool) -> list[str]:
         notes = self._counted(_LEFT_OUT | _DOUBTFUL | (_IN_TRAINING if training else {}))

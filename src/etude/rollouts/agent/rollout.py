@@ -58,7 +58,8 @@ class AgentRollout(MultiTurnRollout):
         multiturn.check_turns(template)
         if not inspect.iscoroutinefunction(self._agent):
             self.concurrency = self.concurrency or _PLAIN_AGENTS
-        self._check_tools = cache(partial(multiturn.check_tools, template))  # until it has passed
+        # It checks until it has passed.
+        self._check_tools = cache(partial(multiturn.check_turns, template, "tool"))
         self._call_ids: set[str] = set()  # given out since the last scoring
 
     def columns_read(self) -> Collection[str]:

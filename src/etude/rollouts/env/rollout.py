@@ -40,7 +40,7 @@ class EnvRollout(MultiTurnRollout):
             for spec in self._specs.values():
                 self._inspect(spec)
             if self._tools or any(spec.tools for spec in self._specs.values()):
-                multiturn.check_tools(template)
+                multiturn.check_turns(template, "tool")
             if settings.gym is not None:
                 multiturn.check_turns(template)
             self.cleanup = self.cleanup.pop_all()

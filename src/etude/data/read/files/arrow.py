@@ -54,9 +54,8 @@ def _restored(
         return value.item() if isinstance(value, np.integer | np.bool_ | np.str_) else value
     kinds = {field.name: field.type for field in kind} if hasattr(kind, "get_field_index") else {}
     within = chat or _is_chat(value)
-    kept = {
-        k: _restored(v, kinds.get(k), widened, within, k) for k, v in value.items() if v is not None
-    }
+    given = {key: item for key, item in value.items() if item is not None}
+    kept = {k: _restored(v, kinds.get(k), widened, within, k) for k, v in given.items()}
     if chat or len(kept) == len(value):  # templates ask whether a field is defined
         return kept
     struct = _Struct(kept)
@@ -198,7 +197,5 @@ def object_rows(name: str, rows: Any, *, undecoded: bool = False) -> Iterator[An
 def _from_numpy(row: Mapping[Any, Any]) -> dict[Any, Any]:
     """Only numpy's values, such as a frame's records have, may have been through Arrow."""
     kinds = np.ndarray | np.generic
-    return {
-        key: _restored(v, None, lambda _: True) if isinstance(v, kinds) else v
-        for key, v in row.items()
-    }
+    restore = partial(_restored, kind=None, widened=lambda _: True)
+    return {key: restore(v) if isinstance(v, kinds) else v for key, v in row.items()}
