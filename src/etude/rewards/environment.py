@@ -42,13 +42,10 @@ def worst_finished(interactions: Iterable[Interaction], default: float) -> float
     return min((score.value for score in scores if score.value is not None), default=default)
 
 
-def is_unfinished(episode: Episode) -> bool:
-    return isinstance(episode.interaction.outcome, Unfinished)
-
-
 def cap_unfinished(group: Group) -> None:
     """Keep the other rewards from lifting an unfinished episode above a finished one."""
-    finished = [e.reward for e in group if e.reward is not None and not is_unfinished(e)]
-    for episode in filter(is_unfinished, group):
+    unfinished = {e for e in group if isinstance(e.interaction.outcome, Unfinished)}
+    finished = [e.reward for e in group if e.reward is not None and e not in unfinished]
+    for episode in unfinished:
         if episode.reward is not None:
             episode.reward = min([episode.reward, *finished])

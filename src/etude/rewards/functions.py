@@ -155,10 +155,9 @@ def _completion(episode: Episode) -> str | list[Message]:
         # As in TRL, whose rewards tell rows that were found from none by the list.
         lists = {id(message): {"content": result} for message, result in episode.interaction.listed}
         return [message | lists.get(id(message), {}) for message in episode.messages]
-    text = episode.text
-    return (
-        text if isinstance(episode.task.prompt, str) else [{"role": "assistant", "content": text}]
-    )
+    if isinstance(episode.task.prompt, str):
+        return episode.text
+    return [{"role": "assistant", "content": episode.text}]
 
 
 def _read(result: Any) -> Score:

@@ -49,11 +49,8 @@ class Passing:
         """pass@1, 2, 4 … up to the group's size, each where that many samples have a verdict."""
         verdicts = [verdict for verdict in map(self.verdict, group) if verdict is not None]
         sizes = sorted({len(group), *(2**n for n in range(len(group).bit_length()))})
-        return {
-            f"pass@{k}": pass_at(k, len(verdicts), sum(verdicts))
-            for k in sizes
-            if k <= len(verdicts)
-        }
+        scored, passed = len(verdicts), sum(verdicts)
+        return {f"pass@{k}": pass_at(k, scored, passed) for k in sizes if k <= scored}
 
     def log(self, groups: Sequence[Group], metrics: Metrics) -> None:
         """Where prompts have several samples."""

@@ -89,7 +89,7 @@ class Rule(Reward):
     reads_turns = False
 
     def __init__(self, settings: Section) -> None:
-        pass
+        self._settings = settings
 
     def rate(self, episode: Episode) -> Score:
         raise NotImplementedError

@@ -182,8 +182,14 @@ class Rewards:
         if not (self.entries and (episodes := flatten(groups))):
             return []
         self.assign(groups, call)
-        for entry in self.entries:
-            _record(entry.name, [episode.scores[entry.name] for episode in episodes], call.metrics)
+        for name in self.by_name:
+            scores = [episode.scores[name] for episode in episodes]
+            if values := [score.value for score in scores if score.value is not None]:
+                call.metrics.add(f"rewards/{name}/mean", sum(values), len(values))
+            if failed := sum(score.crashed for score in scores):
+                call.metrics.tally(f"rewards/{name}/failed", failed)
+            if absent := len(scores) - len(values) - failed:
+                call.metrics.tally(f"rewards/{name}/not_applicable", absent)
         return [
             (e.reward, {name: s if s.crashed else Score(s.value) for name, s in e.scores.items()})
             for e in episodes
@@ -220,15 +226,6 @@ class Rewards:
     def close(self) -> None:
         for entry in self.entries:
             entry.reward.close()
-
-
-def _record(name: str, scores: Sequence[Score], metrics: Metrics) -> None:
-    if values := [score.value for score in scores if score.value is not None]:
-        metrics.add(f"rewards/{name}/mean", sum(values), len(values))
-    if failed := sum(score.crashed for score in scores):
-        metrics.tally(f"rewards/{name}/failed", failed)
-    if absent := len(scores) - len(values) - failed:
-        metrics.tally(f"rewards/{name}/not_applicable", absent)
 
 
 def unpenalized_rewards(groups: Sequence[Group]) -> list[float]:

@@ -68,12 +68,8 @@ class CodeReward(Reward):
         distinct = [job for job in dict.fromkeys(jobs) if job]
         found = map_on_threads(self._run, distinct, self._settings.workers)
         outcomes = dict(zip(distinct, found, strict=True))
-        return [
-            self._score(job[1], outcomes[job], call)
-            if job
-            else Score(None, "The row has no tests.")
-            for job in jobs
-        ]
+        untested = Score(None, "The row has no tests.")
+        return [self._score(job[1], outcomes[job], call) if job else untested for job in jobs]
 
     def _run(self, job: _Job) -> Outcome | str:
         """The outcome, or how the sandbox failed."""
@@ -104,7 +100,9 @@ class CodeReward(Reward):
         else:  # this tells no more than the score does
             feedback = "" if all(counted) else "The code fails a hidden test."
         value = sum(counted) / len(counted) if self._settings.partial else float(all(counted))
-        return Score(value, _clean(feedback))
+        # Bounded, the same in every run, and with no lone surrogate, which a tokenizer refuses.
+        feedback = clipped(re.sub(r" at 0x[0-9a-f]+>", ">", feedback), _MAX_FEEDBACK - 3)
+        return Score(value, feedback.encode(errors="replace").decode())
 
 
 def _job(episode: Episode, suite: Suite) -> _Job:
@@ -116,9 +114,3 @@ def _job(episode: Episode, suite: Suite) -> _Job:
     if not (code := extract(reply, names).rstrip()):
         return "The reply has no code.", suite
     return readings(code, script.prompt if script else "", names), suite
-
-
-def _clean(feedback: str) -> str:
-    """Bounded, the same in every run, and with no lone surrogate, which a tokenizer refuses."""
-    feedback = re.sub(r" at 0x[0-9a-f]+>", ">", feedback)
-    return clipped(feedback, _MAX_FEEDBACK - 3).encode(errors="replace").decode()

@@ -7,6 +7,7 @@ import pickletools
 import re
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
@@ -67,12 +68,9 @@ def read_suite(row: Mapping[str, Any]) -> Suite | None:
     if len({test.function if isinstance(test, Case) else None for test in tests}) > 1:
         raise InputError("the row mixes kinds of tests. Give only asserts, stdin tests or calls.")
     # APPS and TACO put each result of some problems in a list of one, and do not say which.
-    wrapped = all(test.apps and _is_singleton(parsed(test.output)) for test in tests)
+    results = (parsed(test.output) if test.apps else None for test in tests)
+    wrapped = all(isinstance(result, list) and len(result) == 1 for result in results)
     return Suite(len(visible), tuple(tests), wrapped=wrapped)
-
-
-def _is_singleton(value: Any) -> bool:
-    return isinstance(value, list) and len(value) == 1
 
 
 def _looks_like_tests(truth: Any) -> bool:
@@ -131,9 +129,8 @@ def _unpacked(text: str) -> str:
     """LiveCodeBench's private tests: JSON text in a pickle, which is read and never run."""
     try:
         pickled = zlib.decompressobj().decompress(base64.b64decode(text), _MAX_UNPACKED)
-        [content] = [
-            a for op, a, _ in pickletools.genops(pickled) if op.name not in _PICKLE_FRAMING
-        ]
+        operations = pickletools.genops(pickled)
+        [content] = [held for op, held, _ in operations if op.name not in _PICKLE_FRAMING]
     except (ValueError, zlib.error):
         content = None
     if not isinstance(content, str):
@@ -171,7 +168,7 @@ def _tests(value: Any, function: str) -> list[Any]:
 def _case(given: Any, expected: Any, function: str, apps: bool) -> Case:
     if not function:
         return Case(_stream(given), _stream(expected))
-    try:
+    with suppress(ValueError, TypeError, RecursionError):
         if isinstance(given, str):  # LiveCodeBench: a line of JSON for each argument
             arguments = f"[{', '.join(line for line in given.split(chr(10)) if line.strip())}]"
             expected = expected if isinstance(expected, str) else _json(expected)
@@ -179,8 +176,6 @@ def _case(given: Any, expected: Any, function: str, apps: bool) -> Case:
             return Case(arguments, expected, function)
         if isinstance(given, list | tuple):
             return Case(_json(given), _json(expected), function, apps)
-    except (ValueError, TypeError, RecursionError):
-        pass
     raise InputError(
         f"has a call of {function} that cannot be read. Give its input as a list of arguments, "
         "or its input and output as JSON text with an argument on each line."

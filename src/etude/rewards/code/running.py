@@ -2,8 +2,9 @@
 
 import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import starmap, zip_longest
 from typing import Any
 
 from etude.rewards.code.inside.wording import clipped
@@ -87,9 +88,7 @@ def _output_fault(expected: str, actual: str, tolerance: float) -> str:
     expected, actual = expected.strip(), actual.strip()
     pairs = zip_longest(expected.split("\n"), actual.split("\n"), fillvalue="")
     for number, (wanted, got) in enumerate(pairs, 1):
-        if not all(
-            same(*words) for words in zip_longest(wanted.split(), got.split(), fillvalue="")
-        ):
+        if not all(starmap(same, zip_longest(wanted.split(), got.split(), fillvalue=""))):
             fault = f"Expected output:\n{clipped(expected)}\nActual output:\n{clipped(actual)}"
             where = f"\nLine {number} should be {clipped(wanted, 90)!r}, not {clipped(got, 90)!r}."
             return fault + where if "\n" in expected else fault
@@ -107,13 +106,11 @@ def _result_fault(case: Case, text: str, wrapped: bool, tolerance: float) -> str
         return bool(wanted == got)
 
     expected = parsed(case.output)
-    try:
+    with suppress(ValueError, RecursionError, OverflowError):
         # Far longer text is wrong, and reading it as one integer could take minutes.
         if len(text) < 30 * len(case.output) + 1000:
             actual = parsed(text)
             if same(expected, actual) or (wrapped and same(expected, [actual])):
                 return ""
-    except (ValueError, RecursionError, OverflowError):
-        pass
     shown = case.output[1:-1] if wrapped else case.output
     return f"Expected {clipped(shown)}, but got {clipped(text)}."

@@ -1,5 +1,6 @@
 """Start a sandbox for one reply, talk to the tester in it, and leave nothing running."""
 
+import importlib.util
 import json
 import marshal
 import os
@@ -11,14 +12,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 from etude.errors import InputError
-from etude.rewards.code.bubblewrap import bubblewrap
 from etude.rewards.code.settings import SandboxSettings
 
 _START_SECONDS = 120.0  # a container may have to be fetched
@@ -35,6 +36,8 @@ for name, source in marshal.load(sys.stdin.buffer):
 print("\\nstarted{}", flush=True)
 module.main()
 """
+_LIBRARIES = ("/usr/lib", "/usr/lib64", "/usr/local/lib", "/lib", "/lib64", "/nix/store")
+_PACKAGES = "/packages"
 _ENVIRONMENT = {
     "PYTHONHASHSEED": "0",  # or the order of a set, and so a score, would differ between runs
     "PYTHONUTF8": "1",
@@ -52,9 +55,8 @@ def refusal(settings: SandboxSettings, fault: str, *, started: bool) -> InputErr
     """For a trial of correct code that failed, in the sandbox or before it `started`."""
     fault = f"{fault.rstrip('.')}."
     if started:
-        problem = (
-            f"correct code fails here. {fault} Check the options timeout, memory and packages."
-        )
+        fix = "Check the options timeout, memory and packages."
+        problem = f"correct code fails here. {fault} {fix}"
     elif settings.sandbox != "bubblewrap":
         problem = f"{fault} Check the options sandbox and python."
     else:
@@ -84,7 +86,7 @@ class Sandbox:
         if settings.sandbox == "bubblewrap":
             if not (program := shutil.which("bwrap")):
                 raise SandboxError("bwrap is not installed")
-            self._command = bubblewrap(program, settings)
+            self._command = _bubblewrap(program, settings)
         elif settings.sandbox == "none":
             self._command = [python]
         else:
@@ -123,6 +125,60 @@ class Sandbox:
                 yield tester
             finally:
                 tester.end()
+
+
+def _bubblewrap(program: str, settings: SandboxSettings) -> list[str]:
+    """The command, up to Python's options, for an empty machine with Python's standard library."""
+    # The interpreter beneath any venv, which may lie within the project.
+    python = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
+    library = Path(sys.base_prefix).resolve() / "lib"  # not the prefix, which may be a home folder
+    command = [program, "--unshare-all", "--cap-drop", "ALL", "--die-with-parent", "--new-session"]
+    command += ["--as-pid-1"]  # so the code cannot signal the tester, and dies with it
+    command += ["--hostname", "sandbox", "--proc", "/proc", "--dev", "/dev"]
+    if "--size" in subprocess.run([program, "--help"], capture_output=True, text=True).stdout:
+        command += ["--size", str(settings.max_output * 2**20), "--tmpfs", "/tmp"]
+    else:
+        command += ["--dir", "/tmp"]  # read-only, as an old bubblewrap cannot bound it
+
+    libraries = [*map(Path, _LIBRARIES), library, library.with_name(sys.platlibdir)]
+    folders = []
+    for folder in dict.fromkeys(libraries):
+        if folder.is_symlink() and str(folder.resolve()) in _LIBRARIES:
+            command += ["--symlink", os.readlink(folder), str(folder)]
+        elif folder.is_dir():
+            command += ["--ro-bind", str(folder), str(folder)]
+            folders.append(folder)
+    for folder in _private(folders, library):
+        command += ["--tmpfs", str(folder), "--remount-ro", str(folder)]
+    for file in (python, "/etc/ld.so.cache"):
+        command += ["--ro-bind-try", file, file]
+    for path in (path for name in settings.packages for path in _package(settings.key, name)):
+        command += ["--ro-bind", str(path), f"{_PACKAGES}/{path.name}"]
+    for mount in ("/proc", "/dev", "/"):
+        command += ["--remount-ro", mount]
+    command += ["--setenv", "LD_LIBRARY_PATH", str(library), "--setenv", "PYTHONPATH", _PACKAGES]
+    # With -P, the tests cannot import a file that the code has written.
+    return [*command, "--chdir", "/tmp", python, "-S", "-P"]
+
+
+def _private(folders: Sequence[Path], python: Path) -> list[Path]:
+    """The user's own among the libraries. An installed package may hold a benchmark's answers."""
+    found = {path for f in folders for path in f.glob("python3*/*-packages") if path.is_dir()}
+    for path in (Path.cwd(), Path.home(), Path(sys.prefix)):
+        inside = any(folder in path.parents for folder in folders)
+        if inside and path.is_dir() and not python.is_relative_to(path):
+            found.add(path)
+    return sorted(path for path in found if found.isdisjoint(path.parents))
+
+
+def _package(key: str, name: str) -> list[Path]:
+    spec = importlib.util.find_spec(name) if name.isidentifier() else None
+    if not (spec and spec.has_location and spec.origin):
+        raise InputError(
+            f"{key}.packages: '{name}' is not installed. Give the name that is imported."
+        )
+    path = Path(spec.origin).parent if spec.submodule_search_locations else Path(spec.origin)
+    return [path, *path.parent.glob(f"{name}.libs")]  # where a wheel keeps its shared libraries
 
 
 class Tester:

@@ -6,6 +6,7 @@ import collections
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -60,11 +61,9 @@ def _parse(source: str) -> list[ast.stmt]:
 
 def _prompt(prompt: Any) -> tuple[str, str]:
     for ending in ("", "\n    pass") if isinstance(prompt, str) else ():
-        try:
+        with suppress(InputError):
             if _bound(_parse(prompt + ending)):
                 return prompt, prompt + ending
-        except InputError:
-            continue
     return "", ""  # it is prose
 
 
@@ -93,9 +92,8 @@ def _bound(nodes: Iterable[ast.AST]) -> set[str]:
 def _checks(statement: ast.stmt, checkers: set[str]) -> bool:
     """Whether it can fail on a wrong answer. `assert True` earns no partial credit."""
     for node in ast.walk(statement):
-        if isinstance(node, ast.Assert) and getattr(node.test, "value", None) is not True:
-            return True
-        if isinstance(node, ast.Raise):
+        asserts = isinstance(node, ast.Assert) and getattr(node.test, "value", None) is not True
+        if asserts or isinstance(node, ast.Raise):
             return True
         if isinstance(node, ast.Call):
             name = getattr(node.func, "id", None) or getattr(node.func, "attr", "")

@@ -153,9 +153,8 @@ class ClassifierReward(Scorer[Encoded]):
         values, config = self._model.logits(texts).double(), self._source.config
         if self._settings.output != "logit":
             rivals = config.problem_type in (None, "single_label_classification")
-            values = (
-                values.log_softmax(-1) if rivals and values.shape[1] > 1 else F.logsigmoid(values)
-            )
+            rivals &= values.shape[1] > 1
+            values = values.log_softmax(-1) if rivals else F.logsigmoid(values)
         if self._settings.output == "probability":
             values = values.exp()
         return values[:, self._label].tolist()

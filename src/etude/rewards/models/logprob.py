@@ -192,10 +192,8 @@ class LogprobReward(Scorer[Job]):
         """The feedback quotes none of the continuation, or the reasoning could just repeat it."""
         mean, baseline = values[0], values[-1]
         call.metrics.add(f"rewards/{call.name}/logprob", mean)
-        value = self._measure(mean)
-        feedback = (
-            f"After your reasoning, the next text has a perplexity of {_perplexity(mean):.4g}"
-        )
+        value, perplexity = self._measure(mean), _perplexity(mean)
+        feedback = f"After your reasoning, the next text has a perplexity of {perplexity:.4g}"
         if self._settings.form == "absolute":
             return Score(value, f"{feedback}. Lower is better.")
         call.metrics.add(f"rewards/{call.name}/helped", mean > baseline)

@@ -15,6 +15,7 @@ from transformers import AutoModelForSequenceClassification
 from etude.engine.device.hardware import Hardware
 from etude.engine.load.selfcheck import overflow_error
 from etude.engine.load.source import Source, applied
+from etude.engine.overrides import override
 from etude.errors import InputError, explained
 
 log = logging.getLogger(__name__)
@@ -61,10 +62,8 @@ class ClassifierSource(Source):
 
     @cached_property
     def context(self) -> int | None:
-        limits = [
-            getattr(self.config.get_text_config(), "max_position_embeddings", None) or 0,
-            self.tokenizer.model_max_length,
-        ]
+        positions = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        limits = [positions or 0, self.tokenizer.model_max_length]
         for name, layer in self.skeleton().named_modules():
             # RoBERTa and its kin number positions from beyond the pad id.
             table = name.endswith("position_embeddings") and isinstance(layer, nn.Embedding)
@@ -123,10 +122,10 @@ class SequenceModel:
     @torch.no_grad()
     def _forward(self, texts: Sequence[Encoded]) -> Tensor:
         config = self._module.config.get_text_config()
-        pad = configured = getattr(config, "pad_token_id", None)
+        pad = getattr(config, "pad_token_id", None)
         # A decoder reads its last token that is not the pad id. Where it has none, it reads the
         # very last, so the stand-in must be no token of these texts, as the end token might be.
-        if configured is None and len(texts) > 1:
+        if pad is None and len(texts) > 1:
             used = {token for text in texts for token in text.ids}
             pad = min(set(range(len(used) + 1)) - used)
         width = max(len(text.ids) for text in texts)
@@ -141,10 +140,6 @@ class SequenceModel:
         }
         if any(any(text.segments) for text in texts):
             inputs["token_type_ids"] = padded([text.segments for text in texts], 0)
-        config.pad_token_id = pad
-        try:
-            with self._hardware.autocast():
-                logits: Tensor = self._module(**inputs).logits
-        finally:
-            config.pad_token_id = configured
+        with override(config, "pad_token_id", pad), self._hardware.autocast():
+            logits: Tensor = self._module(**inputs).logits
         return logits.float().cpu()

@@ -152,10 +152,8 @@ class ExactSettings(Section):
 
 class ExactReward(Rule):
     Settings = ExactSettings
+    _settings: ExactSettings
     best_score = 1.0
-
-    def __init__(self, settings: ExactSettings) -> None:
-        self._settings = settings
 
     def columns_read(self) -> Collection[str]:
         return [self._settings.aliases] if self._settings.aliases else []
@@ -170,11 +168,8 @@ class ExactReward(Rule):
         others = decoded(lookup(task.columns, column)) if column else []
         stated = task.aliases if len(task.aliases) > 1 else (*task.aliases, task.answer or "")
         answers = [*stated, *(others if isinstance(others, list) else [others])]
-        answers += [
-            as_text(answer)
-            for answer in answers
-            if isinstance(answer, float | bool) and present(answer)
-        ]
+        scalars = [answer for answer in answers if isinstance(answer, float | bool)]
+        answers += map(as_text, filter(present, scalars))
         if self._settings.extract:
             answers += [tagged for answer in stated for tagged in _TAGGED.findall(answer)]
         return [self._plain(str(answer)) for answer in answers if present(answer)]

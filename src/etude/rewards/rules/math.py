@@ -31,12 +31,10 @@ class MathReward(Reward):
     def score(self, groups: Sequence[Group], call: Call) -> list[Score]:
         pairs = [(e.text, e.task.answer, cues(str(e.task.prompt))) for e in flatten(groups)]
         jobs = [pair for pair in dict.fromkeys(pairs) if pair[1] is not None]
-        scores = {}
+        scores, late = {}, Score(0.0, f"Checking the answer took over {self._timeout:g} seconds.")
         for job, result in zip(jobs, self._pool.map(jobs, self._timeout), strict=True):
             if isinstance(result, TimeoutError):
-                scores[job] = Score(
-                    0.0, f"Checking the answer took over {self._timeout:g} seconds."
-                )
+                scores[job] = late
             elif isinstance(result, Exception):
                 scores[job] = Score(None, str(result), crashed=True)
             else:

@@ -40,9 +40,8 @@ def judge(completion: str, answer: str, cues: Collection[str] = ()) -> tuple[flo
     """The score and the feedback, which never gives the answer away."""
     completion, answer = notation.respelt(completion), notation.respelt(answer)
     counted = [notation.without_scale(completion, cue) for cue in cues if cue != "ratio"]
-    verdicts = [
-        _judge(text, answer, "ratio" in cues) for text in dict.fromkeys([completion, *counted])
-    ]
+    texts = dict.fromkeys([completion, *counted])
+    verdicts = [_judge(text, answer, "ratio" in cues) for text in texts]
     return max(verdicts, key=lambda verdict: verdict[0])
 
 
@@ -118,8 +117,7 @@ def _plain(text: str) -> str:
 
 def _parse(text: str) -> list[Any]:
     # The pool keeps the time.
-    found: list[Any] = math_verify.parse(text, _READERS, parsing_timeout=None)
-    return found
+    return list(math_verify.parse(text, _READERS, parsing_timeout=None))
 
 
 def _parse_prose(text: str) -> list[Any]:

@@ -146,10 +146,8 @@ def without_exponents(prose: str) -> str:
 
 def with_power_of_ten(text: str) -> str:
     """In a formula, the letters of `6e23` and `6 x 10^{23}` would be multiplied."""
-    found = _SCIENTIFIC.search(text)
-    if not found or not re.fullmatch(
-        r"(?:\w ?= ?)?-?(?: .*|\\[t,].*)?", _SCIENTIFIC.sub("", text, 1)
-    ):
+    found, rest = _SCIENTIFIC.search(text), _SCIENTIFIC.sub("", text, 1)
+    if not (found and re.fullmatch(r"(?:\w ?= ?)?-?(?: .*|\\[t,].*)?", rest)):
         return text
     return text.replace(found[0], rf"{found[1]} \times 10^{{{int(found[2] or found[3])}}}", 1)
 

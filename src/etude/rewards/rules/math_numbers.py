@@ -52,19 +52,15 @@ def _range(value: Any, either: bool) -> Any:
         return None if value.free_symbols else value
     if isinstance(value, sympy.And | sympy.FiniteSet):
         parts = [_range(part, either) for part in value.args]
-        if any(
-            part is None or not item.free_symbols
-            for part, item in zip(parts, value.args, strict=True)
-        ):
+        if any(part is None for part in parts) or not all(item.free_symbols for item in value.args):
             return None
         shared, is_list = sympy.Intersection(*parts), isinstance(value, sympy.FiniteSet)
         return sympy.Union(*parts) if is_list and (either or shared.is_empty) else shared
     if isinstance(value, sympy.Lt | sympy.Le | sympy.Gt | sympy.Ge | sympy.Ne):
         for relation in (value, value.reversed):
             if relation.lhs.is_Symbol and relation.rhs.is_number:
-                return relation.func(
-                    sympy.Dummy(real=True), grader.safe_sympy_doit(relation.rhs)
-                ).as_set()
+                bound = grader.safe_sympy_doit(relation.rhs)
+                return relation.func(sympy.Dummy(real=True), bound).as_set()
     return None
 
 

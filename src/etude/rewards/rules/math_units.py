@@ -51,9 +51,8 @@ def _flat(text: str) -> str:
 def _canonical(unit: str) -> str:
     def factor(found: re.Match[str]) -> str:
         power = f"{found['before'] or ''}{found['after'] or ''}"
-        return _UNITS[found["name"]] + (
-            "" if not power else "³" if re.search("cu|3|³", power) else "²"
-        )
+        raised = "³" if re.search("cu|3|³", power) else "²"
+        return _UNITS[found["name"]] + (raised if power else "")
 
     return "/".join(map(factor, _FACTOR.finditer(unit)))
 

@@ -98,9 +98,8 @@ def _part(episode: Episode, part: str) -> str:
         return {"whole": episode.text, "thinking": thinking, "answer": answer or ""}[part]
     texts = []
     for turn, message in ((t, m) for t in episode.policy_turns for m in t.messages):
-        calls = (
-            json.dumps(c["function"], ensure_ascii=False) for c in message.get("tool_calls", ())
-        )
+        functions = (call["function"] for call in message.get("tool_calls", ()))
+        calls = (json.dumps(function, ensure_ascii=False) for function in functions)
         whole = turn.malformed or " ".join([with_think_tags(message), *calls]).strip()
         texts.append(whole if part == "whole" else message.get("reasoning_content", ""))
     return " ".join(filter(None, texts))
