@@ -4,9 +4,7 @@ import random
 import re
 from typing import Any
 
-
-def _numbers(text: str) -> list[str]:
-    return re.findall("[0-9]+", text)
+_NUMBER = re.compile("[0-9]+")
 
 
 class Lookup:
@@ -29,7 +27,7 @@ class Lookup:
 
     def get_reward(self, answer: str) -> float:
         """Neither a lucky guess nor a list of numbers counts."""
-        return float(self._fetched and {*_numbers(answer)} == {self._code})
+        return float(self._fetched and {*_NUMBER.findall(answer)} == {self._code})
 
 
 class Guess:
@@ -41,7 +39,7 @@ class Guess:
 
     def step(self, text: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
         """The reply's first number is the guess. A reply with none still uses a guess up."""
-        guess = "".join(_numbers(text)[:1])
+        guess = "".join(_NUMBER.findall(text)[:1])
         self._left -= 1
         if len(guess) != 1:
             said = "Reply with one digit."

@@ -6,6 +6,8 @@ from etude.episode import Message
 from etude.rollouts.agent.request import ChatRequest
 from etude.rollouts.agent.response import ChatResponse
 
+History = list[tuple[ChatRequest, ChatResponse]]  # one for each of the policy's turns
+
 
 def _same(sent: Message, known: Message) -> bool:
     if not sent["role"] == known["role"] == "assistant":
@@ -25,40 +27,25 @@ class Continuation:
     intact: bool  # whether the tools and all before that turn are as the policy read them
 
 
-class History:
-    def __init__(self) -> None:
-        self._turns: list[tuple[ChatRequest, ChatResponse]] = []
-
-    def add(self, request: ChatRequest, response: ChatResponse) -> None:
-        self._turns.append((request, response))
-
-    @property
-    def call_ids(self) -> set[str]:
-        return {call_id for _, response in self._turns for call_id in response.call_ids}
-
-    @property
-    def models(self) -> set[str]:
-        return {request.model for request, _ in self._turns if request.model}
-
-    def continued(self, request: ChatRequest) -> Continuation | None:
-        """Find the turn that the request's last assistant message repeats, if there is one."""
-        messages = request.messages
-        ends = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
-        if not ends:
-            return None
-        before, reply, after = messages[: ends[-1]], messages[ends[-1]], messages[ends[-1] + 1 :]
-        found = []
-        for turn, (earlier, response) in enumerate(self._turns):
-            if _same(reply, response.message):
-                intact = (
-                    earlier.tools == request.tools
-                    and len(earlier.messages) == len(before)
-                    and all(map(_same, before, earlier.messages))
-                )
-                # Turns that read alike may differ in their ids. Their calls tell them apart.
-                shared = request.call_ids & {*earlier.call_ids, *response.call_ids}
-                found.append((intact, len(shared), turn))
-        if not found:
-            return None
-        intact, _, turn = max(found)
-        return Continuation(turn, after, intact)
+def continued(history: History, request: ChatRequest) -> Continuation | None:
+    """Find the turn that the request's last assistant message repeats, if there is one."""
+    messages = request.messages
+    ends = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
+    if not ends:
+        return None
+    before, reply, after = messages[: ends[-1]], messages[ends[-1]], messages[ends[-1] + 1 :]
+    found = []
+    for turn, (earlier, response) in enumerate(history):
+        if _same(reply, response.message):
+            intact = (
+                earlier.tools == request.tools
+                and len(earlier.messages) == len(before)
+                and all(map(_same, before, earlier.messages))
+            )
+            # Turns that read alike may differ in their ids. Their calls tell them apart.
+            shared = request.call_ids & {*earlier.call_ids, *response.call_ids}
+            found.append((intact, len(shared), turn))
+    if not found:
+        return None
+    intact, _, turn = max(found)
+    return Continuation(turn, after, intact)

@@ -1,13 +1,13 @@
 """Read a request for a chat completion into the messages that chat templates take."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import AsyncIterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from etude.config.section import as_list
 from etude.data.chat.probes import Tools, call, said
@@ -16,7 +16,7 @@ from etude.episode import Message
 from etude.system.files import tables_beside
 from etude.system.nesting import containers
 
-MAX_BYTES = 16_000_000  # of a request, which is several times the longest context
+_MAX_BYTES = 16_000_000  # of a request, which is several times the longest context
 _MAX_VALUES, _MAX_DEPTH = 100_000, 64  # of its JSON
 _MAX_STOPS = 64  # each of which is sought after every token
 EPISODE_LIMIT = "episode_limit"  # the code of the refusal that asks an agent to end
@@ -43,20 +43,13 @@ class _FunctionCall(BaseModel):
     function: _Function
 
 
-class _WireMessage(BaseModel):
-    model_config = ConfigDict(extra="allow")
-
+class _WireMessage(BaseModel, extra="allow"):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Any = None
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[_FunctionCall] | None = None
     tool_call_id: str | None = None
-
-    def unread(self) -> dict[str, Any]:
-        name = None if self.role == "tool" else self.name
-        fields = {"name": name, **(self.model_extra or {})}
-        return {f"messages.{key}": value for key, value in fields.items() if value}
 
 
 class _Parameters(BaseModel):
@@ -77,9 +70,7 @@ class _StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class _Body(BaseModel):
-    model_config = ConfigDict(extra="allow")
-
+class _Body(BaseModel, extra="allow"):
     messages: list[_WireMessage] = Field(min_length=1)
     model: str | None = None
     tools: list[_WireTool] | None = None
@@ -105,9 +96,19 @@ class ChatRequest:
     stream_usage: bool
 
 
-def too_large(limit: str) -> RequestError:
+def _too_large(limit: str) -> RequestError:
     why = f"The request is over the limit of {limit}. Shorten its messages and tools' results."
     return RequestError(why, code="request_too_large", status=413)
+
+
+async def read_body(chunks: AsyncIterable[bytes]) -> bytes:
+    """Read up to the limit, counting as it goes, since a chunked request states no length."""
+    body = bytearray()
+    async for chunk in chunks:
+        body += chunk
+        if len(body) > _MAX_BYTES:
+            raise _too_large(f"{_MAX_BYTES // 10**6} MB")
+    return bytes(body)
 
 
 def read_request(raw: bytes) -> ChatRequest:
@@ -122,19 +123,19 @@ def read_request(raw: bytes) -> ChatRequest:
         raise RequestError(f"{place}: {fault['msg']}.", place) from None
     except ValueError as error:
         raise RequestError(f"The body is not a JSON object: {error}.") from None
-    others = {
-        k: v for k, v in (body.model_extra or {}).items() if v not in (None, [], _USUAL.get(k))
-    }
+    extra = body.model_extra or {}
+    others = {k: v for k, v in extra.items() if v not in (None, [], _USUAL.get(k))}
     for key, (plain, fix) in _UNSUPPORTED.items():
         if key in others and others[key] not in plain:
             why = f"etude cannot honour {key}={others[key]!r:.40}. {fix}"
             raise RequestError(why, key, "unsupported_parameter")
     for message in body.messages:
-        others |= message.unread()
+        name = None if message.role == "tool" else message.name
+        unread = {"name": name, **(message.model_extra or {})}
+        others |= {f"messages.{key}": value for key, value in unread.items() if value}
     if body.messages[-1].role == "assistant":
-        raise RequestError(
-            "The last message is the assistant's, which cannot be continued.", "messages"
-        )
+        why = "The last message is the assistant's, which cannot be continued."
+        raise RequestError(why, "messages")
     return ChatRequest(
         [*_messages(body.messages)],
         frozenset(c.id for m in body.messages for c in m.tool_calls or () if c.id),
@@ -153,9 +154,9 @@ def _read_json(text: str | bytes) -> Any:
         value = json.loads(text)
         counts = accumulate(map(len, containers(value, _MAX_DEPTH - 1)))
         if any(count > _MAX_VALUES for count in counts):
-            raise too_large(f"{_MAX_VALUES:,} JSON values")
+            raise _too_large(f"{_MAX_VALUES:,} JSON values")
     except RecursionError:
-        raise too_large(f"{_MAX_DEPTH} levels of nesting") from None
+        raise _too_large(f"{_MAX_DEPTH} levels of nesting") from None
     # A client may cut a text within a surrogate pair, which tokenizers refuse.
     return in_strings(lambda text: text.encode(errors="replace").decode(), value)
 

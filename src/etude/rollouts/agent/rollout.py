@@ -18,16 +18,15 @@ from etude.engine.decode.params import SamplingParams
 from etude.episode import Episode, Score, Task
 from etude.errors import InputError
 from etude.rewards.environment import Unfinished
-from etude.rollouts.agent.history import History
+from etude.rollouts.agent.history import History, continued
 from etude.rollouts.agent.inbox import Inbox, Pending
 from etude.rollouts.agent.request import EPISODE_LIMIT, ChatRequest, RequestError
 from etude.rollouts.agent.response import ChatResponse
-from etude.rollouts.env.base import MultiTurnRollout
+from etude.rollouts.env.base import MultiTurnRollout, user_object
 from etude.rollouts.env.caller import Caller
 from etude.rollouts.env.conversation import Conversation, Crash, NoPolicy, PolicyTurn
 from etude.rollouts.env.spec import read_reward
 from etude.rollouts.rollout import EpisodeLoop
-from etude.rollouts.user_code import user_object
 from etude.system.plugins import located
 from etude.system.threads import timer
 
@@ -52,9 +51,8 @@ class AgentRollout(MultiTurnRollout):
         try:
             inspect.signature(self._agent).bind({}, "", "")
         except (TypeError, ValueError):
-            raise InputError(
-                "env.agent must take three arguments: row, base_url, api_key."
-            ) from None
+            why = "env.agent must take three arguments: row, base_url, api_key."
+            raise InputError(why) from None
         multiturn.check_turns(template)
         if not inspect.iscoroutinefunction(self._agent):
             self.concurrency = self.concurrency or _PLAIN_AGENTS
@@ -129,16 +127,15 @@ class AgentRollout(MultiTurnRollout):
                     raise Crash(f"the agent goes on sending what is refused. {error}") from None
                 continue
             response = yield from _generate(conversation, request, sampling)
-            history.add(request, response)
+            history.append((request, response))
             self._call_ids.update(response.call_ids)
-            self._warn_of_unmet(request, sampling, history.models)
+            self._warn_of_unmet(history, sampling)
             pending.reply.set_result(response)
         return False
 
-    def _warn_of_unmet(
-        self, request: ChatRequest, sampling: SamplingParams, models: set[str]
-    ) -> None:
-        """Warn of what the agent asks for and does not get. `models` are all that it has named."""
+    def _warn_of_unmet(self, history: History, sampling: SamplingParams) -> None:
+        """Warn of what the agent's last request asks for and does not get."""
+        request, _ = history[-1]
         for key, value in request.overridden.items():
             if key not in _SAMPLING or value != getattr(sampling, key):
                 why = "The run's settings decide how the policy is prompted and sampled."
@@ -149,7 +146,7 @@ class AgentRollout(MultiTurnRollout):
                 f"The agent asks for up to {request.limit:,} tokens, and a turn ends at "
                 f"{sampling.max_new_tokens:,} (sample.max_new_tokens).",
             )
-        if len(models) > 1:
+        if len(models := {each.model for each, _ in history if each.model}) > 1:
             self.warn(
                 "models",
                 f"The agent asks for the models {', '.join(sorted(models)):.80}. The policy "
@@ -160,12 +157,13 @@ class AgentRollout(MultiTurnRollout):
         self, conversation: Conversation, history: History, row: Task, request: ChatRequest
     ) -> bool:
         """Continue or fork the episode for a request. Returns False if it passes a limit."""
-        if (request.call_ids & self._call_ids) - history.call_ids:
+        own_ids = {call_id for _, response in history for call_id in response.call_ids}
+        if (request.call_ids & self._call_ids) - own_ids:
             raise InputError(f"The request has another episode's tool calls. {_CLIENT_ADVICE}.")
         if request.tools:
             self._check_tools()
         task = replace(row, prompt=request.messages, tools=request.tools, prompt_ids=())
-        if past := history.continued(request):
+        if past := continued(history, request):
             system = any(message["role"] in ("system", "developer") for message in past.messages)
             if not past.intact or (system and not self._takes_later_system):
                 conversation.episode.annotate(past.turn, response=past.messages)

@@ -12,13 +12,7 @@ from starlette.requests import ClientDisconnect
 
 from etude.errors import TrainingError, os_explained
 from etude.rollouts.agent.inbox import Inbox
-from etude.rollouts.agent.request import (
-    EPISODE_LIMIT,
-    MAX_BYTES,
-    RequestError,
-    read_request,
-    too_large,
-)
+from etude.rollouts.agent.request import EPISODE_LIMIT, RequestError, read_body, read_request
 from etude.rollouts.agent.response import MODEL, completion, events
 from etude.system.serving import HOST, LoopbackServer
 
@@ -35,8 +29,15 @@ class AgentServer:
         """`warn` gets a topic and a text for each faulty request, as agents swallow errors."""
         self._inboxes: dict[str, Inbox] = {}
         self._warn = warn
+        app = FastAPI(openapi_url=None, dependencies=[Depends(self._inbox)])
+        app.exception_handler(RequestError)(self._refuse)
+        app.exception_handler(ClientDisconnect)(lambda *_: Response(status_code=400))  # unread
+        app.get("/v1/models")(_models)
+        app.get("/v1/models/{name:path}")(_model)
+        app.post("/v1/chat/completions")(self._chat)
+        app.api_route("/{path:path}", methods=["GET", "POST", "PUT", "PATCH", "DELETE"])(_unknown)
         with os_explained(f"env.agent cannot be served on {HOST}", kind=TrainingError):
-            self._server = LoopbackServer(self._app())  # whose loop no agent can block
+            self._server = LoopbackServer(app)  # whose loop no agent can block
         self.base_url = f"{self._server.url}/v1"
 
     @contextmanager
@@ -58,16 +59,6 @@ class AgentServer:
             raise _bad_key()
         return inbox
 
-    def _app(self) -> FastAPI:
-        app = FastAPI(openapi_url=None, dependencies=[Depends(self._inbox)])
-        app.exception_handler(RequestError)(self._refuse)
-        app.exception_handler(ClientDisconnect)(lambda *_: Response(status_code=400))  # unread
-        app.get("/v1/models")(_models)
-        app.get("/v1/models/{name:path}")(_model)
-        app.post("/v1/chat/completions")(self._chat)
-        app.api_route("/{path:path}", methods=["GET", "POST", "PUT", "PATCH", "DELETE"])(_unknown)
-        return app
-
     async def _refuse(self, _: Request, refusal: RequestError) -> Response:
         if refusal.code != EPISODE_LIMIT and refusal.status != 401:
             topic = f"{refusal.code} {(refusal.param or '').partition('.')[0]}"
@@ -77,7 +68,7 @@ class AgentServer:
         return _json(body, refusal.status, {"x-should-retry": "false"})
 
     async def _chat(self, request: Request) -> Response:
-        inbox, chat = await self._inbox(request), read_request(await _body(request))
+        inbox, chat = await self._inbox(request), read_request(await read_body(request.stream()))
         # OpenAI's clients number their attempts.
         pending = inbox.post(chat, retry=request.headers.get("x-stainless-retry-count", "0") != "0")
         # The reply is never cancelled, as a retry may come for it.
@@ -108,16 +99,6 @@ async def _unknown(request: Request, path: str) -> Response:
         "them, with the base_url as it was given."
     )
     raise RequestError(why, code="unknown_url", status=404)
-
-
-async def _body(request: Request) -> bytes:
-    """Read up to the limit, counting as it goes, since a chunked request states no length."""
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BYTES:
-            raise too_large(f"{MAX_BYTES // 10**6} MB")
-    return bytes(body)
 
 
 def _json(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from etude.config.catalog import ENVIRONMENTS
 from etude.config.tables.env import EnvSettings
 from etude.data.chat.template import Template
 from etude.engine.decode.params import SamplingParams
@@ -17,11 +18,29 @@ from etude.rewards.environment import lower_unfinished, worst_finished
 from etude.rollouts.env.caller import ThreadPool
 from etude.rollouts.env.conversation import Conversation, Crash
 from etude.rollouts.rollout import EpisodeLoop, Rollout
+from etude.system.plugins import is_plugin, load_isolated
 
 log = logging.getLogger(__name__)
 
 _PATIENCE = 3  # batches in a row in which at least half of the episodes crash
 _THREADS = 128  # each of which reserves 8 MB for its stack
+
+
+def user_object(key: str, given: Any) -> Any:
+    """Find the function or class that a key of `[env]` names."""
+    if isinstance(given, str):
+        built_in = ENVIRONMENTS.get(key.split(".")[1], {})
+        if given in built_in:
+            return built_in[given].load()
+        if not is_plugin(given):
+            known = f" Built in: {', '.join(built_in)}." * bool(built_in)
+            raise InputError(
+                f"{key}: there is no '{given}'. Name your own as 'my_file.py:name'.{known}"
+            )
+        given = load_isolated(given)
+    if not callable(given):
+        raise InputError(f"{key}: {given!r:.60} is not a function or a class.")
+    return given
 
 
 class MultiTurnRollout(Rollout):
@@ -81,9 +100,8 @@ class MultiTurnRollout(Rollout):
                 f"The environment crashed in {len(causes)} of {len(batch)} episodes{again}. "
                 f"{causes[0]}"
             )
-        self.warn(
-            "crash", f"The environment crashed in an episode, which has no score. {causes[0]}"
-        )
+        problem = "The environment crashed in an episode, which has no score."
+        self.warn("crash", f"{problem} {causes[0]}")
 
     def warn(self, topic: str, warning: str) -> None:
         """Give the warning, unless there has been one on this topic."""

@@ -98,21 +98,17 @@ class Conversation:
         episode, task, start = self.episode, self._task, len(self.episode.completion_ids)
         context_ids = (*task.prompt_ids, *episode.branches[-1].of(episode.completion_ids))
         room = self._limits.max_tokens - start
-        yield Generate(
-            min(room, limit or room), partial(self._stops, stop, start) if stop else None
-        )
-        ids = episode.completion_ids[start:]
-        parsed = multiturn.parse(
-            self._template, task, ids, opening=task.opening, cut=episode.truncated
-        )
-        text = self._template.decode(task, ids)
+        complete = partial(self._stops, stop, start) if stop else None
+        yield Generate(min(room, limit or room), complete)
+        template, ids = self._template, episode.completion_ids[start:]
+        parsed = multiturn.parse(template, task, ids, opening=task.opening, cut=episode.truncated)
+        text = template.decode(task, ids)
         if excess := _from_stop(text, stop):
             content = parsed.message["content"].removesuffix(excess.rstrip()).rstrip()
             parsed = replace(parsed, message=parsed.message | {"content": content})
             text = text.removesuffix(excess)
-        self.turns.append(
-            PolicyTurn(task, context_ids, ids, parsed.message, _answer(text).rstrip())
-        )
+        answer = _answer(text).rstrip()
+        self.turns.append(PolicyTurn(task, context_ids, ids, parsed.message, answer))
         unread = text if parsed.malformed else ""
         episode.annotate(messages=[parsed.message], truncated=episode.truncated, malformed=unread)
         calls = parsed.malformed or "tool_calls" in parsed.message  # whose arguments are no answer
@@ -131,9 +127,8 @@ class Conversation:
     def respond(self, messages: Sequence[Message]) -> bool:
         """Append the messages that answer the last turn."""
         last, bridge = self.turns[-1], self._bridge(-1, messages)
-        if not (
-            bridge and self._has_room(len(last.context_ids) + len(last.ids), added=len(bridge.ids))
-        ):
+        length = len(last.context_ids) + len(last.ids)
+        if not (bridge and self._has_room(length, added=len(bridge.ids))):
             return False
         self.episode.append_messages(bridge.ids, messages, bridge.opening)
         self._task = replace(self._task, opening=bridge.opening)

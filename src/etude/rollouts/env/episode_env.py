@@ -135,9 +135,8 @@ class EpisodeEnv:
         method = self._interaction.environment.get_reward
         if "answer" in Keywords(method).named:
             method = partial(method, answer=answer)
-        value = yield from self._call_or_crash(
-            "get_reward", method, with_rng=self._methods_need_rng
-        )
+        with_rng = self._methods_need_rng
+        value = yield from self._call_or_crash("get_reward", method, with_rng=with_rng)
         return read_reward("get_reward()", value)
 
     def call_tool(self, call: Message) -> EpisodeLoop[Message]:

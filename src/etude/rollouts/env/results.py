@@ -48,7 +48,9 @@ def _plain(value: Any) -> Any:
         case Set():
             return sorted(map(_plain, value), key=str)
         case bytes() | bytearray():
-            return _decoded(value)
+            if "\ufffd" in (text := value.decode(errors="replace")) or "\0" in text:
+                raise Unreadable("bytes that are not text")
+            return text
     if inspect.iscoroutine(value):
         value.close()  # or Python would warn of each
     text, kind = str(value), type(value).__name__
@@ -56,12 +58,6 @@ def _plain(value: Any) -> Any:
         raise Unreadable(f"an image ({kind})")
     if isinstance(value, Iterator | Awaitable) or _ADDRESS.search(text):
         raise Unreadable(f"an object of the class {kind}")
-    return text
-
-
-def _decoded(data: bytes | bytearray) -> str:
-    if "\ufffd" in (text := data.decode(errors="replace")) or "\0" in text:
-        raise Unreadable("bytes that are not text")
     return text
 
 

@@ -12,11 +12,11 @@ from etude.episode import Task
 from etude.errors import InputError, did_you_mean
 from etude.rewards.logs import finite
 from etude.rewards.reward import quoted
+from etude.rollouts.env.base import user_object
 from etude.rollouts.env.caller import Caller
 from etude.rollouts.env.conversation import Crash
 from etude.rollouts.env.results import Unreadable, as_text
 from etude.rollouts.tools.tool import Tool
-from etude.rollouts.user_code import user_object
 from etude.system.plugins import Keywords
 
 

@@ -62,8 +62,7 @@ class McpClient:
             fix = "the command and its env" if is_command else "the URL and its headers"
             why = self._explained(_cause(error) if error else late)
             raise InputError(f"env.tools: {self._name} cannot be used: {why}\nCheck {fix}.")
-        found = {tool.name: tool for tool in listed.result()}
-        if not found:
+        if not (found := {tool.name: tool for tool in listed.result()}):
             raise InputError(f"env.tools: {self._name} has no tools. Remove it.")
         for name in (names := self._settings.only or list(found)):
             if name not in found:

@@ -2,19 +2,17 @@
 
 from contextlib import ExitStack, closing
 from importlib.metadata import version
-from typing import Any, TypeVar
+from typing import Any
 
-from etude.config.section import Section, validated
+from etude.config.section import validated
 from etude.config.tables.env import EnvSettings
 from etude.config.unused import refuse_unused
 from etude.config.variables import expanded
 from etude.errors import InputError
+from etude.rollouts.env.base import user_object
 from etude.rollouts.tools.mcp_settings import McpSettings
 from etude.rollouts.tools.python import PythonSettings, PythonTool
 from etude.rollouts.tools.tool import Tool
-from etude.rollouts.user_code import user_object
-
-S = TypeVar("S", bound=Section)
 
 
 def load_tools(settings: EnvSettings, cleanup: ExitStack) -> list[Tool]:
@@ -28,8 +26,14 @@ def _tools(given: Any, limit: float, cleanup: ExitStack) -> list[Tool]:
     if not isinstance(given, dict):
         return [Tool.of("env.tools", user_object("env.tools", given))]
     if "mcp" in given:
-        server = _options(McpSettings, given, "env.tools")
-        _check_sdk()
+        server = validated(McpSettings, given, "env.tools")
+        refuse_unused(server, "env.tools.")
+        found = version("mcp")  # etude's requirements allow an old SDK, because OpenEnv needs one
+        if [int(part) for part in found.split(".")[:2]] < [2, 4]:
+            raise InputError(
+                f"env.tools: an MCP server needs mcp 2.4 or later, and {found} is installed: "
+                "pip install -U mcp"
+            )
         from etude.rollouts.tools.mcp_client import McpClient  # the SDK is slow to import
 
         return cleanup.enter_context(closing(McpClient(server, limit))).tools()
@@ -39,21 +43,6 @@ def _tools(given: Any, limit: float, cleanup: ExitStack) -> list[Tool]:
             '"my_file.py:function", {name = "python", …} or {mcp = …}.'
         )
     table = expanded({key: value for key, value in given.items() if key != "name"}, "env.tools")
-    python = PythonTool(_options(PythonSettings, table, PythonSettings.key), limit)
-    return cleanup.enter_context(closing(python)).tools()
-
-
-def _options(kind: type[S], given: dict[str, Any], key: str) -> S:
-    options = validated(kind, given, key)
-    refuse_unused(options, f"{key}.")
-    return options
-
-
-def _check_sdk() -> None:
-    """Refuse an old MCP SDK, which etude's requirements allow because OpenEnv needs one."""
-    found = version("mcp")
-    if [int(part) for part in found.split(".")[:2]] < [2, 4]:
-        raise InputError(
-            f"env.tools: an MCP server needs mcp 2.4 or later, and {found} is installed: "
-            "pip install -U mcp"
-        )
+    options = validated(PythonSettings, table, PythonSettings.key)
+    refuse_unused(options, f"{PythonSettings.key}.")
+    return cleanup.enter_context(closing(PythonTool(options, limit))).tools()
