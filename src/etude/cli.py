@@ -66,9 +66,8 @@ def _explained(*, resumable: bool = False) -> Iterator[None]:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
             where = error.filename or f"TMPDIR ({tempfile.gettempdir()}) or the output's folder"
-            typer.echo(
-                printable(f"error: There is no space left for {where}. Free some."), err=True
-            )
+            problem = f"There is no space left for {where}. Free some."
+            typer.echo(printable(f"error: {problem}"), err=True)
             raise typer.Exit(1) from None
 
 

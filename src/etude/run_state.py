@@ -174,10 +174,9 @@ class RunState(RolloutWorker):
         """A frozen model on the fast path, with the policy's vocabulary unless given another."""
         find = partial(Source.find, "model", finder=self.policy.source.finder)
         source = model if isinstance(model, Source) else find(model, tokenizer)
-        policy, vocabulary = self.policy, vocabulary or self.policy.head.vocabulary
-        loaded = load_frozen(
-            source, policy.hardware, vocabulary, policy.token_budget, self.settings.frozen
-        )
+        vocabulary = vocabulary or self.policy.head.vocabulary
+        hardware, budget = self.policy.hardware, self.policy.token_budget
+        loaded = load_frozen(source, hardware, vocabulary, budget, self.settings.frozen)
         self.frozen.append(loaded)
         return loaded
 

@@ -38,9 +38,8 @@ def chat(settings: ChatSettings) -> None:
             sampler = policy.load_sampler(Hardware.choose(settings.device, settings.precision), 0)
         for note in (*settings.notes, *policy.notes(), _HELP):
             display.say(note)
-        conversation = _Conversation(
-            settings, sampler, EpisodeRunner(sampler, policy.template, rollout)
-        )
+        runner = EpisodeRunner(sampler, policy.template, rollout)
+        conversation = _Conversation(settings, sampler, runner)
         for line in _typed():
             if line == "/new":
                 conversation.messages.clear()

@@ -124,6 +124,5 @@ def _episodes(file: str) -> Iterator[tuple[int, Episode]]:
 def _result(episode: Episode) -> dict[str, Any]:
     feedback = " ".join(score.feedback for score in episode.scores.values() if score.feedback)
     apart = {name: score.value for name, score in episode.scores.items()}
-    return {"score": episode.reward, "feedback": feedback} | (
-        {"scores": apart} if len(apart) > 1 else {}
-    )
+    result = {"score": episode.reward, "feedback": feedback}
+    return result | {"scores": apart} if len(apart) > 1 else result

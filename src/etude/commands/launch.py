@@ -21,16 +21,12 @@ def launch(words: Sequence[str], count: int) -> int:
     threads = {"OMP_NUM_THREADS": max(1, (os.cpu_count() or 1) // count)}
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     shared |= {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
-    processes = []
+    command, processes = [sys.executable, "-P", "-m", "etude", "train", *words], []
     for rank in range(count):
         variables = {**threads, **os.environ, **shared, "RANK": rank, "LOCAL_RANK": rank}
-        processes.append(
-            subprocess.Popen(
-                [sys.executable, "-P", "-m", "etude", "train", *words],
-                env={name: str(value) for name, value in variables.items()},
-                start_new_session=True,  # so that Ctrl-C reaches each of them once, from here
-            )
-        )
+        env = {name: str(value) for name, value in variables.items()}
+        # In a session of its own, so that Ctrl-C reaches each of them once, from here.
+        processes.append(subprocess.Popen(command, env=env, start_new_session=True))
 
     def forward(number: int) -> None:
         for process in processes:

@@ -64,13 +64,12 @@ def _blocks(name: str, settings: dict[str, Any], rows: Rows, step: int) -> Itera
 def _metadata(settings: Mapping[str, Any]) -> dict[str, Any]:
     method, train = settings["method"], settings["data"]["train"]
     sources = [part["path"] for part in train.values()] if isinstance(train, dict) else [train]
+    datasets = [name for name in sources if _on_hub(name, "dataset", "README.md")]
     metadata = {
         "library_name": "transformers",
         "pipeline_tag": "text-classification" if method == "reward_model" else "text-generation",
         "base_model": _on_hub(settings["model"], "model", "config.json") and settings["model"],
-        "datasets": [
-            name for name in dict.fromkeys(sources) if _on_hub(name, "dataset", "README.md")
-        ],
+        "datasets": [*dict.fromkeys(datasets)],
         "tags": ["etude", *[method] * (method in METHODS)],
     }
     return {key: value for key, value in metadata.items() if value}

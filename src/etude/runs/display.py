@@ -45,12 +45,9 @@ def _worth_showing(key: str, *rows: Mapping[str, float]) -> bool:
 
 
 def _key_metrics(row: Mapping[str, float], prefix: str = "") -> str:
-    shown = [
-        (name, short)
-        for name, short in _key_names(row).items()
-        if _worth_showing(prefix + name, row)
-    ]
-    return "  ".join(f"{short} {_number(name, row[prefix + name])}" for name, short in shown)
+    labels = _key_names(row)
+    shown = [name for name in labels if _worth_showing(prefix + name, row)]
+    return "  ".join(f"{labels[name]} {_number(name, row[prefix + name])}" for name in shown)
 
 
 def _clock(seconds: float) -> str:
@@ -117,10 +114,9 @@ class Display:
         held = folder.model_step()
         rows = [row for row in comparable(folder.metrics()) if row["step"] <= held]
         if len(rows) > 1:
-            self._compare(rows[0], rows[-1])
-            self._examples(
-                *(folder.samples("eval", int(row["step"])) for row in (rows[0], rows[-1]))
-            )
+            ends = rows[0], rows[-1]
+            self._compare(*ends)
+            self._examples(*(folder.samples("eval", int(row["step"])) for row in ends))
         if said := verdict(folder, metric):
             self.say(said)
         for row in (warnings := folder.warnings()):  # which have scrolled out of sight by now

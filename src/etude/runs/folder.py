@@ -92,9 +92,8 @@ class RunFolder:
 
     def stored_config(self) -> dict[str, Any] | None:
         """The config of the run that is here, or None if the place is free."""
-        if not self.path.exists():
-            return None
-        if self.path.is_dir() and all(p.name.startswith(".") for p in self.path.iterdir()):
+        empty = self.path.is_dir() and all(p.name.startswith(".") for p in self.path.iterdir())
+        if empty or not self.path.exists():
             return None
         if not (self.exists() or "format" in run_paths.config_in(self.path)):
             raise InputError(f"out: {self.path} exists and is not a run folder. Choose another.")
@@ -281,14 +280,10 @@ def _read(path: Path) -> Iterator[tuple[int, dict[str, Any] | None]]:
         for number, line in enumerate(file, 1):
             # A process that was killed, or is still writing, may have left half a line.
             if line.strip() and line.endswith(b"\n"):
-                yield number, _parsed(line)
-
-
-def _parsed(line: bytes) -> dict[str, Any] | None:
-    with suppress(ValueError, RecursionError):
-        if isinstance(row := _DECODER.decode(line.decode("utf-8-sig")), dict):
-            return row
-    return None
+                row = None
+                with suppress(ValueError, RecursionError):
+                    row = _DECODER.decode(line.decode("utf-8-sig"))
+                yield number, row if isinstance(row, dict) else None
 
 
 def _thinned_out(steps: list[int], now: int) -> list[int]:

@@ -39,13 +39,11 @@ def carry_over(old: Path, new: Path) -> None:
     written = _written(old)
 
     def carry(source: str, target: str) -> None:
-        name, file = os.path.relpath(source, old), Path(target)
+        name, origin, file = os.path.relpath(source, old), Path(source), Path(target)
         if written is None:
             is_ours = file.exists() or bool(_WEIGHTS.fullmatch(name))
         else:
-            is_ours = name == CHECKSUMS or (
-                name in written and written[name] == checksum(Path(source))
-            )
+            is_ours = name in written and (name == CHECKSUMS or written[name] == checksum(origin))
         while not is_ours and file.exists():
             file = file.with_name(f"{file.name}.yours")
         if not is_ours:

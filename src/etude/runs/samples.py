@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -23,8 +23,6 @@ from etude.hiding import hide, hide_tokens
 from etude.methods.stored import preference
 from etude.methods.watching import SAMPLES_KEPT, comparison, detailed, kept_count, kept_ends
 from etude.run_state import RunState
-
-__all__ = ["SAMPLES_KEPT", "described", "sample_rows"]
 
 _CHARACTERS = 8_000  # of any one text or conversation
 _TRANSCRIPT = 32_000  # characters of all the turns of an episode
@@ -105,11 +103,13 @@ def _per_token(template: Template, episode: Episode) -> dict[str, Any]:
     ends, pieces = kept_ends(episode), pieces_of(template)
     tokens = [n for end in ends for n in end]
     trainable = torch.tensor([episode.trainable[n] for n in tokens], dtype=torch.bool)
-    saved: dict[str, Any] = {
-        "text": [p for e in ends for p in pieces.split(episode.completion_ids[e.start : e.stop])],
-    }
+    text = [p for e in ends for p in pieces.split(episode.completion_ids[e.start : e.stop])]
+    saved: dict[str, Any] = {"text": text}
     if episode.played:
-        saved["turns"] = [*thinking_by_turn(template, episode)]
+        saved["turns"] = [  # each one's opening, and the tokens up to the end of its thinking
+            {"opening": reply.task.opening, "thinking": thinking_length(template, reply)}
+            for reply in replies_of(template, episode)
+        ]
     else:
         saved["opening"] = _bounded(episode.task.opening)
         saved["thinking"] = thinking_length(template, episode)
@@ -260,9 +260,3 @@ def _message(message: Message) -> dict[str, Any]:
     optional = {"name": message.get("name"), "calls": _calls(message)}
     saved = {"role": message["role"], "content": with_think_tags(message)}
     return saved | {key: value for key, value in optional.items() if value}
-
-
-def thinking_by_turn(template: Template, episode: Episode) -> Iterator[dict[str, Any]]:
-    """For each of the policy's turns, its opening, and the tokens up to the end of its thinking."""
-    for reply in replies_of(template, episode):
-        yield {"opening": reply.task.opening, "thinking": thinking_length(template, reply)}

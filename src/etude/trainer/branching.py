@@ -33,15 +33,6 @@ class Branch:
             raise InputError("branch needs a new folder to write to. Set out.")
         state = load_state(found, "step", "data")
         self.step, self._data = int(state["step"]), state["data"]
-        self._refuse_changes(resolved)
-        # An adapter's base and a reference are loaded from there.
-        if files and self.run.inputs().fingerprints.get("model", files) != files:
-            raise InputError(
-                f"branch: the files of model have changed since {run} began. Put them back or, to "
-                f"take only the checkpoint's weights, write model={found}."
-            )
-
-    def _refuse_changes(self, resolved: ResolvedConfig) -> None:
         old = dict(leaves(self.run.inputs().settings))
         for key, new in resolved.values(*_FIXED).items():
             was = old.get(key, new if key == "ppo.critic" else "unset")
@@ -50,6 +41,12 @@ class Branch:
                     f"branch: {key} was {was!r:.80} and is now {new!r:.80}, which the checkpoint "
                     f"would not fit. To take only its weights, write model={self.checkpoint}."
                 )
+        # An adapter's base and a reference are loaded from there.
+        if files and self.run.inputs().fingerprints.get("model", files) != files:
+            raise InputError(
+                f"branch: the files of model have changed since {run} began. Put them back or, to "
+                f"take only the checkpoint's weights, write model={found}."
+            )
 
     def same_rows(self, train: TaskSet) -> bool:
         return bool(self._data == train.digest)

@@ -1,16 +1,16 @@
 """What may finish a run before its last step: the user's callbacks, and patience running out."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from etude.config.tables.top import Settings
 from etude.engine.mesh import Mesh
 from etude.errors import InputError, ScoringError
-from etude.runs.best import since_best
+from etude.runs.best import Row, since_best
 from etude.system.isolation import restoring
 from etude.system.plugins import is_plugin, load_plugin, located
 
-Row = Mapping[str, float]
+Callback = Callable[[Row], object]
 
 
 class EarlyStopping:
@@ -33,10 +33,8 @@ class EarlyStopping:
         return None
 
 
-def _callback(given: Any) -> Callable[[Row], object]:
-    found: Callable[[Row], object] = (
-        load_plugin(given) if isinstance(given, str) and is_plugin(given) else given
-    )
+def _callback(given: Any) -> Callback:
+    found: Callback = load_plugin(given) if isinstance(given, str) and is_plugin(given) else given
     if not callable(found) or isinstance(found, type):
         raise InputError(
             f"callbacks: {given!r:.60} is not a function. Name one that takes a row of metrics, "
@@ -45,7 +43,7 @@ def _callback(given: Any) -> Callable[[Row], object]:
     return found
 
 
-def _called(callback: Callable[[Row], object], row: Row) -> str | None:
+def _called(callback: Callback, row: Row) -> str | None:
     name = getattr(callback, "__name__", type(callback).__name__)
     try:
         answer = callback(dict(row))

@@ -14,11 +14,12 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from etude.episode import Episode, flatten, place
 from etude.errors import InputError, ScoringError, StoppedError, TrainingError
+from etude.methods.watching import SAMPLES_KEPT
 from etude.metrics import Metrics
 from etude.rewards.passing import Passing
 from etude.runs.best import SETUP, best_steps, ranking, setup_of
 from etude.runs.display import Display
-from etude.runs.samples import SAMPLES_KEPT, sample_rows
+from etude.runs.samples import sample_rows
 from etude.system.run_paths import step_of
 from etude.trainer.interrupts import Deadline, stop_requests
 from etude.trainer.plan import Plan

@@ -34,9 +34,8 @@ def _truncate(logprobs: Tensor, sampling: SamplingParams) -> tuple[Tensor, Tenso
     top, ids = logprobs.topk(min(sampling.top_k or sampling.max_kept or width, width))
     if sampling.top_p < 1:
         probabilities = top.softmax(-1) if sampling.top_k else top.exp()
-        top = top.masked_fill(
-            probabilities.cumsum(-1) - probabilities >= sampling.top_p, -torch.inf
-        )
+        beyond = probabilities.cumsum(-1) - probabilities >= sampling.top_p
+        top = top.masked_fill(beyond, -torch.inf)
     truncated = torch.full_like(logprobs, -torch.inf).scatter(-1, ids, top.log_softmax(-1))
     return truncated, ids.masked_fill(top.isneginf(), -1)
 

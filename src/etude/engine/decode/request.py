@@ -62,15 +62,14 @@ class Request:
                 "The model's probabilities are not finite, so it cannot be sampled. "
                 "If training diverged, start again with a lower optim.lr."
             )
+        episode = self.episode
         self.last_token = int(token)
         self.drawn += 1
         if kept:
             ids = array("i", [int(number) for number in kept if number >= 0])
-            self.episode.sampled.kept_ids[len(self.episode.completion_ids)] = ids
-        self.episode.append(
-            [self.last_token], trainable=True, logprobs=[logprob], version=self.version
-        )
-        self.episode.sampled.entropy += entropy
-        ended = self.last_token in self._stop_ids or any(stop(self.episode) for stop in self._stops)
+            episode.sampled.kept_ids[len(episode.completion_ids)] = ids
+        episode.append([self.last_token], trainable=True, logprobs=[logprob], version=self.version)
+        episode.sampled.entropy += entropy
+        ended = self.last_token in self._stop_ids or any(stop(episode) for stop in self._stops)
         self.done = ended or self.drawn == self.limit
-        self.episode.truncated = self.done and not ended
+        episode.truncated = self.done and not ended

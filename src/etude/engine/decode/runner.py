@@ -107,9 +107,8 @@ class ModelRunner:
             tail = len(sequence.prefix.tokens) % self._cache.page_tokens
             *pages, state = indices([*sequence.pages, sequence.state])
             shared = tuple(indices(sequence.prefix.shared))
-            locations.append(
-                ChunkLocation(shared, pages, state, range(tail + span.start, tail + span.stop))
-            )
+            places = range(tail + span.start, tail + span.stop)
+            locations.append(ChunkLocation(shared, pages, state, places))
         layout = ChunkedPrefill(self._cache, locations, model.hardware.device)
         model.forward_flat(model.tensor(tokens), model.tensor(positions), layout)
 

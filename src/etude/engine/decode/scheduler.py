@@ -76,7 +76,11 @@ class Scheduler:
         if not (running := self._running()):
             return None
         self._pages.arrange(running)
-        self._unchanged = Schedule(running, *_page_table(running))
+        rows = [indices(sequence.prefix.shared + sequence.pages) for sequence in running]
+        page_table = np.zeros((len(rows), max(map(len, rows))), np.int64)
+        for number, row in enumerate(rows):
+            page_table[number, : len(row)] = row
+        self._unchanged = Schedule(running, page_table, reads=sum(map(len, rows)))
         prefixes = [prefix for prefix in {s.prefix: None for s in running} if not prefix.filled]
         starting = [s for s in running if not (s.cached or s.request.in_flight)]
         chunks = self._chunks(running)
@@ -149,11 +153,3 @@ class Scheduler:
             batches[-1].append((sequence, span))
             size += len(span)
         return batches
-
-
-def _page_table(running: list[Sequence]) -> tuple[NDArray[np.int64], int]:
-    rows = [indices(sequence.prefix.shared + sequence.pages) for sequence in running]
-    table = np.zeros((len(rows), max(map(len, rows))), np.int64)
-    for number, row in enumerate(rows):
-        table[number, : len(row)] = row
-    return table, sum(map(len, rows))

@@ -223,11 +223,9 @@ class Inputs:
         assert self.policy
         tables = {name: getattr(self.settings, name, None) for name in _DECISIVE}
         tables["data"] = dict(self.settings.data) | {"train": None, "eval": None}
-        tables["method"] = self.method and type(self.method)
-        tables["options"] = (
-            self.replies,
-            self.method and (self.method.name, self.method.config_tables),
-        )
+        method = self.method
+        tables["method"] = method and type(method)
+        tables["options"] = self.replies, method and (method.name, method.config_tables)
         given = [
             (key, fingerprint(key, value) or (value if isinstance(value, str | Real) else ""))
             for key, value in leaves(tables)

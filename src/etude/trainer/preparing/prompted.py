@@ -100,12 +100,15 @@ class PromptedModel:
         if not found:
             return []
         names = ", ".join(tokenizer.convert_ids_to_tokens(found))
+        module = policy.module  # whose embeddings and head the advice names
+        layers = module.get_input_embeddings(), module.get_output_embeddings()
+        targets = [name.rpartition(".")[2] for name, one in module.named_modules() if one in layers]
         problem = (
             f"The head of {self.source.name} was never trained for {names}, and LoRA leaves the "
             f"head as it is, so the model will not learn to write {'them' if found[1:] else 'it'}"
             f"{', or to end its replies' * bool(ends & {*found})}. Set lora.rank=0, or start from "
             "a model that was trained with this chat template. Or add the head and the embeddings "
-            f"to lora.targets: {json.dumps(['all-linear', *_ends_of(policy)])}."
+            f"to lora.targets: {json.dumps(['all-linear', *targets])}."
         )
         if must_end and ends & {*found}:
             raise InputError(problem)
@@ -126,12 +129,6 @@ class PromptedModel:
         model = load_for_sampling(source, hardware, memory.token_budget())
         budget = settings.sample.kv_budget or memory.kv_budget()
         return BuiltinSampler(model, self.stop_criteria(settings.sample.after_thinking), budget)
-
-
-def _ends_of(policy: Policy) -> list[str]:
-    """The names of the embeddings and the head."""
-    ends = policy.module.get_input_embeddings(), policy.module.get_output_embeddings()
-    return [name.rpartition(".")[2] for name, one in policy.module.named_modules() if one in ends]
 
 
 def find_policy(
