@@ -61,6 +61,7 @@ class LengthReward(Rule):
     """1 at the target or within the limit, falling in a line to 0 at `margin` beyond."""
 
     Settings = LengthSettings
+    _settings: LengthSettings
     shaping = True
     best_score = 1.0
 
