@@ -160,7 +160,7 @@ def _options(plan: Plan) -> list[dict[Change, float]]:
             if not mesh.processes % n
         }
 
-    switches = [
+    switches: list[tuple[object, str, Any, float]] = [
         (optim.token_budget, "optim.token_budget", None, 0.01),
         (settings.sample.kv_budget, "sample.kv_budget", None, 0.01),
         (mesh.replicate > 1, "parallel.shard_size", None, 0.1),
@@ -172,13 +172,12 @@ def _options(plan: Plan) -> list[dict[Change, float]]:
     local += [("sample.kv_budget", None)] * bool(settings.sample.kv_budget)
     server = ("sample.engine", "vllm"), *local, ("vllm.url", "http://SAMPLER:8000")
     shares_gpus = plan.hardware.memory and (plan.samples_builtin or memory.vllm)
-    return [
-        *({((key, value),): cost} for applies, key, value, cost in switches if applies),
-        degrees("experts", 0.02, mesh.processes if memory.policy.experts else 0),
-        degrees("context", 0.1, mesh.processes),
-        degrees("tensor", 0.3, _NODE),
-        {server: 3.0} if shares_gpus else {},  # it takes further GPUs
+    options: list[dict[Change, float]] = [
+        {((key, value),): cost} for applies, key, value, cost in switches if applies
     ]
+    options.append(degrees("experts", 0.02, mesh.processes if memory.policy.experts else 0))
+    options += [degrees("context", 0.1, mesh.processes), degrees("tensor", 0.3, _NODE)]
+    return [*options, {server: 3.0}] if shares_gpus else options  # a server takes further GPUs
 
 
 def _changed(config: Config, changes: Sequence[Change]) -> Config:
@@ -201,8 +200,8 @@ def _supposing(plan: Plan, config: Config, processes: int) -> Plan:
         checkpointing=settings.optim.activation_checkpointing,
         offload=settings.optim.offload,
         frozen=settings.frozen,
-        **({"samples": False, "vllm": {}} if settings.vllm.url else {}),
     )
+    memory = replace(memory, samples=False, vllm={}) if settings.vllm.url else memory
     return replace(plan, settings=settings, hardware=memory.hardware, memory=memory)
 
 

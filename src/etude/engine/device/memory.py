@@ -263,7 +263,10 @@ class MemoryPlan:
             # The embeddings and the head stay gathered, and so does the head's fp32 gradient.
             ends = each * size.outer + 4 * table * full
             # One layer is gathered and the next is arriving, while the last one's is reduced.
-            layers = (2 * each + (4 + each) * full) * self._layer(size)
+            # That one has by then freed its activations.
+            freed = 0 if self.checkpointing else tokens * layer
+            layers = (2 + full) * each * self._layer(size)
+            layers += max(0, 4 * full * self._layer(size) - freed)
             copies = [ends, ends + layers, (8 if full else 2 * each) * size.outer]
         else:
             casts = each * size.trained * (self.hardware.dtype != torch.float32)

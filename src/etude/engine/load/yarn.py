@@ -21,10 +21,8 @@ def yarn_changes(
     if not settings.context or settings.context <= own:
         files = (Path(each.name) / YARN_RECORD for each in (adapter.chain if adapter else ()))
         return next((read_record(file, 1)["changes"] for file in files if file.is_file()), {})
-    if not own or (rope or {}).get("rope_type") != "default":
-        raise InputError(
-            f"yarn.context: {key} has no plain rotary positions to stretch. Remove it."
-        )
+    if not (own and rope and rope.get("rope_type") == "default"):
+        raise InputError(f"yarn.context: {key} has no plain rotary positions. Remove [yarn].")
     if (original := settings.original_context or own) > own:
         raise InputError(f"yarn.original_context is more than the {own:,} tokens of {key}.")
     yarn = {"rope_type": "yarn", "factor": settings.context / original}
