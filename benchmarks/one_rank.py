@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp._fully_shard import _fully_shard
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+from torch.distributed.tensor import _redistribute, debug
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from etude.engine import mesh
@@ -33,7 +34,10 @@ def first_rank_of(processes):
         with applied([*_objects(), *_fsdp_on_meta()]):
             yield Mesh.world()
     finally:
+        # These would take another job's groups of the same ranks for this one's.
         mesh._part.cache_clear()
+        debug._clear_sharding_prop_cache()
+        _redistribute._gen_transform_infos.cache_clear()
         dist.destroy_process_group()
 
 
