@@ -95,6 +95,7 @@ def fail_in_the_background(folder, rank):
         pytest.raises(etude.TrainingError, match=r"step-000001.*No space left"),
     ):
         train("an average", folder, "full", 3, **{"checkpoint.every": 1})
+    dist.barrier()  # for rank 0 to have removed what was written
     assert groups
     assert dist.group.WORLD not in groups
     assert not [*folder.glob("full/checkpoints/*step-000001*")]
