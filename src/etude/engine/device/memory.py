@@ -283,7 +283,8 @@ class MemoryPlan:
         each, gathers = self._itemsize, self._sharded or self.frozen.offload
         wide = size.routed * size.width * (1 + self._dealt) or size.mlp_width
         values = max(3 * wide, (4 if self.hardware.compiles else 9) * size.query_width)
-        values += 2 * (self.hardware.mesh.tensor - 1) * size.width  # the neighbours' tokens
+        if (tensor := self.hardware.mesh.tensor) > 1:  # the neighbours' tokens, and less is fused
+            values += 2 * (tensor - 1) * size.width + size.mlp_width * self.hardware.compiles
         layer = tokens * (each * (values + 4 * size.width) + 48 * size.scan_width)
         ends = each * size.outer * gathers
         layers = 2 * each * self._layer(size) * gathers
