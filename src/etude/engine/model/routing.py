@@ -46,10 +46,12 @@ class RoutingRecord:
     def set_outputs(self, indices: Tensor, own: Tensor, device: torch.device) -> None:
         self.outputs, self.own = indices[own].to(device), own
         pairs = compress(zip(indices.tolist(), self.sampler_routes, strict=False), own.tolist())
-        if routes := {index: route for index, route in pairs if route}:
-            table = np.frombuffer(b"".join(routes.values()), np.int16).reshape(len(routes), -1)
-            experts = torch.tensor(table).to(self.outputs)
-            self.sampled = torch.tensor([*routes], device=device), experts
+        if routed := [(index, route) for index, route in pairs if route]:
+            # A token that episodes share takes one route, and counts for each of them.
+            routes, rows = dict(routed), [index for index, _ in routed]
+            table = np.frombuffer(b"".join(map(routes.__getitem__, rows)), np.int16)
+            experts = torch.tensor(table).view(len(rows), -1).to(self.outputs)
+            self.sampled = torch.tensor(rows, device=device), experts
 
     def routes(self) -> Tensor:
         """The chosen experts, as [tokens, layers × k]."""
