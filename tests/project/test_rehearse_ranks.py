@@ -86,7 +86,7 @@ class Allocated(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self._ask = ctypes.CDLL(None).mallinfo2
-        self._ask.restype, self.peak = _Heap, 0
+        self._ask.restype, self.peak, self._in_gloo = _Heap, 0, False
 
     def now(self):
         heap = self._ask()
@@ -107,7 +107,11 @@ class Allocated(TorchDispatchMode):
             result = func(*wide, **kwargs or {}).bfloat16()
         else:
             result = func(*args, **kwargs or {})
-        self.peak = max(self.peak, self.now())
+        # gloo scatters by summing a copy of its own, which it then splits and copies a part of.
+        name = func.overloadpacket.__name__
+        self._in_gloo = "reduce_scatter" in name or (self._in_gloo and name in ("split", "copy_"))
+        if not self._in_gloo:
+            self.peak = max(self.peak, self.now())
         return result
 
 

@@ -240,7 +240,7 @@ class MemoryPlan:
         """The bytes a token that a layer's backward takes, beyond what its forward has kept."""
         size = self.policy
         wide = 2 + size.adapted if self.hardware.compiles and self.checkpointing else 4
-        routed = size.routed * size.width * (6 if self._dealt else 3) // 2
+        routed = size.routed * size.width * (8 if self._dealt else 3) // 2
         values = max(wide * size.mlp_width + 2 * size.width, routed)
         # It runs a scan again, in fp32 and with a state for each chunk of tokens.
         return self._itemsize * values + 64 * size.scan_width
