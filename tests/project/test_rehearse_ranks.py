@@ -41,6 +41,8 @@ SHAPE |= {"num_hidden_layers": LAYERS, "num_attention_heads": HEADS, "num_key_va
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 512}
 MODELS = {"llama": SHAPE, "qwen3_moe": SHAPE | EXPERTS}
 CHECKPOINTED = {"optim.activation_checkpointing": True}
+# With fewer tokens a rank, the peak is in a reduce-scatter, whose input gloo copies.
+LONG = {"sample.max_new_tokens": 766}
 CASES = {  # the ranks, the model and the settings
     "sharding": (2, "llama", {"grpo.kl_coef": 0.1}),
     "context": (2, "llama", {"parallel.context": 2, "method": "opd"} | CHECKPOINTED),
@@ -48,7 +50,7 @@ CASES = {  # the ranks, the model and the settings
     "experts": (2, "qwen3_moe", {"parallel.experts": 2}),
     "hybrid sharding": (4, "llama", {"parallel.shard_size": 2}),
     "context and experts": (4, "qwen3_moe", {"parallel.context": 2, "parallel.experts": 2}),
-    "context and tensor": (4, "llama", {"parallel.context": 2, "parallel.tensor": 2}),
+    "context and tensor": (4, "llama", {"parallel.context": 2, "parallel.tensor": 2} | LONG),
 }
 
 
@@ -86,7 +88,7 @@ class Allocated(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self._ask = ctypes.CDLL(None).mallinfo2
-        self._ask.restype, self.peak, self._in_gloo = _Heap, 0, False
+        self._ask.restype, self.peak = _Heap, 0
 
     def now(self):
         heap = self._ask()
@@ -107,11 +109,7 @@ class Allocated(TorchDispatchMode):
             result = func(*wide, **kwargs or {}).bfloat16()
         else:
             result = func(*args, **kwargs or {})
-        # gloo scatters by summing a copy of its own, which it then splits and copies a part of.
-        name = func.overloadpacket.__name__
-        self._in_gloo = "reduce_scatter" in name or (self._in_gloo and name in ("split", "copy_"))
-        if not self._in_gloo:
-            self.peak = max(self.peak, self.now())
+        self.peak = max(self.peak, self.now())
         return result
 
 
