@@ -256,8 +256,8 @@ class MemoryPlan:
             {"activations": tokens * (kept + working)},
             {},
         ]
-        # Unless the loss is taken piece by piece, three chunks wait for the backward.
-        saved = 3 * (self.whole_episodes or self._split > 1)
+        # Unless the loss is taken piece by piece, some chunks wait for the backward.
+        saved = 1 if self._split > 1 else 3 * self.whole_episodes
         moments[0]["logits"] = self._logits(scored, saved, divergence=self.divergence)
         if self._sharded:
             # The embeddings and the head stay gathered, and so does the head's fp32 gradient.

@@ -152,7 +152,8 @@ class Batch:
         kept = [ids for e, tokens in self._own.spans for ids in kept_ids(e, tokens.tolist())]
         ids = self.token_ids[self._slices.own], padded_ids(kept, self._hidden.device)
         # Gathering saves only the log-probs, so three chunks take less than one of a divergence.
-        return self._by_chunks(gather_kept_and_full, ids, saved=3)
+        # Ranks split tokens for want of memory, so they save only the one that is needed at once.
+        return self._by_chunks(gather_kept_and_full, ids, 1 if self._slices.mesh.size > 1 else 3)
 
     @cached_property
     def logprobs(self) -> Tensor:
@@ -206,7 +207,7 @@ class Batch:
     def _by_chunks(
         self, function: Callable[..., Tensor], others: Sequence[Tensor | Other], saved: int
     ) -> Tensor:
-        """The backward computes each chunk again, except the first `saved` of them."""
+        """The backward computes each chunk again, except the last `saved` of them."""
 
         def call(logits: Logits, tokens: Tokens, rows: slice, *parts: Tensor | Other) -> Tensor:
             given = (x if isinstance(x, Tensor) else tokens.logits(x, rows) for x in parts)
@@ -228,8 +229,8 @@ class Batch:
             for x in (self._hidden, *others)
         ]
         recomputed = partial(checkpoint, run, use_reentrant=False)
-        chunks = enumerate(zip(slices, *columns, strict=True))
-        results = [run(*chunk) if n < saved else recomputed(*chunk) for n, chunk in chunks]
+        chunks = enumerate(zip(slices, *columns, strict=True), saved - len(slices))
+        results = [run(*chunk) if n >= 0 else recomputed(*chunk) for n, chunk in chunks]
         return self._slices.joined(torch.cat(results))
 
     def sum_per_episode(self, values: Tensor) -> Tensor:
