@@ -123,13 +123,12 @@ def test_a_run_that_dynamic_sampling_finished_goes_on(tmp_path):
     assert etude.train(**tiny.settings("grpo", tmp_path, steps=2)).metrics[-1]["step"] == 2
 
 
-@pytest.mark.parametrize("kind", ["bytecode of cpython-311: ", ""])
-def test_an_earlier_digest_of_a_function_is_not_taken_for_an_edit(kind, tmp_path):
+def test_a_digest_of_bytecode_is_not_taken_for_an_edit(tmp_path):
     etude.train(**tiny.settings("grpo", tmp_path, steps=1))
     stored_by("7874a7b", tmp_path)
     inputs = json.loads((file := tmp_path / "inputs.json").read_text())
     [key] = [key for key in inputs["fingerprints"] if key.startswith("rewards")]
-    inputs["fingerprints"][key] = f"{kind}0123456789abcdef"
+    inputs["fingerprints"][key] = "bytecode of cpython-311: 0123456789abcdef"
     file.write_text(json.dumps(inputs | {"lenient": False}))
     assert tiny.plan("grpo", tmp_path, steps=2).warnings == []
 

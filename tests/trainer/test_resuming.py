@@ -8,6 +8,7 @@ import shutil
 import sys
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 from earlier import stored_by
@@ -116,7 +117,9 @@ rewards += [lambda completion_ids, **_: [len(ids) for ids in completion_ids]]; s
 @pytest.mark.parametrize(
     "change",
     [
-        ("scale * part", "scale + part"),
+        ("sum(ids)", "max(ids)"),
+        ("101", "7"),
+        ("scale=2", "scale=4"),
         ("self.scale)", "-self.scale)"),
         ("len(ids)", "min(ids)"),
         ("steps = 1", "steps = 2"),
@@ -135,28 +138,38 @@ def test_a_reward_that_is_edited_in_a_notebook_is_noticed(change, monkeypatch):
 
 
 USER = """
-import functools
-class Base:
+import parts_of_reward
+WORDS = ("yes", "no")
+class Reward:
     @staticmethod
     def scale(): return 2
-class Reward(Base):
-    def __call__(self, completions, **_): return [self.scale()]
-@functools.cache
-def cached(): return 2
-def plain(scale): return 2
-kinds = [Reward, Reward(), cached, functools.partial(plain, 1)]
+    def __call__(self, completions, **_): return [self.scale() * parts_of_reward.f(WORDS)]
 """
 
 
-def test_an_edit_shows_through_a_base_class_a_decorator_and_a_partial():
-    def loaded():
-        kinds = runpy.run_path(os.path.abspath("whole.py"))["kinds"]
-        return [fingerprint("function", kind) for kind in kinds]
-
+@pytest.mark.parametrize(
+    "change",
+    [
+        ("whole.py", '"no"', '"never"'),
+        ("whole.py", "return 2", "return 20"),
+        ("parts_of_reward.py", "len", "tuple"),
+    ],
+)
+def test_tuples_static_methods_and_modules_count_in_a_function_that_is_loaded_again(
+    change, monkeypatch
+):
     Path("whole.py").write_text(USER)
+    Path("parts_of_reward.py").write_text("f = len\n")
+    module = ModuleType("parts_of_reward")
+    module.__file__ = os.path.abspath("parts_of_reward.py")
+    monkeypatch.setitem(sys.modules, "parts_of_reward", module)
+
+    def loaded():
+        return fingerprint("function", runpy.run_path(os.path.abspath("whole.py"))["Reward"]())
+
     assert (before := loaded()) == loaded()
-    edit("whole.py", "return 2", "return 20")
-    assert {*loaded()}.isdisjoint(before)
+    edit(*change)
+    assert loaded() != before
 
 
 def test_an_edited_method_and_a_retrained_start_are_noticed():

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from types import FunctionType, MethodType
 from typing import Any
 
 from etude.config.section import leaves
@@ -25,7 +26,7 @@ FOLDERS = ("model", "tokenizer", "critic")
 _MODEL_FILES = re.compile(r".*\.(safetensors|bin)|(adapter_)?config\.json|checksums\.json")
 _TOKENIZER_FILES = re.compile(r"(tokenizer|chat_template)\.\w+|tokenizer_config\.json")
 _SAMPLES, _SAMPLE_BYTES = 256, 4096  # of a file of weights, which is too long to read for this
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_CONSTANTS = (str, bytes, int, float, re.Pattern)
 Change = tuple[str, Any, Any]  # a dotted key, its old value and its new one
 _UNSET = "unset"
 
@@ -47,7 +48,7 @@ def fingerprint(key: str, value: Any) -> str | None:
             file, _, function = value.rpartition(":")
             return digest([function, *_file(real_path(file), real_path(file).parent, set())])
         if name in CODE and callable(value):
-            return f"source {digest(source)}" if (source := [*_source(value)]) else None
+            return digest(source) if (source := [*_object(value, [])]) else None
     return None
 
 
@@ -105,22 +106,53 @@ def _file(path: Path, root: Path, seen: set[Path]) -> Iterator[str]:
                     yield from _file(file, root, seen)
 
 
-def _source(value: Any) -> Iterator[str]:
-    """The code of a function, or of a class's methods, without comments or layout.
+def _object(value: Any, seen: list[Any]) -> Iterator[str]:
+    """The source of a function or class, and of the user's functions and constants that it names.
 
     Its whole file will not do: that may be a notebook's cell, or hold the run's `steps` too.
     """
-    value = value.func if isinstance(value, partial) else value
-    bases = (value if isinstance(value, type) else type(value)).__mro__
-    for part in [value, *(member for base in bases for member in vars(base).values())]:
-        code = getattr(inspect.unwrap(part), "__code__", None) if inspect.isroutine(part) else None
-        if code is None or is_installed(code.co_filename):
-            continue
-        linecache.checkcache(code.co_filename)  # its module may have been reloaded
-        for node in ast.walk(ast.parse("".join(linecache.getlines(code.co_filename)))):
-            first: Any = [*getattr(node, "decorator_list", ()), node][0]
-            if isinstance(node, _FUNCTIONS) and first.lineno == code.co_firstlineno:
-                yield ast.unparse(node)
+    if isinstance(value, _CONSTANTS):
+        yield repr(value)
+    elif isinstance(value, tuple):
+        yield from (text for item in value for text in _object(item, seen))
+    elif inspect.ismodule(value):
+        file = vars(value).get("__file__") or ""
+        if file.endswith(".py") and not is_installed(file):
+            yield from _file(Path(file), Path(file).parent, set())
+    if not callable(value) or any(value is other for other in seen):
+        return
+    seen.append(value)
+    if inspect.isfunction(value) and not is_installed(value.__code__.co_filename):
+        source, parts = _definition(value)
+        yield from source
+    elif isinstance(value, partial):
+        parts = [value.func, *value.args, *value.keywords.values()]
+    elif isinstance(value, MethodType | FunctionType | staticmethod):  # or a library's decorator
+        parts = [getattr(value, "__func__", None), getattr(value, "__wrapped__", None)]
+    else:
+        bases = (value if isinstance(value, type) else type(value)).__mro__
+        members = (part for base in bases for part in vars(base).values())
+        parts = [part for part in members if isinstance(part, FunctionType | staticmethod)]
+    for part in parts:
+        yield from _object(part, seen)
+
+
+def _definition(function: FunctionType) -> tuple[list[str], list[Any]]:
+    """A function's source, with that of any other lambda on its line, and the values it names."""
+    linecache.checkcache(function.__code__.co_filename)  # its module may have been reloaded
+    file = [*ast.walk(ast.parse("".join(linecache.getlines(function.__code__.co_filename))))]
+    line = function.__code__.co_firstlineno  # which is that of its first decorator, if it has one
+    found = [
+        node
+        for node in file
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda)
+        and [*getattr(node, "decorator_list", ()), node][0].lineno == line
+    ]
+    names = [node.id for tree in found for node in ast.walk(tree) if isinstance(node, ast.Name)]
+    counters = {name for n in file if isinstance(n, ast.Global | ast.Nonlocal) for name in n.names}
+    scope = {**function.__globals__, **inspect.getclosurevars(function).nonlocals}
+    values = [scope[name] for name in names if name in scope and name not in counters]
+    return [*map(ast.unparse, found)], [*values, getattr(function, "__wrapped__", None)]
 
 
 def changes(old: Any, new: Any, prefix: str = "") -> Iterator[Change]:

@@ -52,13 +52,11 @@ def inputs(run: Path, record: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of `RunInputs`, from an inputs.json that is empty if there was none."""
     gone = ("format", "lenient", "digests")
     fields = {key: value for key, value in record.items() if key not in gone}
-    settings = config(record.get("settings") or config_in(run))
-    # Earlier digests of a Python object covered other code than today's, so cannot be compared.
-    objects = {key for key, value in leaves(settings) if str(value).startswith("<")}
+    # A digest of bytecode cannot be compared with today's, which is of the source.
     digests = record.get("fingerprints", {}).items()
     return fields | {
-        "settings": settings,
-        "fingerprints": {k: v for k, v in digests if k not in objects or v.startswith("source")},
+        "settings": config(record.get("settings") or config_in(run)),
+        "fingerprints": {key: text for key, text in digests if not text.startswith("bytecode")},
         "precision": record.get("precision") or _precision(run),
     }
 
