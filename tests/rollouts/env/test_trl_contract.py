@@ -113,9 +113,12 @@ def alarmed(seconds: int) -> str:
     return "awake"
 
 
-def test_a_tool_that_sets_a_signal_is_not_the_policys_fault(tmp_path):
-    with pytest.raises(ScoringError, match="Remove the signal"):
-        played(tmp_path, [call("alarmed", seconds=0)], **{"env.tools": [alarmed]})
+def test_a_tool_that_sets_a_signal_runs_on_the_main_thread(tmp_path):
+    lines = [*(call("alarmed", seconds=n) for n in (0, 99, -1)), "ok"]
+    overrides = {"env.tools": [alarmed], "env.timeout": 0.5, "sample.prompts": 1}
+    episodes, row = played(tmp_path, lines, **overrides)
+    assert [results(episode)[0] for episode in episodes] == ["awake"] * 2
+    assert (row["env/calls"], row["env/failed_calls"], row["env/timeouts"]) == (3, 2, 1)
 
 
 def test_an_environment_that_sets_a_signal_is_not_the_policys_fault(tmp_path):

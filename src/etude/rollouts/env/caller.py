@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from etude.system.isolation import WorkingFolder
-from etude.system.threads import DaemonExecutor, EventLoop
+from etude.system.threads import DaemonExecutor, EventLoop, TimedOut, run_here, settle
 
 
 class ThreadPool:
@@ -46,10 +46,27 @@ class Caller:
     def start(self, function: Callable[[], Any], limit: float | None) -> Future[Any]:
         """Start a plain or async call. Time spent queueing for a shared thread does not count."""
         self._executor = self._executor or self._pool.acquire()
-        why = f"it took over {limit or 0:g} seconds (env.timeout)"
-        return self._executor.start(partial(self._folder.run, function), limit, why)
+        return self._executor.start(
+            partial(self._folder.run, function), limit, _too_slow(limit or 0)
+        )
 
     def close(self) -> None:
         if self._executor:
             self._pool.release(self._executor)
             self._executor = None
+
+
+def call_here(function: Callable[[], Any], limit: float) -> Future[Any]:
+    """Make a plain call on the main thread. Returns its finished future."""
+    future: Future[Any] = Future()
+    try:
+        settle(future, run_here(function, limit))
+    except TimedOut:
+        settle(future, None, TimedOut(_too_slow(limit)))
+    except (Exception, SystemExit) as error:
+        settle(future, None, error)
+    return future
+
+
+def _too_slow(limit: float) -> str:
+    return f"it took over {limit:g} seconds (env.timeout)"

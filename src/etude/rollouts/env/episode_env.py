@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
+from inspect import iscoroutinefunction
 from typing import Any
 
 from etude.config.tables.env import EnvSettings
@@ -13,7 +14,7 @@ from etude.engine.decode.session import wait_for_any
 from etude.episode import Episode, Message, Task
 from etude.errors import did_you_mean
 from etude.hiding import hide
-from etude.rollouts.env.caller import Caller
+from etude.rollouts.env.caller import Caller, call_here
 from etude.rollouts.env.conversation import Crash
 from etude.rollouts.env.health import WORKED
 from etude.rollouts.env.results import Unreadable, as_text
@@ -22,6 +23,7 @@ from etude.rollouts.env.spec import EnvSpec, close_method, read_reward, read_ste
 from etude.rollouts.rollout import EpisodeLoop
 from etude.rollouts.tools.tool import Tool
 from etude.system.plugins import Keywords, located
+from etude.system.signals import interruptible
 from etude.system.threads import TimedOut
 
 _NO_SIGNALS = "signal only works in main thread"
@@ -147,11 +149,7 @@ class EpisodeEnv:
             return self.fail_call(f"There is no tool '{name}'. {did_you_mean(name, offered)}", name)
         shared = self.shared_tools.get(name)
         function = shared.function if shared else getattr(self._interaction.environment, name)
-        future = yield from self._call(
-            partial(function, **arguments),
-            with_rng=not shared and self._methods_need_rng,
-            timed=not (shared and shared.limits_itself),
-        )
+        future = yield from self._run_tool(partial(function, **arguments), shared)
         if error := future.exception():
             return self._tool_error(name, error)
         try:
@@ -164,12 +162,30 @@ class EpisodeEnv:
             self._interaction.listed.append((message, [*result]))
         return message
 
+    def _run_tool(self, call: Callable[[], Any], shared: Tool | None) -> EpisodeLoop[Future[Any]]:
+        """TRL calls tools on the main thread, so some set alarms, which work nowhere else.
+
+        Such a function is moved there. An environment's method has state, and cannot be rerun.
+        """
+        if not (shared and shared.needs_main_thread):
+            with_rng = not shared and self._methods_need_rng
+            timed = not (shared and shared.limits_itself)
+            future = yield from self._call(call, with_rng=with_rng, timed=timed)
+            error = future.exception()
+            if not (type(error) is ValueError and _NO_SIGNALS in str(error)):
+                return future
+            if not (shared and interruptible()) or iscoroutinefunction(shared.function):
+                advice = "Remove the signal, and set env.timeout"
+                raise Crash(f"a tool failed: {located(error)}. {advice}")
+            shared.needs_main_thread = True
+        future = call_here(call, self.settings.timeout)
+        self._interaction.counts["timeouts"] += isinstance(future.exception(), TimedOut)
+        return future
+
     def _tool_error(self, name: str, error: BaseException) -> Message:
         """Tell the policy of the error, or raise Crash if it cannot be the policy's fault."""
         if isinstance(error, Crash):  # such as the death of a tool's server
             raise error from None
-        if type(error) is ValueError and _NO_SIGNALS in str(error):
-            raise Crash(f"a tool failed: {located(error)}. Remove the signal, and set env.timeout")
         why = str(error) if isinstance(error, Unreadable) else located(error)
         self._interaction.errors.append(f"{name}: {why}")
         return self.fail_call(str(error) or type(error).__name__, name)

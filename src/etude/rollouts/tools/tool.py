@@ -14,6 +14,7 @@ class Tool:
     schema: dict[str, Any]  # in OpenAI's form, which chat templates take
     function: Callable[..., Any]  # sync or async, called with the arguments as keywords
     limits_itself: bool = False  # whether it times its calls itself, leaving out any queueing
+    needs_main_thread: bool = False  # set once a call has tried to handle a signal
 
     @property
     def name(self) -> str:
