@@ -15,6 +15,8 @@ from etude.engine.load import selfcheck
 from etude.engine.load.source import Source
 from etude.engine.mesh import Mesh
 from etude.engine.parallel import sharding
+from etude.engine.parallel.plans import Plan, planned_experts
+from etude.engine.parallel.tensor import split_forwards
 from etude.engine.update.gradients import Loss, Objective, accumulate
 from etude.errors import InputError, TrainingError
 from etude.metrics import Metrics
@@ -38,7 +40,7 @@ PADDED_TEACHER = {"teacher.model": lambda: tiny.model("jamba")}
         ("llama", {"tensor": 5}, {}, "parallel.tensor=5 divides no matrix of Llama"),
         ("llama", {"experts": 2}, {}, "parallel.experts.*Llama.* has no experts"),
         ("qwen2_moe", {"experts": 5}, {}, "parallel.experts must divide the 4 experts of Qwen2"),
-        ("llama4", {"experts": 2}, {}, r"transformers \S+ has no plan to split the experts of Lla"),
+        ("llama4", {"experts": 2}, {}, r"transformers \S+ has no plan .* the experts of Lla"),
         ("llama", {"context": 3}, {}, "parallel.context=3 must divide the 10 processes"),
         ("llama", {"tensor": 2, "shard_size": 5}, {}, "must divide parallel.shard_size=5"),
     ],
@@ -52,6 +54,31 @@ def test_what_cannot_be_split_is_refused_before_weights_load(
     config = Config.read(None, tiny.settings("opd", tmp_path, **changes))
     with pytest.raises(InputError, match=message):
         make_plan(config, choose_hardware(config.settings, Mesh(shard=10)))
+
+
+def test_a_dense_student_may_split_its_teacher_s_experts_and_a_degree_shrinks_to_a_divisor(
+    tmp_path,
+):
+    changes = {"teacher.model": tiny.model("qwen2_moe", num_experts=8), "parallel.experts": 8}
+    config = Config.read(None, tiny.settings("opd", tmp_path, **changes))
+    plan = make_plan(config, choose_hardware(config.settings, Mesh(shard=6)))
+    plan.close()
+    assert plan.hardware.mesh.experts == 2
+
+
+def test_experts_with_a_tensor_that_the_plan_leaves_whole_are_not_split():
+    module = tiny.model("qwen2_moe")
+    first, second = (layer.mlp.experts for layer in module.model.layers)
+    first.norm = torch.nn.LayerNorm([4, 32])
+    assert [*planned_experts(module)] == [second]
+
+
+def test_an_mlp_stays_split_only_if_its_middle_is_element_wise():
+    module = tiny.model()
+    first, second = (layer.mlp for layer in module.model.layers)
+    first.act_fn = torch.nn.Softmax(-1)
+    split_forwards(module, Plan.of(module, mesh := Mesh(shard=2, tensor=2)), mesh)
+    assert ["forward" in vars(mlp) for mlp in (first, second)] == [False, True]
 
 
 @pytest.mark.slow

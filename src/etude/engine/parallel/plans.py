@@ -66,7 +66,10 @@ def planned_linears(module: Any) -> dict[nn.Module, str]:
 
 
 def planned_experts(module: Any) -> dict[nn.Module, list[str]]:
-    """Only experts that are told each token's choices can be given other ranks' tokens."""
+    """Only experts that are told each token's choices can be given other ranks' tokens.
+
+    A rank numbers its own from 0, so any tensor of theirs that stayed whole would be misread.
+    """
     plan = getattr(module, "_ep_plan", None) or {}
     stacked = [name.rpartition(".") for name, style in plan.items() if style == "grouped_gemm"]
     return {
@@ -74,5 +77,6 @@ def planned_experts(module: Any) -> dict[nn.Module, list[str]]:
         for name, layer in _by_pattern(module)
         if (names := [leaf for path, _, leaf in stacked if path == name])
         if (names := [leaf for leaf in names if getattr(base_of(layer), leaf, None) is not None])
+        if {*names} == {*dict(base_of(layer).named_parameters()), *base_of(layer)._buffers}
         if len(inspect.signature(type(base_of(layer)).forward).parameters) > 3
     }

@@ -11,12 +11,14 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from etude.engine.device.fusing import uncompiled
 from etude.engine.mesh import Mesh
-from etude.engine.overrides import Change, applied, computing_with
+from etude.engine.overrides import Change, applied, computing_with, override
 from etude.engine.parallel import collectives
 from etude.engine.parallel.plans import Plan, base_of
 
@@ -50,10 +52,27 @@ def split_forwards(module: nn.Module, plan: Plan, mesh: Mesh) -> None:
 
 
 def _is_mlp(block: nn.Module, styles: Mapping[nn.Module, str]) -> bool:
-    """Whether it takes nothing but the tokens, and the plan keeps its whole middle split."""
+    """Whether it takes nothing but the tokens, and its whole middle can stay split."""
     covered = {*block.parameters()} == {p for layer in styles for p in layer.parameters()}
     alone = len(inspect.signature(block.forward).parameters) == 1
-    return covered and alone and {*styles.values()} == {"colwise", "rowwise"}
+    planned = {*styles.values()} == {"colwise", "rowwise"}
+    return covered and alone and planned and _adds_up(block, styles)
+
+
+def _adds_up(block: nn.Module, styles: Mapping[nn.Module, str]) -> bool:
+    """Whether its output is a sum over slices of its middle, tried with small random weights.
+
+    It is not if it takes statistics of the middle, as Gemma 3n does, whatever the plan says.
+    """
+    random = partial(torch.randn, generator=torch.Generator().manual_seed(0), device="cpu")
+    tokens, weights = random(1, 4, 8), {layer: random(16, 8) for layer in styles}
+
+    def output(middle: slice) -> Any:
+        own = {x: w[middle].T if styles[x] == "rowwise" else w[middle] for x, w in weights.items()}
+        with applied(override(x, "forward", partial(F.linear, weight=w)) for x, w in own.items()):
+            return block(tokens)
+
+    return torch.allclose(output(slice(16)), output(slice(8)) + output(slice(8, 16)), atol=1e-3)
 
 
 def _wrap(

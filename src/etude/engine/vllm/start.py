@@ -194,12 +194,13 @@ def _missing_flags(plan: VllmPlan, settings: Settings, described: Any) -> list[s
     for kind in ("external", "hybrid"):
         flag = f"no --data-parallel-{kind}-lb, under which weights reach only some replicas"
         needs[flag] = not config["parallel_config"].get(f"data_parallel_{kind}_lb")
-    if plan.untied:
-        flags = """--hf-overrides '{"tie_word_embeddings": false}'"""
-        needs[flags] = (model["hf_overrides"] or {}).get("tie_word_embeddings") is False
+    overrides: dict[str, Any] = {"tie_word_embeddings": False} if plan.untied else {}
     if rope := plan.source.yarn.get("rope_parameters"):
-        flags = f"--hf-overrides '{json.dumps({'rope_parameters': rope})}'"
-        needs[flags] = (model["hf_overrides"] or {}).get("rope_parameters") == rope
+        nested = plan.source.config.get_text_config() is not plan.source.config
+        stretch = {"rope_parameters": rope}
+        overrides |= {"text_config": stretch} if nested else stretch
+    given = model["hf_overrides"] or {}
+    needs[f"--hf-overrides '{json.dumps(overrides)}'"] = overrides.items() <= given.items()
     if plan.adapter:
         flags = f"--enable-lora --max-lora-rank {rank} (or set vllm.merge_lora)"
         needs[flags] = lora.get("max_lora_rank", 0) >= plan.adapter

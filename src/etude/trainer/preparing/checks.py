@@ -47,18 +47,15 @@ def check_parallel(
 ) -> None:
     """What a model cannot do is refused, even if there are too few processes for it to matter."""
     given, version = settings.parallel, f"transformers {transformers.__version__}"
-    if given.experts > 1 and not any(hasattr(x, "experts") for x in skeleton.modules()):
-        raise no_effect("parallel.experts", f"{name} has no experts")
-    experts = planned_experts(skeleton)
-    if given.experts > 1 and not experts:
-        raise InputError(
-            f"parallel.experts: {version} has no plan to split the experts of {name}. Remove it, "
-            "or upgrade transformers."
-        )
-    for count in {*map(expert_count, experts)}:
-        if count % given.experts:
-            raise InputError(f"parallel.experts must divide the {count} experts of {name} evenly.")
-    if given.tensor > 1 and not (experts or planned_linears(skeleton)):
+    sources = filter(None, (teacher.source for teacher in teachers or ()))
+    splits = max(given.context, given.tensor, given.experts) > 1
+    models = [(name, skeleton), *((x.name, x.skeleton()) for x in sources if splits)]
+    if given.experts > 1:
+        mixtures = [x for x in models if any(hasattr(m, "experts") for m in x[1].modules())]
+        if not mixtures:
+            raise no_effect("parallel.experts", f"{name} has no experts")
+        _check_experts(given.experts, version, *mixtures[0])
+    if given.tensor > 1 and not (planned_experts(skeleton) or planned_linears(skeleton)):
         raise InputError(
             f"parallel.tensor: {version} has no plan to split the layers of {name}. Remove it; "
             "parallel.context needs no plan."
@@ -66,15 +63,23 @@ def check_parallel(
     plan = Plan.of(skeleton, replace(mesh, experts=1))
     if mesh.tensor > 1 and not (plan.linears or plan.experts):
         raise InputError(f"parallel.tensor={mesh.tensor} divides no matrix of {name} evenly.")
-    if mesh.context * mesh.tensor == 1:
-        return
     # A teacher that has no plan for its layers is only sharded, but must split tokens too.
-    sources = filter(None, (teacher.source for teacher in teachers or ()))
-    for each, module in [(name, skeleton), *((x.name, x.skeleton()) for x in sources)]:
+    for each, module in models if mesh.context * mesh.tensor > 1 else ():
         try:
             attention_layers(module)
         except UnsupportedModelError as error:
             raise unsplittable_error(each, mesh, str(error)) from None
+
+
+def _check_experts(degree: int, version: str, name: str, skeleton: Any) -> None:
+    if not (experts := planned_experts(skeleton)):
+        raise InputError(
+            f"parallel.experts: {version} has no plan by which etude can split the experts of "
+            f"{name}. Remove it."
+        )
+    for count in {*map(expert_count, experts)}:
+        if count % degree:
+            raise InputError(f"parallel.experts must divide the {count} experts of {name} evenly.")
 
 
 def check_optimizer(method: Method, skeleton: Any) -> None:

@@ -1,5 +1,6 @@
 """The hardware that a run is planned for: its devices, their precision and their mesh."""
 
+import math
 from datetime import timedelta
 from importlib.util import find_spec
 
@@ -63,8 +64,10 @@ def arranged(settings: Settings, mesh: Mesh) -> Mesh:
 def _degrees(
     given: ParallelSettings, processes: int, shard: int, quantized: str | None
 ) -> tuple[int, int, int]:
-    """Context, tensor and experts. With too few processes, each takes as many as there are."""
-    tensor, experts = min(given.tensor, processes), min(given.experts, processes)
+    """Context, tensor and experts. With too few processes, each takes as many as it can."""
+    tensor, experts = (
+        math.gcd(n, processes) if n > processes else n for n in (given.tensor, given.experts)
+    )
     for key, degree in {"tensor": tensor, "experts": experts}.items():
         if not shard % degree:
             continue
