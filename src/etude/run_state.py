@@ -96,12 +96,6 @@ class RunState(RolloutWorker):
         tasks = self.stream.take(count)
         return self.mesh.balanced(tasks, lambda task: len(task.prompt_ids + task.reply_ids))
 
-    def peek(self, count: int) -> list[Task]:
-        """What `take` would give."""
-        tasks = self.take(count)
-        self.stream.position -= count
-        return tasks
-
     def encode(self, task: Task) -> Task:
         """A task of the method's own making, with the ids of the policy's template."""
         return Encoder(self.template, with_reply=bool(task.reply)).encode(task)
@@ -114,11 +108,6 @@ class RunState(RolloutWorker):
         size = size or (self.settings.eval.samples if self.validating else table.group_size)
         tasks = [task if task.prompt_ids else self.encode(task) for task in tasks]
         self._play_afresh(flatten(groups := new_groups(tasks, size)), sampling or self._sampling)
-        if not (sampling or self.validating) and self.step + 1 < self.steps:
-            with self.metrics.timing("sample"):
-                self.runner.sampler.prefetch(
-                    lambda: flatten(new_groups(self.peek(table.prompts), size)), self._sampling
-                )
         return groups
 
     def extend(self, episodes: Sequence[Episode], sampling: SamplingParams | None = None) -> None:

@@ -211,7 +211,6 @@ class OPDSettings(Section):
             "opd.divergence=sampled holds only for the student's samples": sampled,
             "opd.reward_weight compares samples": self.reward_weight,
             "[env] plays its own episodes": self.on_policy and settings.env.active,
-            "vllm.ahead samples for every prompt": settings.vllm.ahead,
             "data.turns=together is for SFT": settings.data.turns == "together",
         }
         for why in filter(obstacles.get, obstacles) if self.on_policy < 1 else ():

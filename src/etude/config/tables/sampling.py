@@ -1,11 +1,10 @@
 """How samples are drawn, in training and in validation."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field, model_validator
 
-from etude.config.section import Section, Text
-from etude.config.tables.endpoint import EndpointSettings
+from etude.config.section import Section
 
 MAX_KEPT = 512  # under top-p or top-k, the ids that training remembers for each token
 
@@ -29,6 +28,9 @@ class SampleSettings(Section):
     it, and it is not trained."""
     after_thinking: int | None = Field(None, ge=0)
     """Stop a sample this many tokens after its `</think>`. It does not count as truncated."""
+    staleness: int = Field(0, ge=0, le=64)
+    """[Let episodes run on](staleness.md) while the weights change: the most steps between a
+    token's draw and its use. At 0, a step waits for all of its episodes."""
     importance_cap: float = Field(2.0, ge=0)
     """Each token's loss is weighted by `min(p_trainer / p_sampler, cap)`. 0 turns this off."""
     importance_level: Literal["token", "sequence"] = "token"
@@ -44,6 +46,11 @@ class SampleSettings(Section):
     def _leaves_something_to_learn_from(self) -> "SampleSettings":
         if 0 < self.importance_cap < 1:
             raise ValueError("sample.importance_cap is at least 1, or 0 to turn the correction off")
+        if self.staleness and not self.importance_cap:
+            raise ValueError(
+                "sample.staleness trains on older weights' samples, which needs the correction "
+                "that sample.importance_cap=0 turns off"
+            )
         if self.top_k == 1:
             raise ValueError("sample.top_k=1 leaves one possible sample, which teaches nothing")
         if self.importance_mode == "mask" and self.importance_cap == 1:
@@ -53,44 +60,6 @@ class SampleSettings(Section):
     def unused(self) -> dict[str, str]:
         keys = [] if self.importance_cap else ["importance_level", "importance_mode"]
         return dict.fromkeys(keys, "sample.importance_cap is 0")
-
-
-class VllmSettings(EndpointSettings):
-    """With a url, a server; without, an engine in each of the trainer's processes."""
-
-    timeout: float = Field(900.0, gt=0)
-    """Seconds for one request, which is a whole sample and may wait its turn."""
-    concurrency: int = Field(256, ge=1, le=1024)
-    """Requests at a time."""
-    folder: Text | None = None
-    """For a server: where new weights are written, which it must be able to read. Default: the run
-    folder."""
-    ahead: bool = False
-    """For a server: sample the next step's batch during this step's update, from older weights."""
-    staleness: int = Field(1, ge=1)
-    """With `ahead`: the most steps by which a sample's weights may lag the policy."""
-    tensor_parallel: int = Field(1, ge=1)
-    """With no server: the processes that share one engine. It must divide their number."""
-    memory: float = Field(0.3, gt=0, lt=1)
-    """With no server: the share of the device's memory that vLLM takes."""
-    sleep: bool = True
-    """With no server, on a GPU: vLLM gives its memory back during updates."""
-    options: dict[str, Any] = {}
-    """With no server: more arguments for `vllm.LLM`, such as `max_model_len`."""
-    merge_lora: bool | None = None
-    """Send merged weights in place of the LoRA adapter, as a data-parallel server always gets.
-    Default: true in bf16 and fp16, false in fp32."""
-    tolerance: float | None = Field(None, gt=0)
-    """The most by which vLLM's log-probs may differ from the trainer's, per token, after weights
-    are sent. Default: 0.01 in fp32, 0.1 in bf16 and fp16."""
-
-    def unused(self) -> dict[str, str]:
-        if not self.url:
-            keys = [*EndpointSettings.model_fields, "folder", "ahead", "staleness"]
-            return dict.fromkeys(keys, "it is for a server, and vllm.url is not set")
-        keys = ["tensor_parallel", "memory", "sleep", "options"]
-        unused = dict.fromkeys(keys, "a server takes that from its own command line")
-        return unused if self.ahead else unused | {"staleness": "vllm.ahead is false"}
 
 
 class EvalSettings(Section):

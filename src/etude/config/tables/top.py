@@ -11,8 +11,9 @@ from etude.config.tables import models
 from etude.config.tables.data import DataSettings
 from etude.config.tables.env import EnvSettings, with_environment
 from etude.config.tables.rewards import RewardSettings
-from etude.config.tables.sampling import EvalSettings, SampleSettings, VllmSettings
+from etude.config.tables.sampling import EvalSettings, SampleSettings
 from etude.config.tables.training import CheckpointSettings, OptimSettings, ParallelSettings
+from etude.config.tables.vllm import VllmSettings
 
 FORMAT = 1
 NO_VALIDATION = "there is no validation data (data.eval or data.holdout)"
@@ -126,10 +127,10 @@ class Settings(Section):
                 "eval.patience needs validations during the run (eval.every), and a metric to "
                 "compare them by (checkpoint.best)"
             )
-        if self.vllm.ahead and not self.sample.importance_cap:
+        if self.sample.staleness and self.env.lockstep:
             raise ValueError(
-                "vllm.ahead trains on older weights' samples, which needs the correction that "
-                "sample.importance_cap=0 turns off"
+                "env.lockstep has every episode wait for the slowest, and sample.staleness has "
+                "none wait. Remove one of them"
             )
         return self
 
@@ -140,8 +141,6 @@ class Settings(Section):
             unused["eval"] = unused["checkpoint.best"] = NO_VALIDATION
         if self.sample.engine == "builtin":
             return unused | {"vllm": "sample.engine is not 'vllm'"}
-        if self.env.kind:
-            unused["vllm.ahead"] = f"env.{self.env.kind} makes each prompt only as it is played"
         if not self.lora.rank:
             unused["vllm.merge_lora"] = "lora.rank is 0"
         return unused | {"sample.kv_budget": "vLLM sizes its own cache"}

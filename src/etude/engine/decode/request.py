@@ -46,6 +46,11 @@ class Request:
         return self.drawn + self.in_flight
 
     @property
+    def left(self) -> int:
+        """How many more tokens the turn may have."""
+        return self._start + self.limit - len(self.episode.completion_ids)
+
+    @property
     def needs_step(self) -> bool:
         """As far as the host knows: a token in flight may yet end the turn."""
         return not self.done and self.launched < self.limit

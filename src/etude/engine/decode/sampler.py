@@ -33,7 +33,9 @@ class BuiltinSampler(Sampler):
     _kept: list[Workspace] = field(default_factory=list, init=False)
 
     @contextmanager
-    def session(self, sampling: SamplingParams) -> Iterator[Session]:
+    def session(
+        self, sampling: SamplingParams, earlier: Session | None = None
+    ) -> Iterator[Session]:
         workspace = self._kept.pop() if self._kept else self._workspace()
         with self.model.whole() as model:
             reusable = bool(self.kept_bytes) and model.path.graph and model is self.model
@@ -42,6 +44,8 @@ class BuiltinSampler(Sampler):
                 if model.rope_switch:
                     long = self._session(model, sampling, self._workspace())
                     session = LongRopeSession(session, long, model.module, model.rope_switch)
+                if earlier:
+                    session.take_over(earlier)
                 yield session
         if reusable and workspace.nbytes <= self.kept_bytes:
             self._kept.append(workspace)

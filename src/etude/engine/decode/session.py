@@ -1,7 +1,7 @@
 """The interface of every sampler: a session, to which episodes are submitted a turn at a time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -21,12 +21,12 @@ class Session(ABC):
     stop: StopCriteria
     version: int  # of the weights that it draws from
     _submitted: list[Request] = field(default_factory=list, init=False)
-    _unfinished: int = field(default=0, init=False)
+    _turns: dict[Episode, Request] = field(default_factory=dict, init=False)  # not yet returned
 
     @property
     def busy(self) -> bool:
         """Whether an episode that was submitted has yet to be returned."""
-        return bool(self._submitted or self._unfinished)
+        return bool(self._turns)
 
     def submit(
         self, episode: Episode, limit: int | None = None, complete: StopCondition | None = None
@@ -35,6 +35,12 @@ class Session(ABC):
         request = Request(episode, self.sampling, self.stop, limit, complete)
         request.version = self.version
         self._submitted.append(request)
+        self._turns[episode] = request
+
+    def take_over(self, earlier: "Session") -> None:
+        """Go on with the turns that another session left unfinished, from their last token."""
+        for episode, request in earlier._turns.items():
+            self.submit(episode, request.left, request.complete)
 
     def advance(self, awaited: Collection[Future[Any]] = ()) -> list[Episode]:
         """Take one step, and return the episodes whose turn has ended.
@@ -44,14 +50,11 @@ class Session(ABC):
         submitted, self._submitted = self._submitted, []
         ended = [request for request in submitted if request.done]  # with no room for a token
         new = [request for request in submitted if not request.done]
-        self._unfinished += len(new)
-        if self._unfinished:
-            finished = self._step(new, awaited)
-            self._unfinished -= len(finished)
-            ended += finished
+        if len(self._turns) > len(ended):
+            ended += self._step(new, awaited)
         elif not ended:
             wait_for_any(awaited)
-        return [request.episode for request in ended]
+        return [self._turns.pop(request.episode).episode for request in ended]
 
     @abstractmethod
     def _step(self, new: list[Request], awaited: Collection[Future[Any]]) -> list[Request]:
@@ -62,14 +65,18 @@ class Session(ABC):
 
 
 class Sampler(ABC):
-    @abstractmethod
-    def session(self, sampling: SamplingParams) -> AbstractContextManager[Session]:
-        """Open a session on the policy's present weights. This is a collective."""
+    # Whether it samples on other hardware. Its session may then be used after its context has
+    # ended, by another thread, while the policy trains and until the next session is opened.
+    remote = False
 
-    def prefetch(  # noqa: B027
-        self, coming: Callable[[], list[Episode]], sampling: SamplingParams
-    ) -> None:
-        """Let the sampler start on the next training step's episodes. This is a collective."""
+    @abstractmethod
+    def session(
+        self, sampling: SamplingParams, earlier: Session | None = None
+    ) -> AbstractContextManager[Session]:
+        """Open a session on the policy's present weights. This is a collective.
+
+        It goes on with the unfinished turns of an `earlier` one, which is not used again.
+        """
 
 
 def wait_for_any(futures: Collection[Future[Any]]) -> None:

@@ -11,7 +11,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from etude.config.tables.sampling import MAX_KEPT, VllmSettings
+from etude.config.tables.sampling import MAX_KEPT
+from etude.config.tables.vllm import VllmSettings
 from etude.engine.decode.params import SamplingParams
 from etude.engine.decode.request import Request
 from etude.engine.device.hardware import Hardware

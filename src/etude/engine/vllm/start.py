@@ -91,9 +91,8 @@ class VllmSetup(ExitStack):
         sync = WeightSync(policy, plan, backend, folder)
         self.callback(sync.clear)
         self.callback(backend.close)
-        staleness = vllm.staleness if vllm.ahead else 0
         stop = replace(stop, context=self.context)
-        return VllmSampler(policy, backend, sync, stop, staleness, progress)
+        return VllmSampler(policy, backend, sync, stop, progress)
 
 
 def _check_sampling(plan: VllmPlan, settings: Settings) -> None:

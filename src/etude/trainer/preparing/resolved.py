@@ -122,7 +122,6 @@ def _unused(method: Method) -> dict[str, str]:
     for key in {f"sample.{key}" for key, _ in settings.sample} - {"sample.prompts", *sampler}:
         unused.setdefault(key, f"{name} does not sample (see [eval])")
     unused["moe.replay"] = f"{name} does not sample to train"
-    unused["vllm.ahead"] = unused["vllm.staleness"] = f"{name} does not sample to train"
     shown = {"env.tools", "env.factory"}  # the rows show their tools
     playing = {f"env.{key}" for key, _ in settings.env} - shown
     if method.uses_teacher:
