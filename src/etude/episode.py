@@ -122,6 +122,8 @@ class Sampled:
     versions: list[int] = field(default_factory=list)  # updates that the weights had had; likewise
     # By the token's number: under top-p or top-k, the ids that it was drawn from.
     kept_ids: dict[int, Sequence[int]] = field(default_factory=dict)
+    # By the token's number, if asked for: the sampler's likeliest ids, and then their log-probs.
+    top_logprobs: dict[int, Sequence[float]] = field(default_factory=dict, repr=False)
     # By the token's number: in a mixture of experts, those that were taken to predict it.
     routes: dict[int, bytes] = field(default_factory=dict, repr=False)
     entropy: float = 0.0  # summed over the sampled tokens

@@ -149,6 +149,27 @@ def test_tokens_follow_the_distribution_that_their_logprobs_report(temperature, 
     torch.testing.assert_close(entropy[0], torch.special.entr(expected).sum())
 
 
+@pytest.mark.parametrize(("kind", "top_k"), [("llama", 0), ("llama", 3), ("jamba", 6)])
+def test_the_likeliest_ids_are_those_of_the_distribution_that_was_sampled(kind, top_k):
+    plain = tiny.model(kind)
+    sampling = SamplingParams(5, 0.7, top_k=top_k, max_kept=512, top_logprobs=4)
+    for episode in sampled(tiny.policy(plain), sampling, fresh(1, (7, 3))):
+        ids = torch.tensor([[*episode.task.prompt_ids, *episode.completion_ids[:-1]]])
+        logits = plain(ids).logits[0, -len(episode.completion_ids) :, : tiny.VOCABULARY] / 0.7
+        expected = TopKLogitsWarper(top_k or tiny.VOCABULARY)(None, logits).log_softmax(-1).topk(4)
+        top, logprobs = torch.tensor([*episode.sampled.top_logprobs.values()]).split(4, 1)
+        torch.testing.assert_close(logprobs, expected.values, atol=1e-4, rtol=0)
+        assert (top == expected.indices)[logprobs.isfinite()].all()
+        assert {*map(len, episode.sampled.kept_ids.values())} == {top_k} - {0}
+
+
+def test_the_likeliest_ids_of_a_small_vocabulary_are_padded():
+    probabilities, sampling = torch.tensor([[0.25, 0.75]]), SamplingParams(1, top_logprobs=3)
+    [row] = draw(Head(tiny.CPU, None, 2), probabilities.log(), torch.ones(1, 2), sampling)
+    assert row[3:5].tolist() == [1, 0]
+    assert row[6:].exp().tolist() == pytest.approx([0.75, 0.25, 0])
+
+
 @pytest.mark.parametrize("kind", ["llama", "jamba"])
 def test_padding_rows_of_the_head_are_never_sampled(kind):
     policy = tiny.policy(tiny.model(kind, vocab_size=4 * tiny.VOCABULARY))

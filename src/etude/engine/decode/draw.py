@@ -14,7 +14,8 @@ _BLOCK = 256
 def draw(head: Head, projected: Tensor, uniforms: Tensor, sampling: SamplingParams) -> Tensor:
     """[rows, 3]: the token, its log-prob and the entropy, of the distribution that was sampled.
 
-    With `sampling.max_kept`, the ids that top-k and top-p kept follow, padded with −1.
+    Its `sampling.top_logprobs` likeliest ids follow, and then their log-probs, padded with −∞.
+    With `sampling.max_kept`, the ids that top-k and top-p kept come last, padded with −1.
     It is all one fp32 tensor, so that a GPU sends it at once. fp32 holds any id below 2²⁴ exactly.
     """
     logprobs = head.normalize(projected, sampling.temperature or 1.0)
@@ -24,8 +25,14 @@ def draw(head: Head, projected: Tensor, uniforms: Tensor, sampling: SamplingPara
     probabilities = logprobs.exp()
     tokens = _choose(probabilities, uniforms) if sampling.temperature else logprobs.argmax(-1)
     entropy = -probabilities.mul_(logprobs).nansum(-1)
-    drawn = torch.stack([tokens.float(), gather_logprobs(logprobs, tokens), entropy], dim=-1)
-    return drawn if kept is None or not sampling.max_kept else torch.cat([drawn, kept.float()], -1)
+    parts = [torch.stack([tokens.float(), gather_logprobs(logprobs, tokens), entropy], dim=-1)]
+    if count := sampling.top_logprobs:
+        top, ids = logprobs.topk(min(count, logprobs.shape[-1]))
+        spare = 0, count - top.shape[-1]
+        parts += [F.pad(ids.float(), spare), F.pad(top, spare, value=-torch.inf)]
+    if kept is not None and sampling.max_kept:
+        parts.append(kept.float())
+    return torch.cat(parts, -1) if parts[1:] else parts[0]
 
 
 def _truncate(logprobs: Tensor, sampling: SamplingParams) -> tuple[Tensor, Tensor]:

@@ -20,6 +20,7 @@ class SamplingParams:
     seed: int = 0
     stream: int = 0  # 0 in training and 1 in validation, so that their draws differ
     max_kept: int = 0  # if not 0, top-p and top-k keep at most this many ids, and report them
+    top_logprobs: int = 0  # how many of the likeliest ids to report, with their log-probs
 
     def key(self, episode: Episode) -> tuple[int, ...]:
         """What an episode's random numbers depend on, besides the seed."""

@@ -35,6 +35,7 @@ class Request:
         room = None if stop.context is None else stop.context - len(self.prompt)
         self.limit = min(n for n in (sampling.max_new_tokens, limit, room) if n is not None)
         self.uniforms = sampling.uniforms(episode, max(self.limit, 0))
+        self._top_width = 2 * sampling.top_logprobs
         self.drawn = 0  # tokens so far
         self.in_flight = 0  # its steps that have been launched, and whose tokens are not yet read
         self.version = 0  # of the weights that draw its next token, which the sampler sets
@@ -60,7 +61,7 @@ class Request:
         """The tokens after the prefix, with those that have been drawn."""
         return [*self.prompt[len(self.prefix) :], *self.episode.completion_ids[self._start :]]
 
-    def accept(self, token: float, logprob: float, entropy: float, *kept: float) -> None:
+    def accept(self, token: float, logprob: float, entropy: float, *rest: float) -> None:
         """Append one row of `draw`'s result to the episode, and see whether the turn has ended."""
         if not math.isfinite(logprob):
             raise TrainingError(
@@ -70,7 +71,9 @@ class Request:
         episode = self.episode
         self.last_token = int(token)
         self.drawn += 1
-        if kept:
+        if top := rest[: self._top_width]:
+            episode.sampled.top_logprobs[len(episode.completion_ids)] = array("f", top)
+        if kept := rest[self._top_width :]:
             ids = array("i", [int(number) for number in kept if number >= 0])
             episode.sampled.kept_ids[len(episode.completion_ids)] = ids
         episode.append([self.last_token], trainable=True, logprobs=[logprob], version=self.version)
