@@ -136,7 +136,8 @@ class RunState(RolloutWorker):
     def _sampling(self) -> SamplingParams:
         if self.validating:
             return eval_sampling_of(self.settings)
-        return replace(sampling_of(self.settings), max_kept=MAX_KEPT)
+        top = self.settings.sample.top_logprobs
+        return replace(sampling_of(self.settings), max_kept=MAX_KEPT, top_logprobs=top)
 
     def keep_old_logprobs(self, episodes: Sequence[Episode]) -> None:
         """Find the policy's log-probs now, for the episodes that lack them."""

@@ -11,7 +11,7 @@ from etude.engine.update.gradients import Loss
 from etude.episode import Episode, Group, Task, differs, flatten
 from etude.errors import ScoringError
 from etude.methods.anchor import Anchored
-from etude.methods.tables import GRPOSettings
+from etude.methods.tables import GRPOSettings, PPOSettings
 from etude.methods.turns import KLPenalties, over_turns, returns_differ, turn_returns
 from etude.objectives import policy
 from etude.objectives.advantages import group_advantages, overlong_penalty
@@ -23,15 +23,15 @@ class GRPO(Anchored, fully_declared=True):
     name = "grpo"
     Settings = GRPOSettings
     options: GRPOSettings
-    compares_samples = credits_turns = True
+    compares_samples = credits_turns = centers_scores = True
     _skipped = 0  # steps in a row with nothing to train on
 
     def __init__(self, options: GRPOSettings, settings: RunSettings) -> None:
+        # With one update, a sequence's ratio is always 1, so its tokens may be taken apart.
+        if options.ratio != "token" and settings.optim.minibatches * settings.optim.passes > 1:
+            self.unit, self.centers_scores = "episode", False
         super().__init__(options, settings)
         options.refuse_conflicts()
-        # With one update, a sequence's ratio is always 1, so its tokens may be taken apart.
-        if options.ratio != "token" and self.updates_per_batch > 1:
-            self.unit = "episode"
 
     def collect(self, tasks: Sequence[Task]) -> list[Group]:
         """With `resample`, new prompts make up for the groups whose rewards are all equal."""
@@ -117,14 +117,16 @@ class GRPO(Anchored, fully_declared=True):
     def _per_token(self, batch: Batch) -> Tensor:
         options = self.options
         ratio = policy.probability_ratio(batch.logprobs, batch.old_logprobs)
+        advantages = batch.gather(lambda episode: episode.advantages)
         if options.loss == "cispo":
-            advantages = batch.gather(lambda episode: episode.advantages)
             loss = policy.cispo_loss(ratio, advantages, batch.logprobs, options.cispo_cap)
             batch.log("clip_ratio/region_mean", ratio > options.cispo_cap)
         else:
             clipped = ratio if options.ratio == "token" else self._sequence_ratio(batch)
-            loss = clip(batch, clipped, options.clip_low, options.clip_high, options.dual_clip)
-        loss = loss * self.importance_weights(batch)
+            loss = clip(batch, clipped, advantages, options)
+        if options.ratio == "sequence":  # a product, whose gradient is its length times a token's
+            advantages = advantages * batch.gather(lambda episode: episode.token_count)
+        loss = self.corrected_loss(batch, loss, advantages)
         if not options.kl_coef:
             return loss
         reference = batch.gather(lambda episode: episode.reference_logprobs)
@@ -166,10 +168,9 @@ class GRPO(Anchored, fully_declared=True):
         ]
 
 
-def clip(batch: Batch, ratio: Tensor, low: float, high: float, dual: float | None) -> Tensor:
-    """PPO's clipped loss on the episodes' advantages. Logs the share of tokens that are clipped."""
-    advantages = batch.gather(lambda episode: episode.advantages)
-    loss = policy.clipped_loss(ratio, advantages, low, high, dual)
+def clip(batch: Batch, ratio: Tensor, advantages: Tensor, at: GRPOSettings | PPOSettings) -> Tensor:
+    """PPO's clipped loss. Logs the share of tokens that are clipped."""
+    loss = policy.clipped_loss(ratio, advantages, at.clip_low, at.clip_high, at.dual_clip)
     batch.log("clip_ratio/region_mean", clipped := loss != -ratio * advantages)
     batch.log("clip_ratio/low_mean", clipped & (advantages < 0))
     batch.log("clip_ratio/high_mean", clipped & (advantages > 0))

@@ -1,13 +1,13 @@
 """The interface that every method, built in or not, is written against."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal
 
-import torch
 from torch import Tensor
 
 from etude.config.section import Section
 from etude.config.tables.top import Settings as RunSettings
+from etude.config.unused import no_effect
 from etude.data.read.cells import ANY_COLUMN
 from etude.data.read.parts import Replies
 from etude.data.tasks import TaskSet
@@ -17,7 +17,7 @@ from etude.engine.update.batch import Batch
 from etude.engine.update.gradients import Loss, Unit, check_unit
 from etude.episode import Episode, Group, Task
 from etude.errors import InputError
-from etude.objectives.policy import masked_importance, truncated_importance
+from etude.methods import importance
 from etude.rewards.reward import Reward
 from etude.run_state import RunState
 from etude.teachers.roster import Teachers
@@ -32,6 +32,7 @@ class Method:
     # A second table, for a subclass whose `Settings` are its parent's. It is named after the class.
     ExtraSettings: ClassVar[type[Section] | None] = None
     extra_name: ClassVar[str]
+    centers_scores = False  # True if it calls `corrected_loss`. `Method.__init__` reads it.
 
     # What it needs. The plan reads these after `__init__`, which may set them.
     samples = True  # False when episodes are the data's own replies
@@ -63,6 +64,8 @@ class Method:
         does not inherit the promise.
         """
         cls.fully_declared = fully_declared
+        if {"losses", "importance_weights"} & vars(cls).keys():
+            cls.centers_scores = vars(cls).get("centers_scores", False)
         if not hasattr(cls, "name"):
             cls.name = cls.__name__.lower()
         if "ExtraSettings" in vars(cls):
@@ -70,6 +73,11 @@ class Method:
 
     def __init__(self, options: Any, settings: RunSettings) -> None:
         """Called before any model loads: the place to raise InputError."""
+        if settings.sample.top_logprobs and not self.centers_scores:
+            if (sample := settings.sample.with_defaults(score_centering=False)).score_centering:
+                why = f"{type(self).__name__}, as it is set up, has no loss that it would centre"
+                raise no_effect("sample.score_centering", why)
+            settings = settings.model_copy(update={"sample": sample})
         self.options, self.settings = options, settings
         if type(self).losses is Method.losses:
             raise InputError(f"method: {type(self).__name__} must define losses().")
@@ -196,30 +204,12 @@ class Method:
 
     def importance_weights(self, batch: Batch) -> Tensor:
         """The correction for a sampler that differs from the trainer. Logs the difference."""
-        sample, old = self.settings.sample, batch.old_logprobs
-        # A token that came from the data needs no correction.
-        drawn = batch.gather(lambda episode: episode.sampled.mask).bool()
-        sampled = torch.where(drawn, batch.gather(lambda episode: episode.sampled.logprobs), old)
-        batch.log("sampling/sampling_logp_difference/mean", (old - sampled).abs())
-        if not sample.importance_cap:
-            return torch.ones_like(sampled)
-        if sample.importance_level == "sequence":
-            old, sampled = batch.gather(_sequence_gap), torch.zeros_like(sampled)
-        correction = masked_importance if sample.importance_mode == "mask" else truncated_importance
-        weights = correction(old, sampled, sample.importance_cap)
-        batch.log("sampling/importance_sampling_ratio/mean", weights)
-        return weights
+        return importance.importance_weights(batch, self.settings.sample)
 
-
-class _SequenceGap(NamedTuple):
-    total: float
-
-
-def _sequence_gap(episode: Episode) -> float:
-    """log p_trainer − log p_sampler over a whole episode, of which a batch may hold only a part."""
-    if not episode.credit.get(_SequenceGap):
-        assert episode.old_logprobs is not None
-        gaps = episode.old_logprobs - torch.tensor(episode.sampled.logprobs)
-        gaps = gaps.where(torch.tensor(episode.sampled.mask), 0)
-        episode.credit.put(_SequenceGap(float(gaps[episode.trainable].sum())))
-    return episode.credit[_SequenceGap].total
+    def corrected_loss(self, batch: Batch, loss: Tensor, advantages: Tensor) -> Tensor:
+        """Each token's `loss`, weighted and centred. Before any clip, it is −advantage·p/p_old."""
+        if not (sample := self.settings.sample).top_logprobs:
+            return loss * self.importance_weights(batch)
+        # What the bounds do to the tokens that were not drawn is known only for the current p.
+        weights = importance.importance_weights(batch, sample, current=True)
+        return loss * weights + advantages * importance.expected_score(batch, sample)

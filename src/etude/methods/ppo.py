@@ -138,7 +138,7 @@ class PPO(Anchored, fully_declared=True):
     name = "ppo"
     Settings = PPOSettings
     options: PPOSettings
-    credits_turns = True
+    credits_turns = centers_scores = True
 
     def __init__(self, options: PPOSettings, settings: RunSettings) -> None:
         optim = settings.optim.with_defaults(passes=4)
@@ -227,11 +227,11 @@ class PPO(Anchored, fully_declared=True):
 
     def _policy_loss(self, batch: Batch) -> Tensor:
         ratio = probability_ratio(batch.logprobs, batch.old_logprobs)
-        options = self.options
-        loss = clip(batch, ratio, options.clip_low, options.clip_high, options.dual_clip)
+        advantages = batch.gather(lambda episode: episode.advantages)
+        loss = clip(batch, ratio, advantages, self.options)
         batch.log("approx_kl", moved := kl_estimate(batch.old_logprobs, batch.logprobs))
         batch.store(lambda episode: episode.credit[PPOCredit].approx_kl, moved)
-        return (loss * self.importance_weights(batch)).sum()
+        return self.corrected_loss(batch, loss, advantages).sum()
 
     def before_update(self, groups: list[Group]) -> None:
         self._updating = flatten(groups)

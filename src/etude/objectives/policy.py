@@ -1,4 +1,4 @@
-"""Policy-gradient losses. Every argument and result is [tokens]."""
+"""Policy-gradient losses. Arguments and results are [tokens], unless they say otherwise."""
 
 import torch
 from torch import Tensor
@@ -27,15 +27,26 @@ def clipped_loss(
     return -torch.minimum(capped * advantages, ratio.clamp(1 - low, 1 + high) * advantages)
 
 
-def truncated_importance(old_logprobs: Tensor, sampler_logprobs: Tensor, cap: float) -> Tensor:
-    """min(p_old / p_sampler, cap), detached: corrects for a sampler unlike the trainer."""
-    return probability_ratio(old_logprobs, sampler_logprobs).clamp(max=cap).detach()
+def truncated_importance(logprobs: Tensor, sampled: Tensor, cap: float, floor: float = 0) -> Tensor:
+    """clip(p / p_sampler, floor, cap), detached: corrects for a sampler unlike the trainer."""
+    return probability_ratio(logprobs, sampled).clamp(floor, cap).detach()
 
 
-def masked_importance(old_logprobs: Tensor, sampler_logprobs: Tensor, cap: float) -> Tensor:
-    """The same ratio, but 0 where it is over the cap."""
-    ratio = probability_ratio(old_logprobs, sampler_logprobs).detach()
-    return ratio * (ratio <= cap)
+def masked_importance(logprobs: Tensor, sampled: Tensor, cap: float, floor: float = 0) -> Tensor:
+    """The same ratio, but 0 where it is outside those bounds."""
+    ratio = probability_ratio(logprobs, sampled).detach()
+    return ratio * ((floor <= ratio) & (ratio <= cap))
+
+
+def within_change(logprobs: Tensor, sampled: Tensor, limit: float) -> Tensor:
+    """|p − p_sampler| ≤ limit, whichever way the token moved."""
+    return (logprobs.exp() - sampled.exp()).abs() <= limit
+
+
+def with_rest(logprobs: Tensor, listed: Tensor) -> Tensor:
+    """[tokens, k] → [tokens, k + 1]: the last is the log-prob of all that is not `listed`."""
+    rest = 1 - (logprobs.exp() * listed).sum(-1, keepdim=True)
+    return torch.cat([logprobs, rest.clamp(min=1e-5).log()], -1)  # any less is mostly rounding
 
 
 def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:

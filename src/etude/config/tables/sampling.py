@@ -7,6 +7,10 @@ from pydantic import Field, model_validator
 from etude.config.section import Section
 
 MAX_KEPT = 512  # under top-p or top-k, the ids that training remembers for each token
+CENTERED_IDS = 8  # the sampler's likeliest, which score centring takes one by one
+
+# Where `sample.staleness` is above 0 and ratios are by token, these replace the fields' defaults.
+STALE_DEFAULTS = {"importance_mode": "mask", "importance_floor": 0.5, "importance_cap": 5.0}
 
 
 class SampleSettings(Section):
@@ -32,11 +36,18 @@ class SampleSettings(Section):
     """[Let episodes run on](staleness.md) while the weights change: the most steps between a
     token's draw and its use. At 0, a step waits for all of its episodes."""
     importance_cap: float = Field(2.0, ge=0)
-    """Each token's loss is weighted by `min(p_trainer / p_sampler, cap)`. 0 turns this off."""
+    """Each token's loss is weighted by `p_trainer / p_sampler`, up to this. 0 turns this off. With
+    a `staleness`, the corrections have [other defaults](rl.md#importance-weights)."""
+    importance_floor: float = Field(0.0, ge=0, lt=1)
+    """The lower bound on that ratio."""
     importance_level: Literal["token", "sequence"] = "token"
     """`sequence` takes that ratio over a whole sample, at the cost of one more forward pass."""
     importance_mode: Literal["truncate", "mask"] = "truncate"
-    """`mask` gives a ratio above the cap the weight 0."""
+    """A ratio outside those bounds is clamped to them; or with `mask`, given the weight 0."""
+    max_probability_change: float = Field(0.0, ge=0, lt=1)
+    """Mask a token whose probability is further than this from the sampler's. 0 masks none."""
+    score_centering: bool = False
+    """Subtract the drift that these bounds and masks add to a policy gradient."""
     kv_budget: int | None = Field(None, ge=1)
     """Tokens that the built-in sampler's cache may hold. Default: from total memory."""
     engine: Literal["builtin", "vllm"] = "builtin"
@@ -44,6 +55,8 @@ class SampleSettings(Section):
 
     @model_validator(mode="after")
     def _leaves_something_to_learn_from(self) -> "SampleSettings":
+        if self.staleness and self.importance_level == "token":
+            vars(self).update(self.with_defaults(**STALE_DEFAULTS))
         if 0 < self.importance_cap < 1:
             raise ValueError("sample.importance_cap is at least 1, or 0 to turn the correction off")
         if self.staleness and not self.importance_cap:
@@ -58,8 +71,16 @@ class SampleSettings(Section):
         return self
 
     def unused(self) -> dict[str, str]:
-        keys = [] if self.importance_cap else ["importance_level", "importance_mode"]
-        return dict.fromkeys(keys, "sample.importance_cap is 0")
+        if not self.importance_cap:
+            keys = ["importance_floor", "importance_level", "importance_mode", "score_centering"]
+            return dict.fromkeys([*keys, "max_probability_change"], "sample.importance_cap is 0")
+        keys = ["score_centering"] * (self.importance_level == "sequence")
+        return dict.fromkeys(keys, "it needs sample.importance_level=token")
+
+    @property
+    def top_logprobs(self) -> int:
+        """How many of the sampler's likeliest tokens training needs."""
+        return CENTERED_IDS * (self.score_centering and "score_centering" not in self.unused())
 
 
 class EvalSettings(Section):

@@ -1,0 +1,92 @@
+"""The corrections for samples that were not drawn from the policy as it is now."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from etude.config.tables.sampling import SampleSettings
+from etude.engine.update.batch import Batch
+from etude.episode import Episode
+from etude.errors import TrainingError
+from etude.objectives import policy
+
+
+def importance_weights(batch: Batch, sample: SampleSettings, *, current: bool = False) -> Tensor:
+    """p_old / p_sampler, within its bounds. With `current`, they bound p / p_sampler instead."""
+    old = batch.old_logprobs
+    # A token that came from the data needs no correction.
+    drawn = batch.gather(lambda episode: episode.sampled.mask).bool()
+    sampled = torch.where(drawn, batch.gather(lambda episode: episode.sampled.logprobs), old)
+    batch.log("sampling/sampling_logp_difference/mean", (old - sampled).abs())
+    if not sample.importance_cap:
+        return torch.ones_like(sampled)
+    judged = batch.logprobs.detach().where(drawn, old) if current else old
+    by_token = sample.importance_level == "token"
+    weights = _bounded(judged - sampled if by_token else batch.gather(_sequence_gap), sample)
+    if limit := sample.max_probability_change:
+        weights = weights * policy.within_change(judged, sampled, limit)
+    if current:
+        weights = weights * policy.probability_ratio(old, judged)
+    batch.log("sampling/importance_sampling_ratio/mean", weights)
+    if limit or sample.importance_mode == "mask":
+        batch.log("sampling/masked_mean", weights == 0)
+    return weights
+
+
+def expected_score(batch: Batch, sample: SampleSettings) -> Tensor:
+    """0, with the gradient Σ q·w·∇log p over all the tokens that the sampler q might have drawn.
+
+    Exact ratios w would make that 0, and bounded ones do not. Score centring (arXiv 2609.20807)
+    subtracts it, from the sampler's likeliest tokens and one bucket for the rest.
+    """
+    ids, sampled = batch.gather(lambda e: _top_logprobs(e, sample.top_logprobs)).chunk(2, -1)
+    logprobs = batch.over_vocabulary(_gather, ids.long().clamp(min=0))
+    logprobs = logprobs + (batch.logprobs - batch.full_logprobs)[:, None]  # among top-p's ids
+    logprobs, sampled = (policy.with_rest(x, sampled.isfinite()) for x in (logprobs, sampled))
+    weights = _bounded(logprobs - sampled, sample)
+    if limit := sample.max_probability_change:  # the bucket's change is no single token's
+        weights[:, :-1] *= policy.within_change(logprobs, sampled, limit)[:, :-1]
+    return (sampled.exp() * weights * (logprobs - logprobs.detach())).sum(-1)
+
+
+def _gather(distribution: Tensor, ids: Tensor) -> Tensor:
+    return distribution.gather(-1, ids)
+
+
+def _bounded(log_ratio: Tensor, sample: SampleSettings) -> Tensor:
+    masks = sample.importance_mode == "mask"
+    bound = policy.masked_importance if masks else policy.truncated_importance
+    return bound(log_ratio, torch.zeros(()), sample.importance_cap, sample.importance_floor)
+
+
+class _SequenceGap(NamedTuple):
+    total: float
+
+
+def _sequence_gap(episode: Episode) -> float:
+    """log p_trainer − log p_sampler over a whole episode, of which a batch may hold only a part."""
+    if not episode.credit.get(_SequenceGap):
+        assert episode.old_logprobs is not None
+        gaps = episode.old_logprobs - torch.tensor(episode.sampled.logprobs)
+        gaps = gaps.where(torch.tensor(episode.sampled.mask), 0)
+        episode.credit.put(_SequenceGap(float(gaps[episode.trainable].sum())))
+    return episode.credit[_SequenceGap].total
+
+
+class _TopLogprobs(NamedTuple):
+    table: Tensor
+
+
+def _top_logprobs(episode: Episode, count: int) -> Tensor:
+    """[tokens, 2·count]: ids, and then log-probs, which are −∞ where nothing was sampled."""
+    if not episode.credit.get(_TopLogprobs):
+        top, nothing = episode.sampled.top_logprobs, [0.0] * count + [-torch.inf] * count
+        rows = [top.get(n) if drawn else nothing for n, drawn in enumerate(episode.sampled.mask)]
+        if None in rows:
+            raise TrainingError(
+                "sample.score_centering needs the sampler's likeliest tokens, which an episode "
+                "lacks. Draw it with run.sample, or set sample.score_centering=false."
+            )
+        episode.credit.put(_TopLogprobs(torch.tensor(rows)))
+    return episode.credit[_TopLogprobs].table
