@@ -32,9 +32,10 @@ class Grading:
 class OPD(Method, fully_declared=True):
     Settings = OPDSettings
     options: OPDSettings
-    uses_teacher = True
+    uses_teacher = centers_scores = True
 
     def __init__(self, options: OPDSettings, settings: RunSettings) -> None:
+        self.centers_scores &= options.divergence == "sampled" or options.reward_weight > 0
         super().__init__(options, settings)
         options.refuse_conflicts(settings)
         self.uses_rewards |= options.reward_weight > 0
@@ -122,7 +123,7 @@ class OPD(Method, fully_declared=True):
 
     def losses(self) -> Sequence[Loss]:
         per_token = self._sampled if self.options.divergence == "sampled" else self._whole
-        return [Loss(lambda batch: (per_token(batch) * self.importance_weights(batch)).sum())]
+        return [Loss(lambda batch: per_token(batch).sum())]
 
     def _sampled(self, batch: Batch) -> Tensor:
         teacher_logprobs = batch.gather(lambda episode: episode.teacher_logprobs)
@@ -134,7 +135,8 @@ class OPD(Method, fully_declared=True):
         else:
             advantages = self.options.kl_coef * immediate + batch.gather(_reward_advantage)
             batch.store(lambda episode: episode.advantages, advantages)
-        return -advantages * probability_ratio(batch.logprobs, batch.old_logprobs)
+        ratio = probability_ratio(batch.logprobs, batch.old_logprobs)
+        return self.corrected_loss(batch, -advantages * ratio, advantages)
 
     def _whole(self, batch: Batch) -> Tensor:
         options = self.options
@@ -153,9 +155,10 @@ class OPD(Method, fully_declared=True):
         self.run.teacher.log(batch, "teacher_kl", reverse_kl * graded)
         batch.store(lambda episode: episode.teacher_logprobs, teacher_logprobs)
         if not options.reward_weight:
-            return loss
+            return loss * self.importance_weights(batch)
         ratio = probability_ratio(batch.logprobs, batch.old_logprobs)
-        return loss - batch.gather(_reward_advantage) * ratio
+        advantages = batch.gather(_reward_advantage)
+        return self.corrected_loss(batch, loss - advantages * ratio, advantages)
 
     def validate(self, tasks: Sequence[Task], groups: list[Group]) -> None:
         def reverse_kl(batch: Batch) -> Tensor:

@@ -38,10 +38,12 @@ def _hinted_count(episode: Episode) -> int:
 class SDPO(Method, fully_declared=True):
     Settings = SDPOSettings
     options: SDPOSettings
+    centers_scores = True
 
     def __init__(self, options: SDPOSettings, settings: RunSettings) -> None:
         if options.has_context and not options.hindsight:
             options = options.with_defaults(hints=["context"], teacher="frozen")
+        self.centers_scores &= options.grpo_weight > 0
         super().__init__(options, settings)
         self.uses_rewards = options.verifies or "feedback" in options.hints
         if options.hindsight and settings.env.active:  # it needs none, and reads any that it has
