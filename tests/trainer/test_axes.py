@@ -60,6 +60,7 @@ def first_prompt_only(completion_ids, answer, **_):
 
 LONELY = {"rewards": [first_prompt_only], "data.shuffle": False}
 BALANCED = {"moe": {"balance": 0.1, "replay": True}}
+CENTRED = {"score_centering": True, "importance_floor": 0.8, "top_p": 0.9}
 CHECKPOINTED = {"optim.activation_checkpointing": True}
 LORA = {"lora.rank": 2, "grpo.kl_coef": 0.1, "optim.lr": 0.01, "steps": 2}  # B is 0 in the first
 FUSED = ["q_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -77,6 +78,7 @@ VARIANTS = {method: (method, {}) for method in METHODS} | {
     "balanced": ("grpo", BALANCED | CHECKPOINTED | {"optim.passes": 2}),
     "lora": ("grpo", LORA | {"sample.top_p": 0.9}),
     "lora on experts": ("grpo", LORA | {"lora.targets": FUSED}),
+    "centred": ("grpo", {"sample": CENTRED, "optim.passes": 2, "optim.lr": 0.01}),
     "trunk": ("grpo", TRUNK),
     "checkpointed trunk": ("grpo", TRUNK | CHECKPOINTED),
     "one long row": ("sft", ONE_LONG | {"data.shuffle": False}),
@@ -133,6 +135,7 @@ CASES = dict.fromkeys(
     + product(AXES, ["qwen2_moe"], ["one token", "critic", "muon", "compiled"])
     + product(["tensor"], ["qwen2_moe"], ["forks", "own method", "trust region", "fp16"])
     + product(["tensor+shard"], ["odd"], ["muon"])
+    + product(["context", "tensor"], ["qwen3"], ["centred"])
     + product(AXES, ["qwen2_moe"], ["validated", "validated pairs"])
     + product(["context+shard", "tensor"], ["long rope"], ["one long row"])
     + product(["context+shard", "tensor"], seeing.EYES, ["images"])

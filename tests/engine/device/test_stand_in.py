@@ -34,6 +34,7 @@ CASES = {name: (name, {}) for name in METHODS} | {
             "optim.minibatches": 2,
         },
     ),
+    "centred": ("grpo", {"sample.score_centering": True, "sample.max_probability_change": 0.1}),
     "lora on a hybrid": ("rloo", {"model": tiny.model("qwen3_5_text"), "lora.rank": 2}),
     "experts": ("grpo", {"model": tiny.model("qwen2_moe"), "moe": {"balance": 1, "replay": True}}),
     "opd, sampled": ("opd", {"opd": {"divergence": "sampled", "discount": 0.5}}),
