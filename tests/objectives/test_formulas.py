@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from etude.objectives.advantages import discounted_sums, distillation_advantages, group_advantages
 from etude.objectives.divergences import divergence
 from etude.objectives.policy import (
+    bounded_importance,
     clipped_loss,
     kl_estimate,
     probability_ratio,
-    truncated_importance,
 )
 
 
@@ -68,7 +68,7 @@ def test_equal_rewards_give_exactly_zero(reward, size, normalize):
 def test_advantages_and_importance_weights_carry_no_gradient():
     logprobs = torch.tensor([-1.0, -1.0], requires_grad=True)
     assert not distillation_advantages(logprobs, torch.zeros(2)).requires_grad
-    weights = truncated_importance(logprobs, torch.tensor([-0.5, -3.0]), 2.0)
+    weights = bounded_importance(logprobs - torch.tensor([-0.5, -3.0]), 0, 2.0)
     assert not weights.requires_grad
     assert weights.tolist() == pytest.approx([math.exp(-0.5), 2])
 

@@ -54,10 +54,9 @@ def _gather(distribution: Tensor, ids: Tensor) -> Tensor:
     return distribution.gather(-1, ids)
 
 
-def _bounded(log_ratio: Tensor, sample: SampleSettings) -> Tensor:
-    masks = sample.importance_mode == "mask"
-    bound = policy.masked_importance if masks else policy.truncated_importance
-    return bound(log_ratio, torch.zeros(()), sample.importance_cap, sample.importance_floor)
+def _bounded(gap: Tensor, sample: SampleSettings) -> Tensor:
+    mask = sample.importance_mode == "mask"
+    return policy.bounded_importance(gap, sample.importance_floor, sample.importance_cap, mask)
 
 
 class _SequenceGap(NamedTuple):

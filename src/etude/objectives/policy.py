@@ -27,15 +27,11 @@ def clipped_loss(
     return -torch.minimum(capped * advantages, ratio.clamp(1 - low, 1 + high) * advantages)
 
 
-def truncated_importance(logprobs: Tensor, sampled: Tensor, cap: float, floor: float = 0) -> Tensor:
-    """clip(p / p_sampler, floor, cap), detached: corrects for a sampler unlike the trainer."""
-    return probability_ratio(logprobs, sampled).clamp(floor, cap).detach()
-
-
-def masked_importance(logprobs: Tensor, sampled: Tensor, cap: float, floor: float = 0) -> Tensor:
-    """The same ratio, but 0 where it is outside those bounds."""
-    ratio = probability_ratio(logprobs, sampled).detach()
-    return ratio * ((floor <= ratio) & (ratio <= cap))
+def bounded_importance(log_ratio: Tensor, floor: float, cap: float, mask: bool = False) -> Tensor:
+    """clip(ratio, floor, cap), detached; or with `mask`, 0 where that would change it."""
+    ratio = probability_ratio(log_ratio.detach(), torch.zeros(()))
+    bounded = ratio.clamp(floor, cap)
+    return ratio * (ratio == bounded) if mask else bounded
 
 
 def within_change(logprobs: Tensor, sampled: Tensor, limit: float) -> Tensor:

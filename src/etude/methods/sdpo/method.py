@@ -23,7 +23,7 @@ from etude.methods.sdpo.teacher import SelfTeacher
 from etude.methods.watching import watch
 from etude.objectives.advantages import distillation_advantages
 from etude.objectives.divergences import divergence, kl
-from etude.objectives.policy import truncated_importance
+from etude.objectives.policy import bounded_importance
 from etude.rewards.reward import Reward
 
 
@@ -168,7 +168,7 @@ class SDPO(Method, fully_declared=True):
         temperature = options.teacher_temperature or self.settings.sample.temperature
         reverse_kl, loss = self._teacher.compare(batch, measures, temperature)
         batch.log("teacher_kl", reverse_kl[active])
-        clip = truncated_importance(batch.logprobs, batch.old_logprobs, options.importance_clip)
+        clip = bounded_importance(batch.logprobs - batch.old_logprobs, 0, options.importance_clip)
         return loss * clip * self.importance_weights(batch) * active
 
     def after_batch(self, groups: list[Group]) -> None:
