@@ -23,6 +23,7 @@ LIMITS = {
     "for _ in range(2**12): print(' ' * 2**12)": "output limit of 1 MB",
     "import os\nfor _ in range(3): os.fork() or os._exit(0)": "PermissionError",
     "import subprocess; subprocess.run('true')": "PermissionError",
+    "import os; os.memfd_create('held')": "PermissionError",
     "import threading, time; threading.stack_size(2**17)\n"
     "for _ in range(100): threading.Thread(target=time.sleep, args=[3], daemon=True).start()\n"
     "time.sleep(2)": "64 threads",

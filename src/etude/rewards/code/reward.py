@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Sequence
-from functools import cached_property
 
 from etude.data.chat.replies import split_thinking
 from etude.episode import Episode, Group, Score, Task, flatten
@@ -11,7 +10,7 @@ from etude.rewards.code.extraction import extract, readings
 from etude.rewards.code.inside.wording import clipped
 from etude.rewards.code.rows import COLUMNS, Suite, read_suite
 from etude.rewards.code.running import Outcome, run
-from etude.rewards.code.sandbox import Sandbox, refusal
+from etude.rewards.code.sandbox import Sandbox, SandboxError
 from etude.rewards.code.settings import CodeSettings
 from etude.rewards.reward import Call, Reward
 from etude.system.threads import map_on_threads
@@ -26,11 +25,7 @@ class CodeReward(Reward):
     reads_turns = False
 
     def __init__(self, settings: CodeSettings) -> None:
-        self._settings = settings
-
-    @cached_property
-    def _sandbox(self) -> Sandbox:
-        return Sandbox(self._settings)
+        self._settings, self._sandbox = settings, Sandbox(settings)
 
     def _suite(self, task: Task) -> Suite | None:
         suite = read_suite(task.columns)
@@ -52,13 +47,7 @@ class CodeReward(Reward):
         )
 
     def probe(self) -> None:
-        suite = read_suite({"tests": "assert one() == 1"})
-        assert suite
-        imports = "".join(f"import {name}\n" for name in self._settings.packages)
-        outcome = self._run(((f"{imports}def one(): return 1",), suite))
-        fault = outcome if isinstance(outcome, str) else outcome.unloaded or outcome.faults[0]
-        if fault:
-            raise refusal(self._settings, fault, started=isinstance(outcome, Outcome))
+        self._sandbox.probe()
 
     def score(self, groups: Sequence[Group], call: Call) -> list[Score]:
         episodes = flatten(groups)
@@ -78,8 +67,8 @@ class CodeReward(Reward):
             return Outcome({}, unloaded=program)
         try:
             return run(self._sandbox, self._settings, program, suite)
-        except OSError as error:
-            return f"The sandbox failed: {str(error).rstrip('.')}."
+        except SandboxError as error:
+            return str(error)
 
     def _score(self, suite: Suite, outcome: Outcome | str, call: Call) -> Score:
         if isinstance(outcome, str):

@@ -12,7 +12,6 @@ from etude.rewards.code.rows import Case, Suite, parsed
 from etude.rewards.code.sandbox import Sandbox, Tester
 from etude.rewards.code.settings import CodeSettings
 
-SLACK = 10.0  # seconds. The tester keeps the clock; this is for when it is stuck itself.
 _DECIMAL = re.compile(r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE][-+]))([eE][-+]?\d+)?")
 
 
@@ -26,23 +25,15 @@ class Outcome:
 def run(
     sandbox: Sandbox, settings: CodeSettings, readings: tuple[str, ...], suite: Suite
 ) -> Outcome:
-    script = suite.script
-    job: dict[str, Any] = {"readings": readings, "preamble": script.preamble if script else ""}
-    if script:
-        job["kind"] = "asserts"
-    else:
-        first = suite.cases[0]
-        job |= {"function": first.function, "apps": first.apps}
-        job["kind"] = "calls" if first.function else "stdin"
-    with sandbox.started(job) as tester:
-        try:
-            if not script:
-                return _run_cases(tester, settings, suite)
-            reply = tester.ask(vars(script), (len(suite) + 1) * settings.timeout + SLACK)
-        except TimeoutError:
-            return Outcome({}, True, "It ran over the time limit.")
-    faults = dict(enumerate(reply.get("faults", [])))
-    return Outcome(faults, reply["timed_out"], reply.get("unloaded", ""))
+    if script := suite.script:
+        with sandbox.started(readings, "asserts", preamble=script.preamble) as tester:
+            reply = tester.ask(vars(script), steps=len(suite) + 1)  # loading the code is one
+        faults = dict(enumerate(reply.get("faults", [])))
+        return Outcome(faults, reply["timed_out"], reply.get("fault", ""))
+    first = suite.cases[0]
+    kind = "calls" if first.function else "stdin"
+    with sandbox.started(readings, kind, function=first.function, apps=first.apps) as tester:
+        return _run_cases(tester, settings, suite)
 
 
 def _run_cases(tester: Tester, settings: CodeSettings, suite: Suite) -> Outcome:
@@ -51,7 +42,7 @@ def _run_cases(tester: Tester, settings: CodeSettings, suite: Suite) -> Outcome:
     for part in (range(suite.visible), range(suite.visible, len(suite))):
         for number in part:
             case = suite.cases[number]
-            reply = tester.ask({"input": case.input}, settings.timeout + SLACK)
+            reply = tester.ask({"input": case.input})
             if "fault" in reply:
                 fault = clipped(reply["fault"], 500)
             elif case.function:

@@ -10,20 +10,22 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, cached_property
 from importlib.resources import files
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from etude.errors import InputError
 from etude.rewards.code.settings import SandboxSettings
+from etude.system.files import tables_beside
 
 _START_SECONDS = 120.0  # a container may have to be fetched
 _END_SECONDS = 2.0
+_SLACK = 10.0  # seconds. The tester keeps the clock; this is for when it is stuck itself.
 _MODULES = ("wording", "values", "peer", "limits", "solution", "child", "tester")  # in order
 # Reads the modules from stdin, as a user's sandbox need not have etude, or any of these files.
 _BOOTSTRAP = """
@@ -33,39 +35,14 @@ for name, source in marshal.load(sys.stdin.buffer):
     module = sys.modules["inside." + name] = type(sys)("inside." + name)
     module.__package__ = "inside"
     exec(source, vars(module))
-print("\\nstarted{}", flush=True)
 module.main()
 """
-_LIBRARIES = ("/usr/lib", "/usr/lib64", "/usr/local/lib", "/lib", "/lib64", "/nix/store")
+_LIBRARIES, _ENVIRONMENT, _DENIED = tables_beside(__file__).values()
 _PACKAGES = "/packages"
-_ENVIRONMENT = {
-    "PYTHONHASHSEED": "0",  # or the order of a set, and so a score, would differ between runs
-    "PYTHONUTF8": "1",
-    "MALLOC_ARENA_MAX": "1",  # each thread's arena would take 64 MB of the memory limit
-    "OMP_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-}
 
 
-class SandboxError(OSError):
+class SandboxError(Exception):
     """The sandbox failed, which says nothing about the code."""
-
-
-def refusal(settings: SandboxSettings, fault: str, *, started: bool) -> InputError:
-    """For a trial of correct code that failed, in the sandbox or before it `started`."""
-    fault = f"{fault.rstrip('.')}."
-    if started:
-        fix = "Check the options timeout, memory and packages."
-        problem = f"correct code fails here. {fault} {fix}"
-    elif settings.sandbox != "bubblewrap":
-        problem = f"{fault} Check the options sandbox and python."
-    else:
-        problem = (
-            f"{fault} The model's code must be isolated. Install bubblewrap (apt install "
-            "bubblewrap); in default Docker it cannot run. Or set the option sandbox = [...] to a "
-            "command of your own, or run the code unprotected with sandbox = 'none'."
-        )
-    return InputError(f"{settings.key}: {problem}")
 
 
 @cache
@@ -81,54 +58,96 @@ def _modules(compiled: bool) -> bytes:
 
 class Sandbox:
     def __init__(self, settings: SandboxSettings) -> None:
-        self._settings, self._environment = settings, _ENVIRONMENT
-        python = settings.python or sys.executable
+        self._settings, self._closed = settings, False
+        self._running: set[Tester] = set()
+
+    @cached_property
+    def _command(self) -> list[str]:
+        settings = self._settings
         if settings.sandbox == "bubblewrap":
-            if not (program := shutil.which("bwrap")):
-                raise SandboxError("bwrap is not installed")
-            self._command = _bubblewrap(program, settings)
-        elif settings.sandbox == "none":
-            self._command = [python]
+            program, *arguments = _bubblewrap(settings)
         else:
-            self._command = [*settings.sandbox, python]
-            # The command itself may need the user's, such as DOCKER_HOST.
-            kept = {key: value for key, value in os.environ.items() if not key.startswith("PYTHON")}
-            self._environment = kept | _ENVIRONMENT
-        if os.sep in self._command[0]:
-            self._command[0] = os.path.abspath(self._command[0])  # it starts in another folder
+            wrapper = [] if settings.sandbox == "none" else settings.sandbox
+            program, *arguments = *wrapper, settings.python or sys.executable
+        if os.sep in program:
+            program = os.path.abspath(program)  # it starts in another folder
+        return [program, *arguments, "-B", "-c", _BOOTSTRAP]
+
+    def probe(self) -> None:
+        """Raise InputError unless correct code runs here."""
+        settings = self._settings
+        try:
+            trial = self.run_cell("".join(f"import {name}\n" for name in settings.packages))
+        except SandboxError as error:
+            fix = "Check the options sandbox and python."
+            if settings.sandbox == "bubblewrap":
+                fix = (
+                    "The model's code must be isolated. Install bubblewrap (apt install "
+                    "bubblewrap); in default Docker it cannot run. Or set the option sandbox = "
+                    "[...] to a command of your own, or run the code unprotected with "
+                    "sandbox = 'none'."
+                )
+            raise InputError(f"{settings.key}: {error} {fix}") from None
+        if fault := trial.get("fault"):
+            raise InputError(
+                f"{settings.key}: correct code fails here. {fault.rstrip('.')}. "
+                "Check the options timeout, memory and packages."
+            )
+
+    def run_cell(self, code: str) -> dict[str, Any]:
+        """Run code as a notebook would. The reply has its `output`, and any `fault`."""
+        with self.started([code], "stdin", cell=True) as tester:
+            return tester.ask({"input": ""})
 
     @contextmanager
-    def started(self, job: dict[str, Any]) -> Iterator["Tester"]:
-        limits = self._settings.model_dump(include={"timeout", "memory", "max_output"})
-        with (
-            tempfile.TemporaryDirectory(prefix="etude-code-", ignore_cleanup_errors=True) as folder,
-            subprocess.Popen(
-                [*self._command, "-B", "-c", _BOOTSTRAP],
-                bufsize=0,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                cwd=folder,
-                env=self._environment,
-                start_new_session=True,  # Ctrl-C is for the trainer, which finishes its step
-            ) as process,
-        ):
-            # JSON spends up to six bytes on one of output.
-            tester = Tester(process, (8 * self._settings.max_output + 64) * 2**20)
-            try:
+    def started(self, readings: Sequence[str], kind: str, **details: Any) -> Iterator["Tester"]:
+        """Start a tester for tests of one `kind`: "asserts", "calls" or "stdin"."""
+        settings = self._settings
+        job = {"readings": readings, "kind": kind, "denied": [*_DENIED.values()], **details}
+        job |= settings.model_dump(include={"timeout", "memory", "max_output"})
+        # A user's command may need their environment, such as DOCKER_HOST.
+        inherited = os.environ.items() if isinstance(settings.sandbox, list) else ()
+        environment = {key: value for key, value in inherited if not key.startswith("PYTHON")}
+        try:
+            self._refuse_if_closed()
+            with (
+                TemporaryDirectory(prefix="etude-code-", ignore_cleanup_errors=True) as folder,
+                subprocess.Popen(
+                    self._command,
+                    bufsize=0,
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.STDOUT,
+                    cwd=folder,
+                    env=environment | _ENVIRONMENT,
+                    start_new_session=True,  # Ctrl-C is for the trainer, which finishes its step
+                ) as process,
+            ):
+                self._running.add(tester := Tester(process, settings))
                 try:
-                    compiled = isinstance(self._settings.sandbox, str) and not self._settings.python
-                    tester.exchange(_modules(compiled), "started", _START_SECONDS)
-                    tester.ask(job | limits, _START_SECONDS)
-                except TimeoutError:
-                    raise SandboxError(f"it did not start in {_START_SECONDS:g} seconds") from None
-                yield tester
-            finally:
-                tester.end()
+                    self._refuse_if_closed()  # in case `close` came while it started
+                    tester.begin(job)
+                    yield tester
+                finally:
+                    self._running.discard(tester)
+                    tester.end()
+        except OSError as error:
+            raise SandboxError(f"The sandbox failed: {str(error).rstrip('.')}.") from None
+
+    def _refuse_if_closed(self) -> None:
+        if self._closed:
+            raise OSError("the run has ended")
+
+    def close(self) -> None:
+        self._closed = True
+        for tester in self._running.copy():
+            tester.kill()
 
 
-def _bubblewrap(program: str, settings: SandboxSettings) -> list[str]:
+def _bubblewrap(settings: SandboxSettings) -> list[str]:
     """The command, up to Python's options, for an empty machine with Python's standard library."""
+    if not (program := shutil.which("bwrap")):
+        raise OSError("bwrap is not installed")
     # The interpreter beneath any venv, which may lie within the project.
     python = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
     library = Path(sys.base_prefix).resolve() / "lib"  # not the prefix, which may be a home folder
@@ -182,26 +201,33 @@ def _package(key: str, name: str) -> list[Path]:
 
 
 class Tester:
-    def __init__(self, process: "subprocess.Popen[bytes]", limit: int) -> None:
-        assert process.stdin
-        assert process.stdout
+    def __init__(self, process: Any, settings: SandboxSettings) -> None:
         self._pid, self._stdin, self._stdout = process.pid, process.stdin, process.stdout
-        self._limit = limit
+        self._settings = settings
         os.set_blocking(self._stdin.fileno(), False)
 
-    def ask(self, request: dict[str, Any], seconds: float) -> dict[str, Any]:
-        key = secrets.token_hex(16)
-        return self.exchange(json.dumps([key, request]).encode() + b"\n", key, seconds)
+    def begin(self, job: dict[str, Any]) -> None:
+        compiled = isinstance(self._settings.sandbox, str) and not self._settings.python
+        request = _modules(compiled) + json.dumps(job).encode() + b"\n"
+        if self._exchange(request, "started", _START_SECONDS) is None:
+            raise OSError(f"it did not start in {_START_SECONDS:g} seconds")
 
-    def exchange(self, request: bytes, key: str, seconds: float) -> dict[str, Any]:
+    def ask(self, test: dict[str, Any], steps: int = 1) -> dict[str, Any]:
+        """Run a test, which has the time limit for each of so many `steps`."""
+        key, seconds = secrets.token_hex(16), steps * self._settings.timeout + _SLACK
+        reply = self._exchange(json.dumps([key, test]).encode() + b"\n", key, seconds)
+        return reply or {"fault": "It ran over the time limit.", "timed_out": True}
+
+    def _exchange(self, request: bytes, key: str, seconds: float) -> dict[str, Any] | None:
         """Send a request, and read up to the line that starts with its key. Others are noise."""
         unsent, received, start = memoryview(request), bytearray(), f"\n{key}".encode()
+        limit = (8 * self._settings.max_output + 64) * 2**20  # JSON spends up to six bytes on one
         deadline = time.monotonic() + seconds
         with selectors.DefaultSelector() as selector:
             selector.register(self._stdout, selectors.EVENT_READ)
             if unsent:
                 selector.register(self._stdin, selectors.EVENT_WRITE)
-            while len(received) < self._limit and (left := deadline - time.monotonic()) > 0:
+            while len(received) < limit and (left := deadline - time.monotonic()) > 0:
                 for ready, _ in selector.select(min(left, 3600)):
                     if ready.fileobj is self._stdin:
                         try:
@@ -213,19 +239,19 @@ class Tester:
                         continue
                     if not (chunk := os.read(ready.fd, 2**16)):
                         last = received.decode(errors="replace").strip().rpartition("\n")[2]
-                        raise SandboxError(last[-300:] or "it ended with no message")
+                        raise OSError(last[-300:] or "it ended with no message")
                     received += chunk
                     if b"\n" in chunk:
                         line, whole, _ = received.partition(start)[2].partition(b"\n")
                         if whole:
                             return dict(json.loads(line))
-        raise TimeoutError
+        return None  # it is late
 
     def end(self) -> None:
         """At the end of its input the tester exits, which ends even a container. Then make sure."""
         self._stdin.close()
-        with suppress(SandboxError, TimeoutError):
-            self.exchange(b"", "never", _END_SECONDS)
+        with suppress(OSError):
+            self._exchange(b"", "never", _END_SECONDS)
         self.kill()
 
     def kill(self) -> None:

@@ -1,18 +1,14 @@
 """The tester's hold on the code's process: it starts it, watches its limits, and ends it."""
 
-from __future__ import annotations
-
 import os
 import signal
 import time
+from contextlib import suppress
+from typing import Any
 
 from .limits import MEGABYTE, confine
 from .peer import Peer, Stopped
 from .solution import Solution
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 _THREADS = 64
 _TICK = 0.01  # seconds
@@ -46,7 +42,7 @@ class Child(Peer):
             low, high = sorted((their_reads, their_writes))
             for span in ((3, low), (low + 1, high), (high + 1, 1024)):
                 os.closerange(*span)
-            confine(job["memory"], job["max_output"])
+            confine(job["memory"], job["max_output"], job["denied"])
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
             ends = open(their_reads, "rb"), open(their_writes, "wb")  # noqa: SIM115
             Solution(*ends, 2**40).run(job, test)
@@ -72,13 +68,9 @@ class Child(Peer):
         if time.monotonic() > self._deadline:
             self.timed_out = True
             raise self._stop(f"It ran over the time limit of {self._job['timeout']:g} seconds.")
-        tasks = f"/proc/{self._pid}/task"
-        if (
-            self._status is None
-            and os.path.exists(tasks)
-            and os.stat(tasks).st_nlink > _THREADS + 2
-        ):
-            raise self._stop(f"It went over the limit of {_THREADS} threads.")
+        with suppress(OSError):  # it has ended, or there is no /proc
+            if self._status is None and os.stat(f"/proc/{self._pid}/task").st_nlink > _THREADS + 2:
+                raise self._stop(f"It went over the limit of {_THREADS} threads.")
 
     def _stop(self, why: str) -> Stopped:
         self.stopped = self.stopped or why
@@ -116,30 +108,28 @@ class Child(Peer):
         if not (ours or operation in ("call", "iter", "next", "bool")):
             raise TypeError(f"{operation} is not allowed on this object of the tests")
 
-    def outcome(self) -> dict[str, str]:
-        """Of a test that is an input: the `output`, or else the `fault`."""
+    def outcome(self, test: dict[str, Any]) -> dict[str, Any]:
+        """Of a test that is an input: its `output` or its `fault`. A cell may have both."""
+        reply = {}
         try:
             with self:
                 if self._job["kind"] == "calls" or self._reader.peek(1):  # type: ignore[attr-defined]
                     kind, text = self.receive()
-                    if kind != "value":
-                        return {"fault": f"It raised {text}"}
-                    return {"output": str(text)}
-                if self.wait():
+                    if kind == "value":
+                        return {"output": str(text)}
+                    reply["fault"] = f"It raised {text}"
+                elif self.wait():
                     raise self.lost("ended")
         except Stopped:
-            return {"fault": self.stopped}
-        return {"output": self.printed()}
-
-    def printed(self) -> str:
-        size = os.fstat(self._stdout).st_size
-        return os.pread(self._stdout, size, 0).decode(errors="replace")
+            reply["fault"] = self.stopped
+        if not reply or self._job.get("cell"):
+            size = os.fstat(self._stdout).st_size
+            reply["output"] = os.pread(self._stdout, size, 0).decode(errors="replace")
+        return reply
 
     def close(self) -> None:
         self._kill()
         os.close(self._stdout)
         self._reader.close()
-        try:  # noqa: SIM105
+        with suppress(OSError):
             self._writer.close()
-        except OSError:
-            pass

@@ -1,7 +1,5 @@
 """The limits that the code's process puts on itself, and cannot lift, before the code runs."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import resource
@@ -13,28 +11,9 @@ MEGABYTE = 2**20
 _OPEN_FILES = 64
 _SET_PDEATHSIG, _SET_DUMPABLE, _SET_SECCOMP, _SET_NO_NEW_PRIVS = 1, 4, 22, 38
 
-# System calls by number, on x86-64 and on ARM64.
-_ARCHITECTURES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}
-_CLONE, _CLONE3, _CLONE_THREAD = (56, 220), 435, 0x10000
-_DENIED = {
-    "fork": (57, None),
-    "vfork": (58, None),
-    "unshare": (272, 97),
-    # These hold memory outside the address space.
-    "memfd_create": (319, 279),
-    "shmget": (29, 194),
-    "semget": (64, 190),
-    "msgget": (68, 186),
-    "io_uring_setup": (425, 425),
-    # These reach into other processes, or the user's keys.
-    "ptrace": (101, 117),
-    "process_vm_readv": (310, 270),
-    "process_vm_writev": (311, 271),
-    "pidfd_getfd": (438, 438),
-    "add_key": (248, 217),
-    "request_key": (249, 218),
-    "keyctl": (250, 219),
-}
+# Each one's id in a seccomp filter, and its number for the system call `clone`.
+_ARCHITECTURES = {"x86_64": (0xC000003E, 56), "aarch64": (0xC00000B7, 220)}
+_CLONE3, _CLONE_THREAD = 435, 0x10000
 
 
 def _prctl(option: int, *arguments: int) -> bool:
@@ -56,7 +35,7 @@ def protect_tester(memory: int) -> None:
         _lower(resource.RLIMIT_AS, (memory + 1024) * MEGABYTE)  # it reads what the code returns
 
 
-def confine(memory: int, output: int) -> None:
+def confine(memory: int, output: int, denied: list[dict[str, int]]) -> None:
     if sys.platform == "linux":
         _lower(resource.RLIMIT_AS, memory * MEGABYTE)
         _lower(resource.RLIMIT_STACK, 64 * MEGABYTE)
@@ -64,27 +43,26 @@ def confine(memory: int, output: int) -> None:
     _lower(resource.RLIMIT_NOFILE, _OPEN_FILES)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)  # Python ignores it
     _prctl(_SET_PDEATHSIG, signal.SIGKILL)
-    if not _deny_processes():
+    if not _deny_processes(denied):
         if os.getuid() == 0:
             raise OSError("seccomp is missing, and nothing else limits the processes of root")
         _lower(resource.RLIMIT_NPROC, 0)
 
 
-def _deny_processes() -> bool:
+def _deny_processes(denied: list[dict[str, int]]) -> bool:
     """By seccomp, as RLIMIT_NPROC spares root. With one process, its memory limit is the total."""
-    if os.uname().machine not in _ARCHITECTURES:
+    if (machine := os.uname().machine) not in _ARCHITECTURES:
         return False
-    column, architecture = _ARCHITECTURES[os.uname().machine]
+    architecture, clone = _ARCHITECTURES[machine]
     # Classic BPF: (operation, steps to skip if true, steps to skip if false, operand).
     load, equals, at_least, has_bit, answer = 0x20, 0x15, 0x35, 0x45, 0x06
     allow, deny, unknown = ((answer, 0, 0, k) for k in (0x7FFF0000, 0x50001, 0x50026))
     steps = [(load, 0, 0, 4), (equals, 1, 0, architecture), deny]
     steps += [(load, 0, 0, 0), (at_least, 0, 1, 0x40000000), deny]  # the x32 numbering
-    for numbers in _DENIED.values():
-        if (number := numbers[column]) is not None:
-            steps += [(equals, 0, 1, number), deny]
+    for number in (numbers[machine] for numbers in denied if machine in numbers):
+        steps += [(equals, 0, 1, number), deny]
     # A filter cannot read clone3's flags. Told that there is no such call, libc uses clone.
-    steps += [(equals, 0, 1, _CLONE3), unknown, (equals, 1, 0, _CLONE[column]), allow]
+    steps += [(equals, 0, 1, _CLONE3), unknown, (equals, 1, 0, clone), allow]
     steps += [(load, 0, 0, 16), (has_bit, 0, 1, _CLONE_THREAD), allow, deny]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
     program = ctypes.create_string_buffer(struct.pack("HP", len(steps), ctypes.addressof(code)))

@@ -1,17 +1,12 @@
 """One end of the line between the tests and the code. Each calls the other's objects over it."""
 
-from __future__ import annotations
-
 import json
 import operator
 from collections import deque
+from collections.abc import Callable
+from typing import Any, BinaryIO
 
 from .values import Values
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any, BinaryIO
 
 _MUTABLE = (list, dict, set, deque, bytearray)
 # Only between two of the code's objects: `abs(result - expected)` would hand over the answer.
@@ -31,7 +26,7 @@ class Stopped(BaseException):
 class Remote:
     """Stands in for an object of the other end. It never asks that object what it equals."""
 
-    def __init__(self, peer: Peer, number: int, kind: str, has_equality: bool) -> None:
+    def __init__(self, peer: "Peer", kind: str, has_equality: bool) -> None:
         vars(self).update(_peer_=peer, _kind_=kind, _has_equality_=has_equality)
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:

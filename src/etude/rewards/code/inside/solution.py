@@ -1,18 +1,14 @@
 """The process that runs the model's code. The code can change all of it, so none is trusted."""
 
-from __future__ import annotations
-
 import builtins
 import io
 import json
 import os
 import sys
+from contextlib import suppress
+from typing import Any, NoReturn
 
 from .peer import Peer, Stopped
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any, NoReturn
 
 _FILE = "solution.py"
 _RECURSION = 50_000  # as on contest judges, for tests given as inputs and outputs
@@ -74,25 +70,24 @@ class Solution(Peer):
         vars(module).update(__file__=self._path, __builtins__=builtins)
         if self._job["kind"] == "calls":
             exec(CONTEST_IMPORTS, vars(module))
-        exec(self._job["preamble"], vars(module))
+        exec(self._job.get("preamble", ""), vars(module))
+        self._source, parts = self._first_that_compiles()
+        # A program may read itself. A user's sandbox may have a file of this name.
+        with suppress(OSError), open(self._path, "x", encoding="utf-8") as file:
+            file.write(self._source)
+        if "random" in self._source:
+            __import__("random").seed(1)  # so that a run repeats
+        for part in parts:
+            exec(part, vars(module))
+        return vars(module)
+
+    def _first_that_compiles(self) -> tuple[str, list[Any]]:
         errors = []
         for source in self._job["readings"]:
             try:
-                parts = self._compiled(source)
+                return source, self._compiled(source)
             except SyntaxError as error:
                 errors.append(error)
-                continue
-            self._source = source
-            try:  # a program may read itself; a user's sandbox may have a file of this name
-                with open(self._path, "x", encoding="utf-8") as file:
-                    file.write(source)
-            except OSError:
-                pass
-            if "random" in source:
-                __import__("random").seed(1)  # so that a run repeats
-            for part in parts:
-                exec(part, vars(module))
-            return vars(module)
         raise errors[0]
 
     def _compiled(self, source: str) -> list[Any]:

@@ -1,11 +1,10 @@
 """The sandbox's first process. It runs the tests, and the model's code never runs in it."""
 
-from __future__ import annotations
-
 import json
 import os
 import signal
 import sys
+from typing import Any
 
 from .child import Child
 from .limits import protect_tester
@@ -13,15 +12,11 @@ from .peer import Remote
 from .solution import CONTEST_IMPORTS
 from .wording import clipped
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
 
 class _Asserts(Child):
     """Runs tests that are Python, with stand-ins for the code's functions and objects."""
 
-    def results(self, script: dict[str, Any]) -> dict[str, Any]:
+    def outcome(self, script: dict[str, Any]) -> dict[str, Any]:
         self._assertion = self._difference = self._last_call = ""
         self._names: dict[int, str] = {}
         self._scope: dict[str, Any] = {"__name__": "__main__"}
@@ -40,7 +35,7 @@ class _Asserts(Child):
             exec(script["setup"], self._scope)
 
         if fault := self._attempt(set_up):
-            return {"unloaded": fault, "timed_out": self.timed_out}
+            return {"fault": fault}
         faults = []
         for source, text in script["tests"]:
             self._assertion, self._difference, self._last_call = text, "", ""
@@ -48,7 +43,7 @@ class _Asserts(Child):
             faults.append(fault and f"{clipped(self._assertion)}\n{fault}")
             if self.stopped:
                 break
-        return {"faults": faults, "timed_out": self.timed_out}
+        return {"faults": faults}
 
     def _attempt(self, step: Any) -> str:
         try:
@@ -106,31 +101,22 @@ class _Asserts(Child):
 
 def main() -> None:
     """Answers each request with a line that starts with its key, which no old fork can know."""
-    with open(os.dup(0), "rb", closefd=False) as requests:
-        replies, nowhere = os.dup(1), os.open(os.devnull, os.O_RDWR)
-        os.dup2(nowhere, 0)
-        os.dup2(nowhere, 1)  # for the tests' own prints
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-        getattr(sys, "set_int_max_str_digits", int)(0)
-        job: dict[str, Any] = {}
-        for line in requests:
-            key, request = json.loads(line)
-            reply: dict[str, Any] = {}
-            if not job:
-                protect_tester((job := request)["memory"])
-                if job["kind"] == "asserts":
-                    asserts = _Asserts(job, {})  # forked before any test is read
-                elif job["kind"] == "calls":
-                    exec(CONTEST_IMPORTS, {})  # once for all the forks, and off the clock
-            elif job["kind"] == "asserts":
-                reply = asserts.results(request)
-                asserts.close()
-            else:
-                child = Child(job, request)
-                reply = child.outcome() | {"timed_out": child.timed_out}
-                if job.get("cell") and "fault" in reply:
-                    reply["output"] = child.printed()
-                child.close()
-            with open(replies, "w", closefd=False) as file:
-                print(f"\n{key}{json.dumps(reply)}", file=file)
+    job = json.loads(sys.stdin.buffer.readline())
+    requests, replies, nowhere = os.dup(0), os.dup(1), os.open(os.devnull, os.O_RDWR)
+    os.dup2(nowhere, 0)
+    os.dup2(nowhere, 1)  # for the tests' own prints
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    getattr(sys, "set_int_max_str_digits", int)(0)
+    protect_tester(job["memory"])
+    if job["kind"] == "calls":
+        exec(CONTEST_IMPORTS, {})  # once for all the forks, and off the clock
+    asserts = _Asserts(job, {}) if job["kind"] == "asserts" else None  # before any test is read
+    os.write(replies, b"\nstarted{}\n")
+    for line in open(requests, "rb", closefd=False):  # noqa: SIM115
+        key, test = json.loads(line)
+        child = asserts or Child(job, test)
+        reply = child.outcome(test) | {"timed_out": child.timed_out}
+        child.close()
+        with open(replies, "w", closefd=False) as file:
+            print(f"\n{key}{json.dumps(reply)}", file=file)
     os._exit(0)

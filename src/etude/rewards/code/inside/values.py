@@ -3,16 +3,11 @@
 Pickle would not do: even a restricted one lets the sender set attributes of the receiver's classes.
 """
 
-from __future__ import annotations
-
 import builtins
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
+from collections.abc import Callable
+from typing import Any
 
 # Subclasses come before their bases.
 _MAPPINGS: dict[str, Any] = {k.__name__: k for k in (Counter, OrderedDict, defaultdict, dict)}
@@ -33,7 +28,7 @@ _RECORDS = {
 class Values:
     """Packs data by value. Any other object stays with its owner, and travels as a number."""
 
-    def __init__(self, stand_in: Callable[[int, str, bool], Any]) -> None:
+    def __init__(self, stand_in: Callable[[str, bool], Any]) -> None:
         self._stand_in = stand_in
         self._kept: list[Any] = []
         self._theirs: dict[int, Any] = {}
@@ -112,7 +107,7 @@ class Values:
     def _register(self, tag: str, number: int, name: str, detail: Any) -> Any:
         """Make the stand-in for an object of the other end, when it is first seen."""
         if tag == "mine":
-            theirs = self._stand_in(number, str(name), bool(detail))
+            theirs = self._stand_in(str(name), bool(detail))
         else:  # `except` takes only a real class
             base = self.unpack(detail)
             theirs = type(name, (base if issubclass(base, Exception) else Exception,), {})
