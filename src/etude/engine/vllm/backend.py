@@ -130,12 +130,13 @@ class Backend(Protocol):
     """vLLM in this process, or a server. Every method but `start` is a collective."""
 
     shared: bool  # whether all ranks use one vLLM, to which rank 0 sends the weights
+    first_number: int  # for a sync's tag, on rank 0
 
     def awake(self) -> AbstractContextManager[bool]:
         """Keep vLLM awake for the calls inside. It yields whether vLLM had been asleep."""
 
-    def load_weights(self, weights: Weights, tag: str) -> None:
-        """Zero every weight and load these, so that a missing one fails the check."""
+    def load_weights(self, weights: Weights, tag: str) -> float:
+        """Make these vLLM's weights, and return the share of their bytes that rank 0 sent."""
 
     def load_adapter(self, folder: Path, tag: str) -> None:
         """Replace the LoRA adapter that vLLM samples with."""

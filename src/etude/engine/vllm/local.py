@@ -43,7 +43,7 @@ def fixed_arguments(plan: VllmPlan) -> dict[str, Any]:
 
 
 class LocalVllm:
-    shared = False
+    shared, first_number = False, 0
 
     def __init__(self, plan: VllmPlan, folder: Path) -> None:
         os.environ["VLLM_NO_USAGE_STATS"] = os.environ.get("VLLM_NO_USAGE_STATS") or "1"
@@ -89,11 +89,12 @@ class LocalVllm:
             self._llm.sleep(level=1)  # level 2 would discard the weights
             self._asleep = True
 
-    def load_weights(self, weights: Weights, tag: str) -> None:
+    def load_weights(self, weights: Weights, tag: str) -> float:
         # The workers are in this process, so the iterator is passed as it is, not serialised.
         self._llm.collective_rpc("reset_weights")
         self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
         self._reset_prefix_cache()
+        return 1.0
 
     def load_adapter(self, folder: Path, tag: str) -> None:
         from vllm.lora.request import LoRARequest

@@ -73,6 +73,8 @@ class VllmSampler(Sampler):
         metrics = self._progress.metrics
         with metrics.timing("sync"):
             metrics.add("sampling/sync_difference", self._sync.send())
+        if self._sync.share is not None:
+            metrics.add("sampling/sync_bytes", self._sync.share)
 
 
 class _VllmSession(Session):

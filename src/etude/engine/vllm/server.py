@@ -1,18 +1,16 @@
-"""A vLLM server. Weights reach it through a folder that both sides see."""
+"""A vLLM server."""
 
 import json
-import shutil
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-
-from etude.engine.load.writing import Weights, write_weights
+from etude.engine.load.writing import Weights
 from etude.engine.vllm.backend import Completion, VllmJob, VllmPlan
-from etude.errors import EndpointError, ScoringError, first_line
+from etude.engine.vllm.transfer import Transfer, reading
+from etude.errors import EndpointError, first_line
 from etude.remote.endpoint import Endpoint
 from etude.system.signals import abandonable
 
@@ -38,35 +36,32 @@ class VllmServer:
     shared = True
 
     def __init__(self, plan: VllmPlan, folder: Path) -> None:
-        self._plan, self._folder, self._rank = plan, folder, plan.hardware.mesh.rank
+        self._plan, self._rank = plan, plan.hardware.mesh.rank
         self._endpoint = Endpoint("vllm", plan.settings)
         self._model = self._base = self._tag = ""
+        device = plan.hardware.device
+        self._transfer = None if self._rank else Transfer(folder, device, [self._endpoint])
+        self.first_number = self._transfer.first_number if self._transfer else 0
 
     def awake(self) -> AbstractContextManager[bool]:
         return nullcontext(False)
 
-    def load_weights(self, weights: Weights, tag: str) -> None:
+    def load_weights(self, weights: Weights, tag: str) -> float:
         self._model = self._base = self._base or base_model(self._endpoint)["id"]
         self._tag = tag
-        if self._rank:
-            return
-        folder, post = self._folder / tag, self._endpoint.request
-        try:
-            with writing(folder):
-                write_weights(folder, weights)
-            with self._updating(tag):
-                post("../collective_rpc", {"method": "reset_weights"})
-                place = {"weights_path": str(folder)}
-                post("../collective_rpc", {"method": "reload_weights", "kwargs": place})
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
+        if not self._transfer:
+            return 0.0
+        self._transfer.prepare(weights, tag)
+        with self._updating(tag):
+            self._transfer.send(self._endpoint)
+        return self._transfer.share
 
     def load_adapter(self, folder: Path, tag: str) -> None:
         self._model = self._tag = tag
         if self._rank:
             return
         post = self._endpoint.request  # the adapter routes answer in plain text
-        with self._updating(tag):
+        with self._updating(tag), reading(folder):
             for card in post("models")["data"]:  # a killed run's too
                 if card.get("parent") and card["id"].startswith("etude-"):
                     post("unload_lora_adapter", {"lora_name": card["id"]}, bytes)
@@ -77,11 +72,7 @@ class VllmServer:
         post = self._endpoint.request
         post("../pause?mode=abort", {})
         with expecting_vllm(self._endpoint):
-            try:
-                yield
-            except EndpointError as error:
-                advice = f"The server must be able to read {self._folder}; see vllm.folder."
-                raise EndpointError(f"{error}\n{advice}", error.status) from error
+            yield
             if not post("../reset_prefix_cache", {})["success"]:
                 raise EndpointError(
                     f"vllm: {self._endpoint.url} could not reset its prefix cache, which holds the "
@@ -132,14 +123,5 @@ class VllmServer:
     def close(self) -> None:
         """vLLM drops the requests whose connections close."""
         self._endpoint.close()
-
-
-@contextmanager
-def writing(folder: Path) -> Iterator[None]:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        yield
-    except (OSError, SafetensorError) as error:
-        raise ScoringError(
-            f"vllm.folder: cannot write the weights to {folder}. ({first_line(error)})"
-        ) from error
+        if self._transfer:
+            self._transfer.close()

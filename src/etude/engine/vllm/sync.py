@@ -4,6 +4,7 @@ import secrets
 import shutil
 from collections import deque
 from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
 
 import torch
@@ -15,7 +16,7 @@ from etude.engine.load.writing import Weights, as_published
 from etude.engine.model.logprobs import gather_logprobs
 from etude.engine.model.scoring import Targets, infer
 from etude.engine.vllm.backend import Backend, VllmPlan
-from etude.engine.vllm.server import writing
+from etude.engine.vllm.transfer import writing
 from etude.episode import Episode, Task
 from etude.errors import ScoringError
 
@@ -48,6 +49,7 @@ def _distance(one: Tensor, other: Tensor) -> float:
 class WeightSync:
     def __init__(self, policy: Policy, plan: VllmPlan, backend: Backend, folder: Path) -> None:
         self.version: int | None = None  # that vLLM is known to hold
+        self.share: float | None = None  # of the model's bytes, that the last sync to a server sent
         self._policy, self._backend, self._folder = policy, backend, folder
         usual_tolerance = 0.01 if plan.hardware.dtype == torch.float32 else 0.1
         self._adapter, self._tolerance = plan.adapter, plan.settings.tolerance or usual_tolerance
@@ -55,27 +57,29 @@ class WeightSync:
         self._aliases: dict[str, str] = self._skeleton.all_tied_weights_keys if plan.untied else {}
         self._writes = not (backend.shared and self._mesh.rank)
         self.clear()  # a killed run may have left files
-        self._name, self._sent = f"etude-{self._mesh.broadcast(secrets.token_hex(4))}", 0
+        self._name, first = self._mesh.broadcast((secrets.token_hex(4), backend.first_number))
+        self._numbers, self._has_base = count(first), False
         length = min(_PROBE_TOKENS, plan.context - 1) if plan.context else _PROBE_TOKENS
         self._probe = plan.source.tokenizer.encode(_PROBE)[:length]
         self._history: list[_ProbeScores] = []  # the first, and the last at which vLLM's changed
 
     def send(self) -> float:
         """Send the policy's weights and `check` them. This is a collective."""
-        policy, tag = self._policy, f"{self._name}-{self._sent}"
-        self.version = None
+        policy, self.version, share = self._policy, None, None
+        tag = f"etude-{self._name}-{next(self._numbers)}-{policy.version}"
         with self._mesh.together():
             # A new adapter is zero, so the first sync sends its base, whatever vLLM had.
-            if self._adapter and self._sent:
+            if self._adapter and self._has_base:
                 self._send_adapter(tag)
             else:
                 weights = policy.whole_weights()
                 try:
                     published = as_published(self._skeleton, self._rounded(weights))
-                    self._backend.load_weights(published, tag)
+                    share = self._backend.load_weights(published, tag)
                 finally:
                     deque(weights, 0)  # a rank that stopped gathering would hang the others
-        self._sent += 1
+        self._has_base = True
+        self.share = self._mesh.broadcast(share) if self._backend.shared else None
         difference = self.check()
         self.version = policy.version
         return difference
@@ -88,9 +92,9 @@ class WeightSync:
             yield from dict.fromkeys(names, cast(weight, dtype)).items()
 
     def _send_adapter(self, tag: str) -> None:
-        folder = self._folder / tag
+        folder = self._folder / "adapters" / tag
         if self._writes:
-            self.clear()
+            shutil.rmtree(folder.parent, ignore_errors=True)
             with writing(folder):
                 self._policy.save_adapter(folder)
         self._backend.load_adapter(folder, tag)
