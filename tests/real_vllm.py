@@ -52,6 +52,7 @@ FLAGS = {
     "kv_cache_memory_bytes": 50_000_000,
     "gpu_memory_utilization": 0.1,
     "enforce_eager": True,
+    "enable_scale_out": True,
     "hf_overrides": '{"tie_word_embeddings": false}',
 }
 
