@@ -40,12 +40,19 @@ def sentencepiece(kind="legacy", template=None, fallback=True):
 
 
 class Scorer:
-    """vLLM's routes, answered by plain transformers."""
+    """vLLM's routes, answered by plain transformers.
+
+    With `scale_out` it has /inference/v1/generate, where prompt_logprob_start is "honoured" as in
+    vLLM 0.36, "refused" as in 0.32, or "ignored".
+    """
+
+    scale_out, max_logprobs = None, 20
 
     def __init__(self, words=None, context=CONTEXT):
         self.model, self.words = tiny.model("qwen3", seed=1), words or tiny.tokenizer()
         self.context, self.lock = context, threading.Lock()
         self.spoil = lambda path, reply: reply
+        self.scored = []  # each request's ids, and how many of them got entries
 
     def __call__(self, path, body, headers):
         with self.lock:
@@ -61,13 +68,31 @@ class Scorer:
         if path == "/tokenize":
             special = body.get("add_special_tokens", True)
             return {"tokens": self.words.encode(body["prompt"], add_special_tokens=special)}
-        assert (path, body["prompt_logprobs"]) == ("/v1/completions", 0)
-        ids = body["prompt"]
-        if len(ids) + body["max_tokens"] > self.context:
+        if path == "/v1/completions":
+            reply = self.score(body["prompt"], body, 0)
+            return reply if isinstance(reply, tuple) else {"choices": [{"text": "", **reply}]}
+        assert path == "/inference/v1/generate"
+        if not self.scale_out:
+            return 403, {"error": {"message": "Scale-out endpoints are disabled."}}
+        if self.scale_out == "refused":
+            return 400, {"error": {"message": "prompt_logprob_start requires token ids."}}
+        params = body["sampling_params"]
+        start = params["prompt_logprob_start"] if self.scale_out == "honoured" else 0
+        return self.score(body["token_ids"], params, start)
+
+    def score(self, ids, params, start):
+        if len(ids) + params["max_tokens"] > self.context or start >= len(ids) - 1:
             return 400, {"error": {"message": "too long"}}
+        if params["prompt_logprobs"] > self.max_logprobs:
+            return 400, {"error": {"message": f"greater than max allowed: {self.max_logprobs}"}}
         rows = self.model(torch.tensor([ids])).logits[0].log_softmax(-1)
+        names = self.words.decode if params.get("detokenize", True) else lambda _: None
         entries = [
-            {i: {"logprob": float(row[i]), "rank": 1, "decoded_token": self.words.decode([i])}}
-            for row, i in zip(rows, ids[1:], strict=False)
+            {
+                i: {"logprob": max(-9999.0, float(row[i])), "decoded_token": names([i])}
+                for i in [token, *row.topk(params["prompt_logprobs"]).indices.tolist()]
+            }
+            for row, token in zip(rows[start:], ids[start + 1 :], strict=False)
         ]
-        return {"choices": [{"text": "", "prompt_logprobs": [None, *entries]}]}
+        self.scored.append((ids, len(entries)))
+        return {"prompt_logprobs": [None] * (start + 1) + entries}

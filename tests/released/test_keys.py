@@ -120,7 +120,10 @@ def remote_teacher(path, body, _):
     if path == "/tokenize":
         tokenizer = AutoTokenizer.from_pretrained("base")
         return {"tokens": tokenizer.encode(body["prompt"], add_special_tokens=False)}
-    entries = [{token: {"logprob": -1.0}} for token in body["prompt"][1:]]
+    if path != "/v1/completions":
+        return 404, {}
+    top = {token: {"logprob": -4.0} for token in range(body["prompt_logprobs"])}
+    entries = [{token: {"logprob": -5.0}} | top for token in body["prompt"][1:]]
     return {"choices": [{"prompt_logprobs": [None, *entries]}]}
 
 

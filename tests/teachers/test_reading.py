@@ -118,6 +118,7 @@ def assert_plain(found, episodes, *arguments):
         ("end token", "reverse_kl", False),
         matrix.further("end token", "sampled", False),
         ("end token", "sampled", True),
+        ("end token", "reverse_kl", True),
         ("tokenizer", "sampled", False),
         matrix.further("tokenizer", "sampled", True),
     ],
@@ -127,9 +128,12 @@ def test_each_score_lands_on_its_own_turn_after_the_tools_and_results_in_the_tea
 ):
     scorer = Scorer(words := TEACHERS[other](), context=1024)
     scorer.model = teacher = teacher_of(words)
+    scorer.max_logprobs, scorer.scale_out = len(words), "honoured"
     with serve(scorer) if remote else nullcontext() as url:
         given = {"teacher.model": "big" if remote else teacher, "teacher.url": url}
         given |= {"teacher.tokenizer": words, "opd.divergence": divergence, "env.tools": [add]}
+        if remote and divergence != "sampled":
+            given["teacher.top_k"] = len(words) - 1  # so that the rest is one token
         episodes, found, metrics = graded(tmp_path, **given)
     assert assert_plain(found, episodes, teacher, words, divergence) == 1
     assert metrics["teacher_ungraded"] == 0
@@ -138,13 +142,20 @@ def test_each_score_lands_on_its_own_turn_after_the_tools_and_results_in_the_tea
     assert all(text in words.decode(prompt) for text in ("Add two", "tool](2)", "user]1 left"))
 
 
-@pytest.mark.parametrize("divergence", ["reverse_kl", "sampled"])
+@pytest.mark.parametrize(
+    ("divergence", "remote"), [("reverse_kl", False), ("sampled", False), ("reverse_kl", True)]
+)
 def test_turns_beyond_the_teachers_context_are_ungraded_and_a_fork_starts_afresh(
-    divergence, tmp_path, caplog
+    divergence, remote, tmp_path, caplog
 ):
     teacher = teacher_of(words := TEACHERS["template"](), "gpt2", n_positions=75)
     given = {"teacher.model": teacher, "teacher.tokenizer": words, "opd.divergence": divergence}
-    episodes, found, metrics = graded(tmp_path, **given, **{"sample.max_new_tokens": 12})
+    scorer = Scorer(words, context=76)
+    scorer.model, scorer.max_logprobs = teacher, len(words)
+    with serve(scorer) as url:
+        if remote:
+            given |= {"teacher.model": "big", "teacher.url": url, "teacher.top_k": len(words)}
+        episodes, found, metrics = graded(tmp_path, **given, **{"sample.max_new_tokens": 12})
     share = assert_plain(found, episodes, teacher, words, divergence, 75)
     assert 0.5 < share < 1
     assert metrics["teacher_ungraded"] == pytest.approx(1 - share)

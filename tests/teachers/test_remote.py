@@ -119,6 +119,7 @@ def nameless(path, reply):
     return unnamed(path, without_tokenize(path, reply))
 
 
+only_its_own = in_completions(lambda all_: [e and dict([*e.items()][:1]) for e in all_])
 FAULTS = [
     (in_completions(lambda _: None), "no prompt_logprobs"),
     (in_completions(lambda all_: all_[1:]), "no prompt_logprobs"),
@@ -151,8 +152,13 @@ def test_a_reply_that_does_not_fit_is_refused_at_the_start_and_later(tmp_path):
     [
         ({}, {"teacher.model": "bigg"}, "Check the url, the model.*no such model"),
         ({}, {"teacher.model": tiny.model()}, "the name that the server gives it"),
-        ({}, {"opd.divergence": "jsd"}, "teacher is remote. Set opd.divergence=sampled"),
-        ({}, {"opd.top_k": 5}, "opd.top_k would have no effect"),
+        ({}, {"teacher.top_k": 21}, "--max-logprobs 21, or lower teacher.top_k.*allowed: 20"),
+        ({"max_logprobs": 5}, {"opd.divergence": "jsd"}, "--max-logprobs 20"),
+        ({"spoil": only_its_own}, {"opd.top_k": 5}, "does not give its top 5 tokens"),
+        ({}, {"teacher.top_k": 5, "opd.divergence": "sampled"}, "teacher.top_k would have no"),
+        ({}, {"teacher.top_k": 5, "teacher.align": "bytes"}, "teacher.top_k would have no"),
+        ({}, {"teacher.top_k": 5, "opd.top_k": 3}, "opd.top_k would have no effect"),
+        ({}, {"opd.on_policy": 0.5, "teacher.align": "bytes"}, "needs the teacher's distribution"),
         ({}, {"sample.temperature": 0.7}, "only at temperature 1"),
         ({}, {"teacher.temperature": 2}, "only at temperature 1"),
         ({"words": tiny.tokenizer(reverse=True)}, {}, "another tokenizer.*test sentence"),

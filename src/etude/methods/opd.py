@@ -2,30 +2,37 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from etude.config.tables.top import Settings as RunSettings
+from etude.config.unused import no_effect
 from etude.data.read.parts import Replies
 from etude.engine.model.logprobs import gather_logprobs
 from etude.engine.update.batch import Batch
 from etude.engine.update.gradients import Loss
 from etude.episode import Episode, Group, Task, flatten
+from etude.errors import InputError
 from etude.methods.method import Method
 from etude.methods.tables import OPDSettings
-from etude.methods.watching import compare, watch
+from etude.methods.watching import compare, note_top, watch
 from etude.objectives.advantages import discounted_sums, distillation_advantages, group_advantages
-from etude.objectives.divergences import divergence, kl
+from etude.objectives.divergences import divergence, kl, same_buckets
 from etude.objectives.policy import probability_ratio
 from etude.rollouts.data import from_data
 from etude.teachers.roster import Teachers
-from etude.teachers.teacher import Grade
+from etude.teachers.teacher import Grade, Teacher
+
+_WHOLE, _SAMPLED = -1, 0  # a width: how many of the teacher's likeliest tokens are compared
 
 
 @dataclass
 class Grading:
     graded: Tensor  # for each token, whether the teacher could grade it
+    width: int
+    top: Tensor | None = None  # as a `Grade` has it
     reward_advantage: float = 0.0  # an unscored episode learns from the teacher alone
 
 
@@ -45,9 +52,27 @@ class OPD(Method, fully_declared=True):
         self._in_advance = options.discount > 0
 
     def suit(self, teachers: Teachers) -> None:
-        self._in_advance |= any(teacher.why_aligned for teacher in teachers)
-        if why := teachers.why_sampled:
-            self.options = self.options.for_sampled_tokens(why)
+        """Each teacher gives as much as it can, unless the loss is `sampled`."""
+        options = self.options
+        aligned = [teacher.why_aligned for teacher in teachers if teacher.why_aligned]
+        chosen = [f"{teacher.key}.top_k" for teacher in teachers if teacher.top_k]
+        self._in_advance |= bool(aligned)
+        if options.top_k and all(teacher.why_aligned or teacher.top_k for teacher in teachers):
+            raise no_effect("opd.top_k", "each teacher has another tokenizer, or its own top_k")
+        wants_more = chosen or options.top_k or options.on_policy < 1
+        if any(teacher.why_sampled for teacher in teachers) and not wants_more:
+            self.options = options = options.with_defaults(divergence="sampled")
+        if options.divergence == "sampled":
+            if chosen:
+                raise no_effect(chosen[0], "opd.divergence is 'sampled'")
+            return
+        if aligned and (options.on_policy < 1 or len(aligned) == len([*teachers])):
+            key, fix = f"opd.divergence '{options.divergence}'", "Set opd.divergence=sampled"
+            if options.on_policy < 1:
+                key, fix = "opd.on_policy below 1", "To learn from the replies, use method=sft"
+            raise InputError(f"{key} needs the teacher's distribution, but {aligned[0]}. {fix}.")
+        for teacher in teachers:
+            teacher.ask_for_top(options.top_k)
 
     def given_replies(self) -> Replies | None:
         return "one" if self.options.on_policy < 1 else None
@@ -64,40 +89,41 @@ class OPD(Method, fully_declared=True):
         return (super().collect(others) if share else []) + groups
 
     def credit(self, groups: list[Group]) -> list[Group]:
-        episodes = flatten(groups)
-        if self.options.divergence != "sampled":
-            self._keep_teacher_states(episodes)
-            self._credit_rewards(groups)
-            return groups
-        grades = self._grade(episodes)
+        grades = self._grade(flatten(groups), whole=self.options.divergence != "sampled")
         self._credit_rewards(groups)
         if self._in_advance:
-            self.run.keep_old_logprobs(episodes)
-        for episode, grade in zip(episodes, grades, strict=True):
+            self.run.keep_old_logprobs([*grades])
+        for episode, grade in grades.items():
             episode.advantages = torch.full_like(grade.logprobs, _reward_advantage(episode))
             if self._in_advance:
                 self._credit_pieces(episode, grade)
         return groups
 
-    def _grade(self, episodes: list[Episode], temperature: float | None = None) -> list[Grade]:
-        grades = self.run.teacher.grades(episodes, temperature)
-        for episode, grade in zip(episodes, grades, strict=True):
-            self._note_graded(episode, grade.graded)
-            episode.teacher_logprobs = grade.logprobs
-        return grades
+    def _grade(
+        self, episodes: list[Episode], *, whole: bool, temperature: float | None = None
+    ) -> dict[Episode, Grade]:
+        """Returns the grades of the episodes whose teachers give only the sampled tokens."""
+        sampled = {}
+        for teacher, share in self.run.teacher.share_out(episodes):
+            if whole and not teacher.why_sampled:
+                for episode, hidden in zip(share, teacher.hidden_states(share), strict=True):
+                    self._note(teacher, episode, Grading(hidden.any(-1), _WHOLE))
+                    episode.credit.teacher_hidden = hidden
+                    # Filled in by the loss, which runs the teacher's head anyway.
+                    episode.teacher_logprobs = torch.zeros(len(hidden))
+                continue
+            for episode, grade in zip(share, teacher.grades(share, temperature), strict=True):
+                self._note(teacher, episode, Grading(grade.graded, teacher.top_k, grade.top))
+                episode.teacher_logprobs = grade.logprobs
+                if not teacher.top_k:
+                    sampled[episode] = grade
+        watch(episodes, lambda episode: episode not in sampled and _graded(episode))
+        return sampled
 
-    def _keep_teacher_states(self, episodes: list[Episode]) -> None:
-        for episode, hidden in zip(episodes, self.run.teacher.hidden_states(episodes), strict=True):
-            self._note_graded(episode, hidden.any(-1))
-            episode.credit.teacher_hidden = hidden
-            # Filled in by the loss, which runs the teacher's head anyway.
-            episode.teacher_logprobs = torch.zeros(len(hidden))
-        watch(episodes, _graded)
-
-    def _note_graded(self, episode: Episode, graded: Tensor) -> None:
-        episode.credit.put(Grading(graded))
-        ungraded = int((~graded)[episode.trainable].sum())
-        if ungraded or self.settings.env.active or self.run.teacher.of(episode.task).why_aligned:
+    def _note(self, teacher: Teacher, episode: Episode, grading: Grading) -> None:
+        episode.credit.put(grading)
+        ungraded = int((~grading.graded)[episode.trainable].sum())
+        if ungraded or self.settings.env.active or teacher.why_aligned:
             self.run.metrics.add("teacher_ungraded", ungraded, episode.token_count)
 
     def _credit_rewards(self, groups: list[Group]) -> None:
@@ -122,74 +148,91 @@ class OPD(Method, fully_declared=True):
         episode.teacher_logprobs = grade.logprobs.where(grade.graded, logprobs)
 
     def losses(self) -> Sequence[Loss]:
-        per_token = self._sampled if self.options.divergence == "sampled" else self._whole
-        return [Loss(lambda batch: per_token(batch).sum())]
+        return [Loss(lambda batch: self._per_token(batch).sum())]
 
-    def _sampled(self, batch: Batch) -> Tensor:
-        teacher_logprobs = batch.gather(lambda episode: episode.teacher_logprobs)
-        immediate = distillation_advantages(batch.old_full_logprobs, teacher_logprobs)
-        immediate = immediate * batch.gather(_graded)
-        self.run.teacher.log(batch, "teacher_kl", -immediate)
-        if self._in_advance:
-            advantages = batch.gather(lambda episode: episode.advantages)
-        else:
-            advantages = self.options.kl_coef * immediate + batch.gather(_reward_advantage)
-            batch.store(lambda episode: episode.advantages, advantages)
-        ratio = probability_ratio(batch.logprobs, batch.old_logprobs)
-        return self.corrected_loss(batch, -advantages * ratio, advantages)
-
-    def _whole(self, batch: Batch) -> Tensor:
-        options = self.options
-
-        def measures(student: Tensor, teacher: Tensor, ids: Tensor) -> Sequence[Tensor]:
-            loss = divergence(
-                options.divergence, student, teacher, beta=options.jsd_beta, top_k=options.top_k
-            )
-            exact = options.divergence == "reverse_kl" and not options.top_k
-            reverse_kl = loss.detach() if exact else kl(student.detach(), teacher)
-            return reverse_kl, loss, gather_logprobs(teacher, ids)
-
-        teachers = [self.run.teacher.distribution()]
-        reverse_kl, loss, teacher_logprobs = compare(batch, teachers, measures)
-        loss = loss * (graded := batch.gather(_graded))
-        self.run.teacher.log(batch, "teacher_kl", reverse_kl * graded)
-        batch.store(lambda episode: episode.teacher_logprobs, teacher_logprobs)
-        if not options.reward_weight:
+    def _per_token(self, batch: Batch) -> Tensor:
+        options, sampled = self.options, self.options.divergence == "sampled"
+        parts = [self._compare(batch, width) for width in sorted({*map(_width, batch.episodes)})]
+        reverse_kl, loss = torch.stack(parts).sum(0)
+        self.run.teacher.log(batch, "teacher_kl", reverse_kl)
+        if not (sampled or self._in_advance or options.reward_weight):
             return loss * self.importance_weights(batch)
+        if sampled and not self._in_advance:
+            advantages = batch.gather(_reward_advantage) - options.kl_coef * reverse_kl
+            batch.store(lambda episode: episode.advantages, advantages)
+        else:
+            advantages = batch.gather(lambda e: _reward_advantage(e) if _width(e) else e.advantages)
         ratio = probability_ratio(batch.logprobs, batch.old_logprobs)
-        advantages = batch.gather(_reward_advantage)
         return self.corrected_loss(batch, loss - advantages * ratio, advantages)
 
+    def _compare(self, batch: Batch, width: int) -> Tensor:
+        """[2, tokens]: the reverse KL and the divergence, or 0 if not graded at that width."""
+        rows = batch.gather(lambda episode: _width(episode) == width and _graded(episode))
+        theirs = batch.gather(lambda episode: episode.teacher_logprobs)
+        if width == _SAMPLED:
+            gap = -distillation_advantages(batch.old_full_logprobs, theirs)
+            return torch.stack([gap, torch.zeros_like(gap)]) * rows
+        if width == _WHOLE:
+            teachers = [self.run.teacher.distribution()]
+            reverse_kl, loss, found = compare(batch, teachers, self._over_whole, rows=rows)
+            batch.store(lambda episode: episode.teacher_logprobs, found.where(rows, theirs))
+        else:
+            top = batch.gather(partial(_top, width)).split([width, width + 1], -1)
+            reverse_kl, loss, ours = batch.over_vocabulary(self._over_top, batch.token_ids, *top).T
+            note_top(batch, rows, [reverse_kl, ours, theirs], *top)
+        return torch.stack([reverse_kl, loss]) * rows
+
+    def _over_whole(self, student: Tensor, teacher: Tensor, tokens: Tensor) -> Sequence[Tensor]:
+        name, top_k = self.options.divergence, self.options.top_k
+        loss = divergence(name, student, teacher, beta=self.options.jsd_beta, top_k=top_k)
+        exact = name == "reverse_kl" and not top_k
+        reverse_kl = loss.detach() if exact else kl(student.detach(), teacher)
+        return reverse_kl, loss, gather_logprobs(teacher, tokens)
+
+    def _over_top(self, student: Tensor, tokens: Tensor, ids: Tensor, teacher: Tensor) -> Tensor:
+        p, q = same_buckets(student, ids, teacher)
+        loss = divergence(self.options.divergence, p, q, beta=self.options.jsd_beta)
+        return torch.stack([kl(p.detach(), q), loss, gather_logprobs(student, tokens)], -1)
+
     def validate(self, tasks: Sequence[Task], groups: list[Group]) -> None:
-        def reverse_kl(batch: Batch) -> Tensor:
-            teachers = [self.run.teacher.distribution(temperature=1.0)]
-            return compare(batch, teachers)[0] * batch.gather(_graded)
+        def reverse_kl(teacher: Teacher, batch: Batch) -> Tensor:
+            if teacher.top_k:
+                return self._compare(batch, teacher.top_k)[0]
+            return compare(batch, [teacher.distribution(1.0)])[0] * batch.gather(_graded)
 
         episodes = flatten(groups if self.samples else from_data(tasks))
-        if self.run.teacher.why_sampled:
-            self._estimate_kl(episodes)
-            return
-        self._keep_teacher_states(episodes)
-        for teacher, its_episodes in self.run.teacher.share_out(episodes):
-            name, *also = teacher.metrics("teacher_kl")
-            self.run.measure(name, reverse_kl, [its_episodes], *also)
+        grades = self._grade(episodes, whole=True, temperature=1.0)
+        for teacher, share in self.run.teacher.share_out(episodes):
+            if teacher.why_sampled and not teacher.top_k:
+                self._estimate_kl(teacher, {episode: grades[episode] for episode in share})
+            else:
+                name, *also = teacher.metrics("teacher_kl")
+                self.run.measure(name, partial(reverse_kl, teacher), [share], *also)
 
-    def _estimate_kl(self, episodes: list[Episode]) -> None:
+    def _estimate_kl(self, teacher: Teacher, grades: dict[Episode, Grade]) -> None:
         """The mean of log p − log q estimates the KL only if the samples were drawn from p."""
         run, drawn = self.run, self.settings.eval
         from_p = (drawn.temperature, drawn.top_p, drawn.top_k) == (1, 1, 0)
-        metric = "teacher_kl" if from_p else "teacher_logprob_gap"
-        grades, students = self._grade(episodes, 1.0), run.policy.logprobs(episodes, 1.0)
-        for episode, grade, logprobs in zip(episodes, grades, students, strict=True):
+        students = run.policy.logprobs([*grades], 1.0)
+        for (episode, grade), logprobs in zip(grades.items(), students, strict=True):
             episode.old_full_logprobs = logprobs
             episode.teacher_logprobs = grade.logprobs.where(grade.graded, logprobs)
             total = float((logprobs - episode.teacher_logprobs)[episode.trainable].sum())
-            for name in run.teacher.of(episode.task).metrics(metric):
+            for name in teacher.metrics("teacher_kl" if from_p else "teacher_logprob_gap"):
                 run.metrics.add(name, total, episode.token_count)
 
 
 def _graded(episode: Episode) -> Tensor:
     return episode.credit[Grading].graded
+
+
+def _width(episode: Episode) -> int:
+    return episode.credit[Grading].width
+
+
+def _top(width: int, episode: Episode) -> Tensor | None:
+    blank = torch.zeros(2 * width + 1).expand(len(episode.completion_ids), -1)
+    return episode.credit[Grading].top if _width(episode) == width else blank
 
 
 def _reward_advantage(episode: Episode) -> float:

@@ -185,10 +185,12 @@ class PPOSettings(AnchorSettings):
 class OPDSettings(Section):
     divergence: Literal["sampled", "reverse_kl", "forward_kl", "jsd"] = "reverse_kl"
     """For student p and teacher q, `reverse_kl` is KL(p‖q), `forward_kl` is KL(q‖p), and `sampled`
-    estimates the first from the sampled tokens. A remote teacher, or one with another tokenizer,
-    allows only `sampled`, which is then the default."""
+    estimates the first from the sampled tokens. A teacher with another tokenizer always uses
+    `sampled`. With such a teacher or a remote one it is the default, unless a `top_k` or
+    `on_policy` asks for more."""
     top_k: int = Field(0, ge=0)
-    """Compare only the top k tokens and one bucket for the rest. 0 compares all."""
+    """Compare only the top k tokens and one bucket for the rest. 0 compares all of a local
+    teacher's."""
     jsd_beta: float = Field(0.5, gt=0, lt=1)
     """β in β·KL(q‖m) + (1−β)·KL(p‖m), with m = (1−β)·p + β·q."""
     kl_coef: float = Field(1.0, gt=0)
@@ -215,20 +217,6 @@ class OPDSettings(Section):
         }
         for why in filter(obstacles.get, obstacles) if self.on_policy < 1 else ():
             raise InputError(f"opd.on_policy is below 1, but {why}. Remove one of them.")
-
-    def for_sampled_tokens(self, why: str) -> "OPDSettings":
-        """These settings for a teacher that grades only the sampled tokens, for that reason."""
-        if self.on_policy < 1:
-            raise InputError(
-                f"opd.on_policy below 1 needs the teacher's whole distribution, but {why}. "
-                "To learn from the data's replies alone, use method=sft."
-            )
-        if (settled := self.with_defaults(divergence="sampled")).divergence != "sampled":
-            raise InputError(
-                f"opd.divergence '{self.divergence}' needs the teacher's whole distribution, but "
-                f"{why}. Set opd.divergence=sampled."
-            )
-        return settled
 
     def unused(self) -> dict[str, str]:
         keys = ["top_k"] if self.divergence == "sampled" else ["kl_coef", "discount"]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from etude.engine.model.logprobs import gather_logprobs
@@ -89,11 +90,12 @@ def compare(
     teachers: Sequence[Other],
     measures: Measures = reverse_kl,
     mix: Callable[..., Tensor] = lambda only: only,
+    rows: Tensor | bool = True,
 ) -> Sequence[Tensor]:
     """`measures` of the policy against the `mix` of some teachers.
 
-    Watched tokens are noted the first time only, when the policy is nearest to the one that
-    sampled them.
+    Watched tokens among the `rows` are noted the first time only, when the policy is nearest to
+    the one that sampled them.
     """
 
     def measured(student: Tensor, ids: Tensor, *parts: Tensor) -> Tensor:
@@ -106,15 +108,33 @@ def compare(
             notes = torch.column_stack([values[0], *picked, _top(teacher)])
         return torch.column_stack([*values, notes])
 
-    due = batch.gather(lambda episode: note.due if (note := comparison(episode)) else False)
+    due = _due(batch) & rows
     noting = bool(due.any())
     results = batch.over_vocabulary(measured, batch.token_ids, *teachers)
     if not noting:
         return results.unbind(-1)
     count = results.shape[1] - 3 - 2 * TOP_TOKENS
-    batch.store(lambda e: e.credit[Comparison].table, results[:, count:], where=due)
-    batch.store(lambda e: e.credit[Comparison].due, ~due, where=due)
+    _note(batch, due, results[:, count:])
     return results[:, :count].unbind(-1)
+
+
+def note_top(
+    batch: Batch, rows: Tensor, values: Sequence[Tensor], ids: Tensor, top: Tensor
+) -> None:
+    """As `compare` does, given the KL, both log-probs, and the two parts of a `Grade.top`."""
+    if (due := _due(batch) & rows).any():
+        best, places = F.pad(top[:, :-1], (0, TOP_TOKENS), value=-torch.inf).topk(TOP_TOKENS)
+        ids = F.pad(ids, (0, TOP_TOKENS)).gather(-1, places)
+        _note(batch, due, torch.column_stack([*values, best, ids]))
+
+
+def _due(batch: Batch) -> Tensor:
+    return batch.gather(lambda episode: note.due if (note := comparison(episode)) else False)
+
+
+def _note(batch: Batch, due: Tensor, notes: Tensor) -> None:
+    batch.store(lambda e: e.credit[Comparison].table, notes, where=due)
+    batch.store(lambda e: e.credit[Comparison].due, ~due, where=due)
 
 
 def _top(logprobs: Tensor) -> Tensor:

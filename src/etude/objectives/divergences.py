@@ -7,7 +7,11 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+_NEGLIGIBLE = -200.0  # a log-prob whose probability is 0 in fp32, and which makes no NaN as −∞ does
+_UNSEEN = 1e-6  # a probability that the rounding of the likeliest tokens' log-probs hides
 
 
 class _KL(torch.autograd.Function):
@@ -52,6 +56,27 @@ def keep_with_tail(logprobs: Tensor, ids: Tensor) -> Tensor:
     kept = logprobs.gather(-1, ids)
     logsumexp = kept.logsumexp(-1, keepdim=True).clamp(max=-1e-7)
     return torch.cat([kept, (-logsumexp.expm1()).log()], dim=-1)
+
+
+def with_tail(top: Tensor) -> Tensor:
+    """The top k log-probs, and one bucket for the rest.
+
+    Where rounding hides the rest, it gets no more than the last of the k.
+    """
+    rest = -top.logsumexp(-1, keepdim=True).expm1()
+    hidden = top.amin(-1, keepdim=True).clamp(max=math.log(_UNSEEN))
+    return torch.cat([top, rest.log().where(rest > _UNSEEN, hidden)], -1)
+
+
+def same_buckets(p: Tensor, ids: Tensor, q: Tensor) -> tuple[Tensor, Tensor]:
+    """p and q at `ids` ([tokens, k]) and over the rest, given q so. Where q is −∞ there is no id.
+
+    The ids are not p's likeliest, so its rest is summed: 1 less the others could round to 0.
+    """
+    ids = ids.long().masked_fill(q[:, :-1].isinf(), p.shape[-1])
+    p = F.pad(p, (0, 1), value=_NEGLIGIBLE)
+    rest = p.scatter(-1, ids, _NEGLIGIBLE).logsumexp(-1, keepdim=True)
+    return torch.cat([p.gather(-1, ids), rest], -1), q.clamp(min=_NEGLIGIBLE)
 
 
 def geometric_mixture(initial: Tensor, current: Tensor, share: float) -> Tensor:

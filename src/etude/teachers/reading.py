@@ -1,6 +1,7 @@
 """An episode as a teacher reads it: the student's own tokens, and the rest in its own template."""
 
 import logging
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -10,10 +11,12 @@ from etude.data.chat.template import Template
 from etude.episode import Branch, Episode, Task
 from etude.teachers.alignment import Aligner
 from etude.teachers.fit import check_answers
+from etude.teachers.remote import Text
 
 log = logging.getLogger(__name__)
 
 UNGRADED = -1
+_ENCODING = threading.Lock()  # a tokenizer keeps whether to split special tokens as its own state
 
 
 @dataclass
@@ -24,6 +27,10 @@ class BranchReading:
     ids: list[int] = field(default_factory=list)
     theirs: list[int] = field(default_factory=list)  # the piece of each of those ids
     ours: list[int] = field(default_factory=list)  # that of each of the branch's own tokens
+
+    @property
+    def text(self) -> Text:
+        return tuple(self.prompt), tuple(self.ids)
 
     def add(self, ids: Sequence[int], length: int, piece: int = UNGRADED) -> None:
         self.ids += ids
@@ -72,7 +79,8 @@ class TeacherReader:
                 prompts[id(task)] = self._teacher.prompt_ids(task)
             return prompts[id(task)]
 
-        return [[self._branch(e, b, prompt) for b in e.branches if b.tokens] for e in episodes]
+        with _ENCODING:
+            return [[self._branch(e, b, prompt) for b in e.branches if b.tokens] for e in episodes]
 
     def _branch(
         self, episode: Episode, branch: Branch, prompt: Callable[[Task], Sequence[int]]

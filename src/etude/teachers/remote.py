@@ -1,8 +1,10 @@
-"""A model behind vLLM's completions API, which reports the log-prob of each token of a prompt."""
+"""A model on a vLLM server, which reports log-probs at each place in a prompt."""
 
-import math
+import json
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +20,9 @@ _SENT_IF_IMPOSSIBLE, _IMPOSSIBLE = -9999.0, -50.0
 _ROUNDING = 1e-3  # how far above 0 a log-prob may be
 _PROBE = "Étude no. 12345 isn't  easy:\n\tdef f(x): return x**2  # 练习曲 🎹"
 _PROBED_IDS = 96
+_MEGABYTES = 2000  # of a reply. An entry takes 75 bytes, so 128k tokens' top 100 take half of it.
+
+Text = tuple[tuple[int, ...], tuple[int, ...]]  # a prompt, and the ids to score after it
 
 
 class TeacherServer:
@@ -25,7 +30,9 @@ class TeacherServer:
         """Raises InputError unless the server is alive."""
         if not isinstance(settings.model, str):
             raise InputError(f"With {key}.url, {key}.model is the name that the server gives it.")
-        self._key, self._model, self._endpoint = key, settings.model, Endpoint(key, settings)
+        self._key, self._model = key, settings.model
+        self._endpoint = Endpoint(key, settings, _MEGABYTES)
+        self._top_k, self._skips_prompts = 0, False
         self._where = f"{key}: the server at {self._endpoint.url}"
         weakref.finalize(self, self._endpoint.close)
         with at_the_start():
@@ -41,18 +48,22 @@ class TeacherServer:
         text = tokenizer.encode(_PROBE, add_special_tokens=False)
         # Not every added token: one that the model has no embedding for can crash the server.
         spread = range(0, tokenizer.vocab_size, max(1, tokenizer.vocab_size // _PROBED_IDS))
-        ids = [text[0], template.end_id, *reversed(spread), *text][: self.context]
+        ids = (text[0], template.end_id, *reversed(spread), *text)[: self.context]
         with at_the_start():
             # This comes first, as a server with another tokenizer may lack some of those ids.
             if (theirs := self._tokenize(_PROBE)) not in (None, text):
-                self._entries([[0, 1]])  # refuses llama.cpp, whose /tokenize takes other fields
+                self.score([((0,), (1,))])  # refuses llama.cpp, whose /tokenize takes other fields
                 raise self._another_tokenizer("it cuts a test sentence into other ids")
-            [entries] = self._entries([ids])
+            self.score([probe := (ids[:1], ids[1:])])
+            positions = _positions(self._endpoint.request(*self._request(probe)))
         compared = False
-        for token, entry in zip(ids[1:], entries, strict=True):
+        for token, position in zip(ids[1:], positions[1:], strict=True):
             # Releases differ on a token's leading space, and on parts of a character.
-            ours, seen = tokenizer.decode([token]).strip(), entry.get("decoded_token") or ""
-            if ours and "\ufffd" not in ours and (seen := str(seen).lstrip("▁Ġ").strip()):
+            ours, seen = (
+                tokenizer.decode([token]).strip(),
+                position[str(token)].get("decoded_token"),
+            )
+            if ours and "\ufffd" not in ours and (seen := str(seen or "").lstrip("▁Ġ").strip()):
                 compared = True
                 if seen != ours.lstrip("▁Ġ").strip():
                     raise self._another_tokenizer(f"id {token} is {seen!r} there, {ours!r} here")
@@ -61,6 +72,22 @@ class TeacherServer:
                 f"{self._where} has no /tokenize and names no token in its replies, so its "
                 "tokenizer cannot be checked. Start it with its tokenizer."
             )
+        # Only /inference/v1/generate has prompt_logprob_start. A server may have that route turned
+        # off, or refuse the field, or ignore it and then leave out whatever it has cached.
+        with suppress(EndpointError, LookupError, TypeError):
+            reply = self._endpoint.request(*self._request((ids[:2], ids[2:3]), skipping=True))
+            self._skips_prompts = [*map(bool, _positions(reply))] == [False, False, True]
+
+    def ask_for_top(self, top_k: int) -> None:
+        """From now on. Raises InputError unless the server gives so many."""
+        self._top_k = top_k
+        try:
+            self.score([((0,), (1,))])
+        except EndpointError as error:
+            raise InputError(
+                f"{self._where} does not give its top {top_k} tokens. Start it with "
+                f"--max-logprobs {top_k}, or lower {self._key}.top_k. {error}"
+            ) from error
 
     def _tokenize(self, text: str) -> Any:
         """None where there is no such route, as behind a gateway that passes only /v1."""
@@ -73,45 +100,67 @@ class TeacherServer:
             return None
         return reply.get("tokens") if isinstance(reply, dict) else None
 
-    def logprobs(
-        self, prompts: Sequence[Sequence[int]], completions: Sequence[Sequence[int]]
-    ) -> list[Tensor]:
-        """Each completion's log-probs after its prompt, at temperature 1."""
-        texts = [(*prompt, *ids) for prompt, ids in zip(prompts, completions, strict=True)]
-        distinct = [*dict.fromkeys(texts)]
-        found = dict(zip(distinct, self._entries(distinct), strict=True))
-        results = []
-        for prompt, text in zip(prompts, texts, strict=True):
-            sent = [entry["logprob"] for entry in found[text][len(prompt) - 1 :]]
-            values = torch.tensor(sent, dtype=torch.float32)
-            results.append(values.masked_fill(values <= _SENT_IF_IMPOSSIBLE, _IMPOSSIBLE))
-        return results
+    def score(self, texts: Iterable[Text]) -> dict[Text, Tensor]:
+        """A row for each id: its log-prob at temperature 1, the top k log-probs, and their ids.
 
-    def _entries(self, texts: Sequence[Sequence[int]]) -> list[list[dict[str, Any]]]:
-        """For each text, what the server says of every token but the first."""
-        # With 0, each position has only the text's own token.
-        shared = {"model": self._model, "max_tokens": 1, "temperature": 1.0, "prompt_logprobs": 0}
-        replies = self._endpoint.map("completions", [{**shared, "prompt": ids} for ids in texts])
-        return [self._checked(*pair) for pair in zip(texts, replies, strict=True)]
-
-    def _checked(self, ids: Sequence[int], reply: Any) -> list[dict[str, Any]]:
-        if isinstance(reply, EndpointError):
-            raise reply
+        Each reply becomes a tensor as it arrives, as its JSON takes many times the memory.
+        """
+        futures = {
+            text: self._endpoint.submit(
+                *self._request(text, skipping=self._skips_prompts), partial(self._table, text)
+            )
+            for text in dict.fromkeys(texts)
+        }
         try:
-            pairs = zip(ids[1:], reply["choices"][0]["prompt_logprobs"][1:], strict=True)
-            entries = [position[str(token)] for token, position in pairs]
-            wrong = [e["logprob"] for e in entries if not -math.inf <= e["logprob"] <= _ROUNDING]
-        except (LookupError, TypeError, ValueError):
+            return {text: future.result() for text, future in futures.items()}
+        finally:
+            for future in futures.values():
+                future.cancel()
+
+    def _request(self, text: Text, *, skipping: bool = False) -> tuple[str, dict[str, Any]]:
+        prompt, ids = text
+        params = {"max_tokens": 1, "temperature": 1.0, "prompt_logprobs": self._top_k}
+        if not skipping:
+            return "completions", {"model": self._model, "prompt": prompt + ids, **params}
+        params["prompt_logprob_start"] = len(prompt) - 1
+        params |= {"skip_reading_prefix_cache": False, "detokenize": False}
+        body = {"model": self._model, "token_ids": prompt + ids, "sampling_params": params}
+        return "../inference/v1/generate", body
+
+    def _table(self, text: Text, content: bytes) -> Tensor:
+        (prompt, ids), k = text, self._top_k
+        reply = json.loads(content, object_hook=lambda entry: entry.get("logprob", entry))
+        try:
+            pairs = zip(map(str, ids), _positions(reply)[len(prompt) :], strict=True)
+            rows = [_row(token, position, k) for token, position in pairs]
+            table = torch.tensor(rows, dtype=torch.float32).view(len(ids), 1 + 2 * k)
+        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
             raise EndpointError(
-                f"{self._where} has no prompt_logprobs for the tokens that were sent. A teacher's "
-                "server must report them, as vLLM does and llama.cpp does not."
+                f"{self._where} has no prompt_logprobs for the tokens that were sent, or too few. "
+                "A teacher's server must report them, as vLLM does and llama.cpp does not."
             ) from None
-        if wrong:
-            raise EndpointError(f"{self._where} gave {wrong[0]} as a log-prob.")
-        return entries
+        logprobs = table[:, : 1 + k]
+        if len(wrong := logprobs[~(logprobs <= _ROUNDING)]):
+            raise EndpointError(f"{self._where} gave {wrong[0].item()} as a log-prob.")
+        logprobs.masked_fill_(logprobs <= _SENT_IF_IMPOSSIBLE, _IMPOSSIBLE)
+        return table
 
     def _another_tokenizer(self, sign: str) -> InputError:
         return InputError(
             f"{self._where} has another tokenizer than the one loaded here: {sign}. Set "
             f"{self._key}.tokenizer to the server's."
         )
+
+
+def _positions(reply: Any) -> Any:
+    """For each token that was sent, the entries by id. The two routes hold them in two places."""
+    return reply.get("prompt_logprobs") or reply["choices"][0]["prompt_logprobs"]
+
+
+def _row(token: str, logprobs: dict[str, float], k: int) -> list[float]:
+    """vLLM adds the text's own token to its top k, so that one is left out of them even in a tie.
+
+    Buckets that depended on the token that was sampled would bias the gradient.
+    """
+    top = sorted(logprobs, key=lambda other: (-logprobs[other], other == token))[:k]
+    return [logprobs[token], *(logprobs[other] for other in top), *map(int, top)]

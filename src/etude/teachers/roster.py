@@ -16,7 +16,7 @@ from etude.engine.update.batch import Batch, ByEpisode
 from etude.episode import Episode, Task
 from etude.errors import InputError, did_you_mean
 from etude.teachers.fit import check_thinking
-from etude.teachers.teacher import Grade, Student, Teacher, Waiting
+from etude.teachers.teacher import Student, Teacher, Waiting
 
 T = TypeVar("T")
 
@@ -36,11 +36,6 @@ class Teachers:
 
     def __iter__(self) -> Iterator[Teacher]:
         return iter(self._all)
-
-    @property
-    def why_sampled(self) -> str | None:
-        """Why only sampled tokens' log-probs can be had, if that is so of any teacher."""
-        return next((teacher.why_sampled for teacher in self if teacher.why_sampled), None)
 
     def of(self, task: Task) -> Teacher:
         return self._all[self._number(task)]
@@ -125,18 +120,28 @@ class Teachers:
             answers.update(zip(share, ask(teacher, share), strict=True))
         return [answers[episode] for episode in episodes]
 
-    def grades(self, episodes: Sequence[Episode], temperature: float | None = None) -> list[Grade]:
-        return self._each(episodes, lambda teacher, share: teacher.grades(share, temperature))
+    def ask_servers(self, episodes: Sequence[Episode]) -> None:
+        """Leave remote teachers' answers on the episodes, so that grading need not wait for them.
+
+        It uses no collective, local model or metric, so any thread may call it at any time.
+        """
+        for teacher, share in self.share_out(episodes):
+            teacher.ask_server(share)
 
     def logprobs(self, episodes: Sequence[Episode]) -> list[Tensor]:
-        return [grade.logprobs for grade in self.grades(episodes)]
+        return [grade.logprobs for grade in self._each(episodes, Teacher.grades)]
 
     def hidden_states(self, episodes: Sequence[Episode]) -> list[Tensor]:
         return self._each(episodes, Teacher.hidden_states)
 
     def distribution(self, temperature: float | None = None) -> ByEpisode:
-        """For `Batch.over_vocabulary`, once episodes hold `hidden_states` as `teacher_hidden`."""
-        return ByEpisode(tuple(one.distribution(temperature) for one in self), self._number_of)
+        """For `Batch.over_vocabulary`, once episodes hold `hidden_states` as `teacher_hidden`.
+
+        It means nothing for the episodes of a teacher that has no whole distribution.
+        """
+        whole = min(self, key=lambda one: bool(one.why_sampled))
+        options = ((whole if one.why_sampled else one).distribution(temperature) for one in self)
+        return ByEpisode(tuple(options), self._number_of)
 
     def log(self, batch: Batch, name: str, values: Tensor) -> None:
         """`batch.log`, and each named teacher's mean apart."""

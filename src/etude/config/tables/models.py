@@ -57,11 +57,13 @@ class TeacherSettings(EndpointSettings, _ModelSettings):
     """The teacher's own temperature. Default: `sample.temperature`."""
     align: Literal["auto", "bytes"] = "auto"
     """`auto` aligns tokens by their bytes if the vocabularies differ; `bytes` always does."""
+    top_k: int | None = Field(None, ge=1)
+    """How many of its likeliest tokens a remote teacher gives. Default: `opd.top_k`, or else 20."""
 
     def unused(self) -> dict[str, str]:
         if self.model is None:
             return dict.fromkeys(type(self).model_fields, "teacher.model is not set")
-        keys = [] if self.url else EndpointSettings.model_fields
+        keys = [] if self.url else [*EndpointSettings.model_fields, "top_k"]
         return dict.fromkeys(keys, "the teacher has no url")
 
 
