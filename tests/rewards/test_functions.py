@@ -1,4 +1,5 @@
 import asyncio
+import sys
 from contextlib import closing
 
 import pytest
@@ -130,7 +131,14 @@ def not_a_number(completions):
     return [-0.5, -1, float("nan"), 1]
 
 
-@pytest.mark.parametrize("function", [batched_crash, single_crash, not_a_number])
+async def exit_in_a_task(solution_str):
+    async def check():
+        return sys.exit() if solution_str == "2" else single_crash(solution_str)
+
+    return await asyncio.create_task(check())
+
+
+@pytest.mark.parametrize("function", [batched_crash, single_crash, not_a_number, exit_in_a_task])
 def test_a_crash_leaves_only_its_own_episode_unscored(function, caplog):
     episodes, metrics = run(function, lambda completions: [10] * len(completions))
     assert [episode.reward for episode in episodes] == [9.5, 9, None, 11]

@@ -3,7 +3,7 @@
 import asyncio
 import copy
 import inspect
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from etude.data.images.image import shown_in
@@ -121,33 +121,24 @@ class FunctionReward(Reward):
                     results.append(self._function(**given))
             except (Exception, SystemExit) as error:  # it may run a sample's call of exit()
                 results.append(error)
-        waiting = [n for n, result in enumerate(results) if inspect.isawaitable(result)]
-        if waiting:
-            for n, result in zip(waiting, self._await([results[n] for n in waiting]), strict=True):
-                results[n] = result
+        if any(map(inspect.isawaitable, results)):
+            self._loop = self._loop or EventLoop()
+            results = self._loop.run(_awaited(results))
         for result in results:
             if isinstance(result, EndpointError):
                 raise result
         return results
 
-    def _await(self, awaitables: list[Awaitable[Any]]) -> list[Any]:
-        async def one(awaitable: Awaitable[Any]) -> Any:
-            try:
-                return await awaitable
-            except SystemExit as error:  # it would end the loop
-                return error
-
-        async def together() -> list[Any]:
-            with restoring():
-                return await asyncio.gather(*map(one, awaitables), return_exceptions=True)
-
-        self._loop = self._loop or EventLoop()
-        return self._loop.run(together())
-
     def close(self) -> None:
         if loop := self._loop:
             self._loop = None
             loop.close()
+
+
+async def _awaited(results: list[Any]) -> list[Any]:
+    pending = [each if inspect.isawaitable(each) else asyncio.sleep(0, each) for each in results]
+    with restoring():
+        return await asyncio.gather(*pending, return_exceptions=True)
 
 
 def _completion(episode: Episode) -> str | list[Message]:

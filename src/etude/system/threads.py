@@ -119,7 +119,7 @@ class DaemonExecutor(ThreadPoolExecutor):
 async def _settle_with(future: Future[Any], awaitable: Awaitable[Any]) -> None:
     try:
         settle(future, await awaitable)
-    except BaseException as error:  # SystemExit would otherwise end the loop
+    except BaseException as error:
         settle(future, None, error)
 
 
@@ -153,10 +153,13 @@ class EventLoop:
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         self._loop.set_default_executor(DaemonExecutor())  # for `asyncio.to_thread`
+        self._closing: asyncio.Future[None] = self._loop.create_future()
         threading.Thread(target=self._serve, daemon=True).start()
 
     def _serve(self) -> None:
-        self._loop.run_forever()
+        while not self._closing.done():
+            with suppress(SystemExit):  # a task that calls exit() fails, and the others go on
+                self._loop.run_until_complete(self._closing)
         if left := asyncio.all_tasks(self._loop):
             for task in left:
                 task.cancel()
@@ -177,7 +180,7 @@ class EventLoop:
         return future.result()
 
     def close(self) -> None:
-        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._loop.call_soon_threadsafe(self._closing.set_result, None)
 
 
 @cache
