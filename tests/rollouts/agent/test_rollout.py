@@ -285,7 +285,8 @@ REFUSED = [
     ({"messages": [{"role": "robot", "content": "a"}]}, "messages.0.role"),
     ({"messages": [user("a"), {"role": "assistant", "content": "b"}]}, "messages"),
     ({"messages": [user("never")]}, "messages"),
-    ({"tools": [{"type": "function"}]}, "tools.0.function"),
+    ({"tools": [{"type": "function"}]}, "tools.0.function.name"),
+    ({"tools": [{"function": {"name": "add", "parameters": 7}}]}, "tools.0.function.parameters"),
 ]
 
 

@@ -70,20 +70,16 @@ class Scorer(Reward, Generic[Job]):
         needs = [needed for _, episodes in by_task for needed in self._jobs([*episodes], call)]
         # Run twice, equal samples could differ by rounding, which GRPO would scale up.
         jobs = [*dict.fromkeys(job for each in needs if isinstance(each, list) for job in each)]
-        found, failure = {}, ""
         try:
             found = dict(zip(jobs, self._values(jobs) if jobs else [], strict=True))
         except Exception as error:  # a kernel may fail in any way, and the run should be saved
-            failure = first_line(error)
+            failed = Score(None, first_line(error), crashed=True)
+            return [needed if isinstance(needed, Score) else failed for needed in needs]
 
-        def score(needed: list[Job] | Score) -> Score:
-            if isinstance(needed, Score):
-                return needed
-            if failure:
-                return Score(None, failure, crashed=True)
+        def score(needed: list[Job]) -> Score:
             values = [found[job] for job in needed]
             for value in filterfalse(math.isfinite, values):
                 return Score(None, f"its model gave {value}. Try precision=fp32.", crashed=True)
             return self._verdict(values, call)
 
-        return [*map(score, needs)]
+        return [needed if isinstance(needed, Score) else score(needed) for needed in needs]

@@ -1,13 +1,13 @@
 """Read a request for a chat completion into the messages that chat templates take."""
 
 import json
-from collections.abc import AsyncIterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+from pydantic import AliasPath, BaseModel, BeforeValidator, Field, ValidationError
 
 from etude.config.section import as_list
 from etude.data.chat.probes import Tools, call, said
@@ -33,14 +33,10 @@ class RequestError(Exception):
         self.param, self.code, self.status = param, code, status
 
 
-class _Function(BaseModel):
-    name: str
-    arguments: str | dict[str, Any] = ""
-
-
 class _FunctionCall(BaseModel):
     id: str | None = None
-    function: _Function
+    name: str = Field(validation_alias=AliasPath("function", "name"))
+    arguments: str | dict[str, Any] = Field("", validation_alias=AliasPath("function", "arguments"))
 
 
 class _WireMessage(BaseModel, extra="allow"):
@@ -56,18 +52,10 @@ class _Parameters(BaseModel):
     properties: dict[str, Any] | None = None
 
 
-class _Definition(BaseModel):
-    name: str
-    parameters: _Parameters | None = None
-
-
 class _WireTool(BaseModel):
     type: Literal["function"] = "function"
-    function: _Definition
-
-
-class _StreamOptions(BaseModel):
-    include_usage: bool | None = None
+    name: str = Field(validation_alias=AliasPath("function", "name"))
+    shape: _Parameters | None = Field(None, validation_alias=AliasPath("function", "parameters"))
 
 
 class _Body(BaseModel, extra="allow"):
@@ -78,7 +66,7 @@ class _Body(BaseModel, extra="allow"):
     max_completion_tokens: int | None = Field(None, ge=1)
     stop: Annotated[list[str], BeforeValidator(as_list), Field(max_length=_MAX_STOPS)] | None = None
     stream: bool | None = None
-    stream_options: _StreamOptions | None = None
+    stream_options: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -137,7 +125,7 @@ def read_request(raw: bytes) -> ChatRequest:
         why = "The last message is the assistant's, which cannot be continued."
         raise RequestError(why, "messages")
     return ChatRequest(
-        [*_messages(body.messages)],
+        _messages(body.messages),
         frozenset(c.id for m in body.messages for c in m.tool_calls or () if c.id),
         None if others.get("tool_choice") == "none" else given.get("tools") or None,
         min(filter(None, [body.max_tokens, body.max_completion_tokens]), default=None),
@@ -145,7 +133,7 @@ def read_request(raw: bytes) -> ChatRequest:
         {k: v for k, v in others.items() if k not in _UNSUPPORTED and k not in _HARMLESS},
         body.model,
         bool(body.stream),
-        bool(body.stream_options and body.stream_options.include_usage),
+        bool(body.stream_options and body.stream_options.get("include_usage")),
     )
 
 
@@ -161,42 +149,34 @@ def _read_json(text: str | bytes) -> Any:
     return in_strings(lambda text: text.encode(errors="replace").decode(), value)
 
 
-def _messages(messages: Sequence[_WireMessage]) -> Iterator[Message]:
+def _messages(messages: Sequence[_WireMessage]) -> list[Message]:
     """Drop the calls' ids. Templates pair results with calls by name and order, so set those."""
     calls: list[_FunctionCall] = []
     places: dict[str | None, int] = {}  # of those calls, by their ids
-    results: list[tuple[int, Message]] = []
-
-    def in_order() -> list[Message]:
-        return [result for _, result in sorted(results, key=lambda pair: pair[0])]
-
+    first_result, placed = 0, []  # the number of a run's first result; messages with their order
     for number, given in enumerate(messages):
-        role = given.role
-        message = said(role, _text(given.content, f"messages.{number}.content"))
-        if role == "tool":
-            place = places.get(given.tool_call_id, len(results))
-            name = calls[place].function.name if place < len(calls) else given.name or "tool"
-            results.append((place, message | {"name": name}))
-            continue
-        yield from in_order()
-        results = []
-        if role == "assistant":
+        message = said(given.role, _text(given.content, f"messages.{number}.content"))
+        if given.role == "tool":
+            place = places.get(given.tool_call_id, number - first_result)
+            message["name"] = calls[place].name if place < len(calls) else given.name or "tool"
+        else:
+            first_result, place = number + 1, -1
+        if given.role == "assistant":
             calls = given.tool_calls or []
             places = {each.id: n for n, each in reversed([*enumerate(calls)]) if each.id}
             parts = {
                 "reasoning_content": given.reasoning_content,
-                "tool_calls": [call(c.function.name, _arguments(c.function)) for c in calls],
+                "tool_calls": [call(each.name, _arguments(each.arguments)) for each in calls],
             }
             message |= {key: value for key, value in parts.items() if value}
-        yield message
-    yield from in_order()
+        placed.append((first_result, place, number, message))
+    return [message for *_, message in sorted(placed)]
 
 
-def _arguments(function: _Function) -> Any:
-    if isinstance(function.arguments, str):
-        with suppress(ValueError, RequestError):
-            return _read_json(function.arguments or "{}")
-    return function.arguments
+def _arguments(given: str | dict[str, Any]) -> Any:
+    with suppress(ValueError, RequestError):
+        return _read_json(given or "{}") if isinstance(given, str) else given
+    return given
 
 
 def _text(content: Any, place: str) -> str:

@@ -7,9 +7,8 @@ import os
 import shlex
 import sys
 import tempfile
-from collections.abc import AsyncIterator
 from concurrent.futures import Future, wait
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any
 
@@ -42,6 +41,7 @@ class McpClient:
         self._settings, self._start_limit = settings, max(limit, _START_SECONDS)
         where = settings.mcp if isinstance(settings.mcp, str) else shlex.join(settings.mcp)
         self._name = f"the MCP server `{where}`"
+        self._table = expanded(settings.model_dump(), "env.tools")
         # A server logs every call, which would bury the run's display.
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
         self._loop = EventLoop()
@@ -56,8 +56,6 @@ class McpClient:
         if not listed.done():
             late = f"no answer came in {self._start_limit:g} seconds"
             error = connection.exception() if connection.done() else None
-            if isinstance(error, InputError):
-                raise error
             is_command = isinstance(self._settings.mcp, list)
             fix = "the command and its env" if is_command else "the URL and its headers"
             why = self._explained(_cause(error) if error else late)
@@ -76,7 +74,7 @@ class McpClient:
         # asyncio's own cancelling would cut short the SDK's ending of the process.
         self._scope = anyio.CancelScope()
         with self._scope:
-            async with mcp.Client(self._transport()) as client:
+            async with AsyncExitStack() as cleanup, mcp.Client(self._transport(cleanup)) as client:
                 page = await client.list_tools()
                 tools = [*page.tools]
                 while page.next_cursor:
@@ -86,33 +84,24 @@ class McpClient:
                 listed.set_result(tools)
                 await anyio.sleep_forever()
 
-    @asynccontextmanager
-    async def _transport(self) -> AsyncIterator[Any]:
-        table = expanded(self._settings.model_dump(), "env.tools")
-        if isinstance(table["mcp"], list):
-            program, *arguments = table["mcp"]
+    def _transport(self, cleanup: AsyncExitStack) -> Any:
+        if isinstance(where := self._table["mcp"], list):
+            # The PATH has another Python where etude's venv is not activated.
+            program = sys.executable if where[0] == "python" else where[0]
             command = mcp.StdioServerParameters(
-                # The PATH has another Python where etude's venv is not activated.
-                command=sys.executable if program == "python" else program,
-                args=arguments,
-                env=table["env"],
+                command=program, args=where[1:], env=self._table["env"]
             )
-            async with mcp.stdio_client(command, self._log) as streams:
-                yield streams
-            return
-        url = table["mcp"]
-        async with (
-            httpx2.AsyncClient(
-                headers=table["headers"],
-                timeout=httpx2.Timeout(None, connect=30),  # env.timeout ends a call
-                limits=httpx2.Limits(max_connections=None),
-                event_hooks={"response": [self._check_served]},
-            ) as http,
-            streamable_http_client(
-                url, http_client=http, max_sse_event_size=None, keep_open_on_network_error=True
-            ) as streams,
-        ):
-            yield streams
+            return mcp.stdio_client(command, self._log)
+        http = httpx2.AsyncClient(
+            headers=self._table["headers"],
+            timeout=httpx2.Timeout(None, connect=30),  # env.timeout ends a call
+            limits=httpx2.Limits(max_connections=None),
+            event_hooks={"response": [self._check_served]},
+        )
+        cleanup.push_async_callback(http.aclose)
+        return streamable_http_client(
+            where, http_client=http, max_sse_event_size=None, keep_open_on_network_error=True
+        )
 
     async def _check_served(self, response: httpx2.Response) -> None:
         """The SDK would make a gateway's error look like a tool's, which the policy is told."""
