@@ -45,7 +45,7 @@ def eval_sampling_of(settings: Settings) -> SamplingParams:
 
 @dataclass
 class Progress:
-    """How far a run has come. The run shares it with a sampler that works ahead."""
+    """How far a run has come. The run shares it with a sampler that logs."""
 
     steps: int = 0  # in the whole run
     step: int = 0  # steps finished
@@ -96,7 +96,10 @@ class RolloutWorker:
         try:
             yield
         finally:
-            self.runner.rollout.release()
+            self._release()
+
+    def _release(self) -> None:
+        self.runner.rollout.release()
 
     def play(
         self, episodes: Sequence[Episode], sampling: SamplingParams, rollout: Rollout | None = None

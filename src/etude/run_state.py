@@ -3,11 +3,14 @@
 Whatever runs a model or a reward is a collective: every rank calls it, if only with no episodes.
 """
 
+import math
+import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -21,6 +24,7 @@ from etude.engine.decode.params import SamplingParams
 from etude.engine.load.frozen import load_frozen
 from etude.engine.load.policy import Policy
 from etude.engine.load.source import Source
+from etude.engine.mesh import SOLO
 from etude.engine.model.forward import Model, unsharded_heads
 from etude.engine.model.scoring import keep_old_logprobs
 from etude.engine.update.batch import Batch
@@ -28,10 +32,12 @@ from etude.engine.update.gradients import Loss, Objective, accumulate
 from etude.episode import Episode, Group, Task, flatten, place
 from etude.errors import TrainingError
 from etude.metrics import Metrics
+from etude.rewards.reward import TrainerState
 from etude.rewards.weighted import Rewards
 from etude.rollout_worker import Progress, RolloutWorker, eval_sampling_of, sampling_of
 from etude.rollouts.rollout import Rollout
 from etude.rollouts.runner import EpisodeRunner, new_groups
+from etude.rollouts.stream import GroupStream
 from etude.teachers.roster import Teachers
 
 
@@ -59,6 +65,16 @@ class RunState(RolloutWorker):
         # During a validation, the episodes of each call that has sampled.
         self._rounds: list[list[Episode]] | None = None
         self._attempts = self.step, Counter[Hashable]()  # how often each draw was made in a step
+        table = settings.sample
+        rows = (
+            math.inf if runner.sampler.remote else table.prompts * table.group_size / self.mesh.size
+        )
+        self.rollouts = GroupStream(
+            runner, self._sampling, table.staleness, rows, self._score_early
+        )
+        self.in_flight: Sequence[int] = ()  # the positions of the tasks in every rank's `rollouts`
+        self._played: dict[int, Group] | None = None  # from `finished`, for the next `sample`
+        self._steps: dict[int, int] = {}  # the last at which each version was the policy's
 
     @property
     def reference(self) -> Model:
@@ -74,7 +90,7 @@ class RunState(RolloutWorker):
 
     @property
     def epoch(self) -> float:
-        return self.stream.epoch
+        return self.stream.epoch(len(self.in_flight))
 
     @property
     def validating(self) -> bool:
@@ -83,18 +99,68 @@ class RunState(RolloutWorker):
     @contextmanager
     def validation(self) -> Iterator[list[list[Episode]]]:
         """Sample under the settings of `[eval]`, and leave the run as it was."""
-        before = self.stream.position, self.stop_reason, self._attempts
+        stream = self.stream
+        before = stream.position, stream.returned, self.stop_reason, self._attempts
         self._rounds, self._attempts = [], (self.step, Counter())
         try:
             yield self._rounds
         finally:
             self._rounds = None
-            self.stream.position, self.stop_reason, self._attempts = before
+            stream.position, stream.returned, self.stop_reason, self._attempts = before
 
     def take(self, count: int) -> list[Task]:
         """This rank's share of the next tasks."""
         tasks = self.stream.take(count)
         return self.mesh.balanced(tasks, lambda task: len(task.prompt_ids + task.reply_ids))
+
+    def finished(self, count: int, sampled: Callable[[Task], bool]) -> list[Task]:
+        """As `take`, but their groups have been played, and the next `sample` returns those.
+
+        Under `sample.staleness` they are the first to finish among several steps' tasks.
+        """
+        table, rollouts, remote = self.settings.sample, self.rollouts, self.runner.sampler.remote
+        for step in range(self.step, self.step + table.staleness + 1):
+            if step not in rollouts.shares and (step == self.step or step < self.steps):
+                tasks = self.take(count if step == self.step else table.prompts)
+                groups = new_groups(tasks, table.group_size)
+                rollouts.add(step, tasks, [g if sampled(g[0].task) else [] for g in groups])
+        # A rank that shares its device with the sampler uses the wait for the other ranks.
+        waiting = self.mesh if table.staleness and not remote else SOLO
+        started = time.perf_counter()
+        with self.metrics.timing("sample"), self.mesh.together(), waiting.meeting() as all_ready:
+            taken, idle = rollouts.take(self.step, all_ready)
+        if table.staleness or remote:
+            self.metrics.tally(
+                "time/trainer_idle", time.perf_counter() - started if remote else idle
+            )
+        self.in_flight = self.concat([task.position for task in rollouts.tasks])
+        self._played = {task.position: group for task, group in taken}
+        episodes = flatten([*self._played.values()])
+        self.runner.rollout.review(episodes, self.concat(self.runner.rollout.reports(episodes)))
+        self._log_play(idle)
+        if table.staleness:
+            self._log_staleness(episodes)
+        return [task for task, _ in taken]
+
+    def _score_early(self, groups: list[Group], on_thread: bool) -> None:
+        self.rewards.score_early(groups, TrainerState(self.step, self.steps, self.epoch), on_thread)
+        if on_thread and self._teacher:
+            self._teacher.ask_servers(flatten(groups))
+
+    def _log_staleness(self, episodes: Sequence[Episode]) -> None:
+        self._steps[self.policy.version] = self.step
+        for sampled in (episode.sampled for episode in episodes):
+            for version, tokens in Counter(compress(sampled.versions, sampled.mask)).items():
+                age = self.step - self._steps[version]
+                self.metrics.add("sampling/staleness", age * tokens, tokens)
+
+    def _log_play(self, idle: float) -> None:
+        if self.settings.env.active:
+            self.metrics.tally("time/sampler_idle", idle)
+
+    def _release(self) -> None:
+        self.rollouts.pause()
+        self.runner.rollout.release(keep=self.rollouts.episodes)
 
     def encode(self, task: Task) -> Task:
         """A task of the method's own making, with the ids of the policy's template."""
@@ -107,8 +173,19 @@ class RunState(RolloutWorker):
         table = self.settings.sample
         size = size or (self.settings.eval.samples if self.validating else table.group_size)
         tasks = [task if task.prompt_ids else self.encode(task) for task in tasks]
-        self._play_afresh(flatten(groups := new_groups(tasks, size)), sampling or self._sampling)
-        return groups
+        groups, sampling = new_groups(tasks, size), sampling or self._sampling
+        played, self._played = self._played, None
+        if played is None:
+            self._play_afresh(flatten(groups), sampling)
+            return groups
+        asked = [(len(group), sampling) for group in groups]
+        if asked != [(len(played.get(task.position, ())), self._sampling) for task in tasks]:
+            raise TrainingError(
+                "The method says allows_staleness, but its collect() does not start with "
+                "run.sample(tasks), on the tasks that it was given."
+            )
+        self._number(flatten(groups), sampling)
+        return [played[task.position] for task in tasks]
 
     def extend(self, episodes: Sequence[Episode], sampling: SamplingParams | None = None) -> None:
         """Sample one turn on from where each episode stands, such as after a tool's output."""
@@ -117,6 +194,13 @@ class RunState(RolloutWorker):
     def _play_afresh(
         self, episodes: Sequence[Episode], sampling: SamplingParams, rollout: Rollout | None = None
     ) -> None:
+        self._number(episodes, sampling)
+        if self._rounds is not None:
+            self._rounds.append([*episodes])
+        self.rollouts.pause()
+        self._log_play(self.play(episodes, sampling, rollout))
+
+    def _number(self, episodes: Sequence[Episode], sampling: SamplingParams) -> None:
         """Draws are keyed, so a repeated request is numbered, or it would give the same tokens."""
         if self._attempts[0] != self.step:
             self._attempts = self.step, Counter()
@@ -126,11 +210,6 @@ class RunState(RolloutWorker):
             key = sampling, place(episode), tokens
             episode.sampled.attempt = max(episode.sampled.attempt, attempts[key])
             attempts[key] = episode.sampled.attempt + 1
-        if self._rounds is not None:
-            self._rounds.append([*episodes])
-        idle = self.play(episodes, sampling, rollout)
-        if self.settings.env.active:
-            self.metrics.tally("time/sampler_idle", idle)
 
     @property
     def _sampling(self) -> SamplingParams:

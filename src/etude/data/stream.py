@@ -1,4 +1,4 @@
-"""The endless, seeded order of tasks. Its whole state is one number."""
+"""The endless, seeded order of tasks."""
 
 from collections.abc import Sequence
 
@@ -25,18 +25,20 @@ def turn(weights: Sequence[float], position: int) -> tuple[int, int]:
 
 class TaskStream:
     def __init__(self, tasks: TaskSet, seed: int, shuffle: bool = True) -> None:
-        self.position = 0
+        self.position = 0  # of the next new task
+        self.returned: Sequence[int] = ()  # earlier positions, which come before that
         self._tasks, self._seed, self._shuffle = tasks, seed, shuffle
         self._weights, self._pools = zip(*tasks.pools(), strict=True)
         self._orders: dict[int, tuple[int, NDArray[np.int64]]] = {}  # each pool's epoch and order
 
-    @property
-    def epoch(self) -> float:
-        return self.position / len(self._tasks)
+    def epoch(self, untrained: int) -> float:
+        """The passes over the rows, less so many tasks that were taken."""
+        return (self.position - len(self.returned) - untrained) / len(self._tasks)
 
     def take(self, count: int) -> list[Task]:
-        positions = range(self.position, self.position + count)
-        self.position += count
+        again, self.returned = self.returned[:count], self.returned[count:]
+        positions = [*again, *range(self.position, self.position + count - len(again))]
+        self.position += count - len(again)
         return [self._tasks.task(self._number(position), position) for position in positions]
 
     def _number(self, position: int) -> int:

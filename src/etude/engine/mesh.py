@@ -195,6 +195,22 @@ class Mesh:
         return True
 
     @contextmanager
+    def meeting(self) -> Iterator[Callable[[], bool]]:
+        """A barrier that does not block. A collective must come between two of them.
+
+        A rank arrives by calling what it yields, which says whether all have, or by leaving.
+        """
+        if not self.group:
+            yield lambda: True
+            return
+        store = self.group.get_group_store()
+        arrive = cache(lambda: store.add("arrived", 1))
+        try:
+            yield lambda: bool(arrive()) and not store.add("arrived", 0) % self.size
+        finally:
+            arrive()
+
+    @contextmanager
     def together(self) -> Iterator[None]:
         """Around work with no collective in it: what fails on one rank then fails on all."""
         raised: Exception | None = None

@@ -23,7 +23,7 @@ class GRPO(Anchored, fully_declared=True):
     name = "grpo"
     Settings = GRPOSettings
     options: GRPOSettings
-    compares_samples = credits_turns = centers_scores = True
+    compares_samples = credits_turns = centers_scores = allows_staleness = True
     _skipped = 0  # steps in a row with nothing to train on
 
     def __init__(self, options: GRPOSettings, settings: RunSettings) -> None:
@@ -41,7 +41,7 @@ class GRPO(Anchored, fully_declared=True):
         for _ in range(self.options.resample):
             if not (missing := sum(run.gather(len(tasks) - sum(map(self._differs, groups))))):
                 break
-            groups += super().collect(run.take(missing))
+            groups += super().collect(self.next_tasks(missing))
         run.metrics.tally("groups/resampled", len(groups) - len(tasks))
         self._skipped = 0 if any(run.concat([*map(self._differs, groups)])) else self._skipped + 1
         if self._skipped >= min(MAX_SKIPPED_IN_A_ROW, run.steps):

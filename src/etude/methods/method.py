@@ -48,6 +48,8 @@ class Method:
     judges_replies = False  # True if it scores the data's replies, which are saved as samples
     trains_classifier = False  # True if the result scores whole conversations, and writes nothing
     includes: Sequence[type["Method"]] = ()  # methods that it calls on, each with its own table
+    # Beside a `collect` that passes its tasks, as they are, to one `run.sample(tasks)`.
+    allows_staleness = True
     fully_declared: ClassVar[bool] = False  # see `__init_subclass__`
 
     extra_options: Any  # the values of `ExtraSettings`, there even in `__init__`
@@ -97,6 +99,14 @@ class Method:
     def may_sample(self) -> bool:
         """Whether its own code may call `run.sample`, so that the policy must be able to decode."""
         return self.samples or not self.fully_declared
+
+    @property
+    def streams(self) -> bool:
+        """Whether its groups can be played before it asks. A new `collect` must say so anew."""
+        named = (
+            vars(c) for c in type(self).__mro__ if {"collect", "allows_staleness"} & {*vars(c)}
+        )
+        return self.samples and next(named).get("allows_staleness", False)
 
     @property
     def checks_every_row(self) -> bool:
@@ -155,6 +165,15 @@ class Method:
     def parameter_groups(self) -> Sequence[dict[str, Any]]:
         """The method's own parameters, as torch optimiser groups, to train with the policy's."""
         return []
+
+    def samples_for(self, task: Task) -> bool:
+        """False for a task that its `collect` does not pass to `run.sample`."""
+        return True
+
+    def next_tasks(self, count: int) -> list[Task]:
+        """This rank's share of so many tasks, for `collect`."""
+        run = self.run
+        return run.finished(count, self.samples_for) if self.streams else run.take(count)
 
     def collect(self, tasks: Sequence[Task]) -> list[Group]:
         """Scored episodes for some tasks, of training or of validation."""

@@ -39,7 +39,7 @@ class Grading:
 class OPD(Method, fully_declared=True):
     Settings = OPDSettings
     options: OPDSettings
-    uses_teacher = centers_scores = True
+    uses_teacher = centers_scores = allows_staleness = True
 
     def __init__(self, options: OPDSettings, settings: RunSettings) -> None:
         self.centers_scores &= options.divergence == "sampled" or options.reward_weight > 0
@@ -77,16 +77,18 @@ class OPD(Method, fully_declared=True):
     def given_replies(self) -> Replies | None:
         return "one" if self.options.on_policy < 1 else None
 
-    def collect(self, tasks: Sequence[Task]) -> list[Group]:
+    def samples_for(self, task: Task) -> bool:
         """Every stretch of the data has the right share of samples. Validation only samples."""
-        share = 1 if self.run.validating else self.options.on_policy
-        given = [t for t in tasks if int((t.position + 1) * share) == int(t.position * share)]
+        share = 1 if task.held_out else self.options.on_policy
+        return int((task.position + 1) * share) > int(task.position * share)
+
+    def collect(self, tasks: Sequence[Task]) -> list[Group]:
+        given = [task for task in tasks if not self.samples_for(task)]
         for episode in flatten(groups := from_data(given)):
             episode.text = self.run.template.decode(episode.task, episode.completion_ids)
             episode.sampled.entropy = torch.nan  # which is of samples
-        taken = {task.position for task in given}
-        others = [task for task in tasks if task.position not in taken]
-        return (super().collect(others) if share else []) + groups
+        others = [*filter(self.samples_for, tasks)]
+        return (super().collect(others) if self.samples else []) + groups
 
     def credit(self, groups: list[Group]) -> list[Group]:
         grades = self._grade(flatten(groups), whole=self.options.divergence != "sampled")

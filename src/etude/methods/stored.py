@@ -28,7 +28,7 @@ class _Verdict(NamedTuple):
 class Judging(Method):
     """A method that gives each of the data's replies a score, which is saved with the samples."""
 
-    judges_replies = True
+    judges_replies = allows_staleness = True
 
     def collect(self, tasks: Sequence[Task]) -> list[Group]:
         if self.samples:

@@ -9,7 +9,7 @@ from etude.rewards.reward import Rule
 
 
 class EnvReward(Rule):
-    reads_turns = True
+    reads_turns = needs_step = True  # as `lower_unfinished` looks at the whole batch
 
     def rate(self, episode: Episode) -> Score:
         return episode.interaction.outcome

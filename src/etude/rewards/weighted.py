@@ -2,11 +2,12 @@
 
 import logging
 import statistics
+import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from functools import partial
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 
 from etude.config.catalog import REWARDS
 from etude.config.section import validated
@@ -42,6 +43,8 @@ class Entry:
     reward: Reward
     time_limit: float
     threaded: bool
+    # Scores that `assign` has yet to take, and what was logged with each.
+    found: dict[Episode, tuple[Score, Call]] = field(default_factory=dict, compare=False)
 
     @classmethod
     def build(cls, settings: RewardSettings) -> "Entry":
@@ -78,35 +81,41 @@ class Entry:
         why = f"it took over {self.time_limit:g} seconds for a batch; raise its time_limit"
         return Score(None, why, crashed=True)
 
+    @cached_property
+    def early(self) -> bool:
+        """Whether it can score a group as it ends. A model would contend with the policy."""
+        return not (self.reward.needs_step or self.reward.parameter_count())
+
+    def due(self, groups: Sequence[Group]) -> list[Group]:
+        """The episodes that it covers, and has not scored."""
+        return [kept for group in groups if (kept := [*filter(self._is_due, group)])]
+
+    def _is_due(self, episode: Episode) -> bool:
+        crashed = episode.interaction.outcome.crashed
+        return not (crashed or episode in self.found) and self.reward.covers(episode.task)
+
     def start(
         self, groups: Sequence[Group], state: TrainerState, cleanup: ExitStack
-    ) -> Callable[[], tuple[dict[Episode, Score], Call]]:
-        """Start scoring, if the reward has a thread. Returns the function that does the rest.
-
-        That gives the score of each episode that the reward covers, and what the reward logged.
-        """
-        covered = [kept for group in groups if (kept := [*filter(self._covers, group)])]
+    ) -> Callable[[], None]:
+        """Start scoring, if the reward has a thread. Returns the function that does the rest."""
         call = Call(state, name=self.name)  # with new metrics, which threads cannot share
 
-        def score() -> list[Score]:
-            return self.reward.score(covered, call) if covered else []
-
+        score = partial(self.reward.score, groups, call)
         wait: Callable[[], list[Score]] = partial(run_here, score, self.time_limit)
         if self.threaded:
             future = run_in_thread(score, self.time_limit)
             cleanup.callback(future.cancel)
             wait = partial(result_of, future)
 
-        def finish() -> tuple[dict[Episode, Score], Call]:
+        def finish() -> None:
             try:
-                return dict(zip(flatten(covered), wait(), strict=True)), call
+                for episode, found in zip(flatten(groups), wait(), strict=True):
+                    first = episode is groups[0][0]  # whose step takes the batch's metrics
+                    self.found[episode] = found, call if first else replace(call, metrics=Metrics())
             except TimedOut:
-                return dict.fromkeys(flatten(covered), self.timed_out), Call()
+                self.found.update(dict.fromkeys(flatten(groups), (self.timed_out, Call())))
 
         return finish
-
-    def _covers(self, episode: Episode) -> bool:
-        return not episode.interaction.outcome.crashed and self.reward.covers(episode.task)
 
 
 class Rewards:
@@ -126,6 +135,7 @@ class Rewards:
         self._failed_batches: Counter[str] = Counter()  # since each reward last gave a score
         self._warned: set[str] = set()
         self._warned_unscored = False
+        self._threads = threading.Lock()  # so that no reward scores two batches at once
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -150,26 +160,33 @@ class Rewards:
         for entry in self.entries:
             entry.reward.check([*columns, *self.extra_arguments])
 
+    def score_early(self, groups: Sequence[Group], state: TrainerState, on_thread: bool) -> None:
+        """Have the rewards that run on threads, or else the others, find scores for `assign`."""
+        self._find([e for e in self.entries if e.early and e.threaded == on_thread], groups, state)
+
+    def _find(self, entries: Sequence[Entry], groups: Sequence[Group], state: TrainerState) -> None:
+        due = [(entry, some) for entry in entries if (some := entry.due(groups))]
+        shared = any(entry.threaded and entry.early for entry, _ in due)
+        # Each call undoes its own changes too, but calls overlap, and may be abandoned.
+        with self._threads if shared else nullcontext(), restoring(), ExitStack() as cleanup:
+            # Threads start first and are waited for last, so that the rest overlaps with them.
+            started = [(entry.threaded, entry.start(some, state, cleanup)) for entry, some in due]
+            for _, finish in sorted(started, key=lambda pair: pair[0]):
+                finish()
+
     def assign(self, groups: Sequence[Group], call: Call) -> None:
         """Set each episode's `scores` and `reward`.
 
         A score of None is left out of the sum. A crash leaves the episode with no reward: as 0,
         it would push the rest of its group up.
         """
-        episodes = flatten(groups)
-        # Each call undoes its own changes too, but calls overlap, and may be abandoned.
-        with restoring(), ExitStack() as cleanup:
-            # Threads start first and are waited for last, so that the rest overlaps with them.
-            started = [(e, e.start(groups, call.state, cleanup)) for e in self.entries]
-            started.sort(key=lambda pair: pair[0].threaded)
-            results = {entry.name: finish() for entry, finish in started}
-        for entry in self.entries:
-            found, logged = results[entry.name]
-            call.metrics.absorb(logged.metrics)
-            for episode in episodes:
-                episode.scores[entry.name] = found.get(episode, Score(None))
-        for episode in episodes:
-            save_columns(episode, [results[entry.name][1] for entry in self.entries])
+        self._find(self.entries, groups, call.state)
+        for episode in flatten(groups):
+            found = {e.name: e.found.pop(episode, (Score(None), Call())) for e in self.entries}
+            for name, (score, logged) in found.items():
+                episode.scores[name] = score
+                call.metrics.absorb(logged.metrics)
+            save_columns(episode, [logged for _, logged in found.values()])
             scores = [(entry.weight, episode.scores[entry.name]) for entry in self.entries]
             terms = [weight * s.value for weight, s in scores if weight and s.value is not None]
             crashed = any(weight and score.crashed for weight, score in scores)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Generator, Sequence
 from concurrent.futures import Future
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -9,6 +10,9 @@ from etude.engine.decode.params import SamplingParams, StopCondition
 from etude.episode import Episode, Interaction, Task
 
 T = TypeVar("T")
+
+# Whether episodes are being played from a thread, while the main one trains.
+BACKGROUND = ContextVar("BACKGROUND", default=False)
 
 
 @dataclass(frozen=True)
@@ -67,8 +71,8 @@ class Rollout:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         pass
 
-    def release(self) -> None:
-        """The episodes so far have been scored, so close their environments."""
+    def release(self, keep: Collection[Episode] = ()) -> None:
+        """The episodes so far have been scored, but for `keep`, so close their environments."""
 
     def close(self) -> None:
         """End whatever it has started."""

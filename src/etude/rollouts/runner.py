@@ -1,11 +1,12 @@
 """Play episodes side by side in one session of the sampler, each as fast as it can go."""
 
+import math
 import re
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -32,31 +33,65 @@ class EpisodeRunner:
 
         Every rank calls it, as a sharded model's sampler gathers its weights at the start.
         """
-        rollout, idle = rollout or self.rollout, 0.0
-        with self.sampler.session(sampling) as session, ExitStack() as stack:
-            loops = {e: stack.enter_context(closing(rollout.run(e, sampling))) for e in episodes}
-            episode_loops = _EpisodeLoops(session, loops, rollout)
-            while episode_loops.schedule():
-                started, busy = time.perf_counter(), session.busy
-                for episode in session.advance(episode_loops.awaited):
-                    episode.text = reply_text(self.template, episode)
-                    episode_loops.resume(episode)
-                idle += 0 if busy else time.perf_counter() - started
-        return idle
+        loops = EpisodeLoops(replace(self, rollout=rollout or self.rollout), sampling)
+        with loops.in_session(), closing(loops):
+            loops.add(episodes)
+            while loops:
+                loops.advance()
+        return loops.idle
 
 
-class _EpisodeLoops:
-    """Each episode is unstarted, waiting for a future, ready to generate, generating, or over."""
+class EpisodeLoops:
+    """Each episode is unstarted, waiting for a future, ready to generate, or generating."""
 
-    def __init__(
-        self, session: Session, loops: dict[Episode, EpisodeLoop[None]], rollout: Rollout
-    ) -> None:
-        self._session, self._loops, self._lockstep = session, loops, rollout.lockstep
-        self._unstarted, self._free_slots = deque(loops), rollout.concurrency or len(loops)
+    _session: Session
+
+    def __init__(self, runner: EpisodeRunner, sampling: SamplingParams) -> None:
+        self.idle = 0.0  # seconds for which the sampler only waited
+        self._runner, self._sampling = runner, sampling
+        self._loops: dict[Episode, EpisodeLoop[None]] = {}
+        self._unstarted: deque[Episode] = deque()
         self._waiting: dict[Episode, Future[Any]] = {}
         self._ready: dict[Episode, Generate] = {}
 
-    def resume(self, episode: Episode) -> None:
+    def __len__(self) -> int:
+        return len(self._loops)
+
+    def __contains__(self, episode: Episode) -> bool:
+        return episode in self._loops
+
+    @contextmanager
+    def in_session(self) -> Iterator[None]:
+        """Open a session of the sampler, in which the turns that are under way go on."""
+        sampler = self._runner.sampler
+        with sampler.session(self._sampling, getattr(self, "_session", None)) as self._session:
+            yield
+        if not (self._loops or sampler.remote):
+            del self._session  # and with it the cache
+
+    def add(self, episodes: Sequence[Episode]) -> None:
+        self._loops |= {e: self._runner.rollout.run(e, self._sampling) for e in episodes}
+        self._unstarted += episodes
+
+    @property
+    def futures(self) -> set[Future[Any]]:
+        return {*self._waiting.values()}
+
+    def advance(self, also_awaited: Sequence[Future[Any]] = ()) -> None:
+        """Move every episode that can go on, and take one step of the sampler, or wait."""
+        playing = len(self._loops)
+        self._schedule()
+        awaited, busy, started = self.futures, self._session.busy, time.perf_counter()
+        if len(self._loops) < playing and not busy:
+            return  # what has ended may be all that the caller waits for
+        if self._runner.rollout.lockstep:
+            awaited = set() if busy else {f for f in awaited if not f.done()} or awaited
+        for episode in self._session.advance([*awaited, *also_awaited]):
+            episode.text = reply_text(self._runner.template, episode)
+            self._resume(episode)
+        self.idle += 0 if busy else time.perf_counter() - started
+
+    def _resume(self, episode: Episode) -> None:
         """Run its loop up to the next thing that it waits for."""
         match next(self._loops[episode], None):
             case Generate() as request:
@@ -65,33 +100,28 @@ class _EpisodeLoops:
                 self._waiting[episode] = future
             case None:
                 self._session.release(episode)
-                self._free_slots += 1
+                del self._loops[episode]
 
-    @property
-    def awaited(self) -> list[Future[Any]]:
-        """The futures whose end would let an episode go on."""
-        futures = [*self._waiting.values()]
-        if not self._lockstep:
-            return futures
-        return [] if self._session.busy else [f for f in futures if not f.done()] or futures
-
-    def schedule(self) -> bool:
-        """Resume or start every episode that can go on. Returns whether any is unfinished."""
+    def _schedule(self) -> None:
         # In lockstep nothing may depend on which future was first, so all move or none does.
+        lockstep, most = self._runner.rollout.lockstep, self._runner.rollout.concurrency or math.inf
         done = [episode for episode, future in self._waiting.items() if future.done()]
-        if self._lockstep and (self._session.busy or len(done) < len(self._waiting)):
-            return True
+        if lockstep and (self._session.busy or len(done) < len(self._waiting)):
+            return
         for episode in done:
             del self._waiting[episode]
-            self.resume(episode)
-        while self._unstarted and self._free_slots:
-            self._free_slots -= 1
-            self.resume(self._unstarted.popleft())
-        if self._ready and not (self._lockstep and self._waiting):
+            self._resume(episode)
+        while self._unstarted and len(self._loops) - len(self._unstarted) < most:
+            self._resume(self._unstarted.popleft())
+        if self._ready and not (lockstep and self._waiting):
             for episode in filter(self._ready.__contains__, self._loops):
                 request = self._ready.pop(episode)
                 self._session.submit(episode, request.limit, request.complete)
-        return bool(self._session.busy or self._waiting)
+
+    def close(self) -> None:
+        with ExitStack() as stack:
+            for loop in self._loops.values():
+                stack.callback(loop.close)
 
 
 def new_groups(tasks: Sequence[Task], size: int) -> list[Group]:

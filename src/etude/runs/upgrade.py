@@ -9,6 +9,7 @@ writes nothing: what a run stores once it has resumed is in today's form. The ve
 - They and 073449a cast to bf16 by rounding to the nearest, wrote no rounding.json, and saved the
   model's chat template without what the run added to it. A row's positive weight counted as 1.
 - Up to reading 4 there was no `data.strict`, and a checkpoint did not record its `LoadOptions`.
+- Up to 073449a, `vllm.ahead` and `vllm.staleness` stood for `sample.staleness`.
 
 torch is imported where it is used, since `etude view` opens run folders without it.
 """
@@ -44,6 +45,10 @@ def config(stored: dict[str, Any]) -> dict[str, Any]:
         "optim": {"name": "adamw", "train_vision": False},
         "lora": {"four_bit": False} if _table(stored, "lora").get("rank") else {},
     }
+    if "ahead" in (vllm := {**_table(stored, "vllm")}):
+        staleness = vllm.pop("staleness", 1) * vllm.pop("ahead")
+        implied["sample"] = {"staleness": staleness, "importance_mode": "truncate"}
+        stored = stored | {"vllm": vllm}
     tables = [name for name in implied if _table(stored, name)]
     return stored | {name: implied[name] | stored[name] for name in tables}
 
@@ -144,7 +149,8 @@ def state(checkpoint: Path, initial: dict[str, Any]) -> dict[str, Any]:
         found["stop_reason"] = None
     if "first_kl_coef" in (initial["method"] or {}):  # PPO's
         found["method"].setdefault("first_kl_coef", initial["method"]["first_kl_coef"])
-    return {"policy": None} | found | {"rollout": initial["rollout"] | found.get("rollout", {})}
+    found["rollout"] = initial["rollout"] | found.get("rollout", {})
+    return {"policy": None, "in_flight": []} | found
 
 
 def _format_1(value: Any, tensors: Mapping[str, Any], like: Any) -> Any:

@@ -81,7 +81,7 @@ class Plan:
 
     @property
     def kv_budget(self) -> int:
-        return self.settings.sample.kv_budget or self.memory.kv_budget()
+        return self.memory.kv_budget()
 
 
 def make_plan(config: Config, hardware: Hardware, *, dry_run: bool = False) -> Plan:
@@ -195,6 +195,8 @@ def _plan_memory(
         offload=settings.optim.offload,
         four_bit=settings.lora.four_bit,
         samples=method.samples and not vllm,
+        stale=bool(settings.sample.staleness) and not vllm,
+        kv_tokens=settings.sample.kv_budget,
         teachers=teachers,
         reference=method.uses_reference,
         divergence=divergences != {"sampled"} or not method.fully_declared,

@@ -40,6 +40,7 @@ class Saver:
         return {
             "step": run.step,
             "position": run.stream.position,
+            "in_flight": sorted([*run.in_flight, *run.stream.returned]),
             "data": self.data_digest,
             "loading": asdict(run.policy.source.options),
             "frozen": self.frozen_digest,
@@ -143,13 +144,15 @@ class Saver:
         problem = f"branch: {folder} does not hold the state that this run's method needs."
         with explained(f"{problem} Keep its method's settings.", (LookupError, ValueError)):
             self._load(folder)
-        run.stop_reason, run.stream.position = None, run.stream.position * same_rows
+        run.stop_reason = None
+        if not same_rows:
+            run.stream.position, run.stream.returned = 0, ()
 
     def _load(self, folder: Path) -> None:
         run = self.method.run
         state = restore(folder, run.policy, self.state())
         run.step, run.stream.position = state["step"], state["position"]
-        run.stop_reason = state["stop_reason"]
+        run.stop_reason, run.stream.returned = state["stop_reason"], state["in_flight"]
         self.optimizer.load_state_dict(state["optimizer"])
         self.method.load_state_dict(state["method"])
         run.runner.rollout.load_state_dict(state["rollout"])

@@ -22,9 +22,10 @@ def step(
     run = method.run
 
     doing("sampling" if method.samples else "reading")
-    tasks = run.take(run.settings.sample.prompts)
     with run.environments():
+        tasks = method.next_tasks(run.settings.sample.prompts)
         collected = method.collect(tasks)  # the rollout plays them, and the rewards score them
+    run.rollouts.play_on()
 
     # Now that their lengths are known, deal the groups out again by their tokens.
     collected = run.mesh.rebalanced([*filter(None, collected)], lambda g: place(g[0]), _tokens)

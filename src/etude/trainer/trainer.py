@@ -5,7 +5,7 @@ import logging
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import chdir, contextmanager, suppress
+from contextlib import chdir, closing, contextmanager, suppress
 from threading import Event
 from typing import Any
 
@@ -58,7 +58,8 @@ class Trainer:
         for row in mesh.broadcast([] if mesh.rank else [*self.folder.metrics()]):
             self._absorb(row)
         with suppress(StoppedError), stop_requests() as interrupted:
-            with self.display.training(self.run.step, self.run.steps), self._saved_on_error():
+            shown = self.display.training(self.run.step, self.run.steps)
+            with shown, self._saved_on_error(), closing(self.run.rollouts):
                 finished = self._train(interrupted)
             if finished:
                 self._finish()

@@ -22,7 +22,6 @@ class LongRopeSession(Session):
         super().__init__(short.sampling, short.stop, short.version)
         self._short, self._long, self._switch = short, long, switch
         self._rotaries = [m for m in module.modules() if "RotaryEmbedding" in type(m).__name__]
-        self._turns: dict[Episode, tuple[Request, int]] = {}  # and where each would reach its limit
 
     def release(self, episode: Episode) -> None:
         self._short.release(episode)
@@ -30,21 +29,19 @@ class LongRopeSession(Session):
 
     def _step(self, new: list[Request], awaited: Collection[Future[Any]]) -> list[Request]:
         for request in new:
-            episode, room = request.episode, self._switch + 1 - len(request.prompt)
-            self._turns[episode] = request, len(episode.completion_ids) + request.limit
-            self._short.submit(episode, min(request.limit, room), request.complete)
+            room = self._switch + 1 - len(request.prompt)
+            self._short.submit(request.episode, min(request.limit, room), request.complete)
         ended = []
         for episode in self._short.advance() if self._short.busy else ():
-            request, end = self._turns[episode]
-            if episode.truncated and (left := end - len(episode.completion_ids)):
+            if episode.truncated and (request := self._turns[episode]).left:
                 self._short.release(episode)
-                self._long.submit(episode, left, request.complete)
+                self._long.submit(episode, request.left, request.complete)
             else:
                 ended.append(episode)
         if self._long.busy:
             with applied(self._long_scale_hooks()):
                 ended += self._long.advance()
-        return [self._turns.pop(episode)[0] for episode in ended]
+        return [self._turns[episode] for episode in ended]
 
     def _long_scale_hooks(self) -> Iterator[Change]:
         """Force the long scale: each rotary embedding gets one more position, past the switch."""

@@ -13,7 +13,7 @@ from etude.engine.attention.kv_cache import ChunkedPrefill, ChunkLocation, KVCac
 from etude.engine.attention.paged import DecodeStep
 from etude.engine.attention.tree import TokenSequence, Tree, pack_micro_batches
 from etude.engine.decode.draw import draw
-from etude.engine.decode.pages import CachedPrefix, Sequence, indices
+from etude.engine.decode.pages import CachedPrefix, PageManager, Sequence, indices
 from etude.engine.decode.params import SamplingParams
 from etude.engine.decode.scheduler import Chunk, Schedule
 from etude.engine.device import fusing
@@ -33,6 +33,7 @@ class Workspace:
     graphs: Graphs = field(default_factory=Graphs)
     weights: StaticBuffers = field(default_factory=dict)  # copies that are laid out for decoding
     route_columns: int = 0  # how many columns of a step's output name a mixture's chosen experts
+    pages: PageManager | None = None  # what the last session left in the cache
     bounds: tuple[int, ...] = (0, 0)  # the graphs allow for these pages of all rows, and of one
 
     def emptied(self) -> "Workspace":

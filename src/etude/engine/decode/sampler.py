@@ -17,6 +17,7 @@ from etude.engine.decode.runner import ModelRunner, Workspace
 from etude.engine.decode.scheduler import Row, Scheduler
 from etude.engine.decode.session import Sampler, Session
 from etude.engine.device import transfers
+from etude.engine.device.graphs import Graphs
 from etude.engine.device.memory import ModelSize
 from etude.engine.device.sizes import MAX_ROWS, PAGE_TOKENS
 from etude.engine.model import modes
@@ -37,6 +38,11 @@ class BuiltinSampler(Sampler):
         self, sampling: SamplingParams, earlier: Session | None = None
     ) -> Iterator[Session]:
         workspace = self._kept.pop() if self._kept else self._workspace()
+        # If another session came between, the earlier one's rows are read again.
+        if isinstance(earlier, ContinuousSession) and earlier.scheduler.pages is workspace.pages:
+            earlier.drop_steps_in_flight()
+        else:
+            workspace.pages = None
         with self.model.whole() as model:
             reusable = bool(self.kept_bytes) and model.path.graph and model is self.model
             with modes.decoding(model, workspace.weights if reusable else None):
@@ -49,6 +55,9 @@ class BuiltinSampler(Sampler):
                 yield session
         if reusable and workspace.nbytes <= self.kept_bytes:
             self._kept.append(workspace)
+        elif workspace.pages and workspace.pages.sequences:  # which go on after the update
+            workspace.graphs, workspace.weights = Graphs(), {}
+            self._kept.append(workspace)
         elif self.model.path.graph:
             self._kept.append(workspace.emptied())
 
@@ -60,8 +69,10 @@ class BuiltinSampler(Sampler):
         if model.path.padded:
             return PaddedSession(sampling, self.stop, self.model.version, model, budget)
         state = ModelSize.of(model.module).state_tokens(model.hardware.dtype)
-        pages = PageManager(workspace.cache, budget, MAX_ROWS[model.hardware.device.type], state)
-        scheduler = Scheduler(pages, model.token_budget)
+        rows = MAX_ROWS[model.hardware.device.type]
+        workspace.pages = workspace.pages or PageManager(workspace.cache, budget, rows, state)
+        workspace.pages.use_weights(self.model.version)
+        scheduler = Scheduler(workspace.pages, model.token_budget)
         runner = ModelRunner(model, sampling, workspace)
         ahead = transfers.asynchronous(model.hardware.device)
         return ContinuousSession(sampling, self.stop, self.model.version, scheduler, runner, ahead)
@@ -78,6 +89,12 @@ class ContinuousSession(Session):
 
     def release(self, episode: Episode) -> None:
         self.scheduler.release(episode)
+
+    def drop_steps_in_flight(self) -> None:
+        """Their tokens are drawn again. They have read each row's last, which moved its state."""
+        for rows, _ in self._in_flight:
+            for sequence, request in rows:
+                sequence.cached += [request.last_token] * (not request.done)
 
     def _step(self, new: list[Request], awaited: Collection[Future[Any]]) -> list[Request]:
         """Read one decoding step, which gives each of its rows one more token."""

@@ -41,32 +41,32 @@ class Scheduler:
     def __init__(self, pages: PageManager, token_budget: int) -> None:
         """`token_budget` limits a forward of chunks."""
         self.waiting: deque[Request] = deque()
-        self._pages, self._token_budget = pages, token_budget
+        self.pages, self._token_budget = pages, token_budget
         self._unchanged: Schedule | None = None  # until anything arrives, ends or needs a page
 
     def add(self, requests: list[Request]) -> None:
         """A paused sequence resumes with what still matches of its cache. Other requests wait."""
         groups: dict[Prefix, list[Request]] = {}
         for request in requests:
-            paused = self._pages.sequences.get(request.episode)
+            paused = self.pages.sequences.get(request.episode)
             if paused and paused.request.prefix == request.prefix:
                 paused.request = request
-                self._pages.truncate(paused, shared_length(paused.cached, request.suffix[:-1]))
+                self.pages.truncate(paused, shared_length(paused.cached, request.suffix[:-1]))
             else:
-                self._pages.free(request.episode)
+                self.pages.free(request.episode)
                 groups.setdefault(request.prefix, []).append(request)
         # A group waits side by side, so that it runs together and then frees its prefix's pages.
         self.waiting += (request for group in groups.values() for request in group)
         self._unchanged = None
 
     def release(self, episode: Episode) -> None:
-        self._pages.free(episode)
+        self.pages.free(episode)
         self._unchanged = None
 
     def schedule(self) -> Schedule | None:
         """The next step, or None if the one in flight must be read first."""
         running = self._running()
-        grown = sum(map(self._pages.fit, running))
+        grown = sum(map(self.pages.fit, running))
         if self._unchanged and not grown and len(running) == len(self._unchanged.running):
             return self._unchanged
         self._unchanged = None
@@ -75,7 +75,7 @@ class Scheduler:
         self._admit()
         if not (running := self._running()):
             return None
-        self._pages.arrange(running)
+        self.pages.arrange(running)
         rows = [indices(sequence.prefix.shared + sequence.pages) for sequence in running]
         page_table = np.zeros((len(rows), max(map(len, rows))), np.int64)
         for number, row in enumerate(rows):
@@ -108,7 +108,7 @@ class Scheduler:
         return ended
 
     def _running(self) -> list[Sequence]:
-        return [each for each in self._pages.sequences.values() if each.request.needs_step]
+        return [each for each in self.pages.sequences.values() if each.request.needs_step]
 
     def _preempt(self) -> bool:
         """While the pages have run out, set the newest sequence aside, to be read again later.
@@ -116,24 +116,24 @@ class Scheduler:
         Paused ones go first, or a long reply would lose its pages again and again to idle rows.
         Returns False if the one to go has a token in flight.
         """
-        while self._pages.over_budget():
-            newest_first = [s.request for s in reversed(self._pages.sequences.values())]
+        while self.pages.over_budget():
+            newest_first = [s.request for s in reversed(self.pages.sequences.values())]
             request = next((each for each in newest_first if each.done), newest_first[0])
             if not request.done:
                 if request.in_flight:
                     return False
                 self.waiting.appendleft(request)
-            self._pages.free(request.episode)
+            self.pages.free(request.episode)
         return True
 
     def _admit(self) -> None:
         """Admit requests in order. If nothing could run, preempt the newest paused sequence."""
-        sequences = self._pages.sequences
+        sequences = self.pages.sequences
         while self.waiting:
-            self._pages.allocate(self.waiting)
+            self.pages.allocate(self.waiting)
             if not all(sequence.request.done for sequence in sequences.values()):
                 break
-            self._pages.free(next(reversed(sequences)))
+            self.pages.free(next(reversed(sequences)))
 
     def _chunks(self, running: list[Sequence]) -> list[list[Chunk]]:
         """What each suffix lacks in the cache, except its last token, which the decode reads."""

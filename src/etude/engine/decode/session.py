@@ -52,7 +52,7 @@ class Session(ABC):
         new = [request for request in submitted if not request.done]
         if len(self._turns) > len(ended):
             ended += self._step(new, awaited)
-        elif not ended:
+        elif awaited and not ended:
             wait_for_any(awaited)
         return [self._turns.pop(request.episode).episode for request in ended]
 

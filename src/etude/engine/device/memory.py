@@ -147,6 +147,8 @@ class MemoryPlan:
     offload: bool = False  # whether the optimiser's state waits in host memory
     four_bit: bool = False  # whether the adapter's base is quantised
     samples: bool = False  # whether training samples with the built-in sampler
+    stale: bool = False  # whether its cache lasts through the update, for the rows in flight
+    kv_tokens: int | None = None  # `sample.kv_budget`
     teachers: Sequence[ModelSize] = ()
     reference: bool = False  # whether the initial policy scores the episodes
     divergence: bool = False  # whether the loss may compare whole distributions
@@ -330,7 +332,10 @@ class MemoryPlan:
         if sizes := [*self.teachers, *[self.policy] * self.reference]:
             each = -(-(scoring or 2 * tokens) // split)
             found["scoring"] = max((self._scoring(size, each) for size in sizes), key=_total)
-        return found | {"update": update}
+        found["update"] = update
+        for parts in found.values() if self.stale and cached_tokens else ():
+            parts["cache"] = max(parts.get("cache", 0), found["sampling"]["cache"])
+        return found
 
     def peak(
         self, tokens: int, cached_tokens: int, scored: int | None = None, scoring: int | None = None
@@ -344,10 +349,13 @@ class MemoryPlan:
         return int(_PLANNED_SHARE * self.hardware.total_memory()) - used
 
     def kept_by_sampler(self) -> int:
-        """The most bytes that the sampler keeps during an update, for its CUDA graphs.
+        """The most bytes that the sampler keeps during an update: all of a stale run's cache.
 
-        That is a third of the room, but none of what micro-batches need to keep the GPU busy.
+        Otherwise it keeps them only for its CUDA graphs. That is a third of the room, but none of
+        what micro-batches need to keep the GPU busy.
         """
+        if self.stale:
+            return self.kv_budget() * self.policy.cached * self._itemsize
         if not self.samples or self._sharded or self.hardware.device.type != "cuda":
             return 0
         return max(0, min(self._spare(_BUDGET_STEP) // 3, self._spare(GPU_BUSY_TOKENS)))
@@ -362,7 +370,8 @@ class MemoryPlan:
     def kv_budget(self) -> int:
         share = 0.8 if self.hardware.device.type == "cuda" else 0.25  # a CPU has other users
         free = _PLANNED_SHARE * self.hardware.total_memory() - _total(self._sampling(0))
-        return max(4096, int(share * free) // (self.policy.cached * self._itemsize))
+        room = min(share * free, self._spare(_BUDGET_STEP) / 2 if self.stale else math.inf)
+        return self.kv_tokens or max(4096, int(room) // (self.policy.cached * self._itemsize))
 
 
 def _total(parts: Parts) -> int:

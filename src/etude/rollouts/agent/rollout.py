@@ -66,7 +66,7 @@ class AgentRollout(MultiTurnRollout):
     def metrics(self, episode: Episode) -> dict[str, float]:
         return super().metrics(episode) | {"env/forks": len(episode.branches) - 1}
 
-    def release(self) -> None:
+    def release(self, keep: Collection[Episode] = ()) -> None:
         self._call_ids.clear()
 
     @cached_property

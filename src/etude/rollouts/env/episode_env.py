@@ -20,11 +20,11 @@ from etude.rollouts.env.health import WORKED
 from etude.rollouts.env.results import Unreadable, as_text
 from etude.rollouts.env.rng import EpisodeRng, global_state
 from etude.rollouts.env.spec import EnvSpec, close_method, read_reward, read_step
-from etude.rollouts.rollout import EpisodeLoop
+from etude.rollouts.rollout import BACKGROUND, EpisodeLoop
 from etude.rollouts.tools.tool import Tool
 from etude.system.plugins import Keywords, located
 from etude.system.signals import interruptible
-from etude.system.threads import TimedOut
+from etude.system.threads import TimedOut, timer
 
 _NO_SIGNALS = "signal only works in main thread"
 
@@ -174,10 +174,13 @@ class EpisodeEnv:
             error = future.exception()
             if not (type(error) is ValueError and _NO_SIGNALS in str(error)):
                 return future
-            if not (shared and interruptible()) or iscoroutinefunction(shared.function):
+            has_main_thread = interruptible() or BACKGROUND.get()
+            if not (shared and has_main_thread) or iscoroutinefunction(shared.function):
                 advice = "Remove the signal, and set env.timeout"
                 raise Crash(f"a tool failed: {located(error)}. {advice}")
             shared.needs_main_thread = True
+        while BACKGROUND.get():
+            yield timer(0.05)
         future = call_here(call, self.settings.timeout)
         self._interaction.counts["timeouts"] += isinstance(future.exception(), TimedOut)
         return future

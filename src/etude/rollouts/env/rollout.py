@@ -148,8 +148,8 @@ class EnvRollout(MultiTurnRollout):
             self.warn(f"tools {topic}", warning)
         super().review(episodes, batch)
 
-    def release(self) -> None:
-        envs, self._open = self._open.values(), {}
+    def release(self, keep: Collection[Episode] = ()) -> None:
+        envs = [self._open.pop(episode) for episode in [*self._open] if episode not in keep]
         futures = [future for env in envs if (future := env.close())]
         for env in envs:
             env.release()

@@ -27,7 +27,7 @@ _FREE = (
     "optim.token_budget", "optim.activation_checkpointing", "max_time", "parallel",
     "frozen.offload", "sample.engine", "vllm", "trackers", "data.eval", "data.eval_split",
     "data.eval_subset", "env.timeout", "env.concurrency", "env.lockstep", "callbacks", "branch",
-    "compile", "data.strict", "optim.offload",
+    "compile", "data.strict", "optim.offload", "sample.staleness",
 )  # fmt: skip
 _ACCESS = (*EndpointSettings.model_fields, "time_limit", "thread")
 _DATA = ("data.train", "data.eval")
@@ -71,6 +71,12 @@ def make_method(config: Config) -> Method:
         method.uses_rewards |= other.uses_rewards
         method.uses_reference |= other.uses_reference
         method.unit = other.unit if method.unit == "token" else method.unit
+    if settings.sample.staleness and method.samples and not method.streams:
+        raise InputError(
+            f"sample.staleness: {kind.__name__} has its own collect(), so its episodes cannot be "
+            "started before it asks for them. Remove sample.staleness, or move that work to "
+            "credit()."
+        )
     check_group_size(settings, [m.name for m in method.with_included if m.compares_samples])
     if method.given_replies() in ("pairs", "labelled") and settings.data.turns != "last":
         raise no_effect("data.turns", f"{method.name} trains the replies that a row judges")
