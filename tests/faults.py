@@ -2,9 +2,12 @@
 
     python tests/faults.py --kills 50
     python tests/faults.py --kills 50 --ranks 2
+    python tests/faults.py --kills 50 --staleness 4
 
 With several ranks, the runs take the axes in turn. One rank is killed, and the others must end and
 say why.
+
+A stale run depends on timing, so it is only checked to train each of its tasks exactly once.
 
 Half of the kills wait for a checkpoint to be under way. Set PRECISION=bf16 to run in that on a
 processor that would not choose it.
@@ -23,7 +26,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from itertools import count, cycle
+from itertools import chain, count, cycle
 from pathlib import Path
 
 import torch
@@ -36,7 +39,7 @@ from etude.trainer import processes
 
 import tiny
 
-STEPS = 6
+STEPS, STALE_STEPS = 6, 12
 AXES = {
     "shard": {},
     "replicate": {"parallel.shard_size": 1},
@@ -46,7 +49,7 @@ AXES = {
 }
 
 
-def train(method, axis, out, variables):
+def train(method, axis, staleness, out, variables):
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     os.environ.update(variables)
@@ -55,6 +58,10 @@ def train(method, axis, out, variables):
     changes = {"steps": STEPS, "data.holdout": 2, "eval.every": 2, "checkpoint.every": 1}
     changes |= {"optim.passes": 2, "optim.decay": "cosine", "sample.prompts": 2} | AXES[axis]
     changes |= {"model": tiny.model("qwen2_moe")} if axis == "experts" else {}
+    if staleness:  # replies of all lengths, so that groups overtake each other
+        changes |= {"sample.staleness": staleness, "sample.max_new_tokens": 60, "steps": STALE_STEPS}
+        changes["model"] = model = changes.get("model") or tiny.model()
+        model.generation_config.eos_token_id = [tiny.END, *range(10, 30)]
     etude.train(
         **tiny.settings(method, out, precision=os.environ.get("PRECISION", "auto"), **changes)
     )
@@ -62,7 +69,7 @@ def train(method, axis, out, variables):
 
 def start(case, out):
     """Real processes, forked from one that has done the imports, which take far longer."""
-    method, axis, ranks = case
+    method, axis, ranks, staleness = case
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
         [
@@ -76,7 +83,7 @@ def start(case, out):
     shared |= {"WORLD_SIZE": str(ranks)}
     shared |= {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     started = [
-        context.Process(target=train, args=(method, axis, out, shared | {"RANK": str(rank)}))
+        context.Process(target=train, args=(method, axis, staleness, out, shared | {"RANK": str(rank)}))
         for rank in range(ranks)
     ]
     for process in started:
@@ -148,22 +155,41 @@ def kill(case, out, dice, in_a_save):
 def finish(case, out):
     for status, printed in ended(start(case, out), out):
         assert status == 0, f"{case} failed: {printed}"
-    return outcome(out)
 
 
-def torment(methods, kills, folder, seed=0, ranks=1, axes=("shard",)):
+def trained(out):
+    """The rows of each step's groups."""
+    files = sorted(out.glob("samples/train-*.jsonl"))
+    steps = ([*map(json.loads, file.read_text().splitlines())] for file in files)
+    return [sorted(row["group"] for row in rows if row["sample"] == 0) for rows in steps]
+
+
+def check_each_task_once(case, out):
+    steps = trained(out)
+    last = load_state(out / f"checkpoints/step-{STALE_STEPS:06d}", "position", "in_flight")
+    assert len(steps) == STALE_STEPS, f"{case} took {len(steps)} steps"
+    assert sorted(chain(*steps)) == [*range(last["position"])], f"{case} trained {steps}"
+    assert not last["in_flight"], f"{case} left {last['in_flight']}"
+
+
+def torment(methods, kills, folder, seed=0, ranks=1, axes=("shard",), staleness=0):
     """Returns where the kills landed. Raises AssertionError if anything was lost."""
     dice, landed, whole = random.Random(seed), Counter(), {}
     for number, method, axis in zip(count(), cycle(methods), cycle(axes)):
         if landed.total() >= kills:
             return landed
-        case, out = (method, axis, ranks), folder / f"{number}-{method}"
+        case, out = (method, axis, ranks, staleness), folder / f"{number}-{method}"
         for _ in range(min(3, kills - landed.total())):
             if where := kill(case, out, dice, in_a_save=landed.total() % 2 == 0):
                 landed[where] += 1
+        finish(case, out)
+        if staleness:
+            check_each_task_once(case, out)
+            continue
         if case not in whole:
-            whole[case] = finish(case, folder / f"{method}-{axis}")
-        assert finish(case, out) == whole[case], f"{case} ended differently"
+            finish(case, unstopped := folder / f"{method}-{axis}")
+            whole[case] = outcome(unstopped)
+        assert outcome(out) == whole[case], f"{case} ended differently"
 
 
 if __name__ == "__main__":
@@ -173,8 +199,11 @@ if __name__ == "__main__":
     parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--methods", nargs="+", default=[*METHODS])
     parser.add_argument("--axes", nargs="+", choices=AXES, default=[*AXES])
+    parser.add_argument("--staleness", type=int, default=0)
     args = parser.parse_args()
+    methods = [name for name in args.methods if not (args.staleness and name in tiny.STORED)]
     with tempfile.TemporaryDirectory() as scratch:
         axes = args.axes if args.ranks > 1 else ["shard"]
-        where = torment(args.methods, args.kills, Path(scratch), args.seed, args.ranks, axes)
-    print(f"Killed {dict(where)}. Every run ended with the same state, metrics and samples.")
+        where = torment(methods, args.kills, Path(scratch), args.seed, args.ranks, axes, args.staleness)
+    same = "trained each task once" if args.staleness else "ended with the same state and samples"
+    print(f"Killed {dict(where)}. Every run {same}.")

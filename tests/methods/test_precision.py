@@ -11,6 +11,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 import etude
 from etude.config.catalog import METHODS
 from etude.engine.decode.params import StopCriteria
+from etude.episode import place
+from etude.rollouts.rollout import Generate, Rollout
 from etude.engine.mesh import SOLO
 from etude.engine.model import modes
 from etude.engine.parallel.state import load_state
@@ -51,23 +53,18 @@ CASES = {name: (name, {}) for name in METHODS} | {
 }
 
 
-class Replay:
+class Replay(Rollout):
     """Samples of full length the first time, and the same ones in any later run."""
 
     def __init__(self):
-        self.runner = self.first = None
+        self.first = {}
 
-    def __getattr__(self, name):
-        return getattr(self.runner, name)
-
-    def play(self, episodes, sampling, _):
-        if self.first is None:
-            tiny.generate(replace(self.sampler, stop=StopCriteria()), episodes, sampling)
-            self.first = episodes
+    def run(self, episode, sampling):
+        if (first := self.first.setdefault(place(episode), episode)) is episode:
+            yield Generate()
             return
-        for episode, first in zip(episodes, self.first, strict=True):
-            episode.append(first.completion_ids, trainable=True, logprobs=first.sampled.logprobs)
-            episode.sampled.kept_ids, episode.truncated = first.sampled.kept_ids, first.truncated
+        episode.append(first.completion_ids, trainable=True, logprobs=first.sampled.logprobs)
+        episode.sampled.kept_ids, episode.truncated = first.sampled.kept_ids, first.truncated
 
 
 def step(method, out, replay, **changes):
@@ -80,7 +77,8 @@ def step(method, out, replay, **changes):
     else:
         overrides["sample.max_new_tokens"] = LENGTH
     loop, found = tiny.loop(method, out, **overrides | changes), []
-    replay.runner, loop.run.runner = loop.run.runner, replay
+    runner = loop.run.runner
+    runner.rollout, runner.sampler = replay, replace(runner.sampler, stop=StopCriteria())
 
     def keep(optimizer, *_):
         parameters = [p for group in optimizer.param_groups for p in group["params"]]

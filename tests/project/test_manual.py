@@ -296,7 +296,7 @@ def test_the_tutorial_needs_only_what_is_on_its_page(page, reader, monkeypatch):
         ("etude trian grpo", "no command"),
         ("etude grade a.jsonl --rewards math", "No such option"),
         ("etude train grpo optim.rate=1", "Unknown key"),
-        ("etude train grpo sample.engine=vllm vllm.ahead=true", "no effect"),
+        ("etude train grpo sample.engine=vllm vllm.folder=weights", "no effect"),
         ("cd a && A=1 torchrun -m etude train grpo \\\n data.train=rows.txt", "does not exist"),
     ],
 )

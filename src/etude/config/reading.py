@@ -15,6 +15,7 @@ from etude.config.catalog import METHODS, REWARDS
 from etude.config.foreign_keys import advice_for
 from etude.config.parsing import TOML_CHARACTERS, checked_nesting, load_toml, load_yaml
 from etude.config.recipes import shipped
+from etude.config.renamed import renamed
 from etude.config.section import Section, dotted, keys_of, leaves, unknown_key, validated
 from etude.config.tables.top import Settings
 from etude.config.tables.writing import SamplingSettings
@@ -23,7 +24,7 @@ from etude.config.variables import expanded, is_option, with_variables
 from etude.errors import InputError, did_you_mean, explained
 from etude.system.files import is_text, open_text, user_path
 from etude.system.plugins import is_plugin
-from etude.system.run_paths import checkpoints_in, run_of
+from etude.system.run_paths import checkpoints_in, is_run, run_of
 
 # How a run's config.toml stands in for an object or rows.
 DESCRIBED = re.compile(r"<(?:[^<>]|<locals>|<lambda>)+>")
@@ -207,7 +208,7 @@ def _read_file(name: str) -> Mapping[str, Any]:
             raise InputError(f"{path}, line {line}: {error.problem}.") from error
     if not isinstance(values, dict) or not values:
         raise InputError(f"{path} holds no settings.")
-    return values
+    return renamed(values) if path.name == "config.toml" and is_run(path.parent) else values
 
 
 def merge(target: dict[str, Any], source: Mapping[Any, Any]) -> None:

@@ -1,7 +1,8 @@
 """Read what earlier versions of etude stored as today's settings and formats.
 
-No other module knows the past. Each function here translates a part of a folder in memory, and
-writes nothing: what a run stores once it has resumed is in today's form. The versions are:
+No other module knows the past, but for the keys in `config/renamed.py`. Each function here
+translates a part of a folder in memory, and writes nothing: what a run stores once it has resumed
+is in today's form. The versions are:
 
 - 3defaee wrote checkpoints of format 1, with every tensor in one file and no checksums.
 - It and f694e2d wrote no inputs.json, trained only a conversation's last turn, loaded only the text
@@ -9,7 +10,6 @@ writes nothing: what a run stores once it has resumed is in today's form. The ve
 - They and 073449a cast to bf16 by rounding to the nearest, wrote no rounding.json, and saved the
   model's chat template without what the run added to it. A row's positive weight counted as 1.
 - Up to reading 4 there was no `data.strict`, and a checkpoint did not record its `LoadOptions`.
-- Up to 073449a, `vllm.ahead` and `vllm.staleness` stood for `sample.staleness`.
 
 torch is imported where it is used, since `etude view` opens run folders without it.
 """
@@ -21,6 +21,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from etude.config.renamed import renamed
 from etude.config.section import leaves
 from etude.engine.load.stored_rounding import CastName, Rounding
 from etude.errors import explained
@@ -45,12 +46,8 @@ def config(stored: dict[str, Any]) -> dict[str, Any]:
         "optim": {"name": "adamw", "train_vision": False},
         "lora": {"four_bit": False} if _table(stored, "lora").get("rank") else {},
     }
-    if "ahead" in (vllm := {**_table(stored, "vllm")}):
-        staleness = vllm.pop("staleness", 1) * vllm.pop("ahead")
-        implied["sample"] = {"staleness": staleness, "importance_mode": "truncate"}
-        stored = stored | {"vllm": vllm}
     tables = [name for name in implied if _table(stored, name)]
-    return stored | {name: implied[name] | stored[name] for name in tables}
+    return renamed(stored | {name: implied[name] | stored[name] for name in tables})
 
 
 def inputs(run: Path, record: Mapping[str, Any]) -> dict[str, Any]:

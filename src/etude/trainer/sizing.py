@@ -80,6 +80,7 @@ class Workload:
         tokens = micro_batch(plan.token_budget, unit)
         state = plan.memory.policy.state_tokens(plan.hardware.dtype)
         cached = outputs + prompts * (prompt + (1 + self.episodes) * state)
+        cached *= 1 + settings.sample.staleness
         if plan.validation and not plan.method.samples:  # only validation samples
             rows = -(-len(plan.validation) // mesh.processes)
             cached = rows * (prompt + settings.eval.samples * settings.eval_max_new_tokens)

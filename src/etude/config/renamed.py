@@ -1,0 +1,12 @@
+"""The keys that a run's stored config has under an earlier name."""
+
+from typing import Any
+
+
+def renamed(stored: dict[str, Any]) -> dict[str, Any]:
+    """Up to 073449a, `vllm.ahead` and `vllm.staleness` stood for `sample.staleness`."""
+    if not (isinstance(vllm := stored.get("vllm"), dict) and "ahead" in vllm):
+        return stored
+    others = {key: value for key, value in vllm.items() if key not in ("ahead", "staleness")}
+    sample = {"staleness": vllm.get("staleness", 1)} if vllm["ahead"] else {}
+    return stored | {"vllm": others, "sample": sample | stored.get("sample", {})}
