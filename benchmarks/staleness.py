@@ -49,7 +49,7 @@ MEDIAN_LENGTH, LONGEST = 16, 10
 MEDIAN_DELAY, SLOWEST, CALLS = 0.25, 20, 2
 # servers: as verl's run of a 7B model, with 512 replies a step of up to 28k tokens.
 SERVERS, SERVER_PROMPTS, MEDIAN_REPLY, LONGEST_REPLY = 8, 32, 3_500, 28_000
-# Qwen's figures for Qwen2.5-7B under vLLM on an A100: 84.28 tokens a second, and 70.33 after 30,720.
+# Qwen's figures for Qwen2.5-7B in vLLM on an A100: 84.28 tokens a second, and 70.33 after 30,720.
 # A decoding step is taken to cost the first, and that difference for every row's context.
 DECODING = 1 / 84.28
 READING = (1 / 70.33 - DECODING) / 30_720
@@ -160,7 +160,7 @@ def tools_ideal(now):
 
 
 class Fleet(Sampler, Session):
-    """Servers that only keep time. A group goes to the least busy, and a reply is one real token."""
+    """Servers that only keep time. A group goes to the least busy, and a reply is one token."""
 
     remote = True
 
@@ -259,7 +259,7 @@ def main():
         print(
             f"staleness {staleness}: {found['tokens']:,.0f} tokens in {found['seconds']:.1f} s, "
             f"sampling for {found['sample']:.1f} s, the trainer idle for "
-            f"{found['trainer_idle'] / found['seconds']:.0%}, mean staleness {found['staleness']:.1f}"
+            f"{found['trainer_idle'] / found['seconds']:.0%}, staleness {found['staleness']:.1f}"
         )
     now, stale = sums.values()
 

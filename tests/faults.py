@@ -59,7 +59,11 @@ def train(method, axis, staleness, out, variables):
     changes |= {"optim.passes": 2, "optim.decay": "cosine", "sample.prompts": 2} | AXES[axis]
     changes |= {"model": tiny.model("qwen2_moe")} if axis == "experts" else {}
     if staleness:  # replies of all lengths, so that groups overtake each other
-        changes |= {"sample.staleness": staleness, "sample.max_new_tokens": 60, "steps": STALE_STEPS}
+        changes |= {
+            "sample.staleness": staleness,
+            "sample.max_new_tokens": 60,
+            "steps": STALE_STEPS,
+        }
         changes["model"] = model = changes.get("model") or tiny.model()
         model.generation_config.eos_token_id = [tiny.END, *range(10, 30)]
     etude.train(
@@ -83,7 +87,9 @@ def start(case, out):
     shared |= {"WORLD_SIZE": str(ranks)}
     shared |= {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     started = [
-        context.Process(target=train, args=(method, axis, staleness, out, shared | {"RANK": str(rank)}))
+        context.Process(
+            target=train, args=(method, axis, staleness, out, shared | {"RANK": str(rank)})
+        )
         for rank in range(ranks)
     ]
     for process in started:
@@ -204,6 +210,8 @@ if __name__ == "__main__":
     methods = [name for name in args.methods if not (args.staleness and name in tiny.STORED)]
     with tempfile.TemporaryDirectory() as scratch:
         axes = args.axes if args.ranks > 1 else ["shard"]
-        where = torment(methods, args.kills, Path(scratch), args.seed, args.ranks, axes, args.staleness)
+        where = torment(
+            methods, args.kills, Path(scratch), args.seed, args.ranks, axes, args.staleness
+        )
     same = "trained each task once" if args.staleness else "ended with the same state and samples"
     print(f"Killed {dict(where)}. Every run {same}.")

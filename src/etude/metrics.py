@@ -18,7 +18,8 @@ _RESERVED = re.compile(
     |clip_ratio/((region|low|high)_mean|value)|groups/resampled|dpo/(dropped_ties|score_margin)
     |rewards/(chosen|rejected|margins|accuracies|.+/({"|".join(REWARD_METRICS)}))
     |sdpo/(active|shortened|attempts|solved|demonstration|feedback|context|hindsight)
-    |sampling/(staleness|sync_difference|(sampling_logp_difference|importance_sampling_ratio)/mean)
+    |sampling/(staleness|sync_(difference|bytes)|masked_mean)
+    |sampling/(sampling_logp_difference|importance_sampling_ratio)/mean
     """,
     re.VERBOSE,
 )

@@ -11,13 +11,13 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 import etude
 from etude.config.catalog import METHODS
 from etude.engine.decode.params import StopCriteria
-from etude.episode import place
-from etude.rollouts.rollout import Generate, Rollout
 from etude.engine.mesh import SOLO
 from etude.engine.model import modes
 from etude.engine.parallel.state import load_state
 from etude.engine.update.gradients import Loss, Objective, accumulate
+from etude.episode import place
 from etude.metrics import Metrics
+from etude.rollouts.rollout import Generate, Rollout
 from etude.runs.checkpoints import seal
 
 import matrix

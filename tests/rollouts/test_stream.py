@@ -11,9 +11,11 @@ from concurrent.futures import Future
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import chain
+from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import DynamicCache
@@ -23,7 +25,6 @@ from etude.data.chat.template import Template
 from etude.engine.decode.params import SamplingParams, StopCriteria
 from etude.engine.decode.sampler import BuiltinSampler
 from etude.engine.decode.session import Sampler, Session
-from etude.engine.mesh import Mesh
 from etude.engine.parallel.state import load_state
 from etude.episode import Task, flatten
 from etude.errors import InputError, TrainingError
@@ -171,7 +172,9 @@ def check_method(out, case):
     return taken
 
 
-@pytest.mark.parametrize("case", matrix.cases(METHODS, ["grpo"], ["dapo", "opd, half from the data"]))
+@pytest.mark.parametrize(
+    "case", matrix.cases(METHODS, ["grpo"], ["dapo", "opd, half from the data"])
+)
 def test_a_method_trains_each_task_once(case, tmp_path):
     taken = check_method(tmp_path, case)
     if case == "grpo":
@@ -181,7 +184,7 @@ def test_a_method_trains_each_task_once(case, tmp_path):
 
 @pytest.mark.usefixtures("small_pages")
 def test_a_row_keeps_its_pages_and_a_new_one_shares_none_of_older_weights(tmp_path):
-    """Each token's log-prob is that of its version's weights, on the cache that those before left."""
+    """Each token's log-prob is its version's, on the cache that the earlier ones left."""
     loop = stale(tmp_path, **{"data.train": [{"prompt": "The same prompt"}] * 12, "optim.lr": 1e-2})
     models, taken = [], []
     for _ in range(5):
@@ -305,7 +308,7 @@ def test_a_server_plays_on_during_the_update_and_its_failure_is_not_lost(tmp_pat
     class Turns(Rollout):
         def run(self, episode, sampling):
             yield Generate(2)
-            while episode.task.position > 1 and not loop.run.policy.version:
+            while episode.task.position > 1 and not loop.run.step:
                 yield timer(0.01)
             threads[threading.current_thread() is threading.main_thread()] += 1
             if threads[False] == 8:
@@ -342,8 +345,8 @@ def test_a_signal_does_not_wait_for_the_tail_and_the_run_resumes_with_its_tasks(
     state = load_state(tmp_path / "checkpoints/step-000002", "position", "in_flight")
     assert (state["position"], len(state["in_flight"]), state["in_flight"][0]) == (8, 4, 0)
     # With another staleness too.
-    changes = {"sample.importance_mode": loop.run.settings.sample.importance_mode}
-    assert stale(tmp_path, staleness=1, **changes).train()
+    changes = {"sample.prompts": 2, "sample.group_size": 2, "sample.max_new_tokens": 40}
+    etude.train(**tiny.settings("grpo", tmp_path, steps=5, **changes, **{"sample.staleness": 1}))
     assert sorted(chain(*faults.trained(tmp_path))) == [*range(10)]
 
 
@@ -403,7 +406,9 @@ def test_on_two_ranks(tmp_path):
 
 
 if __name__ == "__main__":
-    with launching.joined(sys.argv) as folder:
-        assert Mesh.world().size == 2
-        for number, case in enumerate(["grpo", "dapo"]):
-            check_method(folder / str(number), case)
+    rank, size, folder = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3])
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
+    for case in ("grpo", "dapo"):
+        check_method(folder / case, case)
+    dist.barrier()
+    dist.destroy_process_group()

@@ -8,5 +8,7 @@ def renamed(stored: dict[str, Any]) -> dict[str, Any]:
     if not (isinstance(vllm := stored.get("vllm"), dict) and "ahead" in vllm):
         return stored
     others = {key: value for key, value in vllm.items() if key not in ("ahead", "staleness")}
-    sample = {"staleness": vllm.get("staleness", 1)} if vllm["ahead"] else {}
+    sample = (
+        {"staleness": vllm.get("staleness", 1), "importance_floor": 0.0} if vllm["ahead"] else {}
+    )
     return stored | {"vllm": others, "sample": sample | stored.get("sample", {})}
