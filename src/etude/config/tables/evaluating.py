@@ -9,8 +9,8 @@ _ONLY_TRAINING = (
     "method", "steps", "epochs", "max_time", "teacher", "teachers", "optim", "lora", "moe",
     "checkpoint", "parallel", "frozen", "eval.every", "data.shuffle", "data.overlong", "trackers",
     "sample.importance_cap", "sample.importance_floor", "sample.max_probability_change",
-    "sample.score_centering", "sample.staleness", "sample.importance_level", "sample.importance_mode", "env.credit",
-    "env.discount", "branch", "callbacks", "eval.patience",
+    "sample.score_centering", "sample.staleness", "sample.importance_level",
+    "sample.importance_mode", "env.credit", "env.discount", "branch", "callbacks", "eval.patience",
 )  # fmt: skip
 DOES_NOT_TRAIN = "etude eval does not train. For a run's own validation, use: etude eval RUN"
 
