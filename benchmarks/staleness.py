@@ -69,7 +69,7 @@ def log_normal(count, median, longest, seed=0):
 @contextmanager
 def trainer(recipe, keywords):
     with tempfile.TemporaryDirectory() as out:
-        config = Config.read(recipe, keywords | {"out": out, "steps": STEPS})
+        config = Config.read(recipe, keywords | {"out": out})
         plan = make_plan(config, choose_hardware(config.settings, SOLO))
         with closing(plan):
             loop = build_trainer(plan, Display())
@@ -102,6 +102,7 @@ def builtin(staleness, even=False):
     lengths = log_normal(STEPS * PROMPTS * GROUP, MEDIAN_LENGTH, LONGEST).round().reshape(-1, GROUP)
     lengths = np.full_like(lengths, lengths.mean().round()) if even else lengths
     changes = {"sample.max_new_tokens": MEDIAN_LENGTH * LONGEST, "sample.staleness": staleness}
+    changes |= {"steps": STEPS, "sample.prompts": PROMPTS, "sample.group_size": GROUP}
     with trainer("grpo", changes | {"rewards": [tiny.varied], "optim.lr": 1e-6}) as loop:
         runner = loop.run.runner
         runner.rollout = Lengths(lengths)
@@ -138,7 +139,7 @@ def tools(staleness):
         return acting.call("nap", n=(episode.task.position * GROUP + episode.sample) * CALLS + turn)
 
     changes = {"sample.prompts": PROMPTS, "sample.group_size": GROUP, "env.tools": [nap]}
-    settings = acting.settings("", **changes | {"sample.staleness": staleness})
+    settings = acting.settings("", steps=STEPS, **changes | {"sample.staleness": staleness})
     with trainer(None, settings) as loop, acting.saying(lines):
         return measured(loop, lambda episode: episode.token_count)
 
@@ -215,7 +216,7 @@ def replies():
 def servers(staleness):
     changes = {"sample.prompts": SERVER_PROMPTS, "sample.group_size": 16}
     changes |= {"sample.max_new_tokens": 1, "sample.staleness": staleness}
-    with trainer(None, tiny.settings("grpo", "", **changes)) as loop:
+    with trainer(None, tiny.settings("grpo", "", steps=STEPS, **changes)) as loop:
         run, collect = loop.run, loop.method.collect
         run.runner.sampler = fleet = Fleet(run.policy, replies())
         run.rollouts.rows, due = math.inf, []
