@@ -20,6 +20,10 @@ from pathlib import Path
 
 import httpx2
 import pytest
+import torch
+from safetensors.torch import load_file
+
+from etude.engine.vllm.transfer import EXTENSION
 
 import tiny
 
@@ -34,6 +38,7 @@ VARIABLES = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_OFFLINE": "1",
+    "PYTHONPATH": f"{EXTENSION}:{Path(__file__).with_name('vllm_worker')}",
     # A start is mostly imports, so it has few processes and may cache their bytecode.
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "PYTHONDONTWRITEBYTECODE": "",
@@ -55,6 +60,12 @@ FLAGS = {
     "enable_scale_out": True,
     "hf_overrides": '{"tie_word_embeddings": false}',
 }
+# Flags for syncs of only the changed weights, and for `Server.differing`.
+SPARSE = {
+    "weight_transfer_config": '{"backend": "sparse_disk"}',
+    "worker_extension_cls": "read_back.Extension",
+}
+_FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
 
 
 def model(kind="qwen3"):
@@ -96,7 +107,28 @@ class Server:
                 httpx2.get(f"{self.url}/health")
                 return self
             time.sleep(0.25)
-        raise RuntimeError(f"vLLM did not start:\n{self.log.read_text()[-6000:]}")
+        lines = self.log.read_text().splitlines()
+        shown = [line for line in lines if " ERROR " in line] or lines
+        raise RuntimeError("\n".join(["vLLM did not start:", *shown[-30:]]))
+
+    def differing(self, weights):
+        """How many of its weights differ from these, of a tied model, and how many it has."""
+        with tempfile.TemporaryDirectory() as folder:
+            call = {"method": "write_held_weights", "args": [folder]}
+            httpx2.post(f"{self.url}/collective_rpc", json=call, timeout=600).raise_for_status()
+            shards = [load_file(file) for file in sorted(Path(folder).iterdir())]
+        weights = weights | {"lm_head.weight": weights["model.embed_tokens.weight"]}
+        differing = total = 0
+        for rank, shard in enumerate(shards):
+            for name, held in shard.items():
+                layer = name.split(".")[-2]
+                parts = [weights[name.replace(layer, part)] for part in _FUSED.get(layer, [layer])]
+                if held.ndim == 2:
+                    axis = int(layer in ("o_proj", "down_proj"))
+                    parts = [part.chunk(len(shards), axis)[rank] for part in parts]
+                differing += int((held.float() != torch.cat(parts).float()).sum())
+                total += held.numel()
+        return differing, total
 
     def kill(self):
         """End it and its workers at once, as a lost machine would."""

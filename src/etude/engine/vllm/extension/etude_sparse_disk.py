@@ -17,6 +17,8 @@ class Extension:
 class SparseDisk:
     """Patches a host copy of the checkpoint and loads that, as kernels may have repacked theirs."""
 
+    supports_draft_weight_update = False
+
     def __init__(self, _: Any, vllm_config: Any, _device: Any, model: Any) -> None:
         self._config, self._model = vllm_config, model
 
