@@ -60,7 +60,7 @@ class OPD(Method, fully_declared=True):
         if options.top_k and all(teacher.why_aligned or teacher.top_k for teacher in teachers):
             raise no_effect("opd.top_k", "each teacher has another tokenizer, or its own top_k")
         wants_more = chosen or options.top_k or options.on_policy < 1
-        if any(teacher.why_sampled for teacher in teachers) and not wants_more:
+        if any(teacher.why_not_whole for teacher in teachers) and not wants_more:
             self.options = options = options.with_defaults(divergence="sampled")
         if options.divergence == "sampled":
             if chosen:
@@ -107,7 +107,7 @@ class OPD(Method, fully_declared=True):
         """Returns the grades of the episodes whose teachers give only the sampled tokens."""
         sampled = {}
         for teacher, share in self.run.teacher.share_out(episodes):
-            if whole and not teacher.why_sampled:
+            if whole and not teacher.why_not_whole:
                 for episode, hidden in zip(share, teacher.hidden_states(share), strict=True):
                     self._note(teacher, episode, Grading(hidden.any(-1), _WHOLE))
                     episode.credit.teacher_hidden = hidden
@@ -155,7 +155,7 @@ class OPD(Method, fully_declared=True):
     def _per_token(self, batch: Batch) -> Tensor:
         options, sampled = self.options, self.options.divergence == "sampled"
         parts = [self._compare(batch, width) for width in sorted({*map(_width, batch.episodes)})]
-        reverse_kl, loss = torch.stack(parts).sum(0)
+        reverse_kl, loss = torch.stack(parts).sum(0).unbind()
         self.run.teacher.log(batch, "teacher_kl", reverse_kl)
         if not (sampled or self._in_advance or options.reward_weight):
             return loss * self.importance_weights(batch)
@@ -205,7 +205,7 @@ class OPD(Method, fully_declared=True):
         episodes = flatten(groups if self.samples else from_data(tasks))
         grades = self._grade(episodes, whole=True, temperature=1.0)
         for teacher, share in self.run.teacher.share_out(episodes):
-            if teacher.why_sampled and not teacher.top_k:
+            if teacher.why_not_whole and not teacher.top_k:
                 self._estimate_kl(teacher, {episode: grades[episode] for episode in share})
             else:
                 name, *also = teacher.metrics("teacher_kl")

@@ -13,7 +13,7 @@ from torch import Tensor
 from etude.config.tables.models import TeacherSettings
 from etude.data.chat.template import Template
 from etude.errors import EndpointError, InputError
-from etude.remote.endpoint import Endpoint, at_the_start
+from etude.remote.endpoint import Body, Endpoint, at_the_start
 
 # JSON has no −∞, so vLLM sends −9999. As an advantage, one of those would be the whole gradient.
 _SENT_IF_IMPOSSIBLE, _IMPOSSIBLE = -9999.0, -50.0
@@ -32,7 +32,7 @@ class TeacherServer:
             raise InputError(f"With {key}.url, {key}.model is the name that the server gives it.")
         self._key, self._model = key, settings.model
         self._endpoint = Endpoint(key, settings, _MEGABYTES)
-        self._top_k, self._skips_prompts = 0, False
+        self._skips_prompts = False
         self._where = f"{key}: the server at {self._endpoint.url}"
         weakref.finalize(self, self._endpoint.close)
         with at_the_start():
@@ -78,11 +78,9 @@ class TeacherServer:
             reply = self._endpoint.request(*self._request((ids[:2], ids[2:3]), skipping=True))
             self._skips_prompts = [*map(bool, _positions(reply))] == [False, False, True]
 
-    def ask_for_top(self, top_k: int) -> None:
-        """From now on. Raises InputError unless the server gives so many."""
-        self._top_k = top_k
+    def check_top(self, top_k: int) -> None:
         try:
-            self.score([((0,), (1,))])
+            self.score([((0,), (1,))], top_k)
         except EndpointError as error:
             raise InputError(
                 f"{self._where} does not give its top {top_k} tokens. Start it with "
@@ -100,14 +98,14 @@ class TeacherServer:
             return None
         return reply.get("tokens") if isinstance(reply, dict) else None
 
-    def score(self, texts: Iterable[Text]) -> dict[Text, Tensor]:
+    def score(self, texts: Iterable[Text], k: int = 0) -> dict[Text, Tensor]:
         """A row for each id: its log-prob at temperature 1, the top k log-probs, and their ids.
 
         Each reply becomes a tensor as it arrives, as its JSON takes many times the memory.
         """
         futures = {
             text: self._endpoint.submit(
-                *self._request(text, skipping=self._skips_prompts), partial(self._table, text)
+                *self._request(text, k, skipping=self._skips_prompts), partial(self._table, text, k)
             )
             for text in dict.fromkeys(texts)
         }
@@ -117,9 +115,9 @@ class TeacherServer:
             for future in futures.values():
                 future.cancel()
 
-    def _request(self, text: Text, *, skipping: bool = False) -> tuple[str, dict[str, Any]]:
+    def _request(self, text: Text, k: int = 0, *, skipping: bool = False) -> tuple[str, Body]:
         prompt, ids = text
-        params = {"max_tokens": 1, "temperature": 1.0, "prompt_logprobs": self._top_k}
+        params = {"max_tokens": 1, "temperature": 1.0, "prompt_logprobs": k}
         if not skipping:
             return "completions", {"model": self._model, "prompt": prompt + ids, **params}
         params["prompt_logprob_start"] = len(prompt) - 1
@@ -127,8 +125,8 @@ class TeacherServer:
         body = {"model": self._model, "token_ids": prompt + ids, "sampling_params": params}
         return "../inference/v1/generate", body
 
-    def _table(self, text: Text, content: bytes) -> Tensor:
-        (prompt, ids), k = text, self._top_k
+    def _table(self, text: Text, k: int, content: bytes) -> Tensor:
+        prompt, ids = text
         reply = json.loads(content, object_hook=lambda entry: entry.get("logprob", entry))
         try:
             pairs = zip(map(str, ids), _positions(reply)[len(prompt) :], strict=True)

@@ -139,8 +139,8 @@ class Teachers:
 
         It means nothing for the episodes of a teacher that has no whole distribution.
         """
-        whole = min(self, key=lambda one: bool(one.why_sampled))
-        options = ((whole if one.why_sampled else one).distribution(temperature) for one in self)
+        whole = min(self, key=lambda one: bool(one.why_not_whole))
+        options = ((whole if one.why_not_whole else one).distribution(temperature) for one in self)
         return ByEpisode(tuple(options), self._number_of)
 
     def log(self, batch: Batch, name: str, values: Tensor) -> None:

@@ -83,12 +83,12 @@ class Teacher:
         if settings.align == "bytes":
             self.why_aligned = f"{key}.align is 'bytes'"
         # Why its whole distribution cannot be compared with the student's, if it cannot.
-        self.why_sampled = f"{key} is remote" if self._server else self.why_aligned
+        self.why_not_whole = f"{key} is remote" if self._server else self.why_aligned
         self.vocabulary = size if self.why_aligned else student.vocabulary
         self.top_k = 0  # how many of its likeliest tokens a server is asked for
-        if settings.top_k and self.why_aligned:
-            raise no_effect(f"{key}.top_k", self.why_aligned)
         if settings.top_k:
+            if self.why_aligned:
+                raise no_effect(f"{key}.top_k", self.why_aligned)
             self.ask_for_top(settings.top_k)
 
         aligner = None
@@ -126,7 +126,7 @@ class Teacher:
         """Have `grades` hold the top k, if it is remote, can give them, and has no k yet."""
         if self._server and not (self.why_aligned or self.top_k):
             self.top_k = top_k or _TOP_K
-            self._server.ask_for_top(self.top_k)
+            self._server.check_top(self.top_k)
 
     def metrics(self, name: str) -> list[str]:
         """The names that this teacher's share of a metric is logged under."""
@@ -159,7 +159,7 @@ class Teacher:
         notes = filter(None, (episode.credit.get(Answers) for episode in episodes))
         known = dict(chain(*(note.tables.items() for note in notes if note.teacher == self.key)))
         texts = [reading.text for reading in readings]
-        known |= self._server.score(text for text in texts if text not in known)
+        known |= self._server.score([text for text in texts if text not in known], self.top_k)
         return [known[text] for text in texts]
 
     def grades(self, episodes: Sequence[Episode], temperature: float | None = None) -> list[Grade]:
@@ -206,9 +206,9 @@ class Teacher:
         return torch.zeros(1, self.model.width, dtype=self.model.hardware.dtype)
 
     def _whole(self) -> Model:
-        if self.why_sampled:
+        if self.why_not_whole:
             raise InputError(
-                f"{self.why_sampled}, so it has only logprobs(), and no hidden states or "
+                f"{self.why_not_whole}, so it has only logprobs(), and no hidden states or "
                 "distribution. Use a local teacher with the student's tokenizer."
             )
         return self.model
