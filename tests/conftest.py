@@ -2,6 +2,7 @@ import gc
 import logging
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -49,6 +50,13 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
     os.environ["ETUDE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _environment_restored():
+    """vLLM in the process sets variables, such as RANK, that later tests must not inherit."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture(scope="session")

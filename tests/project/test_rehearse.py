@@ -224,7 +224,7 @@ def test_the_command_takes_fp16_and_no_flash_on_a_t4_and_writes_nothing(tmp_path
     printed = "".join(capsys.readouterr())
     assert "fp16, prefix tree, CUDA graph." in printed
     assert "A decoding step: 32 rows" in printed
-    assert printed.count("of the card's 17.2 GB.") == 2
+    assert printed.count("of the card's 17.2 GB.") == 3  # decoding, the teacher and the update
     assert "  addmm\n" in printed
     assert "_flash_attention" not in printed
     assert not (tmp_path / "out").exists()
