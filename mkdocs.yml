@@ -47,7 +47,9 @@ nav:
       - trackers.md
       - scaling.md
       - parallelism.md
+      - staleness.md
       - vllm.md
+      - weight-sync.md
       - large-jobs.md
   - Reference:
       - settings.md
