@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from etude.data.chat.special import IncrementalEncoder
+from etude.data.chat.special import SpecialText
 
 import tiny
 
@@ -31,7 +31,7 @@ def words(others=(), **flags):
 )
 @given(st.lists(st.sampled_from(["a", "b", " ", "<e>"]), max_size=12))
 def test_the_ids_are_the_tokenizers_own(tokenizer, parts):
-    encoder = IncrementalEncoder(tokenizer)
+    encoder = SpecialText(tokenizer, ())
     for text in ("".join(parts[:count]) for count in range(len(parts) + 1)):
         assert encoder.encode(text, bos=False) == tokenizer.encode(text, add_special_tokens=False)
 

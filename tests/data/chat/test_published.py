@@ -58,7 +58,7 @@ def check(template, *, several):
             multiturn.check_turns(template, "tool")
         turn, bridge = play(template, reply, messages, tools)
         assert play(template, reply | {"reasoning_content": "Why."}, messages, tools)[1] == bridge
-        if tools and template.writer.tool_additions.get("definitions"):
+        if tools and template.tool_additions.get("definitions"):
             history = template.prompt_text(Task([QUESTION, reply, *messages], tools=tools))
         else:
             named = [c | {"id": f"call{n:05}"} for n, c in enumerate(reply.get("tool_calls", []))]

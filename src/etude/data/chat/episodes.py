@@ -49,14 +49,10 @@ class Pieces:
     """Tokens as text, one piece each, for people to read."""
 
     def __init__(self, template: Template) -> None:
-        self._tokenizer = template.tokenizer
         # Decoded after a word, since some tokenizers drop the space at the start of a text.
-        self._word = self._tokenizer.encode("a", add_special_tokens=False)
-        self._skip = len(self._decode([]))
-        self.text = lru_cache(maxsize=1 << 16)(lambda *ids: self._decode(ids)[self._skip :])
-
-    def _decode(self, ids: Sequence[int]) -> str:
-        return str(self._tokenizer.decode([*self._word, *ids], clean_up_tokenization_spaces=False))
+        spell, word = template.special.spell, template.special.encode("a")
+        skip = len(spell(word))
+        self.text = lru_cache(maxsize=1 << 16)(lambda *ids: spell([*word, *ids])[skip:])
 
     def split(self, ids: Sequence[int]) -> list[str]:
         """A character that spans tokens goes to the one that ends it."""

@@ -1,8 +1,8 @@
 """Markup apart from text: in what a model writes, and in what a tool or a game says to it."""
 
 import re
-from collections.abc import Collection, Sequence
-from functools import cached_property
+from collections.abc import Collection
+from functools import cache
 
 from etude.data.chat.probes import ANSWERING, CALLING, FOLLOW_UP, RESULT, TAG, TOOLS, Renderer
 from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN
@@ -30,10 +30,7 @@ class Markup:
         thinks = {i for i in tokens if added[i] in (THINK_OPEN, THINK_CLOSE)}
         self.written = SpecialText(tokenizer, tokens - thinks)
         self._hidden = any_of(text for i, text in added.items() if i in hidden)
-
-    def tagged(self, opening: str, ids: Sequence[int]) -> str:
-        """A turn with its thinking in think tags, and its other markup still in place."""
-        return self._marks.to_tags(self._marks.from_tags(opening) + self.written.decode(ids))
+        self._tags = cache(self._find_tags)
 
     def shown(self, text: str) -> str:
         """Tagged text without the markup that only frames it."""
@@ -45,7 +42,7 @@ class Markup:
         A token is spelt out in ordinary ones. A tag that the template itself writes in ordinary
         tokens has no other spelling, so it gets a space after its bracket.
         """
-        spelt = self._tool_tags if tools else self._turn_tags
+        spelt = self._tags(tools)
 
         def defuse(text: str) -> str:
             whole = text.encode(errors="replace").decode()  # tokenizers refuse half a character
@@ -53,11 +50,7 @@ class Markup:
 
         return {key: in_strings(defuse, value) for key, value in message.items()}
 
-    @cached_property
-    def _turn_tags(self) -> re.Pattern[str]:
-        return any_of(TAG.findall(self._renderer.after_question(ANSWERING, FOLLOW_UP)))
-
-    @cached_property
-    def _tool_tags(self) -> re.Pattern[str]:
-        text = self._renderer.after_question(CALLING, RESULT, ANSWERING, FOLLOW_UP, tools=TOOLS)
+    def _find_tags(self, tools: bool) -> re.Pattern[str]:
+        turns = [CALLING, RESULT] * tools + [ANSWERING, FOLLOW_UP]
+        text = self._renderer.after_question(*turns, tools=TOOLS if tools else None)
         return any_of(TAG.findall(text))

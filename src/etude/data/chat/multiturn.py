@@ -7,7 +7,8 @@ from etude.data.chat.calls import ParsedReply
 from etude.data.chat.probes import ANSWERING, LATER, QUESTION, RESULT, TOOLS, Tools, said
 from etude.data.chat.replies import THINK_OPEN, split_thinking
 from etude.data.chat.template import Template
-from etude.data.chat.turns import Bridge, named
+from etude.data.chat.tools import named
+from etude.data.chat.turns import Bridge
 from etude.data.refusals import warn_excused
 from etude.episode import Message, Task
 
@@ -44,20 +45,19 @@ def bridge(
     defused = [template.markup.defuse(m, tools=bool(task.tools)) for m in named(messages, reply)]
 
     def write(heard: list[Message], _: Tools) -> str:
-        return template.ends.following(template.writer.renderer, template.escaped(frame), heard)
+        return template.ends.following(template, template.escaped(frame), heard)
 
     reported = template.strictness.excused
-    text = template.writer.check.text("bridge", write, defused, None, task.origin)
+    text = template.check.text("bridge", write, defused, None, task.origin)
     if not reported:
         warn_excused(template.strictness.excused)
-    end, rest = template.ends.split(text)
-    rest, opening = template.opened(rest)
+    following, opening = template.opened(text)
     closing = ""
     if not template.stop_ids.intersection(ids[-1:]):
         # Thinking that a prompt opened shows only in the reply.
         text = template.tagged(THINK_OPEN * ("reasoning_content" in reply), ids)
         closing = template.thinking.gap * (split_thinking(text)[1] is None)
-    return Bridge(tuple(template.ends.join(ids, closing, end, rest)), opening)
+    return Bridge(tuple(template.ends.join(ids, closing, following)), opening)
 
 
 def as_text(template: Template, task: Task, text: str) -> str:

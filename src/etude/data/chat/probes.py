@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -52,21 +52,23 @@ def _in_parts(message: Message) -> Message:
     return message | {"content": parts}
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Renderer:
     name: str
     tokenizer: Any
-    options: Mapping[str, Any]
-    # Gives the messages to render, and Jinja to run before the template.
-    adapt: Callable[[list[Message], Tools], tuple[list[Message], str]] | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
     sees: bool = False  # whether a message may hold an `IMAGE`
 
     def mentions(self, word: str) -> bool:
         return word in str(self.tokenizer.chat_template)
 
+    def _adapt(self, messages: list[Message], tools: Tools) -> tuple[list[Message], str]:
+        """The messages to render, and Jinja to run before the template."""
+        return messages, ""
+
     def render(self, messages: list[Message], tools: Tools, *, prompt: bool, origin: str) -> str:
         """With `prompt`, the text goes on to where the model writes its next reply."""
-        messages, preamble = self.adapt(messages, tools) if self.adapt else (messages, "")
+        messages, preamble = self._adapt(messages, tools)
         if self.reads_parts:
             messages = [*map(_in_parts, messages)]
         elif self.sees:

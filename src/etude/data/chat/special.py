@@ -25,7 +25,6 @@ def in_strings(change: Callable[[str], str], value: Any) -> Any:
 
 class SpecialText:
     def __init__(self, tokenizer: Any, guarded: Iterable[int]) -> None:
-        self._incremental = IncrementalEncoder(tokenizer)
         self._tokenizer = tokenizer
         tokens = tokenizer.added_tokens_decoder
         self.added: dict[int, str] = {i: token.content for i, token in tokens.items()}
@@ -33,7 +32,8 @@ class SpecialText:
         self._ids = {text: i for i, text in self.added.items()}
         self._guarded_ids = {*guarded} & self.added.keys()
         self._guarded = any_of(self.added[i] for i in self._guarded_ids)
-        self._added = any_of(self._ids)
+        self._added, self._marks = any_of(self._ids), any_of(_marks(tokenizer))
+        self._last: dict[str, list[int]] = {}  # the ids of the parts of the last text
 
     def escape(self, value: Any) -> Any:
         """`value` with a stand-in for each guarded token in its strings."""
@@ -55,17 +55,28 @@ class SpecialText:
 
     def encode(self, text: str, *, bos: bool = False) -> list[int]:
         """Stand-ins are spelt out in ordinary tokens. `bos` adds the tokenizer's usual start."""
-        if not _STAND_IN.search(text):
-            return self._incremental.encode(text, bos=bos)
+        if _STAND_IN.search(text):
+            return self._spelt_out(text, bos=bos)
+        if bos:  # what that adds, at either end, belongs to the whole
+            return self._ids_of(text, bos=True)
+        # No merge crosses a special token, so the parts that the last text had are not done again.
+        # A part keeps its mark, as some tokenizers treat the start of a text specially.
+        cuts = [0, *(found.start() for found in self._marks.finditer(text)), len(text)]
+        parts = [text[start:stop] for start, stop in pairwise(cuts) if start < stop]
+        self._last = ids = {part: self._last.get(part) or self._ids_of(part) for part in {*parts}}
+        return [*chain.from_iterable(ids[part] for part in parts)]
+
+    def _ids_of(self, text: str, *, bos: bool = False, **options: bool) -> list[int]:
+        return [*self._tokenizer.encode(text, add_special_tokens=bos, verbose=False, **options)]
+
+    def _spelt_out(self, text: str, *, bos: bool) -> list[int]:
         ids = []
         for number, part in enumerate(self._added.split(text)):
             if number % 2:
                 ids.append(self._ids[part])
                 continue
             for piece in _STAND_IN.sub(self._broken, part).split(_BREAK):
-                ids += self._tokenizer.encode(
-                    piece, add_special_tokens=bos, split_special_tokens=True, verbose=False
-                )
+                ids += self._ids_of(piece, bos=bos, split_special_tokens=True)
                 bos = False
         return ids
 
@@ -80,32 +91,6 @@ class SpecialText:
             token = self.added[ids[start]]
             text += token + self.escape(self.spell(ids[start:stop]).removeprefix(token))
         return text
-
-
-class IncrementalEncoder:
-    """Gives the ids of `tokenizer.encode`, which no merge carries across a special token.
-
-    So a text is cut before such tokens, and the parts that the last text had are not done again.
-    """
-
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        self._marks = re.compile("|".join(map(re.escape, _marks(tokenizer))) or "(?!)")
-        self._last: dict[str, list[int]] = {}
-
-    def encode(self, text: str, *, bos: bool) -> list[int]:
-        if bos:  # what that adds, at either end, belongs to the whole
-            return [*self._tokenizer.encode(text, add_special_tokens=True, verbose=False)]
-        # A part keeps its mark, as some tokenizers treat the start of a text specially.
-        cuts = [0, *(found.start() for found in self._marks.finditer(text)), len(text)]
-        parts = [text[start:stop] for start, stop in pairwise(cuts) if start < stop]
-        last = self._last
-        self._last = ids = {
-            part: last.get(part)
-            or self._tokenizer.encode(part, add_special_tokens=False, verbose=False)
-            for part in {*parts}
-        }
-        return [*chain.from_iterable(ids[part] for part in parts)]
 
 
 def _marks(tokenizer: Any) -> list[str]:

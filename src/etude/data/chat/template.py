@@ -1,6 +1,6 @@
 """One model's view of a task: its chat template, its token ids and its end tokens."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -11,7 +11,6 @@ from etude.data.chat.probes import IMAGE, Tools
 from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN, split_thinking
 from etude.data.chat.special import SpecialText, any_of, in_strings
 from etude.data.chat.targets import ReplyTarget, with_think_tags
-from etude.data.chat.thinking import ThinkingMarks
 from etude.data.chat.tools import in_call_order
 from etude.data.chat.turns import TurnEnds
 from etude.data.chat.writer import Writer
@@ -40,39 +39,28 @@ class _Reencoder:
         return type(None), ()
 
 
-class Template:
-    def __init__(
-        self,
-        name: str,
-        tokenizer: Any,
-        *,
-        chat: bool = True,
-        options: Mapping[str, Any] | None = None,
-        end_ids: Iterable[int] = (),
-        context: int | None = None,
-        opening: str = "",
-        special_tokens: bool = False,
-        strict: bool = True,
-        images: ImageProcessor | None = None,
-    ) -> None:
-        """`opening` starts every reply. With `special_tokens`, data may hold such tokens."""
-        self._opening = opening
-        self.name, self.tokenizer, self.context = name, tokenizer, context
-        self.chat = chat and bool(tokenizer.chat_template)
-        self.images = images if self.chat else None
-        self.writer = Writer(name, tokenizer, options, sees=bool(self.images), strict=strict)
-        self.strictness = self.writer.strictness
-        self._guards = not special_tokens
+@dataclass(eq=False, repr=False, kw_only=True)
+class Template(Writer):
+    end_ids: Collection[int] = ()  # the model's, besides its tokenizer's
+    context: int | None = None
+    opening: str = ""  # starts every reply
+    special_tokens: bool = False  # whether data may hold such tokens
+    images: ImageProcessor | None = None
+
+    def __post_init__(self) -> None:
+        self.sees = bool(self.images)
+        super().__post_init__()
+        self.images, tokenizer = self.images if self.chat else None, self.tokenizer
         added = tokenizer.added_tokens_decoder
         special = {i for i, token in added.items() if token.special} | {*tokenizer.all_special_ids}
         tags = {i for i, token in added.items() if token.content in (THINK_OPEN, THINK_CLOSE)}
         self._hidden_ids = special - tags
-        self._special = SpecialText(tokenizer, () if special_tokens else self._hidden_ids)
-        declared = [token for token in (tokenizer.eos_token_id, *end_ids) if token is not None]
-        probed = self.writer.raw if self.chat else None
-        self.ends = TurnEnds(probed, self._special, self._hidden_ids, declared)
+        self.special = SpecialText(tokenizer, () if self.special_tokens else self._hidden_ids)
+        declared = [token for token in (tokenizer.eos_token_id, *self.end_ids) if token is not None]
+        probed = self.raw if self.chat else None
+        self.ends = TurnEnds(probed, self.special, self._hidden_ids, declared)
         if not self.ends.ids:
-            raise InputError(f"{name} has no end token. Set its tokenizer's eos_token.")
+            raise InputError(f"{self.name} has no end token. Set its tokenizer's eos_token.")
         self.end_id: int = self.ends.answer  # what closes an answer
         self.stop_ids: frozenset[int] = self.ends.ids
 
@@ -82,16 +70,11 @@ class Template:
 
     @cached_property
     def _for_whole_texts(self) -> "Template":
-        same: dict[str, Any] = {"context": self.context, "special_tokens": not self._guards}
-        return Template(self.name, self.tokenizer, chat=False, end_ids=self.stop_ids, **same)
-
-    @cached_property
-    def thinking(self) -> ThinkingMarks:
-        return self.writer.thinking if self.chat else ThinkingMarks()
+        return replace(self, chat=False, opening="", end_ids=self.stop_ids)
 
     @cached_property
     def call_syntax(self) -> CallSyntax:
-        syntax = CallSyntax.find(self.writer.renderer, self.thinking.header, self.ends.before)
+        syntax = CallSyntax.find(self, self.thinking.header, self.ends.before)
         if not syntax:
             raise InputError(
                 f"The chat template of {self.name} does not write tool calls in a form that "
@@ -101,38 +84,24 @@ class Template:
 
     @cached_property
     def markup(self) -> Markup:
-        return Markup(self.writer.renderer, self.thinking, self._hidden_ids)
-
-    def variables(self) -> set[str]:
-        return self.writer.variables() if self.chat else set()
-
-    def exported(self, *, whole: bool = False) -> Any:
-        """The chat template to save with the model."""
-        return self.writer.exported(whole=whole) if self.chat else self.tokenizer.chat_template
-
-    def defaults_to(self, options: Mapping[str, Any]) -> bool:
-        """Whether the template was saved with these options, and is not given others."""
-        given = self.writer.renderer.options
-        if not self.chat or any(options.get(key, value) != value for key, value in given.items()):
-            return False
-        lines = self.writer.defaults(options).splitlines()
-        return all(line in self.tokenizer.get_chat_template() for line in lines)
+        return Markup(self, self.thinking, self._hidden_ids)
 
     def escaped(self, task: Task) -> Task:
         """The task with stand-ins for its images, and for text that spells a special token."""
         parts = {name: getattr(task, name) for name in ("prompt", "system", "tools", "reply")}
-        if task.tools and self._guards and self.chat and not isinstance(task.prompt, str):
+        guarded = self.chat and not self.special_tokens
+        if task.tools and guarded and not isinstance(task.prompt, str):
             parts["prompt"] = [  # results read as they do in an episode
                 self.markup.defuse(m, tools=True) if m["role"] == "tool" else m for m in task.prompt
             ]
         if task.images and self.images:
             mark = partial(any_of(task.images).sub, IMAGE)
             parts["prompt"] = in_strings(mark, parts["prompt"])
-        return replace(task, **self._special.escape(parts), prompt_ids=())
+        return replace(task, **self.special.escape(parts), prompt_ids=())
 
     def has_special_text(self, task: Task) -> bool:
         texts = [message["content"] for message in (*task.messages, task.reply) if message]
-        return bool(self._special.escape(texts) != texts)
+        return bool(self.special.escape(texts) != texts)
 
     def ignores(self, task: Task, role: str, field: str) -> bool:
         """Whether a task reads the same without a field of that role's messages."""
@@ -143,13 +112,13 @@ class Template:
         bare = replace(task, prompt=[*map(without, task.messages)], prompt_ids=())
         try:
             reply = task.reply and without(task.reply)
-            return not self.chat or self._apply(bare, reply) == self._apply(task, task.reply)
+            return not self.chat or self._written(bare, reply) == self._written(task, task.reply)
         except InputError:  # it insists on the field
             return False
 
-    def _apply(self, task: Task, reply: Message | None = None) -> str:
+    def _written(self, task: Task, reply: Message | None = None) -> str:
         messages = [*task.messages, reply] if reply else task.messages
-        return self.writer.text(messages, task.tools, prompt=not reply, origin=task.origin)
+        return self.text(messages, task.tools, prompt=not reply, origin=task.origin)
 
     def prompt_text(self, task: Task) -> str:
         return self.opened(self._rendered(task))[0]
@@ -160,7 +129,7 @@ class Template:
 
     def opened(self, text: str) -> tuple[str, str]:
         """Add the opening to a prompt. Also return the part that counts as the reply's start."""
-        opening = self._opening
+        opening = self.opening
         tag = self.thinking.opening(text) if self.chat else ""
         if tag and opening.startswith(THINK_OPEN):
             opening = opening.removeprefix(THINK_OPEN).lstrip("\n")
@@ -168,7 +137,7 @@ class Template:
 
     def _rendered(self, task: Task) -> str:
         if self.chat:
-            return self._apply(task)
+            return self._written(task)
         calls = any("tool_calls" in m for m in (*task.messages, task.reply or {}))
         *before, last = (message["role"] for message in task.messages)
         if calls or task.tools or last != "user" or {*before} - {"system", "developer"}:
@@ -183,8 +152,7 @@ class Template:
             )
 
     def prompt_ids(self, task: Task) -> tuple[int, ...]:
-        text = self.prompt_text(self.escaped(task))
-        return self._prompt_ids(text, self._expansions(task, text))
+        return self.encode(task, with_reply=False).prompt_ids
 
     def _in_order(self, task: Task) -> Task:
         if not any(message["role"] == "tool" for message in task.messages):
@@ -206,10 +174,10 @@ class Template:
 
     def _prompt_ids(self, text: str, expansions: Sequence[ImageExpansion]) -> tuple[int, ...]:
         if self.images and expansions:
-            ids = self._special.encode(self.images.expanded(text, expansions))
+            ids = self.special.encode(self.images.expanded(text, expansions))
             return self.images.with_patches(ids, expansions)
         # A template writes its own BOS.
-        return tuple(self._special.encode(text, bos=not self.chat))
+        return tuple(self.special.encode(text, bos=not self.chat))
 
     def reply_text(self, task: Task, prompt: str) -> tuple[str, bool]:
         """What the model should write after `prompt`, and whether an end token follows it."""
@@ -220,18 +188,18 @@ class Template:
         if not self.chat:
             return written, ends
         ordered = self._in_order(task)
-        target = ReplyTarget(self.writer.renderer, self.thinking, self.ends, ordered, prompt)
+        target = ReplyTarget(self, self.thinking, self.ends, ordered, prompt)
 
         def write(replies: list[Message], _: Tools) -> str:
             return target.text(*replies)
 
-        return self.writer.check.text("reply", write, [task.reply], None, task.origin), ends
+        return self.check.text("reply", write, [task.reply], None, task.origin), ends
 
     def _start_of(self, text: str, limit: int | None) -> str:
         """Enough of a text to pass `limit`, as tokenizing takes over 100 bytes a character."""
         size = 8 * ((limit or 0) + MARGIN)
         while limit and size < len(text):
-            if len(self._special.encode(text[:size])) > limit + MARGIN:
+            if len(self.special.encode(text[:size])) > limit + MARGIN:
                 return text[:size]
             size *= 2
         return text
@@ -253,7 +221,7 @@ class Template:
             # start of a text specially.
             joint = self._prompt_ids(prompt + reply, expansions)
             clean = joint[: len(prompt_ids)] == prompt_ids
-            reply_ids = [*joint[len(prompt_ids) :]] if clean else self._special.encode(reply)
+            reply_ids = [*joint[len(prompt_ids) :]] if clean else self.special.encode(reply)
             if ends and not self.stop_ids.intersection(reply_ids[-1:]):
                 calls = task.reply and task.reply.get("tool_calls")
                 reply_ids.append(self.ends.call if calls else self.end_id)
@@ -270,4 +238,6 @@ class Template:
         return task.opening + str(self.tokenizer.decode(shown))
 
     def tagged(self, opening: str, ids: Sequence[int]) -> str:
-        return self.markup.tagged(opening, [i for i in ids if i not in self.stop_ids])
+        """A turn with its thinking in think tags, and its other markup still in place."""
+        text = self.markup.written.decode([i for i in ids if i not in self.stop_ids])
+        return self.thinking.to_tags(self.thinking.from_tags(opening) + text)

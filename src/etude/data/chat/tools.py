@@ -1,47 +1,12 @@
-"""What a chat template does with tools, and which result answers which call."""
+"""Which result answers which call."""
 
 import json
+from collections.abc import Iterable, Iterator
 from itertools import count, groupby
-from typing import Any
 
-from etude.data.chat import probes
-from etude.data.chat.probes import Renderer, calling, said
+from etude.data.chat.probes import CALL_ID, said
 from etude.data.refusals import Refuse
 from etude.episode import Message
-
-
-def tool_additions(renderer: Renderer) -> dict[str, Any]:
-    """What `additions.jinja` must write because the template cannot. Empty if nothing."""
-
-    def writes(reply: Message) -> bool:
-        return probes.VALUE in renderer.after_question(*paired([reply]), tools=probes.TOOLS)
-
-    shows_tools = probes.NAME in renderer.attempt([said("user", probes.QUESTION)], probes.TOOLS)
-    as_objects = writes(probes.CALLING)
-    as_text = not as_objects and writes(calling(json.dumps({probes.KEYS[0]: probes.VALUE})))
-    if shows_tools and not as_text:
-        return {}
-    # A model whose template shows tools has a way of its own to call them, written or not.
-    has_calls = shows_tools or as_objects or as_text
-    two_results = renderer.after_question(probes.ANSWERING, probes.RESULT, probes.RESULT)
-    return {
-        "tools": True,
-        "definitions": not shows_tools,
-        "calls": "text" * as_text if has_calls else "tags",
-        "results": not has_calls and two_results.count(probes.LATER) != 2,
-        "system": _default_system(renderer),
-    }
-
-
-def _default_system(renderer: Renderer) -> str | None:
-    """The system text that the template writes if given none. None if it has no system role."""
-    system, question = said("system", probes.LATER), said("user", probes.QUESTION)
-    before, found, after = renderer.attempt([system, question]).partition(probes.LATER)
-    if not found:
-        return None
-    bare = renderer.attempt([question])
-    framed = bare.startswith(before) and bare.endswith(after)
-    return bare[len(before) : len(bare) - len(after)] if framed else ""
 
 
 def in_call_order(messages: list[Message], origin: str, refuse: Refuse) -> list[Message]:
@@ -83,7 +48,7 @@ def _answering(
 
 def paired(messages: list[Message]) -> list[Message]:
     """Some templates find a result's call by its id, so calls get ids, and results in order."""
-    ids = map(probes.CALL_ID.format, count())
+    ids = map(CALL_ID.format, count())
     found: list[Message] = []
     waiting: list[str] = []
     for message in messages:
@@ -97,3 +62,13 @@ def paired(messages: list[Message]) -> list[Message]:
             message = message | {"tool_call_id": waiting.pop(0)}
         found.append(message)
     return found
+
+
+def named(messages: Iterable[Message], reply: Message) -> Iterator[Message]:
+    """Results with a name and no id, so that they pair with made-up calls in order."""
+    names = (each["function"]["name"] for each in reply.get("tool_calls") or ())
+    for message in messages:
+        if message["role"] == "tool":
+            name = next(names, "tool")
+            message = said("tool", message["content"], name=message.get("name") or name)
+        yield message

@@ -1,6 +1,6 @@
 """The tokens that end a turn, and the text that leads from one turn to the next."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from etude.data.chat import probes
@@ -15,16 +15,6 @@ from etude.errors import InputError
 class Bridge:
     ids: tuple[int, ...]  # untrained; they follow a turn's sampled ids, through the next prompt
     opening: str  # the start of the next reply that they already hold
-
-
-def named(messages: Iterable[Message], reply: Message) -> Iterator[Message]:
-    """Results with a name and no id, so that they pair with made-up calls in order."""
-    names = (each["function"]["name"] for each in reply.get("tool_calls") or ())
-    for message in messages:
-        if message["role"] == "tool":
-            name = next(names, "tool")
-            message = said("tool", message["content"], name=message.get("name") or name)
-        yield message
 
 
 class TurnEnds:
@@ -124,21 +114,16 @@ class TurnEnds:
         whole = renderer.attempt([*start, replies[0], *messages], task.tools) or renderer.render(
             [*start, replies[-1], *messages], task.tools, prompt=True, origin=task.origin
         )
-        parts = self._written.split(whole.partition(ANSWER)[2], maxsplit=1)
-        if len(parts) < 3:
+        if not (end := self._written.search(after := whole.partition(ANSWER)[2])):
             raise InputError(
                 f"{task.origin}: the chat template of {renderer.name} puts no end token between "
                 "a reply and what follows. Set data.chat_template to one that does."
             )
-        return parts[1] + parts[2]
+        return after[end.start() :]
 
-    def split(self, following: str) -> tuple[str, str]:
-        """Split what `following` returns into its end token and the rest."""
+    def join(self, ids: Sequence[int], closing: str, following: str) -> list[int]:
+        """The ids of what `following` gave, after a sampled turn. `closing` is for a cut one."""
         _, end, rest = self._written.split(following, maxsplit=1)
-        return end, rest
-
-    def join(self, ids: Sequence[int], closing: str, end: str, rest: str) -> list[int]:
-        """The ids of `end` and `rest` after a sampled turn. `closing` is for one that was cut."""
         last = self._text.spell(ids[-1:])
         if not self.ids.intersection(ids[-1:]):
             text = closing + self._tail * (last != self._tail) + end + rest

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
@@ -10,10 +10,11 @@ from typing import Any
 
 import jinja2
 
+from etude.data.chat import probes
 from etude.data.chat.losses import LossCheck
-from etude.data.chat.probes import ANSWER, LATER, QUESTION, Renderer, Tools, said
+from etude.data.chat.probes import ANSWER, LATER, QUESTION, TOOLS, Renderer, Tools, calling, said
 from etude.data.chat.thinking import ThinkingMarks
-from etude.data.chat.tools import in_call_order, paired, tool_additions
+from etude.data.chat.tools import in_call_order, paired
 from etude.data.refusals import Strictness
 from etude.episode import Message
 
@@ -21,28 +22,20 @@ from etude.episode import Message
 _ADDITIONS = Path(__file__).with_name("additions.jinja").read_text(encoding="utf-8")
 
 
-class Writer:
-    def __init__(
-        self,
-        name: str,
-        tokenizer: Any,
-        options: Mapping[str, Any] | None = None,
-        *,
-        sees: bool = False,
-        strict: bool = True,
-    ) -> None:
-        self.strictness = Strictness(strict)
-        self.raw = Renderer(name, tokenizer, dict(options or {}), sees=sees)
-        self.renderer = replace(self.raw, adapt=self._adapt)
+@dataclass(eq=False, repr=False)
+class Writer(Renderer):
+    chat: bool = True  # false leaves the chat template unused
+    strict: bool = True  # `data.strict`
+
+    def __post_init__(self) -> None:
+        self.chat = self.chat and bool(self.tokenizer.chat_template)
+        self.options, self.strictness = dict(self.options or {}), Strictness(self.strict)
+        self.raw = Renderer(self.name, self.tokenizer, self.options, self.sees)  # adapts nothing
         self.given_tools = self.given_developer = False  # in any conversation so far
 
     @cached_property
     def thinking(self) -> ThinkingMarks:
-        return ThinkingMarks.find(self.raw)
-
-    @cached_property
-    def tool_additions(self) -> dict[str, Any]:
-        return tool_additions(self.raw)
+        return ThinkingMarks.find(self.raw) if self.chat else ThinkingMarks()
 
     @cached_property
     def check(self) -> LossCheck:
@@ -50,10 +43,43 @@ class Writer:
 
     def text(self, messages: list[Message], tools: Tools, *, prompt: bool, origin: str) -> str:
         """Refuses a conversation of which the template loses a part."""
-        write = partial(self.renderer.render, prompt=prompt, origin=origin)
+        write = partial(self.render, prompt=prompt, origin=origin)
         kind = "prompt" if prompt else "conversation"
         ordered = in_call_order(messages, origin, self.strictness.refuse)
         return self.check.text(kind, write, ordered, tools, origin)
+
+    @cached_property
+    def tool_additions(self) -> dict[str, Any]:
+        """What `additions.jinja` must write because the template cannot. Empty if nothing."""
+
+        def writes(reply: Message) -> bool:
+            return probes.VALUE in self.raw.after_question(*paired([reply]), tools=TOOLS)
+
+        shows_tools = probes.NAME in self.raw.attempt([said("user", QUESTION)], TOOLS)
+        as_objects = writes(probes.CALLING)
+        as_text = not as_objects and writes(calling(json.dumps({probes.KEYS[0]: probes.VALUE})))
+        if shows_tools and not as_text:
+            return {}
+        # A model whose template shows tools has a way of its own to call them, written or not.
+        has_calls = shows_tools or as_objects or as_text
+        two_results = self.raw.after_question(probes.ANSWERING, probes.RESULT, probes.RESULT)
+        return {
+            "tools": True,
+            "definitions": not shows_tools,
+            "calls": "text" * as_text if has_calls else "tags",
+            "results": not has_calls and two_results.count(LATER) != 2,
+            "system": self._default_system(),
+        }
+
+    def _default_system(self) -> str | None:
+        """The system text that the template writes if given none. None if it has no such role."""
+        system, question = said("system", LATER), said("user", QUESTION)
+        before, found, after = self.raw.attempt([system, question]).partition(LATER)
+        if not found:
+            return None
+        bare = self.raw.attempt([question])
+        framed = bare.startswith(before) and bare.endswith(after)
+        return bare[len(before) : len(bare) - len(after)] if framed else ""
 
     @cached_property
     def _knows_developer(self) -> bool:
@@ -82,18 +108,18 @@ class Writer:
             adds = adds | {"developer": True}
         if not adds:
             return ""
-        adds = adds | {"parts": self.raw.reads_parts}
+        adds = adds | {"parts": self.reads_parts}
         return f"{{%- set etude_adds = {adds!r} %}}\n{_ADDITIONS}"
 
     def variables(self) -> set[str]:
         """The names that the chat template uses, as against its text and its objects' fields."""
-        given = self.raw.tokenizer.chat_template
+        given = self.tokenizer.chat_template if self.chat else ""
         source = "".join(given.values()) if isinstance(given, dict) else given
         tokens = [t[1:] for t in jinja2.Environment().lex(source) if t[1] != "whitespace"]
         pairs = pairwise(tokens)
         return {text for (_, last), (kind, text) in pairs if kind == "name" and last != "."}
 
-    def defaults(self, options: Mapping[str, Any]) -> str:
+    def _defaults(self, options: Mapping[str, Any]) -> str:
         """Lines that make options the template's defaults."""
         plain = json.loads(json.dumps(options, default=str))
         return "".join(
@@ -102,14 +128,23 @@ class Writer:
             if key in self.variables()
         )
 
+    def defaults_to(self, options: Mapping[str, Any]) -> bool:
+        """Whether the template was saved with these options, and is not given others."""
+        if not self.chat or any(options.get(k, v) != v for k, v in self.options.items()):
+            return False
+        lines = self._defaults(options).splitlines()
+        return all(line in self.tokenizer.get_chat_template() for line in lines)
+
     def exported(self, *, whole: bool = False) -> Any:
         """The chat template with which transformers alone renders what this has rendered.
 
         If `whole`, it renders whatever this could have.
         """
-        given, start = self.raw.tokenizer.chat_template, self.defaults(self.raw.options)
+        given = self.tokenizer.chat_template
+        if not self.chat:
+            return given
         tools, developer = whole or self.given_tools, whole or self.given_developer
-        start += self._preamble(tools=tools, developer=developer)
+        start = self._defaults(self.options) + self._preamble(tools=tools, developer=developer)
         if isinstance(given, dict):
             return {name: start + source for name, source in given.items()}
         return start + given
