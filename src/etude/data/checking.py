@@ -5,18 +5,17 @@ import json
 import pickle
 from array import array
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import starmap
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
 from tqdm import tqdm
 
 from etude.data.chat.lengths import Encoder
 from etude.data.read.files.textfiles import Rows
 from etude.data.read.parts import Part
-from etude.data.read.survey import Survey, Tally
+from etude.data.read.survey import Survey
 from etude.data.spool import Spool
 from etude.episode import Task
 from etude.errors import InputError
@@ -50,61 +49,45 @@ def _kind(value: object) -> str:
 
 
 @dataclass
-class _Batch:
-    tally: Tally
-    examples: dict[Hashable, Task] = field(default_factory=dict)
-    stored: bytearray = field(default_factory=bytearray)
-    index: list[int] = field(default_factory=list)  # with offsets into `stored`
-    rows: list[int] = field(default_factory=list)
-    texts: list[str] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
 class Checked:
-    # Per turn: its offset; hashes of its prompt, row's last prompt and content; its part.
-    index: NDArray[np.uint64]
+    """What some rows come to: a batch of them, or all."""
+
+    surveys: list[Survey]  # by part
+    # For each turn: its offset; hashes of its prompt, row's last prompt and content; its part.
+    index: "array[int]" = field(default_factory=partial(array, "Q"))
     # The rows' last prompts. Dropped ones too, so that a length limit does not move the hold-out.
-    distinct: NDArray[np.uint64]
-    digest: str  # of every row's content, in order
+    rows: "array[int]" = field(default_factory=partial(array, "Q"))
     # The first kept turn of each kind. Shown these alone, a check ends up as if it had seen all,
     # so it needs none of the turns that were checked in another process or at an earlier start.
-    examples: list[Task]
-    tallies: list[Tally]  # by part
+    examples: dict[Hashable, Task] = field(default_factory=dict)
+    digest: str = ""  # of every row's content, in order
 
 
 def check_rows(
     parts: Sequence[Part], encoder: Encoder | None, checks: Sequence[Check], spool: Spool
 ) -> Checked:
     """Writes each task's turns to `spool`. A model behind a server has no `encoder`."""
-    index, rows, tallies, examples = array("Q"), array("Q"), [], dict[Hashable, Task]()
-    digest = hashlib.blake2b(digest_size=8)
-    for number, part in enumerate(parts):
-        kept, seen, source = len(index), len(rows), part.source
-        survey = Survey(part)
-        tallies.append(survey.tally)
+    checked, digest = Checked([*map(_survey, parts)]), hashlib.blake2b(digest_size=8)
+    for number, (part, survey) in enumerate(zip(parts, checked.surveys, strict=True)):
         work = partial(_check_batch, part, number, encoder, checks)
         batches = _batches(part.rows(), _BATCH_WITH_IMAGES if part.layout.images else _BATCH)
-        with tqdm(desc=repr(source.name)[:60], bar_format=_PROGRESS, delay=3, mininterval=2) as bar:
-            for batch in mapped(work, batches, first_here=_BATCHES_HERE):
-                batch.index[::5] = [offset + spool.end for offset in batch.index[::5]]
-                spool.write(batch.stored)
-                index.extend(batch.index)
-                rows.extend(batch.rows)
-                digest.update("".join(batch.texts).encode())
+        with tqdm(desc=repr(survey.name)[:60], bar_format=_PROGRESS, delay=3, mininterval=2) as bar:
+            for batch, pickles, contents in mapped(work, batches, first_here=_BATCHES_HERE):
+                batch.index[::5] = array("Q", (offset + spool.end for offset in batch.index[::5]))
+                spool.write(pickles)
+                checked.index += batch.index
+                checked.rows += batch.rows
+                digest.update(contents.encode())
                 for kind, task in batch.examples.items():
-                    examples.setdefault(kind, task)
-                survey.tally.add(batch.tally)
+                    checked.examples.setdefault(kind, task)
+                survey.add(*batch.surveys)
                 bar.update(len(batch.rows))
-        survey.conclude()
-        if len(rows) == seen:
-            raise InputError(f"{source.key}: {source.name} has no rows.")
-        if len(index) == kept:
-            raise InputError(
-                f"Every row of {source.name} is longer than data.max_length. Raise it."
-            )
-    table = np.frombuffer(index, dtype=np.uint64).reshape(-1, 5)
-    distinct = np.unique(np.frombuffer(rows, dtype=np.uint64))
-    return Checked(table, distinct, digest.hexdigest(), [*examples.values()], tallies)
+        survey.conclude(part.source.key)
+    return replace(checked, digest=digest.hexdigest())
+
+
+def _survey(part: Part) -> Survey:
+    return Survey(name=part.source.name, strict=part.layout.strict)
 
 
 def _batches(rows: Rows, size: int) -> Iterator[list[tuple[str, Any]]]:
@@ -128,10 +111,11 @@ def _check_batch(
     encoder: Encoder | None,
     checks: Sequence[Check],
     rows: list[tuple[str, Any]],
-) -> _Batch:
-    survey = Survey(part)
-    batch = _Batch(survey.tally)
-    for judged in survey.judged(rows, encoder.judge if encoder else lambda _: "fits"):
+) -> tuple[Checked, bytearray, str]:
+    """With the tasks' pickles, into which its offsets point, and their text for the digest."""
+    survey, pickles, contents = _survey(part), bytearray(), ""
+    batch, read = Checked([survey]), starmap(part.read, rows)
+    for judged in survey.judged(read, encoder.judge if encoder else lambda _: "fits"):
         if encoder:
             survey.find_ignored_fields(judged[-1][0], encoder.policy)
         prompts = [hash_of_prompt(task) for task, _ in judged]
@@ -140,18 +124,17 @@ def _check_batch(
         turns = [(task, prompt) for (task, verdict), prompt in verdicts if verdict != "dropped"]
         for some in [turns] if part.together and turns else [[turn] for turn in turns]:
             if encoder and encoder.policy.has_special_text(some[-1][0]):
-                batch.tally.counts["special text"] += 1
+                survey.counts["special text"] += 1
             for task, prompt in some:
                 kind = _shape(task), task is some[-1][0], *(check(task) for check in checks)
                 batch.examples.setdefault(kind, task)
                 content = hashed(task.messages, task.tools, task.reply, task.answer, *_judged(task))
-                text = json.dumps([content, task.columns], skipkeys=True, default=_kind)
-                batch.texts.append(text)
-                batch.index += len(batch.stored), prompt, prompts[-1], content, number
-            batch.stored += pickle.dumps([task for task, _ in some])
+                contents += json.dumps([content, task.columns], skipkeys=True, default=_kind)
+                batch.index.extend((len(pickles), prompt, prompts[-1], content, number))
+            pickles += pickle.dumps([task for task, _ in some])
     if excused := encoder and encoder.policy.strictness.excused:
-        batch.tally.refuse(excused)
-    return batch
+        survey.refuse(excused)
+    return batch, pickles, contents
 
 
 def _judged(task: Task) -> list[object]:

@@ -13,10 +13,6 @@ log = logging.getLogger(__name__)
 Refuse = Callable[[str], None]
 
 
-def reject(problem: str) -> None:
-    raise InputError(problem)
-
-
 @dataclass
 class Strictness:
     strict: bool = True
@@ -26,6 +22,9 @@ class Strictness:
         if self.strict:
             raise InputError(problem)
         self.excused = self.excused or problem
+
+
+reject: Refuse = Strictness().refuse
 
 
 def warn_excused(problem: str) -> None:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from etude.data.chat.lengths import Encoder
 from etude.data.checking import Check, Checked, check_rows, hash_of_prompt, hashed
 from etude.data.read.parts import Part, cache_key
-from etude.data.read.survey import Readers, Survey
+from etude.data.read.survey import Readers
 from etude.data.spool import Spool, cache_entry
 from etude.episode import Task
 from etude.errors import InputError
@@ -33,19 +33,19 @@ class TaskSet:
         self._encode = encoder.encode if encoder else lambda task: task
         self._parts = parts
         self._spool, checked = self._checked(checks, circumstances)
-        self._use(checked.index)
-        self._distinct, tallies = checked.distinct, checked.tallies
+        self._use(np.frombuffer(checked.index, dtype=np.uint64).reshape(-1, 5))
+        self._distinct = np.unique(np.frombuffer(checked.rows, dtype=np.uint64))
         self.digest = checked.digest
-        self.verdicts = sum((tally.verdicts for tally in tallies), Counter[str]())
-        self.with_special_text = sum(tally.counts["special text"] for tally in tallies)
-        several = parts[0].together and self.verdicts.total() > sum(t.rows for t in tallies)
+        self._surveys = surveys = checked.surveys
+        self.verdicts = sum((survey.verdicts for survey in surveys), Counter[str]())
+        self.with_special_text = sum(survey.counts["special text"] for survey in surveys)
+        several = parts[0].together and self.verdicts.total() > len(checked.rows)
         self.judged = "turns" if several else "rows"  # what `verdicts` counts
-        self._surveys = [*map(Survey, parts, tallies)]
-        self.excused = max(tally.excused for tally in tallies)
+        self.excused = max(survey.excused for survey in surveys)
         self.columns: dict[str, None] = {}
         self.sources: dict[str | None, str] = {}  # each `Task.source`, with its first row's origin
         self.pictured = ""  # the origin of the first row that has an image
-        for task in checked.examples:
+        for task in checked.examples.values():
             self.columns |= dict.fromkeys(task.columns)
             self.sources.setdefault(task.source, task.origin)
             self.pictured = self.pictured or task.origin * bool(task.images)
@@ -69,13 +69,13 @@ class TaskSet:
                     return spool, checked
             checked = check_rows(self._parts, self._encoder, checks, spool := Spool())
             # An image's file may change, though its row does not.
-            if place and not any(task.images for task in checked.examples):
+            if place and not any(task.images for task in checked.examples.values()):
                 spool.keep(place, (checked, self._hash_of_examples(checked)))
         return spool, checked
 
     def _hash_of_examples(self, checked: Checked) -> int:
         """Their tokens show changes that no setting does, such as in a server's tools."""
-        encoded = map(self._encode, checked.examples)
+        encoded = map(self._encode, checked.examples.values())
         return hashed([(task.prompt_ids, task.reply_ids) for task in encoded])
 
     def turns(self) -> Iterator[Task]:

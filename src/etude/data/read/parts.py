@@ -69,10 +69,10 @@ class Part:
 
 def cache_key(parts: Sequence[Part]) -> str | None:
     """Identify the rows and how they are read. It is None for rows that are not cached."""
-    sizes = [part.source.size for part in parts]
-    if None in sizes or sum(filter(None, sizes)) < _WORTH_CACHING:
+    checksums = [part.source.checksums() for part in parts]
+    if not all(checksums) or sum(sum(sizes.values()) for sizes in checksums) < _WORTH_CACHING:
         return None
-    return repr([(part, part.source.name, part.source.checksums()) for part in parts])
+    return repr([parts, [part.source.name for part in parts], checksums])
 
 
 def _parts(

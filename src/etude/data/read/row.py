@@ -61,12 +61,6 @@ class Row:
     def take(self, name: str) -> Any:
         """Return a column's value, and record that it has been used."""
         self.used.add(column_of(name))
-        return self._cell(name)
-
-    def _cell(self, name: str) -> Any:
-        # `tidy` has put the known names in lower case, so a missing one needs no search.
-        if name in KNOWN_COLUMNS and name.partition(".")[0] not in self.cells:
-            return self.cells.get(name)
         return lookup(self.cells, name)
 
     def find(self, part: str) -> tuple[str, Any]:
@@ -79,7 +73,7 @@ class Row:
                 raise InputError(f"data.columns.{part} is '{name}', which the row lacks. {advice}")
             return name, value if present(value := lookup(cells, name)) else None
         for name in USUAL_COLUMNS[part]:
-            if present(value := self._cell(name) if "." in name else cells.get(name)):
+            if present(value := lookup(cells, name) if "." in name else cells.get(name)):
                 return name, value
             if part == "completion" and isinstance(value, str):
                 return "", None  # an empty reply is a fault, and a bare answer is no stand-in

@@ -147,11 +147,11 @@ def parquet_rows(path: Path) -> Iterator[Any]:
         # A list's items have two dots in their path, and a field of a message has more.
         floats = (column for column in file.schema if column.physical_type in ("FLOAT", "DOUBLE"))
         nested = [column.path for column in floats if column.path.count(".") > 2]
-        numbers = file.iter_batches(columns=nested) if nested else ()
+        numbers = _within_limit(path, file, nested) if nested else ()
         yield from _rows(_unbatched(_within_limit(path, file)), file.schema_arrow, numbers)
 
 
-def _within_limit(path: Path, file: Any) -> Iterator[Any]:
+def _within_limit(path: Path, file: Any, columns: list[str] | None = None) -> Iterator[Any]:
     """Its batches. What its footer states is checked at once, and repeated values as they come."""
     limit = max(_ANY_RATIO_UNDER, _MAX_RATIO * path.stat().st_size)
     groups = map(file.metadata.row_group, range(file.num_row_groups))
@@ -163,14 +163,11 @@ def _within_limit(path: Path, file: Any) -> Iterator[Any]:
     if sum(chunk.total_uncompressed_size + 4 * chunk.num_values for chunk in chunks) > limit:
         raise refusal
     largest = max((chunk.total_uncompressed_size for chunk in chunks), default=0)  # of any cell
-
-    def counted(size: int = 0) -> Iterator[Any]:
-        for batch in file.iter_batches(min(512, limit // max(1, largest))):
-            if (size := size + batch.nbytes) > limit:
-                raise refusal
-            yield batch
-
-    return counted()
+    size = 0
+    for batch in file.iter_batches(min(512, limit // max(1, largest)), columns=columns):
+        if (size := size + batch.nbytes) > limit:
+            raise refusal
+        yield batch
 
 
 def object_rows(name: str, rows: Any, *, undecoded: bool = False) -> Iterator[Any]:

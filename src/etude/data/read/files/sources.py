@@ -58,29 +58,19 @@ class DataSource:
         rows = found() if isinstance(self.given, str) and callable(found) else found
         return _numbered(self.name, object_rows(self.name, rows, undecoded=self.undecoded))
 
-    @property
-    def size(self) -> int | None:
-        """In bytes, if it has `checksums`."""
+    def checksums(self) -> dict[str, int]:
+        """Of the content, each with its size in bytes. A stream or a list of rows has none."""
         if isinstance(found := self._found, _Files):
             plain = all(file.is_file() for file in found)  # a pipe can be read only once
-            return sum(file.stat().st_size for file in found) if plain else None
-        known = getattr(found, "_fingerprint", None) and not found.format["format_kwargs"]
-        return int(found.data.nbytes) if known else None
-
-    def checksums(self) -> list[str]:
-        """Of the content, since a file's time and size can stay as they were."""
-        if not isinstance(found := self._found, _Files):
-            # A Dataset's fingerprint covers only the functions that made it, not what they read.
-            digest = hashlib.sha256()
-            for table in filter(None, (found.data, found._indices)):
-                for batch in table.to_batches(max_chunksize=1 << 14):
-                    digest.update(batch.serialize())
-            return [found._fingerprint, digest.hexdigest()]
-        digests = []
-        for file in found:
-            with explained(f"Cannot read {file}.", (OSError,)), file.open("rb") as stream:
-                digests.append(f"{file} {hashlib.file_digest(stream, 'sha256').hexdigest()}")
-        return digests
+            return {_checksum(file): file.stat().st_size for file in found if plain}
+        if not getattr(found, "_fingerprint", None) or found.format["format_kwargs"]:
+            return {}
+        # A Dataset's fingerprint covers only the functions that made it, not what they read.
+        digest = hashlib.sha256()
+        for table in filter(None, (found.data, found._indices)):
+            for batch in table.to_batches(max_chunksize=1 << 14):
+                digest.update(batch.serialize())
+        return {f"{found._fingerprint} {digest.hexdigest()}": found.data.nbytes}
 
     @cached_property
     def _found(self) -> Any:
@@ -204,6 +194,12 @@ class DataSource:
             f"the name, {self._setting('subset')} and {self._setting('split')}."
         ):
             return getattr(datasets, function)(*arguments, **keywords)
+
+
+def _checksum(file: Path) -> str:
+    """A file's time and size can stay as they were."""
+    with explained(f"Cannot read {file}.", (OSError,)), file.open("rb") as stream:
+        return f"{file} {hashlib.file_digest(stream, 'sha256').hexdigest()}"
 
 
 def _numbered(name: str, rows: Iterable[Any]) -> Rows:
