@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -56,7 +56,7 @@ def _in_parts(message: Message) -> Message:
 class Renderer:
     name: str
     tokenizer: Any
-    options: Mapping[str, Any] = field(default_factory=dict)
+    options: Mapping[str, Any] | None = None
     sees: bool = False  # whether a message may hold an `IMAGE`
 
     def mentions(self, word: str) -> bool:
@@ -88,7 +88,7 @@ class Renderer:
             chat_template=preamble + self.tokenizer.get_chat_template(None, tools),
             add_generation_prompt=prompt,
             tokenize=False,
-            **self.options,
+            **(self.options or {}),
         )
         return text
 

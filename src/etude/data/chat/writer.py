@@ -29,7 +29,7 @@ class Writer(Renderer):
 
     def __post_init__(self) -> None:
         self.chat = self.chat and bool(self.tokenizer.chat_template)
-        self.options, self.strictness = dict(self.options or {}), Strictness(self.strict)
+        self.strictness = Strictness(self.strict)
         self.raw = Renderer(self.name, self.tokenizer, self.options, self.sees)  # adapts nothing
         self.given_tools = self.given_developer = False  # in any conversation so far
 
@@ -130,7 +130,8 @@ class Writer(Renderer):
 
     def defaults_to(self, options: Mapping[str, Any]) -> bool:
         """Whether the template was saved with these options, and is not given others."""
-        if not self.chat or any(options.get(k, v) != v for k, v in self.options.items()):
+        given = self.options or {}
+        if not self.chat or any(options.get(key, value) != value for key, value in given.items()):
             return False
         lines = self._defaults(options).splitlines()
         return all(line in self.tokenizer.get_chat_template() for line in lines)
@@ -144,7 +145,8 @@ class Writer(Renderer):
         if not self.chat:
             return given
         tools, developer = whole or self.given_tools, whole or self.given_developer
-        start = self._defaults(self.options) + self._preamble(tools=tools, developer=developer)
+        start = self._defaults(self.options or {})
+        start += self._preamble(tools=tools, developer=developer)
         if isinstance(given, dict):
             return {name: start + source for name, source in given.items()}
         return start + given
