@@ -3,8 +3,8 @@
     python benchmarks/stale_learning.py grpo --seeds 0 1 2 --cases fresh stale
     python benchmarks/stale_learning.py grpo --seeds 3 4 5 --full --cases fresh truncate mask
 
-With `--full`, as many episodes are in flight as the bound allows, as they are on servers that
-outpace the trainer. Nearly every token is then four steps old.
+With `--full`, the sampler starts all the episodes that the bound allows. These recipes' replies are
+short, so five steps then train on the samples of one version, which are 0 to 4 steps old.
 
 The lengths compare the episodes that the steps took with all that were sampled to their end.
 """

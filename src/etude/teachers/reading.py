@@ -1,7 +1,6 @@
 """An episode as a teacher reads it: the student's own tokens, and the rest in its own template."""
 
 import logging
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -16,7 +15,6 @@ from etude.teachers.remote import Text
 log = logging.getLogger(__name__)
 
 UNGRADED = -1
-_ENCODING = threading.Lock()  # a tokenizer keeps whether to split special tokens as its own state
 
 
 @dataclass
@@ -79,8 +77,7 @@ class TeacherReader:
                 prompts[id(task)] = self._teacher.prompt_ids(task)
             return prompts[id(task)]
 
-        with _ENCODING:
-            return [[self._branch(e, b, prompt) for b in e.branches if b.tokens] for e in episodes]
+        return [[self._branch(e, b, prompt) for b in e.branches if b.tokens] for e in episodes]
 
     def _branch(
         self, episode: Episode, branch: Branch, prompt: Callable[[Task], Sequence[int]]

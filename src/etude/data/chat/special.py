@@ -1,6 +1,7 @@
 """Tokenize text in which a chat template's special tokens are tokens, and the data's stay text."""
 
 import re
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain, pairwise
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 # Between two Unicode noncharacters, which no template changes.
 _STAND_IN = re.compile("\ufdd0([0-9]{1,7})\ufdd1")
 _BREAK = "\ufdd2"  # where a text is encoded in two parts
+_ENCODING = threading.Lock()  # a tokenizer keeps whether to split special tokens as its own state
 
 
 def any_of(words: Iterable[str]) -> re.Pattern[str]:
@@ -67,7 +69,8 @@ class SpecialText:
         return [*chain.from_iterable(ids[part] for part in parts)]
 
     def _ids_of(self, text: str, *, bos: bool = False, **options: bool) -> list[int]:
-        return [*self._tokenizer.encode(text, add_special_tokens=bos, verbose=False, **options)]
+        with _ENCODING:
+            return [*self._tokenizer.encode(text, add_special_tokens=bos, verbose=False, **options)]
 
     def _spelt_out(self, text: str, *, bos: bool) -> list[int]:
         ids = []
