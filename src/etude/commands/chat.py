@@ -7,39 +7,28 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 
+from etude.commands.local import LocalModel
 from etude.config.chatting import ChatSettings
-from etude.engine.decode.sampler import BuiltinSampler
-from etude.engine.device.hardware import Hardware
 from etude.engine.load.classifier import stored_head
-from etude.engine.load.progress import no_progress_bars_for_weights
 from etude.episode import Episode, Message, Task
 from etude.errors import InputError, ScoringError
 from etude.hiding import printable
-from etude.rollout_worker import RolloutWorker, sampling_of
-from etude.rollouts.choose import rollout_of
-from etude.rollouts.runner import EpisodeRunner
 from etude.runs.display import Display
 from etude.system.files import is_text
-from etude.trainer.preparing.prompted import check_template_options, find_policy
 
 _HELP = "Type a message. /new starts again, Ctrl-C stops a reply, and Ctrl-D or /quit leaves."
 
 
 def chat(settings: ChatSettings) -> None:
-    display, policy = Display(), find_policy(settings)
-    if stored_head(policy.source) is not None:
-        raise InputError(
-            f"model: {policy.source.name} is a reward model, which scores replies and writes "
-            "none. Name a language model."
-        )
-    check_template_options(settings, [policy.template])
-    with closing(rollout_of(settings.env, policy.template)) as rollout:
-        with no_progress_bars_for_weights():
-            sampler = policy.load_sampler(Hardware.choose(settings.device, settings.precision), 0)
-        for note in (*settings.notes, *policy.notes(), _HELP):
+    with closing(LocalModel(settings)) as model:
+        if stored_head(source := model.policy.source) is not None:
+            raise InputError(
+                f"model: {source.name} is a reward model, which scores replies and writes none. "
+                "Name a language model."
+            )
+        display, conversation = Display(), _Conversation(model)
+        for note in (*settings.notes, *model.policy.notes(), _HELP):
             display.say(note)
-        runner = EpisodeRunner(sampler, policy.template, rollout)
-        conversation = _Conversation(settings, sampler, runner)
         for line in _typed():
             if line == "/new":
                 conversation.messages.clear()
@@ -67,28 +56,26 @@ def _typed() -> Iterator[str]:
 
 
 class _Conversation:
-    def __init__(
-        self, settings: ChatSettings, sampler: BuiltinSampler, runner: EpisodeRunner
-    ) -> None:
-        self._settings, self._template, self._rollout = settings, runner.template, runner.rollout
-        streaming = replace(sampler, stop=replace(sampler.stop, complete=self._show))
-        self._worker, self._asked = RolloutWorker(replace(runner, sampler=streaming)), 0
+    def __init__(self, model: LocalModel) -> None:
+        """Load the model, and have its sampler show each token."""
+        model.load()
+        streaming = replace(model.sampler.stop, complete=self._show)
+        model.sampler = replace(model.sampler, stop=streaming)
+        self._model, self._template, self._asked = model, model.policy.template, 0
         self.messages: list[Message] = []
 
     def answer(self, text: str) -> None:
-        template = self._template
+        model, template = self._model, self._template
         asked = [*self.messages * template.chat, {"role": "user", "content": text}]
         self._asked += 1  # which keys the draws, so that asking again may give another answer
-        task = Task(asked, self._settings.data.system, origin="chat", position=self._asked)
-        task = template.encode(
-            self._rollout.with_tools(task), with_reply=False, limit=template.context
-        )
+        task = Task(asked, model.settings.data.system, origin="chat", position=self._asked)
+        task = model.rollout.with_tools(task)
+        task = template.encode(task, with_reply=False, limit=template.context)
         if template.context and len(task.prompt_ids) >= template.context:
             raise InputError("The conversation fills the model's context. Type /new.")
         self._turn, self._shown = 0, ""
-        with self._worker.environments():
-            self._worker.play([episode := Episode(task)], sampling_of(self._settings))
-        self._show(episode, ended=True)
+        with model.playing([episode := Episode(task)]):
+            self._show(episode, ended=True)
         print(" [cut off]" * episode.truncated, flush=True)
         said = episode.messages or [{"role": "assistant", "content": episode.text}]
         self.messages = asked + said

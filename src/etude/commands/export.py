@@ -25,7 +25,7 @@ from etude.engine.mesh import Mesh
 from etude.engine.parallel.state import load_state, on_disk, write_once
 from etude.errors import InputError, explained
 from etude.runs.card import write_card
-from etude.runs.checkpoints import checkpoint_of, checkpoint_source, damage, writing
+from etude.runs.checkpoints import checkpoint_of, checkpoint_source, writing
 from etude.runs.folder import RunFolder
 from etude.runs.sources import write_base
 from etude.system.files import user_path
@@ -68,13 +68,9 @@ def _whole_checkpoint(mesh: Mesh, path: Path) -> Path:
     if path.name == "model" and (run := run_of(path)):
         ModelFinder().locate("CHECKPOINT", str(run))  # refuses a run that has gone on
         path = run
-    if found := checkpoint_of(mesh, RunFolder(path)):
+    if found := checkpoint_of(mesh, path):
         return found
-    if not (path / "state.json").is_file():
-        raise InputError(f"{path} is neither a checkpoint nor a run folder that has one.")
-    if problem := damage(mesh, path):
-        raise InputError(f"The checkpoint {path} is damaged: {problem}.")
-    return path
+    raise InputError(f"{path} is neither a checkpoint nor a run folder that has one.")
 
 
 def _open_repository(name: str, *, private: bool) -> str:

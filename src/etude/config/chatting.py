@@ -24,6 +24,7 @@ _READ = (
 
 
 class ChatSettings(SamplingSettings):
+    compile: bool = False
     notes: list[str] = Field([], exclude=True)
 
     @classmethod

@@ -2,6 +2,9 @@
 
 import re
 import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import yaml
@@ -21,47 +24,35 @@ _LONG_KEY = re.compile(
 def load_toml(text: str, where: str) -> Any:
     """`where` names the text in a refusal. Raises tomllib's errors too."""
     _check_size(len(text), TOML_CHARACTERS, where)
-    if _LONG_KEY.search(text):
-        raise _too_deep(where)
-    try:
+    with _depth_explained(where):
+        if _LONG_KEY.search(text):
+            raise RecursionError
         return checked_nesting(tomllib.loads(text), where)
-    except RecursionError:
-        raise _too_deep(where) from None
 
 
 def load_yaml(text: str, where: str) -> Any:
     """It is measured before it is built. Raises yaml's errors too."""
+
+    @cache  # an alias is the very node that it names
+    def size(node: Any) -> int:
+        parts = getattr(node, "value", node) or ""  # a text, some nodes, or pairs of them
+        return 1 + (len(parts) if isinstance(parts, str) else sum(map(size, parts)))
+
     _check_size(len(text), YAML_CHARACTERS, where)
-    size, sizes, opened = 0, dict[str | None, int](), list[tuple[str | None, int]]()
-    for event in yaml.parse(text, yaml.SafeLoader):
-        if isinstance(event, yaml.AliasEvent):
-            size += sizes.get(event.anchor, 0)
-        elif isinstance(event, yaml.ScalarEvent):
-            sizes[event.anchor] = len(event.value) + 1
-            size += sizes[event.anchor]
-        elif isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, size))
-            size += 1
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, start = opened.pop()
-            sizes[anchor] = size - start
-        _check_size(size, YAML_CHARACTERS, f"{where}, with its aliases written out,")
-        if len(opened) > _DEPTH:
-            raise _too_deep(where)
-    return checked_nesting(yaml.safe_load(text), where)
+    with _depth_explained(where):
+        written_out = size(yaml.compose(text, yaml.SafeLoader))
+        _check_size(written_out, YAML_CHARACTERS, f"{where}, with its aliases written out,")
+        return checked_nesting(yaml.safe_load(text), where)
 
 
 def checked_nesting(value: Any, where: str) -> Any:
     """Refuse a value that is nested too deeply, or that holds a huge number."""
-    try:
-        for each in containers([value], _DEPTH, dotted_keys=True):
-            items = [*each, *each.values()] if isinstance(each, dict) else each
-            if any(isinstance(item, int) and abs(item) > 10**_DIGITS for item in items):
-                raise InputError(
-                    f"{where} has a number of over {_DIGITS} digits, which is the limit."
-                )
-    except RecursionError:
-        raise _too_deep(where) from None
+    with _depth_explained(where):
+        levels = [*containers([value], _DEPTH, dotted_keys=True)]
+    for level in levels:
+        items = [*level, *level.values()] if isinstance(level, dict) else level
+        if any(isinstance(item, int) and abs(item) > 10**_DIGITS for item in items):
+            raise InputError(f"{where} has a number of over {_DIGITS} digits, which is the limit.")
     return value
 
 
@@ -73,5 +64,9 @@ def _check_size(size: int, limit: int, where: str) -> None:
         )
 
 
-def _too_deep(where: str) -> InputError:
-    return InputError(f"{where} is nested deeper than the limit of {_DEPTH} levels.")
+@contextmanager
+def _depth_explained(where: str) -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise InputError(f"{where} is nested deeper than the limit of {_DEPTH} levels.") from None

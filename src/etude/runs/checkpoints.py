@@ -96,8 +96,13 @@ def damage(mesh: Mesh, folder: Path) -> str | None:
     return next(filter(None, mesh.gather(problem)), None)
 
 
-def checkpoint_of(mesh: Mesh, run: RunFolder) -> Path | None:
-    """A collective. The one that a run stands for: that of its `model/`, or else its last."""
+def checkpoint_of(mesh: Mesh, path: Path) -> Path | None:
+    """A collective. The checkpoint at `path` or, for a run, that of its `model/` or its last."""
+    if (path / "state.json").is_file():
+        if problem := damage(mesh, path):
+            raise InputError(f"The checkpoint {path} is damaged: {problem}.")
+        return path
+    run = RunFolder(path)
     if (step := mesh.broadcast(run.chosen_step())) is None:
         return last_whole(mesh, run.checkpoints())
     if problem := damage(mesh, folder := run.checkpoint(step)):

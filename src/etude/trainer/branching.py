@@ -5,7 +5,7 @@ from etude.data.tasks import TaskSet
 from etude.engine.mesh import Mesh
 from etude.engine.parallel.state import load_state
 from etude.errors import InputError
-from etude.runs.checkpoints import checkpoint_of, last_whole
+from etude.runs.checkpoints import checkpoint_of
 from etude.runs.fingerprints import fingerprint, respelt
 from etude.runs.folder import RunFolder
 from etude.system.files import user_path
@@ -19,9 +19,7 @@ _FIXED = ("model", "tokenizer", "lora", "optim.name", "optim.train_vision", "ppo
 class Branch:
     def __init__(self, mesh: Mesh, given: str, resolved: ResolvedConfig, files: str | None) -> None:
         """A collective. `files` is the fingerprint of the folder that `model` names."""
-        path = user_path(given)
-        named = (path / "state.json").is_file()
-        found = last_whole(mesh, [path]) if named else checkpoint_of(mesh, RunFolder(path))
+        found = checkpoint_of(mesh, user_path(given))
         if not (found and (run := run_of(found))):
             raise InputError(
                 f"branch: {given} is not a checkpoint in a run folder. Name one, such as "

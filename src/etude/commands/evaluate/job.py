@@ -4,8 +4,7 @@ import gc
 import json
 import os
 import re
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from etude.commands.evaluate.subject import Subject, find_subjects
 from etude.config.section import described as described_object
 from etude.config.tables.evaluating import EvaluationSettings
 from etude.config.variables import storable
-from etude.engine.device.hardware import Hardware, idle_gpu
+from etude.engine.device.hardware import Hardware
 from etude.engine.load.progress import no_progress_bars_for_weights
 from etude.episode import Episode, flatten
 from etude.errors import InputError, ScoringError, TrainingError, os_explained
@@ -27,12 +26,12 @@ from etude.hiding import hide
 from etude.rewards.passing import Passing
 from etude.rewards.weighted import Rewards
 from etude.rollout_worker import Progress, RolloutWorker
-from etude.rollouts.runner import EpisodeRunner
 from etude.runs.display import Display
 from etude.runs.folder import RunFolder, json_line
 from etude.runs.samples import described
 from etude.system import atomic
 from etude.system.files import user_path
+from etude.system.locking import locked
 from etude.system.run_paths import is_run
 
 FORMAT = 1
@@ -49,18 +48,16 @@ def evaluate(config: str | os.PathLike[str] | None = None, /, **settings: Any) -
 
 def measure(request: Evaluation) -> dict[str, Any]:
     settings = request.settings
-    hardware = Hardware.choose(settings.device, settings.precision).compiling(settings.compile)
     with ExitStack() as cleanup, no_progress_bars_for_weights():
         subjects, rewards = find_subjects(request, cleanup)
         rewards.probe()
-        out = cleanup.enter_context(_new_folder(settings))
+        out = _new_folder(settings, cleanup)
         notes = [*dict.fromkeys(request.notes + [n for each in subjects for n in each.notes])]
-        notes += filter(None, [idle_gpu(settings.device)])
         for note in notes:
             Display().say(note)
         try:
             rewards.load(settings.device, settings.precision)
-            figures = {one.role: _play(one, settings, hardware, rewards, out) for one in subjects}
+            figures = {one.role: _play(one, settings, rewards, out) for one in subjects}
         except torch.OutOfMemoryError as error:
             raise TrainingError("The device is out of memory. Lower sample.kv_budget.") from error
     result: dict[str, Any] = {
@@ -69,7 +66,7 @@ def measure(request: Evaluation) -> dict[str, Any]:
         "rows": len(subjects[0].tasks),
         "confidence": CONFIDENCE,
         "pass": {"rewards": figures["model"].passing.rewards, "min_score": settings.min_score},
-        "settings": storable(_defining(settings, hardware)),
+        "settings": storable(_defining(settings, subjects[0].model.hardware)),
         "notes": hide(notes),
         **{one.role: {"name": one.name, **figures[one.role].summary()} for one in subjects},
     }
@@ -81,41 +78,30 @@ def measure(request: Evaluation) -> dict[str, Any]:
     return result
 
 
-@contextmanager
-def _new_folder(settings: EvaluationSettings) -> Iterator[Path]:
+def _new_folder(settings: EvaluationSettings, cleanup: ExitStack) -> Path:
     """Make `out`, or else the first free evals/MODEL-N. It is removed if it gets no sample."""
     name = re.sub(r"[^\w.-]+", "-", Path(settings.model).resolve().name)[:80]
     numbered = (Path("evals", f"{name}-{number}") for number in count(1))
     with os_explained(f"out: cannot write to {settings.out or 'evals'}", "Choose another out."):
         out = user_path(settings.out or next(path for path in numbered if not path.exists()))
+        taken = f"out: {out} exists. Name a new folder, or leave it out."
         if out.exists() and (out.is_file() or any(out.iterdir())):
-            raise InputError(f"out: {out} exists. Name a new folder, or leave it out.")
-        out.mkdir(parents=True, exist_ok=True)
-        samples = out / _FILES["model"]
-        samples.touch(exist_ok=False)  # which keeps a second evaluation out
-    try:
-        yield out
-    finally:
-        with suppress(OSError):
-            if not samples.stat().st_size:
-                samples.unlink()
-                out.rmdir()
+            raise InputError(taken)
+    cleanup.enter_context(locked(out / ".lock", taken, (out / _FILES["model"]).exists))
+    return out
 
 
-def _play(
-    subject: Subject, settings: EvaluationSettings, hardware: Hardware, rewards: Rewards, out: Path
-) -> Figures:
+def _play(subject: Subject, settings: EvaluationSettings, rewards: Rewards, out: Path) -> Figures:
     """Load a model, and play, score and save its samples."""
     gc.collect()  # frees the previous model, which is in reference cycles
-    display, step = Display(), _step_of(settings.model)  # rewards get one step for both models
-    sampler = subject.policy.load_sampler(hardware, rewards.parameter_count())
-    display.say(
-        f"Evaluating {subject.name}: {hardware.device.type}, {hardware.precision}, "
-        f"{sampler.model.path}."
-    )
-    runner = EpisodeRunner(sampler, subject.policy.template, subject.rollout)
-    worker = RolloutWorker(runner, rewards, Progress(settings.steps or step, step))
-    figures = Figures(Passing.of(rewards, settings.min_score), subject.rollout, worker.metrics)
+    display, model, hardware = Display(), subject.model, subject.model.hardware
+    model.load(rewards.parameter_count())
+    how = f"{hardware.device.type}, {hardware.precision}, {model.sampler.model.path}"
+    display.say(f"Evaluating {subject.name}: {how}.")
+    step = _step_of(settings.model)  # rewards get one step for both models
+    worker = RolloutWorker(model.runner, rewards, Progress(settings.steps or step, step))
+    del model.sampler  # so that its weights go with the worker
+    figures = Figures(Passing.of(rewards, settings.min_score), model.rollout, worker.metrics)
     for tasks in worker.held_out_batches(subject.tasks, settings.eval.samples):
         with worker.environments():
             groups = worker.evaluate(tasks, settings)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from etude.commands.evaluate.request import Evaluation
+from etude.commands.local import LocalModel
 from etude.config.catalog import METHODS
 from etude.config.reading import DESCRIBED, Config, merge
 from etude.config.section import dotted, validated
@@ -17,8 +18,6 @@ from etude.errors import InputError
 from etude.methods.method import Method
 from etude.rewards.coverage import Coverage
 from etude.rewards.weighted import Rewards
-from etude.rollouts.choose import rollout_of
-from etude.rollouts.rollout import Rollout
 from etude.runs.checkpoints import damage
 from etude.system.files import user_path
 from etude.trainer.preparing.inputs import Inputs, comparing, rewards_of
@@ -30,8 +29,7 @@ from etude.trainer.preparing.resolved import make_method, method_class
 class Subject:
     role: str  # "model" or "baseline"
     name: str
-    policy: PromptedModel
-    rollout: Rollout  # one each, as each model reads tools and turns through its own template
+    model: LocalModel
     tasks: TaskSet
     notes: list[str]
 
@@ -44,11 +42,8 @@ def find_subjects(request: Evaluation, cleanup: ExitStack) -> tuple[list[Subject
     policies = [_find(request, role, *names) for role, names in named.items()]
     if not settings.method:  # a run's options may be its teacher's
         check_template_options(settings, [policy.template for policy in policies])
-    rollouts = [
-        cleanup.enter_context(closing(rollout_of(settings.env, policy.template)))
-        for policy in policies
-    ]
-    rewards = cleanup.enter_context(closing(rewards_of(settings, rollouts[0], needed=True)))
+    models = [cleanup.enter_context(closing(LocalModel(settings, each))) for each in policies]
+    rewards = cleanup.enter_context(closing(rewards_of(settings, models[0].rollout, needed=True)))
     for reward in comparing(rewards):
         raise InputError(
             f"{reward} compares a model's samples with each other, so its mean is the same for "
@@ -56,15 +51,17 @@ def find_subjects(request: Evaluation, cleanup: ExitStack) -> tuple[list[Subject
         )
 
     subjects, (replies, withheld) = [], _declared(request)
-    for role, policy, rollout in zip(named, policies, rollouts, strict=True):
+    for role, model in zip(named, models, strict=True):
         scoring = Coverage(rewards, "none" if request.same_rewards else "all")
-        inputs = Inputs(settings, scoring, policy, None, replies, withheld, None, rollout)
+        inputs = Inputs(
+            settings, scoring, model.policy, None, replies, withheld, None, model.rollout
+        )
         rows = inputs.validation(settings.eval_max_new_tokens)
         scoring.conclude(rows)
         tasks, notes = rows.first(settings.eval.prompts), inputs.notes + inputs.warnings
         if len(tasks) < len(rows):
             notes.append(f"eval.prompts keeps the first {len(tasks):,} of {len(rows):,} rows.")
-        subjects.append(Subject(role, named[role][0], policy, rollout, tasks, notes))
+        subjects.append(Subject(role, named[role][0], model, tasks, notes))
     if baseline and settings.data.max_length and _origins(subjects[0]) != _origins(subjects[1]):
         raise InputError(
             "data.max_length drops other rows for the baseline than for the model, so they "

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from etude.commands.sample.output import RepliesFile
-from etude.commands.sample.remote import RemoteWriter
+from etude.commands.sample.remote import RemoteModel
 from etude.commands.sample.rows import LEFT_OUT, flaw, lines_of, pair_line
 from etude.config.reading import checked, read_values
 from etude.config.tables.writing import SamplingSettings
@@ -35,7 +35,7 @@ from etude.trainer.interrupts import stop_requests
 from etude.trainer.preparing.inputs import Inputs, check_group_size, comparing, rewards_of
 
 if TYPE_CHECKING:
-    from etude.commands.sample.local import LocalWriter
+    from etude.commands.local import LocalModel
 
 _FAILED_BATCHES = 3  # in a row, in which every reply is refused or unscored, stop the command
 _LAST_FEW = 2  # so few prompts at the very end may all fail through faults of their own
@@ -62,12 +62,12 @@ def write(settings: SamplingSettings) -> Samples:
         return _Job(settings, stack).run()
 
 
-def _writer(settings: SamplingSettings) -> "LocalWriter | RemoteWriter":
+def _model(settings: SamplingSettings) -> "LocalModel | RemoteModel":
     if settings.url:
-        return RemoteWriter(settings)
-    from etude.commands.sample.local import LocalWriter  # which imports torch
+        return RemoteModel(settings)
+    from etude.commands.local import LocalModel  # which imports torch
 
-    return LocalWriter(settings)
+    return LocalModel(settings)
 
 
 def _passing(settings: SamplingSettings, rewards: Rewards) -> Passing:
@@ -93,12 +93,12 @@ def _passing(settings: SamplingSettings, rewards: Rewards) -> Passing:
 
 class _Job:
     def __init__(self, settings: SamplingSettings, stack: ExitStack) -> None:
-        """`stack` closes the file, the writer and the rewards."""
+        """`stack` closes the file, the model and the rewards."""
         self.settings, self.display = settings, Display()
         self.output = stack.enter_context(RepliesFile(settings.out).opened())
         self.output.require("settings", settings.defining())
-        self.writer = stack.enter_context(closing(_writer(settings)))
-        policy, rollout = self.writer.policy, self.writer.rollout
+        self.model = stack.enter_context(closing(_model(settings)))
+        policy, rollout = self.model.policy, self.model.rollout
         self.rewards = stack.enter_context(closing(rewards_of(settings, rollout, needed=False)))
         self.passing = _passing(settings, self.rewards)
         self.inputs = Inputs(settings, Coverage(self.rewards), policy, rollout=rollout)
@@ -110,9 +110,8 @@ class _Job:
         total = min(len(rows), settings.limit or len(rows))
         if counts["prompts"] < total:
             self.rewards.probe()
-            output.require(
-                "weights", {"the model": self.writer.load(self.rewards.parameter_count())}
-            )
+            weights = self.model.load(self.rewards.parameter_count())
+            output.require("weights", {"the model": weights})
             self.rewards.load(settings.device, settings.precision)
         with suppress(StoppedError):
             self._write((rows.task(n, n) for n in range(counts["prompts"], total)), total)
@@ -170,13 +169,8 @@ class _Job:
     def _answer(self, tasks: Sequence[Task]) -> list[Group]:
         """Write replies and score the sound ones, without RolloutWorker, which needs torch."""
         groups = [[Episode(t, n) for n in range(self.settings.sample.group_size)] for t in tasks]
-        try:
-            self.writer.write(flatten(groups))
-            with abandonable():
-                self.rewards.assign([[e for e in group if not flaw(e)] for group in groups], Call())
-        finally:
-            if self.writer.rollout:
-                self.writer.rollout.release()
+        with self.model.playing(flatten(groups)), abandonable():
+            self.rewards.assign([[e for e in group if not flaw(e)] for group in groups], Call())
         return groups
 
     def _replies(self, groups: Sequence[Group]) -> tuple[list[str], str]:

@@ -3,6 +3,7 @@
 import json
 import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from etude.config.tables.writing import SamplingSettings
@@ -15,7 +16,7 @@ from etude.remote.endpoint import at_the_start
 from etude.system.signals import abandonable
 
 
-class RemoteWriter:
+class RemoteModel:
     policy = rollout = None
 
     def __init__(self, settings: SamplingSettings) -> None:
@@ -28,7 +29,8 @@ class RemoteWriter:
             self._chat.probe(self._request(Episode(Task("Say hello."))) | {"max_tokens": 16})
         return str(self._chat.model)
 
-    def write(self, episodes: Sequence[Episode]) -> None:
+    @contextmanager
+    def playing(self, episodes: Sequence[Episode]) -> Iterator[None]:
         with abandonable():
             replies = self._chat.map([*map(self._request, episodes)])
         for episode, reply in zip(episodes, replies, strict=True):
@@ -42,6 +44,7 @@ class RemoteWriter:
             if reply.tool_calls:
                 message = {"role": "assistant", "tool_calls": reply.tool_calls}
                 episode.sampled.tool_calls = read_messages([message])[0]["tool_calls"]
+        yield
 
     def _request(self, episode: Episode) -> dict[str, Any]:
         settings, draw, task = self._settings, self._settings.sample, episode.task

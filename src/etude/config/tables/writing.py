@@ -115,6 +115,4 @@ class SamplingSettings(EndpointSettings):
         )
         if self.url:
             values["sample"] = values.get("sample", {}) | self.sample.cuts()
-        for name in ("data", "sample", "env"):
-            values |= {f"{name}.{key}": value for key, value in values.pop(name, {}).items()}
         return values
