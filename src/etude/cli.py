@@ -82,20 +82,15 @@ def _import_torch() -> None:
         gc.enable()
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
-        typer.echo(f"etude {version('etude')}")
-        raise typer.Exit
-
-
-@app.callback()
+@app.callback(invoke_without_command=True)
 def main(
-    _: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
-    ] = False,
+    asked: Annotated[bool, typer.Option("--version", help="Show the version and exit.")] = False,
 ) -> None:
     """Post-train language models on their own samples."""
     guard_tracebacks()
+    if asked:
+        typer.echo(f"etude {version('etude')}")
+        raise typer.Exit
 
 
 @app.command(context_settings=_FLAGS_AS_WORDS)

@@ -48,19 +48,16 @@ def grade(file: str, options: Sequence[str]) -> Iterator[dict[str, Any]]:
 def _entries(text: str) -> list[RewardSettings]:
     """What `rewards=` takes, or names with commas between."""
     given = parse_value("rewards", text.strip())
+    # Once a shell has removed its quotes, a table is read as YAML, with "name=…" for a key.
+    keys = [key for entry in as_list(given) if isinstance(entry, dict) for key in entry]
     if isinstance(given, str) and not given.startswith(("{", "[")):
         given = given if is_plugin(given) else [name.strip() for name in given.split(",")]
-    elif isinstance(given, str) or not given or "=" in "".join(map(str, _keys(given))):
+    elif isinstance(given, str) or not given or any("=" in str(key) for key in keys):
         raise InputError(
             f"--reward: {text!r:.80} cannot be read. Give a name, or a table in single quotes: "
             """--reward '{name="length", limit=50}'"""
         )
     return [validated(RewardSettings, entry, "--reward") for entry in as_list(given)]
-
-
-def _keys(given: Any) -> list[Any]:
-    """Once a shell has removed its quotes, a table is read as YAML, with "name=…" for a key."""
-    return [key for entry in as_list(given) if isinstance(entry, dict) for key in entry]
 
 
 def _check(file: str, rewards: Rewards) -> dict[int, int]:

@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from contextlib import chdir, closing
+from contextlib import ExitStack, chdir, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -52,20 +52,20 @@ def train_from(config: Config, started: float | None = None) -> Result:
     """`max_time` counts from `started`, a `time.time()`, or else from now."""
     settings = config.settings
     started = started or time.time()
-    hardware = Hardware.choose(settings.device, "fp32")
-    with joined(hardware, settings.parallel.timeout) as mesh, no_progress_bars_for_weights():
-        display = Display(quiet=mesh.rank > 0)
-        folder = RunFolder(settings.out, writes=not mesh.rank)
-        with closing(folder):
-            with mesh.together():  # before anything in the folder is relied on
-                folder.lock()
-            with closing(make_plan(config, choose_hardware(settings, mesh))) as plan:
-                finished = _run(plan, display, started)
-            if not finished:
-                display.say("Stopped and saved. The same command resumes the run.")
-                return Result(folder.path, None, [*folder.metrics()])
-            display.summarize(folder, plan.settings.checkpoint.best)
-            return Result(folder.path, folder.model, [*folder.metrics()], folder.model_step())
+    with ExitStack() as stack, no_progress_bars_for_weights():
+        hardware = Hardware.choose(settings.device, "fp32")
+        mesh = stack.enter_context(joined(hardware, settings.parallel.timeout))
+        display, folder = Display(quiet=mesh.rank > 0), RunFolder(settings.out)
+        with mesh.together():  # before anything in the folder is relied on
+            if not mesh.rank:
+                stack.enter_context(folder.locked())
+        with closing(make_plan(config, choose_hardware(settings, mesh))) as plan:
+            finished = _run(plan, display, started)
+        if not finished:
+            display.say("Stopped and saved. The same command resumes the run.")
+            return Result(folder.path, None, [*folder.metrics()])
+        display.summarize(folder, plan.settings.checkpoint.best)
+        return Result(folder.path, folder.model, [*folder.metrics()], folder.model_step())
 
 
 def _run(plan: Plan, display: Display, started: float) -> bool:

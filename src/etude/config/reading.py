@@ -50,8 +50,8 @@ class Config:
             typed = [*dotted(values)]
             # Each loss has its own defaults, which the run's config has spelt out.
             anew = {"dpo": None} if "dpo.loss" in typed else {}
-            values = read_values(_config_of(given, values.get("out")), {"out": None, **anew})
-            _override(values, overrides)
+            parent = _config_of(given, values.get("out"))
+            values = read_values(parent, {"out": None, **anew}, overrides)
         tables = {key: values.pop(key) for key in [*values] if key not in Settings.model_fields}
         method = values.get("method")
         # Which tables a user's method takes is known only once its file, and so torch, has loaded.
@@ -135,21 +135,18 @@ def _refuse_described(settings: CommandSettings) -> None:
 
 
 def read_values(
-    file: str | os.PathLike[str] | None, overrides: Mapping[str, Any]
+    file: str | os.PathLike[str] | None, *overrides: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """`overrides` may be nested or dotted; None removes a key."""
+    """`overrides` apply in turn. They may be nested or dotted, and None removes a key."""
     values: dict[str, Any] = {}
     if file is not None:
         merge(values, _read_file(os.fspath(file)))
-    _override(values, overrides)
+    for changes in overrides:
+        for one, other in (("steps", "epochs"), ("epochs", "steps")):
+            if changes.get(one) is not None:
+                values.pop(other, None)
+        merge(values, changes)
     return values
-
-
-def _override(values: dict[str, Any], overrides: Mapping[str, Any]) -> None:
-    for one, other in (("steps", "epochs"), ("epochs", "steps")):
-        if overrides.get(one) is not None:
-            values.pop(other, None)
-    merge(values, overrides)
 
 
 def parse_words(words: Iterable[str]) -> tuple[str | None, dict[str, Any]]:

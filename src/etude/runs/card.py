@@ -13,11 +13,11 @@ from huggingface_hub import try_to_load_from_cache
 
 from etude.config.catalog import METHODS
 from etude.config.sharing import secrets_of, shareable
-from etude.hiding import hide
+from etude.hiding import Secret, hide
 from etude.runs.best import comparable
 from etude.runs.folder import RunFolder
 
-_TRAINING = re.compile(
+_TRAINING = (
     r"loss|accuracy|reward|score|kl_penalty|kl|teacher_kl|entropy|rewards/.*/mean"
     r"|completions/(mean_length|clipped_ratio)"
 )
@@ -28,18 +28,15 @@ Rows = Sequence[Mapping[str, Any]]
 def write_card(target: Path, run: RunFolder, step: int) -> None:
     """Describe the weights that `run` had after `step`."""
     if stored := run.stored_config():
-        rows = [row for row in run.metrics() if row["step"] <= step]
-        # A metric may be named after a setting.
-        names = [*{name for row in rows for name in row}]
-        shown = dict(zip(names, hide(names, secrets_of(stored)), strict=True))
-        rows = [{shown[name]: value for name, value in row.items()} for row in rows]
-        text = "\n\n".join(_blocks(run.path.resolve().name, shareable(stored), rows, step))
+        text = "\n\n".join(_blocks(run, stored, step))
         (target / "README.md").write_text(f"{text}\n", encoding="utf-8", errors="replace")
 
 
-def _blocks(name: str, settings: dict[str, Any], rows: Rows, step: int) -> Iterator[str]:
+def _blocks(run: RunFolder, stored: dict[str, Any], step: int) -> Iterator[str]:
+    settings, secrets = shareable(stored), secrets_of(stored)
+    rows = [row for row in run.metrics() if row["step"] <= step]
     yield f"---\n{yaml.safe_dump(_metadata(settings), sort_keys=False)}---"
-    yield f"# {_text(name)}"
+    yield f"# {_text(run.path.resolve().name)}"
     adapted = bool(settings.get("lora", {}).get("rank"))
     merged = " Its LoRA adapter is merged in, and kept alone in `adapter/`."
     yield (
@@ -47,14 +44,13 @@ def _blocks(name: str, settings: dict[str, Any], rows: Rows, step: int) -> Itera
         f"{_text(settings['method'])}, trained with etude {version('etude')}. "
         "It loads with `from_pretrained`." + merged * adapted
     )
-    held_out = [{"step": row["step"]} | _held_out(row) for row in comparable(rows)]
     yield "## Held-out results"
-    yield _table(held_out) if held_out else "The run had no validation data."
+    held_out = comparable(rows)
+    yield _table(held_out, "eval/.*", secrets) if held_out else "The run had no validation data."
     if trained := [row for row in rows if "step_time" in row]:
-        names = ["step", *filter(_TRAINING.fullmatch, trained[-1])]
         yield "## Training"
         yield "Each column is one batch."
-        yield _table([{name: row.get(name) for name in names} for row in (trained[0], trained[-1])])
+        yield _table(trained, _TRAINING, secrets)
     config = tomli_w.dumps(settings)
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", config))])
     yield "## Settings"
@@ -83,17 +79,14 @@ def _on_hub(name: str, kind: str, file: str) -> bool:
     return False
 
 
-def _held_out(row: Mapping[str, Any]) -> dict[str, Any]:
-    return {key.removeprefix("eval/"): row[key] for key in row if key.startswith("eval/")}
-
-
-def _table(rows: Rows) -> str:
-    """The first row beside the last."""
+def _table(rows: Rows, names: str, secrets: set[Secret]) -> str:
+    """The first row beside the last, in the metrics whose `names` match."""
     ends = {row["step"]: row for row in (rows[0], rows[-1])}
     lines = [["metric", *(f"step {step:,}" for step in ends)], ["---", *["---:"] * len(ends)]]
-    for name in sorted(rows[-1].keys() - {"step"}):
+    for name in sorted(name for name in rows[-1] if re.fullmatch(names, name, re.DOTALL)):
+        label = hide(name.removeprefix("eval/"), secrets)  # it may be named after a setting
         values = (row.get(name) for row in ends.values())
-        lines.append([_text(name), *("" if x is None else f"{x:.4g}" for x in values)])
+        lines.append([_text(label), *("" if x is None else f"{x:.4g}" for x in values)])
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 

@@ -33,21 +33,21 @@ def _number(name: str, value: float | None) -> str:
     return f"{value:.0%}" if name.endswith(("clipped_ratio", "env/crashes")) else f"{value:.4g}"
 
 
-def _key_names(row: Mapping[str, float]) -> dict[str, str]:
-    """With the widest pass@k, if the row has any."""
-    sizes = [int(found[1]) for key in row if (found := re.fullmatch(r"eval/pass@(\d+)", key))]
-    return _KEY | {f"pass@{k}": f"pass@{k}" for k in sorted(sizes)[-1:]}
+def _glance(prefix: str, *rows: Mapping[str, float]) -> dict[str, str]:
+    """The last row's metrics that are worth a glance, with their short names.
 
-
-def _worth_showing(key: str, *rows: Mapping[str, float]) -> bool:
-    """By the last row. A fault that none of them has takes no room."""
-    return key in rows[-1] and (not key.endswith(_IF_ANY) or any(row.get(key) for row in rows))
+    Of pass@k, that is the widest. A fault that no row has takes no room.
+    """
+    sizes = [int(found[1]) for key in rows[-1] if (found := re.fullmatch(r"eval/pass@(\d+)", key))]
+    labels = _KEY | {f"pass@{k}": f"pass@{k}" for k in sorted(sizes)[-1:]}
+    absent = [name for name in _IF_ANY if not any(row.get(prefix + name) for row in rows)]
+    shown = (name for name in labels if prefix + name in rows[-1] and name not in absent)
+    return {prefix + name: labels[name] for name in shown}
 
 
 def _key_metrics(row: Mapping[str, float], prefix: str = "") -> str:
-    labels = _key_names(row)
-    shown = [name for name in labels if _worth_showing(prefix + name, row)]
-    return "  ".join(f"{labels[name]} {_number(name, row[prefix + name])}" for name in shown)
+    labels = _glance(prefix, row)
+    return "  ".join(f"{label} {_number(key, row[key])}" for key, label in labels.items())
 
 
 def _clock(seconds: float) -> str:
@@ -127,14 +127,13 @@ class Display:
     def _compare(self, before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
         start = f"at step {before['step']}" if before["step"] else "before"
         table = Table("held-out", start, f"after {after['step']} steps", box=None)
-        names = {f"eval/{name}": short for name, short in _key_names(after).items()}
+        names = _glance("eval/", before, after)
         rewards = {key: key[13:-5] for key in after if re.fullmatch("eval/rewards/.*/mean", key)}
         if len(rewards) == 1:
-            del names["eval/score" if "eval/score" in after else "eval/reward"]
+            names.pop("eval/score" if "eval/score" in after else "eval/reward", None)
         for key, short in (rewards | names).items():
-            if _worth_showing(key, before, after):
-                numbers = (_number(key, row.get(key)) for row in (before, after))
-                table.add_row(Text(printable(short)), *numbers)
+            numbers = (_number(key, row.get(key)) for row in (before, after))
+            table.add_row(Text(printable(short)), *numbers)
         self._console.print("", table, "", sep="\n")
 
     def _examples(self, before: Sequence[Any], after: Sequence[Any]) -> None:

@@ -6,7 +6,7 @@ import os
 import re
 import tomllib
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, dataclass, field
 from itertools import pairwise
 from pathlib import Path
@@ -57,7 +57,6 @@ class RunFolder:
     def __init__(self, path: str | Path, *, writes: bool = True) -> None:
         """Of a run's processes, only the first `writes`."""
         self.writes = writes
-        self._lock = ExitStack()
         self.queues: list[SimpleQueue[Any]] = []  # each gets every new row of metrics, in a list
         self.path = user_path(path)
         self.model = self.path / "model"
@@ -120,18 +119,11 @@ class RunFolder:
     def checkpoints(self) -> list[Path]:
         return run_paths.checkpoints_in(self.path)
 
-    def lock(self) -> None:
-        """Keep other runs out. The system lets go of the lock when this process ends, however."""
-        if self.writes:
-            self.stored_config()  # which refuses a folder of the user's own
-            refusal = (
-                f"out: another process is training in {self.path}. Stop it, or choose another out."
-            )
-            self._lock.enter_context(locked(self.path / ".lock", refusal, self.exists))
-
-    def close(self) -> None:
-        """Release the lock. A run that was refused before it began leaves nothing behind."""
-        self._lock.close()
+    def locked(self) -> AbstractContextManager[None]:
+        """Keep other runs out. A run that is refused before it begins leaves nothing behind."""
+        self.stored_config()  # which refuses a folder of the user's own
+        refusal = f"another process is training in {self.path}. Stop it, or choose another out."
+        return locked(self.path / ".lock", f"out: {refusal}", self.exists)
 
     def inputs(self) -> RunInputs:
         with suppress(OSError, AttributeError, *DAMAGED):

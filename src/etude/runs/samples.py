@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -26,9 +27,11 @@ from etude.run_state import RunState
 
 _CHARACTERS = 8_000  # of any one text or conversation
 _TRANSCRIPT = 32_000  # characters of all the turns of an episode
-_SHORTEST = 200  # of each of their texts, however many there are
+_SHORTEST = 200  # of each text in either, however many there are
 _IMAGES = 8  # of one prompt
 _END_MESSAGES = 4  # of a long conversation, at each end
+
+_json = partial(json.dumps, ensure_ascii=False, default=str)
 
 
 def sample_rows(run: RunState, episodes: Sequence[Episode]) -> list[dict[str, Any]]:
@@ -149,26 +152,22 @@ def _rounded(values: Tensor) -> list[Any]:
     return values.double().round(decimals=4).tolist()
 
 
-def _bounded(value: Any, limit: int = _CHARACTERS) -> Any:
+def _bounded(value: Any) -> Any:
     """A long value keeps its start and its end, and says what it left out."""
     if isinstance(value, str):
-        return _shortened(value, limit)
-    if len(text := json.dumps(value, ensure_ascii=False, default=str)) <= limit:
+        return _shortened(value, _CHARACTERS)
+    if len(text := _json(value)) <= _CHARACTERS:
         return value
-    if is_conversation(value) and limit == _CHARACTERS:
-        return _shared(_ends(value), limit)
-    if isinstance(value, Mapping) and 0 < len(value) <= 16:
-        return dict(zip(value, _shared([*value.values()], limit), strict=True))
-    return _shortened(text, limit)
+    if is_conversation(value):
+        return _texts_within(_ends(value), _CHARACTERS)
+    shorter = _texts_within(value, _CHARACTERS)
+    return shorter if len(_json(shorter)) <= 2 * _CHARACTERS else _shortened(text, _CHARACTERS)
 
 
 def _bounded_turns(played: Mapping[str, Any]) -> Any:
     """Every turn stays, with its texts shortened."""
     turns = [t | {"fork": _ends(t["fork"])} if "fork" in t else t for t in played["turns"]]
-    played = {**played, "turns": turns}
-    sizes = [len(value) for _, value in leaves(played) if isinstance(value, str)]
-    each = min(_CHARACTERS, max(_SHORTEST, _share(sizes, _TRANSCRIPT)))
-    return in_strings(lambda text: _shortened(text, each), played)
+    return _texts_within({**played, "turns": turns}, _TRANSCRIPT)
 
 
 def _ends(messages: Sequence[Message]) -> Sequence[Message]:
@@ -178,16 +177,12 @@ def _ends(messages: Sequence[Message]) -> Sequence[Message]:
     return [*messages[:_END_MESSAGES], note, *messages[-_END_MESSAGES:]]
 
 
-def _share(sizes: Iterable[int], limit: int) -> int:
-    """The short values stay whole, and the long ones share what room is left."""
-    sizes = sorted(sizes)
+def _texts_within(value: Any, limit: int) -> Any:
+    """The short texts in it stay whole, and the long ones share what room is left."""
+    sizes = sorted(len(text) for _, text in leaves(value) if isinstance(text, str))
     taken = zip(range(len(sizes), 0, -1), accumulate(sizes, initial=0), strict=False)
-    return max(((limit - used) // left for left, used in taken), default=limit)
-
-
-def _shared(values: Sequence[Any], limit: int) -> list[Any]:
-    each = _share((len(json.dumps(v, ensure_ascii=False, default=str)) for v in values), limit)
-    return [_bounded(value, min(each, limit - 1)) for value in values]
+    each = max([_SHORTEST, *((limit - used) // left for left, used in taken)])
+    return in_strings(lambda text: _shortened(text, min(each, _CHARACTERS)), value)
 
 
 def _shortened(text: str, limit: int) -> str:
@@ -250,10 +245,7 @@ def given_reply(side: Task) -> dict[str, Any]:
 def _calls(message: Message) -> list[dict[str, str]]:
     """Arguments are text, as a model may write a NaN, which no browser reads as JSON."""
     functions = (call["function"] for call in message.get("tool_calls", ()))
-    return [
-        {"name": call["name"], "arguments": json.dumps(call["arguments"], ensure_ascii=False)}
-        for call in functions
-    ]
+    return [{"name": call["name"], "arguments": _json(call["arguments"])} for call in functions]
 
 
 def _message(message: Message) -> dict[str, Any]:

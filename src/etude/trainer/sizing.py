@@ -1,12 +1,12 @@
 """What a job needs of each device's memory and, if that is too much, settings that need less."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import chain, filterfalse, product
-from typing import Any
+from itertools import filterfalse, product
 
 from etude.config.reading import Config
 from etude.engine.device.memory import Parts
@@ -17,7 +17,7 @@ from etude.rollouts.data import from_data
 from etude.trainer.plan import Plan, make_plan
 from etude.trainer.preparing.hardware import arranged, choose_hardware
 
-Change = tuple[tuple[str, Any], ...]  # some keys and their new values. None removes a key.
+Change = str  # as `key=value` words
 
 _ROWS_MEASURED = 64
 _USABLE = 0.9  # of a device's memory. Allocators and collectives take some of the rest.
@@ -156,26 +156,24 @@ def _options(plan: Plan) -> list[dict[Change, float]]:
     def degrees(axis: str, cost: float, most: int) -> dict[Change, float]:
         now = getattr(mesh, axis)
         return {
-            ((f"parallel.{axis}", n),): cost * math.log2(n / now) * (1 if n <= _NODE else 4)
+            f"parallel.{axis}={n}": cost * math.log2(n / now) * (1 if n <= _NODE else 4)
             for n in range(now + 1, most + 1)
             if not mesh.processes % n
         }
 
-    switches: list[tuple[object, str, Any, float]] = [
-        (optim.token_budget, "optim.token_budget", None, 0.01),
-        (settings.sample.kv_budget, "sample.kv_budget", None, 0.01),
-        (mesh.replicate > 1, "parallel.shard_size", None, 0.1),
-        (on_gpu and not optim.offload, "optim.offload", "true", 0.15),
-        (not optim.activation_checkpointing, "optim.activation_checkpointing", "true", 0.25),
-        (on_gpu and memory.frozen_parameters, "frozen.offload", "true", 0.4),
+    switches = [
+        (optim.token_budget, "optim.token_budget=", 0.01),
+        (settings.sample.kv_budget, "sample.kv_budget=", 0.01),
+        (mesh.replicate > 1, "parallel.shard_size=", 0.1),
+        (on_gpu and not optim.offload, "optim.offload=true", 0.15),
+        (not optim.activation_checkpointing, "optim.activation_checkpointing=true", 0.25),
+        (on_gpu and memory.frozen_parameters, "frozen.offload=true", 0.4),
     ]
-    local = [(f"vllm.{key}", None) for key in sorted(settings.vllm.model_fields_set)]
-    local += [("sample.kv_budget", None)] * bool(settings.sample.kv_budget)
-    server = ("sample.engine", "vllm"), *local, ("vllm.url", "http://SAMPLER:8000")
+    local = [f"vllm.{key}=" for key in sorted(settings.vllm.model_fields_set)]
+    local += ["sample.kv_budget="] * bool(settings.sample.kv_budget)
+    server = " ".join(["sample.engine=vllm", *local, "vllm.url=http://SAMPLER:8000"])
     shares_gpus = plan.hardware.memory and (plan.samples_builtin or memory.vllm)
-    options: list[dict[Change, float]] = [
-        {((key, value),): cost} for applies, key, value, cost in switches if applies
-    ]
+    options = [{change: cost} for applies, change, cost in switches if applies]
     options.append(degrees("experts", 0.02, mesh.processes if memory.policy.experts else 0))
     options += [degrees("context", 0.1, mesh.processes), degrees("tensor", 0.3, _NODE)]
     return [*options, {server: 3.0}] if shares_gpus else options  # a server takes further GPUs
@@ -183,11 +181,11 @@ def _options(plan: Plan) -> list[dict[Change, float]]:
 
 def _changed(config: Config, changes: Sequence[Change]) -> Config:
     settings = config.settings
-    for key, value in chain(*changes):
-        table, _, name = key.partition(".")
+    for word in " ".join(changes).split():
+        table, name, value = re.split("[.=]", word, maxsplit=2)
         section = getattr(settings, table)
         given = {each: getattr(section, each) for each in section.model_fields_set - {name}}
-        given |= {} if value is None else {name: value}
+        given |= {name: value} if value else {}
         settings = settings.model_copy(update={table: type(section)(**given)})
     return replace(config, settings=settings)
 
@@ -218,16 +216,18 @@ def _cheapest(config: Config, plan: Plan, work: Workload, processes: int) -> str
         return False
 
     options = _options(_supposing(plan, config, processes))
-    choices = product(*([((), 0.0), *option.items()] for option in options))
+    choices = product(*([("", 0.0), *option.items()] for option in options))
     for choice in sorted(choices, key=lambda choice: sum(cost for _, cost in choice)):
         changes = [change for change, _ in choice if change]
         with suppress(InputError):
             other = _supposing(plan, _changed(config, changes), processes)
             if refused.isdisjoint(changes) and work.fits(other):
                 if accepted(*changes):
-                    words = [f"{key}={value or ''}" for key, value in chain(*changes)]
-                    words += [f"--nproc {processes}"] * (processes != plan.hardware.mesh.processes)
-                    return f"It needs about {work.peak(other) / 1e9:.1f} GB with: {' '.join(words)}"
+                    changes += [f"--nproc {processes}"] * (
+                        processes != plan.hardware.mesh.processes
+                    )
+                    need = f"{work.peak(other) / 1e9:.1f} GB"
+                    return f"It needs about {need} with: {' '.join(changes)}"
                 refused.update(filterfalse(accepted, changes))
     return None
 

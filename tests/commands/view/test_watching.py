@@ -87,8 +87,8 @@ def test_a_run_that_is_silent_for_too_long_is_said_to_have_stopped(visit, write_
 
 def test_a_viewer_neither_takes_the_lock_nor_writes(write_run, monkeypatch):
     folder, taken = write_run("run"), []
-    (run := RunFolder(folder.path)).lock()
-    run.close()
+    with RunFolder(folder.path).locked():
+        pass  # as its training did
 
     def stamps():
         return {path: path.stat().st_mtime_ns for path in [folder.path, *folder.path.rglob("*")]}
