@@ -7,12 +7,12 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -34,8 +34,6 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-_FLAGS_AS_WORDS = {"ignore_unknown_options": True}  # so that `--steps 3` gets our advice
-
 Words = Annotated[
     list[str] | None,
     typer.Argument(
@@ -50,7 +48,7 @@ _STARTED = time.time()  # before torch's import, which max_time must count too
 
 
 @contextmanager
-def _explained(*, resumable: bool = False) -> Iterator[None]:
+def _explained(*, resumable: bool) -> Iterator[None]:
     """Work that can be resumed also goes on if its output is closed."""
     with output_guarded(resumable=resumable):
         try:
@@ -69,6 +67,12 @@ def _explained(*, resumable: bool = False) -> Iterator[None]:
             problem = f"There is no space left for {where}. Free some."
             typer.echo(printable(f"error: {problem}"), err=True)
             raise typer.Exit(1) from None
+
+
+def _command(name: str, *, words: bool = False, resumable: bool = False) -> Callable[[Any], Any]:
+    """One that takes `words` gets unknown flags among them, so that `--steps 3` gets our advice."""
+    register = app.command(name, context_settings={"ignore_unknown_options": words})
+    return lambda function: register(_explained(resumable=resumable)(function))
 
 
 def _import_torch() -> None:
@@ -93,24 +97,23 @@ def main(
         raise typer.Exit
 
 
-@app.command(context_settings=_FLAGS_AS_WORDS)
+@_command("train", words=True, resumable=True)
 def train(words: Words = None, nproc: Processes = 1) -> None:
     """Train a model. The same command again resumes the run."""
-    with _explained(resumable=True):
-        config = Config.read(*parse_words(words or []))
-        if nproc > 1:
-            from etude.commands.launch import launch
+    config = Config.read(*parse_words(words or []))
+    if nproc > 1:
+        from etude.commands.launch import launch
 
-            raise typer.Exit(launch(words or [], nproc))
-        with handling(stop_at_once):
-            _import_torch()
-            from etude.commands.train import train_from
+        raise typer.Exit(launch(words or [], nproc))
+    with handling(stop_at_once):
+        _import_torch()
+        from etude.commands.train import train_from
 
-            if train_from(config, _STARTED).model is None:
-                raise typer.Exit(RESUMABLE)
+        if train_from(config, _STARTED).model is None:
+            raise typer.Exit(RESUMABLE)
 
 
-@app.command(context_settings=_FLAGS_AS_WORDS)
+@_command("check", words=True)
 def check(
     words: Words = None,
     nproc: Processes = 1,
@@ -119,15 +122,14 @@ def check(
     ] = None,
 ) -> None:
     """Show a run's settings, data and memory, without loading weights."""
-    with _explained():
-        config = Config.read(*parse_words(words or []))
-        from etude.commands.check import report
+    config = Config.read(*parse_words(words or []))
+    from etude.commands.check import report
 
-        for text in report(config, nproc, gpu_memory):
-            typer.echo(printable(text, data=True))
+    for text in report(config, nproc, gpu_memory):
+        typer.echo(printable(text, data=True))
 
 
-@app.command("eval", context_settings=_FLAGS_AS_WORDS)
+@_command("eval", words=True)
 def evaluate(
     words: Words = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
@@ -140,7 +142,7 @@ def evaluate(
     etude eval RUN baseline=MODEL  and a paired comparison with another
     """
     # Only the result goes to stdout, whatever a reward function prints.
-    with _explained(), output_guarded(), redirect_stdout(sys.stderr):
+    with output_guarded(), redirect_stdout(sys.stderr):
         from etude.commands.evaluate.request import Evaluation
 
         request = Evaluation.read(*parse_words(words or []))
@@ -151,38 +153,36 @@ def evaluate(
     typer.echo(json.dumps(result) if as_json else printable("\n".join(report.report(result))))
 
 
-@app.command()
+@_command("recipes")
 def recipes(
     name: Annotated[str | None, typer.Argument(help="The recipe to copy.")] = None,
     file: Annotated[Path | None, typer.Argument(help="A new file; NAME.toml by default.")] = None,
 ) -> None:
     """List the recipes, or copy one out for editing."""
-    with _explained():
-        if name is not None:
-            path = copy_out(name, file)
-            typer.echo(printable(f"Wrote {path}. Edit it, and give it to etude train."), err=True)
-            return
-        width = max(map(len, listed := descriptions()))
-        for recipe, description in listed.items():
-            typer.echo(f"{recipe:{width}}  {description}")
-        typer.echo("\nRun one: etude train NAME. Copy one: etude recipes NAME.", err=True)
+    if name is not None:
+        path = copy_out(name, file)
+        typer.echo(printable(f"Wrote {path}. Edit it, and give it to etude train."), err=True)
+        return
+    width = max(map(len, listed := descriptions()))
+    for recipe, description in listed.items():
+        typer.echo(f"{recipe:{width}}  {description}")
+    typer.echo("\nRun one: etude train NAME. Copy one: etude recipes NAME.", err=True)
 
 
-@app.command(context_settings=_FLAGS_AS_WORDS)
+@_command("sample", words=True, resumable=True)
 def sample(words: Words = None) -> None:
     """Write a model's or an endpoint's replies as SFT data or pairs. The same command resumes."""
-    with _explained(resumable=True):
-        settings = checked(SamplingSettings, read_values(*parse_words(words or [])))
-        refuse_unused(settings)
-        if not settings.url:
-            _import_torch()
-        from etude.commands.sample import job
+    settings = checked(SamplingSettings, read_values(*parse_words(words or [])))
+    refuse_unused(settings)
+    if not settings.url:
+        _import_torch()
+    from etude.commands.sample import job
 
-        if not job.write(settings).finished:
-            raise typer.Exit(RESUMABLE)
+    if not job.write(settings).finished:
+        raise typer.Exit(RESUMABLE)
 
 
-@app.command()
+@_command("export")
 def export(
     checkpoint: Annotated[Path, typer.Argument(help="A checkpoint, or a run for its model.")],
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new folder.")],
@@ -197,32 +197,30 @@ def export(
     ] = True,
 ) -> None:
     """Write a checkpoint as a transformers model folder."""
-    with _explained():
-        _import_torch()
-        from etude.commands.export import export
+    _import_torch()
+    from etude.commands.export import export
 
-        if not (private or push):
-            raise no_effect("--public", "there is no --push")
-        used = export(checkpoint, folder, dtype=dtype, push=push, private=private)
-        uploaded = f", and uploaded it as {push}" * bool(push)
-        typer.echo(printable(f"Wrote {used} to {folder}{uploaded}"), err=True)
+    if not (private or push):
+        raise no_effect("--public", "there is no --push")
+    used = export(checkpoint, folder, dtype=dtype, push=push, private=private)
+    uploaded = f", and uploaded it as {push}" * bool(push)
+    typer.echo(printable(f"Wrote {used} to {folder}{uploaded}"), err=True)
 
 
-@app.command(context_settings=_FLAGS_AS_WORDS)
+@_command("chat", words=True)
 def chat(
     model: Annotated[str, typer.Argument(help="A model's name or folder, a run or a checkpoint.")],
     words: Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE")] = None,
 ) -> None:
     """Talk to a model. A run's model gets the system prompt and tools that it trained with."""
-    with _explained():
-        settings = ChatSettings.read(model, *parse_words(words or []))
-        _import_torch()
-        from etude.commands.chat import chat
+    settings = ChatSettings.read(model, *parse_words(words or []))
+    _import_torch()
+    from etude.commands.chat import chat
 
-        chat(settings)
+    chat(settings)
 
 
-@app.command()
+@_command("view")
 def view(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders.")],
     html: Annotated[Path | None, typer.Option(help="Write the page to this one file.")] = None,
@@ -230,13 +228,12 @@ def view(
     browser: Annotated[bool, typer.Option(help="Open the page in a browser.")] = True,
 ) -> None:
     """Show curves and samples on one page, live during a run."""
-    with _explained():
-        from etude.commands.view import command
+    from etude.commands.view import command
 
-        command.view(runs, html, port, browser)
+    command.view(runs, html, port, browser)
 
 
-@app.command()
+@_command("grade")
 def grade(
     file: Annotated[str, typer.Argument(help="Rows with a 'completion' column.")],
     reward: Annotated[
@@ -248,8 +245,7 @@ def grade(
     ],
 ) -> None:
     """Score saved completions, printing one JSON line per row."""
-    with _explained():
-        from etude.commands.grade import grade
+    from etude.commands.grade import grade
 
-        for row in grade(file, reward):
-            typer.echo(json.dumps(hide(row)))
+    for row in grade(file, reward):
+        typer.echo(json.dumps(hide(row)))

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -21,9 +21,7 @@ class Figures:
     passing: Passing
     rollout: Rollout = field(default_factory=Rollout)
     metrics: Metrics = field(default_factory=Metrics)  # that validation and the rewards log
-    samples: int = 0
-    unscored: int = 0
-    passed: int = 0
+    verdicts: Counter[bool | None] = field(default_factory=Counter)  # None for the unscored
     _values: dict[str, dict[Hashable, list[float]]] = field(
         default_factory=lambda: defaultdict(lambda: defaultdict(list))
     )
@@ -37,9 +35,7 @@ class Figures:
         found: list[tuple[str, float | None]] = [*self.passing.rates(group).items()]
         for episode in group:
             verdict = self.passing.verdict(episode)
-            self.samples += 1
-            self.unscored += verdict is None
-            self.passed += bool(verdict)
+            self.verdicts[verdict] += 1
             # With no verdict, a sum holds only the rewards for form, and would read as a failure.
             reward = None if verdict is None else episode.reward
             found.append((f"avg@{len(group)}", reward))
@@ -56,12 +52,12 @@ class Figures:
         figures = {}
         for name in sorted(self._values, key=_place):
             least = 0.0 if _is_count(name) else -math.inf
-            figures[name] = asdict(
-                estimate(self._values[name], rate=self._is_rate(name), least=least)
-            )
+            found = estimate(self._values[name], rate=self._is_rate(name), least=least)
+            figures[name] = asdict(found)
         logged = sorted(self.metrics.values().items())
         metrics = {name: value for name, value in logged if not name.startswith("time/")}
-        counts = {"samples": self.samples, "passed": self.passed, "unscored": self.unscored}
+        verdicts = self.verdicts
+        counts = {"samples": verdicts.total(), "passed": verdicts[True], "unscored": verdicts[None]}
         return {**counts, "figures": figures, "metrics": metrics}
 
     def minus(self, other: "Figures") -> dict[str, Any]:

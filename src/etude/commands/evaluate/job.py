@@ -114,7 +114,7 @@ def _play(subject: Subject, settings: EvaluationSettings, rewards: Rewards, out:
         ):
             file.writelines(_line(episode, figures.passing) for episode in flatten(groups))
         display.say(f"{tasks[-1].position + 1:,}/{len(subject.tasks):,} rows")
-    if figures.unscored == figures.samples:
+    if figures.verdicts.keys() <= {None}:
         raise ScoringError(
             f"No sample of {subject.name} was scored, so there is no result. "
             "Does the reward suit these rows?"

@@ -1,10 +1,10 @@
 """One entry of `rewards`. A built-in reward's options sit in its file."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
-from etude.config.section import Named, Section, Text
+from etude.config.section import Named, Section, Text, as_list
 
 
 class RewardSettings(Section):
@@ -20,7 +20,7 @@ class RewardSettings(Section):
     """A built-in reward or a function, when `name` labels it."""
     weight: float = 1.0
     """Its weight in the sum. With 0, the reward is only logged."""
-    sources: list[Text] | None = Field(None, min_length=1)
+    sources: Annotated[list[Text], BeforeValidator(as_list), Field(min_length=1)] | None = None
     """The rows that it scores, by their data set's name in a mix or their `data_source`. Default:
     all."""
     time_limit: float | None = Field(None, gt=0, le=1e6)
@@ -32,8 +32,6 @@ class RewardSettings(Section):
     @classmethod
     def _short_form(cls, value: Any) -> Any:
         if isinstance(value, dict):
-            if isinstance(value.get("sources"), str):
-                value = value | {"sources": [value["sources"]]}
             if value.get("name") is None and value.get("function") is None:
                 raise ValueError("a table in rewards needs a name, such as name = 'math'")
             return value
