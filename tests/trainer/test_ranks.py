@@ -131,7 +131,10 @@ def held_bytes(folder, out):
 
 
 def paths_when_one_rank_is_faulty(folder, fault):
-    """The policy's and the sharded teacher's, and whether the ranks then train in step."""
+    """The policy's and the sharded teacher's, and whether the ranks then train in step.
+
+    Only a crash is on both ranks, as one that crashes alone ends the job.
+    """
     attend = TreeLayout.attend
 
     def faulty(*arguments):
@@ -140,7 +143,7 @@ def paths_when_one_rank_is_faulty(folder, fault):
         return 1.1 * attend(*arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        if Mesh.world().rank == 1:
+        if Mesh.world().rank == 1 or fault == "crashes":
             patch.setattr(TreeLayout, "attend", faulty)
         patch.setattr(hardware, "_has_fast_bf16", lambda *_, **__: Mesh.world().rank == 0)
         keywords = settings("opd", folder, fault, precision="auto")

@@ -7,10 +7,12 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import FSDPModule
 
 import etude
 from etude.engine.attention.paged import DecodeStep
 from etude.engine.attention.tree_layout import TreeLayout
+from etude.engine.load import selfcheck
 from etude.engine.mesh import Mesh
 
 import launching
@@ -60,7 +62,9 @@ def crashes_in_backward(output):
 
 # The layout that is at fault, how, on which ranks, and the path that training then takes.
 FAULTS = {
-    "a crash": (TreeLayout, crash, [1], "padded"),
+    "a crash": (TreeLayout, crash, [0, 1], "padded"),
+    "a crash, with no reset in torch": (TreeLayout, crash, [0, 1], "padded"),
+    "a crash in sampling": (DecodeStep, crash, [1], "sdpa"),
     "wrong log-probs": (TreeLayout, lambda x: 1.1 * x, [1], "padded"),
     "a wrong gradient": (TreeLayout, lambda x: 2 * x - x.detach(), [0], "padded"),
     "a crash in backward": (TreeLayout, crashes_in_backward, [0, 1], "padded"),
@@ -90,8 +94,20 @@ def run_rank(rank, size, folder):
         with pytest.MonkeyPatch.context() as patch:
             if rank in faulty:
                 patch.setattr(layout, "attend", lambda *a, f=layout.attend, g=spoil: g(f(*a)))
+            if "no reset" in fault:
+                patch.delattr(FSDPModule, "reset_iter_state", raising=False)
             results[fault] = first_step(folder / fault)
     torch.save(results, folder / f"{rank}.pt")
+    check_a_crash_on_one_rank_ends_both(rank, folder)
+
+
+def check_a_crash_on_one_rank_ends_both(rank, folder):
+    """The other is left in a collective, which fails when this process ends."""
+    selfcheck._SECONDS_TO_FAIL = 1
+    if rank:
+        TreeLayout.attend = lambda *_: crash(None)
+    with pytest.raises(RuntimeError, match="no kernel image" if rank else "peer"):
+        tiny.loop("sft", folder / "alone")
 
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("sharded check")]

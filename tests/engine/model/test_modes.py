@@ -93,10 +93,11 @@ def test_each_mode_leaves_the_model_as_it_was_also_after_an_error(case, monkeypa
             assert state_of(policy) == before
 
 
-def test_an_error_while_entering_undoes_the_changes_so_far():
+def test_an_error_while_entering_undoes_the_changes_so_far(monkeypatch):
     policy = tiny.policy(tiny.model(), BF16)
     before = state_of(policy)
-    with pytest.raises(ZeroDivisionError), modes.decoding(policy.view(extra_changes=lambda: 1 / 0)):
+    monkeypatch.setattr(type(policy.routing), "wrapped_routers", lambda _: 1 / 0)  # the last change
+    with pytest.raises(ZeroDivisionError), modes.decoding(policy):
         pass
     assert state_of(policy) == before
 

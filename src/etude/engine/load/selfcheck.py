@@ -3,7 +3,7 @@
 import logging
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -29,7 +29,7 @@ from etude.engine.overrides import Change, applied, override
 from etude.engine.parallel import sharding
 from etude.engine.update.gradients import Loss, Objective, accumulate
 from etude.episode import Episode, Task
-from etude.errors import InputError, first_line
+from etude.errors import InputError, explained, first_line
 from etude.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -69,9 +69,7 @@ def choose_path(model: Model, source: Source, *, trains: bool, samples: bool = T
         small = example.settings.model_copy(update={"size": _IMAGE_SIDE})
         image = source.images.alone(replace(example, settings=small))
     check = _Check(source.tokenizer.encode(_TEXT), image, trains, samples)
-    if model.hardware.dtype == torch.float16 and any(
-        model.hardware.mesh.gather(_overflows(model, check.text))
-    ):
+    if model.hardware.dtype == torch.float16 and _overflows(model, check.text):
         raise overflow_error(source)
     features = _features(model, samples)
 
@@ -118,12 +116,16 @@ def overflow_error(source: Source) -> InputError:
 
 
 def _overflows(model: Model, text: Sequence[int]) -> bool:
-    """Whether a plain forward gives inf or NaN. If it fails, the paths' checks say why."""
+    """A collective: whether a plain forward gives inf or NaN on any rank."""
+    with explained(f"{type(model.module).__name__} cannot run in fp16. Try precision=fp32."):
+        logprobs = _score_plainly(model, text)
+    return any(model.hardware.mesh.gather(not logprobs.isfinite().all()))
+
+
+def _score_plainly(model: Model, text: Sequence[int]) -> Tensor:
     episode = Episode(Task("", prompt_ids=tuple(text[:1])))
     episode.append(text[1:], trainable=True)
-    with suppress(Exception), _failures_deferred(model) as guarded:
-        return not _plain_forward(guarded, [episode], None, trains=False).isfinite().all()
-    return False
+    return _plain_forward(model, [episode], None, trains=False)
 
 
 def _features(model: Model, samples: bool) -> _Features:
@@ -178,56 +180,21 @@ def _fault(model: Model, path: ComputePath, check: _Check) -> str | None:
     trial = model.view(peers=SOLO, routing=Routing(model.routing.routers))
     try:
         trial.set_path(path)
-        with torch.enable_grad(), _failures_deferred(trial) as guarded:
-            mismatch = _mismatch(guarded, check)
+        with torch.enable_grad():
+            mismatch = _mismatch(trial, check)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # a kernel may fail in any way, and the next path may not
-        if _layers_communicate(model) and not model.hardware.mesh.all_fail(_SECONDS_TO_FAIL):
+        mesh, sharded = model.hardware.mesh, sharding.is_sharded(model.root)
+        in_step = model.split.size > 1 or (sharded and mesh.shard > 1)
+        if in_step and not mesh.all_fail(_SECONDS_TO_FAIL):
             raise  # the others are waiting for this rank, inside a layer
+        if sharded and trial.path == path:  # so it began, and FSDP2 is part of the way through
+            # An older torch has no reset, but a whole forward also puts it right.
+            getattr(model.root, "reset_iter_state", partial(_score_plainly, trial, check.text))()
         unsupported = isinstance(error, UnsupportedModelError)
         return str(error) if unsupported else f"{path} failed with {first_line(error)}"
     return mismatch and f"with {path}, {mismatch}"
-
-
-def _layers_communicate(model: Model) -> bool:
-    mesh = model.hardware.mesh
-    return model.split.size > 1 or (sharding.is_sharded(model.root) and mesh.experts > 1)
-
-
-@contextmanager
-def _failures_deferred(model: Model) -> Iterator[Model]:
-    """A view that skips a sharded layer if it fails, so this rank still helps to gather the rest.
-
-    The first failure is raised on exit.
-    """
-    failures: list[Exception] = []
-    tails: list[tuple[Any, ...] | None] = []  # what layers return beside their states, if anything
-
-    def guarded(layer: nn.Module, forward: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
-        try:
-            output = forward(hidden, *args, **kwargs)
-        except Exception as error:
-            failures.append(error)
-            # Its weights still get gradients, which the other ranks wait for.
-            hidden = hidden + sum(0 * p.sum() for p in layer.parameters() if p.requires_grad)
-            return hidden if not tails or tails[0] is None else (hidden, *tails[0])
-        tails.append(output[1:] if isinstance(output, tuple) else None)
-        return output
-
-    def guards() -> Iterator[Change]:
-        skips = sharding.is_sharded(model.root) and not _layers_communicate(model)
-        for layer in sharding.layers_of(model.module) if skips else []:
-            yield override(layer, "forward", partial(guarded, layer, layer.forward))
-
-    try:
-        yield model.view(extra_changes=guards)
-    except Exception:  # in backward, say, which leaves FSDP2 part of the way through
-        getattr(model.root, "reset_iter_state", lambda: None)()
-        raise
-    finally:
-        if failures:
-            raise failures[0]
 
 
 def _mismatch(model: Model, check: _Check) -> str | None:
@@ -358,8 +325,9 @@ def _training_only(module: Any, checked: Sequence[nn.Parameter]) -> Iterator[Cha
 
 def _take_gradient(parameters: Sequence[nn.Parameter], model: Model) -> Tensor:
     """Remove their gradients, and return them as one vector. Of shards, this rank's part."""
-    if _layers_communicate(model):  # so each rank has found a different term of the sum
-        sharding.sum_gradients(parameters, model.hardware.mesh)
+    mesh = model.hardware.mesh
+    if model.split.size > 1 or (sharding.is_sharded(model.root) and mesh.experts > 1):
+        sharding.sum_gradients(parameters, mesh)  # as each rank has found a different term
     parts = [sharding.local(torch.zeros_like(p) if p.grad is None else p.grad) for p in parameters]
     for parameter in parameters:
         parameter.grad = None

@@ -1,7 +1,7 @@
 """A transformers model and its forward passes: over a prefix tree or, failing that, padded rows."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self, TypeVar
@@ -91,9 +91,7 @@ class Model:
         self.kernels_run: set[Kernel] = set()  # over trees, by this model and all its views
         self._attention_layers: list[tuple[int, int | None]] = []
 
-        # A view may give these two, which the modes then apply.
-        self.swap_weights: Callable[[], Change] | None = None
-        self.extra_changes: Callable[[], Iterable[Change]] = tuple
+        self.swap_weights: Callable[[], Change] | None = None  # a view's, which the modes apply
         # The modes keep their state in these two, which all views of the module share.
         self.open_modes: list[tuple[modes.Mode, Model]] = []
         self.cast_buffers: StaticBuffers = {}

@@ -91,7 +91,6 @@ def _changes(model: "Model", mode: Mode, buffers: StaticBuffers | None) -> Itera
 
     # 5. These wrap whichever forward a layer has by now, so they come last.
     yield from model.routing.wrapped_routers()
-    yield from model.extra_changes()
 
 
 def _checkpointed_layer(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
