@@ -21,7 +21,7 @@ from etude.engine.load import selfcheck
 from etude.engine.load.source import Source
 from etude.engine.model import head
 from etude.engine.overrides import applied
-from etude.engine.parallel.gathered import GatheredCopy
+from etude.engine.parallel import sharding
 from etude.engine.parallel.sharding import layers_of
 from etude.engine.update.optimizer import Optimizer
 from etude.engine.vllm import start
@@ -166,9 +166,9 @@ def on_meta(card, node=8):
     def replay(_, function, warm_up, device, *arguments):
         return function(*(tensor.to(device) for tensor in arguments))
 
-    def copy_on_meta(*arguments, make=GatheredCopy.__init__, **options):
+    def copy_on_meta(*arguments, make=sharding.empty_copy):
         with torch.device("meta"):  # as a tensor of the host's cannot be given meta data later
-            make(*arguments, **options)
+            return make(*arguments)
 
     tables = sizes.PIECE_LOGITS, sizes.MAX_ROWS, sizes.PAGE_TOKENS
     changes = [
@@ -190,7 +190,7 @@ def on_meta(card, node=8):
         patch.object(graphs.Graphs, "replay", replay),
         patch.multiple(Source, read=without_weights, map=without_weights),
         patch.object(Source, "vocabulary", property(whole_vocabulary)),
-        patch.object(GatheredCopy, "__init__", copy_on_meta),
+        patch.object(sharding, "empty_copy", copy_on_meta),
         patch.object(head, "_scale_and_softcap", scale_and_softcap),
         patch.multiple(selfcheck, _fault=unsupported, _overflows=lambda *_: False),
     ]

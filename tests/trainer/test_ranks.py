@@ -126,7 +126,7 @@ def held_bytes(folder, out):
     tensors += [
         m for moments in loop.optimizer.state_dict()["moments"].values() for m in moments.values()
     ]
-    tensors += run.policy._gathered.module.parameters() if run.policy._gathered else []
+    tensors += run.policy._gathered.parameters() if run.policy._gathered else []
     return sum((t.to_local() if sharding.is_shard(t) else t).nbytes for t in tensors)
 
 

@@ -56,11 +56,6 @@ def fill(weight: Tensor) -> Tensor:
     return weight
 
 
-def fill_module(module: nn.Module) -> None:
-    for weight in module.parameters():
-        fill(weight)
-
-
 def values(weight: Tensor) -> Tensor:
     """A weight's values, which it does not keep if it is deferred."""
     return weight.make() if isinstance(weight, Deferred) else weight.detach()

@@ -7,7 +7,7 @@ FlexAttention needs no parts, and takes the same branches as a mask.
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import partial
 from itertools import groupby, pairwise, starmap
 from typing import Any
 
@@ -56,8 +56,9 @@ class PartialAttention:
 
     def __init__(
         self,
-        pairs: Sequence[Pair],
+        kernel: Kernel,
         device: torch.device,
+        pairs: Sequence[Pair],
         *,
         causal: bool,
         window: int | None = None,
@@ -65,15 +66,9 @@ class PartialAttention:
         self.queries = TokenIndex([queries for queries, _ in pairs], device)
         self.keys = TokenIndex([span for _, keys in pairs for span in keys], device)
         counts = [len(queries) for queries, _ in pairs], [sum(map(len, keys)) for _, keys in pairs]
-        self.lengths, self._device = SeqLens(*counts, causal, window), device
-        self._tiles = TiledAttention(self.lengths)
-
-    @cached_property
-    def _varlen(self) -> flash.Varlen:
-        return flash.Varlen(self.lengths, self._device)
-
-    def kernel(self, layer: Layer, key: Tensor, value: Tensor) -> TiledAttention | flash.Varlen:
-        return self._varlen if flash.serves(layer, key, value) else self._tiles
+        self.lengths = lengths = SeqLens(*counts, causal, window)
+        varlen = kernel is Kernel.FLASH
+        self.kernel = flash.Varlen(lengths, device) if varlen else TiledAttention(lengths)
 
     def inputs(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return query[self.queries.index], key[self.keys.index], value[self.keys.index]
@@ -127,17 +122,18 @@ class CascadeAttention:
     def _plan(
         self, window: int | None, bidirectional: Sequence[range], kernel: Kernel, key: Tensor
     ) -> _Parts:
+        part, rest = partial(PartialAttention, kernel, key.device), []
         if window:
-            first, rest = _sliding_window_parts(self._branches, window, len(key), key.device), []
+            groups = _sliding_window_pairs(self._branches, window, len(key))
+            first = [part(pairs, causal=True, window=window) for pairs in groups]
         else:
-            unshared = [(queries, keys[-1:]) for queries, keys in self._branches]
-            first = [PartialAttention(unshared, key.device, causal=True)]
+            first = [part([(queries, keys[-1:]) for queries, keys in self._branches], causal=True)]
             calls = _shared_pairs(self._branches, varlen=kernel is Kernel.FLASH)
-            rest = [PartialAttention(pairs, key.device, causal=False) for pairs in calls]
+            rest = [part(pairs, causal=False) for pairs in calls]
         if spans := [span for span in bidirectional if len(span) > 1]:
             # Attention to a span's later tokens is causal attention over the reversed span.
             backwards = [(span[-2::-1], [span[:0:-1]]) for span in spans]
-            rest.append(PartialAttention(backwards, key.device, causal=True))
+            rest.append(part(backwards, causal=True))
         return first, rest
 
 
@@ -163,12 +159,10 @@ def _shared_pairs(branches: Sequence[Pair], *, varlen: bool) -> Iterator[list[Pa
             yield [(rows, seen.get(rows, [])) for rows in starmap(range, pairwise(ends)) if rows]
 
 
-def _sliding_window_parts(
-    pairs: Sequence[Pair], window: int, limit: int, device: torch.device
-) -> list[PartialAttention]:
-    """Causal parts for a sliding window, in which each branch gathers the keys that it can see.
+def _sliding_window_pairs(pairs: Sequence[Pair], window: int, limit: int) -> list[list[Pair]]:
+    """The pairs of each causal call, in which each branch gathers the keys that it can see.
 
-    No part has more than `limit` keys, and one is gathered at a time.
+    No call has more than `limit` keys, and one's are gathered at a time.
     """
     groups: list[list[Pair]] = [[]]
     size = 0
@@ -181,7 +175,7 @@ def _sliding_window_parts(
             groups.append([])
             size = more
         groups[-1].append((queries, keys))
-    return [PartialAttention(group, device, causal=True, window=window) for group in groups]
+    return groups
 
 
 def apply_sinks(output: Tensor, logsumexp: Tensor, sinks: Tensor) -> Tensor:
@@ -215,9 +209,7 @@ class _Cascade(torch.autograd.Function):
     ) -> Any:  # fmt: skip
         def run(part: PartialAttention) -> list[Tensor]:
             with torch.autocast(query.device.type, enabled=False):  # as in backward
-                return part.kernel(layer, key, value).forward(
-                    layer, *part.inputs(query, key, value)
-                )
+                return part.kernel.forward(layer, *part.inputs(query, key, value))
 
         first, rest = parts
         query, key, value = (x.contiguous() for x in (query, key, value))  # once, not in each part
@@ -246,7 +238,7 @@ class _Cascade(torch.autograd.Function):
         totals: list[Tensor | None] = [None] * 3
         for part in ctx.parts:
             rows = part.queries.index
-            gradients = part.kernel(ctx.layer, *inputs[1:]).backward(
+            gradients = part.kernel.backward(
                 ctx.layer, gradient[rows], *part.inputs(*inputs), output[rows], logsumexp[rows]
             )
             for n, index in enumerate((part.queries, part.keys, part.keys)):

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -26,6 +27,11 @@ class _Tile:
     mask: Tensor | None  # to add to the scores
     is_causal: bool  # whether the fused kernel applies its causal mask instead
 
+    def options(self, layer: Layer) -> dict[str, Any]:
+        """The fused kernel's, in forward and in backward."""
+        masks = {"is_causal": self.is_causal, "attn_mask": self.mask}
+        return {"dropout_p": 0.0, "scale": layer.scale, **masks}
+
 
 class TiledAttention:
     """All tensors are [tokens, heads, …]."""
@@ -41,7 +47,7 @@ class TiledAttention:
             inputs = _by_head(query[tile.queries], key[tile.keys], value[tile.keys])
             if fused:
                 parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                    *inputs, 0.0, tile.is_causal, attn_mask=tile.mask, scale=layer.scale
+                    *inputs, **tile.options(layer)
                 )
             else:
                 parts = _forward(layer, tile.mask, *inputs)
@@ -134,18 +140,8 @@ def _fused_backward(layer: Layer, tile: _Tile, *inputs: Tensor) -> tuple[Tensor,
     heads = key.shape[1]
     if heads % torch.get_num_threads():  # a thread takes a key head, and none should be left idle
         key, value = (x.repeat_interleave(query.shape[1] // heads, 1) for x in (key, value))
-    parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-        gradient,
-        query,
-        key,
-        value,
-        *rest,
-        0.0,
-        tile.is_causal,
-        attn_mask=tile.mask,
-        scale=layer.scale,
-    )
-    of_query, of_key, of_value = parts
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+    of_query, of_key, of_value = kernel(gradient, query, key, value, *rest, **tile.options(layer))
     if key.shape[1] > heads:
         of_key, of_value = (x.unflatten(1, (heads, -1)).sum(2) for x in (of_key, of_value))
     return of_query, of_key, of_value

@@ -37,10 +37,9 @@ def check_classifies(source: Source) -> None:
 
 def stored_head(source: Source) -> Tensor | None:
     """[labels, width], if the source is a classifier, or a checkpoint or an adapter of one."""
-    if not isinstance(name := source.model, str):
+    if not isinstance(source.model, str):
         return None
-    chain = source.adapter.chain if source.adapter else []
-    for folder, adapter in zip_longest([name, *(each.base for each in chain)], chain):
+    for folder, adapter in zip_longest(source.locations, source.adapters):
         if (Path(folder) / "state.json").is_file():
             kept: Tensor | None = load_state(Path(folder), "classifier").get("classifier")
             return kept

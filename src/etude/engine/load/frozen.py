@@ -10,7 +10,6 @@ import transformers
 from torch import nn
 
 from etude.config.tables.models import FrozenSettings
-from etude.engine.deferred import fill_module
 from etude.engine.device.decode_weights import keep_copies
 from etude.engine.device.hardware import Hardware
 from etude.engine.device.rounding import cast, cast_weights
@@ -47,7 +46,7 @@ def load_frozen(
     elif in_place:
         cast_weights(module, dtype).to(hardware.device)
     else:
-        root = sharding.shard(module, hardware, dtype, tower, settings.offload, fill_module)
+        root = sharding.shard(module, hardware, dtype, tower, settings.offload)
     sample = b"".join(samples)
     model = Model(
         module, hardware, vocabulary, token_budget, root, images=source.images, frozen_sample=sample

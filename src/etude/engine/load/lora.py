@@ -27,31 +27,23 @@ def add_adapter(
     """Freeze `module`, put LoRA layers into it, and return peft's wrapper around it."""
     import peft
 
-    targets: Any = lora.targets
-    if isinstance(targets, str) and not options.peft_targets:
-        targets = ["all-linear"]
-    named = [] if isinstance(targets, str) else [name for name in targets if name != "all-linear"]
-    if "all-linear" in targets and not isinstance(targets, str):
+    given = [lora.targets] if isinstance(lora.targets, str) else lora.targets
+    named, targets = [name for name in given if name != "all-linear"], lora.targets
+    if named != given and not (options.peft_targets and targets == "all-linear"):
         targets = [*_default_targets(module, "" if vision else _text_prefix(module)), *named]
+    tower = None if options.text_only else _non_text_pattern(module)
+    adapted = [name for target in named for name in _matches(module, target, tower, vision)]
+    if tower and vision and named == given and not any(re.match(tower, x) for x in adapted):
+        why = "lora.targets names no layer of the vision tower"
+        raise no_effect("optim.train_vision", why, "Add one, or all-linear.")
     config = peft.LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha,  # type: ignore[arg-type]
         target_modules=targets,
-        exclude_modules=None if options.text_only or vision else _non_text_pattern(module),
+        exclude_modules=None if vision else tower,
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in module.modules()),
         task_type="CAUSAL_LM",
     )
-    names = [name for name, _ in module.named_modules()]
-    ends = (module.get_input_embeddings(), module.get_output_embeddings())
-    for target in named:
-        # peft passes over a target that matches nothing, so long as another one matches.
-        matches = [name for name in names if f".{name}".endswith(f".{target}")]
-        if not matches:
-            linear = [n for n, m in module.named_modules() if isinstance(m, _LINEAR) or m in ends]
-            known = {name.rpartition(".")[2] for name in linear}
-            raise InputError(
-                f"lora.targets: no layer is named '{target}'. There are {sorted(known)}."
-            )
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*(tie_word_embeddings|fan_in_fan_out)")  # handled here
         torch.default_generator.manual_seed(seed)
@@ -61,11 +53,9 @@ def add_adapter(
             if isinstance(layer, peft.tuners.lora.LoraLayer):
                 _reinitialize(layer)
                 add_before_rounding(layer)
-    if not options.text_only:
-        _check_vision_targets(module, named, vision)
     if not options.peft_targets and module.device.type == "meta":
         _check_reloadable(wrapper)
-    if targets is not lora.targets and any(name.endswith(".experts") for name in names):
+    if targets is not lora.targets and any(hasattr(x, "experts") for x in module.modules()):
         # peft shortens the names, and on loading would take a short one for the fused experts'.
         wrapper.peft_config["default"].target_modules = {*targets}
     return wrapper
@@ -96,18 +86,18 @@ def _check_reloadable(wrapper: Any) -> None:
         )
 
 
-def _check_vision_targets(module: Any, named: list[str], vision: bool) -> None:
-    adapted = [name for name, layer in module.named_modules() if hasattr(layer, "base_layer")]
-    outside = _non_text_pattern(module)
-    if not outside:
-        return
-    if vision and not any(re.fullmatch(outside, name) for name in adapted):
-        why = "lora.targets names no layer of the vision tower"
-        raise no_effect("optim.train_vision", why, "Add one, or all-linear.")
-    for target in named:
-        if not any(f".{name}".endswith(f".{target}") for name in adapted):
-            why = "it is in the vision tower, which is frozen"
-            raise no_effect(f"'{target}' in lora.targets", why, "Set optim.train_vision.")
+def _matches(module: Any, target: str, tower: str | None, vision: bool) -> list[str]:
+    """The layers of that name. peft passes over a target that has none, if another has some."""
+    layers = dict(module.named_modules())
+    if not (matches := [name for name in layers if f".{name}".endswith(f".{target}")]):
+        ends = module.get_input_embeddings(), module.get_output_embeddings()
+        linear = [name for name, x in layers.items() if isinstance(x, _LINEAR) or x in ends]
+        known = {name.rpartition(".")[2] for name in linear}
+        raise InputError(f"lora.targets: no layer is named '{target}'. There are {sorted(known)}.")
+    if tower and not vision and all(re.match(tower, name) for name in matches):
+        why = "it is in the vision tower, which is frozen"
+        raise no_effect(f"'{target}' in lora.targets", why, "Set optim.train_vision.")
+    return matches
 
 
 def _text_prefix(module: Any) -> str:

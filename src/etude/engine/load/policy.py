@@ -18,7 +18,7 @@ from transformers import GenerationConfig
 from etude.config.tables.models import FrozenSettings, LoraSettings, MoeSettings
 from etude.config.unused import no_effect
 from etude.engine.attention.tree import DUMMY_SEQUENCE
-from etude.engine.deferred import Deferred, fill_module, values
+from etude.engine.deferred import Deferred, values
 from etude.engine.device.hardware import Hardware
 from etude.engine.device.rounding import cast_weights, nearest, round_weights
 from etude.engine.load.adapters import Adapter, merged
@@ -43,7 +43,6 @@ from etude.engine.model.forward import Model
 from etude.engine.model.routing import Routing, routers_of
 from etude.engine.model.vision import tower_of
 from etude.engine.parallel import sharding
-from etude.engine.parallel.gathered import GatheredCopy
 from etude.system.records import write_record
 
 
@@ -89,10 +88,11 @@ class Policy(Model):
         # An adapter is small, and stays whole on every rank.
         adapter = [p for p in module.parameters() if p.requires_grad and lora.rank]
         kept = [*adapter, *tower]
-        whole = GatheredCopy(module, self._adapter, kept, hardware) if sharded else None
-        self._gathered = whole
-        self._whole_adapter: Any = whole.adapter if whole else self._adapter
-        root = sharding.shard(module, hardware, dtype, kept, fill=fill_module) if sharded else None
+        self._gathered, self._whole_adapter, root = None, self._adapter, None
+        if sharded:
+            self._gathered, self._whole_adapter = sharding.empty_copy(module, self._adapter, kept)
+            self._gathered.to(hardware.device)
+            root = sharding.shard(module, hardware, dtype, kept)
         sample = b"".join(frozen)
         moe = moe or MoeSettings()
         super().__init__(
@@ -120,11 +120,12 @@ class Policy(Model):
 
     @contextmanager
     def whole(self) -> Iterator[Model]:
+        """A sharded policy is gathered once a step, so the ranks need not sample in step."""
         if self._gathered is None:
             yield self
             return
-        with self._gathered.for_sampling(self.module):
-            self._whole = self._whole or self._sampling_model(self._gathered.module)
+        with sharding.gathered_into(self._gathered, self.module, self.hardware.dtype):
+            self._whole = self._whole or self._sampling_model(self._gathered)
             yield self._whole
 
     def _sampling_model(self, module: Any) -> Model:
@@ -190,9 +191,8 @@ class Policy(Model):
     @property
     def shards(self) -> dict[str, Tensor] | None:
         """The trained weights, if they are spread over the ranks, and so are not for `save`."""
-        return (
-            dict(self.module.named_parameters()) if self._gathered and not self._adapter else None
-        )
+        spread = self._gathered and not self._adapter
+        return dict(self.module.named_parameters()) if spread else None
 
     def use_base(self, base: AdapterBase) -> None:
         """Save adapters for a copy of the base, in which any 4-bit weights are already unpacked."""
@@ -204,7 +204,7 @@ class Policy(Model):
             self.save_adapter(folder)
             write_record(folder / BASE_RECORD, 1, name=self.base.name, weights=self.base.digest)
         elif self._gathered:
-            self._gathered.module.config.save_pretrained(folder)
+            self._gathered.config.save_pretrained(folder)
         else:
             self.module.save_pretrained(folder)
         self.rounding.write(folder)
@@ -246,7 +246,7 @@ class Policy(Model):
         def gathered(weight: Tensor) -> Tensor:
             return sharding.whole(weight).to("cpu", torch.float32, copy=True)
 
-        module, copies = self._gathered.module if self._gathered else self.module, {}
+        module, copies = self._gathered or self.module, {}
         for name, parameter in module.named_parameters():
             own = self.module.get_parameter(name)
             copies[id(parameter)] = Deferred.like(own, partial(gathered, own), torch.float32)

@@ -1,6 +1,7 @@
 """A model in the form that it was published in: its class, and the files beside its weights."""
 
 import json
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from transformers.utils.hub import cached_file
 
 from etude.engine.load.adapters import Adapter
 
-_TOKENIZER = ("tokenizer_config.json", "tokenizer.json")
+TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
 _PROCESSOR = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
@@ -54,14 +55,13 @@ def stored_dtypes(location: str) -> set[str]:
     return set()
 
 
-def tokenizer_location(locations: list[str]) -> str:
-    """The first adapter that has a tokenizer, or else the whole model under them."""
+def first_with(names: Iterable[str], locations: list[str]) -> str:
+    """The first adapter that has any of those files, or else the whole model under them."""
     *adapters, whole = locations
-    having = (each for each in adapters if any(find_file(each, name) for name in _TOKENIZER))
-    return next(having, whole)
+    return next((each for each in adapters if any(find_file(each, x) for x in names)), whole)
 
 
-def generation_config(locations: list[str]) -> GenerationConfig | None:
+def generation_config(locations: Iterable[str]) -> GenerationConfig | None:
     """From the first location that has one. Many models have none."""
     for location in locations:
         with suppress(OSError):
@@ -70,12 +70,9 @@ def generation_config(locations: list[str]) -> GenerationConfig | None:
 
 
 def processor_files(locations: list[str]) -> dict[str, bytes]:
-    """From the first location that has any. They are copied, as loading may need torchvision."""
-    for location in locations:
-        files = {name: find_file(location, name) for name in _PROCESSOR}
-        if any(files.values()):
-            return {name: file.read_bytes() for name, file in files.items() if file}
-    return {}
+    """They are copied, as loading them may need torchvision."""
+    place = first_with(_PROCESSOR, locations)
+    return {name: file.read_bytes() for name in _PROCESSOR if (file := find_file(place, name))}
 
 
 def processor_template(locations: list[str]) -> str | None:

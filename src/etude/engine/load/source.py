@@ -6,7 +6,6 @@ import logging
 import re
 import textwrap
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,7 +13,7 @@ from typing import Any, ClassVar, Self
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoTokenizer
 
 from etude.data.images.processor import ImageProcessor
 from etude.engine.deferred import change, values
@@ -24,7 +23,7 @@ from etude.engine.load.adapters import Adapter, has_adapter, merged
 from etude.engine.load.finder import LoadOptions, ModelFinder
 from etude.engine.load.reading import copy_of, deferring
 from etude.engine.load.stored_rounding import Rounding
-from etude.engine.load.yarn import YARN_RECORD, with_changes, yarn_changes
+from etude.engine.load.yarn import YARN_RECORD, yarn_changes
 from etude.engine.parallel.state import load_state
 from etude.errors import InputError, explained
 from etude.system.records import read_record, write_record
@@ -47,7 +46,6 @@ class Source:
     model: Any  # a hub name, a folder, or a transformers model
     config: Any
     tokenizer: Any
-    end_ids: tuple[int, ...]  # from its config and its generation config
     adapter: Adapter | None = None  # if `model` names one
     plain: bool = True  # whether its user can load it with transformers alone
     multimodal: bool = False
@@ -75,14 +73,8 @@ class Source:
             adapter, config = _read_config(key, model, cls.fix, finder)
             rounding = finder.rounding(Path(model))
             plain = not (adapter or _is_sharded(model) or rounding.weights)
-            locations: list[Any] = [
-                model,
-                *(each.base for each in (adapter.chain if adapter else ())),
-            ]
-            generation = published.generation_config(locations)
         elif isinstance(model, transformers.PreTrainedModel) and cls._takes(model):
-            config, generation = model.config, getattr(model, "generation_config", None)
-            locations = [model.name_or_path]
+            config = model.config
         else:
             raise InputError(
                 f"{key} must be a name, a folder or a transformers {cls.kind}, not "
@@ -90,22 +82,17 @@ class Source:
             )
         text_only = finder.options.text_only
         multimodal = published.is_multimodal(model, config, adapter, text_only=text_only)
-        found = cls(key, model, config, None, (), adapter, plain, multimodal, finder, rounding)
-        yarn = yarn_changes(key, config, adapter, finder.yarn)
+        found = cls(key, model, config, None, adapter, plain, multimodal, finder, rounding)
+        yarn = yarn_changes(key, config, found.adapters, finder.yarn)
         if yarn and not isinstance(model, str):
             raise InputError(f"yarn.context cannot stretch {key}, an object. Give its folder.")
-        config, found = with_changes(found._checked_config(), yarn), replace(found, yarn=yarn)
-        ends: list[int] = []
-        for holder in (generation, config.get_text_config()):
-            given = getattr(holder, "eos_token_id", None)
-            ends += [given] if isinstance(given, int) else given or []
+        config, locations = found._checked_config(), found.locations
+        config.get_text_config().update(yarn)
         if tokenizer is None:
-            tokenizer = published.tokenizer_location(locations)
+            tokenizer = published.first_with(published.TOKENIZER_FILES, locations)
         tokenizer = find_tokenizer(key, tokenizer)
         processor = published.processor_files(locations) if multimodal else {}
-        found = replace(
-            found, config=config, tokenizer=tokenizer, end_ids=tuple(ends), processor=processor
-        )
+        found = replace(found, config=config, tokenizer=tokenizer, processor=processor, yarn=yarn)
         if text_only or not processor:
             return found
         if "image" not in str(template := tokenizer.chat_template):
@@ -140,7 +127,7 @@ class Source:
             if "meta tensor" not in str(error.__cause__):  # a few kinds need the weights
                 raise
         with explained(f"{key}: cannot load the weights of '{self.origin}'."), deferring():
-            base = _load(self._auto, self.origin, torch.float32, {})
+            base = self._pretrained(self.origin, torch.float32)
         return applied(key, adapter, base, check=True).config
 
     @property
@@ -148,15 +135,35 @@ class Source:
         return self.model if isinstance(self.model, str) else type(self.model).__name__
 
     @property
+    def adapters(self) -> list[Adapter]:
+        return self.adapter.chain if self.adapter else []
+
+    @property
+    def locations(self) -> list[str]:
+        """Its name or folder, if any, and then the base of each of its adapters."""
+        own = self.model if isinstance(self.model, str) else str(self.model.name_or_path)
+        return [own, *(each.base for each in self.adapters)]
+
+    @property
     def origin(self) -> str:
-        """The name or folder that its whole weights were read from, if any."""
-        if self.adapter:
-            return self.adapter.chain[-1].base
-        return self.model if isinstance(self.model, str) else str(self.model.name_or_path)
+        """Where its whole weights are read from."""
+        return self.locations[-1]
 
     @property
     def context(self) -> int | None:
         return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+
+    @cached_property
+    def end_ids(self) -> list[int]:
+        """Those of its generation config, and then those of its config."""
+        generation = getattr(self.model, "generation_config", None)
+        if isinstance(self.model, str):
+            generation = published.generation_config(self.locations)
+        ends: list[int] = []
+        for holder in (generation, self.config.get_text_config()):
+            given = getattr(holder, "eos_token_id", None)
+            ends += [given] if isinstance(given, int) else given or []
+        return ends
 
     @property
     def vocabulary(self) -> int:
@@ -239,16 +246,32 @@ class Source:
         if self.adapter:
             self.rounding.round_base(module)
             module = applied(self.key, self.adapter, module)
-            for each in reversed(self.adapter.chain):
-                with suppress(OSError):
-                    module.generation_config = GenerationConfig.from_pretrained(each.name)
+            own = published.generation_config(each.name for each in self.adapters)
+            module.generation_config = own or module.generation_config
         self.rounding.round_weights(module)
         return module
 
     def _pretrained(self, name: str, dtype: Any) -> Any:
-        module = _load(self._auto, name, dtype, self.yarn, headless=self.headless)
+        kind, config = self._auto, AutoConfig.from_pretrained(name)
+        config.get_text_config().update(self.yarn)
+        options: dict[str, Any] = {"config": config} if self.yarn else {}
+        if config_class := _DEQUANTIZED.get(_quantization(config)):
+            options["quantization_config"] = getattr(transformers, config_class)(dequantize=True)
+        if shards := _is_sharded(name) and load_state(Path(name), "policy", defer=True)["policy"]:
+            kind = kind._model_mapping[type(config)]
+            options = {"config": config, "state_dict": shards}
+        module, report = kind.from_pretrained(
+            None if shards else name, **options, dtype=dtype, output_loading_info=True
+        )
+        if shards:  # they had the module's layout, and it is saved in the published one
+            module._weight_conversions = None
+        if self.headless and "lm_head.weight" in report["missing_keys"]:
+            report["missing_keys"].remove("lm_head.weight")
+            module.lm_head.weight.data.copy_(module.get_input_embeddings().weight)
+        if missing := sorted(report["missing_keys"]):  # transformers would fill them at random
+            raise ValueError(f"it lacks {len(missing)} tensors, such as {missing[0]}")
         if self.adapter:
-            _check_base(self.key, self.adapter.chain[-1], weight_sample(module.parameters()))
+            _check_base(self.key, self.adapters[-1], module)
         return module
 
     @property
@@ -333,12 +356,12 @@ def sample_digest(sample: bytes) -> str:
     return hashlib.blake2b(sample, digest_size=8).hexdigest()
 
 
-def _check_base(key: str, adapter: Adapter, sample: bytes) -> None:
+def _check_base(key: str, adapter: Adapter, base: Any) -> None:
     """An adapter holds only the name of its base, and other weights may have taken that name."""
     if not (file := Path(adapter.name) / BASE_RECORD).is_file():
         return
     record = read_record(file, 1)
-    if record["weights"] == sample_digest(sample):
+    if record["weights"] == sample_digest(weight_sample(base.parameters())):
         return
     weights = f"the weights that {file.parent} was trained on"
     if record["name"] == adapter.base:  # or else its user has chosen another
@@ -396,25 +419,3 @@ def _quantization(config: Any) -> str:
     given = getattr(config, "quantization_config", None) or {}
     method = (given if isinstance(given, dict) else vars(given)).get("quant_method", "")
     return str(getattr(method, "value", method) or "bitsandbytes" * bool(given))
-
-
-def _load(
-    kind: Any, name: str, dtype: Any, changes: Mapping[str, Any], *, headless: bool = False
-) -> Any:
-    config = with_changes(AutoConfig.from_pretrained(name), changes)
-    arguments: dict[str, Any] = {"pretrained_model_name_or_path": name}
-    arguments |= {"config": config} if changes else {}
-    if config_class := _DEQUANTIZED.get(_quantization(config)):
-        arguments["quantization_config"] = getattr(transformers, config_class)(dequantize=True)
-    if _is_sharded(name) and (shards := load_state(Path(name), "policy", defer=True)["policy"]):
-        kind = kind._model_mapping[type(config)]
-        arguments = {"pretrained_model_name_or_path": None, "config": config, "state_dict": shards}
-    module, report = kind.from_pretrained(**arguments, dtype=dtype, output_loading_info=True)
-    if "state_dict" in arguments:  # it had the module's layout, and is saved in the published one
-        module._weight_conversions = None
-    if headless and "lm_head.weight" in report["missing_keys"]:
-        report["missing_keys"].remove("lm_head.weight")
-        module.lm_head.weight.data.copy_(module.get_input_embeddings().weight)
-    if missing := sorted(report["missing_keys"]):  # transformers would fill them at random
-        raise ValueError(f"it lacks {len(missing)} tensors, such as {missing[0]}")
-    return module

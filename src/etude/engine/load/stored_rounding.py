@@ -49,21 +49,17 @@ class Rounding:
 
         if self.four_bit:
             round_to_four_bits(module, self.base_dtype)
-        _round(module, self.base)
+        Rounding(weights=self.base).round_weights(module)
         cast_weights(module, torch.float32)
 
     def round_weights(self, module: Any) -> None:
-        _round(module, self.weights)
+        from etude.engine.device.rounding import cast, nearest, round_weights
+
+        if how := self.weights:
+            round_weights(module, nearest if how == "nearest" else cast, _dtype(how))
 
 
 def _dtype(how: CastName) -> Any:
     import torch
 
     return torch.float16 if how == "keyed_fp16" else torch.bfloat16 if how else torch.float32
-
-
-def _round(module: Any, how: CastName) -> None:
-    from etude.engine.device.rounding import cast, nearest, round_weights
-
-    if how:
-        round_weights(module, nearest if how == "nearest" else cast, _dtype(how))

@@ -1,6 +1,5 @@
 """A longer context than a model's own, by YaRN (arXiv 2309.00071), as changes to its config."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +12,13 @@ YARN_RECORD = "adapter_yarn.json"  # as an adapter has no config of the model's 
 
 
 def yarn_changes(
-    key: str, config: Any, adapter: Adapter | None, settings: YarnSettings
+    key: str, config: Any, adapters: list[Adapter], settings: YarnSettings
 ) -> dict[str, Any]:
     """Those that the settings ask for, or else those that the adapter was trained with."""
     text = config.get_text_config()
     own, rope = getattr(text, "max_position_embeddings", 0), getattr(text, "rope_parameters", None)
     if not settings.context or settings.context <= own:
-        files = (Path(each.name) / YARN_RECORD for each in (adapter.chain if adapter else ()))
+        files = (Path(each.name) / YARN_RECORD for each in adapters)
         return next((read_record(file, 1)["changes"] for file in files if file.is_file()), {})
     if not (own and rope and rope.get("rope_type") == "default"):
         raise InputError(f"yarn.context: {key} has no plain rotary positions. Remove [yarn].")
@@ -28,8 +27,3 @@ def yarn_changes(
     yarn = {"rope_type": "yarn", "factor": settings.context / original}
     yarn["original_max_position_embeddings"] = original
     return {"rope_parameters": rope | yarn, "max_position_embeddings": settings.context}
-
-
-def with_changes(config: Any, changes: Mapping[str, Any]) -> Any:
-    config.get_text_config().update(changes)
-    return config

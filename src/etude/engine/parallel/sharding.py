@@ -1,5 +1,6 @@
 """Put a model where it runs: on one device, or in shards over several, with FSDP2."""
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -13,9 +14,11 @@ from torch import Tensor, nn
 from torch.nn.utils import get_total_norm
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from etude.engine.deferred import fill
 from etude.engine.device.hardware import Hardware
 from etude.engine.device.rounding import cast, cast_rows
 from etude.engine.mesh import Mesh
+from etude.engine.overrides import Change, applied, override
 from etude.engine.parallel import experts
 from etude.engine.parallel.plans import Plan, base_of
 from etude.engine.parallel.tensor import split_forwards
@@ -50,10 +53,10 @@ def _device_mesh(hardware: Hardware, degree: int = 1) -> Any:
     mesh, kind = hardware.mesh, hardware.device.type
     if not dist.is_initialized():  # offloading, in a single process
         dist.init_process_group(hardware.backend, store=dist.HashStore(), rank=0, world_size=1)
-    copy: Any = mesh.part(mesh.shard).group or dist.group.WORLD
+    group: Any = mesh.part(mesh.shard).group or dist.group.WORLD
     if degree == 1:
-        return DeviceMesh.from_group(copy, kind, mesh_dim_names=("shard",))
-    grid = torch.tensor(dist.get_process_group_ranks(copy)).view(-1, degree)
+        return DeviceMesh.from_group(group, kind, mesh_dim_names=("shard",))
+    grid = torch.tensor(dist.get_process_group_ranks(group)).view(-1, degree)
     groups = [mesh.part(len(grid), degree).group, mesh.part(degree).group]
     return DeviceMesh.from_group(groups, kind, grid, mesh_dim_names=("shard", "split"))
 
@@ -64,31 +67,26 @@ def shard(
     dtype: torch.dtype,
     kept_whole: Iterable[nn.Parameter] = (),
     offload: bool = False,
-    fill: Callable[[nn.Module], object] | None = None,
 ) -> Root:
     """Shard each layer, and the rest (embeddings, final norm, head) as the root's one group.
 
-    Weights are cast and moved a layer at a time, just after `fill` has given that layer its
-    values, so the model is never in memory whole. With `offload`, the shards wait in host memory.
+    Deferred weights are read, cast and moved a layer at a time, so the model is never in memory
+    whole. With `offload`, the shards wait in host memory.
     Weights that tensor or expert parallelism splits are gathered only into a rank's own part.
     """
-    from torch.distributed.fsdp import (
-        CPUOffloadPolicy,
-        MixedPrecisionPolicy,
-        OffloadPolicy,
-        fully_shard,
-    )
+    from torch.distributed import fsdp
 
     root, whole, mesh = Root(module), {*kept_whole}, hardware.mesh
-    policy = CPUOffloadPolicy(hardware.device.type == "cuda") if offload else OffloadPolicy()
-    precision = MixedPrecisionPolicy(hardware.dtype, torch.float32, cast_forward_inputs=False)
+    pinned = hardware.device.type == "cuda"
+    policy = fsdp.CPUOffloadPolicy(pinned) if offload else fsdp.OffloadPolicy()
+    precision = fsdp.MixedPrecisionPolicy(hardware.dtype, torch.float32, cast_forward_inputs=False)
     device_mesh = cache(partial(_device_mesh, hardware))
 
     def shard_group(part: nn.Module, degree: int, split: list[tuple[Any, str, int]]) -> None:
         """The weights of `part` that are in no group yet. Some are `split` along a dimension."""
         for owner, name, dim in split:
             setattr(owner, name, _split(getattr(owner, name), dim, device_mesh(degree)["split"]))
-        sharded: Any = fully_shard(
+        sharded: Any = fsdp.fully_shard(
             part,
             mesh=device_mesh(degree)["shard"] if split else device_mesh(1),
             reshard_after_forward=part is not root,
@@ -107,11 +105,9 @@ def shard(
     plan = Plan.of(module, mesh)
     layers = [layer for layer in layers_of(module) if not whole.issuperset(layer.parameters())]
     for part in [*reversed(layers), root]:
-        if fill:
-            fill(part)
         for parameter in part.parameters():
             if parameter not in whole and not is_shard(parameter):
-                parameter.data = cast(parameter, dtype)
+                parameter.data = cast(fill(parameter), dtype)
         inside = [] if part is root else [*part.modules()]
         for each in filter(plan.experts.__contains__, inside):
             split = [(base_of(each), name, 0) for name in plan.experts[each]]
@@ -209,6 +205,18 @@ def assign(target: Any, value: Tensor) -> None:
         own = tuple(slice(span.start, span.stop) for span in spans_of(target)[0])
         target, value = target.to_local(), value[own]
     target.copy_(value)
+
+
+def empty_copy(module: nn.Module, adapter: T, shared: Iterable[nn.Parameter]) -> tuple[Any, T]:
+    """Of a module that is yet to be sharded, and of peft's wrapper. Only `shared` weights stay."""
+    blanks = {id(p): nn.Parameter(torch.empty(0), p.requires_grad) for p in module.parameters()}
+    return copy.deepcopy((module, adapter), blanks | {id(p): p for p in shared})
+
+
+def gathered_into(empty: nn.Module, sharded: nn.Module, dtype: torch.dtype) -> Change:
+    """A collective: give an `empty_copy` its module's weights, whole and in `dtype`."""
+    pairs = ((p, sharded.get_parameter(name)) for name, p in empty.named_parameters())
+    return applied(override(p, "data", whole(own, dtype)) for p, own in pairs if own is not p)
 
 
 @contextmanager
