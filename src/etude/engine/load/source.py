@@ -246,8 +246,8 @@ class Source:
         if self.adapter:
             self.rounding.round_base(module)
             module = applied(self.key, self.adapter, module)
-            own = published.generation_config(each.name for each in self.adapters)
-            module.generation_config = own or module.generation_config
+            if generation := published.generation_config(each.name for each in self.adapters):
+                module.generation_config = generation
         self.rounding.round_weights(module)
         return module
 
