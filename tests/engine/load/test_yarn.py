@@ -12,6 +12,7 @@ import etude
 from etude.engine.load.source import Source
 from etude.episode import flatten
 from etude.errors import InputError
+from etude.trainer.preparing import data
 
 import oracle
 import tiny
@@ -81,9 +82,20 @@ def test_vllm_is_given_the_stretch_or_asked_for_it(base, tmp_path, monkeypatch):
         tiny.plan("grpo", tmp_path / "run", **given, **{"vllm.url": engine.url}).close()
 
 
-def test_a_model_that_is_long_enough_is_left_as_it_is(base, tmp_path):
-    plan = tiny.plan("sft", tmp_path / "run", model=base, **{"yarn.context": 40})
-    assert plan.policy.source.config.rope_parameters["rope_type"] == "default"
+def test_a_model_that_is_long_enough_is_left_as_it_is_beside_one_that_is_not(base, tmp_path):
+    short = tiny.save(tmp_path / "short", tiny.model(max_position_embeddings=32))
+    given = {"model": base, "teacher.model": short, "yarn.context": 40}
+    plan = tiny.plan("opd", tmp_path / "run", **given, **{"sample.max_new_tokens": 3})
+    sources = plan.policy.source, next(iter(plan.teacher)).source
+    assert [x.config.rope_parameters["rope_type"] for x in sources] == ["default", "yarn"]
+
+
+def test_a_run_that_began_with_a_context_of_no_effect_resumes(base, tmp_path, monkeypatch):
+    given = {"model": base, "yarn.context": 40}
+    with monkeypatch.context() as patch:
+        patch.setattr(data, "_check_stretch", lambda *_: None)
+        etude.train(**tiny.settings("sft", tmp_path / "run", **given, steps=1))
+    assert tiny.loop("sft", tmp_path / "run", **given, steps=2).run.step == 1
 
 
 def test_what_cannot_be_stretched_is_refused(base, tmp_path):
@@ -92,6 +104,7 @@ def test_what_cannot_be_stretched_is_refused(base, tmp_path):
         ({"model": tiny.save(tmp_path / "scaled", scaled)}, "no plain rotary positions"),
         ({"model": tiny.model(**OWN)}, "an object"),
         ({"model": base, "yarn.original_context": 64}, "more than the 40 tokens of model"),
+        ({"model": base, "yarn.context": 40}, "no effect: .* already reads 40 tokens"),
         ({"model": base, "yarn.context": None}, "yarn.context is not set"),
     ]:
         with pytest.raises(InputError, match=words):

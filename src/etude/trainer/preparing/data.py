@@ -4,10 +4,12 @@ import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from etude.config.unused import no_effect
 from etude.data.chat.lengths import Encoder
 from etude.data.chat.template import Template
 from etude.data.checking import Check
 from etude.data.tasks import TaskSet
+from etude.engine.load.source import Source
 from etude.engine.vllm.start import VllmSetup
 from etude.methods.method import Method
 from etude.rewards.coverage import Coverage
@@ -35,6 +37,7 @@ def read_data(
     vllm: VllmSetup | None,
 ) -> Data:
     settings, data = method.settings, method.settings.data
+    _check_stretch(settings.yarn.context, policy.source, teacher)
     # Rewards that are not trained on need suit only the rows that they are reported for.
     scoring = Coverage(rewards, "all" if method.uses_rewards else "some")
     withheld = [column for each in method.with_included for column in each.columns_read()]
@@ -72,6 +75,15 @@ def read_data(
             f"sample.max_new_tokens ends a turn at {turn:,}. Raise it."
         )
     return Data(train, validation, notes, inputs.warnings)
+
+
+def _check_stretch(context: int | None, policy: Source, teachers: Teachers | None) -> None:
+    """A run that has begun goes on, as it would be another run without the setting."""
+    sources = [policy, *(each.source for each in teachers or () if each.source)]
+    stretched = any(source.yarn and source.context == context for source in sources)
+    if context and not (stretched or policy.finder.resumes):
+        why = f"{policy.name} already reads {policy.context:,} tokens"
+        raise no_effect("yarn.context", why, "Raise it, or remove [yarn].")
 
 
 def _notes(
