@@ -102,7 +102,7 @@ def phases(case, folder, out, mesh):
             (out / "sent").mkdir(parents=True)
             writing.write_weights(out / "sent", weights)
 
-    server = SimpleNamespace(shared=True, load_weights=load_weights, score=lambda _: None)
+    server = SimpleNamespace(shared=True, first_number=0, load_weights=load_weights)
     plan = VllmPlan(VllmSettings(), source, hardware, adapter=0, on_cpu=False)
     sync = WeightSync(policy, plan, server, out / "sync")
     sync.check = lambda: 0.0
