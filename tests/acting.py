@@ -2,6 +2,7 @@
 
 import json
 from contextlib import contextmanager
+from dataclasses import replace
 from unittest.mock import patch
 
 import torch
@@ -32,8 +33,14 @@ def saying(lines, words=None, end="<end>"):
         numbers = uniforms(sampling, episode, count)
         if not episode.task.origin:  # the check of the fast path
             return numbers
+        last, said = episode.turns[-1:], 0
+        ended = episode.truncated or episode.completion_ids[-1:] == words.encode(end)[-1:]
+        if last and last[0].by_policy and not ended:  # it goes on under new weights
+            said = len(last[0].tokens)
+            episode = replace(episode, trainable=episode.trainable[:-said])
         text = lines(episode) if callable(lines) else lines[min(turn_of(episode), len(lines) - 1)]
-        ids = [] if text is None else words.encode(text + end, add_special_tokens=False)[:count]
+        ids = [] if text is None else words.encode(text + end, add_special_tokens=False)
+        ids = ids[said : said + count]
         numbers[: len(ids), 0] = [-1 - token for token in ids]
         return numbers
 

@@ -39,7 +39,7 @@ from etude.trainer.preparing.prompted import (
     template_of,
 )
 from etude.trainer.preparing.resolved import ResolvedConfig, make_method
-from etude.trainer.resuming import Resumption, compare_with_folder, find_resumption
+from etude.trainer.resuming import Comparison, Resumption
 
 WAYS_TO_SAVE_MEMORY = (
     "To need less, set lora.rank, optim.activation_checkpointing or parallel.context, or use more "
@@ -99,7 +99,7 @@ def make_plan(config: Config, hardware: Hardware, *, dry_run: bool = False) -> P
     check_template_options(settings, [one.template for one in (policy, *(teacher or ()))])
     resolved = ResolvedConfig(method, config.typed)
     folder = RunFolder(settings.out, writes=not mesh.rank)
-    comparison = compare_with_folder(folder, resolved, policy.template)
+    comparison = Comparison(folder, resolved, policy.template)
 
     with ExitStack() as cleanup:  # which passes to the plan, if all goes well
         rollout = cleanup.enter_context(closing(rollout_of(settings.env, policy.template)))
@@ -124,7 +124,7 @@ def make_plan(config: Config, hardware: Hardware, *, dry_run: bool = False) -> P
         rewards.probe()
         rows = (settings.epochs or 1) * len(data.train)
         steps = settings.steps or math.ceil(rows / settings.sample.prompts)
-        resumption = find_resumption(comparison, hardware, data.train, data.validation, steps)
+        resumption = comparison.resumption(hardware, data.train, data.validation, steps)
 
         notes = [*data.notes, *method.notes(), *(teacher.notes() if teacher else ())]
         idle = mesh.gather(None if hardware.memory else idle_gpu(settings.device))

@@ -204,6 +204,3 @@ class Comparison:
         table, tokens = self._resolved.settings.eval, self._resolved.settings.eval_max_new_tokens
         draws = table.samples, tokens, table.temperature, table.top_p, table.top_k
         return digest([repr([rows.digest, len(rows), draws, edits])])
-
-
-compare_with_folder, find_resumption = Comparison, Comparison.resumption  # as the plan calls them
