@@ -108,8 +108,8 @@ class Server:
                 return self
             time.sleep(0.25)
         lines = self.log.read_text().splitlines()
-        shown = [line for line in lines if " ERROR " in line] or lines
-        raise RuntimeError("\n".join(["vLLM did not start:", *shown[-30:]]))
+        errors = [line for line in lines if "Error" in line]  # the cause may be a worker's, far up
+        raise RuntimeError("\n".join(["vLLM did not start:", *errors, "...", *lines[-20:]]))
 
     def differing(self, weights):
         """How many of its weights differ from these, of a tied model, and how many it has."""
