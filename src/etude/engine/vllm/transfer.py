@@ -7,7 +7,7 @@ import shutil
 import socket
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -39,8 +39,8 @@ Patch = dict[str, tuple[Tensor, Tensor]]  # by name, the flat places that change
 class Transfer:
     """Rank 0's side of the servers' weight-transfer backend, or of a folder if they have none.
 
-    For a backend it keeps the last version in host memory. A sync's tag ends in its number, and
-    perhaps more. A server must be given it as its `weight_version` once `send` has returned.
+    For a backend it keeps the last version in host memory. A sync's tag starts with
+    `etude-NAME-NUMBER`, and must become a server's `weight_version` once `send` has returned.
     """
 
     def __init__(self, folder: Path, device: torch.device, servers: Sequence[Endpoint]) -> None:
@@ -139,11 +139,12 @@ class Transfer:
             except (EndpointError, ImportError, OSError, RuntimeError) as error:
                 problem = first_line(error)
         self._leave(url)
-        self.share, place = 1.0, str(self._write_whole(iter(self._weights.items())))
         with reading(self._folder):
+            # First, so that nothing is written for a server that has died.
             server.request("../collective_rpc", {"method": "reset_weights"})
-            reload = {"method": "reload_weights", "kwargs": {"weights_path": place}}
-            server.request("../collective_rpc", reload)
+            place = {"weights_path": str(self._write_whole(iter(self._weights.items())))}
+            server.request("../collective_rpc", {"method": "reload_weights", "kwargs": place})
+        self.share = 1.0
         if problem:
             self._failures[url] += 1
             log.warning(
@@ -191,7 +192,8 @@ class Transfer:
     def _broadcast(self, server: Endpoint) -> None:
         from vllm.distributed.weight_transfer import sparse_nccl_engine
 
-        sent = self._patch or {name: (weight,) for name, weight in self._weights.items()}
+        whole = {name: (weight,) for name, weight in self._weights.items()}
+        sent = self._patch or whole
         info: dict[str, Any] = {
             "names": [*sent],
             "dtype_names": [str(self._weights[name].dtype).removeprefix("torch.") for name in sent],
@@ -232,7 +234,7 @@ def _number(tag: str) -> int:
     return int(found[1]) if found else -1
 
 
-def _size(tensors: Any) -> int:
+def _size(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.nbytes for tensor in tensors)
 
 
