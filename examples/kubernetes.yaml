@@ -42,13 +42,15 @@ spec:
     spec:
       containers:
         - name: vllm
-          image: vllm/vllm-openai:v0.35.0
+          image: vllm/vllm-openai:v0.36.0
           command: [vllm, serve, Qwen/Qwen3-30B-A3B]
           args:
             - --tensor-parallel-size=4
             - --data-parallel-size=2
             - --logprobs-mode=processed_logprobs
             - --generation-config=vllm
+            - --enable-scale-out
+            - --scheduling-policy=priority
             - --dtype=bfloat16
           env:
             - {name: VLLM_SERVER_DEV_MODE, value: "1"}

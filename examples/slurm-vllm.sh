@@ -21,6 +21,7 @@ VLLM_SERVER_DEV_MODE=1 VLLM_NO_USAGE_STATS=1 \
     srun --nodelist="$sampler" --nodes=1 --ntasks=1 --ntasks-per-node=1 \
     --cpus-per-task=$((SLURM_CPUS_PER_TASK * SLURM_NTASKS_PER_NODE)) \
     vllm serve ${SERVE:?Set SERVE to the arguments of vllm serve.} --host "$sampler" --port 8000 \
+    --enable-scale-out --scheduling-policy priority \
     --logprobs-mode processed_logprobs --generation-config vllm --dtype bfloat16 &
 server=$!
 until curl --silent --fail "http://$sampler:8000/health"; do

@@ -2,14 +2,15 @@
 
 import json
 import threading
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import GeneratorType
 
 
 @contextmanager
 def serve(answer):
     """Yields the /v1 url. `answer(path, body, headers)` gives a reply, or (status, reply),
-    or (status, reply, headers).
+    or (status, reply, headers). A generator's bytes are sent as they come.
     """
 
     class Handler(BaseHTTPRequestHandler):
@@ -17,6 +18,12 @@ def serve(answer):
             sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             reply = answer(self.path, json.loads(sent) if sent else None, self.headers)
             status, reply, *headers = reply if isinstance(reply, tuple) else (200, reply)
+            if isinstance(reply, GeneratorType):
+                self.send_response(status)
+                self.end_headers()
+                with closing(reply), suppress(ConnectionError):
+                    self.wfile.writelines(reply)
+                return
             content = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
             self.send_response(status)
             self.send_header("Content-Length", str(len(content)))

@@ -115,7 +115,8 @@ def routed():
 
 def test_vllm_is_sent_the_router_that_the_trainer_has(tmp_path):
     (router, policy), sent = routed(), {}
-    backend = mock.Mock(load_weights=lambda weights, _: sent.update(weights), score=lambda _: None)
+    backend = mock.Mock(load_weights=lambda weights, _: sent.update(weights), score=lambda _: {})
+    backend.first_number = 0
     plan = VllmPlan(VllmSettings(), policy.source, policy.hardware, adapter=0, on_cpu=False)
     WeightSync(policy, plan, backend, tmp_path).send()
     gate = {name.rpartition(".")[2]: value for name, value in sent.items() if ".gate." in name}

@@ -26,8 +26,9 @@ log = logging.getLogger(__name__)
 
 Body = Mapping[str, Any] | None  # of a POST, or None for a GET
 Parse = Callable[[bytes], Any]  # raises ValueError for a garbled reply, which is asked for again
+Lines = Callable[[bytes], None]  # is given each line of a reply as it arrives
 
-_INVALID = (400, 413, 422)  # this request is at fault, and others may succeed
+INVALID = (400, 413, 422)  # this request is at fault, and others may succeed
 _WORTH_RETRYING = (408, 409, 425, 429)  # and every 5xx
 _FIRST_WAIT, _LONGEST_WAIT = 0.5, 30.0  # seconds
 _LONGEST_RETRY_AFTER = 3600.0  # beyond it, as for a daily quota, a run had better save and stop
@@ -83,6 +84,26 @@ class Endpoint:
         """Start one request. Closing the endpoint cancels it."""
         return self._connect().start(self._send(path, body, parse))
 
+    def stream(
+        self, path: str, first: str, body: Callable[[Any], Body], lines: Lines, faults: int
+    ) -> Future[None]:
+        """Get `first`, post at once the `body` made from its reply, and pass on what comes back.
+
+        It is tried once, after the wait that so many earlier `faults` call for. The time limit is
+        for each line. Streams do not hold up other requests.
+        """
+
+        async def send() -> None:
+            await asyncio.sleep(faults and min(_FIRST_WAIT * 2 ** (faults - 1), _LONGEST_WAIT))
+            async with self._streams:
+                try:
+                    reply = await self._try(urljoin(f"{self.url}/", first), None, json.loads)
+                    await self._try(urljoin(f"{self.url}/", path), body(reply), bytes, lines)
+                except _TransientError as fault:
+                    raise self.error(self.url, "gave no usable reply", fault.problem) from None
+
+        return self._connect().start(send())
+
     def map(self, path: str, bodies: Sequence[Body]) -> list[Any]:
         """Each request's JSON reply, or an EndpointError if the server finds that one invalid.
 
@@ -93,7 +114,7 @@ class Endpoint:
             try:
                 return await self._send(path, body, json.loads)
             except EndpointError as error:
-                if error.status not in _INVALID:
+                if error.status not in INVALID:
                     raise
                 return error
 
@@ -118,6 +139,7 @@ class Endpoint:
                 limits=httpx2.Limits(max_connections=None),
             )
             self._in_flight = asyncio.Semaphore(self._settings.concurrency)
+            self._streams = asyncio.Semaphore(self._settings.concurrency)
             self._loop = EventLoop()
         return self._loop
 
@@ -146,8 +168,8 @@ class Endpoint:
                     log.warning("Waiting to try %s again. (%s)", self.url, fault.problem)
                 await asyncio.sleep(wait)
 
-    async def _try(self, url: str, body: Body, parse: Parse) -> Any:
-        response, content = await self._fetch(url, body)
+    async def _try(self, url: str, body: Body, parse: Parse, lines: Lines | None = None) -> Any:
+        response, content = await self._fetch(url, body, lines)
         self._reached, status = True, response.status_code
         if status == 200:
             with suppress(ValueError, RecursionError):
@@ -156,7 +178,7 @@ class Endpoint:
                 return reply
         what = "not JSON" if status == 200 else f"HTTP {status}"
         problem = f"{what}: {_quoted(content.decode(errors='replace')):.200}"
-        if status in _INVALID:
+        if status in INVALID:
             raise self.error(url, "refused a request", problem, status)
         if 200 < status < 500 and status not in _WORTH_RETRYING:
             advice = f"Check the url, the model, and the key in {self._settings.api_key_env}"
@@ -165,7 +187,9 @@ class Endpoint:
             problem = f"it asks for a wait of {retry_after:,.0f} s. {problem}"
         raise _TransientError(problem, status == 429, retry_after)
 
-    async def _fetch(self, url: str, body: Body) -> tuple["httpx2.Response", bytes]:
+    async def _fetch(
+        self, url: str, body: Body, lines: Lines | None
+    ) -> tuple["httpx2.Response", bytes]:
         import httpx2
 
         # In ASCII, as text may hold half of a surrogate pair, which UTF-8 cannot.
@@ -174,7 +198,7 @@ class Endpoint:
         content = bytearray()
         try:
             async with (
-                asyncio.timeout(self._settings.timeout),
+                asyncio.timeout(self._settings.timeout) as deadline,
                 self._client.stream(method, url, content=sent, headers=headers) as response,
             ):
                 async for chunk in response.aiter_bytes():  # which are decompressed
@@ -182,6 +206,12 @@ class Endpoint:
                     if len(content) > self._megabytes * 1e6:
                         limit = f"the limit is {self._megabytes} MB. Check the url"
                         raise self.error(url, "sent a reply that is too large", limit)
+                    if lines and response.status_code == 200 and b"\n" in chunk:
+                        *whole, content = content.split(b"\n")
+                        for line in whole:
+                            lines(bytes(line))
+                        now = asyncio.get_running_loop().time()
+                        deadline.reschedule(now + self._settings.timeout)
         except TimeoutError:
             raise _TransientError(f"timed out after {self._settings.timeout:g} s") from None
         except httpx2.HTTPError as error:

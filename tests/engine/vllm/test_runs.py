@@ -22,7 +22,13 @@ URL = {"vllm.url": "http://127.0.0.1:1"}  # never reached: the settings are refu
     [
         ({"sample.engine": "builtin", "vllm.memory": 0.5}, "sample.engine is not 'vllm'"),
         ({"sample.kv_budget": 99}, "sizes its own cache"),
-        ({"vllm.ahead": True}, "vllm.url is not set"),
+        ({"vllm.retries": 1}, "neither vllm.url nor vllm.gpus"),
+        ({"vllm.url": []}, "at least one server"),
+        ({"vllm.url": [*URL.values()] * 2}, "each only once"),
+        ({"vllm.url": [*URL.values(), "http://me:secret@127.0.0.1:2"]}, "cannot hold a password"),
+        ({**URL, "vllm.gpus": 1}, "its own command line"),
+        ({"vllm.gpus": 3, "vllm.tensor_parallel": 2}, "must divide vllm.gpus"),
+        ({"vllm.gpus": 1, "vllm.memory": 0.5}, "GPUs to themselves"),
         ({"vllm.merge_lora": True}, "lora.rank is 0"),
         ({"vllm.sleep": False}, "needs a GPU"),
         ({"vllm.tensor_parallel": 2}, "must divide the number of processes, 1"),
@@ -32,8 +38,6 @@ URL = {"vllm.url": "http://127.0.0.1:1"}  # never reached: the settings are refu
         ({"sample.temperature": 2.5}, "vLLM takes 0.01 to 2"),
         ({"model": tiny.model(vocab_size=2000)}, "rows that are no token"),
         ({**URL, "vllm.memory": 0.5}, "its own command line"),
-        ({**URL, "vllm.staleness": 2}, "vllm.ahead is false"),
-        ({**URL, "vllm.ahead": True, "sample.importance_cap": 0}, "needs the correction"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(changes, words, tmp_path, monkeypatch):
@@ -62,6 +66,14 @@ def test_a_missing_vllm_or_nothing_to_sample_is_refused(tmp_path, monkeypatch):
         ({"logprobs_mode": "raw_logprobs"}, {}, "--logprobs-mode processed_logprobs"),
         ({"generation_config": "auto"}, {}, "--generation-config vllm"),
         ({"dtype": "torch.bfloat16"}, {}, "--dtype float32"),
+        ({"scale_out": False}, {}, "--enable-scale-out"),
+        ({"return_sampling_mask": True}, {}, "no --return-sampling-mask"),
+        (
+            {"return_sampling_mask": True},
+            {"sample.top_k": 5, "data.holdout": 1},
+            r"no --return-sampling-mask, which needs top-p or top-k in \[sample\] and \[eval\]",
+        ),
+        ({}, {"model": tiny.model("qwen2_moe"), "moe.replay": True}, "--enable-return-routed"),
         ({"quantization": "fp8"}, {}, "no quantization"),
         ({"load_format": "dummy"}, {}, "--load-format auto"),
         ({"worker": "CPUWorker"}, {}, "tie_word_embeddings"),
@@ -80,13 +92,11 @@ def test_a_server_that_does_not_suit_is_refused(flags, changes, words, tmp_path)
         tiny.plan("grpo", tmp_path, **VLLM, **changes, **{"vllm.url": engine.url})
 
 
-@pytest.mark.parametrize(
-    "more", [{"vllm.ahead": True}, pytest.param({"lora.rank": 2}, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("more", [{}, pytest.param({"lora.rank": 2}, marks=pytest.mark.slow)])
 def test_a_run_outlives_its_server(more, tmp_path):
     def train(engine, out, dies_at=None):
         def reward(completion_ids, trainer_state, **_):
-            engine.dead = trainer_state.global_step == dies_at
+            engine.set(dead=trainer_state.global_step == dies_at)
             return tiny.varied(completion_ids)
 
         changes = {"vllm.url": engine.url, "vllm.retries": 0, "rewards": [reward], "steps": 4}
@@ -99,13 +109,10 @@ def test_a_run_outlives_its_server(more, tmp_path):
             train(engine, "parts")
     with vllm_stand_in.server(tiny.model(seed=1)) as engine:
         parts = train(engine, "parts")
-        whole = None if "vllm.ahead" in more else train(engine, "whole")
+        whole = train(engine, "whole")
     assert not [*tmp_path.glob("*/.vllm-*")]
-    if "vllm.ahead" in more:
-        assert [row["sampling/staleness"] for row in parts.metrics] == [0, 1, 0, 1]
-    else:
-        files = [(run.model / "model.safetensors").read_bytes() for run in (whole, parts)]
-        assert files[0] == files[1]
+    files = [(run.model / "model.safetensors").read_bytes() for run in (whole, parts)]
+    assert files[0] == files[1]
 
 
 @pytest.mark.parametrize("joined", [False, True])
@@ -138,13 +145,13 @@ def test_two_ranks_stop_together_and_save_when_a_sync_silently_fails(command):
     with vllm_stand_in.server(
         tiny.model(), lambda load: "nothing" if load == 2 else None
     ) as engine:
-        done, rows = command(tiny.model(), 2, url=engine.url, ahead=True)
-        assert len(engine.generated) == 3 * 6
+        done, rows = command(tiny.model(), 2, url=engine.url)
+        assert len(engine.generated) == 2 * 6
     assert done.returncode == 1
-    assert "update 2 failed to sync: vLLM still holds those of update 1" in done.stderr
+    assert f"update 2 failed to sync: {engine.url} still holds those of update 1" in done.stderr
     assert "Step 2 is saved" in done.stderr
     assert "Traceback" not in done.stderr
-    assert [row["sampling/staleness"] for row in rows] == [0, 1]
+    assert len(rows) == 2
 
 
 @pytest.mark.parametrize("parallel", [{"data_parallel_size": 2}, {"_api_process_count": 2}])

@@ -1,10 +1,6 @@
 """What is asked of vLLM, and what episodes make of its replies, in process and from a server."""
 
-import sys
-from concurrent.futures import wait
-from contextlib import ExitStack
-from types import SimpleNamespace
-
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -12,53 +8,22 @@ from safetensors.torch import load_file
 from etude.engine.decode.params import SamplingParams
 from etude.engine.device.rounding import cast
 from etude.engine.vllm import local, start
-from etude.engine.vllm.backend import VllmJob
-from etude.episode import Episode, flatten
-from etude.errors import EndpointError, ScoringError
-from etude.runs.display import Display
-from etude.trainer.build import build_trainer
+from etude.episode import Episode, Task, flatten
+from etude.errors import ScoringError
 
 import oracle
+import seeing
 import tiny
 import vllm_stand_in
 from acting import Countdown
 from vllm_stand_in import plain
 
 both = pytest.mark.parametrize("where", ["process", "server"])
-SMALL = {"sample.prompts": 2, "sample.group_size": 2, "sample.max_new_tokens": 4, "steps": 9}
-
-
-@pytest.fixture
-def started(tmp_path, monkeypatch):
-    """Gives a loop on the stand-in, and the stand-in's engine."""
-
-    def begin(where, fault=lambda load: None, wakes_with_initial=False, **changes):
-        changes = {"model": tiny.model(), "sample.engine": "vllm", **SMALL, **changes}
-        if where == "server":
-            engine = stack.enter_context(vllm_stand_in.server(changes["model"], fault))
-            changes |= {"vllm.url": engine.url, "vllm.retries": 0}
-        else:
-            made = vllm_stand_in.install(put, fault, wakes_with_initial)
-        plan = tiny.plan("grpo", tmp_path, **changes)
-        stack.enter_context(plan.vllm)
-        loop = build_trainer(plan, Display())
-        plan.folder.begin(plan.resolved.tables(), 0)
-        if where == "process":
-            engine = made[0].engine
-            engine.llm = made[0]
-        return loop, engine
-
-    def put(name, module):
-        monkeypatch.setitem(sys.modules, name, module)
-
-    with ExitStack() as stack:
-        yield begin
 
 
 def assert_on_policy(run, temperature=1.0):
     """Samples the same prompts each time, which a stale prefix cache would spoil."""
-    run.stream.position = 0
-    episodes = flatten(run.sample(run.take(2)))
+    episodes = flatten(run.sample([Task(row["prompt"]) for row in tiny.ROWS[:2]]))
     for episode in episodes:
         with torch.no_grad():
             expected = oracle.logprobs(plain(run.policy), episode, temperature).tolist()
@@ -74,7 +39,7 @@ def test_samples_follow_each_update_and_a_lora_base_never_changes(where, lora, s
     frozen = [p for p in loop.run.policy.module.parameters() if not p.requires_grad]
     before = [p.clone() for p in frozen]
     for _ in range(2):
-        assert loop.step()["sampling/staleness"] == 0
+        loop.step()
         assert_on_policy(loop.run, 0.7)
     assert len(engine.loads) == 3  # one a version, however often it is sampled
     assert engine.loads.count("adapter") == (2 if len(lora) == 1 else 0)
@@ -91,7 +56,7 @@ def test_in_16_bits_vllm_holds_the_very_weights_of_the_saved_model(
     loop.step()
     loop.run.sample(loop.run.take(1))
     loop.saver.model()
-    saved = load_file(tmp_path / "model/model.safetensors")
+    saved = load_file(tmp_path / "run/model/model.safetensors")
     held = {name: engine.module.get_parameter(name).float() for name in saved}
     torch.testing.assert_close(held, saved, rtol=0, atol=0)
     assert not all(weight.equal(base.get_parameter(name)) for name, weight in saved.items())
@@ -123,7 +88,6 @@ def test_experts_are_sent_as_a_checkpoint_has_them(started, tmp_path_factory):
         ("nothing", 2, "still holds those of update 1"),
         ("initial", 0, "still holds the initial ones"),
         ("partial", 0, "differ from the trainer's"),
-        ("cache", 0, "prefix cache"),
     ],
 )
 def test_a_failed_sync_is_caught_however_small_the_update(where, fault, lora, words, started):
@@ -158,20 +122,38 @@ def test_in_bf16_rounding_is_no_failed_sync_but_lost_updates_add_up_to_one(start
         [update(0.005) for _ in range(40)]
 
 
-@pytest.mark.parametrize("sound", [True, False])
-def test_it_sleeps_between_samplings_and_is_checked_on_waking(sound, started, monkeypatch):
+def test_a_lost_update_is_caught_though_other_requests_change_the_rounding(started):
+    loop, engine = started(
+        "server", lambda load: "nothing" if load == 3 else None, **{"optim.lr": 2e-6}
+    )
+    score, noise = engine.score, torch.Generator().manual_seed(0)
+
+    def batched(*given):
+        first, *rows = score(*given)
+        errors = (2e-5 * torch.randn(len(rows), generator=noise)).tolist()
+        return [
+            first,
+            *({t: p + e for t, p in row.items()} for row, e in zip(rows, errors, strict=True)),
+        ]
+
+    engine.score = batched
+    assert [loop.step() for _ in range(3)][-1]["sampling/sync_difference"] > 1e-5
+    with pytest.raises(ScoringError, match="still holds those of update 2"):
+        loop.step()
+
+
+@pytest.mark.parametrize(("lora", "level"), [(0, 2), (2, 1)])
+def test_it_sleeps_between_samplings_and_keeps_only_the_base_of_an_adapter(
+    lora, level, started, monkeypatch
+):
     for module in (local, start):
         monkeypatch.setattr(module, "SLEEPS_ON", ("cpu",))
-    loop, engine = started("process", wakes_with_initial=not sound)
+    loop, engine = started("process", **{"lora.rank": lora})
     assert engine.llm.asleep
-    if sound:
-        loop.step()
-        assert_on_policy(loop.run)
-        assert_on_policy(loop.run)
-        assert (engine.llm.asleep, engine.llm.naps, len(engine.loads)) == (True, 4, 2)
-    else:
-        with pytest.raises(ScoringError, match="failed to sync"):
-            loop.step()
+    loop.step()
+    assert_on_policy(loop.run)
+    assert_on_policy(loop.run)
+    assert (engine.llm.asleep, engine.llm.naps) == (True, [level] * 4)
 
 
 @both
@@ -214,7 +196,7 @@ def test_kept_ids_and_entropy_are_the_built_in_sampler_s(where, top_k, top_p, st
 
 def test_end_tokens_the_context_and_going_on_after_a_tool(started):
     def greedy(loop, ids=()):
-        episode = Episode(loop.run.peek(1)[0])
+        episode = Episode(loop.run.encode(Task(tiny.ROWS[1]["prompt"])))
         episode.append(ids, trainable=False)
         loop.run.extend([episode], SamplingParams(6, temperature=0))
         return episode
@@ -236,28 +218,6 @@ def test_end_tokens_the_context_and_going_on_after_a_tool(started):
     assert len(engine.generated) == 2
 
 
-def test_ranks_that_share_an_engine_ask_for_all_and_keep_their_own(started, monkeypatch):
-    loop, engine = started("process")
-    backend = loop.run.runner.sampler._backend
-    shares = [
-        [VllmJob((9, 10), 3, 10 * rank + n, SamplingParams(3)) for n in range(2)]
-        for rank in range(4)
-    ]
-    expected = [future.result() for future in backend.start(shares[3])]
-    engine.generated.clear()
-    with monkeypatch.context() as patch:
-        patch.setattr(backend, "_tensor_parallel", 2)
-        patch.setattr(backend, "_mesh", mesh := SimpleNamespace(rank=3, gather=lambda _: shares))
-        assert [future.result() for future in backend.start(shares[3])] == expected
-        # With no turn left of its own, it runs the engine for as long as another rank has one.
-        rounds = iter([[*shares[:3], ()], [shares[0], (), (), ()], [()] * 4])
-        mesh.gather = lambda _: next(rounds)
-        with backend.serving():
-            pass
-        assert next(rounds, None) is None
-    assert [given["seed"] for given in engine.generated] == [20, 21, 30, 31, 20, 21]
-
-
 def test_greedy_validation_logs_no_entropy(started):
     changes = {"data.eval": tiny.ROWS[:2], "eval.temperature": 0}
     row = started("server", **changes)[0].validate()
@@ -265,84 +225,103 @@ def test_greedy_validation_logs_no_entropy(started):
     assert "eval/entropy" not in row
 
 
-def test_a_sample_ends_so_long_after_its_thinking(started):
-    loop, engine = started("server", **{"sample.after_thinking": 1})
-    tokens = [9, tiny.SPECIAL.index("</think>"), 10, 11]
-    engine.complete = lambda *_: (tokens, [{token: -1.0} for token in tokens], None)
+@both
+def test_a_sample_ends_so_long_after_its_thinking_and_vllm_stops_drawing_it(where, started):
+    loop, engine = started(where, **{"sample.after_thinking": 1, "sample.max_new_tokens": 50})
+    engine.script = tokens = [9, tiny.SPECIAL.index("</think>"), *[10] * 48]
+    engine.holds = lambda job: len(job.tokens) == 5  # so only an abort ends a server's reply
     [[episode]] = loop.run.sample(loop.run.take(1), 1)
     assert (episode.completion_ids, episode.truncated) == (tokens[:3], False)
+    assert where == "server" or not engine.running
 
-    tokens = [9, 10]
-    with pytest.raises(ScoringError, match="cut a sample off after 2 of 4"):
+    engine.script = [9, 10]
+    with pytest.raises(ScoringError, match="cut a sample off after 2 of 50"):
         loop.run.sample(loop.run.take(1), 1)
 
 
-def test_a_server_that_has_restarted_is_noticed(started):
-    loop, engine = started("server")
-    engine.tag = "default"
-    with pytest.raises(EndpointError, match="has restarted, or another run"):
-        loop.step()
+@both
+def test_top_p_s_support_is_vllm_s_mask_where_it_has_one(where, started):
+    from etude.engine.decode.draw import _truncate
+
+    flags = {"return_sampling_mask": True}
+    changes = {"sample.top_p": 0.5, "data.eval": tiny.ROWS[:1], "eval.temperature": 0}
+    changes |= {"vllm.options": flags} if where == "process" else {}  # a CPU's default is none
+    loop, engine = started(where, flags=flags, **changes)
+    for episode in flatten(loop.run.sample(loop.run.take(1))):
+        whole = oracle.logits(tiny.model(), episode).detach().log_softmax(-1)
+        _, ids = _truncate(whole, SamplingParams(4, 1.0, 0.5))
+        expected = [{*row} - {-1} for row in ids.tolist()]
+        assert [{*kept} for kept in episode.sampled.kept_ids.values()] == expected
+    [[greedy]] = loop.run.sample(loop.run.take(1), 1, SamplingParams(4, temperature=0))
+    assert greedy.completion_ids == oracle.logits(tiny.model(), greedy).argmax(-1).tolist()
+    assert loop.step()["sampling/sampling_logp_difference/mean"] < 1e-5
+    assert {given["logprobs"] for given in engine.generated} == {0}
 
 
-def test_closing_does_not_wait_for_a_batch_ahead(started):
-    loop, engine = started("server", **{"vllm.ahead": True})
-    sampler = loop.run.runner.sampler
-    with engine.lock:  # so the server answers nothing
-        sampler.prefetch(lambda: [Episode(task) for task in loop.run.peek(2)], SamplingParams(4))
-        sampler._backend.close()
-        futures = [future for future, _ in sampler._prefetched.values()]
-        wait(futures, 60)
-        assert [bool(f.cancelled() or f.exception(timeout=0)) for f in futures] == [True, True]
+@both
+@pytest.mark.parametrize("top_k", [0, 3])
+def test_each_token_comes_with_the_likeliest_ids_if_asked(where, top_k, started):
+    loop, _ = started(where)
+    sampling = SamplingParams(6, top_k=top_k, max_kept=512, top_logprobs=5)
+    for episode in flatten(loop.run.sample(loop.run.take(1), 2, sampling)):
+        logits, ids = oracle.logits(tiny.model(), episode).detach().topk(top_k or tiny.VOCABULARY)
+        found, count = torch.tensor([*episode.sampled.top_logprobs.values()]), top_k or 5
+        assert found[:, :count].tolist() == ids[:, :count].tolist()
+        expected = torch.full((len(ids), 5), -torch.inf)
+        expected[:, :count] = logits.log_softmax(-1)[:, :count]
+        torch.testing.assert_close(found[:, 5:], expected)
+        assert {*map(len, episode.sampled.kept_ids.values())} == {top_k} - {0}
 
 
-@pytest.mark.parametrize(
-    ("bound", "ages", "loads"), [(1, [0, 1, 1, 1, 1], 4), (2, [0, 1, 2, 1, 2], 2)]
-)
-def test_samples_made_ahead_are_as_stale_as_is_logged(bound, ages, loads, started):
-    loop, engine = started("server", **{"vllm.ahead": True, "vllm.staleness": bound, "steps": 5})
-    run, weights, collect, seen = loop.run, [], loop.method.collect, []
-    loop.method.collect = lambda tasks: seen.append(collect(tasks)) or seen[-1]
-    for step, age in enumerate(ages):
-        weights.append(plain(run.policy))
-        row = loop.step()
-        assert row["sampling/staleness"] == age
-        assert (row["sampling/sampling_logp_difference/mean"] > 1e-3) == bool(age)
-        assert sorted(group[0].task.position for group in seen[-1]) == [2 * step, 2 * step + 1]
-        for episode in flatten(seen[-1]):
-            assert {*episode.sampled.versions} == {step - age}
-            expected = oracle.logprobs(weights[step - age], episode).tolist()
-            assert episode.sampled.logprobs == pytest.approx(expected, abs=1e-4)
-    assert (len(engine.generated), len(engine.loads)) == (5 * 4, loads)  # none twice or in vain
+@both
+def test_routes_are_those_of_the_position_that_predicts_each_token(where, started):
+    module = tiny.model("qwen2_moe", mlp_only_layers=[0])
+    # The stand-in cannot load experts under a checkpoint's names.
+    changes = {"model": module, "moe.replay": True, "vllm.tolerance": 100}
+    loop, _ = started(where, lambda _: "nothing", flags={"routes": True}, **changes)
+    episode = Episode(loop.run.take(1)[0])
+    episode.append([9, 10], trainable=False)
+    loop.run.extend([episode], SamplingParams(5))
+    routes = {n: np.frombuffer(x, np.int16).tolist() for n, x in episode.sampled.routes.items()}
+    ids = episode.completion_ids
+    assert routes == {n: vllm_stand_in.route_of(ids[n - 1], layer=1) for n in range(2, 7)}
+    assert loop.step()["moe/routing_mismatch"] > 0
 
 
-def test_validation_is_never_stale_and_spoils_nothing_made_ahead(started):
-    loop, engine = started("server", **{"vllm.ahead": True})
-    run = loop.run
-    loop.step()
-    for episode in flatten(run.sample(run.peek(2), 2, SamplingParams(4, stream=1))):
-        expected = oracle.logprobs(plain(run.policy), episode).tolist()
-        assert episode.sampled.logprobs == pytest.approx(expected, abs=1e-4)
-    assert loop.step()["sampling/staleness"] == 1
-    assert len(engine.loads) == 2
+SEEING = [pytest.param(k, marks=() if k == "gemma3" else pytest.mark.matrix) for k in seeing.EYES]
 
 
-def test_dynamic_sampling_keeps_within_the_bound(started):
-    def sometimes(completion_ids, **_):
-        return [ids[0] % 2 for ids in completion_ids]
+@pytest.mark.parametrize("kind", SEEING)
+def test_a_server_is_shown_a_prompt_s_images(kind, started, tmp_path):
+    seer = seeing.Plain(kind, folder := seeing.published(kind, tmp_path / "seer"))
+    changes = {
+        "model": folder,
+        "tokenizer": None,
+        "data.train": seeing.rows(),
+        "data.shuffle": False,
+    }
+    loop, engine = started("server", lambda _: "nothing", seer.module, **changes)
+    engine.processor = seer.processor
+    for episode in flatten(loop.run.sample(loop.run.take(4), 1)):
+        assert episode.sampled.logprobs == pytest.approx(seer.logprobs(episode).tolist(), abs=1e-4)
 
-    changes = {"vllm.ahead": True, "grpo.resample": 9, "rewards": [sometimes], "steps": 4}
-    loop, engine = started("server", **changes)
-    collect, ages = loop.method.collect, []
 
-    def watched(tasks):
-        groups = collect(tasks)
-        ages.extend(loop.run.policy.version - e.sampled.versions[0] for e in flatten(groups))
-        return groups
-
-    loop.method.collect = watched
-    assert sum(loop.step()["groups/resampled"] for _ in range(4))
-    assert {*ages} == {0, 1}
-    assert len(engine.generated) == len(ages) == 2 * loop.run.stream.position
+def test_images_that_vllm_expands_otherwise_stop_the_run(started, tmp_path):
+    seer = seeing.Plain("qwen2_5_vl", folder := seeing.published("qwen2_5_vl", tmp_path / "seer"))
+    changes = {
+        "model": folder,
+        "tokenizer": None,
+        "data.train": seeing.rows()[:1],
+        "vllm.tolerance": 100,
+    }
+    loop, engine = started("process", lambda _: "nothing", **changes)
+    engine.processor, tasks = seer.processor, loop.run.take(1)
+    assert len(flatten(loop.run.sample(tasks))[0].completion_ids) == 4
+    seer.processor.image_processor.size.longest_edge = 64
+    with pytest.raises(
+        ScoringError, match=r"other tokens of the row's images.*mm_processor_kwargs"
+    ):
+        loop.run.sample(tasks)
 
 
 @both

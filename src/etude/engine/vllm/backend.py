@@ -1,15 +1,16 @@
 """What the sampler asks of vLLM, wherever it runs."""
 
+import copy
 import math
-from array import array
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from etude.config.tables.sampling import MAX_KEPT
 from etude.config.tables.vllm import VllmSettings
@@ -20,25 +21,53 @@ from etude.engine.load.source import Source
 from etude.engine.load.writing import Weights
 
 MAX_PADDING = 1024  # ids that one request can bias
+LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the sizes that vLLM has kernels for
+# A request that only scores its prompt. An engine that returns sampling masks takes no greedy one.
+SCORING: dict[str, Any] = {"max_tokens": 1, "top_k": 1, "prompt_logprobs": 0}
 _BANNED = -100.0  # the lowest bias that a server takes
-_IMPOSSIBLE = -9999.0  # how a server writes −∞
+_IMPOSSIBLE = -9999.0  # how a server writes −∞, and NaN
 
 
 @dataclass(frozen=True)
 class VllmJob:
-    """One sample to draw. On the same weights, equal jobs give the same sample."""
+    """What is left of one turn. On the same weights, equal jobs give the same sample."""
 
     prompt: tuple[int, ...]
     limit: int
     seed: int
     sampling: SamplingParams
+    group: object = None  # the same for the jobs that share a prefix
 
     @classmethod
-    def of(cls, request: Request, sampling: SamplingParams) -> "VllmJob":
+    def of(cls, request: Request, sampling: SamplingParams, group: object) -> "VllmJob":
         episode = request.episode
         key = (*sampling.key(episode), len(episode.completion_ids))
         [bits] = np.random.SeedSequence(sampling.seed, spawn_key=key).generate_state(1, np.uint64)
-        return cls(request.prompt, request.limit, int(bits) >> 1, sampling)
+        prompt = (*request.prefix, *request.suffix)
+        return cls(prompt, request.left, int(bits) >> 1, sampling, group)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A job's next tokens."""
+
+    version: int = 0  # they were drawn by these weights, or by later ones
+    tokens: Sequence[int] = ()
+    tops: Sequence[Mapping[int, float]] = ()  # each one's log-prob, and those of the likeliest ids
+    masks: Sequence[Sequence[int]] | None = None  # the ids that top-k and top-p kept
+    prompt: Sequence[int] | None = None  # with its images, as vLLM has expanded them
+    # The last chunk has the rest, which is about all of the job's tokens.
+    finish: str | None = None  # "abort" if it was broken off, and can go on as a new job
+    spans: Sequence[tuple[int, int]] = ()  # each version, and the first token that it drew
+    routes: NDArray[Any] | None = None  # [tokens, layers, k]
+
+
+Receive = Callable[[Chunk | BaseException], None]  # any thread may call it
+
+
+def version_of(tag: str) -> int:
+    """A tag is the run's name, the number of the sync and the policy's version."""
+    return int(tag.rpartition("-")[2])
 
 
 def candidates(top_k: int, top_p: float, vocabulary: int) -> int:
@@ -49,22 +78,17 @@ def candidates(top_k: int, top_p: float, vocabulary: int) -> int:
 
 
 @dataclass(frozen=True)
-class Completion:
-    tokens: Sequence[int]
-    logprobs: Sequence[float]
-    entropies: Sequence[float]
-    kept: Sequence[Sequence[int]]
-
-
-@dataclass(frozen=True)
 class VllmPlan:
-    """How a run uses vLLM: the weights that it sends, and the form of its requests."""
+    """How a run uses vLLM: its engines, the weights that it sends, and the form of its requests."""
 
     settings: VllmSettings
     source: Source
     hardware: Hardware
     adapter: int  # the rank of the LoRA adapter that is sent, or 0 if whole weights are
     on_cpu: bool
+    masks: bool = False  # whether vLLM returns the ids that top-k and top-p kept
+    routed: Sequence[int] = ()  # the layers whose routes are replayed
+    image_options: Mapping[str, Any] = field(default_factory=dict)
     max_model_len: int | None = None
     stop_ids: Collection[int] = ()
 
@@ -82,6 +106,41 @@ class VllmPlan:
         """The rows of the head that are no token."""
         return range(self.source.vocabulary, self.source.config.get_text_config().vocab_size)
 
+    def fixed_arguments(self) -> dict[str, Any]:
+        """Those of an engine that etude starts, which `vllm.options` may not set."""
+        return {
+            "model": None,
+            "load_format": "dummy",  # the trainer sends the real weights
+            "dtype": str(self.hardware.dtype).removeprefix("torch."),
+            "quantization": None,
+            "generation_config": "vllm",
+            "logprobs_mode": "processed_logprobs",
+            "max_logprobs": MAX_KEPT,
+            "scheduling_policy": "priority",  # the check of a sync goes before the waiting samples
+            "tensor_parallel_size": self.settings.tensor_parallel,
+            "pipeline_parallel_size": 1,
+            "data_parallel_size": 1,  # etude shares out the prompts
+            "enable_return_routed_experts": bool(self.routed),
+            "enable_lora": bool(self.adapter),
+            "max_lora_rank": min(rank for rank in LORA_RANKS if rank >= self.adapter),
+        }
+
+    def engine_arguments(self, folder: Path) -> dict[str, Any]:
+        """All of them. The model is written to `folder`, with no weights."""
+        source, config = self.source, copy.deepcopy(self.source.config)
+        config.architectures = config.architectures or [type(source.skeleton()).__name__]
+        if self.untied:
+            config.get_text_config().tie_word_embeddings = config.tie_word_embeddings = False
+        config.save_pretrained(folder)
+        source.tokenizer.save_pretrained(folder)
+        for name, content in source.processor.items():
+            (folder / name).write_bytes(content)
+        usual = {
+            "return_sampling_mask": self.masks,
+            "mm_processor_kwargs": self.image_options or None,
+        }
+        return usual | self.settings.options | self.fixed_arguments() | {"model": str(folder)}
+
     def _candidates(self, sampling: SamplingParams) -> int:
         if not (sampling.max_kept and sampling.temperature):
             return 0
@@ -89,13 +148,17 @@ class VllmPlan:
 
     def sampling_params(self, job: VllmJob) -> dict[str, Any]:
         """Every key is given, or the model's generation config could supply its default."""
-        count = self._candidates(job.sampling)
+        count, top = self._candidates(job.sampling), job.sampling.top_logprobs
+        temperature, top_k = job.sampling.temperature, job.sampling.top_k or count
+        if self.masks:  # every request then needs both
+            top_k = top_k or self.source.vocabulary if temperature else 1
+            temperature, count = temperature or 1.0, 0
         return {
             "max_tokens": job.limit,
             "seed": job.seed,
-            "temperature": job.sampling.temperature,
+            "temperature": temperature,
             "top_p": job.sampling.top_p,
-            "top_k": job.sampling.top_k or count,
+            "top_k": top_k,
             "min_p": 0.0,
             "repetition_penalty": 1.0,
             "presence_penalty": 0.0,
@@ -103,50 +166,58 @@ class VllmPlan:
             "ignore_eos": True,
             "stop_token_ids": sorted(self.stop_ids),
             "logit_bias": dict.fromkeys(self.padding, _BANNED) or None,
-            "logprobs": count,
+            "logprobs": max(count, top and top + 1),  # a server counts the drawn token among them
+            "routed_experts_prompt_start": len(job.prompt) - 1,  # which predicts the first token
+            "detokenize": False,
         }
 
-    def completion(
-        self, job: VllmJob, tokens: Sequence[int], tops: Iterable[Mapping[int, float]]
-    ) -> Completion:
-        """`tops` has, for each token, its own log-prob and those of the candidates."""
-        logprobs, entropies = array("d"), array("d")
-        kept: list[Sequence[int]] = []
-        truncated, vocabulary = self._candidates(job.sampling), self.source.vocabulary
-        for token, top in zip(tokens, tops, strict=True):
-            logprobs.append(top[token])
-            if truncated:
-                left = {n: p for n, p in top.items() if p > _IMPOSSIBLE and n < vocabulary}
-                entropies.append(-sum(math.exp(p) * p for p in left.values()))
-                kept.append(array("i", left))
-            else:
-                # −log p estimates the entropy, unless the token was taken greedily.
-                entropies.append(-top[token] if job.sampling.temperature else math.nan)
-                kept.append(())
-        return Completion(tokens, logprobs, entropies, kept)
+    def rows(self, sampling: SamplingParams, chunk: Chunk) -> Iterator[Sequence[float]]:
+        """Each token in the form that `Request.accept` takes."""
+        truncated, vocabulary = self._candidates(sampling), self.source.vocabulary
+        masks = chunk.masks or () if self.masks else chunk.tops
+        for token, top, mask in zip(chunk.tokens, chunk.tops, masks, strict=True):
+            left = {n: p for n, p in top.items() if p > _IMPOSSIBLE and n < vocabulary}
+            # −log p estimates the entropy, unless the token was taken greedily.
+            entropy = -top[token] if sampling.temperature else math.nan
+            if truncated and not self.masks:
+                entropy, mask = -sum(math.exp(p) * p for p in left.values()), left
+            kept = [n for n in mask if n < vocabulary] if truncated else []
+            count = sampling.top_logprobs
+            best = sorted(left, key=left.__getitem__, reverse=True)[:count] if count else []
+            spare = count - len(best)
+            likeliest = *best, *[0] * spare, *map(left.__getitem__, best), *[-math.inf] * spare
+            yield token, left.get(token, math.nan), entropy, *likeliest, *kept
 
 
 class Backend(Protocol):
-    """vLLM in this process, or a server. Every method but `start` is a collective."""
+    """vLLM in this process, or servers. The methods up to `serving` are collectives."""
 
-    shared: bool  # whether all ranks use one vLLM, to which rank 0 sends the weights
+    shared: bool  # whether all ranks use the same servers, to which rank 0 sends the weights
     first_number: int  # for a sync's tag, on rank 0
 
     def awake(self) -> AbstractContextManager[bool]:
         """Keep vLLM awake for the calls inside. It yields whether vLLM had been asleep."""
 
     def load_weights(self, weights: Weights, tag: str) -> float:
-        """Make these vLLM's weights, and return the share of their bytes that rank 0 sent."""
+        """Return the share of their bytes that rank 0 sent. Running jobs go on under them."""
 
     def load_adapter(self, folder: Path, tag: str) -> None:
-        """Replace the LoRA adapter that vLLM samples with."""
+        """Replace the LoRA adapter. Running jobs are broken off, as they would keep the old one."""
 
-    def score(self, ids: Sequence[int]) -> list[float] | None:
-        """The log-prob of each id but the first. A server answers rank 0, and others get None."""
+    def score(self, ids: Sequence[int]) -> dict[str, list[float]]:
+        """By the engine's name, the log-prob of each id but the first. Only rank 0 asks servers."""
 
     def serving(self) -> AbstractContextManager[None]:
         """Inside this, each rank may start any number of jobs and wait for them."""
 
-    def start(self, jobs: Sequence[VllmJob]) -> list[Future[Completion]]: ...
+    def start(self, job: VllmJob, receive: Receive) -> Callable[[], Any]:
+        """Returns a function that asks for the job's last chunk early."""
+
+    def wait(self, futures: Collection[Future[Any]]) -> None:
+        """Let the jobs go on, at most until one of these is done."""
+
+    def assist(self) -> bool:
+        """For a rank that has no job: take a step with the others. False if they need no more."""
+        return False
 
     def close(self) -> None: ...

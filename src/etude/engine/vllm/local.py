@@ -1,57 +1,52 @@
 """vLLM in the trainer's own processes, on the same devices."""
 
-import copy
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from etude.config.tables.sampling import MAX_KEPT
 from etude.engine.load.writing import Weights
+from etude.engine.mesh import SOLO
 from etude.engine.overrides import override
-from etude.engine.vllm.backend import Completion, VllmJob, VllmPlan
-from etude.errors import InputError, ScoringError, first_line
+from etude.engine.vllm.backend import SCORING, Chunk, Receive, VllmJob, VllmPlan, version_of
+from etude.engine.vllm.images import unexpanded
+from etude.errors import InputError, first_line
 
-LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the sizes that vLLM has kernels for
 SLEEPS_ON = ("cuda",)
+_LAUNCHED = 2  # steps that vLLM may have begun and not yet reported
 
 
-def fixed_arguments(plan: VllmPlan) -> dict[str, Any]:
-    """The arguments of `LLM` that `vllm.options` may not set."""
+def local_arguments(plan: VllmPlan) -> dict[str, Any]:
+    """The further arguments that `vllm.options` may not set."""
     return {
-        "model": None,
-        "load_format": "dummy",  # the trainer sends the real weights
-        "dtype": str(plan.hardware.dtype).removeprefix("torch."),
-        "quantization": None,
-        "generation_config": "vllm",
-        "logprobs_mode": "processed_logprobs",
-        "max_logprobs": MAX_KEPT,
         "distributed_executor_backend": "external_launcher",
-        "tensor_parallel_size": plan.settings.tensor_parallel,
-        "pipeline_parallel_size": 1,
-        "data_parallel_size": 1,  # the ranks already share out the prompts
         "gpu_memory_utilization": plan.settings.memory,
         "enable_sleep_mode": plan.settings.sleep and plan.hardware.device.type in SLEEPS_ON,
-        "enable_lora": bool(plan.adapter),
-        "max_lora_rank": min(rank for rank in LORA_RANKS if rank >= plan.adapter),
     }
 
 
 class LocalVllm:
+    """The engine has no thread of its own, so `wait` takes its steps."""
+
     shared, first_number = False, 0
 
     def __init__(self, plan: VllmPlan, folder: Path) -> None:
         os.environ["VLLM_NO_USAGE_STATS"] = os.environ.get("VLLM_NO_USAGE_STATS") or "1"
         import vllm
 
-        source, hardware = plan.source, plan.hardware
-        self._plan, self._tensor_parallel = plan, plan.settings.tensor_parallel
-        self._mesh = hardware.mesh
+        hardware, degree = plan.hardware, plan.settings.tensor_parallel
+        self._plan, self._tag = plan, ""
+        self._peers = hardware.mesh.part(degree) if degree > 1 else SOLO  # share this engine
+        self._names = (f"{hardware.mesh.rank}-{number}" for number in count())
+        self._receivers: dict[str, Receive] = {}  # of this rank's jobs
+        self._orders: list[tuple[str, VllmJob | None]] = []  # for the next step: start, or abort
         self._adapter: Any = None
         self._made_group = not dist.is_initialized()
         if self._made_group:  # vLLM joins the group that it finds, and this one opens no port
@@ -59,17 +54,11 @@ class LocalVllm:
             os.environ.setdefault("LOCAL_RANK", str(hardware.device.index or 0))
             dist.init_process_group(hardware.backend, store=dist.HashStore(), rank=0, world_size=1)
 
-        config = copy.deepcopy(source.config)
-        config.architectures = config.architectures or [type(source.skeleton()).__name__]
-        if plan.untied:
-            config.get_text_config().tie_word_embeddings = config.tie_word_embeddings = False
-        config.save_pretrained(folder)
-        source.tokenizer.save_pretrained(folder)
-        arguments = fixed_arguments(plan) | {"model": str(folder)}
+        arguments = plan.engine_arguments(folder) | local_arguments(plan)
         self._sleeps, self._asleep = arguments["enable_sleep_mode"], False
         torch.cuda.empty_cache()
         try:
-            self._llm = vllm.LLM(**plan.settings.options, **arguments)
+            self._llm = vllm.LLM(**arguments)
         except Exception as error:  # vLLM has many kinds
             if self._made_group and dist.is_initialized():
                 dist.destroy_process_group()
@@ -80,76 +69,117 @@ class LocalVllm:
 
     @contextmanager
     def awake(self) -> Iterator[bool]:
+        """Unfinished jobs stay in the engine. After a sleep, it computes their cache again."""
         if woken := self._asleep:
             torch.cuda.empty_cache()  # torch still holds the memory that the update freed
-            self._llm.wake_up()
-            self._asleep = False
+        self._llm.wake_up(None if woken else ["scheduling"])
+        self._asleep = False
         yield woken
-        if self._sleeps:
-            self._llm.sleep(level=1)  # level 2 would discard the weights
+        self._llm.sleep(level=0, mode="keep")  # which only stops the scheduler
+        for _ in range(_LAUNCHED):  # or their tokens would pass for the next version's
+            self._step()
+        if self._sleeps:  # level 2 discards the weights, and level 1 keeps them on the host
+            self._llm.sleep(level=1 if self._plan.adapter else 2, mode="keep")
             self._asleep = True
 
     def load_weights(self, weights: Weights, tag: str) -> float:
         # The workers are in this process, so the iterator is passed as it is, not serialised.
-        self._llm.collective_rpc("reset_weights")
+        self._llm.collective_rpc("reset_weights")  # to zero, so that a missing one fails the check
         self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
-        self._reset_prefix_cache()
+        if self._plan.source.images:
+            self._llm.llm_engine.reset_encoder_cache()
+        self._tag = tag
         return 1.0
 
     def load_adapter(self, folder: Path, tag: str) -> None:
         from vllm.lora.request import LoRARequest
 
+        for name in [*self._receivers]:
+            self._abort(name)
+        self._exchange(waits=False)
         # Under an id that it has seen, vLLM would go on with the old weights.
         last = self._adapter.lora_int_id if self._adapter else 0
         if last:
             self._llm.llm_engine.remove_lora(last)
-        self._adapter = LoRARequest(tag, last + 1, str(folder))
-        self._reset_prefix_cache()
+        self._adapter, self._tag = LoRARequest(tag, last + 1, str(folder)), tag
 
-    def _reset_prefix_cache(self) -> None:
-        if not self._llm.reset_prefix_cache():
-            raise ScoringError("vllm: the prefix cache, with the old weights' work, was not reset.")
-
-    def _run(self, requests: Sequence[tuple[Sequence[int], dict[str, Any]]]) -> Any:
-        from vllm import SamplingParams
-
-        prompts = [{"prompt_token_ids": [*ids]} for ids, _ in requests]
-        parameters = [SamplingParams(**given, detokenize=False) for _, given in requests]
-        return self._llm.generate(prompts, parameters, use_tqdm=False, lora_request=self._adapter)
-
-    def score(self, ids: Sequence[int]) -> list[float]:
-        [reply] = self._run([(ids, {"max_tokens": 1, "temperature": 0, "prompt_logprobs": 0})])
+    def score(self, ids: Sequence[int]) -> dict[str, list[float]]:
+        self._add("score", ids, SCORING, priority=-1)
+        while not (reply := self._step().get("score")):
+            pass
         pairs = zip(ids[1:], reply.prompt_logprobs[1:], strict=True)
-        return [entry[token].logprob for token, entry in pairs]
+        return {"vLLM": [entry[token].logprob for token, entry in pairs]}
 
     @contextmanager
     def serving(self) -> Iterator[None]:
-        """Under tensor parallelism, a rank that is done goes on running the others' jobs."""
+        """Under tensor parallelism, a rank that is done goes on with the others' steps."""
         try:
             yield
         finally:
-            none: Sequence[VllmJob] = ()
-            while self._tensor_parallel > 1 and any(everyone := self._mesh.gather(none)):
-                self._generate(everyone)
+            while self._exchange(waits=False):
+                self._step()
 
-    def start(self, jobs: Sequence[VllmJob]) -> list[Future[Completion]]:
-        """The futures are done on return, as the engine has no thread of its own."""
-        if not jobs:
-            return []
-        replies = self._generate(self._mesh.gather(jobs) if self._tensor_parallel > 1 else [jobs])
-        futures: list[Future[Completion]] = [Future() for _ in jobs]
-        for job, future, reply in zip(jobs, futures, replies, strict=False):
-            [output] = reply.outputs
-            tops = ({n: entry.logprob for n, entry in top.items()} for top in output.logprobs)
-            future.set_result(self._plan.completion(job, output.token_ids, tops))
-        return futures
+    def start(self, job: VllmJob, receive: Receive) -> Callable[[], None]:
+        self._receivers[name := next(self._names)] = receive
+        self._orders.append((name, job))
+        # An aborted request does not tell its routes.
+        return (lambda: None) if self._plan.routed else partial(self._abort, name)
 
-    def _generate(self, everyone: Sequence[Sequence[VllmJob]]) -> Any:
-        """Run the jobs of all ranks that share the engine. This rank's replies come first."""
-        place = self._mesh.rank % self._tensor_parallel
-        shares = everyone[self._mesh.rank % len(everyone) - place :][: self._tensor_parallel]
-        requests = [(job.prompt, self._plan.sampling_params(job)) for one in shares for job in one]
-        return self._run(requests)[sum(map(len, shares[:place])) :] if requests else []
+    def _abort(self, name: str) -> None:
+        if receive := self._receivers.pop(name, None):
+            self._orders.append((name, None))
+            receive(Chunk(finish="abort"))
+
+    def wait(self, futures: Collection[Future[Any]]) -> None:
+        self._exchange(waits=True)
+        self._step()
+
+    def assist(self) -> bool:
+        if self._peers is not SOLO:
+            self.wait(())
+        return self._peers is not SOLO and self._llm.llm_engine.has_unfinished_requests()
+
+    def _exchange(self, waits: bool) -> bool:
+        """Give the engine all its ranks' orders. Returns whether any of them waits for a step."""
+        everyone, self._orders = self._peers.gather((self._orders, waits)), []
+        for name, job in (order for orders, _ in everyone for order in orders):
+            if job:
+                self._add(name, job.prompt, self._plan.sampling_params(job))
+            else:
+                self._llm.llm_engine.abort_request([name])
+        return any(waiting for _, waiting in everyone)
+
+    def _add(self, name: str, ids: Sequence[int], given: dict[str, Any], priority: int = 0) -> None:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        engine, (ids, shown) = self._llm.llm_engine, unexpanded(ids, self._plan.source.tokenizer)
+        prompt: dict[str, Any] = {"prompt_token_ids": ids, "cache_salt": self._tag}
+        if shown:
+            prompt["multi_modal_data"] = {"image": [expansion.image.open() for expansion in shown]}
+        [rendered] = engine.renderer.render_cmpl([prompt])
+        parameters = SamplingParams(**given, output_kind=RequestOutputKind.DELTA)
+        engine.add_request(
+            name, rendered, parameters, lora_request=self._adapter, priority=priority
+        )
+
+    def _step(self) -> dict[str, Any]:
+        replies = {reply.request_id: reply for reply in self._llm.llm_engine.step()}
+        for name, reply in replies.items():
+            if receive := (self._receivers.pop if reply.finished else self._receivers.get)(
+                name, None
+            ):
+                [output] = reply.outputs
+                chunk = Chunk(
+                    version_of(self._tag),
+                    output.token_ids,
+                    [{n: entry.logprob for n, entry in top.items()} for top in output.logprobs],
+                    output.sampling_mask and output.sampling_mask.token_ids,
+                    reply.prompt_token_ids if self._plan.source.images else None,
+                    output.finish_reason,
+                    routes=output.routed_experts,
+                )
+                receive(chunk)
+        return replies
 
     def close(self) -> None:
         destroy = dist.destroy_process_group

@@ -1,31 +1,36 @@
 """vLLM as the sampler."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol
+
+import numpy as np
 
 from etude.engine.decode.params import SamplingParams, StopCriteria
 from etude.engine.decode.request import Request
-from etude.engine.decode.session import Sampler, Session, wait_for_any
+from etude.engine.decode.session import Sampler, Session
 from etude.engine.model.forward import Model
-from etude.engine.vllm.backend import Backend, Completion, VllmJob
+from etude.engine.vllm.backend import Backend, Chunk, VllmJob, VllmPlan
 from etude.engine.vllm.sync import WeightSync
+from etude.episode import Episode
 from etude.errors import ScoringError
 from etude.metrics import Metrics
+from etude.system.threads import settle
 
 
 class Progress(Protocol):
-    """The run's present step, and that step's metrics."""
-
-    step: int
-    metrics: Metrics
+    metrics: Metrics  # of the step that is under way
 
 
 class VllmSampler(Sampler):
     def __init__(
         self,
         policy: Model,
+        plan: VllmPlan,
         backend: Backend,
         sync: WeightSync,
         stop: StopCriteria,
@@ -33,7 +38,7 @@ class VllmSampler(Sampler):
     ) -> None:
         """A collective. The policy must be as the run first had it, with no checkpoint loaded."""
         self._policy, self._backend, self._sync, self._stop = policy, backend, sync, stop
-        self._progress, self._mesh = progress, policy.hardware.mesh
+        self._plan, self._progress, self.remote = plan, progress, backend.shared
         with backend.awake():
             sync.send()
 
@@ -41,57 +46,99 @@ class VllmSampler(Sampler):
     def session(
         self, sampling: SamplingParams, earlier: Session | None = None
     ) -> Iterator[Session]:
+        """An `earlier` session's requests are still in vLLM, so that session itself goes on."""
+        version, metrics = self._policy.version, self._progress.metrics
+        session = earlier or _VllmSession(sampling, self._stop, version, self._plan, self._backend)
+        session.sampling, session.version = sampling, version
         with self._backend.awake() as woken:
-            if self._sync.version != self._policy.version:
-                self._send_weights()
-            elif woken:
-                self._sync.check()
-            with self._mesh.together(), self._backend.serving():
-                session = _VllmSession(self, sampling, self._stop, self._policy.version)
-                if earlier:
-                    session.take_over(earlier)
+            if woken or self._sync.version != version:
+                with metrics.timing("sync"):
+                    metrics.add("sampling/sync_difference", self._sync.send())
+                if self._sync.share is not None:
+                    metrics.add("sampling/sync_bytes", self._sync.share)
+            with self._policy.hardware.mesh.together(), self._backend.serving():
                 yield session
 
-    def start(self, jobs: Sequence[VllmJob]) -> list[Future[Completion]]:
-        return self._backend.start(jobs)
 
-    def accept(self, request: Request, completion: Completion) -> None:
-        """Append a finished job's tokens to its episode, up to where the turn ends."""
-        rows = completion.tokens, completion.logprobs, completion.entropies, completion.kept
-        for token, logprob, entropy, kept in zip(*rows, strict=True):
-            if token >= self._policy.head.vocabulary:
-                raise ScoringError(f"vllm sampled the id {token}, which the tokenizer lacks.")
-            request.accept(token, logprob, entropy, *kept)
-            if request.done:
-                return
-        raise ScoringError(
-            f"vllm cut a sample off after {request.drawn} of {request.limit} tokens, with no end "
-            "token. It was aborted, or vLLM has a length limit of its own."
-        )
-
-    def _send_weights(self) -> None:
-        metrics = self._progress.metrics
-        with metrics.timing("sync"):
-            metrics.add("sampling/sync_difference", self._sync.send())
-        if self._sync.share is not None:
-            metrics.add("sampling/sync_bytes", self._sync.share)
+@dataclass
+class _Running:
+    job: VllmJob
+    start: int  # the number of its first token in the episode
+    abort: Callable[[], None]
 
 
+@dataclass(eq=False)
 class _VllmSession(Session):
     """Between turns, an episode's keys and values are in vLLM's prefix cache."""
 
-    def __init__(
-        self, sampler: VllmSampler, sampling: SamplingParams, stop: StopCriteria, version: int
-    ) -> None:
-        super().__init__(sampling, stop, version)
-        self._sampler = sampler
-        self._running: dict[Request, Future[Completion]] = {}
+    plan: VllmPlan
+    backend: Backend
+    _name: object = field(default_factory=object)
+    _running: dict[Request, _Running] = field(default_factory=dict)
+    _arrived: deque[tuple[Request, Chunk | BaseException]] = field(default_factory=deque)
+    _arrival: Future[None] = field(default_factory=Future)
+
+    def advance(self, awaited: Collection[Future[Any]] = ()) -> list[Episode]:
+        return [] if not self.busy and self.backend.assist() else super().advance(awaited)
 
     def _step(self, new: list[Request], awaited: Collection[Future[Any]]) -> list[Request]:
-        jobs = [VllmJob.of(request, self.sampling) for request in new]
-        self._running |= zip(new, self._sampler.start(jobs), strict=True)
-        wait_for_any([*awaited, *self._running.values()])
-        finished = [request for request, future in self._running.items() if future.done()]
-        for request in finished:
-            self._sampler.accept(request, self._running.pop(request).result())
-        return finished
+        for request in new:
+            self._start(request)
+        self._arrival, ended = Future(), []
+        if not self._arrived:
+            self.backend.wait([*awaited, self._arrival])
+        for _ in range(len(self._arrived)):
+            request, chunk = self._arrived.popleft()
+            if isinstance(chunk, BaseException):
+                raise chunk
+            self._accept(request, chunk)
+            if chunk.finish and self._finish(request, chunk):
+                ended.append(request)
+        return ended
+
+    def _start(self, request: Request) -> None:
+        episode = request.episode
+        job = VllmJob.of(request, self.sampling, (self._name, episode.task.position))
+        abort = self.backend.start(job, partial(self._receive, request))
+        self._running[request] = _Running(job, len(episode.completion_ids), abort)
+
+    def _receive(self, request: Request, chunk: Chunk | BaseException) -> None:
+        self._arrived.append((request, chunk))
+        settle(self._arrival, None)
+
+    def _accept(self, request: Request, chunk: Chunk) -> None:
+        """Append the tokens to their episode, up to where the turn ends."""
+        job = self._running[request].job
+        if chunk.prompt and [*chunk.prompt] != [*map(int, job.prompt)]:
+            raise ScoringError(
+                f"{request.episode.task.origin}: vLLM made other tokens of the row's images than "
+                f"etude did, {len(chunk.prompt):,} with the prompt against {len(job.prompt):,}. "
+                "Set its mm_processor_kwargs to match data.images, or remove sample.engine."
+            )
+        request.version = chunk.version
+        for row in () if request.done else self.plan.rows(job.sampling, chunk):
+            if row[0] >= self.plan.source.vocabulary:
+                raise ScoringError(f"vllm sampled the id {row[0]}, which the tokenizer lacks.")
+            request.accept(*row)
+            if request.done:
+                if not chunk.finish:
+                    self._running[request].abort()
+                return
+
+    def _finish(self, request: Request, last: Chunk) -> bool:
+        """Record what vLLM tells only at a job's end. Returns whether the turn has ended too."""
+        start, sampled = self._running.pop(request).start, request.episode.sampled
+        count = len(sampled.versions) - start
+        for version, first in last.spans:
+            sampled.versions[start + first :] = [version] * (count - first)
+        if self.plan.routed and last.routes is not None:
+            routes = last.routes[:count, [*self.plan.routed]].astype(np.int16)
+            sampled.routes.update(enumerate((route.tobytes() for route in routes), start))
+        if not request.done:
+            if last.finish != "abort":
+                raise ScoringError(
+                    f"vllm cut a sample off after {request.drawn} of {request.limit} tokens, with "
+                    "no end token. vLLM has a length limit of its own."
+                )
+            self._start(request)
+        return request.done

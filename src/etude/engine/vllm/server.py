@@ -1,18 +1,27 @@
-"""A vLLM server."""
+"""One vLLM server, and the routes of it that a run uses."""
 
+import base64
+import io
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
-from etude.engine.load.writing import Weights
-from etude.engine.vllm.backend import Completion, VllmJob, VllmPlan
-from etude.engine.vllm.transfer import Transfer, reading
-from etude.errors import EndpointError, first_line
+import numpy as np
+
+from etude.engine.vllm.backend import SCORING, Chunk, VllmJob, VllmPlan, version_of
+from etude.engine.vllm.images import unexpanded
+from etude.engine.vllm.transfer import reading
+from etude.errors import EndpointError, ScoringError, first_line
 from etude.remote.endpoint import Endpoint
-from etude.system.signals import abandonable
+
+_CHUNK = 16  # tokens in each part of a reply, as a line for each would keep both sides busy
+_PROMPT_SECONDS = 10  # within which a server that is up says what it holds
+_data_url = lru_cache(64)(lambda expansion: expansion.image.data_url())
 
 
 @contextmanager
@@ -25,103 +34,115 @@ def expecting_vllm(endpoint: Endpoint) -> Iterator[None]:
         raise EndpointError(f"vllm: {endpoint.url} {problem}") from error
 
 
-def base_model(endpoint: Endpoint) -> Any:
-    """The model's card in the server's list, which has the adapters too."""
-    with expecting_vllm(endpoint):
-        [card, *_] = (card for card in endpoint.request("models")["data"] if not card.get("parent"))
-    return card
+class Server:
+    def __init__(self, plan: VllmPlan, url: str) -> None:
+        self._plan, self.endpoint = plan, Endpoint("vllm", plan.settings.of(url))
+        self.quick = Endpoint("vllm", plan.settings.of(url, timeout=_PROMPT_SECONDS, retries=0))
+        self.streams: set[Future[None]] = set()  # of this rank
+        self.problem = ""  # the last that it had
 
+    def pause(self, mode: str) -> None:
+        """The caches stay: a new request's salt keeps it from what older weights left there."""
+        self.endpoint.request(f"../pause?mode={mode}&clear_cache=false", {})
 
-class VllmServer:
-    shared = True
+    def resume(self, tag: str) -> None:
+        if self._plan.source.images:  # which has no salt
+            self.endpoint.request("../reset_encoder_cache", {}, bytes)
+        self.endpoint.request("../update_weight_version", {"new_version": tag})
+        self.endpoint.request("../resume", {})
 
-    def __init__(self, plan: VllmPlan, folder: Path) -> None:
-        self._plan, self._rank = plan, plan.hardware.mesh.rank
-        self._endpoint = Endpoint("vllm", plan.settings)
-        self._model = self._base = self._tag = ""
-        device = plan.hardware.device
-        self._transfer = None if self._rank else Transfer(folder, device, [self._endpoint])
-        self.first_number = self._transfer.first_number if self._transfer else 0
-
-    def awake(self) -> AbstractContextManager[bool]:
-        return nullcontext(False)
-
-    def load_weights(self, weights: Weights, tag: str) -> float:
-        self._model = self._base = self._base or base_model(self._endpoint)["id"]
-        self._tag = tag
-        if not self._transfer:
-            return 0.0
-        self._transfer.prepare(weights, tag)
-        with self._updating(tag):
-            self._transfer.send(self._endpoint)
-        return self._transfer.share
+    def unload_adapters(self) -> None:
+        """A killed run's too. The adapter routes answer in plain text."""
+        for card in self.endpoint.request("models")["data"]:
+            if card.get("parent") and card["id"].startswith("etude-"):
+                self.endpoint.request("unload_lora_adapter", {"lora_name": card["id"]}, bytes)
 
     def load_adapter(self, folder: Path, tag: str) -> None:
-        self._model = self._tag = tag
-        if self._rank:
-            return
-        post = self._endpoint.request  # the adapter routes answer in plain text
-        with self._updating(tag), reading(folder):
-            for card in post("models")["data"]:  # a killed run's too
-                if card.get("parent") and card["id"].startswith("etude-"):
-                    post("unload_lora_adapter", {"lora_name": card["id"]}, bytes)
-            post("load_lora_adapter", {"lora_name": tag, "lora_path": str(folder)}, bytes)
+        with reading(folder):
+            body = {"lora_name": tag, "lora_path": str(folder)}
+            self.endpoint.request("load_lora_adapter", body, bytes)
 
-    @contextmanager
-    def _updating(self, tag: str) -> Iterator[None]:
-        post = self._endpoint.request
-        post("../pause?mode=abort", {})
-        with expecting_vllm(self._endpoint):
-            yield
-            if not post("../reset_prefix_cache", {})["success"]:
-                raise EndpointError(
-                    f"vllm: {self._endpoint.url} could not reset its prefix cache, which holds the "
-                    "old weights' work. Let nothing else use the server."
-                )
-        post("../update_weight_version", {"new_version": tag})
-        post("../resume", {})
+    def score(self, ids: Sequence[int], adapter: str | None) -> list[float]:
+        body = {"model": adapter, "token_ids": ids, "sampling_params": SCORING, "priority": -1}
+        reply = self.endpoint.request("../inference/v1/generate", body)
+        pairs = zip(ids[1:], reply["prompt_logprobs"][1:], strict=True)
+        return [float(entry[str(token)]["logprob"]) for token, entry in pairs]
 
-    def score(self, ids: Sequence[int]) -> list[float] | None:
-        if self._rank:  # requests that share a batch would change each other's rounding
-            return None
-        body = {"prompt": [*ids], "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
-        with self.serving(), abandonable():
-            reply = self._endpoint.request("completions", {"model": self._model} | body)
-        with expecting_vllm(self._endpoint):
-            pairs = zip(ids[1:], reply["choices"][0]["prompt_logprobs"][1:], strict=True)
-            return [float(entry[str(token)]["logprob"]) for token, entry in pairs]
+    def stream(
+        self, job: VllmJob, run: str, base: str, faults: int, receive: Callable[[Chunk], None]
+    ) -> tuple[Future[None], Callable[[], Any]]:
+        """Start a job, and return its future and a function that aborts it.
 
-    @contextmanager
-    def serving(self) -> Iterator[None]:
-        """Check the weights afterwards, as retries could hide a restart that lost them."""
-        yield
-        with abandonable(), expecting_vllm(self._endpoint):
-            if (held := self._endpoint.request("../weight_info")["weight_version"]) != self._tag:
-                raise EndpointError(
-                    f"vllm: {self._endpoint.url} holds the weights '{held}', not '{self._tag}'. It "
-                    "has restarted, or another run uses it."
-                )
+        It is sent only once the server has said that it holds weights of this `run`, and never
+        again. So no token comes from a server that has restarted. `base` is the tag that needs no
+        adapter.
+        """
+        plan, name, tag = self._plan, uuid4().hex, ""
+        ids, shown = unexpanded(job.prompt, plan.source.tokenizer)
 
-    def start(self, jobs: Sequence[VllmJob]) -> list[Future[Completion]]:
-        return [*map(self._submit, jobs)]
+        def body(held: Any) -> dict[str, Any]:
+            nonlocal tag
+            with expecting_vllm(self.endpoint):
+                if not (tag := held["weight_version"]).startswith(run):
+                    raise EndpointError(self._lost(tag))
+            return {
+                "request_id": name,
+                "model": tag if plan.adapter and tag != base else None,
+                "token_ids": ids,
+                "content_parts": [{"type": "image_url", "url": _data_url(x)} for x in shown],
+                "return_token_ids": bool(shown),
+                "sampling_params": plan.sampling_params(job) | {"stream_interval": _CHUNK},
+                "cache_salt": tag,
+                "stream": True,
+            }
 
-    def _submit(self, job: VllmJob) -> Future[Completion]:
-        def parse(content: bytes) -> Completion:
-            reply = json.loads(content)
-            with expecting_vllm(self._endpoint):
-                choice = reply["choices"][0]
-                tops = (
-                    {int(name.removeprefix("token_id:")): value for name, value in top.items()}
-                    for top in choice["logprobs"]["top_logprobs"]
-                )
-                return self._plan.completion(job, choice["token_ids"], tops)
+        def read(line: bytes) -> None:
+            if line.startswith(b"data: {"):
+                with expecting_vllm(self.endpoint):
+                    receive(self._chunk(json.loads(line.removeprefix(b"data: ")), run, tag))
 
-        body = {"model": self._model, "prompt": job.prompt, **self._plan.sampling_params(job)}
-        as_ids = {"return_token_ids": True, "return_tokens_as_token_ids": True}
-        return self._endpoint.submit("completions", body | as_ids, parse)
+        def abort() -> Future[Any]:
+            """The stream then ends as any other does, with its versions and routes."""
+            names = {"request_ids": [f"generate-tokens-{name}"]}
+            return self.endpoint.submit("../abort_requests", names, bytes)
+
+        route = "../inference/v1/generate"
+        self.streams.add(
+            future := self.endpoint.stream(route, "../weight_info", body, read, faults)
+        )
+        future.add_done_callback(self.streams.discard)
+        return future, abort
+
+    def _chunk(self, reply: Any, run: str, tag: str) -> Chunk:
+        if "error" in reply:
+            raise self.endpoint.error(self.endpoint.url, "failed", str(reply["error"]))
+        if not reply["choices"]:  # a server may add a last part that only counts the tokens
+            return Chunk()
+        [choice] = reply["choices"]
+        spans, routes = choice["weight_versions"] or (), choice["routed_experts"]
+        for span in spans:
+            if not span["version"].startswith(run):
+                raise ScoringError(self._lost(span["version"]))
+        entries = choice["logprobs"]["content"] or ()
+        return Chunk(
+            version_of(tag),
+            choice["token_ids"],
+            [{x["token_id"]: x["logprob"] for x in (e, *e["top_logprobs"])} for e in entries],
+            choice["sampling_mask"],
+            reply.get("prompt_token_ids"),
+            choice["finish_reason"],
+            # A request keeps the adapter that it began with, whatever the server's version.
+            [(version_of(s["version"]), s["start"]) for s in spans if not self._plan.adapter],
+            np.load(io.BytesIO(base64.b64decode(routes))) if routes else None,
+        )
+
+    def _lost(self, tag: str) -> str:
+        return (
+            f"vllm: {self.endpoint.url} holds the weights '{tag:.80}', which are not this run's. "
+            "It has restarted, or another run uses it."
+        )
 
     def close(self) -> None:
         """vLLM drops the requests whose connections close."""
-        self._endpoint.close()
-        if self._transfer:
-            self._transfer.close()
+        self.endpoint.close()
+        self.quick.close()

@@ -3,7 +3,7 @@
 import secrets
 import shutil
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
@@ -27,19 +27,8 @@ _PROBE = (
     "    return 12 * minutes\n"
 )
 _PROBE_TOKENS = 96
-# The trainer's log-probs have moved if they have by more than both of these:
-_MOVED = 1e-5  # nats a token, which covers fp32's rounding
-_ROUNDINGS = 3  # times the two sides' difference, which covers bf16's
-_STILL = 0.02  # vLLM has not moved if it has by less than this share of the trainer's movement
-
-
-@dataclass(frozen=True)
-class _ProbeScores:
-    """Both sides' log-probs of the probe, for one version of the weights."""
-
-    version: int
-    trainer: Tensor
-    sampler: Tensor
+_MOVED = 1e-5  # nats a token; a change of less may be fp32's rounding
+_NEARER = 3  # vLLM holds an earlier version if it is so many times nearer to that one
 
 
 def _distance(one: Tensor, other: Tensor) -> float:
@@ -61,7 +50,8 @@ class WeightSync:
         self._numbers, self._has_base = count(first), False
         length = min(_PROBE_TOKENS, plan.context - 1) if plan.context else _PROBE_TOKENS
         self._probe = plan.source.tokenizer.encode(_PROBE)[:length]
-        self._history: list[_ProbeScores] = []  # the first, and the last at which vLLM's changed
+        self._history: dict[int, Tensor] = {}  # the trainer's scores of the probe, by version
+        self._adapters: list[Path] = []
 
     def send(self) -> float:
         """Send the policy's weights and `check` them. This is a collective."""
@@ -94,7 +84,10 @@ class WeightSync:
     def _send_adapter(self, tag: str) -> None:
         folder = self._folder / "adapters" / tag
         if self._writes:
-            shutil.rmtree(folder.parent, ignore_errors=True)
+            # A request that was on its way during the pause makes vLLM read the last one again.
+            self._adapters.append(folder)
+            if len(self._adapters) > 2:
+                shutil.rmtree(self._adapters.pop(0), ignore_errors=True)
             with writing(folder):
                 self._policy.save_adapter(folder)
         self._backend.load_adapter(folder, tag)
@@ -102,41 +95,36 @@ class WeightSync:
     def check(self) -> float:
         """Return the two sides' mean difference in log-probs, or raise. This is a collective.
 
-        One update moves log-probs less than the two sides' kernels differ, so agreement alone
-        would pass old weights. But vLLM repeats its own rounding: where the trainer's log-probs
-        have moved since an earlier sync and vLLM's have not, it still holds that sync's weights.
+        One update moves log-probs by less than the tolerance, so agreement alone would pass old
+        weights. vLLM's must also be no nearer to an earlier version's than rounding explains.
         """
-        trainer, difference = self._score(), 0.0
+        trainer, differences = self._score(), [0.0]
         with self._mesh.together():
-            if (scored := self._backend.score(self._probe)) is not None:
-                scores = _ProbeScores(self._policy.version, trainer, torch.tensor(scored))
-                difference = self._compare(scores)
-        return self._mesh.broadcast(difference)
+            scores = self._backend.score(self._probe)
+            if trainer.isfinite().all():  # or the policy has diverged, which sampling will say
+                differences += [self._compare(x, trainer, torch.tensor(scores[x])) for x in scores]
+        self._history.setdefault(self._policy.version, trainer)
+        return self._mesh.broadcast(max(differences))
 
-    def _compare(self, now: _ProbeScores) -> float:
-        failed = f"vllm: the weights of update {now.version} failed to sync"
-        difference, still = _distance(now.trainer, now.sampler), False
-        if not now.trainer.isfinite().all():
-            return 0.0  # the policy has diverged, which sampling will say
-        for then in self._history:
-            moved = _distance(now.trainer, then.trainer)
-            still = _distance(now.sampler, then.sampler) <= _STILL * moved
-            # In bf16, an update that is lost in vLLM's rounding can still change the trainer's.
-            if still and moved > max(_MOVED, _ROUNDINGS * _distance(then.trainer, then.sampler)):
-                held = f"those of update {then.version}" if then.version else "the initial ones"
-                raise ScoringError(
-                    f"{failed}: vLLM still holds {held}. Since then the trainer's log-probs have "
-                    f"moved by {moved:.2g} a token, and vLLM's have not. See vLLM's log."
-                )
+    def _compare(self, engine: str, trainer: Tensor, sampler: Tensor) -> float:
+        failed = f"vllm: the weights of update {self._policy.version} failed to sync"
+        difference = _distance(trainer, sampler)
+        earlier = ((_distance(then, sampler), version) for version, then in self._history.items())
+        distance, version = min(earlier, default=(difference, 0))
+        if difference > max(_MOVED, _NEARER * distance):
+            held = f"those of update {version}" if version else "the initial ones"
+            raise ScoringError(
+                f"{failed}: {engine} still holds {held}. Since then the trainer's log-probs have "
+                f"moved by {difference:.2g} a token, and vLLM's have not. See vLLM's log."
+            )
         if not difference <= self._tolerance:
             raise ScoringError(
-                f"{failed}: vLLM's log-probs differ from the trainer's by {difference:.2g} a "
-                f"token, more than vllm.tolerance={self._tolerance:g}. See vLLM's log for weights "
-                "that it did not load, and check that it runs the same architecture. A difference "
-                "just above the tolerance may be bf16's rounding; if so, raise it."
+                f"{failed}: the log-probs of {engine} differ from the trainer's by "
+                f"{difference:.2g} a token, more than vllm.tolerance={self._tolerance:g}. See "
+                "vLLM's log for weights that it did not load, and check that it runs the same "
+                "architecture. A difference just above the tolerance may be bf16's rounding; if "
+                "so, raise it."
             )
-        if not still:
-            self._history[1:] = [now]
         return difference
 
     def _score(self) -> Tensor:

@@ -21,8 +21,6 @@ from etude.errors import InputError
 from etude.methods.method import Method
 from etude.teachers.roster import Teachers
 
-_USE_BUILTIN = "Remove sample.engine, to use the built-in sampler."
-
 
 def check_model(settings: Settings, name: str, skeleton: Any) -> None:
     """`skeleton` is the policy on the meta device, with its adapter."""
@@ -32,13 +30,11 @@ def check_model(settings: Settings, name: str, skeleton: Any) -> None:
         raise no_effect("moe", f"{name} has no routers that etude can follow")
     if settings.sample.engine != "vllm":
         return
-    if settings.moe.replay:
-        raise no_effect("moe.replay", "vLLM does not report its routing to etude")
     ends = skeleton.get_input_embeddings(), skeleton.get_output_embeddings()
     if settings.lora.four_bit or any(hasattr(end, "base_layer") for end in ends):
         raise InputError(
             "etude cannot send vLLM a 4-bit base, or an adapter on the embeddings or the head. "
-            + _USE_BUILTIN
+            "Remove sample.engine, to use the built-in sampler."
         )
 
 
@@ -99,9 +95,5 @@ def check_images(settings: Settings, train: TaskSet, validation: TaskSet | None)
     if settings.optim.train_vision and not train.pictured:
         raise no_effect("optim.train_vision", "no training row has an image that the model sees")
     origin = train.pictured or (validation and validation.pictured)
-    if origin and settings.sample.engine == "vllm":
-        raise InputError(
-            f"{origin}: the row has an image, and etude sends none to vLLM. {_USE_BUILTIN}"
-        )
     if settings.data.images and not origin:
         raise no_effect("data.images", "no row has an image")
