@@ -98,6 +98,20 @@ def test_a_run_that_began_with_a_context_of_no_effect_resumes(base, tmp_path, mo
     assert tiny.loop("sft", tmp_path / "run", **given, steps=2).run.step == 1
 
 
+def test_a_row_that_is_too_long_suggests_it_only_where_it_would_work(base, tmp_path):
+    scaled = tiny.model(**OWN, rope_parameters={"rope_type": "linear", "factor": 2.0})
+    for changes, suggested in [
+        ({"model": base}, True),
+        ({"model": base} | YARN, True),
+        ({"model": tiny.save(tmp_path / "scaled", scaled)}, False),
+        ({"model": tiny.model(**OWN)}, False),
+    ]:
+        with pytest.raises(InputError, match="do not fit") as refusal:
+            tiny.plan("grpo", tmp_path / "run", **changes, **{"sample.max_new_tokens": 200})
+        assert ("yarn.context" in str(refusal.value)) == suggested
+    assert not Source.find("model", base).limits["stretchable"]  # as for `etude eval`
+
+
 def test_what_cannot_be_stretched_is_refused(base, tmp_path):
     scaled = tiny.model(**OWN, rope_parameters={"rope_type": "linear", "factor": 2.0})
     for changes, words in [

@@ -98,4 +98,5 @@ class Encoder:
             f"{task.origin}: a prompt of {prompt_size} tokens and {rest} do not fit in the "
             f"{template.context}-token context of {template.name}. {fix}"
             + (" to leave such rows out." if "max_length" in fix else ".")
+            + " Or stretch the context with a larger yarn.context." * template.stretchable
         )

@@ -43,6 +43,7 @@ class _Reencoder:
 class Template(Writer):
     end_ids: Collection[int] = ()  # the model's, besides its tokenizer's
     context: int | None = None
+    stretchable: bool = False  # whether `yarn.context` can lengthen that
     opening: str = ""  # starts every reply
     special_tokens: bool = False  # whether data may hold such tokens
     images: ImageProcessor | None = None

@@ -35,7 +35,7 @@ class ModelFinder:
     resumes: bool = False
     options: LoadOptions = field(default_factory=LoadOptions)
     borrowed: set[Path] = field(default_factory=set)  # the other runs' folders found so far
-    yarn: YarnSettings = field(default_factory=YarnSettings)
+    yarn: YarnSettings | None = None  # None for a command or a model that takes no `[yarn]`
 
     def locate(self, key: str, model: Any) -> Any:
         """A run folder stands for its `model/`. Anything else stands for itself."""

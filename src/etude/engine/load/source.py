@@ -210,7 +210,11 @@ class Source:
     @property
     def limits(self) -> dict[str, Any]:
         """What a `Template` needs to know of it."""
-        return {"end_ids": self.end_ids, "context": self.context, "images": self.images}
+        rope = getattr(self.config.get_text_config(), "rope_parameters", None) or {}
+        suits_yarn = isinstance(self.model, str) and rope.get("rope_type") == "default"
+        stretchable = bool(self.finder.yarn and (self.yarn or suits_yarn))
+        length = {"context": self.context, "stretchable": stretchable}
+        return {"end_ids": self.end_ids, "images": self.images, **length}
 
     def skeleton(self) -> Any:
         """The architecture with no weights."""

@@ -12,12 +12,12 @@ YARN_RECORD = "adapter_yarn.json"  # as an adapter has no config of the model's 
 
 
 def yarn_changes(
-    key: str, config: Any, adapters: list[Adapter], settings: YarnSettings
+    key: str, config: Any, adapters: list[Adapter], settings: YarnSettings | None
 ) -> dict[str, Any]:
     """Those that the settings ask for, or else those that the adapter was trained with."""
     text = config.get_text_config()
     own, rope = getattr(text, "max_position_embeddings", 0), getattr(text, "rope_parameters", None)
-    if not settings.context or settings.context <= own:
+    if not (settings and settings.context) or settings.context <= own:
         files = (Path(each.name) / YARN_RECORD for each in adapters)
         return next((read_record(file, 1)["changes"] for file in files if file.is_file()), {})
     if not (own and rope and rope.get("rope_type") == "default"):

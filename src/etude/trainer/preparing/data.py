@@ -120,4 +120,5 @@ def _fits_vllm(vllm: VllmSetup | None, template: Template, new_tokens: int) -> l
         return []
     template = copy.copy(template)
     template.name, template.context = "vLLM (its max_model_len)", vllm.context
+    template.stretchable = False
     return [Encoder(template, new_tokens=new_tokens).judge]
