@@ -2,10 +2,12 @@
 
     python benchmarks/staleness.py builtin
     python benchmarks/staleness.py tools
+    python benchmarks/staleness.py slow-tools
     python benchmarks/staleness.py servers
 
 `builtin` is SmolLM2-135M on the built-in sampler. `tools` is a tiny model whose episodes each call
-a slow tool twice. `servers` is a tiny model on eight simulated vLLM servers, in shortened time.
+a tool twice, and `slow-tools` the same with eight times the delays.
+`servers` is a tiny model on eight simulated vLLM servers, in shortened time.
 
 Lengths and delays are log-normal, and keyed by the task and the sample, so that both sides do the
 same work. The two sides run one after the other, in the order 0, 4, 4, 0 with `--rounds 2`.
@@ -20,6 +22,7 @@ from collections import Counter
 from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import NormalDist, mean
 
@@ -46,7 +49,7 @@ TIMES = "sample", "trainer_idle"
 # builtin: tokens in a reply.
 MEDIAN_LENGTH, LONGEST = 16, 10
 # tools: seconds for a call, of which an episode makes two.
-MEDIAN_DELAY, SLOWEST, CALLS = 0.25, 20, 2
+MEDIAN_DELAY, SLOWER_DELAY, SLOWEST, CALLS = 0.25, 2.0, 20, 2
 # servers: as verl's run of a 7B model, with 512 replies a step of up to 28k tokens.
 SERVERS, SERVER_PROMPTS, MEDIAN_REPLY, LONGEST_REPLY = 8, 32, 3_500, 28_000
 # Qwen's figures for Qwen2.5-7B in vLLM on an A100: 84.28 tokens a second, and 70.33 after 30,720.
@@ -116,13 +119,13 @@ def builtin_ideal(now):
     return (even["tokens"] / even["sample"]) / (now["tokens"] / now["sample"])
 
 
-def delays():
+def delays(median):
     count = STEPS * PROMPTS * GROUP * CALLS
-    return log_normal(count, MEDIAN_DELAY, SLOWEST).reshape(-1, GROUP, CALLS)
+    return log_normal(count, median, SLOWEST).reshape(-1, GROUP, CALLS)
 
 
-def tools(staleness):
-    seconds = delays()
+def tools(median, staleness):
+    seconds = delays(median)
 
     def nap(n: int) -> str:
         """Wait.
@@ -139,6 +142,7 @@ def tools(staleness):
         return acting.call("nap", n=(episode.task.position * GROUP + episode.sample) * CALLS + turn)
 
     changes = {"sample.prompts": PROMPTS, "sample.group_size": GROUP, "env.tools": [nap]}
+    changes |= {"env.timeout": 2 * SLOWEST * median}
     settings = acting.settings("", steps=STEPS, **changes | {"sample.staleness": staleness})
     with trainer(None, settings) as loop, acting.saying(lines):
         return measured(loop, lambda episode: episode.token_count)
@@ -153,9 +157,9 @@ def pipelined(longest, update, staleness):
     return ends[-1]
 
 
-def tools_ideal(now):
+def tools_ideal(median, now):
     """Only the tools and the update take time."""
-    longest = delays().sum(-1).reshape(STEPS, -1).max(-1)
+    longest = delays(median).sum(-1).reshape(STEPS, -1).max(-1)
     update = [(now["seconds"] - now["sample"]) / STEPS] * STEPS
     return now["seconds"] / pipelined(longest, update, STALENESS)
 
@@ -242,7 +246,8 @@ def servers_ideal(now):
 
 WORK = {
     "builtin": (builtin, builtin_ideal, "sample"),
-    "tools": (tools, tools_ideal, "seconds"),
+    "tools": (partial(tools, MEDIAN_DELAY), partial(tools_ideal, MEDIAN_DELAY), "seconds"),
+    "slow-tools": (partial(tools, SLOWER_DELAY), partial(tools_ideal, SLOWER_DELAY), "seconds"),
     "servers": (servers, servers_ideal, "seconds"),
 }
 

@@ -74,6 +74,11 @@ class EpisodeLoops:
         self._unstarted += episodes
 
     @property
+    def busy(self) -> bool:
+        """Whether any episode can go on without waiting."""
+        return bool(self._ready) or self._session.busy or any(f.done() for f in self.futures)
+
+    @property
     def futures(self) -> set[Future[Any]]:
         return {*self._waiting.values()}
 

@@ -6,6 +6,7 @@ of its start. With a staleness of 0, a step's groups are the only ones, so it wa
 """
 
 import math
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
@@ -48,6 +49,7 @@ class GroupStream:
         self._queued: deque[_Flight] = deque()
         self._begun: list[_Flight] = []  # the oldest first
         self._loops, self._step = EpisodeLoops(self.runner, self.sampling), 0
+        self._idle = deque[float](maxlen=self.staleness)  # the sampler's, in the last steps
         self._scoring: Future[None] | None = None
         self._tick: Future[None] | None = None
         self._awaited: set[Future[Any]] = set()  # by episodes, at the last tick
@@ -76,7 +78,10 @@ class GroupStream:
         """
         self._step, count = step, self.shares.pop(step)
         with self._opened():
-            while (chosen := self._choose(count)) is None or not others_ready():
+            until = time.perf_counter() + sum(self._idle) / (self.staleness + 1)
+            while (
+                (chosen := self._choose(count)) is None or self._sends(until) or not others_ready()
+            ):
                 if self.staleness and STOP.requested.is_set():
                     raise StoppedError("Stopped with episodes under way.")
                 self._advance(count)
@@ -85,7 +90,15 @@ class GroupStream:
                         self._score(unseen, on_thread=False)
         self._begun = [flight for flight in self._begun if flight not in chosen]
         idle, self._loops.idle = self._loops.idle, 0.0
+        self._idle.append(0 if self.runner.sampler.remote else idle)
         return [(flight.task, flight.group) for flight in chosen], idle
+
+    def _sends(self, until: float) -> bool:
+        """Whether to send more episodes to their tools, which then run during the update.
+
+        That gets as much time as the last steps have lost to tools.
+        """
+        return time.perf_counter() < until and bool(self._queued or self._loops.busy)
 
     @contextmanager
     def _opened(self) -> Iterator[None]:
