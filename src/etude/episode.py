@@ -169,7 +169,6 @@ class Credit:
     old_full_logprobs: Tensor | None = None  # before top-p and top-k
     reference_logprobs: Tensor | None = None
     teacher_logprobs: Tensor | None = None
-    teacher_hidden: Tensor | None = None
     # If a separate pass found the old log-probs: the policy's version, and a copy of them.
     _measured: tuple[int, Tensor] | None = field(default=None, repr=False)
     _notes: dict[type, Any] = field(default_factory=dict, repr=False)

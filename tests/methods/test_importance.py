@@ -224,12 +224,29 @@ def test_tokens_from_the_data_are_not_centred_and_samples_with_no_top_ids_are_re
         oracle.method_gradients(loop, [[episode]])
 
 
-class Weighted(etude.GRPO):
+def test_sequence_weights_suit_an_episode_that_is_run_only_to_balance_experts(tmp_path):
+    changes = {"rewards": [lambda completions, **_: [0] * len(completions)]}
+    changes |= {"model": tiny.model("qwen2_moe")}
+    changes |= {"moe.balance": 0.01, "sample.importance_level": "sequence"}
+    row = tiny.loop("grpo", tmp_path, **changes).step()
+    assert row["loss"] == pytest.approx(row["loss/balance"])
+    assert row["grad_norm"] > 0
+
+
+class WeightedLoss:
     def losses(self):
         return [etude.Loss(lambda batch: (batch.logprobs * self.importance_weights(batch)).sum())]
 
     def unused(self):
         return {}
+
+
+class Weighted(etude.GRPO):
+    losses, unused = WeightedLoss.losses, WeightedLoss.unused
+
+
+class Mixed(WeightedLoss, etude.GRPO):
+    pass
 
 
 UNSUITED = {
@@ -238,6 +255,7 @@ UNSUITED = {
     "sdpo": ("sdpo", {}),
     "sequence ratios that move": ("gspo", {"optim.passes": 2}),
     "a loss of one's own": (Weighted, {"rewards": [tiny.varied]}),
+    "a loss from a mixin": (Mixed, {"rewards": [tiny.varied]}),
     "sequence weights": ("grpo", {"sample.importance_level": "sequence"}),
 }
 

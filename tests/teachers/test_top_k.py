@@ -3,15 +3,17 @@
 import math
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import pytest
 import torch
 from teaching import Scorer
 
 from etude.episode import flatten
+from etude.errors import InputError
 from etude.methods.watching import comparison
 from etude.objectives.divergences import divergence, same_buckets, with_tail
-from etude.teachers.teacher import Answers
+from etude.teachers.teacher import Grade
 
 import matrix
 import oracle
@@ -207,11 +209,10 @@ def test_answers_that_were_fetched_early_are_used_unless_the_tokens_change(more,
     with serve(scorer := Scorer()) as url:
         loop = tiny.loop("opd", tmp_path, teacher=table(url, **more))
         groups = loop.method.collect(loop.run.stream.take(2))
-        [teacher], episodes = loop.run.teacher, flatten(groups)
-        waiting, teacher.waiting = teacher.waiting, None  # which is a collective
-        with ThreadPoolExecutor() as pool:
-            [*pool.map(loop.run.teacher.ask_servers, groups)]
-        teacher.waiting = waiting
+        teachers, episodes = loop.run.teacher, flatten(groups)
+        # Waiting is a collective, which a thread must not enter.
+        with patch.object(teachers, "_waiting", None), ThreadPoolExecutor() as pool:
+            [*pool.map(teachers.ask_servers, groups)]
         for episode in episodes:
             episode.credit = pickle.loads(pickle.dumps(episode.credit))
         episodes[0].completion_ids[0] += 1
@@ -230,4 +231,12 @@ def test_answers_that_were_fetched_early_are_used_unless_the_tokens_change(more,
 def test_a_local_teacher_is_asked_nothing_early(tmp_path):
     run = tiny.loop("opd", tmp_path).run
     run.teacher.ask_servers(episodes := flatten(run.sample(run.stream.take(1))))
-    assert not any(episode.credit.get(Answers) for episode in episodes)
+    assert not any(episode.credit.get(Grade) for episode in episodes)
+
+
+def test_scores_are_centred_where_a_remote_teacher_makes_sampled_the_default(tmp_path):
+    with serve(Scorer()) as url:
+        centred = {"teacher": table(url), "sample.score_centering": True}
+        assert tiny.plan("opd", tmp_path, **centred).settings.sample.top_logprobs
+        with pytest.raises(InputError, match="score_centering would have no effect"):
+            tiny.plan("opd", tmp_path, **centred, **{"opd.top_k": 3})

@@ -27,11 +27,12 @@ class GRPO(Anchored, fully_declared=True):
     _skipped = 0  # steps in a row with nothing to train on
 
     def __init__(self, options: GRPOSettings, settings: RunSettings) -> None:
-        # With one update, a sequence's ratio is always 1, so its tokens may be taken apart.
-        if options.ratio != "token" and settings.optim.minibatches * settings.optim.passes > 1:
-            self.unit, self.centers_scores = "episode", False
         super().__init__(options, settings)
         options.refuse_conflicts()
+        # With one update, a sequence's ratio is always 1, so its tokens may be taken apart.
+        if options.ratio != "token" and self.updates_per_batch > 1:
+            self.unit = "episode"
+            self.forgo_centering()
 
     def collect(self, tasks: Sequence[Task]) -> list[Group]:
         """With `resample`, new prompts make up for the groups whose rewards are all equal."""

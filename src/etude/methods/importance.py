@@ -40,18 +40,21 @@ def expected_score(batch: Batch, sample: SampleSettings) -> Tensor:
     Exact ratios w would make that 0, and bounded ones do not. Score centring (arXiv 2609.20807)
     subtracts it, from the sampler's likeliest tokens and one bucket for the rest.
     """
-    ids, sampled = batch.gather(lambda e: _top_logprobs(e, sample.top_logprobs)).chunk(2, -1)
-    logprobs = batch.over_vocabulary(_gather, ids.long().clamp(min=0))
+    blank = [0.0] * sample.top_logprobs + [-torch.inf] * sample.top_logprobs  # ids, and log-probs
+    rows = [e.sampled.top_logprobs.get(n) if e.sampled.mask[n] else blank for e, n in batch.tokens]
+    if None in rows:
+        raise TrainingError(
+            "sample.score_centering needs the sampler's likeliest tokens, which an episode lacks. "
+            "Draw it with run.sample, or set sample.score_centering=false."
+        )
+    ids, sampled = torch.tensor(rows).to(batch.logprobs.device).chunk(2, -1)
+    logprobs = batch.over_vocabulary(lambda p, top: p.gather(-1, top), ids.long().clamp(min=0))
     logprobs = logprobs + (batch.logprobs - batch.full_logprobs)[:, None]  # among top-p's ids
     logprobs, sampled = (policy.with_rest(x, sampled.isfinite()) for x in (logprobs, sampled))
     weights = _bounded(logprobs - sampled, sample)
     if limit := sample.max_probability_change:  # the bucket's change is no single token's
         weights[:, :-1] *= policy.within_change(logprobs, sampled, limit)[:, :-1]
     return (sampled.exp() * weights * (logprobs - logprobs.detach())).sum(-1)
-
-
-def _gather(distribution: Tensor, ids: Tensor) -> Tensor:
-    return distribution.gather(-1, ids)
 
 
 def _bounded(gap: Tensor, sample: SampleSettings) -> Tensor:
@@ -65,27 +68,10 @@ class _SequenceGap(NamedTuple):
 
 def _sequence_gap(episode: Episode) -> float:
     """log p_trainer − log p_sampler over a whole episode, of which a batch may hold only a part."""
+    if episode.old_logprobs is None:  # it has no signal, and is run only to balance the experts
+        return 0.0
     if not episode.credit.get(_SequenceGap):
-        assert episode.old_logprobs is not None
         gaps = episode.old_logprobs - torch.tensor(episode.sampled.logprobs)
         gaps = gaps.where(torch.tensor(episode.sampled.mask), 0)
         episode.credit.put(_SequenceGap(float(gaps[episode.trainable].sum())))
     return episode.credit[_SequenceGap].total
-
-
-class _TopLogprobs(NamedTuple):
-    table: Tensor
-
-
-def _top_logprobs(episode: Episode, count: int) -> Tensor:
-    """[tokens, 2·count]: ids, and then log-probs, which are −∞ where nothing was sampled."""
-    if not episode.credit.get(_TopLogprobs):
-        top, nothing = episode.sampled.top_logprobs, [0.0] * count + [-torch.inf] * count
-        rows = [top.get(n) if drawn else nothing for n, drawn in enumerate(episode.sampled.mask)]
-        if None in rows:
-            raise TrainingError(
-                "sample.score_centering needs the sampler's likeliest tokens, which an episode "
-                "lacks. Draw it with run.sample, or set sample.score_centering=false."
-            )
-        episode.credit.put(_TopLogprobs(torch.tensor(rows)))
-    return episode.credit[_TopLogprobs].table

@@ -22,6 +22,9 @@ from etude.rewards.reward import Reward
 from etude.run_state import RunState
 from etude.teachers.roster import Teachers
 
+# A class that redefines one of these hooks does not inherit what its parent promised of them.
+_PROMISES = {"centers_scores": ("losses", "importance_weights"), "allows_staleness": ("collect",)}
+
 
 class Method:
     """The loop calls `collect`, `credit`, the updates on `losses`, then `after_batch`."""
@@ -66,8 +69,9 @@ class Method:
         does not inherit the promise.
         """
         cls.fully_declared = fully_declared
-        if {"losses", "importance_weights"} & vars(cls).keys():
-            cls.centers_scores = vars(cls).get("centers_scores", False)
+        for promise, hooks in _PROMISES.items():
+            if promise not in next(vars(c) for c in cls.__mro__ if {promise, *hooks} & {*vars(c)}):
+                setattr(cls, promise, False)
         if not hasattr(cls, "name"):
             cls.name = cls.__name__.lower()
         if "ExtraSettings" in vars(cls):
@@ -75,15 +79,20 @@ class Method:
 
     def __init__(self, options: Any, settings: RunSettings) -> None:
         """Called before any model loads: the place to raise InputError."""
-        if settings.sample.top_logprobs and not self.centers_scores:
-            if (sample := settings.sample.with_defaults(score_centering=False)).score_centering:
-                why = f"{type(self).__name__}, as it is set up, has no loss that it would centre"
-                raise no_effect("sample.score_centering", why)
-            settings = settings.model_copy(update={"sample": sample})
         self.options, self.settings = options, settings
+        if not self.centers_scores:
+            self.forgo_centering()
         if type(self).losses is Method.losses:
             raise InputError(f"method: {type(self).__name__} must define losses().")
         check_unit(self.unit)
+
+    def forgo_centering(self) -> None:
+        """Refuse `sample.score_centering` if it was given, and turn it off if it is the default."""
+        sample = self.settings.sample  # changed in place, as the plan may hold it by now
+        vars(sample).update(sample.with_defaults(score_centering=False))
+        if sample.top_logprobs:
+            why = f"{type(self).__name__}, as it is set up, has no loss that it would centre"
+            raise no_effect("sample.score_centering", why)
 
     @property
     def with_included(self) -> Sequence["Method"]:
@@ -102,11 +111,8 @@ class Method:
 
     @property
     def streams(self) -> bool:
-        """Whether its groups can be played before it asks. A new `collect` must say so anew."""
-        named = (
-            vars(c) for c in type(self).__mro__ if {"collect", "allows_staleness"} & {*vars(c)}
-        )
-        return self.samples and next(named).get("allows_staleness", False)
+        """Whether its groups can be played before it asks."""
+        return self.samples and self.allows_staleness
 
     @property
     def checks_every_row(self) -> bool:

@@ -30,9 +30,7 @@ _WHOLE, _SAMPLED = -1, 0  # a width: how many of the teacher's likeliest tokens 
 
 @dataclass
 class Grading:
-    graded: Tensor  # for each token, whether the teacher could grade it
-    width: int
-    top: Tensor | None = None  # as a `Grade` has it
+    grade: Grade
     reward_advantage: float = 0.0  # an unscored episode learns from the teacher alone
 
 
@@ -42,7 +40,6 @@ class OPD(Method, fully_declared=True):
     uses_teacher = centers_scores = allows_staleness = True
 
     def __init__(self, options: OPDSettings, settings: RunSettings) -> None:
-        self.centers_scores &= options.divergence == "sampled" or options.reward_weight > 0
         super().__init__(options, settings)
         options.refuse_conflicts(settings)
         self.uses_rewards |= options.reward_weight > 0
@@ -71,6 +68,8 @@ class OPD(Method, fully_declared=True):
             if options.on_policy < 1:
                 key, fix = "opd.on_policy below 1", "To learn from the replies, use method=sft"
             raise InputError(f"{key} needs the teacher's distribution, but {aligned[0]}. {fix}.")
+        if not (aligned or options.reward_weight):
+            self.forgo_centering()
         for teacher in teachers:
             teacher.ask_for_top(options.top_k)
 
@@ -91,42 +90,28 @@ class OPD(Method, fully_declared=True):
         return (super().collect(others) if self.samples else []) + groups
 
     def credit(self, groups: list[Group]) -> list[Group]:
-        grades = self._grade(flatten(groups), whole=self.options.divergence != "sampled")
+        self._ask(episodes := flatten(groups), whole=self.options.divergence != "sampled")
         self._credit_rewards(groups)
+        sampled = {episode: _grade(episode) for episode in episodes if _width(episode) == _SAMPLED}
         if self._in_advance:
-            self.run.keep_old_logprobs([*grades])
-        for episode, grade in grades.items():
+            self.run.keep_old_logprobs([*sampled])
+        for episode, grade in sampled.items():
             episode.advantages = torch.full_like(grade.logprobs, _reward_advantage(episode))
             if self._in_advance:
                 self._credit_pieces(episode, grade)
         return groups
 
-    def _grade(
-        self, episodes: list[Episode], *, whole: bool, temperature: float | None = None
-    ) -> dict[Episode, Grade]:
-        """Returns the grades of the episodes whose teachers give only the sampled tokens."""
-        sampled = {}
-        for teacher, share in self.run.teacher.share_out(episodes):
-            if whole and not teacher.why_not_whole:
-                for episode, hidden in zip(share, teacher.hidden_states(share), strict=True):
-                    self._note(teacher, episode, Grading(hidden.any(-1), _WHOLE))
-                    episode.credit.teacher_hidden = hidden
-                    # Filled in by the loss, which runs the teacher's head anyway.
-                    episode.teacher_logprobs = torch.zeros(len(hidden))
-                continue
-            for episode, grade in zip(share, teacher.grades(share, temperature), strict=True):
-                self._note(teacher, episode, Grading(grade.graded, teacher.top_k, grade.top))
-                episode.teacher_logprobs = grade.logprobs
-                if not teacher.top_k:
-                    sampled[episode] = grade
-        watch(episodes, lambda episode: episode not in sampled and _graded(episode))
-        return sampled
-
-    def _note(self, teacher: Teacher, episode: Episode, grading: Grading) -> None:
-        episode.credit.put(grading)
-        ungraded = int((~grading.graded)[episode.trainable].sum())
-        if ungraded or self.settings.env.active or teacher.why_aligned:
-            self.run.metrics.add("teacher_ungraded", ungraded, episode.token_count)
+    def _ask(self, episodes: list[Episode], whole: bool, temperature: float | None = None) -> None:
+        teachers = self.run.teacher
+        grades = teachers.grades(episodes, temperature, whole=whole)
+        for episode, grade in zip(episodes, grades, strict=True):
+            episode.credit.put(Grading(grade))
+            # Of a whole distribution, the loss fills them in, as it runs the teacher's head anyway.
+            episode.teacher_logprobs = grade.logprobs
+            ungraded = int((~grade.graded)[episode.trainable].sum())
+            if ungraded or self.settings.env.active or teachers.of(episode.task).why_aligned:
+                self.run.metrics.add("teacher_ungraded", ungraded, episode.token_count)
+        watch(episodes, lambda episode: _width(episode) != _SAMPLED and _graded(episode))
 
     def _credit_rewards(self, groups: list[Group]) -> None:
         for group in self.scored(groups):
@@ -155,7 +140,7 @@ class OPD(Method, fully_declared=True):
     def _per_token(self, batch: Batch) -> Tensor:
         options, sampled = self.options, self.options.divergence == "sampled"
         parts = [self._compare(batch, width) for width in sorted({*map(_width, batch.episodes)})]
-        reverse_kl, loss = torch.stack(parts).sum(0).unbind()
+        loss, reverse_kl = torch.stack(parts).sum(0).unbind()
         self.run.teacher.log(batch, "teacher_kl", reverse_kl)
         if not (sampled or self._in_advance or options.reward_weight):
             return loss * self.importance_weights(batch)
@@ -168,73 +153,81 @@ class OPD(Method, fully_declared=True):
         return self.corrected_loss(batch, loss - advantages * ratio, advantages)
 
     def _compare(self, batch: Batch, width: int) -> Tensor:
-        """[2, tokens]: the reverse KL and the divergence, or 0 if not graded at that width."""
+        """[2, tokens]: the divergence and the reverse KL, or 0 if not graded at that width."""
         rows = batch.gather(lambda episode: _width(episode) == width and _graded(episode))
         theirs = batch.gather(lambda episode: episode.teacher_logprobs)
         if width == _SAMPLED:
-            gap = -distillation_advantages(batch.old_full_logprobs, theirs)
-            return torch.stack([gap, torch.zeros_like(gap)]) * rows
-        if width == _WHOLE:
-            teachers = [self.run.teacher.distribution()]
-            reverse_kl, loss, found = compare(batch, teachers, self._over_whole, rows=rows)
+            reverse_kl = -distillation_advantages(batch.old_full_logprobs, theirs)
+            loss = torch.zeros_like(reverse_kl)
+        elif width == _WHOLE:
+            exact = self.options.divergence == "reverse_kl" and not self.options.top_k
+            teachers, other = [self.run.teacher.distribution(_hidden)], self._over_whole
+            loss, reverse_kl, found = compare(batch, teachers, None if exact else other, rows=rows)
             batch.store(lambda episode: episode.teacher_logprobs, found.where(rows, theirs))
         else:
             top = batch.gather(partial(_top, width)).split([width, width + 1], -1)
-            reverse_kl, loss, ours = batch.over_vocabulary(self._over_top, batch.token_ids, *top).T
-            note_top(batch, rows, [reverse_kl, ours, theirs], *top)
-        return torch.stack([reverse_kl, loss]) * rows
+            loss, reverse_kl, ours = batch.over_vocabulary(self._over_top, batch.token_ids, *top).T
+            note_top(batch, rows, [reverse_kl, theirs, ours], *top)
+        return torch.stack([loss, reverse_kl]) * rows
 
-    def _over_whole(self, student: Tensor, teacher: Tensor, tokens: Tensor) -> Sequence[Tensor]:
+    def _over_whole(self, student: Tensor, teacher: Tensor, _: Tensor) -> Tensor:
         name, top_k = self.options.divergence, self.options.top_k
-        loss = divergence(name, student, teacher, beta=self.options.jsd_beta, top_k=top_k)
-        exact = name == "reverse_kl" and not top_k
-        reverse_kl = loss.detach() if exact else kl(student.detach(), teacher)
-        return reverse_kl, loss, gather_logprobs(teacher, tokens)
+        return divergence(name, student, teacher, beta=self.options.jsd_beta, top_k=top_k)
 
     def _over_top(self, student: Tensor, tokens: Tensor, ids: Tensor, teacher: Tensor) -> Tensor:
         p, q = same_buckets(student, ids, teacher)
         loss = divergence(self.options.divergence, p, q, beta=self.options.jsd_beta)
-        return torch.stack([kl(p.detach(), q), loss, gather_logprobs(student, tokens)], -1)
+        return torch.stack([loss, kl(p.detach(), q), gather_logprobs(student, tokens)], -1)
 
     def validate(self, tasks: Sequence[Task], groups: list[Group]) -> None:
-        def reverse_kl(teacher: Teacher, batch: Batch) -> Tensor:
-            if teacher.top_k:
-                return self._compare(batch, teacher.top_k)[0]
-            return compare(batch, [teacher.distribution(1.0)])[0] * batch.gather(_graded)
+        def reverse_kl(batch: Batch) -> Tensor:
+            if (width := _width(batch.episodes[0])) != _WHOLE:
+                return self._compare(batch, width)[1]
+            teachers = [self.run.teacher.distribution(_hidden, temperature=1.0)]
+            return compare(batch, teachers)[0] * batch.gather(_graded)
 
         episodes = flatten(groups if self.samples else from_data(tasks))
-        grades = self._grade(episodes, whole=True, temperature=1.0)
+        self._ask(episodes, whole=True, temperature=1.0)
         for teacher, share in self.run.teacher.share_out(episodes):
             if teacher.why_not_whole and not teacher.top_k:
-                self._estimate_kl(teacher, {episode: grades[episode] for episode in share})
+                self._estimate_kl(teacher, share)
             else:
                 name, *also = teacher.metrics("teacher_kl")
-                self.run.measure(name, partial(reverse_kl, teacher), [share], *also)
+                self.run.measure(name, reverse_kl, [share], *also)
 
-    def _estimate_kl(self, teacher: Teacher, grades: dict[Episode, Grade]) -> None:
+    def _estimate_kl(self, teacher: Teacher, episodes: list[Episode]) -> None:
         """The mean of log p − log q estimates the KL only if the samples were drawn from p."""
         run, drawn = self.run, self.settings.eval
         from_p = (drawn.temperature, drawn.top_p, drawn.top_k) == (1, 1, 0)
-        students = run.policy.logprobs([*grades], 1.0)
-        for (episode, grade), logprobs in zip(grades.items(), students, strict=True):
+        for episode, logprobs in zip(episodes, run.policy.logprobs(episodes, 1.0), strict=True):
             episode.old_full_logprobs = logprobs
-            episode.teacher_logprobs = grade.logprobs.where(grade.graded, logprobs)
+            episode.teacher_logprobs = _grade(episode).logprobs.where(_graded(episode), logprobs)
             total = float((logprobs - episode.teacher_logprobs)[episode.trainable].sum())
             for name in teacher.metrics("teacher_kl" if from_p else "teacher_logprob_gap"):
                 run.metrics.add(name, total, episode.token_count)
 
 
+def _grade(episode: Episode) -> Grade:
+    return episode.credit[Grading].grade
+
+
 def _graded(episode: Episode) -> Tensor:
-    return episode.credit[Grading].graded
+    return _grade(episode).graded
+
+
+def _hidden(episode: Episode) -> Tensor | None:
+    return _grade(episode).hidden
 
 
 def _width(episode: Episode) -> int:
-    return episode.credit[Grading].width
+    if (top := _grade(episode).top) is not None:
+        return top.shape[1] // 2
+    return _SAMPLED if _hidden(episode) is None else _WHOLE
 
 
 def _top(width: int, episode: Episode) -> Tensor | None:
     blank = torch.zeros(2 * width + 1).expand(len(episode.completion_ids), -1)
-    return episode.credit[Grading].top if _width(episode) == width else blank
+    return _grade(episode).top if _width(episode) == width else blank
 
 
 def _reward_advantage(episode: Episode) -> float:

@@ -19,7 +19,7 @@ from etude.errors import InputError
 from etude.methods.anchor import Anchored
 from etude.methods.grpo import clip
 from etude.methods.tables import PPOSettings
-from etude.methods.turns import turn_rewards
+from etude.methods.turns import scattered, turn_rewards
 from etude.metrics import Metrics
 from etude.objectives.advantages import generalized_advantages, whitened
 from etude.objectives.policy import adapted_kl_coef, kl_estimate, probability_ratio, value_loss
@@ -70,9 +70,9 @@ class Critic:
         nn.init.zeros_(self._head.weight)
         nn.init.zeros_(self._head.bias)
         rate = options.critic_lr or optim.lr
-        self._groups = [{"params": [*self._head.parameters()], "lr": rate, "weight_decay": 0.0}]
+        self.groups = [{"params": [*self._head.parameters()], "lr": rate, "weight_decay": 0.0}]
         optim = optim.model_copy(update={"lr": rate})
-        self._optimizer = Optimizer(self._model, optim, self._groups) if source else None
+        self._optimizer = Optimizer(self._model, optim, self.groups) if source else None
 
     def _values(self, hidden: Tensor) -> Tensor:
         values: Tensor = self._head(hidden.float())
@@ -86,7 +86,7 @@ class Critic:
         temperature = self._run.settings.sample.temperature
         return keep_old_logprobs(self._model, episodes, temperature, self._values)
 
-    def _loss(self, batch: Batch) -> Tensor:
+    def loss(self, batch: Batch) -> Tensor:
         values = self._values(batch.hidden)
         old = values.detach()  # until they move: the estimates differ from these by rounding
         if self._model.version != self._estimated_by:
@@ -96,19 +96,12 @@ class Critic:
         batch.log("clip_ratio/value", loss > value_loss(values, old, returns, 0))
         return loss.sum()
 
-    def shared_groups(self) -> list[dict[str, Any]]:
-        return [] if self._optimizer else self._groups
-
-    def shared_losses(self) -> list[Loss]:
-        loss = Loss(self._loss).scaled(self._options.value_coef, "value")
-        return [] if self._optimizer else [loss]
-
     def update(self, groups: list[Group]) -> None:
         """A step for a model of its own."""
         if self._optimizer:
             self._optimizer.set_step(self._run.step, self._run.steps)
             # Whole episodes, as the engine then runs no output head that nothing reads.
-            objective = Objective([Loss(self._loss)], unit="episode")
+            objective = Objective([Loss(self.loss)], unit="episode")
             self._optimizer.update(objective, groups, logged := Metrics())
             names = {"loss": "loss/value", "clip_ratio/value": "clip_ratio/value"}
             for name, value in self._run.reduced(logged).items():
@@ -126,12 +119,6 @@ class Critic:
         if self._optimizer:
             self._model.load_trained(body)
             self._optimizer.load_state_dict(state["optimizer"])
-
-
-def _scattered(episode: Episode, values: Tensor) -> Tensor:
-    """[the policy's tokens] → [tokens], with 0 for what the policy did not write."""
-    mask = torch.tensor(episode.trainable)
-    return torch.zeros(len(mask)).masked_scatter(mask, values)
 
 
 class PPO(Anchored, fully_declared=True):
@@ -179,7 +166,7 @@ class PPO(Anchored, fully_declared=True):
         self._critic = Critic(self.options, self.run, self._critic_source)
 
     def parameter_groups(self) -> Sequence[dict[str, Any]]:
-        return self._critic.shared_groups()
+        return [] if self._critic_source else self._critic.groups
 
     def credit(self, groups: list[Group]) -> list[Group]:
         options, groups = self.options, self.scored(groups)
@@ -196,13 +183,13 @@ class PPO(Anchored, fully_declared=True):
             gae = generalized_advantages(rewards, values, options.discount, options.gae_lambda)
             advantages.append(gae)
             returns.append(gae + values)
-            targets = _scattered(episode, returns[-1])
+            targets = scattered(episode, returns[-1])
             episode.credit.put(PPOCredit(estimate, targets, approx_kl=torch.zeros(len(targets))))
 
         everyone = self._across_ranks(advantages)
         for episode, advantage in zip(episodes, advantages, strict=True):
             scaled = whitened(advantage, everyone) if options.whiten else advantage
-            episode.advantages = _scattered(episode, scaled)
+            episode.advantages = scattered(episode, scaled)
         if len(everyone) > 1 and (spread := self._across_ranks(returns).var()) > 0:
             self.run.metrics.add("explained_variance", float(1 - everyone.var() / spread))
         self.run.metrics.add("kl_coef", self._coefficient)
@@ -223,7 +210,8 @@ class PPO(Anchored, fully_declared=True):
 
     def losses(self) -> Sequence[Loss]:
         policy = Loss(self._policy_loss, name="policy")
-        return [policy, *self._critic.shared_losses(), *self.entropy_bonus()]
+        value = Loss(self._critic.loss).scaled(self.options.value_coef, "value")
+        return [policy, *([] if self._critic_source else [value]), *self.entropy_bonus()]
 
     def _policy_loss(self, batch: Batch) -> Tensor:
         ratio = probability_ratio(batch.logprobs, batch.old_logprobs)

@@ -48,9 +48,13 @@ def returns_differ(group: Group, returns: Sequence[Tensor]) -> bool:
     return not alike and bool(everyone.max() - everyone.min() > noise)
 
 
+def scattered(episode: Episode, values: Tensor) -> Tensor:
+    """[the policy's tokens] → [tokens], with 0 for what the policy did not write."""
+    mask = torch.tensor(episode.trainable, dtype=torch.bool)
+    return torch.zeros(len(mask)).masked_scatter(mask, values)
+
+
 def over_turns(episode: Episode, values: Tensor) -> Tensor:
-    """[the policy's turns] → [tokens], with 0 for what the policy did not write."""
-    spread = torch.zeros(len(episode.completion_ids))
-    for turn, value in zip(episode.policy_turns, values, strict=True):
-        spread[turn.tokens.start : turn.tokens.stop] = value
-    return spread
+    """The same, given a value for each of the policy's turns."""
+    lengths = torch.tensor([len(turn.tokens) for turn in episode.policy_turns], dtype=torch.long)
+    return scattered(episode, values.float().repeat_interleave(lengths))

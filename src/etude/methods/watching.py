@@ -18,8 +18,7 @@ TOKENS_KEPT = 16_384  # over those samples; the later ones keep only their text
 END_TOKENS = 512  # of a long completion, at each end
 TOP_TOKENS = 3  # of the teacher's
 
-# (the student's log-probs, the teacher's, the token ids) → per-token values, the reverse KL first
-Measures = Callable[[Tensor, Tensor, Tensor], Sequence[Tensor]]
+Divergence = Callable[[Tensor, Tensor, Tensor], Tensor]  # of the student, the teacher and the ids
 
 
 @dataclass(frozen=True)
@@ -27,12 +26,12 @@ class Comparison:
     """One row per completion token, NaN until the teacher has seen it."""
 
     due: Tensor  # whether the token is to be saved, and has not been compared yet
-    # The KL, the student's log-prob, the teacher's, then the teacher's top log-probs and ids.
+    # The KL, the teacher's log-prob, the student's, then the teacher's top log-probs and ids.
     table: Tensor
 
     def columns(self, tokens: list[int]) -> Sequence[Tensor]:
         rows = self.table[tokens]
-        return [*rows[:, :3].T, *rows[:, 3:].chunk(2, -1)]
+        return [*rows[:, [0, 2, 1]].T, *rows[:, 3:].chunk(2, -1)]
 
 
 def kept_ends(episode: Episode) -> list[range]:
@@ -63,9 +62,7 @@ def detailed(counts: Sequence[int]) -> int:
     return sum(total <= TOKENS_KEPT for total in accumulate(counts[:SAMPLES_KEPT]))
 
 
-def watch(
-    episodes: Sequence[Episode], taught: Callable[[Episode], Tensor | bool] = lambda _: True
-) -> None:
+def watch(episodes: Sequence[Episode], taught: Callable[[Episode], Tensor | bool]) -> None:
     """Have `compare` take notes on the `taught` tokens of the episodes that may be saved."""
     ordered = sorted(episodes, key=place)
     for episode in ordered[: detailed([*map(kept_count, ordered)])]:
@@ -81,47 +78,38 @@ def comparison(episode: Episode) -> Comparison | None:
     return episode.credit.get(Comparison)
 
 
-def reverse_kl(student: Tensor, teacher: Tensor, _: Tensor) -> Sequence[Tensor]:
-    return [kl(student, teacher)]
-
-
 def compare(
     batch: Batch,
     teachers: Sequence[Other],
-    measures: Measures = reverse_kl,
+    loss: Divergence | None = None,
     mix: Callable[..., Tensor] = lambda only: only,
     rows: Tensor | bool = True,
 ) -> Sequence[Tensor]:
-    """`measures` of the policy against the `mix` of some teachers.
+    """For each token: the `loss` to the `mix` of some teachers, the reverse KL, and its log-prob.
 
-    Watched tokens among the `rows` are noted the first time only, when the policy is nearest to
-    the one that sampled them.
+    With no `loss`, that is the reverse KL. Watched tokens among the `rows` are noted the first
+    time only, when the policy is nearest to the one that sampled them.
     """
 
     def measured(student: Tensor, ids: Tensor, *parts: Tensor) -> Tensor:
         teacher = mix(*parts)
-        values = measures(student, teacher, ids)
-        if not noting:
-            return torch.stack([*values], -1)
-        with torch.no_grad():
-            picked = gather_logprobs(student, ids), gather_logprobs(teacher, ids)
-            notes = torch.column_stack([values[0], *picked, _top(teacher)])
-        return torch.column_stack([*values, notes])
+        value = loss(student, teacher, ids) if loss else kl(student, teacher)
+        reverse_kl = kl(student.detach(), teacher) if loss else value.detach()
+        notes = [gather_logprobs(student.detach(), ids), _top(teacher)] if noting else []
+        return torch.column_stack([value, reverse_kl, gather_logprobs(teacher, ids), *notes])
 
     due = _due(batch) & rows
     noting = bool(due.any())
     results = batch.over_vocabulary(measured, batch.token_ids, *teachers)
-    if not noting:
-        return results.unbind(-1)
-    count = results.shape[1] - 3 - 2 * TOP_TOKENS
-    _note(batch, due, results[:, count:])
-    return results[:, :count].unbind(-1)
+    if noting:
+        _note(batch, due, results[:, 1:])
+    return results[:, :3].unbind(-1)
 
 
 def note_top(
     batch: Batch, rows: Tensor, values: Sequence[Tensor], ids: Tensor, top: Tensor
 ) -> None:
-    """As `compare` does, given the KL, both log-probs, and the two parts of a `Grade.top`."""
+    """As `compare` does, given a table's first three columns, and the parts of a `Grade.top`."""
     if (due := _due(batch) & rows).any():
         best, places = F.pad(top[:, :-1], (0, TOP_TOKENS), value=-torch.inf).topk(TOP_TOKENS)
         ids = F.pad(ids, (0, TOP_TOKENS)).gather(-1, places)

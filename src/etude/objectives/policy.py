@@ -7,11 +7,11 @@ from torch import Tensor
 _LOG_RATIO_LIMIT = 20.0
 
 
-def _log_ratio(numerator: Tensor, denominator: Tensor) -> Tensor:
+def _log_ratio(numerator: Tensor, denominator: Tensor | float) -> Tensor:
     return (numerator - denominator).clamp(-_LOG_RATIO_LIMIT, _LOG_RATIO_LIMIT)
 
 
-def probability_ratio(logprobs: Tensor, old_logprobs: Tensor) -> Tensor:
+def probability_ratio(logprobs: Tensor, old_logprobs: Tensor | float = 0.0) -> Tensor:
     """r = exp(log p − log p_old)."""
     return _log_ratio(logprobs, old_logprobs).exp()
 
@@ -29,7 +29,7 @@ def clipped_loss(
 
 def bounded_importance(log_ratio: Tensor, floor: float, cap: float, mask: bool = False) -> Tensor:
     """clip(ratio, floor, cap), detached; or with `mask`, 0 where that would change it."""
-    ratio = probability_ratio(log_ratio.detach(), torch.zeros(()))
+    ratio = probability_ratio(log_ratio.detach())
     bounded = ratio.clamp(floor, cap)
     return ratio * (ratio == bounded) if mask else bounded
 
@@ -60,9 +60,7 @@ def sequence_ratio(logprobs: Tensor, mean_log_ratio: Tensor, power: Tensor | int
     Each token carries its own share of the gradient, so that the mean over a sequence has the
     ratio's. A power of 1 is GSPO's geometric mean (arXiv 2507.18071), and the length is RLOO's.
     """
-    return probability_ratio(
-        power * (mean_log_ratio + (logprobs - logprobs.detach())), torch.zeros(())
-    )
+    return probability_ratio(power * (mean_log_ratio + (logprobs - logprobs.detach())))
 
 
 def cispo_loss(ratio: Tensor, advantages: Tensor, logprobs: Tensor, cap: float) -> Tensor:

@@ -1,16 +1,15 @@
 """An episode as a teacher reads it: the student's own tokens, and the rest in its own template."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
 from etude.data.chat import multiturn
 from etude.data.chat.template import Template
-from etude.episode import Branch, Episode, Task
+from etude.episode import Branch, Episode
 from etude.teachers.alignment import Aligner
 from etude.teachers.fit import check_answers
-from etude.teachers.remote import Text
 
 log = logging.getLogger(__name__)
 
@@ -25,10 +24,6 @@ class BranchReading:
     ids: list[int] = field(default_factory=list)
     theirs: list[int] = field(default_factory=list)  # the piece of each of those ids
     ours: list[int] = field(default_factory=list)  # that of each of the branch's own tokens
-
-    @property
-    def text(self) -> Text:
-        return tuple(self.prompt), tuple(self.ids)
 
     def add(self, ids: Sequence[int], length: int, piece: int = UNGRADED) -> None:
         self.ids += ids
@@ -46,19 +41,18 @@ class BranchReading:
 
 class TeacherReader:
     def __init__(
-        self,
-        key: str,
-        student: Template,
-        teacher: Template,
-        aligner: Aligner | None,
-        swap: dict[int, int],
+        self, key: str, student: Template, teacher: Template, aligner: Aligner | None
     ) -> None:
         """Without an `aligner` the ids are the same to both, but for those that `swap` trades."""
-        self._key, self._student, self._teacher = key, student, teacher
-        self._aligner, self._swap = aligner, swap
+        self._key, self._student, self._teacher, self._aligner = key, student, teacher, aligner
+        self.swap: dict[int, int] = {}
+        if not aligner and teacher.end_id not in student.stop_ids:
+            # Where the teacher would stop, the student must learn its own way to stop.
+            self.swap = {teacher.end_id: student.end_id, student.end_id: teacher.end_id}
         # Then all that the student read is as the teacher would have written it.
         form = attrgetter("chat_template", "bos_token", "eos_token")
-        self._alike = not (aligner or swap) and form(student.tokenizer) == form(teacher.tokenizer)
+        same_form = form(student.tokenizer) == form(teacher.tokenizer)
+        self._alike = same_form and not (aligner or self.swap)
         self._checked: set[str] = set()
         self._warned = False
 
@@ -70,21 +64,17 @@ class TeacherReader:
 
     def read(self, episodes: Sequence[Episode]) -> list[list[BranchReading]]:
         """For each episode, its branches."""
-        prompts: dict[int, Sequence[int]] = {}
-
-        def prompt(task: Task) -> Sequence[int]:
-            if id(task) not in prompts:
-                prompts[id(task)] = self._teacher.prompt_ids(task)
-            return prompts[id(task)]
-
-        return [[self._branch(e, b, prompt) for b in e.branches if b.tokens] for e in episodes]
+        prompts: dict[int, Sequence[int]] = {}  # by the task's identity, as a group shares one
+        return [[self._branch(e, b, prompts) for b in e.branches if b.tokens] for e in episodes]
 
     def _branch(
-        self, episode: Episode, branch: Branch, prompt: Callable[[Task], Sequence[int]]
+        self, episode: Episode, branch: Branch, prompts: dict[int, Sequence[int]]
     ) -> BranchReading:
         # A fork's prompt may hold sampled ids, which its messages would not give back.
         as_it_is = self._alike and branch.tokens.start
-        reading = BranchReading(branch.task.prompt_ids if as_it_is else prompt(branch.task))
+        if not as_it_is and id(branch.task) not in prompts:
+            prompts[id(branch.task)] = self._teacher.prompt_ids(branch.task)
+        reading = BranchReading(branch.task.prompt_ids if as_it_is else prompts[id(branch.task)])
         turns = {turn.tokens.start: turn for turn in episode.turns}
         for segment in [branch] if self._alike else episode.segments(branch):
             start, tokens = len(reading.ids), segment.tokens
@@ -100,7 +90,7 @@ class TeacherReader:
 
     def _add(self, reading: BranchReading, segment: Episode, tokens: range) -> None:
         if not self._aligner:
-            reading.ids += [self._swap.get(i, i) for i in segment.completion_ids]
+            reading.ids += [self.swap.get(i, i) for i in segment.completion_ids]
             reading.theirs += tokens
             reading.ours += tokens
             return

@@ -2,7 +2,7 @@
 
 import json
 import weakref
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -98,7 +98,7 @@ class TeacherServer:
             return None
         return reply.get("tokens") if isinstance(reply, dict) else None
 
-    def score(self, texts: Iterable[Text], k: int = 0) -> dict[Text, Tensor]:
+    def score(self, texts: Sequence[Text], k: int = 0) -> list[Tensor]:
         """A row for each id: its log-prob at temperature 1, the top k log-probs, and their ids.
 
         Each reply becomes a tensor as it arrives, as its JSON takes many times the memory.
@@ -110,7 +110,7 @@ class TeacherServer:
             for text in dict.fromkeys(texts)
         }
         try:
-            return {text: future.result() for text, future in futures.items()}
+            return [futures[text].result() for text in texts]
         finally:
             for future in futures.values():
                 future.cancel()

@@ -1,9 +1,10 @@
 """A run's teachers as one: each episode goes to the teacher of its task's source."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import TypeVar
 
+import torch
 from torch import Tensor
 
 from etude.config.tables.top import Settings
@@ -12,13 +13,13 @@ from etude.data.chat.template import Template
 from etude.engine.device.memory import ModelSize
 from etude.engine.load.source import Source
 from etude.engine.model.forward import Model
-from etude.engine.update.batch import Batch, ByEpisode
+from etude.engine.update.batch import Batch, Distribution, Other, PerToken
 from etude.episode import Episode, Task
 from etude.errors import InputError, did_you_mean
 from etude.teachers.fit import check_thinking
-from etude.teachers.teacher import Student, Teacher, Waiting
+from etude.teachers.teacher import Grade, Student, Teacher
 
-T = TypeVar("T")
+Waiting = Callable[[], AbstractContextManager[None]]
 
 
 class Teachers:
@@ -26,24 +27,19 @@ class Teachers:
         """Finds and checks each teacher, and loads no weights."""
         self._student, self._env = student, settings.env
         # In order of name, so that the order of a config's tables changes nothing.
-        named = sorted(settings.teachers.items())
-        self._all = [Teacher(name, table, student) for name, table in named]
-        self._claims = {source: n for n, (_, t) in enumerate(named) for source in t.sources}
-        self._fallback = None if settings.teacher.model is None else len(named)
-        if self._fallback is not None:
-            self._all.append(Teacher(None, settings.teacher, student))
+        named = {Teacher(name, t, student): t for name, t in sorted(settings.teachers.items())}
+        self._claims = {source: one for one, table in named.items() for source in table.sources}
+        given = settings.teacher.model is not None
+        self._fallback = Teacher(None, settings.teacher, student) if given else None
+        self._all = [*filter(None, [*named, self._fallback])]
         self.examples: dict[Teacher, Task] = {}  # the first row of each
 
     def __iter__(self) -> Iterator[Teacher]:
         return iter(self._all)
 
     def of(self, task: Task) -> Teacher:
-        return self._all[self._number(task)]
-
-    def _number(self, task: Task) -> int:
-        number = self._claims.get(task.source or "", self._fallback)
-        if number is not None:
-            return number
+        if teacher := self._claims.get(task.source or "", self._fallback):
+            return teacher
         problem = "the row has no source (its data set's name in a mix, or its data_source)"
         if task.source:
             problem = f"no teacher takes the source '{task.source}'"
@@ -71,11 +67,11 @@ class Teachers:
 
     def check_sources(self, sources: Collection[str | None]) -> None:
         """A misspelt source would hand its rows to `[teacher]` unseen."""
-        for source, number in self._claims.items():
+        for source, teacher in self._claims.items():
             if source not in sources:
                 hint = did_you_mean(source, filter(None, sources))
                 raise InputError(
-                    f"{self._all[number].key}: no row has the source '{source}'. "
+                    f"{teacher.key}: no row has the source '{source}'. "
                     + (hint or "A source is a data set's name in a mix, or a row's data_source.")
                 )
         if len(self.examples) < len(self._all):
@@ -101,8 +97,7 @@ class Teachers:
 
     def load(self, load: Callable[..., Model], waiting: Waiting) -> None:
         """The run supplies both the local models and the way to wait for a server."""
-        for teacher in self:
-            teacher.waiting = waiting
+        self._waiting = waiting
         for source, teachers in self._local():
             model = load(source, vocabulary=teachers[0].vocabulary)
             for teacher in teachers:
@@ -112,43 +107,52 @@ class Teachers:
         """Every teacher, with or without episodes, as sharded ones work in step across ranks."""
         return [(one, [e for e in episodes if self.of(e.task) is one]) for one in self]
 
-    def _each(
-        self, episodes: Sequence[Episode], ask: Callable[[Teacher, list[Episode]], list[T]]
-    ) -> list[T]:
-        answers: dict[Episode, T] = {}
+    def grades(
+        self, episodes: Sequence[Episode], temperature: float | None = None, *, whole: bool = False
+    ) -> list[Grade]:
+        grades: dict[Episode, Grade] = {}
         for teacher, share in self.share_out(episodes):
-            answers.update(zip(share, ask(teacher, share), strict=True))
-        return [answers[episode] for episode in episodes]
+            with nullcontext() if teacher.source else self._waiting():
+                found = teacher.grades(share, temperature, whole=whole)
+            grades.update(zip(share, found, strict=True))
+        return [grades[episode] for episode in episodes]
 
     def ask_servers(self, episodes: Sequence[Episode]) -> None:
-        """Leave remote teachers' answers on the episodes, so that grading need not wait for them.
+        """Leave remote teachers' grades on the episodes, so that grading need not wait for them.
 
         It uses no collective, local model or metric, so any thread may call it at any time.
         """
         for teacher, share in self.share_out(episodes):
-            teacher.ask_server(share)
+            if not teacher.source:
+                for episode, grade in zip(share, teacher.grades(share), strict=True):
+                    episode.credit.put(grade)
 
     def logprobs(self, episodes: Sequence[Episode]) -> list[Tensor]:
-        return [grade.logprobs for grade in self._each(episodes, Teacher.grades)]
+        return [grade.logprobs for grade in self.grades(episodes)]
 
     def hidden_states(self, episodes: Sequence[Episode]) -> list[Tensor]:
-        return self._each(episodes, Teacher.hidden_states)
+        """One for each of the student's tokens, which is 0 where that is not graded."""
+        for why in filter(None, (teacher.why_not_whole for teacher in self)):
+            raise InputError(
+                f"{why}, so it has only logprobs(), and no hidden states or distribution. Use a "
+                "local teacher with the student's tokenizer."
+            )
+        return [torch.as_tensor(grade.hidden) for grade in self.grades(episodes, whole=True)]
 
-    def distribution(self, temperature: float | None = None) -> ByEpisode:
-        """For `Batch.over_vocabulary`, once episodes hold `hidden_states` as `teacher_hidden`.
-
-        It means nothing for the episodes of a teacher that has no whole distribution.
-        """
-        whole = min(self, key=lambda one: bool(one.why_not_whole))
-        options = ((whole if one.why_not_whole else one).distribution(temperature) for one in self)
-        return ByEpisode(tuple(options), self._number_of)
+    def distribution(self, hidden: PerToken, temperature: float | None = None) -> Other:
+        """For `Batch.over_vocabulary`. It means nothing for a teacher that has no whole one."""
+        whole = {
+            one: Distribution(
+                one.model.head, one.model.width, hidden, temperature or one.temperature
+            )
+            for one in self
+            if not one.why_not_whole
+        }
+        return lambda episode: whole.get(self.of(episode.task)) or next(iter(whole.values()))
 
     def log(self, batch: Batch, name: str, values: Tensor) -> None:
         """`batch.log`, and each named teacher's mean apart."""
         batch.log(name, values)
-        for number in {*map(self._number_of, batch.episodes)}:
-            for apart in self._all[number].metrics(name)[1:]:
-                batch.log(apart, values[batch.gather(self._number_of) == number])
-
-    def _number_of(self, episode: Episode) -> int:
-        return self._number(episode.task)
+        for teacher, share in self.share_out(batch.episodes):
+            for apart in teacher.metrics(name)[1:] if share else ():
+                batch.log(apart, values[batch.gather(share.__contains__)])

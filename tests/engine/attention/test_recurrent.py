@@ -8,7 +8,7 @@ import torch
 from etude.engine.decode.params import SamplingParams, StopCriteria
 from etude.engine.decode.sampler import BuiltinSampler
 from etude.engine.mesh import Mesh
-from etude.engine.update.gradients import Loss, Objective, accumulate
+from etude.engine.update.gradients import Loss, Objective, accumulate, run_losses
 from etude.episode import flatten
 from etude.metrics import Metrics
 
@@ -64,7 +64,7 @@ def test_an_idle_rank_runs_backward_and_decoding_keeps_the_one_token_kernel(monk
     calls.clear()
     with monkeypatch.context() as patch:
         patch.setattr(policy, "peers", OneBusyPeer())
-        assert accumulate(policy, LIKELIHOOD, [], Metrics())
+        assert run_losses(policy, LIKELIHOOD, []).ran
     assert not calls
     episodes = flatten(tiny.groups(prompts=(5,), lengths=(0,)))
     tiny.generate(BuiltinSampler(policy, StopCriteria(), 1000), episodes, SamplingParams(3))

@@ -1,6 +1,6 @@
 """What a loss sees: the trainable tokens of some episodes, flat, with the policy's view of them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import groupby
@@ -38,25 +38,21 @@ class Distribution:
     """Another model's log-probs over the vocabulary, worked out only as they are needed."""
 
     head: Head
-    hidden: PerToken
+    width: int  # of a hidden state
+    hidden: PerToken  # None if the model has not read the episode, whose rows then mean nothing
     temperature: float
 
-    def of(self, episode: Episode) -> "Distribution":
+    def __call__(self, episode: Episode) -> "Distribution":
         return self
 
-
-@dataclass(frozen=True)
-class ByEpisode:
-    """Several models' distributions as one, where each episode uses one of them."""
-
-    options: tuple[Distribution, ...]
-    number: Callable[[Episode], int]
-
-    def of(self, episode: Episode) -> Distribution:
-        return self.options[self.number(episode)]
+    def states(self, episode: Episode) -> Tensor:
+        if (hidden := self.hidden(episode)) is not None:
+            return torch.as_tensor(hidden)
+        blank = torch.zeros(self.width, dtype=self.head.hardware.dtype)
+        return blank.expand(len(episode.completion_ids), -1)
 
 
-Other = Distribution | ByEpisode
+Other = Callable[[Episode], Distribution]  # one model's for all episodes, or each episode's own
 
 
 class Tokens:
@@ -64,7 +60,10 @@ class Tokens:
 
     def __init__(self, spans: Sequence[tuple[Episode, Tensor]], device: torch.device) -> None:
         self.spans, self._device = spans, device
-        self._projections: dict[Other, list[tuple[Distribution, Tensor]]] = {}
+        self._projections: dict[object, list[tuple[Distribution, Tensor]]] = {}
+
+    def __iter__(self) -> Iterator[tuple[Episode, int]]:
+        return ((episode, n) for episode, tokens in self.spans for n in tokens.tolist())
 
     def __getitem__(self, rows: slice) -> "Tokens":
         covered, start = [], 0
@@ -92,13 +91,13 @@ class Tokens:
     @torch.no_grad()  # the head may be the policy's
     def logits(self, other: Other, rows: slice) -> list[Logits]:
         """Some rows' logits. All the rows are projected at once, for later calls to share."""
-        if other not in self._projections:
-            self._projections[other] = [
-                (one, one.head.project(Tokens([*spans], self._device).gather(one.hidden)))
-                for one, spans in groupby(self.spans, lambda span: other.of(span[0]))
+        if (key := tuple(other(episode) for episode, _ in self.spans)) not in self._projections:
+            self._projections[key] = [
+                (one, one.head.project(Tokens([*spans], self._device).gather(one.states)))
+                for one, spans in groupby(self.spans, lambda span: other(span[0]))
             ]
         parts, start = [], 0
-        for one, projected in self._projections[other]:
+        for one, projected in self._projections[key]:
             if len(part := projected[max(0, rows.start - start) : max(0, rows.stop - start)]):
                 parts.append(Logits(one.head, part, one.temperature))
             start += len(projected)
@@ -131,12 +130,12 @@ class Batch:
         What they find for each token is then joined, so a loss sees all the tokens.
         """
         self._piece = tokens if isinstance(tokens, ChunkRows) else None
-        self._tokens = tokens.chunk[tokens.rows] if isinstance(tokens, ChunkRows) else tokens
+        self.tokens = tokens.chunk[tokens.rows] if isinstance(tokens, ChunkRows) else tokens
         self._head, self._temperature, self._pending = head, temperature, pending
-        self.episodes = [episode for episode, _ in self._tokens.spans]
+        self.episodes = [episode for episode, _ in self.tokens.spans]
         self._hidden = hidden
-        self._slices = OutputSlices(split, sum(len(tokens) for _, tokens in self._tokens.spans))
-        self._own = self._tokens[self._slices.own] if split.size > 1 else self._tokens
+        self._slices = OutputSlices(split, sum(len(tokens) for _, tokens in self.tokens.spans))
+        self._own = self.tokens[self._slices.own] if split.size > 1 else self.tokens
 
     @cached_property
     def hidden(self) -> Tensor:
@@ -197,7 +196,7 @@ class Batch:
 
     def gather(self, read: PerToken) -> Tensor:
         """Line up what `read` takes from each episode: an entry per token, or one number."""
-        return self._tokens.gather(read)
+        return self.tokens.gather(read)
 
     def over_vocabulary(self, function: Callable[..., Tensor], *others: Tensor | Other) -> Tensor:
         """`function(the policy's log-probs over the vocabulary, *others)`, a few rows at a time."""
@@ -250,12 +249,12 @@ class Batch:
         """
         parts = self._split(values.detach())
         masks = [None] * len(parts) if where is None else self._split(where.cpu())
-        for (episode, tokens), part, mask in zip(self._tokens.spans, parts, masks, strict=True):
+        for (episode, tokens), part, mask in zip(self.tokens.spans, parts, masks, strict=True):
             if mask is None or mask.all():
                 self._pending.stored.append((target, episode, tokens, part))
             elif mask.any():
                 self._pending.stored.append((target, episode, tokens[mask], part[mask]))
 
     def _split(self, values: Tensor) -> Sequence[Tensor]:
-        parts: Sequence[Tensor] = values.split([len(tokens) for _, tokens in self._tokens.spans])
+        parts: Sequence[Tensor] = values.split([len(tokens) for _, tokens in self.tokens.spans])
         return parts

@@ -60,14 +60,9 @@ class Objective:
 
 def accumulate(
     model: Model, objective: Objective, groups: Sequence[Group], metrics: Metrics
-) -> bool:
-    """Add the losses' gradient to the parameters, or just measure them under `no_grad`.
-
-    Returns whether any rank had anything to run.
-    """
-    pending = run_losses(model, objective, groups)
-    commit(model, pending, metrics)
-    return pending.ran
+) -> None:
+    """Add the losses' gradient to the parameters, or just measure them under `no_grad`."""
+    commit(model, run_losses(model, objective, groups), metrics)
 
 
 def run_losses(
@@ -179,7 +174,7 @@ def _forward_backward(
         # Not the loss itself, but a number with its gradient.
         return (hidden * model.head.sum_by_chunks(hidden, evaluate_piece)).sum() + others
 
-    routes = (e.sampled.routes.get(n) for e, numbers in spans for n in numbers.tolist())
+    routes = (e.sampled.routes.get(n) for e, n in tokens)
     with model.routing.recording(routes) as record:
         total = model.run(forward)
         if total.requires_grad:

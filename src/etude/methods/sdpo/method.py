@@ -22,7 +22,7 @@ from etude.methods.sdpo.settings import SDPOSettings
 from etude.methods.sdpo.teacher import SelfTeacher
 from etude.methods.watching import watch
 from etude.objectives.advantages import distillation_advantages
-from etude.objectives.divergences import divergence, kl
+from etude.objectives.divergences import divergence
 from etude.objectives.policy import bounded_importance
 from etude.rewards.reward import Reward
 
@@ -43,8 +43,9 @@ class SDPO(Method, fully_declared=True):
     def __init__(self, options: SDPOSettings, settings: RunSettings) -> None:
         if options.has_context and not options.hindsight:
             options = options.with_defaults(hints=["context"], teacher="frozen")
-        self.centers_scores &= options.grpo_weight > 0
         super().__init__(options, settings)
+        if not options.grpo_weight:
+            self.forgo_centering()
         self.uses_rewards = options.verifies or "feedback" in options.hints
         if options.hindsight and settings.env.active:  # it needs none, and reads any that it has
             given = [each for each in settings.rewards if (each.function or each.name) != "env"]
@@ -154,19 +155,17 @@ class SDPO(Method, fully_declared=True):
     def _per_token(self, batch: Batch) -> Tensor:
         options, active = self.options, batch.gather(hinted_mask)
 
-        def measures(student: Tensor, teacher: Tensor, ids: Tensor) -> Sequence[Tensor]:
+        def distance(student: Tensor, teacher: Tensor, ids: Tensor) -> Tensor:
             if options.divergence == "sampled":
                 logprobs = gather_logprobs(student, ids)
-                loss = -distillation_advantages(logprobs, gather_logprobs(teacher, ids)) * logprobs
-            else:
-                loss = divergence(
-                    options.divergence, student, teacher,
-                    beta=options.jsd_beta, top_k=options.top_k, students_top=True,
-                )  # fmt: skip
-            return kl(student.detach(), teacher), loss
+                return -distillation_advantages(logprobs, gather_logprobs(teacher, ids)) * logprobs
+            return divergence(
+                options.divergence, student, teacher,
+                beta=options.jsd_beta, top_k=options.top_k, students_top=True,
+            )  # fmt: skip
 
         temperature = options.teacher_temperature or self.settings.sample.temperature
-        reverse_kl, loss = self._teacher.compare(batch, measures, temperature)
+        loss, reverse_kl, _ = self._teacher.compare(batch, distance, temperature)
         batch.log("teacher_kl", reverse_kl[active])
         clip = bounded_importance(batch.logprobs - batch.old_logprobs, 0, options.importance_clip)
         return loss * clip * self.importance_weights(batch) * active

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from etude.engine.model.ema import EmaWeights
@@ -12,7 +11,7 @@ from etude.engine.update.batch import Batch, Distribution
 from etude.episode import Episode
 from etude.methods.sdpo.prompts import Hinted, hinted_spans
 from etude.methods.sdpo.settings import SDPOSettings
-from etude.methods.watching import Measures, compare, reverse_kl
+from etude.methods.watching import Divergence, compare
 from etude.objectives.divergences import geometric_mixture
 from etude.run_state import RunState
 
@@ -27,7 +26,7 @@ class SelfTeacher:
             if run.reference.root is not run.policy.root:
                 run.frozen.append(run.reference)  # the loss uses its head
         self._models += [run.policy] if options.teacher in ("live", "trust_region") else []
-        self._readers = [partial(self._states, number) for number in range(len(self._models))]
+        self._readers = [partial(_states, number) for number in range(len(self._models))]
 
     def read(self, episodes: Sequence[Episode]) -> None:
         """Run the teacher on each episode's hinted spans. Only the live model reads them again."""
@@ -48,21 +47,19 @@ class SelfTeacher:
                     states[number] = hidden.new_zeros(len(episode.completion_ids), hidden.shape[1])
                 states[number][span.tokens.start : span.tokens.stop] = hidden
 
-    def _states(self, number: int, episode: Episode) -> Tensor:
-        """An episode with no hint may share a batch, for GRPO's sake."""
-        if hinted := episode.credit.get(Hinted):
-            return hinted.states[number]
-        blank = torch.zeros(self._policy.width, dtype=self._policy.hardware.dtype)
-        return blank.expand(len(episode.completion_ids), -1)
-
     def compare(
-        self, batch: Batch, measures: Measures = reverse_kl, temperature: float = 1.0
+        self, batch: Batch, loss: Divergence | None = None, temperature: float = 1.0
     ) -> Sequence[Tensor]:
         def mixed(teacher: Tensor, live: Any = None) -> Tensor:
             return teacher if live is None else geometric_mixture(teacher, live, self._rate)
 
         teachers = [
-            Distribution(model.head, reader, temperature)
+            Distribution(model.head, self._policy.width, reader, temperature)
             for model, reader in zip(self._models, self._readers, strict=True)
         ]
-        return compare(batch, teachers, measures, mixed)
+        return compare(batch, teachers, loss, mixed)
+
+
+def _states(number: int, episode: Episode) -> Tensor | None:
+    """An episode with no hint may share a batch, for GRPO's sake."""
+    return hinted.states[number] if (hinted := episode.credit.get(Hinted)) else None
