@@ -109,20 +109,21 @@ def printable(text: str, *, data: bool = False) -> str:
 
 def _secrets(also: Iterable[Secret], data: bool) -> dict[Secret, str]:
     """Each secret, with the mark that takes its place."""
-    known = _known(tuple(os.environ.items()), frozenset(_given), tuple(_variables.items()), data)
+    undecoded = getattr(os.environ, "_data", os.environ)  # `os.environ.items()` is far slower
+    known = _known(tuple(undecoded.items()), frozenset(_given), tuple(_variables.items()), data)
     return dict.fromkeys(also, HIDDEN) | known
 
 
 @lru_cache(maxsize=4)
 def _known(
-    environment: tuple[tuple[str, str], ...],
+    environment: tuple[tuple[str | bytes, str | bytes], ...],
     given: frozenset[str],
     variables: tuple[tuple[str, bool], ...],
     data: bool,
 ) -> dict[Secret, str]:
     """It is cached, as `hide` is called for every line that is printed."""
     found = dict.fromkeys(given, HIDDEN)
-    values = {name: value.strip() for name, value in environment}
+    values = {os.fsdecode(name): os.fsdecode(value).strip() for name, value in environment}
     for name, value in values.items():
         phrase = data and PATTERNS.phrase.fullmatch(f"{name}={value}")
         if phrase and not PATTERNS.secret_name.search(name):
