@@ -12,7 +12,7 @@ from pathlib import Path
 from transformers import AutoConfig
 
 from etude.config.reading import Config, read_values
-from etude.trainer.sizing import estimate, plan_for
+from etude.trainer.sizing import Workload, plan_for
 
 import rehearsal
 from counting import HOST_COPY
@@ -59,7 +59,7 @@ def row(recipe, folder):
     """Returns whether the job fits and its estimate holds."""
     given = without_downloads(recipe, folder)
     with closing(plan_for(Config.read(recipe, given), PROCESSES, H100.gigabytes)) as plan:
-        planned = estimate(plan)
+        planned = Workload.of(plan).peak(plan)
     # A micro-batch holds one such episode, so further ones would only repeat the second.
     given |= {"sample.prompts": PROCESSES, "sample.group_size": 2}
     phases = rehearsal.rehearse(Config.read(recipe, given), H100, PROCESSES)

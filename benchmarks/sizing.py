@@ -9,7 +9,7 @@ from pathlib import Path
 
 from etude.config.reading import Config
 from etude.runs.folder import RunFolder
-from etude.trainer.sizing import estimate, plan_for
+from etude.trainer.sizing import Workload, plan_for
 
 from shapes import make_config, make_tokenizer
 from workloads import varied_reward
@@ -34,7 +34,8 @@ def columns(teacher):
 
 def fewest(settings, memory):
     for count in COUNTS:
-        peak = estimate(plan := plan_for(Config.read(None, settings), count, memory / 2**30))
+        plan = plan_for(Config.read(None, settings), count, memory / 2**30)
+        peak = Workload.of(plan).peak(plan)
         # The estimate shrinks the cache to what is left, which must hold a few whole samples.
         roomy = not plan.method.samples or plan.kv_budget >= 8 * (PROMPT + COMPLETION)
         if peak <= 0.9 * memory and roomy:
@@ -62,7 +63,8 @@ def compare(runs, processes):
     print("| run | estimate, GB | measured, GB | error |\n|---|---|---|---|")
     for run in runs:
         with tempfile.TemporaryDirectory() as out:
-            expected = estimate(plan_for(Config.read(run / "config.toml", {"out": out}), processes))
+            plan = plan_for(Config.read(run / "config.toml", {"out": out}), processes)
+            expected = Workload.of(plan).peak(plan)
         found = max(row.get("peak_memory", 0) for row in RunFolder(run).metrics())
         error = expected / found - 1
         print(f"| {run.name} | {expected / 1e9:.2f} | {found / 1e9:.2f} | {error:+.0%} |")

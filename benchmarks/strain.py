@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from etude.config.reading import Config, parse_words
 from etude.runs.folder import RunFolder
-from etude.trainer.sizing import estimate, plan_for
+from etude.trainer.sizing import Workload, plan_for
 
 from shapes import make_tokenizer
 from workloads import STUDENT
@@ -49,7 +49,8 @@ def long(folder):
         rows = write(folder / "rows.jsonl", [{"prompt": "p" * tokens, "completion": "c" * 8}])
         words = ["method=sft", f"model={folder / 'model'}", f"out={folder / str(tokens)}", rows]
         words += ["steps=1", "sample.prompts=1", "device=cpu"]
-        expected = estimate(plan_for(Config.read(*parse_words(words))))
+        plan = plan_for(Config.read(*parse_words(words)))
+        expected = Workload.of(plan).peak(plan)
         command("train", *words)
         peak = max(row["peak_memory"] for row in RunFolder(folder / str(tokens)).metrics())
         print(f"{tokens:,} tokens: {peak / 1e9:.2f} GB, estimated as {expected / 1e9:.2f}")

@@ -24,8 +24,7 @@ from etude.config.unused import no_effect, refuse_unused
 from etude.errors import RESUMABLE, EndpointError, InputError, TrainingError, exit_status
 from etude.hiding import hide, printable
 from etude.system.output import guard_tracebacks, output_guarded
-from etude.system.signals import handling
-from etude.trainer.interrupts import stop_at_once
+from etude.system.signals import handling, stop_at_once
 
 app = typer.Typer(
     no_args_is_help=True,

@@ -11,7 +11,7 @@ from etude.config.reading import Config
 from etude.episode import flatten
 from etude.metrics import Metrics
 from etude.rollouts.data import from_data
-from etude.trainer.sizing import estimate
+from etude.trainer.sizing import Workload
 
 import oracle
 import tiny
@@ -170,5 +170,6 @@ def test_check_shows_every_turn_and_sizes_for_the_whole_conversation(tmp_path):
     plan = tiny.plan("sft", tmp_path, **changes(ROWS[:1], "together", **{"sample.prompts": 1}))
     [last] = drawn(plan.train)
     tokens = len(last.prompt_ids + last.reply_ids)
-    assert plan.memory.peak(tokens, 0, 1) < estimate(plan) <= plan.memory.peak(tokens, 0)
-    assert estimate(plan) == plan.memory.peak(tokens, 0, tokens - len(last.earlier[0].prompt_ids))
+    peak = Workload.of(plan).peak(plan)
+    assert plan.memory.peak(tokens, 0, 1) < peak <= plan.memory.peak(tokens, 0)
+    assert peak == plan.memory.peak(tokens, 0, tokens - len(last.earlier[0].prompt_ids))

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 import etude
 from etude.cli import app
 from etude.engine.parallel.state import load_state
-from etude.trainer.interrupts import Deadline
+from etude.trainer.stopping import Deadline
 
 import tiny
 

@@ -140,7 +140,7 @@ def test_a_second_run_is_locked_out_until_the_first_is_dead(tmp_path):
 def test_max_time_saves_and_exits_in_time(tmp_path):
     """The clock is the run's own: each look at it finds a hundred seconds more gone."""
     program = (
-        "import itertools, time, etude.cli, etude.trainer.interrupts as module, types\n"
+        "import itertools, time, etude.cli, etude.trainer.stopping as module, types\n"
         "ticks = itertools.count(time.time() + 100, 100)\n"
         "module.time = types.SimpleNamespace(time=ticks.__next__, perf_counter=time.perf_counter)\n"
         "etude.cli.app()"

@@ -14,7 +14,7 @@ import pytest
 
 import etude
 from etude.system import signals
-from etude.trainer.interrupts import Deadline
+from etude.trainer.stopping import Deadline
 
 import chatting
 import launching

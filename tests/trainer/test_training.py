@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import etude
 from etude.engine.load.source import Source
 from etude.runs import checkpoints
-from etude.trainer import interrupts
+from etude.trainer import stopping
 
 import matrix
 import oracle
@@ -126,7 +126,7 @@ def test_max_time_allows_for_a_save_that_is_due(tmp_path, monkeypatch):
         return clock.now
 
     monkeypatch.setattr(checkpoints, "save_state", slow_save)
-    monkeypatch.setattr(interrupts, "time", SimpleNamespace(time=read, perf_counter=read))
+    monkeypatch.setattr(stopping, "time", SimpleNamespace(time=read, perf_counter=read))
     started = clock.now
     assert not train("sft", tmp_path, steps=9, max_time=750, checkpoint={"every": 2}).model
     assert clock.now - started == pytest.approx(600)

@@ -12,7 +12,6 @@ import torch
 
 from etude.config.reading import Config
 from etude.engine.device.hardware import Hardware
-from etude.engine.load.policy import Policy
 from etude.engine.load.progress import no_progress_bars_for_weights
 from etude.errors import TrainingError
 from etude.runs.display import Display
@@ -22,6 +21,7 @@ from etude.runs.trackers.tracking import tracking
 from etude.system.output import output_guarded
 from etude.trainer.build import build_trainer
 from etude.trainer.plan import WAYS_TO_SAVE_MEMORY, Plan, make_plan
+from etude.trainer.preparing.checks import unlearnable
 from etude.trainer.preparing.hardware import choose_hardware
 from etude.trainer.processes import joined
 from etude.trainer.warnings import kept_warnings
@@ -93,12 +93,13 @@ def _run(plan: Plan, display: Display, started: float) -> bool:
         def keep_warning(text: str) -> None:
             plan.folder.warn(run.step, text, lasting=True)
 
-        for text in (unlearnable := _unlearnable(plan, run.policy)):
+        found = unlearnable(plan.method, plan.policy, run.policy, plan.train, plan.resumption.step)
+        for text in found:
             log.warning("Warning: %s", text)
         with run.mesh.together():
             step = 0 if plan.resumption.branch else run.step
             plan.folder.begin(tables, step, plan.resumption.inputs)
-            for text in plan.warnings + unlearnable:
+            for text in plan.warnings + found:
                 keep_warning(text)
         if base := keep_sources(run.policy, plan.folder.path, lora=bool(plan.settings.lora.rank)):
             run.policy.use_base(base)
@@ -106,12 +107,3 @@ def _run(plan: Plan, display: Display, started: float) -> bool:
             return trainer.train()
     except torch.OutOfMemoryError as error:
         raise TrainingError(f"The device is out of memory. {WAYS_TO_SAVE_MEMORY}") from error
-
-
-def _unlearnable(plan: Plan, policy: Policy) -> list[str]:
-    any_end = plan.method.samples and not plan.method.uses_teacher
-    lora = plan.settings.lora
-    if not lora.rank or policy.head.adapter or not plan.method.uses_logits:
-        return []
-    chosen = plan.resumption.step or "targets" in lora.model_fields_set
-    return plan.policy.unlearnable(policy, plan.train, any_end=any_end, must_end=not chosen)

@@ -12,17 +12,24 @@ from typing import Any, TypeVar
 import yaml
 
 from etude.config.catalog import METHODS, REWARDS
-from etude.config.foreign_keys import advice_for
-from etude.config.parsing import TOML_CHARACTERS, checked_nesting, load_toml, load_yaml
-from etude.config.recipes import shipped
+from etude.config.recipes import RECIPES
 from etude.config.renamed import renamed
-from etude.config.section import Section, dotted, keys_of, leaves, unknown_key, validated
+from etude.config.section import (
+    Section,
+    advice_for,
+    dotted,
+    keys_of,
+    leaves,
+    unknown_key,
+    validated,
+)
 from etude.config.tables.top import Settings
 from etude.config.tables.writing import SamplingSettings
 from etude.config.unused import no_effect
-from etude.config.variables import expanded, is_option, with_variables
+from etude.config.variables import PASSED_ON, expanded, is_option
 from etude.errors import InputError, did_you_mean, explained
 from etude.system.files import is_text, open_text, user_path
+from etude.system.parsing import DEPTH, TOML_CHARACTERS, TOO_DEEP, parse
 from etude.system.plugins import is_plugin
 from etude.system.run_paths import checkpoints_in, is_run, run_of
 
@@ -108,7 +115,9 @@ def _config_of(checkpoint: str | Path, out: Any) -> Path:
 
 def checked(kind: type[S], values: Mapping[str, Any]) -> S:
     """Any command's settings, with what can be refused before torch loads."""
-    settings = validated(kind, with_variables(values))
+    flat = dotted(values, whole=PASSED_ON)
+    filled = {key: expanded(flat[key], key) for key in PASSED_ON if key in flat}
+    settings = validated(kind, read_values(None, values, filled))
     for number, reward in enumerate(settings.rewards, 1):
         options = expanded(reward.model_extra, f"rewards.{number}")
         if reward.function is None and reward.name in REWARDS and options:
@@ -167,28 +176,29 @@ def parse_words(words: Iterable[str]) -> tuple[str | None, dict[str, Any]]:
             f"'{configs[1]}' is neither the config nor a key=value. Write settings with no "
             "spaces around '=', and quote values that have spaces."
         )
-    return (configs[0] if configs else None), checked_nesting(overrides, "The command")
+    return (configs[0] if configs else None), overrides
 
 
 def parse_value(key: str, text: str) -> Any:
     """Text stays text, for the setting's own type to convert, unless it is a list or a table."""
     if not (is_text(text) or os.path.exists(text)):
         raise InputError(f"{key} holds a byte that is not UTF-8. Set the terminal to UTF-8.")
+    if key.count(".") > DEPTH:
+        raise InputError(f"The command {TOO_DEEP}")
     if text.startswith(("[", "{", '"')) or key.startswith(_UNTYPED):
         with explained(f"{key} cannot be read.", (ValueError,)):
             with suppress(tomllib.TOMLDecodeError):
-                return load_toml(f"value = {text}", key)["value"]
+                return parse(f"value = {text}", key, toml=True)["value"]
             with suppress(yaml.YAMLError):  # also reads JSON, and [a, b] unquoted
-                return text if key == "data.system" else load_yaml(text, key)
+                return text if key == "data.system" else parse(text, key, toml=False)
     return text or None
 
 
 def _read_file(name: str) -> Mapping[str, Any]:
-    recipes = shipped()
-    path = Path(name) if Path(name).is_file() else recipes.get(name)
+    path = Path(name) if Path(name).is_file() else RECIPES.get(name)
     if path is None:
         raise InputError(
-            f"'{name}' is neither a config file nor a recipe. {did_you_mean(name, recipes)}"
+            f"'{name}' is neither a config file nor a recipe. {did_you_mean(name, RECIPES)}"
         )
     if path.suffix.lower() not in (".toml", ".yaml", ".yml"):
         raise InputError(
@@ -196,10 +206,9 @@ def _read_file(name: str) -> Mapping[str, Any]:
         )
     with open_text(path) as file:
         text = file.read(TOML_CHARACTERS + 1)
-    load = load_toml if path.suffix.lower() == ".toml" else load_yaml
     with explained(f"{path} cannot be read.", (ValueError, yaml.YAMLError)):
         try:
-            values = load(text, str(path))
+            values = parse(text, str(path), toml=path.suffix.lower() == ".toml")
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             raise InputError(f"{path}, line {line}: {error.problem}.") from error

@@ -1,27 +1,22 @@
 """The configs that ship in the package. The first line of each is a comment that describes it."""
 
-from importlib.resources import files
 from pathlib import Path
 
 from etude.errors import InputError, did_you_mean, os_explained
 from etude.system.files import user_path
 
-
-def shipped() -> dict[str, Path]:
-    found = Path(str(files("etude") / "recipes")).glob("*.toml")
-    return dict(sorted((path.stem, path) for path in found))
+RECIPES = dict(sorted((p.stem, p) for p in Path(__file__).parents[1].glob("recipes/*.toml")))
 
 
 def descriptions() -> dict[str, str]:
-    texts = {name: path.read_text(encoding="utf-8") for name, path in shipped().items()}
+    texts = {name: path.read_text(encoding="utf-8") for name, path in RECIPES.items()}
     return {name: text.partition("\n")[0].removeprefix("#").strip() for name, text in texts.items()}
 
 
 def copy_out(name: str, target: Path | None) -> Path:
     """Returns the new file: by default, and in a folder, NAME.toml."""
-    recipes = shipped()
-    if (recipe := recipes.get(name.removesuffix(".toml"))) is None:
-        raise InputError(f"There is no recipe '{name}'. {did_you_mean(name, recipes)}")
+    if (recipe := RECIPES.get(name.removesuffix(".toml"))) is None:
+        raise InputError(f"There is no recipe '{name}'. {did_you_mean(name, RECIPES)}")
     target = user_path(target or ".")
     with os_explained(f"Cannot write {target}"):
         if target.is_dir():

@@ -2,17 +2,19 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Container, Iterator, Mapping
+from functools import cache
 from types import UnionType
 from typing import Annotated, Any, Self, TypeVar, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from etude.config.foreign_keys import advice_for
 from etude.errors import InputError, did_you_mean
 from etude.hiding import hide
+from etude.system.files import tables_beside
 
 _MOST_LISTED = 20  # keys, in the message for an unknown one
+_foreign_keys = cache(lambda: tables_beside(__file__))  # read only once there is a mistake
 
 
 def _path_as_text(value: Any) -> Any:
@@ -78,6 +80,24 @@ def keys_of(kind: type[Section], prefix: str = "") -> list[str]:
     return keys
 
 
+def advice_for(key: str, known: Collection[str]) -> str | None:
+    """What etude calls a setting of TRL's or verl's. A `known` method stands for its keys."""
+    tables = _foreign_keys()
+
+    def match(names: list[str]) -> int:
+        return max((len(name) for name in names if f".{key}".endswith(f".{name}")), default=0)
+
+    for entry in tables["needless"]:
+        if match(entry["names"]):
+            return f"etude does not need it. {entry['why']}"
+    best = max(map(match, tables["names"].values()))
+    found = [ours for ours, names in tables["names"].items() if best and match(names) == best]
+    if found := [ours for ours in found if ours in known or ours.partition(".")[0] in known]:
+        choose = ", whichever is meant" * (len(found) > 1)
+        return f"In etude that is {' or '.join(map(repr, found))}{choose}."
+    return None
+
+
 def unknown_key(key: str, keys: list[str]) -> str:
     if advice := advice_for(key, keys):
         return f"Unknown key '{key}'. {advice}"
@@ -113,12 +133,13 @@ def _explain(kind: type[Section], problem: Mapping[str, Any], table: str) -> str
     return f"{key}: {given:.60} is not allowed. {wanted.replace('Input', 'It')}.{hint}"
 
 
-def dotted(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """The values of nested tables, by dotted key."""
+def dotted(table: Mapping[str, Any], at: str = "", whole: Container[str] = ()) -> dict[str, Any]:
+    """The values of nested tables, by dotted key. Those under the `whole` keys stay tables."""
     flat: dict[str, Any] = {}
     for name, value in table.items():
-        key = prefix + name
-        flat |= dotted(value, f"{key}.") if isinstance(value, dict) else {key: value}
+        key = f"{at}{name}"
+        opens = isinstance(value, dict) and key not in whole
+        flat |= dotted(value, f"{key}.", whole) if opens else {key: value}
     return flat
 
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from etude.config.catalog import METHODS
@@ -123,14 +123,3 @@ def _changed(change: Callable[[Any, str], Any], value: Any, key: str) -> Any:
     return (
         change(value, key) if type(value) in (str, int) and option_name(key) != "rubric" else value
     )
-
-
-def with_variables(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """A command's settings, with the tables in `PASSED_ON` expanded."""
-    result = dict(values)
-    for name, value in values.items():
-        if (key := prefix + name) in PASSED_ON:
-            result[name] = expanded(value, key)
-        elif type(value) is dict:
-            result[name] = with_variables(value, f"{key}.")
-    return result

@@ -1,5 +1,6 @@
 """The signals that ask a run to stop, and those that end a wait."""
 
+import logging
 import math
 import os
 import signal
@@ -10,7 +11,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
-from etude.errors import StoppedError
+from etude.errors import RESUMABLE, StoppedError
+
+log = logging.getLogger(__name__)
 
 STOP_SIGNALS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")]
 GRACE = 5.0  # seconds for a wait to end by itself; a scheduler allows about 30 for everything
@@ -51,6 +54,33 @@ def handling(handler: Callable[[int], None]) -> Iterator[None]:
     finally:
         _restore(usual)
         del _replaced[-1:]
+
+
+@contextmanager
+def stop_requests() -> Iterator[threading.Event]:
+    """Only a second Ctrl-C stops at once: a scheduler and a launcher may each send the others."""
+
+    def request(number: int) -> None:
+        if number == signal.SIGINT:
+            signal.signal(number, signal.default_int_handler)
+        asked = STOP.requested.is_set()
+        STOP.requested.set()
+        if not asked:
+            log.warning("Saving and stopping after this step. Ctrl-C again stops at once.")
+
+    STOP.forget()
+    try:
+        with handling(request):
+            yield STOP.requested
+    finally:
+        STOP.forget()
+
+
+def stop_at_once(_: int) -> None:
+    """Before the loop and after it, nothing is unsaved."""
+    with suppress(OSError):
+        os.write(2, b"Stopped. The same command resumes the run.\n")
+    os._exit(RESUMABLE)  # an exception could be taken for a library's failure
 
 
 @contextmanager
@@ -97,16 +127,6 @@ def _in_child() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)
-
-
-def shield() -> None:
-    """Keep these signals from this thread and the processes that it starts.
-
-    A scheduler sends them to every process of a job, and a verifier that died of one would spoil
-    the step that is then saved.
-    """
-    if hasattr(signal, "pthread_sigmask"):
-        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
 
 
 def interruptible() -> bool:

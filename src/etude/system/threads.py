@@ -19,7 +19,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from etude.system.isolation import WorkingFolder
-from etude.system.signals import interruptible, interrupting, shield
+from etude.system.signals import STOP_SIGNALS, interruptible, interrupting
 
 T = TypeVar("T")
 _MOST_THREADS = 8  # by default
@@ -125,8 +125,13 @@ async def _settle_with(future: Future[Any], awaitable: Awaitable[Any]) -> None:
 
 def settle(future: Future[Any], result: Any, error: BaseException | None = None) -> None:
     """End the future, unless it has ended already."""
+    if error is not None:
+        try:
+            str(error)
+        except Exception:  # one with no text, such as KeyError(10**5000), gives way to its name
+            error = RuntimeError(type(error).__name__).with_traceback(error.__traceback__)
     with suppress(InvalidStateError):
-        future.set_result(result) if error is None else future.set_exception(_printable(error))
+        future.set_result(result) if error is None else future.set_exception(error)
 
 
 def result_of(future: Future[T]) -> T:
@@ -134,14 +139,6 @@ def result_of(future: Future[T]) -> T:
     while not future.done():
         wait([future], _POLL)
     return future.result()
-
-
-def _printable(error: BaseException) -> BaseException:
-    """An error that has no text, such as KeyError(10**5000), is replaced by its class's name."""
-    with suppress(Exception):
-        str(error)
-        return error
-    return RuntimeError(type(error).__name__).with_traceback(error.__traceback__)
 
 
 class EventLoop:
@@ -216,10 +213,15 @@ def default_threads() -> int:
 
 
 def map_on_threads(function: Callable[[Any], T], items: Sequence[Any], size: int | None) -> list[T]:
-    """Map on threads that stop signals do not reach. An interruption waits for none of them."""
+    """An interruption waits for none of the calls.
+
+    Stop signals reach neither the threads nor the processes that they start. A scheduler sends them
+    to every process of a job, and a verifier that died of one would spoil the step that is saved.
+    """
 
     def shielded(item: Any) -> T:
-        shield()
+        if hasattr(signal, "pthread_sigmask"):
+            signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         return function(item)
 
     with DaemonExecutor(size or default_threads()) as executor:

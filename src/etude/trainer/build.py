@@ -14,10 +14,10 @@ from etude.rollout_worker import Progress
 from etude.rollouts.runner import EpisodeRunner
 from etude.run_state import RunState
 from etude.runs.display import Display
-from etude.trainer.interrupts import Deadline
 from etude.trainer.plan import Plan
 from etude.trainer.preparing.prompted import COMPILING
 from etude.trainer.saving import Saver
+from etude.trainer.stopping import Deadline
 from etude.trainer.trainer import Trainer
 
 

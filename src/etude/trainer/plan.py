@@ -23,13 +23,7 @@ from etude.runs.models import finder_for
 from etude.runs.trackers.tracking import check_installed
 from etude.teachers.roster import Teachers
 from etude.teachers.teacher import Student
-from etude.trainer.early_stopping import EarlyStopping
-from etude.trainer.preparing.checks import (
-    check_images,
-    check_model,
-    check_optimizer,
-    check_parallel,
-)
+from etude.trainer.preparing.checks import check_images, check_model, check_parallel
 from etude.trainer.preparing.data import read_data
 from etude.trainer.preparing.inputs import check_group_size, comparing, rewards_of
 from etude.trainer.preparing.prompted import (
@@ -40,6 +34,7 @@ from etude.trainer.preparing.prompted import (
 )
 from etude.trainer.preparing.resolved import ResolvedConfig, make_method
 from etude.trainer.resuming import Comparison, Resumption
+from etude.trainer.stopping import EarlyStopping
 
 WAYS_TO_SAVE_MEMORY = (
     "To need less, set lora.rank, optim.activation_checkpointing or parallel.context, or use more "
@@ -114,9 +109,8 @@ def make_plan(config: Config, hardware: Hardware, *, dry_run: bool = False) -> P
 
         skeleton, optim = policy.source.skeleton(), settings.optim  # on the meta device
         choose_trained(skeleton, policy.source, settings.lora, settings.seed, optim.train_vision)
-        check_model(settings, policy.source.name, skeleton)
+        check_model(method, policy.source.name, skeleton)
         check_parallel(settings, mesh, policy.source.name, skeleton, teacher)
-        check_optimizer(method, skeleton)
         memory = _plan_memory(method, hardware, skeleton, teacher, rewards, vllm)
 
         data = read_data(method, policy, teacher, rollout, rewards, vllm)

@@ -59,7 +59,9 @@ class _FailureWatch:
             while not self._read():
                 if self._done.wait(_POLL):
                     return
-                self._share_a_stop()
+                # So that a rank which waits for a stalled judge hears of a signal to another.
+                if self._store.add("stop", self._signalled() or STOP.requested.is_set()):
+                    STOP.requested.set()
                 self._store.add(f"beats/{self._rank}", 1)
                 if beats != (beats := self._store.add(f"beats/{neighbour}", 0)):
                     heard = time.monotonic()
@@ -73,11 +75,6 @@ class _FailureWatch:
             rank, status, message = self._failure
             print(printable(f"error: rank {rank} failed: {message}"), file=sys.stderr, flush=True)
             os._exit(status)
-
-    def _share_a_stop(self) -> None:
-        """So that a rank which waits for a stalled judge hears of a signal to another."""
-        if self._store.add("stop", self._signalled() or STOP.requested.is_set()):
-            STOP.requested.set()
 
     def report(self, error: BaseException) -> BaseException:
         """Tell the others, and return what to raise: the error of whichever failed first."""

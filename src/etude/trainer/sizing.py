@@ -96,11 +96,6 @@ class Workload:
         return self.peak(plan) <= _USABLE * plan.hardware.total_memory()
 
 
-def estimate(plan: Plan) -> int:
-    """The peak bytes of a process."""
-    return Workload.of(plan).peak(plan)
-
-
 def memory_report(config: Config, plan: Plan, started: Sequence[Task]) -> Iterator[str]:
     work, hardware = Workload.of(plan, started), plan.hardware
     yield from _table(work.phases(plan))
@@ -223,11 +218,9 @@ def _cheapest(config: Config, plan: Plan, work: Workload, processes: int) -> str
             other = _supposing(plan, _changed(config, changes), processes)
             if refused.isdisjoint(changes) and work.fits(other):
                 if accepted(*changes):
-                    changes += [f"--nproc {processes}"] * (
-                        processes != plan.hardware.mesh.processes
-                    )
+                    more = [f"--nproc {processes}"] * (processes != plan.hardware.mesh.processes)
                     need = f"{work.peak(other) / 1e9:.1f} GB"
-                    return f"It needs about {need} with: {' '.join(changes)}"
+                    return f"It needs about {need} with: {' '.join(changes + more)}"
                 refused.update(filterfalse(accepted, changes))
     return None
 

@@ -21,11 +21,12 @@ from etude.runs.best import SETUP, best_steps, ranking, setup_of
 from etude.runs.display import Display
 from etude.runs.samples import sample_rows
 from etude.system.run_paths import step_of
-from etude.trainer.interrupts import Deadline, stop_requests
+from etude.system.signals import stop_requests
 from etude.trainer.plan import Plan
 from etude.trainer.processes import failed_everywhere
 from etude.trainer.saving import Saver
 from etude.trainer.step import step
+from etude.trainer.stopping import Deadline
 from etude.trainer.validation import validate
 from etude.trainer.warnings import Warnings
 

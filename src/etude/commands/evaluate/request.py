@@ -13,7 +13,7 @@ from typing import Any
 
 from etude.config.catalog import METHODS
 from etude.config.reading import DESCRIBED, checked, merge, read_values
-from etude.config.recipes import shipped
+from etude.config.recipes import RECIPES
 from etude.config.section import dotted
 from etude.config.tables.env import GENERATED, KINDS
 from etude.config.tables.evaluating import DOES_NOT_TRAIN, EvaluationSettings
@@ -97,7 +97,7 @@ def _from_folder(
     name: str, folder: Path, overrides: Mapping[str, Any]
 ) -> tuple[str, Mapping[str, Any]]:
     """A run stands for its config. So does its checkpoint, which is also the model."""
-    if name in shipped() and not is_run(folder):
+    if name in RECIPES and not is_run(folder):
         return name, overrides
     if (run := folder if is_run(folder) else run_of(folder)) is None:
         raise InputError(f"{name} is not a run folder. For a model, write model={name}.")

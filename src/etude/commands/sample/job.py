@@ -30,8 +30,7 @@ from etude.rewards.weighted import Rewards
 from etude.rollouts.env.health import broken_tool
 from etude.runs.display import Display
 from etude.system.files import user_path
-from etude.system.signals import abandonable
-from etude.trainer.interrupts import stop_requests
+from etude.system.signals import abandonable, stop_requests
 from etude.trainer.preparing.inputs import Inputs, check_group_size, comparing, rewards_of
 
 if TYPE_CHECKING:

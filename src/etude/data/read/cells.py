@@ -11,7 +11,7 @@ from typing import Any
 from warnings import catch_warnings
 
 from etude.errors import InputError
-from etude.system.nesting import containers
+from etude.system.parsing import containers
 
 ANY_COLUMN = "*"  # among the columns that a reward or a method reads: it may read any
 MAX_NESTING = 64

@@ -14,7 +14,7 @@ from etude.data.chat.probes import Tools, call, said
 from etude.data.chat.special import in_strings
 from etude.episode import Message
 from etude.system.files import tables_beside
-from etude.system.nesting import containers
+from etude.system.parsing import containers
 
 _MAX_BYTES = 16_000_000  # of a request, which is several times the longest context
 _MAX_VALUES, _MAX_DEPTH = 100_000, 64  # of its JSON

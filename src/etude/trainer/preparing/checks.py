@@ -1,5 +1,6 @@
 """Refuse the settings that do not suit a run's model or its rows."""
 
+import json
 from dataclasses import replace
 from typing import Any
 
@@ -12,22 +13,37 @@ from etude.data.tasks import TaskSet
 from etude.engine.attention.interface import UnsupportedModelError
 from etude.engine.attention.support import attention_layers
 from etude.engine.device.memory import layer_matrices
+from etude.engine.load.lora import untrained_rows
+from etude.engine.load.policy import Policy
 from etude.engine.load.selfcheck import unsplittable_error
 from etude.engine.mesh import Mesh
 from etude.engine.model.routing import routers_of
 from etude.engine.parallel.plans import Plan, expert_count, planned_experts, planned_linears
-from etude.engine.parallel.sharding import layers_of
+from etude.engine.parallel.sharding import layers_of, whole
 from etude.errors import InputError
 from etude.methods.method import Method
 from etude.teachers.roster import Teachers
+from etude.trainer.preparing.prompted import PromptedModel
+
+_ROWS_READ = 256  # to find the added tokens that replies hold
 
 
-def check_model(settings: Settings, name: str, skeleton: Any) -> None:
+def check_model(method: Method, name: str, skeleton: Any) -> None:
     """`skeleton` is the policy on the meta device, with its adapter."""
-    if settings.optim.activation_checkpointing and not layers_of(skeleton):
+    settings, optim, matrices = method.settings, method.settings.optim, layer_matrices(skeleton)
+    if optim.activation_checkpointing and not layers_of(skeleton):
         raise InputError("optim.activation_checkpointing: this model has no layers that allow it.")
     if (settings.moe.balance or settings.moe.replay) and not routers_of(skeleton):
         raise no_effect("moe", f"{name} has no routers that etude can follow")
+    if optim.name != "adamw" and not matrices:
+        raise no_effect("optim.name", "no matrix of a layer is trained")
+    others = sum(p.requires_grad for p in skeleton.parameters()) - len(matrices)
+    methods = method.with_included
+    others += sum(type(m).parameter_groups is not Method.parameter_groups for m in methods)
+    for key in ("betas", "eps") if optim.name == "muon" and not others else ():
+        # Not whether it was given, as a run's config.toml spells the defaults out.
+        if getattr(optim, key) != OptimSettings.model_fields[key].default:
+            raise no_effect(f"optim.{key}", "it is AdamW's, and Muon takes every trained weight")
     if settings.sample.engine != "vllm":
         return
     ends = skeleton.get_input_embeddings(), skeleton.get_output_embeddings()
@@ -50,7 +66,14 @@ def check_parallel(
         mixtures = [x for x in models if any(hasattr(m, "experts") for m in x[1].modules())]
         if not mixtures:
             raise no_effect("parallel.experts", f"{name} has no experts")
-        _check_experts(given.experts, version, *mixtures[0])
+        owner, mixture = mixtures[0]
+        if not (experts := planned_experts(mixture)):
+            raise InputError(
+                f"parallel.experts: {version} has no plan by which etude can split the experts of "
+                f"{owner}. Remove it."
+            )
+        for count in (n for n in map(expert_count, experts) if n % given.experts):
+            raise InputError(f"parallel.experts must divide the {count} experts of {owner} evenly.")
     if given.tensor > 1 and not (planned_experts(skeleton) or planned_linears(skeleton)):
         raise InputError(
             f"parallel.tensor: {version} has no plan to split the layers of {name}. Remove it; "
@@ -67,33 +90,46 @@ def check_parallel(
             raise unsplittable_error(each, mesh, str(error)) from None
 
 
-def _check_experts(degree: int, version: str, name: str, skeleton: Any) -> None:
-    if not (experts := planned_experts(skeleton)):
-        raise InputError(
-            f"parallel.experts: {version} has no plan by which etude can split the experts of "
-            f"{name}. Remove it."
-        )
-    for count in {*map(expert_count, experts)}:
-        if count % degree:
-            raise InputError(f"parallel.experts must divide the {count} experts of {name} evenly.")
-
-
-def check_optimizer(method: Method, skeleton: Any) -> None:
-    optim, matrices = method.settings.optim, layer_matrices(skeleton)
-    if optim.name != "adamw" and not matrices:
-        raise no_effect("optim.name", "no matrix of a layer is trained")
-    others = sum(p.requires_grad for p in skeleton.parameters()) - len(matrices)
-    methods = method.with_included
-    others += sum(type(m).parameter_groups is not Method.parameter_groups for m in methods)
-    for key in ("betas", "eps") if optim.name == "muon" and not others else ():
-        # Not whether it was given, as a run's config.toml spells the defaults out.
-        if getattr(optim, key) != OptimSettings.model_fields[key].default:
-            raise no_effect(f"optim.{key}", "it is AdamW's, and Muon takes every trained weight")
-
-
 def check_images(settings: Settings, train: TaskSet, validation: TaskSet | None) -> None:
     if settings.optim.train_vision and not train.pictured:
         raise no_effect("optim.train_vision", "no training row has an image that the model sees")
     origin = train.pictured or (validation and validation.pictured)
     if settings.data.images and not origin:
         raise no_effect("data.images", "no row has an image")
+
+
+def unlearnable(
+    method: Method, model: PromptedModel, policy: Policy, tasks: TaskSet, steps_done: int
+) -> list[str]:
+    """A collective. A warning of the tokens in the replies that LoRA cannot teach.
+
+    A new run that could never end its replies is refused, unless it has chosen `lora.targets`.
+    """
+    lora, template, tokenizer = method.settings.lora, model.template, model.source.tokenizer
+    if not lora.rank or policy.head.adapter or not method.uses_logits:
+        return []
+    numbers = range(0, len(tasks), len(tasks) // _ROWS_READ + 1)
+    drawn = [tasks.task(number, number) for number in numbers]
+    written = {i for task in drawn for turn in (*task.earlier, task) for i in turn.reply_ids}
+    any_end = method.samples and not method.uses_teacher
+    ends = template.stop_ids if any_end else {template.of(task).end_id for task in drawn}
+    ends = {token for token in ends if token < model.source.vocabulary}
+    layers = policy.module.get_input_embeddings(), policy.module.get_output_embeddings()
+    added = written & {*tokenizer.added_tokens_decoder}
+    found = untrained_rows(whole(layers[1].weight), ends | added)
+    if not ends <= {*found}:
+        found = [token for token in found if token not in ends or token in written]
+    if not found:
+        return []
+    names = ", ".join(tokenizer.convert_ids_to_tokens(found))
+    targets = [key.rpartition(".")[2] for key, m in policy.module.named_modules() if m in layers]
+    problem = (
+        f"The head of {model.source.name} was never trained for {names}, and LoRA leaves the "
+        f"head as it is, so the model will not learn to write {'them' if found[1:] else 'it'}"
+        f"{', or to end its replies' * bool(ends & {*found})}. Set lora.rank=0, or start from "
+        "a model that was trained with this chat template. Or add the head and the embeddings "
+        f"to lora.targets: {json.dumps(['all-linear', *targets])}."
+    )
+    if ends & {*found} and not (steps_done or "targets" in lora.model_fields_set):
+        raise InputError(problem)
+    return [problem]

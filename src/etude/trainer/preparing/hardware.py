@@ -5,7 +5,6 @@ from datetime import timedelta
 from importlib.util import find_spec
 
 from etude.config.tables.top import Settings
-from etude.config.tables.training import ParallelSettings
 from etude.engine.device.hardware import Hardware
 from etude.engine.mesh import Mesh
 from etude.errors import InputError
@@ -14,8 +13,9 @@ from etude.runs.folder import RunFolder
 
 def choose_hardware(settings: Settings, mesh: Mesh, gpu_memory: float | None = None) -> Hardware:
     """A collective. With `gpu_memory`, the devices are GPUs of so many GB that are not here."""
-    mesh = arranged(settings, mesh)
-    precision = mesh.broadcast(_precision(settings))
+    mesh, folder = arranged(settings, mesh), RunFolder(settings.out, writes=False)
+    keeps = settings.precision == "auto" and folder.checkpoints()  # its choice, on any machine
+    precision = mesh.broadcast(folder.inputs().precision if keeps else settings.precision)
     if gpu_memory:
         hardware = Hardware.imagined(settings.device, precision, gpu_memory, mesh)
     else:
@@ -28,15 +28,6 @@ def choose_hardware(settings: Settings, mesh: Mesh, gpu_memory: float | None = N
     return hardware.compiling(settings.compile)
 
 
-def _precision(settings: Settings) -> str:
-    """A run keeps what `auto` chose, on whatever machine it resumes."""
-    if settings.precision != "auto":
-        return settings.precision
-    if not (folder := RunFolder(settings.out, writes=False)).checkpoints():
-        return "auto"
-    return folder.inputs().precision
-
-
 def _quantizes_policy(settings: Settings) -> str | None:
     """The setting that quantizes the policy's weights or its optimiser's state, if one does."""
     if settings.lora.four_bit:
@@ -45,26 +36,18 @@ def _quantizes_policy(settings: Settings) -> str | None:
 
 
 def arranged(settings: Settings, mesh: Mesh) -> Mesh:
-    """The same processes, along the axes that `[parallel]` asks for."""
-    shard, lora = settings.parallel.shard_size, settings.lora
+    """The same processes along the axes of `[parallel]`. Of too few, each takes all it can."""
+    given, lora, processes = settings.parallel, settings.lora, mesh.processes
+    shard = min(given.shard_size or processes, processes)
     # An adapter is never sharded, so its optimiser's state may be quantized.
-    if (key := _quantizes_policy(settings)) and (lora.four_bit or not lora.rank):
-        if (shard or 1) > 1:
-            raise InputError(f"With {key}, weights cannot be sharded. Remove parallel.shard_size.")
+    if (quantized := _quantizes_policy(settings)) and (lora.four_bit or not lora.rank):
+        if (given.shard_size or 1) > 1:
+            raise InputError(
+                f"With {quantized}, weights cannot be sharded. Remove parallel.shard_size."
+            )
         shard = 1
-    shard = min(shard or mesh.processes, mesh.processes)
-    replicate, left_over = divmod(mesh.processes, shard)
-    if left_over:
-        raise InputError(f"parallel.shard_size must divide the {mesh.processes} processes evenly.")
-    degrees = _degrees(settings.parallel, mesh.processes, shard, key)
-    timeout = timedelta(seconds=settings.parallel.timeout)
-    return Mesh(replicate, shard, *degrees, mesh.group, timeout)
-
-
-def _degrees(
-    given: ParallelSettings, processes: int, shard: int, quantized: str | None
-) -> tuple[int, int, int]:
-    """Context, tensor and experts. With too few processes, each takes as many as it can."""
+    if processes % shard:
+        raise InputError(f"parallel.shard_size must divide the {processes} processes evenly.")
     tensor, experts = (
         math.gcd(n, processes) if n > processes else n for n in (given.tensor, given.experts)
     )
@@ -80,4 +63,5 @@ def _degrees(
         raise InputError(
             f"parallel.context={context}{times} must divide the {processes} processes evenly."
         )
-    return context, tensor, experts
+    timeout = timedelta(seconds=given.timeout)
+    return Mesh(processes // shard, shard, context, tensor, experts, mesh.group, timeout)

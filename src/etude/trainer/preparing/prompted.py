@@ -1,6 +1,5 @@
 """The model that a command names, and how it is prompted: for training, sampling and evaluating."""
 
-import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -13,17 +12,13 @@ from etude.config.section import Section
 from etude.config.unused import no_effect
 from etude.data.chat.episodes import past_thinking
 from etude.data.chat.template import Template
-from etude.data.tasks import TaskSet
 from etude.engine.decode.params import StopCriteria
 from etude.engine.decode.sampler import BuiltinSampler
 from etude.engine.device.hardware import Hardware
 from etude.engine.device.memory import MemoryPlan, ModelSize
 from etude.engine.load.finder import ModelFinder
 from etude.engine.load.frozen import load_for_sampling
-from etude.engine.load.lora import untrained_rows
-from etude.engine.load.policy import Policy
 from etude.engine.load.source import Source, find_tokenizer
-from etude.engine.parallel import sharding
 from etude.errors import InputError, did_you_mean
 from etude.runs.display import Display
 from etude.runs.folder import RunFolder
@@ -32,7 +27,6 @@ from etude.system.files import open_text
 from etude.system.run_paths import run_of
 
 COMPILING = "Compiling. That takes a few minutes the first time, and is then kept."
-_ROWS_READ = 256  # to find the added tokens that replies hold
 _PROMPTING = (
     *(("data", name) for name in ("system", "chat", "template_options", "tools", "images")),
     ("sample", "opening"),
@@ -79,40 +73,6 @@ class PromptedModel:
                     f"{model.removesuffix('/model')} was trained with {table}.{name} = "
                     f"{theirs!r:.80}, which is not used here."
                 )
-
-    def unlearnable(
-        self, policy: Policy, tasks: TaskSet, *, any_end: bool, must_end: bool
-    ) -> list[str]:
-        """A collective, for LoRA. With `any_end`, a reply may close with any of the end tokens.
-
-        With `must_end`, a model that could never end its replies is refused.
-        """
-        template, tokenizer = self.template, self.source.tokenizer
-        numbers = range(0, len(tasks), len(tasks) // _ROWS_READ + 1)
-        drawn = [tasks.task(number, number) for number in numbers]
-        written = {i for task in drawn for turn in (*task.earlier, task) for i in turn.reply_ids}
-        ends = template.stop_ids if any_end else {template.of(task).end_id for task in drawn}
-        ends = {token for token in ends if token < self.source.vocabulary}
-        head = sharding.whole(policy.module.get_output_embeddings().weight)
-        found = untrained_rows(head, ends | (written & {*tokenizer.added_tokens_decoder}))
-        if not ends <= {*found}:
-            found = [token for token in found if token not in ends or token in written]
-        if not found:
-            return []
-        names = ", ".join(tokenizer.convert_ids_to_tokens(found))
-        module = policy.module  # whose embeddings and head the advice names
-        layers = module.get_input_embeddings(), module.get_output_embeddings()
-        targets = [name.rpartition(".")[2] for name, one in module.named_modules() if one in layers]
-        problem = (
-            f"The head of {self.source.name} was never trained for {names}, and LoRA leaves the "
-            f"head as it is, so the model will not learn to write {'them' if found[1:] else 'it'}"
-            f"{', or to end its replies' * bool(ends & {*found})}. Set lora.rank=0, or start from "
-            "a model that was trained with this chat template. Or add the head and the embeddings "
-            f"to lora.targets: {json.dumps(['all-linear', *targets])}."
-        )
-        if must_end and ends & {*found}:
-            raise InputError(problem)
-        return [problem]
 
     def stop_criteria(self, after_thinking: int | None) -> StopCriteria:
         template, after = self.template, after_thinking

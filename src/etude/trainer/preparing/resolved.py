@@ -8,7 +8,7 @@ from torch import nn
 
 from etude.config.catalog import METHODS
 from etude.config.reading import Config, merge
-from etude.config.section import Section, described, leaves
+from etude.config.section import Section, described, dotted, leaves
 from etude.config.tables.endpoint import EndpointSettings
 from etude.config.tables.top import NO_VALIDATION, Settings
 from etude.config.unused import in_effect, no_effect, within
@@ -191,16 +191,9 @@ class ResolvedConfig:
 
     def differences(self, stored: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
         """Each defining key whose value is not the stored config's, with the old and the new."""
-        flat = storable(dict(self._flatten(stored)))
+        flat = storable(dotted(stored, whole=self._values))
         # A default that the stored settings do not mention is no change.
         for setting in sorted(flat.keys() | self._given):
             for key, old, new in changes(flat.get(setting), self._values.get(setting), setting):
                 if not (within(key, *_FREE) or key.rpartition(".")[2] in _ACCESS):
                     yield key, old, new
-
-    def _flatten(self, table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-        for name, value in table.items():
-            if isinstance(value, dict) and prefix + name not in self._values:
-                yield from self._flatten(value, f"{prefix}{name}.")
-            else:
-                yield prefix + name, value
