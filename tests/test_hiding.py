@@ -282,13 +282,13 @@ from etude import cli
 def fail(*_):
     raise KeyError(os.environ["SHOP_TOKEN"]) from OSError({ESCAPES!r})
 
-def descriptions():
+def copy_out(*_):
     (thread := threading.Thread(target=fail)).start()
     thread.join()
     fail()
 
-cli.descriptions = descriptions
-cli.app(["recipes"])
+cli.copy_out = copy_out
+cli.app(["recipes", "sft"])
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 1

@@ -18,7 +18,7 @@ import typer
 
 from etude.config.chatting import ChatSettings
 from etude.config.reading import Config, checked, parse_words, read_values
-from etude.config.recipes import copy_out, descriptions
+from etude.config.recipes import RECIPES, copy_out
 from etude.config.tables.writing import SamplingSettings
 from etude.config.unused import no_effect, refuse_unused
 from etude.errors import RESUMABLE, EndpointError, InputError, TrainingError, exit_status
@@ -162,8 +162,9 @@ def recipes(
         path = copy_out(name, file)
         typer.echo(printable(f"Wrote {path}. Edit it, and give it to etude train."), err=True)
         return
-    width = max(map(len, listed := descriptions()))
-    for recipe, description in listed.items():
+    width = max(map(len, RECIPES))
+    for recipe, path in RECIPES.items():
+        description = path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("#").strip()
         typer.echo(f"{recipe:{width}}  {description}")
     typer.echo("\nRun one: etude train NAME. Copy one: etude recipes NAME.", err=True)
 

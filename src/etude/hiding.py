@@ -9,7 +9,7 @@ import logging
 import os
 import re
 import tomllib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
@@ -72,15 +72,16 @@ def hide(value: Any, also: Iterable[Secret] = (), *, data: bool = False) -> Any:
     hold by chance, whereas a message also loses whatever has the form of a credential.
     """
     secrets = _secrets(also, data)
+    return in_strings(lambda text: _replaced([text], secrets)[0], value)
 
-    def copy(value: Any) -> Any:
-        if isinstance(value, str):
-            return _replaced([value], secrets)[0]
-        if isinstance(value, Mapping):
-            return {copy(key): copy(item) for key, item in value.items()}
-        return [*map(copy, value)] if isinstance(value, list | tuple) else value
 
-    return copy(value)
+def in_strings(change: Callable[[str], str], value: Any) -> Any:
+    """`value` with each of its strings changed, however nested."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {in_strings(change, key): in_strings(change, item) for key, item in value.items()}
+    return [in_strings(change, i) for i in value] if isinstance(value, list | tuple) else value
 
 
 def hide_tokens(

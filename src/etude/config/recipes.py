@@ -8,11 +8,6 @@ from etude.system.files import user_path
 RECIPES = dict(sorted((p.stem, p) for p in Path(__file__).parents[1].glob("recipes/*.toml")))
 
 
-def descriptions() -> dict[str, str]:
-    texts = {name: path.read_text(encoding="utf-8") for name, path in RECIPES.items()}
-    return {name: text.partition("\n")[0].removeprefix("#").strip() for name, text in texts.items()}
-
-
 def copy_out(name: str, target: Path | None) -> Path:
     """Returns the new file: by default, and in a folder, NAME.toml."""
     if (recipe := RECIPES.get(name.removesuffix(".toml"))) is None:

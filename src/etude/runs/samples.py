@@ -14,13 +14,12 @@ from etude.config.section import leaves
 from etude.data.chat.calls import tool_name
 from etude.data.chat.episodes import pieces_of, replies_of, thinking_length
 from etude.data.chat.replies import THINK_CLOSE
-from etude.data.chat.special import in_strings
 from etude.data.chat.targets import with_think_tags
 from etude.data.chat.template import Template
 from etude.data.images.image import shown_in
 from etude.data.read.messages import is_conversation
 from etude.episode import Episode, Message, Task, place
-from etude.hiding import hide, hide_tokens
+from etude.hiding import hide, hide_tokens, in_strings
 from etude.methods.stored import preference
 from etude.methods.watching import SAMPLES_KEPT, comparison, detailed, kept_count, kept_ends
 from etude.run_state import RunState

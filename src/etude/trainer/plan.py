@@ -34,7 +34,7 @@ from etude.trainer.preparing.prompted import (
 )
 from etude.trainer.preparing.resolved import ResolvedConfig, make_method
 from etude.trainer.resuming import Comparison, Resumption
-from etude.trainer.stopping import EarlyStopping
+from etude.trainer.stopping import Callback, load_callback
 
 WAYS_TO_SAVE_MEMORY = (
     "To need less, set lora.rank, optim.activation_checkpointing or parallel.context, or use more "
@@ -57,7 +57,7 @@ class Plan:
     train: TaskSet
     validation: TaskSet | None
     steps: int
-    early_stopping: EarlyStopping
+    callbacks: list[Callback]
     folder: RunFolder
     resumption: Resumption
     notes: list[str]  # what the user should know before the run
@@ -87,7 +87,7 @@ def make_plan(config: Config, hardware: Hardware, *, dry_run: bool = False) -> P
     mesh, method = hardware.mesh, make_method(config)
     settings = method.settings  # the config's, with the method's defaults
     check_installed(settings.trackers)
-    early_stopping = EarlyStopping(settings, mesh)
+    callbacks = [*map(load_callback, settings.callbacks)]
     finder = finder_for(settings.out, settings.branch)
     policy = _find_trainable(method, finder)
     teacher = _find_teachers(method, policy) if method.uses_teacher else None
@@ -137,7 +137,7 @@ def make_plan(config: Config, hardware: Hardware, *, dry_run: bool = False) -> P
             train=data.train,
             validation=data.validation,
             steps=resumption.steps,
-            early_stopping=early_stopping,
+            callbacks=callbacks,
             folder=folder,
             resumption=resumption,
             notes=notes,

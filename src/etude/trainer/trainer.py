@@ -20,13 +20,14 @@ from etude.rewards.passing import Passing
 from etude.runs.best import SETUP, best_steps, ranking, setup_of
 from etude.runs.display import Display
 from etude.runs.samples import sample_rows
+from etude.system.isolation import restoring
 from etude.system.run_paths import step_of
 from etude.system.signals import stop_requests
 from etude.trainer.plan import Plan
 from etude.trainer.processes import failed_everywhere
 from etude.trainer.saving import Saver
 from etude.trainer.step import step
-from etude.trainer.stopping import Deadline
+from etude.trainer.stopping import Deadline, out_of_patience, reason_from
 from etude.trainer.validation import validate
 from etude.trainer.warnings import Warnings
 
@@ -43,7 +44,7 @@ class Trainer:
         self.saver, self.display = saver, display
         self.run, self.optimizer = plan.method.run, saver.optimizer
         self.method, self.validation, self.folder = plan.method, plan.validation, plan.folder
-        self._early_stopping, self._deadline = plan.early_stopping, deadline
+        self._callbacks, self._deadline = plan.callbacks, deadline
         self._setup = plan.resumption.setup  # which of the run's ways of validating this is
         self._warnings = Warnings(plan.method, plan.steps, len(plan.validation or ()))
         # The last whole step, to save if an error ends the run. It shares the live weights, so it
@@ -77,8 +78,7 @@ class Trainer:
             self._stop_if_due(self._row)
             self._record()
         elif any(row["step"] == run.step for row in self._validations):  # perhaps after its save
-            reason = self._early_stopping.out_of_patience(self._validations)
-            run.stop_reason = run.stop_reason or reason
+            run.stop_reason = run.stop_reason or out_of_patience(settings, self._validations)
         while not self._finished:
             # Each start takes a step, so that a job that requeues cannot do so for ever.
             late = run.step > first and self._out_of_time(saving=self.saver.poll())
@@ -110,8 +110,13 @@ class Trainer:
         self.saver.model(best_first if settings.eval.patience else ())
 
     def _stop_if_due(self, row: Row) -> None:
-        reason = self._early_stopping.reason({"step": self.run.step, **row}, self._validations)
-        self.run.stop_reason = self.run.stop_reason or reason
+        run, row = self.run, {"step": self.run.step, **row}
+        with run.mesh.together(), restoring():
+            reasons = [] if run.mesh.rank else [reason_from(each, row) for each in self._callbacks]
+        if "time/eval" in row:
+            reasons.append(out_of_patience(run.settings, [*self._validations, row]))
+        reason = run.mesh.broadcast(next(filter(None, reasons), None))
+        run.stop_reason = run.stop_reason or reason
 
     def step(self) -> Row:
         """Take a step, and return its metrics."""

@@ -6,9 +6,10 @@ from functools import cache
 
 from etude.data.chat.probes import ANSWERING, CALLING, FOLLOW_UP, RESULT, TAG, TOOLS, Renderer
 from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN
-from etude.data.chat.special import SpecialText, any_of, in_strings
+from etude.data.chat.special import SpecialText, any_of
 from etude.data.chat.thinking import ThinkingMarks
 from etude.episode import Message
+from etude.hiding import in_strings
 
 
 class Markup:

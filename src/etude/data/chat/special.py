@@ -2,9 +2,11 @@
 
 import re
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain, pairwise
 from typing import Any
+
+from etude.hiding import in_strings
 
 # Between two Unicode noncharacters, which no template changes.
 _STAND_IN = re.compile("\ufdd0([0-9]{1,7})\ufdd1")
@@ -14,15 +16,6 @@ _ENCODING = threading.Lock()  # a tokenizer keeps whether to split special token
 
 def any_of(words: Iterable[str]) -> re.Pattern[str]:
     return re.compile(f"({'|'.join(map(re.escape, sorted(words, key=len)[::-1])) or '(?!)'})")
-
-
-def in_strings(change: Callable[[str], str], value: Any) -> Any:
-    """`value` with each of its strings changed, however nested."""
-    if isinstance(value, str):
-        return change(value)
-    if isinstance(value, Mapping):
-        return {in_strings(change, key): in_strings(change, item) for key, item in value.items()}
-    return [in_strings(change, i) for i in value] if isinstance(value, list | tuple) else value
 
 
 class SpecialText:

@@ -9,7 +9,7 @@ from etude.data.chat.calls import CallSyntax
 from etude.data.chat.markup import Markup
 from etude.data.chat.probes import IMAGE, Tools
 from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN, split_thinking
-from etude.data.chat.special import SpecialText, any_of, in_strings
+from etude.data.chat.special import SpecialText, any_of
 from etude.data.chat.targets import ReplyTarget, with_think_tags
 from etude.data.chat.tools import in_call_order
 from etude.data.chat.turns import TurnEnds
@@ -18,6 +18,7 @@ from etude.data.images.image import shown_in
 from etude.data.images.processor import ImageExpansion, ImageProcessor
 from etude.episode import Message, Task
 from etude.errors import InputError
+from etude.hiding import in_strings
 
 MARGIN = 4096  # tokens; cutting a text changes none that lie so far before the cut
 

@@ -11,8 +11,8 @@ from pydantic import AliasPath, BaseModel, BeforeValidator, Field, ValidationErr
 
 from etude.config.section import as_list
 from etude.data.chat.probes import Tools, call, said
-from etude.data.chat.special import in_strings
 from etude.episode import Message
+from etude.hiding import in_strings
 from etude.system.files import tables_beside
 from etude.system.parsing import containers
 

@@ -64,7 +64,13 @@ def _construct(kind: type[Method], config: Config) -> Method:
 
 def make_method(config: Config) -> Method:
     method = _construct(kind := method_class(config.settings.method), config)
-    method.settings = settings = _with_data_defaults(method)
+    settings = method.settings
+    # A run that has begun keeps its own rules for data.
+    defaults = {"turns": method.default_turns} | RunFolder(settings.out).data_defaults()
+    if method.default_turns == "last":  # the folder may hold another method's run
+        del defaults["turns"]
+    data = settings.data.with_defaults(**defaults)
+    method.settings = settings = settings.model_copy(update={"data": data})
     method.included = [k(config.options(k.name, k.Settings), settings) for k in method.includes]
     config.refuse_tables_besides(*method.config_tables)
     for other in method.included:
@@ -99,15 +105,6 @@ def make_method(config: Config) -> Method:
     return method
 
 
-def _with_data_defaults(method: Method) -> Settings:
-    """A method may have a default for `data.turns`. A run that has begun keeps its own rules."""
-    settings = method.settings
-    defaults = {"turns": method.default_turns} | RunFolder(settings.out).data_defaults()
-    if method.default_turns == "last":  # the folder may hold another method's run
-        del defaults["turns"]
-    return settings.model_copy(update={"data": settings.data.with_defaults(**defaults)})
-
-
 def _unused(method: Method) -> dict[str, str]:
     """What the kind of method leaves with no effect, and what it names itself."""
     settings, name = method.settings, method.name
@@ -136,8 +133,7 @@ def _unused(method: Method) -> dict[str, str]:
         implied = settings.env.factory is not None and len(settings.rewards) == 1
         unused |= dict.fromkeys([*playing, *["rewards"] * (not implied), *sampler], NO_VALIDATION)
     elif not settings.rewards:
-        draws = {f"eval.{key}" for key, _ in settings.eval} - {"eval.every", "eval.prompts"}
-        draws -= {"eval.patience"}
+        draws = [f"eval.{k}" for k, _ in settings.eval if k not in ("every", "prompts", "patience")]
         why = f"with no rewards, {name} does not sample to validate"
         unused |= dict.fromkeys([*draws, *sampler, *playing], why)
     return unused
