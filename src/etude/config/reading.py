@@ -14,15 +14,7 @@ import yaml
 from etude.config.catalog import METHODS, REWARDS
 from etude.config.recipes import RECIPES
 from etude.config.renamed import renamed
-from etude.config.section import (
-    Section,
-    advice_for,
-    dotted,
-    keys_of,
-    leaves,
-    unknown_key,
-    validated,
-)
+from etude.config.section import Section, dotted, hint_for, keys_of, leaves, unknown_key, validated
 from etude.config.tables.top import Settings
 from etude.config.tables.writing import SamplingSettings
 from etude.config.unused import no_effect
@@ -98,7 +90,7 @@ def _refuse_unknown(
 ) -> None:
     known, problems = [*keys_of(Settings), *suggested], []
     for key in (key for key in tables if key not in allowed):
-        foreign = [inner for inner in dotted({key: tables[key]}) if advice_for(inner, known)]
+        foreign = [inner for inner in dotted({key: tables[key]}) if hint_for(inner, known)]
         problems += [unknown_key(each, known) for each in foreign or [key]]
     if problems:
         raise InputError("\n".join(problems))
@@ -165,7 +157,7 @@ def parse_words(words: Iterable[str]) -> tuple[str | None, dict[str, Any]]:
         key, equals, text = word.partition("=")
         if key.startswith("-"):
             name = key.lstrip("-").replace("-", "_")
-            advice = advice_for(name, [*keys_of(Settings), *METHODS]) or f"Try {name}=…"
+            advice = hint_for(name, [*keys_of(Settings), *METHODS]) or f"Try {name}=…"
             raise InputError(f"Write settings as key=value, not {key}. {advice}")
         if equals and not Path(word[:255]).is_file():
             overrides[key.strip()] = parse_value(key, text)

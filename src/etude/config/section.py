@@ -80,7 +80,7 @@ def keys_of(kind: type[Section], prefix: str = "") -> list[str]:
     return keys
 
 
-def advice_for(key: str, known: Collection[str]) -> str | None:
+def hint_for(key: str, known: Collection[str]) -> str | None:
     """What etude calls a setting of TRL's or verl's. A `known` method stands for its keys."""
     tables = _foreign_keys()
 
@@ -99,7 +99,7 @@ def advice_for(key: str, known: Collection[str]) -> str | None:
 
 
 def unknown_key(key: str, keys: list[str]) -> str:
-    if advice := advice_for(key, keys):
+    if advice := hint_for(key, keys):
         return f"Unknown key '{key}'. {advice}"
     table, _, name = key.rpartition(".")
     # The right name in the wrong table is as common as a wrong name.

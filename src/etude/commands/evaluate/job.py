@@ -13,10 +13,9 @@ import torch
 
 from etude.commands.evaluate.figures import Figures
 from etude.commands.evaluate.intervals import CONFIDENCE
-from etude.commands.evaluate.request import Evaluation
+from etude.commands.evaluate.request import Evaluation, EvaluationSettings
 from etude.commands.evaluate.subject import Subject, find_subjects
 from etude.config.section import described as described_object
-from etude.config.tables.evaluating import EvaluationSettings
 from etude.config.variables import storable
 from etude.engine.device.hardware import Hardware
 from etude.engine.load.progress import no_progress_bars_for_weights

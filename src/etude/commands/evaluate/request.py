@@ -14,9 +14,10 @@ from typing import Any
 from etude.config.catalog import METHODS
 from etude.config.reading import DESCRIBED, checked, merge, read_values
 from etude.config.recipes import RECIPES
-from etude.config.section import dotted
+from etude.config.section import Named, Section, Text, dotted
+from etude.config.tables.data import DataSettings
 from etude.config.tables.env import GENERATED, KINDS
-from etude.config.tables.evaluating import DOES_NOT_TRAIN, EvaluationSettings
+from etude.config.tables.top import Settings
 from etude.config.unused import no_effect, refuse_unused, within
 from etude.errors import InputError
 from etude.runs.folder import RunFolder
@@ -30,6 +31,51 @@ _DISPLACES = {
     "eval_split": ("holdout",),
     "holdout": ("eval", "eval_split", "eval_subset"),
 }
+_ONLY_TRAINING = (
+    "method", "steps", "epochs", "max_time", "teacher", "teachers", "optim", "lora", "moe",
+    "checkpoint", "parallel", "frozen", "eval.every", "data.shuffle", "data.overlong", "trackers",
+    "sample.importance_cap", "sample.importance_floor", "sample.max_probability_change",
+    "sample.score_centering", "sample.staleness", "sample.importance_level",
+    "sample.importance_mode", "env.credit", "env.discount", "branch", "callbacks", "eval.patience",
+)  # fmt: skip
+_DOES_NOT_TRAIN = "etude eval does not train. For a run's own validation, use: etude eval RUN"
+
+
+class BaselineSettings(Section):
+    model: Text
+    tokenizer: Text | None = None
+
+
+class _DataSettings(DataSettings):
+    train: Named = None
+
+
+class EvaluationSettings(Settings):
+    """They are training's, so that a run's config can be evaluated."""
+
+    method: Named = None
+    model: Text
+    out: Text = ""
+    baseline: BaselineSettings | None = None
+    min_score: float = 1.0
+    data: _DataSettings = _DataSettings()
+
+    def unused(self) -> dict[str, str]:
+        data = self.data
+        unused = dict.fromkeys(_ONLY_TRAINING, _DOES_NOT_TRAIN)
+        for name in ("prompts", "temperature", "top_p", "top_k"):
+            unused[f"sample.{name}"] = f"etude eval reads eval.{name}"
+        unused["sample.group_size"] = "etude eval reads eval.samples"
+        unused["vllm"] = unused["sample.engine"] = "etude eval uses the built-in sampler"
+        if self.eval.max_new_tokens:
+            unused["sample.max_new_tokens"] = "eval.max_new_tokens is set"
+        if data.eval is not None:
+            unused["data.train"] = "the rows are those of data.eval"
+        if not data.holdout:
+            unused["data.split"] = "etude eval reads data.eval_split"
+        if data.eval_subset or data.eval not in (None, data.train):
+            unused["data.subset"] = "etude eval reads data.eval_subset"
+        return unused
 
 
 @dataclass(frozen=True)
@@ -54,7 +100,7 @@ class Evaluation:
             _keep_validation(values, typed, path)
         given = {*dotted(typed), *(() if training else dotted(values))}
         for key in sorted(key for key in given if within(key, *METHODS)):
-            raise no_effect(key, DOES_NOT_TRAIN)
+            raise no_effect(key, _DOES_NOT_TRAIN)
         _drop_replaced(values, typed)
         other_rows = any(_get(typed, f"data.{key}") is not None for key in ("train", "eval"))
         if training and other_rows and _get(values, "data.turns") == "together":
@@ -68,7 +114,18 @@ class Evaluation:
         # One greedy sample may be asked for, and not even a run's config may ask for more.
         given = given | {"eval.samples"} if settings.eval.samples > 1 else given - {"eval.samples"}
         refuse_unused(settings, typed=given)
-        settings.check()
+        data, other = settings.data, settings.baseline
+        if not data.validates or (data.eval is None and data.train is None):
+            raise InputError(
+                "There are no rows to evaluate on. Name them with data.eval=FILE, hold some of "
+                "data.train out with data.holdout=N, or use a run's validation: etude eval RUN"
+            )
+        if not any(reward.weight > 0 for reward in settings.rewards):
+            raise InputError(
+                "etude eval needs a reward with a positive weight. Set rewards, as in rewards=math."
+            )
+        if other and (other.model, other.tokenizer) == (settings.model, settings.tokenizer):
+            raise InputError(f"model and baseline are both {other.model}. Name another for one.")
 
         notes = []
         if training and settings.data.holdout not in (0, _get(written, "data.holdout")):

@@ -1,4 +1,4 @@
-"""The commands' settings. A method's or a reward's own sit beside it.
+"""The settings of training and sampling. A method's or a reward's own sit beside it.
 
 They are all here, not beside the engine, so that a mistyped key is refused before torch loads.
 
