@@ -8,7 +8,7 @@ from datasets import Dataset
 
 import etude
 from etude.data import checking, tasks
-from etude.data.read import parts
+from etude.trainer.preparing import inputs
 
 import tiny
 
@@ -30,7 +30,7 @@ def file(tmp_path, monkeypatch):
 def passes(monkeypatch):
     """Makes any data count as large, and lists each time that it is gone through."""
     made, check_rows = [], tasks.check_rows
-    monkeypatch.setattr(parts, "_WORTH_CACHING", 1)
+    monkeypatch.setattr(inputs, "_WORTH_CACHING", 1)
     monkeypatch.setattr(checking, "_BATCH", 16)
     monkeypatch.setattr(checking, "_BATCHES_HERE", 1)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})

@@ -116,11 +116,13 @@ def test_the_same_turns_are_trained_and_held_out_as_under_all(template, data, tm
     assert trained(together.train) == [(t.prompt_ids, t.reply_ids) for t in drawn(apart.train)]
     assert len(together.train) == len({task.origin for task in drawn(apart.train)})
     assert together.train.digest == apart.train.digest
-    assert together.train.verdicts == apart.train.verdicts
     assert together.train.notes({}, training=True) == apart.train.notes({}, training=True)
     if "data.max_length" in data:
-        assert together.train.verdicts["truncated" if len(data) > 1 else "dropped"] > 1
-        assert "turns of data.train are over data.max_length" in str(together.notes)
+        verdict = "truncated" if len(data) > 1 else "dropped"
+        [note] = [note for note in together.notes if note.endswith(f"max_length: {verdict}.")]
+        count, what = note.split(" ", 1)
+        assert int(count) > 1
+        assert what.startswith("turns of data.train are over")
     if "data.holdout" in data:
         assert len(together.validation) == 2
         assert trained(together.validation) == trained(apart.validation)

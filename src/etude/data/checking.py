@@ -24,6 +24,7 @@ from etude.system.forking import mapped
 # It may refuse a turn. If it keeps count of what it sees, it returns what makes this turn's count
 # differ from another's: see `Checked.examples`.
 Check = Callable[[Task], Hashable]
+Batch = list[tuple[str, Any]]  # rows as they are stored, each after its origin
 
 _BATCH, _BATCH_WITH_IMAGES = 256, 16
 _BATCH_CHARACTERS = 40_000
@@ -70,7 +71,8 @@ def check_rows(
     checked, digest = Checked([*map(_survey, parts)]), hashlib.blake2b(digest_size=8)
     for number, (part, survey) in enumerate(zip(parts, checked.surveys, strict=True)):
         work = partial(_check_batch, part, number, encoder, checks)
-        batches = _batches(part.rows(), _BATCH_WITH_IMAGES if part.layout.images else _BATCH)
+        rows = part.source.rows(part.layout.known_columns)
+        batches = _batches(rows, _BATCH_WITH_IMAGES if part.layout.images else _BATCH)
         with tqdm(desc=repr(survey.name)[:60], bar_format=_PROGRESS, delay=3, mininterval=2) as bar:
             for batch, pickles, contents in mapped(work, batches, first_here=_BATCHES_HERE):
                 batch.index[::5] = array("Q", (offset + spool.end for offset in batch.index[::5]))
@@ -90,7 +92,7 @@ def _survey(part: Part) -> Survey:
     return Survey(name=part.source.name, strict=part.layout.strict)
 
 
-def _batches(rows: Rows, size: int) -> Iterator[list[tuple[str, Any]]]:
+def _batches(rows: Rows, size: int) -> Iterator[Batch]:
     batch, characters = [], 0
     try:
         for row in rows:
@@ -106,15 +108,11 @@ def _batches(rows: Rows, size: int) -> Iterator[list[tuple[str, Any]]]:
 
 
 def _check_batch(
-    part: Part,
-    number: int,
-    encoder: Encoder | None,
-    checks: Sequence[Check],
-    rows: list[tuple[str, Any]],
+    part: Part, number: int, encoder: Encoder | None, checks: Sequence[Check], rows: Batch
 ) -> tuple[Checked, bytearray, str]:
     """With the tasks' pickles, into which its offsets point, and their text for the digest."""
     survey, pickles, contents = _survey(part), bytearray(), ""
-    batch, read = Checked([survey]), starmap(part.read, rows)
+    batch, read = Checked([survey]), starmap(part.layout.read, rows)
     for judged in survey.judged(read, encoder.judge if encoder else lambda _: "fits"):
         if encoder:
             survey.find_ignored_fields(judged[-1][0], encoder.policy)

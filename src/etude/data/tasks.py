@@ -1,8 +1,7 @@
 """A data set as checked tasks in a file, with only their offsets in memory."""
 
 import copy
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +9,7 @@ from numpy.typing import NDArray
 
 from etude.data.chat.lengths import Encoder
 from etude.data.checking import Check, Checked, check_rows, hash_of_prompt, hashed
-from etude.data.read.parts import Part, cache_key
+from etude.data.read.parts import Part
 from etude.data.read.survey import Readers
 from etude.data.spool import Spool, cache_entry
 from etude.episode import Task
@@ -23,25 +22,17 @@ class TaskSet:
         parts: Sequence[Part],
         encoder: Encoder | None,
         checks: Sequence[Check] = (),
-        circumstances: Callable[[], str] | None = None,
+        cache_key: str | None = None,
     ) -> None:
-        """`checks` may refuse any turn that is kept.
-
-        Large data is checked once, if `circumstances` describes all else that the result rests on.
-        """
-        self.name, self._encoder = " and ".join(part.source.name for part in parts), encoder
+        """`checks` may refuse any turn that is kept. Rows with one `cache_key` are checked once."""
+        self._parts, self._encoder = parts, encoder
         self._encode = encoder.encode if encoder else lambda task: task
-        self._parts = parts
-        self._spool, checked = self._checked(checks, circumstances)
+        self._spool, checked = self._checked(checks, cache_key)
         self._use(np.frombuffer(checked.index, dtype=np.uint64).reshape(-1, 5))
         self._distinct = np.unique(np.frombuffer(checked.rows, dtype=np.uint64))
         self.digest = checked.digest
-        self._surveys = surveys = checked.surveys
-        self.verdicts = sum((survey.verdicts for survey in surveys), Counter[str]())
-        self.with_special_text = sum(survey.counts["special text"] for survey in surveys)
-        several = parts[0].together and self.verdicts.total() > len(checked.rows)
-        self.judged = "turns" if several else "rows"  # what `verdicts` counts
-        self.excused = max(survey.excused for survey in surveys)
+        self._surveys = checked.surveys
+        self.excused = max(survey.excused for survey in checked.surveys)
         self.columns: dict[str, None] = {}
         self.sources: dict[str | None, str] = {}  # each `Task.source`, with its first row's origin
         self.pictured = ""  # the origin of the first row that has an image
@@ -57,11 +48,7 @@ class TaskSet:
         assert self._encoder, "a model behind a server has none"
         return self._encoder
 
-    def _checked(
-        self, checks: Sequence[Check], circumstances: Callable[[], str] | None
-    ) -> tuple[Spool, Checked]:
-        rows = self._encoder and circumstances and cache_key(self._parts)
-        key = f"{hashed(rows, circumstances()):016x}" if rows and circumstances else None
+    def _checked(self, checks: Sequence[Check], key: str | None) -> tuple[Spool, Checked]:
         with cache_entry(key) as place:
             if place and (found := Spool.cached(place)):
                 spool, (checked, tokens) = found

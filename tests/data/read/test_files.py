@@ -18,13 +18,13 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from etude.config.tables.data import DataSettings
+from etude.config.tables.data import DataSettings, PlainTextSettings
 from etude.data.chat.lengths import Encoder
 from etude.data.chat.template import Template
 from etude.data.read.files import textfiles
 from etude.data.read.files.sources import DataSource
 from etude.data.read.layouts import RowLayout
-from etude.data.read.parts import Part, training_parts
+from etude.data.read.parts import Part, parts_of
 from etude.data.tasks import TaskSet
 from etude.errors import InputError
 
@@ -53,6 +53,7 @@ FORMS = {
     "numbers.jsonl": LINES.replace('"72"', "72.0").replace('"0.5"', "0.5"),
     "really lines.json": LINES,
     "array.json": json.dumps(ROWS, indent=2),
+    "joined arrays.json": "\n".join(json.dumps([row]) for row in ROWS),
     "one line.json": json.dumps(ROWS),
     "clean.csv": CSV,
     "semicolons.csv": SEMICOLONS,
@@ -99,7 +100,6 @@ BAD = [
     ("a.csv", "prompt;answer\na;3,5\n", "line 2: the comma in the answer '3,5'"),
     ("a.csv", "prompt,prompt\na,b\n", "two columns are named"),
     ("a.csv", "prompt\nCafé\n".encode("cp1252"), "Save it as UTF-8"),
-    ("a.json", "[" + GOOD + "]" + GOOD, "line 2: expected one array"),
     ("a.json", '{"prompt": {"0": "a", "1": "b"}}', 'orient="records"'),
     ("a.tsv", 'prompt\tanswer\n"a\t1\nb"\t2\n', "line 2: the quote may be text"),
     ("a.jsonl.gz", GOOD, "not a whole .gz file"),
@@ -313,9 +313,10 @@ def test_a_folder_reads_all_its_files_or_names_those_it_skips(tmp_path, caplog):
 
 def test_documents_and_tools_may_be_compressed(tmp_path):
     (tmp_path / "book.txt.gz").write_bytes(gzip.compress(b"a b"))
-    assert rows_of(tmp_path, documents=True) == [{"text": "a b"}]
+    words = PlainTextSettings(prefix_words=1, continuation_words=1)
+    assert rows_of(tmp_path, text=words) == [{"prompt": "a", "completion": " b"}]
     (tools := tmp_path / "tools.json.gz").write_bytes(gzip.compress(json.dumps(TOOLS).encode()))
-    [part] = training_parts(DataSettings(train="addition", tools=str(tools)), replies=None)
+    [part] = parts_of(DataSettings(train="addition", tools=str(tools)), RowLayout())
     assert part.layout.tools == TOOLS
 
 

@@ -191,5 +191,5 @@ def test_text_is_a_prompt_only_beside_tests():
 def test_mapped_tests_take_their_usual_names():
     layout = RowLayout({"tests": "checks.open", "hidden_tests": "secret"})
     row = {"prompt": "Q", "completion": "R", "checks": {"open": ["A"]}, "secret": ["B"]}
-    for task in (layout.read("", row).tasks[0], layout.graded("", row)[0]):
-        assert (task.columns["tests"], task.columns["hidden_tests"]) == (["A"], ["B"])
+    [task] = layout.read("", row).tasks
+    assert (task.columns["tests"], task.columns["hidden_tests"]) == (["A"], ["B"])

@@ -3,7 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from etude.config.tables.data import PlainTextSettings
-from etude.data.read.files.plaintext import cut, read_text
+from etude.data.read.files.plaintext import cut
+from etude.data.read.files.sources import DataSource
 from etude.data.read.layouts import RowLayout
 from etude.errors import InputError
 
@@ -76,4 +77,5 @@ def test_bad_documents_are_refused(documents, message):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_is_one_document_however_it_was_saved(tmp_path, encoding):
     (path := tmp_path / "book.txt").write_bytes("é b\r\n\r\nc d".encode(encoding))
-    assert [*read_text(path)] == [(str(path), {"text": "é b\n\nc d"})]
+    rows = DataSource("data.train", str(path), whole_texts=True).rows(())
+    assert [*rows] == [(str(path), {"text": "é b\n\nc d"})]

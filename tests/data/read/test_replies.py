@@ -156,7 +156,7 @@ SIDES = {"chosen": "Blue.", "rejected": "Green."}
         ("dpo", {"system": "Be brief.", "input": "Sky?", **SIDES}, "no prompt.*'input'.*'chosen'"),
         ("dpo", {"Prompt": "", **SIDES}, "no prompt, or an empty one"),
         ("dpo", {"messages": [ASK, GOOD], **SIDES}, "'messages' ends with a reply"),
-        ("dpo", {"prompt": "Sky?", **SIDES, "chosen": ["a"]}, "'chosen or rejected' must be text"),
+        ("dpo", {"prompt": "Sky?", **SIDES, "chosen": ["a"]}, "'chosen' must be text"),
         ("sft", {"text": "2+2?", "completion": "4"}, "no prompt"),
         ("reward_model", {"prompt": "Sky?", **SIDES, "margin": "inf"}, "must be a number"),
     ],

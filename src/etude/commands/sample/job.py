@@ -18,7 +18,6 @@ from etude.commands.sample.rows import LEFT_OUT, flaw, lines_of, pair_line
 from etude.config.reading import checked, read_values
 from etude.config.tables.writing import SamplingSettings
 from etude.config.unused import no_effect, refuse_unused
-from etude.data.read.parts import training_parts
 from etude.data.refusals import warn_excused
 from etude.data.tasks import TaskSet
 from etude.episode import Episode, Group, Task, differs, flatten
@@ -125,11 +124,11 @@ class _Job:
     def _check_data(self) -> TaskSet:
         """Read every row, and refuse other rows than the file's."""
         inputs, out = self.inputs, self.output.path.resolve()
-        for part in training_parts(self.settings.data, replies=None):
+        for part in inputs.parts():
             place = user_path(part.source.name).resolve()
             if out.is_relative_to(place) or fnmatch(str(out), str(place)):
                 raise InputError(f"out would be read as part of {part.source.key}. Choose another.")
-        rows = inputs.training(self.settings.sample.max_new_tokens, inputs.admit)
+        rows = inputs.read(self.settings.sample.max_new_tokens, inputs.admit)
         digest = hashlib.blake2b(digest_size=8)
         for task in rows.turns():
             # An image is in the messages by its content; an object's text has its address.

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 from etude.data.read import code_prompts
 from etude.data.read.cells import as_text, column_of, decoded, passages, present, within_depth
@@ -14,15 +14,8 @@ from etude.episode import Message
 from etude.errors import InputError
 
 
-class Conversation(NamedTuple):
-    turns: list[Message]
-    text_prompt: str | None  # the first turn, if the row has it as plain text
-    has_history: bool
-    in_prompt_column: bool  # the prompt's column is named 'prompt', so its turns are only context
-    reply_start: int | None  # the number of turns before a reply that has a column of its own
-
-    @classmethod
-    def read(cls, row: Row, *, needs_prompt: bool) -> "Conversation":
+class Conversation:
+    def __init__(self, row: Row, *, needs_prompt: bool) -> None:
         gallery, prompt = row.gallery, read_prompt(row)
         if prompt is None and needs_prompt:
             raise no_prompt(row)
@@ -31,26 +24,28 @@ class Conversation(NamedTuple):
         if history is not None:
             row.take("history")
         asking = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        turns, reply_start = [*(history or ()), *asking], None
-        in_prompt_column = row.find("prompt")[0] == "prompt"
+        turns = [*(history or ()), *asking]
+        self.has_history = bool(history)
+        self.in_prompt_column = row.find("prompt")[0] == "prompt"  # whose turns are only context
+        self.reply_start = 0  # the number of turns before a reply that has a column of its own
         column, completion = row.find("completion")
         if turns[-1]["role"] != "assistant":
             if reply := _reply(row, column, completion):
-                reply_start, turns = len(turns), _with_reply(row, turns, reply, column)
-        elif in_prompt_column:
+                self.reply_start, turns = len(turns), _with_reply(row, turns, reply, column)
+        elif self.in_prompt_column:
             raise InputError(
                 "'prompt' ends with an assistant message, and etude cannot continue one. "
                 "If that message is the whole reply, name the column 'messages'."
             )
-        text_prompt = prompt if isinstance(prompt, str) and not history else None
+        self.turns = gallery.placed(turns, row.strictness.refuse) if gallery else turns
+        # The first turn, if the row has it as plain text.
+        self.text_prompt = prompt if isinstance(prompt, str) and not history else None
         if gallery:
-            turns = gallery.placed(turns, row.strictness.refuse)
-            if gallery.images and text_prompt is not None:
-                text_prompt = turns[0]["content"]
+            if gallery.images and self.text_prompt is not None:
+                self.text_prompt = self.turns[0]["content"]
             image_columns = {*IMAGE_COLUMNS, column_of(row.columns.get("images", "images"))}
             if not gallery.images and image_columns & {*map(column_of, row.cells)}:
                 row.counts["no image"] += 1
-        return cls(turns, text_prompt, bool(history), in_prompt_column, reply_start)
 
     def reply_positions(self, *, needs_reply: bool, last_reply: bool) -> list[int]:
         """The indices of the turns that could be trained on or sampled, which may include the end.

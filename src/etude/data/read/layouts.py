@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any, ClassVar
@@ -29,6 +29,7 @@ _PART_OF_A_PROMPT = re.compile(
 @dataclass(frozen=True)
 class RowLayout:
     columns: Mapping[Any, str] = field(default_factory=dict)  # `data.columns`
+    source: str | None = None  # the data set's name in a mix
     system: str | None = None
     tools: Sequence[Mapping[str, Any]] | None = None
     every_turn: bool = False
@@ -42,13 +43,15 @@ class RowLayout:
     guards_images: bool = False
     guards_context: bool = False
     strict: bool = True  # `data.strict`
-    extra_columns: ClassVar[tuple[str, ...]] = ()  # that only this layout reads
+    # Whether the model would read a pair's sides alike.
+    alike: Callable[[Task], bool] | None = field(default=None, repr=False)
+    reply_columns: ClassVar[tuple[str, ...]] = ("completion",)  # which differ between layouts
     takes_weights: ClassVar[bool] = False  # whether the loss is multiplied by `Task.weight`
 
     @property
     def known_columns(self) -> set[str]:
         """The names by which a table's header is recognised."""
-        usual = {*KNOWN_COLUMNS, *CODE_COLUMNS, *IMAGE_COLUMNS, "tests", *self.extra_columns}
+        usual = {*KNOWN_COLUMNS, *CODE_COLUMNS, *IMAGE_COLUMNS, "tests", *self.reply_columns}
         return usual | {name.lower() for name in self.columns.values()}
 
     def read(self, origin: str, given: Any) -> Row:
@@ -61,17 +64,20 @@ class RowLayout:
                 row.tasks = self._tasks(row)
             if row.tasks:
                 self._refuse_unread(row)
+        if self.alike and any(task.rejected and self.alike(task) for task in row.tasks):
+            row.counts["alike"] += 1
+            row.tasks = []
         if self.ignored:  # rewards still get those columns
             row.tasks = [replace(task, columns=all_cells | row.cells) for task in row.tasks]
+        if self.source:
+            row.tasks = [replace(task, source=self.source) for task in row.tasks]
         return row
 
     def graded(self, origin: str, given: Any) -> tuple[Task, str]:
         """Read a saved sample as its task, whose prompt may be missing, and its completion."""
         with of_row(origin):
             row = self._row(origin, given)
-            row.copy_tests()
-            completion = lookup(row.cells, self.columns.get("completion", "completion"))
-            if completion is None:
+            if (completion := row.cells.get("completion")) is None:
                 raise InputError(f"there is no 'completion' column among {row.column_names}.")
             if holds_messages(completion):
                 completion = read_messages(decoded(completion))[-1]["content"]
@@ -90,7 +96,7 @@ class RowLayout:
         return self._turn_tasks(row, every_turn=self.every_turn)
 
     def _turn_tasks(self, row: Row, *, every_turn: bool, last_reply: bool = False) -> list[Task]:
-        conversation = Conversation.read(row, needs_prompt=self.needs_prompt)
+        conversation = Conversation(row, needs_prompt=self.needs_prompt)
         turns, text = conversation.turns, conversation.text_prompt
         ends = conversation.reply_positions(needs_reply=self.needs_reply, last_reply=last_reply)
         system, tools = row.system(turns[0], self.system), row.tools() or self.tools
@@ -227,7 +233,7 @@ class RowLayout:
 class WholeTextLayout(RowLayout):
     """A row that has a `text` and no prompt is trained on whole. Any other is read as usual."""
 
-    extra_columns = ("text",)
+    reply_columns = ("completion", "text")
     takes_weights = True
 
     def _tasks(self, row: Row) -> list[Task]:

@@ -76,8 +76,6 @@ def _content(turn: Mapping[str, Any]) -> Any:
 
 
 def parts_in(turn: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    if isinstance(turn.get("content"), str) and turn["content"]:
-        return []
     return parts_of(_content(turn), of_tool=role_of(turn) == "tool")
 
 

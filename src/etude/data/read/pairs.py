@@ -7,7 +7,8 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any, ClassVar
 
-from etude.data.read.cells import ClassName, as_text, column_of, decoded, present
+from etude.data.chat.probes import said
+from etude.data.read.cells import ClassName, as_text, column_of, decoded, present, within_depth
 from etude.data.read.conversation import continued, no_prompt
 from etude.data.read.layouts import RowLayout
 from etude.data.read.messages import gist, holds_messages, question_end, role_of, says_nothing
@@ -27,7 +28,7 @@ _METADATA_COLUMN = re.compile(
 class PairLayout(RowLayout):
     """A row is one task, with the better reply, whose `rejected` has the worse."""
 
-    extra_columns: ClassVar[tuple[str, ...]] = (*_SIDES, "chosen_response", "rejected_response")
+    reply_columns: ClassVar[tuple[str, ...]] = (*_SIDES, "chosen_response", "rejected_response")
 
     def _tasks(self, row: Row) -> list[Task]:
         if not (names := _pair_columns(row)):
@@ -36,59 +37,46 @@ class PairLayout(RowLayout):
                 f"{row.column_names}. Name them so, or set data.columns.chosen and "
                 "data.columns.rejected. For dpo to sample its own pairs, set rewards."
             )
-        sides = [_as_side(row.take(name)) for name in names]
-        if not all(map(present, sides)):
+        if not all(map(present, cells := [*map(row.take, names)])):
             return _skipped(row, "half pairs")
+        sides = [*map(_as_side, cells, names)]
         prompt_in_sides = row.columns.get("prompt") in names
         has_prompt = "prompt" in row.columns or _PROMPT_COLUMNS & row.cells.keys()
         if (prompt_in_sides or not has_prompt) and not any(map(holds_messages, sides)):
-            texts = [*map(as_text, sides, names)]
             if not prompt_in_sides:
-                _refuse_other_text(row, texts, names[0])
-            return self._whole_texts(row, *texts)
+                _refuse_other_text(row, sides, names[0])
+            return self._whole_texts(row, *sides)
         if whole := next(filter(_has_prompt, sides), None):  # the other may be only its last reply
-            start = decoded(whole)[: question_end(decoded(whole))]
-            for number, side in enumerate(sides):
-                if not holds_messages(side):
-                    side = [{"role": "assistant", "content": as_text(side, " or ".join(names))}]
-                sides[number] = side if _has_prompt(side) else start + decoded(side)
+            start = whole[: question_end(whole)]
+            sides = [[said("assistant", x)] if isinstance(x, str) else x for x in sides]
+            sides = [side if _has_prompt(side) else start + side for side in sides]
         return _compared(row, [self._side_tasks(row, side, names) for side in sides], names)
 
     def _side_tasks(self, row: Row, side: Any, names: list[str]) -> list[Task]:
         """A task for each assistant turn, as if the row had only this side."""
-        columns = {part: name for part, name in row.columns.items() if part != "completion"}
-        part, name = "completion", "completion"
         column, prompt = row.find("prompt")
         if _has_prompt(side):
-            part, name = "prompt", "messages"
             if prompt is not None and column not in names:
-                side = _after_prompt(row, column, decoded(side), names[0])
-        elif holds_messages(prompt) and role_of(decoded(prompt)[-1]) == "assistant":
+                side = _after_prompt(row, column, side, names[0])
+            return self._as_sft(row, names, messages=side)
+        if prompt is None:
+            raise no_prompt(row)
+        if holds_messages(prompt) and role_of(decoded(prompt)[-1]) == "assistant":
             raise InputError(
                 f"'{column}' ends with a reply, so '{names[0]}' has nothing to answer. Name the "
                 "prompt's column with data.columns.prompt."
             )
-        elif prompt is None:
-            raise no_prompt(row)
-        elif not holds_messages(side):
-            as_text(side, " or ".join(names))  # which refuses anything else by these names
-        return self._as_sft(row, {name: side}, columns | {part: name}, names)
+        return self._as_sft(row, names, completion=side)
 
-    def _as_sft(
-        self,
-        row: Row,
-        added: dict[str, Any],
-        columns: Mapping[Any, str],
-        left_out: list[str],
-        *,
-        last_reply: bool = False,
-    ) -> list[Task]:
-        """Read the row as SFT would, with some cells added and others left out."""
+    def _as_sft(self, row: Row, left_out: list[str], **side: Any) -> list[Task]:
+        """Read the row as SFT would, less some columns, with a side as its messages or reply."""
         gone = {"label", *(name.lower() for name in left_out)}  # SFT skips a bad reply
         cells = {key: value for key, value in row.cells.items() if key.lower() not in gone}
-        changed = replace(row, cells=cells | added, columns=columns)
-        tasks = self._turn_tasks(changed, every_turn=True, last_reply=last_reply)
-        row.used |= changed.used - added.keys()
+        replaced = {"prompt", "completion"} if "messages" in side else {*side}
+        columns = {part: name for part, name in row.columns.items() if part not in replaced}
+        changed = replace(row, cells=cells | side, columns=columns)
+        tasks = self._turn_tasks(changed, every_turn=True, last_reply=not side)
+        row.used |= changed.used - side.keys()
         row.counts |= changed.counts
         row.skipped_by = changed.skipped_by
         return [replace(task, columns=row.cells) for task in tasks]
@@ -108,7 +96,7 @@ class PairLayout(RowLayout):
 class LabelledLayout(PairLayout):
     """A row has a reply and whether it is good. A pair stands for a good one and a bad one."""
 
-    extra_columns = (*PairLayout.extra_columns, "label")
+    reply_columns = (*PairLayout.reply_columns, "completion", "label")
 
     def _tasks(self, row: Row) -> list[Task]:
         if not (name := _column(row, "label", "label")):
@@ -121,7 +109,7 @@ class LabelledLayout(PairLayout):
         if not present(given := row.take(name)):
             return _skipped(row, "no label")
         label = _label(row, name, given)
-        turns = self._as_sft(row, {}, row.columns, [name], last_reply=True)
+        turns = self._as_sft(row, [name])
         return [_as_one([replace(turn, label=label) for turn in turns])] if turns else []
 
 
@@ -196,15 +184,15 @@ def _refuse_other_text(row: Row, sides: list[str], chosen: str) -> None:
             )
 
 
-def _as_side(value: Any) -> Any:
-    """One message may stand without a list."""
-    message = decoded(value)
-    alone = isinstance(message, Mapping) and {"role", "from"} & message.keys()
-    return [message] if alone else value
+def _as_side(cell: Any, column: str) -> Any:
+    """Its messages, of which one may stand without a list, or else its text."""
+    if isinstance(turns := decoded(cell), Mapping) and {"role", "from"} & turns.keys():
+        return [turns]
+    return within_depth(turns) if holds_messages(cell) else as_text(cell, column)
 
 
 def _has_prompt(side: Any) -> bool:
-    return holds_messages(side) and role_of(decoded(side)[0]) != "assistant"
+    return isinstance(side, list) and role_of(side[0]) != "assistant"
 
 
 def _after_prompt(row: Row, column: str, side: list[Message], chosen: str) -> list[Message]:

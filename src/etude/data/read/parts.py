@@ -1,42 +1,28 @@
 """From the `[data]` settings to the data sets that they name, each with its layout."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from etude.config.tables.data import DataSettings, ImageSettings, MixSettings, PlainTextSettings
+from etude.config.tables.data import DataSettings, MixSettings
 from etude.data.read.cells import column_of
-from etude.data.read.files.plaintext import cut
 from etude.data.read.files.sources import DataSource
-from etude.data.read.files.textfiles import Rows, read_json
+from etude.data.read.files.textfiles import read_json
 from etude.data.read.layouts import RowLayout, WholeTextLayout
 from etude.data.read.messages import read_tools
 from etude.data.read.pairs import LabelledLayout, PairLayout
-from etude.data.read.row import Row
-from etude.episode import Task
 from etude.errors import InputError
 
 # What a method that trains on the data's replies needs of a row.
 Replies = Literal["one", "one or whole", "pairs", "labelled"]
 
-_LAYOUTS: dict[Replies | None, type[RowLayout]] = {
+LAYOUTS: dict[Replies | None, type[RowLayout]] = {
     None: RowLayout,
     "one": RowLayout,
     "one or whole": WholeTextLayout,
     "pairs": PairLayout,
     "labelled": LabelledLayout,
 }
-# The parts of `data.columns` that only some of them read.
-PARTS: dict[str, tuple[Replies | None, ...]] = {
-    "completion": (None, "one", "one or whole", "labelled"),
-    "text": ("one or whole",),
-    "chosen": ("pairs", "labelled"),
-    "rejected": ("pairs", "labelled"),
-    "label": ("labelled",),
-}
-_WORTH_CACHING = 1 << 20  # bytes
 
 
 @dataclass(frozen=True)
@@ -45,45 +31,12 @@ class Part:
 
     source: DataSource
     layout: RowLayout
-    name: str | None = None
     weight: float | None = None
-    text: PlainTextSettings | None = None  # how to cut its rows, if they are documents
     together: bool = False  # a row's turns are one task
-    # Whether the model would read a pair's sides alike.
-    alike: Callable[[Task], bool] | None = field(default=None, repr=False)
-
-    def rows(self) -> Rows:
-        if self.text:
-            return cut(self.source.rows([self.text.column.lower()]), self.text)
-        return self.source.rows(self.layout.known_columns)
-
-    def read(self, origin: str, given: Any) -> Row:
-        row = self.layout.read(origin, given)
-        if self.alike and any(task.rejected and self.alike(task) for task in row.tasks):
-            row.counts["alike"] += 1
-            row.tasks = []
-        if self.name:
-            row.tasks = [replace(task, source=self.name) for task in row.tasks]
-        return row
 
 
-def cache_key(parts: Sequence[Part]) -> str | None:
-    """Identify the rows and how they are read. It is None for rows that are not cached."""
-    checksums = [part.source.checksums() for part in parts]
-    if not all(checksums) or sum(sum(sizes.values()) for sizes in checksums) < _WORTH_CACHING:
-        return None
-    return repr([parts, [part.source.name for part in parts], checksums])
-
-
-def _parts(
-    data: DataSettings,
-    *,
-    validation: bool,
-    replies: Replies | None,
-    withheld: Collection[str] = (),
-    needs_prompt: bool = True,
-    sees: bool = False,
-) -> list[Part]:
+def parts_of(data: DataSettings, layout: RowLayout, *, validation: bool = False) -> list[Part]:
+    """`layout` says what the run needs of a row. Each part's own has the settings too."""
     key, given, split, subset = "data.train", data.train, data.split, data.subset
     if validation:
         key, split = "data.eval", data.eval_split
@@ -95,13 +48,11 @@ def _parts(
     tools: Any = data.tools
     if isinstance(tools, str):
         tools = [tool for _, tool in read_json(Path(tools))]
-    every_turn, together = data.turns != "last", data.turns == "together"
-    if together and not replies:
+    if (together := data.turns == "together") and not layout.needs_reply:
         raise InputError(
             "data.turns=together is for training on a conversation's own replies, as SFT does. To "
             "sample a reply at every turn, set data.turns=all."
         )
-    tools, ignored = read_tools(tools), sorted({*map(column_of, data.ignore or ())})
     parts = []
     for name, table in given.items():
         source = DataSource(
@@ -109,25 +60,19 @@ def _parts(
             table.path,
             table.split,
             table.subset,
-            documents=bool(data.text),
-            undecoded=sees and not data.text,
-            whole_texts=replies == "one or whole",
+            text=data.text,
+            undecoded=bool(layout.images) and not data.text,
+            whole_texts=isinstance(layout, WholeTextLayout),
         )
-        layout = _LAYOUTS[replies](
+        part_layout = replace(
+            layout,
+            source=name,
             columns=data.columns | table.columns,
             system=data.system if table.system is None else table.system,
-            tools=tools,
-            every_turn=every_turn,
-            needs_reply=bool(replies),
-            withheld=withheld,
-            needs_prompt=needs_prompt,
-            images=(data.images or ImageSettings()) if sees else None,
-            ignored=ignored,
+            tools=read_tools(tools),
+            every_turn=data.turns != "last",
+            ignored=sorted({*map(column_of, data.ignore or ())}),
             strict=data.strict,
         )
-        parts.append(Part(source, layout, name, table.weight, data.text, together))
+        parts.append(Part(source, part_layout, table.weight, together))
     return parts
-
-
-training_parts = partial(_parts, validation=False)
-validation_parts = partial(_parts, validation=True)

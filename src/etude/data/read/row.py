@@ -67,8 +67,7 @@ class Row:
         """The column that holds a part, and its value; ("", None) if there is none."""
         cells = self.cells
         if name := self.columns.get(part):
-            roots = {key.partition(".")[0].lower() for key in cells}
-            if name.partition(".")[0].lower() not in roots:
+            if column_of(name) not in map(column_of, cells):
                 advice = did_you_mean(name, cells)
                 raise InputError(f"data.columns.{part} is '{name}', which the row lacks. {advice}")
             return name, value if present(value := lookup(cells, name)) else None

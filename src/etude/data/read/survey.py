@@ -27,18 +27,15 @@ class Survey(Strictness):
     """What became of some rows of one data set."""
 
     name: str
-    rows: int = 0  # that have a task
+    # Of the "rows" that have a task, their "turns", each verdict, and all else that has a note.
     counts: Counter[str] = field(default_factory=Counter)
-    verdicts: Counter[str] = field(default_factory=Counter)
     unread: dict[str, None] = field(default_factory=dict)  # the columns that the layout left
     marks: dict[str, None] = field(default_factory=dict)  # the columns that skipped a row
     # For each role and extra field of its messages, whether the chat template ignores it.
     ignored: dict[tuple[str, str], bool] = field(default_factory=dict)
 
     def add(self, later: "Survey") -> None:
-        self.rows += later.rows
         self.counts += later.counts
-        self.verdicts += later.verdicts
         self.unread |= later.unread
         self.marks |= later.marks
         self.ignored = later.ignored | self.ignored
@@ -52,16 +49,13 @@ class Survey(Strictness):
             try:
                 judged = [(task, judge(task)) for task in row.tasks]
             except InputError as error:
-                if self.strict:
-                    raise
                 self.refuse(str(error))
                 self.counts["unusable"] += 1
                 continue
             self.counts.update(row.counts)
             self.marks |= dict.fromkeys(row.skipped_by)
             if judged:
-                self.rows += 1
-                self.verdicts.update(verdict for _, verdict in judged)
+                self.counts.update((verdict for _, verdict in judged), rows=1, turns=len(judged))
                 self.unread |= dict.fromkeys(row.unused())
                 yield judged
 
@@ -74,23 +68,23 @@ class Survey(Strictness):
 
     def conclude(self, key: str) -> None:
         """Refuse a data set that leaves nothing to use. `key` is the setting that names it."""
-        if not self.rows and (reasons := self._counted(_LEFT_OUT)):
-            why = " ".join([*reasons, self.excused]).strip()
-            raise InputError(f"{key}: no row is left. {why}")
-        if not self.rows:
-            raise InputError(f"{key}: {self.name} has no rows.")
-        if 0 < (bare := self.counts["whole pairs"]) < self.rows:
+        if not self.counts["rows"]:
+            why = " ".join([*self._counted(_LEFT_OUT), self.excused]).strip()
+            problem = f"no row is left. {why}" if why else f"{self.name} has no rows."
+            raise InputError(f"{key}: {problem}")
+        if 0 < (bare := self.counts["whole pairs"]) < self.counts["rows"]:
             self.refuse(
                 f"{self.name}: {bare:,} pairs have no 'prompt', unlike the others. Add it or, if "
                 "they are whole texts, make them a data set of their own."
             )
-        if self.verdicts.keys() == {"dropped"}:
+        if self.counts["dropped"] == self.counts["turns"]:
             raise InputError(f"Every row of {self.name} is longer than data.max_length. Raise it.")
 
     def _counted(self, wordings: Mapping[str, str]) -> list[str]:
-        counts, marks = self.counts, _listed(self.marks)
-        due = [(wording, counts[kind]) for kind, wording in wordings.items() if counts[kind]]
-        return [wording.format(n=count, name=self.name, marks=marks) for wording, count in due]
+        counts = self.counts
+        unit = "turns" if counts["turns"] > counts["rows"] else "rows"
+        words = {"name": self.name, "marks": _listed(self.marks), "unit": unit}
+        return [note.format(n=counts[k], **words) for k, note in wordings.items() if counts[k]]
 
     def notes(self, readers: Readers, *, training: bool) -> list[str]:
         notes = self._counted(_LEFT_OUT | _DOUBTFUL | (_IN_TRAINING if training else {}))

@@ -50,11 +50,11 @@ def read_data(
     admit = inputs.admit if scored else inputs.check_tokens
     checks: list[Check] = [admit, *_fits_vllm(vllm, policy.template, tokens)]
     if method.checks_every_row:  # at every start, where the reader would remember its verdicts
-        train = inputs.training(tokens, *checks)
+        train = inputs.read(tokens, *checks)
         for task in train.turns():
             method.check_task(task)
     else:
-        train = inputs.training(tokens, method.check_task, *checks)
+        train = inputs.read(tokens, method.check_task, *checks)
 
     validation = None
     if data.holdout:
@@ -101,11 +101,6 @@ def _notes(
         yield (
             f"{compares[0]} compares the samples of a prompt, so it scores nothing in validation "
             "at eval.samples=1. Validate with another reward."
-        )
-    if count := train.with_special_text:
-        yield (
-            f"{count:,} training rows spell out a special token, which stays text. If it is "
-            "meant as that token, set data.special_tokens=true."
         )
     if not rollout.makes_prompts:  # or else rows that read alike are different tasks
         if count := train.duplicates:

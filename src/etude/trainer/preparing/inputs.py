@@ -3,7 +3,7 @@
 It needs no torch, as neither does a command whose model is behind a server.
 """
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from importlib.metadata import version
@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING
 
 from etude.config.reading import CommandSettings
 from etude.config.section import leaves
+from etude.config.tables.data import ImageSettings
 from etude.config.unused import no_effect
 from etude.data.chat.lengths import Encoder
 from etude.data.chat.replies import split_thinking
 from etude.data.checking import Check
 from etude.data.read.cells import ANY_COLUMN, column_of
-from etude.data.read.parts import PARTS, Part, Replies, training_parts, validation_parts
+from etude.data.read.parts import LAYOUTS, Part, Replies, parts_of
 from etude.data.tasks import TaskSet
 from etude.engine.load.finder import ModelFinder
 from etude.episode import Task
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 
 # With the method's own, the tables that the checks of rows read.
 _DECISIVE = ("data", "rewards", "env", "teacher", "teachers", "sample", "eval", "vllm")
+_WORTH_CACHING = 1 << 20  # bytes
 
 
 def check_group_size(settings: CommandSettings, comparing: Iterable[str]) -> None:
@@ -93,15 +95,28 @@ class Inputs:
         self.notes = self.policy.notes() if self.policy else []  # and on the rows read so far
         self.warnings: list[str] = []  # which stay with a run
 
-    def training(self, new_tokens: int, *checks: Check) -> TaskSet:
+    def read(self, new_tokens: int, *checks: Check, validation: bool = False) -> TaskSet:
         """`new_tokens` will be sampled after each prompt. `checks` are shown each row."""
-        return self._read(training_parts, new_tokens, checks)
+        parts, encoder, key = self.parts(validation=validation), None, None
+        if self.policy:
+            # A row that is only imitated shows its environment's tools, but is not played.
+            encoder = self._encoder(new_tokens, played=bool(new_tokens) or not self.replies)
+            key = self._cache_key(parts, new_tokens, [check.__name__ for check in checks])
+        tasks = TaskSet(parts, encoder, checks, key)
+        self.notes += tasks.notes(self._readers(), training=bool(self.method) and not validation)
+        excused = [tasks.excused, *(one.template.strictness.excused for one in self.teachers or ())]
+        if (problem := next(filter(None, excused), "")) and not self.warnings:
+            self.warnings.append(
+                "data.strict is false, so the run goes on with rows that would be refused. The "
+                f"first: {problem}"
+            )
+        return tasks
 
     def validation(self, new_tokens: int, *checks: Check) -> TaskSet:
-        """Likewise, and each row is admitted."""
+        """The validation rows or the held-out ones, each of which is admitted."""
         if not (amount := self.settings.data.holdout):
-            return self._read(validation_parts, new_tokens, [self.admit, *checks])
-        held = self.training(new_tokens, *checks).hold_out(amount)[1]
+            return self.read(new_tokens, self.admit, *checks, validation=True)
+        held = self.read(new_tokens, *checks).hold_out(amount)[1]
         for number in range(len(held)):
             self.admit(held.task(number, number))
         return held
@@ -145,27 +160,28 @@ class Inputs:
             raise no_effect("data.images" if data.images else "data.columns.images", why)
         return not why and data.images is not False
 
-    def _parts(self, kind: Callable[..., list[Part]]) -> list[Part]:
-        needs_prompt = bool(self.replies) or not (self.rollout and self.rollout.makes_prompts)
-        needs = {"replies": self.replies, "needs_prompt": needs_prompt, "withheld": self.withheld}
-        parts = kind(self.settings.data, sees=self._reads_images(), **needs)
-        for name in {name for part in parts for name in part.layout.columns} & PARTS.keys():
-            if self.method and self.replies not in PARTS[name]:
-                raise no_effect(f"data.columns.{name}", f"{self.method.name} reads no such column")
-        read = {column_of(name) for names in self._readers().values() for name in names}
-        shown = self.settings.data.images is not False and self.settings.env.kind != "agent"
+    def parts(self, *, validation: bool = False) -> list[Part]:
+        data, rollout = self.settings.data, self.rollout
+        read = [self.withheld, *self._readers().values()]
         # An environment may show any column, and so may a method that `etude eval` cannot ask.
-        unknown = [*(self.rollout.columns_read() if self.rollout else ())]
+        unknown = [*(rollout.columns_read() if rollout else ())]
         unknown += () if self.method else self.withheld
-        guarded = partial(
-            replace,
-            read_elsewhere=sorted({*read, *map(column_of, self.withheld)}),
-            guards_images=shown,
-            guards_context=ANY_COLUMN not in unknown and not self.settings.data.text,
+        layout = LAYOUTS[self.replies](
+            needs_reply=bool(self.replies),
+            withheld=self.withheld,
+            needs_prompt=bool(self.replies) or not (rollout and rollout.makes_prompts),
+            images=(data.images or ImageSettings()) if self._reads_images() else None,
+            read_elsewhere=sorted({column_of(name) for names in read for name in names}),
+            guards_images=data.images is not False and self.settings.env.kind != "agent",
+            guards_context=ANY_COLUMN not in unknown and not data.text,
+            alike=self._same_tokens,
         )
-        return [
-            replace(part, layout=guarded(part.layout), alike=self._same_tokens) for part in parts
-        ]
+        parts = parts_of(data, layout, validation=validation)
+        for name in {name for each in LAYOUTS.values() for name in each.reply_columns}:
+            mapped = any(name in part.layout.columns for part in parts)
+            if self.method and mapped and name not in layout.reply_columns:
+                raise no_effect(f"data.columns.{name}", f"{self.method.name} reads no such column")
+        return parts
 
     def _same_tokens(self, pair: Task) -> bool:
         """Whether a pair's replies encode alike. Most differ too plainly to need encoding."""
@@ -197,30 +213,12 @@ class Inputs:
         others |= {f"the method {self.method.name}": self.withheld} if self.method else {}
         return others | ({"the environment": self.rollout.columns_read()} if self.rollout else {})
 
-    def _read(
-        self, kind: Callable[..., list[Part]], new_tokens: int, checks: Sequence[Check]
-    ) -> TaskSet:
-        about = partial(self._cache_key, new_tokens, [check.__name__ for check in checks])
-        # A row that is only imitated shows its environment's tools, but is not played.
-        played = bool(new_tokens) or not self.replies
-        encoder = self._encoder(new_tokens, played=played) if self.policy else None
-        tasks = TaskSet(self._parts(kind), encoder, checks, about)
-        for verdict in filter(tasks.verdicts.get, ("dropped", "truncated")):
-            what = f"{tasks.verdicts[verdict]:,} {tasks.judged} of {tasks.name}"
-            self.notes.append(f"{what} are over data.max_length: {verdict}.")
-        trained = bool(self.method) and kind is training_parts
-        self.notes += tasks.notes(self._readers(), training=trained)
-        excused = [tasks.excused, *(one.template.strictness.excused for one in self.teachers or ())]
-        if (problem := next(filter(None, excused), "")) and not self.warnings:
-            self.warnings.append(
-                "data.strict is false, so the run goes on with rows that would be refused. The "
-                f"first: {problem}"
-            )
-        return tasks
-
-    def _cache_key(self, *more: object) -> str:
-        """All but the rows that decides how they are judged: settings, models and code."""
+    def _cache_key(self, parts: list[Part], *more: object) -> str | None:
+        """The rows, and the settings, models and code that judge them. None if it is not cached."""
         assert self.policy
+        rows = [part.source.checksums() for part in parts]
+        if not all(rows) or sum(sum(sizes.values()) for sizes in rows) < _WORTH_CACHING:
+            return None
         tables = {name: getattr(self.settings, name, None) for name in _DECISIVE}
         tables["data"] = dict(self.settings.data) | {"train": None, "eval": None}
         method = self.method
@@ -235,4 +233,5 @@ class Inputs:
             tokenizer, lacking = one.template.tokenizer, one.source and one.source.lacking
             words = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else repr(tokenizer)
             models.append((tokenizer.chat_template, one.template.context, lacking, digest([words])))
-        return repr([given, models, code_digest(), version("transformers"), more])
+        names, code = [part.source.name for part in parts], (code_digest(), version("transformers"))
+        return digest([repr([parts, names, rows, given, models, code, more])])

@@ -5,17 +5,13 @@ import re
 from collections import deque
 from collections.abc import Iterator, Mapping
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from etude.config.tables.data import PlainTextSettings
 from etude.data.read.files.textfiles import Rows
 from etude.errors import InputError, did_you_mean
-from etude.system.files import open_text
 
 log = logging.getLogger(__name__)
-
-TEXT_SUFFIXES = (".txt", ".md")
 
 # Scripts written without spaces: Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han.
 _UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
@@ -26,13 +22,6 @@ WORD = re.compile(rf"[{_UNSPACED}][^\w\s]{{0,63}}|[^\s{_UNSPACED}]{{1,64}}")
 _REPLACED = {
     "prompt", "completion", "continuation", "messages", "conversations", "reasoning_content"
 }  # fmt: skip
-
-
-def read_text(path: Path) -> Rows:
-    """A file as one document, in the column `text`."""
-    with open_text(path) as file:
-        text = file.read()
-    yield str(path), {"text": text}
 
 
 def cut(rows: Rows, settings: PlainTextSettings) -> Rows:

@@ -10,19 +10,21 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from etude.config.tables.data import PlainTextSettings
 from etude.data.read.files.arrow import object_rows, parquet_rows
-from etude.data.read.files.plaintext import TEXT_SUFFIXES, read_text
+from etude.data.read.files.plaintext import cut
 from etude.data.read.files.tables import read_csv
 from etude.data.read.files.textfiles import Rows, read_json
 from etude.data.read.files.workbooks import read_sheets
 from etude.data.read.generated import GENERATED
 from etude.errors import InputError, did_you_mean, explained
-from etude.system.files import COMPRESSIONS, format_of, user_path
+from etude.system.files import COMPRESSIONS, format_of, open_text, user_path
 
 log = logging.getLogger(__name__)
 
-_JSON, _CSV = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv")
+_JSON, _CSV, _TEXT = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv"), (".txt", ".md")
 _SUFFIXES = (*_JSON, *_CSV, ".parquet", ".xlsx")
+_ALL_SUFFIXES = (*_SUFFIXES, *_TEXT)
 _SPLITS = ("train", "validation", "valid", "val", "dev", "test")
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 _ABOUT_DATA = re.compile(r"readme|licen[cs]e|_success", re.IGNORECASE)
@@ -38,13 +40,13 @@ class DataSource:
     given: Any = field(repr=False)
     split: str | None = None
     subset: str | None = None
-    documents: bool = False  # so a file of plain text is a row
+    text: PlainTextSettings | None = None  # how to cut its rows, if they are documents
     undecoded: bool = False  # so the images of a `datasets` object come as their files' bytes
-    whole_texts: bool = False  # as `documents`, for the files that are named and not in a folder
+    whole_texts: bool = False  # so a file of plain text that is named, not in a folder, is a row
 
     @property
     def _suffixes(self) -> tuple[str, ...]:
-        return _SUFFIXES + TEXT_SUFFIXES * self.documents
+        return _SUFFIXES + _TEXT * bool(self.text)
 
     @property
     def name(self) -> str:
@@ -52,11 +54,14 @@ class DataSource:
 
     def rows(self, known: Collection[str]) -> Rows:
         """`known` are the column names by which a CSV file's header is recognised."""
+        known = [self.text.column.lower()] if self.text else known
         if isinstance(found := self._found, _Files):
             in_folder = user_path(self.given).is_dir()
-            return (row for file in found for row in self._read(file, known, in_folder))
-        rows = found() if isinstance(self.given, str) and callable(found) else found
-        return _numbered(self.name, object_rows(self.name, rows, undecoded=self.undecoded))
+            rows: Rows = (row for file in found for row in self._read(file, known, in_folder))
+        else:
+            given = found() if isinstance(self.given, str) and callable(found) else found
+            rows = _numbered(self.name, object_rows(self.name, given, undecoded=self.undecoded))
+        return cut(rows, self.text) if self.text else rows
 
     def checksums(self) -> dict[str, int]:
         """Of the content, each with its size in bytes. A stream or a list of rows has none."""
@@ -90,7 +95,7 @@ class DataSource:
         elif given in GENERATED:
             self._refuse_choice(["subset", "split"])
             return GENERATED[given]
-        elif re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", given) and not _looks_local(path):
+        elif re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", given) and format_of(path) not in _ALL_SUFFIXES:
             # On the hub, a split may be a slice, such as "train[:1000]", which `datasets` reads.
             loaded = self._through_datasets("load_dataset", given, self.subset, split=self.split)
             return loaded if self.split else loaded[self._choose_split(loaded)]
@@ -112,8 +117,9 @@ class DataSource:
             if len(sheets) > 1 or (sheets and not in_folder):
                 return sheets[self._choose_split(sheets, f"{file} has the sheets")]
             return next(iter(sheets.values()), iter(()))
-        if kind in TEXT_SUFFIXES and (self.documents or self.whole_texts):
-            return read_text(file)
+        if kind in _TEXT and (self.text or self.whole_texts):
+            with open_text(file) as document:
+                return iter([(str(file), {"text": document.read()})])
         raise InputError(
             f"{file}: etude reads {', '.join(_SUFFIXES)}, and text files compressed as "
             f"{', '.join(COMPRESSIONS)}. Save it as one of those. To cut plain text in a .txt or "
@@ -206,11 +212,7 @@ def _numbered(name: str, rows: Iterable[Any]) -> Rows:
     return ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
 
 
-def _looks_local(path: Path) -> bool:
-    return format_of(path) in (*_SUFFIXES, *TEXT_SUFFIXES)
-
-
 def _nearest(path: Path) -> str:
-    files = [str(file) for file in path.parent.glob("*") if _looks_local(file)]
+    files = [str(file) for file in path.parent.glob("*") if format_of(file) in _ALL_SUFFIXES]
     advice = did_you_mean(str(path), [*files, *GENERATED])
     return advice if advice.startswith("Did") else "Paths start from the current folder."

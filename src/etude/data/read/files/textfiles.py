@@ -34,14 +34,14 @@ def read_json(path: Path) -> Rows:
     """An array of rows, or rows one after another, holding only what the current one needs."""
     decode = json.JSONDecoder(parse_float=_number).raw_decode
     text, at, end, line = "", 0, 0, 1
-    shape = ""  # the file's outer brackets so far, with a "." for rows outside them
+    in_array = False
     with open_text(path) as file:
         while True:
             end = gap.end() if (gap := _BETWEEN_ROWS.match(text, end)) else end
             at, line = end, line + text.count("\n", at, end)
             origin = f"{path}, line {line}"
-            if at < len(text) and shape + text[at] in ("[", "[]"):
-                shape, end = shape + text[at], at + 1
+            if text.startswith("]" if in_array else "[", at):
+                in_array, end = not in_array, at + 1
                 continue
             try:
                 row, end = decode(text, at)
@@ -59,20 +59,14 @@ def read_json(path: Path) -> Rows:
                     f"{origin}: the row is not valid JSON "
                     f"({error.msg.removesuffix(' at')}). Fix or remove it."
                 ) from error
-            except RecursionError as error:
-                raise InputError(f"{origin}: the row is nested too deeply.") from error
-            except ValueError as error:
-                raise InputError(f"{origin}: a number is too long. Quote it.") from error
-            if not shape and _is_by_column(row):
+            except (RecursionError, ValueError) as error:
+                problem = "is nested too deeply, or has a number so long that it needs quotes"
+                raise InputError(f"{origin}: the row {problem}.") from error
+            if line == 1 and not in_array and _is_by_column(row):
                 raise InputError(f'{path} holds columns, not rows. Save it with orient="records".')
-            if (shape := "." + shape if shape in ("", "[]") else shape) == ".[]":
-                break
             yield origin, row
-    if shape in ("[", ".[]"):
-        raise InputError(
-            f"{origin}: expected one array of rows, closed by ']', or one "
-            '{"column": …} object a line.'
-        )
+    if in_array:
+        raise InputError(f"{origin}: the array of rows is not closed by ']'. Is the file whole?")
 
 
 def _is_by_column(row: Any) -> bool:
