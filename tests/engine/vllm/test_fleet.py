@@ -75,6 +75,15 @@ def test_a_dead_server_s_turns_move_and_it_serves_again_once_it_has_the_weights(
     assert_sampled_by(1, 1)
 
 
+@pytest.mark.slow
+def test_a_server_that_falls_silent_has_its_turns_moved(started):
+    loop, (first, second) = started("fleet", **{"vllm.timeout": 3})
+    first.holds = lambda job: len(job.tokens) == 1
+    [[episode]] = loop.run.sample(loop.run.take(1), 1)
+    assert [given["max_tokens"] for given in second.generated] == [3]
+    assert_drawn_by({0: tiny.model()}, episode)
+
+
 def test_a_server_that_has_restarted_unseen_is_asked_for_no_token(started):
     loop, (first, second) = started("fleet", served=tiny.model(seed=1))
     first.restart()

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import httpx2
@@ -24,6 +25,7 @@ from etude.trainer.build import build_trainer
 import calling
 import oracle
 import real_vllm
+import seeing
 import tiny
 from in_flight import advance, assert_drawn_by, update
 from vllm_stand_in import plain
@@ -201,17 +203,13 @@ CASES = {
 }
 
 
-@pytest.fixture(scope="module")
-def with_lora(folder):
-    with real_vllm.serve(folder, enable_lora=True) as one:
-        yield one
-
-
 @pytest.mark.matrix
 @pytest.mark.parametrize("case", ["whole", "adapter", "merged"])
-def test_a_server_that_is_sent_files(case, with_lora, tmp_path):
+def test_a_server_that_is_sent_files(case, folder, tmp_path):
     vllm, changes = CASES[case]
-    exercise(tmp_path, on(with_lora) | vllm, **changes)
+    # With LoRA, this build crashes if it scores a prompt in one batch with running requests.
+    with real_vllm.serve(folder, enable_lora=case == "adapter" or None) as one:
+        exercise(tmp_path, on(one) | vllm, **changes)
 
 
 @pytest.fixture
@@ -223,13 +221,37 @@ def both_environments(monkeypatch):
         monkeypatch.setenv(name, value)
 
 
+def beside_vllm(call):
+    words = [real_vllm.PYTHON, "-c", f"from test_real_vllm import *; {call}"]
+    done = subprocess.run(words, capture_output=True, text=True, timeout=600)
+    assert not done.returncode, done.stderr[-6000:]
+
+
 @pytest.mark.matrix
 @pytest.mark.parametrize("case", ["whole", "adapter", "bf16"])
 def test_in_process(case, both_environments, tmp_path):
-    call = f"t.exercise({str(tmp_path)!r}, t.LOCAL, **t.CASES[{case!r}][1])"
-    words = [real_vllm.PYTHON, "-c", f"import test_real_vllm as t; {call}"]
-    done = subprocess.run(words, capture_output=True, text=True, timeout=600)
-    assert not done.returncode, done.stderr[-6000:]
+    beside_vllm(f"exercise({str(tmp_path)!r}, LOCAL, **CASES[{case!r}][1])")
+
+
+def see(out, vllm, seer):
+    changes = {"model": seer, "tokenizer": None, "data.train": seeing.rows(), "sample.prompts": 4}
+    with running(Path(out), vllm, **changes, **{"optim.train_vision": True}) as loop:
+        gaps = [loop.step()["sampling/sampling_logp_difference/mean"] for _ in range(2)]
+    assert max(gaps) < 1e-3
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("where", ["server", "process"])
+def test_images_are_seen_as_the_trainer_sees_them(where, tmp_path, monkeypatch, request):
+    eyes = replace(seeing.EYES["idefics3"], text={"head_dim": 32, "tie_word_embeddings": False})
+    monkeypatch.setitem(seeing.EYES, "idefics3", eyes)
+    seer = seeing.published("idefics3", tmp_path / "seer")
+    if where == "server":
+        with real_vllm.serve(seer, max_model_len=512) as one:
+            see(tmp_path / "run", on(one), seer)
+    else:
+        request.getfixturevalue("both_environments")
+        beside_vllm(f"see({str(tmp_path / 'run')!r}, LOCAL, {seer!r})")
 
 
 def assert_trained(done, rows):
@@ -247,7 +269,10 @@ def test_two_processes_share_an_engine_and_play_on(both_environments, command):
 def test_servers_that_the_run_starts_and_ends_itself(tmp_path, monkeypatch):
     for name, value in real_vllm.VARIABLES.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.delenv("PYTHONPATH")
+    # This build has another name, and its command asks for the version of a package named vllm.
+    (about := tmp_path / "path" / "vllm-0.32.0.dist-info").mkdir(parents=True)
+    (about / "METADATA").write_text("Name: vllm\nVersion: 0.32.0+cpu\n")
+    monkeypatch.setenv("PYTHONPATH", str(about.parent))
     monkeypatch.setenv("PATH", f"{real_vllm.PYTHON.parent}{os.pathsep}{os.environ['PATH']}")
     vllm, seen = {"gpus": 2, "options": OPTIONS | {"gpu_memory_utilization": 0.1}}, set()
 
@@ -259,7 +284,7 @@ def test_servers_that_the_run_starts_and_ends_itself(tmp_path, monkeypatch):
     changes = {"model": real_vllm.model().bfloat16(), "sample.engine": "vllm", "vllm": vllm}
     changes |= {"precision": "bf16", "optim.lr": 1e-6, "steps": 4, "rewards": [watching]}
     rows = etude.train(
-        **tiny.settings("grpo", tmp_path, **changes, **{"sample.staleness": 1})
+        **tiny.settings("grpo", tmp_path / "run", **changes, **{"sample.staleness": 1})
     ).metrics
     assert max(row["sampling/sampling_logp_difference/mean"] for row in rows) < 0.05
     assert 0 < rows[-1]["sampling/sync_bytes"] < 0.1

@@ -95,12 +95,13 @@ def test_another_thread_goes_on_with_a_server_s_session_after_its_context(starte
     assert len(other.completion_ids) == 12
 
 
+@pytest.mark.slow
 def test_a_pause_that_outlasts_the_time_limit_loses_nothing(started):
-    loop, engine = started("server", **{"vllm.timeout": 0.5})
+    loop, engine = started("server", **{"vllm.timeout": 3})
     weights = {0: plain(loop.run.policy)}
     session, episode = begun(loop, engine, 3)
     weights[1], rpc = update(loop.run.policy), engine.rpc
-    engine.rpc = lambda *given, **more: time.sleep(0.3) or rpc(*given, **more)  # which is twice
+    engine.rpc = lambda *given, **more: time.sleep(1.6) or rpc(*given, **more)  # which is twice
     with loop.run.runner.sampler.session(SAMPLING, session) as session:
         engine.set(holds=lambda job: False)
         advance(session)
