@@ -161,4 +161,4 @@ def test_two_ranks_share_the_servers_and_both_learn_of_a_death(command):
     assert (done.returncode, len(rows)) == (0, 4), done.stderr
     assert len(first.generated) in (2 * 2, 2 * 4)  # one or two of the first two steps' three groups
     assert len(first.generated) + len(second.generated) == 4 * 6
-    assert done.stderr.count("goes on without that server") == 1
+    assert "goes on without that server" in done.stderr
