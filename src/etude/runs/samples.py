@@ -134,10 +134,10 @@ def _per_token(template: Template, episode: Episode) -> dict[str, Any]:
     if (compared := comparison(episode)) and not compared.table.isnan().all():
         kl, policy, teachers, top, ids = compared.columns(tokens)
         columns |= {"logprob": policy, "teacher_logprob": teachers, "teacher_kl": kl}
-        seen = top.isfinite().all(-1).tolist()
+        seen = top.isfinite().sum(-1).tolist()  # a server may give fewer, and none if ungraded
         texts = [[*map(pieces.text, row)] for row in ids.nan_to_num().long().tolist()]
         for name, rows in (("teacher_tokens", texts), ("teacher_probs", _rounded(top.exp()))):
-            saved[name] = [row if ok else [] for row, ok in zip(rows, seen, strict=True)]
+            saved[name] = [row[:count] for row, count in zip(rows, seen, strict=True)]
     elif "teacher_logprob" in columns:
         columns["teacher_kl"] = columns["logprob"] - columns["teacher_logprob"]
         saved["estimated"] = True

@@ -102,7 +102,7 @@ def memory_report(config: Config, plan: Plan, started: Sequence[Task]) -> Iterat
     if plan.memory.offload:
         state = plan.memory.optimizer_state
         yield f"Each process keeps {state / 1e9:.1f} GB of the optimiser's state in host memory."
-    if plan.vllm and plan.settings.vllm.url:
+    if plan.vllm and plan.settings.vllm.served:
         yield _server(plan, work)
     total = hardware.total_memory()
     yield (
@@ -195,7 +195,7 @@ def _supposing(plan: Plan, config: Config, processes: int) -> Plan:
         offload=settings.optim.offload,
         frozen=settings.frozen,
     )
-    memory = replace(memory, samples=False, vllm={}) if settings.vllm.url else memory
+    memory = replace(memory, samples=False, vllm={}) if settings.vllm.served else memory
     return replace(plan, settings=settings, hardware=memory.hardware, memory=memory)
 
 

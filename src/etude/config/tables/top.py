@@ -75,7 +75,8 @@ class Settings(Section):
     sample: SampleSettings = SampleSettings()
     """How a step's samples are drawn. A model's `generation_config` gives only its end tokens."""
     vllm: VllmSettings = VllmSettings()
-    """For `sample.engine=vllm`: a server if `url` is set, or else an engine in each process."""
+    """For `sample.engine=vllm`: servers if `url` or `gpus` is set, or else an engine in each
+    process."""
     teacher: models.TeacherSettings = models.TeacherSettings()
     """The model that grades tokens in OPD."""
     teachers: dict[str, models.NamedTeacherSettings] = {}

@@ -3,7 +3,7 @@
 import copy
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -116,7 +116,7 @@ class Policy(Model):
         # A sharded model samples from a whole copy, which is checked when it is first gathered.
         choose_path(self, source, trains=True, samples=samples and not sharded)
         if moe.balance or moe.replay:
-            self._check_routing()
+            self._check_routing(samples)
 
     @contextmanager
     def whole(self) -> Iterator[Model]:
@@ -142,10 +142,10 @@ class Policy(Model):
         choose_path(model, self.source, trains=False, samples=True)
         return model
 
-    def _check_routing(self) -> None:
+    def _check_routing(self, samples: bool) -> None:
         """A collective. Only a forward shows whether the routers' choices can be recorded."""
         if self.routing.replay:
-            with self.whole() as sampler:
+            with self.whole() if samples else nullcontext(self) as sampler:
                 if self.path.padded or sampler.path.padded:
                     why = "the padded path does not record the sampler's routing"
                     raise no_effect("moe.replay", why)
