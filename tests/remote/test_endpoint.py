@@ -152,5 +152,5 @@ def test_a_huge_reply_is_refused_at_once_by_its_size_when_unpacked(status):
         closing(Chat("judge", EndpointSettings(url=url, retries=1), "wise", {})) as chat,
         pytest.raises(EndpointError, match=r"too large.*16 MB"),
     ):
-        chat.map([{}])
+        chat.replies([{}])
     assert len(asked) == 1

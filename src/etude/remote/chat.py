@@ -25,48 +25,42 @@ class Reply:
     tool_calls: Sequence[Any]
 
 
-class Chat:
+class Chat(Endpoint):
     def __init__(
         self, key: str, settings: EndpointSettings, model: str | None, extra: Mapping[str, Any]
     ) -> None:
         """`extra` is added to every request."""
-        self._endpoint = Endpoint(key, settings, _MEGABYTES)
+        super().__init__(key, settings, _MEGABYTES)
         self.model, self._extra = model, extra
         self._renamed: dict[str, str | None] = {}  # for this server; None leaves a field out
         for name in sorted(extra.keys() & {"messages", "model", "n", "stream"}):
-            raise InputError(f"{self._endpoint.prefix}extra_body cannot set '{name}'. Remove it.")
+            raise InputError(f"{self.prefix}extra_body cannot set '{name}'. Remove it.")
 
     def probe(self, body: Mapping[str, Any]) -> Reply:
         """Find the model's name and the fields that the server takes, with one request."""
-        listed = [*self._endpoint.models(self.model)]
+        listed = [*self.models(self.model)]
         if self.model is None and len(listed) != 1:
-            key, url = f"{self._endpoint.prefix}model", self._endpoint.url
+            why = f"{self.url} lists {len(listed)} models"
             choices = f"Choose from: {', '.join(listed):.200}"
             advice = choices if listed else "Check the url and the key too."
-            raise InputError(f"{key} is required, as {url} lists {len(listed)} models. {advice}")
+            raise InputError(f"{self.prefix}model is required, as {why}. {advice}")
         self.model = self.model or listed[0]
-        while isinstance(reply := self.map([body])[0], EndpointError):
-            if not (reply.status and self._adapt(str(reply))):
+        while isinstance(reply := self.replies([body])[0], EndpointError):
+            # Some know only one name for the limit, and not every refusal names its field.
+            is_limit = "max_completion_tokens" in str(reply) and "max_tokens" not in self._renamed
+            field, name = ("max_tokens", "max_completion_tokens") if is_limit else ("seed", None)
+            if not reply.status or field in self._renamed:
                 raise reply
+            self._renamed[field] = name
         if "seed" in self._renamed:
-            log.warning("%s takes no seed, so its replies may not repeat.", self._endpoint.url)
+            log.warning("%s takes no seed, so its replies may not repeat.", self.url)
         return reply
 
-    def _adapt(self, refusal: str) -> bool:
-        """Change a field that the server may have refused. Returns False if none is left."""
-        if "max_completion_tokens" in refusal and "max_tokens" not in self._renamed:
-            self._renamed["max_tokens"] = "max_completion_tokens"  # some know only one of them
-        elif "seed" not in self._renamed:
-            self._renamed["seed"] = None  # not every refusal names the field
-        else:
-            return False
-        return True
-
-    def map(self, bodies: Sequence[Mapping[str, Any]]) -> list[Reply | EndpointError]:
+    def replies(self, bodies: Sequence[Mapping[str, Any]]) -> list[Reply | EndpointError]:
         """An error in the list has status 0 for a malformed reply, and HTTP's for a refusal."""
         renamed = [{n: v for k, v in b.items() if (n := self._renamed.get(k, k))} for b in bodies]
         sent = [{"model": self.model, **body, **self._extra} for body in renamed]
-        found = self._endpoint.map(_PATH, sent)
+        found = self.map(_PATH, sent)
         return [one if isinstance(one, EndpointError) else self._read(one) for one in found]
 
     def _read(self, reply: Any) -> Reply | EndpointError:
@@ -85,8 +79,5 @@ class Chat:
             cut = choice.get("finish_reason") in _CUT_SHORT
             return Reply(text, cut, tokens, message.get("tool_calls") or [])
         except (LookupError, TypeError, AttributeError, ValueError):
-            url = f"{self._endpoint.url}/{_PATH}"
-            return self._endpoint.error(url, "gave a reply that is no chat completion", str(reply))
-
-    def close(self) -> None:
-        self._endpoint.close()
+            url = f"{self.url}/{_PATH}"
+            return self.error(url, "gave a reply that is no chat completion", str(reply))

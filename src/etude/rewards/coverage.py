@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from etude.data.refusals import of_row
 from etude.data.tasks import TaskSet
 from etude.episode import Task
 from etude.errors import InputError, did_you_mean
@@ -14,8 +15,7 @@ class Coverage:
         self.rewards, self._strict = rewards, rows == "all"
         self._rewards = {} if rows == "none" else rewards.by_name
         self._columns: dict[str, None] = {}
-        self._unused: dict[str, str] = {}  # for each reward that no row has suited, the first fault
-        self._used: set[str] = set()
+        self._unused: dict[str, str] = {}  # each reward's first fault, or "" once a row suits it
         self._sources: set[str | None] = set()
         judging = {name for name, reward in self._rewards.items() if not reward.shaping}
         self._judging = judging or {*self._rewards}
@@ -24,31 +24,23 @@ class Coverage:
         """Returns the rewards that can score it."""
         self._sources.add(task.source)
         self._columns |= dict.fromkeys(task.columns)
-        faults, suited = [], []
-        for name, reward in self._rewards.items():
-            if not reward.covers(task):
-                continue
-            try:
-                if not (fault := reward.lacks(task)):
-                    reward.check_task(task)
-            except InputError as error:
-                raise InputError(f"{task.origin}: {error}") from error
-            if fault:
-                self._unused.setdefault(name, fault := f"{task.origin}: {fault}")
-            else:
-                suited.append(name)
-            if name in self._judging:
-                faults.append(fault)
-        if self._strict and self._judging and all(faults):
-            raise InputError(faults[0] if faults else self._left_out(task))
-        self._used.update(suited)
-        return tuple(suited)
+        with of_row(task.origin):
+            faults = {name: r.lacks(task) for name, r in self._rewards.items() if r.covers(task)}
+            suited = tuple(name for name, fault in faults.items() if not fault)
+            for name in suited:
+                self._rewards[name].check_task(task)
+            if self._strict and self._judging and self._judging.isdisjoint(suited):
+                reasons = [fault for name, fault in faults.items() if name in self._judging]
+                raise InputError(reasons[0] if reasons else self._left_out(task))
+        for name, fault in faults.items():
+            self._unused[name] = self._unused.get(name, f"{task.origin}: {fault}") if fault else ""
+        return suited
 
     def _left_out(self, task: Task) -> str:
         listed = {source for name in self._judging for source in self._rewards[name].sources or ()}
         found = f"the source '{task.source}'" if task.source else "no 'data_source'"
         return (
-            f"{task.origin}: the row has {found}, and the rewards that could judge it list only "
+            f"the row has {found}, and the rewards that could judge it list only "
             f"{', '.join(sorted(listed))} in their sources. Give every source a reward."
         )
 
@@ -61,8 +53,7 @@ class Coverage:
                     f"rewards.{name}.sources: no row has the source '{source}'. "
                     + (advice or "Give the rows a 'data_source'.")
                 )
-        for name, fault in self._unused.items():
-            if name not in self._used:
-                raise InputError(fault)
+        for fault in filter(None, self._unused.values()):
+            raise InputError(fault)
         for columns in [tasks.columns for tasks in sets] or [self._columns]:
             self.rewards.check(columns)

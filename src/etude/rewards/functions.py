@@ -56,18 +56,15 @@ class FunctionReward(Reward):
         if self._single:
             results = self._call_all([self._single_keywords(episode) for episode in episodes])
         else:
-            [results] = self._call_all([self._batched_keywords(episodes, call, log)])
-            if not isinstance(results, BaseException):
-                results = plain(results)
-                if not (isinstance(results, list | tuple) and len(results) == len(episodes)):
-                    wrong = f"it returned {quoted(results)}, not a list of {len(episodes)} scores"
-                    return [Score(None, wrong, crashed=True)] * len(episodes)
-            elif len(episodes) == 1:
-                results = [results]
-            else:
+            [result] = self._call_all([self._batched_keywords(episodes, call, log)])
+            if isinstance(result, BaseException) and len(episodes) > 1:
                 # Find the episodes that it crashes on. Groups stay whole for as long as they can.
                 parts = groups if len(groups) > 1 else [[episode] for episode in episodes]
                 return [score for part in parts for score in self.score([part], call)]
+            results = [result] if isinstance(result, BaseException) else plain(result)
+            if not (isinstance(results, list | tuple) and len(results) == len(episodes)):
+                wrong = f"it returned {quoted(results)}, not a list of {len(episodes)} scores"
+                return [Score(None, wrong, crashed=True)] * len(episodes)
         for episode, result in zip(episodes, results, strict=True):
             log.log_result(episode, result)
         call.metrics.absorb(log.logged.metrics)

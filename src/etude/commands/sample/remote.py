@@ -32,7 +32,7 @@ class RemoteModel:
     @contextmanager
     def playing(self, episodes: Sequence[Episode]) -> Iterator[None]:
         with abandonable():
-            replies = self._chat.map([*map(self._request, episodes)])
+            replies = self._chat.replies([*map(self._request, episodes)])
         for episode, reply in zip(episodes, replies, strict=True):
             if isinstance(reply, EndpointError):
                 if not reply.status:  # no fault of the row's, which must not be skipped

@@ -1,7 +1,5 @@
 """The `model` reward: the output of a sequence classifier or reward model."""
 
-import logging
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -15,12 +13,10 @@ from etude.engine.device.hardware import Hardware
 from etude.engine.load.source import Source
 from etude.episode import Episode, Message, Score, Task
 from etude.errors import InputError
-from etude.rewards.models.scorer import Scorer, prompt_text, refuse_images, special_text
+from etude.rewards.models.scorer import Scorer, prompt_text, special_text
 from etude.rewards.models.sequence_model import ClassifierSource, Encoded, SequenceModel
 from etude.rewards.models.settings import ClassifierSettings
 from etude.rewards.reward import Call
-
-log = logging.getLogger(__name__)
 
 _EXAMPLE = Task("How was the bread?"), " It was fresh, and I liked it."
 _TRUNCATE = "Set rewards.model.overlong to 'truncate' to score a text's end."
@@ -32,7 +28,7 @@ class ClassifierReward(Scorer[Encoded]):
     _key, _kind = "rewards.model.model", ClassifierSource
 
     def __init__(self, settings: ClassifierSettings) -> None:
-        self._settings, self._warned = settings, False
+        self._settings = settings
         self.best_score = {"probability": 1.0, "logprob": 0.0}.get(settings.output)
 
     @cached_property
@@ -81,12 +77,11 @@ class ClassifierReward(Scorer[Encoded]):
         example = self._encode(*_EXAMPLE, limit=self._source.context)
         self._model = SequenceModel(self._source, hardware, budget, example)
 
-    def lacks(self, task: Task) -> str | None:
-        refuse_images(task)
+    def check_task(self, task: Task) -> None:
+        super().check_task(task)
         self._source.check_ids(ids := self._encode(task, "").ids, "the text")
         if self._settings.overlong == "skip" and (fault := self._too_long(len(ids))):
             raise InputError(f"even with no reply, {fault} {_TRUNCATE}")
-        return None
 
     def _encode(self, task: Task, reply: str, limit: int | None = None) -> Encoded:
         """Under a `limit`, the start is cut, as the end is what the policy wrote."""
@@ -120,22 +115,14 @@ class ClassifierReward(Scorer[Encoded]):
             why = str(error).partition(" Change the conversation")[0]
             raise InputError(f"{why} Change it, or set rewards.model.input to 'text'.") from error
 
-    def _jobs(self, episodes: Sequence[Episode], call: Call) -> list[list[Encoded] | Score]:
-        return [self._text(episode, call) for episode in episodes]
-
-    def _before(self, episode: Episode) -> Task:
-        """Only a chat has roles, without which a tool's words would pass for the policy's."""
-        if not (self._chat and episode.played):
-            return episode.task
-        task = episode.answered
-        if self._settings.thinking:
-            turns = [without_thinking(m) | {"content": with_think_tags(m)} for m in task.messages]
-            return replace(task, prompt=turns)
-        return replace(task, prompt=[*map(without_thinking, task.messages)])
-
-    def _text(self, episode: Episode, call: Call) -> list[Encoded] | Score:
-        task = self._before(episode)
-        reply = episode.text if self._settings.thinking else _answer(episode.text)
+    def _jobs(self, episode: Episode, call: Call) -> list[Encoded] | Score:
+        task, thinking = episode.task, self._settings.thinking
+        # Only a chat has roles, without which a tool's words would pass for the policy's.
+        if self._chat and episode.played:
+            task = episode.answered
+            turns = [m | {"content": with_think_tags(m)} if thinking else m for m in task.messages]
+            task = replace(task, prompt=[*map(without_thinking, turns)])
+        reply = episode.text if thinking else _answer(episode.text)
         try:
             text = self._encode(task, reply)
         except InputError as error:
@@ -144,9 +131,6 @@ class ClassifierReward(Scorer[Encoded]):
         if self._settings.overlong == "skip":
             return Score(None, f"{fault} {_TRUNCATE}", crashed=True) if fault else [text]
         call.metrics.tally(f"rewards/{call.name}/truncated", bool(fault))
-        if fault and not self._warned:
-            self._warned = True
-            log.warning("A text is too long for %s, which reads only its end.", self._source.name)
         return [self._encode(task, reply, self._source.context) if fault else text]
 
     def _values(self, texts: list[Encoded]) -> list[float]:

@@ -7,9 +7,8 @@ the reward is `f`, `f − f0` or `100·(f − f0)/|f0|`.
 
 import math
 import re
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Collection
+from functools import cached_property, lru_cache
 from typing import Any
 
 from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN
@@ -18,7 +17,7 @@ from etude.engine.device.hardware import Hardware
 from etude.engine.load.frozen import load_frozen
 from etude.episode import Episode, Score, Task
 from etude.errors import InputError
-from etude.rewards.models.scorer import Scorer, prompt_text, refuse_images, special_text
+from etude.rewards.models.scorer import Scorer, prompt_text, special_text
 from etude.rewards.models.settings import LogprobSettings
 from etude.rewards.reward import Call
 
@@ -27,26 +26,18 @@ Ids = tuple[int, ...]
 Job = tuple[Ids, Ids]  # a context, and the tokens that are scored after it
 
 
-@dataclass(frozen=True)
 class Passage:
     """A row's text. The columns for its tags have fairseq2's names."""
 
-    prefix: str
-    continuation: str
-    start: str
-    end: str
-    opened: str  # the start tag as the prompt ends with it, if it does
-
-    @classmethod
-    def of(cls, task: Task) -> "Passage":
-        start = _column(task, "reason_start_wrap") or THINK_OPEN
-        end = _column(task, "reason_end_wrap") or THINK_CLOSE
+    def __init__(self, task: Task) -> None:
+        self.start = start = _column(task, "reason_start_wrap") or THINK_OPEN
+        self.end = _column(task, "reason_end_wrap") or THINK_CLOSE
         prompt = prompt_text(task)
         tag = re.search(rf"(?:{re.escape(start)}| ?{re.escape(start.strip())}\s*)\Z", prompt)
-        opened = tag[0] if tag else ""
+        self.opened = tag[0] if tag else ""  # the start tag, as the prompt ends with it
+        self.prefix = prompt.removesuffix(self.opened)
         # Never the `completion` column itself: in `etude grade`, that is the sample.
-        continuation = _column(task, "continuation") or (task.reply or {}).get("content", "")
-        return cls(prompt.removesuffix(opened), continuation, start, end, opened)
+        self.continuation = _column(task, "continuation") or (task.reply or {}).get("content", "")
 
     def thought(self, sample: str, *, tags: bool) -> str:
         """A sample's reasoning: up to its first closing tag, or else all of it."""
@@ -63,14 +54,12 @@ class Reader:
     """Turns passages into the scorer's own ids."""
 
     def __init__(self, tokenizer: Any, settings: LogprobSettings) -> None:
-        self._tokenizer, self._special = tokenizer, special_text(tokenizer)
-        self._settings = settings
+        self._tokenizer, self._settings, special = tokenizer, settings, special_text(tokenizer)
+        # A group's samples all ask for its prefix and its continuation.
+        self._ids = lru_cache(16)(lambda text: tuple(special.encode(special.escape(text))))
         # Its BOS, if it adds one, but not an end token, which would stand before the continuation.
-        usual = self._special.encode("a", bos=True)
+        usual = special.encode("a", bos=True)
         self._start = tuple(usual[: usual.index(self._ids("a")[0])])
-
-    def _ids(self, text: str) -> Ids:
-        return tuple(self._special.encode(self._special.escape(text)))
 
     def _following(self, before: str, text: str) -> Ids:
         """Ids that spell exactly `text`. Alone, SentencePiece would put a space in front of it."""
@@ -80,23 +69,21 @@ class Reader:
                 return joint[len(lead) :]
         return self._ids(text)
 
-    def jobs(self, passage: Passage, samples: Sequence[str]) -> list[list[Job]]:
-        """For each sample, the job with its reasoning and, if the form needs it, that without.
+    def jobs(self, passage: Passage, sample: str) -> list[Job]:
+        """The job with the sample's reasoning and, if the form needs it, that without.
 
         The continuation is tokenized once, so that every context is judged on the same tokens.
         """
         settings, prefix, following = self._settings, passage.prefix, passage.continuation
         ids = self._following(prefix, following)
         skipped, scored = ids[: settings.skip], ids[settings.skip :][: settings.tokens]
-        baseline = []
-        if settings.form != "absolute":
-            baseline.append((self._context(prefix, following) + skipped, scored))
+        baseline = self._context(prefix, following) + skipped, scored
         if skipped:
             decode = self._tokenizer.decode
             following = decode([*skipped, *scored[:1]]).removeprefix(decode([*skipped]))
-        thoughts = [passage.thought(sample, tags=settings.tags) for sample in samples]
-        texts = [self._before(prefix, thought) + thought for thought in thoughts]
-        return [[(self._context(text, following), scored), *baseline] for text in texts]
+        thought = passage.thought(sample, tags=settings.tags)
+        job = self._context(self._before(prefix, thought) + thought, following), scored
+        return [job] if settings.form == "absolute" else [job, baseline]
 
     def _context(self, text: str, following: str) -> Ids:
         return self._start + self._ids(self._before(text, following))
@@ -143,8 +130,7 @@ class LogprobReward(Scorer[Job]):
         return "continuation", "reason_start_wrap", "reason_end_wrap"
 
     def lacks(self, task: Task) -> str | None:
-        refuse_images(task)
-        settings, passage = self._settings, Passage.of(task)
+        settings, passage = self._settings, Passage(task)
         if not passage.prefix.strip():
             return "the row has no prefix for the reward logprob. Give it a 'prompt'."
         if not passage.continuation.strip():
@@ -157,7 +143,7 @@ class LogprobReward(Scorer[Job]):
         bound = len((passage.prefix + thought).encode(errors="replace")) + settings.tokens + _SLACK
         if not (settings.skip or self._source.lacking or self._too_long(bound)):
             return None
-        [jobs] = self._reader.jobs(passage, [""])
+        jobs = self._reader.jobs(passage, "")
         context, scored = jobs[0]
         if not scored:
             return "rewards.logprob.skip leaves none of the continuation to score. Lower it."
@@ -169,16 +155,13 @@ class LogprobReward(Scorer[Job]):
             )
         return None
 
-    def _jobs(self, episodes: Sequence[Episode], call: Call) -> list[list[Job] | Score]:
-        if fault := self.lacks(task := episodes[0].task):
-            return [Score(None, fault)] * len(episodes)
-        found = self._reader.jobs(Passage.of(task), [episode.text for episode in episodes])
-        return [self._overflow(*jobs[0]) or jobs for jobs in found]
-
-    def _overflow(self, context: Ids, scored: Ids) -> Score | None:
-        fault = self._too_long(len(context) + len(scored))
+    def _jobs(self, episode: Episode, call: Call) -> list[Job] | Score:
+        if fault := self.lacks(episode.task):
+            return Score(None, fault)
+        jobs = self._reader.jobs(Passage(episode.task), episode.text)
+        fault = self._too_long(sum(map(len, jobs[0])))
         advice = "Lower sample.max_new_tokens, or shorten the prefixes."
-        return Score(None, f"{fault} {advice}", crashed=True) if fault else None
+        return Score(None, f"{fault} {advice}", crashed=True) if fault else jobs
 
     def _values(self, jobs: list[Job]) -> list[float]:
         lines = [Episode(Task(""), completion_ids=[*scored]) for _, scored in jobs]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Sequence
 from functools import cached_property
-from itertools import filterfalse, groupby
+from itertools import filterfalse
 from typing import Any, Generic, TypeVar
 
 from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN
@@ -20,11 +20,6 @@ Job = TypeVar("Job", bound=Hashable)
 def prompt_text(task: Task) -> str:
     """With no template, and without the system prompt, which is addressed to the policy."""
     return "\n\n".join(m["content"] for m in task.messages if m["role"] != "system")
-
-
-def refuse_images(task: Task) -> None:
-    if task.images:
-        raise InputError("the row has an image, and a model that gives rewards reads only text.")
 
 
 def special_text(tokenizer: Any) -> SpecialText:
@@ -49,14 +44,18 @@ class Scorer(Reward, Generic[Job]):
     def parameter_count(self) -> int:
         return sum(parameter.numel() for parameter in self._source.skeleton().parameters())
 
+    def check_task(self, task: Task) -> None:
+        if task.images:
+            raise InputError("the row has an image, and this reward's model reads only text.")
+
     def _too_long(self, length: int) -> str | None:
         source = self._source
         if not source.context or length <= source.context:
             return None
         return f"{length} tokens do not fit in the {source.context}-token context of {source.name}."
 
-    def _jobs(self, episodes: Sequence[Episode], call: Call) -> Sequence[list[Job] | Score]:
-        """For each episode of one task, its jobs, or the score that says why it has none."""
+    def _jobs(self, episode: Episode, call: Call) -> list[Job] | Score:
+        """Its jobs, or the score that says why it has none."""
         raise NotImplementedError
 
     def _values(self, jobs: list[Job]) -> list[float]:
@@ -66,8 +65,7 @@ class Scorer(Reward, Generic[Job]):
         raise NotImplementedError
 
     def score(self, groups: Sequence[Group], call: Call) -> list[Score]:
-        by_task = groupby(flatten(groups), lambda episode: id(episode.task))
-        needs = [needed for _, episodes in by_task for needed in self._jobs([*episodes], call)]
+        needs = [self._jobs(episode, call) for episode in flatten(groups)]
         # Run twice, equal samples could differ by rounding, which GRPO would scale up.
         jobs = [*dict.fromkeys(job for each in needs if isinstance(each, list) for job in each)]
         try:

@@ -110,7 +110,6 @@ class SequenceModel:
 
     def logits(self, texts: Sequence[Encoded]) -> Tensor:
         """[texts, labels], in fp32. Texts of like length are run together."""
-        self._source.check_ids((token for text in texts for token in text.ids), "the text")
         order = sorted(range(len(texts)), key=lambda n: -len(texts[n].ids))
         result = torch.empty(len(texts), self._source.config.num_labels)
         while order:

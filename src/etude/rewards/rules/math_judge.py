@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import math_verify
@@ -34,6 +35,8 @@ _READERS = (
     replace(_LATEX, normalization_config=replace(_LATEX.normalization_config, units=False)),
     math_verify.ExprExtractionConfig(),
 )
+# The pool keeps the time.
+_parse = partial(math_verify.parse, extraction_config=_READERS, parsing_timeout=None)
 
 
 def judge(completion: str, answer: str, cues: Collection[str] = ()) -> tuple[float, str]:
@@ -113,11 +116,6 @@ def _plain_digits(text: str) -> str:
 
 def _plain(text: str) -> str:
     return re.sub(r"\\text\{(.*)\}", r"\1", text).strip().lower()
-
-
-def _parse(text: str) -> list[Any]:
-    # The pool keeps the time.
-    return list(math_verify.parse(text, _READERS, parsing_timeout=None))
 
 
 def _parse_prose(text: str) -> list[Any]:

@@ -19,8 +19,13 @@ _HALF = sympy.Rational(1, 2)
 
 def equal(expected: list[Any], given: list[Any], either: bool = False) -> bool:
     """With `either`, the given inequalities are joined by "or"."""
-    if expected and given:
-        expected, given = _as_sets(expected, given, either)
+    if not expected:
+        return False
+    # A solved inequality is compared as a set, with another or with an interval.
+    wanted, offered = _range(expected[0], either=False), _range(given[0], either)
+    are_sets = wanted is not None and offered is not None
+    if are_sets and len(expected[0].free_symbols | given[0].free_symbols) == 1:
+        expected, given = [wanted], [offered]
     with patch.object(grader, "sympy_numeric_eq", _same_number):
         same = partial(grader.verify, timeout_seconds=None)
         if not same(expected, given):
@@ -33,15 +38,6 @@ def equal(expected: list[Any], given: list[Any], either: bool = False) -> bool:
         return all(
             sum(same(x, y) for y in ours) == sum(same(x, y) for y in theirs) for x in set(repeated)
         )
-
-
-def _as_sets(expected: list[Any], given: list[Any], either: bool) -> tuple[list[Any], list[Any]]:
-    """Where one is an inequality that is solved, and the other is too or is an interval."""
-    sets = _range(expected[0], either=False), _range(given[0], either)
-    if any(each is None for each in sets):
-        return expected, given
-    unknowns = expected[0].free_symbols | given[0].free_symbols
-    return ([sets[0]], [sets[1]]) if len(unknowns) == 1 else (expected, given)
 
 
 def _range(value: Any, either: bool) -> Any:

@@ -7,7 +7,7 @@ from etude.config.tables.rewards import RewardSettings
 from etude.episode import Episode, Task
 from etude.errors import InputError
 from etude.rewards.coverage import Coverage
-from etude.rewards.judge.rubric import read_score, read_winner
+from etude.rewards.judge import read_score, read_winner
 from etude.rewards.reward import Call
 from etude.rewards.weighted import Rewards
 

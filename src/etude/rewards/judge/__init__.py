@@ -1,1 +1,0 @@
-"""The reward that asks a chat endpoint."""
