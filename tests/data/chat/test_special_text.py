@@ -39,10 +39,8 @@ def test_it_stays_text_in_tool_definitions():
 
 def test_it_is_counted_and_can_be_read_as_tokens(tmp_path):
     data = {"train": [{"prompt": "<turn>a<end>", "completion": "b"}], "chat": False}
-    assert any(
-        "1 training rows of data.train spell" in n
-        for n in tiny.plan("sft", tmp_path, data=data).notes
-    )
+    notes = tiny.plan("sft", tmp_path, data=data).notes
+    assert any("1 training rows of data.train spell" in note for note in notes)
     plan = tiny.plan("sft", tmp_path, data=data | {"special_tokens": True})
     assert not any("spell" in note for note in plan.notes)
     assert plan.train.task(0, 0).prompt_ids[1::2] == (tiny.TURN, tiny.END)

@@ -64,11 +64,11 @@ class RowLayout:
                 row.tasks = self._tasks(row)
             if row.tasks:
                 self._refuse_unread(row)
+        if self.ignored:  # rewards still get those columns
+            row.tasks = [replace(task, columns=all_cells | row.cells) for task in row.tasks]
         if self.alike and any(task.rejected and self.alike(task) for task in row.tasks):
             row.counts["alike"] += 1
             row.tasks = []
-        if self.ignored:  # rewards still get those columns
-            row.tasks = [replace(task, columns=all_cells | row.cells) for task in row.tasks]
         if self.source:
             row.tasks = [replace(task, source=self.source) for task in row.tasks]
         return row
