@@ -35,6 +35,7 @@ def saying(lines, words=None, end="<end>"):
             return numbers
         last, said = episode.turns[-1:], 0
         ended = episode.truncated or episode.completion_ids[-1:] == words.encode(end)[-1:]
+        ended |= not episode.branches[-1].tokens  # it has just forked
         if last and last[0].by_policy and not ended:  # it goes on under new weights
             said = len(last[0].tokens)
             episode = replace(episode, trainable=episode.trainable[:-said])

@@ -75,7 +75,7 @@ def test_the_gradient_is_that_of_each_turn_alone(kind, template, forks, tmp_path
         overrides = changes(ROWS, turns, template, model=plain, **{"optim.token_budget": 4096})
         loop = tiny.loop("sft", tmp_path / turns, **overrides)
         tasks = loop.run.stream.take(size)
-        assert loop.run.stream.epoch == 1
+        assert loop.run.stream.epoch(0) == 1
         groups = loop.method.collect(tasks)
         found = oracle.method_gradients(loop, groups)
         assert oracle.gradient_error(found, expected) < 1e-4
