@@ -60,7 +60,8 @@ def run_etude(args, work, out):
     def calling(conversation, generate=Conversation.generate):
         message = (yield from generate(conversation)).message
         last = sum(turn.by_policy for turn in conversation.episode.turns) == TURNS
-        return ParsedReply(message | {"tool_calls": [] if last else [CALL]})
+        calls = [] if last else [CALL]
+        return ParsedReply(message | {"tool_calls": calls}, calls)
 
     with (
         patch.object(Conversation, "generate", calling),

@@ -144,7 +144,7 @@ class Interaction:
 
     outcome: Score = Score(None)  # the environment's verdict
     counts: Counter[str] = field(default_factory=Counter)  # of calls, and of their faults
-    errors: list[str] = field(default_factory=list)  # that tools raised
+    errors: list[tuple[str, str]] = field(default_factory=list)  # a tool's name, and its error
     # These two are kept only until the episode has been scored.
     environment: Any = field(default=None, repr=False)
     listed: list[tuple[Message, list[Any]]] = field(default_factory=list)  # tools' list results

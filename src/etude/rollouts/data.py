@@ -1,6 +1,6 @@
 """Episodes whose replies the data gives."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from etude.episode import Episode, Group, Task
@@ -19,40 +19,31 @@ def from_data(tasks: Sequence[Task]) -> list[Group]:
 
 def _group(task: Task) -> Group:
     if not task.rejected:
-        return [*_parts(task)] if task.label is None else [_whole(task)]
-    chosen = _whole(task)
-    rejected = _whole(replace(task.rejected, position=task.position, held_out=task.held_out))
+        return _episodes(task, whole=task.label is not None)
+    worse = replace(task.rejected, position=task.position, held_out=task.held_out)
+    [chosen], [rejected] = _episodes(task, whole=True), _episodes(worse, whole=True)
     chosen.side, rejected.side, rejected.sample = "chosen", "rejected", 1
     return [chosen, rejected]
 
 
-def _parts(task: Task) -> Iterator[Episode]:
-    """Yield one episode, and another at each turn whose prompt does not continue the last."""
-    episode, so_far = None, tuple[int, ...]()
+def _episodes(task: Task, *, whole: bool) -> Group:
+    """A turn whose prompt does not continue the last starts another, or forks a `whole` one."""
+    episodes, so_far = Group(), tuple[int, ...]()
     weighted = any(turn.weight != 1 for turn in (*task.earlier, task))
     for turn in (*task.earlier, task):
-        if episode and turn.prompt_ids[: len(so_far)] == so_far:
-            episode.append(turn.prompt_ids[len(so_far) :], trainable=False)
+        turn = replace(turn, earlier=(), position=task.position, held_out=task.held_out)
+        if episodes and turn.prompt_ids[: len(so_far)] == so_far:
+            episodes[-1].append(turn.prompt_ids[len(so_far) :], trainable=False)
+        elif episodes and whole:
+            episodes[-1].fork(turn)
         else:
-            yield from filter(None, [episode])
-            first = replace(turn, earlier=(), position=task.position, held_out=task.held_out)
-            episode = Episode(first, episode.sample + 1 if episode else 0)
-        episode.append(turn.reply_ids, trainable=True)
+            episodes.append(Episode(turn, len(episodes)))
+        episodes[-1].append(turn.reply_ids, trainable=True)
         if weighted:  # the untrained text between two turns takes the second one's weight
-            weights = episode.token_weights
-            weights += [turn.weight] * (len(episode.completion_ids) - len(weights))
+            weights = episodes[-1].token_weights
+            weights += [turn.weight] * (len(episodes[-1].completion_ids) - len(weights))
         so_far = turn.prompt_ids + turn.reply_ids
-    yield from filter(None, [episode])
-
-
-def _whole(task: Task) -> Episode:
-    episode, *later = _parts(task)
-    for part in later:
-        episode.fork(part.task)
-        for turn in part.turns:
-            ids = part.completion_ids[turn.tokens.start : turn.tokens.stop]
-            episode.append(ids, trainable=turn.by_policy)
-    return episode
+    return episodes
 
 
 def is_chosen(episode: Episode) -> bool:

@@ -75,14 +75,14 @@ def test_a_call_need_not_be_spaced_or_headed_as_the_template_does_it(name, text,
 def test_a_faulty_call_is_explained_and_never_returned(name, text, cut, fault):
     reply = parsed(name, text, cut=cut)
     assert reply.message == {"role": "assistant", "content": ""}
-    assert len(reply.malformed) == 1
-    assert fault in reply.malformed[0]
+    [told] = reply.attempts
+    assert fault in told
 
 
 def test_good_calls_are_kept_beside_faulty_ones():
     reply = parsed("qwen3", f"<tool_call>{JSON}{GOOD}<tool_call>{JSON[:9]}", cut=True)
     assert reply.message["tool_calls"] == [ADD]
-    assert (len(reply.malformed), reply.places) == (2, (0, 1))
+    assert [type(each) for each in reply.attempts] == [str, dict, str]
 
 
 @pytest.mark.parametrize(("name", "start"), [("qwen2_5", ""), ("qwen3", "<think>Hm.</think>")])
@@ -107,7 +107,7 @@ def test_a_think_tag_in_an_argument_stays_there(name, start):
 def test_what_only_looks_like_a_call_is_none(name, parts, options):
     reply = parsed(name, *parts, **options)
     assert "tool_calls" not in reply.message
-    assert not reply.malformed
+    assert not reply.attempts
 
 
 def test_an_opening_tag_that_is_only_spelt_starts_no_call():

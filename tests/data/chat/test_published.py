@@ -39,7 +39,7 @@ def play(template, reply, messages, tools=None):
     ids = task.reply_ids
     assert [i in template.stop_ids for i in ids] == [False] * (len(ids) - 1) + [True]
     parsed = multiturn.parse(template, task, ids, opening=task.opening, cut=False)
-    assert (parsed.message, parsed.malformed) == (reply, ())
+    assert (parsed.message, parsed.attempts) == (reply, reply.get("tool_calls", []))
     thought, answer = split_thinking(template.decode(task, ids))
     assert thought.strip() == reply.get("reasoning_content", "")
     assert tools or answer.strip() == reply["content"]

@@ -178,6 +178,19 @@ def test_forks_reuse_what_they_can_and_keep_a_tools_text_as_text(tmp_path):
     assert [[m["content"] for m in each] for each in responses[:3]] == [["e"], [], ["<think><end>"]]
 
 
+def test_a_later_system_message_forks_where_the_template_moves_it_to_the_top(tmp_path):
+    def body(api):
+        say(api, user("a"), say(api, user("a")), {"role": "system", "content": "s"}, user("b"))
+        return 1
+
+    hoist = (
+        "{% set messages = messages | selectattr('role', 'eq', 'system') | list"
+        " + messages | rejectattr('role', 'eq', 'system') | list %}"
+    )
+    [episode, _], _ = play(tmp_path, ["ok"], body, tokenizer=tiny.tokenizer(hoist + tiny.CHAT))
+    assert texts(episode)[1].startswith("<bos><turn>system\ns<end>\n<turn>user\na<end>")
+
+
 def check_gradient(folder):
     """Against plain transformers, on freely sampled bytes, which do not survive as text."""
     overrides = {"env.agent": forking, "rewards": None, "env.lockstep": True, "env.concurrency": 4}
@@ -266,8 +279,11 @@ def test_a_malformed_call_reaches_the_agent_as_text(tmp_path):
 
 def test_a_refusal_in_an_agents_history_is_read_as_text():
     declined = {"role": "assistant", "content": [{"type": "refusal", "refusal": "No."}]}
-    request = read_request(json.dumps({"messages": [user("a"), declined, user("b")]}).encode())
-    assert request.messages[1]["content"] == "No."
+
+    async def body():
+        yield json.dumps({"messages": [user("a"), declined, user("b")]}).encode()
+
+    assert asyncio.run(read_request(body())).messages[1]["content"] == "No."
 
 
 LONG = {"max_tokens": 1000}
@@ -315,11 +331,11 @@ def test_what_cannot_be_honoured_is_refused_and_what_is_overridden_is_said_once(
     episodes, row = play(tmp_path, ["ok"], body, tokenizer=tiny.tokenizer(picky + tiny.CHAT))
     assert (row["env/turns"], row["reward"]) == (3, 1)
     assert "tools" not in texts(episodes[0])[1]
-    assert caplog.text.count("has no effect") == 2
+    assert caplog.text.count("has no effect") == 3
     for words in (
         "temperature=0",
         "messages.name='Al'",
-        "1,000 tokens, and a turn ends at 70",
+        "max_tokens=1000",
         "the models any, judge",
         "cannot honour n=2",
         "cannot honour logprobs",

@@ -54,7 +54,7 @@ def connect():
         cleanup.callback((loop := EventLoop()).close)
 
         def connect(table):
-            tools = {t.name: t for t in toolbox.load_tools(EnvSettings(tools=table), cleanup)}
+            tools = toolbox.by_name(toolbox.load_tools(EnvSettings(tools=table), cleanup))
             return lambda tool, **arguments: loop.run(tools[tool].function(**arguments))
 
         yield connect

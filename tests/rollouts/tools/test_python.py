@@ -3,14 +3,17 @@
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import psutil
 import pytest
 
 import etude
+from etude.config.tables.env import EnvSettings
 from etude.errors import InputError
 from etude.rollouts.env.conversation import Crash
 from etude.rollouts.tools.python import PythonSettings, PythonTool
+from etude.rollouts.tools.toolbox import load_tools
 
 import acting
 from acting import call
@@ -72,8 +75,9 @@ def test_it_sees_only_the_packages_that_it_is_given(tmp_path, run):
     assert run(f"import os; os.path.exists('{tmp_path}')") == "False"
     with pytest.raises(RuntimeError, match=r"No module named 'yaml'"):
         run("import yaml")
-    [tool] = made(packages=["yaml"]).tools()
-    assert tool.function(code="import yaml; yaml.safe_load('[1]')") == "[1]"
+    with ExitStack() as cleanup:
+        [tool] = load_tools(EnvSettings(tools={"name": "python", "packages": ["yaml"]}), cleanup)
+        assert tool.function(code="import yaml; yaml.safe_load('[1]')") == "[1]"
     assert tool.schema["function"]["description"].endswith("the standard library, yaml.")
 
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain
@@ -21,8 +21,8 @@ _UNMARKED = r'\A\s*(?:<\|\w+\|>)?(?=\s*\{.*"(?:parameters|arguments)"\s*:)'
 @dataclass(frozen=True)
 class ParsedReply:
     message: Message
-    malformed: tuple[str, ...] = ()  # for the model to read: what is wrong with each failed call
-    places: tuple[int, ...] = ()  # for each of those, how many good calls were written before it
+    # Its calls in the order written. For one that failed, what the model is told is wrong.
+    attempts: Sequence[Message | str] = ()
 
 
 @dataclass(frozen=True)
@@ -47,13 +47,12 @@ class CallSyntax:
 
         replies = [calling(SAMPLE), calling({}), calling(SAMPLE, {})]
         texts = [*map(written, replies)]
-        if probes.NAME not in texts[0]:
-            return None
         if texts[2].count(probes.NAME) <= texts[0].count(probes.NAME):  # it takes one call a turn
             del replies[2], texts[2]
 
         def reads(syntax: "CallSyntax", text: str, reply: Message) -> bool:
-            return bool(syntax.extract(text, probes.TOOLS, cut=False)[1] == reply["tool_calls"])
+            attempts = syntax.extract(text, probes.TOOLS, cut=False)[1]
+            return bool([a for a in attempts if isinstance(a, dict)] == reply["tool_calls"])
 
         candidates = cls._candidates(texts[0], header)
         fits = [one for one in candidates if all(map(partial(reads, one), texts, replies))]
@@ -75,32 +74,25 @@ class CallSyntax:
         for read in readers(sample.removeprefix(mark).removesuffix(end).strip(), header_end):
             yield cls(start, end, read, header_end)
 
-    def extract(
-        self, text: str, tools: Tools, *, cut: bool
-    ) -> tuple[str, list[dict[str, Any]], list[str], list[int]]:
-        """The text without its calls, the calls, and the faults and places of those that fail."""
-        calls: list[dict[str, Any]] = []
-        faults: list[str] = []
-        places: list[int] = []
+    def extract(self, text: str, tools: Tools, *, cut: bool) -> tuple[str, list[Message | str]]:
+        """The text without its calls, and each call or its fault."""
+        matches = self._pattern.finditer(text)
+        attempts = [each for found in matches for each in self._attempts(found, tools, cut=cut)]
+        return self._pattern.sub(lambda _: self.filler, text), attempts
 
-        def take(found: re.Match[str]) -> str:
-            if cut and not found[2] and found.end() == len(text):
-                faults.append("The tool call was cut off by the length limit.")
-            elif self.end and not found[2]:
-                faults.append("The tool call lacks its closing tag.")
-            else:
-                try:
-                    calls.extend([_typed(*each, tools) for each in self.read(found[1].strip())])
-                except json.JSONDecodeError as error:
-                    faults.append(f"The tool call is not valid JSON: {error.msg}.")
-                except RecursionError:
-                    faults.append("The tool call is nested too deeply.")
-                except ValueError as error:
-                    faults.append(f"The tool call is not well formed: {error}.")
-            places.extend([len(calls)] * (len(faults) - len(places)))
-            return self.filler
-
-        return self._pattern.sub(take, text), calls, faults, places
+    def _attempts(self, found: re.Match[str], tools: Tools, *, cut: bool) -> list[Message | str]:
+        if cut and not found[2] and found.end() == len(found.string):
+            return ["The tool call was cut off by the length limit."]
+        if self.end and not found[2]:
+            return ["The tool call lacks its closing tag."]
+        try:
+            return [_typed(*each, tools) for each in self.read(found[1].strip())]
+        except json.JSONDecodeError as error:
+            return [f"The tool call is not valid JSON: {error.msg}."]
+        except RecursionError:
+            return ["The tool call is nested too deeply."]
+        except ValueError as error:
+            return [f"The tool call is not well formed: {error}."]
 
     @cached_property
     def _pattern(self) -> re.Pattern[str]:

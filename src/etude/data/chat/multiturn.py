@@ -19,20 +19,20 @@ def parse(
     """One sampled turn as a message. Calls are looked for only if the task has tools."""
     split = template.call_syntax.split_thinking if task.tools else split_thinking
     thought, answer = split(template.tagged(opening, ids))
-    answer, calls, faults, places = answer or "", list[Message](), list[str](), list[int]()
+    answer, attempts = answer or "", list[Message | str]()
     if task.tools:
-        answer, calls, faults, places = template.call_syntax.extract(answer, task.tools, cut=cut)
+        answer, attempts = template.call_syntax.extract(answer, task.tools, cut=cut)
         awaits = template.ends.call != template.ends.answer and template.ends.call in ids[-1:]
         # Taken for an answer, it would end the episode, and its arguments might be rewarded.
-        if not (calls or faults) and (awaits or template.call_syntax.attempted(answer, task.tools)):
-            answer, faults, places = "", ["The tool call is not in the form shown."], [0]
+        if not attempts and (awaits or template.call_syntax.attempted(answer, task.tools)):
+            answer, attempts = "", ["The tool call is not in the form shown."]
+    attempts = template.markup.written.unescape(attempts)
     parts = {
         "reasoning_content": template.markup.shown(thought).strip(),
-        "tool_calls": template.markup.written.unescape(calls),
+        "tool_calls": [call for call in attempts if isinstance(call, dict)],
     }
     message = said("assistant", template.markup.shown(answer).strip())
-    message |= {name: part for name, part in parts.items() if part}
-    return ParsedReply(message, tuple(faults), tuple(places))
+    return ParsedReply(message | {name: part for name, part in parts.items() if part}, attempts)
 
 
 def bridge(

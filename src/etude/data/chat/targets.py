@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from etude.data.chat.probes import ANSWER, QUESTION, Renderer, said, shared_start
+from etude.data.chat.probes import ANSWER, QUESTION, Renderer, Tools, said, shared_start
 from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN, split_thinking
 from etude.data.chat.thinking import ThinkingMarks
 from etude.data.chat.turns import TurnEnds
@@ -30,9 +30,9 @@ class ReplyTarget:
     task: Task
     prompt: str
 
-    def text(self, reply: Message) -> str:
-        """What follows the prompt, up to the end token."""
-        written = with_think_tags(reply)
+    def write(self, replies: list[Message], _: Tools) -> str:
+        """What follows the prompt, up to the end token. It is a `Write` for one reply."""
+        written = with_think_tags(reply := replies[0])
         thinking, answer = split_thinking(written)
         thinking = thinking.strip()
         if thinking and self.prompt.rstrip().endswith(self.marks.close):

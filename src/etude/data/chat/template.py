@@ -7,7 +7,7 @@ from typing import Any
 
 from etude.data.chat.calls import CallSyntax
 from etude.data.chat.markup import Markup
-from etude.data.chat.probes import IMAGE, Tools
+from etude.data.chat.probes import IMAGE
 from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN, split_thinking
 from etude.data.chat.special import SpecialText, any_of
 from etude.data.chat.targets import ReplyTarget, with_think_tags
@@ -157,8 +157,6 @@ class Template(Writer):
         return self.encode(task, with_reply=False).prompt_ids
 
     def _in_order(self, task: Task) -> Task:
-        if not any(message["role"] == "tool" for message in task.messages):
-            return task
         ordered = in_call_order(task.messages, task.origin, self.strictness.refuse)
         return replace(task, prompt=ordered, prompt_ids=())
 
@@ -189,13 +187,8 @@ class Template(Writer):
         ends = split_thinking(written)[1] is not None
         if not self.chat:
             return written, ends
-        ordered = self._in_order(task)
-        target = ReplyTarget(self, self.thinking, self.ends, ordered, prompt)
-
-        def write(replies: list[Message], _: Tools) -> str:
-            return target.text(*replies)
-
-        return self.check.text("reply", write, [task.reply], None, task.origin), ends
+        target = ReplyTarget(self, self.thinking, self.ends, self._in_order(task), prompt)
+        return self.check.text("reply", target.write, [task.reply], None, task.origin), ends
 
     def _start_of(self, text: str, limit: int | None) -> str:
         """Enough of a text to pass `limit`, as tokenizing takes over 100 bytes a character."""

@@ -28,10 +28,6 @@ class ImageExpansion:
     size: int  # the tokens in that which are its patches
     encoded: dict[object, Any] = field(default_factory=dict)  # by the vision tower that has seen it
 
-    def inputs(self) -> Mapping[str, Any]:
-        """For a prompt of this image alone. They are made anew, as pixels take much room."""
-        return self.processor.process(self.image)
-
 
 class Patch(int):
     """The id of a token that holds part of an image. It equals only the same part of that image.
@@ -114,6 +110,7 @@ class ImageProcessor:
         return processor
 
     def process(self, image: Image, picture: Any = None) -> Mapping[str, Any]:
+        """The inputs for a prompt of this image alone. They are not kept, as pixels take room."""
         processor, options = self._processor, dict(image.settings.options)
         known = {*processor.image_processor.valid_kwargs.__annotations__}
         numbers = {name for name, value in vars(processor).items() if type(value) is int}

@@ -124,7 +124,7 @@ class Vision:
     def _encode(self, expansion: ImageExpansion) -> _EncodedImage:
         inputs = {
             name: value.to(self.hardware.device) if isinstance(value, Tensor) else value
-            for name, value in expansion.inputs().items()
+            for name, value in expansion.processor.process(expansion.image).items()
         }
         call = self._decoder_arguments(inputs)
         ids = inputs["input_ids"][0]

@@ -3,10 +3,21 @@
 import threading
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import Any
 
+from etude.episode import Message
 from etude.rollouts.agent.request import ChatRequest, RequestError
-from etude.rollouts.agent.response import ChatResponse
-from etude.system.threads import settle
+from etude.rollouts.rollout import EpisodeLoop
+from etude.system.threads import settle, timer
+
+
+@dataclass(frozen=True)
+class ChatResponse:
+    message: Message
+    call_ids: list[str]
+    finish_reason: str
+    prompt_tokens: int
+    completion_tokens: int
 
 
 @dataclass(eq=False)
@@ -34,21 +45,35 @@ class Inbox:
                 raise self._refusal.with_traceback(None)
             else:
                 self._requests.append(pending := Pending(request))
-        self.notify()
+        self._notify()
         return pending
 
-    def waiting(self) -> list[Pending]:
-        """The requests whose clients still wait for a reply, oldest first."""
-        with self._lock:
-            return [p for p in self._requests if not (p.reply.done() or p.abandoned)]
-
-    def next_notification(self) -> Future[None]:
-        """A future that the next `notify` ends. Take it before checking for news, or miss some."""
-        self._notified = Future()
-        return self._notified
-
-    def notify(self) -> None:
+    def _notify(self, _: object = None) -> None:
         settle(self._notified, None)
+
+    def _oldest(self) -> Pending | None:
+        """The first request whose client still waits for a reply."""
+        with self._lock:
+            return next((p for p in self._requests if not (p.reply.done() or p.abandoned)), None)
+
+    def next_request(self, agent: Future[Any], limit: float) -> EpisodeLoop[Pending | None]:
+        """Wait for a request. Returns None if the agent has ended, or is silent for too long."""
+        deadline = timer(limit)
+        for end in (agent, deadline):
+            end.add_done_callback(self._notify)
+        try:
+            while True:
+                self._notified = Future()  # before the check, or some news would be missed
+                if agent.done() or self._oldest() or deadline.done():
+                    self._notify()
+                # Even if it is done, or lockstep would depend on the agent's speed.
+                yield self._notified
+                if agent.done():
+                    return None
+                if (pending := self._oldest()) or deadline.done():
+                    return pending
+        finally:
+            deadline.cancel()
 
     def close(self, refusal: RequestError) -> None:
         """Refuse the requests that are waiting, and all later ones."""

@@ -48,14 +48,10 @@ class _WireMessage(BaseModel, extra="allow"):
     tool_call_id: str | None = None
 
 
-class _Parameters(BaseModel):
-    properties: dict[str, Any] | None = None
-
-
 class _WireTool(BaseModel):
     type: Literal["function"] = "function"
     name: str = Field(validation_alias=AliasPath("function", "name"))
-    shape: _Parameters | None = Field(None, validation_alias=AliasPath("function", "parameters"))
+    shape: dict[str, Any] | None = Field(None, validation_alias=AliasPath("function", "parameters"))
 
 
 class _Body(BaseModel, extra="allow"):
@@ -89,17 +85,12 @@ def _too_large(limit: str) -> RequestError:
     return RequestError(why, code="request_too_large", status=413)
 
 
-async def read_body(chunks: AsyncIterable[bytes]) -> bytes:
-    """Read up to the limit, counting as it goes, since a chunked request states no length."""
-    body = bytearray()
-    async for chunk in chunks:
-        body += chunk
-        if len(body) > _MAX_BYTES:
+async def read_request(chunks: AsyncIterable[bytes]) -> ChatRequest:
+    raw = bytearray()
+    async for chunk in chunks:  # counted as it comes, since a chunked request states no length
+        raw += chunk
+        if len(raw) > _MAX_BYTES:
             raise _too_large(f"{_MAX_BYTES // 10**6} MB")
-    return bytes(body)
-
-
-def read_request(raw: bytes) -> ChatRequest:
     try:
         given = _read_json(raw)
         if not isinstance(given, dict):
@@ -137,7 +128,7 @@ def read_request(raw: bytes) -> ChatRequest:
     )
 
 
-def _read_json(text: str | bytes) -> Any:
+def _read_json(text: str | bytearray) -> Any:
     try:
         value = json.loads(text)
         counts = accumulate(map(len, containers(value, _MAX_DEPTH - 1)))

@@ -4,38 +4,36 @@ import copy
 import inspect
 from collections.abc import Collection
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import cache, cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from etude.config.tables.env import EnvSettings
 from etude.data.chat import multiturn
 from etude.data.chat.calls import tool_name
+from etude.data.chat.replies import split_thinking
 from etude.data.chat.template import Template
 from etude.data.read.cells import ANY_COLUMN
 from etude.engine.decode.params import SamplingParams
-from etude.episode import Episode, Score, Task
+from etude.episode import Episode, Message, Score, Task
 from etude.errors import InputError
 from etude.rewards.environment import Unfinished
-from etude.rollouts.agent.history import History, continued
-from etude.rollouts.agent.inbox import Inbox, Pending
+from etude.rollouts.agent.inbox import ChatResponse, Inbox
 from etude.rollouts.agent.request import EPISODE_LIMIT, ChatRequest, RequestError
-from etude.rollouts.agent.response import ChatResponse
+from etude.rollouts.agent.server import AgentServer
 from etude.rollouts.env.base import MultiTurnRollout, user_object
 from etude.rollouts.env.caller import Caller
 from etude.rollouts.env.conversation import Conversation, Crash, NoPolicy, PolicyTurn
 from etude.rollouts.env.spec import read_reward
 from etude.rollouts.rollout import EpisodeLoop
 from etude.system.plugins import located
-from etude.system.threads import timer
 
-if TYPE_CHECKING:
-    from etude.rollouts.agent.server import AgentServer
+History = list[tuple[ChatRequest, ChatResponse]]  # one for each of the policy's turns
 
 _PLAIN_AGENTS = 256  # in play at once, as each holds a thread from its start to its end
 _SAMPLING = ("temperature", "top_p", "top_k")  # which an agent may set to the run's values
-_LIMITS = "env.max_turns, env.max_tokens or the model's context"
+_AT_LIMIT = "The episode has met env.max_turns, env.max_tokens or its context. Return its score."
 _CLIENT_ADVICE = (
     "Make a client in each episode, with the base_url and the api_key that the agent is called "
     "with, and keep neither in a global variable"
@@ -70,57 +68,35 @@ class AgentRollout(MultiTurnRollout):
         self._call_ids.clear()
 
     @cached_property
-    def _server(self) -> "AgentServer":
-        from etude.rollouts.agent.server import AgentServer  # FastAPI is slow to import
-
+    def _server(self) -> AgentServer:
         return self.cleanup.enter_context(closing(AgentServer(self.warn)))
 
     def converse(self, conversation: Conversation, sampling: SamplingParams) -> EpisodeLoop[None]:
         inbox, row = Inbox(), _row(conversation.episode.task)
         with self._server.registered(inbox) as key, closing(Caller(self.pool)) as caller:
             agent = caller.start(partial(self._agent, row, self._server.base_url, key), None)
-            agent.add_done_callback(lambda _: inbox.notify())
             try:
-                if overlong := (yield from self._serve(conversation, sampling, inbox, agent)):
-                    why = f"The episode has reached {_LIMITS}. Return its score."
-                    inbox.close(RequestError(why, code=EPISODE_LIMIT))
-                    yield from self._next_request(inbox, agent)
+                overlong = yield from self._serve(conversation, sampling, inbox, agent)
                 outcome = self._outcome(conversation, agent, overlong=overlong)
                 conversation.episode.interaction.outcome = outcome
             except NoPolicy as stop:  # the agent may have things to tidy up
                 inbox.close(RequestError(str(stop), code=EPISODE_LIMIT))
-                yield from self._next_request(inbox, agent)
+                yield from inbox.next_request(agent, self.settings.timeout)
                 raise
             finally:
                 agent.cancel()
 
-    def _next_request(self, inbox: Inbox, agent: Future[Any]) -> EpisodeLoop[Pending | None]:
-        """Wait for a request. Returns None if the agent has ended, or is silent for too long."""
-        deadline = timer(self.settings.timeout)
-        deadline.add_done_callback(lambda _: inbox.notify())
-        try:
-            while True:
-                notified = inbox.next_notification()
-                if agent.done() or inbox.waiting() or deadline.done():
-                    inbox.notify()
-                yield notified  # even if it is done, or lockstep would depend on the agent's speed
-                if agent.done():
-                    return None
-                if (waiting := inbox.waiting()) or deadline.done():
-                    return waiting[0] if waiting else None
-        finally:
-            deadline.cancel()
-
     def _serve(
         self, conversation: Conversation, sampling: SamplingParams, inbox: Inbox, agent: Future[Any]
     ) -> EpisodeLoop[bool]:
-        """Answer requests, one at a time. Returns whether one of them passed a limit."""
-        history, task, refused = History(), conversation.episode.task, 0
-        while pending := (yield from self._next_request(inbox, agent)):
+        """Answer requests in turn, until the agent ends. Returns whether one passed a limit."""
+        history, task, refused, overlong = History(), conversation.episode.task, 0, False
+        while pending := (yield from inbox.next_request(agent, self.settings.timeout)):
             request = pending.request
             try:
-                if not self._set_context(conversation, history, task, request):
-                    return True
+                if overlong := not self._set_context(conversation, history, task, request):
+                    inbox.close(RequestError(_AT_LIMIT, code=EPISODE_LIMIT))
+                    continue
             except InputError as error:
                 pending.reply.set_result(RequestError(str(error), "messages"))
                 if (refused := refused + 1) > self.settings.max_turns:
@@ -131,21 +107,17 @@ class AgentRollout(MultiTurnRollout):
             self._call_ids.update(response.call_ids)
             self._warn_of_unmet(history, sampling)
             pending.reply.set_result(response)
-        return False
+        return overlong
 
     def _warn_of_unmet(self, history: History, sampling: SamplingParams) -> None:
         """Warn of what the agent's last request asks for and does not get."""
         request, _ = history[-1]
-        for key, value in request.overridden.items():
+        longer = (request.limit or 0) > sampling.max_new_tokens
+        asked = {**request.overridden, **({"max_tokens": request.limit} if longer else {})}
+        for key, value in asked.items():
             if key not in _SAMPLING or value != getattr(sampling, key):
-                why = "The run's settings decide how the policy is prompted and sampled."
+                why = "The run's [sample] and [data] decide how the policy is sampled and prompted."
                 self.warn(f"field {key}", f"The agent's {key}={value!r:.40} has no effect. {why}")
-        if (request.limit or 0) > sampling.max_new_tokens:
-            self.warn(
-                "length",
-                f"The agent asks for up to {request.limit:,} tokens, and a turn ends at "
-                f"{sampling.max_new_tokens:,} (sample.max_new_tokens).",
-            )
         if len(models := {each.model for each, _ in history if each.model}) > 1:
             self.warn(
                 "models",
@@ -163,24 +135,14 @@ class AgentRollout(MultiTurnRollout):
         if request.tools:
             self._check_tools()
         task = replace(row, prompt=request.messages, tools=request.tools, prompt_ids=())
-        if past := continued(history, request):
-            system = any(message["role"] in ("system", "developer") for message in past.messages)
-            if not past.intact or (system and not self._takes_later_system):
-                conversation.episode.annotate(past.turn, response=past.messages)
-            elif past.turn == len(conversation.turns) - 1:
-                return conversation.respond(past.messages)
-            else:
-                return conversation.respond_to(past.turn, past.messages, task)
+        if past := _continued(history, request):
+            turn, messages, intact = past
+            if intact:
+                # It forks if the template moves a later system message to the top.
+                with suppress(InputError):
+                    return conversation.respond(messages, turn, task)
+            conversation.episode.annotate(turn, response=messages)
         return conversation.start_from(task, defuse=True)
-
-    @cached_property
-    def _takes_later_system(self) -> bool:
-        """Other templates move a system message to the top, which rewrites the history."""
-        try:
-            multiturn.check_turns(self.template, "system")
-        except InputError:
-            return False
-        return True
 
     def _outcome(self, conversation: Conversation, agent: Future[Any], *, overlong: bool) -> Score:
         value, fault = None, ""
@@ -213,6 +175,38 @@ def _row(task: Task) -> dict[str, Any]:
     return copy.deepcopy({**found, **task.columns})
 
 
+def _continued(history: History, request: ChatRequest) -> tuple[int, list[Message], bool] | None:
+    """The turn that a request's last assistant message repeats, and the messages that follow.
+
+    Also whether the tools and all before that turn are as the policy read them.
+    """
+    messages, found = request.messages, []  # of which the last is never the assistant's
+    end = max((n for n, m in enumerate(messages) if m["role"] == "assistant"), default=-1)
+    for turn, (earlier, response) in enumerate(history):
+        if _same(messages[end], response.message):
+            alike = earlier.tools == request.tools and len(earlier.messages) == end
+            intact = alike and all(map(_same, messages, earlier.messages))
+            # Turns that read alike may differ in their ids. Their calls tell them apart.
+            shared = request.call_ids & {*earlier.call_ids, *response.call_ids}
+            found.append((intact, len(shared), turn))
+    if not found:
+        return None
+    intact, _, turn = max(found)
+    return turn, messages[end + 1 :], intact
+
+
+def _same(sent: Message, known: Message) -> bool:
+    """No client sends a reply back quite as it came."""
+    if not sent["role"] == known["role"] == "assistant":
+        return sent == known
+    thoughts = {m["reasoning_content"].strip() for m in (sent, known) if "reasoning_content" in m}
+    return (
+        sent["content"].strip() == known["content"].strip()
+        and sent.get("tool_calls") == known.get("tool_calls")
+        and len(thoughts) < 2
+    )
+
+
 def _unknown_calls(turn: PolicyTurn) -> int:
     offered = {*map(tool_name, turn.task.tools or ())}
     return sum(tool_name(call) not in offered for call in turn.reply.get("tool_calls", ()))
@@ -223,13 +217,14 @@ def _generate(
 ) -> EpisodeLoop[ChatResponse]:
     reply = yield from conversation.generate(request.limit, request.stop)
     episode, turn, message = conversation.episode, conversation.turns[-1], reply.message
-    calls, faults = len(message.get("tool_calls", ())), len(reply.malformed)
+    calls = len(message.get("tool_calls", ()))
     # The ids are the same in every run, in case an agent shows them to the policy.
     stem = "_".join(map(str, ("call", *sampling.key(episode), len(conversation.turns))))
-    failed = faults + _unknown_calls(turn)
-    episode.interaction.counts.update(calls=calls + faults, failed_calls=failed)
-    if faults and not calls:  # so that the agent can see what went wrong
-        message = message | {"content": turn.answer}
+    failed = len(reply.attempts) - calls + _unknown_calls(turn)
+    episode.interaction.counts.update(calls=len(reply.attempts), failed_calls=failed)
+    if reply.attempts and not calls:  # so that the agent can see what went wrong
+        written = split_thinking(episode.policy_turns[-1].malformed)[1] or ""
+        message = message | {"content": written.strip()}
     ids = [f"{stem}_{number}" for number in range(calls)]
     reason = "length" if episode.truncated else "tool_calls" if calls else "stop"
     return ChatResponse(message, ids, reason, len(turn.context_ids), len(turn.ids))

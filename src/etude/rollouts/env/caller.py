@@ -9,6 +9,8 @@ from typing import Any
 from etude.system.isolation import WorkingFolder
 from etude.system.threads import DaemonExecutor, EventLoop, TimedOut, run_here, settle
 
+_TOO_SLOW = "it took over {:g} seconds (env.timeout)"
+
 
 class ThreadPool:
     """Each caller has a thread to itself until there are `size`, and later ones share them."""
@@ -46,9 +48,8 @@ class Caller:
     def start(self, function: Callable[[], Any], limit: float | None) -> Future[Any]:
         """Start a plain or async call. Time spent queueing for a shared thread does not count."""
         self._executor = self._executor or self._pool.acquire()
-        return self._executor.start(
-            partial(self._folder.run, function), limit, _too_slow(limit or 0)
-        )
+        in_folder = partial(self._folder.run, function)
+        return self._executor.start(in_folder, limit, _TOO_SLOW.format(limit or 0))
 
     def close(self) -> None:
         if self._executor:
@@ -62,11 +63,7 @@ def call_here(function: Callable[[], Any], limit: float) -> Future[Any]:
     try:
         settle(future, run_here(function, limit))
     except TimedOut:
-        settle(future, None, TimedOut(_too_slow(limit)))
+        settle(future, None, TimedOut(_TOO_SLOW.format(limit)))
     except (Exception, SystemExit) as error:
         settle(future, None, error)
     return future
-
-
-def _too_slow(limit: float) -> str:
-    return f"it took over {limit:g} seconds (env.timeout)"

@@ -10,7 +10,6 @@ from etude.data.chat.calls import ParsedReply
 from etude.data.chat.replies import split_thinking
 from etude.data.chat.targets import with_think_tags
 from etude.data.chat.template import Template
-from etude.data.chat.turns import Bridge
 from etude.episode import Episode, Message, Task
 from etude.rollouts.rollout import EpisodeLoop, Generate
 
@@ -31,7 +30,6 @@ class PolicyTurn:
     context_ids: Sequence[int]  # all that the policy had read
     ids: Sequence[int]
     reply: Message
-    answer: str  # after the thinking, with any calls as they were written
 
 
 class Conversation:
@@ -54,24 +52,25 @@ class Conversation:
             raise Crash(f"its prompt fills the model's context of {context:,} tokens")
         return self._fork(replace(task, prompt_ids=encoded.prompt_ids, opening=encoded.opening))
 
-    def respond_to(self, turn: int, messages: Sequence[Message], task: Task) -> bool:
-        """Respond to an earlier turn, and fork there. `task` has the whole conversation so far."""
-        past = self.turns[turn]
-        if not (bridge := self._bridge(turn, messages)):
-            return False
-        ids = (*past.context_ids, *past.ids, *bridge.ids)
-        return self._fork(replace(task, prompt_ids=ids, opening=bridge.opening))
-
-    def _bridge(self, turn: int, messages: Sequence[Message]) -> Bridge | None:
-        """Encode the messages that follow a turn, unless they might use up the memory."""
+    def respond(
+        self, messages: Sequence[Message], turn: int = -1, task: Task | None = None
+    ) -> bool:
+        """Answer a turn. An earlier one forks, with `task` as the whole conversation so far."""
         past, template = self.turns[turn], self._template
         room = template.context or self._limits.max_tokens
         if template.far_over("".join(message["content"] for message in messages), room):
-            self.episode.truncated = True
-            return None
+            self.episode.truncated = True  # and they are not encoded, which might use up the memory
+            return False
         bridge = multiturn.bridge(template, past.task, past.ids, past.reply, messages)
         self.episode.annotate(turn, response=messages)
-        return bridge
+        if task and past is not self.turns[-1]:
+            ids = (*past.context_ids, *past.ids, *bridge.ids)
+            return self._fork(replace(task, prompt_ids=ids, opening=bridge.opening))
+        if not self._has_room(len(past.context_ids) + len(past.ids), added=len(bridge.ids)):
+            return False
+        self.episode.append_messages(bridge.ids, messages, bridge.opening)
+        self._task = replace(self._task, opening=bridge.opening)
+        return True
 
     def _fork(self, task: Task) -> bool:
         if not self._has_room(len(task.prompt_ids), added=0):
@@ -107,12 +106,11 @@ class Conversation:
             content = parsed.message["content"].removesuffix(excess.rstrip()).rstrip()
             parsed = replace(parsed, message=parsed.message | {"content": content})
             text = text.removesuffix(excess)
-        answer = _answer(text).rstrip()
-        self.turns.append(PolicyTurn(task, context_ids, ids, parsed.message, answer))
-        unread = text if parsed.malformed else ""
+        self.turns.append(PolicyTurn(task, context_ids, ids, parsed.message))
+        unread = text if any(isinstance(each, str) for each in parsed.attempts) else ""
         episode.annotate(messages=[parsed.message], truncated=episode.truncated, malformed=unread)
-        calls = parsed.malformed or "tool_calls" in parsed.message  # whose arguments are no answer
-        episode.text = with_think_tags(parsed.message) if calls else text
+        # A call's arguments are no answer.
+        episode.text = with_think_tags(parsed.message) if parsed.attempts else text
         return parsed
 
     def _stops(self, stop: Sequence[str], start: int, episode: Episode) -> bool:
@@ -124,22 +122,8 @@ class Conversation:
             _from_stop(self._template.decode(self._task, ids[start:]), stop)
         )
 
-    def respond(self, messages: Sequence[Message]) -> bool:
-        """Append the messages that answer the last turn."""
-        last, bridge = self.turns[-1], self._bridge(-1, messages)
-        length = len(last.context_ids) + len(last.ids)
-        if not (bridge and self._has_room(length, added=len(bridge.ids))):
-            return False
-        self.episode.append_messages(bridge.ids, messages, bridge.opening)
-        self._task = replace(self._task, opening=bridge.opening)
-        return True
-
-
-def _answer(text: str) -> str:
-    return (split_thinking(text)[1] or "").lstrip()
-
 
 def _from_stop(text: str, stop: Sequence[str]) -> str:
     """The text from the first stop on. A stop within the thinking does not count."""
-    answer = _answer(text)
+    answer = (split_thinking(text)[1] or "").lstrip()
     return answer[min((answer.index(s) for s in stop if s in answer), default=len(answer)) :]

@@ -14,14 +14,15 @@ from etude.engine.decode.session import wait_for_any
 from etude.episode import Episode, Message, Task
 from etude.errors import did_you_mean
 from etude.hiding import hide
+from etude.rewards.reward import quoted
 from etude.rollouts.env.caller import Caller, call_here
 from etude.rollouts.env.conversation import Crash
 from etude.rollouts.env.health import WORKED
 from etude.rollouts.env.results import Unreadable, as_text
 from etude.rollouts.env.rng import EpisodeRng, global_state
-from etude.rollouts.env.spec import EnvSpec, close_method, read_reward, read_step
+from etude.rollouts.env.spec import EnvSpec, close_method, observed, read_reward
 from etude.rollouts.rollout import BACKGROUND, EpisodeLoop
-from etude.rollouts.tools.tool import Tool
+from etude.rollouts.tools.toolbox import Tool
 from etude.system.plugins import Keywords, located
 from etude.system.signals import interruptible
 from etude.system.threads import TimedOut, timer
@@ -127,26 +128,40 @@ class EpisodeEnv:
             raise Crash("the row has no 'prompt', and reset() returned none")
         return task
 
-    def step(self, text: str) -> EpisodeLoop[tuple[Message, float, bool]]:
-        """Make a move. Returns the observation, the reward, and whether the game is over."""
+    def step(self, text: str) -> EpisodeLoop[tuple[Message, bool]]:
+        """Make a move, which gets its reward. Returns the observation, and whether it is over."""
         step = partial(self._interaction.environment.step, text)
-        observation, reward, over = read_step((yield from self._call_seeded("step", step)))
-        return {"role": "user", "content": self._for_policy(observation)}, reward, over
+        result = yield from self._call_seeded("step", step)
+        if not (isinstance(result, tuple | list) and len(result) == 5):
+            wanted = "(observation, reward, terminated, truncated, info)"
+            raise Crash(f"step() returned {quoted(result)}, not {wanted}")
+        observation, reward, terminated, truncated, info = result
+        reward = read_reward("step()", reward) or 0.0
+        shown = {"role": "user", "content": self._for_policy(observed("step()", observation, info))}
+        self.episode.annotate(reward=reward, response=[shown])
+        return shown, bool(terminated or truncated)
 
-    def get_reward(self, answer: str) -> EpisodeLoop[float | None]:
+    def score(self) -> EpisodeLoop[tuple[float | None, str]]:
+        """A game's rewards with its last observation, or a factory's `get_reward`."""
+        *_, last = turns = self.episode.policy_turns
+        if self.spec and self.spec.is_game:
+            return sum(t.reward for t in turns), "\n".join(m["content"] for m in last.response)
         method = self._interaction.environment.get_reward
         if "answer" in Keywords(method).named:
-            method = partial(method, answer=answer)
+            # A last turn that calls a tool was stopped by a limit, short of its answer.
+            method = partial(method, answer="" if last.response else last.messages[0]["content"])
         with_rng = self._methods_need_rng
         value = yield from self._call_or_crash("get_reward", method, with_rng=with_rng)
-        return read_reward("get_reward()", value)
+        return read_reward("get_reward()", value), ""
 
-    def call_tool(self, call: Message) -> EpisodeLoop[Message]:
-        """Run one of the policy's calls. Returns the message with its result or its error."""
+    def call_tool(self, call: Message | str) -> EpisodeLoop[Message]:
+        """Run one of a reply's `attempts`. Returns the message with its result or its error."""
+        if isinstance(call, str):
+            return self._failed(call)
         name, arguments = call["function"]["name"], copy.deepcopy(call["function"]["arguments"])
         offered = [tool_name(schema) for schema in self.episode.task.tools or ()]
         if name not in offered:
-            return self.fail_call(f"There is no tool '{name}'. {did_you_mean(name, offered)}", name)
+            return self._failed(f"There is no tool '{name}'. {did_you_mean(name, offered)}", name)
         shared = self.shared_tools.get(name)
         function = shared.function if shared else getattr(self._interaction.environment, name)
         future = yield from self._run_tool(partial(function, **arguments), shared)
@@ -190,10 +205,10 @@ class EpisodeEnv:
         if isinstance(error, Crash):  # such as the death of a tool's server
             raise error from None
         why = str(error) if isinstance(error, Unreadable) else located(error)
-        self._interaction.errors.append(f"{name}: {why}")
-        return self.fail_call(str(error) or type(error).__name__, name)
+        self._interaction.errors.append((name, why))
+        return self._failed(str(error) or type(error).__name__, name)
 
-    def fail_call(self, why: str, name: str = "tool") -> Message:
+    def _failed(self, why: str, name: str = "tool") -> Message:
         """Count a failed call, and return its message in the form that TRL writes."""
         self._interaction.counts.update(calls=1, failed_calls=1)
         content = self._for_policy(str({"error": hide(why)}))
@@ -220,8 +235,10 @@ class EpisodeEnv:
         healthy = not (self._running or self._interaction.outcome.crashed)
         return bool(self.spec and self.spec.reused and healthy)
 
-    def release(self) -> None:
-        """Let go of the environment after `close`, once no reward will look at it."""
+    def release(self) -> Future[Any] | None:
+        """Let go of the environment, and `close` it, once no reward will look at it."""
+        closing = self.close()
         if self.spec and self._reusable():
             self.spec.idle.append((self._interaction.environment, self.caller))
         self._interaction.environment, self._interaction.listed = None, []
+        return closing

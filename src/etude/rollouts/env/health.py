@@ -13,11 +13,7 @@ _ENOUGH = 8  # errors in a row, after which the tool is blamed and not the polic
 def broken_tool(episode: Episode) -> str | None:
     """The first error of a tool whose every call in the episode failed."""
     counts, errors = episode.interaction.counts, episode.interaction.errors
-    return next((error for error in errors if not counts[WORKED + _tool(error)]), None)
-
-
-def _tool(error: str) -> str:
-    return error.partition(": ")[0]
+    return next((f"{name}: {why}" for name, why in errors if not counts[WORKED + name]), None)
 
 
 class ToolHealth:
@@ -31,10 +27,10 @@ class ToolHealth:
             late = f"{counts['timeouts']} of {counts['calls']} calls took longer than env.timeout"
             fix = "Raise it or, if they wait for each other, set env.concurrency."
             yield "env.timeout", f"{late}. {fix}"
-        for error in (error for report in batch for error in report.errors):
-            self._errors[_tool(error)][error] += 1
-            if error.startswith(f"{_tool(error)}: {Unreadable.START}"):  # never the policy's fault
-                yield _tool(error), f"A call failed for what the tool returned. {error}."
+        for name, why in (error for report in batch for error in report.errors):
+            self._errors[name][f"{name}: {why}"] += 1
+            if why.startswith(Unreadable.START):  # never the policy's fault
+                yield name, f"A call failed for what the tool returned. {name}: {why}."
         for name, errors in self._errors.items():
             if counts[WORKED + name]:
                 errors.clear()

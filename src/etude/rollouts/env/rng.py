@@ -32,19 +32,17 @@ def _set_global_state(state: bytes) -> None:
 
 class EpisodeRng:
     def __init__(self, seed: int) -> None:
-        self._seed, self._state = seed, b""
+        # Not the seed itself, or a game that seeds them with it would seem to leave them alone.
+        for_random = random.Random(f"episode {seed}")
+        for_numpy = np.random.RandomState(for_random.getrandbits(32))
+        self._state = pickle.dumps((for_random.getstate(), for_numpy.get_state()))
         self.used = False  # whether anything has seeded it or drawn from it
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         """Swap this episode's state into the global generators. Not reentrant."""
         outer = global_state()
-        if self._state:
-            _set_global_state(self._state)
-        else:
-            # Not the seed itself, or a game that seeds them with it would seem to leave them alone.
-            random.seed(f"episode {self._seed}")
-            np.random.seed(random.getrandbits(32))
+        _set_global_state(self._state)
         before = global_state()
         try:
             yield

@@ -19,11 +19,10 @@ from etude.rollouts.env.caller import Caller
 from etude.rollouts.env.conversation import Conversation
 from etude.rollouts.env.episode_env import EpisodeEnv
 from etude.rollouts.env.health import ToolHealth
-from etude.rollouts.env.rng import EpisodeRng, seed_of
-from etude.rollouts.env.spec import EnvSpec, close_method, specs_of
+from etude.rollouts.env.rng import seed_of
+from etude.rollouts.env.spec import EnvSpec
 from etude.rollouts.rollout import EpisodeLoop
-from etude.rollouts.tools.tool import by_name
-from etude.rollouts.tools.toolbox import load_tools
+from etude.rollouts.tools.toolbox import by_name, load_tools
 from etude.system.plugins import located
 from etude.system.signals import abandonable
 
@@ -35,10 +34,11 @@ class EnvRollout(MultiTurnRollout):
         self._in_flight: set[Future[Any]] = set()
         self._health = ToolHealth()
         with self.cleanup:  # which closes what has been started, if anything here fails
-            self._specs = specs_of(settings)
+            self._specs = self._make_specs()
             self._tools = by_name(load_tools(settings, self.cleanup))
             for spec in self._specs.values():
-                self._inspect(spec)
+                self.cleanup.callback(spec.idle.clear)
+                by_name([*self._tools.values(), *spec.tools])  # which refuses two of one name
             if self._tools or any(spec.tools for spec in self._specs.values()):
                 multiturn.check_turns(template, "tool")
             if settings.gym is not None:
@@ -47,25 +47,18 @@ class EnvRollout(MultiTurnRollout):
         self.makes_prompts = self.has_environments = bool(self._specs)
         self.scores = any(spec.scores for spec in self._specs.values())
 
-    def _inspect(self, spec: EnvSpec) -> None:
-        """Make one instance of an environment, so that its spec can read its methods."""
-        caller = Caller(self.pool)
-        with EpisodeRng(0).installed():
-            if error := (made := caller.start(spec.make, self.settings.timeout)).exception():
-                raise InputError(
-                    f"{spec.key} failed when called with no arguments. {located(error)}"
-                )
-            try:
-                spec.read_methods(made.result())
-            finally:  # an error of `close` is dropped, as it may count on what `reset` makes
-                if close := close_method(made.result()):
-                    caller.start(close, self.settings.timeout).exception()
-        if spec.reused:
-            spec.idle.append((made.result(), caller))
-            self.cleanup.callback(spec.idle.clear)
-        else:
-            caller.close()
-        by_name([*self._tools.values(), *spec.tools])  # which refuses two tools of one name
+    def _make_specs(self) -> dict[str | None, EnvSpec]:
+        """The specs by the names in rows' `environment` column. A lone one has the key None."""
+        settings, kind = self.settings, self.settings.kind
+
+        def spec(key: str, given: Any) -> EnvSpec:
+            return EnvSpec(key, given, Caller(self.pool), settings.timeout)
+
+        if not isinstance(several := settings.factory, dict):
+            return {None: spec(f"env.{kind}", getattr(settings, kind))} if kind else {}
+        if not several:
+            raise InputError("env.factory is an empty table. Name a class, or remove it.")
+        return {name: spec(f"env.factory.{name}", each) for name, each in several.items()}
 
     def _spec_of(self, task: Task) -> EnvSpec | None:
         if not self._specs or None in self._specs:
@@ -92,7 +85,7 @@ class EnvRollout(MultiTurnRollout):
         return replace(task, tools=task.tools or [tool.schema for tool in tools.values()] or None)
 
     def columns_read(self) -> Collection[str]:
-        read = {name for spec in self._specs.values() for name in spec.columns_read()}
+        read = {name for spec in self._specs.values() for name in spec.columns_read}
         return read | {"environment", "episode"} if read else read
 
     def run(self, episode: Episode, sampling: SamplingParams) -> EpisodeLoop[None]:
@@ -109,37 +102,26 @@ class EnvRollout(MultiTurnRollout):
         if (first := (yield from env.reset())) is not task:
             conversation.start_from(first)
         finished = yield from self._take_turns(conversation, env)
-        turns = episode.policy_turns
-        if spec and spec.is_game:
-            value: float | None = sum(turn.reward for turn in turns)
-            feedback = "\n".join(message["content"] for message in turns[-1].response)
-        elif spec and spec.scores:
-            # A last turn that calls a tool was stopped by a limit, short of its answer.
-            answer = "" if turns[-1].response else turns[-1].messages[0]["content"]
-            value, feedback = (yield from env.get_reward(answer)), ""
-        else:
-            return
-        # A positive score stands even at a limit, as some games go on while they are being won.
-        kind = Score if finished or (value or 0) > 0 else Unfinished
-        episode.interaction.outcome = kind(value, feedback)
+        if spec and spec.scores:
+            value, feedback = yield from env.score()
+            # A positive score stands even at a limit, as some games go on while they are being won.
+            kind = Score if finished or (value or 0) > 0 else Unfinished
+            episode.interaction.outcome = kind(value, feedback)
 
     def _take_turns(self, conversation: Conversation, env: EpisodeEnv) -> EpisodeLoop[bool]:
         """Alternate the policy and the environment. Returns False if a limit ends the episode."""
         while True:
             reply = yield from conversation.generate()
             response = []
-            for call in reply.message.get("tool_calls", ()):
-                response.append((yield from env.call_tool(call)))
-            # In the order written, as many templates pair a result with its call by nothing else.
-            for place, fault in [*zip(reply.places, reply.malformed, strict=True)][::-1]:
-                response.insert(place, env.fail_call(fault))
+            for attempt in reply.attempts:  # many templates pair results with calls by order alone
+                response.append((yield from env.call_tool(attempt)))
             if not response:
                 if not (env.spec and env.spec.is_game):
                     return True
-                observation, reward, over = yield from env.step(reply.message["content"])
-                conversation.episode.annotate(reward=reward, response=(response := [observation]))
+                observation, over = yield from env.step(reply.message["content"])
                 if over:
                     return True
+                response = [observation]
             if not conversation.respond(response):
                 return False
 
@@ -150,9 +132,7 @@ class EnvRollout(MultiTurnRollout):
 
     def release(self, keep: Collection[Episode] = ()) -> None:
         envs = [self._open.pop(episode) for episode in [*self._open] if episode not in keep]
-        futures = [future for env in envs if (future := env.close())]
-        for env in envs:
-            env.release()
+        futures = [future for env in envs if (future := env.release())]
         with suppress(StoppedError), abandonable():
             wait(futures)
         for future in futures:

@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import os
+import re
 import shlex
 import sys
 import tempfile
@@ -11,20 +12,22 @@ from concurrent.futures import Future, wait
 from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any
+from urllib.parse import parse_qsl, urlsplit
 
 import anyio
 import httpx2
 import mcp
 from mcp import types
 from mcp.client.streamable_http import streamable_http_client
+from pydantic import Field, field_validator, model_validator
 
-from etude.config.variables import expanded
+from etude.config.section import Section, Text, validated
+from etude.config.unused import refuse_unused
+from etude.config.variables import VARIABLE, expanded
 from etude.errors import InputError, did_you_mean, first_line
-from etude.hiding import hide
+from etude.hiding import hide, is_secret
 from etude.rollouts.env.conversation import Crash
 from etude.rollouts.env.results import Unreadable
-from etude.rollouts.tools.mcp_settings import McpSettings
-from etude.rollouts.tools.tool import Tool
 from etude.system.threads import EventLoop
 
 _START_SECONDS = 60.0  # at least, as a command such as npx first fetches the server
@@ -35,9 +38,66 @@ _UNSERVED = (401, 403, 429, 502, 503, 504)
 logging.getLogger("mcp").addHandler(logging.NullHandler())
 
 
+class McpSettings(Section):
+    """A server's table in `env.tools`. It is stored with the run, so secrets are `${NAMES}`."""
+
+    mcp: Text | list[Text]
+    """A URL, or a command as a list."""
+    env: dict[str, str] = {}
+    """Environment variables for the command."""
+    headers: dict[str, str] = {}
+    """HTTP headers for the URL."""
+    only: list[Text] | None = Field(None, min_length=1)
+    """The tools to offer. Default: all."""
+
+    @field_validator("mcp", mode="before")
+    @classmethod
+    def _url_or_command(cls, given: Any) -> Any:
+        if not given or (isinstance(given, str) and not re.match(r"https?://[^/]|\$\{", given)):
+            raise ValueError(
+                'env.tools: mcp is a URL, such as "http://localhost:8000/mcp", or a command as a '
+                'list, such as ["python", "server.py"]'
+            )
+        return given
+
+    @model_validator(mode="after")
+    def _holds_no_secret(self) -> "McpSettings":
+        for name, value in self._named():
+            # Word by word, as a header's key may follow a scheme such as `Bearer`.
+            found = any(is_secret(name, word) for word in value.split())
+            named = value and name.lower().endswith(("key", "token", "auth"))  # however short
+            if (found or named) and not VARIABLE.search(value):
+                raise ValueError(
+                    f"env.tools: an MCP server's '{name}' would be stored with the run. Put it in "
+                    "an environment variable, and write ${NAME} in its place"
+                )
+        return self
+
+    def unused(self) -> dict[str, str]:
+        if isinstance(self.mcp, str):
+            return {"env": "etude does not start a server that has a URL"}
+        return {"headers": "a command is not reached over HTTP"}
+
+    def _named(self) -> list[tuple[str, str]]:
+        """List the variables, headers, URL parameters and options, as names with their values."""
+        found = [*self.env.items(), *self.headers.items()]
+        if isinstance(self.mcp, str):
+            url = urlsplit(self.mcp)
+            return [*found, ("password", url.password or ""), *parse_qsl(url.query)]
+        for word, after in zip(self.mcp, [*self.mcp[1:], "-"], strict=True):
+            name, _, value = word.partition("=")
+            if name.startswith("--no-"):
+                name = ""
+            elif word.startswith("--") and not value and not after.startswith("-"):
+                value = after
+            found.append((name, value))
+        return found
+
+
 class McpClient:
-    def __init__(self, settings: McpSettings, limit: float) -> None:
+    def __init__(self, table: dict[str, Any], limit: float) -> None:
         """`limit` is `env.timeout`. Nothing runs before `tools`."""
+        refuse_unused(settings := validated(McpSettings, table, "env.tools"), "env.tools.")
         self._settings, self._start_limit = settings, max(limit, _START_SECONDS)
         where = settings.mcp if isinstance(settings.mcp, str) else shlex.join(settings.mcp)
         self._name = f"the MCP server `{where}`"
@@ -48,7 +108,8 @@ class McpClient:
         self._connection: Future[None] | None = None
         self._client: mcp.Client | None = None
 
-    def tools(self) -> list[Tool]:
+    def tools(self) -> list[tuple[dict[str, Any], partial[Any]]]:
+        """Each tool's schema and function."""
         listed: Future[list[types.Tool]] = Future()
         self._connection = connection = self._loop.start(self._connect(listed))
         either: list[Future[Any]] = [listed, connection]
@@ -67,7 +128,7 @@ class McpClient:
                 raise InputError(
                     f"env.tools: {self._name} has no tool '{name}'. {did_you_mean(name, found)}"
                 )
-        return [Tool(_schema(found[name]), partial(self._call, name)) for name in names]
+        return [(_schema(found[name]), partial(self._call, name)) for name in names]
 
     async def _connect(self, listed: Future[list[types.Tool]]) -> None:
         """Connect, and stay in one task until the end, as the SDK's contexts require."""
@@ -125,13 +186,14 @@ class McpClient:
             raise Crash(f"{self._name} is gone: {self._explained(_cause(error))}") from None
         except Exception as error:
             raise RuntimeError(hide(str(error))) from None
-        text = "\n".join(map(_text, result.content))
+        blocks = [(block.type, _text(block)) for block in result.content]
+        text = "\n".join(f"[{kind} left out]" if said is None else said for kind, said in blocks)
         if not result.content and result.structured_content is not None:
             text = json.dumps(result.structured_content, ensure_ascii=False)
         text = str(hide(text, data=True))
         if result.is_error:
             raise RuntimeError(text)
-        if result.content and all(_text(block) == _left_out(block) for block in result.content):
+        if blocks and all(said is None for _, said in blocks):
             raise Unreadable(f"{result.content[0].type} content")
         return text
 
@@ -161,15 +223,12 @@ def _schema(tool: types.Tool) -> dict[str, Any]:
     return {"type": "function", "function": described | {"parameters": parameters}}
 
 
-def _text(block: types.ContentBlock) -> str:
+def _text(block: types.ContentBlock) -> Any:
+    """None for a picture, a sound or a binary file."""
     if isinstance(block, types.ResourceLink):
         return str(block.uri)
     held = block.resource if isinstance(block, types.EmbeddedResource) else block
-    return str(getattr(held, "text", _left_out(block)))
-
-
-def _left_out(block: types.ContentBlock) -> str:
-    return f"[{block.type} left out]"
+    return getattr(held, "text", None)
 
 
 def _cause(error: BaseException) -> str:

@@ -1,13 +1,11 @@
 """The built-in `python` tool: each call is a fresh process in the code reward's sandbox."""
 
 import threading
-from dataclasses import replace
 
 from etude.errors import InputError
 from etude.rewards.code.sandbox import Sandbox, SandboxError
 from etude.rewards.code.settings import SandboxSettings
 from etude.rollouts.env.conversation import Crash
-from etude.rollouts.tools.tool import Tool
 from etude.system.threads import TimedOut, default_threads, map_on_threads
 
 
@@ -18,7 +16,7 @@ class PythonSettings(SandboxSettings):
 class PythonTool:
     def __init__(self, settings: PythonSettings, limit: float) -> None:
         """`limit` is `env.timeout`. Raises InputError if code cannot be run here."""
-        self._settings = settings = settings.with_defaults(timeout=limit)
+        settings = settings.with_defaults(timeout=limit)
         if settings.timeout > limit:
             raise InputError(
                 f"{settings.key}.timeout is over env.timeout, {limit:g}. Raise env.timeout."
@@ -26,13 +24,6 @@ class PythonTool:
         self._slots = threading.Semaphore(settings.workers or default_threads())
         self._sandbox = Sandbox(settings)
         self._sandbox.probe()
-
-    def tools(self) -> list[Tool]:
-        tool = replace(Tool.of("env.tools", self.python), limits_itself=True)
-        if self._settings.sandbox == "bubblewrap":
-            offered = ", ".join(["the standard library", *self._settings.packages])
-            tool.schema["function"]["description"] += f" It can import: {offered}."
-        return [tool]
 
     def python(self, code: str) -> str:
         """Run Python code and return what it prints. Nothing is kept between calls.

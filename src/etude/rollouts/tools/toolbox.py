@@ -1,18 +1,50 @@
-"""From `env.tools` to tools."""
+"""Tools, from `env.tools`: what the model is told of each, and the function behind it."""
 
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
+
+from transformers.utils.chat_template_utils import get_json_schema
 
 from etude.config.section import validated
 from etude.config.tables.env import EnvSettings
 from etude.config.unused import refuse_unused
 from etude.config.variables import expanded
-from etude.errors import InputError
+from etude.data.chat.calls import tool_name
+from etude.errors import InputError, first_line
 from etude.rollouts.env.base import user_object
-from etude.rollouts.tools.mcp_settings import McpSettings
 from etude.rollouts.tools.python import PythonSettings, PythonTool
-from etude.rollouts.tools.tool import Tool
+
+
+@dataclass
+class Tool:
+    schema: dict[str, Any]  # in OpenAI's form, which chat templates take
+    function: Callable[..., Any]  # sync or async, called with the arguments as keywords
+    limits_itself: bool = False  # whether it times its calls itself, leaving out any queueing
+    needs_main_thread: bool = False  # set once a call has tried to handle a signal
+
+    @classmethod
+    def of(cls, key: str, function: Any) -> "Tool":
+        """`key` is the setting that names the function."""
+        try:
+            return cls(get_json_schema(function), function)
+        except Exception as error:
+            name = getattr(function, "__qualname__", f"{function!r:.60}")
+            raise InputError(
+                f"{key}: {name} cannot be described to the model. A tool needs a type hint for "
+                "each argument, and a docstring with a line for each under 'Args:'. "
+                f"({first_line(error)})"
+            ) from error
+
+
+def by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
+    found: dict[str, Tool] = {}
+    for tool in tools:
+        if found.setdefault(name := tool_name(tool.schema), tool) is not tool:
+            raise InputError(f"env: two tools are named '{name}'. Rename or remove one.")
+    return found
 
 
 def load_tools(settings: EnvSettings, cleanup: ExitStack) -> list[Tool]:
@@ -26,8 +58,6 @@ def _tools(given: Any, limit: float, cleanup: ExitStack) -> list[Tool]:
     if not isinstance(given, dict):
         return [Tool.of("env.tools", user_object("env.tools", given))]
     if "mcp" in given:
-        server = validated(McpSettings, given, "env.tools")
-        refuse_unused(server, "env.tools.")
         found = version("mcp")  # etude's requirements allow an old SDK, because OpenEnv needs one
         if [int(part) for part in found.split(".")[:2]] < [2, 4]:
             raise InputError(
@@ -36,7 +66,8 @@ def _tools(given: Any, limit: float, cleanup: ExitStack) -> list[Tool]:
             )
         from etude.rollouts.tools.mcp_client import McpClient  # the SDK is slow to import
 
-        return cleanup.enter_context(closing(McpClient(server, limit))).tools()
+        client = cleanup.enter_context(closing(McpClient(given, limit)))
+        return [Tool(schema, function) for schema, function in client.tools()]
     if given.get("name") != "python":
         raise InputError(
             f"env.tools: a table with the keys {', '.join(map(str, given))} is no tool. Write "
@@ -45,4 +76,9 @@ def _tools(given: Any, limit: float, cleanup: ExitStack) -> list[Tool]:
     table = expanded({key: value for key, value in given.items() if key != "name"}, "env.tools")
     options = validated(PythonSettings, table, PythonSettings.key)
     refuse_unused(options, f"{PythonSettings.key}.")
-    return cleanup.enter_context(closing(PythonTool(options, limit))).tools()
+    python = cleanup.enter_context(closing(PythonTool(options, limit))).python
+    schema = get_json_schema(python)
+    if options.sandbox == "bubblewrap":
+        offered = ", ".join(["the standard library", *options.packages])
+        schema["function"]["description"] += f" It can import: {offered}."
+    return [Tool(schema, python, limits_itself=True)]
