@@ -123,7 +123,8 @@ def test_a_run_gets_the_samples_and_the_figures_of_its_last_validation(change):
     last, expected = lines("run/metrics.jsonl")[-1], drawn(lines("run/samples/eval-000002.jsonl"))
     assert expected != drawn(lines("run/samples/eval-000000.jsonl"))
     ways = ["run", "run/checkpoints/step-000002"]
-    ways += [] if change else ["grpo.toml model=run", "run/config.toml"]
+    if not change:
+        ways += ["grpo.toml model=run", "grpo.toml model=run/model", "run/config.toml"]
     for way in ways:
         result = evaluate(f"eval {way}")
         assert drawn(lines(result["out"], "samples.jsonl")) == expected

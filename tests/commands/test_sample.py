@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -139,7 +140,8 @@ def test_other_settings_data_models_and_files_are_refused(tmp_path):
 
     with chat(solve) as url:
         etude(f"url={url}", "limit=4")
-        with RepliesFile("out.jsonl").opened():
+        with ExitStack() as stack:
+            RepliesFile("out.jsonl", stack)
             assert "another process" in refused()
     assert "sample.temperature was 'unset', now 0.5" in refused("sample.temperature=0.5")
     assert "was 'wise', now 'other'" in refused(models=["other"])

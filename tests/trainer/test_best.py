@@ -130,7 +130,7 @@ def test_where_the_best_checkpoint_is_gone_the_next_best_is_taken(train, monkeyp
     scripted(monkeypatch, 5, 1, 2, 3)
     run = train("run", steps=2)
     shutil.rmtree(run.out / "checkpoints/step-000001")
-    with pytest.raises(etude.InputError, match="step-000001, which is damaged"):
+    with pytest.raises(etude.InputError, match="step-000001 is damaged"):
         etude.export(run.out, run.out.with_name("exported"))
     assert train("run").step == 2
     assert "Validation was best at step 1. model/ holds step 2." in capfd.readouterr().err

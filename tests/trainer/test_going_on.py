@@ -19,7 +19,7 @@ from etude.engine.load.stored_rounding import Rounding
 from etude.engine.model import modes
 from etude.engine.vllm.backend import VllmPlan
 from etude.engine.vllm.sync import WeightSync
-from etude.runs.models import StoredModelFinder
+from etude.runs.folder import StoredModelFinder
 
 import tiny
 

@@ -342,7 +342,7 @@ def test_a_damaged_line_of_metrics_is_named(line):
 def test_a_damaged_config_is_named_with_a_fix_that_works(text):
     train(1)
     Path("run/config.toml").write_bytes(text)
-    with pytest.raises(etude.InputError, match=r"config.toml is damaged .* or delete it"):
+    with pytest.raises(etude.InputError, match=r"config.toml is damaged\. .* or delete it"):
         train(2)
     viewed = CliRunner().invoke(app, ["view", "run", "--html", "page.html"])
     assert "config.toml is damaged" in viewed.stderr

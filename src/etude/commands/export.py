@@ -22,7 +22,7 @@ from etude.engine.load.source import BASE_RECORD, Source
 from etude.engine.load.stored_rounding import Rounding
 from etude.engine.load.writing import published_weights
 from etude.engine.mesh import Mesh
-from etude.engine.parallel.state import load_state, on_disk, write_once
+from etude.engine.parallel.state import load_state, write_once
 from etude.errors import InputError, explained
 from etude.runs.card import write_card
 from etude.runs.checkpoints import checkpoint_of, checkpoint_source, writing
@@ -56,8 +56,8 @@ def export(
         raise InputError(f"{target} exists. Name a new folder.")
     used = _whole_checkpoint(mesh, user_path(checkpoint))
     repository = push and _open_repository(push, private=private)
-    with no_progress_bars_for_weights():
-        _write(mesh, used, target, DTYPES[dtype])
+    with no_progress_bars_for_weights(), writing(mesh, target.resolve()) as temporary:
+        write_once(mesh, _write, used, temporary, target.resolve(), DTYPES[dtype])
     if repository:
         _upload(target, repository)
     return used
@@ -97,27 +97,21 @@ def _upload(folder: Path, repository: str) -> None:
         HfApi().upload_folder(repo_id=repository, folder_path=folder, ignore_patterns=left_out)
 
 
-def _write(mesh: Mesh, checkpoint: Path, target: Path, dtype: torch.dtype) -> None:
+def _write(checkpoint: Path, folder: Path, target: Path, dtype: torch.dtype) -> None:
+    """Fill `folder`, which will become `target`."""
     source = checkpoint_source("CHECKPOINT", checkpoint)
     with deferring():
         module = cast_weights(source.read(dtype), dtype)
     module.generation_config = GenerationConfig.from_pretrained(checkpoint)
     run = RunFolder(checkpoint.resolve().parent.parent)
     origin = source.origin if source.adapter else _began_from(run)
-
-    def write(folder: Path) -> None:
-        if source.adapter:
-            _copy_adapter(source, folder, target.resolve())
-        head = load_state(checkpoint, "classifier").get("classifier")
-        write_model(folder, module, published_weights(module), source, origin, head)
-        if run_of(checkpoint):
-            with suppress(ValueError):  # the run's config or metrics are gone, or unreadable
-                write_card(folder, run, load_state(checkpoint, "step")["step"])
-
-    with on_disk(mesh):
-        target.parent.mkdir(parents=True, exist_ok=True)
-    with writing(mesh, target.resolve()) as folder:
-        write_once(mesh, write, folder)
+    if source.adapter:
+        _copy_adapter(source, folder, target)
+    state = load_state(checkpoint, "classifier", "step")
+    write_model(folder, module, published_weights(module), source, origin, state.get("classifier"))
+    if run_of(checkpoint):
+        with suppress(ValueError):  # the run's config or metrics are gone, or unreadable
+            write_card(folder, run, state["step"])
 
 
 def _began_from(run: RunFolder) -> str:
@@ -130,7 +124,7 @@ def _began_from(run: RunFolder) -> str:
 
 
 def _copy_adapter(source: Source, folder: Path, target: Path) -> None:
-    """Write `adapter/` in `folder`, which will become `target`, and `base/` if peft needs one.
+    """Write `adapter/`, and `base/` if peft needs one.
 
     It does if the adapter's base is another adapter, which peft would skip, a folder that its run
     will remove, or the weights from before they were cut to 4 bits.

@@ -17,7 +17,7 @@ from etude.errors import InputError
 from etude.rewards.coverage import Coverage
 from etude.rewards.reward import Call
 from etude.rewards.weighted import Rewards
-from etude.runs.models import StoredModelFinder
+from etude.runs.folder import StoredModelFinder
 from etude.system.plugins import is_plugin
 
 _ROWS_AT_ONCE = 256

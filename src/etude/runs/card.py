@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import tomli_w
-import yaml
-from huggingface_hub import try_to_load_from_cache
+from huggingface_hub import ModelCardData, try_to_load_from_cache
 
 from etude.config.catalog import METHODS
 from etude.config.sharing import secrets_of, shareable
@@ -35,7 +34,7 @@ def write_card(target: Path, run: RunFolder, step: int) -> None:
 def _blocks(run: RunFolder, stored: dict[str, Any], step: int) -> Iterator[str]:
     settings, secrets = shareable(stored), secrets_of(stored)
     rows = [row for row in run.metrics() if row["step"] <= step]
-    yield f"---\n{yaml.safe_dump(_metadata(settings), sort_keys=False)}---"
+    yield f"---\n{_metadata(settings).to_yaml()}\n---"
     yield f"# {_text(run.path.resolve().name)}"
     adapted = bool(settings.get("lora", {}).get("rank"))
     merged = " Its LoRA adapter is merged in, and kept alone in `adapter/`."
@@ -57,18 +56,17 @@ def _blocks(run: RunFolder, stored: dict[str, Any], step: int) -> Iterator[str]:
     yield f"{fence}toml\n{config}{fence}"
 
 
-def _metadata(settings: Mapping[str, Any]) -> dict[str, Any]:
-    method, train = settings["method"], settings["data"]["train"]
+def _metadata(settings: Mapping[str, Any]) -> ModelCardData:
+    model, method, train = settings["model"], settings["method"], settings["data"]["train"]
     sources = [part["path"] for part in train.values()] if isinstance(train, dict) else [train]
-    datasets = [name for name in sources if _on_hub(name, "dataset", "README.md")]
-    metadata = {
-        "library_name": "transformers",
-        "pipeline_tag": "text-classification" if method == "reward_model" else "text-generation",
-        "base_model": _on_hub(settings["model"], "model", "config.json") and settings["model"],
-        "datasets": [*dict.fromkeys(datasets)],
-        "tags": ["etude", *[method] * (method in METHODS)],
-    }
-    return {key: value for key, value in metadata.items() if value}
+    datasets = [name for name in dict.fromkeys(sources) if _on_hub(name, "dataset", "README.md")]
+    return ModelCardData(
+        library_name="transformers",
+        pipeline_tag="text-classification" if method == "reward_model" else "text-generation",
+        base_model=model if _on_hub(model, "model", "config.json") else None,
+        datasets=datasets or None,
+        tags=["etude", *[method] * (method in METHODS)],
+    )
 
 
 def _on_hub(name: str, kind: str, file: str) -> bool:

@@ -17,8 +17,7 @@ from etude.engine.parallel.snapshot import Snapshot
 from etude.engine.parallel.state import on_disk, save_state, write_once
 from etude.errors import InputError, TrainingError
 from etude.runs import upgrade
-from etude.runs.folder import RunFolder
-from etude.runs.models import StoredModelFinder
+from etude.runs.folder import RunFolder, StoredModelFinder
 from etude.runs.ownership import CHECKSUMS, checksum
 from etude.system import atomic
 from etude.system.records import DAMAGED
@@ -98,19 +97,14 @@ def damage(mesh: Mesh, folder: Path) -> str | None:
 
 def checkpoint_of(mesh: Mesh, path: Path) -> Path | None:
     """A collective. The checkpoint at `path` or, for a run, that of its `model/` or its last."""
-    if (path / "state.json").is_file():
-        if problem := damage(mesh, path):
-            raise InputError(f"The checkpoint {path} is damaged: {problem}.")
-        return path
-    run = RunFolder(path)
-    if (step := mesh.broadcast(run.chosen_step())) is None:
-        return last_whole(mesh, run.checkpoints())
-    if problem := damage(mesh, folder := run.checkpoint(step)):
-        raise InputError(
-            f"{run.model} came from {folder}, which is damaged ({problem}). Use that model, or "
-            "name another checkpoint."
-        )
-    return folder
+    if not (path / "state.json").is_file():
+        run = RunFolder(path)
+        if (step := mesh.broadcast(run.chosen_step())) is None:
+            return last_whole(mesh, run.checkpoints())
+        path = run.checkpoint(step)
+    if problem := damage(mesh, path):
+        raise InputError(f"{path} is damaged ({problem}). Use another checkpoint, or model/.")
+    return path
 
 
 def last_whole(mesh: Mesh, checkpoints: list[Path]) -> Path | None:

@@ -7,7 +7,7 @@ import re
 import tomllib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 from queue import SimpleQueue
@@ -16,7 +16,8 @@ from typing import Any
 import tomli_w
 
 from etude.config.tables.top import FORMAT
-from etude.errors import InputError, TrainingError, explained, first_line, os_explained
+from etude.engine.load.finder import ModelFinder
+from etude.errors import InputError, TrainingError, explained, os_explained
 from etude.hiding import hide
 from etude.runs import upgrade
 from etude.runs.ownership import set_aside
@@ -53,6 +54,13 @@ class RunInputs:
         return self.validations or upgrade.validations(self.settings, settings)
 
 
+class StoredModelFinder(ModelFinder):
+    """Opens the models that any version of etude has stored."""
+
+    rounding = staticmethod(upgrade.rounding)
+    trained_on_peft_merge = staticmethod(upgrade.trained_on_peft_merge)
+
+
 class RunFolder:
     def __init__(self, path: str | Path, *, writes: bool = True) -> None:
         """Of a run's processes, only the first `writes`."""
@@ -80,15 +88,6 @@ class RunFolder:
         """A run that failed before its first step holds nothing, and its fix is often a setting."""
         return bool(self.checkpoints() or any(row["step"] for row in self.metrics()))
 
-    def changed(self) -> tuple[int, ...]:
-        """Differs once the run has written anything that a reader would see."""
-        paths = self._config, self._metrics, self._warnings, self.model, self.path / CONTINUED
-        stamps: list[int] = []
-        for path in paths:
-            with suppress(OSError):
-                stamps += [(status := path.stat()).st_mtime_ns, status.st_size]
-        return tuple(stamps)
-
     def stored_config(self) -> dict[str, Any] | None:
         """The config of the run that is here, or None if the place is free."""
         empty = self.path.is_dir() and all(p.name.startswith(".") for p in self.path.iterdir())
@@ -98,17 +97,11 @@ class RunFolder:
             raise InputError(f"out: {self.path} exists and is not a run folder. Choose another.")
         if not self._config.exists():
             return None
-        try:
+        fix = "Mend it, or delete it and repeat the command that trained the run, which writes it."
+        with explained(f"{self._config} is damaged. {fix}", (OSError, *DAMAGED)):
             stored = tomllib.loads(self._config.read_text(encoding="utf-8-sig"))
-            if "format" not in stored:
-                raise ValueError("it has no format")
-        except (OSError, ValueError) as error:
-            raise InputError(
-                f"{self._config} is damaged ({first_line(error)}). Mend it, or delete it and "
-                "repeat the command that trained the run, which writes it again."
-            ) from error
-        if stored["format"] != FORMAT:
-            raise other_format(self.path, stored["format"], FORMAT)
+            if stored["format"] != FORMAT:
+                raise other_format(self.path, stored["format"], FORMAT)
         return upgrade.config(stored)
 
     def data_defaults(self) -> dict[str, Any]:
@@ -126,13 +119,19 @@ class RunFolder:
         return locked(self.path / ".lock", f"out: {refusal}", self.exists)
 
     def inputs(self) -> RunInputs:
-        with suppress(OSError, AttributeError, *DAMAGED):
+        fix = "Delete it: the run then resumes without noticing edits to its code."
+        with explained(f"{self._inputs} is damaged. {fix}", (OSError, AttributeError, *DAMAGED)):
             record = read_record(self._inputs, _INPUTS_FORMAT) if self._inputs.exists() else {}
             return RunInputs(**upgrade.inputs(self.path, record))
-        raise InputError(
-            f"{self._inputs} is damaged, or from a later etude. Delete it: the run then resumes "
-            "without noticing edits to its code."
-        )
+
+    def finder(self, branch: str | None = None) -> StoredModelFinder:
+        """The finder for this run's models, which builds them as its checkpoints need."""
+        run, resumes = self.path.resolve(), bool(self.checkpoints())
+        if resumes or not branch:
+            return StoredModelFinder(run, resumes, upgrade.load_options(run))
+        options = upgrade.load_options(run_paths.run_of(user_path(branch)) or user_path(branch))
+        # A branch may name adapters that its parent did not, as its teacher for instance.
+        return StoredModelFinder(run, False, replace(options, peft_merge=False))
 
     def begin(self, config: Mapping[str, Any], step: int, inputs: RunInputs | None = None) -> None:
         """Claim the folder, and forget what was written after `step`, which will be run again."""
@@ -142,7 +141,6 @@ class RunFolder:
         # The metrics give rise to the other warnings again.
         lasting = [w for w in self.warnings() if step and w["step"] <= step and w.get("lasting")]
         with os_explained(f"out: cannot write to {self.path}"):
-            self.path.mkdir(parents=True, exist_ok=True)
             for folder in filter(Path.is_dir, (self.path, self._samples, self._checkpoints)):
                 atomic.sweep(folder)  # first, as a killed save may have filled the disk
             if self.model.exists():  # it stays until the next is whole
@@ -161,6 +159,8 @@ class RunFolder:
     def _forget_after(self, step: int) -> None:
         if not step and self.checkpoint(0).is_dir():  # the settings may be others now
             self._remove(self.checkpoint(0))
+        for file in () if step else self.path.glob("trackers/*.json"):  # it is a new run to them
+            file.unlink()
         for kind in KINDS:
             for number in self.sample_steps(kind):
                 if number > step:

@@ -50,7 +50,6 @@ def _pin_borrowed(run: Path, finder: ModelFinder) -> None:
             continue
         # `state/` holds the optimiser, and the weights only if several ranks wrote them.
         left_out = ["adapter", *["state"] * any(original.glob("*.safetensors")), CHECKSUMS]
-        target.parent.mkdir(exist_ok=True)
         with atomic.replacing(target) as copy:
             ignore = shutil.ignore_patterns(*left_out)
             shutil.copytree(original, copy, ignore=ignore, copy_function=link_or_copy)
@@ -60,7 +59,6 @@ def _pin_borrowed(run: Path, finder: ModelFinder) -> None:
 def _keep_base(policy: Policy, folder: Path) -> str:
     """Write the policy's base unless it is there already, and return its digest."""
     if not (policy.source.finder.resumes and folder.is_dir()):
-        folder.parent.mkdir(exist_ok=True)
         with atomic.replacing(folder) as copy:
             write_base(policy.source, copy, policy.rounding)
     if policy.rounding.four_bit:

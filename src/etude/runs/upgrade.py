@@ -23,11 +23,12 @@ from typing import TYPE_CHECKING, Any
 
 from etude.config.renamed import renamed
 from etude.config.section import leaves
+from etude.engine.load.finder import LoadOptions
 from etude.engine.load.stored_rounding import CastName, Rounding
 from etude.errors import explained
 from etude.runs.fingerprints import real_path
 from etude.system.records import DAMAGED, read_record
-from etude.system.run_paths import SOURCES, config_in, run_of
+from etude.system.run_paths import SOURCES, checkpoints_in, config_in, run_of
 
 if TYPE_CHECKING:
     from etude.data.tasks import TaskSet
@@ -59,7 +60,7 @@ def inputs(run: Path, record: Mapping[str, Any]) -> dict[str, Any]:
     return fields | {
         "settings": config(record.get("settings") or config_in(run)),
         "fingerprints": {key: text for key, text in digests if not text.startswith("bytecode")},
-        "precision": record.get("precision") or _precision(run),
+        "precision": _precision(run),
     }
 
 
@@ -89,26 +90,26 @@ def checksums(checkpoint: Path) -> dict[str, int] | None:
     return {}
 
 
-def load_options(checkpoint: Path) -> dict[str, bool]:
-    """The fields of the `LoadOptions` that a checkpoint's run has. Empty if it is damaged."""
-    try:
-        stored = _stored(checkpoint, "loading", "early")
-    except (OSError, *DAMAGED):  # resuming says what is wrong with it
-        return {}
+def load_options(run: Path) -> LoadOptions:
+    """How a run builds its models, as its first readable checkpoint has it."""
+    for checkpoint in checkpoints_in(run):
+        with suppress(OSError, *DAMAGED):  # resuming says what is wrong with it
+            stored = _stored(checkpoint, "loading", "early")
+            break
+    else:
+        return LoadOptions()
     if "loading" in stored:
-        return dict(stored["loading"])
+        return LoadOptions(**stored["loading"])
     # A run that began under one of the first two versions says so, or has no such key.
     early, peft_merge = stored.get("early", True), "early" not in stored
-    if (index := checkpoint.parent.parent / SOURCES / "sources.json").is_file():
+    if (index := run / SOURCES / "sources.json").is_file():
         with explained(f"{index} is damaged. Restore it, or choose another out.", DAMAGED):
             peft_merge = read_record(index, 1)["unchecked_adapters"]
     cast = rounding(checkpoint)
-    return {
-        "text_only": early,
-        "peft_targets": early,
-        "peft_merge": peft_merge,
-        "nearest_base": cast.base == "nearest" and not cast.four_bit,
-    }
+    nearest_base = cast.base == "nearest" and not cast.four_bit
+    return LoadOptions(
+        text_only=early, peft_targets=early, peft_merge=peft_merge, nearest_base=nearest_base
+    )
 
 
 def reading_warning(checkpoint: Path, rows: "TaskSet") -> str | None:

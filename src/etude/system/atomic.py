@@ -15,6 +15,7 @@ def partial(target: Path) -> Path:
 def replacing(target: Path) -> Iterator[Path]:
     """Yields a temporary path to create. It is then synced and renamed to `target`."""
     temporary, replaced = partial(target), target.with_name(f".{target.name}.replaced")
+    target.parent.mkdir(parents=True, exist_ok=True)
     _delete(temporary)
     try:
         yield temporary

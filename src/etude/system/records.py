@@ -22,5 +22,4 @@ def read_record(file: Path, latest: int) -> dict[str, Any]:
 
 
 def write_record(file: Path, version: int, /, **fields: Any) -> None:
-    file.parent.mkdir(exist_ok=True)
     atomic.write_text(file, json.dumps({"format": version, **fields}, indent=1))

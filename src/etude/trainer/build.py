@@ -42,8 +42,8 @@ def build_trainer(plan: Plan, display: Display, started: float | None = None) ->
     frozen = sample_digest(b"".join(model.frozen_sample for model in models))
     saver = Saver(method, optimizer, plan.folder, plan.resumption.inputs.data, frozen)
     if branch := plan.resumption.branch:
-        saver.branch(branch.checkpoint, same_rows=branch.same_rows(plan.train))
-        display.say(f"Going on from step {run.step} of {branch.run.path}.")
+        saver.branch(branch, same_rows=plan.resumption.same_rows)
+        display.say(f"Going on from step {run.step} of {branch.resolve().parents[1]}.")
     elif checkpoint := plan.resumption.checkpoint:
         saver.restore(checkpoint)
         display.say(f"Resuming from step {run.step}.")

@@ -19,7 +19,6 @@ from etude.rewards.weighted import Rewards
 from etude.rollouts.choose import rollout_of
 from etude.rollouts.rollout import Rollout
 from etude.runs.folder import RunFolder
-from etude.runs.models import finder_for
 from etude.runs.trackers.tracking import check_installed
 from etude.teachers.roster import Teachers
 from etude.teachers.teacher import Student
@@ -88,12 +87,12 @@ def make_plan(config: Config, hardware: Hardware, *, dry_run: bool = False) -> P
     settings = method.settings  # the config's, with the method's defaults
     check_installed(settings.trackers)
     callbacks = [*map(load_callback, settings.callbacks)]
-    finder = finder_for(settings.out, settings.branch)
+    folder = RunFolder(settings.out, writes=not mesh.rank)
+    finder = folder.finder(settings.branch)
     policy = _find_trainable(method, finder)
     teacher = _find_teachers(method, policy) if method.uses_teacher else None
     check_template_options(settings, [one.template for one in (policy, *(teacher or ()))])
     resolved = ResolvedConfig(method, config.typed)
-    folder = RunFolder(settings.out, writes=not mesh.rank)
     comparison = Comparison(folder, resolved, policy.template)
 
     with ExitStack() as cleanup:  # which passes to the plan, if all goes well

@@ -25,21 +25,10 @@ _FIXED = ("model", "tokenizer", "lora", "optim.name", "optim.train_vision", "ppo
 
 
 @dataclass(frozen=True)
-class Branch:
-    """The checkpoint of another run that a new one goes on from."""
-
-    checkpoint: Path
-    run: RunFolder
-    fingerprint: str | None
-
-    def same_rows(self, train: TaskSet) -> bool:
-        return bool(load_state(self.checkpoint, "data")["data"] == train.digest)
-
-
-@dataclass(frozen=True)
 class Resumption:
     checkpoint: Path | None  # the run's own
-    branch: Branch | None
+    branch: Path | None  # or else another run's, which it goes on from
+    same_rows: bool  # as that checkpoint was trained on
     step: int  # that it starts from
     steps: int  # that it ends at
     finished: bool
@@ -67,22 +56,21 @@ class Comparison:
         """A collective. `steps` is the length that the settings and the rows give."""
         mesh, folder, resolved = hardware.mesh, self._folder, self._resolved
         checkpoint, branch = self._find_start(mesh)
-        start = branch.checkpoint if branch else checkpoint
-        step = int(load_state(start, "step")["step"]) if start else 0
+        state = load_state(start, "step", "data") if (start := checkpoint or branch) else {}
+        step, same_rows = state.get("step", 0), state.get("data") == train.digest
         if branch and steps <= step:
             raise InputError(
                 f"branch: the checkpoint is of step {step}, and this run's {steps} steps count "
                 "those too. Raise steps."
             )
 
-        rows = load_state(checkpoint, "data")["data"] if checkpoint else self._before.data
-        if rows != train.digest:
+        if train.digest != (state["data"] if checkpoint else self._before.data):
             self._refuse_changes(rows=True)
             steps = resolved.settings.steps or max(steps, step)  # an epoch may be shorter now
         warnings = []
         if checkpoint and (warning := reading_warning(checkpoint, train)):
             warnings.append(warning)
-        elif checkpoint and rows != train.digest:
+        elif checkpoint and not same_rows:
             raise InputError(
                 f"out: {folder.path} holds a different run: the rows of data.train have changed. "
                 "Choose another out."
@@ -96,9 +84,9 @@ class Comparison:
             best_steps(folder.metrics(), resolved.settings.checkpoint.best)  # refuses a wrong name
         if checkpoint and not self._before.settings:
             warnings.append("config.toml was missing, so the settings may have changed.")
-        if branch and not branch.same_rows(train):
+        if branch and not same_rows:
             warnings.append(
-                f"The rows of data.train are not those of {branch.run.path}, so they are taken "
+                f"The rows of data.train are not those of {run_of(branch)}, so they are taken "
                 "from their start."
             )
 
@@ -130,9 +118,11 @@ class Comparison:
             data=train.digest,
             edits=edits,
             validations=setups,
-            start=branch.fingerprint if branch else before.start,
+            start=fingerprint("model", str(branch)) if branch else before.start,
         )
-        return Resumption(checkpoint, branch, step, steps, finished, setup, inputs, warnings)
+        return Resumption(
+            checkpoint, branch, same_rows, step, steps, finished, setup, inputs, warnings
+        )
 
     def _refuse_changes(self, *, rows: bool) -> None:
         """Those in where the rows are read from, or else those in all other settings."""
@@ -140,7 +130,7 @@ class Comparison:
         changes = real_changes(found, self._before.fingerprints, self._fingerprints, rows=rows)
         refuse(f"{self._folder.path} holds a different run", changes)
 
-    def _find_start(self, mesh: Mesh) -> tuple[Path | None, Branch | None]:
+    def _find_start(self, mesh: Mesh) -> tuple[Path | None, Path | None]:
         """The run's last whole checkpoint or, if it has none, the one that it branches from."""
         folder, given = self._folder, self._resolved.settings.branch
         checkpoint = last_whole(mesh, folder.checkpoints())
@@ -154,11 +144,11 @@ class Comparison:
         # The parent may have gone on, or be gone, so it is read only if it has a new name.
         was, start = self._before.settings.get("branch"), self._before.start
         renamed = given and not (was and (not start or real_path(was) == real_path(given)))
-        if given and renamed and self._branch(mesh, given).fingerprint != start:
+        if given and renamed and fingerprint("model", str(self._branch(mesh, given))) != start:
             refuse(f"{folder.path} holds a different run", [("branch", was or "unset", given)])
         return checkpoint, None
 
-    def _branch(self, mesh: Mesh, given: str) -> Branch:
+    def _branch(self, mesh: Mesh, given: str) -> Path:
         """A collective. Refuses a checkpoint that would not fit this run."""
         if not ((found := checkpoint_of(mesh, user_path(given))) and (run := run_of(found))):
             raise InputError(
@@ -182,7 +172,7 @@ class Comparison:
                 f"branch: the files of model have changed since {run} began. Put them back or, to "
                 f"take only the checkpoint's weights, write model={found}."
             )
-        return Branch(found, RunFolder(run), fingerprint("model", str(found)))
+        return found
 
     def _pinned(self, stored: dict[str, str]) -> dict[str, str]:
         """The `stored` fingerprints of the models that the run reads from its own copies."""

@@ -66,7 +66,7 @@ def test_a_fully_trained_model_keeps_its_vision_tower(tmp_path):
 def test_a_run_that_began_on_the_text_side_alone_stays_there(rank, tmp_path, monkeypatch):
     base, out = published("qwen3_5_moe", tmp_path / "base"), tmp_path / "run"
     with monkeypatch.context() as patch:
-        patch.setattr("etude.runs.models._load_options", lambda _: LoadOptions(True, True))
+        patch.setattr("etude.runs.upgrade.load_options", lambda _: LoadOptions(True, True))
         etude.train(**families.settings(base, out, steps=1, **{"lora.rank": rank}))
     stored_by("f694e2d", out)
     for steps in (2, 3):  # from the old checkpoint, and from one that records how it loads

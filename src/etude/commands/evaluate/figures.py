@@ -1,19 +1,32 @@
-"""What is measured of a model's samples, prompt by prompt."""
+"""A model's figures, with confidence intervals over prompts, whose samples are not independent."""
 
 import json
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from etude.commands.evaluate.intervals import difference, estimate
+import numpy as np
+
 from etude.episode import Group
 from etude.metrics import Metrics
 from etude.rewards.passing import Passing
 from etude.rollouts.rollout import Rollout
 
 _ORDER = ("avg@", "pass@", "rewards/", "sources/", "truncated", "tokens", "env/")
+CONFIDENCE = 0.95
+_UNSEEN = 0.5  # the squares, about ½, of two more prompts: one always passed and one always failed
+
+Values = Mapping[Hashable, Sequence[float]]  # each prompt's
+
+
+@dataclass(frozen=True)
+class Estimate:
+    mean: float
+    low: float | None  # one prompt gives no interval
+    high: float | None
+    prompts: int
 
 
 @dataclass
@@ -82,3 +95,68 @@ def _place(name: str) -> tuple[int, int, str]:
     """Where a figure comes in a report."""
     kind = next(number for number, start in enumerate(_ORDER) if name.startswith(start))
     return kind, int(name.removeprefix("pass@")) if name.startswith("pass@") else 0, name
+
+
+def estimate(values: Values, *, rate: bool, least: float = -math.inf) -> Estimate:
+    """Student's interval, which ends at `least`; or Wilson's, for a `rate` between 0 and 1.
+
+    Wilson's is taken at the number of coin flips that would give the same standard error, so it
+    stays within the bounds, and has a width where every prompt fails. Where passes are rare, a few
+    prompts show too little of the spread, so it is drawn towards that of coin flips.
+    """
+    count = len(values)
+    mean, error = _mean_and_error([(math.fsum(each), len(each)) for each in values.values()])
+    if count < 2:
+        return Estimate(mean, None, None, count)
+    t = t_quantile(count - 1)
+    if not rate:
+        return Estimate(mean, max(least, mean - t * error), mean + t * error, count)
+    spread = (error**2 * count * (count - 1) + _UNSEEN) / (count * mean * (1 - mean) + _UNSEEN)
+    pull = t**2 * spread / (count - 1)
+    centre = (mean + pull / 2) / (1 + pull)
+    half = math.sqrt(mean * (1 - mean) * pull + pull**2 / 4) / (1 + pull)
+    return Estimate(mean, min(mean, max(0, centre - half)), max(mean, min(1, centre + half)), count)
+
+
+def difference(first: Values, second: Values, *, rate: bool) -> Estimate | None:
+    """First minus second, prompt by prompt, on the prompts that both have. Student's interval.
+
+    For a `rate` it takes in two more prompts, one won by each side by the widest margin seen.
+    Otherwise it is too narrow when few prompts differ. With one sample a prompt, this is Bonett
+    and Price's adjustment for paired proportions.
+    """
+    gaps = [
+        (float(np.mean(first[key]) - np.mean(second[key])), min(len(first[key]), len(second[key])))
+        for key in first
+        if key in second
+    ]
+    if not gaps:
+        return None
+    pairs: list[tuple[float, float]] = [(gap * weight, weight) for gap, weight in gaps]
+    mean, count = _mean_and_error(pairs)[0], len(pairs)
+    if count < 2:
+        return Estimate(mean, None, None, count)
+    if rate:
+        widest, usual = max(abs(gap) for gap, _ in gaps) or 1, sum(w for _, w in gaps) / count
+        pairs += [(widest * usual, usual), (-widest * usual, usual)]
+    centre, error = _mean_and_error(pairs)
+    half, limit = t_quantile(len(pairs) - 1) * error, 1 if rate else math.inf
+    return Estimate(mean, max(-limit, centre - half), min(limit, centre + half), count)
+
+
+def _mean_and_error(pairs: Sequence[tuple[float, float]]) -> tuple[float, float]:
+    """From each prompt's (sum, count). With equal counts, the usual error of their means."""
+    size, prompts = sum(count for _, count in pairs), len(pairs)
+    mean = math.fsum(total for total, _ in pairs) / size
+    squares = math.fsum((total - mean * count) ** 2 for total, count in pairs)
+    return mean, math.sqrt(squares * prompts / max(1, prompts - 1)) / size
+
+
+def t_quantile(freedom: int) -> float:
+    """The t that |T| stays below with probability CONFIDENCE.
+
+    With T = √ν · tan θ, the density of θ is proportional to cos^(ν − 1) θ, which is summed.
+    """
+    edges = np.linspace(0, min(math.pi / 2, 10 / math.sqrt(freedom)), 4097)
+    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
+    return math.sqrt(freedom) * math.tan(np.interp(CONFIDENCE * mass[-1], mass, edges[1:]))

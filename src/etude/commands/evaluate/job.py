@@ -11,8 +11,7 @@ from typing import Any
 
 import torch
 
-from etude.commands.evaluate.figures import Figures
-from etude.commands.evaluate.intervals import CONFIDENCE
+from etude.commands.evaluate.figures import CONFIDENCE, Figures
 from etude.commands.evaluate.request import Evaluation, EvaluationSettings
 from etude.commands.evaluate.subject import Subject, find_subjects
 from etude.config.section import described as described_object
@@ -133,7 +132,8 @@ def _step_of(model: str) -> int:
     path = user_path(model)
     if found := re.fullmatch(r"step-(\d+)", path.name):
         return int(found[1])
-    return RunFolder(path).model_step() if is_run(path) else 0
+    run = path.parent if path.name == "model" and not is_run(path) else path
+    return RunFolder(run).model_step() if is_run(run) else 0
 
 
 def _defining(settings: EvaluationSettings, hardware: Hardware) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from etude.errors import InputError
 from etude.methods.method import Method
 from etude.rewards.coverage import Coverage
 from etude.rewards.weighted import Rewards
-from etude.runs.checkpoints import damage
+from etude.runs.checkpoints import checkpoint_of
 from etude.system.files import user_path
 from etude.trainer.preparing.inputs import Inputs, comparing, rewards_of
 from etude.trainer.preparing.prompted import PromptedModel, check_template_options, find_policy
@@ -71,9 +71,8 @@ def find_subjects(request: Evaluation, cleanup: ExitStack) -> tuple[list[Subject
 
 
 def _find(request: Evaluation, role: str, name: str, tokenizer: str | None) -> PromptedModel:
-    folder = user_path(name)
-    if (folder / "checksums.json").is_file() and (problem := damage(SOLO, folder)):
-        raise InputError(f"{role}: the checkpoint {folder} is damaged: {problem}.")
+    if (user_path(name) / "state.json").is_file():
+        checkpoint_of(SOLO, user_path(name))  # which refuses a damaged one
     key = "model" if role == "model" else "baseline.model"
     return find_policy(request.settings, key, name, tokenizer)
 

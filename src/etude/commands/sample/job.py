@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from etude.commands.sample.output import RepliesFile
 from etude.commands.sample.remote import RemoteModel
@@ -31,9 +31,6 @@ from etude.runs.display import Display
 from etude.system.files import user_path
 from etude.system.signals import abandonable, stop_requests
 from etude.trainer.preparing.inputs import Inputs, check_group_size, comparing, rewards_of
-
-if TYPE_CHECKING:
-    from etude.commands.local import LocalModel
 
 _FAILED_BATCHES = 3  # in a row, in which every reply is refused or unscored, stop the command
 _LAST_FEW = 2  # so few prompts at the very end may all fail through faults of their own
@@ -58,14 +55,6 @@ def sample(config: str | os.PathLike[str] | None = None, /, **settings: Any) -> 
 def write(settings: SamplingSettings) -> Samples:
     with ExitStack() as stack:
         return _Job(settings, stack).run()
-
-
-def _model(settings: SamplingSettings) -> "LocalModel | RemoteModel":
-    if settings.url:
-        return RemoteModel(settings)
-    from etude.commands.local import LocalModel  # which imports torch
-
-    return LocalModel(settings)
 
 
 def _passing(settings: SamplingSettings, rewards: Rewards) -> Passing:
@@ -93,9 +82,15 @@ class _Job:
     def __init__(self, settings: SamplingSettings, stack: ExitStack) -> None:
         """`stack` closes the file, the model and the rewards."""
         self.settings, self.display = settings, Display()
-        self.output = stack.enter_context(RepliesFile(settings.out).opened())
+        self.output = RepliesFile(settings.out, stack)
         self.output.require("settings", settings.defining())
-        self.model = stack.enter_context(closing(_model(settings)))
+        if not settings.url:
+            from etude.commands.local import LocalModel  # which imports torch
+
+            model: LocalModel | RemoteModel = LocalModel(settings)
+        else:
+            model = RemoteModel(settings)
+        self.model = stack.enter_context(closing(model))
         policy, rollout = self.model.policy, self.model.rollout
         self.rewards = stack.enter_context(closing(rewards_of(settings, rollout, needed=False)))
         self.passing = _passing(settings, self.rewards)

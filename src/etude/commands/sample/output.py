@@ -7,9 +7,9 @@ file that a kill left short can be completed, and nothing in it is ever removed.
 import os
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any, Self
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
 
 from etude.config.section import leaves
 from etude.config.variables import storable
@@ -24,22 +24,18 @@ FORMAT = 1
 
 
 class RepliesFile:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, stack: ExitStack) -> None:
+        """Read what an earlier process has written, and keep others out until `stack` closes."""
         self.path = user_path(path)
         self._record = self.path.with_name(f".{self.path.name}.progress")
         self._identity: dict[str, Any] = {}  # how the replies were made, by topic
         self.counts = Counter[str]()  # of the prompts that are done, and of their replies' fates
         self._size = self._crc = 0
-
-    @contextmanager
-    def opened(self) -> Iterator[Self]:
-        """Keep other processes out, and read what an earlier one has written."""
         refusal = f"out: another process is writing {self.path}."
-        with locked(self._record.with_suffix(".lock"), refusal, self._record.exists):
-            if self.path.exists():
-                with os_explained(f"out: cannot open {self.path}"):
-                    self._resume()
-            yield self
+        stack.enter_context(locked(self._record.with_suffix(".lock"), refusal, self._record.exists))
+        if self.path.exists():
+            with os_explained(f"out: cannot open {self.path}"):
+                self._resume()
 
     def _resume(self) -> None:
         size, crc = self.path.stat().st_size, checksum(self.path)

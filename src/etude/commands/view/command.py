@@ -47,10 +47,8 @@ def _write(report: Report, target: Path) -> None:
     if target.exists() and not (target.is_file() and target.suffix.lower() in (".html", ".htm")):
         raise InputError(f"--html: {target} exists, and is not an HTML file. Choose another name.")
     page, left_out = single_file(report)
-    with os_explained(f"--html: cannot write {target}"):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with atomic.replacing(target) as file:
-            file.write_bytes(page)
+    with os_explained(f"--html: cannot write {target}"), atomic.replacing(target) as file:
+        file.write_bytes(page)
     Display().say(f"Wrote {target} ({len(page) / 1e6:.1f} MB).")
     if left_out:
         Display().say(

@@ -1,10 +1,8 @@
 """What the page shows of some run folders, as JSON values with no secret in them."""
 
 import json
-import math
 import os
 import re
-import struct
 from base64 import b64encode
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -12,12 +10,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from etude.config.section import dotted_text
 from etude.config.sharing import secrets_of, shareable
 from etude.errors import InputError, os_explained
 from etude.hiding import hide, hide_tokens
 from etude.runs.folder import KINDS, RunFolder
+from etude.system.run_paths import CONTINUED
 
+_WATCHED = ("config.toml", "metrics.jsonl", "warnings.jsonl", "model", CONTINUED)
 # Counts that a run logs only when they are not 0.
 _COUNT = re.compile(r"(?:eval/)?(?:(rewards/.*/)(?:failed|not_applicable)|updates/.*)", re.DOTALL)
 # What the model read and wrote loses only keys: it keeps its URLs' other queries, for instance.
@@ -38,7 +40,8 @@ class Report:
 
     def version(self) -> str:
         """Changes whenever `overview` would."""
-        return f"{hash(tuple(folder.changed() for folder in self.folders)):x}"
+        files = (folder.path / name for folder in self.folders for name in _WATCHED)
+        return f"{hash(tuple(map(_status, files))):x}"
 
     def overview(self) -> dict[str, Any]:
         """Each run but for its samples, and the settings that differ, be they hidden or not."""
@@ -62,29 +65,26 @@ class Report:
         differing = [key for key in keys if len({settings.get(key) for settings in texts}) > 1]
         return {"runs": runs, "differing": sorted(hidden(differing))}
 
-    def samples(self, run: int, kind: str, step: int) -> list[dict[str, Any]]:
-        return _shown_samples(self.folders[run].samples(kind, step), self._configs())
-
     def _configs(self) -> list[dict[str, Any]]:
         return [folder.stored_config() or {} for folder in self.folders]
 
+    def samples(self, run: int, kind: str, step: int) -> list[dict[str, Any]]:
+        keys = secrets_of(*(configs := self._configs()), words=False)
+        strict, lenient = partial(hide, also=secrets_of(*configs)), partial(hide, also=keys)
 
-def _shown_samples(rows: Rows, configs: Sequence[Table]) -> list[dict[str, Any]]:
-    keys = secrets_of(*configs, words=False)
-    strict, lenient = partial(hide, also=secrets_of(*configs)), partial(hide, also=keys)
+        def shown(key: str, row: Table) -> Any:
+            if key == "per_token" and (tokens := row[key]):
+                whole = "left_out" not in tokens or "turns" in tokens  # a turn has its own text
+                middle = {} if whole else {"middle": _middle(row["completion"], tokens)}
+                return hide_tokens(tokens | middle, keys)
+            if key == "thumbnails" and _THUMBNAILS.fullmatch(json.dumps(row[key])):
+                return row[key]  # in which a run of letters may look like a key
+            if key == "played" and isinstance(played := row[key], Mapping) and "turns" in played:
+                return {k: (lenient if k == "turns" else strict)(v) for k, v in played.items()}
+            return (lenient if key in _MODELS_TEXT else strict)(row[key])
 
-    def shown(key: str, row: Table) -> Any:
-        if key == "per_token" and (tokens := row[key]):
-            whole = "left_out" not in tokens or "turns" in tokens  # a turn has its own text
-            middle = {} if whole else {"middle": _middle(row["completion"], tokens)}
-            return hide_tokens(tokens | middle, keys)
-        if key == "thumbnails" and _THUMBNAILS.fullmatch(json.dumps(row[key])):
-            return row[key]  # in which a run of letters may look like a key
-        if key == "played" and isinstance(played := row[key], Mapping) and "turns" in played:
-            return {name: (lenient if name == "turns" else strict)(played[name]) for name in played}
-        return (lenient if key in _MODELS_TEXT else strict)(row[key])
-
-    return [{strict(key): shown(key, row) for key in row} for row in rows]
+        rows = self.folders[run].samples(kind, step)
+        return [{strict(key): shown(key, row) for key in row} for row in rows]
 
 
 def _middle(completion: str, tokens: Table) -> str:
@@ -111,12 +111,12 @@ def _run_folder(path: Path) -> RunFolder:
 
 
 def _progress(folder: RunFolder, rows: Rows) -> dict[str, Any]:
-    """`stamps` are the times at which files were written, which tell the page of a new one."""
+    """`stamps` tell the page when a file of samples has been written anew."""
     last = rows[-1]["step"] if rows else -1
     # A step's metrics are written last, so later samples may be half there.
     samples = {kind: [n for n in folder.sample_steps(kind) if n <= last] for kind in KINDS}
-    stamps = {f"{k}/{n}": _written(folder.sample_file(k, n)) for k in KINDS for n in samples[k]}
-    began, logged = (_written(folder.path / name) for name in ("config.toml", "metrics.jsonl"))
+    stamps = {f"{k}/{n}": _status(folder.sample_file(k, n)) for k in KINDS for n in samples[k]}
+    began, logged = (_status(folder.path / name)[0] for name in ("config.toml", "metrics.jsonl"))
     return {
         "finished": folder.finished,
         "began": began,
@@ -126,31 +126,28 @@ def _progress(folder: RunFolder, rows: Rows) -> dict[str, Any]:
     }
 
 
-def _written(path: Path) -> float:
+def _status(path: Path) -> tuple[float, int]:
+    """When it was written, and its size."""
     with suppress(OSError):  # the run may just have removed it
-        return path.stat().st_mtime
-    return 0
+        return (status := path.stat()).st_mtime, status.st_size
+    return 0, 0
 
 
 def _columns(rows: Rows, names: Collection[str]) -> Iterator[tuple[str, str]]:
-    """Those of `names` that a run has. It has a count even if that was always 0."""
+    """Those of `names` that a run has. It has a count even if that was always 0.
+
+    Each is doubles in base64, NaN where there is none: a long run's would be slow as JSON.
+    """
     logged = {name for row in rows for name in row}
     for name in sorted(names):
         count = _COUNT.fullmatch(name)
-        if count and any((count[1] or "") in other for other in logged):
-            validation = name.startswith("eval/")
-            yield name, _column([row.get(name, _zero(row, validation)) for row in rows])
-        elif name in logged:
-            yield name, _column([row.get(name) for row in rows])
+        is_count = count and any((count[1] or "") in other for other in logged)
+        if is_count or name in logged:
+            values = [row.get(name, _zero(row, name) if is_count else None) for row in rows]
+            yield name, b64encode(np.array(values, "<f8").tobytes()).decode()
 
 
-def _zero(row: Table, validation: bool) -> int | None:
-    """0 if a row tells of a validation, or of a step of training, whichever is asked for."""
+def _zero(row: Table, count: str) -> int | None:
+    """0 if a row tells of a validation, or of a step of training, whichever is counted."""
     kinds = (name.startswith("eval/") for name in row if name not in ("step", "time/eval"))
-    return 0 if validation in kinds else None
-
-
-def _column(values: Sequence[Any]) -> str:
-    """Doubles in base64, NaN where there is none: a long run's would be slow as JSON."""
-    numbers = [value if isinstance(value, (float, int)) else math.nan for value in values]
-    return b64encode(struct.pack(f"<{len(numbers)}d", *numbers)).decode()
+    return 0 if count.startswith("eval/") in kinds else None

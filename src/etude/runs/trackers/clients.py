@@ -8,7 +8,6 @@ import os
 import re
 import time
 from collections.abc import Generator, Iterator
-from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -97,23 +96,15 @@ def _mlflow_name(name: str) -> str:
     return "/".join(part.lstrip(".") or "_" for part in parts)
 
 
-def main() -> None:
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-    client: Client | None = None
-
-    def answer(given: Any) -> str | None:
-        """The first job names the client, and has its arguments."""
-        nonlocal client
-        if client is None:
-            kinds = {"tensorboard": to_tensorboard, "wandb": to_wandb, "mlflow": to_mlflow}
-            start: Any = kinds[given["name"]]
-            client, given = start(**given), None
-        with suppress(StopIteration):
-            return client.send(given)
-        return None
-
-    serve(answer, last=["failed"])  # as the trainer was killed
+def _chosen() -> Generator[str | None, Any, None]:
+    """The client that the first job names, and gives its arguments."""
+    kinds: dict[str, Any] = {"tensorboard": to_tensorboard, "wandb": to_wandb, "mlflow": to_mlflow}
+    start = yield None
+    yield from kinds[start["name"]](**start)
+    yield None  # in answer to the last job
 
 
 if __name__ == "__main__":
-    main()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    next(client := _chosen())
+    serve(client.send, last=["failed"])  # as the trainer was killed

@@ -10,7 +10,7 @@ import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import wait
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from importlib.util import find_spec
 from itertools import chain
@@ -100,21 +100,13 @@ def tracking(
 
     At the end they get time to finish, but hardly any past `until`, a `time.time()`.
     """
-    if not folder.writes:
-        yield
-        return
-    if not (held := [*folder.metrics()]):
-        # It starts over, perhaps with other settings, so it is a new run to them.
-        for file in folder.path.glob("trackers/*.json"):
-            with suppress(OSError):
-                file.unlink()
     outcome, feeds = "failed", {}
     with ExitStack() as workers:
-        for name in dict.fromkeys(names):
+        for name in dict.fromkeys(names) if folder.writes else ():
             worker = workers.enter_context(closing(WorkerPool("etude.runs.trackers.clients")))
             folder.queues.append(coming := SimpleQueue[Any]())
-            given = name, worker, folder.path.resolve(), shareable(tables), held, coming
-            feeds[run_in_thread(partial(_feed, *given), None)] = name
+            given = folder.path.resolve(), shareable(tables), [*folder.metrics()], coming
+            feeds[run_in_thread(partial(_feed, name, worker, *given), None)] = name
         try:
             yield
             outcome = "finished" if folder.finished else "stopped"

@@ -26,7 +26,7 @@ from etude.errors import InputError
 from etude.rewards.coverage import Coverage
 from etude.rewards.weighted import Rewards
 from etude.runs.fingerprints import digest, fingerprint
-from etude.runs.models import StoredModelFinder
+from etude.runs.folder import StoredModelFinder
 from etude.system.files import code_digest
 
 if TYPE_CHECKING:

@@ -21,8 +21,7 @@ from etude.engine.load.frozen import load_for_sampling
 from etude.engine.load.source import Source, find_tokenizer
 from etude.errors import InputError, did_you_mean
 from etude.runs.display import Display
-from etude.runs.folder import RunFolder
-from etude.runs.models import StoredModelFinder
+from etude.runs.folder import RunFolder, StoredModelFinder
 from etude.system.files import open_text
 from etude.system.run_paths import run_of
 

@@ -4,8 +4,7 @@ from itertools import combinations, product
 import numpy as np
 import pytest
 
-from etude.commands.evaluate.figures import Figures
-from etude.commands.evaluate.intervals import difference, estimate, t_quantile
+from etude.commands.evaluate.figures import Figures, difference, estimate, t_quantile
 from etude.rewards.passing import pass_at
 
 
