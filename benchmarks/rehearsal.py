@@ -143,7 +143,7 @@ def on_meta(card, node=8):
     has_flash, has_flex, has_graphs = flash.available, flex.available, graphs.available
     vocabulary = Source.vocabulary.fget
 
-    def without_weights(source, dtype):
+    def without_weights(source, dtype, **_):
         with torch.device("meta"):
             module = source._auto.from_config(deepcopy(source.config), dtype=dtype)
         counting.hold([*module.parameters()])
@@ -188,7 +188,7 @@ def on_meta(card, node=8):
         *_telling_pairs(counting),
         patch.object(graphs, "available", lambda module, h: has_graphs(module, _as_cuda(h))),
         patch.object(graphs.Graphs, "replay", replay),
-        patch.multiple(Source, read=without_weights, map=without_weights),
+        patch.object(Source, "read", without_weights),
         patch.object(Source, "vocabulary", property(whole_vocabulary)),
         patch.object(sharding, "empty_copy", copy_on_meta),
         patch.object(head, "_scale_and_softcap", scale_and_softcap),

@@ -13,7 +13,7 @@ import torch
 from gpu import DEVICE
 from torch._dynamo import utils as dynamo
 
-from etude.engine.attention.kernels import Kernel
+from etude.engine.attention.cascade import Kernel
 from etude.engine.decode.sampler import ContinuousSession
 from etude.engine.device import flash
 from etude.engine.overrides import applied

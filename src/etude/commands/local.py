@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from etude.config.reading import CommandSettings
 from etude.engine.device.hardware import Hardware, idle_gpu
-from etude.engine.load.progress import no_progress_bars_for_weights
+from etude.engine.load.reading import no_progress_bars_for_weights
 from etude.engine.load.source import sample_digest, weight_sample
 from etude.episode import Episode
 from etude.rollout_worker import RolloutWorker, sampling_of

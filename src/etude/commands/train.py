@@ -12,7 +12,7 @@ import torch
 
 from etude.config.reading import Config
 from etude.engine.device.hardware import Hardware
-from etude.engine.load.progress import no_progress_bars_for_weights
+from etude.engine.load.reading import no_progress_bars_for_weights
 from etude.errors import TrainingError
 from etude.runs.display import Display
 from etude.runs.folder import RunFolder
@@ -101,8 +101,7 @@ def _run(plan: Plan, display: Display, started: float) -> bool:
             plan.folder.begin(tables, step, plan.resumption.inputs)
             for text in plan.warnings + found:
                 keep_warning(text)
-        if base := keep_sources(run.policy, plan.folder.path, lora=bool(plan.settings.lora.rank)):
-            run.policy.use_base(base)
+        keep_sources(run.policy, plan.folder.path, lora=bool(plan.settings.lora.rank))
         with tracked, kept_warnings(keep_warning):
             return trainer.train()
     except torch.OutOfMemoryError as error:

@@ -5,7 +5,6 @@ the base of a run's adapters, if peft could not load the model that the run was 
 """
 
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -13,7 +12,7 @@ import torch
 from etude.engine.device.rounding import cast_weights
 from etude.engine.load.finder import ModelFinder, pinned_copy
 from etude.engine.load.four_bit import round_to_four_bits
-from etude.engine.load.policy import AdapterBase, Policy
+from etude.engine.load.policy import Policy
 from etude.engine.load.reading import deferring
 from etude.engine.load.source import BASE_RECORD, Source, sample_digest, weight_sample
 from etude.engine.load.stored_rounding import Rounding
@@ -25,22 +24,21 @@ from etude.system.records import read_record, write_record
 from etude.system.run_paths import SOURCES
 
 
-def keep_sources(policy: Policy, run: Path, *, lora: bool) -> AdapterBase | None:
+def keep_sources(policy: Policy, run: Path, *, lora: bool) -> None:
     """A collective, once the run's models are loaded and its folder is begun.
 
-    Returns the base that its adapters must name, if that is now in `sources/`.
+    If the base of its adapters is now in `sources/`, the policy is told to name that.
     """
     run, mesh, finder = run.resolve(), policy.hardware.mesh, policy.source.finder
     write_once(mesh, _pin_borrowed, run, finder)
-    base, rounding = policy.base, policy.rounding
+    base, rounding = policy.base_name, policy.rounding
     if lora and (rounding.four_bit or not policy.source.plain):
         folder = run / SOURCES / ("base-nf4" if rounding.four_bit else "base")
         with on_disk(mesh):
             digest = "" if mesh.rank else _keep_base(policy, folder)
-        return AdapterBase(str(folder), mesh.broadcast(digest))
-    if lora and base.name and Path(base.name).resolve() in finder.borrowed:
-        return replace(base, name=str(pinned_copy(run, Path(base.name))))
-    return None
+        policy.use_base(str(folder), mesh.broadcast(digest))
+    elif lora and base and Path(base).resolve() in finder.borrowed:
+        policy.use_base(str(pinned_copy(run, Path(base))), policy.base_digest)
 
 
 def _pin_borrowed(run: Path, finder: ModelFinder) -> None:
@@ -63,7 +61,7 @@ def _keep_base(policy: Policy, folder: Path) -> str:
             write_base(policy.source, copy, policy.rounding)
     if policy.rounding.four_bit:
         return str(read_record(folder / BASE_RECORD, 1)["weights"])
-    return policy.base.digest
+    return policy.base_digest
 
 
 def write_base(source: Source, folder: Path, rounding: Rounding) -> None:

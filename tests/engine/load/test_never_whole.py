@@ -122,7 +122,7 @@ def phases(case, folder, out, mesh):
         if leads:
             write_base(source, out / "base", Rounding())
     assert not mesh.group or any(map(sharding.is_shard, policy.module.parameters()))
-    return peaks, [policy.base.digest, policy.frozen_sample.hex(), frozen.hex()]
+    return peaks, [policy.base_digest, policy.frozen_sample.hex(), frozen.hex()]
 
 
 def export_to_a_full_disk(folder, mesh):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from etude.engine.attention import flex, kv_cache, paged, tree_layout
-from etude.engine.attention.kernels import Kernel
+from etude.engine.attention.cascade import Kernel
 from etude.engine.decode import runner
 from etude.engine.decode.sampler import BuiltinSampler
 from etude.engine.device import decode_weights, flash, fusing, graphs

@@ -17,7 +17,7 @@ from etude.commands.evaluate.subject import Subject, find_subjects
 from etude.config.section import described as described_object
 from etude.config.variables import storable
 from etude.engine.device.hardware import Hardware
-from etude.engine.load.progress import no_progress_bars_for_weights
+from etude.engine.load.reading import no_progress_bars_for_weights
 from etude.episode import Episode, flatten
 from etude.errors import InputError, ScoringError, TrainingError, os_explained
 from etude.hiding import hide

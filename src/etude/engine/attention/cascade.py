@@ -7,6 +7,7 @@ FlexAttention needs no parts, and takes the same branches as a mask.
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from functools import partial
 from itertools import groupby, pairwise, starmap
 from typing import Any
@@ -17,13 +18,32 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from etude.engine.attention import flex
 from etude.engine.attention.interface import Layer, SeqLens
-from etude.engine.attention.kernels import Kernel, choose_kernel
-from etude.engine.attention.tiles import TiledAttention, concatenated
+from etude.engine.attention.tiles import TiledAttention, concatenated, has_fused_kernel
 from etude.engine.device import flash, fusing
 
 Pair = tuple[range, Sequence[range]]  # some queries, and the keys that they see
 # Up to this many parts are summed in their own precision, which in bf16 saves half the bytes.
 _FEW_PARTS = 4
+
+
+class Kernel(StrEnum):
+    FLASH = "FlashAttention"
+    FLEX = "FlexAttention"
+    SDPA = "SDPA"  # torch's fused kernel for a CPU
+    EXPLICIT = "explicit scores"
+
+    @property
+    def in_decoding(self) -> "Kernel":
+        """What a layer that takes this kernel over a tree takes over the sampler's pages."""
+        return self if self is Kernel.FLASH and flash.reads_pages() else Kernel.EXPLICIT
+
+
+def _choose_kernel(layer: Layer, key: Tensor, value: Tensor) -> Kernel:
+    if flash.serves(layer, key, value):
+        return Kernel.FLASH
+    if flex.serves(layer, key, value):
+        return Kernel.FLEX
+    return Kernel.SDPA if has_fused_kernel(layer, key, value) else Kernel.EXPLICIT
 
 
 class TokenIndex:
@@ -106,7 +126,7 @@ class CascadeAttention:
         window = layer.window if layer.window and layer.window < self._longest else None
         bidirectional = bool(layer.window) in self._bidirectional.windowed
         spans = self._bidirectional.spans if bidirectional else ()
-        self.kernels.add(kernel := choose_kernel(layer, key, value))
+        self.kernels.add(kernel := _choose_kernel(layer, key, value))
         if kernel is Kernel.FLEX:
             if (window, bidirectional) not in self._masks:
                 mask = flex.block_mask(self._branches, window, spans, key)

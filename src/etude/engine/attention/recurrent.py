@@ -6,9 +6,9 @@ handed the forward's keywords. Each is wrapped there, and differs only when give
 All else in a layer stays the model's code.
 """
 
-import sys
 from collections.abc import Callable, Sequence
 from functools import partial
+from inspect import getmodule
 from itertools import groupby
 from typing import Any
 
@@ -164,16 +164,12 @@ def register(model: nn.Module) -> bool:
     The wrappers stay for good. All models of a family share them, on any thread, so removing them
     after one model's forward could silently give another the plain kernel.
     """
-    files = {type(layer).__module__ for layer in model.modules()}
-    found = [(file, name) for file in map(_globals_of, files) for name in _ADAPTERS if name in file]
+    files = {getmodule(type(layer)) for layer in model.modules()}
+    found = [(vars(file), name) for file in files for name in _ADAPTERS if hasattr(file, name)]
     for file, name in found:
         if getattr(kernel := file[name], "func", None) is not _dispatch:
             one_token = file.get(name.replace("chunk", "recurrent"))
             file[name] = partial(_dispatch, partial(_ADAPTERS[name], one_token=one_token), kernel)
     # Mamba-1 has the usual convolution, but a scan that has no adapter.
-    decaying = {type(layer).__module__ for layer in model.modules() if hasattr(layer, "A_log")}
-    return bool(found) and all(_SCANS.keys() & _globals_of(name) for name in decaying)
-
-
-def _globals_of(file: str) -> dict[str, Any]:
-    return vars(sys.modules[file]) if file in sys.modules else {}
+    decaying = {getmodule(type(layer)) for layer in model.modules() if hasattr(layer, "A_log")}
+    return bool(found) and all(any(hasattr(file, name) for name in _SCANS) for file in decaying)

@@ -11,7 +11,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 from types import SimpleNamespace
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 import torch.fx.experimental._config
@@ -32,6 +32,9 @@ _OPTIONS: dict[str, Any] = {
     "triton.mix_order_reduction_non_strict_mode": True,
 }
 
+# Has a compiled layer call a function as plain Python.
+uncompiled: Callable[[F], F] = torch.compiler.disable
+
 
 @cache
 def compiled(function: Callable[..., T], *, whole: bool = True) -> Callable[..., T]:
@@ -40,11 +43,6 @@ def compiled(function: Callable[..., T], *, whole: bool = True) -> Callable[...,
     if "torchinductor_" in os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torchinductor_"):
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder() / "compiled")
     return torch.compile(function, dynamic=True, fullgraph=whole, options=_OPTIONS)
-
-
-def uncompiled(function: F) -> F:
-    """Have a compiled layer call this function as plain Python."""
-    return cast(F, torch.compiler.disable(function))
 
 
 def fused_layers(layers: Iterable[nn.Module]) -> Iterator[Change]:

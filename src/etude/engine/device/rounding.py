@@ -30,6 +30,7 @@ _PERIODS_ON_A_GPU = 32  # at once, for fewer kernels. A CPU takes one, which fit
 _FIRST_OFFSET = {torch.bfloat16: 0, torch.float16: 2}
 
 Cast = Callable[[Tensor, torch.dtype], Tensor]
+nearest: Cast = Tensor.to  # the usual cast, which is biased
 
 
 @cache
@@ -84,11 +85,6 @@ def cast_rows(rows: Tensor, starts: Tensor, dtype: torch.dtype) -> Tensor:
     starts = (starts + _FIRST_OFFSET[dtype]) % _PERIOD
     offsets = _offsets(rows.device).unfold(0, rows.shape[-1], 1)[starts]
     return _on_grid(rows.float(), offsets, dtype).to(dtype)
-
-
-def nearest(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """The usual cast, which is biased."""
-    return weight.to(dtype)
 
 
 def is_cast(module: Any, name: str, weight: Tensor) -> bool:

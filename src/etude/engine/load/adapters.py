@@ -4,8 +4,8 @@ import copy
 import json
 import logging
 import os
+import textwrap
 import warnings
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from huggingface_hub import snapshot_download
 from torch import Tensor, nn
-from transformers.utils.peft_utils import find_adapter_config_file
 
 from etude.engine.deferred import Deferred, values
 from etude.engine.load.finder import ModelFinder
+from etude.engine.load.published import find_file
 from etude.engine.overrides import applied, override
 from etude.errors import InputError
 
@@ -36,12 +36,9 @@ class Adapter:
     @classmethod
     def find(cls, name: str, finder: ModelFinder, above: tuple[str, ...] = ()) -> "Adapter | None":
         """The adapter that `name` is, if it is one. `above` are those that it is the base of."""
-        file = None
-        with suppress(OSError):  # reading it as a model says what is wrong
-            file = find_adapter_config_file(name)
-        if file is None:
-            return None
-        config = json.loads(Path(file).read_bytes())
+        if not (file := find_file(name, "adapter_config.json")):
+            return None  # if `name` cannot be read at all, reading it as a model says why
+        config = json.loads(file.read_bytes())
         if not (base := config.get("base_model_name_or_path")):
             raise InputError(
                 f"{name} is an adapter for a model object. Name the run's model/ instead, or set "
@@ -74,8 +71,22 @@ class Adapter:
         weights = peft.load_peft_weights(self.name, device="cpu")
         return {key.removeprefix("base_model.model."): value for key, value in weights.items()}
 
-    def merge_into(self, module: Any, *, check: bool) -> Any:
-        """Merge into the base `module`. On the meta device, that gives the merged architecture."""
+    def apply(self, key: str, module: Any, *, check: bool = False) -> Any:
+        """Merge it, and those under it, into their base `module`. On the meta device, that gives
+        the merged architecture."""
+        if self.under:
+            module = self.under.apply(key, module, check=check)
+        try:
+            return self._merge_into(module, check=check)
+        except (InputError, MemoryError):
+            raise
+        except Exception as error:  # each kind of adapter has its own exceptions
+            # torch gives the reason for a failed load on its second line.
+            reason = textwrap.shorten(f"{type(error).__name__}: {error}", 400)
+            problem = f"{key}: cannot merge the adapter {self.name} into {self.base}."
+            raise InputError(f"{problem} ({reason})") from error
+
+    def _merge_into(self, module: Any, *, check: bool) -> Any:
         import peft
 
         config: Any = peft.PeftConfig.from_pretrained(self.name)
@@ -126,10 +137,6 @@ class Adapter:
                 "it in the program that trained it."
             )
         log.warning("Warning: %s The rest is applied.", problem)
-
-
-def has_adapter(model: Any) -> bool:
-    return isinstance(model, nn.Module) and bool(getattr(model, "peft_config", None))
 
 
 def merged(model: Any, *, untie: bool = True) -> Any:

@@ -15,7 +15,7 @@ from etude.engine.device.hardware import Hardware
 from etude.engine.device.rounding import cast, cast_weights
 from etude.engine.device.widening import WideningLinear
 from etude.engine.load.four_bit import body_linears, quantize
-from etude.engine.load.published import stored_dtypes
+from etude.engine.load.published import quantization, stored_dtypes
 from etude.engine.load.reading import deferring
 from etude.engine.load.selfcheck import choose_path
 from etude.engine.load.source import Source, sample_as_read, sample_digest, weight_sample
@@ -38,7 +38,7 @@ def load_frozen(
     in_place = hardware.mesh.shard == 1 and not (settings.offload or settings.four_bit)
     dtype = hardware.dtype
     with deferring(not in_place):
-        module = source.map(dtype) if settings.four_bit else source.read(dtype)
+        module = source.read(dtype, as_stored=settings.four_bit)
     samples, root = sample_as_read(module.requires_grad_(False)), None
     tower = whole_tower(module, source, dtype)
     if settings.four_bit:
@@ -47,10 +47,8 @@ def load_frozen(
         cast_weights(module, dtype).to(hardware.device)
     else:
         root = sharding.shard(module, hardware, dtype, tower, settings.offload)
-    sample = b"".join(samples)
-    model = Model(
-        module, hardware, vocabulary, token_budget, root, images=source.images, frozen_sample=sample
-    )
+    model = Model(module, hardware, vocabulary, token_budget, root, source.images)
+    model.frozen_sample = b"".join(samples)
     if in_place and hardware.dtype == torch.float32:
         _store_compactly(module)
     choose_path(model, source, trains=False, samples=False)
@@ -88,10 +86,13 @@ def _choose_path_once(model: Model, source: Source) -> None:
 
 
 def _uncopied(source: Source) -> Any:
-    """Its layers read their weights where they lie: in the file, unless loading changes them."""
-    mapped = source.config.dtype == torch.bfloat16 and not source.copied
-    module = source.map(torch.float32) if mapped else None
-    if module is None or stored_dtypes(source.origin) != {"BF16"}:  # `map` has rounded the others
+    """Its layers read their weights where they lie: in the file, unless loading changes them,
+    as it does to merge an adapter, to join or round a checkpoint's, or to stack experts."""
+    plain = isinstance(source.model, str) and source.plain and not quantization(source.config)
+    mapped = plain and source.config.dtype == torch.bfloat16
+    mapped = mapped and all(weight.dim() <= 2 for weight in source.skeleton().parameters())
+    module = source.read(torch.float32, as_stored=mapped)
+    if mapped and stored_dtypes(source.origin) != {"BF16"}:  # that has rounded the others
         module = source.read(torch.float32)
     layers = [layer for _, layer in body_linears(module)]
     for tensor in {*module.parameters(), *module.buffers()} - {layer.weight for layer in layers}:

@@ -29,9 +29,11 @@ def add_adapter(
 
     given = [lora.targets] if isinstance(lora.targets, str) else lora.targets
     named, targets = [name for name in given if name != "all-linear"], lora.targets
+    text = _text_prefix(module)
     if named != given and not (options.peft_targets and targets == "all-linear"):
-        targets = [*_default_targets(module, "" if vision else _text_prefix(module)), *named]
-    tower = None if options.text_only else _non_text_pattern(module)
+        targets = [*_default_targets(module, "" if vision else text), *named]
+    # A pattern for the names of the layers outside the text model, if there are any.
+    tower = f"(?!{re.escape(text)}|(.*\\.)?lm_head$).*" if text and not options.text_only else None
     adapted = [name for target in named for name in _matches(module, target, tower, vision)]
     if tower and vision and named == given and not any(re.match(tower, x) for x in adapted):
         why = "lora.targets names no layer of the vision tower"
@@ -106,11 +108,6 @@ def _text_prefix(module: Any) -> str:
         return ""
     decoder = module.get_decoder()
     return next((f"{n}." for n, layer in module.named_modules() if n and layer is decoder), "")
-
-
-def _non_text_pattern(module: Any) -> str | None:
-    """A pattern for the names of the layers outside the text model, if there are any."""
-    return f"(?!{re.escape(start)}|(.*\\.)?lm_head$).*" if (start := _text_prefix(module)) else None
 
 
 def _default_targets(module: Any, start: str) -> list[str]:

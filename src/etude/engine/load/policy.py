@@ -4,7 +4,7 @@ import copy
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -22,7 +22,6 @@ from etude.engine.deferred import Deferred, values
 from etude.engine.device.hardware import Hardware
 from etude.engine.device.rounding import cast_weights, nearest, round_weights
 from etude.engine.load.adapters import Adapter, merged
-from etude.engine.load.export import write_model
 from etude.engine.load.four_bit import quantize
 from etude.engine.load.frozen import load_frozen, whole_tower
 from etude.engine.load.lora import add_adapter
@@ -36,7 +35,7 @@ from etude.engine.load.source import (
     weight_sample,
 )
 from etude.engine.load.stored_rounding import KEYED, CastName, Rounding
-from etude.engine.load.writing import published_weights
+from etude.engine.load.writing import published_weights, write_model
 from etude.engine.mesh import SOLO
 from etude.engine.model import modes
 from etude.engine.model.forward import Model
@@ -44,14 +43,6 @@ from etude.engine.model.routing import Routing, routers_of
 from etude.engine.model.vision import tower_of
 from etude.engine.parallel import sharding
 from etude.system.records import write_record
-
-
-@dataclass(frozen=True)
-class AdapterBase:
-    """The model that a saved adapter names as its base."""
-
-    name: str | None  # None for a model object
-    digest: str  # of its weights
 
 
 class Policy(Model):
@@ -73,7 +64,7 @@ class Policy(Model):
         self.source = source
         self._whole: Model | None = None
         with deferring(sharded or lora.four_bit):
-            module = source.map(dtype) if lora.four_bit else source.read(dtype)
+            module = source.read(dtype, as_stored=lora.four_bit)
         of_base = sample_as_read(module) if lora.rank else None  # before any cast
         if nearest_base := bool(lora.rank) and source.options.nearest_base:
             round_weights(module, nearest)
@@ -93,23 +84,16 @@ class Policy(Model):
             self._gathered, self._whole_adapter = sharding.empty_copy(module, self._adapter, kept)
             self._gathered.to(hardware.device)
             root = sharding.shard(module, hardware, dtype, kept)
-        sample = b"".join(frozen)
-        moe = moe or MoeSettings()
         super().__init__(
-            module,
-            hardware,
-            source.vocabulary,
-            token_budget,
-            root,
-            images=source.images,
-            train_vision=train_vision,
-            routing=Routing(routers_of(module), moe.balance, moe.replay),
-            checkpointing=checkpointing,
-            frozen_sample=sample,
+            module, hardware, source.vocabulary, token_budget, root, source.images, train_vision
         )
+        moe = moe or MoeSettings()
+        self.routing = Routing(routers_of(module), moe.balance, moe.replay)
+        self.checkpointing, self.frozen_sample = checkpointing, b"".join(frozen)
+        # The model that a saved adapter names as its base, unless that is an object.
         name = source.model if isinstance(source.model, str) else None
-        name = str(Path(name).resolve()) if name and Path(name).exists() else name
-        self.base = AdapterBase(name, sample_digest(sample))
+        self.base_name = str(Path(name).resolve()) if name and Path(name).exists() else name
+        self.base_digest = sample_digest(self.frozen_sample)
         how = KEYED[hardware.precision]
         base_cast: CastName = "nearest" if nearest_base else how
         self.rounding = Rounding(how, base_cast if lora.rank else None, lora.four_bit)
@@ -129,17 +113,11 @@ class Policy(Model):
             yield self._whole
 
     def _sampling_model(self, module: Any) -> Model:
-        model = Model(
-            module,
-            self.hardware,
-            self.head.vocabulary,
-            self.token_budget,
-            images=self.source.images,
-            train_vision=self.vision.learns,
-            routing=Routing(routers_of(module)),
-        )
+        source, size, learns = self.source, self.head.vocabulary, self.vision.learns
+        model = Model(module, self.hardware, size, self.token_budget, None, source.images, learns)
+        model.routing = Routing(routers_of(module))
         model.split = SOLO  # each rank samples by itself
-        choose_path(model, self.source, trains=False, samples=True)
+        choose_path(model, source, trains=False, samples=True)
         return model
 
     def _check_routing(self, samples: bool) -> None:
@@ -194,15 +172,16 @@ class Policy(Model):
         spread = self._gathered and not self._adapter
         return dict(self.module.named_parameters()) if spread else None
 
-    def use_base(self, base: AdapterBase) -> None:
+    def use_base(self, name: str, digest: str) -> None:
         """Save adapters for a copy of the base, in which any 4-bit weights are already unpacked."""
-        self.base, self.rounding = base, replace(self.rounding, four_bit=False)
+        self.base_name, self.base_digest = name, digest
+        self.rounding = replace(self.rounding, four_bit=False)
 
     def save(self, folder: Path, stop_ids: Collection[int]) -> None:
         """What was trained: a transformers model folder, or a peft adapter folder."""
         if self._adapter:
             self.save_adapter(folder)
-            write_record(folder / BASE_RECORD, 1, name=self.base.name, weights=self.base.digest)
+            write_record(folder / BASE_RECORD, 1, name=self.base_name, weights=self.base_digest)
         elif self._gathered:
             self._gathered.config.save_pretrained(folder)
         else:
@@ -214,7 +193,7 @@ class Policy(Model):
     def save_adapter(self, folder: Path) -> None:
         self._whole_adapter.save_pretrained(folder, save_embedding_layers=False)
         config = copy.copy(self._whole_adapter.peft_config["default"])
-        config.base_model_name_or_path = self.base.name
+        config.base_model_name_or_path = self.base_name
         config.save_pretrained(folder)
 
     def export(self, folder: Path, stop_ids: Collection[int], head: Tensor | None = None) -> None:
@@ -257,7 +236,9 @@ class Policy(Model):
         with deferring():
             base = self.source.read(torch.float32)
         replace(self.rounding, four_bit=True).round_base(base)
-        return Adapter(str(adapter), self.source.name, None).merge_into(base, check=True)
+        return Adapter(str(adapter), self.source.name, None).apply(
+            self.source.key, base, check=True
+        )
 
     def _generation_config(self, stop_ids: Collection[int]) -> Any:
         generation = copy.deepcopy(self.module.generation_config)

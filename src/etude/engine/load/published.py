@@ -1,4 +1,4 @@
-"""A model in the form that it was published in: its class, and the files beside its weights."""
+"""The files that a model is published with, in a folder or on the hub."""
 
 import json
 from collections.abc import Iterable
@@ -7,35 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-    GenerationConfig,
-    PreTrainedModel,
-)
+from transformers import GenerationConfig
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils.hub import cached_file
-
-from etude.engine.load.adapters import Adapter
 
 TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
 _PROCESSOR = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
-
-
-def is_multimodal(model: Any, config: Any, adapter: Adapter | None, *, text_only: bool) -> bool:
-    """Whether it loads as an image-text model, where its text side alone may be another class."""
-    kind = type(config)
-    if kind not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or config.get_text_config() is config:
-        return False
-    whole: Any = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[kind]
-    if isinstance(model, PreTrainedModel):
-        return isinstance(model, whole)
-    text: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(kind, whole)
-    if text is whole:
-        return True
-    if text_only or text.__name__ in (config.architectures or ()):
-        return False
-    # An adapter may have been trained on either.
-    return not adapter or any("language_model" in name for name in adapter.whole_tensors())
 
 
 def find_file(location: str, name: str) -> Path | None:
@@ -44,6 +21,14 @@ def find_file(location: str, name: str) -> Path | None:
         if location and (file := cached_file(location, name)):
             return Path(file)
     return None
+
+
+def weight_files(location: str) -> dict[str, str]:
+    """The name of the file that holds each tensor."""
+    if single := find_file(location, SAFE_WEIGHTS_NAME):
+        return dict.fromkeys(safe_open(single, "pt").keys(), SAFE_WEIGHTS_NAME)
+    index = find_file(location, SAFE_WEIGHTS_INDEX_NAME)
+    return dict(json.loads(index.read_bytes())["weight_map"]) if index else {}
 
 
 def stored_dtypes(location: str) -> set[str]:
@@ -81,3 +66,10 @@ def processor_template(locations: list[str]) -> str | None:
         with suppress(ValueError, KeyError):
             return str(json.loads(file.read_bytes())["chat_template"])
     return None
+
+
+def quantization(config: Any) -> str:
+    """How a model's weights are quantised, if they are."""
+    given = getattr(config, "quantization_config", None) or {}
+    method = (given if isinstance(given, dict) else vars(given)).get("quant_method", "")
+    return str(getattr(method, "value", method) or "bitsandbytes" * bool(given))

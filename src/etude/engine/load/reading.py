@@ -1,8 +1,8 @@
 """Read a model's weights one at a time, each through transformers' own conversion."""
 
 import copy
-from collections.abc import Iterable
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -10,12 +10,11 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, logging
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.modeling_utils import load_state_dict
 
 from etude.engine.deferred import Deferred, values
-from etude.engine.load.progress import no_progress_bars_for_weights
 from etude.engine.overrides import Change, override
 
 _load = PreTrainedModel._load_pretrained_model
@@ -34,6 +33,20 @@ def copy_of(module: Any) -> Any:
     plain = (p for p in module.parameters() if type(p) is nn.Parameter)
     copies = {id(p): Deferred.like(p, partial(p.detach().to, "cpu", copy=True)) for p in plain}
     return copy.deepcopy(module, copies)
+
+
+@contextmanager
+def no_progress_bars_for_weights() -> Iterator[None]:
+    """transformers would draw one at each load and save. Downloads keep theirs."""
+
+    def hidden(factory: Any, arguments: Any, keywords: Any) -> Any:
+        return factory(*arguments, **{**keywords, "disable": True})
+
+    usual = logging.set_tqdm_hook(hidden)
+    try:
+        yield
+    finally:
+        logging.set_tqdm_hook(usual)
 
 
 def _defer(model: Any, given: Any, files: list[str] | None, options: Any) -> Any:

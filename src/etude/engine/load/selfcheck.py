@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from etude.data.images.processor import has_patches
 from etude.engine.attention import flex
+from etude.engine.attention.cascade import Kernel
 from etude.engine.attention.interface import UnsupportedModelError
-from etude.engine.attention.kernels import Kernel
 from etude.engine.decode.params import SamplingParams, StopCriteria
 from etude.engine.decode.sampler import BuiltinSampler
 from etude.engine.device import flash, graphs
@@ -185,11 +185,13 @@ def _fault(model: Model, path: ComputePath, check: _Check) -> str | None:
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # a kernel may fail in any way, and the next path may not
-        mesh, sharded = model.hardware.mesh, sharding.is_sharded(model.root)
-        in_step = model.split.size > 1 or (sharded and mesh.shard > 1)
+        mesh = model.hardware.mesh
+        in_step = model.split.size > 1 or (model.sharded and mesh.shard > 1)
         if in_step and not mesh.all_fail(_SECONDS_TO_FAIL):
             raise  # the others are waiting for this rank, inside a layer
-        if sharded and trial.path == path:  # so it began, and FSDP2 is part of the way through
+        if (
+            model.sharded and trial.path == path
+        ):  # so it began, and FSDP2 is part of the way through
             # An older torch has no reset, but a whole forward also puts it right.
             getattr(model.root, "reset_iter_state", partial(_score_plainly, trial, check.text))()
         unsupported = isinstance(error, UnsupportedModelError)
@@ -326,7 +328,7 @@ def _training_only(module: Any, checked: Sequence[nn.Parameter]) -> Iterator[Cha
 def _take_gradient(parameters: Sequence[nn.Parameter], model: Model) -> Tensor:
     """Remove their gradients, and return them as one vector. Of shards, this rank's part."""
     mesh = model.hardware.mesh
-    if model.split.size > 1 or (sharding.is_sharded(model.root) and mesh.experts > 1):
+    if model.split.size > 1 or (model.sharded and mesh.experts > 1):
         sharding.sum_gradients(parameters, mesh)  # as each rank has found a different term
     parts = [sharding.local(torch.zeros_like(p) if p.grad is None else p.grad) for p in parameters]
     for parameter in parameters:

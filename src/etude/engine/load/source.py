@@ -4,7 +4,6 @@ import copy
 import hashlib
 import logging
 import re
-import textwrap
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -19,11 +18,10 @@ from etude.data.images.processor import ImageProcessor
 from etude.engine.deferred import change, values
 from etude.engine.device.rounding import cast_weights
 from etude.engine.load import published
-from etude.engine.load.adapters import Adapter, has_adapter, merged
+from etude.engine.load.adapters import Adapter, merged
 from etude.engine.load.finder import LoadOptions, ModelFinder
 from etude.engine.load.reading import copy_of, deferring
 from etude.engine.load.stored_rounding import Rounding
-from etude.engine.load.yarn import YARN_RECORD, yarn_changes
 from etude.engine.parallel.state import load_state
 from etude.errors import InputError, explained
 from etude.system.records import read_record, write_record
@@ -31,6 +29,7 @@ from etude.system.records import read_record, write_record
 log = logging.getLogger(__name__)
 
 BASE_RECORD = "adapter_base.json"  # beside an adapter that etude trained
+_YARN_RECORD = "adapter_yarn.json"  # as an adapter has no config of the model's to hold the stretch
 # The kinds of quantised weights that are unpacked as they load.
 _DEQUANTIZED = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
 
@@ -65,7 +64,7 @@ class Source:
         """Read a model's config and tokenizer. Without a `finder`, it belongs to no run."""
         finder = finder or ModelFinder()
         model, tokenizer = finder.locate(key, model), finder.locate(key, tokenizer)
-        adapter, plain, rounding = None, not has_adapter(model), Rounding()
+        adapter, plain, rounding = None, not getattr(model, "peft_config", None), Rounding()
         if not plain:
             with explained(f"{key}: cannot merge the adapter into the model."):
                 model = merged(copy.deepcopy(model))
@@ -73,7 +72,7 @@ class Source:
             adapter, config = _read_config(key, model, cls.fix, finder)
             rounding = finder.rounding(Path(model))
             plain = not (adapter or _is_sharded(model) or rounding.weights)
-        elif isinstance(model, transformers.PreTrainedModel) and cls._takes(model):
+        elif isinstance(model, transformers.PreTrainedModel):
             config = model.config
         else:
             raise InputError(
@@ -81,12 +80,9 @@ class Source:
                 f"{type(model).__name__}."
             )
         text_only = finder.options.text_only
-        multimodal = published.is_multimodal(model, config, adapter, text_only=text_only)
+        multimodal = _is_multimodal(model, config, adapter, text_only=text_only)
         found = cls(key, model, config, None, adapter, plain, multimodal, finder, rounding)
-        yarn = yarn_changes(key, config, found.adapters, finder.yarn)
-        if yarn and not isinstance(model, str):
-            raise InputError(f"yarn.context cannot stretch {key}, an object. Give its folder.")
-        config, locations = found._checked_config(), found.locations
+        yarn, config, locations = found._yarn_changes(), found._checked_config(), found.locations
         config.get_text_config().update(yarn)
         if tokenizer is None:
             tokenizer = published.first_with(published.TOKENIZER_FILES, locations)
@@ -109,9 +105,24 @@ class Source:
             return transformers.AutoModelForImageTextToText
         return transformers.AutoModelForCausalLM
 
-    @staticmethod
-    def _takes(module: Any) -> bool:
-        return bool(module.can_generate())
+    def _yarn_changes(self) -> dict[str, Any]:
+        """How YaRN (arXiv 2309.00071) changes the config for a longer context: as the settings
+        ask, or else as the adapter was trained."""
+        key, settings, text = self.key, self.finder.yarn, self.config.get_text_config()
+        own = getattr(text, "max_position_embeddings", 0)
+        if not (settings and settings.context) or settings.context <= own:
+            files = (Path(each.name) / _YARN_RECORD for each in self.adapters)
+            return next((read_record(file, 1)["changes"] for file in files if file.is_file()), {})
+        rope = getattr(text, "rope_parameters", None) or {}
+        if not (own and rope.get("rope_type") == "default"):
+            raise InputError(f"yarn.context: {key} has no plain rotary positions. Remove [yarn].")
+        if (original := settings.original_context or own) > own:
+            raise InputError(f"yarn.original_context is more than the {own:,} tokens of {key}.")
+        if not isinstance(self.model, str):
+            raise InputError(f"yarn.context cannot stretch {key}, an object. Give its folder.")
+        rope = rope | {"rope_type": "yarn", "factor": settings.context / original}
+        rope["original_max_position_embeddings"] = original
+        return {"rope_parameters": rope, "max_position_embeddings": settings.context}
 
     def _checked_config(self) -> Any:
         """The config with the adapter merged in. Refuses a model of another kind."""
@@ -119,16 +130,18 @@ class Source:
         known = self.multimodal or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         if not known or config.is_encoder_decoder:
             raise InputError(f"{key} is a {config.model_type}, not a {self.kind}.")
+        if not (isinstance(self.model, str) or self.model.can_generate()):
+            raise InputError(f"{key} is a {self.name}, not a {self.kind}.")
         if not adapter:
             return config
         try:  # an adapter may untie the head, or change the number of tokens
-            return applied(key, adapter, self.skeleton(), check=True).config
+            return adapter.apply(key, self.skeleton(), check=True).config
         except InputError as error:
             if "meta tensor" not in str(error.__cause__):  # a few kinds need the weights
                 raise
         with explained(f"{key}: cannot load the weights of '{self.origin}'."), deferring():
             base = self._pretrained(self.origin, torch.float32)
-        return applied(key, adapter, base, check=True).config
+        return adapter.apply(key, base, check=True).config
 
     @property
     def name(self) -> str:
@@ -191,7 +204,7 @@ class Source:
         return replace(self, headless=True, plain=False) if lacks else self
 
     def check_trainable(self) -> None:
-        method, named = _quantization(self.config), isinstance(self.model, str)
+        method, named = published.quantization(self.config), isinstance(self.model, str)
         if method and not (named and method in _DEQUANTIZED):
             raise InputError(
                 f"{self.key}: {self.name} is quantised with {method}, so it cannot be trained. "
@@ -230,18 +243,24 @@ class Source:
         for name, content in self.processor.items():
             (folder / name).write_bytes(content)
         if self.yarn and not (folder / "config.json").exists():
-            write_record(folder / YARN_RECORD, 1, changes=self.yarn)
+            write_record(folder / _YARN_RECORD, 1, changes=self.yarn)
 
     def load(self, dtype: torch.dtype, device: torch.device) -> Any:
         """Load the weights. A model that was given as an object is copied, never changed."""
         return cast_weights(self.read(dtype), dtype).to(device)
 
-    def read(self, dtype: torch.dtype) -> Any:
-        """Load on the CPU, in `dtype` if that rounds nothing, and otherwise as stored."""
+    def read(self, dtype: torch.dtype, *, as_stored: bool = False) -> Any:
+        """Load on the CPU, in `dtype` if that rounds nothing. Otherwise the weights are
+        `as_stored`, and so are mapped from their files if they can be."""
         exact = dtype == torch.float32 or (dtype == self.config.dtype and not self.adapter)
-        if isinstance(self.model, str) and exact:
-            return self._prepared(self._load_named(dtype))
-        return self.map(dtype)
+        if not isinstance(self.model, str):
+            module = copy_of(self.model)
+        elif exact and not as_stored:
+            module = self._load_named(dtype)
+        else:
+            self._remake_constants(module := self._load_named("auto"), dtype)
+        module.config.dtype = dtype
+        return self._prepared(module)
 
     def _load_named(self, dtype: Any) -> Any:
         """Load a named model, merge its adapters into it, and round it as its run did."""
@@ -249,7 +268,7 @@ class Source:
             module = self._pretrained(self.origin, torch.float32 if self.adapter else dtype)
         if self.adapter:
             self.rounding.round_base(module)
-            module = applied(self.key, self.adapter, module)
+            module = self.adapter.apply(self.key, module)
             if generation := published.generation_config(each.name for each in self.adapters):
                 module.generation_config = generation
         self.rounding.round_weights(module)
@@ -259,7 +278,7 @@ class Source:
         kind, config = self._auto, AutoConfig.from_pretrained(name)
         config.get_text_config().update(self.yarn)
         options: dict[str, Any] = {"config": config} if self.yarn else {}
-        if config_class := _DEQUANTIZED.get(_quantization(config)):
+        if config_class := _DEQUANTIZED.get(published.quantization(config)):
             options["quantization_config"] = getattr(transformers, config_class)(dequantize=True)
         if shards := _is_sharded(name) and load_state(Path(name), "policy", defer=True)["policy"]:
             kind = kind._model_mapping[type(config)]
@@ -278,33 +297,16 @@ class Source:
             _check_base(self.key, self.adapters[-1], module)
         return module
 
-    @property
-    def copied(self) -> bool:
-        """Whether `map` must make the weights anew: to merge an adapter, to join or round a
-        checkpoint's weights, or to stack experts."""
-        if not isinstance(self.model, str):
-            return True
-        changed = not self.plain or bool(_quantization(self.config))
-        return changed or any(p.dim() > 2 for p in self.skeleton().parameters())
-
-    def map(self, dtype: torch.dtype) -> Any:
-        """On the CPU, with its weights as stored, and so mapped from their files if they can be."""
+    def _remake_constants(self, module: Any, dtype: torch.dtype) -> None:
+        """Some, such as Gemma's embedding scale, are rounded to the precision of a load."""
         from accelerate import init_empty_weights
 
-        if not isinstance(self.model, str):
-            module = copy_of(self.model)
-            module.config.dtype = dtype
-            return self._prepared(module)
-        module = self._load_named("auto")
-        # Some constants, such as Gemma's embedding scale, are rounded to the precision of a load.
         with init_empty_weights(include_buffers=False):
             fresh = self._auto.from_config(copy.deepcopy(self.config), dtype=dtype)
         stored = module.state_dict().keys()
         for name, buffer in fresh.named_buffers():
             if name not in stored:
                 module.get_buffer(name).data = buffer
-        module.config.dtype = dtype
-        return self._prepared(module)
 
     def _prepared(self, module: Any) -> Any:
         """Set a freshly loaded module up for etude."""
@@ -397,29 +399,23 @@ def _unreadable(key: str, name: str) -> str:
     return f"{key}: the model '{name}' is no folder here, and was not found on huggingface.co"
 
 
-def applied(key: str, adapter: Adapter, module: Any, *, check: bool = False) -> Any:
-    """Merge an adapter, and those under it, into their base `module`."""
-    for each in reversed(adapter.chain):
-        try:
-            module = each.merge_into(module, check=check)
-        except (InputError, MemoryError):
-            raise
-        except Exception as error:  # each kind of adapter has its own exceptions
-            # torch gives the reason for a failed load on its second line.
-            reason = textwrap.shorten(f"{type(error).__name__}: {error}", 400)
-            raise InputError(
-                f"{key}: cannot merge the adapter {each.name} into {each.base}. ({reason})"
-            ) from error
-    return module
+def _is_multimodal(model: Any, config: Any, adapter: Adapter | None, *, text_only: bool) -> bool:
+    """Whether it loads as an image-text model, where its text side alone may be another class."""
+    kind, classes = type(config), transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if kind not in classes or config.get_text_config() is config:
+        return False
+    whole: Any = classes[kind]
+    if isinstance(model, transformers.PreTrainedModel):
+        return isinstance(model, whole)
+    text: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(kind, whole)
+    if text is whole:
+        return True
+    if text_only or text.__name__ in (config.architectures or ()):
+        return False
+    # An adapter may have been trained on either.
+    return not adapter or any("language_model" in name for name in adapter.whole_tensors())
 
 
 def _is_sharded(name: str) -> bool:
     """Whether it is a checkpoint that several ranks wrote."""
     return (Path(name) / "state").is_dir() and not any(Path(name).glob("*.safetensors"))
-
-
-def _quantization(config: Any) -> str:
-    """How its weights are quantised, if they are."""
-    given = getattr(config, "quantization_config", None) or {}
-    method = (given if isinstance(given, dict) else vars(given)).get("quant_method", "")
-    return str(getattr(method, "value", method) or "bitsandbytes" * bool(given))

@@ -1,18 +1,28 @@
-"""Write a model's weights a layer at a time, under the names and in the layout of a checkpoint."""
+"""Write a model a layer at a time, as a folder that plain transformers and vLLM load."""
 
 import json
+import logging
 import re
 from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 from torch import Tensor
+from transformers import AutoModelForSequenceClassification as Classifier
 from transformers.core_model_loading import revert_weight_conversion
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from etude.engine.deferred import values
+from etude.engine.device.rounding import cast
+from etude.engine.load.published import weight_files
+from etude.engine.load.reading import deferring
+from etude.engine.load.source import Source
+from etude.engine.load.stored_rounding import Rounding
+from etude.engine.overrides import override
+from etude.errors import InputError
 
 Weights = Iterator[tuple[str, Tensor]]
 
@@ -67,3 +77,65 @@ def save_model(folder: Path, module: Any, weights: Weights | None = None) -> Non
     """`save_pretrained`, for weights that may be deferred."""
     module.save_pretrained(folder, state_dict={})
     write_weights(folder, weights or published_weights(module))
+
+
+def write_model(
+    folder: Path, module: Any, weights: Weights, source: Source, origin: str, head: Tensor | None
+) -> None:
+    """Save the published `weights` of `module`, with the tokenizer and processor of `source`.
+
+    Layers that transformers does not load are copied from the model `origin`. With a `head`, the
+    folder becomes a sequence classifier, and so does an `adapter/` that is already in it.
+    """
+    save_model(folder, module, _with_drafting_layers(module, weights, origin))
+    Rounding().write(folder)
+    source.save_processing(folder)
+    if head is not None:
+        as_classifier(folder, head, source.tokenizer.pad_token_id)
+
+
+def _with_drafting_layers(module: Any, weights: Weights, origin: str) -> Weights:
+    """Add the layers for speculative decoding (MTP), which a server looks for beside the rest."""
+    saved = set()
+    for name, weight in weights:
+        saved.add(name)
+        yield name, weight
+    # The other names that transformers skips are old buffers, or a tower that its class lacks.
+    skipped = [
+        p for p in module._keys_to_ignore_on_load_unexpected or () if re.search("mtp|layers", p)
+    ]
+    original = weight_files(origin) if skipped else {}
+    if saved - original.keys():  # it is saved as another class
+        return
+    names = [n for n in sorted(original.keys() - saved) if any(re.search(p, n) for p in skipped)]
+    files = {name: safe_open(cached_file(origin, original[name]) or "", "pt") for name in names}
+    tensors = {name: file.get_tensor(name) for name, file in files.items()}
+    # They may be in FP8, which the export's config does not say.
+    if not any(tensor.is_floating_point() and tensor.itemsize == 1 for tensor in tensors.values()):
+        yield from tensors.items()
+
+
+def as_classifier(folder: Path, head: Tensor, pad_id: int | None) -> None:
+    """Rewrite a saved language model, and its adapter if it has one."""
+    # transformers would warn of the missing head.
+    with override(logging.getLogger("transformers.modeling_utils"), "disabled", True), deferring():
+        module, report = Classifier.from_pretrained(
+            folder, num_labels=1, dtype="auto", output_loading_info=True
+        )
+    if missing := sorted({*report["missing_keys"]} - {"score.weight"}):
+        raise InputError(f"The classifier of {folder} would lack {missing[0]}.")
+    module.score.weight.data = cast(head.cpu(), module.dtype)
+    module.config.get_text_config().pad_token_id = pad_id
+    save_model(new := folder / "classifier", module)
+    for file in [*folder.glob("model*.safetensors*"), folder / "generation_config.json"]:
+        file.unlink(missing_ok=True)
+    for file in [*new.iterdir()]:
+        file.replace(folder / file.name)
+    new.rmdir()
+    if (file := folder / "adapter" / "adapter_config.json").exists():
+        config: dict[str, Any] = json.loads(file.read_bytes())
+        config |= {"task_type": "SEQ_CLS", "modules_to_save": ["score"]}
+        file.write_text(json.dumps(config, indent=2), encoding="utf-8")
+        weights = load_file(file := file.with_name("adapter_model.safetensors"))
+        file.unlink()  # not overwritten, as `weights` is mapped from it
+        save_file(weights | {"base_model.model.score.weight": head.cpu().clone()}, file)

@@ -4,23 +4,25 @@ import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from etude.engine.attention.cascade import Kernel
 from etude.engine.attention.interface import Layout
-from etude.engine.attention.kernels import Kernel
 from etude.engine.attention.support import attention_layers, rope_switch
 from etude.engine.attention.tree import DUMMY_SEQUENCE, TokenSequence, Tree
 from etude.engine.attention.tree_layout import SharedPrefix, SplitLayout, TreeLayout
 from etude.engine.device.graphs import StaticBuffers
 from etude.engine.device.hardware import Hardware
 from etude.engine.mesh import SOLO, Mesh
-from etude.engine.model import modes, scoring
+from etude.engine.model import modes
 from etude.engine.model.head import Head, measure_head
 from etude.engine.model.routing import Routing, RoutingRecord
+from etude.engine.model.scoring import Prompts, infer, token_logprobs
 from etude.engine.model.vision import Vision
 from etude.engine.overrides import Change, applied
 from etude.engine.parallel import sharding
@@ -70,21 +72,18 @@ class Model:
         vocabulary: int,
         token_budget: int,
         root: sharding.Root | None = None,  # given if the module is sharded
-        *,
         images: object = None,  # the source's image processor, if the model takes images
         train_vision: bool = False,
-        routing: Routing | None = None,
-        checkpointing: bool = False,
-        frozen_sample: bytes = b"",  # of the weights that do not train, which a resume compares
     ) -> None:
         self.module = module.eval()  # for good: dropout would make the first ratio differ from 1
-        self.root = root or sharding.Root(module)
+        self.root, self.sharded = root or sharding.Root(module), root is not None
         self.hardware, self.token_budget = hardware, token_budget
-        self.checkpointing, self.frozen_sample = checkpointing, frozen_sample
+        self.checkpointing = False
+        self.frozen_sample = b""  # of the weights that do not train, which a resume compares
         self.peers = hardware.mesh  # the ranks that run it on other episodes
         self.split = hardware.mesh.split  # those that split each micro-batch's tokens with this one
         self.vision = Vision(module, hardware, images, train_vision)
-        self.routing = routing or Routing()
+        self.routing = Routing()
         self.rope_switch = rope_switch(module.config)
         self.version = 0  # optimiser steps taken
         self.path = ComputePath("padded")
@@ -125,24 +124,18 @@ class Model:
         yield self
 
     def logprobs(
-        self,
-        episodes: Sequence[Episode],
-        temperature: float,
-        prompts: Sequence[Sequence[int]] | None = None,
+        self, episodes: Sequence[Episode], temperature: float, prompts: Prompts = None
     ) -> list[Tensor]:
         """Per episode, the log-prob of each of its tokens, with no gradient.
 
         `prompts` puts the completions after other prompts than their tasks': one for each
         episode or, where one forks, for each of its branches.
         """
-        return scoring.logprobs(self, episodes, temperature, prompts)
+        return infer(self, episodes, partial(token_logprobs, self, temperature), prompts)
 
-    def hidden_states(
-        self, episodes: Sequence[Episode], prompts: Sequence[Sequence[int]] | None = None
-    ) -> list[Tensor]:
+    def hidden_states(self, episodes: Sequence[Episode], prompts: Prompts = None) -> list[Tensor]:
         """Per episode, the states that predict its tokens: [tokens, width], with no gradient."""
-        dtype = self.hardware.dtype
-        return scoring.infer(self, episodes, lambda hidden, _: hidden.to(dtype), prompts)
+        return infer(self, episodes, lambda hidden, _: hidden.to(self.hardware.dtype), prompts)
 
     def tensor(self, values: Sequence[Any]) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=self.hardware.device)
@@ -150,7 +143,7 @@ class Model:
     def run(self, work: Callable[[], T]) -> T:
         """Call `work`, which may use the layers and the head, as one forward of FSDP2's root."""
         result: T = self.root(work)
-        if sharding.is_sharded(self.root) and not torch.is_grad_enabled():
+        if self.sharded and not torch.is_grad_enabled():
             self.root.reshard()  # type: ignore[operator]  # as no backward will
         return result
 
@@ -183,7 +176,7 @@ class Model:
                 sizes = [len(sequence.output_positions) for sequence in chosen.values()]
                 places |= zip(chosen, found.split(sizes), strict=True)
                 states.append(hidden)
-            elif sharding.is_sharded(self.root):  # another rank may have some of this kind
+            elif self.sharded:  # another rank may have some of this kind
                 states.append(self._forward([DUMMY_SEQUENCE])[0])
         return torch.cat(states), torch.cat([places[n] for n in range(len(sequences))])
 
@@ -206,7 +199,11 @@ class Model:
             record.set_outputs(places[:, 1], places[:, 0] == self.split.rank, self.hardware.device)
         if tree:
             return self.forward_tree(tree, prefix=prefix, split=self.split), places
-        return self._forward_padded(sequences), places
+        # Padding goes on the right, where no causal layer, recurrent or not, can see it.
+        rows = [[*sequence.tokens] + [0] * (width - len(sequence)) for sequence in sequences]
+        with self.padded_inputs(rows) as inputs:
+            mask = torch.ones_like(inputs["input_ids"])
+            return self._forward_to_head(**inputs, attention_mask=mask).flatten(0, 1), places
 
     def forward_tree(
         self,
@@ -245,14 +242,6 @@ class Model:
             etude_fused=self.path.fused,
         ).squeeze(0)
 
-    def _forward_padded(self, sequences: Sequence[TokenSequence]) -> Tensor:
-        # Padding goes on the right, where no causal layer, recurrent or not, can see it.
-        width = max(map(len, sequences))
-        rows = [[*sequence.tokens] + [0] * (width - len(sequence)) for sequence in sequences]
-        with self.padded_inputs(rows) as inputs:
-            mask = torch.ones_like(inputs["input_ids"])
-            return self._forward_to_head(**inputs, attention_mask=mask).flatten(0, 1)
-
     @contextmanager
     def padded_inputs(self, rows: Sequence[Sequence[int]]) -> Iterator[dict[str, Tensor]]:
         """The inputs for rows of one length. Forwards inside the context get their images."""
@@ -280,4 +269,4 @@ class Model:
 
 def unsharded_heads(models: Sequence[Model]) -> Change:
     """Gather sharded heads once, for use outside their models' forwards."""
-    return applied(sharding.unsharded(m.root) for m in models if sharding.is_sharded(m.root))
+    return applied(sharding.unsharded(m.root) for m in models if m.sharded)

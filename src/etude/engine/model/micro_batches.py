@@ -25,7 +25,6 @@ from etude.engine.attention.tree import (
 from etude.engine.attention.tree_layout import SharedPrefix
 from etude.engine.mesh import SOLO, Mesh
 from etude.engine.parallel.context import OutputSlices
-from etude.engine.parallel.sharding import is_sharded
 
 if TYPE_CHECKING:
     from etude.engine.model.forward import Model
@@ -78,22 +77,17 @@ class MicroBatches:
         plan: list[tuple[range, Prefix | None]] = [(range(len(self)), None)]
         # Under LongRoPE the prefix alone might get the short scale.
         if not (model.path.padded or model.rope_switch):
-            starts, cost = (
-                [turn.start for turn in self._turns],
-                model.token_budget * split.size // 8,
-            )
-            plan = plan_shared_prefixes(
-                starts, cost, model.peers if is_sharded(model.root) else SOLO
-            )
+            starts = [turn.start for turn in self._turns]
+            cost = model.token_budget * split.size // 8
+            plan = plan_shared_prefixes(starts, cost, model.peers if model.sharded else SOLO)
         for numbers, tokens in plan:
             if prefix := None if tokens is None else SharedPrefix(tokens or DUMMY_SEQUENCE.tokens):
                 with recomputed_activations():
                     end = model.run(partial(self._forward_prefix, prefix))
             for turn in (self._turns[number] for number in numbers):
                 units = turn.units if turn.owner == split.rank else ()
-                sequences, said = split.broadcast(
-                    (self._sequences(units), content(units)), turn.owner
-                )
+                own = self._sequences(units), content(units)
+                sequences, said = split.broadcast(own, turn.owner)
                 shared = prefix if tokens and sequences else None
                 sequences = sequences or [DUMMY_SEQUENCE]
                 outputs = OutputSlices(split, sum(len(s.output_positions) for s in sequences))
@@ -105,7 +99,7 @@ class MicroBatches:
         """FSDP2 gathers a layer for a backward that reaches its output, so this one reaches all."""
         model, tree = self._model, Tree([TokenSequence(prefix.tokens)])
         hidden = model.forward_tree(tree, prefix=prefix, split=model.split)
-        return hidden[:0].sum() if is_sharded(model.root) else torch.zeros(())
+        return hidden[:0].sum() if model.sharded else torch.zeros(())
 
 
 def plan_shared_prefixes(
@@ -136,9 +130,8 @@ def plan_shared_prefixes(
     while stop:
         start = stop - best[stop][1]
         lengths = shared[start : stop - 1]
-        groups.append(
-            (range(start, stop), (starts[start] or ())[: min(lengths)] if lengths else None)
-        )
+        prefix = (starts[start] or ())[: min(lengths)] if lengths else None
+        groups.append((range(start, stop), prefix))
         stop = start
     return groups[::-1]
 

@@ -30,7 +30,7 @@ from etude.engine.device.rounding import compute_weights
 from etude.engine.model.head import gradient_of
 from etude.engine.model.vision import text_side
 from etude.engine.overrides import Change, applied, override
-from etude.engine.parallel.sharding import is_sharded, layers_of
+from etude.engine.parallel.sharding import layers_of
 from etude.errors import TrainingError
 
 if TYPE_CHECKING:
@@ -119,7 +119,7 @@ def _weights(model: "Model", *, keep_casts: bool = False) -> Iterator[Change]:
 def _sparse_embedding_gradient(model: "Model") -> Iterator[Change]:
     """Add only to the rows that were read. A CPU is slow to allocate a whole table each time."""
     table = model.module.get_input_embeddings()
-    plain = isinstance(table, nn.Embedding) and not is_sharded(model.root)
+    plain = isinstance(table, nn.Embedding) and not model.sharded
     if plain and table.weight.is_cpu and table.weight.requires_grad:
         gradient_of(table.weight)  # the sum stays dense
         yield override(table, "sparse", True)

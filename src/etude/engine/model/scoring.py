@@ -14,7 +14,6 @@ from etude.engine.model import modes
 from etude.engine.model.logprobs import gather_kept_and_full, gather_logprobs, kept_ids, padded_ids
 from etude.engine.model.micro_batches import MicroBatch, MicroBatches
 from etude.engine.model.routing import Route
-from etude.engine.parallel.sharding import is_sharded
 from etude.episode import Episode
 from etude.errors import TrainingError
 
@@ -73,25 +72,23 @@ def infer(
 
     # With no backward, only one layer's activations are alive at a time.
     budget = model.token_budget * (1 if model.head.linear is None else 2)
-    batches = MicroBatches(model, units, budget, model.peers if is_sharded(model.root) else SOLO)
+    batches = MicroBatches(model, units, budget, model.peers if model.sharded else SOLO)
     with modes.scoring(model):
         for batch in batches.each(targets):
             model.run(partial(score, batch))
     return results
 
 
-def logprobs(
-    model: "Model", episodes: Sequence[Episode], temperature: float, prompts: Prompts = None
-) -> list[Tensor]:
-    def finish(hidden: Tensor, targets: Targets) -> Tensor:
-        ids = model.tensor(targets.ids)
-        parts = [
-            model.head.logits(hidden[rows], temperature).reduce(gather_logprobs, ids[rows])
-            for rows in model.head.chunks(len(ids))
-        ]
-        return torch.cat(parts)
-
-    return infer(model, episodes, finish, prompts)
+def token_logprobs(
+    model: "Model", temperature: float, hidden: Tensor, targets: Targets, *, kept: bool = False
+) -> Tensor:
+    """Each target's log-prob or, with `kept`, the two that `gather_kept_and_full` gives."""
+    ids, parts = model.tensor(targets.ids), []
+    gather = gather_kept_and_full if kept else gather_logprobs
+    for rows in model.head.chunks(len(ids)):
+        among = [padded_ids(targets.kept[rows], ids.device)] if kept else []
+        parts.append(model.head.logits(hidden[rows], temperature).reduce(gather, ids[rows], *among))
+    return torch.cat(parts)
 
 
 def keep_old_logprobs(
@@ -103,14 +100,8 @@ def keep_old_logprobs(
     """Set each episode's old log-probs. Returns `also(its hidden states)`, a number a token."""
 
     def finish(hidden: Tensor, targets: Targets) -> Tensor:
-        ids = model.tensor(targets.ids)
-        parts = [
-            model.head.logits(hidden[rows], temperature).reduce(
-                gather_kept_and_full, ids[rows], padded_ids(targets.kept[rows], ids.device)
-            )
-            for rows in model.head.chunks(len(ids))
-        ]
-        return torch.cat([torch.cat(parts), also(hidden)[:, None]], -1)
+        logprobs = token_logprobs(model, temperature, hidden, targets, kept=True)
+        return torch.cat([logprobs, also(hidden)[:, None]], -1)
 
     found = infer(model, episodes, finish, replay_routing=model.routing.replay)
     for episode, rows in zip(episodes, found, strict=True):

@@ -5,7 +5,7 @@ calls its decoder. That call's arguments hold the image's embeddings, their rota
 a mask that shows whether they attend to each other in both directions.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import BatchFeature
 
 from etude.data.images.processor import ImageExpansion, Patch, has_patches
 from etude.engine.attention.cascade import BidirectionalSpans
@@ -122,10 +123,8 @@ class Vision:
         return encoded
 
     def _encode(self, expansion: ImageExpansion) -> _EncodedImage:
-        inputs = {
-            name: value.to(self.hardware.device) if isinstance(value, Tensor) else value
-            for name, value in expansion.processor.process(expansion.image).items()
-        }
+        processed = expansion.processor.process(expansion.image)
+        inputs = BatchFeature({**processed}).to(self.hardware.device)
         call = self._decoder_arguments(inputs)
         ids = inputs["input_ids"][0]
         indices = (ids == expansion.processor.patch_id).nonzero()[:, 0]
@@ -197,7 +196,7 @@ class Vision:
                 shift_after.append(shift)
             by_axis = shifts[:, None].repeat(1, within[0].shape[1])
             offsets = by_axis.index_add(0, indices, torch.cat(within)[rows]).T.to(device)
-        spans = BidirectionalSpans([*_patch_spans(patches)], images[0].bidirectional_in)
+        spans = BidirectionalSpans(_patch_spans(patches), images[0].bidirectional_in)
         return ImageInputs(indices.to(device), embeddings, offsets, spans, images[0].types_key)
 
     def inserting(self, images: ImageInputs | None) -> Change:
@@ -218,12 +217,10 @@ class Vision:
         return hook
 
 
-def _patch_spans(patches: Mapping[int, Patch]) -> Iterator[range]:
+def _patch_spans(patches: Mapping[int, Patch]) -> list[range]:
     """The ranges of consecutive patches of one image. A tree never forks inside such a range."""
-    start = None
+    spans: list[range] = []
     for index, patch in patches.items():
-        start = index if start is None else start
-        following = patches.get(index + 1)
-        if not (following is not None and following.number == patch.number + 1):
-            yield range(start, index + 1)
-            start = None
+        continues = index - 1 in patches and patches[index - 1].number == patch.number - 1
+        spans.append(range(spans.pop().start if continues else index, index + 1))
+    return spans

@@ -14,7 +14,7 @@ from transformers import AutoModelForSequenceClassification
 
 from etude.engine.device.hardware import Hardware
 from etude.engine.load.selfcheck import overflow_error
-from etude.engine.load.source import Source, applied
+from etude.engine.load.source import Source
 from etude.engine.overrides import override
 from etude.errors import InputError, explained
 
@@ -40,10 +40,6 @@ class ClassifierSource(Source):
     def _auto(self) -> Any:
         return AutoModelForSequenceClassification
 
-    @staticmethod
-    def _takes(module: Any) -> bool:
-        return True  # `_checked_config` says what is wrong with its head
-
     def _checked_config(self) -> Any:
         key, model, config, adapter = self.key, self.model, self.config, self.adapter
         kinds = (config.architectures or []) if isinstance(model, str) else [type(model).__name__]
@@ -57,7 +53,7 @@ class ClassifierSource(Source):
         if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
             raise InputError(f"{key}: transformers has no {config.model_type} classifier.")
         if adapter:
-            config = applied(key, adapter, self.skeleton(), check=True).config
+            config = adapter.apply(key, self.skeleton(), check=True).config
         return config
 
     @cached_property
