@@ -196,7 +196,7 @@ def test_an_adapter_whose_term_is_below_the_grid_still_changes_a_bf16_policy():
     layer, inputs = policy.module.model.layers[0].mlp.up_proj, torch.randn(4000, 32).bfloat16()
 
     def outputs():
-        with modes.scoring(policy), hardware.autocast():
+        with modes.entered(policy, "scoring"), hardware.autocast():
             return layer(inputs).double()
 
     before = outputs()
@@ -247,7 +247,7 @@ def test_the_model_that_is_written_is_the_one_that_the_run_computed_with(precisi
     loop = tiny.loop("sft", run := tmp_path / "run", **overrides)
     loop.step()
     loop.saver.checkpoint(loop.saver.state())
-    with modes.scoring(loop.run.policy):
+    with modes.entered(loop.run.policy, "scoring"):
         used = {n: p.detach().float().clone() for n, p in loop.run.policy.module.named_parameters()}
     loop.saver.model()
     masters = load_file(etude.export(run, tmp_path / "exported") / "model.safetensors")

@@ -127,7 +127,7 @@ def test_vllm_is_sent_the_router_that_the_trainer_has(tmp_path):
 def test_a_router_that_transformers_keeps_in_fp32_is_cast_like_the_rest(tmp_path):
     router, policy = routed()
     weight = router.weight
-    with modes.scoring(policy):  # where autocast would take the nearest
+    with modes.entered(policy, "scoring"):  # where autocast would take the nearest
         assert policy.module.model.layers[1].mixer.gate.weight.bfloat16().equal(cast(weight, BF16))
     policy.export(tmp_path, [tiny.END])
     saved = AutoModelForCausalLM.from_pretrained(tmp_path)

@@ -97,7 +97,7 @@ def test_an_error_while_entering_undoes_the_changes_so_far(monkeypatch):
     policy = tiny.policy(tiny.model(), BF16)
     before = state_of(policy)
     monkeypatch.setattr(type(policy.routing), "wrapped_routers", lambda _: 1 / 0)  # the last change
-    with pytest.raises(ZeroDivisionError), modes.decoding(policy):
+    with pytest.raises(ZeroDivisionError), modes.entered(policy, "decoding"):
         pass
     assert state_of(policy) == before
 
@@ -121,13 +121,13 @@ def test_what_would_run_on_the_wrong_weights_is_refused():
     policy = tiny.policy(tiny.model(), lora={"rank": 2})
     before, reference = state_of(policy), policy.reference()
     for mode, outer, use, inner in [
-        (modes.decoding, policy, score, reference),
-        (modes.decoding, policy, decode, policy),
-        (modes.training, policy, decode, policy),
-        (modes.training, policy, train, policy),
-        (modes.scoring, reference, score, policy),
+        ("decoding", policy, score, reference),
+        ("decoding", policy, decode, policy),
+        ("training", policy, decode, policy),
+        ("training", policy, train, policy),
+        ("scoring", reference, score, policy),
     ]:
-        with mode(outer), pytest.raises(TrainingError, match=f"in use for {mode.__name__}"):
+        with modes.entered(outer, mode), pytest.raises(TrainingError, match=f"in use for {mode}"):
             use(inner)
         assert state_of(policy) == before
 
@@ -135,7 +135,7 @@ def test_what_would_run_on_the_wrong_weights_is_refused():
 def test_decoding_with_buffers_keeps_its_addresses_and_takes_new_weights():
     policy, buffers, seen = tiny.policy(tiny.model(), BF16), {}, []
     for _ in range(2):
-        with modes.decoding(moved(policy), buffers):
+        with modes.entered(moved(policy), "decoding", buffers):
             tensors = [*policy.module.parameters(), *buffers.values()]
             seen.append([(tensor.data_ptr(), tensor.clone()) for tensor in tensors])
     assert buffers

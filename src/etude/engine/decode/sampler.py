@@ -45,7 +45,7 @@ class BuiltinSampler(Sampler):
             workspace.pages = None
         with self.model.whole() as model:
             reusable = bool(self.kept_bytes) and model.path.graph and model is self.model
-            with modes.decoding(model, workspace.weights if reusable else None):
+            with modes.entered(model, "decoding", workspace.weights if reusable else None):
                 session = self._session(model, sampling, workspace)
                 if model.rope_switch:
                     long = self._session(model, sampling, self._workspace())

@@ -127,7 +127,7 @@ class Policy(Model):
                 if self.path.padded or sampler.path.padded:
                     why = "the padded path does not record the sampler's routing"
                     raise no_effect("moe.replay", why)
-        with modes.scoring(self), self.routing.recording() as record:
+        with modes.entered(self, "scoring"), self.routing.recording() as record:
             self.run(partial(self.forward, [DUMMY_SEQUENCE]))
         if len(record.chosen) < len(self.routing.routers):
             raise no_effect("moe", f"the routers of {self.source.name} do not end in a top-k")

@@ -282,7 +282,7 @@ def _plain_forward(
     """Log-probs from transformers alone, a sequence at a time, and the backward of their mean."""
     (model := model.view()).set_path(ComputePath("padded"))
     results = []
-    with modes.training(model) if trains else modes.scoring(model):
+    with modes.entered(model, "training" if trains else "scoring"):
         for episode in episodes:
             ids = model.tensor([[*episode.task.prompt_ids, *episode.completion_ids]])
             inputs = {"input_ids": ids}

@@ -96,7 +96,7 @@ class Model:
         self.cast_buffers: StaticBuffers = {}
 
         self._output_layer = module.get_output_embeddings()
-        with modes.scoring(self), hardware.autocast():
+        with modes.entered(self, "scoring"), hardware.autocast():
             self.head: Head = measure_head(module, hardware, vocabulary, self.run)
 
     def view(self, **attributes: Any) -> Self:

@@ -39,23 +39,21 @@ if TYPE_CHECKING:
 Mode = Literal["training", "scoring", "decoding"]
 
 
-def training(model: "Model") -> Change:
-    """For the forwards and backwards of one update."""
-    return _entered(model, "training")
-
-
-def scoring(model: "Model") -> Change:
-    """For forwards with no gradient. It is the only mode that may be entered inside another."""
-    return _entered(model, "scoring")
-
-
-def decoding(model: "Model", buffers: StaticBuffers | None = None) -> Change:
-    """For a sampling session.
+@contextmanager
+def entered(model: "Model", mode: Mode, buffers: StaticBuffers | None = None) -> Iterator[None]:
+    """Training is for one update, and decoding for a sampling session. Scoring is for forwards
+    with no gradient, and is the only mode that may be entered inside another.
 
     With `buffers`, the weights that decoding reads keep their addresses from one session to the
     next, so that CUDA graphs can be reused.
     """
-    return _entered(model, "decoding", buffers)
+    nested = bool(model.open_modes)
+    with applied(_nested_changes(model, mode) if nested else _changes(model, mode, buffers)):
+        model.open_modes.append((mode, model))
+        try:
+            yield
+        finally:
+            model.open_modes.pop()
 
 
 def _changes(model: "Model", mode: Mode, buffers: StaticBuffers | None) -> Iterator[Change]:
@@ -142,14 +140,3 @@ def _nested_changes(model: "Model", mode: Mode) -> Iterator[Change]:
         yield from _weights(model)
     yield torch.no_grad()
     yield override(outer.routing, "record", None)  # which is of the outer forward's tokens
-
-
-@contextmanager
-def _entered(model: "Model", mode: Mode, buffers: StaticBuffers | None = None) -> Iterator[None]:
-    nested = bool(model.open_modes)
-    with applied(_nested_changes(model, mode) if nested else _changes(model, mode, buffers)):
-        model.open_modes.append((mode, model))
-        try:
-            yield
-        finally:
-            model.open_modes.pop()

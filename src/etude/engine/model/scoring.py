@@ -73,7 +73,7 @@ def infer(
     # With no backward, only one layer's activations are alive at a time.
     budget = model.token_budget * (1 if model.head.linear is None else 2)
     batches = MicroBatches(model, units, budget, model.peers if model.sharded else SOLO)
-    with modes.scoring(model):
+    with modes.entered(model, "scoring"):
         for batch in batches.each(targets):
             model.run(partial(score, batch))
     return results

@@ -84,7 +84,7 @@ def run_losses(
 
     pending = PendingOutputs(model.version if torch.is_grad_enabled() else None)
     if batches:
-        with modes.training(model) if torch.is_grad_enabled() else modes.scoring(model):
+        with modes.entered(model, "training" if torch.is_grad_enabled() else "scoring"):
             for batch in batches.each(lambda numbers: flatten([units[n] for n in numbers])):
                 _forward_backward(model, objective, terms, balance, batch, pending, scale)
     if pending.totals:
