@@ -64,9 +64,16 @@ def _check(file: str, rewards: Rewards) -> dict[int, int]:
     """Each group's last row. A bad row is found now, and leaves no half-finished output."""
     last_rows, scoring = {}, Coverage(rewards)
     for number, (key, episode) in enumerate(_episodes(file)):
-        last_rows[key] = number
-        _check_whole(episode.task, rewards)
-        scoring.see(episode.task)
+        task, last_rows[key] = episode.task, number
+        _check_whole(task, rewards)
+        scoring.see(task)
+        uncounted = episode.text and not episode.token_count
+        for name, reward in rewards.by_name.items():
+            if uncounted and reward.counts_tokens and reward.covers(task):
+                raise InputError(
+                    f"{task.origin}: the reward {name} counts tokens, and the row has neither "
+                    """'tokens' nor 'completion_ids'. Give the reward unit="words"."""
+                )
     if not last_rows:
         raise InputError(f"{file} has no rows.")
     scoring.conclude()

@@ -37,6 +37,7 @@ class Reward:
     shaping = False  # True if it rates a reply's form, and says nothing of whether it is right
     best_score: float | None = None  # if there is a limit
     compares_samples = False  # True if it has no score for a group of one
+    counts_tokens = False  # which saved completions may not state
     reads_turns = True  # False if it reads no more of an episode than its last reply
     needs_step = False  # True if it cannot score a group before a step has taken it
     sources: Collection[str] | None = None  # from its entry's key of that name

@@ -66,12 +66,12 @@ class LengthReward(Rule):
     best_score = 1.0
 
     def __init__(self, settings: LengthSettings) -> None:
-        self._settings = settings
-        self.reads_turns = settings.unit != "tokens" and settings.part != "answer"
+        self._settings, self.counts_tokens = settings, settings.unit == "tokens"
+        self.reads_turns = not self.counts_tokens and settings.part != "answer"
 
     def rate(self, episode: Episode) -> Score:
         settings = self._settings
-        if settings.unit == "tokens" and episode.text and not episode.token_count:
+        if self.counts_tokens and episode.text and not episode.token_count:
             return Score(None, 'the number of tokens is not known; set unit="words"', crashed=True)
         text = _part(episode, settings.part)
         length = {
