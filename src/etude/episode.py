@@ -173,10 +173,9 @@ class Credit:
     _measured: tuple[int, Tensor] | None = field(default=None, repr=False)
     _notes: dict[type, Any] = field(default_factory=dict, repr=False)
 
-    def put(self, note: T) -> T:
+    def put(self, note: object) -> None:
         """Keep what only one method needs, such as PPO's returns, in a class of that method's."""
         self._notes[type(note)] = note
-        return note
 
     def get(self, kind: type[T]) -> T | None:
         """The note of this class that was `put`, if any."""

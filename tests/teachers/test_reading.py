@@ -196,7 +196,9 @@ def test_a_teacher_that_cannot_follow_is_refused_at_the_start(template, changes,
 def test_a_run_whose_teacher_calls_tools_in_another_form_still_resumes(tmp_path, monkeypatch):
     given = {"teacher.tokenizer": tiny.tokenizer(chat().replace("CALL", "RUN")), "env.tools": [add]}
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr("etude.teachers.fit._calls_alike", lambda *_: True)
+        earlier_release.setattr(
+            "etude.teachers.reading.TeacherReader._calls_alike", lambda *_: True
+        )
         etude.train(**acting.settings(tmp_path, "opd", **given) | {"steps": 1})
     stored_by("073449a", tmp_path)
     result = etude.train(**acting.settings(tmp_path, "opd", **given) | {"steps": 2})

@@ -11,7 +11,7 @@ from teaching import Scorer
 
 from etude.episode import flatten
 from etude.errors import InputError
-from etude.methods.watching import comparison
+from etude.methods.watching import Comparison
 from etude.objectives.divergences import divergence, same_buckets, with_tail
 from etude.teachers.teacher import Grade
 
@@ -101,7 +101,7 @@ def test_validation_and_the_page_get_the_kl_over_buckets_and_the_teachers_choice
         kls.append(bucketed("reverse_kl", student, q, episode, 4).detach())
         own, best = q[tokens, episode.completion_ids].log(), q.log().topk(3)
         expected = kls[-1], oracle.logprobs(student, episode).detach(), own, *best
-        for found, value in zip(comparison(episode).columns(tokens), expected, strict=True):
+        for found, value in zip(episode.credit[Comparison].columns(tokens), expected, strict=True):
             torch.testing.assert_close(found, value.float(), atol=1e-4, rtol=0)
     expected = pytest.approx(torch.cat(kls).mean().item(), rel=1e-3)
     assert loop.run.metrics.values()["teacher_kl"] == expected
@@ -135,7 +135,7 @@ def test_each_teacher_of_several_gives_as_much_as_it_can(unit, tmp_path):
         for episode in flatten(groups):
             own = oracle.logprobs(scorer.model, episode).detach()
             torch.testing.assert_close(episode.teacher_logprobs, own, atol=1e-4, rtol=0)
-            assert (comparison(episode) is None) == (episode.task.source == "aligned")
+            assert (episode.credit.get(Comparison) is None) == (episode.task.source == "aligned")
         loop.method.validate([], groups)
     for name, values in kls.items():
         expected = pytest.approx(torch.cat(values).mean().item(), rel=1e-3)

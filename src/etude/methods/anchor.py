@@ -59,11 +59,9 @@ class Anchored(Method):
 
     def penalize(self, episodes: Sequence[Episode], coefficient: float) -> list[Tensor]:
         """Take the KL penalty off each reward, and return it token by token."""
-        ratios = (
-            self.reference_log_ratios(episodes)
-            if coefficient
-            else [torch.zeros(e.token_count) for e in episodes]
-        )
+        ratios = [torch.zeros(episode.token_count) for episode in episodes]
+        if coefficient:
+            ratios = self.reference_log_ratios(episodes)
         for episode, ratio in zip(episodes, ratios, strict=True):
             episode.penalize(coefficient * float(ratio.sum()))
         return [coefficient * ratio for ratio in ratios]

@@ -75,7 +75,7 @@ class DPO(CachedReference, fully_declared=True):
         if options.anchored and self.samples:
             batch.log("kl", values)
             batch.log("kl_per_sequence", sums)
-        if options.averages:
+        if options.length_normalize or options.loss in ("ipo", "simpo", "orpo"):
             sums = sums / sums.new_tensor([episode.token_count for episode in batch.episodes])
         chosen, rejected = (options.beta * sums).view(-1, 2).T
         batch.log("rewards/accuracies", ahead := self.judge_pairs(batch, chosen, rejected))

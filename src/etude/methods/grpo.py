@@ -9,7 +9,7 @@ from etude.config.tables.top import Settings as RunSettings
 from etude.engine.update.batch import Batch
 from etude.engine.update.gradients import Loss
 from etude.episode import Episode, Group, Task, differs, flatten
-from etude.errors import ScoringError
+from etude.errors import InputError, ScoringError
 from etude.methods.anchor import Anchored
 from etude.methods.tables import GRPOSettings, PPOSettings
 from etude.methods.turns import KLPenalties, over_turns, returns_differ, turn_returns
@@ -28,7 +28,17 @@ class GRPO(Anchored, fully_declared=True):
 
     def __init__(self, options: GRPOSettings, settings: RunSettings) -> None:
         super().__init__(options, settings)
-        options.refuse_conflicts()
+        # These are no validators, as a preset's defaults are applied after validation.
+        both_given = {"kl_coef", "kl_reward_coef"} <= options.model_fields_set
+        if options.kl_coef and options.kl_reward_coef and not both_given:
+            raise InputError(
+                "This preset takes a KL penalty off the reward, and grpo.kl_coef would put a "
+                "second in the loss. Set grpo.kl_reward_coef instead; or set both, to have both."
+            )
+        if options.ratio != "token" and options.loss == "cispo":
+            raise InputError(
+                "grpo.loss='cispo' caps each token's own ratio. Use grpo.ratio='token'."
+            )
         # With one update, a sequence's ratio is always 1, so its tokens may be taken apart.
         if options.ratio != "token" and self.updates_per_batch > 1:
             self.unit = "episode"
@@ -102,18 +112,18 @@ class GRPO(Anchored, fully_declared=True):
         return bool(pushed or self.options.kl_coef or self.options.entropy_coef)
 
     def losses(self) -> Sequence[Loss]:
-        def sequence_means(batch: Batch) -> Tensor:
-            return (self._per_token(batch) / batch.gather(lambda e: e.token_count)).sum()
+        average, longest = self.options.average, self.settings.sample.max_new_tokens
 
-        def token_sum(batch: Batch) -> Tensor:
-            return self._per_token(batch).sum()
+        def total(batch: Batch) -> Tensor:
+            loss = self._per_token(batch)
+            if average == "sequence":
+                loss = loss / batch.gather(lambda episode: episode.token_count)
+            return loss.sum()
 
-        loss = {
-            "sequence": Loss(sequence_means, count=lambda _: 1),
-            "token": Loss(token_sum),
-            "constant": Loss(token_sum, count=lambda _: self.settings.sample.max_new_tokens),
-        }[self.options.average]
-        return [loss, *self.entropy_bonus()]
+        def count(episode: Episode) -> int:
+            return {"sequence": 1, "token": episode.token_count, "constant": longest}[average]
+
+        return [Loss(total, count), *self.entropy_bonus()]
 
     def _per_token(self, batch: Batch) -> Tensor:
         options = self.options

@@ -41,7 +41,20 @@ class OPD(Method, fully_declared=True):
 
     def __init__(self, options: OPDSettings, settings: RunSettings) -> None:
         super().__init__(options, settings)
-        options.refuse_conflicts(settings)
+        if options.reward_weight and settings.sample.group_size < 2:
+            raise InputError(
+                "opd.reward_weight compares the samples of a prompt with each other, so "
+                "sample.group_size must be at least 2."
+            )
+        sampled = options.divergence == "sampled"
+        obstacles = {
+            "opd.divergence=sampled holds only for the student's samples": sampled,
+            "opd.reward_weight compares samples": options.reward_weight,
+            "[env] plays its own episodes": options.on_policy and settings.env.active,
+            "data.turns=together is for SFT": settings.data.turns == "together",
+        }
+        for why in filter(obstacles.get, obstacles) if options.on_policy < 1 else ():
+            raise InputError(f"opd.on_policy is below 1, but {why}. Remove one of them.")
         self.uses_rewards |= options.reward_weight > 0
         if not options.on_policy:
             self.samples, self.default_turns = False, "all"

@@ -35,20 +35,6 @@ class PPOCredit(NamedTuple):
     approx_kl: Tensor  # how far the policy had moved, at the episode's latest update
 
 
-def find_critic(given: Any, policy: Source) -> Source | None:
-    """The model that `ppo.critic` names. None stands for a head on the policy itself."""
-    key, named = "ppo.critic", isinstance(given, str)
-    if named and given in ("head", "copy"):
-        return policy if given == "copy" else None
-    source = Source.find(key, given, None if named else policy.tokenizer, policy.finder)
-    ours, theirs = policy.tokenizer.get_vocab(), source.tokenizer.get_vocab()
-    if not ours.items() <= theirs.items() or source.vocabulary < policy.vocabulary:
-        raise InputError(f"{key} reads the policy's token ids, so it needs the same vocabulary.")
-    if source.context and source.context < (policy.context or 0):
-        raise InputError(f"{key} has a shorter context than the policy. Choose another.")
-    return source
-
-
 class Critic:
     """A value head on the policy's hidden states, or on those of a model of its own.
 
@@ -134,7 +120,7 @@ class PPO(Anchored, fully_declared=True):
         if options.adapts and options.kl_horizon < batch:
             raise InputError(f"ppo.kl_horizon counts samples, and a batch has {batch}. Raise it.")
         self._coefficient = options.kl_reward_coef
-        self._critic_source: Source | None = None
+        self._critic_source: Source | None = None  # None for a head on the policy itself
         self._critic_reads_images = True
         self._updating: list[Episode] = []
 
@@ -144,10 +130,21 @@ class PPO(Anchored, fully_declared=True):
         return unused | self.unused_with_one_update(*(f"ppo.{key}" for key in keys))
 
     def check(self, model: Source, rewards: Mapping[str, Reward]) -> None:
-        self._critic_source = critic = find_critic(self.options.critic, model)
-        self._critic_reads_images = not critic or (
-            critic.processor == model.processor and type(critic.config) is type(model.config)
-        )
+        key, given = "ppo.critic", self.options.critic
+        if (named := isinstance(given, str)) and given in ("head", "copy"):
+            self._critic_source = model if given == "copy" else None
+            return
+        critic = Source.find(key, given, None if named else model.tokenizer, model.finder)
+        ours, theirs = model.tokenizer.get_vocab(), critic.tokenizer.get_vocab()
+        if not ours.items() <= theirs.items() or critic.vocabulary < model.vocabulary:
+            raise InputError(
+                f"{key} reads the policy's token ids, so it needs the same vocabulary."
+            )
+        if critic.context and critic.context < (model.context or 0):
+            raise InputError(f"{key} has a shorter context than the policy. Choose another.")
+        same_class = type(critic.config) is type(model.config)
+        self._critic_reads_images = same_class and critic.processor == model.processor
+        self._critic_source = critic
 
     def check_task(self, task: Task) -> None:
         if task.images and not self._critic_reads_images:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -102,8 +101,9 @@ class CachedReference(Anchored, Judging):
             return super().read_reference(episodes)
         keys = [*map(_key, episodes)]
         new = {key: e for key, e in zip(keys, episodes, strict=True) if key not in self._cached}
-        super().read_reference([*new.values()])
-        self._cached.update(self.run.concat([(key, _total(e)) for key, e in new.items()]))
+        found = self.anchor.logprobs(due := [*new.values()], self.settings.sample.temperature)
+        totals = [float(row[e.trainable].double().sum()) for e, row in zip(due, found, strict=True)]
+        self._cached.update(self.run.concat([*zip(new, totals, strict=True)]))
         for key, episode in zip(keys, episodes, strict=True):
             mean = self._cached[key] / episode.token_count
             episode.reference_logprobs = torch.full((len(episode.completion_ids),), mean)
@@ -112,8 +112,8 @@ class CachedReference(Anchored, Judging):
         if not self._cached:
             return super().state_dict()
         # In another batch they would round otherwise, and a resumed run would differ.
-        keys = torch.from_numpy(np.fromiter(self._cached, np.int64))
-        totals = torch.from_numpy(np.fromiter(self._cached.values(), np.float64))
+        keys = torch.tensor([*self._cached], dtype=torch.int64)
+        totals = torch.tensor([*self._cached.values()], dtype=torch.float64)
         return super().state_dict() | {"remembered": [keys, totals]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -124,8 +124,3 @@ class CachedReference(Anchored, Judging):
 def _key(episode: Episode) -> int:
     prompts = [(branch.task.prompt_ids, [*branch.task.images]) for branch in episode.branches]
     return hashed(prompts, episode.completion_ids, episode.trainable, episode.task.held_out) >> 1
-
-
-def _total(episode: Episode) -> float:
-    assert episode.reference_logprobs is not None
-    return float(episode.reference_logprobs[episode.trainable].double().sum())

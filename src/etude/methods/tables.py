@@ -5,8 +5,6 @@ from typing import Literal
 from pydantic import Field
 
 from etude.config.section import Named, Section
-from etude.config.tables.top import Settings
-from etude.errors import InputError
 
 
 class AnchorSettings(Section):
@@ -58,19 +56,6 @@ class GRPOSettings(AnchorSettings):
     def anchored(self) -> bool:
         return bool(self.kl_coef or self.kl_reward_coef)
 
-    def refuse_conflicts(self) -> None:
-        """Not a validator, as a preset's defaults are applied after validation."""
-        both_given = {"kl_coef", "kl_reward_coef"} <= self.model_fields_set
-        if self.kl_coef and self.kl_reward_coef and not both_given:
-            raise InputError(
-                "This preset takes a KL penalty off the reward, and grpo.kl_coef would put a "
-                "second in the loss. Set grpo.kl_reward_coef instead; or set both, to have both."
-            )
-        if self.ratio != "token" and self.loss == "cispo":
-            raise InputError(
-                "grpo.loss='cispo' caps each token's own ratio. Use grpo.ratio='token'."
-            )
-
     def unused(self) -> dict[str, str]:
         keys = ["cispo_cap"] if self.loss == "clip" else ["clip_low", "clip_high", "dual_clip"]
         unused = super().unused() | dict.fromkeys(keys, f"grpo.loss is '{self.loss}'")
@@ -96,10 +81,6 @@ class DPOSettings(AnchorSettings):
     @property
     def anchored(self) -> bool:
         return self.loss not in ("simpo", "orpo")
-
-    @property
-    def averages(self) -> bool:
-        return self.length_normalize or self.loss in ("ipo", "simpo", "orpo")
 
     def unused(self) -> dict[str, str]:
         keys = ["label_smoothing"] * (self.loss in ("hinge", "ipo", "orpo"))
@@ -167,17 +148,13 @@ class PPOSettings(AnchorSettings):
     def adapts(self) -> bool:
         return self.anchored and self.kl_control == "adaptive"
 
-    @property
-    def shares_body(self) -> bool:
-        return isinstance(self.critic, str) and self.critic == "head"
-
     def unused(self) -> dict[str, str]:
         unused = super().unused()
         if not self.adapts:
             unused |= dict.fromkeys(["kl_target", "kl_horizon"], "the KL coefficient is fixed")
         if not self.anchored:
             unused["kl_control"] = "ppo.kl_reward_coef is 0"
-        if not self.shares_body:
+        if not (isinstance(self.critic, str) and self.critic == "head"):
             unused["value_coef"] = "the critic has its own optimiser; see ppo.critic_lr"
         return unused
 
@@ -201,22 +178,6 @@ class OPDSettings(Section):
     """The weight of a task reward, less its group's mean. With 0, rewards are only reported."""
     on_policy: float = Field(1.0, ge=0, le=1)
     """The share of prompts that the student samples for. The others take the data's replies."""
-
-    def refuse_conflicts(self, settings: Settings) -> None:
-        if self.reward_weight and settings.sample.group_size < 2:
-            raise InputError(
-                "opd.reward_weight compares the samples of a prompt with each other, so "
-                "sample.group_size must be at least 2."
-            )
-        sampled = self.divergence == "sampled"
-        obstacles = {
-            "opd.divergence=sampled holds only for the student's samples": sampled,
-            "opd.reward_weight compares samples": self.reward_weight,
-            "[env] plays its own episodes": self.on_policy and settings.env.active,
-            "data.turns=together is for SFT": settings.data.turns == "together",
-        }
-        for why in filter(obstacles.get, obstacles) if self.on_policy < 1 else ():
-            raise InputError(f"opd.on_policy is below 1, but {why}. Remove one of them.")
 
     def unused(self) -> dict[str, str]:
         keys = ["top_k"] if self.divergence == "sampled" else ["kl_coef", "discount"]

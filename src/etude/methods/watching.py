@@ -74,10 +74,6 @@ def watch(episodes: Sequence[Episode], taught: Callable[[Episode], Tensor | bool
             episode.credit.put(Comparison(due, table))
 
 
-def comparison(episode: Episode) -> Comparison | None:
-    return episode.credit.get(Comparison)
-
-
 def compare(
     batch: Batch,
     teachers: Sequence[Other],
@@ -95,8 +91,11 @@ def compare(
         teacher = mix(*parts)
         value = loss(student, teacher, ids) if loss else kl(student, teacher)
         reverse_kl = kl(student.detach(), teacher) if loss else value.detach()
-        notes = [gather_logprobs(student.detach(), ids), _top(teacher)] if noting else []
-        return torch.column_stack([value, reverse_kl, gather_logprobs(teacher, ids), *notes])
+        columns = [value, reverse_kl, gather_logprobs(teacher, ids)]
+        if noting:  # fp32 holds any vocabulary's ids exactly
+            top, top_ids = teacher.topk(TOP_TOKENS)
+            columns += [gather_logprobs(student.detach(), ids), top, top_ids.float()]
+        return torch.column_stack(columns)
 
     due = _due(batch) & rows
     noting = bool(due.any())
@@ -117,14 +116,9 @@ def note_top(
 
 
 def _due(batch: Batch) -> Tensor:
-    return batch.gather(lambda episode: note.due if (note := comparison(episode)) else False)
+    return batch.gather(lambda e: note.due if (note := e.credit.get(Comparison)) else False)
 
 
 def _note(batch: Batch, due: Tensor, notes: Tensor) -> None:
     batch.store(lambda e: e.credit[Comparison].table, notes, where=due)
     batch.store(lambda e: e.credit[Comparison].due, ~due, where=due)
-
-
-def _top(logprobs: Tensor) -> Tensor:
-    values, ids = logprobs.topk(TOP_TOKENS)
-    return torch.cat([values, ids.float()], -1)  # fp32 holds any vocabulary's ids exactly

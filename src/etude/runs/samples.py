@@ -21,7 +21,7 @@ from etude.data.read.messages import is_conversation
 from etude.episode import Episode, Message, Task, place
 from etude.hiding import hide, hide_tokens, in_strings
 from etude.methods.stored import preference
-from etude.methods.watching import SAMPLES_KEPT, comparison, detailed, kept_count, kept_ends
+from etude.methods.watching import SAMPLES_KEPT, Comparison, detailed, kept_count, kept_ends
 from etude.run_state import RunState
 
 _CHARACTERS = 8_000  # of any one text or conversation
@@ -131,7 +131,7 @@ def _per_token(template: Template, episode: Episode) -> dict[str, Any]:
         for name, values in given.items()
         if values is not None
     }
-    if (compared := comparison(episode)) and not compared.table.isnan().all():
+    if (compared := episode.credit.get(Comparison)) and not compared.table.isnan().all():
         kl, policy, teachers, top, ids = compared.columns(tokens)
         columns |= {"logprob": policy, "teacher_logprob": teachers, "teacher_kl": kl}
         seen = top.isfinite().sum(-1).tolist()  # a server may give fewer, and none if ungraded

@@ -2,14 +2,17 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from operator import attrgetter
 
 from etude.data.chat import multiturn
+from etude.data.chat.probes import ANSWERING, CALLING, FOLLOW_UP, RESULT, TOOLS
+from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN
 from etude.data.chat.template import Template
-from etude.episode import Branch, Episode
+from etude.episode import Branch, Episode, Task
+from etude.errors import InputError
 from etude.teachers.alignment import Aligner
-from etude.teachers.fit import check_answers
 
 log = logging.getLogger(__name__)
 
@@ -30,14 +33,6 @@ class BranchReading:
         self.theirs += [piece] * len(ids)
         self.ours += [piece] * length
 
-    def cut(self, room: int) -> None:
-        """Keep the whole pieces within that many ids."""
-        if (piece := self.theirs[room]) != UNGRADED:
-            room = self.theirs.index(piece)
-        del self.ids[room:], self.theirs[room:]
-        kept = {*self.theirs}
-        self.ours = [piece if piece in kept else UNGRADED for piece in self.ours]
-
 
 class TeacherReader:
     def __init__(
@@ -56,11 +51,61 @@ class TeacherReader:
         self._checked: set[str] = set()
         self._warned = False
 
+    def check_thinking(self, task: Task) -> None:
+        """A teacher that takes a final answer for the start of a thought teaches never to stop."""
+        student, teacher = self._student, self._teacher
+        if (opens := student.opens_thinking(task)) != teacher.opens_thinking(task):
+            one, other = (student, teacher) if opens else (teacher, student)
+            raise InputError(
+                f"The prompt of {one.name} ends inside {THINK_OPEN}, and that of {other.name} does "
+                "not. Set data.template_options.enable_thinking, or data.chat_template to the "
+                "teacher."
+            )
+        thinks = [THINK_OPEN in who.tokenizer.get_vocab() for who in (student, teacher)]
+        if thinks == [False, True] and THINK_CLOSE not in teacher.prompt_text(task):
+            log.warning(
+                "The teacher may want to start with %s, a token that the student lacks. If so, set "
+                "data.template_options.enable_thinking=false.",
+                THINK_OPEN,
+            )
+
     def check(self, role: str) -> None:
         """Raise InputError unless the teacher can read a message of that role between two turns."""
-        if not (self._alike or role in self._checked):
-            check_answers(self._key, self._student, self._teacher, role)
-            self._checked.add(role)
+        if self._alike or role in self._checked:
+            return
+        key, student, teacher, calls = self._key, self._student, self._teacher, role == "tool"
+        task = Task("Hello", tools=TOOLS if calls else None, reply=CALLING, origin=key)
+        message, theirs = RESULT if calls else FOLLOW_UP, None
+        with suppress(InputError):
+            if teacher.chat:
+                theirs = multiturn.bridge(teacher, task, [teacher.end_id], ANSWERING, [message])
+        if not theirs:
+            raise InputError(
+                f"{key}: {teacher.name} has no chat template that shows a {role}'s message after "
+                f"a reply, so it cannot follow the episodes. Set {key}.tokenizer to a tokenizer "
+                "that has."
+            )
+        ours = multiturn.bridge(student, task, [student.end_id], ANSWERING, [message])
+        if (THINK_OPEN in ours.opening) != (THINK_OPEN in theirs.opening):
+            raise InputError(
+                f"{key}: after a {role}'s message, only one of {student.name} and {teacher.name} "
+                f"starts its reply inside {THINK_OPEN}. Set data.chat_template to the teacher."
+            )
+        if calls and not self._calls_alike(task):
+            student.strictness.refuse(
+                f"{key}: {teacher.name} writes tool calls in a form that the chat template of "
+                f"{student.name} does not read, so it would teach the student calls that fail. Set "
+                "data.chat_template to the teacher."
+            )
+        self._checked.add(role)
+
+    def _calls_alike(self, task: Task) -> bool:
+        with suppress(InputError):
+            text = self._teacher.reply_text(task, self._teacher.prompt_text(task))[0]
+            ids = self._student.tokenizer.encode(text, add_special_tokens=False)
+            read = multiturn.parse(self._student, task, ids, opening="", cut=False).message
+            return bool(read.get("tool_calls") == CALLING["tool_calls"])
+        return False
 
     def read(self, episodes: Sequence[Episode]) -> list[list[BranchReading]]:
         """For each episode, its branches."""
@@ -101,10 +146,16 @@ class TeacherReader:
         reading.add((), tokens.stop - start)  # half a character
 
     def _fit(self, reading: BranchReading) -> None:
+        """Keep the whole pieces that lie within the teacher's context."""
         context = self._teacher.context
         if not context or len(reading.prompt) + len(reading.ids) <= context or not reading.ids:
             return
-        reading.cut(max(0, context - len(reading.prompt)))
+        room = max(0, context - len(reading.prompt))
+        if (piece := reading.theirs[room]) != UNGRADED:
+            room = reading.theirs.index(piece)
+        del reading.ids[room:], reading.theirs[room:]
+        kept = {*reading.theirs}
+        reading.ours = [piece if piece in kept else UNGRADED for piece in reading.ours]
         if not self._warned:
             self._warned = True
             log.warning(

@@ -59,11 +59,9 @@ class TeacherServer:
         compared = False
         for token, position in zip(ids[1:], positions[1:], strict=True):
             # Releases differ on a token's leading space, and on parts of a character.
-            ours, seen = (
-                tokenizer.decode([token]).strip(),
-                position[str(token)].get("decoded_token"),
-            )
-            if ours and "\ufffd" not in ours and (seen := str(seen or "").lstrip("▁Ġ").strip()):
+            ours = tokenizer.decode([token]).strip()
+            seen = str(position[str(token)].get("decoded_token") or "").lstrip("▁Ġ").strip()
+            if ours and "\ufffd" not in ours and seen:
                 compared = True
                 if seen != ours.lstrip("▁Ġ").strip():
                     raise self._another_tokenizer(f"id {token} is {seen!r} there, {ours!r} here")

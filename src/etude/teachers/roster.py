@@ -16,7 +16,6 @@ from etude.engine.model.forward import Model
 from etude.engine.update.batch import Batch, Distribution, Other, PerToken
 from etude.episode import Episode, Task
 from etude.errors import InputError, did_you_mean
-from etude.teachers.fit import check_thinking
 from etude.teachers.teacher import Grade, Student, Teacher
 
 Waiting = Callable[[], AbstractContextManager[None]]
@@ -25,7 +24,7 @@ Waiting = Callable[[], AbstractContextManager[None]]
 class Teachers:
     def __init__(self, settings: Settings, student: Student) -> None:
         """Finds and checks each teacher, and loads no weights."""
-        self._student, self._env = student, settings.env
+        self._env = settings.env
         # In order of name, so that the order of a config's tables changes nothing.
         named = {Teacher(name, t, student): t for name, t in sorted(settings.teachers.items())}
         self._claims = {source: one for one, table in named.items() for source in table.sources}
@@ -58,7 +57,7 @@ class Teachers:
             )
         if teacher not in self.examples:
             self.examples[teacher] = task
-            check_thinking(self._student.template, teacher.template, task)
+            teacher.reader.check_thinking(task)
         if self._env.active and task.tools:
             teacher.reader.check("tool")
         if self._env.kind in ("gym", "agent"):

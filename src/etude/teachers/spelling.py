@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer, pre_tokenizers
 
-from etude.data.chat.replies import THINK_CLOSE, THINK_OPEN
 from etude.data.chat.template import Template
 from etude.episode import Task
 from etude.errors import InputError
@@ -41,9 +40,7 @@ class Spelling:
         self.ids: dict[str, int] = {k: i for k, i in tokenizer.get_vocab().items() if i < size}
         self.names = {i: name for name, i in self.ids.items()}
         added = tokenizer.added_tokens_decoder
-        special = {i for i, token in added.items() if token.special} | {*tokenizer.all_special_ids}
-        tags = {self.ids.get(THINK_OPEN), self.ids.get(THINK_CLOSE)}
-        controls = (special - tags) | template.stop_ids
+        controls = template.hidden_ids | template.stop_ids
         # Control tokens spell nothing, so no text is ever written as one.
         ordinary = sorted(self.names.keys() - controls)
         spellings = {i: _spell(self.names[i], decoders, i in added) for i in ordinary}

@@ -1,9 +1,8 @@
 """One teacher: local or remote, and its scores of the student's tokens."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain
 
 import torch
 from torch import Tensor
@@ -18,7 +17,6 @@ from etude.episode import Episode, Task
 from etude.errors import InputError
 from etude.objectives.divergences import with_tail
 from etude.teachers.alignment import Aligner
-from etude.teachers.fit import vocabulary_difference
 from etude.teachers.reading import UNGRADED, BranchReading, TeacherReader
 from etude.teachers.remote import TeacherServer
 from etude.teachers.spelling import Spelling
@@ -60,15 +58,15 @@ class Teacher:
 
     def __init__(self, name: str | None, settings: TeacherSettings, student: Student) -> None:
         """Loads no weights. `name` is None for `[teacher]`."""
-        self.name, self._student = name, student
+        self.name = name
         self.key = key = "teacher" if name is None else f"teachers.{name}"
         self.temperature = settings.temperature or student.temperature
         self.source: Source | None = None
         self._server: TeacherServer | None = None
-        self.template, size = self._connect(settings) if settings.url else self._find(settings)
+        self.template, size = (self._connect if settings.url else self._find)(settings, student)
 
         ours, theirs = student.template, self.template
-        difference = vocabulary_difference(ours, theirs, student.vocabulary, size)
+        difference = _vocabulary_difference(ours, theirs, student.vocabulary, size)
         self.why_aligned = difference and f"{key}.model has another vocabulary ({difference})"
         if settings.align == "bytes":
             self.why_aligned = f"{key}.align is 'bytes'"
@@ -87,14 +85,14 @@ class Teacher:
             aligner = Aligner(spelling, Spelling(f"{key}.model", theirs, size))
         self.reader = TeacherReader(key, ours, theirs, aligner)
 
-    def _find(self, settings: TeacherSettings) -> tuple[Template, int]:
-        key, student = f"{self.key}.model", self._student
+    def _find(self, settings: TeacherSettings, student: Student) -> tuple[Template, int]:
+        key = f"{self.key}.model"
         self.source = source = Source.find(key, settings.model, settings.tokenizer, student.finder)
         template = student.make_template(source.name, source.tokenizer, **source.limits)
         return template, source.vocabulary
 
-    def _connect(self, settings: TeacherSettings) -> tuple[Template, int]:
-        key, student = f"{self.key}.model", self._student
+    def _connect(self, settings: TeacherSettings, student: Student) -> tuple[Template, int]:
+        key = f"{self.key}.model"
         if self.temperature != 1:
             raise InputError(
                 f"{self.key} is remote, and a server gives log-probs only at temperature 1, not "
@@ -157,11 +155,12 @@ class Teacher:
         self, episode: Episode, readings: list[BranchReading], rows: Iterator[Tensor], whole: bool
     ) -> Grade:
         found = [next(rows) for reading in readings if reading.ids]
-        ours, k = _joined(reading.ours for reading in readings), self.top_k
+        ours = torch.tensor([piece for r in readings for piece in r.ours], dtype=torch.long)
         if whole:
             empty = torch.zeros(0, self.model.width, dtype=self.model.hardware.dtype)
             hidden = _by_piece(readings, found, empty)
             return Grade(self.key, readings, torch.zeros(len(ours)), ours, hidden=hidden)
+        k = self.top_k
         graded, totals = ours != UNGRADED, _by_piece(readings, found, torch.zeros(0, 1 + 2 * k))
         shares = torch.tensor(episode.sampled.logprobs)
         shares[graded] = totals[ours[graded], 0] / ours[graded].bincount()[ours[graded]]
@@ -177,13 +176,26 @@ class Teacher:
         return Grade(self.key, readings, shares, ours, top)
 
 
-def _joined(lists: Iterable[list[int]]) -> Tensor:
-    return torch.tensor([*chain(*lists)], dtype=torch.long)
+def _vocabulary_difference(
+    student: Template, teacher: Template, size: int, teacher_size: int
+) -> str | None:
+    """How the student's ids fail to mean the same to the teacher. Sizes prove nothing."""
+    ids = [*range(size)]
+    ours = student.tokenizer.convert_ids_to_tokens(ids)
+    theirs = teacher.tokenizer.convert_ids_to_tokens(ids[:teacher_size])
+    for number, token in enumerate(ours):
+        other = theirs[number] if number < len(theirs) else None
+        if token != other:
+            return f"id {number} is {token!r} for {student.name} but {other!r} for {teacher.name}"
+    if teacher.end_id >= size:
+        return f"it ends its replies with a token that {student.name} lacks"
+    return None
 
 
 def _by_piece(readings: list[BranchReading], found: list[Tensor], empty: Tensor) -> Tensor:
     """For each of the student's tokens, the sum of the rows of the piece that it starts, or 0."""
-    theirs, length = _joined(r.theirs for r in readings), sum(len(r.ours) for r in readings)
+    theirs = torch.tensor([piece for r in readings for piece in r.theirs], dtype=torch.long)
+    length = sum(len(r.ours) for r in readings)
     if len(found) == 1 and theirs.equal(torch.arange(length)):
         return found[0]
     read, totals = theirs != UNGRADED, empty.new_zeros(length, empty.shape[1])

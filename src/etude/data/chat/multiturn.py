@@ -1,16 +1,21 @@
 """Go on from a sampled turn: read it as a message, and write what is said to the model next."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from etude.data.chat.calls import ParsedReply
 from etude.data.chat.probes import ANSWERING, LATER, QUESTION, RESULT, TOOLS, Tools, said
 from etude.data.chat.replies import THINK_OPEN, split_thinking
 from etude.data.chat.template import Template
 from etude.data.chat.tools import named
-from etude.data.chat.turns import Bridge
 from etude.data.refusals import warn_excused
 from etude.episode import Message, Task
+
+
+@dataclass(frozen=True)
+class Bridge:
+    ids: tuple[int, ...]  # untrained; they follow a turn's sampled ids, through the next prompt
+    opening: str  # the start of the next reply that they already hold
 
 
 def parse(

@@ -56,11 +56,11 @@ class Template(Writer):
         added = tokenizer.added_tokens_decoder
         special = {i for i, token in added.items() if token.special} | {*tokenizer.all_special_ids}
         tags = {i for i, token in added.items() if token.content in (THINK_OPEN, THINK_CLOSE)}
-        self._hidden_ids = special - tags
-        self.special = SpecialText(tokenizer, () if self.special_tokens else self._hidden_ids)
+        self.hidden_ids = special - tags
+        self.special = SpecialText(tokenizer, () if self.special_tokens else self.hidden_ids)
         declared = [token for token in (tokenizer.eos_token_id, *self.end_ids) if token is not None]
         probed = self.raw if self.chat else None
-        self.ends = TurnEnds(probed, self.special, self._hidden_ids, declared)
+        self.ends = TurnEnds(probed, self.special, self.hidden_ids, declared)
         if not self.ends.ids:
             raise InputError(f"{self.name} has no end token. Set its tokenizer's eos_token.")
         self.end_id: int = self.ends.answer  # what closes an answer
@@ -86,7 +86,7 @@ class Template(Writer):
 
     @cached_property
     def markup(self) -> Markup:
-        return Markup(self, self.thinking, self._hidden_ids)
+        return Markup(self, self.thinking, self.hidden_ids)
 
     def escaped(self, task: Task) -> Task:
         """The task with stand-ins for its images, and for text that spells a special token."""
@@ -229,7 +229,7 @@ class Template(Writer):
         """A completion as rewards and people read it. Nothing is ever encoded from this."""
         if self.thinking.custom:
             return self.markup.shown(self.tagged(task.opening, ids))
-        shown = [i for i in ids if i not in self._hidden_ids and i not in self.stop_ids]
+        shown = [i for i in ids if i not in self.hidden_ids and i not in self.stop_ids]
         return task.opening + str(self.tokenizer.decode(shown))
 
     def tagged(self, opening: str, ids: Sequence[int]) -> str:

@@ -1,7 +1,6 @@
 """The tokens that end a turn, and the text that leads from one turn to the next."""
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
 
 from etude.data.chat import probes
 from etude.data.chat.probes import ANSWER, ANSWERING, TAG, THOUGHT, Renderer, said, shared_start
@@ -9,12 +8,6 @@ from etude.data.chat.special import SpecialText, any_of
 from etude.data.read.content import THINKING_FIELDS
 from etude.episode import Message, Task
 from etude.errors import InputError
-
-
-@dataclass(frozen=True)
-class Bridge:
-    ids: tuple[int, ...]  # untrained; they follow a turn's sampled ids, through the next prompt
-    opening: str  # the start of the next reply that they already hold
 
 
 class TurnEnds:
