@@ -173,5 +173,9 @@ def test_check_shows_every_turn_and_sizes_for_the_whole_conversation(tmp_path):
     [last] = drawn(plan.train)
     tokens = len(last.prompt_ids + last.reply_ids)
     peak = Workload.of(plan).peak(plan)
-    assert plan.memory.peak(tokens, 0, 1) < peak <= plan.memory.peak(tokens, 0)
-    assert peak == plan.memory.peak(tokens, 0, tokens - len(last.earlier[0].prompt_ids))
+
+    def peak_with(scored):
+        return max(sum(parts.values()) for parts in plan.memory.phases(tokens, 0, scored).values())
+
+    assert peak_with(1) < peak <= peak_with(tokens)
+    assert peak == peak_with(tokens - len(last.earlier[0].prompt_ids))

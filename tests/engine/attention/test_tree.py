@@ -21,7 +21,7 @@ lines = st.lists(a_line(), min_size=1, max_size=8)
 def test_each_path_spells_its_line_at_the_right_positions(lines):
     tree, wanted = Tree(lines), []
     for line, path in zip(lines, tree.paths, strict=True):
-        indices = tree.indices(path)
+        indices = [index for n in path for index in tree.segments[n].span]
         assert [tree.tokens[i] for i in indices] == [*line.tokens]
         assert [tree.positions[i] for i in indices] == [*range(len(line))]
         wanted += [indices[place] for place in line.output_positions]

@@ -21,7 +21,8 @@ TREES = st.lists(st.lists(st.sampled_from(WORDS), min_size=1, max_size=4), min_s
 def dense(tree, layer, query, key, value):
     seen, places = torch.zeros(len(query), len(key), dtype=torch.bool), torch.tensor(tree.positions)
     for segment in tree.segments:
-        seen[segment.span.start : segment.span.stop, tree.indices(segment.path)] = True
+        along = [index for n in segment.path for index in tree.segments[n].span]
+        seen[segment.span.start : segment.span.stop, along] = True
     distance = places[:, None] - places
     seen &= (distance >= 0) & (distance < (layer.window or 10**6))
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))

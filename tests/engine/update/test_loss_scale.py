@@ -16,7 +16,6 @@ from etude.engine.attention.interface import Layer, SeqLens
 from etude.engine.attention.tiles import TiledAttention
 from etude.engine.device.hardware import Hardware
 from etude.engine.parallel.sharding import whole
-from etude.engine.update import loss_scale
 from etude.engine.update.gradients import Loss, Objective, accumulate
 from etude.engine.update.optimizer import Optimizer
 from etude.episode import flatten
@@ -129,7 +128,7 @@ def test_auto_takes_fp16_on_a_gpu_without_bf16(has_bf16, expected, monkeypatch):
     ],
 )
 def test_a_resumed_run_is_the_unbroken_one(method, changes, tmp_path, monkeypatch):
-    monkeypatch.setattr(loss_scale, "GROWTH_INTERVAL", 2)
+    monkeypatch.setattr("etude.engine.update.optimizer.GROWTH_INTERVAL", 2)
 
     def train(out, steps, precision):
         given = changes | {"steps": steps, "optim.decay": "constant", "precision": precision}

@@ -32,11 +32,6 @@ class Kernel(StrEnum):
     SDPA = "SDPA"  # torch's fused kernel for a CPU
     EXPLICIT = "explicit scores"
 
-    @property
-    def in_decoding(self) -> "Kernel":
-        """What a layer that takes this kernel over a tree takes over the sampler's pages."""
-        return self if self is Kernel.FLASH and flash.reads_pages() else Kernel.EXPLICIT
-
 
 def _choose_kernel(layer: Layer, key: Tensor, value: Tensor) -> Kernel:
     if flash.serves(layer, key, value):

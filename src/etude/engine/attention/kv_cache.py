@@ -104,7 +104,7 @@ class Prefill:
         self._cache, self._layout, self._scans = cache, layout, count()
         tree, device = layout.tree, layout.device
         self._states = torch.tensor(states, device=device)
-        sources = [index for path in tree.paths for index in tree.indices(path)]
+        sources = [index for path in tree.paths for n in path for index in tree.segments[n].span]
         self._sources = torch.tensor(sources, device=device)  # in the tree, of each token to store
         spans = (range(len(sequence)) for sequence in tree.sequences)
         self._slots = cache.locate(zip(pages, spans, strict=True), device)
@@ -116,7 +116,7 @@ class Prefill:
     def scan(self, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
         states = self._cache.of_scan(next(self._scans), recurrence, self._layout.device)
         output, ends = self._layout.scan_to_ends(recurrence, inputs)
-        states[self._states] = torch.cat(ends)[self._layout.last_state_indices]
+        states[self._states] = torch.cat(ends)[self._layout.levels.last_states]
         return output
 
 

@@ -105,10 +105,6 @@ class Tree:
             self.positions += range(depth, depth + len(tokens))
         return path
 
-    def indices(self, path: Sequence[int]) -> list[int]:
-        """The flat positions along a path."""
-        return [*chain.from_iterable(self.segments[number].span for number in path)]
-
     def output_indices(self) -> list[int]:
         """The flat index of each sequence's output positions, in order. Some may repeat."""
         indices: list[int] = []

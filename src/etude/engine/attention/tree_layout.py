@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from etude.engine.attention.cascade import BidirectionalSpans, CascadeAttention
-from etude.engine.attention.interface import Layer, Recurrence
+from etude.engine.attention.interface import Layer, Recurrence, Step
 from etude.engine.attention.recompute import checkpointed
 from etude.engine.attention.recurrent import ScanBatches, with_zero_row
-from etude.engine.attention.tree import Segment, Tree
+from etude.engine.attention.tree import Tree
 from etude.engine.parallel.context import TokenSlices
 
 
@@ -71,11 +71,6 @@ class TreeLayout:
         self._cascade = CascadeAttention(branches, bidirectional)
         self.kernels = self._cascade.kernels
 
-    @cached_property
-    def _levels(self) -> list[list[Segment]]:
-        ordered = sorted(self.tree.segments, key=lambda segment: len(segment.path))
-        return [[*level] for _, level in groupby(ordered, lambda segment: len(segment.path))]
-
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if self._filled:
             self._filled.keep(self._filled.keys, layer.number, key, value)
@@ -90,46 +85,44 @@ class TreeLayout:
     def scan_to_ends(
         self, recurrence: Recurrence, inputs: Sequence[Tensor]
     ) -> tuple[Tensor, list[Tensor]]:
-        """Each segment starts from its parent's last state. Also returns those, level by level."""
+        """Also returns each segment's last state, level by level."""
         number, self.scans = self.scans, self.scans + 1
         first = self._prefix.states[number][0] if self._prefix else recurrence.zeros(1, self.device)
         # A scan's activations are many times its inputs, and it is a small part of the work.
-        scan = checkpointed(self._scan) if torch.is_grad_enabled() else self._scan
-        output, ends = scan(recurrence, first, *inputs)
+        scan = checkpointed(self.levels.scan) if torch.is_grad_enabled() else self.levels.scan
+        output, ends = scan(recurrence.step, first, *inputs)
         if self._filled:
             self._filled.keep(self._filled.states, number, *ends)
         return output, ends
 
-    def _scan(
-        self, recurrence: Recurrence, first: Tensor, *inputs: Tensor
-    ) -> tuple[Tensor, list[Tensor]]:
+    @cached_property
+    def levels(self) -> "_Levels":
+        return _Levels(self.tree, self.device)
+
+
+class _Levels:
+    """Scans a tree a level at a time. Each segment starts from its parent's last state."""
+
+    def __init__(self, tree: Tree, device: torch.device) -> None:
+        ordered = sorted(tree.segments, key=lambda segment: len(segment.path))
+        numbers = {segment.path: n for n, segment in enumerate(ordered)}
+        # For each sequence that has a segment, where its last state is among all the levels'.
+        self.last_states = torch.tensor([numbers[p] for p in tree.paths if p], device=device)
+        self._levels: list[tuple[ScanBatches, Tensor]] = []
+        above: dict[tuple[int, ...], int] = {(): 0}
+        for _, (*level,) in groupby(ordered, lambda segment: len(segment.path)):
+            parents = torch.tensor([above[s.path[:-1]] for s in level], device=device)
+            self._levels.append((ScanBatches([s.span for s in level], device), parents))
+            above = {segment.path: index for index, segment in enumerate(level)}
+        self._unsort = torch.cat([batches.tokens for batches, _ in self._levels]).argsort()
+
+    def scan(self, step: Step, first: Tensor, *inputs: Tensor) -> tuple[Tensor, list[Tensor]]:
         padded, outputs, ends = with_zero_row(inputs), [], [first]
-        for batches, parents in self._level_batches:
-            output, end = batches.scan(recurrence.step, ends[-1].index_select(0, parents), padded)
+        for batches, parents in self._levels:
+            output, end = batches.scan(step, ends[-1].index_select(0, parents), padded)
             outputs.append(output)
             ends.append(end)
         return torch.cat(outputs).index_select(0, self._unsort), ends[1:]
-
-    @cached_property
-    def _level_batches(self) -> list[tuple[ScanBatches, Tensor]]:
-        """Each level's segments, and the index of each one's parent in the level above."""
-        result = []
-        above: dict[tuple[int, ...], int] = {(): 0}
-        for level in self._levels:
-            parents = torch.tensor([above[s.path[:-1]] for s in level], device=self.device)
-            result.append((ScanBatches([segment.span for segment in level], self.device), parents))
-            above = {segment.path: index for index, segment in enumerate(level)}
-        return result
-
-    @cached_property
-    def _unsort(self) -> Tensor:
-        return torch.cat([batches.tokens for batches, _ in self._level_batches]).argsort()
-
-    @cached_property
-    def last_state_indices(self) -> Tensor:
-        """For each sequence, the index of its last state among those of all the levels."""
-        indices = {s.path: n for n, s in enumerate(s for level in self._levels for s in level)}
-        return torch.tensor([indices[path] for path in self.tree.paths], device=self.device)
 
 
 class SplitLayout(TreeLayout):

@@ -59,14 +59,6 @@ class Hardware:
         torch.cuda.set_device(number)
         return cls(torch.device(device, number), dtype, mesh)
 
-    @classmethod
-    def imagined(cls, device: str, precision: str, gigabytes: float, mesh: Mesh) -> "Hardware":
-        """A GPU that is not here. Makers count its memory in units of 2³⁰ bytes."""
-        if device not in ("auto", "cuda"):
-            raise InputError(f"--gpu-memory plans for a GPU, but device is '{device}'. Remove one.")
-        dtype = DTYPES["bf16" if precision == "auto" else precision]
-        return cls(torch.device("cuda"), dtype, mesh, int(gigabytes * 2**30))
-
     def compiling(self, setting: bool | Literal["auto"]) -> "Hardware":
         """With `compile` set. By default a CPU does not, as it would wait longer than it gains."""
         return replace(self, compiles=self.device.type == "cuda" if setting == "auto" else setting)

@@ -337,11 +337,6 @@ class MemoryPlan:
             parts["cache"] = max(parts.get("cache", 0), found["sampling"]["cache"])
         return found
 
-    def peak(
-        self, tokens: int, cached_tokens: int, scored: int | None = None, scoring: int | None = None
-    ) -> int:
-        return max(map(_total, self.phases(tokens, cached_tokens, scored, scoring).values()))
-
     def _spare(self, token_budget: int) -> int:
         """What is left of the planned share beside such micro-batches, and a margin for them."""
         phases = self.phases(int(token_budget / _ACTIVATION_SHARE) * self._split, 0)

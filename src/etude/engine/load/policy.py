@@ -41,6 +41,7 @@ from etude.engine.model import modes
 from etude.engine.model.forward import Model
 from etude.engine.model.routing import Routing, routers_of
 from etude.engine.model.vision import tower_of
+from etude.engine.overrides import applied, override
 from etude.engine.parallel import sharding
 from etude.system.records import write_record
 
@@ -108,7 +109,9 @@ class Policy(Model):
         if self._gathered is None:
             yield self
             return
-        with sharding.gathered_into(self._gathered, self.module, self.hardware.dtype):
+        pairs = ((p, self.module.get_parameter(n)) for n, p in self._gathered.named_parameters())
+        gather = partial(sharding.whole, dtype=self.hardware.dtype)
+        with applied(override(p, "data", gather(own)) for p, own in pairs if own is not p):
             self._whole = self._whole or self._sampling_model(self._gathered)
             yield self._whole
 

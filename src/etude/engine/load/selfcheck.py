@@ -79,7 +79,8 @@ def choose_path(model: Model, source: Source, *, trains: bool, samples: bool = T
         model.kernels_run.clear()
         if reason := next(filter(None, model.hardware.mesh.gather(_fault(model, path, check))), ""):
             return reason
-        decoding = {kernel.in_decoding for kernel in model.kernels_run if samples}
+        paged = {Kernel.FLASH} if flash.reads_pages() else set()  # the others take explicit scores
+        decoding = {k if k in paged else Kernel.EXPLICIT for k in model.kernels_run if samples}
         seen = ((*filter(each.__contains__, Kernel),) for each in (model.kernels_run, decoding))
         return replace(path, kernels=next(seen), decode_kernels=next(seen))
 

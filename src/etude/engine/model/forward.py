@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal, Self, TypeVar
@@ -10,6 +10,7 @@ from typing import Any, Literal, Self, TypeVar
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 
 from etude.engine.attention.cascade import Kernel
 from etude.engine.attention.interface import Layout
@@ -24,7 +25,7 @@ from etude.engine.model.head import Head, measure_head
 from etude.engine.model.routing import Routing, RoutingRecord
 from etude.engine.model.scoring import Prompts, infer, token_logprobs
 from etude.engine.model.vision import Vision
-from etude.engine.overrides import Change, applied
+from etude.engine.overrides import Change
 from etude.engine.parallel import sharding
 from etude.engine.parallel.context import OutputSlices, TokenSlices
 from etude.episode import Episode
@@ -143,8 +144,8 @@ class Model:
     def run(self, work: Callable[[], T]) -> T:
         """Call `work`, which may use the layers and the head, as one forward of FSDP2's root."""
         result: T = self.root(work)
-        if self.sharded and not torch.is_grad_enabled():
-            self.root.reshard()  # type: ignore[operator]  # as no backward will
+        if isinstance(self.root, FSDPModule) and not torch.is_grad_enabled():
+            self.root.reshard()  # as no backward will
         return result
 
     def forward(
@@ -267,6 +268,11 @@ class Model:
         return captured[0] if captured else logits
 
 
-def unsharded_heads(models: Sequence[Model]) -> Change:
+@contextmanager
+def unsharded_heads(models: Sequence[Model]) -> Iterator[None]:
     """Gather sharded heads once, for use outside their models' forwards."""
-    return applied(sharding.unsharded(m.root) for m in models if m.sharded)
+    with ExitStack() as stack:
+        for root in (m.root for m in models if isinstance(m.root, FSDPModule)):
+            root.unshard()
+            stack.callback(root.reshard)
+        yield

@@ -12,16 +12,20 @@ from etude.engine.parallel import collectives
 
 
 @dataclass(frozen=True)
-class TokenSlices:
-    """Each rank takes a run of a tree's tokens. The last are padded to the same length."""
-
+class _Slices:
     mesh: Mesh
     total: int
-    spare: int = 0  # further padding, on every rank
 
     @property
     def size(self) -> int:
         return -(-self.total // self.mesh.size)
+
+
+@dataclass(frozen=True)
+class TokenSlices(_Slices):
+    """Each rank takes a run of a tree's tokens. The last are padded to the same length."""
+
+    spare: int = 0  # further padding, on every rank
 
     @property
     def start(self) -> int:
@@ -61,23 +65,11 @@ def _padded(rows: Tensor, count: int) -> Tensor:
     return F.pad(rows, (0, 0) * (rows.dim() - 1) + (0, missing)) if missing else rows
 
 
-@dataclass(frozen=True)
-class OutputSlices:
+class OutputSlices(_Slices):
     """Each rank takes a run of a forward's outputs through the head, wherever their tokens lie.
 
     The runs are of one length, so the last ones may overlap.
     """
-
-    mesh: Mesh
-    total: int
-
-    @property
-    def size(self) -> int:
-        return -(-self.total // self.mesh.size)
-
-    @property
-    def _starts(self) -> Tensor:
-        return (torch.arange(self.mesh.size) * self.size).clamp(max=self.total - self.size)
 
     @property
     def own(self) -> slice:
@@ -88,7 +80,8 @@ class OutputSlices:
         """This rank's outputs. Output i is row `places[i]` of the `states` of rank `holders[i]`."""
         if self.mesh.size == 1:
             return _rows(states, places)
-        wanted = self._starts[:, None] + torch.arange(self.size)  # by each rank
+        starts = (torch.arange(self.mesh.size) * self.size).clamp(max=self.total - self.size)
+        wanted = starts[:, None] + torch.arange(self.size)  # by each rank
         here, sources = holders[wanted] == self.mesh.rank, holders[self.own]
         counts = here.sum(1).tolist(), sources.bincount(minlength=self.mesh.size).tolist()
         arrived = collectives.all_to_all(self.mesh, _rows(states, places[wanted][here]), *counts)

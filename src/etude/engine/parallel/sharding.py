@@ -2,8 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from itertools import groupby
 from typing import Any, TypeVar
@@ -11,15 +10,17 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed import DeviceMesh, fsdp
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn.utils import get_total_norm
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from etude.engine.deferred import fill
+from etude.engine.device.fusing import uncompiled
 from etude.engine.device.hardware import Hardware
 from etude.engine.device.rounding import cast, cast_rows
 from etude.engine.mesh import Mesh
-from etude.engine.overrides import Change, applied, override
-from etude.engine.parallel import experts
+from etude.engine.parallel.experts import split_forward
 from etude.engine.parallel.plans import Plan, base_of
 from etude.engine.parallel.tensor import split_forwards
 
@@ -34,7 +35,7 @@ class Root(nn.Module):
         self.module = module
 
     def forward(self, work: Callable[[], T]) -> T:
-        if is_sharded(self):
+        if isinstance(self, fsdp.FSDPModule):
             # FSDP2 has gathered this group in bf16, but a head's gradient is a sum of many chunks.
             for parameter in self.parameters():
                 if parameter.requires_grad and not is_shard(parameter):
@@ -48,8 +49,6 @@ def layers_of(module: nn.Module) -> list[nn.Module]:
 
 def _device_mesh(hardware: Hardware, degree: int = 1) -> Any:
     """The ranks of this copy of the weights. With a `degree`, so many neighbours split a weight."""
-    from torch.distributed.device_mesh import DeviceMesh
-
     mesh, kind = hardware.mesh, hardware.device.type
     if not dist.is_initialized():  # offloading, in a single process
         dist.init_process_group(hardware.backend, store=dist.HashStore(), rank=0, world_size=1)
@@ -74,8 +73,6 @@ def shard(
     whole. With `offload`, the shards wait in host memory.
     Weights that tensor or expert parallelism splits are gathered only into a rank's own part.
     """
-    from torch.distributed import fsdp
-
     root, whole, mesh = Root(module), {*kept_whole}, hardware.mesh
     pinned = hardware.device.type == "cuda"
     policy = fsdp.CPUOffloadPolicy(pinned) if offload else fsdp.OffloadPolicy()
@@ -112,7 +109,8 @@ def shard(
         for each in filter(plan.experts.__contains__, inside):
             split = [(base_of(each), name, 0) for name in plan.experts[each]]
             shard_group(each, plan.expert_degree, split)
-            experts.split_forward(each, mesh.part(plan.expert_degree))
+            peers = mesh.part(plan.expert_degree)
+            each.forward = uncompiled(partial(split_forward, each, each.forward, peers))
         linears = filter(plan.linears.__contains__, inside)
         shard_group(part, mesh.tensor, [(base_of(x), "weight", plan.dim(x)) for x in linears])
     if plan.linears:
@@ -121,8 +119,6 @@ def shard(
 
 
 def _split(weight: Tensor, dim: int, device_mesh: Any) -> nn.Parameter:
-    from torch.distributed.tensor import DTensor, Shard
-
     own = weight.detach().chunk(device_mesh.size(), dim)[device_mesh.get_local_rank()]
     own = own.clone(memory_format=torch.contiguous_format)
     return nn.Parameter(DTensor.from_local(own, device_mesh, [Shard(dim)]), weight.requires_grad)
@@ -173,12 +169,8 @@ def _cast_shard(shard: Any, dtype: torch.dtype) -> Tensor:
     return torch.cat([part, part.new_zeros(missing, *part.shape[1:])]) if missing else part
 
 
-def is_sharded(root: nn.Module) -> bool:
-    return hasattr(root, "unshard")
-
-
 def is_shard(tensor: Tensor) -> bool:
-    return hasattr(tensor, "full_tensor")
+    return isinstance(tensor, DTensor)
 
 
 def whole(tensor: Any, dtype: torch.dtype | None = None) -> Tensor:
@@ -189,10 +181,8 @@ def whole(tensor: Any, dtype: torch.dtype | None = None) -> Tensor:
     if dtype != tensor.dtype:
         own = _cast_shard(tensor, dtype)[: len(tensor.to_local())]
         layout = {"shape": tensor.shape, "stride": tensor.stride()}
-        tensor = type(tensor).from_local(own, tensor.device_mesh, tensor.placements, **layout)
+        tensor = DTensor.from_local(own, tensor.device_mesh, tensor.placements, **layout)
     if tensor.device_mesh.ndim > 1:  # an axis at a time, or torch warns that it takes two steps
-        from torch.distributed.tensor import Replicate
-
         tensor = tensor.redistribute(placements=[Replicate(), tensor.placements[1]])
     result: Tensor = tensor.full_tensor()
     return result
@@ -211,22 +201,6 @@ def empty_copy(module: nn.Module, adapter: T, shared: Iterable[nn.Parameter]) ->
     """Of a module that is yet to be sharded, and of peft's wrapper. Only `shared` weights stay."""
     blanks = {id(p): nn.Parameter(torch.empty(0), p.requires_grad) for p in module.parameters()}
     return copy.deepcopy((module, adapter), blanks | {id(p): p for p in shared})
-
-
-def gathered_into(empty: nn.Module, sharded: nn.Module, dtype: torch.dtype) -> Change:
-    """A collective: give an `empty_copy` its module's weights, whole and in `dtype`."""
-    pairs = ((p, sharded.get_parameter(name)) for name, p in empty.named_parameters())
-    return applied(override(p, "data", whole(own, dtype)) for p, own in pairs if own is not p)
-
-
-@contextmanager
-def unsharded(root: Any) -> Iterator[None]:
-    """Gather the root's group of weights: the embeddings, the final norm and the head."""
-    root.unshard()
-    try:
-        yield
-    finally:
-        root.reshard()
 
 
 def sum_gradients(parameters: Iterable[nn.Parameter], peers: Mesh) -> None:
@@ -250,10 +224,9 @@ def _ranks_of(shard: Any) -> int:
     return int(shard.device_mesh.size())
 
 
-def local(tensor: Any) -> Tensor:
+def local(tensor: Tensor) -> Tensor:
     """What this rank holds of it."""
-    part: Tensor = tensor.to_local() if is_shard(tensor) else tensor
-    return part
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def total_gradient_norm(parameters: list[nn.Parameter], peers: Mesh) -> Tensor:

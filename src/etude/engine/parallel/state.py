@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from etude.engine.deferred import Deferred
 from etude.engine.mesh import Mesh
@@ -67,7 +68,9 @@ def save_state(mesh: Mesh, state: Any, folder: Path, snapshot: Snapshot | None =
         if isinstance(value, Tensor):
             name, (start, part) = str(len(offsets)), _held(value.detach())
             offsets[name] = {"saved_offsets": start}
-            if _writes(mesh, value) and part.numel():
+            # Other copies, and for some weights tensor parallelism's neighbours, have the same.
+            first = 0 in value.device_mesh.mesh if isinstance(value, DTensor) else not mesh.rank
+            if first and part.numel():
                 files[1 + size // _FILE_BYTES][name] = part
                 size += part.nbytes
             kind = str(value.dtype).removeprefix("torch.")
@@ -84,11 +87,6 @@ def save_state(mesh: Mesh, state: Any, folder: Path, snapshot: Snapshot | None =
             path = folder / f"state/shard-{mesh.rank + 1:05}-{number:05}.safetensors"
             metadata = {_OFFSETS: json.dumps({name: offsets[name] for name in parts})}
             (snapshot or Snapshot()).save_file(parts, path, metadata)
-
-
-def _writes(mesh: Mesh, tensor: Any) -> bool:
-    """Other copies, and for some weights tensor parallelism's neighbours, hold the same shards."""
-    return 0 in tensor.device_mesh.mesh if is_shard(tensor) else not mesh.rank
 
 
 def _held(tensor: Any) -> tuple[list[int], Tensor]:

@@ -8,6 +8,7 @@ of etude's LoRA.
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -18,7 +19,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from etude.engine.device.fusing import uncompiled
 from etude.engine.mesh import Mesh
-from etude.engine.overrides import Change, applied, computing_with, override
+from etude.engine.overrides import applied, computing_with, override
 from etude.engine.parallel import collectives
 from etude.engine.parallel.plans import Plan, base_of
 
@@ -43,7 +44,7 @@ def split_forwards(module: nn.Module, plan: Plan, mesh: Mesh) -> None:
     for block in module.modules():
         layers = [layer for layer in block.children() if layer in dims]
         for layer in layers:
-            layer.forward = uncompiled(partial(_product, layer, layer.forward, dims[layer], mesh))
+            layer.forward = uncompiled(_own_slices(layer, dims[layer], mesh)(layer.forward))
         if layers and _is_mlp(block, {layer: plan.linears[layer] for layer in layers}):
             _wrap(block, gather, summed)  # so that its wide middle never travels
         else:
@@ -52,18 +53,15 @@ def split_forwards(module: nn.Module, plan: Plan, mesh: Mesh) -> None:
 
 
 def _is_mlp(block: nn.Module, styles: Mapping[nn.Module, str]) -> bool:
-    """Whether it takes nothing but the tokens, and its whole middle can stay split."""
+    """Whether it takes nothing but the tokens, and its output is a sum over slices of its middle.
+
+    It is no sum if it takes statistics of the middle, as Gemma 3n does, whatever the plan says.
+    So that is tried, with small random weights.
+    """
     covered = {*block.parameters()} == {p for layer in styles for p in layer.parameters()}
     alone = len(inspect.signature(block.forward).parameters) == 1
-    planned = {*styles.values()} == {"colwise", "rowwise"}
-    return covered and alone and planned and _adds_up(block, styles)
-
-
-def _adds_up(block: nn.Module, styles: Mapping[nn.Module, str]) -> bool:
-    """Whether its output is a sum over slices of its middle, tried with small random weights.
-
-    It is not if it takes statistics of the middle, as Gemma 3n does, whatever the plan says.
-    """
+    if not (covered and alone and {*styles.values()} == {"colwise", "rowwise"}):
+        return False
     random = partial(torch.randn, generator=torch.Generator().manual_seed(0), device="cpu")
     tokens, weights = random(1, 4, 8), {layer: random(16, 8) for layer in styles}
 
@@ -82,22 +80,18 @@ def _wrap(
     layer.forward = lambda x: after(forward(before(x))).unflatten(0, x.shape[:-1])
 
 
-def _product(
-    layer: nn.Module, forward: Callable[[Tensor], Tensor], dim: int, mesh: Mesh, inputs: Tensor
-) -> Tensor:
-    """This rank's outputs or, where the inputs are split, its term of all the outputs."""
-    with applied(_own_slices(layer, dim, mesh)):
-        return forward(inputs)
-
-
-def _own_slices(layer: Any, dim: int, mesh: Mesh) -> Iterator[Change]:
-    """The bias and the adapter are small, so every rank has them whole."""
+@contextmanager
+def _own_slices(layer: Any, dim: int, mesh: Mesh) -> Iterator[None]:
+    """Have it give this rank's outputs or, where the inputs are split, its term of them all."""
     base = base_of(layer)
     weight, bias = base.weight.to_local(), base.bias
     own = mesh.rank * weight.shape[dim], weight.shape[dim]
+    # The bias and the adapter are small, so every rank has them whole.
     if bias is not None:
         bias = bias * (mesh.rank == 0) if dim else bias.narrow(0, *own)
-    yield computing_with(base, weight=weight, bias=bias)
+    changes = [computing_with(base, weight=weight, bias=bias)]
     if layer is not base:
         factor = (layer.lora_A if dim else layer.lora_B)["default"]
-        yield computing_with(factor, weight=factor.weight.narrow(dim, *own))
+        changes.append(computing_with(factor, weight=factor.weight.narrow(dim, *own)))
+    with applied(changes):
+        yield

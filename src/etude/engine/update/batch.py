@@ -133,8 +133,8 @@ class Batch:
         self.tokens = tokens.chunk[tokens.rows] if isinstance(tokens, ChunkRows) else tokens
         self._head, self._temperature, self._pending = head, temperature, pending
         self.episodes = [episode for episode, _ in self.tokens.spans]
-        self._hidden = hidden
-        self._slices = OutputSlices(split, sum(len(tokens) for _, tokens in self.tokens.spans))
+        self._hidden, self._counts = hidden, [len(tokens) for _, tokens in self.tokens.spans]
+        self._slices = OutputSlices(split, sum(self._counts))
         self._own = self.tokens[self._slices.own] if split.size > 1 else self.tokens
 
     @cached_property
@@ -236,7 +236,7 @@ class Batch:
         """[tokens] → [episodes]."""
         if self._piece:
             raise RuntimeError('Summing over an episode needs unit = "episode" or "group".')
-        return torch.stack([part.sum() for part in self._split(values)])
+        return torch.stack([part.sum() for part in values.split(self._counts)])
 
     def log(self, name: str, values: Tensor) -> None:
         """Report the mean of `values` over the whole step."""
@@ -247,14 +247,10 @@ class Batch:
 
         `where` picks the tokens to write, and an episode with none needs no such tensor.
         """
-        parts = self._split(values.detach())
-        masks = [None] * len(parts) if where is None else self._split(where.cpu())
+        parts = values.detach().split(self._counts)
+        masks = [None] * len(parts) if where is None else where.cpu().split(self._counts)
         for (episode, tokens), part, mask in zip(self.tokens.spans, parts, masks, strict=True):
             if mask is None or mask.all():
                 self._pending.stored.append((target, episode, tokens, part))
             elif mask.any():
                 self._pending.stored.append((target, episode, tokens[mask], part[mask]))
-
-    def _split(self, values: Tensor) -> Sequence[Tensor]:
-        parts: Sequence[Tensor] = values.split([len(tokens) for _, tokens in self.tokens.spans])
-        return parts

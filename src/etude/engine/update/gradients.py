@@ -16,7 +16,6 @@ from etude.engine.model.forward import Model
 from etude.engine.model.head import Logits, gradient_of
 from etude.engine.model.micro_batches import MicroBatch, MicroBatches
 from etude.engine.model.routing import RoutingRecord
-from etude.engine.parallel.sharding import is_sharded
 from etude.engine.update.batch import Batch, ChunkRows, PendingOutputs, Tokens
 from etude.episode import Episode, Group, flatten
 from etude.errors import InputError, TrainingError
@@ -87,8 +86,13 @@ def run_losses(
         with modes.entered(model, "training" if torch.is_grad_enabled() else "scoring"):
             for batch in batches.each(lambda numbers: flatten([units[n] for n in numbers])):
                 _forward_backward(model, objective, terms, balance, batch, pending, scale)
-    if pending.totals:
-        _check_agreement(pending.totals, model.split)
+    if pending.totals:  # ranks that disagree would silently mix the gradients of different losses
+        first, *others = model.split.gather(torch.stack(pending.totals).float().cpu())
+        if not all(torch.allclose(first, x, rtol=1e-2, atol=1e-6, equal_nan=True) for x in others):
+            raise TrainingError(
+                "Under parallel.context and parallel.tensor, several ranks compute each loss, and "
+                "they disagree on this one. Keep what it reads on the episodes, or the same on all."
+            )
     if torch.is_grad_enabled() and {*model.peers.concat([*pending.had_gradient])} == {False}:
         raise TrainingError(
             "The loss has no gradient. Build it from batch.logprobs, full_logprobs, hidden or "
@@ -97,16 +101,6 @@ def run_losses(
     names = {name for loss in objective.losses for name in _metric_names(loss)}
     pending.names, pending.ran = names | ({"loss/balance"} if balance else set()), bool(batches)
     return pending
-
-
-def _check_agreement(totals: list[Tensor], split: Mesh) -> None:
-    """Ranks that disagree on a loss would silently mix the gradients of different ones."""
-    first, *others = split.gather(torch.stack(totals).float().cpu())
-    if not all(torch.allclose(first, x, rtol=1e-2, atol=1e-6, equal_nan=True) for x in others):
-        raise TrainingError(
-            "Under parallel.context and parallel.tensor, several ranks compute each loss, and "
-            "they disagree on this one. Keep what it reads on the episodes, or the same on all."
-        )
 
 
 def _sequences(episodes: Sequence[Episode]) -> list[TokenSequence]:
@@ -163,7 +157,7 @@ def _forward_backward(
             hidden = model.forward(micro_batch.sequences, record, micro_batch.prefix)
         if not episodes:
             return _zero_loss(model, hidden)
-        others = _zero_loss(model, hidden) if is_sharded(model.root) else 0.0
+        others = _zero_loss(model, hidden) if model.sharded else 0.0
         if record.chosen:
             others = others + scale * _routing_loss(record, balance, episodes, pending, split)
         if split.size > 1:
@@ -204,14 +198,6 @@ def _routing_loss(
     return loss
 
 
-def _log_load(loads: Sequence[Tensor], metrics: Metrics, peers: Mesh) -> None:
-    """A collective. Each figure is a mean over the layers."""
-    if every := peers.concat([torch.stack([*loads]).sum(0).cpu()] if loads else []):
-        load = torch.stack(every).sum(0)
-        metrics.add("moe/max_load", float((load.amax(1) / load.mean(1)).mean()))
-        metrics.add("moe/idle_experts", float((load == 0).float().mean()))
-
-
 def _total(loss: Loss, batch: Batch) -> Tensor:
     total = loss.total(batch)
     if not isinstance(total, Tensor) or total.dim():
@@ -237,6 +223,10 @@ def commit(model: Model, pending: PendingOutputs, metrics: Metrics) -> None:
         assert isinstance(tensor, Tensor), "store() writes into a tensor that the episode has"
         tensor[tokens] = values.to(tensor)
     if model.routing.routers and pending.version is not None:
-        _log_load(pending.loads, metrics, model.peers)
+        own = [torch.stack(pending.loads).sum(0).cpu()] if pending.loads else []
+        if loads := model.peers.concat(own):
+            load = torch.stack(loads).sum(0)  # [layers, experts]
+            metrics.add("moe/max_load", float((load.amax(1) / load.mean(1)).mean()))
+            metrics.add("moe/idle_experts", float((load == 0).float().mean()))
     for name in pending.names:
         metrics.add(name, 0, 1 / model.peers.size)  # a mean over updates, a sum over ranks

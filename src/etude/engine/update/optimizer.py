@@ -1,11 +1,11 @@
-"""One optimiser step: gradients, clipping, the update and its schedule."""
+"""One optimiser step: gradients, their scale, clipping, the update and its schedule."""
 
 import logging
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -19,7 +19,6 @@ from etude.engine.overrides import override
 from etude.engine.parallel import sharding
 from etude.engine.update.batch import PendingOutputs
 from etude.engine.update.gradients import Objective, commit, run_losses
-from etude.engine.update.loss_scale import LossScale
 from etude.episode import Group
 from etude.errors import TrainingError
 from etude.metrics import Metrics
@@ -30,6 +29,10 @@ MAX_NON_FINITE_IN_A_ROW = 5
 OFFLOAD_BYTES = 128 << 20  # of the weights whose offloaded state visits the device together
 # The state that each keeps for a weight, in the weight's shape.
 _MOMENTS = {"AdamW": ("exp_avg", "exp_avg_sq"), "Muon": ("momentum_buffer",)}
+_LOWEST_SCALE, _HIGHEST_SCALE = 2.0**-8, 2.0**32
+_BACKOFF = 4
+# Post-training takes few updates, so the scale must grow soon. About one in a hundred is redone.
+GROWTH_INTERVAL = 50
 
 
 def schedule(settings: OptimSettings, step: int, steps: int) -> float:
@@ -42,6 +45,27 @@ def schedule(settings: OptimSettings, step: int, steps: int) -> float:
     if settings.decay == "wsd":
         return min(1.0, (1 - progress) / settings.decay_share)
     return 1 - progress if settings.decay == "linear" else 1.0
+
+
+@dataclass
+class LossScale:
+    """Keeps fp16's gradients from rounding to zero. It is a power of two, so it rounds nothing."""
+
+    value: float = 2.0**16
+    updates: int = 0  # taken since it last changed
+
+    def attempts(self) -> Iterator[float]:
+        """The scales at which to try an update, until its gradient is finite."""
+        scale = self.value
+        while scale >= _LOWEST_SCALE:
+            yield scale
+            scale /= _BACKOFF
+
+    def succeeded(self, scale: float) -> None:
+        self.updates = self.updates + 1 if scale == self.value else 1
+        self.value = scale
+        if self.updates == GROWTH_INTERVAL:
+            self.value, self.updates = min(2 * scale, _HIGHEST_SCALE), 0
 
 
 class Optimizer:
@@ -75,18 +99,16 @@ class Optimizer:
             import bitsandbytes
 
             self._optimizers["matrices"] = bitsandbytes.optim.AdamW8bit(matrices, *rates)
-        self._peaks = [group["lr"] for group in self._groups()]
-        self._parameters = [p for group in self._groups() for p in group["params"]]
+        self._groups = [group for each in self._optimizers.values() for group in each.param_groups]
+        self._peaks = [group["lr"] for group in self._groups]
+        self._parameters = [p for group in self._groups for p in group["params"]]
         self._non_finite = 0
         self._loss_scale = LossScale() if policy.hardware.dtype == torch.float16 else None
-
-    def _groups(self) -> list[dict[str, Any]]:
-        return [group for each in self._optimizers.values() for group in each.param_groups]
 
     def set_step(self, step: int, steps: int) -> float:
         """Set, and return, the learning rate for a step of the loop."""
         factor = schedule(self._settings, step, steps)
-        for group, peak in zip(self._groups(), self._peaks, strict=True):
+        for group, peak in zip(self._groups, self._peaks, strict=True):
             group["lr"] = peak * factor
         return self._settings.lr * factor
 
@@ -96,7 +118,15 @@ class Optimizer:
             metrics.tally("updates/no_signal", 1)
             metrics.add("grad_norm", 0.0)
         elif not torch.isfinite(norm):
-            self._skip(metrics)
+            metrics.tally("updates/non_finite", 1)
+            self._non_finite += 1
+            log.warning("The gradient is not finite, so this update is skipped.")
+            if self._non_finite >= MAX_NON_FINITE_IN_A_ROW:
+                wider = ", or use precision=fp32" * (self._policy.hardware.precision != "fp32")
+                raise TrainingError(
+                    f"The gradient was not finite in {self._non_finite} updates in a row. "
+                    f"Lower optim.lr{wider}."
+                )
         else:
             if limit := self._settings.max_grad_norm:
                 self._multiply_gradients(min(1.0, limit / (float(norm) + 1e-6)))
@@ -166,17 +196,6 @@ class Optimizer:
             for parameter in self._parameters:
                 if parameter.grad is not None:
                     parameter.grad.mul_(factor)
-
-    def _skip(self, metrics: Metrics) -> None:
-        metrics.tally("updates/non_finite", 1)
-        self._non_finite += 1
-        log.warning("The gradient is not finite, so this update is skipped.")
-        if self._non_finite >= MAX_NON_FINITE_IN_A_ROW:
-            wider = ", or use precision=fp32" * (self._policy.hardware.precision != "fp32")
-            raise TrainingError(
-                f"The gradient was not finite in {self._non_finite} updates in a row. "
-                f"Lower optim.lr{wider}."
-            )
 
     def state_dict(self) -> dict[str, Any]:
         offload = self._settings.offload

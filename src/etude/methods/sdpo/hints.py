@@ -1,9 +1,9 @@
 """What the teacher is told about each episode, and the prompt that tells it."""
 
 import json
-from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from etude.config.fields import fill
@@ -13,7 +13,6 @@ from etude.data.chat.replies import split_thinking
 from etude.data.chat.template import Template
 from etude.data.read.cells import lookup
 from etude.data.read.messages import is_conversation
-from etude.data.tasks import TaskSet
 from etude.episode import Episode, Group, Task, Turn
 from etude.errors import InputError, did_you_mean
 from etude.methods.sdpo.settings import SDPOSettings
@@ -39,20 +38,10 @@ class Hint:
 
         return Hint(self.kind, cut(self.text), cut(self.attempt))
 
-    def fitted(self, fits: Callable[["Hint"], bool]) -> "Hint | None":
-        """As much of it as fits."""
-        if fits(self):
-            return self
-        lengths = range(max(len(self.text), len(self.attempt)))
-        length = bisect_left(lengths, True, key=lambda n: not fits(self.shortened(n))) - 1
-        return self.shortened(length) if length > 0 else None
-
     def as_text(self, template: Template, task: Task) -> "Hint":
         """For what an environment wrote, none of which may pass for markup."""
-        text, attempt = (
-            multiturn.as_text(template, task, part) for part in (self.text, self.attempt)
-        )
-        return Hint(self.kind, text, attempt)
+        defused = partial(multiturn.as_text, template, task)
+        return Hint(self.kind, defused(self.text), defused(self.attempt))
 
 
 class Hints:
@@ -99,31 +88,6 @@ class Hints:
                 )
             if self._rewards[name].sources is None:  # the rest may have no row to decide
                 break
-
-    def check_task(self, task: Task) -> None:
-        if self._options.hints == ["context"] and not self.context(task):
-            raise InputError(
-                f"{task.origin}: the row has no '{self._options.context}' for sdpo.context. "
-                f"Its columns are {', '.join(task.columns)}."
-            )
-
-    def check_data(self, train: TaskSet) -> None:
-        """Refuses a context that no row has, and a length limit that no row can meet."""
-
-        def tasks() -> Iterator[Task]:
-            return (train.task(n, position=n) for n in range(len(train)))
-
-        column, limit = self._options.context, self._options.max_prompt_tokens
-        if column and not any(map(self.context, tasks())):
-            advice = did_you_mean(column, {*train.columns} - {column})
-            raise InputError(f"sdpo.context: no row has anything in '{column}'. {advice}")
-        least = [Hint(kind, "a longer hint").shortened(1) for kind in self.possible]
-        prompts = (train.encoder.policy.prompt_ids(self.task(t, x)) for t in tasks() for x in least)
-        if limit and all(len(ids) > limit for ids in prompts):
-            raise InputError(
-                f"sdpo.max_prompt_tokens={limit} leaves no room for a hint in any row. It counts "
-                "the question and the templates too. Raise it."
-            )
 
     def succeeded(self, episode: Episode) -> bool:
         """The first verifier that applies decides. If it crashed, the next is no stand-in."""

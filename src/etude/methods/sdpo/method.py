@@ -1,6 +1,6 @@
 """The student samples, and the same model, told more, grades every token."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -13,7 +13,7 @@ from etude.engine.model.logprobs import gather_logprobs
 from etude.engine.update.batch import Batch
 from etude.engine.update.gradients import Loss
 from etude.episode import Episode, Group, Task, flatten
-from etude.errors import InputError
+from etude.errors import InputError, did_you_mean
 from etude.methods.grpo import GRPO
 from etude.methods.method import Method
 from etude.methods.sdpo.hints import Hint, Hints
@@ -72,10 +72,29 @@ class SDPO(Method, fully_declared=True):
         return [*super().columns_read(), *filter(None, [self.options.context])]
 
     def check_data(self, train: TaskSet) -> None:
-        self._hints.check_data(train)
+        """Refuses a context that no row has, and a length limit that no row can meet."""
+
+        def tasks() -> Iterator[Task]:
+            return (train.task(n, position=n) for n in range(len(train)))
+
+        column, limit = self.options.context, self.options.max_prompt_tokens
+        if column and not any(map(self._hints.context, tasks())):
+            advice = did_you_mean(column, {*train.columns} - {column})
+            raise InputError(f"sdpo.context: no row has anything in '{column}'. {advice}")
+        least = [Hint(kind, "a longer hint").shortened(1) for kind in self._hints.possible]
+        hinted = (self._hints.task(task, hint) for task in tasks() for hint in least)
+        if limit and all(len(train.encoder.policy.prompt_ids(task)) > limit for task in hinted):
+            raise InputError(
+                f"sdpo.max_prompt_tokens={limit} leaves no room for a hint in any row. It counts "
+                "the question and the templates too. Raise it."
+            )
 
     def check_task(self, task: Task) -> None:
-        self._hints.check_task(task)
+        if self.options.hints == ["context"] and not self._hints.context(task):
+            raise InputError(
+                f"{task.origin}: the row has no '{self.options.context}' for sdpo.context. "
+                f"Its columns are {', '.join(task.columns)}."
+            )
         self._question = self._question or task
         if self.options.stop_when_solved and task.prompt != self._question.prompt:
             raise InputError(

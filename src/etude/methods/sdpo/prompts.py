@@ -1,6 +1,8 @@
 """Put a hinted prompt before each span of an episode that the teacher is to grade."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
@@ -140,12 +142,15 @@ class TeacherPrompts:
                     episode.logged.setdefault("teacher_prompt", []).append(read)
         self._note(episode, spans, "hindsight", shortened=shortened)
 
-    def _fitted(
-        self, hint: Hint, prompt: Callable[[Hint], Sequence[int]], following: int
-    ) -> Hint | None:
-        context = self.run.template.context
-        limits = [context - following if context else None, self.options.max_prompt_tokens]
-        return hint.fitted(lambda cut: all(n is None or len(prompt(cut)) <= n for n in limits))
+    def _fitted(self, hint: Hint, prompt: Callable[[Hint], Sized], following: int) -> Hint | None:
+        """As much of the hint as fits in its prompt, before so many tokens."""
+        context = self.run.template.context or math.inf
+        limit = min(context - following, self.options.max_prompt_tokens or math.inf)
+        if len(prompt(hint)) <= limit:
+            return hint
+        lengths = range(max(len(hint.text), len(hint.attempt)))
+        length = bisect_right(lengths, limit, key=lambda n: len(prompt(hint.shortened(n)))) - 1
+        return hint.shortened(length) if length > 0 else None
 
     def _note(self, episode: Episode, spans: list[HintedSpan], kind: str, shortened: bool) -> None:
         if spans:

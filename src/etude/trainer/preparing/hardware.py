@@ -4,22 +4,27 @@ import math
 from datetime import timedelta
 from importlib.util import find_spec
 
+import torch
+
 from etude.config.tables.top import Settings
-from etude.engine.device.hardware import Hardware
+from etude.engine.device.hardware import DTYPES, Hardware
 from etude.engine.mesh import Mesh
 from etude.errors import InputError
 from etude.runs.folder import RunFolder
 
 
 def choose_hardware(settings: Settings, mesh: Mesh, gpu_memory: float | None = None) -> Hardware:
-    """A collective. With `gpu_memory`, the devices are GPUs of so many GB that are not here."""
+    """A collective. With `gpu_memory`, the devices are GPUs of so many GiB that are not here."""
     mesh, folder = arranged(settings, mesh), RunFolder(settings.out, writes=False)
     keeps = settings.precision == "auto" and folder.checkpoints()  # its choice, on any machine
     precision = mesh.broadcast(folder.inputs().precision if keeps else settings.precision)
-    if gpu_memory:
-        hardware = Hardware.imagined(settings.device, precision, gpu_memory, mesh)
-    else:
+    if not gpu_memory:
         hardware = Hardware.choose(settings.device, precision, mesh)
+    elif (device := settings.device) in ("auto", "cuda"):
+        dtype = DTYPES["bf16" if precision == "auto" else precision]
+        hardware = Hardware(torch.device("cuda"), dtype, mesh, int(gpu_memory * 2**30))
+    else:
+        raise InputError(f"--gpu-memory plans for a GPU, but device is '{device}'. Remove one.")
     if settings.frozen.offload and hardware.device.type != "cuda":
         raise InputError("frozen.offload moves weights off a CUDA device, and there is none.")
     quantized = "frozen.four_bit" if settings.frozen.four_bit else _quantizes_policy(settings)
