@@ -56,7 +56,8 @@ class MultiTurnRollout(Rollout):
 
     @cached_property
     def pool(self) -> ThreadPool:
-        return self.cleanup.enter_context(closing(ThreadPool(max(_THREADS, self.concurrency or 0))))
+        most = 2 * (self.concurrency or 0)  # a validation's, and those that wait for it to end
+        return self.cleanup.enter_context(closing(ThreadPool(max(_THREADS, most))))
 
     def run(self, episode: Episode, sampling: SamplingParams) -> EpisodeLoop[None]:
         try:
