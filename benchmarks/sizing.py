@@ -37,7 +37,7 @@ def fewest(settings, memory):
         plan = plan_for(Config.read(None, settings), count, memory / 2**30)
         peak = Workload.of(plan).peak(plan)
         # The estimate shrinks the cache to what is left, which must hold a few whole samples.
-        roomy = not plan.method.samples or plan.kv_budget >= 8 * (PROMPT + COMPLETION)
+        roomy = not plan.method.samples or plan.memory.kv_budget() >= 8 * (PROMPT + COMPLETION)
         if peak <= 0.9 * memory and roomy:
             return str(count)
     return "vLLM"

@@ -4,8 +4,9 @@ Playing, scoring and describing are collectives: every rank calls them, if only 
 """
 
 import math
+import statistics
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -17,12 +18,12 @@ from etude.data.chat.template import Template
 from etude.data.tasks import TaskSet
 from etude.engine.decode.params import SamplingParams
 from etude.engine.mesh import SOLO, Mesh
-from etude.episode import Episode, FieldOf, Group, Task, flatten
+from etude.episode import Episode, FieldOf, Group, Task, differs, flatten
 from etude.metrics import Metrics
 from etude.rewards.reward import Call, TrainerState
-from etude.rewards.weighted import Rewards, record_totals, unpenalized_rewards
+from etude.rewards.weighted import Rewards
 from etude.rollouts.rollout import Rollout
-from etude.rollouts.runner import EpisodeRunner, new_groups
+from etude.rollouts.runner import EpisodeLoops, EpisodeRunner, new_groups
 from etude.system.signals import abandonable
 
 T = TypeVar("T")
@@ -106,11 +107,14 @@ class RolloutWorker:
     ) -> float:
         """Play each episode to its end. Returns the seconds for which the sampler only waited."""
         rollout = rollout or self.runner.rollout
+        loops = EpisodeLoops(replace(self.runner, rollout=rollout), sampling)
         with self.metrics.timing("sample"):
-            with self.mesh.together():
-                idle = self.runner.play(episodes, sampling, rollout)
+            with self.mesh.together(), loops.in_session(), closing(loops):
+                loops.add(episodes)
+                while loops.playing:
+                    loops.advance()
             rollout.review(episodes, self.concat(rollout.reports(episodes)))
-        return idle
+        return loops.idle
 
     def score(self, groups: Sequence[Group]) -> None:
         """Set each episode's `scores` and `reward`."""
@@ -137,11 +141,9 @@ class RolloutWorker:
     def describe(self, groups: Sequence[Group], *, sampled: bool) -> None:
         """Log what the episodes are like, once credit has put any penalty into their rewards."""
         add = self.metrics.add
-        record_totals(groups, self.metrics, self.concat(unpenalized_rewards(groups)))
+        self._describe_rewards(groups)
         for episode in flatten(groups):
             add("completions/mean_length", episode.token_count)
-            if episode.task.source and episode.reward is not None:
-                add(f"sources/{episode.task.source}/reward", episode.reward)
             if sampled:
                 for name, value in self.runner.rollout.metrics(episode).items():
                     add(name, value)
@@ -149,6 +151,25 @@ class RolloutWorker:
                 if not math.isnan(episode.sampled.entropy):  # vLLM's greedy samples show none
                     add("entropy", episode.sampled.entropy, episode.token_count)
                 self._describe_thinking(episode)
+
+    def _describe_rewards(self, groups: Sequence[Group]) -> None:
+        """Spreads leave out any KL penalty, which would make every group seem to have a signal."""
+        add, local = self.metrics.add, []
+        penalized = any(episode.scoring.kl_penalty is not None for episode in flatten(groups))
+        for episode in flatten(groups):
+            if episode.reward is not None:
+                local.append(episode.unpenalized)
+                add("reward", episode.reward)
+                if episode.task.source:
+                    add(f"sources/{episode.task.source}/reward", episode.reward)
+                if penalized:
+                    add("score", episode.unpenalized)
+                    add("kl_penalty", episode.scoring.kl_penalty or 0)
+        if len(batch := self.concat(local)) > 1:
+            add("reward_std", statistics.stdev(batch) * len(local), len(local))
+        for group in groups:
+            if len(group) > 1 and group[0].scores:
+                add("frac_reward_zero_std", not differs(group, penalized=False))
 
     def _describe_thinking(self, episode: Episode) -> None:
         """Its length is summed over the turns, and each thought counts as closed or not."""

@@ -16,8 +16,8 @@ from etude.cli import app
 from etude.commands import check
 from etude.config.reading import Config
 from etude.episode import flatten
+from etude.rollout_worker import RolloutWorker
 from etude.rollouts.data import from_data
-from etude.rollouts.runner import EpisodeRunner
 from etude.trainer import sizing
 
 import acting
@@ -279,9 +279,9 @@ def test_sft_trains_on_what_sample_played(template, monkeypatch):
         model = tiny.model(vocab_size=len(words), max_position_embeddings=8192)
         tiny.save(Path("student"), model, words)
     said = [text + end for text, end in zip(said, ends, strict=True)]
-    played, play = [], EpisodeRunner.play
+    played, play = [], RolloutWorker.play
     monkeypatch.setattr(
-        EpisodeRunner, "play", lambda runner, e, *rest: (played.extend(e), play(runner, e, *rest))
+        RolloutWorker, "play", lambda worker, e, *rest: (played.extend(e), play(worker, e, *rest))
     )
     with saying(said, words, end=""):
         options = "data.train=rows.jsonl env.tools=mine.py:add rewards=exact limit=3"

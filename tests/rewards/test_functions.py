@@ -10,7 +10,8 @@ from etude.data.read.layouts import RowLayout
 from etude.episode import Episode, Task, flatten
 from etude.errors import InputError, TrainingError
 from etude.rewards.reward import Call, TrainerState
-from etude.rewards.weighted import Rewards, record_totals, unpenalized_rewards
+from etude.rewards.weighted import Rewards
+from etude.rollout_worker import Progress, RolloutWorker
 
 ROWS = [
     {"prompt": "Q", "answer": "w #### 3", "level": 1},
@@ -39,7 +40,7 @@ def run(*entries):
     call = Call(TrainerState(global_step=7))
     with closing(build(*entries)) as rewards:
         rewards.review(rewards.score(groups, call))
-    record_totals(groups, call.metrics, unpenalized_rewards(groups))
+    RolloutWorker(None, progress=Progress(metrics=call.metrics)).describe(groups, sampled=False)
     return flatten(groups), call.metrics.values()
 
 
@@ -74,12 +75,8 @@ def test_rewards_that_differ_by_rounding_or_a_kl_penalty_count_as_equal():
     episodes, metrics = run(sums)
     assert metrics["frac_reward_zero_std"] == 0.5
     episodes[0].penalize(0.25)
-    record_totals(
-        [episodes[:2]],
-        later := Call(TrainerState(global_step=7)).metrics,
-        unpenalized_rewards([episodes[:2]]),
-    )
-    assert later.values()["frac_reward_zero_std"] == 1
+    (later := RolloutWorker(None)).describe([episodes[:2]], sampled=False)
+    assert later.metrics.values()["frac_reward_zero_std"] == 1
 
 
 def test_a_verl_function_gets_one_sample_and_may_give_feedback():

@@ -13,6 +13,7 @@ from etude.data.chat.template import Template
 from etude.engine.decode.params import SamplingParams, StopCriteria
 from etude.engine.decode.sampler import BuiltinSampler
 from etude.episode import Episode, Task, flatten
+from etude.rollout_worker import RolloutWorker
 from etude.rollouts.rollout import Generate, Rollout
 from etude.rollouts.runner import EpisodeRunner, reply_text
 
@@ -68,7 +69,7 @@ def played(policy, rollout, kv_budget=10_000, prompts=(21, 13, 1)):
     table = policy.module.get_input_embeddings()
     with table.register_forward_hook(watch), pytest.MonkeyPatch.context() as patch:
         patch.setattr("etude.engine.decode.session.wait_for_any", lambda _: rollout.tick(idle=True))
-        EpisodeRunner(sampler, TEMPLATE, rollout).play(episodes, SamplingParams(9))
+        RolloutWorker(EpisodeRunner(sampler, TEMPLATE, rollout)).play(episodes, SamplingParams(9))
     return episodes, sum(read)
 
 

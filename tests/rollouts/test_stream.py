@@ -13,6 +13,7 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
+import httpx2
 import pytest
 import torch
 import torch.distributed as dist
@@ -296,6 +297,52 @@ def test_a_step_does_not_wait_for_a_slow_tool_and_its_environment_stays_open(tmp
     assert sorted(chain(*positions(taken))) == [*range(10)]
     assert seen == [False] * 20
     assert {len(episode.policy_turns) for episode in flatten([*chain(*taken)])} == {2}
+
+
+def test_agents_that_wait_for_a_validation_do_not_hold_its_threads(tmp_path, monkeypatch):
+    monkeypatch.setattr("etude.rollouts.env.base._THREADS", 1)
+    gate, validated = threading.Event(), []
+
+    def agent(row, base_url, api_key):
+        body = {"model": "policy", "messages": [{"role": "user", "content": "Hi"}]}
+        with httpx2.Client(headers={"Authorization": f"Bearer {api_key}"}, trust_env=False) as http:
+            http.post(f"{base_url}/chat/completions", json=body, timeout=60).raise_for_status()
+        if "0+1?" in str(row["prompt"]):
+            gate.wait(60)
+        return 1.0
+
+    changes = {"env.agent": agent, "env.concurrency": 3, "env.timeout": 20, "data.shuffle": False}
+    changes |= {"data.eval": [{"prompt": f"Held {n}"} for n in range(3)], "rewards": ["env"]}
+    loop = stale(tmp_path, **changes, **{"sample.max_new_tokens": 3})
+    loop.method.validate = lambda _, groups: validated.extend(flatten(groups))
+    with closing(loop.run.runner.rollout), closing(loop.run.rollouts):
+        assert 0 not in positions(steps(loop, 1)[0])[0]
+        loop.validate()
+        gate.set()
+    assert [episode.reward for episode in validated] == [1, 1, 1]
+
+
+def test_a_rank_that_fails_tells_the_others_before_its_session_ends():
+    """They sample until it has, so they would never join a collective at the session's end."""
+    events = []
+
+    class Collective(Counting):
+        @contextmanager
+        def session(self, sampling, earlier=None):
+            try:
+                yield self
+            finally:
+                events.append("collective")
+
+        def _step(self, new, awaited):
+            raise TrainingError("It broke.")
+
+    sampler, tasks = Collective(), [Task("", prompt_ids=(7,))]
+    stream = GroupStream(EpisodeRunner(sampler, TEMPLATE), sampler.sampling, 2, 4, lambda *_: None)
+    stream.add(0, tasks, new_groups(tasks, 2))
+    with pytest.raises(TrainingError, match="It broke"):
+        stream.take(0, lambda: events.append("arrived"))
+    assert events == ["arrived", "collective"]
 
 
 class Remote(Counting):

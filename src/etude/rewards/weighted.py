@@ -1,7 +1,6 @@
 """A run's rewards together: built from the settings, and summed with their weights."""
 
 import logging
-import statistics
 import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
@@ -15,7 +14,7 @@ from etude.config.tables.rewards import RewardSettings
 from etude.config.unused import no_effect, refuse_unused
 from etude.config.variables import expanded
 from etude.engine.load.finder import ModelFinder
-from etude.episode import Episode, Group, Score, differs, flatten
+from etude.episode import Episode, Group, Score, flatten
 from etude.errors import InputError, ScoringError, did_you_mean
 from etude.metrics import Metrics
 from etude.remote.endpoint import at_the_start
@@ -243,27 +242,3 @@ class Rewards:
     def close(self) -> None:
         for entry in self.entries:
             entry.reward.close()
-
-
-def unpenalized_rewards(groups: Sequence[Group]) -> list[float]:
-    return [episode.unpenalized for episode in flatten(groups) if episode.reward is not None]
-
-
-def record_totals(groups: Sequence[Group], metrics: Metrics, batch: Sequence[float]) -> None:
-    """Log the summed rewards. `batch` has the `unpenalized_rewards` of all ranks.
-
-    Spreads leave out any KL penalty, which would make every group seem to have a signal.
-    """
-    rewards = unpenalized_rewards(groups)
-    penalized = any(episode.scoring.kl_penalty is not None for episode in flatten(groups))
-    for episode in flatten(groups):
-        if episode.reward is not None:
-            metrics.add("reward", episode.reward)
-            if penalized:
-                metrics.add("score", episode.unpenalized)
-                metrics.add("kl_penalty", episode.scoring.kl_penalty or 0)
-    if len(batch) > 1:
-        metrics.add("reward_std", statistics.stdev(batch) * len(rewards), len(rewards))
-    for group in groups:
-        if len(group) > 1 and group[0].scores:
-            metrics.add("frac_reward_zero_std", not differs(group, penalized=False))

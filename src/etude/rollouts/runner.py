@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -22,23 +22,11 @@ _THINK_TAG = re.compile(f"{THINK_OPEN}|{THINK_CLOSE}")
 
 @dataclass
 class EpisodeRunner:
+    """What plays episodes. A run shares one with its stream."""
+
     sampler: Sampler
     template: Template
     rollout: Rollout = field(default_factory=Rollout)
-
-    def play(
-        self, episodes: Sequence[Episode], sampling: SamplingParams, rollout: Rollout | None = None
-    ) -> float:
-        """Play each episode to its end. Returns the seconds for which the sampler only waited.
-
-        Every rank calls it, as a sharded model's sampler gathers its weights at the start.
-        """
-        loops = EpisodeLoops(replace(self, rollout=rollout or self.rollout), sampling)
-        with loops.in_session(), closing(loops):
-            loops.add(episodes)
-            while loops:
-                loops.advance()
-        return loops.idle
 
 
 class EpisodeLoops:
@@ -49,16 +37,10 @@ class EpisodeLoops:
     def __init__(self, runner: EpisodeRunner, sampling: SamplingParams) -> None:
         self.idle = 0.0  # seconds for which the sampler only waited
         self._runner, self._sampling = runner, sampling
-        self._loops: dict[Episode, EpisodeLoop[None]] = {}
+        self.playing: dict[Episode, EpisodeLoop[None]] = {}  # until each has ended
         self._unstarted: deque[Episode] = deque()
         self._waiting: dict[Episode, Future[Any]] = {}
         self._ready: dict[Episode, Generate] = {}
-
-    def __len__(self) -> int:
-        return len(self._loops)
-
-    def __contains__(self, episode: Episode) -> bool:
-        return episode in self._loops
 
     @contextmanager
     def in_session(self) -> Iterator[None]:
@@ -66,11 +48,11 @@ class EpisodeLoops:
         sampler = self._runner.sampler
         with sampler.session(self._sampling, getattr(self, "_session", None)) as self._session:
             yield
-        if not (self._loops or sampler.remote):
+        if not (self.playing or sampler.remote):
             del self._session  # and with it the cache
 
     def add(self, episodes: Sequence[Episode]) -> None:
-        self._loops |= {e: self._runner.rollout.run(e, self._sampling) for e in episodes}
+        self.playing |= {e: self._runner.rollout.run(e, self._sampling) for e in episodes}
         self._unstarted += episodes
 
     @property
@@ -84,10 +66,10 @@ class EpisodeLoops:
 
     def advance(self, also_awaited: Sequence[Future[Any]] = ()) -> None:
         """Move every episode that can go on, and take one step of the sampler, or wait."""
-        playing = len(self._loops)
+        before = len(self.playing)
         self._schedule()
         awaited, busy, started = self.futures, self._session.busy, time.perf_counter()
-        if len(self._loops) < playing and not busy:
+        if len(self.playing) < before and not busy:
             return  # what has ended may be all that the caller waits for
         if self._runner.rollout.lockstep:
             awaited = set() if busy else {f for f in awaited if not f.done()} or awaited
@@ -98,14 +80,14 @@ class EpisodeLoops:
 
     def _resume(self, episode: Episode) -> None:
         """Run its loop up to the next thing that it waits for."""
-        match next(self._loops[episode], None):
+        match next(self.playing[episode], None):
             case Generate() as request:
                 self._ready[episode] = request
             case Future() as future:
                 self._waiting[episode] = future
             case None:
                 self._session.release(episode)
-                del self._loops[episode]
+                del self.playing[episode]
 
     def _schedule(self) -> None:
         # In lockstep nothing may depend on which future was first, so all move or none does.
@@ -116,16 +98,16 @@ class EpisodeLoops:
         for episode in done:
             del self._waiting[episode]
             self._resume(episode)
-        while self._unstarted and len(self._loops) - len(self._unstarted) < most:
+        while self._unstarted and len(self.playing) - len(self._unstarted) < most:
             self._resume(self._unstarted.popleft())
         if self._ready and not (lockstep and self._waiting):
-            for episode in filter(self._ready.__contains__, self._loops):
+            for episode in filter(self._ready.__contains__, self.playing):
                 request = self._ready.pop(episode)
                 self._session.submit(episode, request.limit, request.complete)
 
     def close(self) -> None:
         with ExitStack() as stack:
-            for loop in self._loops.values():
+            for loop in self.playing.values():
                 stack.callback(loop.close)
 
 

@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,7 +31,6 @@ class _Flight:
     task: Task
     group: Group  # empty if the task is not sampled
     deadline: float = math.inf  # the last step that may take it, once it has begun
-    played: bool = False
     scored: bool = False  # by the rewards that have threads, and by remote teachers
     seen: bool = False  # by the rewards that need the main thread
 
@@ -77,7 +76,7 @@ class GroupStream:
         Once it has them, it samples on until `others_ready()`.
         """
         self._step, count = step, self.shares.pop(step)
-        with self._opened():
+        with self._opened(others_ready):
             until = time.perf_counter() + sum(self._idle) / (self.staleness + 1)
             while (
                 (chosen := self._choose(count)) is None or self._sends(until) or not others_ready()
@@ -101,12 +100,13 @@ class GroupStream:
         return time.perf_counter() < until and bool(self._queued or self._loops.busy)
 
     @contextmanager
-    def _opened(self) -> Iterator[None]:
+    def _opened(self, arrive: Callable[[], bool]) -> Iterator[None]:
         """Go on under the policy's present weights."""
         self.pause()
         background, self._background = self._background, None
         try:
-            with self._loops.in_session():
+            with self._loops.in_session(), ExitStack() as leaving:
+                leaving.callback(arrive)  # even on a failure, as a session may end in a collective
                 if background:
                     background[0].result()
                 yield
@@ -130,17 +130,17 @@ class GroupStream:
         if self.staleness and not (self._tick and not self._tick.done()):
             self._tick, self._slow = timer(_TICK), self._awaited & loops.futures
             self._awaited = loops.futures
-        slow = len(self._slow & loops.futures)  # those episodes leave the sampler room
-        while self._queued and (len(self._begun) < needed or len(loops) - slow < self.rows):
+        rows = self.rows + len(self._slow & loops.futures)  # those episodes leave the sampler room
+        while self._queued and (len(self._begun) < needed or len(loops.playing) < rows):
             self._begun.append(flight := self._queued.popleft())
             flight.deadline = self._step + self.staleness
             loops.add(flight.group)
         loops.advance([*filter(None, (self._tick, self._scoring)), *awaited])
-        for flight in self._begun:
-            flight.played = flight.played or not any(map(loops.__contains__, flight.group))
         if self._scoring and self._scoring.done():
             self._scoring = self._scoring.result()
-        ended = [flight for flight in self._begun if flight.played and not flight.scored]
+        ended = [
+            f for f in self._begun if not f.scored and loops.playing.keys().isdisjoint(f.group)
+        ]
         if not self.staleness:  # the step scores its groups as one batch, whatever their order
             for flight in ended:
                 flight.scored = flight.seen = True

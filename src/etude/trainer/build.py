@@ -79,7 +79,7 @@ def _load_run(plan: Plan, display: Display) -> RunState:
     sampler = (
         plan.vllm.start(policy, stop, progress)
         if plan.vllm
-        else BuiltinSampler(policy, stop, plan.kv_budget, plan.memory.kept_by_sampler())
+        else BuiltinSampler(policy, stop, plan.memory.kv_budget(), plan.memory.kept_by_sampler())
     )
     runner = EpisodeRunner(sampler, plan.policy.template, plan.rollout)
     stream = TaskStream(plan.train, settings.seed, settings.data.shuffle)

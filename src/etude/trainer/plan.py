@@ -11,7 +11,6 @@ from etude.config.tables.top import Settings
 from etude.data.tasks import TaskSet
 from etude.engine.device.hardware import Hardware, idle_gpu
 from etude.engine.device.memory import MemoryPlan, ModelSize
-from etude.engine.load.finder import ModelFinder
 from etude.engine.load.policy import choose_trained
 from etude.engine.vllm.start import VllmSetup
 from etude.methods.method import Method
@@ -73,10 +72,6 @@ class Plan:
     def token_budget(self) -> int:
         return self.settings.optim.token_budget or self.memory.token_budget()
 
-    @property
-    def kv_budget(self) -> int:
-        return self.memory.kv_budget()
-
 
 def make_plan(config: Config, hardware: Hardware, *, dry_run: bool = False) -> Plan:
     """A collective. The caller closes the plan.
@@ -89,7 +84,10 @@ def make_plan(config: Config, hardware: Hardware, *, dry_run: bool = False) -> P
     callbacks = [*map(load_callback, settings.callbacks)]
     folder = RunFolder(settings.out, writes=not mesh.rank)
     finder = folder.finder(settings.branch)
-    policy = _find_trainable(method, finder)
+    policy = find_policy(settings, finder=finder)
+    if not method.uses_logits:
+        policy = replace(policy, source=policy.source.without_need_of_head())
+    policy.source.check_trainable()
     teacher = _find_teachers(method, policy) if method.uses_teacher else None
     check_template_options(settings, [one.template for one in (policy, *(teacher or ()))])
     resolved = ResolvedConfig(method, config.typed)
@@ -143,14 +141,6 @@ def make_plan(config: Config, hardware: Hardware, *, dry_run: bool = False) -> P
             warnings=warnings + (vllm.warnings if vllm else []),
             close=cleanup.pop_all().close,
         )
-
-
-def _find_trainable(method: Method, finder: ModelFinder) -> PromptedModel:
-    policy = find_policy(method.settings, finder=finder)
-    if not method.uses_logits:
-        policy = replace(policy, source=policy.source.without_need_of_head())
-    policy.source.check_trainable()
-    return policy
 
 
 def _find_teachers(method: Method, policy: PromptedModel) -> Teachers:

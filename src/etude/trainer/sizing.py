@@ -84,7 +84,7 @@ class Workload:
         if plan.validation and not plan.method.samples:  # only validation samples
             rows = -(-len(plan.validation) // mesh.processes)
             cached = rows * (prompt + settings.eval.samples * settings.eval_max_new_tokens)
-        most = max(plan.kv_budget, prompt + self.completion)  # one episode always runs
+        most = max(plan.memory.kv_budget(), prompt + self.completion)  # one episode always runs
         cached = min(cached, most) if plan.samples_builtin else 0
         scoring = micro_batch(2 * plan.token_budget, self.completion)
         return plan.memory.phases(tokens, cached, min(tokens, outputs), scoring)

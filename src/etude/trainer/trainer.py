@@ -4,7 +4,7 @@ import copy
 import logging
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import chdir, closing, contextmanager, suppress
 from threading import Event
 from typing import Any
@@ -136,7 +136,7 @@ class Trainer:
         }
         try:
             if method.samples or method.judges_replies:
-                self._save_samples("train", flatten(collected))
+                self.folder.save_samples("train", run.step, sample_rows(run, flatten(collected)))
         finally:
             row["step_time"] = time.perf_counter() - started
         return row
@@ -154,14 +154,11 @@ class Trainer:
                 kept += sorted(episodes, key=place)[: SAMPLES_KEPT - len(kept)]
                 passing.log(groups, run.metrics)
         if self.method.samples or run.rewards or self.method.judges_replies:
-            self._save_samples("eval", kept)
+            self.folder.save_samples("eval", run.step, sample_rows(run, kept))
         values = self._reduced_metrics().items()
         row = {f"eval/{name}": value for name, value in values if not name.startswith("time/")}
         row |= {SETUP: self._setup} if self._setup else {}
         return {**row, "time/eval": time.perf_counter() - started}
-
-    def _save_samples(self, kind: str, episodes: Sequence[Episode]) -> None:
-        self.folder.save_samples(kind, self.run.step, sample_rows(self.run, episodes))
 
     def _reduced_metrics(self) -> Row:
         values = self.run.reduced(self.run.metrics)

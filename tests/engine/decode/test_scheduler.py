@@ -95,5 +95,5 @@ def test_paused_sequences_give_up_their_pages_before_a_running_one_does():
     for _ in range(38):  # to three times the budget
         schedule, samples = step(scheduler, WORD)
         assert (samples, schedule.chunks) == ([2], [])
-        sizes.add(scheduler._pages._cache.pages.size)
+        sizes.add(scheduler.pages._cache.pages.size)
     assert len(sizes) < 8  # it does not grow page by page

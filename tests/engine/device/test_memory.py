@@ -57,7 +57,7 @@ def test_the_cache_is_charged_only_for_the_layers_that_decoding_copies(four_bill
     def cache_bytes(**changes):
         plan = plan_for(Config.read(None, four_billion | changes), gpu_memory=24)
         plan.close()
-        return plan.kv_budget * 36 * 2 * 8 * 128 * 2
+        return plan.memory.kv_budget() * 36 * 2 * 8 * 128 * 2
 
     whole = cache_bytes()
     assert whole > 10e9  # of the 14 GB beside the weights and the margin

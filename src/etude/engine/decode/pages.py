@@ -24,7 +24,6 @@ class CachedPrefix:
     tokens: Prefix
     shared: list[Block]  # its full pages
     tail: list[Block]  # the page that it ends in, if that is not full
-    version: int  # of the weights that fill it
     state: Block = field(default_factory=Block)
     filled: bool = False
     next_position: int = 0  # the rotary position after it, which images may have shifted
@@ -56,16 +55,10 @@ class PageManager:
         """`kv_budget` is in tokens, and one set of recurrent states takes the room of `state`."""
         self.sequences: dict[Episode, Sequence] = {}  # in the order of their admission
         self._cache, self._max_sequences = cache, max_sequences
-        self._prefixes: dict[Prefix, CachedPrefix] = {}  # those that a new sequence may share
-        self._version = 0
+        self.shareable: dict[Prefix, CachedPrefix] = {}  # by a new sequence
         # Each sequence and each prefix has states, and they may take half of the budget.
         self._max_states = min(2 * max_sequences, kv_budget // (2 * state) if state else kv_budget)
         self._max_pages = (kv_budget - state * self._max_states) // cache.page_tokens
-
-    def use_weights(self, version: int) -> None:
-        """The sequences keep their pages, and a new one shares none that older weights filled."""
-        if version != self._version:
-            self._version, self._prefixes = version, {}
 
     def allocate(self, waiting: deque[Request]) -> None:
         """Make requests sequences, in order, while each running one has a page to grow into."""
@@ -83,11 +76,11 @@ class PageManager:
             self.sequences[waiting.popleft().episode] = sequence
 
     def _prefix(self, tokens: Prefix) -> CachedPrefix:
-        if tokens not in self._prefixes:
+        if tokens not in self.shareable:
             full, rest = divmod(len(tokens), self._cache.page_tokens)
             pages = [Block() for _ in range(full + bool(rest))]
-            self._prefixes[tokens] = CachedPrefix(tokens, pages[:full], pages[full:], self._version)
-        return self._prefixes[tokens]
+            self.shareable[tokens] = CachedPrefix(tokens, pages[:full], pages[full:])
+        return self.shareable[tokens]
 
     def free(self, episode: Episode) -> None:
         self.sequences.pop(episode, None)
@@ -131,8 +124,8 @@ class PageManager:
     def arrange(self, running: list[Sequence]) -> None:
         """Give every block a place, and sort `running` so that row n has the states at n."""
         holders = self._holders()
-        prefixes = (each for each in holders if isinstance(each, CachedPrefix))
-        self._prefixes = {each.tokens: each for each in prefixes if each.version == self._version}
+        held = {*holders}
+        self.shareable = {tokens: each for tokens, each in self.shareable.items() if each in held}
         states = [holder.state for holder in holders]
         _place(self._cache.states, [s.state for s in running], states, self._max_states)
         running.sort(key=lambda sequence: sequence.state.index or 0)

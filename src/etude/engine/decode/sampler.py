@@ -41,6 +41,8 @@ class BuiltinSampler(Sampler):
         # If another session came between, the earlier one's rows are read again.
         if isinstance(earlier, ContinuousSession) and earlier.scheduler.pages is workspace.pages:
             earlier.drop_steps_in_flight()
+            if earlier.version != self.model.version:  # its rows keep what older weights filled
+                earlier.scheduler.pages.shareable.clear()
         else:
             workspace.pages = None
         with self.model.whole() as model:
@@ -71,7 +73,6 @@ class BuiltinSampler(Sampler):
         state = ModelSize.of(model.module).state_tokens(model.hardware.dtype)
         rows = MAX_ROWS[model.hardware.device.type]
         workspace.pages = workspace.pages or PageManager(workspace.cache, budget, rows, state)
-        workspace.pages.use_weights(self.model.version)
         scheduler = Scheduler(workspace.pages, model.token_budget)
         runner = ModelRunner(model, sampling, workspace)
         ahead = transfers.asynchronous(model.hardware.device)
