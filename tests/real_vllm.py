@@ -23,7 +23,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from etude.engine.vllm.transfer import EXTENSION
+from etude.engine.vllm.spawn import EXTENSION
 
 import tiny
 

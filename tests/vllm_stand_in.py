@@ -169,7 +169,7 @@ def install(put=sys.modules.__setitem__, fault=lambda load: None):
             shutdown = weakref.finalize(self, lambda: torch.distributed.destroy_process_group())
             self.engine_core = SimpleNamespace(shutdown=shutdown)
             self.renderer = SimpleNamespace(render_cmpl=list)
-            self.remove_lora = self.reset_encoder_cache = lambda *_: None
+            self.reset_encoder_cache = lambda *_: None
             made.append(self)
 
         @property

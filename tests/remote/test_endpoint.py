@@ -92,6 +92,13 @@ def test_a_lasting_fault_ends_every_request_and_never_shows_the_key(reply, tries
     assert "sk-se" not in str(raised.value) + caplog.text
 
 
+def test_loopback_is_not_asked_through_a_proxy(monkeypatch):
+    with serve(lambda *_: {"by": "server"}) as url, serve(lambda *_: {"by": "proxy"}) as proxy:
+        monkeypatch.setenv("http_proxy", proxy.removesuffix("/v1"))
+        monkeypatch.setenv("no_proxy", "")
+        assert ask(url) == [{"by": "server"}]
+
+
 def test_an_invalid_request_fails_alone():
     with serve(lambda _, body, __: (400, "too long") if body["n"] else 7) as url:
         fine, refused = ask(url, [{"n": 0}, {"n": 1}])

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 Body = Mapping[str, Any] | None  # of a POST, or None for a GET
 Parse = Callable[[bytes], Any]  # raises ValueError for a garbled reply, which is asked for again
-Lines = Callable[[bytes], None]  # is given each line of a reply as it arrives
+Events = Callable[[Any], None]  # is given the JSON of each server-sent event as it arrives
 
 INVALID = (400, 413, 422)  # this request is at fault, and others may succeed
 _WORTH_RETRYING = (408, 409, 425, 429)  # and every 5xx
@@ -85,20 +85,21 @@ class Endpoint:
         return self._connect().start(self._send(path, body, parse))
 
     def stream(
-        self, path: str, first: str, body: Callable[[Any], Body], lines: Lines, faults: int
+        self, path: str, first: str, body: Callable[[Any], Body], events: Events, faults: int
     ) -> Future[None]:
         """Get `first`, post at once the `body` made from its reply, and pass on what comes back.
 
         It is tried once, after the wait that so many earlier `faults` call for. The time limit is
-        for each line. Streams do not hold up other requests.
+        for each event. Streams do not hold up other requests.
         """
 
         async def send() -> None:
             await asyncio.sleep(faults and min(_FIRST_WAIT * 2 ** (faults - 1), _LONGEST_WAIT))
             async with self._streams:
                 try:
-                    reply = await self._try(urljoin(f"{self.url}/", first), None, json.loads)
-                    await self._try(urljoin(f"{self.url}/", path), body(reply), bytes, lines)
+                    with self.reading():
+                        reply = await self._try(urljoin(f"{self.url}/", first), None, json.loads)
+                        await self._try(urljoin(f"{self.url}/", path), body(reply), bytes, events)
                 except _TransientError as fault:
                     raise self.error(self.url, "gave no usable reply", fault.problem) from None
 
@@ -136,7 +137,9 @@ class Endpoint:
             self._client = httpx2.AsyncClient(
                 headers={"Authorization": f"Bearer {self._secret}"} if self._secret else {},
                 timeout=None,
-                limits=httpx2.Limits(max_connections=None),
+                # vLLM closes a connection after five idle seconds, and a stream has only one try.
+                limits=httpx2.Limits(max_connections=None, keepalive_expiry=3),
+                mounts={"all://127.0.0.1": None},  # which no proxy could reach
             )
             self._in_flight = asyncio.Semaphore(self._settings.concurrency)
             self._streams = asyncio.Semaphore(self._settings.concurrency)
@@ -168,8 +171,8 @@ class Endpoint:
                     log.warning("Waiting to try %s again. (%s)", self.url, fault.problem)
                 await asyncio.sleep(wait)
 
-    async def _try(self, url: str, body: Body, parse: Parse, lines: Lines | None = None) -> Any:
-        response, content = await self._fetch(url, body, lines)
+    async def _try(self, url: str, body: Body, parse: Parse, events: Events | None = None) -> Any:
+        response, content = await self._fetch(url, body, events)
         self._reached, status = True, response.status_code
         if status == 200:
             with suppress(ValueError, RecursionError):
@@ -188,7 +191,7 @@ class Endpoint:
         raise _TransientError(problem, status == 429, retry_after)
 
     async def _fetch(
-        self, url: str, body: Body, lines: Lines | None
+        self, url: str, body: Body, events: Events | None
     ) -> tuple["httpx2.Response", bytes]:
         import httpx2
 
@@ -206,10 +209,11 @@ class Endpoint:
                     if len(content) > self._megabytes * 1e6:
                         limit = f"the limit is {self._megabytes} MB. Check the url"
                         raise self.error(url, "sent a reply that is too large", limit)
-                    if lines and response.status_code == 200 and b"\n" in chunk:
+                    if events and response.status_code == 200 and b"\n" in chunk:
                         *whole, content = content.split(b"\n")
                         for line in whole:
-                            lines(bytes(line))
+                            if line.startswith(b"data: {"):
+                                events(json.loads(line.removeprefix(b"data: ")))
                         now = asyncio.get_running_loop().time()
                         deadline.reschedule(now + self._settings.timeout)
         except TimeoutError:
@@ -231,6 +235,14 @@ class Endpoint:
             advice = did_you_mean(wanted, cards)
             log.warning("%s does not list the model '%s'. %.200s", self.url, wanted, advice)
         return cards
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Report a reply that lacks the fields that are read inside as the server's fault."""
+        try:
+            yield
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise self.error(self.url, "does not answer as it should", first_line(error)) from error
 
     def error(self, url: str, what: str, problem: str, status: int = 0) -> EndpointError:
         where = hide(f"{self.key or 'url'}: {url}")

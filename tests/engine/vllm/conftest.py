@@ -44,6 +44,7 @@ def started(tmp_path, monkeypatch):
         if where == "process":
             engines = [made[0].engine]
             engines[0].llm = made[0]
+        engines[0].close_plan = plan.close
         return loop, engines if where == "fleet" else engines[0]
 
     def put(name, module):

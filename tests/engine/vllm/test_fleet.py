@@ -1,10 +1,12 @@
 """Several servers: which one takes a turn, and what comes of one's death."""
 
+import time
+
 import pytest
 
 import etude
 from etude.engine.decode.params import SamplingParams
-from etude.episode import Episode, flatten
+from etude.episode import Episode, Task, flatten
 from etude.errors import EndpointError, ScoringError
 from etude.system.threads import timer
 
@@ -40,6 +42,36 @@ def test_a_group_and_its_later_turns_keep_to_one_server_and_groups_are_shared_ev
             advance(session)
     assert [{*served(engine, tasks)} for engine in engines] == [{0, 2}, {1, 3}]
     assert sum(len(engine.generated) for engine in engines) == 22
+
+
+def test_a_method_s_own_tasks_are_shared_too(started):
+    loop, engines = started("fleet")
+    for engine in engines:  # so that none ends before all have been sent
+        engine.holds = lambda job: True
+    with loop.run.runner.sampler.session(SAMPLING) as session:
+        for row in tiny.ROWS[:2]:  # neither has a position in the stream
+            session.submit(Episode(loop.run.encode(Task(row["prompt"]))))
+        advance(session, lambda: sum(len(engine.generated) for engine in engines) == 2)
+    assert [len(engine.generated) for engine in engines] == [1, 1]
+
+
+def test_the_end_of_a_run_breaks_off_its_turns_with_no_warning(started, caplog):
+    loop, engine = started("server")
+    engine.holds, episode = lambda job: len(job.tokens) == 1, Episode(loop.run.take(1)[0])
+    with loop.run.runner.sampler.session(SAMPLING) as session:
+        session.submit(episode)
+        advance(session, lambda: episode.completion_ids)
+    engine.close_plan()
+    time.sleep(0.2)
+    assert "go on from their last tokens" not in caplog.text
+
+
+def test_a_server_that_cannot_read_the_weights_is_told_of_the_folder(started):
+    loop, engine = started("server")
+    engine.rpc = lambda *_, **__: engine.set(dead=True)
+    update(loop.run.policy)
+    with pytest.raises(EndpointError, match=r"must be able to read .*see vllm\.folder"):
+        loop.run.sample(loop.run.take(1))
 
 
 @pytest.mark.parametrize("lora", [0, 2])

@@ -17,8 +17,9 @@ import torch
 
 import etude
 from etude.engine.decode.params import SamplingParams
+from etude.engine.vllm import backend
 from etude.episode import Episode, flatten
-from etude.errors import ScoringError
+from etude.errors import InputError, ScoringError
 from etude.runs.display import Display
 from etude.trainer.build import build_trainer
 
@@ -92,7 +93,7 @@ def update_in_mid_reply(run, servers=(), noise=0.0):
 def test_an_update_in_mid_reply(noise, most, servers, tmp_path):
     with running(tmp_path, on(servers)) as loop:
         update_in_mid_reply(loop.run, servers, noise)
-        assert most / 100 < loop.run.runner.sampler._sync.share <= most
+        assert most / 100 < loop.run.runner.sampler.sync.share <= most
         for server in servers:
             assert server.differing(loop.run.policy.module.state_dict())[0] == 0
 
@@ -167,8 +168,9 @@ def test_a_killed_server_s_turns_move_and_it_gets_the_weights_when_it_is_back(se
 def exercise(out, vllm, **changes):
     with running(Path(out), vllm, **changes) as loop:
         run, sampler = loop.run, loop.run.runner.sampler
-        if "memory" in vllm:  # on a CPU its scheduler sleeps, though its memory does not
-            sampler._backend._sleeps = "lora.rank" not in changes and "precision" not in changes
+        # On a CPU its scheduler sleeps, though its memory does not.
+        if "memory" in vllm and not {"lora.rank", "precision"} & changes.keys():
+            backend.SLEEPS_ON = ("cpu",)  # this case has a process of its own
         gaps = [loop.step()["sampling/sampling_logp_difference/mean"] for _ in range(3)]
         assert max(gaps) < (0.05 if "precision" in changes else 1e-3)
         if "precision" in changes:
@@ -191,8 +193,8 @@ def exercise(out, vllm, **changes):
             update_in_mid_reply(run)
 
         update(run.policy, 1e-5)  # far too small for the tolerance, and it never reaches vLLM
-        with sampler._backend.awake(), pytest.raises(ScoringError, match="still holds"):
-            sampler._sync.check()
+        with sampler.sync.backend.awake(), pytest.raises(ScoringError, match="still holds"):
+            sampler.sync.check()
 
 
 CASES = {
@@ -210,6 +212,14 @@ def test_a_server_that_is_sent_files(case, folder, tmp_path):
     # With LoRA, this build crashes if it scores a prompt in one batch with running requests.
     with real_vllm.serve(folder, enable_lora=case == "adapter" or None) as one:
         exercise(tmp_path, on(one) | vllm, **changes)
+
+
+@pytest.mark.matrix
+def test_a_server_with_no_route_for_token_ids_is_told_its_flag(folder, tmp_path):
+    with real_vllm.serve(folder, enable_scale_out=None) as one:
+        settings = {"model": real_vllm.model(), "sample.engine": "vllm", "vllm": on(one)}
+        with pytest.raises(InputError, match=r"again with --enable-scale-out\.$"):
+            tiny.plan("grpo", tmp_path, **settings)
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import pytest
 import torch.distributed as dist
 
 import etude
+from etude.config.tables.sampling import CENTERED_IDS
 from etude.errors import EndpointError, InputError
 
 import tiny
@@ -25,6 +26,7 @@ URL = {"vllm.url": "http://127.0.0.1:1"}  # never reached: the settings are refu
         ({"vllm.retries": 1}, "neither vllm.url nor vllm.gpus"),
         ({"vllm.url": []}, "at least one server"),
         ({"vllm.url": [*URL.values()] * 2}, "each only once"),
+        ({"vllm.url": [URL["vllm.url"], f"{URL['vllm.url']}/v1/"]}, "each only once"),
         ({"vllm.url": [*URL.values(), "http://me:secret@127.0.0.1:2"]}, "cannot hold a password"),
         ({**URL, "vllm.gpus": 1}, "its own command line"),
         ({"vllm.gpus": 3, "vllm.tensor_parallel": 2}, "must divide vllm.gpus"),
@@ -78,6 +80,11 @@ def test_a_missing_vllm_or_nothing_to_sample_is_refused(tmp_path, monkeypatch):
         ({"load_format": "dummy"}, {}, "--load-format auto"),
         ({"worker": "CPUWorker"}, {}, "tie_word_embeddings"),
         ({"max_logprobs": 20}, {"sample.top_k": 50}, "--max-logprobs 100"),
+        (
+            {"max_logprobs": 5},
+            {"sample.staleness": 1, "sample.score_centering": True},
+            f"--max-logprobs {CENTERED_IDS + 1}",
+        ),
         ({"lora": 0}, {"lora.rank": 4}, "--max-lora-rank 8.*RUNTIME_LORA_UPDATING"),
         ({"parallel": {"data_parallel_hybrid_lb": True}}, {}, "no --data-parallel-hybrid-lb"),
         ({"parallel": {"data_parallel_external_lb": True}}, {}, "no --data-parallel-external-lb"),

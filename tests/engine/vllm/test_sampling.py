@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from etude.engine.decode.params import SamplingParams
 from etude.engine.device.rounding import cast
-from etude.engine.vllm import local, start
+from etude.engine.vllm import backend
 from etude.episode import Episode, Task, flatten
 from etude.errors import ScoringError
 
@@ -107,7 +107,7 @@ def test_a_failed_sync_is_caught_however_small_the_update(where, fault, lora, wo
 def test_in_bf16_rounding_is_no_failed_sync_but_lost_updates_add_up_to_one(started):
     changes = {"model": tiny.model().bfloat16(), "precision": "bf16", "vllm.tolerance": 9}
     loop, _ = started("process", lambda load: "nothing" if load else None, **changes)
-    policy, sync = loop.run.policy, loop.run.runner.sampler._sync
+    policy, sync = loop.run.policy, loop.run.runner.sampler.sync
     norms = [weight for weight in policy.module.parameters() if weight.ndim == 1]
 
     def update(size):
@@ -146,8 +146,7 @@ def test_a_lost_update_is_caught_though_other_requests_change_the_rounding(start
 def test_it_sleeps_between_samplings_and_keeps_only_the_base_of_an_adapter(
     lora, level, started, monkeypatch
 ):
-    for module in (local, start):
-        monkeypatch.setattr(module, "SLEEPS_ON", ("cpu",))
+    monkeypatch.setattr(backend, "SLEEPS_ON", ("cpu",))
     loop, engine = started("process", **{"lora.rank": lora})
     assert engine.llm.asleep
     loop.step()

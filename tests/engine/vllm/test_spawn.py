@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -83,7 +83,8 @@ def test_servers_take_the_last_gpus_and_end_with_their_workers(program, tmp_path
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 6)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,6,5,3,1,0")
     monkeypatch.setenv("MASTER_PORT", "1")
-    with spawn.servers(plan, tmp_path / "run") as urls:
+    with ExitStack() as cleanup:
+        urls = spawn.servers(plan, tmp_path / "config", tmp_path / "run", cleanup)
         records = [record(program, url) for url in urls]
     assert_ended([pid for seen in records for pid in seen["pids"]])
     assert [seen["env"]["CUDA_VISIBLE_DEVICES"] for seen in records] == ["5,3", "1,0"]
@@ -106,10 +107,10 @@ def test_servers_take_the_last_gpus_and_end_with_their_workers(program, tmp_path
 def test_they_do_not_outlive_a_run_that_is_killed(program, tmp_path):
     config = {"sample.engine": "vllm", "vllm.gpus": 1}
     script = (
-        "import pathlib, sys, tiny; from etude.engine.vllm import spawn\n"
+        "import contextlib, pathlib, sys, tiny; from etude.engine.vllm import spawn\n"
         f"out = pathlib.Path({str(tmp_path / 'run')!r})\n"
-        f"with spawn.servers(tiny.plan('grpo', out, **{config}).vllm._plan, out) as [url]:\n"
-        "    print(url, flush=True); sys.stdin.read()"
+        f"plan, cleanup = tiny.plan('grpo', out, **{config}).vllm._plan, contextlib.ExitStack()\n"
+        "print(*spawn.servers(plan, out / 'config', out, cleanup), flush=True); sys.stdin.read()"
     )
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TMPDIR": str(tmp_path)}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -123,9 +124,9 @@ def test_one_that_does_not_start_is_explained(program, tmp_path):
     plan = planned(tmp_path / "run", gpus=1, options={"fail": True})
     with (
         pytest.raises(InputError, match=r"did not start. See .*\.log.\nValueError: no room"),
-        spawn.servers(plan, tmp_path / "run"),
+        ExitStack() as cleanup,
     ):
-        pass
+        spawn.servers(plan, tmp_path / "config", tmp_path / "run", cleanup)
 
 
 def test_check_starts_none_and_counts_no_memory_for_them(program, tmp_path):

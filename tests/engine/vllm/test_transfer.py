@@ -294,10 +294,10 @@ def test_what_a_failed_sync_left_is_never_patched(backend, started):
     (run, server), weights = started(backend), initial()
     run.sync(weights)
     server.failing = {"/update_weights", "/collective_rpc"}
-    with pytest.raises(EndpointError, match=r"see vllm\.folder"):
+    with pytest.raises(EndpointError, match="it broke"):
         run.sync(nudge(weights))
     server.failing, server.weights = set(), {}
-    run.send(run.endpoints[0])
+    run.sync(weights)
     assert_holds(server, weights)
 
     def interrupted():

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from etude.engine.decode.params import SamplingParams
-from etude.engine.vllm import local, start
+from etude.engine.vllm import backend
 from etude.episode import Episode
 from etude.errors import ScoringError
 
@@ -32,8 +32,8 @@ def begun(loop, engine, tokens):
 def test_a_turn_goes_on_under_new_weights_and_each_token_has_its_own_version(
     where, lora, started, monkeypatch
 ):
-    for module in (local, start) if where == "asleep" else ():
-        monkeypatch.setattr(module, "SLEEPS_ON", ("cpu",))
+    if where == "asleep":
+        monkeypatch.setattr(backend, "SLEEPS_ON", ("cpu",))
     loop, engine = started("server" if where == "server" else "process", **{"lora.rank": lora})
     policy, sampler = loop.run.policy, loop.run.runner.sampler
     weights = {1: update(policy)}
@@ -140,8 +140,8 @@ def test_ranks_that_share_an_engine_take_the_same_steps_and_keep_their_own_token
             return everyone
 
         run = ranks[rank][0].run
-        backend, episode = run.runner.sampler._backend, Episode(run.take(1)[0], rank)
-        backend._peers, backend._names = SimpleNamespace(gather=gather), iter([f"{rank}-0"])
+        episode = Episode(run.take(1)[0], rank)
+        run.runner.sampler.sync.backend._peers = SimpleNamespace(gather=gather)
         with run.runner.sampler.session(SAMPLING) as session:
             session.submit(episode, 2 + 4 * rank)
             advance(session)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, field_validator
 
 from etude.config.section import Text, as_list
 from etude.config.tables.endpoint import EndpointSettings
@@ -42,15 +42,9 @@ class VllmSettings(EndpointSettings):
     @classmethod
     def _holds_no_secret(cls, url: Any) -> Any:
         urls = [*map(EndpointSettings._holds_no_secret, as_list(url))]
-        if not urls or len({*urls}) < len(urls):
+        if not urls or len({str(x).rstrip("/").removesuffix("/v1") for x in urls}) < len(urls):
             raise ValueError("vllm.url names at least one server, and each only once")
         return url
-
-    @model_validator(mode="after")
-    def _whole_servers(self) -> "VllmSettings":
-        if self.gpus % self.tensor_parallel:
-            raise ValueError("vllm.tensor_parallel must divide vllm.gpus")
-        return self
 
     @property
     def served(self) -> bool:

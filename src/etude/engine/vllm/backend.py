@@ -4,22 +4,22 @@ import copy
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-import numpy as np
 from numpy.typing import NDArray
 
 from etude.config.tables.sampling import MAX_KEPT
 from etude.config.tables.vllm import VllmSettings
 from etude.engine.decode.params import SamplingParams
-from etude.engine.decode.request import Request
+from etude.engine.decode.session import wait_for_any
 from etude.engine.device.hardware import Hardware
 from etude.engine.load.source import Source
 from etude.engine.load.writing import Weights
 
+SLEEPS_ON = ("cuda",)
 MAX_PADDING = 1024  # ids that one request can bias
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the sizes that vLLM has kernels for
 # A request that only scores its prompt. An engine that returns sampling masks takes no greedy one.
@@ -29,22 +29,13 @@ _IMPOSSIBLE = -9999.0  # how a server writes −∞, and NaN
 
 
 @dataclass(frozen=True)
-class VllmJob:
+class Job:
     """What is left of one turn. On the same weights, equal jobs give the same sample."""
 
     prompt: tuple[int, ...]
-    limit: int
-    seed: int
-    sampling: SamplingParams
-    group: object = None  # the same for the jobs that share a prefix
-
-    @classmethod
-    def of(cls, request: Request, sampling: SamplingParams, group: object) -> "VllmJob":
-        episode = request.episode
-        key = (*sampling.key(episode), len(episode.completion_ids))
-        [bits] = np.random.SeedSequence(sampling.seed, spawn_key=key).generate_state(1, np.uint64)
-        prompt = (*request.prefix, *request.suffix)
-        return cls(prompt, request.left, int(bits) >> 1, sampling, group)
+    start: int  # the number of its first token in the episode
+    params: dict[str, Any]  # of vLLM's SamplingParams
+    group: int  # equal for the jobs that share a prefix
 
 
 @dataclass(frozen=True)
@@ -68,13 +59,6 @@ Receive = Callable[[Chunk | BaseException], None]  # any thread may call it
 def version_of(tag: str) -> int:
     """A tag is the run's name, the number of the sync and the policy's version."""
     return int(tag.rpartition("-")[2])
-
-
-def candidates(top_k: int, top_p: float, vocabulary: int) -> int:
-    """How many log-probs a token must come with, to show all that top-k and top-p kept."""
-    if not top_k and top_p == 1:
-        return 0
-    return min(2 * top_k or MAX_KEPT, MAX_KEPT, vocabulary)  # vLLM keeps all that tie for k-th
 
 
 @dataclass(frozen=True)
@@ -106,9 +90,20 @@ class VllmPlan:
         """The rows of the head that are no token."""
         return range(self.source.vocabulary, self.source.config.get_text_config().vocab_size)
 
+    @property
+    def sleeps(self) -> bool:
+        able = self.hardware.device.type in SLEEPS_ON and not self.settings.served
+        return able and self.settings.sleep
+
     def fixed_arguments(self) -> dict[str, Any]:
         """Those of an engine that etude starts, which `vllm.options` may not set."""
-        return {
+        served = {"host": "127.0.0.1", "port": None, "enable_scale_out": True}
+        local = {
+            "distributed_executor_backend": "external_launcher",
+            "gpu_memory_utilization": self.settings.memory,
+            "enable_sleep_mode": self.sleeps,
+        }
+        return (served if self.settings.served else local) | {
             "model": None,
             "load_format": "dummy",  # the trainer sends the real weights
             "dtype": str(self.hardware.dtype).removeprefix("torch."),
@@ -132,9 +127,7 @@ class VllmPlan:
         if self.untied:
             config.get_text_config().tie_word_embeddings = config.tie_word_embeddings = False
         config.save_pretrained(folder)
-        source.tokenizer.save_pretrained(folder)
-        for name, content in source.processor.items():
-            (folder / name).write_bytes(content)
+        source.save_processing(folder)
         usual = {
             "return_sampling_mask": self.masks,
             "mm_processor_kwargs": self.image_options or None,
@@ -142,32 +135,27 @@ class VllmPlan:
         return usual | self.settings.options | self.fixed_arguments() | {"model": str(folder)}
 
     def _candidates(self, sampling: SamplingParams) -> int:
-        if not (sampling.max_kept and sampling.temperature):
+        """How many log-probs a token must come with, to show all that top-k and top-p kept."""
+        if not (sampling.temperature and (sampling.top_k or sampling.top_p < 1)):
             return 0
-        return candidates(sampling.top_k, sampling.top_p, self.source.vocabulary)
+        tied = 2 * sampling.top_k or MAX_KEPT  # vLLM keeps all that tie for k-th
+        return min(tied, sampling.max_kept, self.source.vocabulary)
 
-    def sampling_params(self, job: VllmJob) -> dict[str, Any]:
-        """Every key is given, or the model's generation config could supply its default."""
-        count, top = self._candidates(job.sampling), job.sampling.top_logprobs
-        temperature, top_k = job.sampling.temperature, job.sampling.top_k or count
+    def sampling_params(self, sampling: SamplingParams) -> dict[str, Any]:
+        """A request of token ids takes no default from the model's generation config."""
+        count, top = self._candidates(sampling), sampling.top_logprobs
+        temperature, top_k = sampling.temperature, sampling.top_k or count
         if self.masks:  # every request then needs both
             top_k = top_k or self.source.vocabulary if temperature else 1
             temperature, count = temperature or 1.0, 0
         return {
-            "max_tokens": job.limit,
-            "seed": job.seed,
             "temperature": temperature,
-            "top_p": job.sampling.top_p,
+            "top_p": sampling.top_p,
             "top_k": top_k,
-            "min_p": 0.0,
-            "repetition_penalty": 1.0,
-            "presence_penalty": 0.0,
-            "frequency_penalty": 0.0,
             "ignore_eos": True,
             "stop_token_ids": sorted(self.stop_ids),
             "logit_bias": dict.fromkeys(self.padding, _BANNED) or None,
             "logprobs": max(count, top and top + 1),  # a server counts the drawn token among them
-            "routed_experts_prompt_start": len(job.prompt) - 1,  # which predicts the first token
             "detokenize": False,
         }
 
@@ -192,14 +180,15 @@ class VllmPlan:
 class Backend(Protocol):
     """vLLM in this process, or servers. The methods up to `serving` are collectives."""
 
-    shared: bool  # whether all ranks use the same servers, to which rank 0 sends the weights
-    first_number: int  # for a sync's tag, on rank 0
+    shared: bool = False  # whether all ranks use the same servers, which rank 0 syncs
+    first_number: int = 0  # for a sync's tag, on rank 0
 
     def awake(self) -> AbstractContextManager[bool]:
         """Keep vLLM awake for the calls inside. It yields whether vLLM had been asleep."""
+        return nullcontext(False)
 
-    def load_weights(self, weights: Weights, tag: str) -> float:
-        """Return the share of their bytes that rank 0 sent. Running jobs go on under them."""
+    def load_weights(self, weights: Weights, tag: str) -> float | None:
+        """Running jobs go on under them. Returns the share of their bytes that went to a server."""
 
     def load_adapter(self, folder: Path, tag: str) -> None:
         """Replace the LoRA adapter. Running jobs are broken off, as they would keep the old one."""
@@ -210,14 +199,13 @@ class Backend(Protocol):
     def serving(self) -> AbstractContextManager[None]:
         """Inside this, each rank may start any number of jobs and wait for them."""
 
-    def start(self, job: VllmJob, receive: Receive) -> Callable[[], Any]:
+    def start(self, job: Job, receive: Receive) -> Callable[[], Any]:
         """Returns a function that asks for the job's last chunk early."""
 
     def wait(self, futures: Collection[Future[Any]]) -> None:
         """Let the jobs go on, at most until one of these is done."""
+        wait_for_any(futures)
 
     def assist(self) -> bool:
         """For a rank that has no job: take a step with the others. False if they need no more."""
         return False
-
-    def close(self) -> None: ...

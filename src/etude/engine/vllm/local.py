@@ -3,69 +3,51 @@
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import count
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import torch
 import torch.distributed as dist
 
+from etude.data.images.processor import unexpanded
 from etude.engine.load.writing import Weights
 from etude.engine.mesh import SOLO
 from etude.engine.overrides import override
-from etude.engine.vllm.backend import SCORING, Chunk, Receive, VllmJob, VllmPlan, version_of
-from etude.engine.vllm.images import unexpanded
-from etude.errors import InputError, first_line
+from etude.engine.vllm.backend import SCORING, Backend, Chunk, Job, Receive, VllmPlan, version_of
+from etude.errors import explained
 
-SLEEPS_ON = ("cuda",)
 _LAUNCHED = 2  # steps that vLLM may have begun and not yet reported
 
 
-def local_arguments(plan: VllmPlan) -> dict[str, Any]:
-    """The further arguments that `vllm.options` may not set."""
-    return {
-        "distributed_executor_backend": "external_launcher",
-        "gpu_memory_utilization": plan.settings.memory,
-        "enable_sleep_mode": plan.settings.sleep and plan.hardware.device.type in SLEEPS_ON,
-    }
-
-
-class LocalVllm:
+class LocalVllm(Backend):
     """The engine has no thread of its own, so `wait` takes its steps."""
 
-    shared, first_number = False, 0
-
-    def __init__(self, plan: VllmPlan, folder: Path) -> None:
+    def __init__(self, plan: VllmPlan, folder: Path, cleanup: ExitStack) -> None:
         os.environ["VLLM_NO_USAGE_STATS"] = os.environ.get("VLLM_NO_USAGE_STATS") or "1"
         import vllm
 
         hardware, degree = plan.hardware, plan.settings.tensor_parallel
-        self._plan, self._tag = plan, ""
+        self._plan, self._tag, self._asleep = plan, "", False
         self._peers = hardware.mesh.part(degree) if degree > 1 else SOLO  # share this engine
-        self._names = (f"{hardware.mesh.rank}-{number}" for number in count())
         self._receivers: dict[str, Receive] = {}  # of this rank's jobs
-        self._orders: list[tuple[str, VllmJob | None]] = []  # for the next step: start, or abort
+        self._orders: list[tuple[str, Job | None]] = []  # for the next step: start, or abort
         self._adapter: Any = None
-        self._made_group = not dist.is_initialized()
-        if self._made_group:  # vLLM joins the group that it finds, and this one opens no port
+        if not dist.is_initialized():  # vLLM joins the group that it finds, and this opens no port
             os.environ.setdefault("RANK", "0")
             os.environ.setdefault("LOCAL_RANK", str(hardware.device.index or 0))
             dist.init_process_group(hardware.backend, store=dist.HashStore(), rank=0, world_size=1)
+            cleanup.callback(lambda: dist.is_initialized() and dist.destroy_process_group())
 
-        arguments = plan.engine_arguments(folder) | local_arguments(plan)
-        self._sleeps, self._asleep = arguments["enable_sleep_mode"], False
         torch.cuda.empty_cache()
-        try:
-            self._llm = vllm.LLM(**arguments)
-        except Exception as error:  # vLLM has many kinds
-            if self._made_group and dist.is_initialized():
-                dist.destroy_process_group()
-            raise InputError(
-                "vllm: the engine did not start. If it lacks memory, change vllm.memory or lower "
-                f"vllm.options.max_model_len. ({first_line(error)})"
-            ) from error
+        with explained(
+            "vllm: the engine did not start. If it lacks memory, change vllm.memory or lower "
+            "vllm.options.max_model_len."
+        ):
+            self._llm = vllm.LLM(**plan.engine_arguments(folder))
+        cleanup.callback(self._close)
 
     @contextmanager
     def awake(self) -> Iterator[bool]:
@@ -78,18 +60,17 @@ class LocalVllm:
         self._llm.sleep(level=0, mode="keep")  # which only stops the scheduler
         for _ in range(_LAUNCHED):  # or their tokens would pass for the next version's
             self._step()
-        if self._sleeps:  # level 2 discards the weights, and level 1 keeps them on the host
+        if self._plan.sleeps:  # level 2 discards the weights, and level 1 keeps them on the host
             self._llm.sleep(level=1 if self._plan.adapter else 2, mode="keep")
             self._asleep = True
 
-    def load_weights(self, weights: Weights, tag: str) -> float:
+    def load_weights(self, weights: Weights, tag: str) -> None:
         # The workers are in this process, so the iterator is passed as it is, not serialised.
         self._llm.collective_rpc("reset_weights")  # to zero, so that a missing one fails the check
         self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
         if self._plan.source.images:
             self._llm.llm_engine.reset_encoder_cache()
         self._tag = tag
-        return 1.0
 
     def load_adapter(self, folder: Path, tag: str) -> None:
         from vllm.lora.request import LoRARequest
@@ -97,10 +78,8 @@ class LocalVllm:
         for name in [*self._receivers]:
             self._abort(name)
         self._exchange(waits=False)
-        # Under an id that it has seen, vLLM would go on with the old weights.
+        # Under an id that it has seen, vLLM would go on with the old weights. It evicts those.
         last = self._adapter.lora_int_id if self._adapter else 0
-        if last:
-            self._llm.llm_engine.remove_lora(last)
         self._adapter, self._tag = LoRARequest(tag, last + 1, str(folder)), tag
 
     def score(self, ids: Sequence[int]) -> dict[str, list[float]]:
@@ -119,8 +98,8 @@ class LocalVllm:
             while self._exchange(waits=False):
                 self._step()
 
-    def start(self, job: VllmJob, receive: Receive) -> Callable[[], None]:
-        self._receivers[name := next(self._names)] = receive
+    def start(self, job: Job, receive: Receive) -> Callable[[], None]:
+        self._receivers[name := uuid4().hex] = receive
         self._orders.append((name, job))
         # An aborted request does not tell its routes.
         return (lambda: None) if self._plan.routed else partial(self._abort, name)
@@ -144,7 +123,7 @@ class LocalVllm:
         everyone, self._orders = self._peers.gather((self._orders, waits)), []
         for name, job in (order for orders, _ in everyone for order in orders):
             if job:
-                self._add(name, job.prompt, self._plan.sampling_params(job))
+                self._add(name, job.prompt, job.params)
             else:
                 self._llm.llm_engine.abort_request([name])
         return any(waiting for _, waiting in everyone)
@@ -165,9 +144,8 @@ class LocalVllm:
     def _step(self) -> dict[str, Any]:
         replies = {reply.request_id: reply for reply in self._llm.llm_engine.step()}
         for name, reply in replies.items():
-            if receive := (self._receivers.pop if reply.finished else self._receivers.get)(
-                name, None
-            ):
+            find = self._receivers.pop if reply.finished else self._receivers.get
+            if receive := find(name, None):
                 [output] = reply.outputs
                 chunk = Chunk(
                     version_of(self._tag),
@@ -181,15 +159,11 @@ class LocalVllm:
                 receive(chunk)
         return replies
 
-    def close(self) -> None:
+    def _close(self) -> None:
+        """vLLM may end its own process groups, but not the trainer's."""
         destroy = dist.destroy_process_group
-
-        def spare_trainers_group(group: Any = None) -> None:
-            if group is not None or self._made_group:
-                destroy(group)
-
         if self._asleep:  # memory cannot be freed while it is unmapped
             self._llm.wake_up()
-        with override(dist, "destroy_process_group", spare_trainers_group):
+        with override(dist, "destroy_process_group", lambda group=None: group and destroy(group)):
             self._llm.llm_engine.engine_core.shutdown()
         del self._llm

@@ -13,8 +13,7 @@ import numpy as np
 from etude.engine.decode.params import SamplingParams, StopCriteria
 from etude.engine.decode.request import Request
 from etude.engine.decode.session import Sampler, Session
-from etude.engine.model.forward import Model
-from etude.engine.vllm.backend import Backend, Chunk, VllmJob, VllmPlan
+from etude.engine.vllm.backend import Backend, Chunk, Job, VllmPlan
 from etude.engine.vllm.sync import WeightSync
 from etude.episode import Episode
 from etude.errors import ScoringError
@@ -26,45 +25,33 @@ class Progress(Protocol):
     metrics: Metrics  # of the step that is under way
 
 
+@dataclass(eq=False)
 class VllmSampler(Sampler):
-    def __init__(
-        self,
-        policy: Model,
-        plan: VllmPlan,
-        backend: Backend,
-        sync: WeightSync,
-        stop: StopCriteria,
-        progress: Progress,
-    ) -> None:
+    sync: WeightSync
+    stop: StopCriteria
+    progress: Progress
+
+    def __post_init__(self) -> None:
         """A collective. The policy must be as the run first had it, with no checkpoint loaded."""
-        self._policy, self._backend, self._sync, self._stop = policy, backend, sync, stop
-        self._plan, self._progress, self.remote = plan, progress, backend.shared
-        with backend.awake():
-            sync.send()
+        self.remote = self.sync.backend.shared
+        with self.sync.backend.awake():
+            self.sync.send()
 
     @contextmanager
     def session(
         self, sampling: SamplingParams, earlier: Session | None = None
     ) -> Iterator[Session]:
         """An `earlier` session's requests are still in vLLM, so that session itself goes on."""
-        version, metrics = self._policy.version, self._progress.metrics
-        session = earlier or _VllmSession(sampling, self._stop, version, self._plan, self._backend)
-        session.sampling, session.version = sampling, version
-        with self._backend.awake() as woken:
-            if woken or self._sync.version != version:
+        sync, backend, metrics = self.sync, self.sync.backend, self.progress.metrics
+        version = sync.policy.version
+        with backend.awake() as woken:
+            if woken or sync.version != version:
                 with metrics.timing("sync"):
-                    metrics.add("sampling/sync_difference", self._sync.send())
-                if self._sync.share is not None:
-                    metrics.add("sampling/sync_bytes", self._sync.share)
-            with self._policy.hardware.mesh.together(), self._backend.serving():
-                yield session
-
-
-@dataclass
-class _Running:
-    job: VllmJob
-    start: int  # the number of its first token in the episode
-    abort: Callable[[], None]
+                    metrics.add("sampling/sync_difference", sync.send())
+                if sync.share is not None:
+                    metrics.add("sampling/sync_bytes", sync.share)
+            with sync.mesh.together(), backend.serving():
+                yield earlier or _VllmSession(sampling, self.stop, version, sync.plan, backend)
 
 
 @dataclass(eq=False)
@@ -73,8 +60,7 @@ class _VllmSession(Session):
 
     plan: VllmPlan
     backend: Backend
-    _name: object = field(default_factory=object)
-    _running: dict[Request, _Running] = field(default_factory=dict)
+    _running: dict[Request, tuple[Job, Callable[[], None]]] = field(default_factory=dict)
     _arrived: deque[tuple[Request, Chunk | BaseException]] = field(default_factory=deque)
     _arrival: Future[None] = field(default_factory=Future)
 
@@ -97,10 +83,17 @@ class _VllmSession(Session):
         return ended
 
     def _start(self, request: Request) -> None:
-        episode = request.episode
-        job = VllmJob.of(request, self.sampling, (self._name, episode.task.position))
-        abort = self.backend.start(job, partial(self._receive, request))
-        self._running[request] = _Running(job, len(episode.completion_ids), abort)
+        episode, sampling = request.episode, self.sampling
+        start, prompt = len(episode.completion_ids), (*request.prefix, *request.suffix)
+        seeds = np.random.SeedSequence(sampling.seed, spawn_key=(*sampling.key(episode), start))
+        params = self.plan.sampling_params(sampling) | {
+            "max_tokens": request.left,
+            "seed": int(seeds.generate_state(1, np.uint64)[0]) >> 1,
+            "routed_experts_prompt_start": len(prompt) - 1,  # which predicts the first token
+        }
+        group = episode.task.position, episode.task.prompt_ids  # a method's own tasks are all at 0
+        job = Job(prompt, start, params, hash(group))
+        self._running[request] = job, self.backend.start(job, partial(self._receive, request))
 
     def _receive(self, request: Request, chunk: Chunk | BaseException) -> None:
         self._arrived.append((request, chunk))
@@ -108,7 +101,7 @@ class _VllmSession(Session):
 
     def _accept(self, request: Request, chunk: Chunk) -> None:
         """Append the tokens to their episode, up to where the turn ends."""
-        job = self._running[request].job
+        job, abort = self._running[request]
         if chunk.prompt and [*chunk.prompt] != [*map(int, job.prompt)]:
             raise ScoringError(
                 f"{request.episode.task.origin}: vLLM made other tokens of the row's images than "
@@ -116,19 +109,17 @@ class _VllmSession(Session):
                 "Set its mm_processor_kwargs to match data.images, or remove sample.engine."
             )
         request.version = chunk.version
-        for row in () if request.done else self.plan.rows(job.sampling, chunk):
-            if row[0] >= self.plan.source.vocabulary:
-                raise ScoringError(f"vllm sampled the id {row[0]}, which the tokenizer lacks.")
+        for row in () if request.done else self.plan.rows(self.sampling, chunk):
             request.accept(*row)
             if request.done:
                 if not chunk.finish:
-                    self._running[request].abort()
+                    abort()
                 return
 
     def _finish(self, request: Request, last: Chunk) -> bool:
         """Record what vLLM tells only at a job's end. Returns whether the turn has ended too."""
-        start, sampled = self._running.pop(request).start, request.episode.sampled
-        count = len(sampled.versions) - start
+        (job, _), sampled = self._running.pop(request), request.episode.sampled
+        start, count = job.start, len(sampled.versions) - job.start
         for version, first in last.spans:
             sampled.versions[start + first :] = [version] * (count - first)
         if self.plan.routed and last.routes is not None:

@@ -7,22 +7,24 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from etude.engine.vllm.backend import VllmPlan
-from etude.engine.vllm.transfer import EXTENSION, SPARSE_FLAGS
 from etude.errors import EndpointError, InputError, os_explained
 from etude.remote.endpoint import Endpoint
 from etude.system.signals import abandonable
 
-SERVER_ARGUMENTS = {"host": "127.0.0.1", "port": None, "enable_scale_out": True}
+EXTENSION = str(Path(__file__).with_name("extension"))  # for a server's PYTHONPATH
+_SPARSE: dict[str, Any] = {
+    "weight_transfer_config": {"backend": "sparse_disk"},
+    "worker_extension_cls": "etude_sparse_disk.Extension",
+}
 # Runs its arguments, and ends their process group once its input has a line or is closed. The
 # system closes that pipe however the trainer dies.
 _GUARDED = """exec 3<&0
@@ -54,38 +56,42 @@ def _visible() -> list[str]:
     return given.split(",")[:count] if given else [*map(str, range(count))]
 
 
-@contextmanager
-def servers(plan: VllmPlan, logs: Path) -> Iterator[list[str]]:
-    """Yields their urls once all are up. They hold no weights yet."""
+def servers(plan: VllmPlan, folder: Path, logs: Path, cleanup: ExitStack) -> list[str]:
+    """Their urls, once all are up. They read a model with no weights from `folder`."""
     gpus, degree = plan.settings.gpus, plan.settings.tensor_parallel
-    with ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="etude-vllm-"))
-        arguments = plan.engine_arguments(Path(folder)) | SERVER_ARGUMENTS
-        words = [str(command()), "serve", str(arguments.pop("model"))]
-        variables = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-        variables |= {k: v for k, v in os.environ.items() if not k.startswith(_OF_THE_JOB)}
-        variables |= {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
-        variables["VLLM_NO_USAGE_STATS"] = variables.get("VLLM_NO_USAGE_STATS") or "1"
-        sparse = plan.hardware.dtype != torch.float32 and degree == 1 and not plan.adapter
-        if sparse and "weight_transfer_config" not in arguments:
-            words += SPARSE_FLAGS
-            paths = filter(None, (str(EXTENSION), variables.get("PYTHONPATH")))
-            variables["PYTHONPATH"] = os.pathsep.join(paths)
-        with ExitStack() as probes:  # which are open together, so that the ports differ
-            free = (socket.create_server(("127.0.0.1", 0)) for _ in range(gpus // degree))
-            ports = [probes.enter_context(probe).getsockname()[1] for probe in free]
-        started = {}
+    variables = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    variables |= {k: v for k, v in os.environ.items() if not k.startswith(_OF_THE_JOB)}
+    variables |= {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    variables["VLLM_NO_USAGE_STATS"] = variables.get("VLLM_NO_USAGE_STATS") or "1"
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, (EXTENSION, os.getenv("PYTHONPATH"))))
+    with ExitStack() as probes:  # which are open together, so that the ports differ
+        free = (socket.create_server(("127.0.0.1", 0)) for _ in range(gpus // degree))
+        ports = [probes.enter_context(probe).getsockname()[1] for probe in free]
+    sparse = plan.hardware.dtype != torch.float32 and degree == 1 and not plan.adapter
+    started = {}
+    with os_explained(f"vllm.gpus: cannot start a server with {folder} and {logs}"):
+        logs.mkdir(parents=True, exist_ok=True)
+        arguments = (_SPARSE if sparse else {}) | plan.engine_arguments(folder)
+        words = ["sh", "-c", _GUARDED, "sh", str(command()), "serve", arguments.pop("model")]
         for number, port in enumerate(ports):
             own = ",".join(_visible()[-gpus:][number * degree :][:degree])
-            log, flags = logs / f".vllm{number}.log", _flags(arguments | {"port": port})
-            running = _running([*words, *flags], variables | {"CUDA_VISIBLE_DEVICES": own}, log)
-            started[f"http://127.0.0.1:{port}"] = stack.enter_context(running), log
-        for url, (process, log) in started.items():
-            with closing(Endpoint("vllm", plan.settings.of(url, retries=0))) as server:
-                _wait_until_up(server, process, log)
-                readable = {"overrides": {"load_config": {"load_format": "auto"}}}
-                server.request("../collective_rpc", {"method": "update_config", "kwargs": readable})
-        yield [*started]
+            with (log := logs / f".vllm{number}.log").open("wb") as file:
+                process = subprocess.Popen(
+                    [*words, *_flags(arguments | {"port": port})],
+                    stdin=subprocess.PIPE,
+                    stdout=file,
+                    stderr=file,
+                    env=variables | {"CUDA_VISIBLE_DEVICES": own},
+                    start_new_session=True,  # Ctrl-C is for the trainer, which finishes its step
+                )
+            cleanup.callback(_end, process)
+            started[f"http://127.0.0.1:{port}"] = process, log
+    for url, (process, log) in started.items():
+        with closing(Endpoint("vllm", plan.settings.of(url, retries=0))) as server:
+            _wait_until_up(server, process, log)
+            readable = {"overrides": {"load_config": {"load_format": "auto"}}}
+            server.request("../collective_rpc", {"method": "update_config", "kwargs": readable})
+    return [*started]
 
 
 def _flags(arguments: Mapping[str, Any]) -> Iterator[str]:
@@ -99,28 +105,11 @@ def _flags(arguments: Mapping[str, Any]) -> Iterator[str]:
             yield f"--{name}={json.dumps(value) if isinstance(value, dict) else value}"
 
 
-@contextmanager
-def _running(
-    words: list[str], variables: Mapping[str, str], log: Path
-) -> Iterator["subprocess.Popen[bytes]"]:
-    with os_explained(f"vllm.gpus: cannot start a server that logs to {log}"):
-        log.parent.mkdir(parents=True, exist_ok=True)
-        with log.open("wb") as file:
-            process = subprocess.Popen(
-                ["sh", "-c", _GUARDED, "sh", *words],
-                stdin=subprocess.PIPE,
-                stdout=file,
-                stderr=file,
-                env=variables,
-                start_new_session=True,  # Ctrl-C is for the trainer, which finishes its step
-            )
-    try:
-        yield process
-    finally:
-        with suppress(subprocess.TimeoutExpired):
-            process.communicate(b"\n", timeout=15)
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+def _end(process: "subprocess.Popen[bytes]") -> None:
+    with suppress(subprocess.TimeoutExpired):
+        process.communicate(b"\n", timeout=15)
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
 
 
 def _wait_until_up(server: Endpoint, process: "subprocess.Popen[bytes]", log: Path) -> None:

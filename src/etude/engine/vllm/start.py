@@ -3,19 +3,20 @@
 import hashlib
 import importlib.util
 import json
+import shutil
 import tempfile
 from contextlib import ExitStack, closing
 from dataclasses import fields, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from etude.config.section import as_list
+from etude.config.tables.sampling import MAX_KEPT
 from etude.config.tables.top import Settings
 from etude.config.unused import no_effect
-from etude.engine.decode.params import StopCriteria
+from etude.engine.decode.params import SamplingParams, StopCriteria
 from etude.engine.device.hardware import Hardware
 from etude.engine.device.memory import ModelSize
 from etude.engine.load.policy import Policy
@@ -23,21 +24,24 @@ from etude.engine.load.source import Source
 from etude.engine.model.routing import routers_of
 from etude.engine.parallel.sharding import layers_of
 from etude.engine.vllm import spawn
-from etude.engine.vllm.backend import LORA_RANKS, MAX_PADDING, Backend, VllmPlan, candidates
-from etude.engine.vllm.fleet import Fleet
-from etude.engine.vllm.local import SLEEPS_ON, LocalVllm, local_arguments
+from etude.engine.vllm.backend import LORA_RANKS, MAX_PADDING, SLEEPS_ON, Backend, VllmPlan
+from etude.engine.vllm.fleet import GENERATE, Fleet, Server
+from etude.engine.vllm.local import LocalVllm
 from etude.engine.vllm.sampler import Progress, VllmSampler
-from etude.engine.vllm.server import expecting_vllm
 from etude.engine.vllm.sync import WeightSync
 from etude.errors import EndpointError, InputError, did_you_mean
 from etude.remote.endpoint import Endpoint, at_the_start
 from etude.system.files import user_path
 from etude.system.threads import map_on_threads
 
-_TEMPERATURES = 0.01, 2.0  # vLLM raises a lower one unasked, and refuses a higher one
+_COLDEST, _HOTTEST = 0.01, 2.0  # vLLM raises a lower one unasked, and refuses a higher one
 _READ_SAFETENSORS = "auto", "hf", "safetensors"  # a server reloads as it first loaded
 _SMALLER_CACHE = "sliding_window", "attention_chunk_size", "kv_lora_rank"  # in a model's config
 _UNCHECKED = "the flags of a server at vllm.url were not checked."
+_DEV_MODE = (
+    "Check the url, and start it with VLLM_SERVER_DEV_MODE=1 VLLM_NO_USAGE_STATS=1, on a port that "
+    "only you can reach."
+)
 _NOT_INSTALLED = (
     "sample.engine is 'vllm', but vLLM is not installed. In a clone of etude, run "
     "`pip install '.[vllm]'`, or name a server with vllm.url. For vllm.gpus, it is enough that "
@@ -57,35 +61,29 @@ class VllmSetup(ExitStack):
         self._settings, vllm = settings, settings.vllm
         # vLLM adds an adapter's term to an output that it has rounded, so in bf16 it may vanish.
         merges = hardware.dtype != torch.float32 if vllm.merge_lora is None else vllm.merge_lora
-        adapter = 0 if merges else settings.lora.rank
         plan = VllmPlan(
             vllm,
             source,
             hardware,
-            adapter,
+            0 if merges else settings.lora.rank,
             hardware.device.type == "cpu",
             _suits_masks(settings),
             _routed_layers(source) if settings.moe.replay else (),
             (settings.data.images and settings.data.images.options) or {},
         )
         _check_sampling(plan, settings)
-        if not (vllm.url or (spawn.command() if vllm.gpus else importlib.util.find_spec("vllm"))):
-            if starts:
-                raise InputError(_NOT_INSTALLED)
-            self.warnings.append(_NOT_INSTALLED)
         if not vllm.url:
             plan = _for_own_engines(plan)
         elif hardware.memory:
             self.warnings.append(f"This plans for another machine, so {_UNCHECKED}")
         else:
             plan = self._for_servers(plan, starts)
-        self._plan, self.context = plan, plan.context
-        self.sleeps = not vllm.served and local_arguments(plan)["enable_sleep_mode"]
-        self.parts: dict[str, int] = {}  # bytes of the trainer's device
-        if not vllm.served:
-            share = int(vllm.memory * hardware.total_memory())
-            weights = min(share, _check_memory(plan, share))
-            self.parts = {"vLLM's weights": weights, "vLLM's cache": share - weights}
+        if not (vllm.url or (spawn.command() if vllm.gpus else importlib.util.find_spec("vllm"))):
+            if starts:
+                raise InputError(_NOT_INSTALLED)
+            self.warnings.append(_NOT_INSTALLED)
+        self._plan, self.context, self.sleeps = plan, plan.context, plan.sleeps
+        self.parts = {} if vllm.served else _memory(plan)  # bytes of the trainer's device
 
     def _for_servers(self, plan: VllmPlan, starts: bool) -> VllmPlan:
         """Check how the servers that are up were started, and fit the plan to them."""
@@ -97,9 +95,9 @@ class VllmSetup(ExitStack):
                 with closing(Endpoint("vllm", quick)) as server:
                     return _Served(server)
             except EndpointError as error:
-                if error.status == 404:  # it is up, and will not do
-                    raise InputError(str(error)) from error
-                return error
+                if error.status != 404:
+                    return error
+                raise InputError(f"vllm: {url} has no routes for weights. {_DEV_MODE}") from error
 
         urls = as_list(plan.settings.url)
         answers = map_on_threads(ask, urls, len(urls))
@@ -130,23 +128,18 @@ class VllmSetup(ExitStack):
             name = f".vllm-{hashlib.blake2b(bytes(out), digest_size=4).hexdigest()}"
             folder, urls = user_path(vllm.folder or out).resolve() / name, as_list(vllm.url)
             with mesh.together():
-                if vllm.gpus and not mesh.rank:
-                    urls = self.enter_context(spawn.servers(plan, out))
-            backend = Fleet(plan, mesh.broadcast(urls), folder, partial(self._vet, plan))
+                if not mesh.rank:
+                    shutil.rmtree(folder, ignore_errors=True)  # a killed run may have left files
+                    self.callback(shutil.rmtree, folder, ignore_errors=True)
+                    urls = spawn.servers(plan, folder / "config", out, self) if vllm.gpus else urls
+            servers = [Server(plan, url, self) for url in mesh.broadcast(urls)]
+            backend = Fleet(plan, servers, folder, lambda x: _Served(x).check(plan, self._settings))
+            self.callback(backend.close)
         else:
             folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="etude-vllm-")))
-            backend = LocalVllm(plan, folder / "config")
-            folder /= "adapters"
+            backend = LocalVllm(plan, folder / "config", self)
         sync = WeightSync(policy, plan, backend, folder)
-        self.callback(sync.clear)
-        self.callback(backend.close)
-        stop = replace(stop, context=self.context)
-        return VllmSampler(policy, plan, backend, sync, stop, progress)
-
-    def _vet(self, plan: VllmPlan, server: Endpoint) -> None:
-        """One that comes back may have been started otherwise."""
-        if plan.settings.url:
-            _Served(server).check(plan, self._settings)
+        return VllmSampler(sync, replace(stop, context=self.context), progress)
 
 
 def _suits_masks(settings: Settings) -> bool:
@@ -163,11 +156,10 @@ def _routed_layers(source: Source) -> list[int]:
 
 
 def _check_sampling(plan: VllmPlan, settings: Settings) -> None:
-    lowest, highest = _TEMPERATURES
     for table in ("sample", "eval"):
         value = getattr(settings, table).temperature
-        if value and not lowest <= value <= highest:
-            raise InputError(f"{table}.temperature: vLLM takes {lowest} to {highest:g}.")
+        if value and not _COLDEST <= value <= _HOTTEST:
+            raise InputError(f"{table}.temperature: vLLM takes {_COLDEST} to {_HOTTEST:g}.")
     if len(plan.padding) > MAX_PADDING:
         raise InputError(
             f"sample.engine: the model's head has {len(plan.padding):,} rows that are no token, "
@@ -177,9 +169,10 @@ def _check_sampling(plan: VllmPlan, settings: Settings) -> None:
         raise InputError(f"vLLM's adapters end at rank {LORA_RANKS[-1]}. Set vllm.merge_lora.")
 
 
-def _check_memory(plan: VllmPlan, share: int) -> int:
-    """The bytes of its weights. It starts only with room for a sequence of its full length too."""
+def _memory(plan: VllmPlan) -> dict[str, int]:
+    """An engine starts only with room for its weights, and for a sequence of its full length."""
     vllm, size = plan.settings, ModelSize.of(plan.source.skeleton())
+    share = int(vllm.memory * plan.hardware.total_memory())
     config, each = plan.source.config.get_text_config(), plan.hardware.dtype.itemsize
     weights = each * size.parameters / vllm.tensor_parallel
     weights -= vllm.options.get("cpu_offload_gb", 0) * 2**30
@@ -194,23 +187,21 @@ def _check_memory(plan: VllmPlan, share: int) -> int:
             "more. Raise vllm.memory or vllm.tensor_parallel, lower vllm.options.max_model_len, "
             "or name a server with vllm.url."
         )
-    return max(0, int(weights))
+    held = min(share, max(0, int(weights)))
+    return {"vLLM's weights": held, "vLLM's cache": share - held}
 
 
 def _for_own_engines(plan: VllmPlan) -> VllmPlan:
     """Check the settings of the engines that etude starts, and fit the plan to them."""
     vllm, processes = plan.settings, plan.hardware.mesh.processes
+    if (vllm.gpus or processes) % vllm.tensor_parallel:
+        whole = "vllm.gpus" if vllm.gpus else f"the number of processes, {processes}. See --nproc"
+        raise InputError(f"vllm.tensor_parallel={vllm.tensor_parallel} must divide {whole}.")
     if vllm.gpus:
         spawn.check_gpus(plan)
-    elif processes % vllm.tensor_parallel:
-        raise InputError(
-            f"vllm.tensor_parallel={vllm.tensor_parallel} must divide the number of processes, "
-            f"{processes}. Start more with --nproc."
-        )
     if "sleep" in vllm.model_fields_set and plan.hardware.device.type not in SLEEPS_ON:
         raise no_effect("vllm.sleep", "it needs a GPU")
-    more = spawn.SERVER_ARGUMENTS if vllm.gpus else local_arguments(plan)
-    for key in vllm.options.keys() & {*plan.fixed_arguments(), *more}:
+    for key in vllm.options.keys() & plan.fixed_arguments():
         raise InputError(f"vllm.options.{key} is set by etude. Remove it.")
     if vllm.options and not vllm.gpus and importlib.util.find_spec("vllm"):
         from vllm import EngineArgs
@@ -235,44 +226,33 @@ class _Served:
 
     def __init__(self, server: Endpoint) -> None:
         self._server, cards = server, server.request("models")
-        try:
-            self._described = server.request("../server_info?config_format=json")
-        except EndpointError as error:
-            if error.status != 404:
-                raise
-            raise EndpointError(
-                f"vllm: {server.url} has no routes for weights. Start it with "
-                "VLLM_SERVER_DEV_MODE=1 VLLM_NO_USAGE_STATS=1, on a port that only you can reach.",
-                error.status,
-            ) from error
+        self._described = server.request("../server_info?config_format=json")
         self._generates = True
         try:
-            server.request("../inference/v1/generate", {})
+            server.request(GENERATE, {})
         except EndpointError as error:  # an empty request is invalid only where the route is on
             self._generates = error.status not in (403, 404)
-        with expecting_vllm(server):
+        with server.reading():
             [card, *_] = (card for card in cards["data"] if not card.get("parent"))  # no adapter
             config = self._described["vllm_config"]
             parallel = config["parallel_config"]
             self.length, self.on_cpu = int(card["max_model_len"]), "CPU" in parallel["worker_cls"]
-            self.single = (
-                parallel["data_parallel_size"] == parallel.get("_api_process_count", 1) == 1
-            )
-            self.masks = bool(config["model_config"]["return_sampling_mask"])
+            replicas = max(parallel["data_parallel_size"], parallel.get("_api_process_count", 1))
+            self.single, self.masks = replicas == 1, config["model_config"]["return_sampling_mask"]
 
     def check(self, plan: VllmPlan, settings: Settings) -> None:
-        with expecting_vllm(self._server):
-            flags = [need for need, met in self._needs(plan, settings).items() if not met]
+        with self._server.reading():
+            flags = ", and ".join(x for x, met in self._needs(plan, settings).items() if not met)
         if flags:
-            raise EndpointError(
-                f"vllm: start {self._server.url} again with {', and '.join(flags)}."
-            )
+            raise EndpointError(f"vllm: start {self._server.url} again with {flags}.")
 
     def _needs(self, plan: VllmPlan, settings: Settings) -> dict[str, Any]:
         config, sample = self._described["vllm_config"], settings.sample
         model, lora = config["model_config"], config["lora_config"] or {}
         dtype, rank = (plan.fixed_arguments()[name] for name in ("dtype", "max_lora_rank"))
-        count = 0 if plan.masks else candidates(sample.top_k, sample.top_p, plan.source.vocabulary)
+        drawn = sample.temperature, sample.top_p, sample.top_k
+        sampling = SamplingParams(1, *drawn, max_kept=MAX_KEPT, top_logprobs=sample.top_logprobs)
+        count = plan.sampling_params(sampling)["logprobs"]
         masks = "no --return-sampling-mask, which needs top-p or top-k in [sample] and [eval]"
         needs = {
             "--enable-scale-out": self._generates,
@@ -281,7 +261,7 @@ class _Served:
             f"--dtype {dtype}, the run's precision": model["dtype"].endswith(f".{dtype}"),
             "no quantization": not model["quantization"],
             "--load-format auto": config["load_config"]["load_format"] in _READ_SAFETENSORS,
-            f"--max-logprobs {count}, for top-p or top-k": not 0 <= model["max_logprobs"] < count,
+            f"--max-logprobs {count}": not 0 <= model["max_logprobs"] < count,
             f"--max-model-len {plan.context}": self.length >= (plan.context or 0),
             "--return-sampling-mask" if plan.masks else f"{masks}, on every server": (
                 self.masks == plan.masks
@@ -301,9 +281,7 @@ class _Served:
         given = model["hf_overrides"] or {}
         needs[f"--hf-overrides '{json.dumps(overrides)}'"] = overrides.items() <= given.items()
         if plan.adapter:
-            flags = (
-                f"--enable-lora --max-lora-rank {rank}, and one replica (or set vllm.merge_lora)"
-            )
+            flags = f"--enable-lora --max-lora-rank {rank} and one replica (or set vllm.merge_lora)"
             needs[flags] = lora.get("max_lora_rank", 0) >= plan.adapter and self.single
             variable = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
             needs[f"{variable}=1"] = self._described["vllm_env"].get(variable)

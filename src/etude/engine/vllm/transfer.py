@@ -7,30 +7,24 @@ import shutil
 import socket
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import save
 from torch import Tensor
 
 from etude.engine.load.writing import Weights, write_weights
-from etude.errors import EndpointError, ScoringError, first_line
+from etude.errors import EndpointError, first_line
 from etude.remote.endpoint import Endpoint
 from etude.system.threads import result_of, run_in_thread
 
 log = logging.getLogger(__name__)
 
-EXTENSION = Path(__file__).with_name("extension")  # for a server's PYTHONPATH
-SPARSE_FLAGS = [
-    '--weight-transfer-config={"backend": "sparse_disk"}',
-    "--worker-extension-cls=etude_sparse_disk.Extension",
-]
 _TRIES = 2  # after so many failures of its backend, a server gets only the folder
 
 Patch = dict[str, tuple[Tensor, Tensor]]  # by name, the flat places that changed, and their values
@@ -44,7 +38,7 @@ class Transfer:
     """
 
     def __init__(self, folder: Path, device: torch.device, servers: Sequence[Endpoint]) -> None:
-        self._folder, self._device = folder, device
+        self.folder, self._device = folder, device
         described = (s.request("../server_info?config_format=json")["vllm_config"] for s in servers)
         backends = {(d.get("weight_transfer_config") or {}).get("backend") for d in described}
         known = len(backends) == 1 and backends <= {"nccl", "sparse_nccl", "sparse_disk"}
@@ -52,22 +46,22 @@ class Transfer:
         if not known and any(backends):
             log.warning("vllm: the servers share no backend that etude can use, so it uses files.")
         # sparse_disk refuses a number below one that an earlier run gave it.
-        self.first_number = max(_number(_held(server)) + 2 for server in servers)
+        self.first_number = max(_number(held(server)) + 2 for server in servers)
         self.share = 1.0  # of the model's bytes, in the most that a server got of the last version
         self._weights: dict[str, Tensor] = {}
         self._patch: Patch | None = None
         self._tag, self._previous, self._emptied = "", "", 0
-        self._tried: set[str] = set()  # with this version
         self._failures: Counter[str] = Counter()
         self._joined: dict[str, Any] = {}  # whose backend is set up, with any NCCL communicator
         self._lock = threading.Lock()
 
     def prepare(self, weights: Weights, tag: str) -> None:
         """Take a new version, and write what the servers will read. They need no pause for it."""
-        self._previous, self._tag, self._tried, self.share = self._tag, tag, set(), 1.0
+        self._previous, self._tag, self.share = self._tag, tag, 1.0
+        self.folder.mkdir(parents=True, exist_ok=True)
         self._patch = self._compare(weights) if self._backend else None
         # sparse_disk applies its first patch to the last whole version that the server read.
-        for old in self._folder.glob("whole-*"):
+        for old in self.folder.glob("whole-*"):
             if self._patch is None or old.name != f"whole-{self._previous}":
                 shutil.rmtree(old, ignore_errors=True)
         if self._patch is not None and self._backend == "sparse_disk":
@@ -92,12 +86,12 @@ class Transfer:
         return patch if room > 0 else None
 
     def _write_whole(self, weights: Weights) -> Path:
-        folder, partial = self._folder / f"whole-{self._tag}", self._folder / "whole-partial"
+        folder, partial = self.folder / f"whole-{self._tag}", self.folder / "whole-partial"
         with self._lock:
             if not folder.exists():
-                with writing(partial):
-                    write_weights(partial, weights)
-                    partial.rename(folder)
+                partial.mkdir(exist_ok=True)
+                write_weights(partial, weights)
+                partial.rename(folder)
         return folder
 
     def _write_patch(self, patch: Patch) -> int:
@@ -106,9 +100,8 @@ class Transfer:
         A server that has read a whole version then reads every patch from number 1, so those that
         are past are left empty.
         """
-        dtypes = [*{values.dtype: None for _, values in patch.values()}]
         tensors, entries = {}, []
-        for group, dtype in enumerate(dtypes):
+        for group, dtype in enumerate({values.dtype for _, values in patch.values()}):
             names = [name for name in patch if patch[name][1].dtype == dtype]
             for part, key in enumerate((f"{group}.indices", f"{group}.values")):
                 tensors[key] = torch.cat([patch[name][part] for name in names])
@@ -117,40 +110,32 @@ class Transfer:
                 entries.append({"name": name, "shape": shape, "group": group, "count": count})
         empty, last = {"format": "sparse_disk/1", "patches": "[]"}, _number(self._tag)
         filled = save(tensors, empty | {"patches": json.dumps(entries)})
-        with writing(self._folder):
-            for number in range(self._emptied + 1, last + 1):
-                file = self._folder / f"patch-{number:012}.safetensors"
-                file.write_bytes(filled if number == last else save({}, empty))
+        for number in range(self._emptied + 1, last + 1):
+            file = self.folder / f"patch-{number:012}.safetensors"
+            file.write_bytes(filled if number == last else save({}, empty))
         self._emptied = last - 1
         return len(filled)
 
     def send(self, server: Endpoint) -> None:
-        """Bring a paused server to the version. Several may be sent to at once, and one again."""
-        url = server.url
-        behind = url in self._tried or _held(server) != self._previous
-        self._tried.add(url)
-        if behind:  # it may have restarted
+        """Bring a paused server to the version. Several may be sent to at once."""
+        url, problem = server.url, None
+        if behind := held(server) != self._previous:  # it may have restarted
             self._leave(url)
         usable = self._backend == "nccl" or (self._patch is not None and not behind)
-        problem = None
         if usable and self._failures[url] < _TRIES:
             try:
                 return self._update(server)
             except (EndpointError, ImportError, OSError, RuntimeError) as error:
-                problem = first_line(error)
+                problem = f"{self._backend} failed at {url} ({first_line(error)})"
         self._leave(url)
-        with reading(self._folder):
-            # First, so that nothing is written for a server that has died.
-            server.request("../collective_rpc", {"method": "reset_weights"})
-            place = {"weights_path": str(self._write_whole(iter(self._weights.items())))}
-            server.request("../collective_rpc", {"method": "reload_weights", "kwargs": place})
+        # First, so that nothing is written for a server that has died.
+        server.request("../collective_rpc", {"method": "reset_weights"})
+        place = {"weights_path": str(self._write_whole(iter(self._weights.items())))}
+        server.request("../collective_rpc", {"method": "reload_weights", "kwargs": place})
         self.share = 1.0
         if problem:
             self._failures[url] += 1
-            log.warning(
-                "vllm: %s failed at %s, so all the weights went through vllm.folder. See vLLM's "
-                "log. (%s)", self._backend, url, problem
-            )  # fmt: skip
+            log.warning("vllm: %s, so the weights went by vllm.folder. See vLLM's log.", problem)
 
     def _update(self, server: Endpoint) -> None:
         if server.url not in self._joined:
@@ -171,7 +156,7 @@ class Transfer:
         """Each server has an NCCL group of its own, so that its death leaves the others' whole."""
         route = "../init_weight_transfer_engine"
         if self._backend == "sparse_disk":
-            server.request(route, {"init_info": {"patch_dir": str(self._folder)}})
+            server.request(route, {"init_info": {"patch_dir": str(self.folder)}})
             return None
         from vllm.distributed.weight_transfer.nccl_common import stateless_init_process_group
 
@@ -225,7 +210,7 @@ class Transfer:
             self._leave(url)
 
 
-def _held(server: Endpoint) -> str:
+def held(server: Endpoint) -> str:
     return str(server.request("../weight_info").get("weight_version"))
 
 
@@ -241,23 +226,3 @@ def _size(tensors: Iterable[Tensor]) -> int:
 def _bits(tensor: Tensor) -> Any:
     """As numbers, -0 would equal 0, and NaN would differ from itself."""
     return tensor.view(-1).view(torch.uint8).numpy().view(f"u{tensor.itemsize}")
-
-
-@contextmanager
-def reading(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except EndpointError as error:
-        advice = f"The server must be able to read {folder}; see vllm.folder."
-        raise EndpointError(f"{error}\n{advice}", error.status) from error
-
-
-@contextmanager
-def writing(folder: Path) -> Iterator[None]:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        yield
-    except (OSError, SafetensorError) as error:
-        raise ScoringError(
-            f"vllm.folder: cannot write the weights to {folder}. ({first_line(error)})"
-        ) from error
