@@ -190,9 +190,7 @@ def test_grade_takes_options_and_counts_only_the_tokens_that_a_row_states(tmp_pa
     assert "single quotes" in scores("{name=length, limit=4}")
     assert "a limit or a target" in scores("length")
     (tmp_path / "saved.csv").write_text("completion,answer\none two three,B")
-    uncounted = json.loads(etude("grade saved.csv --reward", '{name="length", limit=2}').stdout)
-    assert uncounted["score"] is None
-    assert 'unit="words"' in uncounted["feedback"]
+    assert 'unit="words"' in scores('{name="length", limit=2}')
     assert scores('{name="length", limit=2, unit="words"}') == [0.5]
 
 

@@ -10,7 +10,7 @@ MAX_KEPT = 512  # under top-p or top-k, the ids that training remembers for each
 CENTERED_IDS = 8  # the sampler's likeliest, which score centring takes one by one
 
 # Where `sample.staleness` is above 0 and ratios are by token, these replace the fields' defaults.
-STALE_DEFAULTS = {"importance_mode": "mask", "importance_floor": 0.5, "importance_cap": 5.0}
+STALE_DEFAULTS = {"importance_floor": 0.2, "importance_cap": 5.0}
 
 
 class SampleSettings(Section):
