@@ -56,7 +56,7 @@ class AgentRollout(MultiTurnRollout):
             self.concurrency = self.concurrency or _PLAIN_AGENTS
         # It checks until it has passed.
         self._check_tools = cache(partial(multiturn.check_turns, template, "tool"))
-        self._call_ids: set[str] = set()  # given out since the last scoring
+        self._call_ids: dict[str, Episode] = {}  # given out to episodes that are not yet scored
 
     def columns_read(self) -> Collection[str]:
         return ANY_COLUMN, "episode"
@@ -65,7 +65,7 @@ class AgentRollout(MultiTurnRollout):
         return super().metrics(episode) | {"env/forks": len(episode.branches) - 1}
 
     def release(self, keep: Collection[Episode] = ()) -> None:
-        self._call_ids.clear()
+        self._call_ids = {call: owner for call, owner in self._call_ids.items() if owner in keep}
 
     @cached_property
     def _server(self) -> AgentServer:
@@ -104,7 +104,7 @@ class AgentRollout(MultiTurnRollout):
                 continue
             response = yield from _generate(conversation, request, sampling)
             history.append((request, response))
-            self._call_ids.update(response.call_ids)
+            self._call_ids |= dict.fromkeys(response.call_ids, conversation.episode)
             self._warn_of_unmet(history, sampling)
             pending.reply.set_result(response)
         return overlong
@@ -130,7 +130,7 @@ class AgentRollout(MultiTurnRollout):
     ) -> bool:
         """Continue or fork the episode for a request. Returns False if it passes a limit."""
         own_ids = {call_id for _, response in history for call_id in response.call_ids}
-        if (request.call_ids & self._call_ids) - own_ids:
+        if (request.call_ids & self._call_ids.keys()) - own_ids:
             raise InputError(f"The request has another episode's tool calls. {_CLIENT_ADVICE}.")
         if request.tools:
             self._check_tools()
