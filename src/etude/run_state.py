@@ -70,7 +70,7 @@ class RunState(RolloutWorker):
             math.inf if runner.sampler.remote else table.prompts * table.group_size / self.mesh.size
         )
         self.rollouts = GroupStream(
-            runner, self._sampling, table.staleness, rows, self._score_early
+            runner, self._sampling, table.staleness, rows, self._score_early, rewards.overlap
         )
         self.in_flight: Sequence[int] = ()  # the positions of the tasks in every rank's `rollouts`
         self._played: dict[int, Group] | None = None  # from `finished`, for the next `sample`

@@ -1,5 +1,6 @@
 """`sample.staleness`: episodes play on while the weights change."""
 
+import asyncio
 import copy
 import os
 import signal
@@ -265,6 +266,46 @@ def test_rewards_score_a_group_as_it_ends_once_and_each_on_its_own_thread(tmp_pa
         assert rows[0][f"calls of {name}"] == 1
     for episode in flatten([*chain(*taken)]):
         assert episode.reward == 2 * tiny.varied([episode.completion_ids])[0]
+
+
+def test_a_slow_call_of_an_async_reward_holds_up_no_other_group(tmp_path):
+    gate, held = threading.Event(), []
+
+    async def reward(completion_ids, **_):
+        if not held:
+            held.append(len(completion_ids) // 2)
+            assert await asyncio.to_thread(gate.wait, 60)
+        return tiny.varied(completion_ids)
+
+    loop = stale(tmp_path, rewards=[reward])
+    [first] = steps(loop, 1)[0]
+    assert len(first) == 2
+    assert held[0] >= 1
+    gate.set()
+    assert all(e.reward is not None for e in flatten([*first, *chain(*steps(loop)[0])]))
+
+
+def test_a_collect_that_goes_on_is_scored_again_and_validation_takes_no_group(tmp_path):
+    class Longer(GRPO):
+        allows_staleness = True
+
+        def collect(self, tasks):
+            groups = self.run.sample(tasks)
+            groups += self.run.sample(self.next_tasks(1))
+            self.run.extend(flatten(groups), SamplingParams(2))
+            self.run.score(groups)
+            return groups
+
+    def length(completion_ids, **_):
+        return [*map(len, completion_ids)]
+
+    loop, taken = stale(tmp_path, Longer, rewards=[length], **{"data.eval": tiny.ROWS[:2]}), []
+    for _ in range(5):
+        taken += steps(loop, 1)[0]
+        loop.validate()
+    assert sorted(chain(*positions(taken))) == [*range(15)]
+    for episode in flatten([*chain(*taken)]):
+        assert episode.reward == len(episode.completion_ids)
 
 
 def test_a_step_does_not_wait_for_a_slow_tool_and_its_environment_stays_open(tmp_path):

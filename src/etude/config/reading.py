@@ -28,7 +28,7 @@ from etude.system.run_paths import checkpoints_in, is_run, run_of
 # How a run's config.toml stands in for an object or rows.
 DESCRIBED = re.compile(r"<(?:[^<>]|<locals>|<lambda>)+>")
 # Tables whose values pydantic has no type for, and so cannot convert from text.
-_UNTYPED = ("data.template_options.", "data.images.options.", "extra_body.")
+_UNTYPED = ("data.template_options.", "data.images.options.", "extra_body.", "vllm.options.")
 
 CommandSettings = Settings | SamplingSettings  # `etude eval` has a kind of `Settings`
 S = TypeVar("S", bound=CommandSettings)

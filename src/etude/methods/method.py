@@ -179,7 +179,8 @@ class Method:
     def next_tasks(self, count: int) -> list[Task]:
         """This rank's share of so many tasks, for `collect`."""
         run = self.run
-        return run.finished(count, self.samples_for) if self.streams else run.take(count)
+        streams = self.streams and not run.validating
+        return run.finished(count, self.samples_for) if streams else run.take(count)
 
     def collect(self, tasks: Sequence[Task]) -> list[Group]:
         """Scored episodes for some tasks, of training or of validation."""

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import inspect
+import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -29,6 +30,7 @@ class FunctionReward(Reward):
         self._columns: dict[str, None] = {}
         self._loop: EventLoop | None = None
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        self.reentrant, self._starting = self.is_async, threading.Lock()
         if not self._keywords.takes_any and (unknown := options.keys() - self._keywords.named):
             raise InputError(f"rewards: {name} takes no option '{min(unknown)}'. Remove it.")
 
@@ -119,7 +121,8 @@ class FunctionReward(Reward):
             except (Exception, SystemExit) as error:  # it may run a sample's call of exit()
                 results.append(error)
         if any(map(inspect.isawaitable, results)):
-            self._loop = self._loop or EventLoop()
+            with self._starting:
+                self._loop = self._loop or EventLoop()
             results = self._loop.run(_awaited(results))
         for result in results:
             if isinstance(result, EndpointError):

@@ -69,6 +69,8 @@ class JudgeSettings(EndpointSettings):
 
 
 class JudgeReward(Reward):
+    reentrant = True
+
     Settings = JudgeSettings
     best_score = 1.0
 

@@ -39,6 +39,7 @@ class Reward:
     compares_samples = False  # True if it has no score for a group of one
     counts_tokens = False  # which saved completions may not state
     reads_turns = True  # False if it reads no more of an episode than its last reply
+    reentrant = False  # True if it can score several batches at once
     needs_step = False  # True if it cannot score a group before a step has taken it
     sources: Collection[str] | None = None  # from its entry's key of that name
     finder: ModelFinder | None = None  # for any model that it names

@@ -42,8 +42,8 @@ class Entry:
     reward: Reward
     time_limit: float
     threaded: bool
-    # Scores that `assign` has yet to take, and what was logged with each.
-    found: dict[Episode, tuple[Score, Call]] = field(default_factory=dict, compare=False)
+    # Scores that `assign` has yet to take, and with each what was logged and which reply it is of.
+    found: dict[Episode, tuple[Score, Call, object]] = field(default_factory=dict, compare=False)
 
     @classmethod
     def build(cls, settings: RewardSettings) -> "Entry":
@@ -85,13 +85,19 @@ class Entry:
         """Whether it can score a group as it ends. A model would contend with the policy."""
         return not (self.reward.needs_step or self.reward.parameter_count())
 
+    @property
+    def takes_turns(self) -> bool:
+        """Whether its calls could come from several threads, and must not overlap."""
+        return self.threaded and self.early and not self.reward.reentrant
+
     def due(self, groups: Sequence[Group]) -> list[Group]:
         """The episodes that it covers, and has not scored."""
         return [kept for group in groups if (kept := [*filter(self._is_due, group)])]
 
     def _is_due(self, episode: Episode) -> bool:
         crashed = episode.interaction.outcome.crashed
-        return not (crashed or episode in self.found) and self.reward.covers(episode.task)
+        scored = episode in self.found and self.found[episode][2] == _reply(episode)
+        return not (crashed or scored) and self.reward.covers(episode.task)
 
     def start(
         self, groups: Sequence[Group], state: TrainerState, cleanup: ExitStack
@@ -107,14 +113,21 @@ class Entry:
             wait = partial(result_of, future)
 
         def finish() -> None:
+            episodes, logged = flatten(groups), call
             try:
-                for episode, found in zip(flatten(groups), wait(), strict=True):
-                    first = episode is groups[0][0]  # whose step takes the batch's metrics
-                    self.found[episode] = found, call if first else replace(call, metrics=Metrics())
+                scores = wait()
             except TimedOut:
-                self.found.update(dict.fromkeys(flatten(groups), (self.timed_out, Call())))
+                scores, logged = [self.timed_out] * len(episodes), Call()
+            for episode, found in zip(episodes, scores, strict=True):
+                self.found[episode] = found, logged, _reply(episode)
+                logged = replace(logged, metrics=Metrics())  # the first one's step takes them all
 
         return finish
+
+
+def _reply(episode: Episode) -> object:
+    """A method may go on with an episode that has been scored early."""
+    return episode.text, len(episode.completion_ids)
 
 
 class Rewards:
@@ -159,13 +172,18 @@ class Rewards:
         for entry in self.entries:
             entry.reward.check([*columns, *self.extra_arguments])
 
+    @property
+    def overlap(self) -> bool:
+        """Whether `score_early` gains by being called again before it has returned."""
+        return not any(entry.takes_turns for entry in self.entries)
+
     def score_early(self, groups: Sequence[Group], state: TrainerState, on_thread: bool) -> None:
         """Have the rewards that run on threads, or else the others, find scores for `assign`."""
         self._find([e for e in self.entries if e.early and e.threaded == on_thread], groups, state)
 
     def _find(self, entries: Sequence[Entry], groups: Sequence[Group], state: TrainerState) -> None:
         due = [(entry, some) for entry in entries if (some := entry.due(groups))]
-        shared = any(entry.threaded and entry.early for entry, _ in due)
+        shared = any(entry.takes_turns for entry, _ in due)
         # Each call undoes its own changes too, but calls overlap, and may be abandoned.
         with self._threads if shared else nullcontext(), restoring(), ExitStack() as cleanup:
             # Threads start first and are waited for last, so that the rest overlaps with them.
@@ -181,11 +199,13 @@ class Rewards:
         """
         self._find(self.entries, groups, call.state)
         for episode in flatten(groups):
-            found = {e.name: e.found.pop(episode, (Score(None), Call())) for e in self.entries}
-            for name, (score, logged) in found.items():
+            found = {
+                e.name: e.found.pop(episode, (Score(None), Call(), None)) for e in self.entries
+            }
+            for name, (score, logged, _) in found.items():
                 episode.scores[name] = score
                 call.metrics.absorb(logged.metrics)
-            save_columns(episode, [logged for _, logged in found.values()])
+            save_columns(episode, [logged for _, logged, _ in found.values()])
             scores = [(entry.weight, episode.scores[entry.name]) for entry in self.entries]
             terms = [weight * s.value for weight, s in scores if weight and s.value is not None]
             crashed = any(weight and score.crashed for weight, score in scores)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from etude.engine.decode.params import SamplingParams
@@ -42,6 +43,7 @@ class GroupStream:
     staleness: int
     rows: float  # further groups begin while the sampler has fewer episodes than this
     score: Callable[[list[Group], bool], None]  # for groups that have ended; true on a thread
+    overlaps: bool = False  # whether several threads may be in `score` at once
     shares: dict[int, int] = field(default_factory=dict)  # how many each coming step takes
 
     def __post_init__(self) -> None:
@@ -49,7 +51,7 @@ class GroupStream:
         self._begun: list[_Flight] = []  # the oldest first
         self._loops, self._step = EpisodeLoops(self.runner, self.sampling), 0
         self._idle = deque[float](maxlen=self.staleness)  # the sampler's, in the last steps
-        self._scoring: Future[None] | None = None
+        self._scoring: dict[Future[None], list[_Flight]] = {}
         self._tick: Future[None] | None = None
         self._awaited: set[Future[Any]] = set()  # by episodes, at the last tick
         self._slow: set[Future[Any]] = set()  # those that were at the tick before, too
@@ -135,17 +137,17 @@ class GroupStream:
             self._begun.append(flight := self._queued.popleft())
             flight.deadline = self._step + self.staleness
             loops.add(flight.group)
-        loops.advance([*filter(None, (self._tick, self._scoring)), *awaited])
-        if self._scoring and self._scoring.done():
-            self._scoring = self._scoring.result()
-        ended = [
-            f for f in self._begun if not f.scored and loops.playing.keys().isdisjoint(f.group)
-        ]
+        loops.advance([*filter(None, [self._tick]), *self._scoring, *awaited])
+        for future in [*filter(Future.done, self._scoring)]:
+            future.result()
+            del self._scoring[future]
+        waiting = [f for f in self._begun if not (f.scored or f in chain(*self._scoring.values()))]
+        ended = [flight for flight in waiting if loops.playing.keys().isdisjoint(flight.group)]
         if not self.staleness:  # the step scores its groups as one batch, whatever their order
             for flight in ended:
                 flight.scored = flight.seen = True
-        elif ended and not self._scoring:
-            self._scoring = run_in_thread(lambda: self._score(ended, on_thread=True), None)
+        elif ended and (self.overlaps or not self._scoring):
+            self._scoring[run_in_thread(lambda: self._score(ended, on_thread=True), None)] = ended
 
     def _score(self, flights: list[_Flight], *, on_thread: bool) -> None:
         self.score([flight.group for flight in flights if flight.group], on_thread)
@@ -175,8 +177,8 @@ class GroupStream:
         if self._background:
             self._background[1].cancel()
             wait([self._background[0]], 1)
-        if self._scoring:
-            self._scoring.cancel()
+        for future in self._scoring:
+            future.cancel()
         self._loops.close()
         self.shares.clear()
         self.__post_init__()

@@ -7,6 +7,7 @@ import pytest
 from transformers import AutoConfig
 
 import etude
+from etude.config.reading import Config, parse_words
 from etude.errors import InputError
 
 import tiny
@@ -86,3 +87,9 @@ def test_a_plan_needs_no_vllm_and_says_that_the_run_will(check, monkeypatch):
     report = check({"memory": 0.5, "options": SHORT})
     assert re.search(r"Warning: .*vLLM is not installed", report)
     assert gigabytes(report) > 34.4
+
+
+def test_options_from_the_command_line_have_their_types():
+    words = ["grpo", "vllm.options.max_model_len=8192", "vllm.options.enforce_eager=false"]
+    options = Config.read(*parse_words(words)).settings.vllm.options
+    assert options == {"max_model_len": 8192, "enforce_eager": False}

@@ -1,5 +1,6 @@
 """The `model` reward: the output of a sequence classifier or reward model."""
 
+import logging
 from dataclasses import replace
 from functools import cached_property
 
@@ -18,6 +19,8 @@ from etude.rewards.models.sequence_model import ClassifierSource, Encoded, Seque
 from etude.rewards.models.settings import ClassifierSettings
 from etude.rewards.reward import Call
 
+log = logging.getLogger(__name__)
+
 _EXAMPLE = Task("How was the bread?"), " It was fresh, and I liked it."
 _TRUNCATE = "Set rewards.model.overlong to 'truncate' to score a text's end."
 
@@ -28,7 +31,7 @@ class ClassifierReward(Scorer[Encoded]):
     _key, _kind = "rewards.model.model", ClassifierSource
 
     def __init__(self, settings: ClassifierSettings) -> None:
-        self._settings = settings
+        self._settings, self._warned = settings, False
         self.best_score = {"probability": 1.0, "logprob": 0.0}.get(settings.output)
 
     @cached_property
@@ -131,6 +134,9 @@ class ClassifierReward(Scorer[Encoded]):
         if self._settings.overlong == "skip":
             return Score(None, f"{fault} {_TRUNCATE}", crashed=True) if fault else [text]
         call.metrics.tally(f"rewards/{call.name}/truncated", bool(fault))
+        if fault and not self._warned:
+            self._warned = True
+            log.warning("A text is too long for %s, which reads only its end.", self._source.name)
         return [self._encode(task, reply, self._source.context) if fault else text]
 
     def _values(self, texts: list[Encoded]) -> list[float]:
