@@ -32,6 +32,7 @@ CASES = {
     "clamp": _bounds("truncate", 0.2, 5.0),
     "mask": _bounds("mask", 0.5, 5.0),
     "centred": _bounds("mask", 0.5, 5.0, score_centering=True),
+    "unweighted": _bounds("truncate", 1.0, 1.0),
     "change": _bounds("truncate", 0.0, 5.0, max_probability_change=0.1),
 }
 

@@ -285,3 +285,18 @@ def test_a_stale_run_stores_its_own_defaults_and_given_keys_win(tmp_path):
     given = {"importance_cap": 2.0, "importance_floor": 0.0, "importance_mode": "truncate"}
     assert stored(staleness=2, **given) >= given.items()
     assert stored() >= (given | {"score_centering": False, "max_probability_change": 0}).items()
+
+
+@pytest.mark.parametrize(
+    ("changes", "bounds"),
+    [
+        ({}, (1, 1)),
+        ({"opd.divergence": "sampled"}, (0.2, 5)),
+        ({"opd.reward_weight": 1, "rewards": [tiny.varied]}, (0.2, 5)),
+        ({"sample.importance_cap": 3}, (0.2, 3)),
+        ({"sample.staleness": 0}, (0, 2)),
+    ],
+)
+def test_only_a_stale_divergence_goes_unweighted(changes, bounds, tmp_path):
+    stored = tiny.plan("opd", tmp_path, **{"sample.staleness": 2} | changes).resolved.tables()
+    assert (stored["sample"]["importance_floor"], stored["sample"]["importance_cap"]) == bounds

@@ -120,10 +120,10 @@ def stale_sampler(monkeypatch):
     first, session = {}, BuiltinSampler.session
 
     @contextmanager
-    def stale(sampler, sampling):
+    def stale(sampler, *given):
         weights = sampler.model.module.parameters()
         old = (override(p, "data", first.setdefault(p, p.data.clone())) for p in weights)
-        with applied(old), session(sampler, sampling) as opened:
+        with applied(old), session(sampler, *given) as opened:
             yield opened
 
     monkeypatch.setattr(BuiltinSampler, "session", stale)

@@ -83,6 +83,11 @@ class OPD(Method, fully_declared=True):
             raise InputError(f"{key} needs the teacher's distribution, but {aligned[0]}. {fix}.")
         if not (aligned or options.reward_weight):
             self.forgo_centering()
+            # A divergence does not depend on the token that was drawn, so its ratio is only noise.
+            sample = self.settings.sample
+            chosen = [key for key in sample.model_fields_set if key.startswith("importance_")]
+            if sample.staleness and self.centers_scores and not chosen:
+                vars(sample).update(importance_floor=1.0, importance_cap=1.0)
         for teacher in teachers:
             teacher.ask_for_top(options.top_k)
 

@@ -38,7 +38,7 @@ class SampleSettings(Section):
     importance_cap: float = Field(2.0, ge=0)
     """Each token's loss is weighted by `p_trainer / p_sampler`, up to this. 0 turns this off. With
     a `staleness`, the corrections have [other defaults](rl.md#importance-weights)."""
-    importance_floor: float = Field(0.0, ge=0, lt=1)
+    importance_floor: float = Field(0.0, ge=0, le=1)
     """The lower bound on that ratio."""
     importance_level: Literal["token", "sequence"] = "token"
     """`sequence` takes that ratio over a whole sample, at the cost of one more forward pass."""
@@ -66,8 +66,8 @@ class SampleSettings(Section):
             )
         if self.top_k == 1:
             raise ValueError("sample.top_k=1 leaves one possible sample, which teaches nothing")
-        if self.importance_mode == "mask" and self.importance_cap == 1:
-            raise ValueError("a mask at sample.importance_cap=1 drops samples for rounding alone")
+        if self.importance_mode == "mask" and 1 in (self.importance_floor, self.importance_cap):
+            raise ValueError("a mask at an importance bound of 1 drops samples for rounding alone")
         return self
 
     def unused(self) -> dict[str, str]:
