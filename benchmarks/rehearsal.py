@@ -25,7 +25,7 @@ from etude.engine.parallel import sharding
 from etude.engine.parallel.sharding import layers_of
 from etude.engine.update.optimizer import Optimizer
 from etude.engine.vllm import start
-from etude.episode import Episode, Score
+from etude.episode import Episode, Score, flatten
 from etude.errors import InputError
 from etude.runs.display import Display
 from etude.trainer import build, step
@@ -303,16 +303,19 @@ def _decode(run, tasks, counting):
     sampling = SamplingParams(3, sample.temperature, sample.top_p, sample.top_k)
     sampler = run.runner.sampler  # itself, as it may keep its cache through the update
     with patch.dict(vars(sampler), stop=StopCriteria()), sampler.session(sampling) as session:
-        for group in _replies(run, tasks, sample.max_new_tokens // 2):
-            for episode in group:
-                session.submit(episode)
+        episodes = flatten(_replies(run, tasks, sample.max_new_tokens // 2))
+        for episode in episodes:
+            session.submit(episode)
         session.advance()  # the prefill
         rows = [len(each.request.prompt) + 1 for each in session.scheduler.schedule().running]
         counting.row_lengths = rows
         with counting.measuring(_middle_layer(run.policy._whole or run.policy)):
             session.advance()
             title = f"A decoding step: {len(rows)} rows of {sum(rows) // len(rows):,} tokens"
-            return Phase(title, counting.whole, counting.layer, counting.peak)
+            phase = Phase(title, counting.whole, counting.layer, counting.peak)
+        for episode in () if sample.staleness else episodes:  # or their cache stays for the update
+            session.release(episode)
+        return phase
 
 
 def report(phase, card):
