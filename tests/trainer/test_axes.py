@@ -185,6 +185,7 @@ def run_rank(rank, size, folder, cases):
     for mesh, model, variant in cases:
         name = f"{mesh} {model} {variant}"
         print(name, flush=True)  # to show which one has failed
+        torch.compiler.reset()  # a job has one mesh, so it meets no code compiled for another
         found = train(folder, model, variant, name, MESHES[mesh][1] | {"timeout": 240})
         if rank == size - 1:
             torch.save(found, folder / f"{name}.pt")
