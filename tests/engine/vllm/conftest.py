@@ -3,7 +3,6 @@ import os
 import subprocess
 import sys
 from contextlib import ExitStack
-from unittest import mock
 
 import pytest
 import tomli_w
@@ -15,13 +14,6 @@ import tiny
 import vllm_stand_in
 
 SMALL = {"sample.prompts": 2, "sample.group_size": 2, "sample.max_new_tokens": 4, "steps": 9}
-
-
-@pytest.fixture(autouse=True)
-def _environment_restored():
-    """An engine in the process sets variables, such as RANK, that later tests must not inherit."""
-    with mock.patch.dict(os.environ):
-        yield
 
 
 @pytest.fixture
